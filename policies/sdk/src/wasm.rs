@@ -1,0 +1,76 @@
+//! Joins a [`Policy`] to the generated bindings: keeps its state between calls and reports its panics.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use observing::exports::pointsman::routing::observer;
+use routing::exports::pointsman::routing::policy;
+pub use routing::pointsman::routing::host;
+use serde::de::DeserializeOwned;
+
+use crate::{Decision, Policy};
+
+pub mod routing {
+    wit_bindgen::generate!({
+        path: "wit",
+        world: "routing-policy",
+        pub_export_macro: true,
+        export_macro_name: "export_policy",
+    });
+}
+
+/// The observer is a world of its own, so that a policy without one is spared a call per request.
+pub mod observing {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package pointsman:sdk; world observing { export pointsman:routing/observer@1.0.0; }",
+        world: "pointsman:sdk/observing",
+        with: {
+            "pointsman:routing/host@1.0.0": super::host,
+            "pointsman:routing/observer@1.0.0": generate,
+        },
+        pub_export_macro: true,
+        export_macro_name: "export_observer",
+    });
+}
+
+thread_local! {
+    static POLICY: RefCell<Option<Box<dyn Policy>>> = const { RefCell::new(None) };
+}
+
+/// The component's exports for the policy `P`.
+pub struct Exports<P>(PhantomData<P>);
+
+impl<P: Policy + DeserializeOwned + 'static> policy::Guest for Exports<P> {
+    fn configure(settings: String) -> Result<(), String> {
+        // With no WASI there is no stderr, and a panic would be a trap with no message.
+        std::panic::set_hook(Box::new(|panic| host::log(host::Level::Error, &panic.to_string())));
+        POLICY.set(Some(Box::new(crate::configure::<P>(&settings)?)));
+        Ok(())
+    }
+
+    fn select(request: &host::Request, workers: &host::Workers) -> Result<policy::Decision, String> {
+        let decision = POLICY.with_borrow_mut(|policy| Some(policy.as_mut()?.select(request, workers)));
+        Ok(match decision.ok_or("select was called before configure")? {
+            Decision::Route { index, branch } => {
+                policy::Decision::Route(policy::Choice { index: index as u32, branch: branch.to_owned() })
+            }
+            Decision::Hold(order) => policy::Decision::Hold(order),
+            Decision::Reject { status, message, retry_after_ms } => {
+                policy::Decision::Reject(policy::Refusal { status, message, retry_after_ms })
+            }
+            Decision::Skip => policy::Decision::Skip,
+            Decision::Error(message) => return Err(message),
+        })
+    }
+}
+
+impl<P> observer::Guest for Exports<P> {
+    fn finished(outcome: &host::Outcome) {
+        POLICY.with_borrow_mut(|policy| {
+            if let Some(policy) = policy {
+                policy.finished(outcome);
+            }
+        });
+    }
+}
