@@ -1,0 +1,92 @@
+//! Hashes a prompt in chained blocks, so that equal hashes mean equal prefixes.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::shapes::Content;
+
+/// vLLM's default block size.
+const BLOCK_TOKENS: usize = 16;
+/// About 32 tokens of English, and the longest input of xxh3's fastest tier.
+const BLOCK_BYTES: usize = 128;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blocks {
+    /// Each is seeded by the one before. The last may be of a partial block.
+    pub hashes: Vec<u64>,
+    /// The prompt's length: in tokens when it has tokens, else in bytes.
+    pub len: usize,
+    /// A full block's length, in the same unit.
+    pub block: usize,
+}
+
+impl Blocks {
+    pub(super) fn of(content: &Content, body: &[u8], model: &str) -> Blocks {
+        let seed = xxh3_64_with_seed(model.as_bytes(), content.scope);
+        if !content.tokens.is_empty() {
+            // The inverted seed keeps tokens apart from text that has the same bytes.
+            return Blocks::of_tokens(&content.tokens, !seed);
+        }
+        if content.text.size() == 0 && !content.has_media {
+            return Blocks { hashes: Vec::new(), len: 0, block: BLOCK_BYTES };
+        }
+        let hashes = Vec::with_capacity(content.text.stream_bound().div_ceil(BLOCK_BYTES));
+        let mut chain = Chain { hashes, last: seed, partial: [0; BLOCK_BYTES], filled: 0 };
+        content.text.stream(body, |bytes| chain.write(bytes));
+        chain.finish()
+    }
+
+    fn of_tokens(tokens: &[u32], mut last: u64) -> Blocks {
+        let hash = |block: &[u32]| {
+            let mut words = [[0; 4]; BLOCK_TOKENS];
+            words.iter_mut().zip(block).for_each(|(word, token)| *word = token.to_le_bytes());
+            last = xxh3_64_with_seed(words[..block.len()].as_flattened(), last);
+            last
+        };
+        Blocks { hashes: tokens.chunks(BLOCK_TOKENS).map(hash).collect(), len: tokens.len(), block: BLOCK_TOKENS }
+    }
+}
+
+/// Hashes a stream of bytes. Only blocks that straddle two writes are copied.
+struct Chain {
+    hashes: Vec<u64>,
+    last: u64,
+    partial: [u8; BLOCK_BYTES],
+    filled: usize,
+}
+
+impl Chain {
+    #[inline]
+    fn write(&mut self, mut bytes: &[u8]) {
+        if self.filled > 0 {
+            let (head, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.filled));
+            self.partial[self.filled..][..head.len()].copy_from_slice(head);
+            self.filled += head.len();
+            if self.filled < BLOCK_BYTES {
+                return;
+            }
+            self.hash_partial();
+            bytes = rest;
+        }
+        let (blocks, tail) = bytes.as_chunks::<BLOCK_BYTES>();
+        let mut last = self.last;
+        self.hashes.extend(blocks.iter().map(|block| {
+            last = xxh3_64_with_seed(block, last);
+            last
+        }));
+        self.partial[..tail.len()].copy_from_slice(tail);
+        (self.last, self.filled) = (last, tail.len());
+    }
+
+    fn hash_partial(&mut self) {
+        self.last = xxh3_64_with_seed(&self.partial[..self.filled], self.last);
+        self.hashes.push(self.last);
+    }
+
+    fn finish(mut self) -> Blocks {
+        let len = self.hashes.len() * BLOCK_BYTES + self.filled;
+        if self.filled > 0 {
+            self.hash_partial();
+        }
+        Blocks { hashes: self.hashes, len, block: BLOCK_BYTES }
+    }
+}

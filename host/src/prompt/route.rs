@@ -1,0 +1,62 @@
+//! Tells from a request's path which API its body belongs to.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    Chat,
+    Completions,
+    Responses,
+    /// Anthropic's Messages API.
+    Messages,
+    Embeddings,
+    Rerank,
+    /// SGLang's native API.
+    Generate,
+    /// vLLM's tokens-in, tokens-out API.
+    TokenGenerate,
+    Other,
+}
+
+impl Route {
+    /// In the order of declaration, so `route as usize` indexes it.
+    pub const ALL: [Route; 9] = [
+        Route::Chat,
+        Route::Completions,
+        Route::Responses,
+        Route::Messages,
+        Route::Embeddings,
+        Route::Rerank,
+        Route::Generate,
+        Route::TokenGenerate,
+        Route::Other,
+    ];
+
+    /// `path` has no query. The spellings without `/v1` are llama.cpp's.
+    pub fn of(path: &str) -> Route {
+        match path.strip_suffix('/').unwrap_or(path) {
+            "/v1/chat/completions" | "/chat/completions" => Route::Chat,
+            "/v1/completions" | "/completions" | "/completion" => Route::Completions,
+            "/v1/responses" | "/responses" => Route::Responses,
+            "/v1/messages" => Route::Messages,
+            "/v1/embeddings" | "/embeddings" | "/embedding" => Route::Embeddings,
+            "/v1/rerank" | "/v2/rerank" | "/rerank" | "/v1/reranking" | "/reranking" => Route::Rerank,
+            "/generate" => Route::Generate,
+            "/inference/v1/generate" => Route::TokenGenerate,
+            _ => Route::Other,
+        }
+    }
+
+    /// The route's label in metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Route::Chat => "chat",
+            Route::Completions => "completions",
+            Route::Responses => "responses",
+            Route::Messages => "messages",
+            Route::Embeddings => "embeddings",
+            Route::Rerank => "rerank",
+            Route::Generate => "generate",
+            Route::TokenGenerate => "token_generate",
+            Route::Other => "other",
+        }
+    }
+}

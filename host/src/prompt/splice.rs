@@ -1,0 +1,110 @@
+//! Sets and removes members of a body by editing its bytes, so that all else reaches the engine as it was sent.
+
+use bytes::Bytes;
+
+use super::json::{Document, Value};
+
+/// A change to the member at a path of keys.
+#[derive(Clone, Copy, Debug)]
+pub enum Edit<'a> {
+    /// Gives the member, and each duplicate of it, this JSON text, or appends it. A parent that is absent or null
+    /// becomes an object; one of another type stays, for the engine to refuse.
+    Set(&'a [&'a str], &'a str),
+    Remove(&'a [&'a str]),
+}
+
+impl<'a> Edit<'a> {
+    /// The path's first key, and the edit as seen from that key's value.
+    fn descend(self) -> Option<(&'a str, Edit<'a>)> {
+        match self {
+            Edit::Set(path, json) => path.split_first().map(|(key, rest)| (*key, Edit::Set(rest, json))),
+            Edit::Remove(path) => path.split_first().map(|(key, rest)| (*key, Edit::Remove(rest))),
+        }
+    }
+}
+
+pub fn apply(document: &Document, edits: &[Edit<'_>]) -> Option<Bytes> {
+    // Room for the usual additions, so that a large body is copied once.
+    const HEADROOM: usize = 512;
+    let root = Some(document.root()).filter(|root| root.is_object())?;
+    let added: usize = edits.iter().map(|edit| if let Edit::Set(_, json) = edit { json.len() } else { 0 }).sum();
+    let mut out = Vec::with_capacity(root.raw().len() + added + HEADROOM);
+    write_object(Some(root), edits, &mut out);
+    Some(out.into())
+}
+
+/// The edits of one key, as seen from its value.
+struct Target<'a> {
+    key: &'a str,
+    edits: Vec<Edit<'a>>,
+    present: bool,
+}
+
+fn targets<'a>(edits: &[Edit<'a>]) -> Vec<Target<'a>> {
+    let mut targets: Vec<Target<'a>> = Vec::new();
+    for (key, edit) in edits.iter().filter_map(|edit| edit.descend()) {
+        match targets.iter_mut().find(|target| target.key == key) {
+            Some(target) => target.edits.push(edit),
+            None => targets.push(Target { key, edits: vec![edit], present: false }),
+        }
+    }
+    targets
+}
+
+/// Writes `object`, or a new one, with the edits applied.
+fn write_object(object: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) {
+    let mut targets = targets(edits);
+    let (raw, base) = object.map_or((&b"{}"[..], 0), |object| (object.raw(), object.range().start));
+    out.push(b'{');
+    let empty = out.len();
+    let mut read = 1;
+    for (key, value) in object.into_iter().flat_map(Value::members) {
+        let before = out.len();
+        // The comma, white space, key and colon. When all members before are gone, the comma goes too.
+        let lead_start = if before == empty && read > 1 { key.range().start - base } else { read };
+        out.extend_from_slice(&raw[lead_start..value.range().start - base]);
+        read = value.range().end - base;
+        match targets.iter_mut().find(|target| key.is(target.key)) {
+            None => out.extend_from_slice(value.raw()),
+            Some(target) => {
+                target.present = true;
+                if !write_value(Some(value), &target.edits, out) {
+                    out.truncate(before);
+                }
+            }
+        }
+    }
+    for target in targets.iter().filter(|target| !target.present) {
+        let before = out.len();
+        let comma = if before == empty { "" } else { "," };
+        out.extend_from_slice(format!("{comma}{}:", serde_json::Value::from(target.key)).as_bytes());
+        if !write_value(None, &target.edits, out) {
+            out.truncate(before);
+        }
+    }
+    out.extend_from_slice(&raw[read..]);
+}
+
+/// Writes what the edits make of a member's value. Returns false when they leave none.
+fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) -> bool {
+    // An edit of the whole value undoes those before it.
+    if let Some(last) = edits.iter().rposition(|edit| edit.descend().is_none()) {
+        let later = &edits[last + 1..];
+        let Edit::Set(_, json) = edits[last] else { return write_value(None, later, out) };
+        if !later.is_empty()
+            && let Ok(document) = Document::parse(Bytes::copy_from_slice(json.as_bytes()))
+        {
+            return write_value(Some(document.root()), later, out);
+        }
+        out.extend_from_slice(json.as_bytes());
+        return true;
+    }
+    let sets = edits.iter().any(|edit| matches!(edit, Edit::Set(..)));
+    match value {
+        Some(object) if object.is_object() => write_object(value, edits, out),
+        Some(other) if !(sets && other.is_null()) => out.extend_from_slice(other.raw()),
+        None if !sets => return false,
+        _ => write_object(None, edits, out),
+    }
+    true
+}
