@@ -5,7 +5,7 @@
 //! remembered, so replicas of the gateway agree without talking.
 
 use pointsman_sdk::{Decision, LoadBound, Policy, Request, Workers};
-use pointsman_sdk::{highest, in_range, least_loaded, prompt_key, rendezvous};
+use pointsman_sdk::{first_choice, in_range, least_loaded, prompt_key};
 use serde::Deserialize;
 
 #[derive(Debug, Deserialize)]
@@ -36,13 +36,9 @@ impl Policy for PrefixHash {
         let Some(key) = prompt_key(request, self.prefix_token_count) else {
             return Decision::route(least_loaded(workers), "no_routing_key");
         };
-        let weights = workers.weights();
-        let mut scores = rendezvous(key, workers.ids(), &weights);
-        workers.annotate("hash_score", &scores);
-
-        let in_flight = workers.in_flight();
+        let (ids, mut weights, in_flight) = (workers.ids(), workers.weights(), workers.in_flight());
         let bound = LoadBound::new(&in_flight, &weights, self.load_factor, self.balance_abs_threshold);
-        let home = highest(&scores);
+        let home = first_choice(key, &ids, &weights);
         if in_flight[home] <= bound.limit(weights[home]) {
             return Decision::route(home, "ring_hit");
         }
@@ -50,12 +46,12 @@ impl Policy for PrefixHash {
         // The key's next choice, rather than the least loaded worker, so that a hot prefix warms few caches.
         let limits: Vec<f64> = weights.iter().map(|&weight| bound.limit(weight)).collect();
         workers.annotate("load_limit", &limits);
-        for (index, score) in scores.iter_mut().enumerate() {
+        for (index, weight) in weights.iter_mut().enumerate() {
             if in_flight[index] > limits[index] {
-                *score = f64::NEG_INFINITY;
+                *weight = 0.0;
             }
         }
-        Decision::route(highest(&scores), "load_balance_walk")
+        Decision::route(first_choice(key, &ids, &weights), "load_balance_walk")
     }
 }
 

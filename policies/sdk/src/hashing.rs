@@ -37,6 +37,22 @@ pub fn rendezvous(key: u64, ids: Vec<u64>, weights: &[f64]) -> Vec<f64> {
     scores
 }
 
+/// The [`highest`] of [`rendezvous`], for when the scores are not wanted. Workers of weight 0 are passed over.
+pub fn first_choice(key: u64, ids: &[u64], weights: &[f64]) -> usize {
+    let (mut first, mut best) = (0, 0.0);
+    for (index, (id, &weight)) in ids.iter().zip(weights).enumerate() {
+        let draw = uniform(key ^ id);
+        // -ln(x) is at least 1 - x, which rules out all but a few workers without a logarithm.
+        if weight > best * (1.0 - draw) {
+            let score = weight / -draw.ln();
+            if score > best {
+                (first, best) = (index, score);
+            }
+        }
+    }
+    first
+}
+
 /// The position of the highest score, the first on a tie, so that replicas agree.
 pub fn highest(scores: &[f64]) -> usize {
     let (mut first, mut best) = (0, f64::NEG_INFINITY);

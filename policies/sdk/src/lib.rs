@@ -32,7 +32,7 @@ pub mod testing;
 pub mod wasm;
 
 pub use choose::{LoadBound, draw, least, least_among, least_loaded, per_weight};
-pub use hashing::{hash, highest, prompt_key, rendezvous};
+pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, in_range};
 #[cfg(not(target_arch = "wasm32"))]
 pub use testing::{Level, Outcome, Request, Workers, log, now_ms, random};

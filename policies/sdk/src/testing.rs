@@ -9,6 +9,9 @@ use std::collections::BTreeMap;
 use crate::hashing::uniform;
 use crate::{Decision, Policy, hash};
 
+/// The gateway's limit on names in one decision.
+const MAX_ANNOTATIONS: usize = 32;
+
 /// For each field, the accessor that the WIT has and a builder for tests.
 macro_rules! fields {
     ($($field:ident, $builder:ident: $type:ty;)*) => {$(
@@ -35,7 +38,7 @@ macro_rules! columns {
     )*};
 }
 
-/// The request being routed. The default has no model, prompt or session.
+/// The request being routed. The default has no model, prompt or session, and can be held.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     id: String,
@@ -49,6 +52,8 @@ pub struct Request {
     text: String,
     prompt_tokens: Option<f64>,
     held_ms: f64,
+    cannot_hold: bool,
+    others_held: u32,
 }
 
 impl Request {
@@ -57,6 +62,7 @@ impl Request {
         ticket, with_ticket: u64;
         path, with_path: String;
         held_ms, with_held_ms: f64;
+        others_held, with_others_held: u32;
     }
 
     pub fn model(&self) -> Option<String> {
@@ -87,6 +93,14 @@ impl Request {
     pub fn prompt_tokens(&self) -> f64 {
         let counted = if self.tokens.is_empty() { self.text.chars().count().div_ceil(4) } else { self.tokens.len() };
         self.prompt_tokens.unwrap_or(counted as f64)
+    }
+
+    pub fn can_hold(&self) -> bool {
+        !self.cannot_hold
+    }
+
+    pub fn with_can_hold(self, can_hold: bool) -> Self {
+        Self { cannot_hold: !can_hold, ..self }
     }
 
     pub fn with_model(self, model: impl Into<String>) -> Self {
@@ -204,10 +218,11 @@ impl Workers {
         self.prefill_worker_labels.get(name).cloned()
     }
 
-    /// Panics on a list of the wrong length or a number that is not finite, which the gateway counts as faults.
+    /// Panics on what the gateway counts as a fault: a wrong length, a number that is not finite, too many names.
     pub fn annotate(&self, name: &str, values: &[f64]) {
         assert!(values.iter().all(|value| value.is_finite()), "annotation `{name}` is not finite: {values:?}");
         self.annotations.borrow_mut().insert(name.into(), self.column(values.iter().copied()));
+        assert!(self.annotations.borrow().len() <= MAX_ANNOTATIONS, "more than {MAX_ANNOTATIONS} annotations");
     }
 
     /// What the policy last annotated under `name`.

@@ -45,7 +45,9 @@ fn keys(count: u32) -> impl Iterator<Item = u64> {
 }
 
 fn home(key: u64, workers: &Workers) -> usize {
-    highest(&rendezvous(key, workers.ids(), &workers.weights()))
+    let home = first_choice(key, &workers.ids(), &workers.weights());
+    assert_eq!(home, highest(&rendezvous(key, workers.ids(), &workers.weights())));
+    home
 }
 
 #[test]
@@ -136,4 +138,16 @@ fn a_weight_of_zero_keeps_numbers_finite_and_is_not_drawn() {
 #[should_panic(expected = "not finite")]
 fn an_annotation_that_would_be_a_fault_fails_the_test() {
     Workers::new(1).annotate("cost", &[f64::NAN]);
+}
+
+#[test]
+fn every_function_of_the_host_has_a_native_stand_in() {
+    let (host, _) = include_str!("../wit/policy.wit").split_once("interface policy").unwrap();
+    let stand_ins = include_str!("../src/testing.rs");
+    let functions: Vec<_> = host.lines().filter_map(|line| line.trim().split_once(": func(")).collect();
+    assert!(!functions.is_empty());
+    for name in functions.iter().map(|(name, _)| name.replace('-', "_")) {
+        let found = [format!("pub fn {name}("), format!("{name}, with_{name}")].iter().any(|it| stand_ins.contains(it));
+        assert!(found, "policies/sdk/src/testing.rs lacks `{name}`");
+    }
 }
