@@ -1,6 +1,6 @@
 //! Hashes a prompt in chained blocks, so that equal hashes mean equal prefixes.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::shapes::Content;
 
@@ -11,7 +11,7 @@ const BLOCK_BYTES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Blocks {
-    /// Each is seeded by the one before. The last may be of a partial block.
+    /// Each depends on its block and on the hash before. The last may be of a partial block.
     pub hashes: Vec<u64>,
     /// The prompt's length: in tokens when it has tokens, else in bytes.
     pub len: usize,
@@ -39,11 +39,18 @@ impl Blocks {
         let hash = |block: &[u32]| {
             let mut words = [[0; 4]; BLOCK_TOKENS];
             words.iter_mut().zip(block).for_each(|(word, token)| *word = token.to_le_bytes());
-            last = xxh3_64_with_seed(words[..block.len()].as_flattened(), last);
+            last = link(last, words[..block.len()].as_flattened());
             last
         };
         Blocks { hashes: tokens.chunks(BLOCK_TOKENS).map(hash).collect(), len: tokens.len(), block: BLOCK_TOKENS }
     }
+}
+
+/// The hash that follows `last`. Mixing `last` in afterwards, and not as xxh3's seed, lets the CPU work on
+/// several blocks at once. The multiplier is odd, so chains that differ still do after an equal block.
+#[inline(always)]
+fn link(last: u64, block: &[u8]) -> u64 {
+    (last.rotate_left(29) ^ xxh3_64(block)).wrapping_mul(0x9E37_79B1_85EB_CA87)
 }
 
 /// Hashes a stream of bytes. Only blocks that straddle two writes are copied.
@@ -70,7 +77,7 @@ impl Chain {
         let (blocks, tail) = bytes.as_chunks::<BLOCK_BYTES>();
         let mut last = self.last;
         self.hashes.extend(blocks.iter().map(|block| {
-            last = xxh3_64_with_seed(block, last);
+            last = link(last, block);
             last
         }));
         self.partial[..tail.len()].copy_from_slice(tail);
@@ -78,7 +85,7 @@ impl Chain {
     }
 
     fn hash_partial(&mut self) {
-        self.last = xxh3_64_with_seed(&self.partial[..self.filled], self.last);
+        self.last = link(self.last, &self.partial[..self.filled]);
         self.hashes.push(self.last);
     }
 

@@ -110,9 +110,11 @@ impl<'a> Value<'a> {
 
     /// Whether this is a string that reads as `text`.
     pub fn is(self, text: &str) -> bool {
-        // No escape is shorter than what it stands for, or more than six times as long.
-        self.inside()
-            .is_some_and(|raw| (text.len()..=text.len() * 6).contains(&raw.len()) && strings::decode(raw) == text)
+        // An escape is longer than what it stands for, but at most six times.
+        self.inside().is_some_and(|raw| {
+            (text.len()..=text.len() * 6).contains(&raw.len())
+                && if raw.contains(&b'\\') { strings::decode(raw) == text } else { raw == text.as_bytes() }
+        })
     }
 
     pub fn integer(self) -> Option<u64> {

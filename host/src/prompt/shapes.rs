@@ -246,9 +246,7 @@ impl Content {
         let reasoning = item.reasoning_content.or(item.reasoning);
         let prose = [&item.text, &item.content, &item.refusal, &reasoning, &item.thinking, &item.summary];
         let calls = [&item.tool_calls, &item.function_call, &item.function, &item.custom, &item.output];
-        for part in prose.into_iter().chain(calls).flatten() {
-            self.part(*part, depth + 1);
-        }
+        prose.into_iter().chain(calls).flatten().for_each(|part| self.part(*part, depth + 1));
         if let Some(arguments) = item.arguments.or(item.input) {
             if let Some(name) = item.name {
                 self.text.push_string(name);

@@ -10,6 +10,9 @@ use wide::u8x16;
 
 use super::simd::{self, LANES};
 
+/// How many bytes are copied at once between escapes.
+const STRIDE: usize = 32;
+
 #[derive(Clone, Copy)]
 pub struct Extent {
     /// The offset just past the closing quote.
@@ -30,18 +33,41 @@ pub fn extent(bytes: &[u8], start: usize) -> Option<Extent> {
     long_extent(bytes, start + 1)
 }
 
-fn long_extent(bytes: &[u8], from: usize) -> Option<Extent> {
-    let (blocks, tail) = bytes.get(from..)?.as_chunks::<64>();
+fn long_extent(bytes: &[u8], mut at: usize) -> Option<Extent> {
     let mut scan = Scan::default();
-    let (index, offset) = match blocks.iter().enumerate().find_map(|(index, block)| Some((index, scan.step(block)?))) {
-        Some(found) => found,
-        None => {
-            let mut padded = [0; 64];
+    let offset = loop {
+        let Some(block) = simd::block(bytes, at) else {
+            let (tail, mut padded) = (bytes.get(at..)?, [0; 64]);
             padded[..tail.len()].copy_from_slice(tail);
-            (blocks.len(), scan.step(&padded)?)
+            break scan.step(&padded)?;
+        };
+        if let Some(offset) = scan.step(block) {
+            break offset;
+        }
+        at += 64;
+        // The shortcut would misread the end of a `\\`, and a string with one `\u` tends to be full of them.
+        if scan.optional_escapes == 0 && scan.carry == u64::from(block[63] == b'\\') {
+            while simd::block(bytes, at - 1).is_some_and(is_prose) {
+                at += 64;
+            }
+            scan.carry = u64::from(bytes[at - 1] == b'\\');
         }
     };
-    Some(Extent { end: from + index * 64 + offset + 1, canonical: scan.optional_escapes == 0 })
+    Some(Extent { end: at + offset + 1, canonical: scan.optional_escapes == 0 })
+}
+
+/// Whether, after the first byte, every quote follows a backslash and every backslash is followed by a quote or
+/// by a letter before `u`. That holds for most text, and takes half the time of a [`Scan::step`] to check.
+#[inline(always)]
+fn is_prose(window: &[u8; 65]) -> bool {
+    let ([before @ .., _], [_, block @ ..]) = (window, window);
+    let mut unusual = u8x16::splat(0);
+    for (before, lanes) in before.as_chunks().0.iter().zip(block.as_chunks().0) {
+        let (before, lanes) = (u8x16::from_array(*before), u8x16::from_array(*lanes));
+        let unpaired = before.simd_eq(u8x16::splat(b'\\')) ^ lanes.simd_eq(u8x16::splat(b'"'));
+        unusual |= unpaired & (lanes - u8x16::splat(b'b')).saturating_sub(u8x16::splat(b't' - b'b'));
+    }
+    unusual.simd_eq(u8x16::splat(0)).all()
 }
 
 #[derive(Default)]
@@ -80,7 +106,7 @@ fn lowest_bit_on_top(lanes: u8x16) -> u8x16 {
     lanes << 7_u32
 }
 
-/// Appends the canonical spelling of a string's inside, which is no longer than `raw` if that is well formed.
+/// Appends the canonical spelling of a string's inside, which is no longer than `raw`.
 pub fn canonicalize(raw: &[u8], out: &mut Vec<u8>) {
     rewrite::<true>(raw, raw.len(), out);
 }
@@ -100,47 +126,64 @@ pub fn unescape(raw: &[u8], until: usize, out: &mut Vec<u8>) -> usize {
     rewrite::<false>(raw, until, out)
 }
 
+/// Writes into room made beforehand, since no escape grows. Stores of a fixed size, of which only a part is kept,
+/// are faster than exact ones.
 #[inline(always)]
 fn rewrite<const CANONICAL: bool>(raw: &[u8], until: usize, out: &mut Vec<u8>) -> usize {
-    const STRIDE: usize = 32;
-    out.reserve(until + STRIDE);
-    let mut at = 0;
+    let (mut at, mut length) = (0, out.len());
+    out.resize(length + until + STRIDE, 0);
+    let room = out.as_mut_slice();
     while at < until {
-        match raw[at..] {
-            [b'\\', b'u', ..] => {
-                let (code, length) = unicode_escape(&raw[at..]);
-                if CANONICAL && matches!(code, 0..0x20 | 0x22 | 0x5C) {
-                    push_required_escape(code as u8, out);
-                } else {
-                    push_code_point(code, out);
-                }
-                at += length;
+        if let Some(window) = simd::block::<{ STRIDE + 1 }>(raw, at) {
+            let ([block @ .., _], [_, next @ ..]) = (window, window);
+            room[length..length + STRIDE].copy_from_slice(block);
+            let mut stops = simd::mask_of(block, b'\\');
+            if CANONICAL {
+                // Escapes that stay are copied along. A stop at `\\` keeps its second half from starting one.
+                stops &= simd::mask(next, |lanes| lowest_bit_on_top(lanes) | lanes.simd_eq(u8x16::splat(b'\\')));
             }
-            [b'\\', letter, ..] => {
-                if CANONICAL && letter != b'/' {
-                    out.extend_from_slice(&[b'\\', letter]);
-                } else {
-                    out.push(UNESCAPED[usize::from(letter)]);
-                }
-                at += 2;
+            let most = STRIDE.min(until - at);
+            let plain = (stops | 1 << most).trailing_zeros() as usize;
+            (at, length) = (at + plain, length + plain);
+            if plain == most {
+                continue;
             }
-            _ => match simd::block::<STRIDE>(&raw[..until], at) {
-                // Copying a fixed size and taking the excess back is faster than copying the exact size.
-                Some(block) => {
-                    let plain = (simd::mask_of(block, b'\\') | 1 << STRIDE).trailing_zeros() as usize;
-                    let length = out.len() + plain;
-                    out.extend_from_slice(block);
-                    out.truncate(length);
-                    at += plain;
-                }
-                None => {
-                    out.push(raw[at]);
-                    at += 1;
-                }
-            },
+        }
+        if let Some((code, read)) = unicode_escape(&raw[at..]) {
+            length += if CANONICAL && matches!(code, 0..0x20 | 0x22 | 0x5C) {
+                write_required_escape(code as u8, &mut room[length..])
+            } else {
+                write_code_point(code, &mut room[length..])
+            };
+            at += read;
+            if code >= 0x800 && at < until {
+                let count = three_byte_run(&raw[at..until], &mut room[length..]);
+                (at, length) = (at + 6 * count, length + 3 * count);
+            }
+        } else {
+            let (bytes, read, written) = match raw[at..] {
+                [b'\\', letter, ..] if CANONICAL && letter != b'/' => ([b'\\', letter], 2, 2),
+                [b'\\', letter, ..] => ([UNESCAPED[usize::from(letter)], 0], 2, 1),
+                _ => ([raw[at], 0], 1, 1),
+            };
+            write(bytes, &mut room[length..]);
+            (at, length) = (at + read, length + written);
         }
     }
+    out.truncate(length);
     at
+}
+
+/// Decodes leading escapes of three-byte characters, which is how Python sends Chinese, and returns their number.
+#[inline(always)]
+fn three_byte_run(raw: &[u8], room: &mut [u8]) -> usize {
+    let mut count = 0;
+    for (escape, character) in raw.as_chunks::<6>().0.iter().zip(room.as_chunks_mut::<3>().0) {
+        let Some(code @ 0x800..0xD800) = code_unit(escape) else { break };
+        write_code_point(code, character);
+        count += 1;
+    }
+    count
 }
 
 /// The letter of each two-byte escape that does not stand for itself, and its meaning.
@@ -174,17 +217,16 @@ static HEX: [i8; 256] = {
     table
 };
 
-/// The code point and length of the `\u` escape or surrogate pair that `raw` starts with.
+/// The code point and length of the `\u` escape or surrogate pair that `raw` starts with, if any.
 #[inline(always)]
-fn unicode_escape(raw: &[u8]) -> (u32, usize) {
-    match code_unit(raw) {
-        Some(high @ 0xD800..0xDC00) => match code_unit(&raw[6..]) {
-            Some(low @ 0xDC00..0xE000) => (0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00), 12),
-            _ => (high, 6),
-        },
-        Some(code) => (code, 6),
-        None => (char::REPLACEMENT_CHARACTER.into(), 2),
+fn unicode_escape(raw: &[u8]) -> Option<(u32, usize)> {
+    let code = code_unit(raw)?;
+    if (0xD800..0xDC00).contains(&code)
+        && let Some(low @ 0xDC00..0xE000) = code_unit(&raw[6..])
+    {
+        return Some((0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00), 12));
     }
+    Some((code, 6))
 }
 
 #[inline(always)]
@@ -193,24 +235,31 @@ fn code_unit(raw: &[u8]) -> Option<u32> {
     u32::try_from(digits.iter().fold(0, |code, &digit| code << 4 | i32::from(HEX[usize::from(digit)]))).ok()
 }
 
-fn push_required_escape(byte: u8, out: &mut Vec<u8>) {
+#[inline(always)]
+fn write<const N: usize>(bytes: [u8; N], room: &mut [u8]) -> usize {
+    room[..N].copy_from_slice(&bytes);
+    N
+}
+
+#[cold]
+fn write_required_escape(byte: u8, room: &mut [u8]) -> usize {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
     match SHORT_ESCAPES.iter().find(|(_, meaning)| *meaning == byte) {
-        Some(&(letter, _)) => out.extend([b'\\', letter]),
-        None if byte >= 0x20 => out.extend([b'\\', byte]),
-        None => out.extend([b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), DIGITS[usize::from(byte & 15)]]),
+        Some(&(letter, _)) => write([b'\\', letter], room),
+        None if byte >= 0x20 => write([b'\\', byte], room),
+        None => write([b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), DIGITS[usize::from(byte & 15)]], room),
     }
 }
 
 /// Unlike `char`, this encodes lone surrogates too, so that escaped ones equal raw ones.
 #[inline(always)]
-fn push_code_point(code: u32, out: &mut Vec<u8>) {
+fn write_code_point(code: u32, room: &mut [u8]) -> usize {
     let tail = |shift: u32| 0x80 | (code >> shift & 0x3F) as u8;
     match code {
-        0..0x80 => out.push(code as u8),
-        0x80..0x800 => out.extend_from_slice(&[0xC0 | (code >> 6) as u8, tail(0)]),
-        0x800..0x10000 => out.extend_from_slice(&[0xE0 | (code >> 12) as u8, tail(6), tail(0)]),
-        _ => out.extend_from_slice(&[0xF0 | (code >> 18) as u8, tail(12), tail(6), tail(0)]),
+        0..0x80 => write([code as u8], room),
+        0x80..0x800 => write([0xC0 | (code >> 6) as u8, tail(0)], room),
+        0x800..0x10000 => write([0xE0 | (code >> 12) as u8, tail(6), tail(0)], room),
+        _ => write([0xF0 | (code >> 18) as u8, tail(12), tail(6), tail(0)], room),
     }
 }
 

@@ -113,8 +113,8 @@ impl Text {
             }
             let mut rest = self.bytes(span, body);
             while left > 0 && !rest.is_empty() {
-                // No byte makes two characters, so little is decoded in vain. The minimum ends the rounds early.
-                let mut read = character_boundary(rest, left.max(16));
+                // No byte makes two characters, so little is decoded in vain. The slack saves a second round.
+                let mut read = character_boundary(rest, left.min(rest.len()) + left / 16 + 16);
                 let text = if span.source == Source::Json {
                     strings::lossy(&rest[..read])
                 } else {
