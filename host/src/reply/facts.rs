@@ -26,6 +26,8 @@ pub struct Facts {
     /// The event being read is the stream's last.
     ending: bool,
     done: bool,
+    /// The event being read has a key of an API that we know.
+    familiar: bool,
     counts: Counts,
     /// The sum over the finished replies of a batch.
     earlier: Usage,
@@ -48,8 +50,15 @@ impl Facts {
         self.earlier.plus(self.counts.usage())
     }
 
+    fn notice(&mut self, place: Place, key: &[u8]) {
+        const KNOWN: [&[u8]; 8] =
+            [b"choices", b"type", b"usage", b"meta_info", b"text", b"content", b"delta", b"error"];
+        self.familiar |= self.awaits_token && place == Place::Top && KNOWN.contains(&key);
+    }
+
     /// The place of the object or array at `key`; none to skip it.
     pub fn enter(&mut self, outer: Place, key: &[u8]) -> Option<Place> {
+        self.notice(outer, key);
         match (outer, key) {
             (Place::Top, b"usage" | b"meta_info") | (Place::Wrapped, b"usage") => Some(Place::Usage),
             (Place::Top, b"message" | b"response") => Some(Place::Wrapped),
@@ -71,6 +80,7 @@ impl Facts {
 
     /// A string, or its start if it is long.
     pub fn string(&mut self, place: Place, key: &[u8], value: &[u8]) {
+        self.notice(place, key);
         match (place, key, value) {
             (_, _, b"") => {}
             (Place::Top, b"error", _)
@@ -120,6 +130,8 @@ impl Facts {
     /// The end of an event, of a reply, or of one reply in the array that SGLang answers a batch with.
     pub fn close_top(&mut self, in_array: bool) {
         self.done |= self.ending;
+        // What an unknown API streams is most likely its output.
+        self.awaits_token &= std::mem::take(&mut self.familiar);
         if in_array {
             self.earlier = self.usage();
             self.counts = Counts::default();

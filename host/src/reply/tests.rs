@@ -75,7 +75,6 @@ fn reads_real_engines() {
 fn what_comes_before_prefill_is_no_token() {
     let early = events(&[
         r#"{"type":"ping"}"#,
-        "{}",
         r#"{"choices":[{"delta":{"role":"assistant","content":"","tool_calls":[]}}],"prompt_token_ids":[1]}"#,
         r#"{"type":"response.created","response":{"instructions":"x","text":{"format":{"type":"text"}}}}"#,
     ]);
@@ -87,6 +86,7 @@ fn what_comes_before_prefill_is_no_token() {
 fn any_kind_of_output_is_a_token() {
     for event in [
         r#"{"choices":[{"text":"\n"}]}"#,
+        r#"{"token":{"text":"of an API that we do not know"}}"#,
         r#"{"choices":[{"delta":{"reasoning_content":"a"}}]}"#,
         r#"{"choices":[{"delta":{"tool_calls":[{"function":{"name":"f"}}]}}]}"#,
         r#"{"choices":[{"delta":{},"finish_reason":"stop"}]}"#,
