@@ -1,0 +1,101 @@
+//! How fast a worker prefills, learned from the times of its replies.
+
+/// A mid-sized model on one data-centre GPU. It serves only until replies have been seen.
+const DEFAULT_TOKENS_PER_MS: f64 = 8.0;
+/// Each reply fades the earlier ones by this much, so about the last 50 count.
+const FADE: f64 = 0.98;
+/// An estimate is half its own and half its prior once it has seen this many tokens.
+const PRIOR_TOKENS: f64 = 4_000.0;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// Streams show when a prefill ends: tokens done, and the time spent on them.
+    timed_tokens: f64,
+    timed_ms: f64,
+    /// Whole replies do not, so these are the sums of a least-squares fit of
+    /// `time = a × prompt tokens + b × output tokens`, with both counts divided by the time.
+    pp: f64,
+    po: f64,
+    oo: f64,
+    p: f64,
+    o: f64,
+    fitted_tokens: f64,
+}
+
+impl Pace {
+    /// The worker spent `ms` on a prefill of `tokens`.
+    pub fn prefilled(&mut self, tokens: f64, ms: f64) {
+        self.age(1.0);
+        self.timed_tokens += tokens;
+        self.timed_ms += ms;
+    }
+
+    /// An unstreamed reply took `ms` for `prompt` uncached tokens, those queued ahead included.
+    pub fn replied(&mut self, prompt: f64, output: f64, ms: f64) {
+        let (p, o) = (prompt / ms.max(0.01), output / ms.max(0.01));
+        self.age(1.0);
+        self.pp += p * p;
+        self.po += p * o;
+        self.oo += o * o;
+        self.p += p;
+        self.o += o;
+        self.fitted_tokens += prompt;
+    }
+
+    /// Fades what is known as that many replies would.
+    pub fn age(&mut self, replies: f64) {
+        let factor = FADE.powf(replies);
+        let Self { timed_tokens, timed_ms, pp, po, oo, p, o, fitted_tokens } = self;
+        for sum in [timed_tokens, timed_ms, pp, po, oo, p, o, fitted_tokens] {
+            *sum *= factor;
+        }
+    }
+
+    /// Milliseconds a token by the fit, when the replies differed enough to tell prefill from decoding.
+    fn fitted(&self) -> Option<f64> {
+        let determinant = self.pp * self.oo - self.po * self.po;
+        let a = match self.oo {
+            0.0 => self.p / self.pp,
+            _ if determinant > 0.05 * self.pp * self.oo => (self.p * self.oo - self.o * self.po) / determinant,
+            _ => return None,
+        };
+        (a > 0.0 && a.is_finite()).then_some(a)
+    }
+
+    /// Tokens a millisecond, drawn toward `prior` while there is little to go on.
+    pub fn rate(&self, prior: Option<f64>) -> f64 {
+        let mut tokens = self.timed_tokens + PRIOR_TOKENS;
+        let mut ms = self.timed_ms + PRIOR_TOKENS / prior.unwrap_or(DEFAULT_TOKENS_PER_MS);
+        if let Some(per_token) = self.fitted() {
+            tokens += self.fitted_tokens;
+            ms += self.fitted_tokens * per_token;
+        }
+        tokens / ms
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streamed_and_unstreamed_replies_both_give_the_rate() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut streamed, mut whole) = (Pace::default(), Pace::default());
+        for _ in 0..200 {
+            let (prompt, output) = (f64::from(rng.u32(500..30_000)), f64::from(rng.u32(1..500)));
+            streamed.prefilled(prompt, prompt / 2.0);
+            whole.replied(prompt, output, prompt / 2.0 + output * 25.0);
+        }
+        for pace in [streamed, whole] {
+            assert!((pace.rate(None) - 2.0).abs() < 0.05, "{}", pace.rate(None));
+        }
+    }
+
+    #[test]
+    fn identical_whole_replies_teach_nothing() {
+        let mut pace = Pace::default();
+        (0..100).for_each(|_| pace.replied(1_000.0, 100.0, 3_000.0));
+        assert_eq!(pace.rate(Some(5.0)), 5.0);
+    }
+}
