@@ -1,0 +1,123 @@
+//! The counters and histograms behind `/metrics`. Gauges are read from their sources at each scrape.
+//!
+//! No label value comes from a client. Those that policies choose are capped in number.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
+
+use crate::prompt::Route;
+
+/// Past these, a policy name or a branch is counted as [`OTHER`].
+const MAX_POLICY_NAMES: usize = 128;
+pub const MAX_BRANCHES: usize = 64;
+const OTHER: &str = "other";
+
+const SECONDS: &[f64] =
+    &[0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0];
+const DECISION_SECONDS: &[f64] = &[2e-6, 5e-6, 1e-5, 2.5e-5, 1e-4, 2.5e-4, 1e-3, 1e-2, 0.1];
+
+pub struct Metrics {
+    pub registry: Registry,
+    pub retries: IntCounterVec,
+    pub worker_failures: IntCounterVec,
+    pub swaps: IntCounterVec,
+    pub decision_seconds: Histogram,
+    requests: IntCounterVec,
+    duration: HistogramVec,
+    first_token: HistogramVec,
+    /// Handles for the common case, looked up once.
+    routes: [OnceLock<RouteMetrics>; Route::ALL.len()],
+    branches: IntCounterVec,
+    faults: IntCounterVec,
+    branches_seen: Mutex<HashMap<String, HashSet<String>>>,
+}
+
+struct RouteMetrics {
+    ok: IntCounter,
+    duration: Histogram,
+    first_token: Histogram,
+}
+
+fn registered<C: Collector + Clone + 'static>(registry: &Registry, metric: C) -> prometheus::Result<C> {
+    registry.register(Box::new(metric.clone())).map(|()| metric)
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        let counter = |name: &str, help: &str, labels: &[&str]| {
+            registered(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
+        };
+        let by_route = |name: &str, help: &str| {
+            let opts = HistogramOpts::new(name, help).buckets(SECONDS.into());
+            registered(&registry, HistogramVec::new(opts, &["route"])?)
+        };
+        let decisions = HistogramOpts::new("pointsman_decision_duration_seconds", "Time to choose and charge a worker");
+        Ok(Self {
+            requests: counter(
+                "pointsman_requests_total",
+                "Finished requests; status 499 means that the client left",
+                &["route", "status"],
+            )?,
+            duration: by_route("pointsman_request_duration_seconds", "Time from a request's arrival to its last byte")?,
+            first_token: by_route(
+                "pointsman_time_to_first_token_seconds",
+                "Time from a streamed request's arrival to its first token",
+            )?,
+            retries: counter("pointsman_retries_total", "Requests sent again, by what went wrong", &["cause"])?,
+            worker_failures: counter("pointsman_worker_failures_total", "Attempts that failed", &["cause"])?,
+            swaps: counter("pointsman_policy_swaps_total", "Policies put live, by cause", &["cause"])?,
+            branches: counter("pointsman_policy_branch_total", "Decisions by branch", &["policy", "branch"])?,
+            faults: counter("pointsman_policy_faults_total", "Calls that gave no decision", &["policy", "kind"])?,
+            decision_seconds: registered(&registry, Histogram::with_opts(decisions.buckets(DECISION_SECONDS.into()))?)?,
+            routes: Default::default(),
+            branches_seen: Mutex::default(),
+            registry,
+        })
+    }
+
+    fn route(&self, route: Route) -> &RouteMetrics {
+        self.routes[route as usize].get_or_init(|| RouteMetrics {
+            ok: self.requests.with_label_values(&[route.name(), "200"]),
+            duration: self.duration.with_label_values(&[route.name()]),
+            first_token: self.first_token.with_label_values(&[route.name()]),
+        })
+    }
+
+    pub fn request_finished(&self, route: Route, status: u16, seconds: f64) {
+        let handles = self.route(route);
+        handles.duration.observe(seconds);
+        match status {
+            200 => handles.ok.inc(),
+            _ => self.requests.with_label_values(&[route.name(), &status.to_string()]).inc(),
+        }
+    }
+
+    pub fn first_token(&self, route: Route, seconds: f64) {
+        self.route(route).first_token.observe(seconds);
+    }
+
+    pub fn branch(&self, policy: &str, branch: &str) -> IntCounter {
+        let mut seen = self.branches_seen.lock();
+        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+        let branches = seen.entry(policy.to_owned()).or_default();
+        let branch = admitted(branch, branches.contains(branch), branches.len() < MAX_BRANCHES);
+        branches.insert(branch.to_owned());
+        self.branches.with_label_values(&[policy, branch])
+    }
+
+    pub fn fault(&self, policy: &str, kind: &str) {
+        let mut seen = self.branches_seen.lock();
+        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+        seen.entry(policy.to_owned()).or_default();
+        self.faults.with_label_values(&[policy, kind]).inc();
+    }
+}
+
+fn admitted(value: &str, known: bool, room: bool) -> &str {
+    if known || room { value } else { OTHER }
+}

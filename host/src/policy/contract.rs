@@ -1,0 +1,111 @@
+//! Decides whether some bytes are a policy, and tells their author how to mend them if not.
+
+use std::borrow::Cow;
+
+use wasi_preview1_component_adapter_provider::{
+    WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
+};
+use wasmtime::component::Component;
+
+use super::Fault;
+
+/// The WIT that this gateway implements.
+const VERSION: (u64, u64) = (1, 0);
+const PACKAGE: &str = "pointsman:routing/";
+pub(super) const POLICY: &str = "pointsman:routing/policy@1.0.0";
+pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.0.0";
+
+const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway's WIT and a build command";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("there is no built-in policy {name:?}; did you mean {nearest}? The built-ins are {all}")]
+    UnknownName { name: String, nearest: &'static str, all: String },
+    #[error("{0:#}")]
+    Read(anyhow::Error),
+    #[error("the policy is larger than the limit of {0} bytes; raise --policy-max-size")]
+    TooLarge(usize),
+    #[error("this is not WebAssembly; give the built .wasm file, not its source or a compiled cache")]
+    NotWasm,
+    #[error("this is not valid WebAssembly, or it is cut short: {0}")]
+    Invalid(String),
+    #[error("this core module cannot be made a component: {0}. Its bindings must embed the WIT; {GET_WIT}")]
+    Unwrappable(String),
+    #[error(
+        "this does not export {POLICY}; it exports {0}. Build it for the world `routing-policy` or \
+         `learning-policy`; {GET_WIT}"
+    )]
+    WrongWorld(String),
+    #[error(
+        "the policy was built for {0}, and this gateway has version {major}.{minor} of the WIT. Upgrade the \
+         gateway, or rebuild the policy against the older WIT; {GET_WIT}",
+        major = VERSION.0, minor = VERSION.1
+    )]
+    TooNew(String),
+    #[error(
+        "the policy imports {0}, but policies have no network. Remove that import; with jco, add \
+         `--disable http fetch-event`"
+    )]
+    ImportsHttp(String),
+    #[error(
+        "the policy imports something that the gateway does not provide: {0}. Policies may import only \
+         pointsman:routing/host and WASI 0.2; remove the import, or upgrade the gateway if the WIT is newer"
+    )]
+    MissingImport(String),
+    #[error("the export `{name}` does not match the WIT: {cause}. Rebuild with fresh bindings; {GET_WIT}")]
+    Signature { name: &'static str, cause: String },
+    #[error("the policy failed to start: {}{}{}", .0, if .0.output.is_empty() { "" } else { "\n" }, .0.output)]
+    Start(Fault),
+    #[error("the policy refused its settings: {0}")]
+    Settings(String),
+}
+
+/// Passes a component through, and wraps a core module that has the WIT embedded.
+pub(super) fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, LoadError> {
+    if wasmparser::Parser::is_component(bytes) {
+        return Ok(Cow::Borrowed(bytes));
+    }
+    if !wasmparser::Parser::is_core_wasm(bytes) {
+        return Err(LoadError::NotWasm);
+    }
+    wit_component::ComponentEncoder::default()
+        .module(bytes)
+        .and_then(|encoder| {
+            encoder.adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER)
+        })
+        .and_then(|encoder| encoder.validate(true).encode())
+        .map(Cow::Owned)
+        .map_err(|cause| LoadError::Unwrappable(format!("{cause:#}")))
+}
+
+/// What a component needs and offers beyond the least that a policy must.
+pub(super) struct Shape {
+    pub uses_wasi: bool,
+    pub observes: bool,
+}
+
+pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
+    let (engine, ty) = (component.engine(), component.component_type());
+    let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
+    let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
+    if let Some(name) = imports.iter().chain(&exports).find(|name| our_version(name) > Some(VERSION)) {
+        return Err(LoadError::TooNew((*name).to_owned()));
+    }
+    if component.get_export_index(None, POLICY).is_none() {
+        let some = exports[..exports.len().min(8)].join(", ");
+        return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));
+    }
+    if let Some(name) = imports.iter().find(|name| name.starts_with("wasi:http/")) {
+        return Err(LoadError::ImportsHttp((*name).to_owned()));
+    }
+    Ok(Shape {
+        uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
+        observes: component.get_export_index(None, OBSERVER).is_some(),
+    })
+}
+
+/// The major and minor version in the name of one of our interfaces.
+fn our_version(name: &str) -> Option<(u64, u64)> {
+    let mut numbers = name.strip_prefix(PACKAGE)?.split_once('@')?.1.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

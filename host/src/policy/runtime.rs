@@ -1,0 +1,144 @@
+//! Compiles policies, and ticks the clock that lets a running one be stopped.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use wasmtime::component::{Component, InstancePre, Linker};
+use wasmtime::{Config, Engine};
+
+use super::contract::{self, LoadError};
+use super::disk_cache::DiskCache;
+use super::sandbox::{self, Sandbox};
+use super::{Source, builtins, host};
+use crate::text::read_bounded;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// CPU time for one call. JavaScript's collector has been seen to take 25 ms.
+    pub call_cpu: Duration,
+    /// Linear memory of one instance. JavaScript settles at about 83 MiB.
+    pub memory_bytes: usize,
+    /// Size of a component. One written in Python has about 18 MiB.
+    pub component_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { call_cpu: Duration::from_millis(100), memory_bytes: 256 << 20, component_bytes: 64 << 20 }
+    }
+}
+
+/// A compiled policy, from which instances start in well under a millisecond, or a few for Python.
+pub struct Program {
+    pub sha256: String,
+    /// Ships with the gateway, and so is known to decide in microseconds.
+    pub is_builtin: bool,
+    pub(super) pre: InstancePre<Sandbox>,
+    pub(super) limits: Limits,
+    pub(super) uses_wasi: bool,
+    pub(super) observes: bool,
+}
+
+pub struct Runtime {
+    linker: Linker<Sandbox>,
+    limits: Limits,
+    disk: Option<DiskCache>,
+    programs: Mutex<HashMap<String, Weak<Program>>>,
+}
+
+impl Runtime {
+    /// Without a usable `cache_dir`, policies are compiled at every load.
+    pub fn new(limits: Limits, cache_dir: Option<&Path>) -> anyhow::Result<Self> {
+        let mut config = Config::new();
+        config.epoch_interruption(true).wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
+        let engine = Engine::new(&config)?;
+        let mut linker = Linker::new(&engine);
+        sandbox::link_wasi(&mut linker)?;
+        host::link(&mut linker)?;
+
+        // A call is stopped at most two ticks past its budget.
+        let tick = (limits.call_cpu / 10).clamp(Duration::from_millis(1), Duration::from_millis(10));
+        let ticking = engine.weak();
+        std::thread::Builder::new().name("policy-clock".into()).spawn(move || {
+            while ticking.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+                std::thread::sleep(tick);
+            }
+        })?;
+
+        let warn = |cause: &anyhow::Error| tracing::warn!(%cause, "compiled policies will not be kept on disk");
+        let disk = cache_dir.and_then(|folder| DiskCache::open(folder, &engine).inspect_err(warn).ok());
+        Ok(Self { linker, limits, disk, programs: Mutex::default() })
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Blocks while it reads and compiles.
+    pub fn open(&self, source: &Source) -> Result<Arc<Program>, LoadError> {
+        match source {
+            Source::Builtin(name) => self.program(builtins::find(name).map_or(&[], |builtin| builtin.wasm)),
+            Source::File(path) => {
+                let limit = self.limits.component_bytes;
+                if path.metadata().is_ok_and(|file| file.len() > limit as u64) {
+                    return Err(LoadError::TooLarge(limit));
+                }
+                self.load(&read_bounded(path, limit as u64).map_err(LoadError::Read)?)
+            }
+        }
+    }
+
+    /// Takes a component, or a core module with the WIT embedded. Blocks while it compiles.
+    pub fn load(&self, bytes: &[u8]) -> Result<Arc<Program>, LoadError> {
+        if bytes.len() > self.limits.component_bytes {
+            return Err(LoadError::TooLarge(self.limits.component_bytes));
+        }
+        self.program(bytes)
+    }
+
+    fn program(&self, bytes: &[u8]) -> Result<Arc<Program>, LoadError> {
+        let sha256 = hex::encode(Sha256::digest(bytes));
+        if let Some(program) = self.programs.lock().get(&sha256).and_then(Weak::upgrade) {
+            return Ok(program);
+        }
+        let cached = self.disk.as_ref().and_then(|disk| disk.get(&sha256));
+        let component = cached.map_or_else(|| self.compile(&sha256, bytes), Ok)?;
+        let contract::Shape { uses_wasi, observes } = contract::inspect(&component)?;
+        let pre = self.linker.instantiate_pre(&component).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
+        let is_builtin = builtins::ALL.iter().any(|builtin| builtin.wasm == bytes);
+        let program = Arc::new(Program { sha256, is_builtin, pre, limits: self.limits, uses_wasi, observes });
+
+        let mut programs = self.programs.lock();
+        programs.retain(|_, program| program.strong_count() > 0);
+        programs.insert(program.sha256.clone(), Arc::downgrade(&program));
+        Ok(program)
+    }
+
+    fn compile(&self, sha256: &str, bytes: &[u8]) -> Result<Component, LoadError> {
+        let bytes = contract::as_component(bytes)?;
+        // Threads of its own, which yield the cores to traffic and take their memory with them.
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8)))
+            .thread_name(|_| "policy-compiler".into())
+            .start_handler(|_| lower_priority())
+            .build()
+            .map_err(|cause| LoadError::Read(cause.into()))?;
+        let component = threads.install(|| Component::from_binary(self.linker.engine(), &bytes));
+        let component = component.map_err(|cause| LoadError::Invalid(format!("{cause:#}")))?;
+        if let Some(Err(cause)) = self.disk.as_ref().map(|disk| disk.put(sha256, &component)) {
+            tracing::warn!(%cause, "the compiled policy could not be kept on disk");
+        }
+        Ok(component)
+    }
+}
+
+fn lower_priority() {
+    // Only on Linux is the nice value the calling thread's own.
+    if cfg!(target_os = "linux") {
+        _ = rustix::process::nice(5);
+    }
+}

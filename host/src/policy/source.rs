@@ -1,0 +1,53 @@
+//! Where a policy comes from, as the operator names it: a built-in or a file.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::{LoadError, builtins};
+use crate::text::{clip, nearest};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Builtin(&'static str),
+    File(PathBuf),
+}
+
+impl Source {
+    pub fn builtin(name: &str) -> Result<Self, LoadError> {
+        let names = || builtins::ALL.iter().map(|builtin| builtin.name);
+        builtins::find(name).map(|builtin| Self::Builtin(builtin.name)).ok_or_else(|| LoadError::UnknownName {
+            name: clip(name, 64).to_owned(),
+            nearest: nearest(clip(name, 64), names()).unwrap_or_default(),
+            all: names().collect::<Vec<_>>().join(", "),
+        })
+    }
+
+    /// What logs and metrics call the policy: the built-in's name, or the file's without its extension.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Builtin(name) => (*name).to_owned(),
+            Self::File(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+        }
+    }
+}
+
+impl FromStr for Source {
+    type Err = LoadError;
+
+    fn from_str(typed: &str) -> Result<Self, LoadError> {
+        let path = PathBuf::from(typed);
+        Self::builtin(typed).or_else(|unknown| {
+            if typed.contains(['/', '\\', '.']) || path.is_file() { Ok(Self::File(path)) } else { Err(unknown) }
+        })
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builtin(_) => f.write_str("built-in"),
+            Self::File(path) => path.display().fmt(f),
+        }
+    }
+}
