@@ -1,0 +1,55 @@
+//! The admin port: metrics, explanations, and everything that changes the gateway.
+
+mod decisions;
+mod exposition;
+mod guard;
+mod policies;
+
+use std::sync::Arc;
+
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+use http::StatusCode;
+use tokio::sync::Semaphore;
+
+pub use guard::Guard;
+
+use crate::net::ApiError;
+use crate::policy::Runtime;
+use crate::proxy::Proxy;
+use crate::routing::Router;
+
+/// Pushes that are read and compiled at a time. Others wait their turn, with their bodies unread.
+const CONCURRENT_PUSHES: usize = 2;
+
+pub struct Admin {
+    router: Arc<Router>,
+    runtime: Arc<Runtime>,
+    proxy: Arc<Proxy>,
+    guard: Arc<Guard>,
+    pushes: Arc<Semaphore>,
+}
+
+impl Admin {
+    pub fn new(router: Arc<Router>, runtime: Arc<Runtime>, proxy: Arc<Proxy>, guard: Guard) -> Arc<Self> {
+        let pushes = Arc::new(Semaphore::new(CONCURRENT_PUSHES));
+        Arc::new(Self { router, runtime, proxy, guard: Arc::new(guard), pushes })
+    }
+
+    pub fn routes(self: &Arc<Self>) -> axum::Router {
+        axum::Router::new()
+            .route("/admin/policy", get(policies::status).put(policies::push).delete(policies::withdraw))
+            .route("/admin/policy/rollback", post(policies::roll_back))
+            .route("/admin/policies", get(policies::list))
+            .route("/admin/decisions/{*request_id}", get(decisions::of_request))
+            .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "the admin port has no such route"))
+            .layer(from_fn_with_state(self.guard.clone(), guard::on_admin_port))
+            .route("/metrics", get(exposition::metrics))
+            .with_state(self.clone())
+    }
+
+    /// The routes that the public port serves too.
+    pub fn public_routes(self: &Arc<Self>) -> axum::Router {
+        axum::Router::new()
+    }
+}

@@ -1,0 +1,217 @@
+//! Puts the gateway together from its options, runs it, and shuts it down without losing a request.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::options::Options;
+use super::policy_files::{Loaded, PolicyFiles};
+use crate::admin::{Admin, Guard};
+use crate::clock::Clock;
+use crate::feeds::{ProbeSettings, Probes};
+use crate::fleet::{BreakerSettings, Thresholds};
+use crate::net::{self, EngineClient, ListenSettings, Listener, Upstream, UpstreamSettings, tls};
+use crate::proxy::{self, AdmissionSettings, Proxy};
+use crate::routing::{self, Router};
+use crate::trace::Recorder;
+
+/// File descriptors left for probes, the admin port, policies and logs, as a share of the limit.
+const RESERVED_FILES_DIVISOR: usize = 8;
+const LEAST_RESERVED_FILES: usize = 32;
+/// After the last request has ended, the time for its last bytes to leave.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Gateway {
+    pub address: SocketAddr,
+    pub admin_address: SocketAddr,
+    pub router: Arc<Router>,
+    proxy: Arc<Proxy>,
+    stop: CancellationToken,
+    public: JoinHandle<()>,
+    options: Options,
+    _policy_files: PolicyFiles,
+}
+
+pub async fn serve(options: Options) -> anyhow::Result<()> {
+    options.log.init();
+    let gateway = Gateway::start(options).await?;
+    gateway.run().await
+}
+
+impl Gateway {
+    pub async fn start(options: Options) -> anyhow::Result<Self> {
+        let security = &options.security;
+        let workers = options.workers.specs(security.worker_key()?.as_ref())?;
+        let policies = options.policy.specs()?;
+        options.policy.warn_of_unused_flags(&policies);
+        let (proxy_settings, upstream_settings) = (proxy_settings(&options)?, upstream_settings(&options)?);
+        let public_settings = listen_settings(&options)?;
+        let admin_tls = public_settings.tls.clone().filter(|_| security.admin_tls);
+        let admin_settings = ListenSettings { tls: admin_tls, ..ListenSettings::default() };
+
+        let public = Listener::bind(&options.listen.host, options.listen.port).await.context("--port")?;
+        let private =
+            Listener::bind(&options.listen.admin_host, options.listen.admin_port).await.context("--admin-port")?;
+        let (address, admin_address) = (public.address, private.address);
+        let guard = Guard { keys: security.admin_keys()?, on_loopback: admin_address.ip().is_loopback() };
+        if !guard.on_loopback && guard.keys.is_empty() {
+            tracing::warn!(
+                "the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics"
+            );
+        }
+
+        let runtime = Arc::new(options.sandbox.runtime()?);
+        let mut policies = policies.into_iter();
+        let spec = policies.next().context("there is no default policy")?;
+        let default = Loaded::new(&runtime, spec.clone()).await?;
+        let router =
+            Router::new(routing_settings(&options), Clock::real(), fastrand::u64(..), default.deployment.clone());
+        let router = router.with_context(|| spec.describe())?;
+        let mut policy_files = PolicyFiles::new(router.clone(), runtime.clone());
+        policy_files.watch(default);
+        for spec in policies {
+            policy_files.deploy(Loaded::new(&runtime, spec).await?).await?;
+        }
+        if workers.is_empty() {
+            tracing::warn!(
+                "there are no workers; give --worker-urls, add them on the admin port, or try `pointsman demo`"
+            );
+        }
+        for spec in workers {
+            router.add_worker(spec)?;
+        }
+
+        let probes = Probes::start(router.clone(), EngineClient::new(&upstream_settings)?, probe_settings(&options));
+        let proxy = Proxy::new(router.clone(), probes, Upstream::new(upstream_settings), proxy_settings);
+        let admin = Admin::new(router.clone(), runtime, proxy.clone(), guard);
+        let stop = CancellationToken::new();
+        let routes = proxy::routes(proxy.clone(), admin.public_routes());
+        let public = tokio::spawn(public.serve(routes, public_settings, stop.clone()));
+        tokio::spawn(private.serve(admin.routes(), admin_settings, stop.clone()));
+        Ok(Self { address, admin_address, router, proxy, stop, public, options, _policy_files: policy_files })
+    }
+
+    /// Serves until SIGTERM or SIGINT. A second signal cuts the shutdown short.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        tracing::info!(address = %self.address, admin_address = %self.admin_address, "listening");
+        signalled().await;
+        tokio::select! {
+            () = self.shut_down() => Ok(()),
+            () = signalled() => bail!("stopped by a second signal, with requests in progress"),
+        }
+    }
+
+    /// The ports stay open to the end, so that `/readiness` can say what is going on.
+    async fn shut_down(self) {
+        let listen = &self.options.listen;
+        tracing::info!(requests = self.proxy.active_requests(), "shutting down; readiness is withdrawn");
+        self.proxy.drain();
+        sleep(listen.shutdown_delay_secs).await;
+        self.proxy.refuse_new_requests();
+        let idle = async {
+            while self.proxy.active_requests() + self.proxy.queued_requests() > 0 {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        if timeout(listen.shutdown_grace_period_secs, idle).await.is_err() {
+            tracing::warn!(requests = self.proxy.active_requests(), "the grace period is over; requests are cut short");
+            return self.proxy.flush_trace();
+        }
+        self.stop.cancel();
+        _ = timeout(FLUSH_PATIENCE, self.public).await;
+        self.proxy.flush_trace();
+    }
+}
+
+fn routing_settings(Options { faults, limits, policy, workers, .. }: &Options) -> routing::Settings {
+    let ms = |time: Duration| time.as_secs_f64() * 1e3;
+    let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
+    let breaker = BreakerSettings { thresholds, open_ms: ms(faults.cb_timeout_duration_secs) };
+    routing::Settings {
+        health: Thresholds { failures: faults.health_failure_threshold, successes: faults.health_success_threshold },
+        breaker: (!faults.disable_circuit_breaker).then_some(breaker),
+        on_fault: policy.policy_on_fault,
+        max_held_requests: limits.max_held_requests,
+        max_held_bytes: limits.max_held_bytes,
+        max_hold_ms: ms(limits.max_hold_secs),
+        index_bytes: limits.prefix_index_size,
+        worker_cache_tokens: workers.worker_cache_tokens as f64,
+        max_sessions: limits.max_sessions,
+        session_idle_ms: ms(limits.session_idle_secs),
+    }
+}
+
+fn proxy_settings(
+    Options { listen, workers, limits, faults, security, record_trace, .. }: &Options,
+) -> anyhow::Result<proxy::Settings> {
+    Ok(proxy::Settings {
+        handoff: workers.handoff()?,
+        admission: AdmissionSettings {
+            max_concurrent: usize::try_from(limits.max_concurrent_requests).ok().filter(|&limit| limit > 0),
+            queue_size: limits.queue_size,
+            queue_timeout: limits.queue_timeout_secs,
+        },
+        max_payload_bytes: limits.max_payload_size,
+        max_buffered_bytes: limits.max_buffered_bytes,
+        client_timeout: faults.client_timeout_secs,
+        first_byte_timeout: faults.first_byte_timeout_secs,
+        idle_timeout: faults.idle_timeout_secs,
+        max_retries: if faults.disable_retries { 0 } else { faults.retry_max_retries },
+        request_id_headers: listen.request_id_headers.clone(),
+        client_keys: security.client_keys()?,
+        allow_engine_control: security.allow_engine_control,
+        recorder: record_trace.as_deref().map(Recorder::create).transpose()?,
+    })
+}
+
+fn upstream_settings(Options { faults, security, .. }: &Options) -> anyhow::Result<UpstreamSettings> {
+    Ok(UpstreamSettings {
+        tls: Arc::new(tls::client(&security.ca_cert_paths)?),
+        connect_timeout: faults.connect_timeout_secs,
+        idle_connection_timeout: faults.upstream_pool_idle_timeout_secs,
+    })
+}
+
+fn probe_settings(Options { faults, .. }: &Options) -> ProbeSettings {
+    ProbeSettings {
+        endpoint: (!faults.disable_health_check).then(|| faults.health_check_endpoint.clone()),
+        interval: faults.health_check_interval_secs,
+        recheck_interval: faults.worker_startup_check_interval,
+        timeout: faults.health_check_timeout_secs,
+    }
+}
+
+fn listen_settings(Options { workers, faults, security, .. }: &Options) -> anyhow::Result<ListenSettings> {
+    let tls = match (&security.tls_cert_path, &security.tls_key_path) {
+        (Some(cert), Some(key)) => Some(tls::server(cert, key)?),
+        (None, None) => None,
+        _ => bail!("--tls-cert-path and --tls-key-path go together"),
+    };
+    ensure!(tls.is_some() || !security.admin_tls, "--admin-tls needs --tls-cert-path and --tls-key-path");
+    // A client is accepted only if there is a descriptor left for each worker that it may need.
+    let files = net::raise_open_file_limit();
+    let usable = files.saturating_sub((files / RESERVED_FILES_DIVISOR).max(LEAST_RESERVED_FILES));
+    let max_connections = (usable / if workers.pd_disaggregation { 3 } else { 2 }).max(1);
+    if max_connections < 1024 {
+        tracing::warn!(files, max_connections, "the limit on open files allows few clients at once; raise `ulimit -n`");
+    }
+    Ok(ListenSettings {
+        tls,
+        read_timeout: faults.client_timeout_secs,
+        write_timeout: faults.idle_timeout_secs,
+        max_connections,
+    })
+}

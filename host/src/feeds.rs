@@ -1,0 +1,7 @@
+//! What the gateway listens to: its workers' health and models, and files that may change.
+
+mod probes;
+mod watch;
+
+pub use probes::{ProbeSettings, Probes};
+pub use watch::FileWatch;

@@ -1,0 +1,26 @@
+//! Pointsman is a gateway for LLM engines whose routing policies are WebAssembly components.
+//!
+//! Its interfaces are the `pointsman` command, its HTTP routes and the WIT. This crate has no Rust API
+//! beyond [`main`]. `docs/architecture.md` is the map of its modules.
+
+mod admin;
+mod budget;
+mod cache;
+mod cli;
+mod clock;
+mod feeds;
+mod fleet;
+mod metrics;
+mod mock;
+mod net;
+mod policy;
+mod prompt;
+mod proxy;
+mod reply;
+mod routing;
+mod sim;
+mod text;
+mod throttle;
+mod trace;
+
+pub use cli::main;

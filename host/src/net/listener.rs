@@ -1,0 +1,138 @@
+//! Accepts connections and serves an axum router on them, within limits, until told to stop.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::{FutureExt, TryFutureExt};
+use http::{HeaderValue, header};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+
+use super::stream::WriteTimeout;
+
+/// The kernel lowers it to its own limit.
+const BACKLOG: u32 = 65_535;
+/// The limit on a request's headers too. A connection keeps this buffer for as long as its reply streams.
+const MAX_BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct ListenSettings {
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// For the TLS handshake, for a request's headers, and between the requests of a connection.
+    pub read_timeout: Duration,
+    pub write_timeout: Duration,
+    /// Past this, new connections wait in the kernel's backlog.
+    pub max_connections: usize,
+}
+
+impl Default for ListenSettings {
+    fn default() -> Self {
+        let (read_timeout, write_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
+        Self { tls: None, read_timeout, write_timeout, max_connections: 4096 }
+    }
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    pub async fn bind(host: &str, port: u16) -> anyhow::Result<Self> {
+        let bind = async {
+            let addresses = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?;
+            let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound)?;
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            let socket = socket.listen(BACKLOG)?;
+            std::io::Result::Ok(Self { address: socket.local_addr()?, socket })
+        };
+        bind.await.with_context(|| format!("cannot listen on {host}, port {port}"))
+    }
+
+    /// Once `stop` is cancelled it accepts no more, and returns when the replies in progress have ended.
+    pub async fn serve(self, routes: axum::Router, settings: ListenSettings, stop: CancellationToken) {
+        let room = Arc::new(Semaphore::new(settings.max_connections));
+        // Builds each handler's service now, which axum otherwise does at every request.
+        let routes = routes.with_state(());
+        let accept = async {
+            while let Ok(place) = room.clone().acquire_owned().await {
+                match self.socket.accept().await {
+                    Ok((socket, _)) => {
+                        let serve =
+                            connection(socket, routes.clone(), settings.clone(), room.clone(), stop.child_token());
+                        tokio::spawn(serve.map(move |_| drop(place)));
+                    }
+                    Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                    Err(cause) => {
+                        tracing::warn!(%cause, "cannot accept a connection");
+                        tokio::time::sleep(Duration::from_millis(250)).await;
+                    }
+                }
+            }
+        };
+        stop.run_until_cancelled(accept).await;
+        drop(self.socket);
+        _ = room.acquire_many(settings.max_connections as u32).await;
+    }
+}
+
+/// A connection's errors are its client's to see, so they are not reported.
+async fn connection(
+    socket: TcpStream,
+    routes: axum::Router,
+    settings: ListenSettings,
+    room: Arc<Semaphore>,
+    stop: CancellationToken,
+) -> Option<()> {
+    socket.set_nodelay(true).ok()?;
+    let transport = match settings.tls {
+        None => Either::Left(socket),
+        Some(tls) => {
+            let handshake =
+                Box::pin(timeout(settings.read_timeout, tokio_rustls::TlsAcceptor::from(tls).accept(socket)));
+            Either::Right(Box::new(handshake.await.ok()?.ok()?.into()))
+        }
+    };
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|request| {
+        routes.call(request).map_ok(|mut response| {
+            // At the limit, a connection kept idle would keep a waiting one out.
+            if room.available_permits() == 0 {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        })
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(settings.read_timeout).max_buf_size(MAX_BUFFER_BYTES);
+    let mut serving =
+        pin!(http.serve_connection(TokioIo::new(WriteTimeout::new(transport, settings.write_timeout)), service));
+    tokio::select! {
+        biased;
+        served = &mut serving => return served.ok(),
+        () = stop.cancelled() => serving.as_mut().graceful_shutdown(),
+    }
+    serving.await.ok()
+}
+
+/// Raises the soft limit on open files as far as it may go, and returns it.
+pub fn raise_open_file_limit() -> usize {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // macOS refuses more than 10,240 where the hard limit is infinite.
+    let mut wanted = [maximum.unwrap_or(1 << 20), 10_240].into_iter().filter(|&n| Some(n) > current);
+    let raised = wanted.find(|&n| setrlimit(Resource::Nofile, Rlimit { current: Some(n), maximum }).is_ok());
+    raised.or(current).map_or(1 << 20, |limit| limit.min(1 << 20) as usize)
+}

@@ -1,0 +1,55 @@
+//! TLS settings for the listeners and for connections to workers.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use crate::text::read_file;
+
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and builds far faster than aws-lc")]
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let pem = read_file(path)?;
+    let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    let found = found.with_context(|| format!("{} is not valid PEM", path.display()))?;
+    ensure!(!found.is_empty(), "{} has no PEM certificate", path.display());
+    Ok(found)
+}
+
+pub fn server(cert: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
+    let private = PrivateKeyDer::from_pem_slice(read_file(key)?.as_bytes());
+    let private = private.ok().with_context(|| format!("{} has no unencrypted PEM private key", key.display()))?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(certificates(cert)?, private)
+        .with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))?;
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(Arc::new(config))
+}
+
+/// Trusts the system's authorities and those in `ca_files`.
+pub fn client(ca_files: &[impl AsRef<Path>]) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    for path in ca_files.iter().map(AsRef::as_ref) {
+        for certificate in certificates(path)? {
+            roots.add(certificate).with_context(|| format!("{} has an unusable certificate", path.display()))?;
+        }
+    }
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    Ok(builder?.with_root_certificates(roots).with_no_client_auth())
+}
+
+/// A client that goes only where it is told: it follows no redirect and reads no proxy variable.
+pub fn direct_client(tls: ClientConfig) -> reqwest::ClientBuilder {
+    reqwest::Client::builder().tls_backend_preconfigured(tls).no_proxy().redirect(reqwest::redirect::Policy::none())
+}

@@ -1,0 +1,139 @@
+//! Sends a client's request to a worker, and hands back the reply as it arrives.
+//!
+//! This uses the hyper client that reqwest is built on. `docs/performance.md` has the reason.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+use http_body_util::Full;
+use hyper::body::Incoming;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_util::either::Either;
+
+use super::Failure;
+use super::pool::{Connection, Pool};
+use crate::fleet::{BaseUrl, Engine};
+
+#[derive(Clone)]
+pub struct UpstreamSettings {
+    pub tls: Arc<rustls::ClientConfig>,
+    pub connect_timeout: Duration,
+    /// Engines close an idle connection after 5 s, so ours should be shorter.
+    pub idle_connection_timeout: Duration,
+}
+
+pub struct Upstream {
+    settings: UpstreamSettings,
+    pool: Arc<Pool>,
+}
+
+impl Upstream {
+    /// Must be called inside a tokio runtime.
+    pub fn new(settings: UpstreamSettings) -> Self {
+        let pool = Arc::new(Pool::new(settings.idle_connection_timeout));
+        let swept = Arc::downgrade(&pool);
+        tokio::spawn(async move {
+            while swept.upgrade().map(|pool| pool.close_idle(None)).is_some() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        Self { settings, pool }
+    }
+
+    /// `request` is called again if a kept connection turns out to be closed. That race is nobody's
+    /// fault, so it is settled here, on a fresh connection, unseen by retry budgets and breakers.
+    pub async fn send(
+        &self,
+        engine: &Arc<Engine>,
+        request: impl Fn() -> Request<Full<Bytes>>,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        let mut kept = self.pool.take(engine.base.as_str());
+        loop {
+            let reused = kept.is_some();
+            let mut connection = match kept.take() {
+                Some(connection) => connection,
+                None => Box::pin(self.connect(&engine.base)).await?,
+            };
+            let mut reply = pin!(connection.sender.send_request(request()));
+            match poll_fn(|cx| connection.drive(cx, |cx| reply.as_mut().poll(cx))).await {
+                Ok(reply) => {
+                    let (connection, pool, engine) = (Some(connection), self.pool.clone(), engine.clone());
+                    return Ok(reply.map(|incoming| ReplyBody { incoming, connection, pool, engine }));
+                }
+                Err(error) if reused && !error.is_parse() => {}
+                Err(error) => return Err(Failure::broken(&error)),
+            }
+        }
+    }
+
+    async fn connect(&self, base: &BaseUrl) -> Result<Box<Connection>, Failure> {
+        match self.dial(base).await {
+            Err(Failure::Local(_)) => {
+                self.pool.close_idle(Some(Duration::ZERO));
+                self.dial(base).await
+            }
+            other => other,
+        }
+    }
+
+    async fn dial(&self, base: &BaseUrl) -> Result<Box<Connection>, Failure> {
+        let dial = async {
+            let socket = TcpStream::connect((base.host.as_str(), base.port)).await?;
+            socket.set_nodelay(true)?;
+            if !base.tls {
+                return Ok(Either::Left(socket));
+            }
+            let name = ServerName::try_from(base.host.clone()).map_err(std::io::Error::other)?;
+            let tls = tokio_rustls::TlsConnector::from(self.settings.tls.clone()).connect(name, socket).await?;
+            std::io::Result::Ok(Either::Right(Box::new(tls.into())))
+        };
+        let transport = tokio::time::timeout(self.settings.connect_timeout, dial).await;
+        let transport = transport.map_err(|_| Failure::Unreachable("connecting timed out".to_owned()))?;
+        let connection = Connection::over(transport.map_err(|error| Failure::connecting(&error))?).await;
+        connection.map_err(|error| Failure::broken(&error))
+    }
+}
+
+/// Read to its end, it returns its connection to the pool. Dropped before that, it closes the
+/// connection, which is how an engine learns that a request is cancelled.
+pub struct ReplyBody {
+    incoming: Incoming,
+    connection: Option<Box<Connection>>,
+    pool: Arc<Pool>,
+    engine: Arc<Engine>,
+}
+
+impl ReplyBody {
+    /// The next piece of the body. Trailers are dropped.
+    pub fn poll_chunk(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, Failure>>> {
+        loop {
+            let Some(connection) = &mut self.connection else { return Poll::Ready(None) };
+            let frame = ready!(connection.drive(cx, |cx| Pin::new(&mut self.incoming).poll_frame(cx)));
+            let ended = frame.is_none() || self.incoming.is_end_stream();
+            if let Some(connection) = self.connection.take_if(|_| ended) {
+                self.pool.put(self.engine.base.as_str(), connection);
+            }
+            match frame.map(|frame| frame.map(http_body::Frame::into_data)) {
+                Some(Ok(Ok(chunk))) => return Poll::Ready(Some(Ok(chunk))),
+                Some(Err(error)) => return Poll::Ready(Some(Err(Failure::broken(&error)))),
+                Some(Ok(Err(_))) | None => {}
+            }
+        }
+    }
+
+    pub async fn chunk(&mut self) -> Option<Result<Bytes, Failure>> {
+        poll_fn(|cx| self.poll_chunk(cx)).await
+    }
+
+    /// Whether the last chunk has been taken.
+    pub fn is_finished(&self) -> bool {
+        self.connection.is_none()
+    }
+}

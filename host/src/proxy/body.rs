@@ -1,0 +1,67 @@
+//! Reads a request's body into memory, within the size limit, the shared budget and a least speed.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http::StatusCode;
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::Proxy;
+use crate::budget::Share;
+use crate::net::{ApiError, cut_short, discard};
+
+/// Each byte earns the sender this much more time, so a trickle cannot keep a request open: 1 KiB/s.
+const TIME_PER_BYTE: Duration = Duration::from_millis(1);
+/// Memory set aside on a `Content-Length` alone. A larger buffer grows as the bytes come.
+const MAX_RESERVED_BYTES: usize = 16 << 20;
+
+/// The bytes, and their share of the budget.
+pub async fn read(proxy: &Proxy, mut body: Body) -> Result<(Bytes, Share), ApiError> {
+    let result = collect(proxy, &mut body).await;
+    if result.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
+        discard(body);
+    }
+    result
+}
+
+async fn collect(proxy: &Proxy, body: &mut Body) -> Result<(Bytes, Share), ApiError> {
+    let limit = proxy.settings.max_payload_bytes;
+    let too_large = || {
+        let message = format!("the request body is over the limit of {limit} bytes set by --max-payload-size");
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", message)
+    };
+    let no_room =
+        || ApiError::too_many("buffers_full", "request bodies fill the memory that --max-buffered-bytes allows");
+    let too_slow =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the request body came too slowly");
+
+    let declared =
+        usize::try_from(body.size_hint().lower()).ok().filter(|&bytes| bytes <= limit).ok_or_else(too_large)?;
+    let mut share = proxy.buffered.take(0).filter(|_| proxy.buffered.has_room(declared)).ok_or_else(no_room)?;
+    let mut whole = Vec::new();
+    let mut deadline = Instant::now() + proxy.settings.client_timeout;
+    while let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? {
+        let frame = frame.map_err(cut_short)?;
+        let Ok(chunk) = frame.into_data() else { continue };
+        if whole.len() + chunk.len() > limit {
+            return Err(too_large());
+        }
+        if !share.grow(chunk.len()) {
+            return Err(no_room());
+        }
+        if whole.is_empty() {
+            if body.is_end_stream() {
+                return Ok((chunk, share));
+            }
+            whole.reserve_exact(declared.min(MAX_RESERVED_BYTES));
+        } else if whole.len() + chunk.len() > whole.capacity() {
+            whole.reserve_exact(declared.saturating_sub(whole.len()));
+        }
+        whole.extend_from_slice(&chunk);
+        deadline = (deadline + TIME_PER_BYTE * chunk.len() as u32).min(Instant::now() + proxy.settings.client_timeout);
+    }
+    Ok((whole.into(), share))
+}

@@ -1,0 +1,142 @@
+//! Tells the routes that control an engine from those that only use it, however the path is spelled.
+//!
+//! Engines add such routes with every release, so this goes by the words in a path, not by a list of paths.
+
+use percent_encoding::percent_decode;
+
+/// Parts of a word that mark control wherever they stand.
+const STEMS: &[&str] = &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic"];
+/// Whole words, as set apart by anything but a letter or digit.
+const WORDS: &[&str] = &[
+    "abort",
+    "admin",
+    "attach",
+    "clear",
+    "collective",
+    "configure",
+    "continue",
+    "control",
+    "debug",
+    "destroy",
+    "detach",
+    "dump",
+    "eplb",
+    "erase",
+    "expert",
+    "fault",
+    "flush",
+    "freeze",
+    "gc",
+    "init",
+    "kill",
+    "lora",
+    "loras",
+    "memory",
+    "pause",
+    "release",
+    "reload",
+    "reset",
+    "restart",
+    "restore",
+    "resume",
+    "rpc",
+    "save",
+    "scale",
+    "set",
+    "slots",
+    "slow",
+    "start",
+    "stop",
+    "terminate",
+    "trace",
+    "unload",
+    "update",
+];
+/// These only report when read, and change the engine when written to.
+const WORDS_WHEN_WRITTEN: &[&str] = &["load", "models", "props", "tools"];
+
+#[derive(Debug, PartialEq)]
+pub enum PathKind {
+    Use,
+    Control,
+    /// It has dot segments or control characters, so servers disagree on where it leads.
+    Ambiguous,
+}
+
+/// Undoes every layer of percent-encoding, since each proxy on the way to an engine may undo one.
+fn decoded(path: &str) -> Option<String> {
+    let mut bytes = path.as_bytes().to_vec();
+    for _ in 0..4 {
+        let once: Vec<u8> = percent_decode(&bytes).collect();
+        if once == bytes {
+            return String::from_utf8(bytes).ok().map(|path| path.to_lowercase());
+        }
+        bytes = once;
+    }
+    None
+}
+
+pub fn classify(path: &str, writes: bool) -> PathKind {
+    let Some(path) = decoded(path).filter(|path| path.starts_with('/') && !path.contains(char::is_control)) else {
+        return PathKind::Ambiguous;
+    };
+    let marks = |word: &str| {
+        STEMS.iter().any(|stem| word.contains(stem))
+            || WORDS.contains(&word)
+            || (writes && WORDS_WHEN_WRITTEN.contains(&word))
+    };
+    if path.split(|c: char| !c.is_ascii_alphanumeric()).any(marks) {
+        PathKind::Control
+    } else if path.split(['/', '\\', ';']).any(|segment| matches!(segment.trim(), "." | "..")) {
+        PathKind::Ambiguous
+    } else {
+        PathKind::Use
+    }
+}
+
+/// Whether an engine that accepts this control request has nothing cached afterwards.
+pub fn empties_cache(path: &str) -> bool {
+    let marks = ["flush_cache", "reset_prefix_cache", "update_weights", "reload_weights", "/sleep", "release_memory"];
+    decoded(path).is_some_and(|path| marks.iter().any(|mark| path.contains(mark)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CONTROL: &str = "/reset_prefix_cache /reset_mm_cache /flush_cache /sleep /wake_up /pause /resume /start_profile \
+        /stop_profile /v1/load_lora_adapter /v1/unload_lora_adapter /lora-adapters /collective_rpc /update_weights \
+        /update_weights_from_disk /init_weight_transfer_engine /get_weights_by_name /release_memory_occupation \
+        /pause_generation /continue_generation /abort_request /set_internal_state /configure_logging /slow_down \
+        /scale_elastic_ep /freeze_gc /slots/0 /props /models/load /models/unload /hicache/storage-backend \
+        /start_expert_distribution_record /save_sharded_model /adapters/x /init_broadcaster";
+
+    #[test]
+    fn routes_that_only_use_an_engine_pass() {
+        let paths = "/tokenize /detokenize /v1/score /pooling /classify /v1/audio/transcriptions /apply-template \
+            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render /invocations";
+        for path in paths.split_whitespace() {
+            assert_eq!(classify(path, true), PathKind::Use, "{path}");
+        }
+        for path in ["/props", "/load", "/get_load", "/v1/loads", "/version", "/get_server_info", "/health_generate"] {
+            assert_eq!(classify(path, false), PathKind::Use, "{path}");
+        }
+    }
+
+    #[test]
+    fn no_spelling_of_a_control_route_passes() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for path in CONTROL.split_whitespace().cycle().take(5000) {
+            let respell = |c: char| match rng.u8(..12) {
+                0 => format!("%{:02x}", c as u8),
+                1 => format!("%25{:02X}", c as u8),
+                2 => c.to_ascii_uppercase().to_string(),
+                3..6 if c == '/' => rng.choice(["//", "/./", "/x/../", "/\\", "/;a/"]).unwrap().to_owned(),
+                _ => c.to_string(),
+            };
+            let spelled =
+                path.chars().map(respell).collect::<String>() + rng.choice(["", "/", ";x", "%20", "%00"]).unwrap();
+            assert_ne!(classify(&spelled, true), PathKind::Use, "{spelled}");
+        }
+    }
+}

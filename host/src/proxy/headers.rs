@@ -1,0 +1,55 @@
+//! Which headers cross the gateway, and the id that names a request on both sides of it.
+
+use std::sync::Arc;
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+
+/// A longer id from a client is replaced by one of ours.
+const MAX_ID_BYTES: usize = 256;
+
+/// Removes the headers that concern one connection only (RFC 9110, section 7.6.1).
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let is_hop = |name: &&HeaderName| {
+        matches!(name.as_str(), "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade")
+            || matches!(name.as_str(), "proxy-connection" | "proxy-authenticate" | "proxy-authorization" | "expect")
+    };
+    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed = listed.flat_map(|names| names.split(',')).map(str::trim).filter(|name| headers.contains_key(*name));
+    let doomed: smallvec::SmallVec<[HeaderName; 4]> =
+        headers.keys().filter(is_hop).cloned().chain(listed.filter_map(|name| name.parse().ok())).collect();
+    for name in doomed {
+        headers.remove(name);
+    }
+}
+
+pub struct RequestId {
+    pub text: Arc<str>,
+    pub value: HeaderValue,
+    pub is_ours: bool,
+}
+
+impl RequestId {
+    /// The first of `names` that the client sent, or else a new id.
+    pub fn of(headers: &HeaderMap, names: &[HeaderName]) -> Self {
+        let usable = |name| {
+            let text = std::str::from_utf8(headers.get(name)?.as_bytes()).ok()?;
+            (1..=MAX_ID_BYTES).contains(&text.len()).then(|| Self::from_text(text, false))
+        };
+        names.iter().find_map(usable).unwrap_or_else(Self::fresh)
+    }
+
+    pub fn fresh() -> Self {
+        let mut digits = [0; 32];
+        _ = hex::encode_to_slice(fastrand::u128(..).to_le_bytes(), &mut digits);
+        Self::from_text(std::str::from_utf8(&digits).unwrap_or_default(), true)
+    }
+
+    /// Copies the text, since a header's bytes would keep the connection's whole buffer alive.
+    fn from_text(text: &str, is_ours: bool) -> Self {
+        let value = HeaderValue::from_str(text).unwrap_or(HeaderValue::from_static("-"));
+        Self { text: text.into(), value, is_ours }
+    }
+}

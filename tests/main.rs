@@ -1,0 +1,21 @@
+//! Black-box tests of the `pointsman` binary, against stub workers on loopback.
+
+#![allow(clippy::unwrap_used, reason = "in a test, a panic is how a failure is reported")]
+
+mod support;
+
+mod cache;
+mod chaos;
+mod commands;
+mod config;
+mod demo;
+mod disaggregated;
+mod engines;
+mod explain;
+mod faults;
+mod languages;
+mod management;
+mod policies;
+mod proxy;
+mod security;
+mod simulate;

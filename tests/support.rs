@@ -1,0 +1,44 @@
+//! What the tests share: the gateway as a process, stub workers, and waiting for things to happen.
+
+mod gateway;
+mod stub;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+pub use gateway::{Gateway, Reply, command};
+pub use stub::{Call, Stub};
+
+pub const MODEL: &str = "stub-model";
+pub const CHAT: &str = "/v1/chat/completions";
+
+/// Only a failing test waits this long. It is no measure of speed.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn chat(text: &str) -> Value {
+    json!({"model": MODEL, "messages": [{"role": "user", "content": text}]})
+}
+
+pub fn streamed_chat(text: &str) -> Value {
+    json!({"model": MODEL, "stream": true, "messages": [{"role": "user", "content": text}]})
+}
+
+/// Returns once `check` holds, and fails the test if it never does.
+pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !check().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    assert!(tokio::time::timeout(PATIENCE, poll).await.is_ok(), "never happened: {what}");
+}
+
+/// `count` stubs, and a gateway that has found them all healthy.
+pub async fn fleet(count: usize, flags: &[&str]) -> (Gateway, Vec<Stub>) {
+    let mut stubs = Vec::new();
+    for _ in 0..count {
+        stubs.push(Stub::start(MODEL).await);
+    }
+    (Gateway::over(&stubs, flags).await, stubs)
+}
