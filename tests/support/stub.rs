@@ -83,6 +83,12 @@ impl Call {
         self.close()
     }
 
+    /// Closes with a reset.
+    pub fn reset(self) -> Self {
+        _ = socket2::SockRef::from(self.socket.get_ref()).set_linger(Some(std::time::Duration::ZERO));
+        self.close()
+    }
+
     pub fn close(self) -> Self {
         Self { open: false, ..self }
     }
@@ -162,6 +168,19 @@ impl Stub {
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) {
         self.script.lock().unwrap().on_post = boxed(handler);
+    }
+
+    /// Answers every request but a GET with this status.
+    pub fn fail_with(&self, status: u16) {
+        self.on_post(move |call| async move { call.reply(status, &json!({"error": {"code": "from_worker"}})).await });
+    }
+
+    /// Sets what answers every GET, in place of the pages.
+    pub fn on_get<F: Future<Output = Call> + Send + 'static>(
+        &self,
+        handler: impl Fn(Call) -> F + Send + Sync + 'static,
+    ) {
+        self.script.lock().unwrap().on_get = Some(boxed(handler));
     }
 
     /// While set, GETs, and so probes, are never answered.

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::net::Ipv4Addr;
 
 use rustix::io::Errno;
 
@@ -31,9 +32,11 @@ fn root(error: &(dyn Error + 'static)) -> String {
 }
 
 impl Failure {
-    pub fn connecting(error: &(dyn Error + 'static)) -> Self {
+    pub fn connecting(host: &str, error: &(dyn Error + 'static)) -> Self {
         match causes(error).find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?)) {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Self::Local(root(error)),
+            // Out of ports. For another host it may only mean that this machine has no IPv6.
+            Some(Errno::ADDRNOTAVAIL) if host.parse::<Ipv4Addr>().is_ok() => Self::Local(root(error)),
             Some(Errno::CONNREFUSED) => Self::Refused,
             // A name lookup that cannot open a socket does not say so.
             _ => match std::fs::File::open("/dev/null") {
@@ -61,8 +64,22 @@ impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         match () {
             () if error.is_timeout() => Self::TimedOut,
-            () if error.is_connect() => Self::connecting(&error),
+            () if error.is_connect() => {
+                Self::connecting(error.url().and_then(|url| url.host_str()).unwrap_or_default(), &error)
+            }
             () => Self::broken(&error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortage_here_is_not_blamed_on_the_worker() {
+        let kind = |host, errno: Errno| Failure::connecting(host, &io::Error::from(errno)).name();
+        assert_eq!([kind("a", Errno::MFILE), kind("10.0.0.1", Errno::ADDRNOTAVAIL)], ["local"; 2]);
+        assert_eq!([kind("a", Errno::CONNREFUSED), kind("::1", Errno::ADDRNOTAVAIL)], ["unreachable"; 2]);
     }
 }

@@ -1,13 +1,14 @@
 //! Accepts connections and serves an axum router on them, within limits, until told to stop.
 
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::{FutureExt, TryFutureExt};
-use http::{HeaderValue, header};
+use http::{HeaderValue, Version, header};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -107,7 +108,9 @@ async fn connection(
         }
     };
     let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|request| {
+    let lacks_chunks = AtomicBool::new(false);
+    let service = service_fn(|request: http::Request<_>| {
+        lacks_chunks.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
         routes.call(request).map_ok(|mut response| {
             // At the limit, a connection kept idle would keep a waiting one out.
             if room.available_permits() == 0 {
@@ -119,13 +122,20 @@ async fn connection(
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(settings.read_timeout).max_buf_size(MAX_BUFFER_BYTES);
     let mut serving =
-        pin!(http.serve_connection(TokioIo::new(WriteTimeout::new(transport, settings.write_timeout)), service));
-    tokio::select! {
+        http.serve_connection(TokioIo::new(WriteTimeout::new(transport, settings.write_timeout)), service);
+    let served = tokio::select! {
         biased;
-        served = &mut serving => return served.ok(),
-        () = stop.cancelled() => serving.as_mut().graceful_shutdown(),
+        served = &mut serving => served,
+        () = stop.cancelled() => {
+            Pin::new(&mut serving).graceful_shutdown();
+            (&mut serving).await
+        }
+    };
+    // To an HTTP/1.0 client an orderly close says that the reply is whole.
+    if served.as_ref().is_err_and(hyper::Error::is_user) && lacks_chunks.load(Ordering::Relaxed) {
+        serving.into_parts().io.into_inner().reset();
     }
-    serving.await.ok()
+    served.ok()
 }
 
 /// Raises the soft limit on open files as far as it may go, and returns it.

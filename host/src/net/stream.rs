@@ -25,6 +25,15 @@ impl WriteTimeout {
         Self { inner, limit, stalled: None }
     }
 
+    /// Closes with a reset, which the peer reads as an error.
+    pub fn reset(self) {
+        let socket = match &self.inner {
+            Either::Left(socket) => socket,
+            Either::Right(tls) => tls.get_ref().0,
+        };
+        _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
+    }
+
     fn timed<T>(&mut self, cx: &mut Context<'_>, write: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if write.is_ready() {
             self.stalled = None;

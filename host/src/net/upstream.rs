@@ -55,11 +55,16 @@ impl Upstream {
         request: impl Fn() -> Request<Full<Bytes>>,
     ) -> Result<Response<ReplyBody>, Failure> {
         let mut kept = self.pool.take(engine.base.as_str());
+        let mut lost = None;
         loop {
             let reused = kept.is_some();
             let mut connection = match kept.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.connect(&engine.base)).await?,
+                None => Box::pin(self.connect(&engine.base)).await.map_err(|failure| match failure {
+                    // The engine may have died of this request, which must not go on to kill the whole fleet.
+                    Failure::Refused => lost.take().unwrap_or(failure),
+                    _ => failure,
+                })?,
             };
             let mut reply = pin!(connection.sender.send_request(request()));
             match poll_fn(|cx| connection.drive(cx, |cx| reply.as_mut().poll(cx))).await {
@@ -67,7 +72,7 @@ impl Upstream {
                     let (connection, pool, engine) = (Some(connection), self.pool.clone(), engine.clone());
                     return Ok(reply.map(|incoming| ReplyBody { incoming, connection, pool, engine }));
                 }
-                Err(error) if reused && !error.is_parse() => {}
+                Err(error) if reused && !error.is_parse() => lost = Some(Failure::broken(&error)),
                 Err(error) => return Err(Failure::broken(&error)),
             }
         }
@@ -96,7 +101,7 @@ impl Upstream {
         };
         let transport = tokio::time::timeout(self.settings.connect_timeout, dial).await;
         let transport = transport.map_err(|_| Failure::Unreachable("connecting timed out".to_owned()))?;
-        let connection = Connection::over(transport.map_err(|error| Failure::connecting(&error))?).await;
+        let connection = Connection::over(transport.map_err(|error| Failure::connecting(&base.host, &error))?).await;
         connection.map_err(|error| Failure::broken(&error))
     }
 }

@@ -5,10 +5,12 @@
 use percent_encoding::percent_decode;
 
 /// Parts of a word that mark control wherever they stand.
-const STEMS: &[&str] = &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic"];
+const STEMS: &[&str] =
+    &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic", "checkpoint", "dump"];
 /// Whole words, as set apart by anything but a letter or digit.
 const WORDS: &[&str] = &[
     "abort",
+    "add",
     "admin",
     "attach",
     "clear",
@@ -19,7 +21,6 @@ const WORDS: &[&str] = &[
     "debug",
     "destroy",
     "detach",
-    "dump",
     "eplb",
     "erase",
     "expert",
@@ -33,8 +34,10 @@ const WORDS: &[&str] = &[
     "loras",
     "memory",
     "pause",
+    "proxy",
     "release",
     "reload",
+    "remove",
     "reset",
     "restart",
     "restore",
@@ -47,6 +50,7 @@ const WORDS: &[&str] = &[
     "slow",
     "start",
     "stop",
+    "switch",
     "terminate",
     "trace",
     "unload",
@@ -109,12 +113,19 @@ mod tests {
         /update_weights_from_disk /init_weight_transfer_engine /get_weights_by_name /release_memory_occupation \
         /pause_generation /continue_generation /abort_request /set_internal_state /configure_logging /slow_down \
         /scale_elastic_ep /freeze_gc /slots/0 /props /models/load /models/unload /hicache/storage-backend \
-        /start_expert_distribution_record /save_sharded_model /adapters/x /init_broadcaster";
+        /start_expert_distribution_record /save_sharded_model /adapters/x /init_broadcaster \
+        /checkpoint/prepare /checkpoint/restore /fault_tolerance/apply /abort_requests /inference/v1/abort_requests \
+        /reset_encoder_cache /pd_role_switch /add_external_corpus /remove_external_corpus /dumper/x /set_trace_level \
+        /weights_checker /begin_weight_update /send_weights_to_remote_instance /cors-proxy /models /tools";
 
     #[test]
     fn routes_that_only_use_an_engine_pass() {
         let paths = "/tokenize /detokenize /v1/score /pooling /classify /v1/audio/transcriptions /apply-template \
-            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render /invocations";
+            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render /invocations \
+            /v1/chat/completions/batch /v1/completions/derender /v1/messages/render /cohere/v2/chat /v2/embed /score \
+            /generative_scoring /v1/decisions /v1/systemone /v1/audio/translations /encode /v1/classify /v1/tokenize \
+            /open_session /close_session /parse_function_call /separate_reasoning /api/chat /api/generate /api/show \
+            /vertex_generate";
         for path in paths.split_whitespace() {
             assert_eq!(classify(path, true), PathKind::Use, "{path}");
         }

@@ -3,8 +3,12 @@
 //! Returning early drops whichever leg is still running, which closes its connection and releases its
 //! charge. A retry then starts from a fresh pair.
 
+use std::future::pending;
+
 use bytes::Bytes;
+use http::header;
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 
 use super::dispatch::{Attempt, Miss};
 use super::leg::{self, Payload, Setback, Target};
@@ -17,7 +21,7 @@ use crate::prompt::{Edit, Prompt, Route, top_level_field};
 use crate::reply::Meter;
 
 /// A prefill reply has one token, but may have log-probabilities for a long prompt.
-const MAX_PREFILL_REPLY_BYTES: usize = 256 << 20;
+const MAX_READ_BYTES: usize = 256 << 20;
 
 const REMOTE_DECODE: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
 
@@ -48,7 +52,9 @@ pub async fn serve(attempt: &Attempt<'_>, handoff: Handoff) -> Result<Reply, Mis
     let generates = !matches!(route, Route::Embeddings | Route::Rerank | Route::Other);
     // vLLM hands a cache to one consumer, and its reply describes one prompt.
     let fans_out = prompt.samples() > 1 || prompt.batch().is_some_and(|prompts| prompts > 1);
-    if !generates || (handoff == Handoff::Sequential && fans_out) {
+    // No field can be added to a compressed body.
+    let is_opaque = attempt.job.request.headers.contains_key(header::CONTENT_ENCODING);
+    if !generates || is_opaque || (handoff == Handoff::Sequential && fans_out) {
         return attempt.single(Pool::Decode).await;
     }
     // No prefill is started that nobody could finish.
@@ -98,11 +104,11 @@ fn one_token_edits(route: Route, prompt: &Prompt) -> Vec<Edit<'static>> {
 }
 
 async fn concurrent(attempt: &Attempt<'_>, prefill: Target) -> Result<Reply, Stop> {
-    let Attempt { proxy, job, .. } = *attempt;
+    let job = attempt.job;
     let prompt = &job.request.prompt;
     let decode = attempt.target(Pool::Decode, Some(prefill.worker.clone())).await?;
 
-    let [host, port, room] = bootstrap(&prefill.worker, job.route, prompt);
+    let [host, port, room] = bootstrap(&prefill.worker, prompt);
     let rank_of = |target: &Target| target.worker.spec.address.rank.map(|rank| rank.to_string());
     let (prefill_rank, decode_rank) = (rank_of(&prefill), rank_of(&decode));
     let mut to_prefill = vec![
@@ -117,8 +123,11 @@ async fn concurrent(attempt: &Attempt<'_>, prefill: Target) -> Result<Reply, Sto
 
     let wants_logprobs = prompt.field("/return_logprob").is_some_and(|value| value.contains("true"));
     let payload = if wants_logprobs { for_us(attempt, &to_decode) } else { job.edited(&to_decode) };
-    let decoding = async { successful(leg::send(proxy, job, decode, payload).await?) };
-    let (answer, mut reply) = tokio::try_join!(run_prefill(attempt, prefill, &to_prefill), decoding)?;
+    let prefilled = Notify::new();
+    let prefilling = async { run_prefill(attempt, prefill, &to_prefill).await.inspect(|_| prefilled.notify_one()) };
+    // Decode's headers do not show that it is well, and prefill would wait minutes for a peer that has failed.
+    let decoding = read_leg(attempt, decode, payload, prefilled.notified());
+    let (answer, mut reply) = tokio::try_join!(prefilling, decoding)?;
     if wants_logprobs {
         reply.rewrite = LogprobMerge::new(&answer, reply.is_event_stream());
     }
@@ -126,19 +135,20 @@ async fn concurrent(attempt: &Attempt<'_>, prefill: Target) -> Result<Reply, Sto
 }
 
 /// The JSON of `bootstrap_host`, `bootstrap_port` and `bootstrap_room`: lists, for a batch.
-fn bootstrap(prefill: &Worker, route: Route, prompt: &Prompt) -> [String; 3] {
-    /// The engine refuses a batch long before this, and a forged `n` must not size our memory.
-    const MAX_ROOMS: usize = 65_536;
-    let samples = (route == Route::Chat && prompt.samples() > 1).then(|| prompt.samples() as usize);
-    let each = |value: &dyn Fn() -> Value| match prompt.batch().or(samples) {
-        Some(items) => Value::from_iter((0..items.min(MAX_ROOMS)).map(|_| value())).to_string(),
+fn bootstrap(prefill: &Worker, prompt: &Prompt) -> [String; 3] {
+    /// A longer batch gets a single room too, so that its lists do not outgrow its prompts.
+    const MAX_LISTED_ROOMS: usize = 65_536;
+    // The engine repeats a list for each sample, rooms and all. From a single room it counts up.
+    let listed = prompt.batch().filter(|&items| items <= MAX_LISTED_ROOMS && prompt.samples() == 1);
+    let each = |value: &dyn Fn() -> Value| match listed {
+        Some(items) => Value::from_iter((0..items).map(|_| value())).to_string(),
         None => value().to_string(),
     };
     let base = &prefill.engine.base;
-    // The engine joins host and port with a colon.
+    // Older engines join host and port with a colon, and newer ones take either spelling.
     let host = if base.host.contains(':') { format!("[{}]", base.host) } else { base.host.clone() };
-    // The engine counts up from a room for parallel samples, and must stay below 2^63.
-    let room = || json!(fastrand::u64(..i64::MAX as u64 - MAX_ROOMS as u64));
+    // Counting up must not pass 2^63.
+    let room = || json!(fastrand::u64(..i64::MAX as u64 - u64::from(u32::MAX)));
     [each(&|| json!(host)), each(&|| json!(prefill.spec.bootstrap_port)), each(&room)]
 }
 
@@ -146,35 +156,57 @@ fn for_us(attempt: &Attempt<'_>, edits: &[Edit<'_>]) -> Payload {
     attempt.job.request.prompt.splice(edits).map_or(Payload::Original, Payload::ForUs)
 }
 
-fn successful(reply: Reply) -> Result<Reply, Stop> {
-    if reply.head.status.is_success() { Ok(reply) } else { Err(Stop::Final(Box::new(reply))) }
+/// Sends a leg, and gathers its reply in `first` until it ends or `enough` is ready.
+async fn read_leg(
+    attempt: &Attempt<'_>,
+    target: Target,
+    payload: Payload,
+    enough: impl Future<Output = ()>,
+) -> Result<Reply, Stop> {
+    let Attempt { proxy, job, .. } = *attempt;
+    let mut reply = leg::send(proxy, job, target, payload).await?;
+    if !reply.head.status.is_success() {
+        return Err(Stop::Final(Box::new(reply)));
+    }
+    let mut whole = reply.first.take().map(Vec::from).unwrap_or_default();
+    let read = async {
+        while let Some(chunk) = reply.body.chunk().await.transpose()? {
+            whole.extend_from_slice(&chunk);
+            if whole.len() > MAX_READ_BYTES {
+                return Err(Failure::Broken(format!("its reply during the handoff is over {MAX_READ_BYTES} bytes")));
+            }
+        }
+        Ok(())
+    };
+    let read = tokio::select! {
+        biased;
+        () = enough => Ok(()),
+        read = leg::watched(proxy, job, &reply.target.worker, reply.first_byte_deadline, read) => read,
+    };
+    if let Err(failure) = read {
+        return Err(Setback::failure(reply.target, failure).into());
+    }
+    let has_failed = reply.is_event_stream() && has_error_event(&whole);
+    reply.first = (!whole.is_empty()).then(|| whole.into());
+    if has_failed { Err(Stop::Final(Box::new(reply))) } else { Ok(reply) }
+}
+
+/// SGLang has sent status 200 before it looks at a streamed request, so it refuses one with an event.
+fn has_error_event(stream: &[u8]) -> bool {
+    let mut events = stream.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+    events.any(|event| event.trim_ascii_start().starts_with(br#"{"error""#))
 }
 
 /// Sends the prefill leg, reads its whole reply and releases its worker.
 async fn run_prefill(attempt: &Attempt<'_>, prefill: Target, edits: &[Edit<'_>]) -> Result<Bytes, Stop> {
-    let Attempt { proxy, job, .. } = *attempt;
-    let reply = successful(leg::send(proxy, job, prefill, for_us(attempt, edits)).await?)?;
+    let reply = read_leg(attempt, prefill, for_us(attempt, edits), pending()).await?;
     let mut meter = Meter::new(reply.is_event_stream());
-    let Reply { first, mut body, mut target, first_byte_deadline, .. } = reply;
-    let read = async {
-        let mut whole = first.map(Vec::from).unwrap_or_default();
-        while let Some(chunk) = body.chunk().await.transpose()? {
-            whole.extend_from_slice(&chunk);
-            if whole.len() > MAX_PREFILL_REPLY_BYTES {
-                return Err(Failure::Broken(format!("its prefill reply is over {MAX_PREFILL_REPLY_BYTES} bytes")));
-            }
-        }
-        Ok(Bytes::from(whole))
-    };
-    let answer = match leg::watched(proxy, job, &target.worker, first_byte_deadline, read).await {
-        Ok(answer) => answer,
-        Err(failure) => return Err(Setback::failure(target, failure).into()),
-    };
+    let (answer, mut target) = (reply.first.unwrap_or_default(), reply.target);
     meter.feed(&answer);
     if let Some(charge) = &mut target.charge {
         charge.prefilled();
     }
-    proxy.router.judge(&target.worker, true);
+    attempt.proxy.router.judge(&target.worker, true);
     target.finish(End::Completed, meter.usage());
     Ok(answer)
 }

@@ -106,6 +106,7 @@ impl Attempt<'_> {
         self.tried.push(worker.id);
         router.metrics.worker_failures.with_label_values(&[cause_name(cause)]).inc();
         let failure = match cause {
+            Cause::Status(_) if is_backpressure(cause) => return Some(Trouble::Busy),
             Cause::Status(_) => return Some(Trouble::Status),
             Cause::Failure(failure) => failure,
         };
@@ -157,7 +158,7 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Reply, ApiError> {
             return Err(ApiError::unavailable("gateway_overloaded", local));
         }
         let trouble = attempt.note(&setback);
-        if trouble.is_some() && !is_backpressure(&setback.cause) {
+        if job.is_routed && matches!(trouble, Some(Trouble::Status | Trouble::Transport)) {
             suspects.push(setback.worker.clone());
         }
         *(if trouble.is_some() { &mut reached } else { &mut unreachable }) += 1;
@@ -185,9 +186,10 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Reply, ApiError> {
     if let Some(trouble) = trouble {
         budget.wasted(trouble, reached - 1, router.clock.now_ms());
     }
-    // With no second opinion, a 500 may well be the request's doing: llama.cpp answers bad input so.
+    // A failure counts against a worker only if another then serves the request. With retries off there
+    // is no such second opinion, so all count but a 500, which is how llama.cpp answers bad input.
     let is_500 = matches!(&cause, Cause::Status(reply) if reply.head.status == StatusCode::INTERNAL_SERVER_ERROR);
-    if reached == 1 && !suspects.is_empty() && !is_500 {
+    if proxy.settings.max_retries == 0 && !suspects.is_empty() && !is_500 {
         router.judge(&worker, false);
     }
     match cause {

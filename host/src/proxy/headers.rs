@@ -21,6 +21,10 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let doomed: smallvec::SmallVec<[HeaderName; 4]> =
         headers.keys().filter(is_hop).cloned().chain(listed.filter_map(|name| name.parse().ok())).collect();
     for name in doomed {
+        // Chunks override a stated length (RFC 9112, section 6.3), which may then be any number.
+        if name == header::TRANSFER_ENCODING {
+            headers.remove(header::CONTENT_LENGTH);
+        }
         headers.remove(name);
     }
 }

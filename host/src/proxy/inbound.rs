@@ -25,7 +25,7 @@ const MAX_INLINE_BYTES: usize = 4 << 20;
 
 pub async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
     let id = RequestId::of(request.headers(), &proxy.settings.request_id_headers);
-    let route = if request.method() == Method::POST { Route::of(request.uri().path()) } else { Route::Other };
+    let route = if submits(request.method()) { Route::of(request.uri().path()) } else { Route::Other };
     let mut exchange = Exchange::begin(proxy.clone(), route, id.text.clone());
     let answer = async { dispatch::run(&proxy, &take_in(&proxy, &mut exchange, &id, route, request).await?).await };
     let mut response = match answer.await {
@@ -39,6 +39,15 @@ pub async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Respon
     response
 }
 
+/// SGLang takes its native routes by PUT too.
+fn submits(method: &Method) -> bool {
+    matches!(*method, Method::POST | Method::PUT)
+}
+
+pub fn wrong_method() -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this route does not take that method")
+}
+
 pub fn authenticate(proxy: &Proxy, headers: &HeaderMap) -> Result<(), ApiError> {
     let keys = &proxy.settings.client_keys;
     if keys.is_empty() || keys.admit(headers) {
@@ -50,6 +59,10 @@ pub fn authenticate(proxy: &Proxy, headers: &HeaderMap) -> Result<(), ApiError> 
 
 fn permit(proxy: &Proxy, head: &Parts, route: Route) -> Result<PathKind, ApiError> {
     authenticate(proxy, &head.headers)?;
+    // One would echo the workers' key, the other open a tunnel.
+    if matches!(head.method, Method::TRACE | Method::CONNECT) {
+        return Err(wrong_method());
+    }
     let kind = if route == Route::Other { classify(head.uri.path(), !head.method.is_safe()) } else { PathKind::Use };
     match kind {
         PathKind::Ambiguous => {
@@ -109,7 +122,7 @@ async fn take_in(
     let request = off_thread_if(is_large, move || router.prepare(id, uri, headers, model, prompt, bytes)).await?;
     let recorder = proxy.settings.recorder.as_ref().filter(|_| route != Route::Other);
     exchange.recording = recorder.map(|recorder| recorder.begin(&request));
-    let is_routed = route != Route::Other || (method == Method::POST && kind == PathKind::Use);
+    let is_routed = route != Route::Other || (submits(&method) && kind == PathKind::Use);
     Ok(Job { request, method, route, body, upstream_id, is_routed, _buffered: buffered })
 }
 

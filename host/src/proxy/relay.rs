@@ -96,7 +96,7 @@ impl Reply {
             failure: None,
             exchange: Some(exchange),
         };
-        if relay.first.is_none() && relay.body.is_finished() {
+        if relay.first.is_none() && relay.body.is_finished() && !relay.needs_last_event {
             // An empty body is never polled.
             relay.close(true);
         }

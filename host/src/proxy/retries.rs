@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 const RESERVE: f64 = 30.0;
 const EARNED_PER_SECOND: f64 = 5.0;
 
-/// Kept apart, so that one client's bad requests cannot use up what a crash would need.
+/// Kept apart, so that one client's bad requests cannot use up what a crash or a busy worker needs.
 #[derive(Clone, Copy)]
 pub enum Trouble {
+    Busy,
     Status,
     Transport,
 }
@@ -22,7 +23,7 @@ struct Debt {
 }
 
 #[derive(Default)]
-pub struct RetryBudget(Mutex<[Debt; 2]>);
+pub struct RetryBudget(Mutex<[Debt; 3]>);
 
 impl RetryBudget {
     pub fn allows(&self, trouble: Trouble, now_ms: f64) -> bool {

@@ -28,9 +28,7 @@ pub fn routes(proxy: Arc<Proxy>, management: Router) -> Router {
         .route("/health", get("OK"))
         .route("/liveness", get("OK"))
         .route("/readiness", get(readiness))
-        .method_not_allowed_fallback(async || {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this route does not take that method")
-        })
+        .method_not_allowed_fallback(async || inbound::wrong_method())
         .merge(management.with_state(()))
         .layer(from_fn_with_state(proxy.clone(), name_reply))
         .fallback(inbound::handle)
