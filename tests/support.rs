@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-pub use gateway::{Gateway, Reply, command};
+pub use gateway::{Gateway, Reply, client, command};
 pub use stub::{Call, Stub};
 
 pub const MODEL: &str = "stub-model";

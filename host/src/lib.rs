@@ -4,6 +4,8 @@
 //! beyond [`main`]. `docs/architecture.md` is the map of its modules.
 
 mod admin;
+#[cfg(feature = "bench")]
+mod bench;
 mod budget;
 mod cache;
 mod cli;
@@ -23,4 +25,11 @@ mod text;
 mod throttle;
 mod trace;
 
-pub use cli::main;
+/// Runs the `pointsman` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    #[cfg(feature = "bench")]
+    if std::env::args().nth(1).is_some_and(|command| command == "bench") {
+        return bench::main();
+    }
+    cli::main()
+}

@@ -18,6 +18,13 @@ pub fn command() -> Command {
     command
 }
 
+pub fn client() -> reqwest::Client {
+    #[allow(deprecated, reason = "it is the provider that the gateway uses")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    client.tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+}
+
 pub struct Gateway {
     pub process: Child,
     /// `HOST:PORT`.
@@ -73,11 +80,7 @@ impl Gateway {
         let log = Arc::new(Mutex::new(Vec::new()));
         let (lines, kept) = (BufReader::new(process.stderr.take().unwrap()).lines(), log.clone());
         std::thread::spawn(move || lines.map_while(Result::ok).for_each(|line| kept.lock().unwrap().push(line)));
-        #[allow(deprecated, reason = "it is the provider that the gateway uses")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        let client = client.tls_certs_only([]).timeout(PATIENCE).build().unwrap();
-        let mut gateway = Self { process, address: String::new(), admin_address: String::new(), client, log };
+        let mut gateway = Self { process, address: String::new(), admin_address: String::new(), client: client(), log };
         eventually("the gateway listens", async || {
             assert!(gateway.process.try_wait().unwrap().is_none(), "the gateway exited");
             !gateway.logged("listening").is_empty()

@@ -1,0 +1,87 @@
+//! `pointsman bench`: measures this binary, beside any peer that is installed. Needs Linux and two cores.
+//!
+//! The router under test has one core. The load and the stub workers, both in this process, have another.
+
+mod cost;
+mod decisions;
+mod latency;
+mod load;
+mod slow_policy;
+mod streams;
+mod subject;
+mod workers;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{Parser, ValueEnum};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use subject::Subject;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Section {
+    Decisions,
+    Cost,
+    Latency,
+    Streams,
+    SlowPolicy,
+}
+
+#[derive(Parser)]
+#[command(name = "pointsman bench")]
+struct Args {
+    /// The sections to run [default: all]
+    sections: Vec<Section>,
+    /// The component that the slow-policy section runs
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/policies/puppet.wasm"))]
+    slow_policy: PathBuf,
+}
+
+pub fn main() -> ExitCode {
+    let result = run(&Args::parse_from(std::env::args().skip(1)));
+    result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(args: &Args) -> anyhow::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let (router_core, load_core) = cores.next().zip(cores.next()).context("the benchmarks need two cores")?;
+    let mut ours = CpuSet::new();
+    ours.set(load_core);
+    sched_setaffinity(None, &ours)?;
+    crate::net::raise_open_file_limit();
+
+    let subjects = Subject::installed(router_core, load_core)?;
+    let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        if wanted(Section::Decisions) {
+            decisions::run().await?;
+        }
+        let workers = workers::Workers::start(8).await?;
+        if wanted(Section::Cost) {
+            cost::run(&subjects, &workers).await?;
+        }
+        if wanted(Section::Latency) {
+            latency::run(&subjects, &workers).await?;
+        }
+        if wanted(Section::Streams) {
+            streams::run(&subjects[0], &workers).await?;
+        }
+        if wanted(Section::SlowPolicy) {
+            slow_policy::run(&subjects[0], &workers, &args.slow_policy).await?;
+        }
+        Ok(())
+    })
+}
+
+/// Starts a Markdown table.
+fn table(title: &str, columns: &[&str]) {
+    println!("\n{title}\n\n| {} |\n|---|{}", columns.join(" | "), "--:|".repeat(columns.len() - 1));
+}
+
+fn quantile(values: &mut [f64], share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(((values.len() as f64 - 1.0) * share).round() as usize).copied().unwrap_or(f64::NAN)
+}

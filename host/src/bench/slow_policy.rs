@@ -1,0 +1,46 @@
+//! What a slow policy does to running streams, the health route and the admin port, all on one core.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+
+use super::load::{Client, Prompts, read_stream};
+use super::subject::Subject;
+use super::workers::{Stream, Workers};
+use super::{quantile, table};
+
+const STREAM: Stream = Stream { chunks: 400, gap_ms: 20 };
+const STREAMS: usize = 20;
+const BUSY_FOR: Duration = Duration::from_secs(5);
+
+pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow::Result<()> {
+    let columns = ["CPU for a decision", "Decisions a second", "Longest pause in a stream", "/health p99", "Admin p99"];
+    table("A policy kept busy beside streams of a chunk every 20 ms; times in ms", &columns);
+    for burn_ms in [0, 80] {
+        let flags = ["--policy", &policy.to_string_lossy(), "--policy-set", &format!("burn_ms={burn_ms}")];
+        let router = subject.start(workers, &flags).await?;
+        let (streamed, plain) = (Prompts::new(64, Some(STREAM)), Prompts::new(64, None));
+        let open = try_join_all((0..STREAMS).map(|_| router.client.open(&streamed))).await?;
+        let (mut pauses, served, health, admin) = tokio::try_join!(
+            try_join_all(open.into_iter().map(|response| read_stream(response, STREAM))),
+            router.client.saturate(&plain, 4, BUSY_FOR),
+            p99_ms(&router.client, "/health"),
+            p99_ms(&router.admin, "/admin/policy"),
+        )?;
+        let (rate, pause) = (served / BUSY_FOR.as_secs_f64(), quantile(&mut pauses, 1.0));
+        println!("| {burn_ms} | {rate:.0} | {pause:.0} | {health:.1} | {admin:.1} |");
+    }
+    Ok(())
+}
+
+async fn p99_ms(client: &Client, path: &str) -> anyhow::Result<f64> {
+    let (began, mut times) = (Instant::now(), Vec::new());
+    while began.elapsed() < BUSY_FOR {
+        let sent = Instant::now();
+        client.get(path).await?;
+        times.push(sent.elapsed().as_secs_f64() * 1e3);
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(quantile(&mut times, 0.99))
+}

@@ -1,0 +1,67 @@
+//! Stub workers that cost as little as they can. A stream is as long as its `max_tokens` says.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::DefaultBodyLimit;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::header::CONTENT_TYPE;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::net::{ListenSettings, Listener};
+
+pub const MODEL: &str = "bench";
+pub const EVENT: &str = "data: {\"id\":\"c\",\"object\":\"chat.completion.chunk\",\"choices\":[{\"index\":0,\"delta\":{\"content\":\" a\"}}]}\n\n";
+const COMPLETION: &str = r#"{"id":"c","object":"chat.completion","created":0,"model":"bench","choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"}]}"#;
+
+/// Sent in standard fields, which every router passes on.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Stream {
+    #[serde(rename = "max_tokens")]
+    pub chunks: usize,
+    #[serde(rename = "seed")]
+    pub gap_ms: u64,
+}
+
+pub struct Workers {
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Workers {
+    pub async fn start(count: usize) -> anyhow::Result<Self> {
+        let card = json!({"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL});
+        let routes = Router::new()
+            .route("/health", get(""))
+            .route("/version", get(Json(json!({"version": "0.11.0"}))))
+            .route("/v1/models", get(Json(json!({"object": "list", "data": [card]}))))
+            .route("/v1/chat/completions", post(answer))
+            .layer(DefaultBodyLimit::disable());
+        let mut addresses = Vec::new();
+        for _ in 0..count {
+            let listener = Listener::bind("127.0.0.1", 0).await?;
+            addresses.push(listener.address);
+            let settings = ListenSettings { max_connections: 65_536, ..ListenSettings::default() };
+            tokio::spawn(listener.serve(routes.clone(), settings, CancellationToken::new()));
+        }
+        Ok(Self { addresses })
+    }
+}
+
+async fn answer(body: Bytes) -> Response {
+    let is_stream = memchr::memmem::rfind(&body, b"\"stream\":true").is_some();
+    let Some(Ok(Stream { chunks, gap_ms })) = is_stream.then(|| serde_json::from_slice(&body)) else {
+        return ([(CONTENT_TYPE, "application/json")], COMPLETION).into_response();
+    };
+    let events = stream::iter(0..chunks).then(move |at| async move {
+        tokio::time::sleep(Duration::from_millis(if at == 0 { 0 } else { gap_ms })).await;
+        std::io::Result::Ok(EVENT)
+    });
+    ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response()
+}
