@@ -62,7 +62,8 @@ pub struct Router {
     default_lane: Arc<Lane>,
     /// The default lane is among them.
     lanes: ArcSwap<BTreeMap<Scope, Arc<Lane>>>,
-    swapping: Mutex<()>,
+    /// Held while a lane is added or removed, and never while waiting for a policy.
+    changing_lanes: Mutex<()>,
     held_requests: Arc<Budget>,
     held_bytes: Arc<Budget>,
     tickets: AtomicU64,
@@ -83,7 +84,7 @@ impl Router {
             ledger: Mutex::new(Ledger::new(&settings)),
             lanes: ArcSwap::from_pointee([(Scope::Default, default_lane.clone())].into()),
             default_lane,
-            swapping: Mutex::default(),
+            changing_lanes: Mutex::default(),
             held_requests: Budget::new(settings.max_held_requests),
             held_bytes: Budget::new(settings.max_held_bytes),
             tickets: AtomicU64::new(1),

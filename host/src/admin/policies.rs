@@ -134,11 +134,17 @@ fn component(admin: &Admin, params: &Params, bytes: &[u8]) -> Result<(Scope, Arc
 /// should not open the gateway's files.
 fn named(admin: &Admin, params: Params, bytes: &[u8]) -> Result<(Scope, Arc<Deployment>), ApiError> {
     let expected = r#"send a component as application/wasm, or JSON such as {"policy": "prefix_hash", "settings": {}}"#;
-    let text = encoding_rs::UTF_8.decode(&bytes[..bytes.len().min(MAX_JSON_BYTES)]).0;
+    if bytes.len() > MAX_JSON_BYTES {
+        return Err(refused(format!("{expected}, of at most {MAX_JSON_BYTES} bytes")));
+    }
+    if params.name.is_some() || params.settings.is_some() {
+        return Err(refused(format!("`name` and `settings` in the query are for a component; {expected}")));
+    }
+    let text = encoding_rs::UTF_8.decode(bytes).0;
     let named: Named = serde_json::from_str(&text).map_err(|cause| refused(format!("{expected}: {cause}")))?;
     let scope = Params { model: named.model.or(params.model), pool: named.pool.or(params.pool), ..params }.scope()?;
     let settings = named.settings.unwrap_or_default();
-    let deployment = match (Source::builtin(&named.policy), admin.router.live_policy(&named.policy)) {
+    let deployment = match (Source::builtin(&named.policy), admin.router.live_policy(&named.policy, &scope)) {
         (Ok(source), _) => Deployment::open(&admin.runtime, &source, settings).map_err(refused)?,
         (Err(_), Some(live)) => Deployment::new(&live.name, live.origin.clone(), live.program.clone(), settings),
         (Err(unknown), None) => return Err(refused(unknown)),

@@ -32,8 +32,14 @@ impl DiskCache {
         let mut compiler = Xxh3::new();
         engine.precompile_compatibility_hash().hash(&mut compiler);
         let cache = Self { folder, engine: engine.clone(), compiler: compiler.finish() };
-        let private = is_private(&fs::metadata(&cache.folder)?);
-        ensure!(private, "{} must belong to this user and have mode 700", cache.folder.display());
+        // Not through a link, which could point `prune` at any private folder of this user's.
+        let metadata = fs::symlink_metadata(&cache.folder)?;
+        let private = metadata.is_dir() && is_private(&metadata);
+        ensure!(
+            private,
+            "{} must be a folder, not a link, that belongs to this user and has mode 700",
+            cache.folder.display()
+        );
         Ok(cache)
     }
 

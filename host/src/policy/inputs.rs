@@ -8,6 +8,21 @@ use crate::fleet::{Candidates, Load, Pool, Worker};
 use crate::prompt::{Blocks, Prompt};
 use crate::reply::Usage;
 
+/// A header carries credentials if its name, less `-` and `_`, has one of these or ends in "token".
+const CREDENTIAL_WORDS: &[&str] = &[
+    "authorization",
+    "cookie",
+    "credential",
+    "password",
+    "secret",
+    "jwt",
+    "apikey",
+    "accesskey",
+    "adminkey",
+    "authkey",
+    "subscriptionkey",
+];
+
 /// A client's request, ready to be placed.
 pub struct Request {
     pub id: Arc<str>,
@@ -33,8 +48,7 @@ impl Request {
     pub fn header(&self, name: &str) -> Option<String> {
         let name = http::HeaderName::try_from(name).ok()?;
         let squeezed = name.as_str().replace(['-', '_'], "");
-        let secret = ["authorization", "cookie", "apikey", "adminkey", "subscriptionkey", "secret", "password", "jwt"];
-        if secret.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token") {
+        if CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token") {
             return None;
         }
         let values: Vec<_> = self.headers.get_all(name).iter().map(|v| String::from_utf8_lossy(v.as_bytes())).collect();

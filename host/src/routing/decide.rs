@@ -29,7 +29,7 @@ pub fn decide(
     now_ms: f64,
 ) -> Step {
     let can_hold = seated || router.has_seat(&ticket.request);
-    if desk.tenure.instance.is_none() && now_ms < desk.tenure.grace_until_ms && can_hold {
+    if can_hold && desk.tenure.is_worth_waiting_for(ticket.held_since_ms, now_ms) {
         return Step::Hold(0.0);
     }
     let mut lent = view_of(desk, router, lane, ticket, can_hold, now_ms);
@@ -123,11 +123,10 @@ fn ask(
         fault.kind.name()
     })?;
     tenure.succeeded();
-    if matches!(verdict, Verdict::Route { .. } | Verdict::Hold(_)) {
-        let observer = observes.then(|| Box::new(Observer::new(&lane.mailbox, tenure.serial, ticket.number)));
-        if let Some(earlier) = std::mem::replace(&mut ticket.observer, observer) {
-            earlier.dismiss();
-        }
+    // Another lane's instance that held the ticket is told, by this drop, that it has lost it.
+    ticket.observer.take_if(|earlier| !earlier.is_for(&lane.mailbox, tenure.serial));
+    if observes && ticket.observer.is_none() && matches!(verdict, Verdict::Route { .. } | Verdict::Hold(_)) {
+        ticket.observer = Some(Box::new(Observer::new(&lane.mailbox, tenure.serial, ticket)));
     }
     Ok(verdict)
 }

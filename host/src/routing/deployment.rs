@@ -151,7 +151,7 @@ impl Record {
             history.push(Earlier { deployment: self.current.clone(), was_sound, inherited: false });
         }
         if history.len() > MAX_HISTORY {
-            history.remove(0);
+            history.remove(usize::from(history[0].inherited));
         }
         *self = Self::new(next, history);
     }
@@ -164,6 +164,13 @@ impl Record {
         }
         *self = Self { displaced, ..Self::new(to, history) };
         self.running();
+    }
+
+    /// The default policy has changed, and with it what a model's or a pool's own would give way to.
+    pub fn inherit(&mut self, default: &Arc<Deployment>) {
+        if let Some(earlier) = self.history.first_mut().filter(|earlier| earlier.inherited) {
+            *earlier = Earlier { deployment: default.clone(), was_sound: true, inherited: true };
+        }
     }
 
     pub fn as_displaced(&self) -> Displaced {

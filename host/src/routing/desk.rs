@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use super::decide::{Step, decide};
 use super::lane::Lane;
-use super::mailbox::Waiter;
+use super::mailbox::{Ending, Waiter};
 use super::tenure::Tenure;
 use super::{Placement, Refusal, Router, Ticket};
 use crate::fleet::Load;
@@ -26,6 +26,8 @@ pub struct Desk {
     /// By slot, as of the last look at the ledger.
     pub loads: Vec<Load>,
     held: VecDeque<Box<Waiter>>,
+    /// Those that another lane now covers. They are passed on together, so that the oldest goes first.
+    leaving: Vec<Box<Waiter>>,
     /// The ledger's count of releases at the last look.
     seen_releases: u64,
     /// When the whole queue must next be offered, whatever has changed.
@@ -35,11 +37,11 @@ pub struct Desk {
 
 impl Desk {
     pub fn new(tenure: Tenure) -> Self {
-        let held = VecDeque::new();
-        Self { tenure, loads: Vec::new(), held, seen_releases: 0, next_round_ms: 0.0, round_unfinished: false }
+        let (loads, held, leaving) = Default::default();
+        Self { tenure, loads, held, leaving, seen_releases: 0, next_round_ms: 0.0, round_unfinished: false }
     }
 
-    /// Reads the loads afresh and tells the policy what has finished. Says whether load was released.
+    /// Reads the loads afresh and tells the policy what has finished. Says whether either is news.
     pub fn look(&mut self, router: &Router, lane: &Lane, now_ms: f64) -> bool {
         let releases = {
             let mut ledger = router.ledger.lock();
@@ -47,17 +49,15 @@ impl Desk {
             ledger.copy_loads(&mut self.loads);
             ledger.releases
         };
-        self.tell_outcomes(router, lane);
-        std::mem::replace(&mut self.seen_releases, releases) != releases
-    }
-
-    fn tell_outcomes(&mut self, router: &Router, lane: &Lane) {
-        for (serial, outcome) in lane.mailbox.take_outcomes() {
+        let endings = lane.mailbox.take_endings();
+        let is_news = std::mem::replace(&mut self.seen_releases, releases) != releases || !endings.is_empty();
+        for Ending { serial, request_id, outcome } in endings {
             let instance = self.tenure.instance.as_mut().filter(|_| serial == self.tenure.serial);
             if let Some(Err(fault)) = instance.map(|instance| instance.finished(outcome)) {
-                self.tenure.faulted(router, lane, None, &fault);
+                self.tenure.faulted(router, lane, Some(&request_id), &fault);
             }
         }
+        is_news
     }
 
     /// Does what is waiting to be done, and returns when there will be more even if nothing is posted.
@@ -74,19 +74,25 @@ impl Desk {
         }
         let now_ms = router.clock.now_ms();
         let changed = self.look(router, lane, now_ms);
-        if !self.held.is_empty() && (changed || self.round_unfinished || now_ms >= self.next_round_ms) {
+        // An arrival starts a round too: time alone may have made room, as it does in a rate limiter,
+        // and that room belongs to those who have waited. All who arrive meanwhile share the round.
+        let is_due = changed || self.round_unfinished || now_ms >= self.next_round_ms || lane.mailbox.arrivals() > 0;
+        if is_due && !self.held.is_empty() {
             self.offer_held(router, lane, now_ms);
         }
-        if !self.round_unfinished {
+        if is_due && !self.round_unfinished {
             self.offer_arrivals(router, lane);
+            self.pass_on(router);
         }
 
         if self.round_unfinished || lane.mailbox.arrivals() > 0 {
             return Some(now_ms);
         }
-        let grace_ends = Some(self.tenure.grace_until_ms).filter(|&at_ms| at_ms > now_ms);
-        let for_held = || [Some(self.next_round_ms), grace_ends, router.ledger.lock().next_due_ms()];
-        let times = if self.held.is_empty() { [None; 3] } else { for_held() };
+        if self.tenure.instance.is_none() && self.tenure.grace_until_ms > now_ms {
+            self.next_round_ms = self.next_round_ms.min(self.tenure.grace_until_ms);
+        }
+        let for_held = || [Some(self.next_round_ms), router.ledger.lock().next_due_ms()];
+        let times = if self.held.is_empty() { [None; 2] } else { for_held() };
         times.into_iter().chain([self.tenure.rebuild_at_ms]).flatten().min_by(f64::total_cmp)
     }
 
@@ -112,7 +118,9 @@ impl Desk {
         }
         self.round_unfinished = !queue.is_empty();
         if !self.round_unfinished {
-            self.next_round_ms = self.next_round_after(now_ms);
+            // A due round cannot start over. If long ones came back to back, each release would cost a whole one.
+            let end_ms = router.clock.now_ms();
+            self.next_round_ms = (now_ms + OFFER_EVERY_MS).max(end_ms + (end_ms - now_ms) / 2.0);
         }
         self.held.append(&mut queue);
     }
@@ -136,11 +144,6 @@ impl Desk {
         lane.mailbox.has_orders() || self.tenure.rebuild_at_ms.is_some_and(|at_ms| at_ms <= router.clock.now_ms())
     }
 
-    fn next_round_after(&self, now_ms: f64) -> f64 {
-        let awaits_rebuild = self.tenure.instance.is_none() && self.tenure.grace_until_ms > now_ms;
-        if awaits_rebuild { self.tenure.grace_until_ms } else { now_ms + OFFER_EVERY_MS }
-    }
-
     /// Answers the waiter, or keeps it and returns true.
     fn offer(&mut self, router: &Arc<Router>, lane: &Lane, mut waiter: Box<Waiter>, was_held: bool) -> bool {
         if was_held {
@@ -151,7 +154,7 @@ impl Desk {
         }
         let now_ms = router.clock.now_ms();
         if !std::ptr::eq(&*router.lane_for(&waiter.ticket), lane) {
-            router.post(waiter);
+            self.leaving.push(waiter);
             return false;
         }
         let Waiter { ticket, arrived_ms, seat, .. } = &mut *waiter;
@@ -177,7 +180,7 @@ impl Desk {
         }
         waiter.priority = priority;
         if lane.held.fetch_add(1, Ordering::SeqCst) == 0 && waiter.ticket.held_since_ms.is_none() {
-            self.next_round_ms = self.next_round_after(now_ms);
+            self.next_round_ms = now_ms + OFFER_EVERY_MS;
         }
         if waiter.ticket.held_since_ms.is_none() {
             waiter.ticket.held_since_ms = Some(now_ms);
@@ -188,11 +191,16 @@ impl Desk {
         true
     }
 
-    /// Passes every request of a removed lane to the one that now covers it, oldest first.
+    /// Passes every request of a removed lane to the one that now covers it.
     pub fn hand_over(&mut self, router: &Router, lane: &Lane) {
-        self.held.make_contiguous().sort_by_key(|waiter| waiter.ticket.number);
         let arrivals = std::iter::from_fn(|| lane.mailbox.next_arrival());
-        self.held.drain(..).chain(arrivals).for_each(|waiter| router.post(waiter));
+        self.leaving.extend(self.held.drain(..).chain(arrivals));
+        self.pass_on(router);
+    }
+
+    fn pass_on(&mut self, router: &Router) {
+        self.leaving.sort_by_key(|waiter| waiter.ticket.number);
+        self.leaving.drain(..).for_each(|waiter| router.post(waiter));
     }
 }
 

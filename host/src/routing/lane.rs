@@ -26,6 +26,8 @@ pub struct Lane {
     pub record: Mutex<Record>,
     pub held: AtomicUsize,
     pub desk: Mutex<Desk>,
+    /// Held through a push or a rollback, which waits for the policy's current call.
+    pub swapping: Mutex<()>,
     runs_inline: AtomicBool,
 }
 
@@ -36,6 +38,7 @@ impl Lane {
             mailbox: Arc::default(),
             record: Mutex::new(Record::new(deployment.clone(), history)),
             held: AtomicUsize::new(0),
+            swapping: Mutex::default(),
             runs_inline: AtomicBool::new(deployment.program.is_builtin),
             desk: Mutex::new(Desk::new(Tenure::new(deployment, instance, 0))),
         })
@@ -68,7 +71,10 @@ impl Lane {
         desk.flatten().filter(|_| allowed())
     }
 
-    pub fn went_live(&self, router: &Router, deployment: &Deployment, cause: &str) {
+    pub fn went_live(&self, router: &Router, deployment: &Arc<Deployment>, cause: &str) {
+        if self.scope == Scope::Default {
+            router.lanes.load().values().for_each(|lane| lane.record.lock().inherit(deployment));
+        }
         self.runs_inline.store(deployment.program.is_builtin, Ordering::Relaxed);
         router.metrics.swaps.with_label_values(&[cause]).inc();
         let (policy, sha256) = (&*deployment.name, &*deployment.program.sha256);

@@ -24,11 +24,17 @@ pub struct Waiter {
     pub seat: Option<[Share; 2]>,
 }
 
+/// How a ticket ended, for the instance with this serial number.
+pub struct Ending {
+    pub serial: u64,
+    pub request_id: Arc<str>,
+    pub outcome: Outcome,
+}
+
 #[derive(Default)]
 struct Mail {
     arrivals: VecDeque<Box<Waiter>>,
-    /// With the serial number of the instance that each is for.
-    outcomes: Vec<(u64, Outcome)>,
+    endings: Vec<Ending>,
     orders: Vec<Order>,
     rung: bool,
     closed: bool,
@@ -94,8 +100,8 @@ impl Mailbox {
         std::mem::take(&mut mail.orders)
     }
 
-    pub fn take_outcomes(&self) -> Vec<(u64, Outcome)> {
-        std::mem::take(&mut self.mail.lock().outcomes)
+    pub fn take_endings(&self) -> Vec<Ending> {
+        std::mem::take(&mut self.mail.lock().endings)
     }
 
     pub fn arrivals(&self) -> usize {
@@ -120,24 +126,26 @@ impl Mailbox {
 pub struct Observer {
     mailbox: Weak<Mailbox>,
     serial: u64,
+    request_id: Arc<str>,
     pub outcome: Outcome,
 }
 
 impl Observer {
-    pub fn new(mailbox: &Arc<Mailbox>, serial: u64, ticket: u64) -> Self {
-        Self { mailbox: Arc::downgrade(mailbox), serial, outcome: Outcome { ticket, ..Outcome::default() } }
+    pub fn new(mailbox: &Arc<Mailbox>, serial: u64, ticket: &Ticket) -> Self {
+        let outcome = Outcome { ticket: ticket.number, ..Outcome::default() };
+        Self { mailbox: Arc::downgrade(mailbox), serial, request_id: ticket.request.id.clone(), outcome }
     }
 
-    /// The ticket has been decided anew, and this telling is no longer owed.
-    pub fn dismiss(mut self) {
-        self.mailbox = Weak::new();
+    pub fn is_for(&self, mailbox: &Arc<Mailbox>, serial: u64) -> bool {
+        self.serial == serial && self.mailbox.as_ptr() == Arc::as_ptr(mailbox)
     }
 }
 
 impl Drop for Observer {
     fn drop(&mut self) {
         if let Some(mailbox) = self.mailbox.upgrade() {
-            mailbox.post(|mail| mail.outcomes.push((self.serial, self.outcome)));
+            let ending = Ending { serial: self.serial, request_id: self.request_id.clone(), outcome: self.outcome };
+            mailbox.post(|mail| mail.endings.push(ending));
         }
     }
 }

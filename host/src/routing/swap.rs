@@ -33,9 +33,11 @@ impl Router {
     /// Starts a fresh instance and returns once it routes. On an error nothing has changed.
     pub fn deploy(self: &Arc<Self>, scope: Scope, deployment: Arc<Deployment>) -> Result<Status, SwapError> {
         let instance = deployment.start(&self.clock, self.seed())?;
-        let _one_at_a_time = self.swapping.lock();
+        let changing_lanes = self.changing_lanes.lock();
         let lanes = self.lanes.load_full();
         if let Some(lane) = lanes.get(&scope) {
+            drop(changing_lanes);
+            let _one_at_a_time = lane.swapping.lock();
             return self.install(lane, deployment, instance, Cause::Push);
         }
         if lanes.len() > MAX_SCOPES {
@@ -53,11 +55,10 @@ impl Router {
     }
 
     pub fn roll_back(self: &Arc<Self>, scope: &Scope) -> Result<Status, SwapError> {
-        let one_at_a_time = self.swapping.lock();
         let lane = self.lanes.load().get(scope).cloned().ok_or_else(|| SwapError::NoSuchScope(scope.clone()))?;
+        let _one_at_a_time = lane.swapping.lock();
         let earlier = lane.record.lock().history.last().cloned().ok_or(SwapError::NoHistory)?;
         if earlier.inherited {
-            drop(one_at_a_time);
             return self.withdraw(scope);
         }
         let instance = earlier.deployment.start(&self.clock, self.seed())?;
@@ -69,7 +70,7 @@ impl Router {
         if *scope == Scope::Default {
             return Err(SwapError::DefaultStays);
         }
-        let _one_at_a_time = self.swapping.lock();
+        let _changing_lanes = self.changing_lanes.lock();
         let mut lanes = (**self.lanes.load()).clone();
         let lane = lanes.remove(scope).ok_or_else(|| SwapError::NoSuchScope(scope.clone()))?;
         self.lanes.store(Arc::new(lanes));
@@ -105,8 +106,15 @@ impl Router {
         self.settings.on_fault == OnFault::Reject && self.default_lane.record.lock().state == State::BackedOff
     }
 
-    pub fn live_policy(&self, name: &str) -> Option<Arc<Deployment>> {
-        self.lanes.load().values().map(|lane| lane.record.lock().current.clone()).find(|live| &*live.name == name)
+    /// Names need not be unique, so the scope's own policy comes first.
+    pub fn live_policy(&self, name: &str, scope: &Scope) -> Option<Arc<Deployment>> {
+        let lanes = self.lanes.load();
+        lanes
+            .get(scope)
+            .into_iter()
+            .chain(lanes.values())
+            .map(|lane| lane.record.lock().current.clone())
+            .find(|live| &*live.name == name)
     }
 
     /// The default policy first.

@@ -25,6 +25,8 @@ const MAX_BACKOFF_MS: f64 = 30_000.0;
 const MAX_GATE_BACKOFF_MS: f64 = 1_000.0;
 /// After a lone fault, other requests wait this long for the rebuild rather than bypass the policy.
 const REBUILD_GRACE_MS: f64 = 50.0;
+/// To bypass a gate is to be refused, so they wait longer for one, and after every fault.
+const GATE_GRACE_MS: f64 = 5_000.0;
 
 pub struct Order {
     pub deployment: Arc<Deployment>,
@@ -46,6 +48,8 @@ pub struct Tenure {
     pub serial: u64,
     pub grace_until_ms: f64,
     pub rebuild_at_ms: Option<f64>,
+    /// When the last instance was lost, unless the policy was then backed off.
+    rebuilding_since_ms: Option<f64>,
     faults_in_a_row: u32,
     recent_faults_ms: VecDeque<f64>,
     backoffs: i32,
@@ -60,6 +64,7 @@ impl Tenure {
             serial,
             grace_until_ms: 0.0,
             rebuild_at_ms: None,
+            rebuilding_since_ms: None,
             faults_in_a_row: 0,
             recent_faults_ms: VecDeque::new(),
             backoffs: 0,
@@ -82,6 +87,13 @@ impl Tenure {
         name
     }
 
+    /// Whether a request should wait for an instance that is on its way. Those that were held before
+    /// the fault always do, or one bad request would let the whole queue loose on the workers.
+    pub fn is_worth_waiting_for(&self, held_since_ms: Option<f64>, now_ms: f64) -> bool {
+        let was_held = held_since_ms.zip(self.rebuilding_since_ms).is_some_and(|(held, lost)| held < lost);
+        self.instance.is_none() && (was_held || now_ms < self.grace_until_ms)
+    }
+
     pub fn succeeded(&mut self) {
         self.faults_in_a_row = 0;
     }
@@ -97,20 +109,22 @@ impl Tenure {
             return;
         }
         self.faults_in_a_row += 1;
-        self.recent_faults_ms.retain(|at_ms| now_ms - at_ms < WINDOW_MS);
+        self.forget_old_faults(now_ms);
         if self.recent_faults_ms.is_empty() && self.faults_in_a_row == 1 {
             self.backoffs = 0;
         }
         self.recent_faults_ms.push_back(now_ms);
-        self.grace_until_ms = if self.faults_in_a_row == 1 { now_ms + REBUILD_GRACE_MS } else { now_ms };
 
         let is_gate = router.settings.on_fault == OnFault::Reject;
+        let lone_grace_ms = if self.faults_in_a_row == 1 { REBUILD_GRACE_MS } else { 0.0 };
+        self.grace_until_ms = now_ms + if is_gate { GATE_GRACE_MS } else { lone_grace_ms };
+        self.rebuilding_since_ms = Some(now_ms);
         let mut wait_ms = 0.0;
         if self.keeps_faulting() && (is_gate || record.last_good().is_none()) {
             let most_ms = if is_gate { MAX_GATE_BACKOFF_MS } else { MAX_BACKOFF_MS };
             wait_ms = (FIRST_BACKOFF_MS * 2f64.powi(self.backoffs)).min(most_ms);
             self.backoffs += 1;
-            self.grace_until_ms = now_ms;
+            (self.grace_until_ms, self.rebuilding_since_ms) = (now_ms, None);
             tracing::error!(policy = &*self.deployment.name, wait_ms, "the policy keeps faulting and is backed off");
         }
         record.state = if wait_ms > 0.0 { State::BackedOff } else { State::Rebuilding };
@@ -118,6 +132,10 @@ impl Tenure {
         self.instance = None;
         self.rebuild_at_ms = Some(now_ms + wait_ms);
         lane.mailbox.ring();
+    }
+
+    fn forget_old_faults(&mut self, now_ms: f64) {
+        self.recent_faults_ms.retain(|at_ms| now_ms - at_ms < WINDOW_MS);
     }
 
     fn keeps_faulting(&self) -> bool {
@@ -177,6 +195,7 @@ impl Tenure {
                 ("takeover", None)
             }
             Cause::Push(done) => {
+                self.forget_old_faults(router.clock.now_ms());
                 record.pushed(deployment.clone(), self.faults_in_a_row == 0 && !self.keeps_faulting());
                 ("push", Some(done))
             }
