@@ -1,1 +1,15 @@
-//! Tests of policies.
+//! Swapping policies, surviving bad ones, and the promises of the WIT. `guests/src/lib.rs` has the scripts.
+
+mod compile_cache;
+mod endurance;
+mod faults;
+mod files;
+mod holding;
+mod inputs;
+mod limits;
+mod observer;
+mod recovery;
+mod rig;
+mod scopes;
+mod swap;
+mod wasi;
