@@ -1,27 +1,43 @@
-//! Traces of traffic, in Mooncake's format.
+//! Traces of traffic, in Mooncake's format: one JSON object a line, with sizes and block ids but no text.
+//!
+//! Users keep these files, so every later release must read what any earlier one wrote.
+//! `docs/simulation.md` describes the format.
 
-use std::path::Path;
+mod cuts;
+mod read;
+mod record;
 
-use crate::policy::Request;
-use crate::reply::Usage;
+pub use read::read;
+pub use record::{Recorder, Recording};
 
-pub struct Recorder;
+/// The tokens that one of a line's `hash_ids` stands for.
+pub const BLOCK_TOKENS: u32 = 512;
+/// Of one prompt or one reply.
+const MAX_TOKENS: u32 = 16_000_000;
+pub const MAX_REQUESTS: u32 = 10_000_000;
+/// Ends a line whose writing was cut short, so that what is appended after it can still be read.
+const TORN_MARK: &str = " #torn";
 
-/// One request on its way into the trace.
-pub struct Recording;
-
-impl Recorder {
-    pub fn create(_path: &Path) -> anyhow::Result<Self> {
-        anyhow::bail!("recording is not built yet")
-    }
-
-    pub fn begin(&self, _request: &Request) -> Box<Recording> {
-        Box::new(Recording)
-    }
-
-    pub fn flush(&self) {}
+/// One request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub at_ms: f64,
+    /// At least 1, like `output_tokens`.
+    pub input_tokens: u32,
+    pub output_tokens: u32,
+    /// One for each block of the prompt, the last perhaps partial. Equal ids mean equal prefixes.
+    pub blocks: Box<[u64]>,
+    pub session: Option<u64>,
 }
 
-impl Recording {
-    pub fn served(self: Box<Self>, _usage: Usage) {}
+/// The id of what `part` names when it comes after `before`.
+pub fn chain(before: u64, part: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&part.to_le_bytes(), before)
+}
+
+/// Puts rows in order of arrival, with the first at time zero.
+pub fn order(rows: &mut [Row]) {
+    rows.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
+    let origin_ms = rows.first().map_or(0.0, |row| row.at_ms);
+    rows.iter_mut().for_each(|row| row.at_ms -= origin_ms);
 }

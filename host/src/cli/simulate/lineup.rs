@@ -1,0 +1,77 @@
+//! The policies to compare. A `--policy-set` belongs to the `--policy` before it, so one policy can
+//! be compared with itself under other settings.
+
+use std::path::PathBuf;
+
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use serde_json::{Map, Value};
+
+use crate::cli::values::setting;
+use crate::policy::{Source, builtins};
+
+#[derive(Args)]
+struct Flags {
+    /// A built-in or a .wasm file; repeatable [default: every built-in]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Vec<Source>,
+    /// A setting for the --policy before it; repeatable
+    #[arg(long, value_parser = setting, requires = "policy", value_name = "KEY=VALUE")]
+    policy_set: Vec<(String, Value)>,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub source: Source,
+    pub settings: Map<String, Value>,
+}
+
+impl Entry {
+    fn new(source: Source) -> Self {
+        Self { source, settings: Map::new() }
+    }
+
+    pub fn label(&self) -> String {
+        let name = if let Source::File(path) = &self.source { path.display().to_string() } else { self.source.name() };
+        self.settings.iter().fold(name, |label, (key, value)| format!("{label} {key}={value}"))
+    }
+}
+
+pub struct Lineup(Vec<Entry>);
+
+impl Lineup {
+    pub fn entries(&self) -> Vec<Entry> {
+        let all = builtins::ALL.iter().map(|builtin| Entry::new(Source::Builtin(builtin.name)));
+        if self.0.is_empty() { all.collect() } else { self.0.clone() }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.0.iter().filter_map(|entry| if let Source::File(path) = &entry.source { Some(path) } else { None })
+    }
+}
+
+impl FromArgMatches for Lineup {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let flags = Flags::from_arg_matches(matches)?;
+        let positions = |id| matches.indices_of(id).into_iter().flatten();
+        let mut entries: Vec<_> = flags.policy.into_iter().map(Entry::new).collect();
+        for ((key, value), position) in flags.policy_set.into_iter().zip(positions("policy_set")) {
+            let before = positions("policy").filter(|&policy| policy < position).count();
+            entries[before.saturating_sub(1)].settings.insert(key, value);
+        }
+        Ok(Self(entries))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|lineup| *self = lineup)
+    }
+}
+
+impl Args for Lineup {
+    fn augment_args(command: Command) -> Command {
+        Flags::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Flags::augment_args_for_update(command)
+    }
+}

@@ -1,0 +1,180 @@
+//! A model of one engine: continuous batching, chunked prefill and a finite prefix cache.
+//!
+//! The engine works in steps. Each gives every decoding request one token, and computes one chunk of
+//! the waiting prompts, first come first served. So a prefill slows all that decodes beside it.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use lru::LruCache;
+use serde::Serialize;
+
+use crate::trace::{BLOCK_TOKENS, Row};
+
+/// What a decoding request adds to a step, as a share of the empty step: for itself, and for reading
+/// each token of its prompt's KV cache.
+const STEP_SHARE_PER_REQUEST: f64 = 1.0 / 75.0;
+const STEP_SHARE_PER_TOKEN: f64 = 1.0 / 750_000.0;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct EngineModel {
+    pub cache_tokens: u64,
+    /// Tokens a second.
+    pub prefill_rate: f64,
+    /// A step with nothing in it, which is the time to read the weights.
+    pub step_ms: f64,
+    pub chunk_tokens: u32,
+    pub max_batch: u32,
+}
+
+impl EngineModel {
+    fn step_ms(&self, decoding: usize, context_tokens: u64, prefill_tokens: u32) -> f64 {
+        let batch = decoding as f64 * STEP_SHARE_PER_REQUEST + context_tokens as f64 * STEP_SHARE_PER_TOKEN;
+        self.step_ms * (1.0 + batch) + f64::from(prefill_tokens) / self.prefill_rate * 1e3
+    }
+
+    /// The times to the first and the last token of a request that has an engine to itself.
+    pub fn alone_ms(&self, row: &Row, cached_tokens: u32) -> (f64, f64) {
+        let uncached = row.input_tokens - cached_tokens;
+        let first_ms = self.step_ms(0, 0, uncached) + f64::from((uncached - 1) / self.chunk_tokens) * self.step_ms;
+        (first_ms, first_ms + f64::from(row.output_tokens - 1) * self.step_ms(1, row.input_tokens.into(), 0))
+    }
+}
+
+pub struct PrefixCache {
+    blocks: LruCache<u64, ()>,
+    capacity: usize,
+}
+
+impl PrefixCache {
+    pub fn new(tokens: u64) -> Self {
+        Self { blocks: LruCache::unbounded(), capacity: (tokens / u64::from(BLOCK_TOKENS)) as usize }
+    }
+
+    /// Stores a prompt, and returns how many of its tokens need no computing. The last always does.
+    pub fn admit(&mut self, row: &Row) -> u32 {
+        let hits = row.blocks.iter().take_while(|block| self.blocks.contains(block)).count() as u32;
+        // In reverse, so that a prompt's tail is evicted before its head.
+        for &block in row.blocks.iter().rev() {
+            self.blocks.put(block, ());
+        }
+        while self.blocks.len() > self.capacity {
+            self.blocks.pop_lru();
+        }
+        (hits * BLOCK_TOKENS).min(row.input_tokens - 1)
+    }
+}
+
+/// Requests are known by their positions in the trace.
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    FirstToken { request: usize, cached_tokens: u32 },
+    Finished { request: usize },
+}
+
+/// Equal steps in a row. Taking them at once makes a simulation's cost follow requests, not tokens.
+#[derive(Clone, Copy)]
+struct Stretch {
+    start_ms: f64,
+    step_ms: f64,
+    steps: u64,
+}
+
+struct Prefill {
+    request: usize,
+    cached_tokens: u32,
+    tokens_left: u32,
+}
+
+pub struct Engine<'a> {
+    model: EngineModel,
+    rows: &'a [Row],
+    cache: PrefixCache,
+    waiting: VecDeque<usize>,
+    prefilling: VecDeque<Prefill>,
+    /// By the step that gives their last token.
+    decoding: BinaryHeap<Reverse<(u64, usize)>>,
+    context_tokens: u64,
+    steps_done: u64,
+    stretch: Option<Stretch>,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(model: EngineModel, rows: &'a [Row]) -> Self {
+        Self {
+            model,
+            rows,
+            cache: PrefixCache::new(model.cache_tokens),
+            waiting: VecDeque::new(),
+            prefilling: VecDeque::new(),
+            decoding: BinaryHeap::new(),
+            context_tokens: 0,
+            steps_done: 0,
+            stretch: None,
+        }
+    }
+
+    /// When [`Engine::advance`] is next due.
+    pub fn due_ms(&self) -> Option<f64> {
+        self.stretch.map(|stretch| stretch.start_ms + stretch.steps as f64 * stretch.step_ms)
+    }
+
+    /// The request is seen once the step in progress has ended.
+    pub fn accept(&mut self, request: usize, now_ms: f64) {
+        self.waiting.push_back(request);
+        match &mut self.stretch {
+            Some(Stretch { start_ms, step_ms, steps }) => {
+                *steps = (((now_ms - *start_ms) / *step_ms).ceil() as u64).clamp(1, *steps);
+            }
+            None => self.begin(now_ms),
+        }
+    }
+
+    /// Ends the steps in progress, and begins the next.
+    pub fn advance(&mut self, now_ms: f64) -> Vec<Event> {
+        let mut events = Vec::new();
+        self.steps_done += self.stretch.take().map_or(0, |stretch| stretch.steps);
+        while let Some(Prefill { request, cached_tokens, .. }) = self.prefilling.pop_front_if(|p| p.tokens_left == 0) {
+            events.push(Event::FirstToken { request, cached_tokens });
+            self.decoding.push(Reverse((self.steps_done + u64::from(self.rows[request].output_tokens - 1), request)));
+            self.context_tokens += u64::from(self.rows[request].input_tokens);
+        }
+        while let Some(&Reverse((_, request))) = self.decoding.peek().filter(|next| next.0.0 <= self.steps_done) {
+            events.push(Event::Finished { request });
+            self.decoding.pop();
+            self.context_tokens -= u64::from(self.rows[request].input_tokens);
+        }
+        self.begin(now_ms);
+        events
+    }
+
+    fn begin(&mut self, now_ms: f64) {
+        let prefill_tokens = self.fill_chunk();
+        let until_one_ends = self.decoding.peek().map(|next| next.0.0 - self.steps_done);
+        let steps = if prefill_tokens > 0 { Some(1) } else { until_one_ends };
+        let step_ms = self.model.step_ms(self.decoding.len(), self.context_tokens, prefill_tokens);
+        self.stretch = steps.map(|steps| Stretch { start_ms: now_ms, step_ms, steps });
+    }
+
+    /// Gives the next step its prompt tokens, and returns how many.
+    fn fill_chunk(&mut self) -> u32 {
+        let mut room = self.model.chunk_tokens;
+        while room > 0 {
+            if let Some(prefill) = self.prefilling.back_mut().filter(|prefill| prefill.tokens_left > 0) {
+                let taken = prefill.tokens_left.min(room);
+                prefill.tokens_left -= taken;
+                room -= taken;
+                continue;
+            }
+            let has_place = self.decoding.len() + self.prefilling.len() < self.model.max_batch as usize;
+            let Some(request) = self.waiting.pop_front_if(|_| has_place) else { break };
+            let cached_tokens = self.cache.admit(&self.rows[request]);
+            let tokens_left = self.rows[request].input_tokens - cached_tokens;
+            self.prefilling.push_back(Prefill { request, cached_tokens, tokens_left });
+        }
+        self.model.chunk_tokens - room
+    }
+}

@@ -1,0 +1,55 @@
+use super::*;
+
+const MODEL: EngineModel =
+    EngineModel { cache_tokens: 4096, prefill_rate: 1000.0, step_ms: 10.0, chunk_tokens: 1024, max_batch: 8 };
+
+fn row(at_ms: f64, blocks: std::ops::Range<u64>, output_tokens: u32) -> Row {
+    let blocks: Box<[u64]> = blocks.collect();
+    Row { at_ms, input_tokens: blocks.len() as u32 * BLOCK_TOKENS, output_tokens, blocks, session: None }
+}
+
+/// For each row, when its first and its last token came.
+fn serve(model: EngineModel, rows: &[Row]) -> Vec<(f64, f64)> {
+    let (mut engine, mut times) = (Engine::new(model, rows), vec![(0.0, 0.0); rows.len()]);
+    for next in 0..=rows.len() {
+        while let Some(now_ms) = engine.due_ms().filter(|&due| rows.get(next).is_none_or(|row| due <= row.at_ms)) {
+            for event in engine.advance(now_ms) {
+                match event {
+                    Event::FirstToken { request, .. } => times[request].0 = now_ms,
+                    Event::Finished { request } => times[request].1 = now_ms,
+                }
+            }
+        }
+        rows.get(next).inspect(|row| engine.accept(next, row.at_ms));
+    }
+    times
+}
+
+#[test]
+fn a_lone_request_takes_what_the_limit_assumes() {
+    let rows = [row(0.0, 0..5, 100)];
+    let (served, alone) = (serve(MODEL, &rows)[0], MODEL.alone_ms(&rows[0], 0));
+    assert_eq!([served.0, alone.0], [2560.0 + 3.0 * 10.0; 2]);
+    assert!((served.1 - alone.1).abs() < 1e-6, "{served:?} {alone:?}");
+}
+
+#[test]
+fn a_newcomer_joins_at_the_next_step_and_its_prefill_slows_the_batch() {
+    let rows = [row(0.0, 0..1, 1000), row(1000.0, 1..3, 1)];
+    let times = serve(MODEL, &rows);
+    assert!((1034.0..1046.0).contains(&(times[1].0 - 1000.0)), "{times:?}");
+    assert!((times[0].1 - MODEL.alone_ms(&rows[0], 0).1 - 1024.0).abs() < 1e-6, "{times:?}");
+}
+
+#[test]
+fn a_full_batch_admits_nobody() {
+    let times = serve(EngineModel { max_batch: 1, ..MODEL }, &[row(0.0, 0..1, 1000), row(1.0, 1..2, 1)]);
+    assert!(times[1].0 > times[0].1, "{times:?}");
+}
+
+#[test]
+fn the_cache_evicts_the_tail_of_the_least_recent_prompt() {
+    let mut cache = PrefixCache::new(4096);
+    let cached = [0..6, 0..6, 10..15, 0..6].map(|blocks| cache.admit(&row(0.0, blocks, 1)));
+    assert_eq!(cached, [0, 6 * 512 - 1, 0, 3 * 512]);
+}
