@@ -6,6 +6,8 @@ const DEFAULT_TOKENS_PER_MS: f64 = 8.0;
 const FADE: f64 = 0.98;
 /// An estimate is half its own and half its prior once it has seen this many tokens.
 const PRIOR_TOKENS: f64 = 4_000.0;
+/// Keeps a rate finite.
+const LEAST_MS: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
@@ -32,7 +34,7 @@ impl Pace {
 
     /// An unstreamed reply took `ms` for `prompt` uncached tokens, those queued ahead included.
     pub fn replied(&mut self, prompt: f64, output: f64, ms: f64) {
-        let (p, o) = (prompt / ms.max(0.01), output / ms.max(0.01));
+        let (p, o) = (prompt / ms.max(LEAST_MS), output / ms.max(LEAST_MS));
         self.age(1.0);
         self.pp += p * p;
         self.po += p * o;
@@ -64,13 +66,14 @@ impl Pace {
 
     /// Tokens a millisecond, drawn toward `prior` while there is little to go on.
     pub fn rate(&self, prior: Option<f64>) -> f64 {
-        let mut tokens = self.timed_tokens + PRIOR_TOKENS;
-        let mut ms = self.timed_ms + PRIOR_TOKENS / prior.unwrap_or(DEFAULT_TOKENS_PER_MS);
+        let (mut tokens, mut ms) = (self.timed_tokens, self.timed_ms);
         if let Some(per_token) = self.fitted() {
             tokens += self.fitted_tokens;
             ms += self.fitted_tokens * per_token;
         }
-        tokens / ms
+        // By ratio, so that a prior that is far too slow misleads no longer than one far too fast.
+        let (prior, trust) = (prior.unwrap_or(DEFAULT_TOKENS_PER_MS), tokens / (tokens + PRIOR_TOKENS));
+        prior * (tokens / ms.max(LEAST_MS) / prior).powf(trust)
     }
 }
 
@@ -89,6 +92,15 @@ mod tests {
         }
         for pace in [streamed, whole] {
             assert!((pace.rate(None) - 2.0).abs() < 0.05, "{}", pace.rate(None));
+        }
+    }
+
+    #[test]
+    fn an_engine_far_from_the_default_is_learned_as_well_fast_as_slow() {
+        for rate in [0.2, 320.0] {
+            let mut pace = Pace::default();
+            (0..100).for_each(|_| pace.prefilled(4_000.0, 4_000.0 / rate));
+            assert!((pace.rate(None) / rate - 1.0).abs() < 0.1, "{}", pace.rate(None));
         }
     }
 
