@@ -1,1 +1,191 @@
-//! Tests of simulate.
+//! `pointsman simulate`, and the traces that the gateway records for it.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, Call, MODEL, chat, command, eventually, fleet};
+
+const SMALL: &str = "--workers 3 --requests 60";
+const LINE: &str = r#"{"timestamp": 0, "input_length": 2048, "output_length": 11, "hash_ids": [1, 2, 3, 4]}"#;
+
+/// Standard output, or standard error if it fails.
+fn simulate(folder: &Path, flags: &str) -> Result<String, String> {
+    let output = command().current_dir(folder).arg("simulate").args(flags.split_whitespace()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn results(folder: &Path, flags: &str) -> Value {
+    serde_json::from_str(&simulate(folder, &format!("{flags} --json -")).unwrap()).unwrap()
+}
+
+fn here() -> &'static Path {
+    Path::new(".")
+}
+
+fn number(value: &Value, pointer: &str) -> f64 {
+    value.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {pointer} in {value}"))
+}
+
+/// A policy whose `select` runs these instructions, and returns the result at address 0.
+fn write_policy(path: PathBuf, select: &str) {
+    let text = format!(
+        r#"(module
+            (import "pointsman:routing/host@1.0.0" "[resource-drop]request" (func $request (param i32)))
+            (import "pointsman:routing/host@1.0.0" "[resource-drop]workers" (func $workers (param i32)))
+            (memory (export "memory") 1)
+            (func (export "cabi_realloc") (param i32 i32 i32 i32) (result i32) i32.const 1024)
+            (func (export "pointsman:routing/policy@1.0.0#configure") (param i32 i32) (result i32) i32.const 512)
+            (func (export "pointsman:routing/policy@1.0.0#select") (param i32 i32) (result i32)
+                (call $request (local.get 0)) (call $workers (local.get 1)) {select} i32.const 0))"#
+    );
+    let (mut module, mut wit) = (wat::parse_str(text).unwrap(), wit_parser::Resolve::new());
+    let package = wit.push_str("policy.wit", include_str!("../wit/policy.wit")).unwrap();
+    let world = wit.select_world(&[package], Some("routing-policy")).unwrap();
+    wit_component::embed_component_metadata(&mut module, &wit, world, wit_component::StringEncoding::UTF8).unwrap();
+    std::fs::write(path, module).unwrap();
+}
+
+#[test]
+fn with_no_policy_named_every_built_in_is_compared_and_none_beats_the_limit() {
+    let report = results(here(), SMALL);
+    let policies = report["policies"].as_array().unwrap();
+    assert!(policies.len() > 10 && policies[0]["policy"] == "least_wait");
+    for policy in policies {
+        assert_eq!(["/served", "/faults", "/refused"].map(|key| number(policy, key)), [60.0, 0.0, 0.0]);
+        assert!(number(policy, "/hit_rate") <= number(&report, "/limit/hit_rate"));
+        assert!(number(policy, "/ttft_ms/mean") >= number(&report, "/limit/ttft_ms/mean"));
+    }
+}
+
+#[test]
+fn one_seed_gives_one_result() {
+    for workload in ["chat", "agent", "rl", "decode-heavy --no-stream", "no-sharing"] {
+        let flags =
+            format!("--workers 2 --requests 24 --load 2 --policy least_wait --policy random --workload {workload}");
+        let run = |seed| results(here(), &format!("{flags} --seed {seed}"))["policies"].take();
+        let first = run(7);
+        assert_eq!(first, run(7));
+        assert_ne!(first, run(8));
+    }
+}
+
+#[test]
+fn a_trace_gives_the_figures_that_the_engine_model_implies() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("t"), format!("{LINE}\n{}", LINE.replace(": 0", ": 60000"))).unwrap();
+    let flags = "--trace t --prefill-rate 1000 --step-ms 10 --policy prefix_hash --policy round_robin";
+    let report = results(folder.path(), flags);
+    assert_eq!(number(&report, "/policies/0/hit_rate"), 2047.0 / 4096.0);
+    assert_eq!(number(&report, "/policies/0/ttft_ms/mean"), (2058.0 + 11.0) / 2.0);
+    assert_eq!(["hit_rate", "balance"].map(|key| number(&report["policies"][1], &format!("/{key}"))), [0.0, 4.0]);
+    let table = simulate(folder.path(), flags).unwrap();
+    let row = table.lines().find(|line| line.starts_with("round_robin")).unwrap();
+    let cells = row.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(cells, "round_robin 0.0% 2.058 s 2.058 s 2.058 s 10.2 ms 2.160 s 4.00 0 0");
+    assert_eq!(number(&results(folder.path(), &format!("{flags} --cache-tokens 0")), "/policies/0/hit_rate"), 0.0);
+}
+
+#[test]
+fn a_setting_belongs_to_the_policy_before_it() {
+    let flags = format!("{SMALL} --policy prefix_hash --policy prefix_hash --policy-set prefix_token_count=1100");
+    let report = results(here(), &flags);
+    assert_eq!(report["policies"][0]["settings"], json!({}));
+    assert_eq!(report["policies"][1]["policy"], "prefix_hash prefix_token_count=1100");
+    assert_ne!(report["policies"][0]["requests_by_worker"], report["policies"][1]["requests_by_worker"]);
+    assert!(simulate(here(), &format!("{flags} --policy-set bogus=1")).unwrap_err().contains("bogus"));
+}
+
+#[test]
+fn a_policy_that_faults_or_serves_nothing_cannot_pass_for_a_good_one() {
+    let folder = tempfile::tempdir().unwrap();
+    write_policy(folder.path().join("<i>trap.wasm"), "unreachable");
+    write_policy(folder.path().join("hold.wasm"), "(i32.store8 (i32.const 8) (i32.const 1))");
+    let flags = "--requests 12 --policy <i>trap.wasm --policy hold.wasm --json r.json --html r.html";
+    let table = simulate(folder.path(), flags).unwrap();
+    assert!(table.contains("<i>trap.wasm (!) had") && table.contains("the fallback placed 12 requests"), "{table}");
+    assert!(table.contains("hold.wasm (!) refused 12 requests"), "{table}");
+
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    let (report, page) = (serde_json::from_str::<Value>(&read("r.json")).unwrap(), read("r.html"));
+    assert_eq!(["/policies/0/fallbacks", "/policies/1/served"].map(|key| number(&report, key)), [12.0, 0.0]);
+    assert!(page.contains("&lt;i&gt;trap.wasm (!) had") && page.contains("<svg"));
+    assert!(["<i>", "<script", "http://", "https://", "NaN"].iter().all(|text| !page.contains(text)));
+}
+
+#[test]
+fn bad_input_is_named_and_no_input_is_overwritten() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("t"), format!("{LINE}\n\n{}\n", LINE.replace("11", "-1"))).unwrap();
+    for (flags, cause) in [
+        ("--trace t", "t: line 3: output_length must be"),
+        ("--trace missing", "cannot read missing"),
+        ("--trace t --json ./t", "it is an input"),
+        ("--html nowhere/r.html", "its folder does not exist"),
+        ("--load NaN", "expected a number from"),
+    ] {
+        let error = simulate(folder.path(), flags).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+async fn recorded(path: &Path, count: usize) -> Vec<Value> {
+    let lines = || -> Vec<Value> {
+        std::fs::read_to_string(path).unwrap().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    };
+    eventually("the requests are in the trace", async || lines().len() >= count).await;
+    lines()
+}
+
+#[tokio::test]
+async fn a_recorded_trace_has_the_sizes_and_the_sharing_but_no_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("t");
+    let (gateway, stubs) = fleet(1, &["--record-trace", path.to_str().unwrap()]).await;
+    stubs[0].on_post(async |call: Call| {
+        let text = call.seen.json()["messages"][0]["content"].as_str().unwrap().to_owned();
+        let usage = json!({"prompt_tokens": text.len() / 3, "completion_tokens": 7});
+        call.reply(if text == "fail" { 400 } else { 200 }, &json!({"choices": [], "usage": usage})).await
+    });
+    let opening = "secret".repeat(1_000);
+    for text in ["fail".to_owned(), opening.clone(), opening + &"more".repeat(1_500), "other!".repeat(1_000)] {
+        gateway.chat(&chat(&text)).header("x-session-id", "secret").send().await.unwrap().bytes().await.unwrap();
+    }
+
+    let lines = recorded(&path, 3).await;
+    let ids = |line: usize| lines[line]["hash_ids"].as_array().unwrap();
+    let sizes = |line| (number(&lines[line], "/input_length"), number(&lines[line], "/output_length"), ids(line).len());
+    assert_eq!([0, 1, 2].map(sizes), [(2000.0, 7.0, 4), (4000.0, 7.0, 8), (2000.0, 7.0, 4)]);
+    assert!(ids(0)[..3] == ids(1)[..3] && ids(0)[3] != ids(1)[3] && ids(0)[0] != ids(2)[0]);
+    assert!(lines[0]["session_id"].is_u64() && lines[0]["session_id"] == lines[1]["session_id"]);
+    assert!(!std::fs::read_to_string(&path).unwrap().contains("secret"));
+    assert_eq!(number(&results(folder.path(), "--trace t --policy random"), "/limit/hit_rate"), 1536.0 / 8000.0);
+}
+
+#[tokio::test]
+async fn later_runs_append_under_a_new_salt_even_after_a_torn_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, before) = (folder.path().join("t"), format!("{LINE}\n{}", &LINE[..30]));
+    std::fs::write(&path, &before).unwrap();
+    for count in [2, 3] {
+        let (gateway, _stubs) = fleet(1, &["--record-trace", path.to_str().unwrap()]).await;
+        gateway.post(CHAT, &json!({"model": MODEL, "max_tokens": 5, "messages": [{"content": "same"}]})).await;
+        recorded(&path, count).await;
+    }
+    let lines = recorded(&path, 3).await;
+    assert!(std::fs::read_to_string(&path).unwrap().starts_with(&before));
+    assert_ne!(lines[1]["hash_ids"], lines[2]["hash_ids"]);
+    assert!(number(&lines[1], "/timestamp") <= number(&lines[2], "/timestamp"));
+    assert_eq!((&lines[2]["output_length"], &lines[2]["estimated"]), (&json!(5), &json!(true)));
+    let table = simulate(folder.path(), "--trace t --policy random").unwrap();
+    assert!(table.contains("3 streamed requests") && table.contains("line 2: cut short"), "{table}");
+}
+
+#[test]
+fn a_file_that_is_no_trace_is_not_recorded_to() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "port = 1\n").unwrap();
+    let output = command().args(["--port", "0", "--admin-port", "0", "--record-trace"]).arg(file.path()).output();
+    assert!(String::from_utf8(output.unwrap().stderr).unwrap().contains("something other than a trace"));
+}
