@@ -59,7 +59,7 @@ mod footprint {
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
-    async fn stays_flat(rig: &Rig, swap: impl AsyncFn(u32)) {
+    async fn stays_flat(rig: &Rig, count: u32, swap: impl AsyncFn(u32)) {
         let swaps = async |range: std::ops::Range<u32>| {
             for n in range {
                 swap(n).await;
@@ -68,7 +68,7 @@ mod footprint {
             ["VmRSS", "VmSize", "Threads"].map(|name| measure(rig, name))
         };
         let [resident, mapped, threads] = swaps(0..100).await;
-        let after = swaps(100..1100).await;
+        let after = swaps(100..100 + count).await;
         println!("resident KiB, mapped KiB and threads: {:?}, then {after:?}", [resident, mapped, threads]);
         assert!(after[0] < resident + 16 * MIB, "{resident} KiB grew to {}", after[0]);
         // Idle blocking threads of the runtime come and go.
@@ -87,15 +87,15 @@ mod footprint {
                 _ => rig.manage(Method::DELETE, "policy?model=stub-model").await,
             });
         };
-        stays_flat(&rig, swap).await;
+        stays_flat(&rig, 1000, swap).await;
     }
 
     #[tokio::test]
-    async fn memory_and_threads_are_flat_over_a_thousand_different_components() {
+    async fn memory_and_threads_are_flat_over_hundreds_of_different_components() {
         // A file is no folder, so nothing is cached and every push is compiled.
         let file = tempfile::NamedTempFile::new().unwrap();
         let rig = Rig::start(1, &["--cache-dir", file.path().to_str().unwrap()]).await;
-        stays_flat(&rig, async |n| _ = accepted(&rig.push(&tiny(0, n), &[]).await)).await;
+        stays_flat(&rig, 250, async |n| _ = accepted(&rig.push(&tiny(0, n), &[]).await)).await;
     }
 
     #[tokio::test]

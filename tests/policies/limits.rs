@@ -9,11 +9,11 @@ use crate::support::{CHAT, Gateway, MODEL, Reply, Stub};
 #[tokio::test]
 async fn cpu_and_memory_are_granted_up_to_their_limits() {
     let tight = ["--policy-timeout-ms", "30", "--policy-max-memory", "16MiB"];
-    let loose = ["--policy-timeout-ms", "1000", "--policy-max-memory", "512MiB"];
+    let loose = ["--policy-timeout-ms", "400", "--policy-max-memory", "512MiB"];
     for (flags, within, too_long, too_large) in [
         (&tight[..], "burn 5; allocate 12", "burn 90", "allocate 16"),
         (&[], "burn 50; allocate 250", "burn 300", "allocate 256"),
-        (&loose, "burn 300; allocate 500", "burn 3000", "allocate 512"),
+        (&loose, "burn 200; allocate 500", "burn 1200", "allocate 512"),
     ] {
         let rig = Rig::scripted(1, flags).await;
         let mut faults = Vec::new();
