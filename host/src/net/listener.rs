@@ -1,7 +1,6 @@
 //! Accepts connections and serves an axum router on them, within limits, until told to stop.
 
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -127,7 +126,7 @@ async fn connection(
         biased;
         served = &mut serving => served,
         () = stop.cancelled() => {
-            Pin::new(&mut serving).graceful_shutdown();
+            std::pin::Pin::new(&mut serving).graceful_shutdown();
             (&mut serving).await
         }
     };
