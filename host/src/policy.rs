@@ -17,7 +17,7 @@ mod sandbox;
 mod source;
 
 pub use console::Console;
-pub use contract::LoadError;
+pub use contract::{LoadError, wit};
 pub use fault::{Fault, FaultKind};
 pub use inputs::{Annotation, End, Outcome, Rejection, Request, Verdict, View};
 pub use instance::Instance;

@@ -1,10 +1,57 @@
-//! `pointsman policy`.
+//! `pointsman policy`: write a policy, try it, and change what a running gateway routes with.
 
-#[derive(clap::Subcommand)]
+pub(super) mod admin;
+mod check;
+mod live;
+mod new;
+pub(super) mod output;
+
+use clap::{Args, Subcommand};
+use serde_json::{Map, Value};
+
+use super::block_on;
+use super::values::setting;
+
+#[derive(Subcommand)]
 pub enum PolicyCommand {
-    List,
+    /// Write a small working policy project in Rust, Python, JavaScript, C or Go
+    New(new::NewArgs),
+    /// Try a policy on varied requests and fleets, with no gateway
+    Check(check::CheckArgs),
+    /// Put a policy live on a running gateway
+    Push(live::PushArgs),
+    /// Show the live policy, its settings and its faults
+    Status(live::Target),
+    /// Go back to the policy before the live one
+    Rollback(live::Target),
+    /// Take away a model's or a pool's own policy
+    #[command(mut_group("Scope", |group| group.required(true)))]
+    Remove(live::Target),
+    /// List the built-in policies, and the live ones if a gateway answers
+    List(admin::AdminOptions),
 }
 
-pub fn run(_command: PolicyCommand) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+#[derive(Args)]
+struct Settings {
+    /// A setting for the policy; repeatable
+    #[arg(long, visible_alias = "set", value_parser = setting, value_name = "KEY=VALUE")]
+    policy_set: Vec<(String, Value)>,
+}
+
+impl Settings {
+    fn object(&self) -> Map<String, Value> {
+        self.policy_set.iter().cloned().collect()
+    }
+}
+
+pub fn run(command: PolicyCommand) -> anyhow::Result<()> {
+    match command {
+        PolicyCommand::New(args) => new::run(&args),
+        PolicyCommand::Check(args) => check::run(&args),
+        PolicyCommand::Push(args) => block_on(live::push(args)),
+        PolicyCommand::Status(target) => block_on(live::status(target)),
+        PolicyCommand::Rollback(target) => block_on(live::roll_back(target)),
+        PolicyCommand::Remove(target) => block_on(live::remove(target)),
+        PolicyCommand::List(options) => block_on(live::list(options)),
+    }
 }

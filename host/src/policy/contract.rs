@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use wasi_preview1_component_adapter_provider::{
     WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
 };
+use wasmparser::{Parser, Payload};
 use wasmtime::component::Component;
+use wit_component::{ComponentEncoder, StringEncoding};
 
 use super::Fault;
 
@@ -29,7 +31,7 @@ pub enum LoadError {
     NotWasm,
     #[error("this is not valid WebAssembly, or it is cut short: {0}")]
     Invalid(String),
-    #[error("this core module cannot be made a component: {0}. Its bindings must embed the WIT; {GET_WIT}")]
+    #[error("this core module cannot be made a component: {0}. Its imports and exports must match the WIT; {GET_WIT}")]
     Unwrappable(String),
     #[error(
         "this does not export {POLICY}; it exports {0}. Build it for the world `routing-policy` or \
@@ -60,22 +62,81 @@ pub enum LoadError {
     Settings(String),
 }
 
-/// Passes a component through, and wraps a core module that has the WIT embedded.
+/// The WIT itself, for the projects that `policy new` writes and for modules that come without it.
+pub mod wit {
+    use wit_parser::{Resolve, WorldId};
+
+    pub const TEXT: &str = include_str!("../../wit/policy.wit");
+
+    pub fn world(observes: bool) -> anyhow::Result<(Resolve, WorldId)> {
+        let mut resolve = Resolve::default();
+        let package = resolve.push_str("policy.wit", TEXT)?;
+        let world =
+            resolve.select_world(&[package], Some(if observes { "learning-policy" } else { "routing-policy" }))?;
+        Ok((resolve, world))
+    }
+}
+
+/// Passes a component through, and wraps a core module.
 pub(super) fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, LoadError> {
-    if wasmparser::Parser::is_component(bytes) {
+    if Parser::is_component(bytes) {
         return Ok(Cow::Borrowed(bytes));
     }
-    if !wasmparser::Parser::is_core_wasm(bytes) {
+    if !Parser::is_core_wasm(bytes) {
         return Err(LoadError::NotWasm);
     }
-    wit_component::ComponentEncoder::default()
-        .module(bytes)
-        .and_then(|encoder| {
-            encoder.adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER)
-        })
-        .and_then(|encoder| encoder.validate(true).encode())
-        .map(Cow::Owned)
-        .map_err(|cause| LoadError::Unwrappable(format!("{cause:#}")))
+    let module = CoreModule::read(bytes).map_err(|cause| LoadError::Invalid(cause.to_string()))?;
+    refuse_too_new(module.imports.iter().map(|(from, _)| *from).chain(module.exports.iter().copied()))?;
+    // Where a linker puts the functions that it found no definition of.
+    if let Some((_, name)) = module.imports.iter().find(|(from, _)| *from == "env") {
+        return Err(LoadError::MissingImport(format!("`{name}`, which the linker left undefined")));
+    }
+    module.wrap(bytes).map(Cow::Owned).map_err(|cause| LoadError::Unwrappable(format!("{cause:#}")))
+}
+
+#[derive(Default)]
+struct CoreModule<'a> {
+    /// Module and name.
+    imports: Vec<(&'a str, &'a str)>,
+    exports: Vec<&'a str>,
+    has_wit: bool,
+}
+
+impl<'a> CoreModule<'a> {
+    fn read(bytes: &'a [u8]) -> wasmparser::Result<Self> {
+        let mut module = Self::default();
+        for payload in Parser::new(0).parse_all(bytes) {
+            match payload? {
+                Payload::ImportSection(section) => {
+                    for import in section.into_imports() {
+                        module.imports.push(import.map(|import| (import.module, import.name))?);
+                    }
+                }
+                Payload::ExportSection(section) => {
+                    module.exports =
+                        section.into_iter().map(|export| Ok(export?.name)).collect::<wasmparser::Result<_>>()?;
+                }
+                Payload::CustomSection(section) => module.has_wit |= section.name().starts_with("component-type"),
+                _ => {}
+            }
+        }
+        Ok(module)
+    }
+
+    /// Go's linker cannot embed a WIT. So a module without one is given ours, if it exports our names.
+    fn wrap(&self, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let exports = |interface| self.exports.iter().any(|name| name.starts_with(interface));
+        let mut bytes = Cow::Borrowed(bytes);
+        if !self.has_wit && exports(POLICY) {
+            let (resolve, world) = wit::world(exports(OBSERVER))?;
+            wit_component::embed_component_metadata(bytes.to_mut(), &resolve, world, StringEncoding::UTF8)?;
+        }
+        ComponentEncoder::default()
+            .module(&bytes)?
+            .adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER)?
+            .validate(true)
+            .encode()
+    }
 }
 
 /// What a component needs and offers beyond the least that a policy must.
@@ -88,9 +149,7 @@ pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
     let (engine, ty) = (component.engine(), component.component_type());
     let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
     let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
-    if let Some(name) = imports.iter().chain(&exports).find(|name| our_version(name) > Some(VERSION)) {
-        return Err(LoadError::TooNew((*name).to_owned()));
-    }
+    refuse_too_new(imports.iter().chain(&exports).copied())?;
     if component.get_export_index(None, POLICY).is_none() {
         let some = exports[..exports.len().min(8)].join(", ");
         return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));
@@ -102,6 +161,10 @@ pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
         uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
         observes: component.get_export_index(None, OBSERVER).is_some(),
     })
+}
+
+fn refuse_too_new<'a>(mut names: impl Iterator<Item = &'a str>) -> Result<(), LoadError> {
+    names.find(|name| our_version(name) > Some(VERSION)).map_or(Ok(()), |name| Err(LoadError::TooNew(name.to_owned())))
 }
 
 /// The major and minor version in the name of one of our interfaces.

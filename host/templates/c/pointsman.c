@@ -1,0 +1,216 @@
+// Joins policy.c to the generated bindings, and frees what the gateway hands over.
+
+#include "pointsman.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef bindings_string_t String;
+
+// The bindings ask for an object file that embeds the WIT. The gateway supplies the WIT, so none is needed.
+void __component_type_object_force_link_bindings(void) {}
+
+static struct Block {
+    struct Block *next;
+    max_align_t data[];
+} *blocks;
+
+void *scratch(size_t count, size_t size) {
+    uint64_t bytes = sizeof(struct Block) + (uint64_t)count * size;
+    struct Block *block = bytes <= SIZE_MAX ? calloc(1, bytes) : NULL;
+    if (!block) abort();
+    block->next = blocks;
+    blocks = block;
+    return block->data;
+}
+
+static void end_call(void) {
+    while (blocks) {
+        struct Block *next = blocks->next;
+        free(blocks);
+        blocks = next;
+    }
+}
+
+// Moves a list from the gateway into scratch memory, with a zero after it.
+static void *adopt(void *items, size_t count, size_t size) {
+    void *copy = memcpy(scratch(count + 1, size), items, count * size);
+    if (count > 0) free(items);
+    return copy;
+}
+
+#define ADOPT(list) adopt((list).ptr, (list).len, sizeof *(list).ptr)
+#define LEND(text) (&(String){(uint8_t *)(text), strlen(text)})
+
+// Each of these is the body of a function that returns what `call` puts in `got`.
+#define RETURN_LIST(type, call) \
+    type got;                   \
+    call;                       \
+    return ADOPT(got)
+#define RETURN_OPTIONAL(call) \
+    String got;               \
+    return call ? ADOPT(got) : NULL
+#define COLUMN(name) \
+    double *workers_##name(Workers w) { RETURN_LIST(bindings_list_f64_t, host_method_workers_##name(w, &got)); }
+
+const char *request_id(Request r) { RETURN_LIST(String, host_method_request_id(r, &got)); }
+const char *request_path(Request r) { RETURN_LIST(String, host_method_request_path(r, &got)); }
+const char *request_model(Request r) { RETURN_OPTIONAL(host_method_request_model(r, &got)); }
+const char *request_session(Request r) { RETURN_OPTIONAL(host_method_request_session(r, &got)); }
+
+const char *request_header(Request r, const char *name) {
+    RETURN_OPTIONAL(host_method_request_header(r, LEND(name), &got));
+}
+
+const char *request_field(Request r, const char *pointer) {
+    RETURN_OPTIONAL(host_method_request_field(r, LEND(pointer), &got));
+}
+
+const char *request_text(Request r, uint32_t limit, size_t *bytes) {
+    RETURN_LIST(String, (host_method_request_text(r, limit, &got), *bytes = got.len));
+}
+
+const uint32_t *request_tokens(Request r, uint32_t limit, size_t *count) {
+    RETURN_LIST(bindings_list_u32_t, (host_method_request_tokens(r, limit, &got), *count = got.len));
+}
+
+COLUMN(weights)
+COLUMN(in_flight)
+COLUMN(prefill_tokens)
+COLUMN(active_tokens)
+COLUMN(prefill_rate)
+COLUMN(prefill_wait_ms)
+COLUMN(cached_tokens)
+COLUMN(sessions)
+
+const char *workers_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
+const uint64_t *workers_ids(Workers w) { RETURN_LIST(bindings_list_u64_t, host_method_workers_ids(w, &got)); }
+
+double *workers_gauge(Workers w, const char *name, double unknown) {
+    RETURN_LIST(bindings_list_f64_t, host_method_workers_gauge(w, LEND(name), unknown, &got));
+}
+
+const char *workers_prefill_worker_label(Workers w, const char *name) {
+    RETURN_OPTIONAL(host_method_workers_prefill_worker_label(w, LEND(name), &got));
+}
+
+const char **workers_label(Workers w, const char *name) {
+    bindings_list_option_string_t got;
+    host_method_workers_label(w, LEND(name), &got);
+    const char **labels = scratch(got.len, sizeof *labels);
+    for (size_t i = 0; i < got.len; i++) {
+        if (got.ptr[i].is_some) labels[i] = ADOPT(got.ptr[i].val);
+    }
+    free(got.ptr);
+    return labels;
+}
+
+void workers_annotate(Workers w, const char *name, const double *values) {
+    host_method_workers_annotate(w, LEND(name), &(bindings_list_f64_t){(double *)values, workers_count(w)});
+}
+
+const char *outcome_end(Outcome o) { RETURN_LIST(String, host_method_outcome_end(o, &got)); }
+
+bool outcome_usage(Outcome o, const char *name, double *tokens) {
+    return host_method_outcome_usage(o, LEND(name), tokens);
+}
+
+// The bindings free the strings of a decision, so they are copies.
+Decision route(size_t index, const char *branch) {
+    Decision decision = {.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_ROUTE, .val.route.index = index};
+    bindings_string_dup(&decision.val.route.branch, branch);
+    return decision;
+}
+
+Decision hold(double order) {
+    return (Decision){.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_HOLD, .val.hold = order};
+}
+
+Decision reject(uint16_t status, const char *message, double retry_after_ms) {
+    Decision decision = {.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_REJECT, .val.reject.status = status};
+    decision.val.reject.retry_after_ms = (bindings_option_f64_t){retry_after_ms > 0, retry_after_ms};
+    bindings_string_dup(&decision.val.reject.message, message);
+    return decision;
+}
+
+Decision skip(void) { return (Decision){.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_SKIP}; }
+
+size_t least(const double *values, size_t count) {
+    size_t first = 0, ties = 1;
+    for (size_t i = 1; i < count; i++) {
+        if (values[i] < values[first]) first = i, ties = 0;
+        if (values[i] == values[first]) ties++;
+    }
+    size_t winner = first;
+    for (size_t passed = host_random() * ties; passed > 0;) {
+        if (values[++winner] == values[first]) passed--;
+    }
+    return winner;
+}
+
+bool read_number(const char *value, double low, double high, double *number) {
+    char *end;
+    *number = strtod(value, &end);
+    return end != value && !*end && low <= *number && *number <= high;
+}
+
+// Reads a key or a value of the settings, and steps past the `:`, `,` or `}` after it.
+// The gateway writes compact JSON, in which only ASCII is ever escaped.
+static const char *next_item(const char **json) {
+    const char *at = *json;
+    char *item = scratch(strlen(at) + 1, 1), *out = item;
+    bool is_string = *at == '"', quoted = false;
+    for (int depth = 0; *at && (quoted || depth > 0 || !strchr(":,}", *at)); at++) {
+        if (*at == '\\' && is_string) {
+            static const char letters[] = "bfnrt", controls[] = "\b\f\n\r\t";
+            const char *letter = strchr(letters, *++at);
+            if (*at == 'u') {
+                *out++ = strtol((char[]){at[3], at[4], 0}, NULL, 16);
+                at += 4;
+            } else {
+                *out++ = letter ? controls[letter - letters] : *at;
+            }
+            continue;
+        }
+        if (*at != '"' || !is_string) *out++ = *at;
+        if (*at == '\\') {
+            *out++ = *++at;
+        } else if (*at == '"') {
+            quoted = !quoted;
+        } else if (!quoted) {
+            depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
+        }
+    }
+    *json = at + (*at != 0);
+    return item;
+}
+
+bool exports_pointsman_routing_policy_configure(String *settings, String *error) {
+    const char *json = (char *)ADOPT(*settings) + 1, *refusal = NULL;
+    while (*json == '"' && !refusal) {
+        const char *key = next_item(&json);
+        if ((refusal = policy_set(key, next_item(&json)))) {
+            size_t size = strlen(key) + strlen(refusal) + sizeof "setting ``: ";
+            char *message = scratch(size, 1);
+            snprintf(message, size, "setting `%s`: %s", key, refusal);
+            bindings_string_dup(error, message);
+        }
+    }
+    end_call();
+    return !refusal;
+}
+
+bool exports_pointsman_routing_policy_select(Request request, Workers workers, Decision *decision, String *error) {
+    (void)error;
+    *decision = policy_select(request, workers);
+    end_call();
+    return true;
+}
+
+__attribute__((weak)) void policy_finished(Outcome outcome) { (void)outcome; }
+
+void exports_pointsman_routing_observer_finished(Outcome outcome) {
+    policy_finished(outcome);
+    end_call();
+}

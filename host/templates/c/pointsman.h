@@ -1,0 +1,78 @@
+// What a policy can ask and answer, under short names. wit/policy.wit says what each value means.
+//
+// Lists have an entry for each worker, and an absent string is NULL. Both are freed when the call ends.
+
+#pragma once
+
+#include "bindings/bindings.h"
+
+typedef host_borrow_request_t Request;
+typedef host_borrow_workers_t Workers;
+typedef host_borrow_outcome_t Outcome;
+typedef exports_pointsman_routing_policy_decision_t Decision;
+
+// A policy defines these.
+
+// Takes one setting: a string without its quotes, or any other value as JSON. Returns NULL, or why it is refused.
+const char *policy_set(const char *key, const char *value);
+// Places one request. There is always at least one worker.
+Decision policy_select(Request request, Workers workers);
+// Optional. Hears once of each ticket that was routed or held.
+void policy_finished(Outcome outcome);
+
+// Sends the request to the worker at `index`. The `branch` says why, and is counted in the metrics.
+Decision route(size_t index, const char *branch);
+// Asks again when loads change. Held requests are offered lowest number first.
+Decision hold(double order);
+// Answers the client with a status from 400 to 599, and with Retry-After if `retry_after_ms` is above 0.
+Decision reject(uint16_t status, const char *message, double retry_after_ms);
+// For the "prefill" pool only: lets the decode worker do the prefill itself.
+Decision skip(void);
+
+// The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
+size_t least(const double *values, size_t count);
+// Reads a setting into `number`, if it is one from `low` to `high`.
+bool read_number(const char *value, double low, double high, double *number);
+// Zeroed memory that is freed when the call ends.
+void *scratch(size_t count, size_t size);
+
+const char *request_id(Request request);
+const char *request_path(Request request);
+const char *request_model(Request request);
+const char *request_session(Request request);
+const char *request_header(Request request, const char *name);
+const char *request_field(Request request, const char *pointer);
+// A prompt can hold NUL, so these two give a length.
+const char *request_text(Request request, uint32_t limit, size_t *bytes);
+const uint32_t *request_tokens(Request request, uint32_t limit, size_t *count);
+#define request_ticket host_method_request_ticket
+#define request_prompt_tokens host_method_request_prompt_tokens
+#define request_held_ms host_method_request_held_ms
+#define request_can_hold host_method_request_can_hold
+#define request_others_held host_method_request_others_held
+
+const char *workers_type(Workers workers);
+const uint64_t *workers_ids(Workers workers);
+const char **workers_label(Workers workers, const char *name);
+double *workers_weights(Workers workers);
+double *workers_in_flight(Workers workers);
+double *workers_prefill_tokens(Workers workers);
+double *workers_active_tokens(Workers workers);
+double *workers_prefill_rate(Workers workers);
+double *workers_prefill_wait_ms(Workers workers);
+double *workers_cached_tokens(Workers workers);
+double *workers_sessions(Workers workers);
+double *workers_gauge(Workers workers, const char *name, double unknown);
+const char *workers_prefill_worker_label(Workers workers, const char *name);
+void workers_annotate(Workers workers, const char *name, const double *values);
+#define workers_count host_method_workers_count
+#define workers_session_home host_method_workers_session_home
+#define workers_prefill_worker_id host_method_workers_prefill_worker_id
+
+const char *outcome_end(Outcome outcome);
+bool outcome_usage(Outcome outcome, const char *name, double *tokens);
+#define outcome_ticket host_method_outcome_ticket
+#define outcome_worker_id host_method_outcome_worker_id
+#define outcome_status host_method_outcome_status
+#define outcome_first_token_ms host_method_outcome_first_token_ms
+#define outcome_total_ms host_method_outcome_total_ms

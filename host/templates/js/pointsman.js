@@ -1,0 +1,72 @@
+// What a policy imports: the gateway's types under short names, and the decisions.
+
+import { random } from "pointsman:routing/host@1.0.0";
+
+export { log, nowMs, random } from "pointsman:routing/host@1.0.0";
+
+/** @typedef {import("pointsman:routing/host@1.0.0").Request} Request */
+/** @typedef {import("pointsman:routing/host@1.0.0").Workers} Workers */
+/** @typedef {import("pointsman:routing/host@1.0.0").Outcome} Outcome */
+/** @typedef {import("pointsman:routing/policy@1.0.0").Decision} Decision */
+
+/**
+ * Sends the request to the worker at `index`. The `branch` says why, and is counted in the metrics.
+ * @param {number} index
+ * @param {string} branch
+ * @returns {Decision}
+ */
+export function route(index, branch) {
+  // The bindings would silently take undefined or NaN for worker 0.
+  if (!Number.isInteger(index) || index < 0) throw new RangeError(`a worker's index cannot be ${index}`);
+  return { tag: "route", val: { index, branch } };
+}
+
+/**
+ * Asks again when loads change. Held requests are offered lowest number first.
+ * @param {number} order
+ * @returns {Decision}
+ */
+export function hold(order) {
+  return { tag: "hold", val: order };
+}
+
+/**
+ * Answers the client with a status from 400 to 599.
+ * @param {number} status
+ * @param {string} message
+ * @param {number} [retryAfterMs]
+ * @returns {Decision}
+ */
+export function reject(status, message, retryAfterMs) {
+  return { tag: "reject", val: { status, message, retryAfterMs } };
+}
+
+/**
+ * For the "prefill" pool only: lets the decode worker do the prefill itself.
+ * @returns {Decision}
+ */
+export function skip() {
+  return { tag: "skip" };
+}
+
+/**
+ * The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
+ * @param {Float64Array | number[]} values
+ */
+export function least(values) {
+  const lowest = Math.min(...values);
+  const ties = [];
+  for (let index = 0; index < values.length; index++) {
+    if (values[index] === lowest) ties.push(index);
+  }
+  return ties[Math.floor(random() * ties.length)];
+}
+
+/**
+ * For a constructor: refuses the settings that are left once the known ones are taken out.
+ * @param {object} rest
+ */
+export function refuseUnknown(rest) {
+  const [key] = Object.keys(rest);
+  if (key !== undefined) throw new Error(`unknown setting \`${key}\``);
+}

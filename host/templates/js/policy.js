@@ -1,0 +1,40 @@
+// Routes to the worker with the least work for its weight.
+
+import { least, refuseUnknown, route } from "./pointsman.js";
+
+/** @import { Request, Workers } from "./pointsman.js" */
+
+export default class Policy {
+  /**
+   * Takes the operator's settings, and throws to refuse them.
+   * @param {object} settings
+   * @param {number} [settings.request_tokens] The price of a request in flight, in tokens.
+   * @param {string} [settings.avoid] The URL of a worker to drain.
+   */
+  constructor({ request_tokens = 500, avoid, ...rest }) {
+    refuseUnknown(rest);
+    if (typeof request_tokens !== "number" || request_tokens < 0 || request_tokens > 1e9) {
+      throw new Error("`request_tokens` must be a number from 0 to 1e9");
+    }
+    this.requestTokens = request_tokens;
+    this.avoid = avoid;
+  }
+
+  /**
+   * @param {Request} request
+   * @param {Workers} workers
+   */
+  select(request, workers) {
+    const prompt = request.promptTokens();
+    const [queued, cached, inFlight] = [workers.prefillTokens(), workers.cachedTokens(), workers.inFlight()];
+    const work = queued.map((tokens, i) => tokens + prompt - cached[i] + this.requestTokens * inFlight[i]);
+    const cost = workers.weights().map((weight, i) => work[i] / weight);
+    if (this.avoid) {
+      workers.label("url").forEach((url, i) => {
+        if (url === this.avoid) cost[i] += 1e15;
+      });
+    }
+    workers.annotate("cost", cost);
+    return route(least(cost), "least_work");
+  }
+}
