@@ -1,1 +1,111 @@
-//! Tests of languages.
+//! From `policy new` to live traffic, in each language. `.ci/languages` installs the toolchains.
+
+mod examples;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+use crate::commands::{Ran, pointsman};
+use crate::support::{Reply, chat, fleet};
+
+struct Project {
+    folder: PathBuf,
+    _parent: TempDir,
+}
+
+impl Project {
+    /// Outside the checkout, inside a stranger's Cargo workspace, and with a space in its path.
+    async fn new(language: &str) -> Self {
+        let parent = tempfile::tempdir().unwrap();
+        fs::write(parent.path().join("Cargo.toml"), "[workspace]\n").unwrap();
+        let folder = parent.path().join("my policy");
+        pointsman(&["policy", "new", "--lang", language, folder.to_str().unwrap()]).await.ok();
+        Self { folder, _parent: parent }
+    }
+
+    async fn run(&self, script: &str) -> Ran {
+        let cargo = env::var_os("POINTSMAN_WASM_CARGO").and_then(|cargo| Some(Path::new(&cargo).parent()?.into()));
+        let paths = ["POINTSMAN_TEST_LANGUAGES_PATH", "PATH"].into_iter().filter_map(env::var_os);
+        let folders = cargo.into_iter().chain(paths.flat_map(|path| env::split_paths(&path).collect::<Vec<_>>()));
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).current_dir(&self.folder).env("PATH", env::join_paths(folders).unwrap());
+        command.env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/languages/rust")).env("GOPROXY", "off");
+        Ran::of(command).await
+    }
+
+    /// Builds the policy and sees it pass a short check. Returns the file's path.
+    async fn built(&self, check_flags: &[&str]) -> String {
+        self.run("sh build.sh").await.ok();
+        let file = self.folder.join("policy.wasm").to_str().unwrap().to_owned();
+        pointsman(&[&["policy", "check", &file, "--max-secs=3"], check_flags].concat()).await.ok();
+        file
+    }
+}
+
+/// `failure` goes in at the start of the rule, so that one build also shows what a fault looks like.
+async fn template_works(language: &str, source: &str, failure: &str) -> Project {
+    let project = Project::new(language).await;
+    let text = fs::read_to_string(project.folder.join(source)).unwrap();
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.insert(lines.iter().position(|line| line.contains("prompt =") || line.contains("prompt :=")).unwrap(), failure);
+    fs::write(project.folder.join(source), lines.join("\n")).unwrap();
+    let file = project.built(&["--set", "avoid=http://regular-0.invalid:8000"]).await;
+
+    let failed = pointsman(&["policy", "check", &file, "--max-secs=0.1", "--header", "x-fail=1"]).await;
+    assert!(failed.fails_with("the policy faulted").stdout.contains("points are frozen"), "{failed:?}");
+
+    let (gateway, stubs) = fleet(2, &[]).await;
+    for (avoided, other) in [(&stubs[0], &stubs[1]), (&stubs[1], &stubs[0])] {
+        let avoid = format!("avoid={}", avoided.url());
+        gateway.typed(&["policy", "push", &file, "--set", &avoid, "--set", "request_tokens=20.5"]).await.ok();
+        for turn in 0..10 {
+            let request = gateway.chat(&chat(&format!("prompt {turn}"))).header("x-request-id", "steered");
+            assert_eq!(Reply::of(request).await.served_by(), other.port);
+        }
+    }
+    assert!(gateway.typed(&["explain", "steered"]).await.ok().contains("branch least_work"));
+    assert_eq!(gateway.metric("pointsman_policy_faults_total").await, 0.0);
+
+    let push = async |settings: &[&str]| gateway.typed(&[&["policy", "push", "policy"], settings].concat()).await;
+    push(&["--set", "request_tokens=-1"]).await.fails_with("refused its settings").fails_with("request_tokens");
+    push(&["--set", "avoid=\"},\\\u{1}é", "--set", "colour=[1]"]).await.fails_with("refused").fails_with("colour");
+    project
+}
+
+#[tokio::test]
+#[ignore = "needs Rust's wasm32-unknown-unknown target"]
+async fn the_rust_template_builds_steers_and_passes_its_own_tests() {
+    let failure = r#"assert!(request.header("x-fail").is_none(), "points are frozen");"#;
+    let tested = template_works("rust", "src/lib.rs", failure).await.run("cargo test").await;
+    assert!(tested.ok().contains("always_routes ... ok"), "{tested:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs componentize-py"]
+async fn the_python_template_builds_and_steers() {
+    let failure = r#"        if request.header("x-fail"): raise RuntimeError("points are frozen")"#;
+    template_works("python", "policy.py", failure).await;
+}
+
+#[tokio::test]
+#[ignore = "needs jco"]
+async fn the_javascript_template_builds_and_steers() {
+    template_works("js", "policy.js", r#"if (request.header("x-fail")) throw new Error("points are frozen");"#).await;
+}
+
+#[tokio::test]
+#[ignore = "needs clang and wasi-libc"]
+async fn the_c_template_builds_and_steers() {
+    let failure = "#include <assert.h>\nassert(!request_header(request, \"x-fail\") && \"points are frozen\");";
+    template_works("c", "policy.c", failure).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Go"]
+async fn the_go_template_builds_and_steers() {
+    template_works("go", "policy.go", r#"if _, fail := request.Header("x-fail").Get(); fail { panic("points are frozen") }"#)
+        .await;
+}

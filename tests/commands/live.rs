@@ -109,7 +109,10 @@ async fn explain_shows_every_candidate_and_marks_the_chosen_one() {
 
     let explained = gateway.typed(&["explain", id]).await;
     let lines: Vec<_> = explained.ok().lines().map(str::trim).collect();
-    assert!(lines[0].starts_with(&format!("http://127.0.0.1:{port}: policy kv_cost, branch prefill_cost")), "{lines:?}");
+    assert!(
+        lines[0].starts_with(&format!("http://127.0.0.1:{port}: policy kv_cost, branch prefill_cost")),
+        "{lines:?}"
+    );
     assert!(lines[1].starts_with("worker") && lines[1].ends_with("cost"), "{lines:?}");
     assert_eq!(lines.len(), 2 + stubs.len());
     for (line, stub) in lines[2..].iter().zip(&stubs) {

@@ -5,5 +5,5 @@ cd "$(dirname "$0")"
 PATH="$PWD/node_modules/.bin:$PATH"
 command -v jco >/dev/null || npm install --no-audit --no-fund
 # Unless they are disabled the engine imports wasi:http, which the gateway refuses.
-jco componentize exports.js --bundle --wit wit --world-name learning-policy \
-    --disable http fetch-event --out policy.wasm
+jco componentize exports.js --bundle --bundle-config bundle.config.mjs \
+    --wit wit --world-name learning-policy --disable http fetch-event --out policy.wasm

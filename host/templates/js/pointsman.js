@@ -54,10 +54,15 @@ export function skip() {
  * @param {Float64Array | number[]} values
  */
 export function least(values) {
-  const lowest = Math.min(...values);
-  const ties = [];
-  for (let index = 0; index < values.length; index++) {
-    if (values[index] === lowest) ties.push(index);
+  let [lowest, ties] = [values[0], [0]];
+  for (let index = 1, count = values.length; index < count; index++) {
+    const value = values[index];
+    if (value === lowest) {
+      ties.push(index);
+    } else if (value < lowest) {
+      lowest = value;
+      ties = [index];
+    }
   }
   return ties[Math.floor(random() * ties.length)];
 }

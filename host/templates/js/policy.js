@@ -27,8 +27,11 @@ export default class Policy {
   select(request, workers) {
     const prompt = request.promptTokens();
     const [queued, cached, inFlight] = [workers.prefillTokens(), workers.cachedTokens(), workers.inFlight()];
-    const work = queued.map((tokens, i) => tokens + prompt - cached[i] + this.requestTokens * inFlight[i]);
-    const cost = workers.weights().map((weight, i) => work[i] / weight);
+    const [weights, count] = [workers.weights(), queued.length];
+    const cost = new Float64Array(count);
+    for (let i = 0; i < count; i++) {
+      cost[i] = (queued[i] + prompt - cached[i] + this.requestTokens * inFlight[i]) / weights[i];
+    }
     if (this.avoid) {
       workers.label("url").forEach((url, i) => {
         if (url === this.avoid) cost[i] += 1e15;

@@ -78,7 +78,7 @@ impl Language {
                 source: "policy.js",
                 needs: "Node.js 20 or later, with npm",
                 ignored: "/node_modules/\n/types/\n",
-                files: files!("js": "README.md", "build.sh", "package.json", "jsconfig.json", "policy.js", "pointsman.js", "exports.js"),
+                files: files!("js": "README.md", "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "policy.js", "pointsman.js", "exports.js"),
             },
             Self::C => Template {
                 source: "policy.c",

@@ -1,0 +1,2 @@
+// The gateway provides these imports.
+export default { external: [/^pointsman:/] };
