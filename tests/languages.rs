@@ -50,7 +50,10 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
     let project = Project::new(language).await;
     let text = fs::read_to_string(project.folder.join(source)).unwrap();
     let mut lines: Vec<_> = text.lines().collect();
-    lines.insert(lines.iter().position(|line| line.contains("prompt =") || line.contains("prompt :=")).unwrap(), failure);
+    lines.insert(
+        lines.iter().position(|line| line.contains("prompt =") || line.contains("prompt :=")).unwrap(),
+        failure,
+    );
     fs::write(project.folder.join(source), lines.join("\n")).unwrap();
     let file = project.built(&["--set", "avoid=http://regular-0.invalid:8000"]).await;
 
@@ -106,6 +109,10 @@ async fn the_c_template_builds_and_steers() {
 #[tokio::test]
 #[ignore = "needs Go"]
 async fn the_go_template_builds_and_steers() {
-    template_works("go", "policy.go", r#"if _, fail := request.Header("x-fail").Get(); fail { panic("points are frozen") }"#)
-        .await;
+    template_works(
+        "go",
+        "policy.go",
+        r#"if _, fail := request.Header("x-fail").Get(); fail { panic("points are frozen") }"#,
+    )
+    .await;
 }
