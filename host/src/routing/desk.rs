@@ -27,7 +27,7 @@ pub struct Desk {
     pub loads: Vec<Load>,
     held: VecDeque<Box<Waiter>>,
     /// Those that another lane now covers. They are passed on together, so that the oldest goes first.
-    leaving: Vec<Box<Waiter>>,
+    leaving: VecDeque<Box<Waiter>>,
     /// The ledger's count of releases at the last look.
     seen_releases: u64,
     /// When the whole queue must next be offered, whatever has changed.
@@ -154,7 +154,7 @@ impl Desk {
         }
         let now_ms = router.clock.now_ms();
         if !std::ptr::eq(&*router.lane_for(&waiter.ticket), lane) {
-            self.leaving.push(waiter);
+            self.leaving.push_back(waiter);
             return false;
         }
         let Waiter { ticket, arrived_ms, seat, .. } = &mut *waiter;
@@ -199,7 +199,7 @@ impl Desk {
     }
 
     fn pass_on(&mut self, router: &Router) {
-        self.leaving.sort_by_key(|waiter| waiter.ticket.number);
+        self.leaving.make_contiguous().sort_by_key(|waiter| waiter.ticket.number);
         self.leaving.drain(..).for_each(|waiter| router.post(waiter));
     }
 }
