@@ -35,7 +35,7 @@ struct Args {
     /// The sections to run [default: all]
     sections: Vec<Section>,
     /// The component that the slow-policy section runs
-    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/policies/puppet.wasm"))]
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guests/scripted.wasm"))]
     slow_policy: PathBuf,
 }
 

@@ -115,8 +115,7 @@ impl Router {
     }
 
     pub fn ticket(&self, request: Arc<Request>, pool: Pool) -> Ticket {
-        let number = self.tickets.fetch_add(1, Ordering::Relaxed);
-        Ticket { number, request, pool, tried: Vec::new(), prefill_worker: None, held_since_ms: None, observer: None }
+        Ticket::new(self.tickets.fetch_add(1, Ordering::Relaxed), request, pool)
     }
 
     /// Dropping the future withdraws the ticket.

@@ -18,7 +18,7 @@ pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow:
     let columns = ["CPU for a decision", "Decisions a second", "Longest pause in a stream", "/health p99", "Admin p99"];
     table("A policy kept busy beside streams of a chunk every 20 ms; times in ms", &columns);
     for burn_ms in [0, 80] {
-        let flags = ["--policy", &policy.to_string_lossy(), "--policy-set", &format!("burn_ms={burn_ms}")];
+        let flags = ["--policy", &policy.to_string_lossy(), "--policy-set", &format!("select=burn {burn_ms}")];
         let router = subject.start(workers, &flags).await?;
         let (streamed, plain) = (Prompts::new(64, Some(STREAM)), Prompts::new(64, None));
         let open = try_join_all((0..STREAMS).map(|_| router.client.open(&streamed))).await?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Uri};
+use http::{HeaderMap, HeaderName, Uri};
 
 use crate::fleet::{Candidates, Load, Pool, Worker};
 use crate::prompt::{Blocks, Prompt};
@@ -23,6 +23,9 @@ const CREDENTIAL_WORDS: &[&str] = &[
     "subscriptionkey",
 ];
 
+static SESSION_HEADERS: [HeaderName; 2] =
+    [HeaderName::from_static("x-session-id"), HeaderName::from_static("x-smg-routing-key")];
+
 /// A client's request, ready to be placed.
 pub struct Request {
     pub id: Arc<str>,
@@ -40,13 +43,12 @@ impl Request {
     /// Never a credential or a request id: neither says that two requests share a prefix.
     pub fn session(&self) -> Option<&str> {
         let in_header = |name| std::str::from_utf8(self.headers.get(name)?.as_bytes()).ok();
-        let keys = [in_header("x-session-id"), in_header("x-smg-routing-key"), self.prompt.session()];
-        keys.into_iter().flatten().find(|key| !key.is_empty())
+        SESSION_HEADERS.iter().filter_map(in_header).chain(self.prompt.session()).find(|key| !key.is_empty())
     }
 
     /// Repeated headers are joined with commas. Those that carry credentials read as absent.
     pub fn header(&self, name: &str) -> Option<String> {
-        let name = http::HeaderName::try_from(name).ok()?;
+        let name = HeaderName::try_from(name).ok()?;
         let squeezed = name.as_str().replace(['-', '_'], "");
         if CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token") {
             return None;

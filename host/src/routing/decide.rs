@@ -80,7 +80,6 @@ fn view_of(
 ) -> Option<View> {
     let request = &ticket.request;
     let candidates = router.fleet.roster().candidates(&request.model, ticket.pool, &ticket.tried)?;
-    let session = ticket.session_key();
     let mut ledger = router.ledger.lock();
     if desk.loads.len() < ledger.loads.len() {
         ledger.copy_loads(&mut desk.loads);
@@ -95,7 +94,7 @@ fn view_of(
         pool: ticket.pool,
         loads: std::mem::take(&mut desk.loads),
         cached_tokens: ledger.cached_tokens(request, &candidates),
-        session_home: session.and_then(|key| ledger.session_home(key, &candidates, now_ms)),
+        session_home: ticket.session.and_then(|key| ledger.session_home(key, &candidates, now_ms)),
         candidates,
         annotations: Vec::new(),
         prefill_worker: ticket.prefill_worker.clone(),

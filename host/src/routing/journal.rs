@@ -30,7 +30,8 @@ pub struct Decision {
     chosen: Option<usize>,
     candidates: Arc<Candidates>,
     /// In flight, prefill tokens, active tokens and cached tokens, as the policy saw them.
-    loads: Vec<[u32; 4]>,
+    /// Exact up to 16 million, at half the size.
+    loads: Vec<[f32; 4]>,
     annotations: Vec<Annotation>,
 }
 
@@ -45,7 +46,7 @@ impl Decision {
     ) -> (Self, Vec<Load>) {
         let row = |(&slot, &cached): (&usize, &f64)| {
             let load = &view.loads[slot];
-            [load.in_flight, load.prefill_tokens as u32, load.active_tokens as u32, cached as u32]
+            [load.in_flight as f32, load.prefill_tokens as f32, load.active_tokens as f32, cached as f32]
         };
         let decision = Self {
             request_id: view.request.id.clone(),
@@ -70,7 +71,7 @@ impl Decision {
     }
 
     fn candidate(&self, index: usize) -> Map<String, Value> {
-        let [in_flight, prefill, active, cached] = self.loads[index];
+        let [in_flight, prefill, active, cached] = self.loads[index].map(|count| count as u64);
         let mut row = Map::new();
         row.insert("worker".into(), (*self.candidates.workers[index].name).into());
         row.insert("chosen".into(), (self.chosen == Some(index)).into());

@@ -160,7 +160,7 @@ impl Ledger {
             prefill_tokens,
             due,
             tokens_ahead,
-            new_session: ticket.session_key().is_some_and(|key| self.sessions.place(key, slot, now_ms)),
+            new_session: ticket.session.is_some_and(|key| self.sessions.place(key, slot, now_ms)),
             guess: self.index.insert(&request.blocks.hashes, slot, uncached),
             estimated_from: from_text.then(|| (request.model.clone(), request.prompt.text_bytes())),
         };

@@ -12,6 +12,7 @@ pub struct Ticket {
     pub(super) number: u64,
     pub(super) request: Arc<Request>,
     pub(super) pool: Pool,
+    pub(super) session: Option<SessionKey>,
     /// Ids of the workers that have already failed this request.
     pub tried: Vec<u64>,
     /// For a decode leg: the worker that computes the prompt.
@@ -22,8 +23,18 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub(super) fn session_key(&self) -> Option<SessionKey> {
-        self.request.session().map(|session| SessionKey::new(session, &self.request.model, self.pool as u8))
+    pub(super) fn new(number: u64, request: Arc<Request>, pool: Pool) -> Self {
+        let session = request.session().map(|session| SessionKey::new(session, &request.model, pool as u8));
+        Self {
+            number,
+            request,
+            pool,
+            session,
+            tried: Vec::new(),
+            prefill_worker: None,
+            held_since_ms: None,
+            observer: None,
+        }
     }
 
     /// A stream's first token marks the end of its prefill, and so does a prefill worker's reply.
