@@ -1,9 +1,15 @@
 //! The admin port: metrics, explanations, and everything that changes the gateway.
 
+mod broadcast;
 mod decisions;
+mod entry;
 mod exposition;
 mod guard;
+mod listing;
+mod management;
+mod members;
 mod policies;
+mod workers;
 
 use std::sync::Arc;
 
@@ -12,7 +18,10 @@ use axum::routing::{get, post};
 use http::StatusCode;
 use tokio::sync::Semaphore;
 
+pub use broadcast::BroadcastSettings;
+pub use entry::{WorkerDefaults, WorkerEntry, check_pool, pool_named};
 pub use guard::Guard;
+pub use members::Members;
 
 use crate::net::ApiError;
 use crate::policy::Runtime;
@@ -28,12 +37,23 @@ pub struct Admin {
     proxy: Arc<Proxy>,
     guard: Arc<Guard>,
     pushes: Arc<Semaphore>,
+    members: Arc<Members>,
+    broadcast: BroadcastSettings,
+    broadcasts: Arc<Semaphore>,
 }
 
 impl Admin {
-    pub fn new(router: Arc<Router>, runtime: Arc<Runtime>, proxy: Arc<Proxy>, guard: Guard) -> Arc<Self> {
+    pub fn new(
+        router: Arc<Router>,
+        runtime: Arc<Runtime>,
+        proxy: Arc<Proxy>,
+        guard: Guard,
+        members: Arc<Members>,
+        broadcast: BroadcastSettings,
+    ) -> Arc<Self> {
         let pushes = Arc::new(Semaphore::new(CONCURRENT_PUSHES));
-        Arc::new(Self { router, runtime, proxy, guard: Arc::new(guard), pushes })
+        let broadcasts = Arc::new(Semaphore::new(broadcast::MAX_BROADCASTS));
+        Arc::new(Self { router, runtime, proxy, guard: Arc::new(guard), pushes, members, broadcast, broadcasts })
     }
 
     pub fn routes(self: &Arc<Self>) -> axum::Router {
@@ -42,14 +62,24 @@ impl Admin {
             .route("/admin/policy/rollback", post(policies::roll_back))
             .route("/admin/policies", get(policies::list))
             .route("/admin/decisions/{*request_id}", get(decisions::of_request))
+            .method_not_allowed_fallback(async || {
+                ApiError::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "method_not_allowed",
+                    "the admin route takes other methods",
+                )
+            })
+            .merge(management::routes())
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "the admin port has no such route"))
             .layer(from_fn_with_state(self.guard.clone(), guard::on_admin_port))
             .route("/metrics", get(exposition::metrics))
             .with_state(self.clone())
     }
 
-    /// The routes that the public port serves too.
+    /// The routes that the public port serves too, to those with the admin key.
     pub fn public_routes(self: &Arc<Self>) -> axum::Router {
-        axum::Router::new()
+        management::routes()
+            .route_layer(from_fn_with_state(self.guard.clone(), guard::on_public_port))
+            .with_state(self.clone())
     }
 }

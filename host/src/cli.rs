@@ -1,31 +1,28 @@
 //! The command line: reads it, and runs the command that it names.
 
+mod config;
+mod config_file;
 mod demo;
 mod explain;
 mod gateway;
+mod layer;
 mod logging;
 mod options;
+mod peers;
 mod plan;
 mod policy;
 mod policy_files;
+mod reload;
+mod secrets;
 mod simulate;
+mod sources;
 mod values;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, FromArgMatches, Subcommand};
 
 use options::Options;
-
-/// A gateway for LLM engines whose routing policies are WebAssembly components
-#[derive(Parser)]
-#[command(name = "pointsman", version, args_conflicts_with_subcommands = true, args_override_self = true)]
-struct Cli {
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    options: Options,
-}
 
 #[derive(Subcommand)]
 enum Command {
@@ -33,6 +30,9 @@ enum Command {
     Launch(Box<Options>),
     /// Start simulated workers and a gateway, and show where requests go and why
     Demo(demo::DemoArgs),
+    /// Check a config file
+    #[command(subcommand)]
+    Config(config::ConfigCommand),
     /// Write, check, push and roll back policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
@@ -44,9 +44,24 @@ enum Command {
     MockWorker(demo::MockArgs),
 }
 
+fn parse() -> Result<Command, clap::Error> {
+    let matches = Command::augment_subcommands(Options::augment_args(clap::Command::new("pointsman")))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .version(env!("CARGO_PKG_VERSION"))
+        .after_help("Each flag is also a key of the --config file, and a variable such as POINTSMAN_ADMIN_PORT.")
+        .args_conflicts_with_subcommands(true)
+        .args_override_self(true)
+        .try_get_matches()?;
+    // Only a command that serves reads the gateway's environment and config file.
+    match matches.subcommand() {
+        Some(_) => Command::from_arg_matches(&matches),
+        None => FromArgMatches::from_arg_matches(&matches).map(Command::Launch),
+    }
+}
+
 /// Runs the `pointsman` command with this process's arguments.
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    match run(parse().unwrap_or_else(|error| secrets::hide(error).exit())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // A policy's traceback keeps its lines; nothing else of a terminal is at its command.
@@ -57,10 +72,11 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
-    match cli.command.unwrap_or(Command::Launch(Box::new(cli.options))) {
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Launch(options) => block_on(gateway::serve(*options)),
         Command::Demo(args) => block_on(demo::run(args)),
+        Command::Config(command) => block_on(config::run(command)),
         Command::Policy(command) => policy::run(command),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Simulate(args) => simulate::run(args),

@@ -4,6 +4,7 @@
 //! change, so that a thousand workers coming up together do not cost a thousand rebuilds.
 
 mod address;
+mod census;
 mod health;
 mod load;
 mod pace;
@@ -18,6 +19,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 pub use address::{Address, BaseUrl, MAX_RANKS};
+pub use census::{Census, Conflict};
 pub use health::{Breaker, BreakerSettings, Health, Thresholds};
 pub use load::Load;
 pub use pace::Pace;

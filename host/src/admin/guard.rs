@@ -44,6 +44,15 @@ pub async fn on_admin_port(
     Ok(next.run(request).await)
 }
 
+pub async fn on_public_port(
+    State(guard): State<Arc<Guard>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    guard.require_key(request.headers())?;
+    Ok(next.run(request).await)
+}
+
 /// A web page can make a browser call loopback, directly or by rebinding a name, but cannot hide
 /// where it came from.
 fn is_local(headers: &HeaderMap) -> bool {

@@ -9,14 +9,17 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::options::Options;
+use super::options::{Flags, Options};
 use super::policy_files::{Loaded, PolicyFiles};
-use crate::admin::{Admin, Guard};
+use super::reload;
+use crate::admin::{Admin, BroadcastSettings, Guard, Members, WorkerDefaults};
 use crate::clock::Clock;
 use crate::feeds::{ProbeSettings, Probes};
 use crate::fleet::{BreakerSettings, Thresholds};
-use crate::net::{self, EngineClient, ListenSettings, Listener, Upstream, UpstreamSettings, tls};
+use crate::net::{self, EngineClient, Keys, ListenSettings, Listener, Upstream, UpstreamSettings, tls};
+use crate::policy::Runtime;
 use crate::proxy::{self, AdmissionSettings, Proxy};
 use crate::routing::{self, Router};
 use crate::trace::Recorder;
@@ -35,7 +38,7 @@ pub struct Gateway {
     stop: CancellationToken,
     public: JoinHandle<()>,
     options: Options,
-    _policy_files: PolicyFiles,
+    _reloading: AbortOnDropHandle<()>,
 }
 
 pub async fn serve(options: Options) -> anyhow::Result<()> {
@@ -44,39 +47,48 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     gateway.run().await
 }
 
-impl Gateway {
-    pub async fn start(options: Options) -> anyhow::Result<Self> {
-        let security = &options.security;
-        let workers = options.workers.specs(security.worker_key()?.as_ref())?;
-        let policies = options.policy.specs()?;
-        options.policy.warn_of_unused_flags(&policies);
-        let (proxy_settings, upstream_settings) = (proxy_settings(&options)?, upstream_settings(&options)?);
-        let public_settings = listen_settings(&options)?;
-        let admin_tls = public_settings.tls.clone().filter(|_| security.admin_tls);
-        let admin_settings = ListenSettings { tls: admin_tls, ..ListenSettings::default() };
+/// All that can be made and checked before a port is opened, a worker is called or a trace is written.
+pub struct Prepared {
+    pub router: Arc<Router>,
+    runtime: Arc<Runtime>,
+    policy_files: PolicyFiles,
+    worker_defaults: WorkerDefaults,
+    admin_keys: Keys,
+    proxy: proxy::Settings,
+    upstream: UpstreamSettings,
+    public: ListenSettings,
+}
 
-        let public = Listener::bind(&options.listen.host, options.listen.port).await.context("--port")?;
-        let private =
-            Listener::bind(&options.listen.admin_host, options.listen.admin_port).await.context("--admin-port")?;
-        let (address, admin_address) = (public.address, private.address);
-        let guard = Guard { keys: security.admin_keys()?, on_loopback: admin_address.ip().is_loopback() };
-        if !guard.on_loopback && guard.keys.is_empty() {
+impl Prepared {
+    pub async fn new(options: &Options) -> anyhow::Result<Self> {
+        options.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let recheck = options.faults.recheck_interval();
+        if recheck < options.faults.worker_startup_check_interval {
             tracing::warn!(
-                "the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics"
+                "--worker-startup-check-interval is cut to {recheck:?}, so that a ready worker is soon used"
             );
         }
+        let worker_defaults = options.worker_defaults()?;
+        let (workers, policies) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
+        options.policy.warn_of_unused_flags(&policies);
+        let (proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
+        let (public, admin_keys) = (listen_settings(options)?, options.security.admin_keys()?);
 
         let runtime = Arc::new(options.sandbox.runtime()?);
         let mut policies = policies.into_iter();
         let spec = policies.next().context("there is no default policy")?;
-        let default = Loaded::new(&runtime, spec.clone()).await?;
-        let router =
-            Router::new(routing_settings(&options), Clock::real(), fastrand::u64(..), default.deployment.clone());
-        let router = router.with_context(|| spec.describe())?;
+        let start = async {
+            let default = Loaded::new(&runtime, spec.clone()).await?;
+            let router =
+                Router::new(routing_settings(options), Clock::real(), fastrand::u64(..), default.deployment.clone());
+            Ok((router.with_context(|| spec.describe())?, default))
+        };
+        let (router, default) = start.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
         let mut policy_files = PolicyFiles::new(router.clone(), runtime.clone());
         policy_files.watch(default);
         for spec in policies {
-            policy_files.deploy(Loaded::new(&runtime, spec).await?).await?;
+            let deploy = async { policy_files.deploy_all(vec![Loaded::new(&runtime, spec.clone()).await?]).await };
+            deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
         }
         if workers.is_empty() {
             tracing::warn!(
@@ -86,15 +98,51 @@ impl Gateway {
         for spec in workers {
             router.add_worker(spec)?;
         }
+        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public })
+    }
+}
 
-        let probes = Probes::start(router.clone(), EngineClient::new(&upstream_settings)?, probe_settings(&options));
-        let proxy = Proxy::new(router.clone(), probes, Upstream::new(upstream_settings), proxy_settings);
-        let admin = Admin::new(router.clone(), runtime, proxy.clone(), guard);
+impl Gateway {
+    pub async fn start(options: Options) -> anyhow::Result<Self> {
+        Self::open(&options).await.map_err(|error| options.locate(error))
+    }
+
+    async fn open(options: &Options) -> anyhow::Result<Self> {
+        let mut prepared = Prepared::new(options).await?;
+        let (router, listen) = (prepared.router, &options.listen);
+        let public = Listener::bind(&listen.host, listen.port).await.context("--port")?;
+        let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context("--admin-port")?;
+        let (address, admin_address) = (public.address, private.address);
+        prepared.proxy.recorder = options.record_trace.as_deref().map(Recorder::create).transpose()?;
+        let guard = Guard { keys: prepared.admin_keys, on_loopback: admin_address.ip().is_loopback() };
+        if !guard.on_loopback && guard.keys.is_empty() {
+            tracing::warn!(
+                "the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics"
+            );
+        }
+        let lends_key = prepared.worker_defaults.key.is_some() && prepared.proxy.client_keys.is_empty();
+        if lends_key && !address.ip().is_loopback() {
+            tracing::warn!("--api-key is sent to workers and is not asked of clients; for that, give --client-api-key");
+        }
+
+        let client = EngineClient::new(&prepared.upstream)?;
+        let probes = Probes::start(router.clone(), client.clone(), probe_settings(options));
+        let members = Members::new(router.clone(), probes.clone(), prepared.worker_defaults);
+        let reloading = tokio::spawn(reload::follow(options, members.clone(), prepared.policy_files)?);
+        let proxy = Proxy::new(router.clone(), probes, Upstream::new(prepared.upstream), prepared.proxy);
+        let (timeout, concurrency) =
+            (options.workers.broadcast_timeout_secs, options.workers.broadcast_concurrency.into());
+        let broadcast = BroadcastSettings { client, timeout, concurrency };
+        let admin = Admin::new(router.clone(), prepared.runtime, proxy.clone(), guard, members, broadcast);
+
+        let admin_tls = prepared.public.tls.clone().filter(|_| options.security.admin_tls);
+        let admin_settings = ListenSettings { tls: admin_tls, ..ListenSettings::default() };
         let stop = CancellationToken::new();
         let routes = proxy::routes(proxy.clone(), admin.public_routes());
-        let public = tokio::spawn(public.serve(routes, public_settings, stop.clone()));
+        let public = tokio::spawn(public.serve(routes, prepared.public, stop.clone()));
         tokio::spawn(private.serve(admin.routes(), admin_settings, stop.clone()));
-        Ok(Self { address, admin_address, router, proxy, stop, public, options, _policy_files: policy_files })
+        let (options, _reloading) = (options.clone(), AbortOnDropHandle::new(reloading));
+        Ok(Self { address, admin_address, router, proxy, stop, public, options, _reloading })
     }
 
     /// Serves until SIGTERM or SIGINT. A second signal cuts the shutdown short.
@@ -136,7 +184,7 @@ impl Gateway {
     }
 }
 
-fn routing_settings(Options { faults, limits, policy, workers, .. }: &Options) -> routing::Settings {
+fn routing_settings(Flags { faults, limits, policy, workers, .. }: &Flags) -> routing::Settings {
     let ms = |time: Duration| time.as_secs_f64() * 1e3;
     let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
     let breaker = BreakerSettings { thresholds, open_ms: ms(faults.cb_timeout_duration_secs) };
@@ -154,9 +202,7 @@ fn routing_settings(Options { faults, limits, policy, workers, .. }: &Options) -
     }
 }
 
-fn proxy_settings(
-    Options { listen, workers, limits, faults, security, record_trace, .. }: &Options,
-) -> anyhow::Result<proxy::Settings> {
+fn proxy_settings(Flags { listen, workers, limits, faults, security, .. }: &Flags) -> anyhow::Result<proxy::Settings> {
     Ok(proxy::Settings {
         handoff: workers.handoff()?,
         admission: AdmissionSettings {
@@ -173,30 +219,30 @@ fn proxy_settings(
         request_id_headers: listen.request_id_headers.clone(),
         client_keys: security.client_keys()?,
         allow_engine_control: security.allow_engine_control,
-        recorder: record_trace.as_deref().map(Recorder::create).transpose()?,
+        recorder: None,
     })
 }
 
-fn upstream_settings(Options { faults, security, .. }: &Options) -> anyhow::Result<UpstreamSettings> {
+fn upstream_settings(Flags { faults, security, .. }: &Flags) -> anyhow::Result<UpstreamSettings> {
     Ok(UpstreamSettings {
-        tls: Arc::new(tls::client(&security.ca_cert_paths)?),
+        tls: Arc::new(tls::client(&security.ca_cert_paths).context("--ca-cert-paths")?),
         connect_timeout: faults.connect_timeout_secs,
         idle_connection_timeout: faults.upstream_pool_idle_timeout_secs,
     })
 }
 
-fn probe_settings(Options { faults, .. }: &Options) -> ProbeSettings {
+fn probe_settings(Flags { faults, .. }: &Flags) -> ProbeSettings {
     ProbeSettings {
         endpoint: (!faults.disable_health_check).then(|| faults.health_check_endpoint.clone()),
         interval: faults.health_check_interval_secs,
-        recheck_interval: faults.worker_startup_check_interval,
+        recheck_interval: faults.recheck_interval(),
         timeout: faults.health_check_timeout_secs,
     }
 }
 
-fn listen_settings(Options { workers, faults, security, .. }: &Options) -> anyhow::Result<ListenSettings> {
+fn listen_settings(Flags { workers, faults, security, .. }: &Flags) -> anyhow::Result<ListenSettings> {
     let tls = match (&security.tls_cert_path, &security.tls_key_path) {
-        (Some(cert), Some(key)) => Some(tls::server(cert, key)?),
+        (Some(cert), Some(key)) => Some(tls::server(cert, key).context("--tls-cert-path and --tls-key-path")?),
         (None, None) => None,
         _ => bail!("--tls-cert-path and --tls-key-path go together"),
     };

@@ -8,13 +8,17 @@ use http::HeaderName;
 use serde_json::Value;
 
 use super::logging::LogOptions;
-use super::values::{pair, path, seconds, seconds_or_zero, setting, size};
+pub use super::sources::Options;
+use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
 use crate::fleet::MAX_RANKS;
 use crate::policy::{Limits, Runtime, Source, builtins};
 use crate::routing::OnFault;
 
 #[derive(Args, Clone)]
-pub struct Options {
+pub struct Flags {
+    /// A TOML file of settings, workers and policies; the last two reload when it changes
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     #[command(flatten)]
     pub listen: ListenOptions,
     #[command(flatten)]
@@ -46,10 +50,10 @@ pub struct ListenOptions {
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
     /// Address of the admin port
-    #[arg(long, alias = "prometheus-host", default_value = "127.0.0.1", value_name = "HOST")]
+    #[arg(long, default_value = "127.0.0.1", value_name = "HOST")]
     pub admin_host: String,
     /// The admin port, for metrics and changes
-    #[arg(long, alias = "prometheus-port", default_value_t = 29000, value_name = "PORT")]
+    #[arg(long, default_value_t = 29000, value_name = "PORT")]
     pub admin_port: u16,
     /// Headers to take a request's id from, in order
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "NAME",
@@ -87,28 +91,37 @@ pub struct WorkerOptions {
     /// Tokens that a worker is taken to cache, until its replies show otherwise
     #[arg(long, hide_short_help = true, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(1..), value_name = "N")]
     pub worker_cache_tokens: u64,
+    /// How long an engine may take over a broadcast or a flush
+    #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "1800", value_name = "SECS")]
+    pub broadcast_timeout_secs: Duration,
+    /// Engines that one broadcast calls at a time
+    #[arg(long, hide_short_help = true, default_value_t = 512, value_parser = value_parser!(u16).range(1..), value_name = "N")]
+    pub broadcast_concurrency: u16,
 }
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
     /// A built-in (see `pointsman policy list`) or a .wasm file, which is reloaded when it changes
-    #[arg(long, default_value = builtins::DEFAULT, value_name = "NAME|FILE")]
+    #[arg(long, default_value = builtins::DEFAULT, value_parser = policy, value_name = "NAME|FILE")]
     pub policy: Source,
     /// A setting for that policy; repeatable
     #[arg(long, value_parser = setting, value_name = "KEY=VALUE")]
     pub policy_set: Vec<(String, Value)>,
     /// The policy of one model; repeatable
-    #[arg(long, hide_short_help = true, value_parser = pair, value_name = "MODEL=POLICY")]
-    pub model_policy: Vec<(String, String)>,
+    #[arg(long, hide_short_help = true, value_parser = model_policy, value_name = "MODEL=POLICY")]
+    pub model_policy: Vec<(String, Source)>,
+    /// A setting for such a policy; repeatable
+    #[arg(long, hide_short_help = true, value_parser = model_setting, value_name = "MODEL:KEY=VALUE")]
+    pub model_policy_set: Vec<(String, String, Value)>,
     /// The policy of the prefill pool, if not --policy
-    #[arg(long, hide_short_help = true, value_name = "NAME|FILE")]
+    #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub prefill_policy: Option<Source>,
     /// A setting for that policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
     pub prefill_policy_set: Vec<(String, Value)>,
     /// The policy of the decode pool, if not --policy
-    #[arg(long, hide_short_help = true, value_name = "NAME|FILE")]
+    #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub decode_policy: Option<Source>,
     /// A setting for that policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
@@ -237,7 +250,7 @@ pub struct FaultOptions {
     /// Between probes of a healthy engine; each also refreshes its models
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "5", value_name = "SECS")]
     pub health_check_interval_secs: Duration,
-    /// Between probes of an engine that is starting, is down or has just failed
+    /// Between probes of an engine that is starting, is down or has just failed; cut to 1, or to a 60th of the interval above if that is more
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "0.5", value_name = "SECS")]
     pub worker_startup_check_interval: Duration,
     /// For one probe
@@ -288,7 +301,7 @@ pub struct SecurityOptions {
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub client_api_key_file: Option<PathBuf>,
     /// The key for the admin routes; needed off loopback
-    #[arg(long, env = "POINTSMAN_ADMIN_API_KEY", hide_env_values = true, value_name = "KEY")]
+    #[arg(long, value_name = "KEY")]
     pub admin_api_key: Option<String>,
     /// A file of such keys, one on each line
     #[arg(long, hide_short_help = true, value_name = "FILE")]
@@ -306,6 +319,6 @@ pub struct SecurityOptions {
     #[arg(long, hide_short_help = true)]
     pub admin_tls: bool,
     /// Authorities to trust for https workers, beside the system's, in PEM
-    #[arg(long, hide_short_help = true, alias = "ca-cert-path", num_args = 1.., value_name = "FILE")]
+    #[arg(long, hide_short_help = true, alias = "ca-cert-path", num_args = 0.., value_name = "FILE")]
     pub ca_cert_paths: Vec<PathBuf>,
 }

@@ -1,18 +1,44 @@
 //! Works out from the options which workers, policies and keys the operator means.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use http::HeaderValue;
 use serde_json::{Map, Value};
 
-use super::options::{PolicyOptions, SecurityOptions, WorkerOptions};
-use crate::fleet::{Address, Pool, WorkerSpec};
+use super::options::{FaultOptions, PolicyOptions, SecurityOptions, WorkerOptions};
+use crate::admin::{WorkerDefaults, check_pool};
+use crate::fleet::{Address, Census, Pool, WorkerSpec};
 use crate::net::{Keys, bearer};
 use crate::policy::Source;
 use crate::proxy::Handoff;
 use crate::routing::Scope;
 use crate::text::read_file;
+
+/// The flags that stand for a built-in's setting: flag, policy and key.
+pub const TUNING: [(&str, &str, &str); 7] = [
+    ("prefix-token-count", "prefix_hash", "prefix_token_count"),
+    ("prefix-hash-load-factor", "prefix_hash", "load_factor"),
+    ("prefix-hash-balance-abs-threshold", "prefix_hash", "balance_abs_threshold"),
+    ("cache-threshold", "cache_aware", "cache_threshold"),
+    ("balance-abs-threshold", "cache_aware", "balance_abs_threshold"),
+    ("balance-rel-threshold", "cache_aware", "balance_rel_threshold"),
+    ("router-temperature", "kv_cost", "temperature"),
+];
+
+/// The flag that lists a pool's workers.
+pub fn pool_flag(pool: Pool) -> &'static str {
+    if pool == Pool::Regular { "worker-urls" } else { pool.name() }
+}
+
+/// Whether a flag only says which workers and policies there are, and so can change without a restart.
+pub fn is_reloaded(flag: &str) -> bool {
+    flag.trim_end_matches("-set").ends_with("policy")
+        || Pool::ALL.map(pool_flag).contains(&flag)
+        || TUNING.iter().any(|(tuning, ..)| *tuning == flag)
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicySpec {
@@ -36,95 +62,109 @@ impl WorkerOptions {
         })
     }
 
-    /// `key` is for the workers whose URL has no credentials of its own.
-    pub fn specs(&self, key: Option<&HeaderValue>) -> anyhow::Result<Vec<WorkerSpec>> {
-        let disaggregated = self.handoff()?.is_some();
-        let mut engines: Vec<WorkerSpec> = Vec::new();
-        for (flag, pool, arguments) in [
-            ("--worker-urls", Pool::Regular, &self.worker_urls),
-            ("--prefill", Pool::Prefill, &self.prefill),
-            ("--decode", Pool::Decode, &self.decode),
-        ] {
-            for (position, item) in items(arguments).enumerate() {
-                check_pool(pool, disaggregated).context(flag)?;
-                let is_port = item.bytes().all(|byte| byte.is_ascii_digit()) || item.eq_ignore_ascii_case("none");
-                match engines.last_mut().filter(|last| last.pool == Pool::Prefill && pool == Pool::Prefill) {
-                    Some(_) if item.eq_ignore_ascii_case("none") => {}
-                    Some(last) if is_port => {
-                        last.bootstrap_port = Some(item.parse().with_context(|| format!("{item} is not a port"))?);
-                    }
-                    _ if is_port => bail!("{flag}: {item} is not a worker URL; write it as http://HOST:PORT"),
-                    _ => {
-                        let mut address: Address =
-                            item.parse().with_context(|| format!("{flag}, value {}", position + 1))?;
-                        address.authorization = address.authorization.or_else(|| key.cloned());
-                        engines.push(WorkerSpec::new(address, pool));
-                    }
+    /// A worker that is named twice counts once.
+    pub fn specs(&self, defaults: &WorkerDefaults, census: &mut Census) -> anyhow::Result<Vec<WorkerSpec>> {
+        let mut specs = Vec::new();
+        for (pool, arguments) in Pool::ALL.into_iter().zip([&self.worker_urls, &self.prefill, &self.decode]) {
+            let flag = || format!("--{}", pool_flag(pool));
+            let engines = engines(pool, arguments, defaults).with_context(flag)?;
+            for spec in engines.into_iter().flat_map(|spec| spec.data_parallel(defaults.data_parallel_size)) {
+                if census.count(&spec).with_context(flag)? {
+                    specs.push(spec);
                 }
             }
         }
-        Ok(engines.into_iter().flat_map(|spec| spec.data_parallel(self.intra_node_data_parallel_size)).collect())
+        Ok(specs)
     }
 }
 
-/// A worker in a pool that the gateway does not use would silently get no requests.
-pub fn check_pool(pool: Pool, disaggregated: bool) -> anyhow::Result<()> {
-    match (pool, disaggregated) {
-        (Pool::Regular, true) => {
-            bail!("with prefill/decode disaggregation, a worker must be in one of those two pools")
+fn engines(pool: Pool, arguments: &[String], defaults: &WorkerDefaults) -> anyhow::Result<Vec<WorkerSpec>> {
+    let mut engines: Vec<WorkerSpec> = Vec::new();
+    for (position, item) in items(arguments).enumerate() {
+        check_pool(pool, defaults.disaggregated)?;
+        let is_port = item.bytes().all(|byte| byte.is_ascii_digit()) || item.eq_ignore_ascii_case("none");
+        match engines.last_mut().filter(|_| pool == Pool::Prefill) {
+            Some(_) if item.eq_ignore_ascii_case("none") => {}
+            Some(last) if is_port => {
+                last.bootstrap_port = Some(item.parse().with_context(|| format!("{item} is not a port"))?);
+            }
+            _ if is_port => bail!("{item} is not a worker URL; write it as http://HOST:PORT"),
+            _ => {
+                let mut address: Address = item.parse().with_context(|| format!("value {}", position + 1))?;
+                address.authorization = address.authorization.or_else(|| defaults.key.clone());
+                engines.push(WorkerSpec::new(address, pool));
+            }
         }
-        (Pool::Prefill | Pool::Decode, false) => {
-            bail!("a {} worker needs --pd-disaggregation (SGLang) or --vllm-pd-disaggregation", pool.name())
-        }
-        _ => Ok(()),
+    }
+    Ok(engines)
+}
+
+impl FaultOptions {
+    /// Between probes of an engine that is not well. Other routers' scripts ask for 30 s, which would leave a
+    /// ready engine idle and a dead one in use. Only a long interval for all probes allows a long one here.
+    pub fn recheck_interval(&self) -> Duration {
+        let longest = (self.health_check_interval_secs / 60).max(Duration::from_secs(1));
+        self.worker_startup_check_interval.min(longest)
     }
 }
 
 impl PolicyOptions {
     /// The default policy comes first.
-    pub fn specs(&self) -> anyhow::Result<Vec<PolicySpec>> {
-        let mut specs = vec![self.spec(Scope::Default, &self.policy, &self.policy_set)];
+    pub fn specs(&self) -> Vec<PolicySpec> {
+        let mut sources = BTreeMap::from([(Scope::Default, &self.policy)]);
         for (pool, source, settings) in [
             (Pool::Prefill, &self.prefill_policy, &self.prefill_policy_set),
             (Pool::Decode, &self.decode_policy, &self.decode_policy_set),
         ] {
             if source.is_some() || !settings.is_empty() {
-                specs.push(self.spec(Scope::Pool(pool), source.as_ref().unwrap_or(&self.policy), settings));
+                sources.insert(Scope::Pool(pool), source.as_ref().unwrap_or(&self.policy));
             }
         }
-        for (model, policy) in &self.model_policy {
-            specs.push(self.spec(Scope::Model(model.as_str().into()), &policy.parse()?, &[]));
-        }
-        Ok(specs)
+        sources.extend(self.model_policy.iter().map(|(model, source)| (Scope::Model(model.as_str().into()), source)));
+        sources.into_iter().map(|(scope, source)| self.spec_of(scope, source)).collect()
     }
 
-    pub fn spec(&self, scope: Scope, source: &Source, own: &[(String, Value)]) -> PolicySpec {
+    /// That policy, with the settings that these options give it in that scope.
+    pub fn spec_of(&self, scope: Scope, source: &Source) -> PolicySpec {
+        let own = match &scope {
+            Scope::Pool(Pool::Prefill) => self.prefill_policy_set.clone(),
+            Scope::Pool(Pool::Decode) => self.decode_policy_set.clone(),
+            Scope::Model(model) => {
+                let own = self.model_policy_set.iter().filter(|(named, ..)| **named == **model);
+                own.map(|(_, key, value)| (key.clone(), value.clone())).collect()
+            }
+            _ => self.policy_set.clone(),
+        };
+        // Only a built-in's keys are known to be in lower case with underscores.
+        let is_builtin = matches!(source, Source::Builtin(_));
+        let spell = |key: String| if is_builtin { key.to_lowercase().replace('-', "_") } else { key };
         let flags = self.flag_settings().filter(|(_, policy, ..)| *source == Source::Builtin(policy));
-        let settings = flags.map(|(_, _, key, value)| (key.to_owned(), value)).chain(own.iter().cloned()).collect();
-        PolicySpec { scope, source: source.clone(), settings }
+        let settings = flags.map(|(_, _, key, value)| (key.to_owned(), value)).chain(own);
+        PolicySpec {
+            scope,
+            source: source.clone(),
+            settings: settings.map(|(key, value)| (spell(key), value)).collect(),
+        }
     }
 
-    /// The flags given that stand for a built-in's setting: flag, policy, key and value.
+    /// The rows of [`TUNING`] whose flags are given, each with its value.
     fn flag_settings(&self) -> impl Iterator<Item = (&'static str, &'static str, &'static str, Value)> {
-        let number = |value: Option<f64>| value.map(Value::from);
-        let margin = number(self.prefix_hash_balance_abs_threshold);
-        [
-            ("--prefix-token-count", "prefix_hash", "prefix_token_count", self.prefix_token_count.map(Value::from)),
-            ("--prefix-hash-load-factor", "prefix_hash", "load_factor", number(self.prefix_hash_load_factor)),
-            ("--prefix-hash-balance-abs-threshold", "prefix_hash", "balance_abs_threshold", margin),
-            ("--cache-threshold", "cache_aware", "cache_threshold", number(self.cache_threshold)),
-            ("--balance-abs-threshold", "cache_aware", "balance_abs_threshold", number(self.balance_abs_threshold)),
-            ("--balance-rel-threshold", "cache_aware", "balance_rel_threshold", number(self.balance_rel_threshold)),
-            ("--router-temperature", "kv_cost", "temperature", number(self.router_temperature)),
-        ]
-        .into_iter()
-        .filter_map(|(flag, policy, key, value)| Some((flag, policy, key, value?)))
+        let numbers = [
+            self.prefix_hash_load_factor,
+            self.prefix_hash_balance_abs_threshold,
+            self.cache_threshold,
+            self.balance_abs_threshold,
+            self.balance_rel_threshold,
+            self.router_temperature,
+        ];
+        let values = [self.prefix_token_count.map(Value::from)].into_iter().chain(numbers.map(|n| n.map(Value::from)));
+        TUNING.into_iter().zip(values).filter_map(|((flag, policy, key), value)| Some((flag, policy, key, value?)))
     }
 
     pub fn warn_of_unused_flags(&self, specs: &[PolicySpec]) {
         for (flag, policy, ..) in self.flag_settings() {
             if !specs.iter().any(|spec| spec.source == Source::Builtin(policy)) {
-                tracing::warn!("{flag} has no effect: it is a setting of the {policy} policy, which is not in use");
+                tracing::warn!("--{flag} has no effect: it is a setting of the {policy} policy, which is not in use");
             }
         }
     }
@@ -143,12 +183,17 @@ fn keys(flag: &str, given: &[String], file: Option<&Path>) -> anyhow::Result<Vec
     Ok(keys)
 }
 
+/// The key for a worker. Launch scripts give an empty one for an engine that needs none.
+pub fn one_key(flag: &str, given: Option<&String>, file: Option<&Path>) -> anyhow::Result<Option<HeaderValue>> {
+    let given: Vec<_> = given.filter(|key| !key.trim().is_empty()).into_iter().cloned().collect();
+    let keys = keys(flag, &given, file)?;
+    ensure!(keys.len() <= 1, "{flag}-file: a worker is sent one key, but {} are given", keys.len());
+    keys.first().map(|key| bearer(key).context(flag.to_owned())).transpose()
+}
+
 impl SecurityOptions {
     pub fn worker_key(&self) -> anyhow::Result<Option<HeaderValue>> {
-        let given: Vec<_> = self.api_key.iter().filter(|key| !key.trim().is_empty()).cloned().collect();
-        let keys = keys("--api-key", &given, self.api_key_file.as_deref())?;
-        ensure!(keys.len() <= 1, "workers are sent one key, but --api-key and --api-key-file give {}", keys.len());
-        keys.first().map(|key| bearer(key)).transpose()
+        one_key("--api-key", self.api_key.as_ref(), self.api_key_file.as_deref())
     }
 
     pub fn client_keys(&self) -> anyhow::Result<Keys> {

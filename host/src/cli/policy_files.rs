@@ -48,10 +48,33 @@ impl PolicyFiles {
         Self { router, runtime, watchers: BTreeMap::new() }
     }
 
-    pub async fn deploy(&mut self, loaded: Loaded) -> anyhow::Result<()> {
-        deploy(&self.router, &loaded).await?;
-        self.watch(loaded);
+    /// Compiles a policy and lets it see its settings, without putting it live.
+    pub async fn try_out(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
+        let loaded = Loaded::new(&self.runtime, spec).await?;
+        let (deployment, clock) = (loaded.deployment.clone(), self.router.clock.clone());
+        spawn_blocking(move || deployment.start(&clock, 0).map(drop)).await?.with_context(|| loaded.spec.describe())?;
+        Ok(loaded)
+    }
+
+    /// If one is refused, those before it are rolled back.
+    pub async fn deploy_all(&mut self, policies: Vec<Loaded>) -> anyhow::Result<()> {
+        for (done, loaded) in policies.iter().enumerate() {
+            let Err(cause) = deploy(&self.router, loaded).await else { continue };
+            for earlier in &policies[..done] {
+                let (router, scope) = (self.router.clone(), earlier.spec.scope.clone());
+                _ = spawn_blocking(move || router.roll_back(&scope)).await;
+            }
+            return Err(cause);
+        }
+        policies.into_iter().for_each(|loaded| self.watch(loaded));
         Ok(())
+    }
+
+    pub async fn withdraw(&mut self, scope: &Scope) {
+        self.watchers.remove(scope);
+        let (router, scope) = (self.router.clone(), scope.clone());
+        // It may have been withdrawn over the admin port already.
+        _ = spawn_blocking(move || router.withdraw(&scope)).await;
     }
 
     /// For a policy that is live already.

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::peers;
+use crate::policy::Source;
+
 /// About 30 years: as good as no limit, and safe to add to the present.
 const LONGEST_SECS: f64 = 1e9;
 
@@ -37,6 +40,23 @@ pub fn setting(text: &str) -> Result<(String, Value), String> {
         trimmed => serde_json::from_str(trimmed).unwrap_or(Value::String(value)),
     };
     Ok((key, value))
+}
+
+/// A setting for one model's policy. Models' names have colons more often than settings' do.
+pub fn model_setting(text: &str) -> Result<(String, String, Value), String> {
+    let (name, value) = setting(text)?;
+    let (model, key) = name.rsplit_once(':').ok_or("expected MODEL:KEY=VALUE")?;
+    Ok((model.to_owned(), key.to_owned(), value))
+}
+
+/// A built-in, under our name or another router's, or a file.
+pub fn policy(text: &str) -> Result<Source, String> {
+    peers::policy(text).transpose()?.unwrap_or(text).parse::<Source>().map_err(|cause| cause.to_string())
+}
+
+pub fn model_policy(text: &str) -> Result<(String, Source), String> {
+    let (model, source) = pair(text).map_err(|_| "expected MODEL=POLICY")?;
+    Ok((model, policy(&source)?))
 }
 
 pub fn path(text: &str) -> Result<String, String> {

@@ -1,0 +1,35 @@
+//! Keeps keys and passwords out of clap's errors, which quote the argument that they are about.
+
+use clap::error::{ContextKind, ContextValue};
+
+/// The values that follow a flag for a secret, misspelled or not. A key with a space in it is several.
+fn secrets(arguments: impl Iterator<Item = String>) -> Vec<String> {
+    let mut follows_secret = false;
+    let mut secrets = Vec::new();
+    for argument in arguments {
+        match argument.strip_prefix("--").map(|flag| flag.split_once('=').unwrap_or((flag, ""))) {
+            Some((flag, value)) => {
+                follows_secret = ["api", "key", "password"].iter().any(|word| flag.contains(word));
+                secrets.extend(follows_secret.then(|| value.to_owned()));
+            }
+            None => secrets.extend(follows_secret.then_some(argument)),
+        }
+    }
+    secrets
+}
+
+pub fn hide(mut error: clap::Error) -> clap::Error {
+    let secrets = secrets(std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()));
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+        let Some(ContextValue::String(quoted)) = error.get(kind) else { continue };
+        // A flag and its value come as one argument when they were quoted together.
+        let has_value = quoted.starts_with("--") && quoted.contains(' ') && !quoted.contains(['<', '[']);
+        if quoted.contains('@') || has_value || (!quoted.is_empty() && secrets.iter().any(|it| it.starts_with(quoted)))
+        {
+            let flag = quoted.split_once(' ').filter(|_| has_value).map(|(flag, _)| format!("{flag} "));
+            error.insert(kind, ContextValue::String(format!("{}(hidden)", flag.unwrap_or_default())));
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
+}
