@@ -1,1 +1,147 @@
-//! Tests of config.
+//! Where settings come from: our flags, other routers' flags, the environment and the config file.
+
+mod file;
+mod peers;
+mod reload;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::support::command;
+
+/// A config file in a folder of its own.
+struct Config(TempDir);
+
+impl Config {
+    fn new(text: impl AsRef<[u8]>) -> Self {
+        let config = Self(tempfile::tempdir().unwrap());
+        config.write(text);
+        config
+    }
+
+    fn beside(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn path(&self) -> String {
+        self.beside("gateway.toml").to_str().unwrap().to_owned()
+    }
+
+    /// By a rename, so that the gateway sees just the versions that a test means it to.
+    fn write(&self, text: impl AsRef<[u8]>) {
+        std::fs::write(self.beside("next"), text).unwrap();
+        std::fs::rename(self.beside("next"), self.path()).unwrap();
+    }
+
+    fn check(&self) -> Ran {
+        run(check().arg(self.path()))
+    }
+}
+
+#[derive(Debug)]
+struct Ran {
+    ok: bool,
+    out: String,
+    err: String,
+}
+
+impl Ran {
+    fn lists(&self, line: &str) -> &Self {
+        assert!(self.ok && self.out.lines().any(|listed| listed == line), "no {line:?} in {self:?}");
+        self
+    }
+
+    fn refuses(&self, words: &[&str]) {
+        assert!(!self.ok && words.iter().all(|word| self.err.contains(word)), "not all of {words:?} in {self:?}");
+        assert!(!self.err.contains("S3CRET"), "{self:?}");
+    }
+}
+
+fn check() -> Command {
+    let mut command = command();
+    command.args(["config", "check"]);
+    command
+}
+
+fn run(command: &mut Command) -> Ran {
+    let output = command.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Ran { ok: output.status.success(), out, err }
+}
+
+#[test]
+fn a_flag_outranks_the_environment_which_outranks_the_file() {
+    let config = Config::new("worker_urls = ['file:1']\npolicy = 'random'\nintra-node-data-parallel-size = 2");
+    config.check().lists("worker http://file:1@1: pool=regular weight=1").lists("policy default: random {}");
+    let mut command = check();
+    command.env("POINTSMAN_CONFIG", config.path()).env("POINTSMAN_WORKER_URLS", "env:1, env:2");
+    command.env("POINTSMAN_POLICY", "round_robin").env("POINTSMAN_INTRA_NODE_DATA_PARALLEL_SIZE", "");
+    run(&mut command).lists("policy default: round_robin {}").lists("ok: workers=4 policies=1");
+    run(command.args(["--policy", "least_load", "--worker-urls", "flag:1"]))
+        .lists("policy default: least_load {}")
+        .lists("worker http://flag:1@0: pool=regular weight=1")
+        .lists("ok: workers=2 policies=1");
+}
+
+#[test]
+fn a_policys_settings_are_laid_over_key_by_key_and_go_when_it_is_replaced() {
+    let config =
+        Config::new("[[policies]]\npolicy = 'prefix_hash'\nsettings = {load_factor = 2, prefix_token_count = 9}");
+    let with = |flags: &[&str]| run(check().arg(config.path()).args(flags));
+    with(&["--prefix-token-count", "5"])
+        .lists(r#"policy default: prefix_hash {"load_factor":2,"prefix_token_count":5}"#);
+    with(&["--policy", "prefix-hash", "--policy-set", "load_factor=3"])
+        .lists(r#"policy default: prefix_hash {"load_factor":3,"prefix_token_count":9}"#);
+    with(&["--policy", "random"]).lists("policy default: random {}");
+}
+
+#[test]
+fn worker_flags_replace_the_files_workers_and_a_key_replaces_its_key_file() {
+    let config = Config::new("api_key_file = 'missing'\n[[workers]]\nurl = 'file:1'");
+    let ran = run(check().arg(config.path()).args(["--worker-urls", "flag:1", "--api-key", "k"]));
+    ran.lists("worker http://flag:1: pool=regular weight=1 key=set").lists("ok: workers=1 policies=1");
+    assert!(ran.err.contains("--worker-urls replaces"), "{ran:?}");
+}
+
+#[test]
+fn the_variables_that_kubernetes_injects_are_not_settings() {
+    let mut command = check();
+    for name in ["PORT", "ADMIN_PORT", "PORT_30000_TCP"] {
+        command.env(format!("POINTSMAN_{name}"), "tcp://10.0.0.1:30000");
+    }
+    let ran = run(command.env("POINTSMAN_SERVICE_HOST", "10.0.0.1").args(["--worker-urls", "a:1"]));
+    assert!(ran.ok && !ran.err.contains("POINTSMAN"), "{ran:?}");
+}
+
+#[test]
+fn a_bad_variable_is_named_and_an_empty_admin_key_is_refused() {
+    let with = |name: &str, value: &str| run(check().env(name, value).args(["--worker-urls", "a:1"]));
+    with("POINTSMAN_PORT", "S3CRET").refuses(&["POINTSMAN_PORT"]);
+    with("POINTSMAN_LOG_JSON", "maybe").refuses(&["POINTSMAN_LOG_JSON", "true or false"]);
+    with("POINTSMAN_ADMIN_API_KEY", "").refuses(&["POINTSMAN_ADMIN_API_KEY", "empty"]);
+    assert!(with("POINTSMAN_POLCY", "random").err.contains("did you mean POINTSMAN_POLICY?"));
+    // Only the commands that serve read them.
+    assert!(!run(command().env("POINTSMAN_PORT", "x").args(["policy", "list"])).err.contains("POINTSMAN_PORT"));
+}
+
+#[test]
+fn the_reference_has_every_flag_of_the_help_with_its_default() {
+    let help = run(command().args(["launch", "--help"])).out;
+    let flags = help.split("\n      --").skip(1).map(|entry| {
+        let entry = entry.split("\n  -h").next().unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
+        let default = entry.split_once("[default: ").map(|(_, rest)| rest.split(']').next().unwrap().to_owned());
+        (entry.split(' ').next().unwrap().to_owned(), default.unwrap_or_default())
+    });
+    let rows = include_str!("../docs/configuration.md").lines().filter_map(|line| line.strip_prefix("| `--"));
+    let rows = rows.map(|row| {
+        let default = row.split(" | ").nth(1).unwrap().replace('`', "");
+        (row.split([' ', '`']).next().unwrap().to_owned(), default.trim().to_owned())
+    });
+    let [mut flags, mut rows] = [flags.collect::<Vec<_>>(), rows.collect()];
+    flags.sort();
+    rows.sort();
+    assert!(flags.len() > 50);
+    assert_eq!(flags, rows);
+}

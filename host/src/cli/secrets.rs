@@ -4,15 +4,18 @@ use clap::error::{ContextKind, ContextValue};
 
 /// The values that follow a flag for a secret, misspelled or not. A key with a space in it is several.
 fn secrets(arguments: impl Iterator<Item = String>) -> Vec<String> {
-    let mut follows_secret = false;
+    let (mut follows_secret, mut awaits_value) = (false, false);
     let mut secrets = Vec::new();
     for argument in arguments {
-        match argument.strip_prefix("--").map(|flag| flag.split_once('=').unwrap_or((flag, ""))) {
-            Some((flag, value)) => {
-                follows_secret = ["api", "key", "password"].iter().any(|word| flag.contains(word));
-                secrets.extend(follows_secret.then(|| value.to_owned()));
-            }
-            None => secrets.extend(follows_secret.then_some(argument)),
+        // The first may look like a flag itself.
+        if std::mem::take(&mut awaits_value) || (follows_secret && !argument.starts_with("--")) {
+            secrets.push(argument.clone());
+        }
+        if let Some(flag) = argument.strip_prefix("--") {
+            let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
+            follows_secret = ["api", "key", "password"].iter().any(|word| name.contains(word));
+            awaits_value = follows_secret && name == flag;
+            secrets.extend(follows_secret.then(|| value.to_owned()));
         }
     }
     secrets
