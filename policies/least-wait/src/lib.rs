@@ -1,17 +1,41 @@
 //! Picks the worker where the request adds the least waiting, its own and that of others.
 //!
-//! Every term is in milliseconds, from prefill rates that the gateway learns, so there is nothing to tune.
+//! Its own is the worker's queue plus its prefill. That of others is counted in tokens, and turned into
+//! time by the prefill rates that the gateway learns, so the rule is the same on fast and slow engines.
+//! When even the best worker is busy, a long prompt is held, so that shorter ones can go first.
 
 use pointsman_sdk::{Decision, Policy, Request, Workers, least, least_loaded, per_weight};
 use serde::Deserialize;
 
-/// A prefill delays this request, and also those that queue behind it or decode beside it.
-const PREFILL_MULTIPLIER: f64 = 3.0;
-/// What each request in flight costs a newcomer, by making the batch larger.
-const MS_PER_REQUEST: f64 = 10.0;
+/// A token computed here though another worker has it stalls this batch, and evicts what others need.
+const MISS_WEIGHT: f64 = 4.0;
+/// A prefix draws more of its kind, so on a crowded worker it is worth less. This spreads a hot one.
+const HOT_WEIGHT: f64 = 1.5;
+/// What a session has at home is its own, and a copy elsewhere would serve nobody else.
+const HOME_WEIGHT: f64 = 4.0;
+/// Decoding beside one more request costs about as much as prefilling this many tokens.
+const TOKENS_PER_REQUEST: f64 = 800.0;
+/// Learned rates this close to the mean differ by chance, and following them would herd long prompts.
+const RATE_NOISE: f64 = 1.25;
 
-#[derive(Deserialize)]
-struct LeastWait;
+/// About one step of an engine's prefill. A shorter prompt or queue is not worth putting in order.
+const CHUNK_TOKENS: f64 = 2048.0;
+/// Nor is a wait that is little more than the time to wake a request and send it.
+const LEAST_WAIT_MS: f64 = 10.0;
+/// A prompt yields for at most this many times its own prefill, so that a long one never starves,
+const PATIENCE: f64 = 10.0;
+/// and for at most half of the gateway's default limit.
+const MAX_HELD_MS: f64 = 30_000.0;
+/// Past these, requests queue at the workers, since every held one is decided again and again.
+const MAX_HELD_PER_WORKER: usize = 4;
+const MAX_HELD: usize = 128;
+
+#[derive(Default, Deserialize)]
+struct LeastWait {
+    /// The first mean rate seen. Until replies move it, rates and waits may be mere guesses.
+    #[serde(skip)]
+    first_rate: Option<f64>,
+}
 
 impl Policy for LeastWait {
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
@@ -19,21 +43,58 @@ impl Policy for LeastWait {
         if workers.worker_type() == "decode" {
             return Decision::route(least_loaded(workers), "decode_load");
         }
-        let prompt = request.prompt_tokens();
-        let (cached, rate) = (workers.cached_tokens(), workers.prefill_rate());
-        let each = 0..cached.len();
-
-        let queue_ms = workers.prefill_wait_ms();
-        let prefill_ms: Vec<f64> = each.clone().map(|i| (prompt - cached[i]) / rate[i]).collect();
+        let (prompt, home) = (request.prompt_tokens(), workers.session_home());
+        let (cached, rates, queue_ms) = (workers.cached_tokens(), workers.prefill_rate(), workers.prefill_wait_ms());
         let load = per_weight(workers.in_flight(), &workers.weights());
-        let cost: Vec<f64> =
-            each.map(|i| queue_ms[i] + PREFILL_MULTIPLIER * prefill_ms[i] + MS_PER_REQUEST * load[i]).collect();
+        let (mean_rate, mean_load) = (mean(&rates), mean(&load));
+        let (fewest, most) = cached.iter().fold((prompt, 0.0), |(a, b), &c| (smaller(a, c), larger(b, c)));
 
+        let [mut prefill_ms, mut others_ms, mut cost] = [(); 3].map(|()| vec![0.0; load.len()]);
+        for i in 0..load.len() {
+            let ms_per_token = 1.0 / smaller(larger(mean_rate, rates[i] / RATE_NOISE), rates[i] * RATE_NOISE);
+            let crowding = (load[i] + 1.0) / (mean_load + 1.0);
+            let cache = crowding * (MISS_WEIGHT * (most - cached[i]) + HOT_WEIGHT * (most - fewest));
+            let kept = if home == Some(i as u32) { HOME_WEIGHT * (cached[i] - fewest) } else { 0.0 };
+            prefill_ms[i] = (prompt - cached[i]) * ms_per_token;
+            others_ms[i] = (cache - kept + TOKENS_PER_REQUEST * load[i]) * ms_per_token;
+            cost[i] = queue_ms[i] + prefill_ms[i] + others_ms[i];
+        }
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
+        workers.annotate("others_ms", &others_ms);
         workers.annotate("cost", &cost);
-        Decision::route(least(&cost), "least_wait")
+
+        let best = least(&cost);
+        let is_measured = *self.first_rate.get_or_insert(mean_rate) != mean_rate;
+        let is_busy = queue_ms[best] > LEAST_WAIT_MS.max(CHUNK_TOKENS / rates[best]);
+        let is_long = prompt - cached[best] > CHUNK_TOKENS;
+        if is_measured && is_busy && is_long && may_hold(request, load.len(), prefill_ms[best]) {
+            return Decision::Hold(prefill_ms[best]);
+        }
+        Decision::route(best, "least_wait")
     }
+}
+
+fn may_hold(request: &Request, workers: usize, prefill_ms: f64) -> bool {
+    workers > 1
+        && request.can_hold()
+        && request.held_ms() < MAX_HELD_MS.min(PATIENCE * prefill_ms)
+        && (request.others_held() as usize) < MAX_HELD.min(MAX_HELD_PER_WORKER * workers)
+        // Only streams show when a worker comes free. Holding on an estimate would leave it idle.
+        && request.field("/stream").is_some_and(|stream| stream == "true")
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// In WebAssembly, `f64::min` and `f64::max` are calls, which would be most of the loop above.
+fn smaller(a: f64, b: f64) -> f64 {
+    if a < b { a } else { b }
+}
+
+fn larger(a: f64, b: f64) -> f64 {
+    if a > b { a } else { b }
 }
 
 pointsman_sdk::export!(LeastWait);

@@ -1,37 +1,91 @@
-use pointsman_sdk::testing::{assert_always_routes, routed};
+use pointsman_sdk::testing::{assert_always_routes, assert_shares, routed, tally};
 
 use super::*;
 
-fn prompt() -> Request {
-    Request::default().with_prompt_tokens(1000)
+fn prompt(tokens: u32) -> Request {
+    Request::default().with_prompt_tokens(tokens).with_body(r#"{"stream": true}"#).with_can_hold(true)
+}
+
+fn fleet(count: usize) -> Workers {
+    Workers::new(count).with_prefill_rate(vec![10; count])
+}
+
+fn busy(count: usize, queue_ms: u32) -> Workers {
+    fleet(count).with_prefill_wait_ms(vec![queue_ms; count])
+}
+
+fn chosen(workers: &Workers) -> usize {
+    routed(&mut LeastWait::default(), &prompt(10_000), workers)
+}
+
+/// A policy that has seen the rates change.
+fn taught() -> LeastWait {
+    LeastWait { first_rate: Some(8.0) }
 }
 
 #[test]
 fn always_routes() {
-    assert_always_routes(&mut LeastWait);
+    assert_always_routes(&mut LeastWait::default());
 }
 
 #[test]
-fn the_cost_adds_queue_prefill_and_batch() {
-    let workers = Workers::new(2)
+fn the_cost_adds_the_queue_the_prefill_and_the_delay_to_others() {
+    let workers = fleet(2)
         .with_prefill_wait_ms([50, 0])
-        .with_cached_tokens([800, 0])
-        .with_prefill_rate([10, 20])
+        .with_cached_tokens([8_000, 0])
         .with_in_flight([2, 4])
         .with_weights([1, 2]);
-    assert_eq!(LeastWait.select(&prompt(), &workers), Decision::route(0, "least_wait"));
-    assert_eq!(workers.annotation("cost").unwrap(), [50.0 + 60.0 + 20.0, 150.0 + 20.0]);
+    assert_eq!(chosen(&workers), 0);
+    assert_eq!(workers.annotation("cost").unwrap(), [50.0 + 200.0 + 1_360.0, 1_000.0 + 3_200.0 + 1_360.0]);
 }
 
 #[test]
 fn a_cached_prompt_is_worth_a_short_queue_but_not_a_long_one() {
-    let queued = |ms| Workers::new(2).with_cached_tokens([1000, 0]).with_prefill_wait_ms([ms, 0]);
-    assert_eq!(routed(&mut LeastWait, &prompt(), &queued(250)), 0);
-    assert_eq!(routed(&mut LeastWait, &prompt(), &queued(350)), 1);
+    let queued = |ms| fleet(2).with_cached_tokens([10_000, 0]).with_prefill_wait_ms([ms, 0]);
+    assert_eq!([chosen(&queued(4_900)), chosen(&queued(5_100))], [0, 1]);
+}
+
+#[test]
+fn a_hot_prefix_spreads_sooner_than_a_session_leaves_home() {
+    let crowded = || fleet(4).with_cached_tokens([10_000, 0, 0, 0]).with_in_flight([8, 0, 0, 0]);
+    assert_ne!(chosen(&crowded()), 0);
+    assert_eq!(chosen(&crowded().with_session_home(Some(0))), 0);
+}
+
+#[test]
+fn workers_of_nearly_one_speed_share_evenly_and_a_much_faster_one_is_preferred() {
+    let similar = Workers::new(3).with_prefill_rate([9, 10, 11]);
+    assert_shares(&tally(&mut taught(), &similar, 6_000, |_| prompt(10_000)), &[1.0 / 3.0; 3]);
+    assert_eq!(chosen(&Workers::new(3).with_prefill_rate([10, 30, 10])), 1);
+}
+
+#[test]
+fn behind_busy_workers_shorter_prompts_are_first_in_line() {
+    let decisions = [5_000, 20_000].map(|tokens| taught().select(&prompt(tokens), &busy(2, 1_000)));
+    assert_eq!(decisions, [Decision::Hold(500.0), Decision::Hold(2_000.0)]);
+}
+
+#[test]
+fn nothing_is_held_in_vain_or_without_bound() {
+    let long = || prompt(5_000);
+    for (case, mut policy, request, workers) in [
+        ("rates are guesses", LeastWait::default(), long(), busy(2, 1_000)),
+        ("one worker", taught(), long(), busy(1, 1_000)),
+        ("a short queue", taught(), long(), busy(2, 200)),
+        ("instant replies", taught(), long(), busy(2, 5).with_prefill_rate([9_000, 9_000])),
+        ("a short prompt", taught(), prompt(2_000), busy(2, 1_000)),
+        ("no stream", taught(), long().with_body("{}"), busy(2, 1_000)),
+        ("no room", taught(), long().with_can_hold(false), busy(2, 1_000)),
+        ("a burst", taught(), long().with_others_held(8_u32), busy(2, 1_000)),
+        ("out of patience", taught(), long().with_held_ms(5_000), busy(2, 1_000)),
+        ("out of time", taught(), prompt(100_000).with_held_ms(30_000), busy(2, 1_000)),
+    ] {
+        assert!(matches!(policy.select(&request, &workers), Decision::Route { .. }), "{case}");
+    }
 }
 
 #[test]
 fn the_decode_pool_is_balanced_by_load_alone() {
-    let workers = Workers::new(2).with_worker_type("decode").with_cached_tokens([1000, 0]).with_in_flight([2, 1]);
-    assert_eq!(LeastWait.select(&prompt(), &workers), Decision::route(1, "decode_load"));
+    let workers = busy(2, 1_000).with_worker_type("decode").with_cached_tokens([1000, 0]).with_in_flight([2, 1]);
+    assert_eq!(taught().select(&prompt(5_000), &workers), Decision::route(1, "decode_load"));
 }
