@@ -14,7 +14,7 @@ const HOT_WEIGHT: f64 = 1.5;
 /// What a session has at home is its own, and a copy elsewhere would serve nobody else.
 const HOME_WEIGHT: f64 = 4.0;
 /// Decoding beside one more request costs about as much as prefilling this many tokens.
-const TOKENS_PER_REQUEST: f64 = 800.0;
+const TOKENS_PER_REQUEST: f64 = 1000.0;
 /// Learned rates this close to the mean differ by chance, and following them would herd long prompts.
 const RATE_NOISE: f64 = 1.25;
 

@@ -36,7 +36,7 @@ fn the_cost_adds_the_queue_the_prefill_and_the_delay_to_others() {
         .with_in_flight([2, 4])
         .with_weights([1, 2]);
     assert_eq!(chosen(&workers), 0);
-    assert_eq!(workers.annotation("cost").unwrap(), [50.0 + 200.0 + 1_360.0, 1_000.0 + 3_200.0 + 1_360.0]);
+    assert_eq!(workers.annotation("cost").unwrap(), [50.0 + 200.0 + 1_400.0, 1_000.0 + 3_200.0 + 1_400.0]);
 }
 
 #[test]
