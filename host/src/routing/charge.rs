@@ -52,7 +52,7 @@ impl Drop for Charge {
         }
         let divergence = self.router.ledger.lock().release(&mut self.entry, &self.outcome, now_ms);
         self.router.wake_holders();
-        if let Some(gap) = divergence {
+        if let Some(gap) = divergence.filter(|_| self.router.clock.is_real()) {
             tracing::warn!(
                 worker = &*self.worker.name,
                 predicted = format_args!("{:.0}%", gap.predicted * 100.0),

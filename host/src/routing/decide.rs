@@ -13,6 +13,9 @@ use crate::policy::{Fault, FaultKind, Outcome, Verdict, View};
 /// A request that has queued this long for a slow policy goes without it, which bounds that queue.
 const MAX_QUEUED_MS: f64 = 10_000.0;
 
+/// A request that is held now is offered again well within this, even on a busy machine.
+const NEXT_OFFER_MS: f64 = 250.0;
+
 pub enum Step {
     Done(Placement),
     Hold(f64),
@@ -28,7 +31,8 @@ pub fn decide(
     queued_ms: f64,
     now_ms: f64,
 ) -> Step {
-    let can_hold = seated || router.has_seat(&ticket.request);
+    let has_time = ticket.held_ms(now_ms) + NEXT_OFFER_MS < router.settings.max_hold_ms;
+    let can_hold = has_time && (seated || router.has_seat(&ticket.request));
     if can_hold && desk.tenure.is_worth_waiting_for(ticket.held_since_ms, now_ms) {
         return Step::Hold(0.0);
     }
@@ -88,7 +92,7 @@ fn view_of(
         request: request.clone(),
         ticket: ticket.number,
         now_ms,
-        held_ms: ticket.held_since_ms.map_or(0.0, |since_ms| now_ms - since_ms),
+        held_ms: ticket.held_ms(now_ms),
         can_hold,
         others_held: lane.held.load(Ordering::Relaxed) as u32,
         pool: ticket.pool,

@@ -37,6 +37,10 @@ impl Ticket {
         }
     }
 
+    pub(super) fn held_ms(&self, now_ms: f64) -> f64 {
+        self.held_since_ms.map_or(0.0, |since_ms| now_ms - since_ms)
+    }
+
     /// A stream's first token marks the end of its prefill, and so does a prefill worker's reply.
     pub(super) fn shows_prefill_end(&self) -> bool {
         self.request.prompt.streamed() || self.pool == Pool::Prefill
