@@ -1,1 +1,191 @@
-//! Tests of chaos.
+//! Everything goes wrong at once, for 50,000 requests. The seed fixes what each client asks and the
+//! order of the mishaps; how they interleave is up to the machine.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::Method;
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::support::{CHAT, Call, Gateway, MODEL, Reply, Stub, eventually, fleet};
+
+const SEED: u64 = 6;
+const REQUESTS: usize = 50_000;
+const CLIENTS: usize = 32;
+/// The first never fails. A request may try six, so it can always reach that one.
+const WORKERS: usize = 6;
+const REQUESTS_PER_MISHAP: usize = 250;
+const POLICIES: [&str; 6] = ["prefix_hash", "round_robin", "cache_aware", "least_load", "random", "power_of_two"];
+/// By this request, the bounded tables and the allocator's pools have filled.
+const WARM: usize = 20_000;
+/// A leak of 200 bytes a request would exceed it.
+const MAX_GROWTH_KIB: u64 = 4 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mood {
+    Well,
+    Stalled,
+    Resetting,
+    ResettingMidStream,
+    Failing(u16),
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    whole: AtomicUsize,
+    cut_visibly: AtomicUsize,
+    left: AtomicUsize,
+}
+
+/// Each answer carries its request's id, so that one given to the wrong client shows.
+fn answer(id: &str, streamed: bool) -> Vec<String> {
+    let event = format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{id}\"}}}}]}}\n\n");
+    if streamed { vec![event.clone(), event, "data: [DONE]\n\n".into()] } else { vec![format!("{{\"id\":\"{id}\"}}")] }
+}
+
+async fn work(mut call: Call, mood: watch::Receiver<Mood>) -> Call {
+    let now = *mood.borrow();
+    match now {
+        Mood::Stalled => return call.abandoned().await,
+        Mood::Resetting => return call.reset(),
+        Mood::Failing(status) => return call.reply(status, &json!({})).await,
+        Mood::Well | Mood::ResettingMidStream => {}
+    }
+    let streamed = call.seen.body.starts_with(br#"{"stream":true"#);
+    let pieces = answer(call.seen.header("x-request-id").unwrap(), streamed);
+    if !streamed {
+        call.write(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{}", pieces[0].len(), pieces[0])).await;
+        return call;
+    }
+    call.start_stream().await;
+    for piece in pieces {
+        call.chunk(&piece).await;
+        tokio::task::yield_now().await;
+        if now == Mood::ResettingMidStream {
+            return call.reset();
+        }
+    }
+    call.chunk("").await;
+    call
+}
+
+async fn ask(gateway: &Gateway, number: usize, tally: &Tally) {
+    let mut rng = fastrand::Rng::with_seed(SEED << 32 | number as u64);
+    let (id, streamed) = (number.to_string(), rng.bool());
+    let prompt = format!("topic {} ", rng.u8(..50)).repeat(rng.usize(1..40)) + &id;
+    let body =
+        format!(r#"{{"stream":{streamed},"model":"{MODEL}","messages":[{{"role":"user","content":"{prompt}"}}]}}"#);
+    let request = gateway.request(Method::POST, CHAT).header("x-request-id", &id).body(body);
+    let sent = request.header("x-session-id", rng.u32(..500)).send();
+    let count = if rng.u8(..25) == 0 {
+        // Leaves at some point before the reply's body.
+        _ = tokio::time::timeout(Duration::from_millis(rng.u64(..20)), sent).await;
+        &tally.left
+    } else {
+        let response = sent.await.unwrap_or_else(|error| panic!("request {id} got no first byte: {error:?}"));
+        let status = response.status();
+        match response.text().await {
+            Ok(text) => {
+                assert_eq!((status.as_u16(), text), (200, answer(&id, streamed).concat()));
+                &tally.whole
+            }
+            Err(error) => {
+                assert!(status == 200 && streamed && !error.is_timeout(), "request {id}: {status}, {error:?}");
+                &tally.cut_visibly
+            }
+        }
+    };
+    count.fetch_add(1, Ordering::Relaxed);
+}
+
+async fn wreak_havoc(gateway: &Gateway, stubs: &[Stub], moods: &[watch::Sender<Mood>], sent: &AtomicUsize) {
+    let mut rng = fastrand::Rng::with_seed(SEED);
+    let admin = async |request| assert_eq!(Reply::of(request).await.status, 200);
+    let manage = |action: &str, stub: &Stub| gateway.admin(Method::POST, action).query(&[("url", stub.url())]);
+    for turn in 1..REQUESTS / REQUESTS_PER_MISHAP {
+        let is_due = async || sent.load(Ordering::Relaxed) >= turn * REQUESTS_PER_MISHAP;
+        eventually("the clients get on", is_due).await;
+        let victim = rng.usize(1..WORKERS);
+        let (stub, mood) = (&stubs[victim], &moods[victim]);
+        // It recovers from its last mishap, and the others do not.
+        stub.resume();
+        stub.stall_gets(false);
+        mood.send_replace(Mood::Well);
+        admin(manage("/add_worker", stub)).await;
+        match rng.u8(..10) {
+            // Only probes can tell, which takes seconds, so there are few of these.
+            _ if turn % 70 == 0 => {
+                let series = |name: &str| format!("pointsman_worker_{name}{{worker=\"{}\"", stub.url());
+                gateway.metric_reaches(&series("healthy"), 1.0).await;
+                stub.stall_gets(true);
+                mood.send_replace(Mood::Stalled);
+                gateway.metric_reaches(&series("healthy"), 0.0).await;
+                gateway.metric_reaches(&series("in_flight"), 0.0).await;
+            }
+            0 => stub.stop().await,
+            1 => _ = mood.send_replace(Mood::Resetting),
+            2 => _ = mood.send_replace(Mood::ResettingMidStream),
+            3 => _ = mood.send_replace(Mood::Failing(rng.choice([429, 500, 503]).unwrap())),
+            4 => admin(manage("/remove_worker", stub)).await,
+            5 | 6 => {
+                let policy = json!({"policy": rng.choice(POLICIES)});
+                admin(gateway.admin(Method::PUT, "/admin/policy").json(&policy)).await;
+            }
+            _ => {}
+        }
+    }
+}
+
+fn resident_kib(gateway: &Gateway) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.process.id())).unwrap();
+    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
+async fn every_request_ends_whole_or_visibly_cut_and_nothing_leaks() {
+    let flags = "--health-check-interval-secs 0.2 --worker-startup-check-interval 0.1 --health-check-timeout-secs 1.5 \
+        --cb-timeout-duration-secs 0.5 --prefix-index-size 1MiB";
+    let (gateway, stubs) = fleet(WORKERS, &flags.split_whitespace().collect::<Vec<_>>()).await;
+    let moods: Vec<_> = stubs.iter().map(|_| watch::Sender::new(Mood::Well)).collect();
+    for (stub, mood) in stubs.iter().zip(&moods) {
+        let mood = mood.subscribe();
+        stub.on_post(move |call| work(call, mood.clone()));
+    }
+
+    let (sent, tally) = (AtomicUsize::new(0), Tally::default());
+    let client = async || {
+        let mut memory = Vec::new();
+        while let number @ ..REQUESTS = sent.fetch_add(1, Ordering::Relaxed) {
+            if number >= WARM && (number + 1) % 2_500 == 0 {
+                memory.push((number, resident_kib(&gateway)));
+            }
+            ask(&gateway, number, &tally).await;
+        }
+        memory
+    };
+    let clients = join_all((0..CLIENTS).map(|_| client()));
+    let (memory, ()) = tokio::join!(clients, wreak_havoc(&gateway, &stubs, &moods, &sent));
+
+    // A removed worker has no series, so all come back for their loads to be read.
+    for stub in &stubs {
+        Reply::of(gateway.admin(Method::POST, "/add_worker").query(&[("url", stub.url())])).await;
+    }
+    assert_eq!(gateway.series("pointsman_worker_in_flight").await.len(), WORKERS);
+    gateway.idle().await;
+
+    let mut memory = memory.concat();
+    memory.sort_unstable();
+    let memory: Vec<_> = memory.into_iter().map(|(_, kib)| kib).collect();
+    let retries = gateway.series("pointsman_retries_total").await;
+    println!("{tally:?}\nresident KiB: {memory:?}\n{retries:?}");
+    // Compiling a policy takes memory for a moment, so it is the lowest readings that are compared.
+    let [early, late] = [&memory[..3], &memory[memory.len() - 3..]].map(|readings| *readings.iter().min().unwrap());
+    assert!(late <= early + MAX_GROWTH_KIB, "memory grew: {memory:?}");
+    assert!(tally.whole.into_inner() > REQUESTS * 9 / 10 && tally.cut_visibly.into_inner() > 0);
+    for cause in ["broken", "timeout", "unreachable", "server_error", "busy"] {
+        assert!(retries.iter().any(|(series, _)| series.contains(cause)), "nothing was retried as {cause}");
+    }
+}
