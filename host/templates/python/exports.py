@@ -3,9 +3,8 @@
 import json
 from typing import get_args
 
-from componentize_py_types import Err
-
 import policy
+from componentize_py_types import Err
 from pointsman import BasePolicy, Decision, Outcome, Request, Workers
 
 _DECISIONS = get_args(Decision)
@@ -24,7 +23,7 @@ class Policy:
 
     def select(self, request: Request, workers: Workers) -> Decision:
         decision = _policy.select(request, workers)
-        if not isinstance(decision, _DECISIONS):
+        if type(decision) not in _DECISIONS:
             raise TypeError(f"select must return route(), hold(), reject() or skip(), not {decision!r}")
         return decision
 

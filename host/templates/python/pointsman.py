@@ -26,7 +26,7 @@ __all__ = [
 
 
 class BasePolicy(ABC):
-    """Settings arrive as keyword arguments. Raise ValueError to refuse them."""
+    """Settings arrive as keyword arguments. Raise ValueError or TypeError to refuse them."""
 
     @abstractmethod
     def select(self, request: Request, workers: Workers) -> Decision:

@@ -43,7 +43,7 @@ class Policy(BasePolicy):
 
     def __post_init__(self) -> None:
         if not isinstance(self.header, str) or not isinstance(self.shares, dict):
-            raise ValueError('`header` must be a name, and `shares` an object such as {"blue": 2}')
+            raise TypeError('`header` must be a name, and `shares` an object such as {"blue": 2}')
         if not all(isinstance(n, int | float) and n > 0 for n in [self.max_in_flight, *self.shares.values()]):
             raise ValueError("`max_in_flight` and each of `shares` must be a number above 0")
         self.queues: defaultdict[tuple[str | None, str], Queue] = defaultdict(Queue)
