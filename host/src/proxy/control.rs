@@ -6,7 +6,7 @@ use percent_encoding::percent_decode;
 
 /// Parts of a word that mark control wherever they stand.
 const STEMS: &[&str] =
-    &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic", "checkpoint", "dump"];
+    &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic", "checkpoint", "dump", "worker"];
 /// Whole words, as set apart by anything but a letter or digit.
 const WORDS: &[&str] = &[
     "abort",
@@ -101,7 +101,8 @@ pub fn classify(path: &str, writes: bool) -> PathKind {
 /// Whether an engine that accepts this control request has nothing cached afterwards.
 pub fn empties_cache(path: &str) -> bool {
     let marks = ["flush_cache", "reset_prefix_cache", "update_weights", "reload_weights", "/sleep", "release_memory"];
-    decoded(path).is_some_and(|path| marks.iter().any(|mark| path.contains(mark)))
+    // vLLM's pause clears the cache unless it is told not to.
+    decoded(path).is_some_and(|path| path.ends_with("/pause") || marks.iter().any(|mark| path.contains(mark)))
 }
 
 #[cfg(test)]
@@ -116,7 +117,8 @@ mod tests {
         /start_expert_distribution_record /save_sharded_model /adapters/x /init_broadcaster \
         /checkpoint/prepare /checkpoint/restore /fault_tolerance/apply /abort_requests /inference/v1/abort_requests \
         /reset_encoder_cache /pd_role_switch /add_external_corpus /remove_external_corpus /dumper/x /set_trace_level \
-        /weights_checker /begin_weight_update /send_weights_to_remote_instance /cors-proxy /models /tools";
+        /weights_checker /begin_weight_update /send_weights_to_remote_instance /cors-proxy /models /tools \
+        /workers /add_worker";
 
     #[test]
     fn routes_that_only_use_an_engine_pass() {
