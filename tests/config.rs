@@ -134,7 +134,12 @@ fn the_reference_has_every_flag_of_the_help_with_its_default() {
         let default = entry.split_once("[default: ").map(|(_, rest)| rest.split(']').next().unwrap().to_owned());
         (entry.split(' ').next().unwrap().to_owned(), default.unwrap_or_default())
     });
-    let rows = include_str!("../docs/configuration.md").lines().filter_map(|line| line.strip_prefix("| `--"));
+    let pages = [
+        include_str!("../docs/configuration.md"),
+        include_str!("../docs/tokens.md"),
+        include_str!("../docs/gauges.md"),
+    ];
+    let rows = pages.iter().flat_map(|page| page.lines()).filter_map(|line| line.strip_prefix("| `--"));
     let rows = rows.map(|row| {
         let default = row.split(" | ").nth(1).unwrap().replace('`', "");
         (row.split([' ', '`']).next().unwrap().to_owned(), default.trim().to_owned())

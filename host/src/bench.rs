@@ -9,6 +9,7 @@ mod load;
 mod slow_policy;
 mod streams;
 mod subject;
+mod tokenize;
 mod workers;
 
 use std::path::PathBuf;
@@ -23,6 +24,7 @@ use subject::Subject;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
     Decisions,
+    Tokenize,
     Cost,
     Latency,
     Streams,
@@ -37,6 +39,9 @@ struct Args {
     /// The component that the slow-policy section runs
     #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guests/scripted.wasm"))]
     slow_policy: PathBuf,
+    /// The tokenizer that the tokenize section runs: a folder or a Hugging Face id
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    tokenizer: String,
 }
 
 pub fn main() -> ExitCode {
@@ -58,6 +63,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         if wanted(Section::Decisions) {
             decisions::run().await?;
+        }
+        if wanted(Section::Tokenize) {
+            tokenize::run(&args.tokenizer).await?;
         }
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {

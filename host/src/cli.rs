@@ -5,6 +5,7 @@ mod config_file;
 mod demo;
 mod explain;
 mod gateway;
+mod gauges;
 mod layer;
 mod logging;
 mod options;
@@ -16,7 +17,9 @@ mod reload;
 mod secrets;
 mod simulate;
 mod sources;
+mod tokens;
 mod values;
+mod workers;
 
 use std::process::ExitCode;
 
@@ -36,6 +39,8 @@ enum Command {
     /// Write, check, push and roll back policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
+    /// Show what a running gateway has found out about its workers
+    Workers(workers::WorkersArgs),
     /// Show why a recent request went where it did
     Explain(explain::ExplainArgs),
     /// Compare policies on a trace or a workload, in virtual time
@@ -78,6 +83,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Config(command) => block_on(config::run(command)),
         Command::Policy(command) => policy::run(command),
+        Command::Workers(args) => block_on(workers::run(args)),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Simulate(args) => simulate::run(args),
         Command::MockWorker(args) => block_on(demo::mock_worker(args)),

@@ -1,5 +1,6 @@
 //! What the gateway listens to: its workers' health and models, and files that may change.
 
+pub mod gauges;
 mod probes;
 mod watch;
 

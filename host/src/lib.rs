@@ -23,6 +23,7 @@ mod routing;
 mod sim;
 mod text;
 mod throttle;
+mod tokenize;
 mod trace;
 
 /// Runs the `pointsman` command with this process's arguments.

@@ -35,6 +35,7 @@ use crate::feeds::Probes;
 use crate::net::{Keys, Upstream};
 use crate::routing::Router;
 use crate::throttle::Throttle;
+use crate::tokenize::Tokenizers;
 use crate::trace::Recorder;
 
 pub struct Settings {
@@ -52,6 +53,7 @@ pub struct Settings {
     pub client_keys: Keys,
     pub allow_engine_control: bool,
     pub recorder: Option<Recorder>,
+    pub tokenizers: Tokenizers,
 }
 
 pub struct Proxy {

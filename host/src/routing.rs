@@ -11,6 +11,7 @@ mod charge;
 mod decide;
 mod deployment;
 mod desk;
+pub mod gauges;
 mod health;
 mod journal;
 mod lane;

@@ -71,7 +71,7 @@ impl Prepared {
         let worker_defaults = options.worker_defaults()?;
         let (workers, policies) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
         options.policy.warn_of_unused_flags(&policies);
-        let (proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
+        let (mut proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
         let (public, admin_keys) = (listen_settings(options)?, options.security.admin_keys()?);
 
         let runtime = Arc::new(options.sandbox.runtime()?);
@@ -90,6 +90,7 @@ impl Prepared {
             let deploy = async { policy_files.deploy_all(vec![Loaded::new(&runtime, spec.clone()).await?]).await };
             deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
         }
+        proxy.tokenizers = options.tokens.load(&router).await?;
         if workers.is_empty() {
             tracing::warn!(
                 "there are no workers; give --worker-urls, add them on the admin port, or try `pointsman demo`"
@@ -128,6 +129,7 @@ impl Gateway {
         let client = EngineClient::new(&prepared.upstream)?;
         let probes = Probes::start(router.clone(), client.clone(), probe_settings(options));
         let members = Members::new(router.clone(), probes.clone(), prepared.worker_defaults);
+        options.gauges.start(&router, &client, &members);
         let reloading = tokio::spawn(reload::follow(options, members.clone(), prepared.policy_files)?);
         let proxy = Proxy::new(router.clone(), probes, Upstream::new(prepared.upstream), prepared.proxy);
         let (timeout, concurrency) =
@@ -220,6 +222,7 @@ fn proxy_settings(Flags { listen, workers, limits, faults, security, .. }: &Flag
         client_keys: security.client_keys()?,
         allow_engine_control: security.allow_engine_control,
         recorder: None,
+        tokenizers: Default::default(),
     })
 }
 

@@ -7,8 +7,10 @@ use clap::{Args, value_parser};
 use http::HeaderName;
 use serde_json::Value;
 
+use super::gauges::GaugeOptions;
 use super::logging::LogOptions;
 pub use super::sources::Options;
+use super::tokens::TokenOptions;
 use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
 use crate::fleet::MAX_RANKS;
 use crate::policy::{Limits, Runtime, Source, builtins};
@@ -25,6 +27,10 @@ pub struct Flags {
     pub workers: WorkerOptions,
     #[command(flatten)]
     pub policy: PolicyOptions,
+    #[command(flatten)]
+    pub tokens: TokenOptions,
+    #[command(flatten)]
+    pub gauges: GaugeOptions,
     #[command(flatten)]
     pub sandbox: SandboxOptions,
     #[command(flatten)]

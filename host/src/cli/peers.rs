@@ -65,13 +65,12 @@ pub fn add_flags(command: Command) -> Command {
 
 /// Adds to `ours` what the peers' flags mean. All that cannot be honoured are refused in one error.
 pub fn translate(matches: &ArgMatches, ours: &mut Layer, warnings: &mut Vec<String>) -> anyhow::Result<()> {
-    let has_ranks = ours.iter().any(|setting| setting.is("intra-node-data-parallel-size") && setting.text() != "1");
     let (mut refusals, mut client_timeout) = (Vec::new(), None);
     for peer in peers().filter(|peer| !matches!(peer.verdict, Verdict::Alias(_))) {
         let (name, Some(given)) = (peer.name, uses(matches, peer.name).pop()) else { continue };
         match peer.verdict {
             Verdict::Ignored(why) => warnings.push(format!("--{name} has no effect: {why}")),
-            Verdict::Refused(_) if peer.is_met_by(&given) || (name == "dp-aware" && has_ranks) => {}
+            Verdict::Refused(_) if peer.is_met_by(&given) => {}
             Verdict::Refused(instead) => refusals.push(format!("--{name} cannot be honoured: {instead}")),
             Verdict::ClientTimeout => match seconds_or_zero(&given[0].to_string_lossy()) {
                 Ok(time) => {

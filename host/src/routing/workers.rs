@@ -13,6 +13,8 @@ pub struct WorkerReport {
     pub accuracy: Accuracy,
     /// Tokens that its cache is believed to hold.
     pub cache_capacity: f64,
+    /// Where knowledge of its cache comes from: "estimate", "events" or "unmatched_events".
+    pub cache_source: &'static str,
 }
 
 pub struct Report {
@@ -54,6 +56,7 @@ impl Router {
             placements: ledger.accounts[worker.slot()].placements,
             accuracy: ledger.accounts[worker.slot()].accuracy,
             cache_capacity: ledger.index.capacity(worker.slot()),
+            cache_source: "estimate",
         };
         Report {
             workers: roster.workers.iter().map(of).collect(),

@@ -28,7 +28,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("rl-control-timeout-secs=", Alias("broadcast-timeout-secs")),
     ("rl-fanout-concurrency=", Alias("broadcast-concurrency")),
     ("header-read-timeout-secs= idle-connection-timeout-secs= stream-body-stall-timeout-secs=", ClientTimeout),
-    ("enable-igw disable-load-monitoring disable-worker-overload-protection disable-tokenizer-autoload \
+    ("enable-igw disable-worker-overload-protection disable-tokenizer-autoload \
       no-remove-unhealthy-workers no-worker-auto-recovery", Always),
 
     ("worker-startup-timeout-secs= worker-startup-delay=",
@@ -41,9 +41,9 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("cb-window-duration-secs=", Ignored("a breaker counts failures in a row, not within a window")),
     ("worker-stall-secs= worker-wedge-secs= worker-stale-secs= remove-unhealthy-workers worker-auto-recovery",
         Ignored("probes and breakers take a failing worker out of routing, and bring it back when it recovers")),
-    ("load-monitor-interval= least-load-kv-pressure-weight= least-load-default-throughput= \
+    ("least-load-kv-pressure-weight= least-load-default-throughput= \
       least-load-mean-prefill-tokens= pd-admission-wait-secs=",
-        Ignored("the gateway counts load itself, and polls no engine for it")),
+        Ignored("least_load counts requests; least_wait learns throughput and heeds KV usage by itself")),
     ("worker-warmup-secs= worker-warmup-share= worker-warmup-blocks= worker-warmup-thin-ratio= \
       worker-warmup-divert-every=",
         Ignored("there is no warm-up; a new worker gets cache misses because its load is the least")),
@@ -53,9 +53,10 @@ pub const TABLE: &[(&str, Verdict)] = &[
       service-discovery-namespace= kv-connector-annotation= kv-engine-id-annotation= model-id-from= \
       discovery-file= discovery-check-interval-secs=",
         Ignored("it tunes service discovery, which this gateway does not have")),
-    ("model-path= model= tokenizer-path= chat-template= tokenizer-cache-enable-l0 tokenizer-cache-enable-l1 \
+    ("model-path= model=", Ignored("models are learned from the engines; for exact tokens, give --tokenizer-path")),
+    ("tokenizer-cache-enable-l0 tokenizer-cache-enable-l1 \
       tokenizer-cache-l0-max-entries= tokenizer-cache-l0-max-memory= tokenizer-cache-l1-max-memory=",
-        Ignored("the gateway has no tokenizer; it routes on a prompt's text, or on the token ids that a client sends")),
+        Ignored("there is one cache of tokenized text, which is always on")),
     ("parser= reasoning-parser= tool-call-parser= sse-keepalive-secs=",
         Ignored("an engine's reply is relayed as it is")),
     ("multimodal-tensor-transport= multimodal-shm-min-bytes= multimodal-max-inflight-bytes= \
@@ -86,7 +87,6 @@ pub const TABLE: &[(&str, Verdict)] = &[
         Refused("there is no service discovery; list workers in a --config file, which reloads, or POST /workers")),
     ("kv-event-source= kv-event-replay-source= pd-kv-events=",
         Refused("KV events are not read; leave it out, and caches are estimated from the prompts sent")),
-    ("dp-aware", Refused("ranks are not discovered; give their number with --intra-node-data-parallel-size")),
     ("dp-minimum-tokens-scheduler", Refused("give --intra-node-data-parallel-size, and the policy chooses the rank")),
     ("kv-connector=nixl", Refused("only the handoff of nixl is built; run the engines with NixlConnector")),
     ("backend=sglang|vllm", Refused("only sglang and vllm are known; for another OpenAI-style server, leave it out")),
@@ -101,7 +101,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
         Refused("cache_aware has no such term; use --policy kv_cost, with --router-temperature for chance")),
     ("balance-token-usage-threshold=1 overload-token-usage-threshold=1 least-load-max-waiting-requests=0 \
       worker-overload-waiting-requests= worker-overload-token-usage= worker-overload-protection worker-overload-shed",
-        Refused("engines' queues and KV usage are not read; use --policy least_wait and --max-concurrent-requests")),
+        Refused("there are no such thresholds; use --policy least_wait, which heeds engines' queues and KV usage")),
     ("enable-program-scheduling priority-scheduler-enabled prefill-max-inflight-requests-per-worker=-1|0",
         Refused("write a policy that holds requests, or use --max-concurrent-requests")),
     ("rate-limit-tokens-per-second=0 tenant-rate-limit-enabled",

@@ -1,0 +1,1 @@
+//! Polls the engines for their own view of their load.

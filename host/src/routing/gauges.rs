@@ -1,0 +1,1 @@
+//! Puts what engines report of their load into the ledger.

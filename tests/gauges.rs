@@ -1,0 +1,1 @@
+//! The engines' own reports of load, ranks and adapters.

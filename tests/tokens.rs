@@ -1,0 +1,1 @@
+//! Exact tokens from a tokenizer and a chat template.
