@@ -4,6 +4,7 @@
 
 mod cost;
 mod decisions;
+mod kv_events;
 mod latency;
 mod load;
 mod slow_policy;
@@ -25,6 +26,7 @@ use subject::Subject;
 enum Section {
     Decisions,
     Tokenize,
+    KvEvents,
     Cost,
     Latency,
     Streams,
@@ -66,6 +68,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         }
         if wanted(Section::Tokenize) {
             tokenize::run(&args.tokenizer).await?;
+        }
+        if wanted(Section::KvEvents) {
+            kv_events::run()?;
         }
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {

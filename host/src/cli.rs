@@ -3,9 +3,11 @@
 mod config;
 mod config_file;
 mod demo;
+mod discovery;
 mod explain;
 mod gateway;
 mod gauges;
+mod kv_events;
 mod layer;
 mod logging;
 mod options;

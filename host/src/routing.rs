@@ -14,6 +14,7 @@ mod desk;
 pub mod gauges;
 mod health;
 mod journal;
+pub mod kv_events;
 mod lane;
 mod ledger;
 mod mailbox;

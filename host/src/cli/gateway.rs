@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::options::{Flags, Options};
 use super::policy_files::{Loaded, PolicyFiles};
-use super::reload;
+use super::{discovery, reload};
 use crate::admin::{Admin, BroadcastSettings, Guard, Members, WorkerDefaults};
 use crate::clock::Clock;
 use crate::feeds::{ProbeSettings, Probes};
@@ -71,6 +71,8 @@ impl Prepared {
         let worker_defaults = options.worker_defaults()?;
         let (workers, policies) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
         options.policy.warn_of_unused_flags(&policies);
+        options.kv_events.check()?;
+        discovery::check(options)?;
         let (mut proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
         let (public, admin_keys) = (listen_settings(options)?, options.security.admin_keys()?);
 
@@ -91,7 +93,7 @@ impl Prepared {
             deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
         }
         proxy.tokenizers = options.tokens.load(&router).await?;
-        if workers.is_empty() {
+        if workers.is_empty() && !options.discovery.is_on() {
             tracing::warn!(
                 "there are no workers; give --worker-urls, add them on the admin port, or try `pointsman demo`"
             );
@@ -130,6 +132,8 @@ impl Gateway {
         let probes = Probes::start(router.clone(), client.clone(), probe_settings(options));
         let members = Members::new(router.clone(), probes.clone(), prepared.worker_defaults);
         options.gauges.start(&router, &client, &members);
+        options.kv_events.start(&router, &client).await?;
+        discovery::start(options, &router, &members).await?;
         let reloading = tokio::spawn(reload::follow(options, members.clone(), prepared.policy_files)?);
         let proxy = Proxy::new(router.clone(), probes, Upstream::new(prepared.upstream), prepared.proxy);
         let (timeout, concurrency) =

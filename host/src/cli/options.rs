@@ -7,7 +7,9 @@ use clap::{Args, value_parser};
 use http::HeaderName;
 use serde_json::Value;
 
+use super::discovery::DiscoveryOptions;
 use super::gauges::GaugeOptions;
+use super::kv_events::KvEventOptions;
 use super::logging::LogOptions;
 pub use super::sources::Options;
 use super::tokens::TokenOptions;
@@ -31,6 +33,10 @@ pub struct Flags {
     pub tokens: TokenOptions,
     #[command(flatten)]
     pub gauges: GaugeOptions,
+    #[command(flatten)]
+    pub kv_events: KvEventOptions,
+    #[command(flatten)]
+    pub discovery: DiscoveryOptions,
     #[command(flatten)]
     pub sandbox: SandboxOptions,
     #[command(flatten)]

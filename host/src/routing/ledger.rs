@@ -161,11 +161,16 @@ impl Ledger {
             due,
             tokens_ahead,
             new_session: ticket.session.is_some_and(|key| self.sessions.place(key, slot, now_ms)),
-            guess: self.index.insert(&request.blocks.hashes, slot, uncached),
+            guess: self.remember(&request.blocks.hashes, slot, uncached, now_ms),
             estimated_from: from_text.then(|| (request.model.clone(), request.prompt.text_bytes())),
         };
         entry.add_to(&mut self.loads, now_ms);
         entry
+    }
+
+    /// Notes that a prompt was sent to a worker, by this gateway or by another replica.
+    pub fn remember(&mut self, hashes: &[u64], slot: usize, uncached: f64, _now_ms: f64) -> Guess {
+        self.index.insert(hashes, slot, uncached)
     }
 
     pub fn session_home(&self, key: SessionKey, candidates: &Candidates, now_ms: f64) -> Option<u32> {

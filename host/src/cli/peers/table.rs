@@ -47,12 +47,12 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("worker-warmup-secs= worker-warmup-share= worker-warmup-blocks= worker-warmup-thin-ratio= \
       worker-warmup-divert-every=",
         Ignored("there is no warm-up; a new worker gets cache misses because its load is the least")),
-    ("kv-event-block-size= kv-event-model= kv-penalty-host= kv-penalty-external= kv-penalty-disk=",
-        Ignored("KV events are not read, and the prefix index knows one cache tier")),
-    ("selector=* prefill-selector=* decode-selector=* encode-selector=* router-selector=* service-discovery-port= \
-      service-discovery-namespace= kv-connector-annotation= kv-engine-id-annotation= model-id-from= \
+    ("kv-event-block-size= kv-event-model= pd-kv-events=",
+        Ignored("every pool's KV events are read, and the block size and the model come from the engine")),
+    ("kv-penalty-host= kv-penalty-external= kv-penalty-disk=", Ignored("the prefix index knows one cache tier")),
+    ("encode-selector=* router-selector=* kv-connector-annotation= kv-engine-id-annotation= model-id-from= \
       discovery-file= discovery-check-interval-secs=",
-        Ignored("it tunes service discovery, which this gateway does not have")),
+        Ignored("discovery watches the pods of engines, and learns their models from them")),
     ("model-path= model=", Ignored("models are learned from the engines; for exact tokens, give --tokenizer-path")),
     ("tokenizer-cache-enable-l0 tokenizer-cache-enable-l1 \
       tokenizer-cache-l0-max-entries= tokenizer-cache-l0-max-memory= tokenizer-cache-l1-max-memory=",
@@ -83,10 +83,8 @@ pub const TABLE: &[(&str, Verdict)] = &[
       mesh-tls-ca-cert= mesh-tls-cert= mesh-tls-key=",
         Ignored("it tunes a feature that this gateway does not have")),
 
-    ("service-discovery discovery-provider= vllm-discovery-address=",
-        Refused("there is no service discovery; list workers in a --config file, which reloads, or POST /workers")),
-    ("kv-event-source= kv-event-replay-source= pd-kv-events=",
-        Refused("KV events are not read; leave it out, and caches are estimated from the prompts sent")),
+    ("discovery-provider=kubernetes vllm-discovery-address=",
+        Refused("use --service-discovery or --discover-dns, or list workers in a --config file, which reloads")),
     ("dp-minimum-tokens-scheduler", Refused("give --intra-node-data-parallel-size, and the policy chooses the rank")),
     ("kv-connector=nixl", Refused("only the handoff of nixl is built; run the engines with NixlConnector")),
     ("backend=sglang|vllm", Refused("only sglang and vllm are known; for another OpenAI-style server, leave it out")),

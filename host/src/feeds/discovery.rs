@@ -1,0 +1,1 @@
+//! Finds workers in Kubernetes and in DNS.

@@ -1,0 +1,1 @@
+//! Subscribes to the engines' KV cache events.

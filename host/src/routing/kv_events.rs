@@ -1,0 +1,1 @@
+//! Enters the engines' KV cache events in the ledger.

@@ -1,0 +1,1 @@
+//! Workers found in Kubernetes and in DNS.
