@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
 use crate::prompt::Route;
 
@@ -25,6 +25,7 @@ pub struct Metrics {
     pub retries: IntCounterVec,
     pub worker_failures: IntCounterVec,
     pub swaps: IntCounterVec,
+    pub pull_failures: IntCounter,
     pub decision_seconds: Histogram,
     requests: IntCounterVec,
     duration: HistogramVec,
@@ -71,6 +72,8 @@ impl Metrics {
             retries: counter("pointsman_retries_total", "Requests sent again, by what went wrong", &["cause"])?,
             worker_failures: counter("pointsman_worker_failures_total", "Attempts that failed", &["cause"])?,
             swaps: counter("pointsman_policy_swaps_total", "Policies put live, by cause", &["cause"])?,
+            pull_failures: counter("pointsman_policy_pull_failures_total", "Looks at a tag that gave no usable policy", &[])?
+                .with_label_values::<&str>(&[]),
             branches: counter("pointsman_policy_branch_total", "Decisions by branch", &["policy", "branch"])?,
             faults: counter("pointsman_policy_faults_total", "Calls that gave no decision", &["policy", "kind"])?,
             decision_seconds: registered(&registry, Histogram::with_opts(decisions.buckets(DECISION_SECONDS.into()))?)?,
@@ -78,6 +81,15 @@ impl Metrics {
             branches_seen: Mutex::default(),
             registry,
         })
+    }
+
+    /// For a part of the gateway that keeps its own.
+    pub fn counter(&self, name: &str, help: &str) -> prometheus::Result<IntCounter> {
+        registered(&self.registry, IntCounter::new(name, help)?)
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> prometheus::Result<IntGauge> {
+        registered(&self.registry, IntGauge::new(name, help)?)
     }
 
     fn route(&self, route: Route) -> &RouteMetrics {

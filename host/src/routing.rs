@@ -18,6 +18,7 @@ pub mod kv_events;
 mod lane;
 mod ledger;
 mod mailbox;
+mod replicas;
 mod settings;
 mod swap;
 mod tenure;
@@ -25,7 +26,7 @@ mod ticket;
 mod workers;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -42,6 +43,7 @@ pub use journal::Journal;
 use lane::Lane;
 use ledger::Ledger;
 use mailbox::Waiter;
+pub use replicas::Replicas;
 pub use settings::{OnFault, Settings};
 pub use swap::SwapError;
 pub use ticket::{Placement, Refusal, Ticket};
@@ -69,6 +71,7 @@ pub struct Router {
     held_requests: Arc<Budget>,
     held_bytes: Arc<Budget>,
     tickets: AtomicU64,
+    replicas: OnceLock<Arc<Replicas>>,
     rng: Mutex<fastrand::Rng>,
 }
 
@@ -90,6 +93,7 @@ impl Router {
             held_requests: Budget::new(settings.max_held_requests),
             held_bytes: Budget::new(settings.max_held_bytes),
             tickets: AtomicU64::new(1),
+            replicas: OnceLock::new(),
             rng: Mutex::new(rng),
             settings,
         });

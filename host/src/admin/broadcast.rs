@@ -120,7 +120,7 @@ impl Round {
             }
             let path = target.split('?').next().unwrap_or_default();
             if outcome.ok && empties_cache(path) {
-                self.admin.router.forget_cache(&worker.engine);
+                self.admin.router.flushed(worker);
             }
             if outcome.status != Some(404) {
                 break;

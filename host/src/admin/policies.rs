@@ -20,6 +20,7 @@ use crate::routing::{Deployment, Scope, Status, SwapError};
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_MODEL_NAME_BYTES: usize = 512;
+const ONLY_HERE: &str = "this changes only this replica; to change them all, give each `--policy oci://...` and move the tag";
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -73,8 +74,14 @@ impl From<SwapError> for ApiError {
     }
 }
 
-async fn blocking(work: impl FnOnce() -> Result<Status, ApiError> + Send + 'static) -> Result<Json<Status>, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(refused)?.map(Json)
+async fn change(
+    admin: Arc<Admin>,
+    work: impl FnOnce(&Admin) -> Result<Status, ApiError> + Send + 'static,
+) -> Result<Json<Status>, ApiError> {
+    let notice = admin.router.is_shared().then_some(ONLY_HERE);
+    let status = tokio::task::spawn_blocking(move || work(&admin)).await.map_err(refused)??;
+    notice.inspect(|notice| tracing::warn!("{notice}"));
+    Ok(Json(Status { notice, ..status }))
 }
 
 pub async fn status(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Result<Json<Status>, ApiError> {
@@ -88,12 +95,12 @@ pub async fn list(State(admin): State<Arc<Admin>>) -> Json<Value> {
 
 pub async fn roll_back(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Result<Json<Status>, ApiError> {
     let scope = Params::of(query)?.scope()?;
-    blocking(move || Ok(admin.router.roll_back(&scope)?)).await
+    change(admin, move |admin| Ok(admin.router.roll_back(&scope)?)).await
 }
 
 pub async fn withdraw(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Result<Json<Status>, ApiError> {
     let scope = Params::of(query)?.scope()?;
-    blocking(move || Ok(admin.router.withdraw(&scope)?)).await
+    change(admin, move |admin| Ok(admin.router.withdraw(&scope)?)).await
 }
 
 pub async fn push(
@@ -110,12 +117,12 @@ pub async fn push(
     let bytes = tokio::time::timeout(UPLOAD_TIMEOUT, crate::net::read_up_to(body, limit.max(MAX_JSON_BYTES))).await;
     let bytes = bytes.map_err(|_| refused("the upload took too long"))??;
     let bytes = bytes.ok_or_else(|| refused(LoadError::TooLarge(limit)))?;
-    blocking(move || {
+    change(admin, move |admin| {
         let _turn = turn;
         // curl labels a body as a form unless told otherwise, so the bytes have the last word.
         let is_wasm = says_wasm || bytes.starts_with(b"\0asm");
         let (scope, deployment) =
-            if is_wasm { component(&admin, &params, &bytes) } else { named(&admin, params, &bytes) }?;
+            if is_wasm { component(admin, &params, &bytes) } else { named(admin, params, &bytes) }?;
         Ok(admin.router.deploy(scope, deployment)?)
     })
     .await

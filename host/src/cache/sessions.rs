@@ -9,15 +9,20 @@ const MAX_HOMES: usize = 16;
 /// Expired sessions dropped at one look, so that none pays for a mass expiry.
 const EXPIRED_AT_ONCE: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SessionKey {
-    session: u64,
-    scope: u64,
+    pub session: u64,
+    /// Its model and pool.
+    pub scope: u64,
 }
 
 impl SessionKey {
     pub fn new(session: &str, model: &str, pool: u8) -> Self {
-        Self { session: xxh3_64(session.as_bytes()), scope: xxh3_64_with_seed(model.as_bytes(), pool.into()) }
+        Self { session: Self::hash(session), scope: xxh3_64_with_seed(model.as_bytes(), pool.into()) }
+    }
+
+    pub fn hash(session: &str) -> u64 {
+        xxh3_64(session.as_bytes())
     }
 }
 
@@ -90,8 +95,8 @@ impl Sessions {
         is_new
     }
 
-    pub fn finish(&mut self, session: &str) {
-        let finished = self.live.pop(&xxh3_64(session.as_bytes()));
+    pub fn finish(&mut self, session: u64) {
+        let finished = self.live.pop(&session);
         self.vacate(finished.into_iter().flat_map(|session| session.homes));
     }
 
@@ -132,7 +137,7 @@ mod tests {
             match rng.u8(..20) {
                 0 => sessions.reset(slot),
                 1..5 => {
-                    sessions.finish(&(n / 2).to_string());
+                    sessions.finish(key(n).session);
                     assert_eq!(sessions.home(key(n), now), None);
                 }
                 _ => {

@@ -12,11 +12,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::options::{Flags, Options};
-use super::policy_files::{Loaded, PolicyFiles};
+use super::policy_files::{Loader, PolicyFiles};
 use super::{discovery, reload};
 use crate::admin::{Admin, BroadcastSettings, Guard, Members, WorkerDefaults};
 use crate::clock::Clock;
-use crate::feeds::{ProbeSettings, Probes};
+use crate::feeds::{ProbeSettings, Probes, share_state};
 use crate::fleet::{BreakerSettings, Thresholds};
 use crate::net::{self, EngineClient, Keys, ListenSettings, Listener, Upstream, UpstreamSettings, tls};
 use crate::policy::Runtime;
@@ -57,6 +57,7 @@ pub struct Prepared {
     proxy: proxy::Settings,
     upstream: UpstreamSettings,
     public: ListenSettings,
+    shared: Option<redis::Client>,
 }
 
 impl Prepared {
@@ -73,23 +74,25 @@ impl Prepared {
         options.policy.warn_of_unused_flags(&policies);
         options.kv_events.check()?;
         discovery::check(options)?;
+        let shared = options.replicas.client(&options.security.ca_cert_paths)?;
         let (mut proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
         let (public, admin_keys) = (listen_settings(options)?, options.security.admin_keys()?);
 
         let runtime = Arc::new(options.sandbox.runtime()?);
+        let loader = Loader { runtime: runtime.clone(), registry: Arc::new(options.registry()) };
         let mut policies = policies.into_iter();
         let spec = policies.next().context("there is no default policy")?;
         let start = async {
-            let default = Loaded::new(&runtime, spec.clone()).await?;
+            let default = loader.load(spec.clone()).await?;
             let router =
                 Router::new(routing_settings(options), Clock::real(), fastrand::u64(..), default.deployment.clone());
             Ok((router.with_context(|| spec.describe())?, default))
         };
         let (router, default) = start.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
-        let mut policy_files = PolicyFiles::new(router.clone(), runtime.clone());
+        let mut policy_files = PolicyFiles::new(router.clone(), loader.clone());
         policy_files.watch(default);
         for spec in policies {
-            let deploy = async { policy_files.deploy_all(vec![Loaded::new(&runtime, spec.clone()).await?]).await };
+            let deploy = async { policy_files.deploy_all(vec![loader.load(spec.clone()).await?]).await };
             deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
         }
         proxy.tokenizers = options.tokens.load(&router).await?;
@@ -101,7 +104,7 @@ impl Prepared {
         for spec in workers {
             router.add_worker(spec)?;
         }
-        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public })
+        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public, shared })
     }
 }
 
@@ -134,6 +137,7 @@ impl Gateway {
         options.gauges.start(&router, &client, &members);
         options.kv_events.start(&router, &client).await?;
         discovery::start(options, &router, &members).await?;
+        prepared.shared.map(|server| share_state(&router, server)).transpose()?;
         let reloading = tokio::spawn(reload::follow(options, members.clone(), prepared.policy_files)?);
         let proxy = Proxy::new(router.clone(), probes, Upstream::new(prepared.upstream), prepared.proxy);
         let (timeout, concurrency) =

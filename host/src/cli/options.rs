@@ -11,6 +11,8 @@ use super::discovery::DiscoveryOptions;
 use super::gauges::GaugeOptions;
 use super::kv_events::KvEventOptions;
 use super::logging::LogOptions;
+use super::registry::RegistryOptions;
+use super::replicas::ReplicaOptions;
 pub use super::sources::Options;
 use super::tokens::TokenOptions;
 use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
@@ -37,6 +39,10 @@ pub struct Flags {
     pub kv_events: KvEventOptions,
     #[command(flatten)]
     pub discovery: DiscoveryOptions,
+    #[command(flatten)]
+    pub replicas: ReplicaOptions,
+    #[command(flatten)]
+    pub registry: RegistryOptions,
     #[command(flatten)]
     pub sandbox: SandboxOptions,
     #[command(flatten)]
@@ -114,7 +120,7 @@ pub struct WorkerOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// A built-in (see `pointsman policy list`) or a .wasm file, which is reloaded when it changes
+    /// A built-in (see `pointsman policy list`), a .wasm file or oci://REGISTRY/NAME:TAG; reloaded on a change
     #[arg(long, default_value = builtins::DEFAULT, value_parser = policy, value_name = "NAME|FILE")]
     pub policy: Source,
     /// A setting for that policy; repeatable
@@ -195,8 +201,11 @@ impl SandboxOptions {
             memory_bytes: self.policy_max_memory,
             component_bytes: self.policy_max_size,
         };
-        let cache_dir = self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pointsman")));
-        Runtime::new(limits, cache_dir.as_deref())
+        Runtime::new(limits, self.cache_dir().as_deref())
+    }
+
+    pub fn cache_dir(&self) -> Option<PathBuf> {
+        self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pointsman")))
     }
 }
 
@@ -330,7 +339,7 @@ pub struct SecurityOptions {
     /// Serve the admin port with that certificate too
     #[arg(long, hide_short_help = true)]
     pub admin_tls: bool,
-    /// Authorities to trust for https workers, beside the system's, in PEM
+    /// Authorities to trust for workers, registries and --share-state, beside the system's, in PEM
     #[arg(long, hide_short_help = true, alias = "ca-cert-path", num_args = 0.., value_name = "FILE")]
     pub ca_cert_paths: Vec<PathBuf>,
 }

@@ -1,4 +1,6 @@
-//! Puts the operator's policies live, and reloads those that are files when the files change.
+//! Puts the operator's policies live, and reloads them when a file changes or a tag in a registry moves.
+
+mod pulled;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,23 +10,43 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::plan::PolicySpec;
-use crate::feeds::FileWatch;
+use crate::clock::Clock;
+use crate::feeds::{FileWatch, Registry};
 use crate::policy::{Runtime, Source};
 use crate::routing::{Deployment, Router, Scope};
+use pulled::Pulled;
 
-/// A policy that has been compiled, and whose file has been watched since before it was read.
+/// What it takes to turn a source into a policy.
+#[derive(Clone)]
+pub struct Loader {
+    pub runtime: Arc<Runtime>,
+    pub registry: Arc<Registry>,
+}
+
+/// A policy that has been compiled.
 pub struct Loaded {
     spec: PolicySpec,
     pub deployment: Arc<Deployment>,
-    watch: Option<FileWatch>,
+    follow: Follow,
 }
 
-impl Loaded {
-    pub async fn new(runtime: &Arc<Runtime>, spec: PolicySpec) -> anyhow::Result<Self> {
-        let watch = if let Source::File(path) = &spec.source { Some(FileWatch::new(path)) } else { None };
-        let (runtime, source, settings) = (runtime.clone(), spec.source.clone(), spec.settings.clone());
+enum Follow {
+    Nothing,
+    /// Watched since before it was read.
+    File(FileWatch),
+    Registry(Box<Pulled>),
+}
+
+impl Loader {
+    pub async fn load(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
+        let follow = match &spec.source {
+            Source::Builtin(_) => Follow::Nothing,
+            Source::File(path) => Follow::File(FileWatch::new(path)),
+            Source::Oci(reference) => return self.pull(&spec, reference).await.with_context(|| spec.describe()),
+        };
+        let (runtime, source, settings) = (self.runtime.clone(), spec.source.clone(), spec.settings.clone());
         let deployment = spawn_blocking(move || Deployment::open(&runtime, &source, settings)).await?;
-        Ok(Self { deployment: deployment.with_context(|| spec.describe())?, spec, watch })
+        Ok(Loaded { deployment: deployment.with_context(|| spec.describe())?, spec, follow })
     }
 }
 
@@ -32,34 +54,35 @@ impl PolicySpec {
     pub fn describe(&self) -> String {
         match &self.source {
             Source::Builtin(name) => format!("the policy {name}"),
-            Source::File(path) => format!("the policy {}", path.display()),
+            other => format!("the policy {other}"),
         }
     }
 }
 
 pub struct PolicyFiles {
     router: Arc<Router>,
-    runtime: Arc<Runtime>,
+    loader: Loader,
     watchers: BTreeMap<Scope, AbortOnDropHandle<()>>,
 }
 
 impl PolicyFiles {
-    pub fn new(router: Arc<Router>, runtime: Arc<Runtime>) -> Self {
-        Self { router, runtime, watchers: BTreeMap::new() }
+    pub fn new(router: Arc<Router>, loader: Loader) -> Self {
+        Self { router, loader, watchers: BTreeMap::new() }
     }
 
     /// Compiles a policy and lets it see its settings, without putting it live.
     pub async fn try_out(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
-        let loaded = Loaded::new(&self.runtime, spec).await?;
-        let (deployment, clock) = (loaded.deployment.clone(), self.router.clock.clone());
-        spawn_blocking(move || deployment.start(&clock, 0).map(drop)).await?.with_context(|| loaded.spec.describe())?;
+        let loaded = self.loader.load(spec).await?;
+        let deployment = loaded.deployment.clone();
+        let started = spawn_blocking(move || deployment.start(&Clock::real(), 0).map(drop)).await?;
+        started.with_context(|| loaded.spec.describe())?;
         Ok(loaded)
     }
 
     /// If one is refused, those before it are rolled back.
     pub async fn deploy_all(&mut self, policies: Vec<Loaded>) -> anyhow::Result<()> {
         for (done, loaded) in policies.iter().enumerate() {
-            let Err(cause) = deploy(&self.router, loaded).await else { continue };
+            let Err(cause) = deploy(&self.router, &loaded.spec, &loaded.deployment).await else { continue };
             for earlier in &policies[..done] {
                 let (router, scope) = (self.router.clone(), earlier.spec.scope.clone());
                 _ = spawn_blocking(move || router.roll_back(&scope)).await;
@@ -78,34 +101,42 @@ impl PolicyFiles {
     }
 
     /// For a policy that is live already.
-    pub fn watch(&mut self, Loaded { spec, deployment, watch }: Loaded) {
-        self.watchers.remove(&spec.scope);
-        let Some(mut watch) = watch else { return };
-        let (router, runtime, scope) = (self.router.clone(), self.runtime.clone(), spec.scope.clone());
-        let mut sha256 = deployment.program.sha256.clone();
+    pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
+        let (router, loader, scope) = (self.router.clone(), self.loader.clone(), spec.scope.clone());
+        let sha256 = deployment.program.sha256.clone();
         let follow = async move {
-            loop {
-                watch.changed().await;
-                let reload = async {
-                    let loaded = Loaded::new(&runtime, spec.clone()).await?;
-                    // A ConfigMap is replaced whole when any one of its files changes.
-                    if loaded.deployment.program.sha256 != sha256 {
-                        deploy(&router, &loaded).await?;
-                        sha256.clone_from(&loaded.deployment.program.sha256);
-                    }
-                    anyhow::Ok(())
-                };
-                if let Err(cause) = reload.await {
-                    tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
-                }
+            match follow {
+                Follow::Nothing => {}
+                Follow::File(watch) => loader.follow_file(&router, &spec, watch, sha256).await,
+                Follow::Registry(pulled) => loader.follow_tag(&router, &spec, *pulled).await,
             }
         };
         self.watchers.insert(scope, AbortOnDropHandle::new(tokio::spawn(follow)));
     }
 }
 
-async fn deploy(router: &Arc<Router>, loaded: &Loaded) -> anyhow::Result<()> {
-    let (router, scope, deployment) = (router.clone(), loaded.spec.scope.clone(), loaded.deployment.clone());
-    spawn_blocking(move || router.deploy(scope, deployment)).await?.with_context(|| loaded.spec.describe())?;
+impl Loader {
+    async fn follow_file(&self, router: &Arc<Router>, spec: &PolicySpec, mut watch: FileWatch, mut sha256: String) {
+        loop {
+            watch.changed().await;
+            let reload = async {
+                let deployment = self.load(spec.clone()).await?.deployment;
+                // A ConfigMap is replaced whole when any one of its files changes.
+                if deployment.program.sha256 != sha256 {
+                    deploy(router, spec, &deployment).await?;
+                    sha256.clone_from(&deployment.program.sha256);
+                }
+                anyhow::Ok(())
+            };
+            if let Err(cause) = reload.await {
+                tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
+            }
+        }
+    }
+}
+
+async fn deploy(router: &Arc<Router>, spec: &PolicySpec, deployment: &Arc<Deployment>) -> anyhow::Result<()> {
+    let (router, scope, deployment) = (router.clone(), spec.scope.clone(), deployment.clone());
+    spawn_blocking(move || router.deploy(scope, deployment)).await?.with_context(|| spec.describe())?;
     Ok(())
 }

@@ -16,7 +16,12 @@ fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+/// For the libraries that make their own TLS settings, and need to be told whose cryptography to use.
+pub fn serve_libraries() {
+    _ = Arc::unwrap_or_clone(provider()).install_default();
+}
+
+pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let pem = read_file(path)?;
     let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     let found = found.with_context(|| format!("{} is not valid PEM", path.display()))?;

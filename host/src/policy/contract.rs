@@ -23,6 +23,10 @@ const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway
 pub enum LoadError {
     #[error("there is no built-in policy {name:?}; did you mean {nearest}? The built-ins are {all}")]
     UnknownName { name: String, nearest: &'static str, all: String },
+    #[error("expected oci://REGISTRY/NAME:TAG or oci://REGISTRY/NAME@sha256:DIGEST, in lower case: {0}")]
+    Reference(String),
+    #[error("only a gateway's own flags and config file can name an oci:// policy; here, pull it and give the file")]
+    NotPulled,
     #[error("{0:#}")]
     Read(anyhow::Error),
     #[error("the policy is larger than the limit of {0} bytes; raise --policy-max-size")]

@@ -82,6 +82,7 @@ impl Runtime {
     pub fn open(&self, source: &Source) -> Result<Arc<Program>, LoadError> {
         match source {
             Source::Builtin(name) => self.program(builtins::find(name).map_or(&[], |builtin| builtin.wasm)),
+            Source::Oci(_) => Err(LoadError::NotPulled),
             Source::File(path) => {
                 let limit = self.limits.component_bytes;
                 if path.metadata().is_ok_and(|file| file.len() > limit as u64) {
@@ -92,7 +93,7 @@ impl Runtime {
         }
     }
 
-    /// Takes a component, or a core module with the WIT embedded. Blocks while it compiles.
+    /// Takes a component or a core module. Blocks while it compiles.
     pub fn load(&self, bytes: &[u8]) -> Result<Arc<Program>, LoadError> {
         if bytes.len() > self.limits.component_bytes {
             return Err(LoadError::TooLarge(self.limits.component_bytes));

@@ -1,8 +1,10 @@
-//! Where a policy comes from, as the operator names it: a built-in or a file.
+//! Where a policy comes from, as the operator names it: a built-in, a file or an artifact in a registry.
 
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+
+use oci_client::Reference;
 
 use super::{LoadError, builtins};
 use crate::text::{clip, nearest};
@@ -11,6 +13,7 @@ use crate::text::{clip, nearest};
 pub enum Source {
     Builtin(&'static str),
     File(PathBuf),
+    Oci(Reference),
 }
 
 impl Source {
@@ -23,11 +26,13 @@ impl Source {
         })
     }
 
-    /// What logs and metrics call the policy: the built-in's name, or the file's without its extension.
+    /// What logs and metrics call the policy: the built-in's name, the file's without its extension, or the
+    /// last part of the artifact's.
     pub fn name(&self) -> String {
         match self {
             Self::Builtin(name) => (*name).to_owned(),
             Self::File(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+            Self::Oci(reference) => reference.repository().rsplit('/').next().unwrap_or_default().to_owned(),
         }
     }
 }
@@ -36,6 +41,13 @@ impl FromStr for Source {
     type Err = LoadError;
 
     fn from_str(typed: &str) -> Result<Self, LoadError> {
+        if let Some((_, reference)) = typed.trim().split_once("://").filter(|(to, _)| to.eq_ignore_ascii_case("oci")) {
+            let reference = reference.parse::<Reference>().map_err(|cause| LoadError::Reference(cause.to_string()))?;
+            return match reference.digest() {
+                Some(digest) if !digest.starts_with("sha256:") => Err(LoadError::Reference("another digest".into())),
+                _ => Ok(Self::Oci(reference)),
+            };
+        }
         let path = PathBuf::from(typed);
         Self::builtin(typed).or_else(|unknown| {
             if typed.contains(['/', '\\', '.']) || path.is_file() { Ok(Self::File(path)) } else { Err(unknown) }
@@ -48,6 +60,7 @@ impl fmt::Display for Source {
         match self {
             Self::Builtin(_) => f.write_str("built-in"),
             Self::File(path) => path.display().fmt(f),
+            Self::Oci(reference) => write!(f, "oci://{reference}"),
         }
     }
 }

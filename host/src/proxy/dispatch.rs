@@ -144,7 +144,7 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Reply, ApiError> {
                         budget.saved(trouble, router.clock.now_ms());
                     }
                     if !job.is_routed && control::empties_cache(job.request.uri.path()) {
-                        router.forget_cache(&reply.target.worker.engine);
+                        router.flushed(&reply.target.worker);
                     }
                 }
                 return Ok(reply);

@@ -33,7 +33,7 @@ impl Charge {
     /// The worker is done with the prompt.
     pub fn prefilled(&mut self) {
         self.router.ledger.lock().prefilled(&mut self.entry, self.router.clock.now_ms());
-        self.router.wake_holders();
+        self.router.released();
     }
 
     pub fn finish(mut self, end: End, usage: Usage) {
@@ -51,7 +51,7 @@ impl Drop for Charge {
             observer.outcome = self.outcome;
         }
         let divergence = self.router.ledger.lock().release(&mut self.entry, &self.outcome, now_ms);
-        self.router.wake_holders();
+        self.router.released();
         if let Some(gap) = divergence.filter(|_| self.router.clock.is_real()) {
             tracing::warn!(
                 worker = &*self.worker.name,

@@ -34,7 +34,7 @@ impl fmt::Display for Scope {
 
 pub struct Deployment {
     pub name: Arc<str>,
-    /// "built-in", "pushed" or a file's path.
+    /// "built-in", "pushed", a file's path, or an oci:// reference with its digest.
     pub origin: String,
     pub program: Arc<Program>,
     pub settings: Map<String, Value>,
@@ -118,6 +118,16 @@ pub struct Status {
     pub displaced: Option<Displaced>,
     /// What a rollback would put live.
     pub previous: Option<Summary>,
+    /// In the answer to a change, on a replica that shares state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<&'static str>,
+}
+
+impl Status {
+    /// The manifest's digest, for a policy from a registry.
+    pub fn digest(&self) -> Option<&str> {
+        Some(self.origin.strip_prefix("oci://")?.rsplit_once('@')?.1)
+    }
 }
 
 #[derive(Clone)]
@@ -197,6 +207,7 @@ impl Record {
             last_fault: self.last_fault.clone(),
             displaced: self.displaced.clone(),
             previous: self.history.last().map(|earlier| earlier.deployment.summary()),
+            notice: None,
         }
     }
 }
