@@ -20,6 +20,7 @@ mod languages;
 mod management;
 mod policies;
 mod proxy;
+mod replicas;
 mod security;
 mod simulate;
 mod tokens;

@@ -9,6 +9,7 @@ mod inputs;
 mod limits;
 mod observer;
 mod recovery;
+mod registry;
 mod rig;
 mod scopes;
 mod swap;

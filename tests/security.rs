@@ -4,12 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use http::Method;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::faults::rest;
-use crate::support::{CHAT, Gateway, MODEL, Reply, Stub, chat, command, eventually, fleet};
+use crate::support::{CHAT, Gateway, Issued, MODEL, Reply, Stub, chat, command, eventually, fleet, issue};
 
 fn write(folder: &Path, name: &str, text: &str) -> String {
     std::fs::write(folder.join(name), text).unwrap();
@@ -54,23 +53,6 @@ async fn the_workers_key_goes_on_every_call_and_opens_nothing_here() {
         }
         assert!(seen.iter().all(|seen| seen.header("authorization") == Some("Bearer engine")));
     }
-}
-
-/// A new authority, and a certificate that it has signed for 127.0.0.1.
-struct Issued {
-    authority: String,
-    certificate: rcgen::Certificate,
-    key: String,
-}
-
-fn issue() -> Issued {
-    let mut params = CertificateParams::default();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
-    Issued { authority: authority.pem(), certificate, key: key.serialize_pem() }
 }
 
 #[tokio::test]

@@ -1,13 +1,17 @@
 //! What the tests share: the gateway as a process, stub workers, and waiting for things to happen.
 
+mod certificates;
 mod gateway;
+mod server;
 mod stub;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+pub use certificates::{Issued, issue};
 pub use gateway::{Gateway, Reply, client, command};
+pub use server::{Server, free_port, setting};
 pub use stub::{Call, Stub};
 
 pub const MODEL: &str = "stub-model";

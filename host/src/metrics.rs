@@ -72,8 +72,12 @@ impl Metrics {
             retries: counter("pointsman_retries_total", "Requests sent again, by what went wrong", &["cause"])?,
             worker_failures: counter("pointsman_worker_failures_total", "Attempts that failed", &["cause"])?,
             swaps: counter("pointsman_policy_swaps_total", "Policies put live, by cause", &["cause"])?,
-            pull_failures: counter("pointsman_policy_pull_failures_total", "Looks at a tag that gave no usable policy", &[])?
-                .with_label_values::<&str>(&[]),
+            pull_failures: counter(
+                "pointsman_policy_pull_failures_total",
+                "Looks at a tag that gave no usable policy",
+                &[],
+            )?
+            .with_label_values::<&str>(&[]),
             branches: counter("pointsman_policy_branch_total", "Decisions by branch", &["policy", "branch"])?,
             faults: counter("pointsman_policy_faults_total", "Calls that gave no decision", &["policy", "kind"])?,
             decision_seconds: registered(&registry, Histogram::with_opts(decisions.buckets(DECISION_SECONDS.into()))?)?,

@@ -132,7 +132,7 @@ fn the_last_of_a_repeated_flag_wins_but_prefill_and_decode_add_up() {
 fn their_policies_map_to_ours_or_say_what_to_use() {
     let ran = checked("--policy kv_aware --router-temperature 0.5 --model-policy m=manual");
     ran.lists(r#"policy default: kv_cost {"temperature":0.5}"#).lists("policy model:m: sticky_least_loaded {}");
-    assert!(ran.err.contains("not from KV events"), "{ran:?}");
+    assert!(ran.err.contains("to match KV events"), "{ran:?}");
     checked("--cache-match-threshold 0.5").lists(r#"policy default: cache_aware {"cache_threshold":0.5}"#);
     checked("--prefill-policy bucket").refuses(&["least_wait"]);
 }

@@ -20,7 +20,8 @@ use crate::routing::{Deployment, Scope, Status, SwapError};
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_MODEL_NAME_BYTES: usize = 512;
-const ONLY_HERE: &str = "this changes only this replica; to change them all, give each `--policy oci://...` and move the tag";
+const ONLY_HERE: &str =
+    "this changes only this replica; to change them all, give each `--policy oci://...` and move the tag";
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -45,7 +45,10 @@ impl Registry {
         let host = reference.registry();
         let is_plain = self.plain_http.iter().any(|plain| plain.eq_ignore_ascii_case(host));
         let pull = async {
-            match self.pull_over(if is_plain { ClientProtocol::Http } else { ClientProtocol::Https }, reference, known).await {
+            match self
+                .pull_over(if is_plain { ClientProtocol::Http } else { ClientProtocol::Https }, reference, known)
+                .await
+            {
                 Err(cause) if !is_plain && is_loopback(host) && cannot_connect(&cause) => {
                     self.pull_over(ClientProtocol::Http, reference, known).await
                 }

@@ -117,12 +117,12 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("history-backend=none|memory mcp-config-path=",
         Refused("the gateway stores no conversations and calls no tools; leave both to the engines")),
     ("enable-rl", Refused("there is no /v1/rl; leave it out and use POST /admin/broadcast/PATH")),
-    ("enable-mesh", Refused("replicas share no state; prefix_hash and consistent_hash agree across them without it")),
+    ("enable-mesh", Refused("there is no mesh; give every replica --share-state")),
 ];
 
 /// Their policy, the built-in that stands in for it if one can, and what the operator should know.
 pub const POLICIES: &[(&str, Option<&str>, &str)] = &[
-    ("kv_aware", Some("kv_cost"), "it estimates caches from the prompts sent, not from KV events"),
+    ("kv_aware", Some("kv_cost"), "to match KV events, it needs --tokenizer-path or requests with token ids"),
     (
         "manual",
         Some("sticky_least_loaded"),

@@ -66,7 +66,12 @@ impl Loader {
         spawn_blocking(admit).await?
     }
 
-    pub(super) async fn follow_tag(&self, router: &Arc<Router>, spec: &PolicySpec, Pulled { reference, mut tried }: Pulled) {
+    pub(super) async fn follow_tag(
+        &self,
+        router: &Arc<Router>,
+        spec: &PolicySpec,
+        Pulled { reference, mut tried }: Pulled,
+    ) {
         let mut warnings = Throttle::new(1.0 / 60.0, 1.0);
         while reference.digest().is_none() {
             tokio::time::sleep(self.registry.refresh).await;

@@ -10,7 +10,8 @@ use serde_json::Value;
 use crate::text::read_file;
 
 pub fn for_registry(registry: &str) -> anyhow::Result<RegistryAuth> {
-    let folder = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")));
+    let folder =
+        std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")));
     let Some(path) = folder.map(|folder| folder.join("config.json")).filter(|path| path.exists()) else {
         return Ok(RegistryAuth::Anonymous);
     };
@@ -24,7 +25,8 @@ fn login(config: &Value, registry: &str) -> Option<RegistryAuth> {
         host.eq_ignore_ascii_case(registry) || (host, registry) == ("index.docker.io", "docker.io")
     };
     let (_, entry) = config["auths"].as_object()?.iter().find(|(key, _)| is_for_it(key))?;
-    let joined = entry["auth"].as_str().and_then(|auth| String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok());
+    let joined =
+        entry["auth"].as_str().and_then(|auth| String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok());
     let apart = entry["username"].as_str().zip(entry["password"].as_str());
     let (user, password) = joined.as_deref().and_then(|joined| joined.split_once(':')).or(apart)?;
     Some(RegistryAuth::Basic(user.to_owned(), password.to_owned()))

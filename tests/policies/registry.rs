@@ -1,0 +1,156 @@
+//! A policy that is named by an oci:// reference follows its tag.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+
+use super::rig::{Rig, sha256, tiny};
+use crate::support::{Server, Stub, command, eventually, free_port, setting};
+
+/// Makes the stub a registry whose every manifest is that of `listed`, and whose every blob is `served`.
+fn publish(registry: &Stub, listed: &[u8], served: &[u8], kind: &str) -> String {
+    let part =
+        |kind, bytes| json!({"mediaType": kind, "digest": format!("sha256:{}", sha256(bytes)), "size": bytes.len()});
+    let config = part("application/vnd.wasm.config.v0+json", b"{}");
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": [part(kind, listed)]}).to_string();
+    let (digest, served) = (format!("sha256:{}", sha256(manifest.as_bytes())), served.to_vec());
+    let answer = move |mut call: crate::support::Call| {
+        let body = if call.seen.target.contains("/blobs/") { served.clone() } else { manifest.clone().into_bytes() };
+        async move {
+            call.write(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len())).await;
+            if call.seen.method == "GET" {
+                call.write(body).await;
+            }
+            call
+        }
+    };
+    registry.on_get(answer.clone());
+    registry.on_post(answer);
+    digest
+}
+
+fn publish_tiny(registry: &Stub, index: u8) -> String {
+    publish(registry, &tiny(index, 0), &tiny(index, 0), "application/wasm")
+}
+
+async fn pulling(reference: &str, cache: &Path, flags: &[&str]) -> Rig {
+    let ours = ["--policy", reference, "--oci-refresh-secs", "0.05", "--cache-dir", cache.to_str().unwrap()];
+    Rig::start(3, &[&ours, flags].concat()).await
+}
+
+async fn live_digest_becomes(rig: &Rig, digest: &str) {
+    let is_live = async || rig.series("pointsman_policy_info").await[0].0.contains(&format!("digest=\"{digest}\""));
+    eventually("the digest is live", is_live).await;
+}
+
+#[tokio::test]
+async fn a_tag_is_followed_and_the_last_good_policy_outlasts_a_bad_one_an_outage_and_a_restart() {
+    let (registry, cache) = (Stub::start("none").await, tempfile::tempdir().unwrap());
+    let reference = format!("oci://127.0.0.1:{}/team/mine:v1", registry.port);
+    publish_tiny(&registry, 1);
+    let plain = ["--oci-plain-http", &format!("127.0.0.1:{}", registry.port)];
+    let rig = pulling(&reference, cache.path(), &plain).await;
+    assert_eq!((rig.choice().await, &rig.status().await["name"]), (1, &json!("mine")));
+    live_digest_becomes(&rig, &publish_tiny(&registry, 2)).await;
+
+    publish(&registry, b"no wasm", b"no wasm", "application/wasm");
+    eventually("a refusal", async || !rig.logged("the tag's new policy is refused").is_empty()).await;
+    assert_eq!(pulling(&reference, cache.path(), &plain).await.choice().await, 2);
+    registry.stop().await;
+    eventually("a warning", async || !rig.logged("the tag cannot be pulled").is_empty()).await;
+    let restarted = pulling(&reference, cache.path(), &plain).await;
+    assert_eq!([rig.choice().await, restarted.choice().await], [2, 2]);
+
+    let digest = publish_tiny(&registry, 0);
+    registry.resume();
+    for rig in [rig, restarted] {
+        live_digest_becomes(&rig, &digest).await;
+        assert_eq!(rig.choice().await, 0);
+    }
+}
+
+#[tokio::test]
+async fn what_does_not_match_its_digest_or_is_no_policy_stops_the_start() {
+    let (registry, cache) = (Stub::start("none").await, tempfile::tempdir().unwrap());
+    let host = format!("127.0.0.1:{}", registry.port);
+    let error = async |suffix: &str, flags: &[&str]| {
+        let mut check = command();
+        check.args(["config", "check", "--oci-plain-http", &host, "--policy", &format!("oci://{host}/mine{suffix}")]);
+        check.arg("--cache-dir").arg(cache.path()).args(flags);
+        let output = tokio::task::spawn_blocking(move || check.output().unwrap()).await.unwrap();
+        assert!(!output.status.success());
+        String::from_utf8(output.stderr).unwrap().to_lowercase()
+    };
+    let pinned = format!("@{}", publish_tiny(&registry, 0));
+    publish_tiny(&registry, 1);
+    assert!(error(&pinned, &[]).await.contains("digest"));
+    assert!(error(":v1", &["--policy-max-size", "10"]).await.contains("--policy-max-size"));
+    assert!(error(":v1 x", &[]).await.contains("expected oci://"));
+    publish(&registry, &tiny(0, 0), &tiny(1, 0), "application/wasm");
+    assert!(error(":v1", &[]).await.contains("digest"));
+    publish(&registry, &tiny(0, 0), &tiny(0, 0), "application/vnd.oci.image.layer.v1.tar+gzip");
+    assert!(error(":v1", &[]).await.contains("not a wasm artifact"));
+}
+
+#[tokio::test]
+#[ignore = "needs docker-registry, oras and htpasswd"]
+async fn a_real_registry_with_a_login_serves_what_oras_pushed_by_tag_and_by_digest() {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let (at, host) = (|name: &str| folder.path().join(name), format!("127.0.0.1:{port}"));
+    let run = |program: &str, arguments: &str| {
+        let mut command = Command::new(setting(program));
+        command.args(arguments.split(' ')).current_dir(folder.path()).env("DOCKER_CONFIG", folder.path());
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    run("POINTSMAN_TEST_HTPASSWD", "-Bbc users me hunter2");
+    let config = json!({
+        "version": "0.1", "http": {"addr": host}, "storage": {"filesystem": {"rootdirectory": at("store")}},
+        "auth": {"htpasswd": {"realm": "test", "path": at("users")}},
+    });
+    std::fs::write(at("registry.yml"), config.to_string()).unwrap();
+    let mut serve = Command::new(setting("POINTSMAN_TEST_REGISTRY"));
+    let registry = Server::start(serve.arg("serve").arg(at("registry.yml")), port).await;
+    run("POINTSMAN_TEST_ORAS", &format!("login --plain-http -u me -p hunter2 {host}"));
+    std::fs::write(at("wasm.json"), r#"{"architecture": "wasm", "os": "wasip2"}"#).unwrap();
+    let push = |index| {
+        std::fs::write(at("policy.wasm"), tiny(index, 0)).unwrap();
+        let parts = "--config wasm.json:application/vnd.wasm.config.v0+json policy.wasm:application/wasm";
+        run("POINTSMAN_TEST_ORAS", &format!("push --plain-http {host}/mine:live {parts}"));
+        run("POINTSMAN_TEST_ORAS", &format!("resolve --plain-http {host}/mine:live")).trim().to_owned()
+    };
+    let start = async |suffix: &str| {
+        let stubs = futures_util::future::join_all([0; 3].map(|_| Stub::start(crate::support::MODEL))).await;
+        let mut command = command();
+        command.args([
+            "--oci-refresh-secs",
+            "0.05",
+            "--policy",
+            &format!("oci://{host}/mine{suffix}"),
+            "--worker-urls",
+        ]);
+        command
+            .args(stubs.iter().map(Stub::url))
+            .env("DOCKER_CONFIG", folder.path())
+            .env("POINTSMAN_CACHE_DIR", at("cache"));
+        let gateway = crate::support::Gateway::from_command(&mut command).await;
+        gateway.all_healthy().await;
+        Rig::around(gateway, stubs)
+    };
+    let first = push(1);
+    let (tagged, pinned) = (start(":live").await, start(&format!("@{first}")).await);
+    live_digest_becomes(&tagged, &push(2)).await;
+    live_digest_becomes(&pinned, &first).await;
+
+    let mut stranger = command();
+    stranger
+        .args(["config", "check", "--policy", &format!("oci://{host}/other:live")])
+        .env("DOCKER_CONFIG", at("none"));
+    assert!(String::from_utf8(stranger.output().unwrap().stderr).unwrap().contains("refuses access"));
+    drop(registry);
+    eventually("a warning", async || !tagged.logged("the tag cannot be pulled").is_empty()).await;
+    assert_eq!([tagged.choice().await, pinned.choice().await], [2, 1]);
+    assert!(!tagged.log().contains("hunter2"));
+}
