@@ -21,6 +21,7 @@ mod replicas;
 mod secrets;
 mod simulate;
 mod sources;
+mod telemetry;
 mod tokens;
 mod values;
 mod workers;
@@ -51,16 +52,21 @@ enum Command {
     Simulate(simulate::SimulateArgs),
     /// Run one simulated worker
     MockWorker(demo::MockArgs),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
-fn parse() -> Result<Command, clap::Error> {
-    let matches = Command::augment_subcommands(Options::augment_args(clap::Command::new("pointsman")))
+fn definition() -> clap::Command {
+    Command::augment_subcommands(Options::augment_args(clap::Command::new("pointsman")))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .version(env!("CARGO_PKG_VERSION"))
         .after_help("Each flag is also a key of the --config file, and a variable such as POINTSMAN_ADMIN_PORT.")
         .args_conflicts_with_subcommands(true)
         .args_override_self(true)
-        .try_get_matches()?;
+}
+
+fn parse() -> Result<Command, clap::Error> {
+    let matches = definition().try_get_matches()?;
     // Only a command that serves reads the gateway's environment and config file.
     match matches.subcommand() {
         Some(_) => Command::from_arg_matches(&matches),
@@ -91,6 +97,11 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Simulate(args) => simulate::run(args),
         Command::MockWorker(args) => block_on(demo::mock_worker(args)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "pointsman", &mut script);
+            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! No label value comes from a client. Those that policies choose are capped in number.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
@@ -132,6 +132,36 @@ impl Metrics {
         seen.entry(policy.to_owned()).or_default();
         self.faults.with_label_values(&[policy, kind]).inc();
     }
+}
+
+impl Metrics {
+    /// The decisions by branch, and the faults by kind, of the policies with this name.
+    pub fn of_policy(&self, name: &str) -> [BTreeMap<String, u64>; 2] {
+        [&self.branches, &self.faults].map(|counters| {
+            let families = counters.collect();
+            let series = families.iter().flat_map(|family| family.get_metric());
+            // Labels are in the order of their names, which puts `policy` last.
+            let counts = series.filter_map(|series| match series.get_label() {
+                [which, policy] if policy.value() == name => Some((which.value().to_owned(), count_of(series))),
+                _ => None,
+            });
+            counts.collect()
+        })
+    }
+
+    pub fn swaps_so_far(&self) -> u64 {
+        self.swaps.collect().iter().flat_map(|family| family.get_metric()).map(count_of).sum()
+    }
+
+    /// How many there have been, and their seconds together.
+    pub fn first_tokens_so_far(&self) -> (u64, f64) {
+        let histograms = self.routes.iter().filter_map(OnceLock::get).map(|route| &route.first_token);
+        histograms.fold((0, 0.0), |(count, sum), it| (count + it.get_sample_count(), sum + it.get_sample_sum()))
+    }
+}
+
+fn count_of(series: &prometheus::proto::Metric) -> u64 {
+    series.get_counter().get_value() as u64
 }
 
 fn admitted(value: &str, known: bool, room: bool) -> &str {

@@ -39,7 +39,7 @@ pub use charge::Charge;
 use decide::Step;
 pub use deployment::{Deployment, Scope, Status};
 pub use health::Symptom;
-pub use journal::Journal;
+pub use journal::{Decision, Journal};
 use lane::Lane;
 use ledger::Ledger;
 use mailbox::Waiter;

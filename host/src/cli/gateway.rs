@@ -120,6 +120,7 @@ impl Gateway {
         let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context("--admin-port")?;
         let (address, admin_address) = (public.address, private.address);
         prepared.proxy.recorder = options.record_trace.as_deref().map(Recorder::create).transpose()?;
+        prepared.proxy.tracer = options.traces.tracer()?;
         let guard = Guard { keys: prepared.admin_keys, on_loopback: admin_address.ip().is_loopback() };
         if !guard.on_loopback && guard.keys.is_empty() {
             tracing::warn!(
@@ -230,6 +231,7 @@ fn proxy_settings(Flags { listen, workers, limits, faults, security, .. }: &Flag
         client_keys: security.client_keys()?,
         allow_engine_control: security.allow_engine_control,
         recorder: None,
+        tracer: None,
         tokenizers: Default::default(),
     })
 }

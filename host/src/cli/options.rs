@@ -14,6 +14,7 @@ use super::logging::LogOptions;
 use super::registry::RegistryOptions;
 use super::replicas::ReplicaOptions;
 pub use super::sources::Options;
+use super::telemetry::TraceOptions;
 use super::tokens::TokenOptions;
 use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
 use crate::fleet::MAX_RANKS;
@@ -53,6 +54,8 @@ pub struct Flags {
     pub security: SecurityOptions,
     #[command(flatten)]
     pub log: LogOptions,
+    #[command(flatten)]
+    pub traces: TraceOptions,
     /// Append the traffic to this file as a trace for `pointsman simulate`: sizes and salted hashes, no text
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub record_trace: Option<PathBuf>,

@@ -13,6 +13,7 @@ use super::Proxy;
 use super::dispatch::Job;
 use super::headers::{RANK, REQUEST_ID};
 use super::relay::Reply;
+use super::spans::Span;
 use crate::fleet::Worker;
 use crate::net::Failure;
 use crate::policy::End;
@@ -73,24 +74,33 @@ pub enum Payload {
 }
 
 pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, Setback> {
+    // With many workers a record is large, so it is not kept for as long as the reply runs.
+    let decision = target.charge.as_mut().and_then(|charge| charge.decision.take());
     let worker = &target.worker;
+    let mut span =
+        proxy.settings.tracer.as_ref().map(move |it| it.leg(&job.request.headers, worker, decision.as_deref()));
     let deadline = Instant::now() + proxy.settings.first_byte_timeout;
     let open = async {
         let (head, mut body) =
-            proxy.upstream.send(&worker.engine, || request(job, worker, &payload)).await?.into_parts();
+            proxy.upstream.send(&worker.engine, || request(job, worker, &payload, span.as_deref())).await?.into_parts();
         let first = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
         Ok((head, body, first))
     };
     let (head, body, first) = match watched(proxy, job, worker, deadline, open).await {
         Ok(opened) => opened,
-        Err(failure) => return Err(Setback::failure(target, failure)),
+        Err(failure) => {
+            span.iter_mut().for_each(|span| span.failed(failure.name()));
+            return Err(Setback::failure(target, failure));
+        }
     };
+    span.iter_mut().for_each(|span| span.answered(head.status.as_u16()));
     if let Some(charge) = &mut target.charge {
         charge.answered(head.status.as_u16());
     }
-    let mut reply = Reply { head, first, body, target, first_byte_deadline: deadline, rewrite: None };
+    let mut reply = Reply { head, first, body, target, first_byte_deadline: deadline, rewrite: None, span };
     if job.is_routed && is_worth_retrying(reply.head.status) {
         reply.target.finish(End::Failed, Usage::default());
+        reply.span = None;
         return Err(Setback { worker: reply.target.worker.clone(), cause: Cause::Status(Box::new(reply)) });
     }
     Ok(reply)
@@ -126,7 +136,7 @@ pub async fn watched<T>(
     }
 }
 
-fn request(job: &Job, worker: &Worker, payload: &Payload) -> http::Request<Full<Bytes>> {
+fn request(job: &Job, worker: &Worker, payload: &Payload, span: Option<&Span>) -> http::Request<Full<Bytes>> {
     let base = &worker.engine.base;
     let mut headers = job.request.headers.clone();
     let body = match payload {
@@ -147,6 +157,7 @@ fn request(job: &Job, worker: &Worker, payload: &Payload) -> http::Request<Full<
     if let Some(rank) = worker.spec.address.rank {
         headers.insert(RANK, HeaderValue::from(rank));
     }
+    span.inspect(|span| span.continue_in(&mut headers));
     let target = job.request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     let mut request = http::Request::new(Full::new(body));
     *request.uri_mut() = match base.prefix.as_str() {

@@ -18,6 +18,7 @@ use super::Proxy;
 use super::headers::strip_hop_by_hop;
 use super::leg::Target;
 use super::logprobs::LogprobMerge;
+use super::spans::Span;
 use crate::net::{Failure, ReplyBody};
 use crate::policy::End;
 use crate::prompt::Route;
@@ -37,11 +38,12 @@ pub struct Exchange {
     /// Set once the client has its whole answer.
     pub status: Option<StatusCode>,
     pub recording: Option<Box<Recording>>,
+    pub span: Option<Box<Span>>,
 }
 
 impl Exchange {
     pub fn begin(proxy: Arc<Proxy>, route: Route, id: Arc<str>) -> Self {
-        Self { proxy, route, id, arrived: Instant::now(), permit: None, status: None, recording: None }
+        Self { proxy, route, id, arrived: Instant::now(), permit: None, status: None, recording: None, span: None }
     }
 }
 
@@ -50,6 +52,7 @@ impl Drop for Exchange {
         let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
         let seconds = self.arrived.elapsed().as_secs_f64();
         self.proxy.router.metrics.request_finished(self.route, status, seconds);
+        self.span.iter_mut().for_each(|span| span.answered(status));
         tracing::debug!(request_id = &*self.id, route = self.route.name(), status, seconds, "finished");
     }
 }
@@ -63,6 +66,7 @@ pub struct Reply {
     pub target: Target,
     pub first_byte_deadline: Instant,
     pub rewrite: Option<Box<LogprobMerge>>,
+    pub span: Option<Box<Span>>,
 }
 
 impl Reply {
@@ -73,7 +77,7 @@ impl Reply {
 
     pub fn relay(self, exchange: Exchange) -> Response {
         let is_stream = self.is_event_stream();
-        let Self { mut head, first, body, target, first_byte_deadline, rewrite } = self;
+        let Self { mut head, first, body, target, first_byte_deadline, rewrite, span } = self;
         let framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().any(|h| head.headers.contains_key(h));
         let is_opaque = head.headers.contains_key(header::CONTENT_ENCODING);
         strip_hop_by_hop(&mut head.headers);
@@ -87,6 +91,7 @@ impl Reply {
             body,
             target,
             rewrite,
+            span,
             status: head.status,
             meter: Meter::new(is_stream),
             awaits_opaque_token: is_stream && is_opaque,
@@ -109,6 +114,7 @@ struct Relay {
     body: ReplyBody,
     target: Target,
     rewrite: Option<Box<LogprobMerge>>,
+    span: Option<Box<Span>>,
     status: StatusCode,
     meter: Meter,
     /// A compressed stream cannot be read, so its first chunk stands for its first token.
@@ -150,6 +156,7 @@ impl Relay {
         let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
         if let Some(charge) = self.target.charge.as_mut().filter(|_| is_first_token) {
             charge.first_token();
+            self.span.iter_mut().for_each(|span| span.first_token());
             exchange.proxy.router.metrics.first_token(exchange.route, (now - exchange.arrived).as_secs_f64());
         }
         self.deadline = now + exchange.proxy.settings.idle_timeout;
@@ -167,6 +174,7 @@ impl Relay {
             recording.served(self.meter.usage());
         }
         self.target.finish(if served { End::Completed } else { End::Failed }, self.meter.usage());
+        self.span = None;
     }
 
     /// The error makes hyper drop the connection without a last chunk, so the reply cannot look whole.
@@ -176,6 +184,7 @@ impl Relay {
             proxy.router.metrics.worker_failures.with_label_values(&["cut_short"]).inc();
             proxy.log_failure(id, &self.target.worker, &failure);
         }
+        self.span.iter_mut().for_each(|span| span.failed("cut_short"));
         self.close(false);
         self.failure = Some(failure);
         cx.waker().wake_by_ref();

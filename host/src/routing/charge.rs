@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Router;
 use super::ledger::Entry;
 use super::mailbox::Observer;
+use super::{Decision, Router};
 use crate::fleet::Worker;
 use crate::policy::{End, Outcome};
 use crate::reply::Usage;
@@ -12,6 +12,8 @@ use crate::reply::Usage;
 /// Dropping it releases the load. Unless [`Charge::finish`] said otherwise, the request was cancelled.
 pub struct Charge {
     pub worker: Arc<Worker>,
+    /// The record of why it went there.
+    pub decision: Option<Arc<Decision>>,
     pub(super) router: Arc<Router>,
     pub(super) entry: Box<Entry>,
     pub(super) sent_ms: f64,

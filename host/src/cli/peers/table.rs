@@ -74,7 +74,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("job-queue-capacity= job-queue-concurrency=", Ignored("changes to the fleet are made at once, not queued")),
     ("log-dir= control-plane-audit-enabled", Ignored("there is one log, on standard error, with every admin change")),
     ("prometheus-duration-buckets=*", Ignored("the histograms have fixed buckets")),
-    ("enable-trace otlp-traces-endpoint= jemalloc-prof-dir=", Ignored("no traces or heap profiles are exported")),
+    ("jemalloc-prof-dir=", Ignored("no heap profiles are written")),
     ("mini-lb", Ignored("there is one load balancer")),
     ("program-scheduling-config-json= wasm-middleware-sha256= wasm-middleware-route= encode-policy= \
       bucket-adjust-interval-secs= prefill-queue-size= prefill-queue-timeout-secs= tenant-header-name= \
