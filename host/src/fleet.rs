@@ -5,6 +5,7 @@
 
 mod address;
 mod census;
+mod gauges;
 mod health;
 mod load;
 mod pace;
@@ -20,12 +21,13 @@ use parking_lot::Mutex;
 
 pub use address::{Address, BaseUrl, MAX_RANKS};
 pub use census::{Census, Conflict};
+pub use gauges::{Gauges, Reading};
 pub use health::{Breaker, BreakerSettings, Health, Thresholds};
 pub use load::Load;
 pub use pace::Pace;
 pub use roster::{Candidates, ModelError, Roster};
 use worker::Standing;
-pub use worker::{Engine, EngineState, Model, Pool, Worker, WorkerSpec};
+pub use worker::{Engine, EngineState, Model, Pool, Ranks, Worker, WorkerSpec};
 
 /// Ranks count one each.
 pub const MAX_WORKERS: usize = 16_384;
@@ -36,6 +38,9 @@ pub struct FleetFull;
 
 #[derive(Default)]
 pub struct Fleet {
+    pub gauges: Arc<Gauges>,
+    /// Held across the steps of a change, so that an engine is not split into ranks halfway through one.
+    pub changing: Mutex<()>,
     members: Mutex<Members>,
     roster: ArcSwap<Roster>,
     stale: AtomicBool,
@@ -68,7 +73,7 @@ impl Members {
             let slot = self.free_slots.lock().pop().unwrap_or(self.slots);
             self.slots = self.slots.max(slot + 1);
             let free_slots = self.free_slots.clone();
-            let standing = Arc::new(Standing { slot, breaker: Mutex::new(Breaker::CLEAN), free_slots });
+            let standing = Arc::new(Standing { slot, breaker: Mutex::new(Breaker::CLEAN), peak: 0.into(), free_slots });
             self.standings.insert(name.to_owned(), Arc::downgrade(&standing));
             standing
         })
@@ -106,6 +111,7 @@ impl Fleet {
         let worker = Arc::new(Worker::new(spec, engine, standing));
         let order = known.unwrap_or_else(|| {
             *worker.standing.breaker.lock() = Breaker::CLEAN;
+            self.gauges.set(worker.slot(), Reading::default());
             on_new(&worker);
             let mut ranks = worker.engine.ranks.lock();
             ranks.retain(|rank| rank.strong_count() > 0 && rank.as_ptr() != Arc::as_ptr(&worker.standing));
@@ -134,6 +140,30 @@ impl Fleet {
             .collect();
         self.stale.store(true, Ordering::Release);
         removed
+    }
+
+    pub fn named(&self, name: &str) -> Option<Arc<Worker>> {
+        let members = self.members.lock();
+        members.workers.get(members.order_of.get(name)?).cloned()
+    }
+
+    /// Removes a worker whose engine keeps others, at a cost that does not grow with the fleet.
+    pub fn retire(&self, worker: &Worker) {
+        let mut members = self.members.lock();
+        if let Some(order) = members.order_of.remove(&*worker.name) {
+            members.workers.remove(&order);
+            self.stale.store(true, Ordering::Release);
+        }
+    }
+
+    /// The workers that a spec stands for, now that its engine may have told its ranks.
+    pub fn resolve(&self, spec: WorkerSpec) -> Vec<WorkerSpec> {
+        let engine = self.members.lock().engines.get(&spec.address.base).and_then(Weak::upgrade);
+        match (engine.and_then(|engine| engine.state().ranks), spec.address.rank) {
+            (Some(size), None) if spec.follows_engine() => spec.with_found_ranks(size),
+            (Some(size), Some(rank)) if spec.follows_engine() && (rank >= size || size == 1) => Vec::new(),
+            _ => vec![spec],
+        }
     }
 
     /// Changes what is known of an engine, and returns its state before and after.

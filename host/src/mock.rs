@@ -1,8 +1,11 @@
 //! A simulated worker for the demo and for trying the gateway: an OpenAI-style server with a prefix
 //! cache, which takes time to prefill what it has not seen and then streams a canned sentence.
+//! It reports its load as vLLM does.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -25,6 +28,7 @@ const SENTENCE: &str = "This answer comes from a simulated worker, which says th
 const BYTES_PER_TOKEN: usize = 4;
 /// About a million tokens of text.
 const CACHE_BLOCKS: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
+const KV_TOKENS: f64 = 1e6;
 const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_OUTPUT_TOKENS: usize = 65_536;
 
@@ -40,19 +44,44 @@ struct Mock {
     cache: Mutex<LruCache<u64, ()>>,
     /// It prefills one request at a time.
     prefill_free_at: Mutex<Instant>,
+    /// The requests in progress: when each leaves the queue, and its prompt's tokens.
+    active: Mutex<HashMap<u64, (Instant, usize)>>,
+    arrivals: AtomicU64,
+}
+
+/// Counts a request as in progress until it is dropped.
+struct Active(Arc<Mock>, u64);
+
+impl Active {
+    fn new(mock: Arc<Mock>, starts_at: Instant, tokens: usize) -> Self {
+        let number = mock.arrivals.fetch_add(1, Ordering::Relaxed);
+        mock.active.lock().insert(number, (starts_at, tokens));
+        Self(mock, number)
+    }
+
+    fn model(&self) -> &str {
+        &self.0.settings.model
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        self.0.active.lock().remove(&self.1);
+    }
 }
 
 pub fn routes(settings: MockSettings) -> Router {
     let card = json!({"id": settings.model, "object": "model", "created": 0, "owned_by": "pointsman"});
     let info = Json(json!({"model_path": settings.model}));
-    let mock =
-        Mock { settings, cache: Mutex::new(LruCache::new(CACHE_BLOCKS)), prefill_free_at: Mutex::new(Instant::now()) };
+    let (cache, prefill_free_at) = (Mutex::new(LruCache::new(CACHE_BLOCKS)), Mutex::new(Instant::now()));
+    let mock = Mock { settings, cache, prefill_free_at, active: Mutex::default(), arrivals: 0.into() };
     Router::new()
         .route("/health", get(""))
         .route("/health_generate", get(""))
         .route("/v1/models", get(Json(json!({"object": "list", "data": [card]}))))
         .route("/get_model_info", get(info.clone()))
         .route("/get_server_info", get(info))
+        .route("/metrics", get(metrics))
         .fallback(generate)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(Arc::new(mock))
@@ -74,6 +103,21 @@ impl Mock {
     }
 }
 
+async fn metrics(State(mock): State<Arc<Mock>>) -> String {
+    let (now, active) = (Instant::now(), mock.active.lock());
+    let running = || active.values().filter(|(starts_at, _)| *starts_at <= now).map(|(_, tokens)| *tokens as f64);
+    let model = mock.settings.model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let gauge = |(name, value)| {
+        format!("# TYPE vllm:{name} gauge\nvllm:{name}{{engine=\"0\",model_name=\"{model}\"}} {value}\n")
+    };
+    let gauges = [
+        ("num_requests_running", running().count() as f64),
+        ("num_requests_waiting", (active.len() - running().count()) as f64),
+        ("kv_cache_usage_perc", (running().fold(0.0, |sum, tokens| sum + tokens) / KV_TOKENS).min(1.0)),
+    ];
+    gauges.map(gauge).concat()
+}
+
 async fn generate(State(mock): State<Arc<Mock>>, method: Method, uri: Uri, body: Bytes) -> Result<Response, ApiError> {
     let route = Route::of(uri.path());
     if method != Method::POST || !matches!(route, Route::Chat | Route::Completions | Route::Generate) {
@@ -82,6 +126,8 @@ async fn generate(State(mock): State<Arc<Mock>>, method: Method, uri: Uri, body:
     }
     let prompt = Prompt::parse(route, body).map_err(|cause| ApiError::bad_request("invalid_json", cause))?;
     let (tokens, cached, first_token_at) = mock.prefill(&prompt);
+    let starts_at = first_token_at - mock.settings.prefill_per_token * (tokens - cached) as u32;
+    let active = Active::new(mock.clone(), starts_at, tokens);
     let limits = ["/max_completion_tokens", "/max_tokens", "/sampling_params/max_new_tokens"];
     let asked = limits.iter().find_map(|pointer| prompt.field(pointer)?.parse().ok());
     let output = asked.unwrap_or(SENTENCE.split(' ').count()).clamp(1, MAX_OUTPUT_TOKENS);
@@ -96,7 +142,7 @@ async fn generate(State(mock): State<Arc<Mock>>, method: Method, uri: Uri, body:
     let reply = move |text: String, is_last: bool| {
         let finish_reason = is_last.then_some(if asked.is_some() { "length" } else { "stop" });
         let mut reply = shape(route, streamed, text, finish_reason);
-        reply["model"] = mock.settings.model.as_str().into();
+        reply["model"] = active.model().into();
         reply["usage"] = if is_last { usage.clone() } else { Value::Null };
         reply
     };

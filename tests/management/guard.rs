@@ -2,6 +2,8 @@
 
 use crate::support::{Gateway, Reply, command, fleet};
 
+const OWN_CALLS: [&str; 7] =
+    ["/health", "/v1/models", "/metrics", "/prometheus/metrics", "/v1/loads", "/get_load", "/kv_event_sources"];
 const MANAGEMENT: [&str; 12] = [
     "GET /workers",
     "POST /workers",
@@ -58,7 +60,7 @@ async fn the_public_port_serves_them_only_with_the_admin_key_and_never_passes_th
         }
         let listed = on_public_port(&gateway, "GET /list_workers", "admin").await;
         assert_eq!(listed.json()["urls"][0] == stubs[0].url(), refusal == 401);
-        assert!(stubs[0].seen().iter().all(|seen| ["/health", "/v1/models"].contains(&&*seen.target)));
+        assert!(stubs[0].seen().iter().all(|seen| seen.method == "GET" && OWN_CALLS.contains(&&*seen.target)));
     }
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, bail, ensure};
 use http::HeaderValue;
 use serde_json::Value;
 
-use crate::fleet::{Address, MAX_RANKS, Pool, WorkerSpec};
+use crate::fleet::{Address, MAX_RANKS, Pool, Ranks, WorkerSpec};
 use crate::net::bearer;
 
 /// Sums and quotients of weights stay finite.
@@ -86,6 +86,9 @@ impl WorkerEntry {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.models = self.models.clone().unwrap_or(spec.models);
         spec.bootstrap_port = self.bootstrap_port.or(spec.bootstrap_port);
+        if self.ranks.as_ref().is_some_and(BTreeSet::is_empty) {
+            spec.ranks = Ranks::Whole;
+        }
         let in_url = self.address.as_ref().and_then(|address| address.authorization.as_ref());
         ensure!(self.key.is_none() || in_url.is_none(), "a worker has a key or a password in its URL, not both");
         let authorization = self.key.as_ref().or(in_url).or(spec.address.authorization.as_ref());

@@ -8,8 +8,9 @@ use http::{StatusCode, header};
 use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::Admin;
+use crate::fleet::Reading;
 use crate::net::ApiError;
-use crate::routing::{Report, WorkerReport};
+use crate::routing::{Report, Router, WorkerReport};
 
 type PerWorker = (&'static str, &'static str, fn(&WorkerReport) -> f64);
 
@@ -31,6 +32,16 @@ const WORKER_COUNTERS: &[PerWorker] = &[
     ("reported_cached_tokens_total", "Cached tokens that those replies report", |w| w.accuracy.reported_total),
 ];
 
+type Reported = (&'static str, &'static str, fn(&Reading) -> Option<f64>);
+
+/// A worker has these only while its engine's report is fresh.
+const ENGINE_GAUGES: &[Reported] = &[
+    ("engine_running", "Requests that the engine reports as running", |r| r.running),
+    ("engine_waiting", "Requests that the engine reports as waiting", |r| r.waiting),
+    ("engine_kv_usage", "The share of its KV memory that the engine reports as in use", |r| r.kv_usage),
+    ("external_requests", "Reported requests that did not come through the gateway", |r| r.external),
+];
+
 pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, ApiError> {
     // With a thousand workers this takes milliseconds.
     let text = tokio::task::spawn_blocking(move || render(&admin)).await.map_err(|cause| cause.to_string());
@@ -41,7 +52,7 @@ pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoRespons
 
 fn render(admin: &Admin) -> prometheus::Result<String> {
     let (now, report) = (Registry::new(), admin.router.report());
-    per_worker(&now, &report)?;
+    per_worker(&now, &admin.router, &report)?;
     for (name, help, value) in [
         ("pointsman_active_requests", "Requests admitted and not finished", admin.proxy.active_requests()),
         ("pointsman_queued_requests", "Requests waiting to be admitted", admin.proxy.queued_requests()),
@@ -65,13 +76,22 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
     TextEncoder::new().encode_to_string(&[admin.router.metrics.registry.gather(), now.gather()].concat())
 }
 
-fn per_worker(now: &Registry, report: &Report) -> prometheus::Result<()> {
+fn per_worker(now: &Registry, router: &Router, report: &Report) -> prometheus::Result<()> {
     const LABELS: &[&str] = &["worker", "worker_type"];
     let opts = |name: &str, help: &str| Opts::new(format!("pointsman_worker_{name}"), help);
     let workers = || report.workers.iter().map(|w| (w, [&*w.worker.name, w.worker.spec.pool.name()]));
     for (name, help, value) in WORKER_GAUGES {
         let gauges = GaugeVec::new(opts(name, help), LABELS)?;
         workers().for_each(|(worker, labels)| gauges.with_label_values(&labels).set(value(worker)));
+        now.register(Box::new(gauges))?;
+    }
+    let now_ms = router.clock.now_ms();
+    let fresh = workers().filter_map(|(w, labels)| Some((router.fleet.gauges.get(w.worker.slot(), now_ms)?, labels)));
+    let readings: Vec<_> = fresh.collect();
+    for (name, help, value) in ENGINE_GAUGES {
+        let gauges = GaugeVec::new(opts(name, help), LABELS)?;
+        let known = readings.iter().filter_map(|(reading, labels)| Some((value(reading)?, labels)));
+        known.for_each(|(value, labels)| gauges.with_label_values(labels).set(value));
         now.register(Box::new(gauges))?;
     }
     for (name, help, value) in WORKER_COUNTERS {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Admin;
 use super::management::Problem;
 use crate::fleet::{Address, Health, Pool, Worker};
-use crate::routing::WorkerReport;
+use crate::routing::{Router, WorkerReport};
 
 pub type Target = Result<Path<String>, PathRejection>;
 
@@ -42,13 +42,25 @@ impl Admin {
 
     pub(super) fn describe(&self, workers: &[Arc<Worker>]) -> Vec<Value> {
         let ids: HashSet<_> = workers.iter().map(|worker| worker.id).collect();
-        self.router.report().workers.iter().filter(|report| ids.contains(&report.worker.id)).map(describe).collect()
+        let reports = self.router.report().workers.into_iter().filter(|report| ids.contains(&report.worker.id));
+        reports.map(|report| describe(&self.router, &report)).collect()
     }
 }
 
-fn describe(WorkerReport { worker, load, .. }: &WorkerReport) -> Value {
-    let (spec, health) = (&worker.spec, worker.engine.state().health);
-    let status = match health {
+fn describe(router: &Router, WorkerReport { worker, load, accuracy, cache_source, .. }: &WorkerReport) -> Value {
+    let (spec, state, models) = (&worker.spec, worker.engine.state(), worker.models());
+    let owner = state.models.iter().chain(&*models).find_map(|model| model.card["owned_by"].as_str());
+    let gauges = router.fleet.gauges.get(worker.slot(), router.clock.now_ms()).map(|reading| {
+        json!({
+            "route": state.gauge_route,
+            "running": reading.running,
+            "waiting": reading.waiting,
+            "external": reading.external,
+            "kv_usage": reading.kv_usage,
+            "adapters": reading.adapters,
+        })
+    });
+    let status = match state.health {
         Health::Starting => "pending",
         _ if worker.is_healthy() => "ready",
         _ => "not_ready",
@@ -61,7 +73,7 @@ fn describe(WorkerReport { worker, load, .. }: &WorkerReport) -> Value {
         "worker_type": spec.pool,
         "model_id": worker.base_model().as_deref().unwrap_or("unknown"),
         "models": spec.models,
-        "served_models": worker.models().iter().map(|model| &model.id).collect::<Vec<_>>(),
+        "served_models": models.iter().map(|model| &model.id).collect::<Vec<_>>(),
         "is_healthy": worker.is_healthy(),
         "status": status,
         "load": load.in_flight,
@@ -71,8 +83,16 @@ fn describe(WorkerReport { worker, load, .. }: &WorkerReport) -> Value {
         "priority": numeric_label("priority").map_or(json!(50), Value::Number),
         "cost": numeric_label("cost").map_or(json!(1.0), Value::Number),
         "connection_mode": "http",
-        "runtime_type": worker.models().first().and_then(|model| model.card["owned_by"].as_str()),
+        "runtime_type": owner,
         "job_status": null,
+        "engine": state.kind.or(owner),
+        "gauges": gauges,
+        "cache": {
+            "source": cache_source,
+            "prompt_tokens": accuracy.prompt_total as u64,
+            "predicted_tokens": accuracy.predicted_total as u64,
+            "reported_tokens": accuracy.reported_total as u64,
+        },
     })
 }
 
@@ -81,7 +101,7 @@ pub async fn all(State(admin): State<Arc<Admin>>) -> Json<Value> {
     let count = |pool| reports.iter().filter(|report| report.worker.spec.pool == pool).count();
     let [regular, prefill, decode] = Pool::ALL.map(count);
     Json(json!({
-        "workers": reports.iter().map(describe).collect::<Vec<_>>(),
+        "workers": reports.iter().map(|report| describe(&admin.router, report)).collect::<Vec<_>>(),
         "total": reports.len(),
         "stats": {"prefill_count": prefill, "decode_count": decode, "regular_count": regular},
     }))

@@ -91,10 +91,15 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
         Some(worker) => entry.amend(worker.spec.clone(), defaults),
         None => Ok(spec),
     };
-    let specs = specs.into_iter().map(merge).collect::<Result<_, _>>()?;
-    let workers = turn.plan(HashSet::new(), specs)?.apply().await?;
+    let specs = specs.into_iter().flat_map(|spec| admin.router.fleet.resolve(spec));
+    let specs = specs.map(merge).collect::<Result<_, _>>()?;
+    let mut workers = turn.plan(HashSet::new(), specs)?.apply().await?;
     tracing::info!(worker = url(&workers), "the worker is added");
     let note = admin.members.probe(&workers).await.map(|cause| format!(" (it gets no requests yet: {cause})"));
+    // The probe may have found ranks.
+    if let Some(whole) = workers.first().filter(|worker| worker.spec.address.rank.is_none()) {
+        workers = Some(admin.find(&whole.name)).filter(|found| !found.is_empty()).unwrap_or(workers);
+    }
     let message = format!("Successfully added worker: {}{}", url(&workers), note.unwrap_or_default());
     Ok((workers, message))
 }
@@ -130,7 +135,11 @@ pub async fn update(
     }
     let amend = |worker: &Arc<Worker>| {
         let spec = worker.spec.clone();
-        let spec = if method == Method::PUT { WorkerSpec::new(spec.address, spec.pool) } else { spec };
+        let spec = if method == Method::PUT {
+            WorkerSpec { ranks: spec.ranks, ..WorkerSpec::new(spec.address, spec.pool) }
+        } else {
+            spec
+        };
         entry.amend(spec, &admin.members.defaults)
     };
     let specs = workers.iter().map(amend).collect::<Result<_, _>>()?;

@@ -140,6 +140,7 @@ The gateway keeps serving until you press Ctrl-C. In another terminal, try:
 
   curl http://{address}/v1/chat/completions -H 'x-request-id: mine' -H 'content-type: application/json' -d '{body}'
   pointsman explain mine{admin}
+  pointsman workers{admin}
   pointsman policy push round_robin{admin}
   curl http://{admin_address}/metrics
 "

@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::values::seconds;
 use crate::admin::Members;
+use crate::feeds::gauges;
 use crate::net::EngineClient;
 use crate::routing::Router;
 
@@ -25,5 +26,12 @@ pub struct GaugeOptions {
 }
 
 impl GaugeOptions {
-    pub fn start(&self, _router: &Arc<Router>, _client: &EngineClient, _members: &Arc<Members>) {}
+    pub fn start(&self, router: &Arc<Router>, client: &EngineClient, members: &Arc<Members>) {
+        if self.dp_aware {
+            members.find_ranks();
+        }
+        if !self.disable_load_monitoring {
+            gauges::start(router.clone(), client.clone(), self.load_monitor_interval);
+        }
+    }
 }

@@ -1,7 +1,8 @@
-//! Asks each engine, once for all its ranks, whether it is well and what it serves.
+//! Asks each engine, once for all its ranks, whether it is well, what it serves and how many ranks it has.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,7 +13,8 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
-use crate::fleet::{Engine, Health, Model, Worker};
+use super::gauges::{Miss, count_ranks};
+use crate::fleet::{Engine, Health, MAX_RANKS, Model, Worker};
 use crate::net::{Answer, EngineClient, Failure};
 use crate::routing::{Router, Symptom};
 use crate::text::clip;
@@ -26,6 +28,8 @@ const REFRESH_GAP: Duration = Duration::from_millis(250);
 const REFRESH_GAP_PER_ENGINE: Duration = Duration::from_millis(10);
 /// A worker that is still not usable is mentioned in the log at this interval.
 const REMIND: Duration = Duration::from_secs(60);
+/// An engine can restart with other ranks between two probes, so it is asked again at this interval.
+const RECOUNT_MS: f64 = 60_000.0;
 
 #[derive(Clone)]
 pub struct ProbeSettings {
@@ -42,6 +46,7 @@ pub struct Probes {
     client: EngineClient,
     settings: ProbeSettings,
     last_refresh: Mutex<Option<Instant>>,
+    finds_ranks: AtomicBool,
 }
 
 struct Schedule {
@@ -55,9 +60,15 @@ struct Schedule {
 impl Probes {
     /// Probes whatever is in the fleet, from now on.
     pub fn start(router: Arc<Router>, client: EngineClient, settings: ProbeSettings) -> Arc<Self> {
-        let probes = Arc::new(Self { router, client, settings, last_refresh: Mutex::default() });
+        let probes =
+            Arc::new(Self { router, client, settings, last_refresh: Mutex::default(), finds_ranks: false.into() });
         tokio::spawn(probes.clone().run());
         probes
+    }
+
+    /// From now on, an engine that was given no ranks is asked for them.
+    pub fn find_ranks(&self) {
+        self.finds_ranks.store(true, Ordering::Relaxed);
     }
 
     async fn run(self: Arc<Self>) {
@@ -125,7 +136,11 @@ impl Probes {
             Err(cause) if status.is_none() && worker.spec.models.is_empty() => {
                 self.router.engine_failed(&worker.engine, Symptom::Other, cause);
             }
-            _ => self.router.engine_answered(&worker.engine),
+            _ => {
+                // Likewise, so that the first request already goes to a rank.
+                self.learn_ranks(worker).await;
+                self.router.engine_answered(&worker.engine);
+            }
         }
         if worker.models().is_empty() { listed } else { Ok(()) }
     }
@@ -157,6 +172,32 @@ impl Probes {
         let is_sglang = first.card["owned_by"].as_str().is_some_and(|owner| owner.eq_ignore_ascii_case("sglang"));
         self.router.fleet.update(&worker.engine, |state| (state.models, state.is_sglang) = (models, is_sglang));
         Ok(())
+    }
+
+    /// An engine that does not tell stays as it is. As one worker, it balances its ranks by itself.
+    async fn learn_ranks(&self, worker: &Worker) {
+        let (engine, now_ms) = (&worker.engine, self.router.clock.now_ms());
+        let state = engine.state();
+        let is_current = state.health == Health::Up { failures: 0 }
+            && state.ranks_asked_ms.is_some_and(|asked_ms| now_ms - asked_ms < RECOUNT_MS);
+        if is_current || !self.finds_ranks.load(Ordering::Relaxed) || !worker.spec.follows_engine() {
+            return;
+        }
+        let size = count_ranks(&self.client, worker, self.settings.timeout).await;
+        let asked_ms = (!matches!(size, Err(Miss::Failed(_)))).then_some(now_ms);
+        self.router.fleet.update(engine, |state| state.ranks_asked_ms = asked_ms);
+        let cause = match size {
+            Ok(size) if size > MAX_RANKS => format!("it says it has {size}, and the limit is {MAX_RANKS}"),
+            Ok(size) => match self.router.engine_has_ranks(engine, size) {
+                Ok(()) => return,
+                Err(full) => full.to_string(),
+            },
+            Err(Miss::Absent) => "it has neither SGLang's server info nor vLLM's metrics".to_owned(),
+            Err(Miss::Failed(cause)) => cause,
+        };
+        if !state.health.is_up() {
+            tracing::warn!(worker = %engine.base, cause, "--dp-aware cannot find the engine's ranks");
+        }
     }
 
     /// Asks the engines for their models now, since an adapter may have been loaded a moment ago.

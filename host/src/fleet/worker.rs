@@ -1,6 +1,7 @@
 //! Engines and workers. An engine is one server; each of its data-parallel ranks is a worker.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use http::HeaderValue;
@@ -31,6 +32,17 @@ impl Pool {
     }
 }
 
+/// How a worker comes to be a rank, or not to be one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ranks {
+    /// By its address. If that has no rank, `--dp-aware` may split it.
+    AsAddressed,
+    /// The operator wants the engine to be one worker.
+    Whole,
+    /// Split by `--dp-aware`. Whoever added it knows it by its engine's URL.
+    Found,
+}
+
 /// What the operator says about one worker.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WorkerSpec {
@@ -42,11 +54,13 @@ pub struct WorkerSpec {
     pub models: Vec<String>,
     /// SGLang's port for the KV handoff, on a prefill worker.
     pub bootstrap_port: Option<u16>,
+    pub ranks: Ranks,
 }
 
 impl WorkerSpec {
     pub fn new(address: Address, pool: Pool) -> Self {
-        Self { address, pool, weight: 1.0, labels: BTreeMap::new(), models: Vec::new(), bootstrap_port: None }
+        let (labels, models) = Default::default();
+        Self { address, pool, weight: 1.0, labels, models, bootstrap_port: None, ranks: Ranks::AsAddressed }
     }
 
     /// The base URL, with `@RANK` for a rank.
@@ -69,6 +83,18 @@ impl WorkerSpec {
     /// The workers of an engine with `size` ranks. A lone rank is not named.
     pub fn data_parallel(self, size: u32) -> Vec<Self> {
         if size > 1 { self.with_ranks(0..size) } else { vec![self] }
+    }
+
+    /// Whether its ranks are left for the engine to tell.
+    pub fn follows_engine(&self) -> bool {
+        self.ranks == Ranks::Found || (self.ranks == Ranks::AsAddressed && self.address.rank.is_none())
+    }
+
+    /// All the workers, with these settings, of an engine that says it has `size` ranks.
+    pub fn with_found_ranks(mut self, size: u32) -> Vec<Self> {
+        self.address.rank = None;
+        self.ranks = if size > 1 { Ranks::Found } else { Ranks::AsAddressed };
+        self.data_parallel(size)
     }
 }
 
@@ -108,6 +134,13 @@ pub struct EngineState {
     /// Kept while the engine is down, so that its models stay known.
     pub models: Arc<[Model]>,
     pub is_sglang: bool,
+    /// Which engine it is, by the format of its gauges.
+    pub kind: Option<&'static str>,
+    pub gauge_route: Option<&'static str>,
+    /// How many ranks it has said it has.
+    pub ranks: Option<u32>,
+    /// When it was last asked that, unless the asking failed.
+    pub ranks_asked_ms: Option<f64>,
 }
 
 #[derive(Debug)]
@@ -133,6 +166,8 @@ impl Engine {
 pub(super) struct Standing {
     pub slot: usize,
     pub breaker: Mutex<Breaker>,
+    /// The most requests in flight since the engine's last report.
+    pub peak: AtomicU32,
     pub free_slots: Arc<Mutex<Vec<usize>>>,
 }
 
@@ -165,6 +200,15 @@ impl Worker {
 
     pub fn breaker(&self) -> Breaker {
         *self.standing.breaker.lock()
+    }
+
+    pub fn note_in_flight(&self, in_flight: u32) {
+        self.standing.peak.fetch_max(in_flight, Ordering::Relaxed);
+    }
+
+    /// The most that was noted since the last call. The next period starts from `in_flight`.
+    pub fn take_peak(&self, in_flight: u32) -> u32 {
+        self.standing.peak.swap(in_flight, Ordering::Relaxed).max(in_flight)
     }
 
     pub fn authorization(&self) -> Option<&HeaderValue> {

@@ -167,9 +167,20 @@ impl host::HostWorkers for Sandbox {
         self.column(|load| load.prefill_wait_ms(now_ms))
     }
 
-    /// The gateway collects no reports from engines, so every gauge is unknown.
-    fn gauge(&mut self, _: Resource<Workers>, _name: String, unknown: f64) -> Result<Vec<f64>> {
-        self.column(|_| unknown)
+    fn gauge(&mut self, _: Resource<Workers>, name: String, unknown: f64) -> Result<Vec<f64>> {
+        let view = self.view()?;
+        Ok(view.gauges.column(&name, &view.candidates.slots, unknown, view.now_ms))
+    }
+
+    fn adapter_loaded(&mut self, _: Resource<Workers>) -> Result<Vec<bool>> {
+        let view = self.view()?;
+        let adapter = view.request.adapter();
+        Ok(view
+            .candidates
+            .workers
+            .iter()
+            .map(|worker| view.gauges.has_adapter(worker, &adapter, view.now_ms))
+            .collect())
     }
 
     fn cached_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {

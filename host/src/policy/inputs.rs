@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, Uri};
 
-use crate::fleet::{Candidates, Load, Pool, Worker};
+use crate::fleet::{Candidates, Gauges, Load, Pool, Worker};
 use crate::prompt::{Blocks, Prompt};
 use crate::reply::Usage;
 
@@ -57,6 +57,12 @@ impl Request {
         (!values.is_empty()).then(|| values.join(", "))
     }
 
+    /// The name of its LoRA adapter, if it has one: SGLang's `lora_path`, or else the model.
+    pub fn adapter(&self) -> String {
+        let named = self.prompt.field("/lora_path").and_then(|json| serde_json::from_str(&json).ok());
+        named.unwrap_or_else(|| self.model.to_string())
+    }
+
     /// The tokens in this many leading blocks of the prompt.
     pub fn tokens_in(&self, blocks: u32) -> f64 {
         let units = (blocks as usize * self.blocks.block).min(self.blocks.len);
@@ -85,6 +91,7 @@ pub struct View {
     pub candidates: Arc<Candidates>,
     /// The whole fleet's, by slot.
     pub loads: Vec<Load>,
+    pub gauges: Arc<Gauges>,
     /// By position among the candidates, like the next two.
     pub cached_tokens: Vec<f64>,
     pub session_home: Option<u32>,

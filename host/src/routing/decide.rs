@@ -100,6 +100,7 @@ fn view_of(
         cached_tokens: ledger.cached_tokens(request, &candidates),
         session_home: ticket.session.and_then(|key| ledger.session_home(key, &candidates, now_ms)),
         candidates,
+        gauges: router.fleet.gauges.clone(),
         annotations: Vec::new(),
         prefill_worker: ticket.prefill_worker.clone(),
     })
@@ -145,7 +146,10 @@ fn least_in_flight(view: &View) -> usize {
 fn charge(router: &Arc<Router>, ticket: &mut Ticket, view: &View, index: usize) -> Charge {
     let worker = view.candidates.workers[index].clone();
     let sent_ms = router.clock.now_ms();
-    let entry = router.ledger.lock().charge(ticket, worker.slot(), view.cached_tokens[index], sent_ms);
+    let mut ledger = router.ledger.lock();
+    let entry = ledger.charge(ticket, worker.slot(), view.cached_tokens[index], sent_ms);
+    worker.note_in_flight(ledger.loads[worker.slot()].in_flight);
+    drop(ledger);
     let outcome = Outcome { ticket: ticket.number, worker_id: Some(worker.id), ..Outcome::default() };
     Charge {
         worker,

@@ -1,9 +1,11 @@
 //! Turns what probes and replies show into changes of the fleet, and says so in the log.
 
+use std::collections::HashSet;
 use std::fmt::Display;
+use std::sync::Arc;
 
 use super::Router;
-use crate::fleet::{Breaker, Engine, Health, Worker};
+use crate::fleet::{Breaker, Engine, FleetFull, Health, Worker};
 
 /// How an engine failed to show that it is well.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,35 @@ impl Router {
         if went_down || (symptom == Symptom::Gone && before.health.is_up()) {
             self.forget_cache(engine);
         }
+    }
+
+    /// Makes a worker of each of the engine's `size` ranks, unless the operator has chosen its ranks.
+    /// A rank that was removed by hand stays away until the size changes.
+    pub fn engine_has_ranks(&self, engine: &Engine, size: u32) -> Result<(), FleetFull> {
+        let _changing = self.fleet.changing.lock();
+        let known = engine.state().ranks;
+        if known == Some(size) {
+            return Ok(());
+        }
+        let names = (0..known.unwrap_or(0)).map(|rank| format!("{}@{rank}", engine.base));
+        let mut old: Vec<_> = names.chain([engine.base.to_string()]).filter_map(|it| self.fleet.named(&it)).collect();
+        old.retain(|worker| worker.spec.follows_engine() && std::ptr::eq(&*worker.engine, engine));
+        let Some(first) = old.first() else { return Ok(()) };
+
+        let (mut wanted, mut added) = (HashSet::new(), Vec::new());
+        for spec in first.spec.clone().with_found_ranks(size) {
+            let name = spec.name();
+            if self.fleet.named(&name).is_none() {
+                let worker =
+                    self.add_worker(spec).inspect_err(|_| added.iter().for_each(|it: &Arc<_>| self.fleet.retire(it)));
+                added.push(worker?);
+            }
+            wanted.insert(name);
+        }
+        old.iter().filter(|worker| !wanted.contains(&*worker.name)).for_each(|worker| self.fleet.retire(worker));
+        self.fleet.update(engine, |state| state.ranks = Some(size));
+        tracing::info!(worker = %engine.base, ranks = size, "the engine has told its data-parallel ranks");
+        Ok(())
     }
 
     /// Counts a request that the worker served, or one that it failed through no fault of the request.

@@ -91,6 +91,10 @@ double *workers_gauge(Workers w, const char *name, double unknown) {
     RETURN_LIST(bindings_list_f64_t, host_method_workers_gauge(w, LEND(name), unknown, &got));
 }
 
+const bool *workers_adapter_loaded(Workers w) {
+    RETURN_LIST(bindings_list_bool_t, host_method_workers_adapter_loaded(w, &got));
+}
+
 const char *workers_prefill_worker_label(Workers w, const char *name) {
     RETURN_OPTIONAL(host_method_workers_prefill_worker_label(w, LEND(name), &got));
 }

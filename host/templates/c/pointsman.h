@@ -63,6 +63,7 @@ double *workers_prefill_wait_ms(Workers workers);
 double *workers_cached_tokens(Workers workers);
 double *workers_sessions(Workers workers);
 double *workers_gauge(Workers workers, const char *name, double unknown);
+const bool *workers_adapter_loaded(Workers workers);
 const char *workers_prefill_worker_label(Workers workers, const char *name);
 void workers_annotate(Workers workers, const char *name, const double *values);
 #define workers_count host_method_workers_count

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 const PROFILE: &str = "policy";
+/// Speeds up hashing and the loops over columns, and changes no result.
+const SIMD: &str = "-Ctarget-feature=+simd128";
 /// Names a `cargo` to use in place of the one on `PATH`, for when that one lacks the target.
 const CARGO_VARIABLE: &str = "POINTSMAN_WASM_CARGO";
 
@@ -30,7 +32,7 @@ pub fn modules(root: &Path, policies: &[String]) -> Result<Vec<PathBuf>> {
         .args(["build", "--target", TARGET, "--profile", PROFILE, "--target-dir"])
         .arg(&target_dir)
         .args(policies.iter().map(|policy| format!("--package=policy-{policy}")))
-        .env("CARGO_ENCODED_RUSTFLAGS", remap_flags(root, &sysroot).join("\x1f"))
+        .env("CARGO_ENCODED_RUSTFLAGS", [vec![SIMD.to_owned()], remap_flags(root, &sysroot)].concat().join("\x1f"))
         .status()
         .with_context(|| format!("cannot run {}", toolchain.cargo.display()))?;
     ensure!(status.success(), "the policies did not compile");

@@ -4,7 +4,9 @@
 //! time by the prefill rates that the gateway learns, so the rule is the same on fast and slow engines.
 //! When even the best worker is busy, a long prompt is held, so that shorter ones can go first.
 
-use pointsman_sdk::{Decision, Policy, Request, Workers, least, least_loaded, per_weight};
+mod reported;
+
+use pointsman_sdk::{Decision, Policy, Request, Workers, least, per_weight};
 use serde::Deserialize;
 
 /// A token computed here though another worker has it stalls this batch, and evicts what others need.
@@ -41,17 +43,19 @@ impl Policy for LeastWait {
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         // Another worker has done the prefill, so only the batch is left to compare.
         if workers.worker_type() == "decode" {
-            return Decision::route(least_loaded(workers), "decode_load");
+            return Decision::route(least(&decode_load(workers)), "decode_load");
         }
         let (prompt, home) = (request.prompt_tokens(), workers.session_home());
         let (cached, rates, queue_ms) = (workers.cached_tokens(), workers.prefill_rate(), workers.prefill_wait_ms());
-        let load = per_weight(workers.in_flight(), &workers.weights());
+        let weights = workers.weights();
+        let load = per_weight(workers.in_flight(), &weights);
         let (mean_rate, mean_load) = (mean(&rates), mean(&load));
         let (fewest, most) = cached.iter().fold((prompt, 0.0), |(a, b), &c| (smaller(a, c), larger(b, c)));
 
+        let ms_per_token = |rate: f64| 1.0 / smaller(larger(mean_rate, rate / RATE_NOISE), rate * RATE_NOISE);
         let [mut prefill_ms, mut others_ms, mut cost] = [(); 3].map(|()| vec![0.0; load.len()]);
         for i in 0..load.len() {
-            let ms_per_token = 1.0 / smaller(larger(mean_rate, rates[i] / RATE_NOISE), rates[i] * RATE_NOISE);
+            let ms_per_token = ms_per_token(rates[i]);
             let crowding = (load[i] + 1.0) / (mean_load + 1.0);
             let cache = crowding * (MISS_WEIGHT * (most - cached[i]) + HOT_WEIGHT * (most - fewest));
             let kept = if home == Some(i as u32) { HOME_WEIGHT * (cached[i] - fewest) } else { 0.0 };
@@ -62,6 +66,12 @@ impl Policy for LeastWait {
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
+        if let Some(tokens) = reported::tokens(workers, &weights, prompt) {
+            let engine_ms: Vec<f64> =
+                tokens.iter().zip(&rates).map(|(tokens, &rate)| tokens * ms_per_token(rate)).collect();
+            cost.iter_mut().zip(&engine_ms).for_each(|(cost, ms)| *cost += ms);
+            workers.annotate("engine_ms", &engine_ms);
+        }
         workers.annotate("cost", &cost);
 
         let best = least(&cost);
@@ -73,6 +83,17 @@ impl Policy for LeastWait {
         }
         Decision::route(best, "least_wait")
     }
+}
+
+/// Requests for each unit of weight, with what the engines report counted as so many more.
+fn decode_load(workers: &Workers) -> Vec<f64> {
+    let weights = workers.weights();
+    let mut load = per_weight(workers.in_flight(), &weights);
+    for (load, tokens) in load.iter_mut().zip(reported::tokens(workers, &weights, 0.0).unwrap_or_default()) {
+        *load += tokens / TOKENS_PER_REQUEST;
+    }
+    workers.annotate("load", &load);
+    load
 }
 
 fn may_hold(request: &Request, workers: usize, prefill_ms: f64) -> bool {

@@ -89,3 +89,29 @@ fn the_decode_pool_is_balanced_by_load_alone() {
     let workers = busy(2, 1_000).with_worker_type("decode").with_cached_tokens([1000, 0]).with_in_flight([2, 1]);
     assert_eq!(taught().select(&prompt(5_000), &workers), Decision::route(1, "decode_load"));
 }
+
+#[test]
+fn what_others_sent_adds_to_our_own_count() {
+    let workers = |ours| fleet(2).with_in_flight([0, ours]).with_gauge("external", [Some(5.0), None]);
+    assert_eq!([chosen(&workers(4)), chosen(&workers(6))], [1, 0]);
+    assert_eq!(chosen(&workers(6).with_gauge("waiting", [Some(1.0), None])), 1);
+    assert_eq!(chosen(&workers(4).with_worker_type("decode")), 1);
+}
+
+#[test]
+fn reports_of_our_own_traffic_change_no_cost() {
+    let ours = || fleet(2).with_in_flight([9, 2]).with_cached_tokens([8_000, 0]);
+    let gauges = [("running", [5.0, 2.0]), ("waiting", [4.0, 0.0]), ("external", [0.0; 2]), ("kv-usage", [0.9, 0.1])];
+    let reported =
+        gauges.into_iter().fold(ours(), |workers, (name, values)| workers.with_gauge(name, values.map(Some)));
+    let silent = ours();
+    assert_eq!(chosen(&reported), chosen(&silent));
+    assert_eq!(reported.annotation("cost"), silent.annotation("cost"));
+}
+
+#[test]
+fn full_memory_outweighs_a_cached_prompt_unless_the_others_are_nearly_as_full() {
+    let workers = |other| fleet(2).with_cached_tokens([10_000, 0]).with_gauge("kv-usage", [Some(0.99), other]);
+    assert_eq!([None, Some(0.5), Some(0.92)].map(|other| chosen(&workers(other))), [1, 1, 0]);
+    assert_eq!(chosen(&workers(None).with_in_flight([0, 9]).with_worker_type("decode")), 1);
+}

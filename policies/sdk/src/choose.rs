@@ -45,12 +45,23 @@ pub fn draw(odds: &[f64]) -> usize {
 
 /// Divides each value by its worker's weight, so that workers of different capacity compare.
 pub fn per_weight(mut values: Vec<f64>, weights: &[f64]) -> Vec<f64> {
-    // Keeps the result finite, as annotations must be.
+    // Keeps 0 ÷ 0 from making a NaN, which no annotation may hold.
     const LEAST_WEIGHT: f64 = 1e-9;
     for (value, weight) in values.iter_mut().zip(weights) {
         *value /= if *weight > LEAST_WEIGHT { *weight } else { LEAST_WEIGHT };
     }
     values
+}
+
+/// In eight lanes: each addition of a plain sum waits for the one before, and each turn of a loop looks at
+/// the sandbox's clock.
+fn sum(values: &[f64]) -> f64 {
+    let (chunks, mut lanes) = (values.chunks_exact(8), [0.0; 8]);
+    let rest = chunks.remainder();
+    for chunk in chunks {
+        lanes.iter_mut().zip(chunk).for_each(|(lane, value)| *lane += value);
+    }
+    lanes.iter().chain(rest).sum()
 }
 
 /// How far above its fair share of the load a worker may go before affinity gives way.
@@ -64,7 +75,7 @@ impl LoadBound {
     /// A worker may carry `factor` times its share, or its share plus `margin`, whichever is more.
     /// Among equal weights, the share is the average.
     pub fn new(in_flight: &[f64], weights: &[f64], factor: f64, margin: f64) -> Self {
-        let (load, weight) = in_flight.iter().zip(weights).fold((0.0, 0.0), |sum, (l, w)| (sum.0 + l, sum.1 + w));
+        let (load, weight) = (sum(in_flight), sum(weights));
         Self { share_per_weight: if weight > 0.0 { load / weight } else { 0.0 }, factor, margin }
     }
 

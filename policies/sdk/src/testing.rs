@@ -147,6 +147,7 @@ pub struct Workers {
     prefill_rate: Vec<f64>,
     prefill_wait_ms: Vec<f64>,
     gauges: BTreeMap<String, Vec<Option<f64>>>,
+    adapter_loaded: Vec<bool>,
     cached_tokens: Vec<f64>,
     sessions: Vec<f64>,
     session_home: Option<u32>,
@@ -173,6 +174,7 @@ impl Workers {
             active_tokens: all(0.0),
             prefill_rate: all(10.0),
             prefill_wait_ms: all(0.0),
+            adapter_loaded: vec![false; ids.len()],
             cached_tokens: all(0.0),
             sessions: all(0.0),
             ids,
@@ -214,13 +216,17 @@ impl Workers {
         (0..self.ids.len()).map(|index| reports.and_then(|reports| reports[index]).unwrap_or(unknown)).collect()
     }
 
+    pub fn adapter_loaded(&self) -> Vec<bool> {
+        self.adapter_loaded.clone()
+    }
+
     pub fn prefill_worker_label(&self, name: &str) -> Option<String> {
         self.prefill_worker_labels.get(name).cloned()
     }
 
-    /// Panics on what the gateway counts as a fault: a wrong length, a number that is not finite, too many names.
+    /// Panics on what the gateway counts as a fault: a wrong length, a NaN, too many names.
     pub fn annotate(&self, name: &str, values: &[f64]) {
-        assert!(values.iter().all(|value| value.is_finite()), "annotation `{name}` is not finite: {values:?}");
+        assert!(!values.iter().any(|value| value.is_nan()), "annotation `{name}` has a NaN: {values:?}");
         self.annotations.borrow_mut().insert(name.into(), self.column(values.iter().copied()));
         assert!(self.annotations.borrow().len() <= MAX_ANNOTATIONS, "more than {MAX_ANNOTATIONS} annotations");
     }
@@ -238,6 +244,10 @@ impl Workers {
     pub fn with_gauge(mut self, name: &str, reports: impl IntoIterator<Item = Option<f64>>) -> Self {
         self.gauges.insert(name.into(), self.column(reports));
         self
+    }
+
+    pub fn with_adapter_loaded(self, loaded: impl IntoIterator<Item = bool>) -> Self {
+        Self { adapter_loaded: self.column(loaded), ..self }
     }
 
     pub fn with_prefill_worker_label(mut self, name: &str, value: &str) -> Self {
@@ -361,6 +371,7 @@ pub fn assert_always_routes(policy: &mut impl Policy) {
         for count in [1, 2, 3, 64, 1024] {
             for request in &requests {
                 let up_to = |most: f64| (0..count).map(move |_| (random() * most).round());
+                let reported = |most| up_to(most).map(|value| (random() < 0.8).then_some(value));
                 let idle = Workers::new(count).with_worker_type(pool);
                 routed(policy, request, &idle);
                 let busy = idle
@@ -370,7 +381,12 @@ pub fn assert_always_routes(policy: &mut impl Policy) {
                     .with_prefill_wait_ms(up_to(1e4))
                     .with_active_tokens(up_to(1e6))
                     .with_cached_tokens(up_to(request.prompt_tokens()))
-                    .with_sessions(up_to(50.0));
+                    .with_sessions(up_to(50.0))
+                    .with_gauge("running", reported(500.0))
+                    .with_gauge("waiting", reported(50.0))
+                    .with_gauge("external", reported(50.0))
+                    .with_gauge("kv-usage", reported(100.0).map(|percent| percent.map(|percent| percent / 100.0)))
+                    .with_adapter_loaded(up_to(1.0).map(|drawn| drawn > 0.0));
                 routed(policy, request, &busy);
             }
         }

@@ -135,8 +135,9 @@ fn a_weight_of_zero_keeps_numbers_finite_and_is_not_drawn() {
 }
 
 #[test]
-#[should_panic(expected = "not finite")]
+#[should_panic(expected = "`cost` has a NaN")]
 fn an_annotation_that_would_be_a_fault_fails_the_test() {
+    Workers::new(1).annotate("limit", &[f64::INFINITY]);
     Workers::new(1).annotate("cost", &[f64::NAN]);
 }
 

@@ -1,3 +1,24 @@
+//! Checks that no answer of an engine panics the gauges' parsers or gets a figure out of range past them.
+//! From the repository's root, with `tests/fixtures/gauges` as seeds:
+//!
+//!     cargo +nightly fuzz run --fuzz-dir tests/fuzz metrics "$(mktemp -d)" tests/fixtures/gauges
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|_bytes: &[u8]| {});
+#[path = "../../../host/src/feeds/gauges"]
+#[allow(dead_code, reason = "the gateway uses the rest")]
+mod gauges {
+    pub mod report;
+    pub mod samples;
+}
+
+use gauges::report::{MAX_ADAPTERS, MAX_COUNT, MAX_RANKS, Report};
+
+libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    for report in [Report::from_metrics(body), Report::from_loads(body)].into_iter().flatten() {
+        assert!(report.ranks.len() <= MAX_RANKS && report.adapters.iter().flatten().count() <= MAX_ADAPTERS);
+        for figures in report.of_workers(&[None, Some(0), Some(1)]).iter().chain(report.ranks.values()) {
+            assert!([figures.running, figures.waiting].iter().flatten().all(|count| (0.0..=MAX_COUNT).contains(count)));
+            assert!(figures.kv_usage.is_none_or(|share| (0.0..=1.0).contains(&share)));
+        }
+    }
+});

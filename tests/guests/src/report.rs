@@ -31,6 +31,8 @@ pub fn view(request: &Request, workers: &Workers, names: &[&str]) -> Value {
         "prefill_rate": workers.prefill_rate(),
         "prefill_wait_ms": workers.prefill_wait_ms(),
         "gauge": workers.gauge("kv-usage", -1.0),
+        "gauges": (["running", "waiting", "external", "other"].map(|name| workers.gauge(name, -1.0))),
+        "adapter_loaded": workers.adapter_loaded(),
         "cached_tokens": workers.cached_tokens(),
         "sessions": workers.sessions(),
         "session_home": workers.session_home(),

@@ -123,9 +123,14 @@ pub struct Client {
 impl Client {
     /// For the route `/admin/` and then `segments`, which may hold any character.
     pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+        self.at(method, &[&["admin"], segments].concat())
+    }
+
+    /// For any route of the admin port.
+    pub fn at(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().push("admin").extend(segments);
+            path.pop_if_empty().extend(segments);
         }
         self.http.request(method, url)
     }

@@ -7,13 +7,13 @@ use serde::Serialize;
 
 use super::requests::MODEL;
 use crate::fleet::Pool::{Decode, Prefill, Regular};
-use crate::fleet::{Candidates, Fleet, Load, Pool, WorkerSpec};
+use crate::fleet::{Candidates, Fleet, Gauges, Load, Pool, Reading, WorkerSpec};
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Shape {
     pub workers: usize,
     pub pool: Pool,
-    /// The workers differ in weight, speed, standing load, ranks and labels.
+    /// The workers differ in weight, speed, standing load, gauges, ranks and labels.
     pub uneven: bool,
 }
 
@@ -52,6 +52,19 @@ impl Shape {
             workers.push(worker);
         }
         Ok((Arc::new(workers.into_iter().collect()), loads))
+    }
+
+    /// In an uneven fleet, three workers in four have reports: idle, busy, or with full memory.
+    pub fn gauges(self, candidates: &Candidates) -> Arc<Gauges> {
+        let gauges = Gauges::default();
+        for (number, &slot) in candidates.slots.iter().enumerate().filter(|_| self.uneven) {
+            let reports = [[0.0; 4], [12.0, 0.0, 0.4, 2.0], [64.0, 30.0, 1.0, 40.0]];
+            if let Some([running, waiting, kv_usage, external]) = reports.get(number % 4).map(|it| it.map(Some)) {
+                let adapters = Some(Arc::from_iter((number % 4 == 1).then(|| MODEL.to_owned())));
+                gauges.set(slot, Reading { running, waiting, kv_usage, external, adapters, expires_ms: f64::INFINITY });
+            }
+        }
+        Arc::new(gauges)
     }
 }
 

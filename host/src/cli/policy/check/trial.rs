@@ -12,7 +12,7 @@ use super::fleets::Shape;
 use super::report::{Counts, Findings, Row};
 use super::requests::{Kind, Requests};
 use crate::clock::Clock;
-use crate::fleet::{Candidates, Load, Pool, Worker};
+use crate::fleet::{Candidates, Gauges, Load, Pool, Worker};
 use crate::policy::{End, Fault, Instance, Outcome, Request, Verdict, View};
 use crate::reply::Usage;
 use crate::routing::Deployment;
@@ -56,6 +56,7 @@ struct Scene {
     candidates: Arc<Candidates>,
     prefill_worker: Option<Arc<Worker>>,
     loads: Vec<Load>,
+    gauges: Arc<Gauges>,
     homes: HashMap<String, u32>,
     /// By when they end, in microseconds, with the worker's position and the time taken.
     running: BTreeMap<(u64, u64), (Ticket, usize, f64)>,
@@ -220,6 +221,7 @@ impl Scene {
         let (prefill, _) = Shape { workers: 1, pool: Pool::Prefill, ..shape }.build(rng)?;
         Ok(Self {
             shape,
+            gauges: shape.gauges(&candidates),
             candidates,
             prefill_worker: prefill.workers.first().filter(|_| shape.pool == Pool::Decode).cloned(),
             loads,
@@ -249,6 +251,7 @@ impl Scene {
             pool: self.shape.pool,
             candidates: self.candidates.clone(),
             loads: self.loads.clone(),
+            gauges: self.gauges.clone(),
             cached_tokens,
             session_home,
             annotations: Vec::new(),
