@@ -22,7 +22,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 pub use self::blocks::Blocks;
-use self::json::{Document, Value};
+pub use self::json::{Document, Value};
 pub use self::route::Route;
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;
@@ -87,7 +87,7 @@ impl Prompt {
         self.content.batch
     }
 
-    /// The token ids that the client sent; of a batch, the first prompt's.
+    /// The token ids that the client sent or a tokenizer found; of a batch, the first prompt's.
     pub fn tokens(&self) -> &[u32] {
         &self.content.tokens
     }
@@ -95,6 +95,16 @@ impl Prompt {
     /// The number of token ids in the whole batch.
     pub fn total_tokens(&self) -> usize {
         self.content.total_tokens
+    }
+
+    /// Makes the prompt as if it had come with these ids, and keeps its text. `total` counts the whole batch.
+    pub fn set_tokens(&mut self, first: Vec<u32>, total: usize) {
+        (self.content.tokens, self.content.total_tokens) = (first, total);
+    }
+
+    /// The whole body, for a reader that needs more of it than routing does.
+    pub fn document(&self) -> &Document {
+        &self.document
     }
 
     /// Up to `limit` leading characters, at a cost in proportion to `limit`.

@@ -1,5 +1,61 @@
-//! The cost of tokenizing a first and a follow-up turn.
+//! The cost of tokenizing a first and a follow-up turn: shaping the request, the template and the tokenizer.
 
-pub async fn run(_tokenizer: &str) -> anyhow::Result<()> {
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use super::{quantile, table};
+use crate::prompt::{Prompt, Route};
+use crate::tokenize::{Cache, Hub, Tokenizer};
+
+const SAMPLES: usize = 100;
+const TOKENS: usize = 12_000;
+const MESSAGE_WORDS: usize = 150;
+/// Real prose and code, so that words are as varied as in use.
+const CORPUS: [&str; 4] = [
+    include_str!("../../wit/policy.wit"),
+    include_str!("../routing.rs"),
+    include_str!("../cli/options.rs"),
+    include_str!("../proxy/dispatch.rs"),
+];
+
+pub async fn run(source: &str) -> anyhow::Result<()> {
+    let tokenizer = Tokenizer::load(&Hub::from_environment(None), source, None).await?;
+    let columns = ["Request", "Prompt tokens", "Not in the cache", "p50", "p99"];
+    table(&format!("ms to tokenize with {source}"), &columns);
+    let words: Vec<_> = CORPUS.iter().flat_map(|text| text.split_whitespace()).collect();
+    let mut rng = fastrand::Rng::with_seed(7);
+    let mut message = || (0..MESSAGE_WORDS).map(|_| words[rng.usize(..words.len())]).collect::<Vec<_>>().join(" ");
+    for (name, route) in [("Chat", Route::Chat), ("Completions", Route::Completions)] {
+        // The time, the tokens and the new tokens of each sample.
+        let measure = |texts: &[String], cache: &Cache| {
+            let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
+            let started = Instant::now();
+            let tokens = tokenizer.tokens(route, prompt.document().root(), cache)?;
+            anyhow::Ok([started.elapsed().as_secs_f64() * 1e3, tokens.total as f64, (tokens.total - tokens.reused) as f64])
+        };
+        let (cache, mut turns) = (Cache::default(), [Vec::new(), Vec::new()]);
+        for _ in 0..SAMPLES {
+            let (mut texts, scratch) = (vec![message()], Cache::default());
+            while measure(&texts, &scratch)?[1] < TOKENS as f64 {
+                texts.extend([message(), message()]);
+            }
+            turns[0].push(measure(&texts, &cache)?);
+            texts.extend([message(), message()]);
+            turns[1].push(measure(&texts, &cache)?);
+        }
+        for (turn, samples) in ["first turn", "follow-up turn"].into_iter().zip(turns) {
+            let of = |column: usize, share| quantile(&mut samples.iter().map(|it| it[column]).collect::<Vec<_>>(), share);
+            println!("| {name}, {turn} | {} | {} | {:.2} | {:.2} |", of(1, 0.5), of(2, 0.5), of(0, 0.5), of(0, 0.99));
+        }
+    }
     Ok(())
+}
+
+fn body(route: Route, texts: &[String]) -> Value {
+    if route == Route::Completions {
+        return json!({"prompt": texts.join("\n\n")});
+    }
+    let turns = ["user", "assistant"].into_iter().cycle().zip(texts);
+    json!({"messages": turns.map(|(role, text)| json!({"role": role, "content": text})).collect::<Vec<_>>()})
 }

@@ -1,4 +1,4 @@
-//! Reads the TOML config file: flags as keys, `[[workers]]` and `[[policies]]`.
+//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[policies]]` and `[[tokenizers]]`.
 //!
 //! Later releases must read what this one reads. An error names its line and never quotes it, since the
 //! line may hold a key.
@@ -18,12 +18,14 @@ use crate::admin::{WorkerEntry, pool_named};
 use crate::fleet::Pool;
 use crate::policy::Source;
 use crate::text::{clip, nearest, read_file};
+use crate::tokenize::HubId;
 
 /// Of the format. A file without a `version` has this one.
 const VERSION: u64 = 1;
-const SECTIONS: [&str; 3] = ["version", "workers", "policies"];
+const SECTIONS: [&str; 4] = ["version", "workers", "policies", "tokenizers"];
 const KEY_SOURCES: [&str; 2] = ["api_key_file", "api_key_env"];
 const POLICY_FIELDS: [&str; 4] = ["policy", "settings", "pool", "model"];
+const TOKENIZER_FIELDS: [&str; 3] = ["path", "chat_template", "model"];
 /// Above what the router takes, which has the last word.
 const MAX_POLICIES: usize = 1024;
 
@@ -85,6 +87,12 @@ impl Key<'_> {
         self.value.get_ref().as_str().with_context(|| format!("{}: expected a string", self.place))
     }
 
+    fn model(&self) -> anyhow::Result<&str> {
+        let model = self.string()?.trim();
+        ensure!(!model.is_empty() && !model.contains('='), "{}: expected a name without `=`", self.place);
+        Ok(model)
+    }
+
     fn unknown<'n>(&self, known: impl IntoIterator<Item = &'n str>, hint: &str) -> anyhow::Error {
         let nearest = nearest(clip(&self.name, 64), known).unwrap_or_default();
         anyhow!("{}: unknown key; the nearest is `{nearest}`{hint}", self.place)
@@ -100,7 +108,7 @@ impl Key<'_> {
 struct Reader {
     file: ConfigFile,
     line_ends: Vec<usize>,
-    /// Where each flag, and each model's policy, was set.
+    /// Where each flag, and each model's policy and tokenizer, was set.
     first_lines: HashMap<String, usize>,
 }
 
@@ -158,6 +166,7 @@ impl Reader {
                 ensure!(tables.len() <= MAX_POLICIES, "{}: there are over {MAX_POLICIES}", key.place);
                 tables.iter().try_for_each(|(at, keys)| self.policy(*at, keys))
             }
+            "tokenizers" => self.tables(key)?.iter().try_for_each(|(at, keys)| self.tokenizer(*at, keys)),
             "config" => bail!("{}: one config file cannot name another", key.place),
             name => {
                 let Some(flag) = Flag::named(&name.replace('_', "-")) else {
@@ -182,6 +191,9 @@ impl Reader {
             ("FILE" | "DIR", _) if !value.is_empty() => self.beside(&value).to_string_lossy().into_owned(),
             ("NAME|FILE", _) => self.policy_source(&value),
             ("MODEL=POLICY", Some((model, policy))) => format!("{model}={}", self.policy_source(policy)),
+            ("DIR|ID", _) => self.tokenizer_source(&value),
+            ("MODEL=DIR|ID", Some((model, source))) => format!("{model}={}", self.tokenizer_source(source)),
+            ("MODEL=FILE", Some((model, file))) => format!("{model}={}", self.beside(file).display()),
             _ => value,
         };
         let values: Vec<_> = values.into_iter().map(resolve).collect();
@@ -198,6 +210,12 @@ impl Reader {
             Err(_) if !path.is_file() => typed.to_owned(),
             _ => path.to_string_lossy().into_owned(),
         }
+    }
+
+    fn tokenizer_source(&self, typed: &str) -> String {
+        let path = self.beside(typed);
+        let stays = typed.is_empty() || (HubId::parse(typed).is_some() && !path.exists());
+        if stays { typed.to_owned() } else { path.to_string_lossy().into_owned() }
     }
 
     fn worker(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
@@ -231,11 +249,7 @@ impl Reader {
         let (flag, model) = match (pool, model) {
             (None | Some(Pool::Regular), None) => ("policy".to_owned(), None),
             (Some(pool), None) => (format!("{}-policy", pool.name()), None),
-            (None, Some(key)) => {
-                let model = key.string()?.trim();
-                ensure!(!model.is_empty() && !model.contains('='), "{}: expected a name without `=`", key.place);
-                ("model-policy".to_owned(), Some(model))
-            }
+            (None, Some(key)) => ("model-policy".to_owned(), Some(key.model()?)),
             (Some(_), Some(key)) => bail!("{}: a policy is for a model or for a pool, not for both", key.place),
         };
         let for_model = |separator| model.map(|model| format!("{model}{separator}")).unwrap_or_default();
@@ -246,6 +260,25 @@ impl Reader {
         ensure!(settings.keys().all(|name| !name.contains(['=', ':'])), "{}: a name has `=` or `:`", key.place);
         let pairs = settings.iter().map(|(name, value)| format!("{}{name}={value}", for_model(':')));
         self.set(&format!("{flag}-set"), pairs.collect(), key)
+    }
+
+    /// Becomes the flags that say the same.
+    fn tokenizer(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
+        if let Some(key) = keys.iter().find(|key| !TOKENIZER_FIELDS.contains(&key.name.as_str())) {
+            return Err(key.unknown_in_table(TOKENIZER_FIELDS));
+        }
+        let [path, template, model] = TOKENIZER_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
+        ensure!(path.is_some(), "{}: this entry needs a `path`", self.place(at));
+        let (flags, for_model) = match model {
+            Some(key) => (["model-tokenizer", "model-chat-template"], format!("{}=", key.model()?)),
+            None => (["tokenizer-path", "chat-template"], String::new()),
+        };
+        for (flag, key) in flags.into_iter().zip([path, template]) {
+            let Some(key) = key else { continue };
+            self.claim(format!("{for_model}{flag}"), at)?;
+            self.set(flag, vec![format!("{for_model}{}", key.string()?)], key)?;
+        }
+        Ok(())
     }
 }
 

@@ -83,7 +83,8 @@ impl Options {
             layer::parse(layer.iter().filter(|it| !replaced.iter().any(|flag| it.is(flag)))).map(|flags| flags.policy)
         };
         let policy_layers = layers.into_iter().map(own_policy_options).collect::<Result<_, _>>()?;
-        let flags = layer::parse(&in_force)?;
+        let mut flags = layer::parse(&in_force)?;
+        flags.tokens.cache_dir.clone_from(&flags.sandbox.cache_dir);
         let mut options = Self { flags, file, in_force, warnings: Vec::new(), above_file, policy_layers };
         let entries = options.file.iter().flat_map(|file| &file.workers);
         if let Some((place, entry)) = entries.into_iter().find(|(_, entry)| options.outranks_file(entry.pool)) {

@@ -12,7 +12,7 @@ use super::{encoding, simd, strings};
 const MAX_POINTER_STEPS: usize = 64;
 
 /// Valid JSON in UTF-8. The default has no bytes, and its root is of no type.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Document {
     bytes: Bytes,
     root: Range<usize>,

@@ -107,13 +107,17 @@ async fn take_in(
     }
     let is_large = body.len() > MAX_INLINE_BYTES;
     let scanned = body.clone();
-    let prompt = match off_thread_if(is_large, move || Prompt::parse(route, scanned)).await? {
+    let mut prompt = match off_thread_if(is_large, move || Prompt::parse(route, scanned)).await? {
         Ok(prompt) => prompt,
         Err(_) if route == Route::Other || head.headers.contains_key(header::CONTENT_ENCODING) => Prompt::empty(),
         Err(cause) => return Err(ApiError::bad_request("invalid_json", cause)),
     };
     let named = prompt.model().map(Into::into).or_else(|| model_outside_json(&head, &body));
     let model = find_model(proxy, named.as_deref(), route).await?;
+    if proxy.settings.tokenizers.is_on() {
+        // Boxed, so that a request's future is no larger without a tokenizer.
+        Box::pin(proxy.settings.tokenizers.apply(route, &model, &mut prompt)).await;
+    }
 
     // Engines take this header as their own id, which must not repeat as a session's does.
     let upstream_id = if id.is_ours { id.value.clone() } else { RequestId::fresh().value };
