@@ -1,6 +1,7 @@
 //! What the workers probably have in their KV caches, and where client sessions live.
 
 mod accuracy;
+pub mod events;
 mod horizon;
 mod index;
 mod sessions;

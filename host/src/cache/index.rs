@@ -82,12 +82,15 @@ pub struct PrefixIndex {
     initial_capacity: f64,
     bytes: usize,
     budget: usize,
+    /// The part of the budget that blocks known from KV events have.
+    lent: usize,
 }
 
 impl PrefixIndex {
     /// `capacity` is the tokens that a worker is taken to cache until its replies show otherwise.
     pub fn new(budget: usize, capacity: f64) -> Self {
-        Self { runs: LruCache::unbounded(), horizons: Vec::new(), initial_capacity: capacity, bytes: 0, budget }
+        let runs = LruCache::unbounded();
+        Self { runs, horizons: Vec::new(), initial_capacity: capacity, bytes: 0, budget, lent: 0 }
     }
 
     pub fn bytes(&self) -> usize {
@@ -96,6 +99,17 @@ impl PrefixIndex {
 
     pub fn capacity(&self, slot: usize) -> f64 {
         self.horizons[slot].capacity
+    }
+
+    /// The stamp on the prompt that the worker was sent last.
+    pub fn stamp(&self, slot: usize) -> f64 {
+        self.horizons[slot].now
+    }
+
+    /// Keeps this much of the budget free from now on.
+    pub fn leave_room(&mut self, bytes: usize) {
+        self.lent = bytes;
+        self.evict();
     }
 
     /// Readies a slot for a worker of which nothing is known.
@@ -112,6 +126,16 @@ impl PrefixIndex {
 
     /// Sets `depths[slot]` to the number of leading blocks that each worker is believed to have.
     pub fn lookup(&self, hashes: &[u64], depths: &mut Vec<u32>) {
+        self.find(hashes, depths, |_, _| {});
+    }
+
+    /// Also sets `stamps[slot]`, where the depth is not zero, to the stamp on the last of those blocks.
+    pub fn lookup_with_stamps(&self, hashes: &[u64], depths: &mut Vec<u32>, stamps: &mut Vec<f64>) {
+        stamps.resize(self.horizons.len(), 0.0);
+        self.find(hashes, depths, |slot, run| stamps[slot] = run.stamp(slot).unwrap_or_default());
+    }
+
+    fn find(&self, hashes: &[u64], depths: &mut Vec<u32>, mut ends_in: impl FnMut(usize, &Run)) {
         depths.clear();
         depths.resize(self.horizons.len(), 0);
         let mut path: SmallVec<[(&Run, usize); 16]> = SmallVec::new();
@@ -128,6 +152,7 @@ impl PrefixIndex {
                 // Most workers share only the system prompt, so the second run settles them.
                 let deepest = if rest.first().is_some_and(holds) { rest.partition_point(holds) } else { 0 };
                 depths[slot] = path[deepest].1 as u32;
+                ends_in(slot, path[deepest].0);
             }
         }
     }
@@ -200,7 +225,7 @@ impl PrefixIndex {
     fn evict(&mut self) {
         let mut spare = 4;
         while let Some((_, run)) = self.runs.peek_lru() {
-            if self.bytes <= self.budget {
+            if self.bytes + self.lent <= self.budget {
                 if spare == 0 || run.holders.iter().any(|holder| self.horizons[holder.slot].remembers(holder.stamp)) {
                     break;
                 }

@@ -4,10 +4,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::kv_events::EventView;
 use super::{Settings, Ticket};
 use crate::cache::{Accuracy, Divergence, Guess, PrefixIndex, SessionKey, Sessions, TokenRatio};
 use crate::fleet::{Candidates, Load, Pace, Worker};
-use crate::policy::{Outcome, Request};
+use crate::policy::{End, Outcome, Request};
 
 /// Models with a learned token ratio. Adapters come and go, so past this the table starts over.
 const MAX_MODELS: usize = 4096;
@@ -28,6 +29,8 @@ pub struct Entry {
     /// Estimated tokens that the worker had to prefill first.
     tokens_ahead: f64,
     guess: Guess,
+    /// The estimate's stamp on the prompt.
+    stamp: f64,
     /// For a prompt whose tokens were estimated from text alone.
     estimated_from: Option<(Arc<str>, usize)>,
 }
@@ -55,6 +58,7 @@ pub struct Ledger {
     pub loads: Vec<Load>,
     pub accounts: Vec<Account>,
     pub index: PrefixIndex,
+    pub events: EventView,
     pub sessions: Sessions,
     /// Goes up whenever load is released, which is when a held request may have become routable.
     pub releases: u64,
@@ -65,6 +69,7 @@ pub struct Ledger {
     replies_since_rates: usize,
     ratios: HashMap<Arc<str>, TokenRatio>,
     depths: Vec<u32>,
+    stamps: Vec<f64>,
 }
 
 impl Ledger {
@@ -73,6 +78,8 @@ impl Ledger {
             loads: Vec::new(),
             accounts: Vec::new(),
             index: PrefixIndex::new(settings.index_bytes, settings.worker_cache_tokens),
+            // The estimate keeps a quarter, since it stands in for the events that do not fit.
+            events: EventView::new(settings.index_bytes / 4 * 3),
             sessions: Sessions::new(settings.max_sessions, settings.session_idle_ms),
             releases: 0,
             due: BTreeMap::new(),
@@ -80,6 +87,7 @@ impl Ledger {
             replies_since_rates: 0,
             ratios: HashMap::new(),
             depths: Vec::new(),
+            stamps: Vec::new(),
         }
     }
 
@@ -112,6 +120,7 @@ impl Ledger {
             self.releases += 1;
         }
         self.sessions.expire(now_ms);
+        self.events.now_ms = now_ms;
     }
 
     pub fn next_due_ms(&self) -> Option<f64> {
@@ -126,7 +135,17 @@ impl Ledger {
     }
 
     pub fn cached_tokens(&mut self, request: &Request, candidates: &Candidates) -> Vec<f64> {
-        self.index.lookup(&request.blocks.hashes, &mut self.depths);
+        if !self.events.is_in_use() || request.prompt.tokens().is_empty() {
+            self.index.lookup(&request.blocks.hashes, &mut self.depths);
+            return self.tokens_at_depths(request, candidates);
+        }
+        self.index.lookup_with_stamps(&request.blocks.hashes, &mut self.depths, &mut self.stamps);
+        let mut cached = self.tokens_at_depths(request, candidates);
+        self.events.correct(request, candidates, &self.stamps, &mut cached);
+        cached
+    }
+
+    fn tokens_at_depths(&self, request: &Request, candidates: &Candidates) -> Vec<f64> {
         // Most workers stop at the same depth, the end of the system prompt.
         let mut last = (0, 0.0);
         let tokens = |&slot: &usize| {
@@ -162,15 +181,25 @@ impl Ledger {
             tokens_ahead,
             new_session: ticket.session.is_some_and(|key| self.sessions.place(key, slot, now_ms)),
             guess: self.remember(&request.blocks.hashes, slot, uncached, now_ms),
+            stamp: self.index.stamp(slot),
             estimated_from: from_text.then(|| (request.model.clone(), request.prompt.text_bytes())),
         };
         entry.add_to(&mut self.loads, now_ms);
+        if computes_prompt {
+            self.events.expect(slot, entry.stamp, request);
+        }
         entry
     }
 
     /// Notes that a prompt was sent to a worker, by this gateway or by another replica.
-    pub fn remember(&mut self, hashes: &[u64], slot: usize, uncached: f64, _now_ms: f64) -> Guess {
-        self.index.insert(hashes, slot, uncached)
+    pub fn remember(&mut self, hashes: &[u64], slot: usize, uncached: f64, now_ms: f64) -> Guess {
+        if !self.events.is_attached(slot) {
+            return self.index.insert(hashes, slot, uncached);
+        }
+        // At least one token, so that the stamp is this prompt's alone.
+        let guess = self.index.insert(hashes, slot, uncached.max(1.0));
+        self.events.sent(slot, self.index.stamp(slot), now_ms);
+        guess
     }
 
     pub fn session_home(&self, key: SessionKey, candidates: &Candidates, now_ms: f64) -> Option<u32> {
@@ -204,6 +233,8 @@ impl Ledger {
         self.release_prefill(entry);
         self.loads[entry.slot].in_flight -= 1;
         self.loads[entry.slot].active_tokens -= entry.prompt_tokens;
+        let served = outcome.status == Some(200) && outcome.end == End::Completed;
+        self.events.ended(entry.slot, entry.stamp, served, now_ms);
 
         let prompt = outcome.usage.prompt.filter(|&tokens| tokens > 0.0 && entry.prompt_tokens > 0.0)?;
         if let Some((model, bytes)) = entry.estimated_from.take() {

@@ -37,7 +37,10 @@ impl Router {
     pub fn forget_cache(&self, engine: &Engine) {
         let slots = engine.slots();
         let mut ledger = self.ledger.lock();
-        slots.into_iter().for_each(|slot| ledger.index.forget(slot));
+        for slot in slots {
+            ledger.index.forget(slot);
+            ledger.events.doubt(slot);
+        }
     }
 
     pub fn finish_session(&self, session: &str) {
@@ -56,11 +59,11 @@ impl Router {
             placements: ledger.accounts[worker.slot()].placements,
             accuracy: ledger.accounts[worker.slot()].accuracy,
             cache_capacity: ledger.index.capacity(worker.slot()),
-            cache_source: "estimate",
+            cache_source: ledger.events.source(worker.slot()),
         };
         Report {
             workers: roster.workers.iter().map(of).collect(),
-            index_bytes: ledger.index.bytes(),
+            index_bytes: ledger.index.bytes() + ledger.events.bytes(),
             sessions: ledger.sessions.total(),
             held_requests: self.held_requests.used(),
             held_bytes: self.held_bytes.used(),
