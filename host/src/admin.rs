@@ -1,6 +1,7 @@
 //! The admin port: metrics, explanations, and everything that changes the gateway.
 
 mod broadcast;
+mod dashboard;
 mod decisions;
 mod entry;
 mod exposition;
@@ -16,9 +17,11 @@ use std::sync::Arc;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use http::StatusCode;
+use http::header::CONTENT_TYPE;
 use tokio::sync::Semaphore;
 
 pub use broadcast::BroadcastSettings;
+use dashboard::Timeline;
 pub use entry::{WorkerDefaults, WorkerEntry, check_pool, pool_named};
 pub use guard::Guard;
 pub use members::Members;
@@ -40,6 +43,7 @@ pub struct Admin {
     members: Arc<Members>,
     broadcast: BroadcastSettings,
     broadcasts: Arc<Semaphore>,
+    timeline: Arc<Timeline>,
 }
 
 impl Admin {
@@ -53,7 +57,8 @@ impl Admin {
     ) -> Arc<Self> {
         let pushes = Arc::new(Semaphore::new(CONCURRENT_PUSHES));
         let broadcasts = Arc::new(Semaphore::new(broadcast::MAX_BROADCASTS));
-        Arc::new(Self { router, runtime, proxy, guard: Arc::new(guard), pushes, members, broadcast, broadcasts })
+        let (guard, timeline) = (Arc::new(guard), Timeline::start(router.clone()));
+        Arc::new(Self { router, runtime, proxy, guard, pushes, members, broadcast, broadcasts, timeline })
     }
 
     pub fn routes(self: &Arc<Self>) -> axum::Router {
@@ -61,6 +66,8 @@ impl Admin {
             .route("/admin/policy", get(policies::status).put(policies::push).delete(policies::withdraw))
             .route("/admin/policy/rollback", post(policies::roll_back))
             .route("/admin/policies", get(policies::list))
+            .route("/admin/overview", get(dashboard::overview))
+            .route("/admin/decisions", get(decisions::by_query))
             .route("/admin/decisions/{*request_id}", get(decisions::of_request))
             .method_not_allowed_fallback(async || {
                 ApiError::new(
@@ -73,6 +80,8 @@ impl Admin {
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "the admin port has no such route"))
             .layer(from_fn_with_state(self.guard.clone(), guard::on_admin_port))
             .route("/metrics", get(exposition::metrics))
+            .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], include_str!("admin/openapi.json"))))
+            .merge(dashboard::files())
             .with_state(self.clone())
     }
 

@@ -88,12 +88,16 @@ impl Metrics {
     }
 
     /// For a part of the gateway that keeps its own.
+    pub fn register<C: Collector + Clone + 'static>(&self, metric: C) -> prometheus::Result<C> {
+        registered(&self.registry, metric)
+    }
+
     pub fn counter(&self, name: &str, help: &str) -> prometheus::Result<IntCounter> {
-        registered(&self.registry, IntCounter::new(name, help)?)
+        self.register(IntCounter::new(name, help)?)
     }
 
     pub fn gauge(&self, name: &str, help: &str) -> prometheus::Result<IntGauge> {
-        registered(&self.registry, IntGauge::new(name, help)?)
+        self.register(IntGauge::new(name, help)?)
     }
 
     fn route(&self, route: Route) -> &RouteMetrics {
@@ -132,9 +136,7 @@ impl Metrics {
         seen.entry(policy.to_owned()).or_default();
         self.faults.with_label_values(&[policy, kind]).inc();
     }
-}
 
-impl Metrics {
     /// The decisions by branch, and the faults by kind, of the policies with this name.
     pub fn of_policy(&self, name: &str) -> [BTreeMap<String, u64>; 2] {
         [&self.branches, &self.faults].map(|counters| {

@@ -15,6 +15,7 @@ mod logprobs;
 mod relay;
 mod retries;
 mod routes;
+mod spans;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,6 +30,7 @@ pub use control::empties_cache;
 pub use disaggregated::Handoff;
 use retries::RetryBudget;
 pub use routes::routes;
+pub use spans::Tracer;
 
 use crate::budget::Budget;
 use crate::feeds::Probes;
@@ -53,6 +55,7 @@ pub struct Settings {
     pub client_keys: Keys,
     pub allow_engine_control: bool,
     pub recorder: Option<Recorder>,
+    pub tracer: Option<Tracer>,
     pub tokenizers: Tokenizers,
 }
 
@@ -92,8 +95,10 @@ impl Proxy {
         self.admission.close();
     }
 
-    pub fn flush_trace(&self) {
+    /// Writes out what is left of the recorded trace and of the spans.
+    pub fn flush_traces(&self) {
         self.settings.recorder.iter().for_each(Recorder::flush);
+        self.settings.tracer.iter().for_each(Tracer::flush);
     }
 
     /// Requests admitted whose last byte has not been sent.

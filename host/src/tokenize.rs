@@ -68,14 +68,11 @@ impl Tokenizers {
         by_model: HashMap<String, Arc<Tokenizer>>,
     ) -> anyhow::Result<Self> {
         let seconds = HistogramOpts::new("pointsman_tokenize_duration_seconds", "Time to wait for a prompt's tokens");
-        let seconds = Histogram::with_opts(seconds.buckets(SECONDS.into()))?;
+        let seconds = router.metrics.register(Histogram::with_opts(seconds.buckets(SECONDS.into()))?)?;
         let tokens = Opts::new("pointsman_tokenize_tokens_total", "Tokens of prompts, by where they came from");
-        let tokens = IntCounterVec::new(tokens, &["source"])?;
+        let tokens = router.metrics.register(IntCounterVec::new(tokens, &["source"])?)?;
         let fallbacks = Opts::new("pointsman_tokenize_fallbacks_total", "Requests routed on their text, by reason");
-        let fallbacks = IntCounterVec::new(fallbacks, &["reason"])?;
-        router.metrics.registry.register(Box::new(seconds.clone()))?;
-        router.metrics.registry.register(Box::new(tokens.clone()))?;
-        router.metrics.registry.register(Box::new(fallbacks.clone()))?;
+        let fallbacks = router.metrics.register(IntCounterVec::new(fallbacks, &["reason"])?)?;
         let [encoded, reused] = ["tokenizer", "cache"].map(|source| tokens.with_label_values(&[source]));
         let (pool, cache, warnings) = (Pool::for_this_machine()?, Arc::default(), Mutex::default());
         Ok(Self(Some(Service { router, default, by_model, pool, cache, seconds, encoded, reused, fallbacks, warnings })))

@@ -67,9 +67,10 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         now.register(Box::new(gauge))?;
     }
     let opts = Opts::new("pointsman_policy_info", "The policy of each scope");
-    let policies = GaugeVec::new(opts, &["scope", "policy", "sha256", "state"])?;
+    let policies = GaugeVec::new(opts, &["scope", "policy", "sha256", "digest", "state"])?;
     for status in admin.router.statuses() {
-        let labels: [&str; 4] = [&status.scope, &status.policy.name, &status.policy.sha256, status.state.into()];
+        let (policy, digest) = (&status.policy, status.digest().unwrap_or_default());
+        let labels: [&str; 5] = [&status.scope, &policy.name, &policy.sha256, digest, status.state.into()];
         policies.with_label_values(&labels).set(1.0);
     }
     now.register(Box::new(policies))?;

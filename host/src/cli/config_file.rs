@@ -206,7 +206,7 @@ impl Reader {
     fn policy_source(&self, typed: &str) -> String {
         let path = self.beside(typed);
         match values::policy(typed) {
-            Ok(Source::Builtin(_)) => typed.to_owned(),
+            Ok(Source::Builtin(_) | Source::Oci(_)) => typed.to_owned(),
             Err(_) if !path.is_file() => typed.to_owned(),
             _ => path.to_string_lossy().into_owned(),
         }

@@ -1,10 +1,12 @@
 //! `pointsman demo` and `pointsman mock-worker`: the gateway at work, with nothing else installed.
 
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -13,11 +15,13 @@ use super::logging::{LogLevel, LogOptions};
 use super::options::Options;
 use crate::mock::{self, MockSettings};
 use crate::net::{ListenSettings, Listener, tls};
+use crate::routing::Router;
 use crate::text::printable;
 
 const MODEL: &str = "demo";
 const TOPICS: [&str; 6] = ["trains", "signals", "bridges", "tunnels", "tickets", "stations"];
 const TURNS: usize = 3;
+const PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct DemoArgs {
@@ -89,34 +93,56 @@ pub async fn run(DemoArgs { mock_workers, mut options }: DemoArgs) -> anyhow::Re
     println!("{mock_workers} simulated workers, routed by the {policy} component.");
     println!("{} chats share a system prompt, and each takes {TURNS} turns.\n", TOPICS.len());
     let client = tls::direct_client(tls::client(&[] as &[&str])?).build()?;
-    let chats = try_join_all(TOPICS.map(|topic| talk(&gateway, &client, topic))).await?;
+    let talker = Talker { client, address: gateway.address, router: gateway.router.clone() };
+    let chats = try_join_all(TOPICS.map(|topic| talker.talk(topic))).await?;
     println!("{:<12} {:<23} {:>6} {:>6}  WHY", "REQUEST", "WORKER", "TOKENS", "CACHED");
     chats.iter().flatten().for_each(|row| println!("{}", printable(row)));
     print_what_to_try(&gateway);
+    tokio::spawn(talker.keep_talking());
     gateway.run().await
 }
 
-/// Holds one conversation, and returns a row of the table for each turn.
-async fn talk(gateway: &Gateway, client: &reqwest::Client, topic: &str) -> anyhow::Result<Vec<String>> {
-    let mut messages = vec![json!({"role": "system", "content": "You know all about railways. ".repeat(20)})];
-    let mut rows = Vec::new();
-    for turn in 1..=TURNS {
-        let question = format!("Question {turn} is about {topic}. ").repeat(if turn == 1 { 200 } else { 30 });
-        messages.push(json!({"role": "user", "content": question}));
-        let id = format!("{topic}-{turn}");
-        let request =
-            client.post(format!("http://{}/v1/chat/completions", gateway.address)).header("x-request-id", &id);
-        let reply: Value = request.json(&json!({"model": MODEL, "messages": messages})).send().await?.json().await?;
-        messages.push(reply["choices"][0]["message"].clone());
+struct Talker {
+    client: reqwest::Client,
+    address: SocketAddr,
+    router: Arc<Router>,
+}
 
-        let decision = gateway.router.journal.of_request(&id, 1).pop().map(|decision| decision.to_json());
-        let (decision, usage) = (decision.unwrap_or_default(), &reply["usage"]);
-        let [tokens, cached] = [&usage["prompt_tokens"], &usage["prompt_tokens_details"]["cached_tokens"]]
-            .map(|n| n.as_u64().unwrap_or(0));
-        let worker = decision["worker"].as_str().unwrap_or("none");
-        rows.push(format!("{id:<12} {worker:<23} {tokens:>6} {cached:>6}  {}", why(&decision)));
+impl Talker {
+    /// Holds one conversation, and returns a row of the table for each turn.
+    async fn talk(&self, topic: &str) -> anyhow::Result<Vec<String>> {
+        let mut messages = vec![json!({"role": "system", "content": "You know all about railways. ".repeat(20)})];
+        let mut rows = Vec::new();
+        for turn in 1..=TURNS {
+            let question = format!("Question {turn} is about {topic}. ").repeat(if turn == 1 { 200 } else { 30 });
+            messages.push(json!({"role": "user", "content": question}));
+            let id = format!("{topic}-{turn}");
+            let request = self.client.post(format!("http://{}/v1/chat/completions", self.address));
+            let body = json!({"model": MODEL, "stream": true, "messages": messages});
+            let stream = request.header("x-request-id", &id).json(&body).send().await?.text().await?;
+            let events = stream.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok());
+            let events: Vec<Value> = events.collect();
+            let words = events.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str());
+            messages.push(json!({"role": "assistant", "content": words.collect::<String>()}));
+
+            let decision = self.router.journal.of_request(&id, 1).pop().map(|decision| decision.to_json());
+            let (decision, last) = (decision.unwrap_or_default(), events.last().unwrap_or(&Value::Null));
+            let [tokens, cached] = ["/usage/prompt_tokens", "/usage/prompt_tokens_details/cached_tokens"]
+                .map(|pointer| last.pointer(pointer).and_then(Value::as_u64).unwrap_or(0));
+            let worker = decision["worker"].as_str().unwrap_or("none");
+            rows.push(format!("{id:<12} {worker:<23} {tokens:>6} {cached:>6}  {}", why(&decision)));
+        }
+        Ok(rows)
     }
-    Ok(rows)
+
+    /// So that the dashboard, and a policy that is pushed, have something to show.
+    async fn keep_talking(self) {
+        for round in 2u64.. {
+            tokio::time::sleep(PAUSE).await;
+            let topics = TOPICS.map(|topic| format!("{topic}{round}"));
+            join_all(topics.iter().map(|topic| self.talk(topic))).await;
+        }
+    }
 }
 
 fn why(decision: &Value) -> String {
@@ -136,7 +162,11 @@ fn print_what_to_try(Gateway { address, admin_address, .. }: &Gateway) {
         if admin_address.port() == 29000 { String::new() } else { format!(" --admin-url http://{admin_address}") };
     println!(
         "
-The gateway keeps serving until you press Ctrl-C. In another terminal, try:
+The gateway keeps serving until you press Ctrl-C, and so do the chats. Watch them at
+
+  http://{admin_address}/dashboard
+
+In another terminal, try:
 
   curl http://{address}/v1/chat/completions -H 'x-request-id: mine' -H 'content-type: application/json' -d '{body}'
   pointsman explain mine{admin}

@@ -16,7 +16,7 @@ use super::policy_files::{Loader, PolicyFiles};
 use super::{discovery, reload};
 use crate::admin::{Admin, BroadcastSettings, Guard, Members, WorkerDefaults};
 use crate::clock::Clock;
-use crate::feeds::{ProbeSettings, Probes, share_state};
+use crate::feeds::{ProbeSettings, Probes, kv_events, share_state};
 use crate::fleet::{BreakerSettings, Thresholds};
 use crate::net::{self, EngineClient, Keys, ListenSettings, Listener, Upstream, UpstreamSettings, tls};
 use crate::policy::Runtime;
@@ -58,6 +58,7 @@ pub struct Prepared {
     upstream: UpstreamSettings,
     public: ListenSettings,
     shared: Option<redis::Client>,
+    kv_events: Option<kv_events::Given>,
 }
 
 impl Prepared {
@@ -72,7 +73,7 @@ impl Prepared {
         let worker_defaults = options.worker_defaults()?;
         let (workers, policies) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
         options.policy.warn_of_unused_flags(&policies);
-        options.kv_events.check()?;
+        let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared = options.replicas.client(&options.security.ca_cert_paths)?;
         let (mut proxy, upstream) = (proxy_settings(options)?, upstream_settings(options)?);
@@ -104,7 +105,7 @@ impl Prepared {
         for spec in workers {
             router.add_worker(spec)?;
         }
-        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public, shared })
+        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public, shared, kv_events })
     }
 }
 
@@ -136,7 +137,7 @@ impl Gateway {
         let probes = Probes::start(router.clone(), client.clone(), probe_settings(options));
         let members = Members::new(router.clone(), probes.clone(), prepared.worker_defaults);
         options.gauges.start(&router, &client, &members);
-        options.kv_events.start(&router, &client).await?;
+        prepared.kv_events.map(|given| kv_events::start(router.clone(), client.clone(), given)).transpose()?;
         discovery::start(options, &router, &members).await?;
         prepared.shared.map(|server| share_state(&router, server)).transpose()?;
         let reloading = tokio::spawn(reload::follow(options, members.clone(), prepared.policy_files)?);
@@ -187,11 +188,11 @@ impl Gateway {
         };
         if timeout(listen.shutdown_grace_period_secs, idle).await.is_err() {
             tracing::warn!(requests = self.proxy.active_requests(), "the grace period is over; requests are cut short");
-            return self.proxy.flush_trace();
+            return self.proxy.flush_traces();
         }
         self.stop.cancel();
         _ = timeout(FLUSH_PATIENCE, self.public).await;
-        self.proxy.flush_trace();
+        self.proxy.flush_traces();
     }
 }
 

@@ -1,22 +1,44 @@
 //! The flags for the engines' KV cache events.
 
-use std::sync::Arc;
-
+use anyhow::{Context, anyhow};
 use clap::Args;
 
-use crate::net::EngineClient;
-use crate::routing::Router;
+use crate::feeds::kv_events::{Endpoint, Given};
+use crate::fleet::{Address, WorkerSpec};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "KV events")]
-pub struct KvEventOptions {}
+pub struct KvEventOptions {
+    /// Where a worker that does not tell publishes its KV events; repeatable
+    #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
+    pub kv_event_source: Vec<String>,
+    /// Where it replays the events that were missed; repeatable
+    #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
+    pub kv_event_replay_source: Vec<String>,
+    /// Neither look for KV events nor subscribe to them
+    #[arg(long, hide_short_help = true)]
+    pub disable_kv_events: bool,
+}
+
+/// The text is left out of errors, since a URL may hold a password.
+fn sources(typed: &[String]) -> anyhow::Result<Vec<(Address, Endpoint)>> {
+    let source = |typed: &String| {
+        let (url, endpoint) = typed.rsplit_once('=').ok_or_else(|| anyhow!("expected a worker's URL, `=` and an endpoint"))?;
+        Ok((url.parse()?, endpoint.parse()?))
+    };
+    typed.iter().map(source).collect()
+}
 
 impl KvEventOptions {
-    pub fn check(&self) -> anyhow::Result<()> {
-        Ok(())
-    }
-
-    pub async fn start(&self, _router: &Arc<Router>, _client: &EngineClient) -> anyhow::Result<()> {
-        Ok(())
+    /// None when events are off. `workers` are those given at the start.
+    pub fn given(&self, workers: &[WorkerSpec]) -> anyhow::Result<Option<Given>> {
+        let events = sources(&self.kv_event_source).context("--kv-event-source")?;
+        let replay = sources(&self.kv_event_replay_source).context("--kv-event-replay-source")?;
+        for (Address { base, .. }, _) in events.iter().chain(&replay) {
+            if !workers.is_empty() && workers.iter().all(|worker| worker.address.base != *base) {
+                tracing::warn!(worker = %base, "a source of KV events names no worker; it is used if that one joins");
+            }
+        }
+        Ok((!self.disable_kv_events).then_some(Given { events, replay }))
     }
 }

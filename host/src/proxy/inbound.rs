@@ -86,6 +86,8 @@ async fn take_in(
     request: Request<Body>,
 ) -> Result<Job, ApiError> {
     let (mut head, incoming) = request.into_parts();
+    let tracer = proxy.settings.tracer.as_ref();
+    exchange.span = tracer.map(|tracer| tracer.request(&head.method, route, &id.text, &mut head.headers));
     let admitted = async { Ok((permit(proxy, &head, route)?, proxy.admission.admit().await?)) };
     let kind = match admitted.await {
         Ok((kind, permit)) => {

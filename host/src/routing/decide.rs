@@ -58,13 +58,16 @@ pub fn decide(
     };
     // Holding again what was held before is the same decision, and would flood the record.
     let repeats = matches!(otherwise, Some(Step::Hold(_))) && ticket.held_since_ms.is_some();
-    let charge = chosen.map(|index| charge(router, ticket, &view, index));
+    let mut charge = chosen.map(|index| charge(router, ticket, &view, index));
     desk.loads = if repeats {
         view.loads
     } else {
         let branch = desk.tenure.count_branch(router, &branch);
         let (decision, loads) = Decision::new(view, desk.tenure.deployment.name.clone(), branch, chosen, fault);
-        router.journal.write(decision);
+        let decision = router.journal.write(decision);
+        if let Some(charge) = &mut charge {
+            charge.decision = Some(decision);
+        }
         loads
     };
     if let Some(charge) = &charge {
@@ -150,9 +153,13 @@ fn charge(router: &Arc<Router>, ticket: &mut Ticket, view: &View, index: usize) 
     let entry = ledger.charge(ticket, worker.slot(), view.cached_tokens[index], sent_ms);
     worker.note_in_flight(ledger.loads[worker.slot()].in_flight);
     drop(ledger);
+    if let Some(replicas) = router.replicas.get() {
+        replicas.placed(ticket, &worker, ticket.request.prompt_tokens - view.cached_tokens[index]);
+    }
     let outcome = Outcome { ticket: ticket.number, worker_id: Some(worker.id), ..Outcome::default() };
     Charge {
         worker,
+        decision: None,
         router: router.clone(),
         entry: Box::new(entry),
         sent_ms,

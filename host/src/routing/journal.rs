@@ -86,7 +86,12 @@ impl Decision {
         row
     }
 
-    pub fn to_json(&self) -> Value {
+    fn cached_tokens(&self) -> Option<u64> {
+        self.chosen.map(|index| self.loads[index][3] as u64)
+    }
+
+    /// Without the candidates.
+    pub fn summary(&self) -> Value {
         json!({
             "request_id": self.request_id,
             "worker_type": self.pool,
@@ -95,9 +100,23 @@ impl Decision {
             "worker": self.chosen.map(|index| &self.candidates.workers[index].name),
             "fault": self.fault,
             "prompt_tokens": self.prompt_tokens as u64,
+            "cached_tokens": self.cached_tokens(),
             "held_ms": self.held_ms,
-            "candidates": (0..self.loads.len()).map(|index| self.candidate(index)).collect::<Vec<_>>(),
         })
+    }
+
+    pub fn to_json(&self) -> Value {
+        let mut whole = self.summary();
+        whole["candidates"] = (0..self.loads.len()).map(|index| self.candidate(index)).collect();
+        whole
+    }
+
+    /// The summary, with the chosen worker's terms and the number of candidates.
+    pub fn of_winner(&self) -> Map<String, Value> {
+        let mut facts = self.chosen.map(|index| self.candidate(index)).unwrap_or_default();
+        facts.extend(self.summary().as_object_mut().map(std::mem::take).unwrap_or_default());
+        facts.insert("candidates".into(), self.loads.len().into());
+        facts
     }
 
     fn log(&self) {
@@ -127,25 +146,49 @@ struct Page {
 struct Recent {
     pages: VecDeque<Page>,
     bytes: usize,
+    totals: Totals,
+}
+
+/// Over all the decisions that chose a worker.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub placements: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
 }
 
 #[derive(Default)]
 pub struct Journal(Mutex<Recent>);
 
 impl Journal {
-    pub(super) fn write(&self, decision: Decision) {
+    pub(super) fn write(&self, decision: Decision) -> Arc<Decision> {
         if tracing::enabled!(tracing::Level::DEBUG) {
             decision.log();
         }
         let (id_hash, bytes) = (xxh3_64(decision.request_id.as_bytes()), decision.bytes());
-        let page = Page { id_hash, bytes, decision: Arc::new(decision) };
+        let decision = Arc::new(decision);
         let mut recent = self.0.lock();
-        recent.bytes += page.bytes;
+        if let Some(cached) = decision.cached_tokens() {
+            recent.totals.placements += 1;
+            recent.totals.prompt_tokens += decision.prompt_tokens as u64;
+            recent.totals.cached_tokens += cached;
+        }
+        recent.bytes += bytes;
         while recent.pages.len() >= MAX_DECISIONS || recent.bytes > MAX_BYTES {
             let Some(oldest) = recent.pages.pop_front() else { break };
             recent.bytes -= oldest.bytes;
         }
-        recent.pages.push_back(page);
+        recent.pages.push_back(Page { id_hash, bytes, decision: decision.clone() });
+        decision
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.0.lock().totals
+    }
+
+    /// Newest first.
+    pub fn newest(&self, limit: usize) -> Vec<Arc<Decision>> {
+        self.0.lock().pages.iter().rev().take(limit).map(|page| page.decision.clone()).collect()
     }
 
     /// The newest `limit` decisions for a request id, oldest first.

@@ -43,10 +43,6 @@ impl Router {
         }
     }
 
-    pub fn finish_session(&self, session: &str) {
-        self.ledger.lock().sessions.finish(session);
-    }
-
     pub fn report(&self) -> Report {
         let roster = self.fleet.roster();
         let mut loads = Vec::new();

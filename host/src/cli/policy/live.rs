@@ -136,4 +136,7 @@ fn describe(page: &mut Page, status: &Value) {
             page.quote(fault);
         }
     }
+    if let Some(notice) = status["notice"].as_str() {
+        page.line(format!("Note: {notice}."));
+    }
 }

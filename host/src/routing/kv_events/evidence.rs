@@ -14,7 +14,7 @@ const MAX_REQUESTS: usize = 1024;
 const TELLING_MISSES: u32 = 4;
 
 /// Why a rank's events say nothing about its requests.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mismatch {
     /// The requests are text.
     NoTokens,
