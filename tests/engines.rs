@@ -2,11 +2,7 @@
 
 use std::process::{Child, Command, Stdio};
 
-use crate::support::{Gateway, eventually};
-
-fn setting(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; .ci/run installs what it names"))
-}
+use crate::support::{Gateway, eventually, free_port, setting};
 
 struct Engine {
     process: Child,
@@ -15,7 +11,7 @@ struct Engine {
 
 impl Engine {
     fn start() -> Self {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = free_port();
         let mut command = Command::new(setting("POINTSMAN_TEST_LLAMA_SERVER"));
         command.args(["-m", &setting("POINTSMAN_TEST_GGUF"), "--port", &port.to_string()]);
         command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui".split(' '));

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod gateway;
+mod probe;
 mod server;
 mod stub;
 
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 
 pub use certificates::{Issued, issue};
 pub use gateway::{Gateway, Reply, client, command};
+pub use probe::{COMPLETIONS, SCRIPTED_PATH, with_ids};
 pub use server::{Server, free_port, setting};
 pub use stub::{Call, Stub};
 
@@ -26,6 +28,12 @@ pub fn chat(text: &str) -> Value {
 
 pub fn streamed_chat(text: &str) -> Value {
     json!({"model": MODEL, "stream": true, "messages": [{"role": "user", "content": text}]})
+}
+
+/// The lines of a file in `fixtures/`.
+pub fn json_lines(name: &str) -> Vec<Value> {
+    let text = std::fs::read_to_string(format!("{}/../tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// Returns once `check` holds, and fails the test if it never does.

@@ -10,10 +10,10 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
+pub use crate::support::SCRIPTED_PATH;
 use crate::support::{Call, Gateway, Reply, Stub, chat, eventually, fleet, streamed_chat};
 
 pub const SCRIPTED: &[u8] = include_bytes!("../guests/scripted.wasm");
-pub const SCRIPTED_PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guests/scripted.wasm");
 
 pub struct Rig {
     gateway: Gateway,
