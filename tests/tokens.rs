@@ -30,7 +30,11 @@ fn folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let template = std::fs::read_to_string(TEMPLATE_PATH).unwrap().replace('\n', "\r\n");
     let config = json!({"eos_token": {"content": MARKS[1]}}).to_string();
-    for (name, text) in [("tokenizer.json", tokenizer().to_string()), ("tokenizer_config.json", config), ("chat_template.jinja", template)] {
+    for (name, text) in [
+        ("tokenizer.json", tokenizer().to_string()),
+        ("tokenizer_config.json", config),
+        ("chat_template.jinja", template),
+    ] {
         std::fs::write(folder.path().join(name), format!("\u{feff}{text}")).unwrap();
     }
     folder
@@ -75,7 +79,8 @@ async fn chats_and_completions_have_the_ids_of_their_rendered_text() {
 async fn a_follow_up_turn_tokenizes_only_its_end() {
     let folder = folder();
     let (gateway, _stubs) = tokenizing(folder.path().to_str().unwrap(), &[]).await;
-    let turns: Vec<_> = (0..21).map(|turn| json!({"role": "user", "content": format!("turn {turn} ").repeat(30)})).collect();
+    let turns: Vec<_> =
+        (0..21).map(|turn| json!({"role": "user", "content": format!("turn {turn} ").repeat(30)})).collect();
     let mut tokenized = Vec::new();
     for messages in [&turns[..20], &turns] {
         gateway.post(CHAT, &json!({"messages": messages})).await.served_by();
@@ -114,7 +119,9 @@ async fn the_config_file_gives_a_tokenizer_to_one_model() {
 
 #[test]
 fn a_tokenizer_that_cannot_be_used_stops_the_start_with_its_cause() {
-    for (text, cause) in [(None, "no tokenizer.json"), (Some("{"), "not valid"), (Some("version https://git-lfs"), "git lfs pull")] {
+    for (text, cause) in
+        [(None, "no tokenizer.json"), (Some("{"), "not valid"), (Some("version https://git-lfs"), "git lfs pull")]
+    {
         let folder = tempfile::tempdir().unwrap();
         text.inspect(|text| std::fs::write(folder.path().join("tokenizer.json"), text).unwrap());
         let output = command().args(["config", "check", "--tokenizer-path"]).arg(folder.path()).output().unwrap();

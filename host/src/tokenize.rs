@@ -75,7 +75,18 @@ impl Tokenizers {
         let fallbacks = router.metrics.register(IntCounterVec::new(fallbacks, &["reason"])?)?;
         let [encoded, reused] = ["tokenizer", "cache"].map(|source| tokens.with_label_values(&[source]));
         let (pool, cache, warnings) = (Pool::for_this_machine()?, Arc::default(), Mutex::default());
-        Ok(Self(Some(Service { router, default, by_model, pool, cache, seconds, encoded, reused, fallbacks, warnings })))
+        Ok(Self(Some(Service {
+            router,
+            default,
+            by_model,
+            pool,
+            cache,
+            seconds,
+            encoded,
+            reused,
+            fallbacks,
+            warnings,
+        })))
     }
 
     pub fn is_on(&self) -> bool {

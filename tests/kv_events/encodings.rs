@@ -13,7 +13,8 @@ async fn captured_frames_predict_the_cached_tokens_that_vllm_reported() {
     let (frames, prompts) = (json_lines("vllm/kv_frames.jsonl"), json_lines("vllm/kv_prompts.jsonl"));
     let mut batches = 1.0;
     for prompt in &prompts {
-        let body = json!({"model": MODEL, "prompt": prompt["token_ids"], "cache_salt": prompt["request"]["cache_salt"]});
+        let body =
+            json!({"model": MODEL, "prompt": prompt["token_ids"], "cache_salt": prompt["request"]["cache_salt"]});
         if prompt["step"] == "after_reset" {
             // The engine announces a reset only with its next request, so the gateway must see it pass.
             assert_eq!(gateway.manage("POST /flush_cache").await.status, 200);
@@ -42,15 +43,39 @@ async fn every_encoding_and_kind_of_hash_stores_and_removes() {
         let pairs: Vec<_> = tokens.iter().map(|&token| [token, token + 1]).collect();
         let store = match layout {
             0 => json!(["BlockStored", hashes, null, tokens, BLOCK, null]),
-            1 => json!(["BlockStored", hashes, null, tokens, BLOCK, null, "GPU", null, [null, null], 0, "full", 0, "new"]),
+            1 => json!([
+                "BlockStored",
+                hashes,
+                null,
+                tokens,
+                BLOCK,
+                null,
+                "GPU",
+                null,
+                [null, null],
+                0,
+                "full",
+                0,
+                "new"
+            ]),
             2 => json!(["BlockStored", hashes, null, pairs, BLOCK, null, "GPU", {"session_id": "s"}]),
-            _ => json!({"new": [{}], "type": "BlockStored", "block_hashes": hashes, "token_ids": tokens, "block_size": BLOCK}),
+            _ => {
+                json!({"new": [{}], "type": "BlockStored", "block_hashes": hashes, "token_ids": tokens, "block_size": BLOCK})
+            }
         };
         let events = json!([["Unheard", 1], store, {"type": "Unheard"}]);
-        publisher.send(payload(&if layout == 3 { json!({"ts": 1.5, "events": events}) } else { json!([1.5, events]) })).await;
+        publisher
+            .send(payload(&if layout == 3 { json!({"ts": 1.5, "events": events}) } else { json!([1.5, events]) }))
+            .await;
         gateway.cached_becomes(&request(kind, 2), &[32]).await;
         let last = [&hashes[1]];
-        publisher.publish(&[if layout == 3 { json!({"type": "BlockRemoved", "block_hashes": last}) } else { json!(["BlockRemoved", last]) }]).await;
+        publisher
+            .publish(&[if layout == 3 {
+                json!({"type": "BlockRemoved", "block_hashes": last})
+            } else {
+                json!(["BlockRemoved", last])
+            }])
+            .await;
         gateway.cached_becomes(&request(kind, 2), &[16]).await;
         publisher.publish(&[json!(["AllBlocksCleared"])]).await;
         gateway.cached_becomes(&request(kind, 2), &[0]).await;

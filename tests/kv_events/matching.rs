@@ -33,7 +33,8 @@ async fn a_request_counts_as_cached_until_its_events_say_otherwise() {
 
 #[tokio::test]
 async fn workers_with_and_without_events_are_compared_on_one_prompt() {
-    let (mut publisher, stubs) = (Publisher::start(Replay::None).await, [Stub::start(MODEL).await, Stub::start(MODEL).await]);
+    let (mut publisher, stubs) =
+        (Publisher::start(Replay::None).await, [Stub::start(MODEL).await, Stub::start(MODEL).await]);
     stubs[0].page("/kv_event_sources", 200, json!({"0": publisher.description()}));
     let gateway = over(&stubs, &[]).await;
     publisher.reach(&gateway).await;
@@ -53,7 +54,10 @@ async fn text_without_a_tokenizer_is_routed_on_the_estimate_with_a_warning() {
     let body = chat(&"some text ".repeat(100));
     gateway.post(CHAT, &body).await.served_by();
     gateway.cache_source_becomes("unmatched_events").await;
-    eventually("the warning", async || gateway.logged(UNMATCHED).iter().any(|row| row.to_string().contains("--tokenizer-path"))).await;
+    eventually("the warning", async || {
+        gateway.logged(UNMATCHED).iter().any(|row| row.to_string().contains("--tokenizer-path"))
+    })
+    .await;
     assert!(gateway.probe(CHAT, &body).await["candidates"][0]["cached_tokens"].as_u64().unwrap() > 200);
 }
 
@@ -68,7 +72,10 @@ async fn the_wrong_tokens_are_routed_on_the_estimate_with_a_warning() {
         publisher.publish(&[stored(kind + 10, 0..3)]).await;
     }
     gateway.cache_source_becomes("unmatched_events").await;
-    eventually("the warning", async || gateway.logged(UNMATCHED).iter().any(|row| row.to_string().contains("other tokens"))).await;
+    eventually("the warning", async || {
+        gateway.logged(UNMATCHED).iter().any(|row| row.to_string().contains("other tokens"))
+    })
+    .await;
     assert_eq!(gateway.cached(&request(1, 3)).await, [48]);
 }
 

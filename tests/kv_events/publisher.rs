@@ -42,7 +42,9 @@ fn packed(value: &Value, out: &mut Vec<u8>) {
             pack::write_array_len(out, items.len() as u32).unwrap();
             items.iter().for_each(|item| packed(item, out));
         }
-        Value::Object(_) if value["binary"].is_string() => pack::write_bin(out, value["binary"].as_str().unwrap().as_bytes()).unwrap(),
+        Value::Object(_) if value["binary"].is_string() => {
+            pack::write_bin(out, value["binary"].as_str().unwrap().as_bytes()).unwrap()
+        }
         Value::Object(members) => {
             pack::write_map_len(out, members.len() as u32).unwrap();
             members.iter().flat_map(|(key, value)| [json!(key), value.clone()]).for_each(|item| packed(&item, out));

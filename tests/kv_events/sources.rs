@@ -85,7 +85,9 @@ async fn a_removed_worker_takes_its_blocks_with_it() {
 
 #[test]
 fn a_bad_source_is_refused_with_its_cause() {
-    for (source, cause) in [("http://a:1", "`=`"), ("http://a:1=inproc://x", "tcp://HOST:PORT"), ("ftp://a=tcp://a:1", "http://")] {
+    for (source, cause) in
+        [("http://a:1", "`=`"), ("http://a:1=inproc://x", "tcp://HOST:PORT"), ("ftp://a=tcp://a:1", "http://")]
+    {
         let output = command().args(["config", "check", "--kv-event-source", source]).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         assert!(!output.status.success() && said.contains("--kv-event-source") && said.contains(cause), "{said}");

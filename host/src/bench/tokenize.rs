@@ -32,7 +32,11 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
             let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
             let started = Instant::now();
             let tokens = tokenizer.tokens(route, prompt.document().root(), cache)?;
-            anyhow::Ok([started.elapsed().as_secs_f64() * 1e3, tokens.total as f64, (tokens.total - tokens.reused) as f64])
+            anyhow::Ok([
+                started.elapsed().as_secs_f64() * 1e3,
+                tokens.total as f64,
+                (tokens.total - tokens.reused) as f64,
+            ])
         };
         let (cache, mut turns) = (Cache::default(), [Vec::new(), Vec::new()]);
         for _ in 0..SAMPLES {
@@ -45,7 +49,8 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
             turns[1].push(measure(&texts, &cache)?);
         }
         for (turn, samples) in ["first turn", "follow-up turn"].into_iter().zip(turns) {
-            let of = |column: usize, share| quantile(&mut samples.iter().map(|it| it[column]).collect::<Vec<_>>(), share);
+            let of =
+                |column: usize, share| quantile(&mut samples.iter().map(|it| it[column]).collect::<Vec<_>>(), share);
             println!("| {name}, {turn} | {} | {} | {:.2} | {:.2} |", of(1, 0.5), of(2, 0.5), of(0, 0.5), of(0, 0.99));
         }
     }

@@ -14,5 +14,5 @@ mod tests;
 
 pub use batch::{Batch, Event};
 pub use chain::Prefix;
-pub use holdings::{Change, Holdings};
+pub use holdings::Holdings;
 pub use mirror::{Mirror, Steps, Update};

@@ -105,7 +105,18 @@ impl Prepared {
         for spec in workers {
             router.add_worker(spec)?;
         }
-        Ok(Self { router, runtime, policy_files, worker_defaults, admin_keys, proxy, upstream, public, shared, kv_events })
+        Ok(Self {
+            router,
+            runtime,
+            policy_files,
+            worker_defaults,
+            admin_keys,
+            proxy,
+            upstream,
+            public,
+            shared,
+            kv_events,
+        })
     }
 }
 

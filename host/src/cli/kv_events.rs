@@ -23,7 +23,8 @@ pub struct KvEventOptions {
 /// The text is left out of errors, since a URL may hold a password.
 fn sources(typed: &[String]) -> anyhow::Result<Vec<(Address, Endpoint)>> {
     let source = |typed: &String| {
-        let (url, endpoint) = typed.rsplit_once('=').ok_or_else(|| anyhow!("expected a worker's URL, `=` and an endpoint"))?;
+        let (url, endpoint) =
+            typed.rsplit_once('=').ok_or_else(|| anyhow!("expected a worker's URL, `=` and an endpoint"))?;
         Ok((url.parse()?, endpoint.parse()?))
     };
     typed.iter().map(source).collect()

@@ -41,12 +41,14 @@ impl Tracer {
         let inner = opentelemetry_otlp::SpanExporter::builder().with_http().with_endpoint(endpoint.unwrap_or_default());
         let warnings = Mutex::new(Throttle::new(1.0 / 60.0, 1.0));
         let exporter = Exporter { inner: inner.build()?, warnings, started: Instant::now() };
-        let mut resource = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+        let mut resource =
+            Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
         let name = Resource::builder().build().get(&"service.name".into());
         if name.is_none_or(|name| name.as_str().starts_with("unknown_service")) {
             resource = resource.with_service_name("pointsman");
         }
-        let provider = SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build();
+        let provider =
+            SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build();
         Ok(Self { tracer: provider.tracer("pointsman"), provider })
     }
 
@@ -55,7 +57,8 @@ impl Tracer {
     }
 
     fn start(&self, span: SpanBuilder, headers: &HeaderMap) -> Span {
-        let given = CONTEXT_HEADERS.iter().filter_map(|&name| Some((name.into(), headers.get(name)?.to_str().ok()?.into())));
+        let given =
+            CONTEXT_HEADERS.iter().filter_map(|&name| Some((name.into(), headers.get(name)?.to_str().ok()?.into())));
         let parent = TraceContextPropagator::new().extract(&given.collect::<HashMap<String, String>>());
         Span(span.start_with_context(&self.tracer, &parent))
     }
@@ -75,7 +78,8 @@ impl Tracer {
     pub(super) fn leg(&self, headers: &HeaderMap, worker: &Worker, decision: Option<&Decision>) -> Box<Span> {
         let mut span = self.start(SpanBuilder::from_name(worker.spec.pool.name()).with_kind(SpanKind::Client), headers);
         if span.0.is_recording() {
-            let facts = decision.map_or_else(|| [("worker".into(), (*worker.name).into())].into_iter().collect(), Decision::of_winner);
+            let facts = decision
+                .map_or_else(|| [("worker".into(), (*worker.name).into())].into_iter().collect(), Decision::of_winner);
             for (name, value) in facts {
                 let name = format!("pointsman.{name}");
                 match value {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-pub use evidence::{Mismatch, Misses};
-pub use view::Review;
+pub use evidence::Mismatch;
 pub(super) use view::EventView;
+pub use view::Review;
 
 use super::Router;
 use crate::cache::events::{Event, Mirror, Update};

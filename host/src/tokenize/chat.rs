@@ -46,7 +46,8 @@ pub fn render(template: &Template, special_tokens: &[(String, String)], body: Va
     variables.insert("messages".into(), messages.into_iter().map(Message::into_value).collect());
     let mut text = template.render(Jinja::from_pairs(variables))?;
     if continues {
-        let end = text.rfind(END_MARK.trim_end()).ok_or(Fallback::Request("a last message that cannot be continued"))?;
+        let end =
+            text.rfind(END_MARK.trim_end()).ok_or(Fallback::Request("a last message that cannot be continued"))?;
         text.truncate(if text[end..].starts_with(END_MARK) { end } else { text[..end].trim_end().len() });
     }
     Ok(text)

@@ -60,7 +60,8 @@ impl Files {
     pub fn json(&self, name: &str) -> anyhow::Result<Value> {
         self.parse(name).or_else(|error| {
             let words = [" -Infinity", " Infinity", " NaN"];
-            let mend = |line: &str| match words.iter().find(|word| line.trim_end_matches([',', '\r']).ends_with(*word)) {
+            let mend = |line: &str| match words.iter().find(|word| line.trim_end_matches([',', '\r']).ends_with(*word))
+            {
                 Some(word) => line.replace(word, " null"),
                 None => line.to_owned(),
             };

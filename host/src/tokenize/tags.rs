@@ -96,7 +96,9 @@ pub fn loops_over_content(source: &str) -> bool {
                 let parameters = arguments(rest);
                 let given = calls.get(name).into_iter().flatten().flat_map(|call| call.iter().enumerate());
                 let parameter = |(position, argument): (usize, &&[&str])| match argument {
-                    [name, "=", value @ ..] => parameters.iter().find(|it| it.first() == Some(name) && is_content(value)),
+                    [name, "=", value @ ..] => {
+                        parameters.iter().find(|it| it.first() == Some(name) && is_content(value))
+                    }
                     value => parameters.get(position).filter(|_| is_content(value)),
                 };
                 names = given.filter_map(parameter).filter_map(|words| words.first().copied()).collect();

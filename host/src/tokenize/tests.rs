@@ -17,7 +17,12 @@ fn tokenizer(space: &str, joins_words: bool, normalizer: &Value, pre_tokenizer: 
     let singles = ["?", "a", "b", "1", "<", ">", "|", "\n", "Ċ", space].map(str::to_owned);
     let words = singles.into_iter().chain(merges.iter().map(|pair| pair.concat()));
     let vocab: Map<_, _> = words.zip(0..).map(|(word, id)| (word, json!(id))).collect();
-    let kinds = [("<|>", false, false, false), ("<|>>", false, true, false), ("<<", true, false, false), ("|1", false, false, true)];
+    let kinds = [
+        ("<|>", false, false, false),
+        ("<|>>", false, true, false),
+        ("<<", true, false, false),
+        ("|1", false, false, true),
+    ];
     let added = kinds.iter().zip(vocab.len()..).map(|((content, lstrip, rstrip, single_word), id)| {
         json!({"id": id, "content": content, "lstrip": lstrip, "rstrip": rstrip, "single_word": single_word,
             "normalized": false, "special": true})
@@ -28,7 +33,8 @@ fn tokenizer(space: &str, joins_words: bool, normalizer: &Value, pre_tokenizer: 
 }
 
 fn tokenizers() -> Vec<Tokenizer> {
-    let bytes = |prefix| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": true});
+    let bytes =
+        |prefix| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": true});
     let meta = |scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let legacy = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]});
@@ -41,7 +47,9 @@ fn tokenizers() -> Vec<Tokenizer> {
         ("▁", legacy, none.clone()),
         ("▁", replace, none),
     ];
-    let both = |(space, normalizer, splitter): (_, Value, Value)| [false, true].map(|joins| tokenizer(space, joins, &normalizer, &splitter));
+    let both = |(space, normalizer, splitter): (_, Value, Value)| {
+        [false, true].map(|joins| tokenizer(space, joins, &normalizer, &splitter))
+    };
     kinds.into_iter().flat_map(both).collect()
 }
 

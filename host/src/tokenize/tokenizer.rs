@@ -44,7 +44,9 @@ impl Tokenizer {
         let load = async {
             let snapshot = match HubId::parse(source) {
                 _ if path.is_dir() => Snapshot::from(Files::read(path)?),
-                _ if path.is_file() && path.ends_with(files::TOKENIZER) => Files::read(&path.with_file_name(""))?.into(),
+                _ if path.is_file() && path.ends_with(files::TOKENIZER) => {
+                    Files::read(&path.with_file_name(""))?.into()
+                }
                 Some(id) if !path.exists() => hub.fetch(&id).await?,
                 _ => return Err(anyhow!("this is neither a folder nor a Hugging Face id such as Qwen/Qwen3-8B")),
             };
@@ -65,7 +67,8 @@ impl Tokenizer {
         let (of_file, of_processor) = (files.text(files::TEMPLATE), named(&processor, "default"));
         let (of_config, for_tools) = (named(&config, "default"), named(&config, "tool_use"));
         let plain = template.or(of_file).or(of_processor).or(of_config);
-        let with_tools = template.or(files.text(files::TOOL_TEMPLATE)).or(of_file).or(for_tools).or(of_config).or(plain);
+        let with_tools =
+            template.or(files.text(files::TOOL_TEMPLATE)).or(of_file).or(for_tools).or(of_config).or(plain);
         let compiled = [plain, with_tools].map(|text| Template::new(text.context("the model has none")?));
         if let Some(cause) = compiled.iter().find_map(|template| template.as_ref().err()) {
             let cause = format!("{cause:#}");

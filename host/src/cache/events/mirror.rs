@@ -104,7 +104,8 @@ impl Mirror {
     fn store(&mut self, stored: &Stored<'_>, max_bytes: usize, update: &mut Update) {
         let (shift, size) = (self.shift(stored.place), stored.block_size);
         // Otherwise there is no telling which tokens are whose, and it only adds copies of known blocks.
-        let has_tokens = !stored.tokens.is_empty() && stored.hashes.len().checked_mul(size) == Some(stored.tokens.len());
+        let has_tokens =
+            !stored.tokens.is_empty() && stored.hashes.len().checked_mul(size) == Some(stored.tokens.len());
         let step = LEAST_STEP.next_multiple_of(size.max(1));
         if has_tokens && !self.steps.contains(&step) {
             self.steps.insert(self.steps.partition_point(|&other| other > step), step);
@@ -116,7 +117,8 @@ impl Mirror {
         };
         let left_out = update.orphans + update.refused;
         for (at, &hash) in stored.hashes.iter().enumerate() {
-            let mut prefix = before.filter(|_| has_tokens).map(|before| before.then(&stored.tokens[at * size..][..size]));
+            let mut prefix =
+                before.filter(|_| has_tokens).map(|before| before.then(&stored.tokens[at * size..][..size]));
             if let Some(prefix) = prefix.as_mut().filter(|_| at >= stored.plain) {
                 prefix.mark = scramble(!prefix.mark ^ hash);
             }
@@ -125,7 +127,9 @@ impl Mirror {
                     block.copies += u32::from(block.copies >> shift & MAX_COPIES < MAX_COPIES) << shift;
                     // Some versions of SGLang give equal tokens one hash under every salt. The latest counts.
                     if let Some(Prefix { mark, .. }) = prefix.filter(|prefix| prefix.mark != block.mark) {
-                        update.changes.extend(block.marked().iter().flat_map(|&old| [Change::Remove(old), Change::Add(mark)]));
+                        update
+                            .changes
+                            .extend(block.marked().iter().flat_map(|&old| [Change::Remove(old), Change::Add(mark)]));
                         block.mark = mark;
                     }
                     prefix = Some(block.prefix());

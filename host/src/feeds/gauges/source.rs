@@ -91,7 +91,7 @@ impl Source {
     async fn search(&mut self, worker: &Worker) -> Result<Report, Miss> {
         let routes: &[_] = if worker.engine.state().is_sglang { &SGLANG_ROUTES } else { &OTHER_ROUTES };
         let mut outcome = Miss::Absent;
-        for route in routes {
+        for &route in routes {
             match self.ask(worker, route, false).await {
                 Ok(report) => {
                     (self.route, self.lacks_metrics) = (Some(route), false);

@@ -8,7 +8,10 @@ use std::str::FromStr;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Endpoint {
     /// The host has no brackets.
-    Tcp { host: String, port: u16 },
+    Tcp {
+        host: String,
+        port: u16,
+    },
     Ipc(PathBuf),
 }
 

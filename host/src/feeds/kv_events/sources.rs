@@ -94,7 +94,8 @@ fn of_sglang(info: &Value) -> BTreeMap<u32, Source> {
     let Some(events) = described().or_else(configured) else { return BTreeMap::new() };
     let replay = endpoint(&config["replay_endpoint"]);
     let size = told["dp_size"].as_u64().or(info["dp_size"].as_u64()).unwrap_or(1).min(u16::MAX.into()) as u32;
-    let source =
-        |rank| Some((rank, Source { events: events.of_rank(rank)?, replay: replay.as_ref().and_then(|it| it.of_rank(rank)) }));
+    let source = |rank| {
+        Some((rank, Source { events: events.of_rank(rank)?, replay: replay.as_ref().and_then(|it| it.of_rank(rank)) }))
+    };
     (0..size).map_while(source).collect()
 }

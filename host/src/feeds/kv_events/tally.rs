@@ -39,7 +39,8 @@ impl Tally {
             clears: by_cause("clears_total", "Times that all of a rank's blocks were given up")?,
             dropped: ["unknown_parent", "no_memory"].map(|cause| dropped.with_label_values(&[cause])),
             unmatched: ["no_tokens", "no_events"].map(|cause| unmatched.with_label_values(&[cause])),
-            ranks: metrics.register(IntGaugeVec::new(opts("ranks", "Workers that have a source of events"), &["state"])?)?,
+            ranks: metrics
+                .register(IntGaugeVec::new(opts("ranks", "Workers that have a source of events"), &["state"])?)?,
             warnings: Mutex::new(Throttle::new(1.0, 50.0)),
         })
     }
