@@ -141,10 +141,11 @@ fn the_reference_has_every_flag_of_the_help_with_its_default() {
         include_str!("../docs/kv-events.md"),
         include_str!("../docs/kubernetes.md"),
         include_str!("../docs/replicas.md"),
+        include_str!("../docs/observability.md"),
     ];
     let rows = pages.iter().flat_map(|page| page.lines()).filter_map(|line| line.strip_prefix("| `--"));
     let rows = rows.map(|row| {
-        let default = row.split(" | ").nth(1).unwrap().replace('`', "");
+        let default = row.replace("\\|", "").split('|').nth(1).unwrap().replace('`', "");
         (row.split([' ', '`']).next().unwrap().to_owned(), default.trim().to_owned())
     });
     let [mut flags, mut rows] = [flags.collect::<Vec<_>>(), rows.collect()];

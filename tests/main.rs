@@ -24,3 +24,4 @@ mod replicas;
 mod security;
 mod simulate;
 mod tokens;
+mod watching;

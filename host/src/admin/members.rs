@@ -91,7 +91,9 @@ impl Change<'_> {
             specs.map(|spec| spec.name().into()).collect()
         };
         let (following, fixed) = (names(true), names(false));
-        let stays = |worker: &Worker| is_among(&following, worker) || fixed.contains(&worker.name);
+        // An engine that was kept whole gives way to its ranks.
+        let follows = |worker: &Worker| worker.spec.ranks != Ranks::Whole && is_among(&following, worker);
+        let stays = |worker: &Worker| follows(worker) || fixed.contains(&worker.name);
         let leaves = |worker: &Worker| is_among(&self.leaving, worker) && !stays(worker);
         let remove = || {
             for worker in router.fleet.remove(leaves) {

@@ -338,12 +338,12 @@ mod tests {
         let values = ["1", "\"S3CRET\"", "S3CRET", "[\"S3CRET\"]", "{ a = \"S3CRET\" }", "\"S3CRET", "nan", "é", ""];
         let mut rng = fastrand::Rng::with_seed(3);
         let mut refused = 0;
-        for _ in 0..1000 {
+        for lines in (1..=3).cycle().take(1000) {
             let line = |_| match rng.u8(..6) {
                 0 => format!("[[{}]]\n", rng.choice(SECTIONS).unwrap()),
                 _ => format!("{} = {}\n", rng.choice(keys).unwrap(), rng.choice(values).unwrap()),
             };
-            let text: String = (0..3).map(line).collect();
+            let text: String = (0..lines).map(line).collect();
             let Err(error) = ConfigFile::parse(Path::new("f"), &text) else { continue };
             let error = format!("{error:#}");
             assert!(error.starts_with("f, line ") && !error.contains("S3CRET"), "{text}{error}");

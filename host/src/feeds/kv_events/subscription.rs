@@ -1,6 +1,8 @@
 //! One worker's events: finds them, stays connected, and enters each batch once and in order.
 
+use std::convert::Infallible;
 use std::io::{self, ErrorKind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -91,7 +93,7 @@ fn numbered(frames: &[Vec<u8>]) -> Option<(u64, &[u8])> {
 }
 
 impl Subscription<'_> {
-    async fn follow(&mut self, source: &Source) -> io::Result<std::convert::Infallible> {
+    async fn follow(&mut self, source: &Source) -> io::Result<Infallible> {
         let listener = match &source.events {
             Endpoint::Tcp { host, port } if source.events.is_wildcard() => {
                 TcpListener::bind((if host == "*" { "0.0.0.0" } else { host }, *port)).await?
@@ -101,17 +103,18 @@ impl Subscription<'_> {
         let mut connection = Connection::accept(&listener).await?;
         loop {
             // A publisher that connects while another seems to be there has taken its place.
+            let mut next = pin!(Connection::accept(&listener));
             connection = tokio::select! {
-                newer = Connection::accept(&listener) => newer?,
+                newer = &mut next => newer?,
                 Err(cause) = self.listen(connection, source) => {
                     self.lost(source, &cause);
-                    Connection::accept(&listener).await?
+                    next.await?
                 }
             };
         }
     }
 
-    async fn listen(&mut self, mut events: Connection, source: &Source) -> io::Result<std::convert::Infallible> {
+    async fn listen(&mut self, mut events: Connection, source: &Source) -> io::Result<Infallible> {
         self.overlaps = false;
         let is_current = self.catch_up(source).await;
         // Otherwise only the next batch can tell whether the blocks that we know of are still there.

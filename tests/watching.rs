@@ -1,0 +1,6 @@
+//! What operators watch the gateway with: its dashboard, spans, metrics and API description.
+
+mod dashboard;
+mod metrics;
+mod openapi;
+mod spans;
