@@ -128,8 +128,8 @@ fn a_bad_variable_is_named_and_an_empty_admin_key_is_refused() {
 
 #[test]
 fn the_reference_has_every_flag_of_the_help_with_its_default() {
-    let help = run(command().args(["launch", "--help"])).out;
-    let flags = help.split("\n      --").skip(1).map(|entry| {
+    let help = run(command().args(["launch", "--help-all"])).out;
+    let flags = help.split("\n      --").skip(1).filter(|entry| !entry.starts_with("help-all")).map(|entry| {
         let entry = entry.split("\n  -h").next().unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
         let default = entry.split_once("[default: ").map(|(_, rest)| rest.split(']').next().unwrap().to_owned());
         (entry.split(' ').next().unwrap().to_owned(), default.unwrap_or_default())

@@ -1,4 +1,4 @@
-//! `pointsman demo` and `pointsman mock-worker`.
+//! What a newcomer runs first: the demo, a mock worker and the help.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -57,5 +57,16 @@ async fn a_mock_worker_streams_and_reports_what_it_had_cached() {
         assert_eq!((events.len(), events[3]), (4, "[DONE]"));
         let last: Value = serde_json::from_str(events[2]).unwrap();
         assert_eq!(last["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
+    }
+}
+
+#[test]
+fn the_help_fits_a_screen_and_there_are_a_version_and_completions() {
+    let printed = |arguments: &[&str]| String::from_utf8(command().args(arguments).output().unwrap().stdout).unwrap();
+    let help = printed(&["--help"]);
+    assert!(help.lines().count() <= 36 && help.contains("--worker-urls") && help.contains("--help-all"), "{help}");
+    assert_eq!(printed(&["--version"]).trim(), concat!("pointsman ", env!("CARGO_PKG_VERSION")));
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(printed(&["completions", shell]).contains("tokenizer-path"), "{shell}");
     }
 }

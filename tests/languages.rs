@@ -2,6 +2,7 @@
 
 mod examples;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -10,6 +11,14 @@ use tempfile::TempDir;
 
 use crate::commands::{Ran, pointsman};
 use crate::support::{Reply, chat, fleet};
+
+/// A `PATH` that has every language's tools.
+pub fn toolchains() -> OsString {
+    let cargo = env::var_os("POINTSMAN_WASM_CARGO").and_then(|cargo| Some(Path::new(&cargo).parent()?.into()));
+    let paths = ["POINTSMAN_TEST_LANGUAGES_PATH", "PATH"].into_iter().filter_map(env::var_os);
+    let folders = cargo.into_iter().chain(paths.flat_map(|path| env::split_paths(&path).collect::<Vec<_>>()));
+    env::join_paths(folders).unwrap()
+}
 
 struct Project {
     folder: PathBuf,
@@ -27,11 +36,8 @@ impl Project {
     }
 
     async fn run(&self, script: &str) -> Ran {
-        let cargo = env::var_os("POINTSMAN_WASM_CARGO").and_then(|cargo| Some(Path::new(&cargo).parent()?.into()));
-        let paths = ["POINTSMAN_TEST_LANGUAGES_PATH", "PATH"].into_iter().filter_map(env::var_os);
-        let folders = cargo.into_iter().chain(paths.flat_map(|path| env::split_paths(&path).collect::<Vec<_>>()));
         let mut command = Command::new("sh");
-        command.args(["-c", script]).current_dir(&self.folder).env("PATH", env::join_paths(folders).unwrap());
+        command.args(["-c", script]).current_dir(&self.folder).env("PATH", toolchains());
         command.env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/languages/rust")).env("GOPROXY", "off");
         Ran::of(command).await
     }

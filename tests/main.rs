@@ -18,6 +18,7 @@ mod gauges;
 mod kv_events;
 mod languages;
 mod management;
+mod manual;
 mod policies;
 mod proxy;
 mod replicas;

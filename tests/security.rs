@@ -153,7 +153,8 @@ async fn no_spelling_of_a_control_route_reaches_a_worker() {
             assert!(matches!(&reply[9..12], "400" | "403"), "{method} {target}: {reply}");
         }
     }
-    let own = ["/health", "/v1/models", "/kv_event_sources", "/metrics", "/prometheus/metrics", "/v1/loads", "/get_load"];
+    let own =
+        ["/health", "/v1/models", "/kv_event_sources", "/metrics", "/prometheus/metrics", "/v1/loads", "/get_load"];
     assert!(stubs[0].seen().iter().all(|seen| own.contains(&&*seen.target)));
 }
 

@@ -28,7 +28,7 @@ mod workers;
 
 use std::process::ExitCode;
 
-use clap::{Args, FromArgMatches, Subcommand};
+use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
 
 use options::Options;
 
@@ -36,7 +36,7 @@ use options::Options;
 enum Command {
     /// Serve; the same as giving no command
     Launch(Box<Options>),
-    /// Start simulated workers and a gateway, and show where requests go and why
+    /// Start simulated workers and a gateway, and show how requests are routed
     Demo(demo::DemoArgs),
     /// Check a config file
     #[command(subcommand)]
@@ -57,10 +57,17 @@ enum Command {
 }
 
 fn definition() -> clap::Command {
-    Command::augment_subcommands(Options::augment_args(clap::Command::new("pointsman")))
+    let help = Arg::new("help").short('h').long("help").action(ArgAction::HelpShort).help("Print the common flags");
+    let help_all = Arg::new("help-all").long("help-all").action(ArgAction::HelpLong).help("Print all flags");
+    // Without their headings, the common flags fit one screen.
+    let lift = |flag: Arg| if flag.is_hide_short_help_set() { flag } else { flag.help_heading(None) };
+    Command::augment_subcommands(Options::augment_args(clap::Command::new("pointsman")).mut_args(lift))
+        .disable_help_flag(true)
+        .disable_help_subcommand(true)
+        .args([help, help_all].map(|flag| flag.global(true).help_heading(None).display_order(usize::MAX)))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .version(env!("CARGO_PKG_VERSION"))
-        .after_help("Each flag is also a key of the --config file, and a variable such as POINTSMAN_ADMIN_PORT.")
+        .after_help("Each flag is also a key of the --config file, and a variable like POINTSMAN_PORT.")
         .args_conflicts_with_subcommands(true)
         .args_override_self(true)
 }

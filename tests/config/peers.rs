@@ -76,7 +76,7 @@ async fn a_long_startup_interval_does_not_keep_a_ready_worker_waiting() {
 
 #[test]
 fn every_flag_of_theirs_is_ours_or_in_the_migration_table_and_does_what_the_table_says() {
-    let (ours, guide) = (run(command().args(["launch", "--help"])).out, include_str!("../../docs/migrating.md"));
+    let (ours, guide) = (run(command().args(["launch", "--help-all"])).out, include_str!("../../docs/migrating.md"));
     let section = |title: &str| guide.split("\n## ").find(|section| section.starts_with(title)).unwrap();
     let name = |line: &'static str| line.split(' ').next().unwrap();
     let listed_in = |title| -> Vec<_> {

@@ -4,7 +4,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, chat, eventually, setting, streamed_chat};
+use crate::support::{
+    CHAT, Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, chat, eventually, setting, streamed_chat,
+};
 
 /// Of a gateway that has seen a stream, a failed try, a fault and an engine's report.
 async fn exposition() -> String {

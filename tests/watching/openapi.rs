@@ -9,14 +9,16 @@ use crate::support::{Reply, chat, fleet, setting};
 
 const METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
 /// axum cannot list its routes, so they are read from where they are declared.
-const DECLARATIONS: [&str; 2] = [include_str!("../../host/src/admin.rs"), include_str!("../../host/src/admin/management.rs")];
+const DECLARATIONS: [&str; 2] =
+    [include_str!("../../host/src/admin.rs"), include_str!("../../host/src/admin/management.rs")];
 
 /// The part of JSON Schema that the description uses. A field that it does not name is a mismatch.
 fn fits(description: &Value, schema: &Value, value: &Value) -> bool {
     if let Some(reference) = schema["$ref"].as_str() {
         return fits(description, description.pointer(&reference[1..]).unwrap(), value);
     }
-    let list = |key: &str| schema[key].as_array().cloned().unwrap_or_else(|| schema.get(key).cloned().into_iter().collect());
+    let list =
+        |key: &str| schema[key].as_array().cloned().unwrap_or_else(|| schema.get(key).cloned().into_iter().collect());
     let is_of = |kind: &Value| match value {
         Value::Null => kind == "null",
         Value::Bool(_) => kind == "boolean",
@@ -32,7 +34,9 @@ fn fits(description: &Value, schema: &Value, value: &Value) -> bool {
             kind == "object" && members.iter().all(member_fits) && list("required").iter().all(has)
         }
     };
-    *schema == json!({}) || list("type").iter().any(is_of) || list("oneOf").iter().any(|it| fits(description, it, value))
+    *schema == json!({})
+        || list("type").iter().any(is_of)
+        || list("oneOf").iter().any(|it| fits(description, it, value))
 }
 
 #[tokio::test]
@@ -42,7 +46,8 @@ async fn the_description_has_every_route_and_method_and_no_other() {
     let paths = description["paths"].as_object().unwrap();
     let stem = |path: &str| path.split('{').next().unwrap().to_owned();
     let declared = DECLARATIONS.iter().flat_map(|source| source.split("(\"/").skip(1));
-    let mut declared: BTreeSet<_> = declared.map(|rest| stem(&format!("/{}", rest.split('"').next().unwrap()))).collect();
+    let mut declared: BTreeSet<_> =
+        declared.map(|rest| stem(&format!("/{}", rest.split('"').next().unwrap()))).collect();
     declared.insert("/admin/broadcast/".to_owned());
     assert_eq!(declared, paths.keys().map(|path| stem(path)).collect());
     for (path, method) in paths.keys().flat_map(|path| METHODS.map(|method| (path, method))) {

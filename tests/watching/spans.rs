@@ -67,8 +67,15 @@ async fn a_trace_goes_on_to_the_worker_and_has_the_decision() {
     assert_eq!(stubs[0].posts()[0].header("traceparent").unwrap(), format!("00-{TRACE}-{leg_id}-01"));
     assert_eq!(attribute(leg, "pointsman.policy"), Some(&b"least_wait"[..]));
     assert_eq!(attribute(leg, "pointsman.worker"), Some(stubs[0].url().as_bytes()));
-    assert!(["branch", "cached_tokens", "cost"].iter().all(|name| attribute(leg, &format!("pointsman.{name}")).is_some()));
-    assert!(collector.posts().iter().all(|post| post.target == "/v1/traces" && !String::from_utf8_lossy(&post.body).contains("S3CRET")));
+    assert!(
+        ["branch", "cached_tokens", "cost"].iter().all(|name| attribute(leg, &format!("pointsman.{name}")).is_some())
+    );
+    assert!(
+        collector
+            .posts()
+            .iter()
+            .all(|post| post.target == "/v1/traces" && !String::from_utf8_lossy(&post.body).contains("S3CRET"))
+    );
 }
 
 #[tokio::test]

@@ -17,10 +17,10 @@ use crate::routing::Router;
 #[command(next_help_heading = "Discovery")]
 pub struct DiscoveryOptions {
     /// Make workers of the ready Kubernetes pods that the selectors choose
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     service_discovery: bool,
     /// The labels that the engines' pods all have
-    #[arg(long, num_args = 1.., value_name = "KEY=VALUE")]
+    #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
     selector: Vec<String>,
     /// Those of prefill engines
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]

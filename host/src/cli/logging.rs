@@ -32,10 +32,10 @@ pub enum LogLevel {
 #[command(next_help_heading = "Logging")]
 pub struct LogOptions {
     /// At debug, every candidate of every decision gets a row
-    #[arg(long, value_enum, ignore_case = true, default_value = "info", value_name = "LEVEL")]
+    #[arg(long, hide_short_help = true, value_enum, ignore_case = true, default_value = "info", value_name = "LEVEL")]
     pub log_level: LogLevel,
     /// Write each line as a JSON object
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     pub log_json: bool,
 }
 

@@ -23,7 +23,7 @@ use crate::routing::OnFault;
 
 #[derive(Args, Clone)]
 pub struct Flags {
-    /// A TOML file of settings, workers and policies; the last two reload when it changes
+    /// Settings, workers and policies, in TOML
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     #[command(flatten)]
@@ -67,13 +67,13 @@ pub struct ListenOptions {
     /// Address of the public port
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// The public port, for inference
+    /// For inference
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
     /// Address of the admin port
-    #[arg(long, default_value = "127.0.0.1", value_name = "HOST")]
+    #[arg(long, hide_short_help = true, default_value = "127.0.0.1", value_name = "HOST")]
     pub admin_host: String,
-    /// The admin port, for metrics and changes
+    /// For metrics and changes
     #[arg(long, default_value_t = 29000, value_name = "PORT")]
     pub admin_port: u16,
     /// Headers to take a request's id from, in order
@@ -91,11 +91,11 @@ pub struct ListenOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Workers")]
 pub struct WorkerOptions {
-    /// The engines, as http://HOST:PORT, or http://HOST:PORT@RANK for one rank
+    /// The engines, as http://HOST:PORT[@RANK]
     #[arg(long, num_args = 0.., value_name = "URL")]
     pub worker_urls: Vec<String>,
     /// Data-parallel ranks of each engine; each rank is a worker
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)), value_name = "N")]
+    #[arg(long, hide_short_help = true, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)), value_name = "N")]
     pub intra_node_data_parallel_size: u32,
     /// Separate prefill and decode workers, with SGLang's concurrent handoff
     #[arg(long, hide_short_help = true)]
@@ -123,7 +123,7 @@ pub struct WorkerOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
-    /// A built-in (see `pointsman policy list`), a .wasm file or oci://REGISTRY/NAME:TAG; reloaded on a change
+    /// A built-in, a .wasm file or oci://...
     #[arg(long, default_value = builtins::DEFAULT, value_parser = policy, value_name = "NAME|FILE")]
     pub policy: Source,
     /// A setting for that policy; repeatable

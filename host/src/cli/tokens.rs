@@ -17,7 +17,7 @@ const MAX_TOKENIZERS: usize = 256;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Tokens")]
 pub struct TokenOptions {
-    /// A folder or a Hugging Face id with the model's tokenizer and chat template
+    /// The tokenizer's folder or Hugging Face id
     #[arg(long, value_name = "DIR|ID")]
     pub tokenizer_path: Option<String>,
     /// A chat template to use in place of that one

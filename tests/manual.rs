@@ -1,0 +1,92 @@
+//! The README and the manual: their links lead somewhere, and their commands work.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::commands::{REPOSITORY, Ran};
+use crate::languages::toolchains;
+use crate::support::{Gateway, Reply, Stub};
+
+/// A command that would serve is checked instead. Those that build the gateway, install something, or need an
+/// engine, a cluster or a registry do nothing; other tests cover the last two.
+const PRELUDE: &str = r#"
+set -eux
+pointsman() {
+    case "$*" in
+        demo* | *oci://*) ;;
+        --version | --help*) "$BINARY" "$@" ;;
+        --*) "$BINARY" config check "$@" ;;
+        *) "$BINARY" "$@" ;;
+    esac
+}
+curl() { command curl --fail-with-body --noproxy '*' "$@"; }
+for outside in apt-get cargo docker kubectl llama-server ln openssl oras pip rustup vllm; do eval "$outside() { :; }"; done
+command ln -s "$REPOSITORY/policies" .
+cp "$REPOSITORY/deploy/pointsman.toml" gateway.toml
+cp "$REPOSITORY/host/builtins/lmetric.wasm" mine.wasm
+echo '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}' >traffic.jsonl
+"#;
+
+fn pages() -> Vec<(PathBuf, String)> {
+    let manual = fs::read_dir(Path::new(REPOSITORY).join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let paths =
+        manual.filter(|path| path.extension().unwrap() == "md").chain([Path::new(REPOSITORY).join("README.md")]);
+    paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+}
+
+fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
+fn anchor(heading: &str) -> String {
+    let kept = heading.trim_start_matches('#').trim().chars().filter(|c| c.is_alphanumeric() || " _-".contains(*c));
+    kept.collect::<String>().to_lowercase().replace(' ', "-")
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let mut followed = 0;
+    for (path, text) in pages() {
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == fragment);
+            let is_there =
+                if fragment.is_empty() { target.exists() } else { fs::read_to_string(target).is_ok_and(has_heading) };
+            assert!(is_there, "{path:?} links to {link}");
+            followed += 1;
+        }
+    }
+    assert!(followed > 50);
+}
+
+#[tokio::test]
+#[ignore = "needs curl, componentize-py and the openai Python package, and downloads a tokenizer"]
+async fn the_commands_of_every_page_work() {
+    for (path, text) in pages().into_iter().filter(|(_, text)| blocks(text, "sh").next().is_some()) {
+        let stubs = [Stub::start("demo").await, Stub::start("demo").await];
+        let (gateway, folder) = (Gateway::over(&stubs, &[]).await, tempfile::tempdir().unwrap());
+        Reply::of(gateway.chat(&serde_json::json!({})).header("x-request-id", "REQUEST_ID")).await.served_by();
+        fs::write(folder.path().join("above.py"), blocks(&text, "python").next().unwrap_or_default()).unwrap();
+        let mut script = blocks(&text, "sh").collect::<String>();
+        for (written, meant) in [
+            ("localhost:30000", &*gateway.address),
+            ("localhost:29000", &gateway.admin_address),
+            ("127.0.0.1:29000", &gateway.admin_address),
+            ("http://10.0.0.1:8000", &stubs[1].url()),
+            ("Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+            ("# put the code above in", "&& cp ../above.py"),
+        ] {
+            script = script.replace(written, meant);
+        }
+        let mut shell = Command::new("bash");
+        shell.args(["-c", &format!("{PRELUDE}{script}")]).current_dir(&folder).env("PATH", toolchains());
+        shell.env("BINARY", env!("CARGO_BIN_EXE_pointsman")).env("REPOSITORY", REPOSITORY);
+        shell.env("POINTSMAN_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
+        shell.env("POINTSMAN_ADMIN_URL", &gateway.admin_address);
+        println!("{path:?}");
+        Ran::of(shell).await.ok();
+    }
+}
