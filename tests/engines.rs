@@ -1,4 +1,4 @@
-//! Real llama.cpp workers behind the gateway, driven by the official `openai` client.
+//! Real llama.cpp workers behind the gateway, driven by the official `openai` and `anthropic` clients.
 
 use std::process::{Child, Command, Stdio};
 
@@ -28,14 +28,14 @@ impl Drop for Engine {
 }
 
 #[tokio::test]
-#[ignore = "needs llama-server, a model and the openai Python package"]
-async fn the_openai_client_chats_streams_and_finds_its_prompt_cached() {
+#[ignore = "needs llama-server, a model and the clients' Python packages"]
+async fn the_official_clients_chat_stream_and_find_their_prompts_cached() {
     let engines = [Engine::start(), Engine::start()];
     for policy in ["prefix_hash", "least_wait"] {
         let gateway = Gateway::start(&["--policy", policy, "--worker-urls", &engines[0].url, &engines[1].url]).await;
         gateway.all_healthy().await;
         let mut client = Command::new(setting("POINTSMAN_TEST_PYTHON"));
-        client.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/engines/openai_client.py"));
+        client.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/engines/clients.py"));
         let output = client.args([&format!("http://{}/v1", gateway.address), policy]).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 

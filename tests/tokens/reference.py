@@ -17,7 +17,11 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The forecast", "parameters": SCHEMA}}]
-CALL = {"id": "call00001", "function": {"arguments": '{"zone":"東京","days":1.5}', "name": "weather"}, "type": "function"}
+CALL = {
+    "id": "call00001",
+    "function": {"arguments": '{"zone":"東京","days":1.5}', "name": "weather"},
+    "type": "function",
+}
 CHAT = [
     {"role": "system", "content": " Answer briefly.\n"},
     {"role": "user", "content": "Will it rain in 12345? 🙂  " + "It was dry for weeks, and the wells are low. " * 60},

@@ -1,8 +1,9 @@
-"""Drives a gateway with the official client. Usage: openai_client.py BASE_URL TAG"""
+"""Drives a gateway with the official OpenAI and Anthropic clients. Usage: clients.py BASE_URL TAG"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 
 base_url, tag = sys.argv[1:]
@@ -35,6 +36,10 @@ assert warm.prompt_tokens_details.cached_tokens > 0.9 * warm.prompt_tokens, warm
 # Enough different prompts at once that any policy uses both workers.
 with ThreadPoolExecutor(4) as pool:
     assert all(reply.choices for reply in pool.map(lambda n: chat(f"Say {n}.", max_tokens=1), range(20)))
+
+other = anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key="unused", max_retries=0)
+message = other.messages.create(model="smol", max_tokens=12, messages=[{"role": "user", "content": question}])
+assert message.content[0].text and message.usage.output_tokens > 0, message
 
 try:
     chat(question, model="another")
