@@ -15,6 +15,7 @@ mod instance;
 mod runtime;
 mod sandbox;
 mod source;
+mod ticker;
 
 pub use console::Console;
 pub use contract::{LoadError, wit};

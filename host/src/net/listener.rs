@@ -120,6 +120,8 @@ async fn connection(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(settings.read_timeout).max_buf_size(MAX_BUFFER_BYTES);
+    // A token's chunk is small, and costs less to copy than to send as three pieces.
+    http.writev(false);
     let mut serving =
         http.serve_connection(TokioIo::new(WriteTimeout::new(transport, settings.write_timeout)), service);
     let served = tokio::select! {

@@ -121,7 +121,7 @@ impl Guest {
         run: impl FnOnce(&mut Store<Sandbox>) -> wasmtime::Result<T>,
     ) -> Result<T, Fault> {
         Sandbox::begin(&mut self.store, budget);
-        let result = run(&mut self.store);
+        let result = self.program.ticker.during(|| run(&mut self.store));
         let sandbox = self.store.data();
         let printed = if self.program.uses_wasi { sandbox.printed.take() } else { String::new() };
         let value = result.map_err(|error| {

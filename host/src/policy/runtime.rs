@@ -1,4 +1,4 @@
-//! Compiles policies, and ticks the clock that lets a running one be stopped.
+//! Compiles policies, once for each digest.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -13,6 +13,7 @@ use wasmtime::{Config, Engine};
 use super::contract::{self, LoadError};
 use super::disk_cache::DiskCache;
 use super::sandbox::{self, Sandbox};
+use super::ticker::Ticker;
 use super::{Source, builtins, host};
 use crate::text::read_bounded;
 
@@ -37,6 +38,7 @@ pub struct Program {
     pub sha256: String,
     /// Ships with the gateway, and so is known to decide in microseconds.
     pub is_builtin: bool,
+    pub(super) ticker: Arc<Ticker>,
     pub(super) pre: InstancePre<Sandbox>,
     pub(super) limits: Limits,
     pub(super) uses_wasi: bool,
@@ -45,6 +47,7 @@ pub struct Program {
 
 pub struct Runtime {
     linker: Linker<Sandbox>,
+    ticker: Arc<Ticker>,
     limits: Limits,
     disk: Option<DiskCache>,
     programs: Mutex<HashMap<String, Weak<Program>>>,
@@ -62,16 +65,11 @@ impl Runtime {
 
         // A call is stopped at most two ticks past its budget.
         let tick = (limits.call_cpu / 10).clamp(Duration::from_millis(1), Duration::from_millis(10));
-        let ticking = engine.weak();
-        std::thread::Builder::new().name("policy-clock".into()).spawn(move || {
-            while ticking.upgrade().map(|engine| engine.increment_epoch()).is_some() {
-                std::thread::sleep(tick);
-            }
-        })?;
+        let ticker = Arc::new(Ticker::start(&engine, tick)?);
 
         let warn = |cause: &anyhow::Error| tracing::warn!(%cause, "compiled policies will not be kept on disk");
         let disk = cache_dir.and_then(|folder| DiskCache::open(folder, &engine).inspect_err(warn).ok());
-        Ok(Self { linker, limits, disk, programs: Mutex::default() })
+        Ok(Self { linker, ticker, limits, disk, programs: Mutex::default() })
     }
 
     pub fn limits(&self) -> Limits {
@@ -111,7 +109,8 @@ impl Runtime {
         let contract::Shape { uses_wasi, observes } = contract::inspect(&component)?;
         let pre = self.linker.instantiate_pre(&component).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
         let is_builtin = builtins::ALL.iter().any(|builtin| builtin.wasm == bytes);
-        let program = Arc::new(Program { sha256, is_builtin, pre, limits: self.limits, uses_wasi, observes });
+        let (limits, ticker) = (self.limits, self.ticker.clone());
+        let program = Arc::new(Program { sha256, is_builtin, pre, ticker, limits, uses_wasi, observes });
 
         let mut programs = self.programs.lock();
         programs.retain(|_, program| program.strong_count() > 0);

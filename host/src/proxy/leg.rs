@@ -74,11 +74,9 @@ pub enum Payload {
 }
 
 pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, Setback> {
-    // With many workers a record is large, so it is not kept for as long as the reply runs.
-    let decision = target.charge.as_mut().and_then(|charge| charge.decision.take());
+    let decision = || target.charge.as_ref()?.decision.upgrade();
     let worker = &target.worker;
-    let mut span =
-        proxy.settings.tracer.as_ref().map(move |it| it.leg(&job.request.headers, worker, decision.as_deref()));
+    let mut span = proxy.settings.tracer.as_ref().map(|it| it.leg(&job.request.headers, worker, decision().as_deref()));
     let deadline = Instant::now() + proxy.settings.first_byte_timeout;
     let open = async {
         let (head, mut body) =

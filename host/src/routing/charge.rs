@@ -1,6 +1,6 @@
 //! A worker's load for one request, held by a guard until the request really ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::ledger::Entry;
 use super::mailbox::Observer;
@@ -12,8 +12,8 @@ use crate::reply::Usage;
 /// Dropping it releases the load. Unless [`Charge::finish`] said otherwise, the request was cancelled.
 pub struct Charge {
     pub worker: Arc<Worker>,
-    /// The record of why it went there.
-    pub decision: Option<Arc<Decision>>,
+    /// The record of why it went there, while the journal has it.
+    pub decision: Weak<Decision>,
     pub(super) router: Arc<Router>,
     pub(super) entry: Box<Entry>,
     pub(super) sent_ms: f64,

@@ -1,7 +1,7 @@
 //! One decision: find the candidates, ask the policy, fall back if it fails, charge, and record.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use super::desk::Desk;
 use super::journal::Decision;
@@ -66,7 +66,7 @@ pub fn decide(
         let (decision, loads) = Decision::new(view, desk.tenure.deployment.name.clone(), branch, chosen, fault);
         let decision = router.journal.write(decision);
         if let Some(charge) = &mut charge {
-            charge.decision = Some(decision);
+            charge.decision = decision;
         }
         loads
     };
@@ -159,7 +159,7 @@ fn charge(router: &Arc<Router>, ticket: &mut Ticket, view: &View, index: usize) 
     let outcome = Outcome { ticket: ticket.number, worker_id: Some(worker.id), ..Outcome::default() };
     Charge {
         worker,
-        decision: None,
+        decision: Weak::new(),
         router: router.clone(),
         entry: Box::new(entry),
         sent_ms,

@@ -2,7 +2,7 @@
 //! candidate in the debug log, and into a bounded buffer of recent decisions.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
@@ -161,7 +161,7 @@ pub struct Totals {
 pub struct Journal(Mutex<Recent>);
 
 impl Journal {
-    pub(super) fn write(&self, decision: Decision) -> Arc<Decision> {
+    pub(super) fn write(&self, decision: Decision) -> Weak<Decision> {
         if tracing::enabled!(tracing::Level::DEBUG) {
             decision.log();
         }
@@ -178,8 +178,9 @@ impl Journal {
             let Some(oldest) = recent.pages.pop_front() else { break };
             recent.bytes -= oldest.bytes;
         }
-        recent.pages.push_back(Page { id_hash, bytes, decision: decision.clone() });
-        decision
+        let written = Arc::downgrade(&decision);
+        recent.pages.push_back(Page { id_hash, bytes, decision });
+        written
     }
 
     pub fn totals(&self) -> Totals {

@@ -192,6 +192,9 @@ fn hash(item: Item<'_>) -> Option<u64> {
 
 /// With EAGLE, SGLang pairs each token with the next.
 fn token(list: &mut Reader<'_>) -> Option<u32> {
+    if let Some(token) = list.short_number() {
+        return Some(token);
+    }
     let token = match list.item().ok()? {
         Item::Int(token) => token,
         Item::Array(2) => [list.value().ok()?, list.value().ok()?][0].int()?,

@@ -2,6 +2,17 @@
 
 use rmp::Marker;
 
+/// By its first byte, the length of an unsigned number of up to 32 bits, and 0 for all else.
+const SHORT_LENGTHS: [u8; 256] = {
+    let (mut lengths, mut first) = ([0; 256], 0);
+    while first < 0x80 {
+        lengths[first] = 1;
+        first += 1;
+    }
+    (lengths[0xcc], lengths[0xcd], lengths[0xce]) = (2, 3, 5);
+    lengths
+};
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("it is not complete MessagePack")]
 pub struct Broken;
@@ -42,6 +53,18 @@ impl<'a> Reader<'a> {
 
     fn count<const N: usize>(&mut self) -> Result<usize, Broken> {
         Some(self.number::<N>()? as usize).filter(|&count| count <= self.0.len()).ok_or(Broken)
+    }
+
+    /// The next item if it is a number as tokens are, and is not at the very end. Their widths vary at random,
+    /// so this does not branch on them.
+    #[inline]
+    pub fn short_number(&mut self) -> Option<u32> {
+        let bytes: &[u8; 5] = self.0.first_chunk()?;
+        let len = usize::from(SHORT_LENGTHS[usize::from(bytes[0])]);
+        let bits = u64::from(bytes[0]) << 32 | u64::from(u32::from_be_bytes(*bytes.last_chunk()?));
+        let mask = (1 << (8 * len.checked_sub(1)?.max(1))) - 1;
+        self.0 = self.0.get(len..)?;
+        Some((bits >> (40 - 8 * len) & mask) as u32)
     }
 
     #[inline]
@@ -89,6 +112,10 @@ impl<'a> Reader<'a> {
     pub fn value(&mut self) -> Result<Self, Broken> {
         let (start, mut left) = (self.0, 1usize);
         while left > 0 {
+            if self.short_number().is_some() {
+                left -= 1;
+                continue;
+            }
             let inside = match self.item()? {
                 Item::Array(len) => len,
                 Item::Map(len) => len * 2,

@@ -105,3 +105,14 @@ fn a_batch_that_is_cut_gives_no_event_and_one_that_is_damaged_no_panic() {
         assert!(mirror.bytes <= 1 << 16);
     }
 }
+
+#[test]
+fn tokens_of_every_width_read_back() {
+    let mut rng = Rng::with_seed(7);
+    let tokens: Vec<_> = (0..2000).map(|_| rng.u32(..) >> rng.u32(..32)).collect();
+    let mut payload = b"\x92\x00\x91\x95\xabBlockStored\x90\xc0".to_vec();
+    rmp::encode::write_array_len(&mut payload, tokens.len() as u32).unwrap();
+    tokens.iter().for_each(|&token| _ = rmp::encode::write_uint(&mut payload, token.into()).unwrap());
+    payload.push(16);
+    assert!(matches!(&Batch::parse(&payload).events[..], [Event::Stored(stored)] if stored.tokens == tokens));
+}
