@@ -11,7 +11,7 @@ use crate::support::{Gateway, Reply, Stub};
 /// A command that would serve is checked instead. Those that build the gateway, install something, or need an
 /// engine, a cluster or a registry do nothing; other tests cover the last two.
 const PRELUDE: &str = r#"
-set -eux
+set -eu
 pointsman() {
     case "$*" in
         demo* | *oci://*) ;;
@@ -26,6 +26,7 @@ command ln -s "$REPOSITORY/policies" .
 cp "$REPOSITORY/deploy/pointsman.toml" gateway.toml
 cp "$REPOSITORY/host/builtins/lmetric.wasm" mine.wasm
 echo '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}' >traffic.jsonl
+set -v
 "#;
 
 fn pages() -> Vec<(PathBuf, String)> {

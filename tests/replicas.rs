@@ -31,7 +31,7 @@ async fn workers(count: usize) -> Vec<Stub> {
     let stubs = join_all((0..count).map(|_| Stub::start(crate::support::MODEL))).await;
     for stub in &stubs {
         stub.on_post(async |mut call| {
-            if call.seen.json()["stream"] != true {
+            if call.seen.body.is_empty() || call.seen.json()["stream"] != true {
                 return call.complete().await;
             }
             call.start_stream().await;
@@ -187,7 +187,7 @@ async fn the_server_is_reached_over_tls_with_a_password_and_each_mistake_is_name
     }
     for (gateway, cause) in [
         (start(&full, &[]).await, "certificate"),
-        (start(&bare, &["--ca-cert-paths", &ca, "--share-state-password", "wrong"]).await, "authentication"),
+        (start(&bare, &["--ca-cert-paths", &ca, "--share-state-password", "wrong"]).await, "password"),
     ] {
         eventually("a warning", async || !gateway.logged(NOT_SHARED).is_empty()).await;
         let said = gateway.logged(NOT_SHARED)[0]["cause"].clone();

@@ -6,6 +6,7 @@
 
 mod cache;
 mod chat;
+mod dump;
 mod encoder;
 mod fallback;
 mod files;

@@ -1,17 +1,18 @@
 //! `pointsman config check`: does all that a start does, short of opening ports and calling workers.
 
-use clap::Subcommand;
+use clap::{Arg, Subcommand};
 
 use super::gateway::Prepared;
 use super::logging::{LogLevel, LogOptions};
 use super::options::Options;
+use super::sources::BARE_CONFIG;
 use crate::fleet::WorkerSpec;
 use crate::text::printable;
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
     /// Check a config file, its policies and any flags, and print the workers and policies that they give
-    #[command(arg_required_else_help = true, mut_arg("config", |file| file.long(None).index(1)))]
+    #[command(arg_required_else_help = true, arg = Arg::new(BARE_CONFIG).value_name("FILE").help("The same as --config"))]
     Check(Box<Options>),
 }
 

@@ -9,7 +9,7 @@ use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::config_file::ConfigFile;
-use super::layer::{self, Layer, Setting};
+use super::layer::{self, Flag, Layer, Setting};
 use super::options::{Flags, PolicyOptions};
 use super::peers;
 use super::plan::{PolicySpec, pool_flag};
@@ -17,6 +17,9 @@ use crate::admin::WorkerDefaults;
 use crate::fleet::{Census, Pool, WorkerSpec};
 use crate::routing::Scope;
 use crate::text::printable;
+
+/// The argument of a command that takes the config file without its flag.
+pub const BARE_CONFIG: &str = "bare-config";
 
 /// The flags in force, and where they came from. A command that flattens this gets every source.
 #[derive(Clone)]
@@ -47,6 +50,13 @@ impl Options {
     fn gather(matches: &ArgMatches) -> anyhow::Result<Self> {
         let mut warnings = Vec::new();
         let mut command_line = layer::of_command_line(matches, &mut warnings);
+        if let Ok(Some(path)) = matches.try_get_one::<String>(BARE_CONFIG) {
+            command_line.extend(Flag::named("config").map(|flag| Setting {
+                flag,
+                values: vec![path.into()],
+                place: None,
+            }));
+        }
         peers::translate(matches, &mut command_line, &mut warnings)?;
         let above_file = [layer::of_environment(&mut warnings)?, command_line];
         let path = above_file.iter().flatten().rfind(|setting| setting.is("config")).and_then(|it| it.values.last());
