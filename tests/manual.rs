@@ -22,7 +22,8 @@ pointsman() {
 }
 curl() { command curl --fail-with-body --noproxy '*' "$@"; }
 for outside in apt-get cargo docker kubectl llama-server ln openssl oras pip rustup vllm; do eval "$outside() { :; }"; done
-command ln -s "$REPOSITORY/policies" .
+cd() { builtin cd "$1" && command ln -s "$REPOSITORY/policies" .; }
+cd .
 cp "$REPOSITORY/deploy/pointsman.toml" gateway.toml
 cp "$REPOSITORY/host/builtins/lmetric.wasm" mine.wasm
 echo '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}' >traffic.jsonl
