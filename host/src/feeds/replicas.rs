@@ -28,7 +28,7 @@ const BLOCK_MS: u64 = 1000;
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const ENTRIES_AT_ONCE: usize = 256;
 /// Under heavy traffic, writes and reads are each spaced by this, and carry more.
-const SPACING: Duration = Duration::from_millis(5);
+const SPACING: Duration = Duration::from_millis(1);
 
 /// The answer to XREAD: streams, their entries, and each entry's names and values.
 type Streams = Option<Vec<(String, Vec<(String, Vec<(String, Vec<u8>)>)>)>>;
@@ -70,7 +70,7 @@ pub fn share_state(router: &Arc<Router>, client: Client) -> prometheus::Result<(
 }
 
 fn pace() -> Throttle {
-    Throttle::new(1.0 / SPACING.as_secs_f64(), 50.0)
+    Throttle::new(1.0 / SPACING.as_secs_f64(), 200.0)
 }
 
 impl Link {

@@ -7,6 +7,8 @@ pub struct Load {
     pub sessions: u32,
     pub prefill_tokens: f64,
     pub active_tokens: f64,
+    /// What other replicas may be sending it at this moment. It is a guess, and no part of the counts.
+    pub unheard_tokens: f64,
     /// Tokens a millisecond.
     pub prefill_rate: f64,
     /// When the worker began on the oldest of its `prefill_tokens`.

@@ -168,6 +168,9 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn gauge(&mut self, _: Resource<Workers>, name: String, unknown: f64) -> Result<Vec<f64>> {
+        if name == "unheard-tokens" {
+            return self.column(|load| load.unheard_tokens);
+        }
         let view = self.view()?;
         Ok(view.gauges.column(&name, &view.candidates.slots, unknown, view.now_ms))
     }

@@ -154,7 +154,7 @@ fn charge(router: &Arc<Router>, ticket: &mut Ticket, view: &View, index: usize) 
     worker.note_in_flight(ledger.loads[worker.slot()].in_flight);
     drop(ledger);
     if let Some(replicas) = router.replicas.get() {
-        replicas.placed(ticket, &worker, ticket.request.prompt_tokens - view.cached_tokens[index]);
+        replicas.placed(ticket, &worker, ticket.request.prompt_tokens - view.cached_tokens[index], sent_ms);
     }
     let outcome = Outcome { ticket: ticket.number, worker_id: Some(worker.id), ..Outcome::default() };
     Charge {

@@ -3,6 +3,7 @@
 //! Placements are told once each, and one that is lost costs a cache hit. Loads are told as totals, never as
 //! changes, so a lost message is made good by the next. Carrying the messages is the job of `feeds`.
 
+mod contention;
 mod message;
 mod others;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use tokio::sync::Notify;
 use super::{Router, Ticket};
 use crate::cache::SessionKey;
 use crate::fleet::{Roster, Worker};
+use contention::Contention;
 pub use message::Malformed;
 use message::{Message, News, Portion, Standing};
 use others::Others;
@@ -47,11 +49,13 @@ pub struct Replicas {
 struct Waiting {
     records: VecDeque<Vec<u8>>,
     bytes: usize,
+    last_placement_ms: f64,
 }
 
 #[derive(Default)]
 struct Books {
     others: Others,
+    contention: Contention,
     roster: Arc<Roster>,
     /// The roster's workers, by id.
     workers: HashMap<u64, Arc<Worker>>,
@@ -83,7 +87,8 @@ impl Replicas {
         self.bell.notify_one();
     }
 
-    pub(super) fn placed(&self, ticket: &Ticket, worker: &Worker, uncached: f64) {
+    pub(super) fn placed(&self, ticket: &Ticket, worker: &Worker, uncached: f64, now_ms: f64) {
+        self.waiting.lock().last_placement_ms = now_ms;
         let hashes = &ticket.request.blocks.hashes;
         let hashes = hashes[..hashes.len().min(MAX_HASHES)].into();
         self.tell(&News::Placed { worker: worker.id, uncached: uncached as u32, session: ticket.session, hashes });
@@ -102,6 +107,9 @@ impl Replicas {
         let mut loads = Vec::new();
         let mut ledger = router.ledger.lock();
         ledger.settle(now_ms);
+        if is_whole {
+            books.contention.deal(&books.roster.workers, books.others.place_of(self.id), &mut ledger.loads);
+        }
         books.told.resize(ledger.loads.len(), Portion::default());
         for worker in &books.roster.workers {
             let (slot, load) = (worker.slot(), &ledger.loads[worker.slot()]);
@@ -139,7 +147,11 @@ impl Replicas {
         let now_ms = router.clock.now_ms();
         let books = &mut *self.books.lock();
         books.follow(router.fleet.roster());
+        let quiet_ms = now_ms - self.waiting.lock().last_placement_ms;
         for news in &message.news {
+            if let News::Placed { uncached, .. } = news {
+                books.contention.heard(f64::from(*uncached), age_ms, quiet_ms);
+            }
             enter(router, &books.workers, news, now_ms, age_ms);
         }
         if age_ms < SILENCE_MS {

@@ -35,6 +35,11 @@ impl Others {
         self.replicas.len()
     }
 
+    /// The position of this id among all, and their number.
+    pub fn place_of(&self, own: u64) -> (usize, usize) {
+        (self.replicas.keys().filter(|&&other| other < own).count(), self.count() + 1)
+    }
+
     /// What is left of a worker's load without theirs.
     pub fn own_part(&self, slot: usize, load: &Load) -> Portion {
         let theirs = self.sums.get(slot).copied().unwrap_or_default();
