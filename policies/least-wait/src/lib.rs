@@ -66,11 +66,13 @@ impl Policy for LeastWait {
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
-        if let Some(tokens) = reported::tokens(workers, &weights, prompt) {
-            let engine_ms: Vec<f64> =
-                tokens.iter().zip(&rates).map(|(tokens, &rate)| tokens * ms_per_token(rate)).collect();
-            cost.iter_mut().zip(&engine_ms).for_each(|(cost, ms)| *cost += ms);
-            workers.annotate("engine_ms", &engine_ms);
+        // Both are usually absent.
+        let unheard = Some(workers.gauge("unheard-tokens", 0.0)).filter(|tokens| tokens.iter().any(|&it| it > 0.0));
+        for (name, tokens) in [("engine_ms", reported::tokens(workers, &weights, prompt)), ("unheard_ms", unheard)] {
+            let Some(tokens) = tokens else { continue };
+            let ms: Vec<f64> = tokens.iter().zip(&rates).map(|(tokens, &rate)| tokens * ms_per_token(rate)).collect();
+            cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
+            workers.annotate(name, &ms);
         }
         workers.annotate("cost", &cost);
 

@@ -115,3 +115,9 @@ fn full_memory_outweighs_a_cached_prompt_unless_the_others_are_nearly_as_full() 
     assert_eq!([None, Some(0.5), Some(0.92)].map(|other| chosen(&workers(other))), [1, 1, 0]);
     assert_eq!(chosen(&workers(None).with_in_flight([0, 9]).with_worker_type("decode")), 1);
 }
+
+#[test]
+fn a_worker_that_other_replicas_may_be_choosing_loses_a_tie_but_not_a_cached_prompt() {
+    let contested = || fleet(2).with_gauge("unheard-tokens", [Some(3000.0), Some(0.0)]);
+    assert_eq!([chosen(&contested()), chosen(&contested().with_cached_tokens([8_000, 0]))], [1, 0]);
+}

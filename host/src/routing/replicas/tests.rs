@@ -119,3 +119,28 @@ proptest! {
         _ = Message::decode(&bytes);
     }
 }
+
+#[test]
+fn replicas_whose_placements_cross_each_prefer_a_worker_of_their_own() {
+    let clock = Clock::stopped();
+    let all = replicas(&clock);
+    let round = |gap_ms: f64| {
+        clock.advance_to(clock.now_ms() + HEARTBEAT_MS);
+        for (router, replicas) in &all {
+            clock.advance_to(clock.now_ms() + gap_ms);
+            drop(place(router, &format!("{} ", clock.now_ms()).repeat(1000), true));
+            let message = replicas.compose(router).0.unwrap();
+            all.iter().for_each(|(router, other)| other.receive(router, &message, 2.0).unwrap());
+        }
+    };
+    let unhindered = |router: &Router| -> Vec<_> {
+        let workers = router.report().workers.into_iter();
+        workers.filter(|it| it.load.unheard_tokens == 0.0).map(|it| it.worker.id).collect()
+    };
+    (0..10).for_each(|_| round(50.0));
+    assert!(all.iter().all(|(router, _)| unhindered(router).len() == 3));
+    (0..10).for_each(|_| round(0.5));
+    // The last to place has never heard of a placement that crossed its own.
+    let [first, second] = [0, 1].map(|at| unhindered(&all[at].0));
+    assert!(first.len() == 1 && second.len() == 1 && first != second, "{first:?} {second:?}");
+}
