@@ -151,5 +151,6 @@ fn no_error_shows_a_key_or_a_password() {
     ] {
         run(command().args(line.split(' '))).refuses(&["error: "]);
     }
-    run(command().arg("--api-key S3CRET")).refuses(&["--api-key"]);
+    let quoted_together = ["--api-key", "S3CRET"].join(" ");
+    run(command().arg(quoted_together)).refuses(&["--api-key"]);
 }
