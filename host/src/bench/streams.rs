@@ -14,7 +14,7 @@ const OPENING_AT_ONCE: usize = 64;
 
 pub async fn run(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
     table("Open streams, all read whole", &["Streams", "Prompt", "Open at once", "KiB each"]);
-    for (count, bytes) in [(800, 1 << 10), (8000, 1 << 10), (800, 48 << 10), (8000, 48 << 10), (8000, 128 << 10)] {
+    for (count, bytes) in [(800, 1 << 10), (8000, 1 << 10), (800, 48 << 10), (8000, 48 << 10), (8000, 480 << 10)] {
         let router = subject.start(workers, &[]).await?;
         let (prompts, before) = (Prompts::new(bytes, Some(STREAM)), router.resident_kib()?);
         let opening = stream::iter(0..count).map(|_| router.client.open(&prompts));

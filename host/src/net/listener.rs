@@ -23,8 +23,8 @@ use super::stream::WriteTimeout;
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: u32 = 65_535;
-/// The limit on a request's headers too. A connection keeps this buffer for as long as its reply streams.
-const MAX_BUFFER_BYTES: usize = 64 << 10;
+/// The limit on a request's headers too. After a long prompt, a connection keeps twice this while its reply streams.
+const MAX_BUFFER_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct ListenSettings {

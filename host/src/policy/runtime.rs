@@ -121,13 +121,18 @@ impl Runtime {
     fn compile(&self, sha256: &str, bytes: &[u8]) -> Result<Component, LoadError> {
         let bytes = contract::as_component(bytes)?;
         // Threads of its own, which yield the cores to traffic and take their memory with them.
-        let threads = rayon::ThreadPoolBuilder::new()
+        let component = rayon::ThreadPoolBuilder::new()
             .num_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8)))
             .thread_name(|_| "policy-compiler".into())
             .start_handler(|_| lower_priority())
-            .build()
+            .build_scoped(
+                |thread| {
+                    thread.run();
+                    mimalloc::collect(true);
+                },
+                |threads| threads.install(|| Component::from_binary(self.linker.engine(), &bytes)),
+            )
             .map_err(|cause| LoadError::Read(cause.into()))?;
-        let component = threads.install(|| Component::from_binary(self.linker.engine(), &bytes));
         let component = component.map_err(|cause| LoadError::Invalid(format!("{cause:#}")))?;
         if let Some(Err(cause)) = self.disk.as_ref().map(|disk| disk.put(sha256, &component)) {
             tracing::warn!(%cause, "the compiled policy could not be kept on disk");
