@@ -11,29 +11,43 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 pub use endpoint::Endpoint;
 pub use sources::Given;
+use sources::Source;
 use tally::Tally;
 
+use super::gauges::Miss;
 use crate::fleet::{Roster, Worker};
 use crate::net::EngineClient;
 use crate::routing::Router;
 
 /// How soon a change of the fleet is noticed.
 const TICK: Duration = Duration::from_millis(100);
+/// A fleet that comes up at once must not take a file descriptor for each worker.
+const CONCURRENT_QUESTIONS: usize = 16;
 
 struct Shared {
     router: Arc<Router>,
     client: EngineClient,
     given: Given,
     tally: Tally,
+    questions: Semaphore,
+}
+
+impl Shared {
+    async fn ask(&self, worker: &Worker) -> Result<Source, Miss> {
+        let _turn = self.questions.acquire().await;
+        self.given.ask(&self.client, worker).await
+    }
 }
 
 /// Follows whatever is in the fleet, from now on.
 pub fn start(router: Arc<Router>, client: EngineClient, given: Given) -> anyhow::Result<()> {
-    let shared = Arc::new(Shared { tally: Tally::new(&router.metrics)?, router, client, given });
+    let (tally, questions) = (Tally::new(&router.metrics)?, Semaphore::new(CONCURRENT_QUESTIONS));
+    let shared = Arc::new(Shared { router, client, given, tally, questions });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     std::thread::Builder::new().name("kv-events".into()).spawn(move || runtime.block_on(supervise(shared)))?;
     Ok(())

@@ -56,7 +56,7 @@ pub async fn run(shared: Arc<Shared>, worker: Arc<Worker>) {
         sleep(pause).await;
         // An engine that picks its own ports has others after a restart.
         if given.is_none() && worker.engine.state().health.is_up() {
-            match shared.given.ask(&shared.client, &worker).await {
+            match shared.ask(&worker).await {
                 Ok(told) => source = told,
                 Err(Miss::Absent) => source = await_source(&shared, &worker).await,
                 Err(Miss::Failed(_)) => {}
@@ -71,7 +71,7 @@ async fn await_source(shared: &Shared, worker: &Worker) -> Source {
         if !worker.engine.state().health.is_up() {
             ask_at = Instant::now();
         } else if Instant::now() >= ask_at {
-            match shared.given.ask(&shared.client, worker).await {
+            match shared.ask(worker).await {
                 Ok(source) => return source,
                 Err(Miss::Absent) => ask_at = Instant::now() + ASK_AGAIN,
                 Err(Miss::Failed(cause)) => {
