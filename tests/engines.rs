@@ -44,6 +44,6 @@ async fn the_official_clients_chat_stream_and_find_their_prompts_cached() {
         eventually("both engines have served", async || served().await.iter().all(|&(_, count)| count > 0.0)).await;
         assert!(gateway.metric("pointsman_worker_reported_cached_tokens_total").await > 200.0);
         assert_eq!(gateway.metric("pointsman_time_to_first_token_seconds_count").await, 1.0);
-        assert_eq!(gateway.metric("pointsman_policy_faults_total").await, 0.0);
+        assert_eq!(gateway.counted("pointsman_policy_faults_total").await, 0.0);
     }
 }

@@ -76,7 +76,7 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
         }
     }
     assert!(gateway.typed(&["explain", "steered"]).await.ok().contains("branch least_work"));
-    assert_eq!(gateway.metric("pointsman_policy_faults_total").await, 0.0);
+    assert_eq!(gateway.counted("pointsman_policy_faults_total").await, 0.0);
 
     let push = async |settings: &[&str]| gateway.typed(&[&["policy", "push", "policy"], settings].concat()).await;
     push(&["--set", "request_tokens=-1"]).await.fails_with("refused its settings").fails_with("request_tokens");

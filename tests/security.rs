@@ -8,7 +8,7 @@ use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::faults::rest;
-use crate::support::{CHAT, Gateway, Issued, MODEL, Reply, Stub, chat, command, eventually, fleet, issue};
+use crate::support::{CHAT, Gateway, Issued, MODEL, OWN_CALLS, Reply, Stub, chat, command, eventually, fleet, issue};
 
 fn write(folder: &Path, name: &str, text: &str) -> String {
     std::fs::write(folder.join(name), text).unwrap();
@@ -153,9 +153,7 @@ async fn no_spelling_of_a_control_route_reaches_a_worker() {
             assert!(matches!(&reply[9..12], "400" | "403"), "{method} {target}: {reply}");
         }
     }
-    let own =
-        ["/health", "/v1/models", "/kv_event_sources", "/metrics", "/prometheus/metrics", "/v1/loads", "/get_load"];
-    assert!(stubs[0].seen().iter().all(|seen| own.contains(&&*seen.target)));
+    assert!(stubs[0].seen().iter().all(|seen| OWN_CALLS.contains(&&*seen.target)));
 }
 
 #[tokio::test]

@@ -19,6 +19,20 @@ pub use stub::{Call, Stub};
 pub const MODEL: &str = "stub-model";
 pub const CHAT: &str = "/v1/chat/completions";
 
+/// What the gateway asks an engine by itself.
+pub const OWN_CALLS: [&str; 10] = [
+    "/health",
+    "/v1/models",
+    "/is_sleeping",
+    "/is_paused",
+    "/v1/fault_tolerance/status",
+    "/metrics",
+    "/prometheus/metrics",
+    "/v1/loads",
+    "/get_load",
+    "/kv_event_sources",
+];
+
 /// Only a failing test waits this long. It is no measure of speed.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -72,7 +72,7 @@ async fn chats_and_completions_have_the_ids_of_their_rendered_text() {
     assert_eq!(stubs[0].posts()[0].json(), body);
     gateway.assert_tokens(COMPLETIONS, &json!({"model": MODEL, "prompt": "x<|im_end|>"}), &[120, 129]).await;
     gateway.assert_tokens("/generate", &json!({"model": MODEL, "text": "abc"}), &ids("abc")).await;
-    assert_eq!(gateway.metric("pointsman_tokenize_fallbacks_total").await, 0.0);
+    assert_eq!(gateway.counted("pointsman_tokenize_fallbacks_total").await, 0.0);
 }
 
 #[tokio::test]

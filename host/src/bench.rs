@@ -7,6 +7,8 @@ mod decisions;
 mod kv_events;
 mod latency;
 mod load;
+mod membership;
+mod rig;
 mod slow_policy;
 mod streams;
 mod subject;
@@ -27,6 +29,7 @@ enum Section {
     Decisions,
     Tokenize,
     KvEvents,
+    Membership,
     Cost,
     Latency,
     Streams,
@@ -64,7 +67,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         if wanted(Section::Decisions) {
-            decisions::run().await?;
+            decisions::run()?;
         }
         if wanted(Section::Tokenize) {
             tokenize::run(&args.tokenizer).await?;
@@ -75,6 +78,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {
             cost::run(&subjects, &workers).await?;
+        }
+        if wanted(Section::Membership) {
+            membership::run(&subjects[0], &workers).await?;
         }
         if wanted(Section::Latency) {
             latency::run(&subjects, &workers).await?;

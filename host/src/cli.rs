@@ -1,36 +1,22 @@
 //! The command line: reads it, and runs the command that it names.
 
+mod client;
 mod config;
-mod config_file;
 mod demo;
-mod discovery;
 mod explain;
-mod gateway;
-mod gauges;
-mod kv_events;
-mod layer;
-mod logging;
-mod options;
-mod peers;
-mod plan;
+mod output;
 mod policy;
-mod policy_files;
-mod registry;
-mod reload;
-mod replicas;
-mod secrets;
 mod simulate;
-mod sources;
-mod telemetry;
-mod tokens;
-mod values;
 mod workers;
 
 use std::process::ExitCode;
 
 use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
+use pointsman_protocol::text::printable;
 
-use options::Options;
+use crate::app::{Gateway, block_on, logging};
+use crate::config::resolved::Options;
+use crate::config::secrets;
 
 #[derive(Subcommand)]
 enum Command {
@@ -88,7 +74,7 @@ pub fn main() -> ExitCode {
         Err(error) => {
             // A policy's traceback keeps its lines; nothing else of a terminal is at its command.
             let message = format!("error: {error:#}");
-            message.lines().for_each(|line| eprintln!("{}", crate::text::printable(line)));
+            message.lines().for_each(|line| eprintln!("{}", printable(line)));
             ExitCode::FAILURE
         }
     }
@@ -96,7 +82,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Launch(options) => block_on(gateway::serve(*options)),
+        Command::Launch(options) => block_on(serve(&options)),
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Config(command) => block_on(config::run(command)),
         Command::Policy(command) => policy::run(command),
@@ -112,15 +98,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn block_on(task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut builder = match cores {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    let runtime = builder.enable_all().build()?;
-    let result = runtime.block_on(task);
-    // A compile in progress is not worth waiting for.
-    runtime.shutdown_background();
-    result
+async fn serve(options: &Options) -> anyhow::Result<()> {
+    let log = logging::start(&options.log);
+    Gateway::start(options, &log).await?.run().await
 }

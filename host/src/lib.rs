@@ -3,28 +3,34 @@
 //! Its interfaces are the `pointsman` command, its HTTP routes and the WIT. This crate has no Rust API
 //! beyond [`main`]. `docs/architecture.md` is the map of its modules.
 
+// Each module imports only those above it.
+mod files;
+mod metrics;
+mod tasks;
+
+mod net;
+
+mod config;
+
+mod driver;
+
+mod recording;
+mod sources;
+mod tokenize;
+
+mod control;
+mod pipeline;
+
+mod mock;
+mod proxy;
+
 mod admin;
+
+mod app;
+
 #[cfg(feature = "bench")]
 mod bench;
-mod budget;
-mod cache;
 mod cli;
-mod clock;
-mod feeds;
-mod fleet;
-mod metrics;
-mod mock;
-mod net;
-mod policy;
-mod prompt;
-mod proxy;
-mod reply;
-mod routing;
-mod sim;
-mod text;
-mod throttle;
-mod tokenize;
-mod trace;
 
 /// Runs the `pointsman` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

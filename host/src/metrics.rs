@@ -2,18 +2,19 @@
 //!
 //! No label value comes from a client. Those that policies choose are capped in number.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
+use pointsman_core::policy::{FaultKind, MAX_BRANCHES, Telemetry};
+use pointsman_core::types::Millis;
+use pointsman_protocol::prompt::Route;
+use pointsman_protocol::text::printable;
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
-use crate::prompt::Route;
-
 /// Past these, a policy name or a branch is counted as [`OTHER`].
 const MAX_POLICY_NAMES: usize = 128;
-pub const MAX_BRANCHES: usize = 64;
 const OTHER: &str = "other";
 
 const SECONDS: &[f64] =
@@ -24,7 +25,7 @@ pub struct Metrics {
     pub registry: Registry,
     pub retries: IntCounterVec,
     pub worker_failures: IntCounterVec,
-    pub swaps: IntCounterVec,
+    swaps: IntCounterVec,
     pub pull_failures: IntCounter,
     pub decision_seconds: Histogram,
     requests: IntCounterVec,
@@ -34,7 +35,8 @@ pub struct Metrics {
     routes: [OnceLock<RouteMetrics>; Route::ALL.len()],
     branches: IntCounterVec,
     faults: IntCounterVec,
-    branches_seen: Mutex<HashMap<String, HashSet<String>>>,
+    /// By policy name, then by branch.
+    branches_seen: Mutex<HashMap<String, HashMap<String, IntCounter>>>,
 }
 
 struct RouteMetrics {
@@ -57,7 +59,8 @@ impl Metrics {
             let opts = HistogramOpts::new(name, help).buckets(SECONDS.into());
             registered(&registry, HistogramVec::new(opts, &["route"])?)
         };
-        let decisions = HistogramOpts::new("pointsman_decision_duration_seconds", "Time to choose and charge a worker");
+        let decisions =
+            HistogramOpts::new("pointsman_decision_duration_seconds", "Time to choose and reserve a worker");
         Ok(Self {
             requests: counter(
                 "pointsman_requests_total",
@@ -121,36 +124,6 @@ impl Metrics {
         self.route(route).first_token.observe(seconds);
     }
 
-    pub fn branch(&self, policy: &str, branch: &str) -> IntCounter {
-        let mut seen = self.branches_seen.lock();
-        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
-        let branches = seen.entry(policy.to_owned()).or_default();
-        let branch = admitted(branch, branches.contains(branch), branches.len() < MAX_BRANCHES);
-        branches.insert(branch.to_owned());
-        self.branches.with_label_values(&[policy, branch])
-    }
-
-    pub fn fault(&self, policy: &str, kind: &str) {
-        let mut seen = self.branches_seen.lock();
-        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
-        seen.entry(policy.to_owned()).or_default();
-        self.faults.with_label_values(&[policy, kind]).inc();
-    }
-
-    /// The decisions by branch, and the faults by kind, of the policies with this name.
-    pub fn of_policy(&self, name: &str) -> [BTreeMap<String, u64>; 2] {
-        [&self.branches, &self.faults].map(|counters| {
-            let families = counters.collect();
-            let series = families.iter().flat_map(|family| family.get_metric());
-            // Labels are in the order of their names, which puts `policy` last.
-            let counts = series.filter_map(|series| match series.get_label() {
-                [which, policy] if policy.value() == name => Some((which.value().to_owned(), count_of(series))),
-                _ => None,
-            });
-            counts.collect()
-        })
-    }
-
     pub fn swaps_so_far(&self) -> u64 {
         self.swaps.collect().iter().flat_map(|family| family.get_metric()).map(count_of).sum()
     }
@@ -159,6 +132,33 @@ impl Metrics {
     pub fn first_tokens_so_far(&self) -> (u64, f64) {
         let histograms = self.routes.iter().filter_map(OnceLock::get).map(|route| &route.first_token);
         histograms.fold((0, 0.0), |(count, sum), it| (count + it.get_sample_count(), sum + it.get_sample_sum()))
+    }
+}
+
+impl Telemetry for Metrics {
+    fn decided(&self, policy: &str, branch: Option<&str>, locked: Millis) {
+        self.decision_seconds.observe(locked.as_secs());
+        let Some(branch) = branch else { return };
+        let mut seen = self.branches_seen.lock();
+        if let Some(counter) = seen.get(policy).and_then(|branches| branches.get(branch)) {
+            return counter.inc();
+        }
+        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+        let branches = seen.entry(policy.to_owned()).or_default();
+        let branch = admitted(branch, branches.contains_key(branch), branches.len() < MAX_BRANCHES);
+        let counter = || self.branches.with_label_values(&[policy, &printable(branch)]);
+        branches.entry(branch.to_owned()).or_insert_with(counter).inc();
+    }
+
+    fn faulted(&self, policy: &str, kind: FaultKind) {
+        let mut seen = self.branches_seen.lock();
+        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+        seen.entry(policy.to_owned()).or_default();
+        self.faults.with_label_values(&[policy, kind.name()]).inc();
+    }
+
+    fn went_live(&self, cause: &str) {
+        self.swaps.with_label_values(&[cause]).inc();
     }
 }
 

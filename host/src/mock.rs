@@ -18,11 +18,11 @@ use futures_util::{StreamExt, stream};
 use http::{Method, StatusCode, Uri, header};
 use lru::LruCache;
 use parking_lot::Mutex;
+use pointsman_protocol::prompt::{Prompt, Route};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use crate::net::ApiError;
-use crate::prompt::{Prompt, Route};
 
 const SENTENCE: &str = "This answer comes from a simulated worker, which says the same to every question.";
 const BYTES_PER_TOKEN: usize = 4;

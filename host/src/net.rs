@@ -1,4 +1,4 @@
-//! HTTP plumbing that both ports and the feeds share: listening, reaching workers, TLS, keys and errors.
+//! HTTP plumbing that both ports and the sources share: listening, reaching workers, TLS, keys and errors.
 
 mod body;
 mod client;
@@ -11,10 +11,10 @@ mod stream;
 pub mod tls;
 mod upstream;
 
-pub use body::{cut_short, discard, read_up_to};
+pub use body::{ReadError, cut_short, discard, read_answer, read_limited, read_up_to};
 pub use client::{Answer, EngineClient};
-pub use error::ApiError;
+pub use error::{ApiError, ErrorReply};
 pub use failure::Failure;
-pub use keys::{Keys, bearer};
+pub use keys::{Keys, WorkerKeys, bearer};
 pub use listener::{ListenSettings, Listener, raise_open_file_limit};
 pub use upstream::{ReplyBody, Upstream, UpstreamSettings};

@@ -95,7 +95,11 @@ async fn without_a_gateway_only_list_works() {
 #[tokio::test]
 async fn text_from_a_gateway_cannot_drive_the_terminal() {
     let stub = Stub::start(MODEL).await;
-    stub.page("/admin/policy", 200, json!({"name": "a\u{1b}[2J", "origin": "b\nc", "last_fault": "one\ntwo\u{7}"}));
+    let told = json!({
+        "name": "a\u{1b}[2J", "origin": "b\nc", "last_fault": "one\ntwo\u{7}",
+        "sha256": "", "settings": {}, "state": "live", "scope": "default", "faults": 1,
+    });
+    stub.page("/admin/policy", 200, told);
     let status = pointsman(&["policy", "status", "--admin-url", &stub.url()]).await;
     assert!(!status.ok().contains(|c: char| c.is_control() && c != '\n'), "{status:?}");
     assert!(status.ok().contains(r"b\nc") && status.ok().contains("\n    one\n    two"), "{status:?}");

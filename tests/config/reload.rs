@@ -53,7 +53,7 @@ async fn workers_follow_the_file_and_those_added_by_hand_stay() {
 async fn only_the_policies_that_changed_are_touched() {
     let of_model = |model, policy| format!("[[policies]]\nmodel = '{model}'\npolicy = '{policy}'\n");
     let config = Config::new(format!("policy = 'random'\n{}{}", of_model("a", "random"), of_model("b", "random")));
-    let gateway = start(&config).await;
+    let gateway = Gateway::start(&["--config", &config.path()]).await;
     gateway.manage_with("PUT /admin/policy", json!({"policy": "least_load"})).await;
 
     let settings = "settings.load_factor = 2\n";

@@ -123,7 +123,9 @@ impl Rooms {
         let rank = body["routed_dp_rank"].as_u64().map(|rank| rank.to_string());
         require(rank.as_deref() == call.seen.header("x-data-parallel-rank"), "the header overrides the rank")?;
 
-        let prefill_rank = &body[if is_prefill { "routed_dp_rank" } else { "disagg_prefill_dp_rank" }];
+        // Without it, prefill takes the room modulo its ranks for its own rank, and aborts if that is wrong.
+        let prefill_rank = &body["disagg_prefill_dp_rank"];
+        require(!is_prefill || *prefill_rank == body["routed_dp_rank"], "the room is another rank's")?;
         let place = json!([ports, rooms, prefill_rank]).to_string();
         let barrier = self.0.lock().unwrap().entry(place).or_insert_with(|| Arc::new(Barrier::new(2))).clone();
         barrier.wait().await;

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{Engine, Pools};
-use crate::support::{CHAT, chat};
+use crate::support::{CHAT, Call, chat};
 
 #[tokio::test]
 async fn the_legs_meet_whichever_workers_and_ranks_are_chosen() {
@@ -68,4 +68,19 @@ async fn the_prompts_log_probabilities_come_from_prefill_when_asked_for() {
     let stream = ask(json!({"text": "a", "return_logprob": true, "stream": true})).await;
     let event = std::str::from_utf8(&stream.body).unwrap().strip_suffix("\n\ndata: [DONE]\n\n").unwrap();
     assert_eq!(of(&serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()), merged(0));
+}
+
+#[tokio::test]
+async fn a_prefill_that_aborts_under_status_200_fails_the_request_without_waiting_for_decode() {
+    let pools = Pools::start(Engine::Sglang, 1, &[]).await;
+    pools.decode[0].on_post(Call::abandoned);
+    pools.prefill[0].on_post(|mut call| async move {
+        call.start_stream().await;
+        let aborted = json!({"text": "", "meta_info": {"finish_reason": {"type": "abort", "message": "no room"}}});
+        call.chunk(&format!("data: {aborted}\n\n")).await;
+        call.end_stream().await
+    });
+    let reply = pools.gateway.post("/generate", &json!({"text": "a", "stream": true})).await;
+    assert!(reply.status >= 500 || String::from_utf8_lossy(&reply.body).contains("no room"), "{reply:?}");
+    pools.gateway.idle().await;
 }

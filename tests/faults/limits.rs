@@ -115,7 +115,7 @@ async fn with_few_file_descriptors_clients_wait_and_no_worker_is_blamed() {
     for reply in join_all(prompts.iter().map(|prompt| gateway.ask(prompt))).await {
         reply.served_by();
     }
-    assert_eq!(gateway.metric("pointsman_worker_failures_total").await, 0.0);
+    assert_eq!(gateway.counted("pointsman_worker_failures_total").await, 0.0);
     assert_eq!(gateway.metric("pointsman_worker_healthy").await, 3.0);
 }
 

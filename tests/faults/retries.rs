@@ -89,9 +89,10 @@ async fn a_reused_connection_that_closes_unanswered_costs_no_retry() {
         gateway.ask("a").await.served_by();
     }
     assert_eq!(posts(&stubs), 19);
-    for counter in ["retries_total", "worker_failures_total", "worker_breaker_open"] {
-        assert_eq!(gateway.metric(&format!("pointsman_{counter}")).await, 0.0, "{counter}");
+    for counter in ["retries_total", "worker_failures_total"] {
+        assert_eq!(gateway.counted(&format!("pointsman_{counter}")).await, 0.0, "{counter}");
     }
+    assert_eq!(gateway.metric("pointsman_worker_breaker_open").await, 0.0);
 }
 
 #[tokio::test]

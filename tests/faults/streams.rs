@@ -149,5 +149,5 @@ async fn a_client_that_stops_reading_is_dropped_and_the_worker_is_not_blamed() {
     let (response, _) = flood(&gateway, &stubs[0]).await;
     gateway.idle().await;
     assert!(response.bytes().await.is_err());
-    assert_eq!(gateway.metric("pointsman_worker_failures_total").await, 0.0);
+    assert_eq!(gateway.counted("pointsman_worker_failures_total").await, 0.0);
 }

@@ -22,7 +22,7 @@ async fn history_and_gaps_are_filled_by_either_kind_of_replay() {
         publisher.publish(&[json!(["BlockRemoved", [1016]])]).await;
         gateway.cached_becomes(&request(1, 4), &[16]).await;
         assert_eq!(
-            (gateway.events_metric("gaps_total").await, gateway.events_metric("clears_total").await),
+            (gateway.events_metric("gaps_total").await, gateway.counted("pointsman_kv_event_clears_total").await),
             (1.0, 0.0)
         );
     }

@@ -93,3 +93,19 @@ fn a_bad_source_is_refused_with_its_cause() {
         assert!(!output.status.success() && said.contains("--kv-event-source") && said.contains(cause), "{said}");
     }
 }
+
+#[tokio::test]
+async fn under_hybrid_balancing_a_later_nodes_ranks_count_from_its_first() {
+    let (ranks, stubs) = (two_ranks().await.1, [Stub::start(MODEL).await]);
+    stubs[0].page("/kv_event_sources", 200, json!({"2": ranks[0].description(), "3": ranks[1].description()}));
+    ranks_are_apart(&over(&stubs, &TWO_RANKS).await, ranks).await;
+}
+
+#[tokio::test]
+async fn a_rank_whose_events_cannot_be_reached_gets_a_warning() {
+    let (first, stubs) = (Publisher::start(Replay::None).await, [Stub::start(MODEL).await]);
+    stubs[0].page("/kv_event_sources", 200, json!({"0": first.description()}));
+    let gateway = over(&stubs, &TWO_RANKS).await;
+    let is_warning = |line: &str| line.contains("WARN") && line.contains("KV events") && line.contains(&stubs[0].url());
+    eventually("a warning", async || gateway.log().lines().any(is_warning)).await;
+}

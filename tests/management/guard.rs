@@ -1,23 +1,6 @@
 //! Who may use the admin routes.
 
-use crate::support::{Gateway, Reply, command, fleet};
-
-const OWN_CALLS: [&str; 7] =
-    ["/health", "/v1/models", "/metrics", "/prometheus/metrics", "/v1/loads", "/get_load", "/kv_event_sources"];
-const MANAGEMENT: [&str; 12] = [
-    "GET /workers",
-    "POST /workers",
-    "GET /workers/",
-    "DELETE /workers/a/b",
-    "OPTIONS /workers/a",
-    "POST /add_worker",
-    "GET /add_worker",
-    "POST /remove_worker/",
-    "GET /list_workers",
-    "GET /get_loads",
-    "GET /flush_cache",
-    "GET /admin/broadcast/pause",
-];
+use crate::support::{Gateway, OWN_CALLS, Reply, command, fleet};
 
 async fn on_public_port(gateway: &Gateway, line: &str, key: &str) -> Reply {
     let (method, path) = line.split_once(' ').unwrap();

@@ -39,7 +39,7 @@ async fn a_hundred_swaps_under_load_lose_nothing() {
     rig.idle().await;
     let sent = served.iter().sum::<f64>() + 101.0;
     assert_eq!(rig.metric("pointsman_worker_requests_total").await, sent);
-    assert_eq!(rig.metric("pointsman_policy_faults_total").await, 0.0);
+    assert_eq!(rig.counted("pointsman_policy_faults_total").await, 0.0);
     assert!(rig.series("pointsman_policy_branch_total{branch=\"fallback\"").await.is_empty());
 }
 

@@ -43,9 +43,9 @@ async fn a_held_request_is_offered_again_when_nothing_happens_and_keeps_its_tick
     let rig = Rig::scripted(1, &[]).await;
     let before = rig.ask("report").await["ticket"].as_u64().unwrap();
     let seen = rig.ask("wait 250; report").await;
-    assert!(seen["held_ms"].as_f64() >= Some(250.0));
+    assert!(seen["held_ms"].as_f64().unwrap() >= 250.0);
     assert_eq!((&seen["ticket"], &seen["others_held"]), (&json!(before + 1), &json!(0)));
-    assert!(rig.ask("recall").await["calls"].as_u64() < Some(12), "the lane spins");
+    assert!(rig.ask("recall").await["calls"].as_u64().unwrap() < 12, "the scheduler spins");
 }
 
 #[tokio::test]

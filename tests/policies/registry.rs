@@ -71,6 +71,26 @@ async fn a_tag_is_followed_and_the_last_good_policy_outlasts_a_bad_one_an_outage
 }
 
 #[tokio::test]
+async fn a_pulled_policy_that_keeps_faulting_is_not_what_a_restart_falls_back_on() {
+    let (registry, cache) = (Stub::start("none").await, tempfile::tempdir().unwrap());
+    let reference = format!("oci://127.0.0.1:{}/mine:v1", registry.port);
+    publish_tiny(&registry, 1);
+    let plain = ["--oci-plain-http", &format!("127.0.0.1:{}", registry.port)];
+    let rig = pulling(&reference, cache.path(), &plain).await;
+    assert_eq!(rig.choice().await, 1);
+    // There is no such worker.
+    live_digest_becomes(&rig, &publish_tiny(&registry, 9)).await;
+    eventually("the last one takes over", async || {
+        rig.run("").await.status == 200 && rig.status().await["state"] == "fell_back"
+    })
+    .await;
+    registry.stop().await;
+    let is_kept =
+        async || pulling(&reference, cache.path(), &plain).await.status().await["sha256"] == sha256(&tiny(1, 0));
+    eventually("a restart has the good one", is_kept).await;
+}
+
+#[tokio::test]
 async fn what_does_not_match_its_digest_or_is_no_policy_stops_the_start() {
     let (registry, cache) = (Stub::start("none").await, tempfile::tempdir().unwrap());
     let host = format!("127.0.0.1:{}", registry.port);
@@ -91,6 +111,8 @@ async fn what_does_not_match_its_digest_or_is_no_policy_stops_the_start() {
     assert!(error(":v1", &[]).await.contains("digest"));
     publish(&registry, &tiny(0, 0), &tiny(0, 0), "application/vnd.oci.image.layer.v1.tar+gzip");
     assert!(error(":v1", &[]).await.contains("not a wasm artifact"));
+    publish(&registry, &tiny(0, 0), &tiny(0, 0), &"a".repeat(5 << 20));
+    assert!(error(":v1", &[]).await.contains("the manifest has more than"));
 }
 
 #[tokio::test]

@@ -11,6 +11,12 @@ use serde_json::Value;
 
 use super::{CHAT, PATIENCE, Stub, eventually};
 
+const MANUAL: &str = concat!(
+    include_str!("../../docs/observability.md"),
+    include_str!("../../docs/tokens.md"),
+    include_str!("../../docs/kv-events.md")
+);
+
 /// The binary, with a cache of compiled policies that all tests share.
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pointsman"));
@@ -76,20 +82,26 @@ impl Gateway {
 
     pub async fn from_command(command: &mut Command) -> Self {
         let command = command.args(["--port", "0", "--admin-port", "0", "--log-json"]);
-        let mut process = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-        let log = Arc::new(Mutex::new(Vec::new()));
-        let (lines, kept) = (BufReader::new(process.stderr.take().unwrap()).lines(), log.clone());
+        let mut gateway = Self::around(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
+        let (lines, kept) = (BufReader::new(gateway.process.stderr.take().unwrap()).lines(), gateway.log.clone());
         std::thread::spawn(move || lines.map_while(Result::ok).for_each(|line| kept.lock().unwrap().push(line)));
-        let mut gateway = Self { process, address: String::new(), admin_address: String::new(), client: client(), log };
         eventually("the gateway listens", async || {
             assert!(gateway.process.try_wait().unwrap().is_none(), "the gateway exited");
             !gateway.logged("listening").is_empty()
         })
         .await;
-        let row = gateway.logged("listening").remove(0);
-        let dialable = |key: &str| row[key].as_str().unwrap().replace("0.0.0.0", "127.0.0.1");
-        (gateway.address, gateway.admin_address) = (dialable("address"), dialable("admin_address"));
+        gateway.listens_as(&gateway.logged("listening")[0]);
         gateway
+    }
+
+    pub fn around(process: Child) -> Self {
+        Self { process, address: String::new(), admin_address: String::new(), client: client(), log: Arc::default() }
+    }
+
+    /// Takes the addresses from a row of the log.
+    pub fn listens_as(&mut self, row: &Value) {
+        let dialable = |key: &str| row[key].as_str().unwrap().replace("0.0.0.0", "127.0.0.1");
+        (self.address, self.admin_address) = (dialable("address"), dialable("admin_address"));
     }
 
     /// Returns once every stub is healthy.
@@ -101,7 +113,10 @@ impl Gateway {
     }
 
     pub async fn all_healthy(&self) {
-        let all = async || self.series("pointsman_worker_healthy").await.iter().all(|&(_, up)| up == 1.0);
+        let all = async || {
+            let series = self.series("pointsman_worker_healthy").await;
+            !series.is_empty() && series.iter().all(|&(_, up)| up == 1.0)
+        };
         eventually("every worker is healthy", all).await;
     }
 
@@ -139,16 +154,31 @@ impl Gateway {
         lines.filter(|(series, _)| wanted(series)).map(|(series, n)| (series.to_owned(), n.parse().unwrap())).collect()
     }
 
-    /// The sum of those series.
+    async fn sum(&self, prefix: &str) -> Option<f64> {
+        self.series(prefix).await.into_iter().map(|(_, value)| value).reduce(|a, b| a + b)
+    }
+
+    /// The sum of those series, of which there must be one.
     pub async fn metric(&self, prefix: &str) -> f64 {
-        self.series(prefix).await.iter().map(|(_, value)| value).sum()
+        self.sum(prefix).await.unwrap_or_else(|| panic!("there is no series {prefix}"))
+    }
+
+    /// The same for a counter with labels, which has no series until it has counted. The manual must name it.
+    pub async fn counted(&self, prefix: &str) -> f64 {
+        let name = prefix.split('{').next().unwrap();
+        assert!(
+            name.ends_with("_total")
+                && MANUAL.contains(name.trim_start_matches("pointsman_").trim_start_matches("kv_event_")),
+            "no counter {name}"
+        );
+        self.sum(prefix).await.unwrap_or(0.0)
     }
 
     pub async fn metric_reaches(&self, prefix: &str, value: f64) {
-        eventually(&format!("{prefix} is {value}"), async || self.metric(prefix).await == value).await;
+        eventually(&format!("{prefix} is {value}"), async || self.sum(prefix).await == Some(value)).await;
     }
 
-    /// Returns once nothing at all is charged, held or buffered.
+    /// Returns once nothing at all is reserved, held or buffered.
     pub async fn idle(&self) {
         for name in ["worker_in_flight", "worker_prefill_tokens", "worker_active_tokens", "active_requests"] {
             self.metric_reaches(&format!("pointsman_{name}"), 0.0).await;

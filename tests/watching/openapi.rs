@@ -9,14 +9,31 @@ use crate::support::{Reply, chat, fleet, setting};
 
 const METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
 /// axum cannot list its routes, so they are read from where they are declared.
-const DECLARATIONS: [&str; 2] =
-    [include_str!("../../host/src/admin.rs"), include_str!("../../host/src/admin/management.rs")];
+const DECLARATIONS: &str = include_str!("../../host/src/admin/routes.rs");
+
+/// Follows a reference, and makes one object of the parts of an `allOf`.
+fn resolved(description: &Value, schema: &Value) -> Value {
+    if let Some(reference) = schema["$ref"].as_str() {
+        return resolved(description, description.pointer(&reference[1..]).unwrap());
+    }
+    let Some(parts) = schema["allOf"].as_array() else { return schema.clone() };
+    let mut whole = json!({"type": "object", "properties": {}, "required": []});
+    for part in parts.iter().map(|part| resolved(description, part)) {
+        whole["properties"]
+            .as_object_mut()
+            .unwrap()
+            .extend(part["properties"].as_object().cloned().unwrap_or_default());
+        whole["required"].as_array_mut().unwrap().extend(part["required"].as_array().cloned().unwrap_or_default());
+        if let Some(others) = part.get("additionalProperties") {
+            whole["additionalProperties"] = others.clone();
+        }
+    }
+    whole
+}
 
 /// The part of JSON Schema that the description uses. A field that it does not name is a mismatch.
 fn fits(description: &Value, schema: &Value, value: &Value) -> bool {
-    if let Some(reference) = schema["$ref"].as_str() {
-        return fits(description, description.pointer(&reference[1..]).unwrap(), value);
-    }
+    let schema = &resolved(description, schema);
     let list =
         |key: &str| schema[key].as_array().cloned().unwrap_or_else(|| schema.get(key).cloned().into_iter().collect());
     let is_of = |kind: &Value| match value {
@@ -34,7 +51,7 @@ fn fits(description: &Value, schema: &Value, value: &Value) -> bool {
             kind == "object" && members.iter().all(member_fits) && list("required").iter().all(has)
         }
     };
-    *schema == json!({})
+    schema.as_object().is_none_or(|keys| keys.keys().all(|key| key == "description"))
         || list("type").iter().any(is_of)
         || list("oneOf").iter().any(|it| fits(description, it, value))
 }
@@ -45,10 +62,8 @@ async fn the_description_has_every_route_and_method_and_no_other() {
     let description = gateway.manage("GET /openapi.json").await.json();
     let paths = description["paths"].as_object().unwrap();
     let stem = |path: &str| path.split('{').next().unwrap().to_owned();
-    let declared = DECLARATIONS.iter().flat_map(|source| source.split("(\"/").skip(1));
-    let mut declared: BTreeSet<_> =
-        declared.map(|rest| stem(&format!("/{}", rest.split('"').next().unwrap()))).collect();
-    declared.insert("/admin/broadcast/".to_owned());
+    let declared = DECLARATIONS.split("(\"/").skip(1);
+    let declared: BTreeSet<_> = declared.map(|rest| stem(&format!("/{}", rest.split('"').next().unwrap()))).collect();
     assert_eq!(declared, paths.keys().map(|path| stem(path)).collect());
     for (path, method) in paths.keys().flat_map(|path| METHODS.map(|method| (path, method))) {
         let reply = gateway.manage(&format!("{} {}", method.to_uppercase(), path.replace(['{', '}'], ""))).await;
@@ -78,7 +93,10 @@ async fn every_operation_answers_as_described() {
             let kind = reply.header("content-type").split(';').next().unwrap();
             let value = if kind == "application/json" { reply.json() } else { json!("text") };
             let schema = &operation["responses"]["200"]["content"][kind]["schema"];
-            assert!(reply.status == 200 && fits(&description, schema, &value), "{method} {path}: {reply:?}");
+            assert!(
+                reply.status == 200 && schema.is_object() && fits(&description, schema, &value),
+                "{method} {path}: {reply:?}"
+            );
             called += 1;
         }
     }
@@ -89,11 +107,13 @@ async fn every_operation_answers_as_described() {
     }
 }
 
-#[test]
+#[tokio::test]
 #[ignore = "needs the openapi-spec-validator Python package"]
-fn the_description_is_valid() {
+async fn the_description_is_valid() {
+    let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+    std::fs::write(&file, fleet(1, &[]).await.0.manage("GET /openapi.json").await.body).unwrap();
     let mut python = Command::new(setting("POINTSMAN_TEST_PYTHON"));
-    python.args(["-m", "openapi_spec_validator", concat!(env!("CARGO_MANIFEST_DIR"), "/src/admin/openapi.json")]);
+    python.args(["-m", "openapi_spec_validator"]).arg(file.path());
     let output = python.output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }

@@ -2,8 +2,7 @@
 //!
 //! Its files hold no data, so they need no key. The page asks for one when `/admin/overview` does.
 
-mod timeline;
-
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
@@ -11,11 +10,17 @@ use axum::extract::State;
 use axum::response::Redirect;
 use axum::routing::get;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use serde_json::{Value, json};
+use pointsman_core::cache::events::CacheSource;
+use pointsman_core::cluster::WorkerReport;
+use pointsman_core::decisions::DecisionSummary;
+use pointsman_core::fleet::Pool;
+use pointsman_core::policy::Counts;
+use pointsman_core::supervisor::PolicyStatus;
+use serde::Serialize;
+use utoipa::ToSchema;
 
-use super::Admin;
-use crate::routing::WorkerReport;
-pub use timeline::Timeline;
+use super::state::Admin;
+use super::timeline::Sample;
 
 const RECENT_DECISIONS: usize = 50;
 const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
@@ -41,39 +46,75 @@ pub fn files() -> axum::Router<Arc<Admin>> {
     })
 }
 
-pub async fn overview(State(admin): State<Arc<Admin>>) -> Json<Value> {
+#[derive(Default, Serialize, ToSchema)]
+pub struct Overview {
+    version: &'static str,
+    active_requests: usize,
+    held_requests: usize,
+    workers: Vec<WorkerRow>,
+    policies: Vec<PolicyRow>,
+    timeline: Vec<Sample>,
+    decisions: Vec<DecisionSummary>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct WorkerRow {
+    url: Arc<str>,
+    worker_type: Pool,
+    model: Option<Arc<str>>,
+    is_healthy: bool,
+    in_flight: u32,
+    prefill_tokens: u64,
+    requests: u64,
+    /// Over the replies that report cached tokens.
+    hit_rate: Option<f64>,
+    cache_source: CacheSource,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PolicyRow {
+    status: PolicyStatus,
+    branches: BTreeMap<String, u64>,
+    faults: BTreeMap<&'static str, u64>,
+}
+
+/// What the dashboard shows
+#[utoipa::path(
+    get, path = "/admin/overview", operation_id = "getOverview",
+    responses((status = 200, description = "Done", body = Overview))
+)]
+pub async fn overview(State(admin): State<Arc<Admin>>) -> Json<Overview> {
     // With a thousand workers this takes milliseconds.
     Json(tokio::task::spawn_blocking(move || gather(&admin)).await.unwrap_or_default())
 }
 
-fn gather(Admin { router, proxy, timeline, .. }: &Admin) -> Value {
-    let report = router.report();
-    let policies = router.statuses().into_iter().map(|status| {
-        let [branches, faults] = router.metrics.of_policy(&status.policy.name);
-        json!({"status": status, "branches": branches, "faults": faults})
+fn gather(admin: &Admin) -> Overview {
+    let report = admin.cluster().report();
+    let policies = admin.router().statuses().into_iter().map(|(status, deployment)| {
+        let Counts { branches, faults, .. } = deployment.counts();
+        PolicyRow { status, branches, faults }
     });
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "active_requests": proxy.active_requests(),
-        "held_requests": report.held_requests,
-        "workers": report.workers.iter().map(describe).collect::<Vec<_>>(),
-        "policies": policies.collect::<Vec<_>>(),
-        "timeline": timeline.samples(),
-        "decisions": router.journal.newest(RECENT_DECISIONS).iter().map(|it| it.summary()).collect::<Vec<_>>(),
-    })
+    Overview {
+        version: env!("CARGO_PKG_VERSION"),
+        active_requests: admin.pipeline.active_requests(),
+        held_requests: report.held_requests,
+        workers: report.workers.iter().map(describe).collect(),
+        policies: policies.collect(),
+        timeline: admin.timeline.samples(),
+        decisions: admin.router().decisions().newest(RECENT_DECISIONS).iter().map(|it| it.summary()).collect(),
+    }
 }
 
-fn describe(WorkerReport { worker, load, accuracy, placements, cache_source, .. }: &WorkerReport) -> Value {
-    json!({
-        "url": worker.name,
-        "worker_type": worker.spec.pool,
-        "model": worker.base_model(),
-        "is_healthy": worker.is_healthy(),
-        "in_flight": load.in_flight,
-        "prefill_tokens": load.prefill_tokens as u64,
-        "requests": placements,
-        // With no such replies this is not a number, which JSON writes as null.
-        "hit_rate": accuracy.reported_total / accuracy.prompt_total,
-        "cache_source": cache_source,
-    })
+fn describe(WorkerReport { worker, load, accuracy, placements, cache_source, .. }: &WorkerReport) -> WorkerRow {
+    WorkerRow {
+        url: worker.name.clone(),
+        worker_type: worker.spec.pool,
+        model: worker.base_model(),
+        is_healthy: worker.is_healthy(),
+        in_flight: load.in_flight,
+        prefill_tokens: load.prefill_tokens.0,
+        requests: *placements,
+        hit_rate: Some(accuracy.reported_total / accuracy.prompt_total).filter(|rate| rate.is_finite()),
+        cache_source: *cache_source,
+    }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use http::{StatusCode, header};
-use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
 
-use super::Admin;
-use crate::fleet::Reading;
+use super::state::Admin;
 use crate::net::ApiError;
-use crate::routing::{Report, Router, WorkerReport};
+use pointsman_core::cluster::{Cluster, Report, WorkerReport};
+use pointsman_core::fleet::Reading;
+use pointsman_protocol::engines::Condition;
 
 type PerWorker = (&'static str, &'static str, fn(&WorkerReport) -> f64);
 
@@ -18,11 +19,20 @@ const WORKER_GAUGES: &[PerWorker] = &[
     ("healthy", "1 when the worker is up and its breaker is not open", |w| u8::from(w.worker.is_healthy()).into()),
     ("breaker_open", "1 while the worker's breaker is open", |w| u8::from(w.worker.breaker().is_open()).into()),
     ("in_flight", "Requests sent and not finished", |w| w.load.in_flight.into()),
-    ("prefill_tokens", "Uncached prompt tokens still to be prefilled", |w| w.load.prefill_tokens),
-    ("active_tokens", "Prompt tokens of the requests in flight", |w| w.load.active_tokens),
+    ("prefill_tokens", "Uncached prompt tokens still to be prefilled", |w| w.load.prefill_tokens.as_f64()),
+    ("active_tokens", "Prompt tokens of the requests in flight", |w| w.load.active_tokens.as_f64()),
     ("sessions", "Live sessions last served by the worker", |w| w.load.sessions.into()),
-    ("prefill_tokens_per_second", "The learned prefill rate", |w| w.load.prefill_rate * 1e3),
-    ("cache_capacity_tokens", "The learned reach of the worker's prefix cache", |w| w.cache_capacity.round()),
+    ("prefill_tokens_per_second", "The learned prefill rate", |w| w.prefill_rate.value),
+    ("prefill_rate_is_default", "1 until a prefill rate has been learned", |w| {
+        u8::from(w.prefill_rate.is_default).into()
+    }),
+    ("cache_capacity_tokens", "The learned reach of the worker's prefix cache", |w| w.cache_capacity.value),
+    ("cache_capacity_is_default", "1 until that reach has been learned", |w| {
+        u8::from(w.cache_capacity.is_default).into()
+    }),
+    ("serving", "0 while the engine is busy, paused, asleep or faulted", |w| {
+        u8::from(w.worker.condition() == Condition::Serving).into()
+    }),
 ];
 
 const WORKER_COUNTERS: &[PerWorker] = &[
@@ -42,6 +52,12 @@ const ENGINE_GAUGES: &[Reported] = &[
     ("external_requests", "Reported requests that did not come through the gateway", |r| r.external),
 ];
 
+/// Prometheus metrics
+#[utoipa::path(
+    get, path = "/metrics", operation_id = "getMetrics",
+    security(()),
+    responses((status = 200, description = "Done", body = String))
+)]
 pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, ApiError> {
     // With a thousand workers this takes milliseconds.
     let text = tokio::task::spawn_blocking(move || render(&admin)).await.map_err(|cause| cause.to_string());
@@ -51,12 +67,12 @@ pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoRespons
 }
 
 fn render(admin: &Admin) -> prometheus::Result<String> {
-    let (now, report) = (Registry::new(), admin.router.report());
-    per_worker(&now, &admin.router, &report)?;
+    let (now, report) = (Registry::new(), admin.cluster().report());
+    per_worker(&now, admin.cluster(), &report)?;
     for (name, help, value) in [
-        ("pointsman_active_requests", "Requests admitted and not finished", admin.proxy.active_requests()),
-        ("pointsman_queued_requests", "Requests waiting to be admitted", admin.proxy.queued_requests()),
-        ("pointsman_buffered_bytes", "Request bodies in memory", admin.proxy.buffered_bytes()),
+        ("pointsman_active_requests", "Requests admitted and not finished", admin.pipeline.active_requests()),
+        ("pointsman_queued_requests", "Requests waiting to be admitted", admin.pipeline.queued_requests()),
+        ("pointsman_buffered_bytes", "Request bodies in memory", admin.pipeline.buffered.used()),
         ("pointsman_held_requests", "Requests that policies are holding", report.held_requests),
         ("pointsman_held_bytes", "The bodies of held requests", report.held_bytes),
         ("pointsman_prefix_index_bytes", "Memory of the prefix index", report.index_bytes),
@@ -66,18 +82,26 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         gauge.set(value as f64);
         now.register(Box::new(gauge))?;
     }
+    let dropped = Counter::new("pointsman_log_lines_dropped_total", "Lines lost because the log was not read in time")?;
+    dropped.inc_by(admin.dropped_log_lines.dropped_lines() as f64);
+    now.register(Box::new(dropped))?;
     let opts = Opts::new("pointsman_policy_info", "The policy of each scope");
     let policies = GaugeVec::new(opts, &["scope", "policy", "sha256", "digest", "state"])?;
-    for status in admin.router.statuses() {
-        let (policy, digest) = (&status.policy, status.digest().unwrap_or_default());
-        let labels: [&str; 5] = [&status.scope, &policy.name, &policy.sha256, digest, status.state.into()];
+    for (status, _) in admin.router().statuses() {
+        let (policy, digest) = (&status.policy, digest(&status.origin));
+        let labels: [&str; 5] = [&status.scope, &policy.name, &policy.sha256, digest, status.state.name()];
         policies.with_label_values(&labels).set(1.0);
     }
     now.register(Box::new(policies))?;
-    TextEncoder::new().encode_to_string(&[admin.router.metrics.registry.gather(), now.gather()].concat())
+    TextEncoder::new().encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather()].concat())
 }
 
-fn per_worker(now: &Registry, router: &Router, report: &Report) -> prometheus::Result<()> {
+/// Of a policy from a registry.
+fn digest(origin: &str) -> &str {
+    origin.strip_prefix("oci://").and_then(|reference| reference.rsplit_once('@')).map_or("", |(_, digest)| digest)
+}
+
+fn per_worker(now: &Registry, cluster: &Cluster, report: &Report) -> prometheus::Result<()> {
     const LABELS: &[&str] = &["worker", "worker_type"];
     let opts = |name: &str, help: &str| Opts::new(format!("pointsman_worker_{name}"), help);
     let workers = || report.workers.iter().map(|w| (w, [&*w.worker.name, w.worker.spec.pool.name()]));
@@ -86,8 +110,8 @@ fn per_worker(now: &Registry, router: &Router, report: &Report) -> prometheus::R
         workers().for_each(|(worker, labels)| gauges.with_label_values(&labels).set(value(worker)));
         now.register(Box::new(gauges))?;
     }
-    let now_ms = router.clock.now_ms();
-    let fresh = workers().filter_map(|(w, labels)| Some((router.fleet.gauges.get(w.worker.slot(), now_ms)?, labels)));
+    let time = cluster.now();
+    let fresh = workers().filter_map(|(w, labels)| Some((cluster.gauges().get(w.worker.slot(), time)?, labels)));
     let readings: Vec<_> = fresh.collect();
     for (name, help, value) in ENGINE_GAUGES {
         let gauges = GaugeVec::new(opts(name, help), LABELS)?;

@@ -1,17 +1,18 @@
 //! Who may use the admin routes. Whoever can add a worker or a policy can read prompts.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use http::uri::Authority;
 use http::{HeaderMap, StatusCode, header};
+use pointsman_protocol::host;
 
 use crate::net::{ApiError, Keys};
 
 pub struct Guard {
-    pub keys: Keys,
+    pub keys: Arc<Keys>,
     pub on_loopback: bool,
 }
 
@@ -58,11 +59,7 @@ pub async fn on_public_port(
 fn is_local(headers: &HeaderMap) -> bool {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(header::HOST);
-    let is_loopback = |authority: &str| {
-        let Ok(authority) = authority.parse::<http::uri::Authority>() else { return false };
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    };
+    let is_loopback = |authority: &str| authority.parse().is_ok_and(|it: Authority| host::is_loopback(it.host()));
     let is_own = |origin: &str| origin.split_once("://").is_some_and(|(_, authority)| Some(authority) == host);
     host.is_none_or(is_loopback) && text(header::ORIGIN).is_none_or(is_own)
 }

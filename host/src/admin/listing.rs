@@ -1,21 +1,21 @@
-//! The routes that show the fleet. A worker has the fields of both SMG and vllm-router, and never its key.
+//! The routes that show the fleet.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use serde_json::{Value, json};
+use pointsman_core::cluster::{Cluster, WorkerReport};
+use pointsman_core::fleet::{Address, Health, Pool, Worker};
+use serde::Serialize;
+use utoipa::ToSchema;
 
-use super::Admin;
-use super::management::Problem;
-use crate::fleet::{Address, Health, Pool, Worker};
-use crate::routing::{Router, WorkerReport};
+use super::problem::Problem;
+use super::replies::{CacheInfo, EngineGauges, Estimates, PoolSizes, WorkerInfo, WorkerList};
+use super::state::Admin;
 
 pub type Target = Result<Path<String>, PathRejection>;
 
-/// A string, since many JSON readers round a 64-bit number.
 pub fn id(worker: &Worker) -> String {
     format!("{:016x}", worker.id)
 }
@@ -23,14 +23,13 @@ pub fn id(worker: &Worker) -> String {
 impl Admin {
     /// The worker with this id or URL. A URL without a rank means all the ranks of its engine.
     pub(super) fn find(&self, named: &str) -> Vec<Arc<Worker>> {
-        let address = named.parse::<Address>().ok();
-        let is_named = |worker: &&Arc<Worker>| {
-            let is_at = |at: &Address| {
-                at.base == worker.engine.base && at.rank.is_none_or(|rank| worker.spec.address.rank == Some(rank))
-            };
-            id(worker) == named || address.as_ref().is_some_and(is_at)
-        };
-        self.router.fleet.roster().workers.iter().filter(is_named).cloned().collect()
+        let fleet = self.cluster().fleet();
+        let by_id = u64::from_str_radix(named, 16).ok().and_then(|id| fleet.by_id(id));
+        if let Some(worker) = by_id.filter(|worker| id(worker) == named) {
+            return vec![worker];
+        }
+        let Ok(Address { base, rank, .. }) = named.parse() else { return Vec::new() };
+        fleet.workers_at(&base).into_iter().filter(|worker| rank.is_none() || worker.rank() == rank).collect()
     }
 
     /// Never an empty list.
@@ -40,98 +39,139 @@ impl Admin {
         found.ok_or_else(|| Problem::no_worker("no worker has that id or URL; GET /workers lists them"))
     }
 
-    pub(super) fn describe(&self, workers: &[Arc<Worker>]) -> Vec<Value> {
-        let ids: HashSet<_> = workers.iter().map(|worker| worker.id).collect();
-        let reports = self.router.report().workers.into_iter().filter(|report| ids.contains(&report.worker.id));
-        reports.map(|report| describe(&self.router, &report)).collect()
+    pub(super) fn describe(&self, workers: &[Arc<Worker>]) -> Vec<WorkerInfo> {
+        self.cluster().report_on(workers).workers.iter().map(|report| describe(self.cluster(), report)).collect()
     }
 }
 
-fn describe(router: &Router, WorkerReport { worker, load, accuracy, cache_source, .. }: &WorkerReport) -> Value {
+fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
+    let WorkerReport { worker, load, accuracy, .. } = report;
     let (spec, state, models) = (&worker.spec, worker.engine.state(), worker.models());
     let owner = state.models.iter().chain(&*models).find_map(|model| model.card["owned_by"].as_str());
-    let gauges = router.fleet.gauges.get(worker.slot(), router.clock.now_ms()).map(|reading| {
-        json!({
-            "route": state.gauge_route,
-            "running": reading.running,
-            "waiting": reading.waiting,
-            "external": reading.external,
-            "kv_usage": reading.kv_usage,
-            "adapters": reading.adapters,
-        })
+    let gauges = cluster.gauges().get(worker.slot(), cluster.now()).map(|reading| EngineGauges {
+        route: state.gauge_route.map(str::to_owned),
+        running: reading.running,
+        waiting: reading.waiting,
+        external: reading.external,
+        kv_usage: reading.kv_usage,
+        adapters: reading.adapters.map(|names| names.to_vec()),
     });
     let status = match state.health {
         Health::Starting => "pending",
         _ if worker.is_healthy() => "ready",
         _ => "not_ready",
     };
-    let numeric_label = |name| spec.labels.get(name).and_then(|label| label.parse::<serde_json::Number>().ok());
-    json!({
-        "id": id(worker),
-        "url": worker.name,
-        "rank": spec.address.rank,
-        "worker_type": spec.pool,
-        "model_id": worker.base_model().as_deref().unwrap_or("unknown"),
-        "models": spec.models,
-        "served_models": models.iter().map(|model| &model.id).collect::<Vec<_>>(),
-        "is_healthy": worker.is_healthy(),
-        "status": status,
-        "load": load.in_flight,
-        "weight": spec.weight,
-        "labels": spec.labels,
-        "bootstrap_port": spec.bootstrap_port,
-        "priority": numeric_label("priority").map_or(json!(50), Value::Number),
-        "cost": numeric_label("cost").map_or(json!(1.0), Value::Number),
-        "connection_mode": "http",
-        "runtime_type": owner,
-        "job_status": null,
-        "engine": state.kind.or(owner),
-        "gauges": gauges,
-        "cache": {
-            "source": cache_source,
-            "prompt_tokens": accuracy.prompt_total as u64,
-            "predicted_tokens": accuracy.predicted_total as u64,
-            "reported_tokens": accuracy.reported_total as u64,
+    let numeric_label = |name| spec.labels.get(name).and_then(|label| label.parse().ok());
+    WorkerInfo {
+        id: id(worker),
+        url: worker.name.clone(),
+        base_url: worker.engine.base.to_string(),
+        rank: worker.rank(),
+        worker_type: spec.pool,
+        model_id: worker.base_model().unwrap_or_else(|| "unknown".into()),
+        models: spec.models.clone(),
+        served_models: models.iter().map(|model| model.id.clone()).collect(),
+        is_healthy: worker.is_healthy(),
+        status: status.to_owned(),
+        condition: worker.condition().name().to_owned(),
+        load: load.in_flight,
+        weight: spec.weight,
+        labels: spec.labels.clone(),
+        bootstrap_port: spec.bootstrap_port,
+        priority: numeric_label("priority").unwrap_or_else(|| 50.into()),
+        cost: numeric_label("cost").or_else(|| serde_json::Number::from_f64(1.0)).unwrap_or_else(|| 1.into()),
+        connection_mode: "http".to_owned(),
+        runtime_type: owner.map(str::to_owned),
+        job_status: None,
+        engine: state.gauge_format.or(owner).map(str::to_owned),
+        gauges,
+        cache: CacheInfo {
+            source: report.cache_source,
+            prompt_tokens: accuracy.prompt_total as u64,
+            predicted_tokens: accuracy.predicted_total as u64,
+            reported_tokens: accuracy.reported_total as u64,
         },
-    })
+        estimates: Some(Estimates {
+            prefill_tokens_per_second: report.prefill_rate,
+            cache_capacity_tokens: report.cache_capacity,
+            bytes_per_token: report.bytes_per_token,
+        }),
+    }
 }
 
-pub async fn all(State(admin): State<Arc<Admin>>) -> Json<Value> {
-    let reports = admin.router.report().workers;
-    let count = |pool| reports.iter().filter(|report| report.worker.spec.pool == pool).count();
-    let [regular, prefill, decode] = Pool::ALL.map(count);
-    Json(json!({
-        "workers": reports.iter().map(|report| describe(&admin.router, report)).collect::<Vec<_>>(),
-        "total": reports.len(),
-        "stats": {"prefill_count": prefill, "decode_count": decode, "regular_count": regular},
-    }))
+/// The fleet
+#[utoipa::path(get, path = "/workers", operation_id = "listWorkers", responses((status = 200, description = "Done", body = WorkerList)))]
+pub async fn all(State(admin): State<Arc<Admin>>) -> Json<WorkerList> {
+    let workers = admin.describe(&admin.cluster().fleet().snapshot().workers);
+    let [regular_count, prefill_count, decode_count] =
+        Pool::ALL.map(|pool| workers.iter().filter(|it| it.worker_type == pool).count());
+    Json(WorkerList { total: workers.len(), workers, stats: PoolSizes { prefill_count, decode_count, regular_count } })
 }
 
 /// For an engine with ranks: the first of them, and all of them under `workers`.
-pub async fn one(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<Value>, Problem> {
+#[derive(Serialize, ToSchema)]
+pub struct WorkerWithRanks {
+    #[serde(flatten)]
+    first: WorkerInfo,
+    workers: Vec<WorkerInfo>,
+}
+
+/// One worker, by its id or its URL
+#[utoipa::path(
+    get, path = "/workers/{worker}", operation_id = "getWorker", params(("worker" = String, Path)),
+    responses((status = 200, description = "Done", body = WorkerWithRanks))
+)]
+pub async fn one(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<WorkerWithRanks>, Problem> {
     let workers = admin.describe(&admin.targets(target)?);
-    let mut first = workers.first().cloned().ok_or_else(|| Problem::no_worker("the worker has just been removed"))?;
-    first["workers"] = workers.into();
-    Ok(Json(first))
+    Ok(Json(WorkerWithRanks { first: workers[0].clone(), workers }))
 }
 
-pub async fn urls(State(admin): State<Arc<Admin>>) -> Json<Value> {
-    Json(json!({"urls": admin.router.fleet.roster().workers.iter().map(|worker| &worker.name).collect::<Vec<_>>()}))
+#[derive(Serialize, ToSchema)]
+pub struct WorkerUrls {
+    urls: Vec<Arc<str>>,
 }
 
-/// `load` is in tokens, as in SMG, and is the gateway's own count.
-pub async fn loads(State(admin): State<Arc<Admin>>) -> Json<Value> {
-    let of = |WorkerReport { worker, load, .. }: &WorkerReport| {
-        json!({
-            "worker": worker.name,
-            "worker_type": worker.spec.pool,
-            "load": if worker.engine.state().health.is_up() { load.active_tokens as i64 } else { -1 },
-            "details": {
-                "in_flight": load.in_flight,
-                "prefill_tokens": load.prefill_tokens as u64,
-                "sessions": load.sessions,
-            },
-        })
+/// The workers' URLs
+#[utoipa::path(get, path = "/list_workers", operation_id = "listWorkerUrls", responses((status = 200, description = "Done", body = WorkerUrls)))]
+pub async fn urls(State(admin): State<Arc<Admin>>) -> Json<WorkerUrls> {
+    Json(WorkerUrls {
+        urls: admin.cluster().fleet().snapshot().workers.iter().map(|worker| worker.name.clone()).collect(),
+    })
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Loads {
+    workers: Vec<WorkerLoad>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct WorkerLoad {
+    worker: Arc<str>,
+    worker_type: Pool,
+    /// Tokens in flight, as in SMG, or -1 for an engine that is not up.
+    load: i64,
+    details: LoadDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct LoadDetails {
+    in_flight: u32,
+    prefill_tokens: u64,
+    sessions: u32,
+}
+
+/// The gateway's count of each worker's load
+#[utoipa::path(get, path = "/get_loads", operation_id = "getLoads", responses((status = 200, description = "Done", body = Loads)))]
+pub async fn loads(State(admin): State<Arc<Admin>>) -> Json<Loads> {
+    let of = |WorkerReport { worker, load, .. }: &WorkerReport| WorkerLoad {
+        worker: worker.name.clone(),
+        worker_type: worker.spec.pool,
+        load: if worker.engine.is_up() { load.active_tokens.0.cast_signed() } else { -1 },
+        details: LoadDetails {
+            in_flight: load.in_flight,
+            prefill_tokens: load.prefill_tokens.0,
+            sessions: load.sessions,
+        },
     };
-    Json(json!({"workers": admin.router.report().workers.iter().map(of).collect::<Vec<_>>()}))
+    Json(Loads { workers: admin.cluster().report().workers.iter().map(of).collect() })
 }

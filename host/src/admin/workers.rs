@@ -8,13 +8,18 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::{RawQuery, State};
 use axum::response::IntoResponse;
-use http::{Method, header};
+use http::header;
 use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+use utoipa::openapi::schema::SchemaType;
+use utoipa::openapi::{Array, Object, RefOr, Schema, Type};
 
 use super::listing::{Target, id};
-use super::management::{Problem, read_body};
-use super::{Admin, WorkerEntry};
-use crate::fleet::{Worker, WorkerSpec};
+use super::problem::{Problem, read_body};
+use super::replies::WorkerInfo;
+use super::state::Admin;
+use crate::config::entry::WorkerEntry;
+use pointsman_core::fleet::{Worker, WorkerSpec};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 
@@ -22,6 +27,34 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 struct Fields {
     entry: WorkerEntry,
     ignored: Vec<String>,
+}
+
+/// The fields are read one at a time, and so have no type to be described by.
+impl utoipa::PartialSchema for Fields {
+    fn schema() -> RefOr<Schema> {
+        let field = |kind: Type| Object::with_type(kind);
+        let text =
+            ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id"].map(|name| (name, Type::String));
+        let numbers = ["weight", "priority", "cost", "bootstrap_port"].map(|name| (name, Type::Number));
+        let object = text
+            .into_iter()
+            .chain(numbers)
+            .fold(Object::builder(), |object, (name, kind)| object.property(name, field(kind)));
+        let ranks = Object::builder()
+            .schema_type(SchemaType::AnyValue)
+            .description(Some(r#"Such as "0-3", a list, or "none""#));
+        object
+            .property("ranks", ranks)
+            .property("labels", field(Type::Object))
+            .property("models", Array::new(field(Type::String)))
+            .into()
+    }
+}
+
+impl ToSchema for Fields {
+    fn name() -> std::borrow::Cow<'static, str> {
+        "WorkerFields".into()
+    }
 }
 
 impl Fields {
@@ -45,6 +78,7 @@ impl Fields {
             let starts_with = |word| value.as_str().is_some_and(|text| text.to_lowercase().starts_with(word));
             let taken = match name.as_str() {
                 "worker_type" => entry.set("pool", value),
+                "admin_key" | "admin_api_key" => entry.set("engine_admin_key", value),
                 "model_id" if value == "unknown" || fields.get("models").is_some_and(|list| !list.is_null()) => Ok(()),
                 "model_id" => entry.set("models", value),
                 "priority" | "cost" => entry.set("labels", &json!({name: value})),
@@ -76,9 +110,35 @@ fn url(workers: &[Arc<Worker>]) -> &str {
     }
 }
 
-fn done(workers: &[Arc<Worker>], message: &str) -> Value {
-    let worker_id = workers.first().map(|worker| id(worker));
-    json!({"status": "accepted", "success": true, "worker_id": worker_id, "url": url(workers), "message": message})
+#[derive(serde::Serialize, ToSchema)]
+pub struct Changed {
+    status: &'static str,
+    success: bool,
+    worker_id: String,
+    url: String,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    location: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workers: Option<Vec<WorkerInfo>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ignored_fields: Option<Vec<String>>,
+}
+
+impl Changed {
+    fn new(workers: &[Arc<Worker>], message: String) -> Self {
+        let (worker_id, url) = (workers.first().map(|worker| id(worker)).unwrap_or_default(), url(workers).to_owned());
+        Self {
+            status: "accepted",
+            success: true,
+            worker_id,
+            url,
+            message,
+            location: None,
+            workers: None,
+            ignored_fields: None,
+        }
+    }
 }
 
 /// A worker that is already there keeps the settings that the entry does not give.
@@ -91,7 +151,7 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
         Some(worker) => entry.amend(worker.spec.clone(), defaults),
         None => Ok(spec),
     };
-    let specs = specs.into_iter().flat_map(|spec| admin.router.fleet.resolve(spec));
+    let specs = specs.into_iter().flat_map(|spec| admin.cluster().fleet().resolve(spec));
     let specs = specs.map(merge).collect::<Result<_, _>>()?;
     let mut workers = turn.plan(HashSet::new(), specs)?.apply().await?;
     tracing::info!(worker = url(&workers), "the worker is added");
@@ -104,28 +164,64 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
     Ok((workers, message))
 }
 
+/// Add an engine, or change one that is there
+#[utoipa::path(
+    post, path = "/workers", operation_id = "addWorker",
+    request_body = Fields,
+    responses((status = 200, description = "Done", body = Changed))
+)]
 pub async fn create(State(admin): State<Arc<Admin>>, body: Body) -> Result<impl IntoResponse, Problem> {
     let Fields { entry, ignored } = Fields::of_body(body).await?;
     let (workers, message) = add(&admin, &entry).await?;
-    let mut answer = done(&workers, &message);
-    let location = format!("/workers/{}", answer["worker_id"].as_str().unwrap_or_default());
-    answer["location"] = location.as_str().into();
-    answer["workers"] = admin.describe(&workers).into();
-    answer["ignored_fields"] = ignored.into();
+    let mut answer = Changed::new(&workers, message);
+    let location = format!("/workers/{}", answer.worker_id);
+    (answer.location, answer.workers, answer.ignored_fields) =
+        (Some(location.clone()), Some(admin.describe(&workers)), Some(ignored));
     Ok(([(header::LOCATION, location)], Json(answer)))
 }
 
+/// Add an engine
+#[utoipa::path(
+    post, path = "/add_worker", operation_id = "addWorkerByUrl",
+    params(("url" = String, Query)),
+    responses((status = 200, description = "Done", body = String))
+)]
 pub async fn add_by_query(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Result<String, Problem> {
     Ok(add(&admin, &Fields::of_query(query)?.entry).await?.1)
 }
 
-/// PUT starts from the defaults, but for the pool and the key, which no answer shows for sending back.
-pub async fn update(
-    State(admin): State<Arc<Admin>>,
-    method: Method,
+/// Set its fields; the others go back to their defaults
+#[utoipa::path(
+    put, path = "/workers/{worker}", operation_id = "replaceWorker",
+    params(("worker" = String, Path)), request_body = Fields,
+    responses((status = 200, description = "Done", body = Changed))
+)]
+pub async fn replace(State(admin): State<Arc<Admin>>, target: Target, body: Body) -> Result<Json<Changed>, Problem> {
+    // No answer shows the keys for sending back, so they stay, as the pool does.
+    let reset = |WorkerSpec { address, pool, ranks, admin_authorization, .. }| WorkerSpec {
+        ranks,
+        admin_authorization,
+        ..WorkerSpec::new(address, pool)
+    };
+    update(&admin, target, body, reset).await
+}
+
+/// Change the given fields
+#[utoipa::path(
+    patch, path = "/workers/{worker}", operation_id = "changeWorker",
+    params(("worker" = String, Path)), request_body = Fields,
+    responses((status = 200, description = "Done", body = Changed))
+)]
+pub async fn amend(State(admin): State<Arc<Admin>>, target: Target, body: Body) -> Result<Json<Changed>, Problem> {
+    update(&admin, target, body, |spec| spec).await
+}
+
+async fn update(
+    admin: &Admin,
     target: Target,
     body: Body,
-) -> Result<Json<Value>, Problem> {
+    start_from: fn(WorkerSpec) -> WorkerSpec,
+) -> Result<Json<Changed>, Problem> {
     let Fields { entry, ignored } = Fields::of_body(body).await?;
     let turn = admin.members.turn().await;
     let workers = admin.targets(target)?;
@@ -133,32 +229,33 @@ pub async fn update(
     if entry.ranks.is_some() || workers.iter().any(moves) {
         return Err(Problem::invalid("a worker's URL and ranks do not change; add the new one and remove this one"));
     }
-    let amend = |worker: &Arc<Worker>| {
-        let spec = worker.spec.clone();
-        let spec = if method == Method::PUT {
-            WorkerSpec { ranks: spec.ranks, ..WorkerSpec::new(spec.address, spec.pool) }
-        } else {
-            spec
-        };
-        entry.amend(spec, &admin.members.defaults)
-    };
+    let amend = |worker: &Arc<Worker>| entry.amend(start_from(worker.spec.clone()), &admin.members.defaults);
     let specs = workers.iter().map(amend).collect::<Result<_, _>>()?;
     let workers = turn.plan(names(&workers), specs)?.apply().await?;
     tracing::info!(worker = url(&workers), "the worker's settings are changed");
-    let mut answer = done(&workers, &format!("Successfully updated worker: {}", url(&workers)));
-    answer["workers"] = admin.describe(&workers).into();
-    answer["ignored_fields"] = ignored.into();
-    Ok(Json(answer))
+    let answer = Changed::new(&workers, format!("Successfully updated worker: {}", url(&workers)));
+    Ok(Json(Changed { workers: Some(admin.describe(&workers)), ignored_fields: Some(ignored), ..answer }))
 }
 
-pub async fn delete(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<Value>, Problem> {
+/// Remove it; its requests finish
+#[utoipa::path(
+    delete, path = "/workers/{worker}", operation_id = "removeWorker",
+    params(("worker" = String, Path)),
+    responses((status = 200, description = "Done", body = Changed))
+)]
+pub async fn delete(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<Changed>, Problem> {
     let turn = admin.members.turn().await;
     let workers = admin.targets(target)?;
     turn.plan(names(&workers), Vec::new())?.apply().await?;
-    Ok(Json(done(&workers, &format!("Successfully removed worker: {}", url(&workers)))))
+    Ok(Json(Changed::new(&workers, format!("Successfully removed worker: {}", url(&workers)))))
 }
 
-/// An unknown worker is no error, as in vllm-router.
+/// Remove an engine; an unknown one is no error, as in vllm-router
+#[utoipa::path(
+    post, path = "/remove_worker", operation_id = "removeWorkerByUrl",
+    params(("url" = String, Query)),
+    responses((status = 200, description = "Done", body = String))
+)]
 pub async fn remove_by_query(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Result<String, Problem> {
     let address = Fields::of_query(query)?.entry.address.context("name the worker with ?url=")?;
     let name = WorkerSpec::new(address, Default::default()).name();

@@ -1,16 +1,17 @@
-//! How fast the index takes blocks from KV events: parsing, the mirror, and the ledger under its lock.
+//! How fast the index takes blocks from KV events: parsing, the mirror, and the shared view under its lock.
 
 use std::time::{Duration, Instant};
 
 use rmp::encode::{write_array_len, write_map_len, write_nil, write_str, write_uint};
 
-use super::table;
-use crate::cache::events::Batch;
-use crate::clock::Clock;
-use crate::fleet::{Pool, WorkerSpec};
-use crate::policy::{Limits, Runtime, Source, builtins};
-use crate::routing::kv_events::CacheFeed;
-use crate::routing::{Deployment, Router, Settings};
+use super::rig::Rig;
+use super::workers::MODEL;
+use super::{quantile, table};
+use pointsman_core::cluster::CacheFeed;
+use pointsman_core::settings::Settings;
+use pointsman_protocol::kv_events::Batch;
+use pointsman_protocol::prompt::Route;
+use pointsman_wasm::{Limits, Runtime, builtins};
 
 const WORKERS: u64 = 64;
 /// Of each worker's cache. Once it is full, each batch evicts as many blocks as it stores.
@@ -22,17 +23,12 @@ pub fn run() -> anyhow::Result<()> {
     table(&format!("KV events from {WORKERS} workers with full caches, on one core"), &columns);
     let runtime = Runtime::new(Limits::default(), None)?;
     for (block_size, per_batch) in [(16, 1), (16, 64), (64, 64)] {
-        let deployment = Deployment::open(&runtime, &Source::builtin(builtins::DEFAULT)?, serde_json::Map::new())?;
-        let router = Router::new(Settings::default(), Clock::real(), 1, deployment)?;
-        let mut feeds = Vec::new();
-        for number in 0..WORKERS {
-            let worker = router.add_worker(WorkerSpec::new(format!("worker-{number}:8000").parse()?, Pool::Regular))?;
-            feeds.push(CacheFeed::new(router.clone(), worker));
-        }
+        let rig = Rig::new(&runtime, builtins::DEFAULT, Settings::default(), WORKERS as usize)?;
+        let mut feeds = feeds(&rig);
         let (mut spent, mut stored) = (Duration::ZERO, 0);
         for first in (0..BLOCKS / WORKERS).step_by(per_batch as usize) {
             for feed in &mut feeds {
-                let payload = batch(first, per_batch, block_size)?;
+                let payload = batch(first, &random_tokens(per_batch * block_size), block_size)?;
                 let started = Instant::now();
                 let update = feed.apply(&Batch::parse(&payload).events);
                 if first >= CACHE_BLOCKS {
@@ -41,14 +37,60 @@ pub fn run() -> anyhow::Result<()> {
                 anyhow::ensure!(update.orphans + update.refused == 0, "blocks were left out");
             }
         }
-        let (index_mib, rate) = (router.report().index_bytes >> 20, stored as f64 / spent.as_secs_f64());
+        let (index_mib, rate) = (rig.router.cluster().report().index_bytes >> 20, stored as f64 / spent.as_secs_f64());
         println!("| {block_size} | {per_batch} | {index_mib} | {rate:.0} |");
+    }
+    cached_prompt(&runtime)
+}
+
+fn random_tokens(count: u64) -> Vec<u64> {
+    (0..count).map(|_| fastrand::u64(..150_000)).collect()
+}
+
+fn feeds(rig: &Rig) -> Vec<CacheFeed> {
+    rig.workers.iter().map(|worker| CacheFeed::new(rig.router.cluster().clone(), worker.clone())).collect()
+}
+
+/// Decides again and again on one long prompt that every worker has.
+fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
+    table(
+        "µs for a decision on a cached prompt of 131,072 tokens, 8 workers",
+        &["KV events", "Under the lock", "In all"],
+    );
+    let tokens = random_tokens(CACHE_BLOCKS * 16);
+    let body = serde_json::json!({"model": MODEL, "prompt": tokens}).to_string();
+    for has_events in [false, true] {
+        let rig = Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?;
+        let mut feeds = if has_events { feeds(&rig) } else { Vec::new() };
+        for feed in &mut feeds {
+            feed.set_live(true);
+            feed.begin();
+            feed.apply(&Batch::parse(&batch(0, &tokens, 16)?).events);
+        }
+        let (request, mut locked, mut whole) =
+            (rig.prepare(Route::Completions, body.clone().into())?, Vec::new(), Vec::new());
+        for _ in 0..2000 {
+            let (before, began) = (rig.locked_us(), Instant::now());
+            let mut reservation = rig.place(request.clone())?;
+            whole.push(began.elapsed().as_secs_f64() * 1e6);
+            locked.push(rig.locked_us() - before);
+            reservation.first_token();
+        }
+        let cached = rig.router.decisions().newest(1)[0].summary().cached_tokens;
+        anyhow::ensure!(cached > Some(130_000), "the prompt was not found in the cache");
+        println!(
+            "| {} | {:.1} | {:.1} |",
+            if has_events { "Yes" } else { "No" },
+            quantile(&mut locked, 0.5),
+            quantile(&mut whole, 0.5)
+        );
     }
     Ok(())
 }
 
 /// As vLLM encodes it. Every 256th block starts a prompt, and each eviction is an event of its own.
-fn batch(first: u64, count: u64, block_size: u64) -> anyhow::Result<Vec<u8>> {
+fn batch(first: u64, tokens: &[u64], block_size: u64) -> anyhow::Result<Vec<u8>> {
+    let count = tokens.len() as u64 / block_size;
     let hash = |block: u64| (block + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     let evicted = first.checked_sub(CACHE_BLOCKS).map_or(0..0, |oldest| oldest..oldest + count);
     let mut out = Vec::new();
@@ -74,6 +116,6 @@ fn batch(first: u64, count: u64, block_size: u64) -> anyhow::Result<Vec<u8>> {
     write_uint(&mut out, block_size)?;
     write_str(&mut out, "token_ids")?;
     write_array_len(&mut out, (count * block_size) as u32)?;
-    (0..count * block_size).try_for_each(|_| write_uint(&mut out, fastrand::u64(..150_000)).map(drop))?;
+    tokens.iter().try_for_each(|&token| write_uint(&mut out, token).map(drop))?;
     Ok(out)
 }

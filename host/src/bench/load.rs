@@ -66,6 +66,10 @@ impl Client {
         Ok(self.http.get(format!("{}{path}", self.base)).send().await?.error_for_status()?.text().await?)
     }
 
+    pub async fn post(&self, path: &str, body: &serde_json::Value) -> anyhow::Result<Bytes> {
+        Ok(self.http.post(format!("{}{path}", self.base)).json(body).send().await?.error_for_status()?.bytes().await?)
+    }
+
     pub async fn open(&self, prompts: &Prompts) -> anyhow::Result<reqwest::Response> {
         let request = self.http.post(format!("{}/v1/chat/completions", self.base)).body(prompts.next());
         Ok(request.header("content-type", "application/json").send().await?.error_for_status()?)

@@ -5,17 +5,18 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::{quantile, table};
-use crate::prompt::{Prompt, Route};
 use crate::tokenize::{Cache, Hub, Tokenizer};
+use pointsman_protocol::engines::ToolLayout;
+use pointsman_protocol::prompt::{Prompt, Route};
 
 const SAMPLES: usize = 100;
 const TOKENS: usize = 12_000;
 const MESSAGE_WORDS: usize = 150;
 /// Real prose and code, so that words are as varied as in use.
 const CORPUS: [&str; 4] = [
-    include_str!("../../wit/policy.wit"),
-    include_str!("../routing.rs"),
-    include_str!("../cli/options.rs"),
+    include_str!("../config/file.rs"),
+    include_str!("../sources/probes/prober.rs"),
+    include_str!("../config/options.rs"),
     include_str!("../proxy/dispatch.rs"),
 ];
 
@@ -31,7 +32,7 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
         let measure = |texts: &[String], cache: &Cache| {
             let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
             let started = Instant::now();
-            let tokens = tokenizer.tokens(route, prompt.document().root(), cache)?;
+            let tokens = tokenizer.tokens(route, prompt.document().root(), ToolLayout::default(), cache)?;
             anyhow::Ok([
                 started.elapsed().as_secs_f64() * 1e3,
                 tokens.total as f64,

@@ -48,7 +48,7 @@ impl Workers {
             let listener = Listener::bind("127.0.0.1", 0).await?;
             addresses.push(listener.address);
             let settings = ListenSettings { max_connections: 65_536, ..ListenSettings::default() };
-            tokio::spawn(listener.serve(routes.clone(), settings, CancellationToken::new()));
+            tokio::spawn(listener.serve_routes(routes.clone(), settings, CancellationToken::new()));
         }
         Ok(Self { addresses })
     }

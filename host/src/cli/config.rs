@@ -2,12 +2,11 @@
 
 use clap::{Arg, Subcommand};
 
-use super::gateway::Prepared;
-use super::logging::{LogLevel, LogOptions};
-use super::options::Options;
-use super::sources::BARE_CONFIG;
-use crate::fleet::WorkerSpec;
-use crate::text::printable;
+use crate::app::{Prepared, logging};
+use crate::config::options::{LogLevel, LogOptions};
+use crate::config::resolved::{BARE_CONFIG, Options};
+use pointsman_core::fleet::WorkerSpec;
+use pointsman_protocol::text::printable;
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
@@ -17,22 +16,23 @@ pub enum ConfigCommand {
 }
 
 pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result<()> {
-    LogOptions { log_level: LogLevel::Warn, ..options.log }.init();
-    let router = Prepared::new(&options).await.map_err(|error| options.locate(error))?.router;
-    let (roster, policies) = (router.fleet.roster(), router.statuses());
-    let workers = roster.workers.iter().map(|worker| describe(&worker.spec));
-    let live = policies.iter().map(|status| {
+    let _log = logging::start_lossless(&LogOptions { log_level: LogLevel::Warn, ..options.log });
+    let prepared = Prepared::new(&options).await.map_err(|error| options.locate(error))?;
+    let router = prepared.policies.driver.router();
+    let (fleet, policies) = (router.cluster().fleet().snapshot(), router.statuses());
+    let workers = fleet.workers.iter().map(|it| describe(&it.spec, prepared.keys.workers.for_inference(it).is_some()));
+    let live = policies.iter().map(|(status, _)| {
         format!("policy {}: {} {}", status.scope, status.policy.name, serde_json::Value::from(status.settings.clone()))
     });
     workers.chain(live).for_each(|line| println!("{}", printable(&line)));
-    println!("ok: workers={} policies={}", roster.workers.len(), policies.len());
+    println!("ok: workers={} policies={}", fleet.workers.len(), policies.len());
     Ok(())
 }
 
-fn describe(spec: &WorkerSpec) -> String {
+fn describe(spec: &WorkerSpec, has_key: bool) -> String {
     let mut words = vec![format!("worker {}: pool={} weight={}", spec.name(), spec.pool.name(), spec.weight)];
     words.extend(spec.bootstrap_port.map(|port| format!("bootstrap_port={port}")));
-    words.extend(spec.address.authorization.as_ref().map(|_| "key=set".to_owned()));
+    words.extend(has_key.then(|| "key=set".to_owned()));
     words.extend(spec.models.iter().map(|model| format!("model={model}")));
     words.extend(spec.labels.iter().map(|(name, value)| format!("labels.{name}={value}")));
     words.join(" ")

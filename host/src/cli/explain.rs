@@ -1,10 +1,12 @@
 //! `pointsman explain`: the candidates and terms of each decision made for a recent request.
 
 use http::Method;
-use serde_json::Value;
+use pointsman_core::decisions::{CandidateRow, DecisionSummary};
+use serde_json::{Value, json};
 
-use super::policy::admin::AdminOptions;
-use super::policy::output::{Page, items, plain};
+use super::client::AdminOptions;
+use super::output::{Page, plain};
+use crate::admin::replies::Decisions;
 
 /// About a screenful.
 const SHOWN_CANDIDATES: usize = 32;
@@ -24,31 +26,32 @@ pub struct ExplainArgs {
 pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
     let client = args.admin.client()?;
     let answer = client.send(client.request(Method::GET, &["decisions", &args.request_id])).await?;
-    args.admin.print(&answer, |page| {
-        for (number, decision) in items(&answer["decisions"]).iter().enumerate() {
+    args.admin.print(answer, |page, Decisions { decisions }| {
+        for (number, decision) in decisions.iter().enumerate() {
             if number > 0 {
                 page.line("");
             }
-            summary(page, decision);
-            candidates(page, items(&decision["candidates"]), args.all);
+            summary(page, &decision.summary);
+            candidates(page, &decision.candidates, args.all);
         }
     })
 }
 
-fn summary(page: &mut Page, decision: &Value) {
-    let [policy, pool, branch, tokens] =
-        ["policy", "worker_type", "branch", "prompt_tokens"].map(|key| plain(&decision[key]));
-    let worker = decision["worker"].as_str().unwrap_or("no worker");
-    page.line(format!("{worker}: policy {policy}, branch {branch}, {pool} pool, {tokens} prompt tokens"));
-    if let Some(held_ms) = decision["held_ms"].as_f64().filter(|&ms| ms > 0.0) {
+fn summary(page: &mut Page, decision: &DecisionSummary) {
+    let DecisionSummary { policy, branch, prompt_tokens, held_ms, .. } = decision;
+    let (worker, pool) = (decision.worker.as_deref().unwrap_or("no worker"), decision.worker_type.name());
+    page.line(format!("{worker}: policy {policy}, branch {branch}, {pool} pool, {prompt_tokens} prompt tokens"));
+    if *held_ms > 0.0 {
         page.line(format!("The request had been held for {held_ms:.0} ms."));
     }
-    if let Some(fault) = decision["fault"].as_str() {
+    if let Some(fault) = &decision.fault {
         page.line(format!("The policy did not decide ({fault}); `pointsman policy status` shows its last fault."));
     }
 }
 
-fn candidates(page: &mut Page, candidates: &[Value], all: bool) {
+fn candidates(page: &mut Page, candidates: &[CandidateRow], all: bool) {
+    // Each field is a column, the policy's own terms too.
+    let candidates: Vec<_> = candidates.iter().map(|candidate| json!(candidate)).collect();
     let keys = candidates.first().and_then(Value::as_object).into_iter().flat_map(|first| first.keys());
     let columns: Vec<_> = keys.filter(|key| *key != "chosen").collect();
     let mut rows: Vec<Vec<_>> =

@@ -1,16 +1,14 @@
 //! `pointsman policy`: write a policy, try it, and change what a running gateway routes with.
 
-pub(super) mod admin;
 mod check;
 mod live;
 mod new;
-pub(super) mod output;
+mod settings;
 
-use clap::{Args, Subcommand};
-use serde_json::{Map, Value};
+use clap::Subcommand;
 
-use super::block_on;
-use super::values::setting;
+use super::client::AdminOptions;
+use crate::app::block_on;
 
 #[derive(Subcommand)]
 pub enum PolicyCommand {
@@ -28,20 +26,7 @@ pub enum PolicyCommand {
     #[command(mut_group("Scope", |group| group.required(true)))]
     Remove(live::Target),
     /// List the built-in policies, and the live ones if a gateway answers
-    List(admin::AdminOptions),
-}
-
-#[derive(Args)]
-struct Settings {
-    /// A setting for the policy; repeatable
-    #[arg(long, visible_alias = "set", value_parser = setting, value_name = "KEY=VALUE")]
-    policy_set: Vec<(String, Value)>,
-}
-
-impl Settings {
-    fn object(&self) -> Map<String, Value> {
-        self.policy_set.iter().cloned().collect()
-    }
+    List(AdminOptions),
 }
 
 pub fn run(command: PolicyCommand) -> anyhow::Result<()> {

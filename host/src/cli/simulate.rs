@@ -12,14 +12,14 @@ use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
-use super::logging::LogOptions;
-use super::options::SandboxOptions;
-use crate::clock::Clock;
-use crate::fleet::MAX_WORKERS;
-use crate::routing::Deployment;
-use crate::sim::{self, EngineModel, Report, Setup, Traffic, Workload};
-use crate::trace::{self, MAX_REQUESTS, Row};
+use crate::app::logging;
+use crate::config::options::{LogOptions, SandboxOptions};
+use crate::control::open;
 use lineup::Lineup;
+use pointsman_core::fleet::MAX_WORKERS;
+use pointsman_core::types::Clock;
+use pointsman_sim::trace::{self, MAX_REQUESTS, Row};
+use pointsman_sim::{self as sim, EngineModel, Report, Setup, Traffic, Workload};
 
 const REQUESTS_PER_WORKER: usize = 500;
 
@@ -91,7 +91,7 @@ fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + 
 }
 
 pub fn run(args: SimulateArgs) -> Result<()> {
-    args.log.init();
+    let _log = logging::start_lossless(&args.log);
     args.check_outputs()?;
     let (rows, traffic) = args.traffic()?;
     let runtime = args.sandbox.runtime()?;
@@ -99,8 +99,9 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     for entry in args.lineup.entries() {
         let label = entry.label();
         // Started once here, so that a bad setting is refused before any policy has run.
-        let policy = Deployment::open(&runtime, &entry.source, entry.settings)
-            .and_then(|policy| policy.start(&Clock::stopped(), args.seed).map(|_| policy));
+        let policy = open(&runtime, &entry.source, entry.settings).and_then(|policy| {
+            policy.start(&Clock::stopped(), args.seed).map(|_| policy).map_err(anyhow::Error::from_boxed)
+        });
         policies.push((policy.with_context(|| format!("the policy {label}"))?, label));
     }
 

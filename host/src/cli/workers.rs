@@ -2,16 +2,18 @@
 
 use std::collections::HashMap;
 
-use anyhow::ensure;
 use http::Method;
-use serde_json::Value;
+use pointsman_core::accounting::Estimate;
+use pointsman_core::cache::events::CacheSource;
+use pointsman_protocol::text::clip;
 
-use super::policy::admin::AdminOptions;
-use super::policy::output::{Page, items, plain};
-use crate::text::clip;
+use super::client::AdminOptions;
+use super::output::{Page, plain};
+use crate::admin::replies::{WorkerInfo, WorkerList};
 
 const TEXT_COLUMNS: [&str; 7] = ["WORKER", "POOL", "ENGINE", "MODEL", "RANKS", "HEALTH", "CACHE"];
-const NUMBER_COLUMNS: [&str; 7] = ["IN FLIGHT", "RUNNING", "WAITING", "EXTERNAL", "KV", "PREDICTED", "REPORTED"];
+const NUMBER_COLUMNS: [&str; 9] =
+    ["IN FLIGHT", "RUNNING", "WAITING", "EXTERNAL", "KV", "PREDICTED", "REPORTED", "PREFILL/S", "CAPACITY"];
 /// Engines choose their own names, and one long name would widen every row.
 const MAX_NAME_BYTES: usize = 60;
 
@@ -24,11 +26,10 @@ pub struct WorkersArgs {
 pub async fn run(WorkersArgs { admin }: WorkersArgs) -> anyhow::Result<()> {
     let client = admin.client()?;
     let answer = client.send(client.at(Method::GET, &["workers"])).await?;
-    ensure!(answer["workers"].is_array(), "the answer is not a gateway's list of workers; check --admin-url");
-    admin.print(&answer, |page| describe(page, items(&answer["workers"])))
+    admin.print(answer, |page, list: WorkerList| describe(page, &list.workers))
 }
 
-fn describe(page: &mut Page, workers: &[Value]) {
+fn describe(page: &mut Page, workers: &[WorkerInfo]) {
     if workers.is_empty() {
         return page.line("The gateway has no workers.");
     }
@@ -40,40 +41,44 @@ fn describe(page: &mut Page, workers: &[Value]) {
     page.line("");
     page.line("RUNNING, WAITING and KV are the engine's figures; EXTERNAL is the part that others sent.");
     page.line("PREDICTED and REPORTED are the cached share of prompt tokens, in replies that report it.");
-    if workers.iter().any(|worker| worker["cache"]["source"] == "unmatched_events") {
+    page.line("PREFILL/S and CAPACITY are in tokens; * marks a default, from which no reply has moved it yet.");
+    if workers.iter().any(|worker| worker.cache.source == CacheSource::UnmatchedEvents) {
         page.line("unmatched_events: KV events arrive but do not match the requests; check --tokenizer-path.");
     }
 }
 
-fn engine_url(worker: &Value) -> &str {
-    let url = worker["url"].as_str().unwrap_or_default();
-    url.rsplit_once('@').filter(|_| !worker["rank"].is_null()).map_or(url, |(base, _)| base)
+fn engine_url(worker: &WorkerInfo) -> &str {
+    worker.url.rsplit_once('@').filter(|_| worker.rank.is_some()).map_or(&worker.url, |(base, _)| base)
 }
 
-fn row(worker: &Value, ranks: usize) -> Vec<String> {
-    let (gauges, cache) = (&worker["gauges"], &worker["cache"]);
-    let name = |value| clip(&plain(value), MAX_NAME_BYTES).to_owned();
-    let percent = |share: Option<f64>| share.map_or("-".to_owned(), |share| format!("{:.0}%", share * 100.0));
-    let cached = |key: &str| Some(cache[key].as_f64()? / cache["prompt_tokens"].as_f64().filter(|&all| all > 0.0)?);
-    let model = match items(&worker["served_models"]).len() {
+fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
+    let (gauges, cache, estimates) =
+        (worker.gauges.clone().unwrap_or_default(), &worker.cache, worker.estimates.as_ref());
+    let name = |name| clip(name, MAX_NAME_BYTES).to_owned();
+    let percent = |share: Option<f64>| plain(share.map(|share| format!("{:.0}%", share * 100.0)));
+    let cached = |tokens: u64| (cache.prompt_tokens > 0).then(|| tokens as f64 / cache.prompt_tokens as f64);
+    let marked = |Estimate { value, is_default }| format!("{value:.0}{}", if is_default { "*" } else { "" });
+    let model = match worker.served_models.len() {
         0 => "-".to_owned(),
-        1 => name(&worker["model_id"]),
-        served => format!("{} +{}", name(&worker["model_id"]), served - 1),
+        1 => name(&worker.model_id),
+        served => format!("{} +{}", name(&worker.model_id), served - 1),
     };
     vec![
-        plain(&worker["url"]),
-        plain(&worker["worker_type"]),
-        name(&worker["engine"]),
+        plain(&worker.url),
+        plain(worker.worker_type),
+        plain(worker.engine.as_deref().map(name)),
         model,
         ranks.to_string(),
-        plain(&worker["status"]),
-        plain(&cache["source"]),
-        plain(&worker["load"]),
-        plain(&gauges["running"]),
-        plain(&gauges["waiting"]),
-        plain(&gauges["external"]),
-        percent(gauges["kv_usage"].as_f64()),
-        percent(cached("predicted_tokens")),
-        percent(cached("reported_tokens")),
+        plain(if matches!(&*worker.condition, "" | "serving") { &worker.status } else { &worker.condition }),
+        plain(cache.source),
+        plain(worker.load),
+        plain(gauges.running),
+        plain(gauges.waiting),
+        plain(gauges.external),
+        percent(gauges.kv_usage),
+        percent(cached(cache.predicted_tokens)),
+        percent(cached(cache.reported_tokens)),
+        plain(estimates.map(|it| marked(it.prefill_tokens_per_second))),
+        plain(estimates.map(|it| marked(it.cache_capacity_tokens))),
     ]
 }

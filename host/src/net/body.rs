@@ -1,12 +1,14 @@
-//! Request bodies that are small enough to need no budget, and those that are refused unread.
+//! Bodies that are small enough to need no budget, and those that are refused unread.
 
 use std::time::Duration;
 
 use axum::body::Body;
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 
-use super::ApiError;
+use super::error::ApiError;
 
 /// A refused body is read on for this long, since many clients cannot see a reply while they send.
 const LINGER: Duration = Duration::from_secs(5);
@@ -18,12 +20,40 @@ pub fn discard(mut body: Body) {
     }
 }
 
-/// None when the body is over `limit`.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError<E> {
+    #[error("it is over the size limit")]
+    TooLarge,
+    #[error(transparent)]
+    Broken(E),
+}
+
+/// Gathers chunks, and stops as soon as they are more than `limit` bytes.
+pub async fn read_limited<E>(
+    chunks: impl Stream<Item = Result<Bytes, E>>,
+    limit: usize,
+) -> Result<Vec<u8>, ReadError<E>> {
+    let append = |mut whole: Vec<u8>, chunk: Bytes| {
+        let fits = whole.len() + chunk.len() <= limit;
+        whole.extend_from_slice(if fits { &chunk } else { &[] });
+        std::future::ready(if fits { Ok(whole) } else { Err(ReadError::TooLarge) })
+    };
+    chunks.map_err(ReadError::Broken).try_fold(Vec::new(), append).await
+}
+
+/// Its error leaves the URL out, which may hold a password or a signature.
+pub async fn read_answer(answer: reqwest::Response, limit: usize) -> Result<Vec<u8>, ReadError<reqwest::Error>> {
+    read_limited(answer.bytes_stream().map_err(reqwest::Error::without_url), limit).await
+}
+
+/// A request's body. None when it is over `limit`.
 pub async fn read_up_to(mut body: Body, limit: usize) -> Result<Option<Vec<u8>>, ApiError> {
-    let mut whole = Vec::new();
-    while whole.len() as u64 + body.size_hint().lower() <= limit as u64 {
-        let Some(frame) = body.frame().await else { return Ok(Some(whole)) };
-        whole.extend_from_slice(&frame.map_err(cut_short)?.into_data().unwrap_or_default());
+    if body.size_hint().lower() <= limit as u64 {
+        match read_limited((&mut body).into_data_stream(), limit).await {
+            Ok(whole) => return Ok(Some(whole)),
+            Err(ReadError::Broken(cause)) => return Err(cut_short(cause)),
+            Err(ReadError::TooLarge) => {}
+        }
     }
     discard(body);
     Ok(None)

@@ -1,16 +1,22 @@
 //! The gateway's own calls to engines, such as probes and control requests. Answers are read whole.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use pointsman_core::fleet::Worker;
 use reqwest::RequestBuilder;
 
-use super::{Failure, UpstreamSettings, tls};
-use crate::fleet::Worker;
+use super::body::{ReadError, read_answer};
+use super::failure::Failure;
+use super::keys::WorkerKeys;
+use super::tls;
+use super::upstream::UpstreamSettings;
 
 /// Room for a model list with thousands of adapters.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+const PREFLIGHT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct EngineClient {
@@ -18,6 +24,7 @@ pub struct EngineClient {
     fresh: reqwest::Client,
     /// Keeps one for each engine, for what is asked every second.
     lasting: reqwest::Client,
+    keys: Arc<WorkerKeys>,
 }
 
 pub struct Answer {
@@ -26,29 +33,48 @@ pub struct Answer {
 }
 
 impl EngineClient {
-    pub fn new(settings: &UpstreamSettings) -> anyhow::Result<Self> {
+    pub fn new(settings: &UpstreamSettings, keys: Arc<WorkerKeys>) -> anyhow::Result<Self> {
         let keeping = |connections| {
             let builder = tls::direct_client((*settings.tls).clone()).connect_timeout(settings.connect_timeout);
             builder.pool_max_idle_per_host(connections).pool_idle_timeout(settings.idle_connection_timeout).build()
         };
-        Ok(Self { fresh: keeping(0)?, lasting: keeping(1)? })
+        Ok(Self { fresh: keeping(0)?, lasting: keeping(1)?, keys })
     }
 
-    /// `target` is a path, with its query if any. A body is sent as JSON.
-    pub async fn call(
+    /// Posts JSON to `target`, which is a path with its query if any. This alone uses the engine's admin key.
+    pub async fn control(
         &self,
         worker: &Worker,
-        method: Method,
         target: &str,
-        body: Bytes,
+        body: &Bytes,
         timeout: Duration,
     ) -> Result<Answer, Failure> {
-        let mut request = self.fresh.request(method.clone(), format!("{}{target}", worker.engine.base));
-        if method != Method::GET {
-            request = request.header(header::CONTENT_TYPE, "application/json");
-            request = request.header(header::CONTENT_LENGTH, body.len()).body(body);
+        let post = |key| {
+            let request = self.fresh.post(format!("{}{target}", worker.engine.base));
+            let request =
+                request.header(header::CONTENT_TYPE, "application/json").header(header::CONTENT_LENGTH, body.len());
+            Self::send(request.body(body.clone()), key, timeout)
+        };
+        if let Some(admin_key) = self.keys.for_control(worker) {
+            let answer = post(Some(admin_key)).await?;
+            // An engine's admin key opens only its admin routes.
+            if answer.status != StatusCode::UNAUTHORIZED {
+                return Ok(answer);
+            }
         }
-        Self::send(request, worker, timeout).await
+        post(self.keys.for_inference(worker)).await
+    }
+
+    /// Asks as a browser does before a call from another origin, and so with no key.
+    pub async fn preflight(
+        &self,
+        worker: &Worker,
+        path: &str,
+        headers: HeaderMap,
+    ) -> Result<(StatusCode, HeaderMap), Failure> {
+        let request = self.fresh.request(Method::OPTIONS, format!("{}{path}", worker.engine.base));
+        let answer = request.headers(headers).timeout(PREFLIGHT_TIMEOUT).send().await?;
+        Ok((answer.status(), answer.headers().clone()))
     }
 
     /// With `keep_alive`, the connection is left open for the next such call.
@@ -60,21 +86,21 @@ impl EngineClient {
         keep_alive: bool,
     ) -> Result<Answer, Failure> {
         let client = if keep_alive { &self.lasting } else { &self.fresh };
-        Self::send(client.get(format!("{}{target}", worker.engine.base)), worker, timeout).await
+        Self::send(client.get(format!("{}{target}", worker.engine.base)), self.keys.for_inference(worker), timeout)
+            .await
     }
 
-    async fn send(mut request: RequestBuilder, worker: &Worker, timeout: Duration) -> Result<Answer, Failure> {
-        if let Some(authorization) = worker.authorization() {
-            request = request.header(header::AUTHORIZATION, authorization);
+    async fn send(mut request: RequestBuilder, key: Option<HeaderValue>, timeout: Duration) -> Result<Answer, Failure> {
+        if let Some(key) = key {
+            request = request.header(header::AUTHORIZATION, key);
         }
-        let mut response = request.timeout(timeout).send().await?;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
-            if body.len() + chunk.len() > MAX_ANSWER_BYTES {
-                return Err(Failure::Broken(format!("its answer is over {MAX_ANSWER_BYTES} bytes")));
+        let response = request.timeout(timeout).send().await?;
+        match (response.status(), read_answer(response, MAX_ANSWER_BYTES).await) {
+            (status, Ok(body)) => Ok(Answer { status, body }),
+            (_, Err(ReadError::TooLarge)) => {
+                Err(Failure::Broken(format!("its answer is over {MAX_ANSWER_BYTES} bytes")))
             }
-            body.extend_from_slice(&chunk);
+            (_, Err(ReadError::Broken(cause))) => Err(cause.into()),
         }
-        Ok(Answer { status: response.status(), body })
     }
 }

@@ -2,7 +2,24 @@
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = Error)]
+pub struct ErrorReply {
+    #[schema(inline)]
+    pub error: ErrorDetail,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ErrorDetail {
+    pub message: String,
+    #[serde(rename = "type")]
+    kind: String,
+    param: Option<String>,
+    pub code: String,
+}
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -44,7 +61,9 @@ impl IntoResponse for ApiError {
             400..500 => "invalid_request_error",
             _ => "server_error",
         };
-        let body = json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}});
+        let body = ErrorReply {
+            error: ErrorDetail { message: self.message, kind: kind.into(), param: None, code: self.code.into() },
+        };
         let mut response = (self.status, axum::Json(body)).into_response();
         if let Some(secs) = self.retry_after_secs {
             response.headers_mut().insert(header::RETRY_AFTER, secs.into());

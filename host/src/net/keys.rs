@@ -1,21 +1,24 @@
-//! API keys: checked in constant time, and kept only as digests.
+//! API keys: those that open the gateway, and those that it sends to engines. Both can change while it serves.
 
+use std::sync::Arc;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
 use http::{HeaderMap, HeaderValue, header};
+use pointsman_core::fleet::Worker;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
-#[derive(Clone, Default)]
-pub struct Keys(Vec<[u8; 32]>);
-
-impl<S: AsRef<str>> FromIterator<S> for Keys {
-    fn from_iter<I: IntoIterator<Item = S>>(keys: I) -> Self {
-        Self(keys.into_iter().map(|key| Sha256::digest(key.as_ref()).into()).collect())
-    }
-}
+/// Checked in constant time, and kept only as digests.
+#[derive(Default)]
+pub struct Keys(ArcSwap<Vec<[u8; 32]>>);
 
 impl Keys {
+    pub fn set(&self, keys: &[String]) {
+        self.0.store(Arc::new(keys.iter().map(|key| Sha256::digest(key).into()).collect()));
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.load().is_empty()
     }
 
     /// Whether the request has one of the keys, as a bearer token or in `x-api-key`.
@@ -27,8 +30,41 @@ impl Keys {
         let offered = [token, headers.get("x-api-key").map(HeaderValue::as_bytes)];
         offered.into_iter().flatten().any(|key| {
             let digest = Sha256::digest(key);
-            self.0.iter().fold(Choice::from(0), |found, known| found | known.ct_eq(digest.as_slice())).into()
+            self.0.load().iter().fold(Choice::from(0), |found, known| found | known.ct_eq(digest.as_slice())).into()
         })
+    }
+}
+
+/// The `Authorization` values for workers that have none of their own.
+#[derive(Default)]
+pub struct WorkerKeys {
+    inference: ArcSwapOption<HeaderValue>,
+    admin: ArcSwapOption<HeaderValue>,
+}
+
+impl WorkerKeys {
+    pub fn set(&self, inference: Option<HeaderValue>, admin: Option<HeaderValue>) {
+        self.inference.store(inference.map(Arc::new));
+        self.admin.store(admin.map(Arc::new));
+    }
+
+    pub fn has_default(&self) -> bool {
+        self.inference.load().is_some()
+    }
+
+    pub fn for_inference(&self, worker: &Worker) -> Option<HeaderValue> {
+        worker.spec.address.authorization.clone().or_else(|| self.inference.load().as_deref().cloned())
+    }
+
+    /// Private to this module, so that it cannot go with a client's request.
+    pub(super) fn for_control(&self, worker: &Worker) -> Option<HeaderValue> {
+        worker.spec.admin_authorization.clone().or_else(|| self.admin.load().as_deref().cloned())
+    }
+
+    /// The keys themselves, to be kept out of what clients see.
+    pub fn secrets(&self, worker: &Worker) -> Vec<String> {
+        let key = |value: HeaderValue| Some(value.to_str().ok()?.split_once(' ')?.1.to_owned());
+        [self.for_inference(worker), self.for_control(worker)].into_iter().flatten().filter_map(key).collect()
     }
 }
 

@@ -1,30 +1,38 @@
-//! Accepts connections and serves an axum router on them, within limits, until told to stop.
+//! Accepts connections and serves HTTP on them, within limits, until told to stop.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::{FutureExt, TryFutureExt};
-use http::{HeaderValue, Version, header};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
+use http::{HeaderValue, StatusCode, Version, header};
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
 
+use super::error::ApiError;
 use super::stream::WriteTimeout;
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: u32 = 65_535;
 /// The limit on a request's headers too. After a long prompt, a connection keeps twice this while its reply streams.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
+const MAX_HEADERS: usize = 1024;
+/// At shutdown, a connection that has just been made has this long to send its request.
+const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ListenSettings {
@@ -62,19 +70,31 @@ impl Listener {
         bind.await.with_context(|| format!("cannot listen on {host}, port {port}"))
     }
 
-    /// Once `stop` is cancelled it accepts no more, and returns when the replies in progress have ended.
-    pub async fn serve(self, routes: axum::Router, settings: ListenSettings, stop: CancellationToken) {
-        let room = Arc::new(Semaphore::new(settings.max_connections));
+    pub async fn serve_routes(self, routes: axum::Router, settings: ListenSettings, stop: CancellationToken) {
         // Builds each handler's service now, which axum otherwise does at every request.
         let routes = routes.with_state(());
+        self.serve(move |request| routes.clone().oneshot(request).map(IntoResponse::into_response), settings, stop)
+            .await;
+    }
+
+    /// Once `stop` is cancelled it accepts no more, and returns when the replies in progress have ended.
+    pub async fn serve<F>(
+        self,
+        handler: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
+        settings: ListenSettings,
+        stop: CancellationToken,
+    ) where
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let room = Arc::new(Semaphore::new(settings.max_connections));
+        let start = |socket, place| {
+            let serve = connection(socket, handler.clone(), settings.clone(), room.clone(), stop.child_token());
+            tokio::spawn(serve.map(move |_| drop(place)));
+        };
         let accept = async {
             while let Ok(place) = room.clone().acquire_owned().await {
                 match self.socket.accept().await {
-                    Ok((socket, _)) => {
-                        let serve =
-                            connection(socket, routes.clone(), settings.clone(), room.clone(), stop.child_token());
-                        tokio::spawn(serve.map(move |_| drop(place)));
-                    }
+                    Ok((socket, _)) => start(socket, place),
                     Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
                     Err(cause) => {
                         tracing::warn!(%cause, "cannot accept a connection");
@@ -84,15 +104,28 @@ impl Listener {
             }
         };
         stop.run_until_cancelled(accept).await;
+        // The kernel has accepted these already, and closing the port would reset them.
+        let answer_backlog = async {
+            while let Some((place, Ok((socket, _)))) = room
+                .clone()
+                .acquire_owned()
+                .await
+                .ok()
+                .zip(tokio::task::unconstrained(self.socket.accept()).now_or_never())
+            {
+                start(socket, place);
+            }
+        };
+        _ = timeout(FIRST_REQUEST_PATIENCE, answer_backlog).await;
         drop(self.socket);
         _ = room.acquire_many(settings.max_connections as u32).await;
     }
 }
 
 /// A connection's errors are its client's to see, so they are not reported.
-async fn connection(
+async fn connection<F: Future<Output = Response>>(
     socket: TcpStream,
-    routes: axum::Router,
+    handler: impl Fn(Request) -> F,
     settings: ListenSettings,
     room: Arc<Semaphore>,
     stop: CancellationToken,
@@ -106,20 +139,31 @@ async fn connection(
             Either::Right(Box::new(handshake.await.ok()?.ok()?.into()))
         }
     };
-    let routes = TowerToHyperService::new(routes);
-    let lacks_chunks = AtomicBool::new(false);
+    let (lacks_chunks, has_request) = (AtomicBool::new(false), AtomicBool::new(false));
     let service = service_fn(|request: http::Request<_>| {
+        has_request.store(true, Ordering::Relaxed);
         lacks_chunks.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
-        routes.call(request).map_ok(|mut response| {
+        let answer = match has_oversized_head(&request) {
+            false => handler(request.map(Body::new)).left_future(),
+            true => {
+                let message = format!("the request's headers are over the limit of {MAX_BUFFER_BYTES} bytes");
+                let error = ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "headers_too_large", message);
+                std::future::ready(error.into_response()).right_future()
+            }
+        };
+        answer.map(|mut response| {
             // At the limit, a connection kept idle would keep a waiting one out.
             if room.available_permits() == 0 {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            response
+            Ok::<_, Infallible>(response)
         })
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(settings.read_timeout).max_buf_size(MAX_BUFFER_BYTES);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(settings.read_timeout)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .max_headers(MAX_HEADERS);
     // A token's chunk is small, and costs less to copy than to send as three pieces.
     http.writev(false);
     let mut serving =
@@ -128,8 +172,14 @@ async fn connection(
         biased;
         served = &mut serving => served,
         () = stop.cancelled() => {
-            std::pin::Pin::new(&mut serving).graceful_shutdown();
-            (&mut serving).await
+            let patience = if has_request.load(Ordering::Relaxed) { Duration::ZERO } else { FIRST_REQUEST_PATIENCE };
+            match timeout(patience, &mut serving).await {
+                Ok(served) => served,
+                Err(_) => {
+                    std::pin::Pin::new(&mut serving).graceful_shutdown();
+                    (&mut serving).await
+                }
+            }
         }
     };
     // To an HTTP/1.0 client an orderly close says that the reply is whole.
@@ -137,6 +187,13 @@ async fn connection(
         serving.into_parts().io.into_inner().reset();
     }
     served.ok()
+}
+
+/// hyper's own check depends on how the bytes arrive.
+fn has_oversized_head<B>(request: &http::Request<B>) -> bool {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + ": \r\n".len());
+    target + fields.sum::<usize>() > MAX_BUFFER_BYTES
 }
 
 /// Raises the soft limit on open files as far as it may go, and returns it.

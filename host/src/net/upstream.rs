@@ -13,13 +13,13 @@ use http::{Request, Response};
 use http_body::Body;
 use http_body_util::Full;
 use hyper::body::Incoming;
+use pointsman_core::fleet::{BaseUrl, Engine};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 
-use super::Failure;
+use super::failure::Failure;
 use super::pool::{Connection, Pool};
-use crate::fleet::{BaseUrl, Engine};
 
 #[derive(Clone)]
 pub struct UpstreamSettings {
@@ -35,16 +35,16 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    /// Must be called inside a tokio runtime.
-    pub fn new(settings: UpstreamSettings) -> Self {
-        let pool = Arc::new(Pool::new(settings.idle_connection_timeout));
-        let swept = Arc::downgrade(&pool);
-        tokio::spawn(async move {
-            while swept.upgrade().map(|pool| pool.close_idle(None)).is_some() {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        });
-        Self { settings, pool }
+    pub fn new(settings: UpstreamSettings) -> Arc<Self> {
+        Arc::new(Self { pool: Arc::new(Pool::new(settings.idle_connection_timeout)), settings })
+    }
+
+    /// Closes idle connections, for ever.
+    pub async fn sweep(self: Arc<Self>) {
+        loop {
+            self.pool.close_idle(None);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// `request` is called again if a kept connection turns out to be closed. That race is nobody's

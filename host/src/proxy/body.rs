@@ -9,8 +9,8 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::Proxy;
-use crate::budget::Share;
+use super::job::counted;
+use super::state::Proxy;
 use crate::net::{ApiError, cut_short, discard};
 
 /// Each byte earns the sender this much more time, so a trickle cannot keep a request open: 1 KiB/s.
@@ -18,8 +18,8 @@ const TIME_PER_BYTE: Duration = Duration::from_millis(1);
 /// Memory set aside on a `Content-Length` alone. A larger buffer grows as the bytes come.
 const MAX_RESERVED_BYTES: usize = 16 << 20;
 
-/// The bytes, and their share of the budget.
-pub async fn read(proxy: &Proxy, mut body: Body) -> Result<(Bytes, Share), ApiError> {
+/// The bytes keep their share of the budget until the last clone of them is gone.
+pub async fn read(proxy: &Proxy, mut body: Body) -> Result<Bytes, ApiError> {
     let result = collect(proxy, &mut body).await;
     if result.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
         discard(body);
@@ -27,8 +27,8 @@ pub async fn read(proxy: &Proxy, mut body: Body) -> Result<(Bytes, Share), ApiEr
     result
 }
 
-async fn collect(proxy: &Proxy, body: &mut Body) -> Result<(Bytes, Share), ApiError> {
-    let limit = proxy.settings.max_payload_bytes;
+async fn collect(proxy: &Proxy, body: &mut Body) -> Result<Bytes, ApiError> {
+    let (limit, budget) = (proxy.settings.max_payload_bytes, &proxy.pipeline.buffered);
     let too_large = || {
         let message = format!("the request body is over the limit of {limit} bytes set by --max-payload-size");
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", message)
@@ -40,7 +40,7 @@ async fn collect(proxy: &Proxy, body: &mut Body) -> Result<(Bytes, Share), ApiEr
 
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|&bytes| bytes <= limit).ok_or_else(too_large)?;
-    let mut share = proxy.buffered.take(0).filter(|_| proxy.buffered.has_room(declared)).ok_or_else(no_room)?;
+    let mut share = budget.take(0).filter(|_| budget.has_room(declared)).ok_or_else(no_room)?;
     let mut whole = Vec::new();
     let mut deadline = Instant::now() + proxy.settings.client_timeout;
     while let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? {
@@ -54,7 +54,7 @@ async fn collect(proxy: &Proxy, body: &mut Body) -> Result<(Bytes, Share), ApiEr
         }
         if whole.is_empty() {
             if body.is_end_stream() {
-                return Ok((chunk, share));
+                return Ok(counted(share, chunk));
             }
             whole.reserve_exact(declared.min(MAX_RESERVED_BYTES));
         } else if whole.len() + chunk.len() > whole.capacity() {
@@ -63,5 +63,5 @@ async fn collect(proxy: &Proxy, body: &mut Body) -> Result<(Bytes, Share), ApiEr
         whole.extend_from_slice(&chunk);
         deadline = (deadline + TIME_PER_BYTE * chunk.len() as u32).min(Instant::now() + proxy.settings.client_timeout);
     }
-    Ok((whole.into(), share))
+    Ok(counted(share, whole))
 }

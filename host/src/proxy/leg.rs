@@ -5,20 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, Uri, header};
+use http::response::Parts;
+use http::{HeaderValue, Uri, header};
 use http_body_util::Full;
+use pointsman_core::attempts::{AttemptFailure, Delivery};
+use pointsman_core::fleet::Worker;
+use pointsman_core::policy::End;
+use pointsman_core::reservation::Reservation;
+use pointsman_protocol::engines::LogprobMerge;
+use pointsman_protocol::reply::Usage;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Proxy;
-use super::dispatch::Job;
+use super::aborts::Ownership;
 use super::headers::{RANK, REQUEST_ID};
-use super::relay::Reply;
-use super::spans::Span;
-use crate::fleet::Worker;
-use crate::net::Failure;
-use crate::policy::End;
-use crate::reply::Usage;
-use crate::routing::Charge;
+use super::job::{Job, Payload};
+use super::state::Proxy;
+use crate::net::{Failure, ReplyBody};
+use crate::pipeline::Span;
 
 /// Headers wait this long for the first chunk. They then leave in one packet, and a worker that dies
 /// between the two can still be replaced.
@@ -26,28 +29,51 @@ const FIRST_CHUNK_PATIENCE: Duration = Duration::from_millis(100);
 /// How often a waiting request checks whether its worker has gone silent.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A worker to send to. Requests that no policy places carry no charge.
+/// A worker to send to. A request that no policy places has no reservation.
 pub struct Target {
     pub worker: Arc<Worker>,
-    pub charge: Option<Charge>,
-}
-
-impl From<Charge> for Target {
-    fn from(charge: Charge) -> Self {
-        Self { worker: charge.worker.clone(), charge: Some(charge) }
-    }
+    pub reservation: Option<Reservation>,
+    pub ownership: Option<Box<Ownership>>,
 }
 
 impl Target {
+    pub fn reserved(reservation: Reservation) -> Self {
+        Self { worker: reservation.worker.clone(), reservation: Some(reservation), ownership: None }
+    }
+
+    pub fn unreserved(worker: Arc<Worker>) -> Self {
+        Self { worker, reservation: None, ownership: None }
+    }
+
     pub fn finish(&mut self, end: End, usage: Usage) {
-        if let Some(charge) = self.charge.take() {
-            charge.finish(end, usage);
+        self.ownership = None;
+        if let Some(reservation) = self.reservation.take() {
+            reservation.finish(end, usage);
         }
     }
 }
 
+/// A worker's reply, of which the client has seen nothing yet.
+pub struct Reply {
+    pub head: Parts,
+    /// The first chunk, if it came close behind the headers.
+    pub first: Option<Bytes>,
+    pub body: ReplyBody,
+    pub target: Target,
+    pub first_byte_deadline: Instant,
+    pub rewrite: Option<Box<LogprobMerge>>,
+    pub span: Option<Box<Span>>,
+}
+
+impl Reply {
+    pub fn is_event_stream(&self) -> bool {
+        let kind = self.head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..17));
+        kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+    }
+}
+
 /// A try that another worker might do better.
-pub struct Setback {
+pub struct LegError {
     pub worker: Arc<Worker>,
     pub cause: Cause,
 }
@@ -58,29 +84,28 @@ pub enum Cause {
     Status(Box<Reply>),
 }
 
-impl Setback {
+impl LegError {
     pub fn failure(mut target: Target, failure: Failure) -> Self {
         target.finish(End::Failed, Usage::default());
         Self { worker: target.worker, cause: Cause::Failure(failure) }
     }
 }
 
-/// How the body differs from the client's.
-pub enum Payload {
-    Original,
-    Edited(Bytes),
-    /// Edited, and the reply is for the gateway to read, so it must not be compressed.
-    ForUs(Bytes),
-}
-
-pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, Setback> {
-    let decision = || target.charge.as_ref()?.decision.upgrade();
+pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
+    if let Some(reservation) = &mut target.reservation {
+        reservation.sending();
+        target.ownership = proxy.owners.as_ref().and_then(|owners| owners.note(&job.request().prompt, &target.worker));
+    }
+    let decision = || target.reservation.as_ref()?.decision.upgrade();
     let worker = &target.worker;
-    let mut span = proxy.settings.tracer.as_ref().map(|it| it.leg(&job.request.headers, worker, decision().as_deref()));
+    let mut span = proxy.pipeline.tracer().map(|it| it.leg(&job.request().headers, worker, decision().as_deref()));
     let deadline = Instant::now() + proxy.settings.first_byte_timeout;
     let open = async {
-        let (head, mut body) =
-            proxy.upstream.send(&worker.engine, || request(job, worker, &payload, span.as_deref())).await?.into_parts();
+        let (head, mut body) = proxy
+            .upstream
+            .send(&worker.engine, || request(proxy, job, worker, &payload, span.as_deref()))
+            .await?
+            .into_parts();
         let first = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
         Ok((head, body, first))
     };
@@ -88,24 +113,20 @@ pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload
         Ok(opened) => opened,
         Err(failure) => {
             span.iter_mut().for_each(|span| span.failed(failure.name()));
-            return Err(Setback::failure(target, failure));
+            return Err(LegError::failure(target, failure));
         }
     };
     span.iter_mut().for_each(|span| span.answered(head.status.as_u16()));
-    if let Some(charge) = &mut target.charge {
-        charge.answered(head.status.as_u16());
+    if let Some(reservation) = &mut target.reservation {
+        reservation.answered(head.status.as_u16());
     }
     let mut reply = Reply { head, first, body, target, first_byte_deadline: deadline, rewrite: None, span };
-    if job.is_routed && is_worth_retrying(reply.head.status) {
+    if job.delivery == Delivery::Routed && AttemptFailure::of_status(reply.head.status.as_u16()).is_some() {
         reply.target.finish(End::Failed, Usage::default());
         reply.span = None;
-        return Err(Setback { worker: reply.target.worker.clone(), cause: Cause::Status(Box::new(reply)) });
+        return Err(LegError { worker: reply.target.worker.clone(), cause: Cause::Status(Box::new(reply)) });
     }
     Ok(reply)
-}
-
-fn is_worth_retrying(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504)
 }
 
 /// Waits for `work` until the deadline. It gives up sooner on a worker that has stopped answering its
@@ -125,39 +146,43 @@ pub async fn watched<T>(
             () = sleep_until(deadline.min(Instant::now() + WATCH_INTERVAL)) => {}
         }
         let has_substitute = || {
-            let others = proxy.router.fleet.roster().candidates(&job.request.model, worker.spec.pool, &[]);
-            proxy.settings.max_retries > 0 && others.is_some()
+            let others =
+                proxy.pipeline.cluster().fleet().snapshot().candidates(&job.request().model, worker.spec.pool, &[]);
+            proxy.settings.may_retry && others.is_some()
         };
-        if Instant::now() >= deadline || (worker.engine.state().silent && has_substitute()) {
+        if Instant::now() >= deadline || (worker.engine.state().is_silent && has_substitute()) {
             return Err(Failure::TimedOut);
         }
     }
 }
 
-fn request(job: &Job, worker: &Worker, payload: &Payload, span: Option<&Span>) -> http::Request<Full<Bytes>> {
+fn request(
+    proxy: &Proxy,
+    job: &Job,
+    worker: &Worker,
+    payload: &Payload,
+    span: Option<&Span>,
+) -> http::Request<Full<Bytes>> {
     let base = &worker.engine.base;
-    let mut headers = job.request.headers.clone();
-    let body = match payload {
-        Payload::Original => job.body.clone(),
-        Payload::Edited(body) | Payload::ForUs(body) => {
-            headers.remove(header::CONTENT_LENGTH);
-            body.clone()
-        }
-    };
-    if matches!(payload, Payload::ForUs(_)) {
+    let mut headers = job.request().headers.clone();
+    if payload.edited.is_some() {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    if payload.is_read_here {
         headers.remove(header::ACCEPT_ENCODING);
+        headers.remove(header::RANGE);
     }
     headers.insert(header::HOST, base.authority.clone());
     headers.entry(REQUEST_ID).or_insert_with(|| job.upstream_id.clone());
-    if let Some(authorization) = worker.authorization() {
-        headers.insert(header::AUTHORIZATION, authorization.clone());
+    if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
+        headers.insert(header::AUTHORIZATION, authorization);
     }
-    if let Some(rank) = worker.spec.address.rank {
+    if let Some(rank) = worker.rank() {
         headers.insert(RANK, HeaderValue::from(rank));
     }
     span.inspect(|span| span.continue_in(&mut headers));
-    let target = job.request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-    let mut request = http::Request::new(Full::new(body));
+    let target = job.request().uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    let mut request = http::Request::new(Full::new(payload.edited.as_ref().unwrap_or(&job.body).clone()));
     *request.uri_mut() = match base.prefix.as_str() {
         "" => target,
         prefix => format!("{prefix}{target}").parse().unwrap_or(target),

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, Request, State};
@@ -10,16 +9,56 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use http::StatusCode;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either};
+use http::{StatusCode, header};
+use pointsman_core::fleet::ModelError;
+use pointsman_protocol::prompt::Route;
 use serde_json::{Value, json};
+use tower::ServiceExt;
 
+use super::access::wrong_method;
+use super::cors::Cors;
 use super::headers::{REQUEST_ID, RequestId};
-use super::{Proxy, inbound};
-use crate::fleet::{ModelError, Pool};
+use super::inbound::{self, submits};
+use super::state::Proxy;
 use crate::net::ApiError;
+use crate::pipeline::model_error;
 
 /// `management` has the routes that change the fleet, already guarded by the admin key.
-pub fn routes(proxy: Arc<Proxy>, management: Router) -> Router {
+pub fn service(proxy: Arc<Proxy>, cors: Cors, management: Router) -> Service {
+    Service(Arc::new((routes(proxy.clone(), management), cors)), proxy)
+}
+
+#[derive(Clone)]
+pub struct Service(Arc<(Router, Cors)>, Arc<Proxy>);
+
+impl Service {
+    pub fn call(&self, request: Request) -> impl Future<Output = Response> + Send + use<> {
+        if !request.headers().contains_key(header::ORIGIN) {
+            return self.route(request);
+        }
+        let service = self.clone();
+        Either::Right(Box::pin(async move {
+            service.0.1.serve(service.1.pipeline.cluster(), request, |request| service.route(request)).await
+        }))
+    }
+
+    /// Inference goes past axum's router, whose layers would cost a short request several microseconds.
+    fn route(
+        &self,
+        request: Request,
+    ) -> Either<impl Future<Output = Response> + Send + use<>, BoxFuture<'static, Response>> {
+        match Route::of(request.uri().path()) {
+            route if route != Route::Other && submits(request.method()) => {
+                Either::Left(inbound::handle(self.1.clone(), route, request))
+            }
+            _ => Either::Right(Box::pin(self.0.0.clone().oneshot(request).map(IntoResponse::into_response))),
+        }
+    }
+}
+
+fn routes(proxy: Arc<Proxy>, management: Router) -> Router {
     Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
@@ -28,10 +67,10 @@ pub fn routes(proxy: Arc<Proxy>, management: Router) -> Router {
         .route("/health", get("OK"))
         .route("/liveness", get("OK"))
         .route("/readiness", get(readiness))
-        .method_not_allowed_fallback(async || inbound::wrong_method())
+        .method_not_allowed_fallback(async || wrong_method())
         .merge(management.with_state(()))
         .layer(from_fn_with_state(proxy.clone(), name_reply))
-        .fallback(inbound::handle)
+        .fallback(async |State(proxy), request| inbound::handle(proxy, Route::Other, request).await)
         .with_state(proxy)
 }
 
@@ -40,7 +79,7 @@ async fn require_client_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    inbound::authenticate(&proxy, request.headers())?;
+    proxy.settings.access.authenticate(request.headers())?;
     Ok(next.run(request).await)
 }
 
@@ -52,28 +91,20 @@ async fn name_reply(State(proxy): State<Arc<Proxy>>, request: Request, next: Nex
 }
 
 async fn readiness(State(proxy): State<Arc<Proxy>>) -> Response {
-    let roster = proxy.router.fleet.roster();
-    let pools: &[Pool] =
-        if proxy.settings.handoff.is_some() { &[Pool::Prefill, Pool::Decode] } else { &[Pool::Regular] };
-    let reason = if proxy.draining.load(Ordering::Relaxed) {
-        "the gateway is shutting down".to_owned()
-    } else if let Some(pool) = pools.iter().find(|&&pool| !roster.serves(pool)) {
-        format!("no {} worker is healthy and has said what it serves", pool.name())
-    } else if proxy.router.gate_is_closed() {
-        "the policy keeps faulting, and requests are refused without it".to_owned()
-    } else {
-        let healthy = roster.workers.iter().filter(|worker| worker.is_healthy()).count();
-        return Json(json!({"status": "ready", "healthy_workers": healthy, "total_workers": roster.workers.len()}))
+    if let Some(reason) = proxy.pipeline.unreadiness() {
+        return (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "not ready", "reason": reason})))
             .into_response();
-    };
-    (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "not ready", "reason": reason}))).into_response()
+    }
+    let workers = &proxy.pipeline.cluster().fleet().snapshot().workers;
+    let healthy = workers.iter().filter(|worker| worker.is_healthy()).count();
+    Json(json!({"status": "ready", "healthy_workers": healthy, "total_workers": workers.len()})).into_response()
 }
 
 /// Each model once, as the first engine that serves it describes it.
 fn cards(proxy: &Proxy) -> Vec<Value> {
     let mut seen = HashSet::new();
     let mut cards = Vec::new();
-    for worker in &proxy.router.fleet.roster().workers {
+    for worker in &proxy.pipeline.cluster().fleet().snapshot().workers {
         cards.extend(worker.models().iter().filter(|model| seen.insert(model.id.clone())).map(|m| m.card.clone()));
     }
     cards
@@ -89,7 +120,7 @@ async fn model(
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|cause| ApiError::bad_request("invalid_path", cause))?;
     let card = cards(&proxy).into_iter().find(|card| card["id"] == *id);
-    card.map(Json).ok_or_else(|| inbound::model_error(&ModelError::Unknown, Some(&id)))
+    card.map(Json).ok_or_else(|| model_error(&ModelError::Unknown, Some(&id)))
 }
 
 #[derive(serde::Deserialize)]
@@ -103,6 +134,6 @@ async fn finish_session(
 ) -> Result<Json<Value>, ApiError> {
     let Query(Session { session_id }) =
         query.map_err(|_| ApiError::bad_request("missing_session_id", "name the session with ?session_id="))?;
-    proxy.router.finish_session(&session_id);
+    proxy.pipeline.cluster().finish_session(&session_id);
     Ok(Json(json!({"status": "ok", "session_id": session_id})))
 }

@@ -1,17 +1,16 @@
-//! Shapes a chat request for its template, as vLLM and then transformers do.
-//!
-//! A template may print a whole tool or call as JSON, so which keys they have, and in what order, is part of the prompt.
+//! Shapes a chat request for its template, as the engine and then transformers do.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use minijinja::Value as Jinja;
 
-use super::Fallback;
+use super::fallback::Fallback;
 use super::template::Template;
+use super::tools;
 use super::values::{Converter, field, flag};
-use crate::prompt::{Document, Value};
+use pointsman_protocol::engines::ToolLayout;
+use pointsman_protocol::prompt::Value;
 
 /// Marks the end of a message that the model is to continue. Its space shows whether the template trims.
 const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -24,13 +23,18 @@ struct Message<'a> {
     others: Vec<(&'static str, Jinja)>,
 }
 
-pub fn render(template: &Template, special_tokens: &[(String, String)], body: Value<'_>) -> Result<String, Fallback> {
+pub fn render(
+    template: &Template,
+    special_tokens: &[(String, String)],
+    body: Value<'_>,
+    layout: ToolLayout,
+) -> Result<String, Fallback> {
     if field(body, "chat_template").is_some() {
         return Err(Fallback::Request("a chat template of its own"));
     }
     let mut converter = Converter::default();
     let listed = field(body, "messages").into_iter().flat_map(Value::elements);
-    let messages = listed.map(|message| Message::read(message, template, &mut converter));
+    let messages = listed.map(|message| Message::read(message, template, layout, &mut converter));
     let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
     if !template.knows_developer && messages.iter().any(|message| message.role == "developer") {
         messages = without_developer(messages);
@@ -41,7 +45,7 @@ pub fn render(template: &Template, special_tokens: &[(String, String)], body: Va
         last.parts.last_mut().ok_or(Fallback::Request("no text to continue"))?.to_mut().push_str(END_MARK);
     }
 
-    let mut variables = variables(special_tokens, body, &mut converter)?;
+    let mut variables = variables(special_tokens, body, layout, &mut converter)?;
     variables.insert("add_generation_prompt".into(), flag(body, "add_generation_prompt").unwrap_or(!continues).into());
     variables.insert("messages".into(), messages.into_iter().map(Message::into_value).collect());
     let mut text = template.render(Jinja::from_pairs(variables))?;
@@ -57,10 +61,12 @@ pub fn render(template: &Template, special_tokens: &[(String, String)], body: Va
 fn variables<'a>(
     special_tokens: &'a [(String, String)],
     body: Value<'a>,
+    layout: ToolLayout,
     converter: &mut Converter,
 ) -> Result<BTreeMap<Cow<'a, str>, Jinja>, Fallback> {
     let mut variables: BTreeMap<_, _> = special_tokens.iter().map(|(name, text)| (name.into(), text.into())).collect();
-    let tools = field(body, "tools").map(|tools| tools.elements().map(|it| tool(it, converter)).collect());
+    let tools =
+        tools::offered(body, layout).map(|all| all.into_iter().map(|it| tools::tool(it, layout, converter)).collect());
     let tools: Option<Vec<_>> = tools.transpose()?;
     variables.extend([("tools".into(), Jinja::from(tools)), ("documents".into(), ().into())]);
     if let Some(effort) = field(body, "reasoning_effort") {
@@ -76,34 +82,6 @@ fn variables<'a>(
     Ok(variables)
 }
 
-fn tool(tool: Value<'_>, converter: &mut Converter) -> Result<Jinja, Fallback> {
-    let function = field(tool, "function").ok_or(Fallback::Request("a tool that is not a function"))?;
-    let mut members = Vec::new();
-    for name in ["name", "description", "parameters"] {
-        members.push((name, function.get(name).map(|value| converter.convert(value)).transpose()?.into()));
-    }
-    members.extend(converter.pick(function, &["strict"])?);
-    let defers = |object| flag(object, "defer_loading").map(|defers| ("defer_loading", Jinja::from(defers)));
-    members.extend(defers(function).or(defers(tool)));
-    let outer = [("type", "function".into()), ("function", Jinja::from_pairs(members))];
-    Ok(Jinja::from_pairs(outer.into_iter().chain(defers(tool))))
-}
-
-fn call(call: Value<'_>, converter: &mut Converter) -> Result<Jinja, Fallback> {
-    let function = field(call, "function").ok_or(Fallback::Request("a tool call that is not of a function"))?;
-    let given = field(function, "arguments");
-    let parsed = given.and_then(Value::string).and_then(|text| Document::parse(Bytes::from(text.into_owned())).ok());
-    // What is not an object counts as no arguments.
-    let arguments = match parsed.as_ref().map(Document::root).or(given).filter(|value| value.is_object()) {
-        Some(object) => converter.convert(object)?,
-        None => Jinja::from_pairs([] as [(&str, Jinja); 0]),
-    };
-    let function = [("arguments", arguments)].into_iter().chain(converter.pick(function, &["name"])?);
-    let mut members = converter.pick(call, &["id"])?;
-    members.extend([("function", Jinja::from_pairs(function)), ("type", "function".into())]);
-    Ok(Jinja::from_pairs(members))
-}
-
 /// None for a part that is left out.
 fn part_text(part: Value<'_>) -> Result<Option<Cow<'_, str>>, Fallback> {
     let key = match field(part, "type").and_then(Value::string).as_deref() {
@@ -117,7 +95,12 @@ fn part_text(part: Value<'_>) -> Result<Option<Cow<'_, str>>, Fallback> {
 }
 
 impl<'a> Message<'a> {
-    fn read(message: Value<'a>, template: &Template, converter: &mut Converter) -> Result<Self, Fallback> {
+    fn read(
+        message: Value<'a>,
+        template: &Template,
+        layout: ToolLayout,
+        converter: &mut Converter,
+    ) -> Result<Self, Fallback> {
         converter.count()?;
         let role = field(message, "role").and_then(Value::string).ok_or(Fallback::Request("a message with no role"))?;
         let content = field(message, "content").filter(|content| !content.is(""));
@@ -132,7 +115,7 @@ impl<'a> Message<'a> {
         let mut others = Vec::new();
         if role == "assistant" {
             let calls = field(message, "tool_calls").into_iter().flat_map(Value::elements);
-            let calls = calls.map(|it| call(it, converter)).collect::<Result<Vec<_>, _>>()?;
+            let calls = calls.map(|it| tools::call(it, layout, converter)).collect::<Result<Vec<_>, _>>()?;
             others.extend((!calls.is_empty()).then(|| ("tool_calls", calls.into())));
             if let Some(reasoning) = field(message, "reasoning").or_else(|| field(message, "reasoning_content")) {
                 let reasoning = converter.convert(reasoning)?;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-use super::MAX_PROMPT_BYTES;
+use super::fallback::MAX_PROMPT_BYTES;
 
 /// Twice what a request can bring. A namespace can hold itself.
 const MAX_DEPTH: usize = 128;

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
+use super::cache::Cache;
+use super::fallback::Fallback;
 use super::pieces::{Cutter, Spacing};
-use super::{Cache, Fallback};
 
 /// Text with no place to cut takes some hundred times its size in memory while it is tokenized.
 const MAX_PIECE_BYTES: usize = 1 << 20;

@@ -2,6 +2,9 @@
 
 use minijinja::ErrorKind;
 
+/// Of a body, and of the text that a template makes of it. About two million tokens.
+pub const MAX_PROMPT_BYTES: usize = 8 << 20;
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Fallback {
     #[error("no tokenizer is given for the model")]

@@ -1,7 +1,5 @@
 //! Fetches a model's tokenizer from a Hugging Face hub, and keeps a copy for when the hub is down.
 
-use std::fmt;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,37 +9,13 @@ use reqwest::redirect::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::files::{self, Files, MAX_FILE_BYTES, NAMES, TOKENIZER};
-use crate::net::tls;
-use crate::text::{read_bounded, read_file};
+use crate::config::source::HubId;
+use crate::files::{read_bounded, read_file};
+use crate::net::{ReadError, read_answer, tls};
 
 /// For a connection, and for each pause in an answer.
 const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_DOWNLOAD_TIME: Duration = Duration::from_secs(600);
-
-/// `OWNER/NAME`, or `OWNER/NAME@REVISION`.
-pub struct HubId<'a> {
-    owner: &'a str,
-    name: &'a str,
-    revision: &'a str,
-}
-
-impl<'a> HubId<'a> {
-    pub fn parse(text: &'a str) -> Option<Self> {
-        let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
-        let (owner, name) = repository.split_once('/')?;
-        let is_name = |part: &&str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        [owner, name, revision].iter().all(is_name).then_some(Self { owner, name, revision })
-    }
-}
-
-impl fmt::Display for HubId<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}/{}", self.owner, self.name)
-    }
-}
 
 /// All of a model's files are kept as one, so that a copy is never a mix of two versions.
 #[derive(Deserialize, Serialize)]
@@ -63,14 +37,7 @@ impl Snapshot {
     /// Called once the files have proved usable, so that a bad download never replaces a good one.
     pub fn keep(&self) {
         let Some(path) = &self.destination else { return };
-        let write = || {
-            let folder = path.parent().context("it has no folder")?;
-            std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            file.as_file().sync_all()?;
-            anyhow::Ok(file.persist(path)?)
-        };
+        let write = || anyhow::Ok(pointsman_wasm::write_atomically(path, &[&serde_json::to_vec(self)?])?);
         if let Err(cause) = write() {
             tracing::warn!(path = %path.display(), %cause, "the tokenizer cannot be kept; the next start needs the hub");
         }
@@ -104,7 +71,7 @@ impl Hub {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
             their_cache: path("HF_HUB_CACHE").or_else(|| Some(home?.join("hub"))),
-            our_cache: cache_dir.or_else(|| Some(dirs::cache_dir()?.join("pointsman"))).map(|it| it.join("tokenizers")),
+            our_cache: cache_dir.map(|it| it.join("tokenizers")),
         }
     }
 
@@ -144,7 +111,7 @@ impl Hub {
         }
         let (client, mut files) = (client(Policy::default())?, Files::default());
         for name in NAMES {
-            let mut answer = self.ask(&client, Method::GET, id, name).await?;
+            let answer = self.ask(&client, Method::GET, id, name).await?;
             match answer.status() {
                 StatusCode::OK => {}
                 StatusCode::NOT_FOUND if name != TOKENIZER => continue,
@@ -153,12 +120,10 @@ impl Hub {
                 }
                 status => bail!("{name}: {status}"),
             }
-            let mut bytes = Vec::new();
-            while let Some(chunk) = answer.chunk().await.map_err(reqwest::Error::without_url).context(name)? {
-                ensure!(bytes.len() + chunk.len() <= MAX_FILE_BYTES, "{name} is over {MAX_FILE_BYTES} bytes");
-                bytes.extend_from_slice(&chunk);
+            match read_answer(answer, MAX_FILE_BYTES).await {
+                Err(ReadError::TooLarge) => bail!("{name} is over {MAX_FILE_BYTES} bytes"),
+                bytes => files.insert(name, &bytes.context(name)?)?,
             }
-            files.insert(name, &bytes)?;
         }
         // A proxy that is in the way may answer 200 with a page of its own.
         files.parse::<serde::de::IgnoredAny>(files::TOKENIZER)?;

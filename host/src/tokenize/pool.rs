@@ -8,8 +8,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
-use super::Fallback;
-use crate::budget::Budget;
+use super::fallback::Fallback;
+use pointsman_core::types::Budget;
 
 /// With one, a long prompt would stall all others.
 const LEAST_THREADS: usize = 2;

@@ -6,7 +6,8 @@ use anyhow::ensure;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
-use super::{Fallback, MAX_PROMPT_BYTES, python, tags};
+use super::fallback::{Fallback, MAX_PROMPT_BYTES};
+use super::{python, tags};
 
 /// One instruction, or 64 bytes made. Templates take 50 to 500 for a message, and some scan the chat for each.
 const FUEL: u64 = 20_000_000;

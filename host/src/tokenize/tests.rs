@@ -4,7 +4,7 @@ use fastrand::Rng;
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
-use super::Cache;
+use super::cache::Cache;
 use super::encoder::Encoder;
 use super::pieces::Spacing;
 

@@ -3,18 +3,22 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use pointsman_protocol::engines::ToolLayout;
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::cache::Cache;
 use super::encoder::{self, Encoded, Encoder};
+use super::fallback::Fallback;
 use super::files::{self, Files};
-use super::hub::Snapshot;
+use super::hub::{Hub, Snapshot};
 use super::pieces::Spacing;
 use super::template::Template;
 use super::values::{field, flag};
-use super::{Cache, Fallback, Hub, HubId, chat};
-use crate::prompt::{Route, Value};
-use crate::text::read_file;
+use super::{chat, tools};
+use crate::config::source::HubId;
+use crate::files::read_file;
+use pointsman_protocol::prompt::{Route, Value};
 
 /// Of prompts in one completions request.
 const MAX_BATCH: usize = 16_384;
@@ -81,7 +85,7 @@ impl Tokenizer {
         })
     }
 
-    pub fn tokens(&self, route: Route, body: Value<'_>, cache: &Cache) -> Result<Tokens, Fallback> {
+    pub fn tokens(&self, route: Route, body: Value<'_>, layout: ToolLayout, cache: &Cache) -> Result<Tokens, Fallback> {
         if field(body, "prompt_embeds").is_some() {
             return Err(Fallback::Media);
         }
@@ -103,7 +107,7 @@ impl Tokenizer {
             Ok(())
         };
         if route == Route::Chat {
-            add(0, &self.render(body)?)?;
+            add(0, &self.render(body, layout)?)?;
         } else {
             let native = field(body, "text").filter(|_| route == Route::Generate);
             let prompt = native.or_else(|| field(body, "prompt")).ok_or(Fallback::Request("no prompt"))?;
@@ -118,9 +122,9 @@ impl Tokenizer {
         if tokens.first.is_empty() { Err(Fallback::Request("an empty prompt")) } else { Ok(tokens) }
     }
 
-    pub(super) fn render(&self, body: Value<'_>) -> Result<String, Fallback> {
-        let template = self.templates[usize::from(field(body, "tools").is_some())].as_ref();
-        chat::render(template.ok_or(Fallback::NoTemplate)?, &self.special_tokens, body)
+    pub(super) fn render(&self, body: Value<'_>, layout: ToolLayout) -> Result<String, Fallback> {
+        let template = self.templates[usize::from(tools::offered(body, layout).is_some())].as_ref();
+        chat::render(template.ok_or(Fallback::NoTemplate)?, &self.special_tokens, body, layout)
     }
 }
 

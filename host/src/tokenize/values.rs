@@ -2,8 +2,8 @@
 
 use minijinja::Value as Jinja;
 
-use super::Fallback;
-use crate::prompt::Value;
+use super::fallback::Fallback;
+use pointsman_protocol::prompt::Value;
 
 /// Of a tool's schema or a call's arguments.
 const MAX_DEPTH: usize = 64;

@@ -4,13 +4,9 @@
 //!     cargo +nightly fuzz run --fuzz-dir tests/fuzz kv_events -- -dict=tests/fuzz/events.dict
 #![no_main]
 
-#[path = "../../../host/src/cache"]
-#[allow(dead_code, unused_imports, reason = "the gateway uses the rest")]
-mod cache {
-    pub mod events;
-}
-
-use cache::events::{Batch, Event, Holdings, Mirror, Prefix};
+use pointsman_core::cache::events::{Holdings, Mirror, Prefix};
+use pointsman_core::types::Slot;
+use pointsman_protocol::kv_events::{Batch, Event};
 
 const MAX_BYTES: usize = 4096;
 
@@ -18,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     let (batch, mut mirror, mut holdings) = (Batch::parse(payload), Mirror::default(), Holdings::default());
     // Twice, so that blocks meet their own copies.
     for events in [&batch.events[..], &batch.events, &[Event::Cleared]] {
-        holdings.apply(0, &mirror.apply(events, MAX_BYTES).changes);
+        holdings.apply(Slot(0), &mirror.apply(events, MAX_BYTES).changes);
         assert!(mirror.bytes <= MAX_BYTES);
     }
     for event in &batch.events {

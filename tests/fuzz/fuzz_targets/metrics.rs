@@ -4,17 +4,11 @@
 //!     cargo +nightly fuzz run --fuzz-dir tests/fuzz metrics "$(mktemp -d)" tests/fixtures/gauges
 #![no_main]
 
-#[path = "../../../host/src/feeds/gauges"]
-#[allow(dead_code, reason = "the gateway uses the rest")]
-mod gauges {
-    pub mod report;
-    pub mod samples;
-}
-
-use gauges::report::{MAX_ADAPTERS, MAX_COUNT, MAX_RANKS, Report};
+use pointsman_protocol::engines::read_load;
+use pointsman_protocol::gauges::{MAX_ADAPTERS, MAX_COUNT, MAX_RANKS};
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
-    for report in [Report::from_metrics(body), Report::from_loads(body)].into_iter().flatten() {
+    for (_, report) in ["/metrics", "/v1/loads"].into_iter().filter_map(|route| read_load(route, body)) {
         assert!(report.ranks.len() <= MAX_RANKS && report.adapters.iter().flatten().count() <= MAX_ADAPTERS);
         for figures in report.of_workers(&[None, Some(0), Some(1)]).iter().chain(report.ranks.values()) {
             assert!([figures.running, figures.waiting].iter().flatten().all(|count| (0.0..=MAX_COUNT).contains(count)));

@@ -3,16 +3,8 @@
 //!     cargo +nightly fuzz run --fuzz-dir tests/fuzz reply -- -dict=tests/fuzz/json.dict
 #![no_main]
 
-#[path = "../../../host/src"]
-#[allow(dead_code, unused_imports, reason = "the gateway uses the rest")]
-mod host {
-    pub mod prompt;
-    pub mod reply;
-}
-
 use bytes::Bytes;
-use host::prompt;
-use host::reply::{Meter, Usage};
+use pointsman_protocol::reply::{Meter, Usage};
 
 fn watch(reply: &[u8], stream: bool, chunk_size: usize) -> (usize, bool, Usage) {
     let mut meter = Meter::new(stream);

@@ -1,42 +1,25 @@
 //! `pointsman policy check`: runs a policy in the gateway's sandbox, on made-up traffic in virtual time.
-//!
-//! A tour of fleets, with every kind of request, looks for faults. Then a long run on one fleet looks
-//! for leaks. Chance is seeded, so a fault comes back on the next run.
 
-mod fleets;
-mod report;
-mod requests;
-mod trial;
-
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue};
+use pointsman_sim::check::{self, Counts, Findings, Memory, Report, Row, SeenFault};
 
-use super::Settings;
-use super::output::Page;
-use crate::cli::logging::{LogLevel, LogOptions};
-use crate::cli::options::SandboxOptions;
-use crate::cli::values::{pair, seconds};
-use crate::fleet::Pool;
-use crate::policy::Source;
-use crate::routing::Deployment;
-use fleets::Shape;
-use report::{Memory, Report, Row};
-use requests::Requests;
-use trial::Trial;
-
-const REQUESTS_PER_FLEET: usize = 400;
-/// The long run ends once memory has stood still for its latter half, within these bounds.
-const SOAK_REQUESTS: std::ops::Range<usize> = 20_000..200_000;
-const SOAK_FLEET: Shape = Shape { workers: 8, pool: Pool::Regular, uneven: false };
+use super::settings::Settings;
+use crate::app::logging;
+use crate::cli::output::Page;
+use crate::config::options::{LogLevel, LogOptions, SandboxOptions};
+use crate::config::source::PolicySource;
+use crate::config::values::{pair, seconds};
+use crate::control::open;
 
 #[derive(Args)]
 pub struct CheckArgs {
     /// A .wasm file or a built-in
     #[arg(value_name = "FILE|NAME")]
-    policy: Source,
+    policy: PolicySource,
     #[command(flatten)]
     settings: Settings,
     /// A header to send with every request; repeatable
@@ -61,41 +44,76 @@ fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
 }
 
 pub fn run(args: &CheckArgs) -> anyhow::Result<()> {
-    if args.verbose {
-        LogOptions { log_level: LogLevel::Debug, log_json: false }.init();
-    }
+    let _log =
+        args.verbose.then(|| logging::start_lossless(&LogOptions { log_level: LogLevel::Debug, log_json: false }));
     let runtime = args.sandbox.runtime()?;
-    let policy = Deployment::open(&runtime, &args.policy, args.settings.object())?;
-    let requests = Requests::new(args.header.iter().cloned().collect::<HeaderMap>())?;
-    let mut trial = Trial::start(&policy, requests)?;
-
-    let started = Instant::now();
-    let mut fleets = tour(&mut trial, started, args.max_secs / 3)?;
-    let (long_run, memory) = soak(&mut trial, started + args.max_secs, runtime.limits().memory_bytes)?;
-    fleets.push(long_run);
-
-    let report = Report { policy: policy.name.clone(), fleets, memory, findings: trial.findings };
-    if args.json { Page::json(&serde_json::to_value(&report)?) } else { report.page() }.print()?;
+    let policy = open(&runtime, &args.policy, args.settings.object())?;
+    let headers = args.header.iter().cloned().collect();
+    let report = check::run(&policy, headers, args.max_secs, runtime.limits().memory_bytes)?;
+    if args.json { Page::json(&report)? } else { page(&report) }.print()?;
     let faults: usize = report.fleets.iter().map(|fleet| fleet.counts.faults).sum();
     ensure!(faults == 0, "the policy faulted in {faults} of its calls");
     Ok(())
 }
 
-fn tour(trial: &mut Trial, started: Instant, time: Duration) -> anyhow::Result<Vec<Row>> {
-    let visit = |(turn, shape): (u32, &Shape)| {
-        let deadline = started + time * turn / fleets::TOUR.len() as u32;
-        trial.run(*shape, requests::KINDS, deadline, |sent, _| sent < REQUESTS_PER_FLEET)
-    };
-    (1..).zip(fleets::TOUR).map(visit).collect()
+fn page(report: &Report) -> Page {
+    let mut page = Page::default();
+    page.line(format!("Policy    {}", report.policy));
+    page.line("");
+    let head = "fleet,requests,routed,held,rejected,skipped,faults,workers used,median µs,p99 µs,worst µs";
+    let rows = report.fleets.iter().map(cells);
+    page.table(1, [head.split(',').map(String::from).collect()].into_iter().chain(rows));
+    page.line("");
+    if report.fleets.iter().any(|row| row.out_of_time) {
+        page.line("Warning   Some fleets were cut short; raise --max-secs to run them all the way.");
+    }
+    if let Some(Row { shape, busiest, .. }) = report.fleets.last().filter(|row| row.counts.routed > 0) {
+        page.line(format!("Spread    the busiest of {} equal workers got {busiest:.2} x its share", shape.workers));
+    }
+    describe_memory(&report.memory, &mut page);
+    describe_findings(&report.findings, &mut page);
+    page
 }
 
-fn soak(trial: &mut Trial, deadline: Instant, limit_bytes: usize) -> anyhow::Result<(Row, Memory)> {
-    // Memory never shrinks, so a leak could hide in the room that the tour's huge prompts left.
-    trial.restart()?;
-    let mut sizes = Vec::new();
-    let row = trial.run(SOAK_FLEET, requests::EVERYDAY_KINDS, deadline, |sent, bytes| {
-        sizes.push(bytes);
-        sent < SOAK_REQUESTS.start || (sent < SOAK_REQUESTS.end && bytes > sizes[sent / 2])
-    })?;
-    Ok((row, Memory::of(&sizes, trial.peak_bytes, limit_bytes)))
+fn cells(row: &Row) -> Vec<String> {
+    let Counts { requests, routed, held, rejected, skipped, faults } = row.counts;
+    let counts = [requests, routed, held, rejected, skipped, faults, row.workers_used].map(|n| n.to_string());
+    let times = [row.median_us, row.p99_us, row.worst_us].map(|us| format!("{us:.1}"));
+    [row.shape.to_string()].into_iter().chain(counts).chain(times).collect()
+}
+
+fn describe_memory(memory: &Memory, page: &mut Page) {
+    let [start, end, peak, limit] = [memory.start_bytes, memory.end_bytes, memory.peak_bytes, memory.limit_bytes]
+        .map(|bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)));
+    page.line(format!("Memory    {start} at the start, {end} after the long run, at most {peak} of {limit}"));
+    match memory.growth_per_request {
+        None => page.line("          The run was too short to show a leak."),
+        Some(bytes) if bytes > 0.0 => {
+            let left = memory.limit_bytes.saturating_sub(memory.end_bytes) as f64 / bytes;
+            page.line(format!("Warning   Memory was still growing, by {bytes:.0} bytes a request."));
+            page.line(format!("          If that is a leak, it reaches the limit in {left:.0} more requests."));
+            page.line("          A collected heap, as JavaScript's, can grow for 50,000 requests and then stop.");
+        }
+        Some(_) => {}
+    }
+}
+
+fn describe_findings(findings: &Findings, page: &mut Page) {
+    let branches: Vec<_> = findings.branches.iter().map(|(branch, count)| format!("{branch} {count}")).collect();
+    page.line(format!("Branches  {}", if branches.is_empty() { "none".to_owned() } else { branches.join(", ") }));
+    for (status, (count, message)) in &findings.rejections {
+        page.line(format!("Rejected  {count} with status {status}, first: {message}"));
+    }
+    if findings.outcomes > 0 {
+        page.line(format!("Observer  {} calls of `finished`", findings.outcomes));
+    }
+    if findings.faults.is_empty() {
+        page.line("Faults    none");
+    }
+    for SeenFault { count, call, kind, message, output, first_request, first_fleet } in &findings.faults {
+        page.line("");
+        page.line(format!("Fault     {count} x {kind} in `{call}`, first on {first_request} (fleet: {first_fleet})"));
+        page.quote(message);
+        page.quote(output);
+    }
 }

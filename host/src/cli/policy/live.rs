@@ -9,11 +9,14 @@ use http::{Method, header};
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use super::Settings;
-use super::admin::{AdminOptions, Client, Refused};
-use super::output::{Page, items, plain};
-use crate::policy::{Source, builtins};
-use crate::text::{clip, printable, read_bounded};
+use super::settings::Settings;
+use crate::admin::replies::PolicyList;
+use crate::cli::client::{AdminOptions, Client, Refused};
+use crate::cli::output::{Page, plain};
+use crate::config::source::PolicySource;
+use crate::files::read_bounded;
+use pointsman_core::supervisor::{PolicyStatus, Summary};
+use pointsman_protocol::text::{clip, printable};
 
 /// The gateway has a limit of its own, 64 MiB unless raised. This one guards against a wrong file.
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -63,11 +66,7 @@ impl Target {
     /// Every one of these routes answers with the status of the policy that now routes.
     async fn call(&self, method: Method, route: &[&str]) -> anyhow::Result<()> {
         let client = self.admin.client()?;
-        self.print(&client.send(self.request(&client, method, route)).await?)
-    }
-
-    fn print(&self, status: &Value) -> anyhow::Result<()> {
-        self.admin.print(status, |page| describe(page, status))
+        self.admin.print(client.send(self.request(&client, method, route)).await?, describe)
     }
 }
 
@@ -86,7 +85,7 @@ pub async fn remove(target: Target) -> anyhow::Result<()> {
 pub async fn push(PushArgs { policy, settings, name, target }: PushArgs) -> anyhow::Result<()> {
     let (client, settings) = (target.admin.client()?, Value::Object(settings.object()));
     let request = target.request(&client, Method::PUT, &["policy"]).timeout(PUSH_TIMEOUT);
-    let request = if let Ok(source @ Source::File(_)) = policy.parse() {
+    let request = if let Ok(source @ PolicySource::File(_)) = policy.parse() {
         let bytes = read_bounded(Path::new(&policy), MAX_FILE_BYTES)?;
         // A refusal in mid-upload would show only as a broken connection.
         client.send(target.request(&client, Method::GET, &["policy"])).await?;
@@ -96,24 +95,24 @@ pub async fn push(PushArgs { policy, settings, name, target }: PushArgs) -> anyh
         ensure!(name.is_none(), "--name is for a file, and {policy} is not one");
         request.json(&json!({"policy": policy, "settings": settings}))
     };
-    target.print(&client.send(request).await?)
+    target.admin.print(client.send(request).await?, describe)
 }
 
 pub async fn list(options: AdminOptions) -> anyhow::Result<()> {
     let client = options.client()?;
     let asked = client.send(client.request(Method::GET, &["policies"]).timeout(LIST_TIMEOUT)).await;
-    let ours: Vec<_> = builtins::ALL.iter().map(|b| json!({"name": b.name, "summary": b.summary})).collect();
-    let offline = json!({"live": [], "builtins": ours});
-    let answer = asked.as_ref().unwrap_or(&offline);
-    options.print(answer, |page| {
+    let answer = asked.as_ref().map_or_else(|_| json!(PolicyList::new(Vec::new())), Value::clone);
+    options.print(answer, |page, PolicyList { live, builtins }| {
         page.line("Built-in policies:");
-        page.table(2, items(&answer["builtins"]).iter().map(|b| [plain(&b["name"]), plain(&b["summary"])]));
+        page.table(2, builtins.into_iter().map(|builtin| [builtin.name, builtin.summary]));
         if asked.is_ok() {
             page.line("");
             page.line("Live:");
-            let columns = ["scope", "name", "state", "origin", "settings", "faults"];
-            let rows = items(&answer["live"]).iter().map(|status| columns.map(|column| plain(&status[column])));
-            page.table(5, [columns.map(String::from)].into_iter().chain(rows));
+            let heading = ["scope", "name", "state", "origin", "settings", "faults"].map(String::from);
+            let row = |it: PolicyStatus| {
+                [it.scope, plain(it.policy.name), plain(it.state), it.origin, plain(it.settings), plain(it.faults)]
+            };
+            page.table(5, [heading].into_iter().chain(live.into_iter().map(row)));
         }
     })?;
     match asked {
@@ -124,19 +123,28 @@ pub async fn list(options: AdminOptions) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn describe(page: &mut Page, status: &Value) {
-    let named = |policy: &Value| format!("{} ({})", plain(&policy["name"]), clip(&plain(&policy["sha256"]), 12));
-    page.line(format!("{}: {}", plain(&status["name"]), plain(&status["state"])));
-    let facts = ["scope", "origin", "sha256", "settings", "faults"].map(|key| [key.to_owned(), plain(&status[key])]);
-    let others = ["previous", "displaced"].into_iter().filter(|key| status[key].is_object());
-    page.table(2, facts.into_iter().chain(others.map(|key| [key.to_owned(), named(&status[key])])));
-    for policy in [status, &status["displaced"]] {
-        if let Some(fault) = policy["last_fault"].as_str() {
-            page.line(format!("The last fault of {}:", plain(&policy["name"])));
+fn describe(page: &mut Page, status: PolicyStatus) {
+    let PolicyStatus { ref policy, ref displaced, .. } = status;
+    page.line(format!("{}: {}", policy.name, status.state.name()));
+    let named = |policy: &Summary| format!("{} ({})", policy.name, clip(&policy.sha256, 12));
+    let facts = [
+        ("scope", Some(status.scope)),
+        ("origin", Some(status.origin)),
+        ("sha256", Some(policy.sha256.clone())),
+        ("settings", Some(plain(status.settings))),
+        ("faults", Some(plain(status.faults))),
+        ("previous", status.previous.as_ref().map(named)),
+        ("displaced", displaced.as_ref().map(|it| named(&it.policy))),
+    ];
+    page.table(2, facts.into_iter().filter_map(|(name, fact)| Some([name.to_owned(), fact?])));
+    let others = displaced.iter().map(|it| (&it.policy, &it.last_fault));
+    for (policy, last_fault) in [(policy, &status.last_fault)].into_iter().chain(others) {
+        if let Some(fault) = last_fault {
+            page.line(format!("The last fault of {}:", policy.name));
             page.quote(fault);
         }
     }
-    if let Some(notice) = status["notice"].as_str() {
+    if let Some(notice) = status.notice {
         page.line(format!("Note: {notice}."));
     }
 }

@@ -9,8 +9,8 @@ use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use wit_bindgen_core::{Files, WorldGenerator};
 
-use super::output::Page;
-use crate::policy::wit;
+use crate::cli::output::Page;
+use pointsman_wasm::wit;
 
 /// Ends every template's README.
 const NEXT_STEPS: &str = include_str!("../../../templates/next-steps.md");

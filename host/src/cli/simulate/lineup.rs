@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
 
-use crate::cli::values::setting;
-use crate::policy::{Source, builtins};
+use crate::config::source::PolicySource;
+use crate::config::values::setting;
+use pointsman_wasm::builtins;
 
 #[derive(Args)]
 struct Flags {
     /// A built-in or a .wasm file; repeatable [default: every built-in]
     #[arg(long, value_name = "NAME|FILE")]
-    policy: Vec<Source>,
+    policy: Vec<PolicySource>,
     /// A setting for the --policy before it; repeatable
     #[arg(long, value_parser = setting, requires = "policy", value_name = "KEY=VALUE")]
     policy_set: Vec<(String, Value)>,
@@ -21,17 +22,18 @@ struct Flags {
 
 #[derive(Clone)]
 pub struct Entry {
-    pub source: Source,
+    pub source: PolicySource,
     pub settings: Map<String, Value>,
 }
 
 impl Entry {
-    fn new(source: Source) -> Self {
+    fn new(source: PolicySource) -> Self {
         Self { source, settings: Map::new() }
     }
 
     pub fn label(&self) -> String {
-        let name = if let Source::File(path) = &self.source { path.display().to_string() } else { self.source.name() };
+        let name =
+            if let PolicySource::File(path) = &self.source { path.display().to_string() } else { self.source.name() };
         self.settings.iter().fold(name, |label, (key, value)| format!("{label} {key}={value}"))
     }
 }
@@ -40,12 +42,12 @@ pub struct Lineup(Vec<Entry>);
 
 impl Lineup {
     pub fn entries(&self) -> Vec<Entry> {
-        let all = builtins::ALL.iter().map(|builtin| Entry::new(Source::Builtin(builtin.name)));
+        let all = builtins::ALL.iter().map(|builtin| Entry::new(PolicySource::Builtin(builtin.name)));
         if self.0.is_empty() { all.collect() } else { self.0.clone() }
     }
 
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.0.iter().filter_map(|entry| if let Source::File(path) = &entry.source { Some(path) } else { None })
+        self.0.iter().filter_map(|entry| if let PolicySource::File(path) = &entry.source { Some(path) } else { None })
     }
 }
 

@@ -1,0 +1,13 @@
+//! What the workers probably have in their KV caches.
+
+mod accuracy;
+pub mod events;
+mod horizon;
+mod index;
+mod token_ratio;
+
+pub use accuracy::Accuracy;
+pub(crate) use accuracy::Divergence;
+pub(crate) use horizon::Stamp;
+pub(crate) use index::{Insertion, PrefixIndex};
+pub(crate) use token_ratio::TokenRatio;

@@ -1,0 +1,17 @@
+//! The workers together with all that is known of them. Whatever watches the engines reports here, and every
+//! policy decides on what it finds here.
+
+mod gauges;
+mod health;
+mod kv_events;
+mod replicas;
+mod report;
+mod stalls;
+mod state;
+
+pub use health::Symptom;
+pub use kv_events::CacheFeed;
+pub use replicas::Replicas;
+pub use report::{Report, WorkerReport};
+pub(crate) use stalls::Wait;
+pub use state::Cluster;

@@ -1,0 +1,169 @@
+//! Turns what probes and replies show into changes of the fleet, and says so in the log.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use pointsman_protocol::engines::{self, Condition, Conditions, Control, Description};
+use serde_json::Value;
+
+use super::stalls::Wait;
+use super::state::Cluster;
+use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, Model, Worker};
+
+/// How an engine failed to show that it is well.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    /// Nothing listens on its port.
+    Gone,
+    /// It neither answers nor refuses.
+    Silent,
+    Other,
+}
+
+impl Cluster {
+    pub fn engine_answered(&self, engine: &Engine) {
+        let (before, after) = self.fleet().update(engine, |state| {
+            state.health = state.health.after(true, self.settings.health);
+            state.is_silent = false;
+        });
+        if after.health.is_up() && !before.health.is_up() {
+            tracing::info!(worker = %engine.base, model = after.models.first().map(|m| &*m.id), "the worker is up");
+            self.reported();
+        }
+    }
+
+    pub fn engine_failed(&self, engine: &Engine, symptom: Symptom, cause: &dyn Display) {
+        let (before, after) = self.fleet().update(engine, |state| {
+            if symptom == Symptom::Silent && state.control_calls > 0 {
+                return;
+            }
+            state.health = state.health.after(false, self.settings.health);
+            state.is_silent = symptom == Symptom::Silent && matches!(state.health, Health::Down { .. });
+            if symptom == Symptom::Gone {
+                (state.may_have_restarted, state.was_told_to_pause, state.description) = (true, false, None);
+            }
+        });
+        let went_down = before.health.is_up() && !after.health.is_up();
+        if went_down {
+            tracing::warn!(worker = %engine.base, %cause, "the worker is down");
+        }
+        if went_down || (symptom == Symptom::Gone && before.health.is_up()) {
+            self.forget_cache(engine);
+        }
+    }
+
+    /// `cards` are the entries of its `/v1/models`. Says whether any of them is a model.
+    pub fn engine_listed(&self, engine: &Engine, cards: Vec<Value>) -> bool {
+        let mut models = Model::from_cards(cards);
+        let Some(first) = models.first() else { return false };
+        let dialect = engines::owned_by(first.card["owned_by"].as_str().unwrap_or_default());
+        self.fleet().update(engine, |state| {
+            if dialect.renames_model {
+                let launched_as = state.description.as_ref().and_then(|it| it.launch_name.as_deref()).map(Arc::from);
+                let known = state.models.iter().filter(|model| model.base.is_none() && !state.may_have_restarted);
+                Model::keep_names(
+                    &mut models,
+                    launched_as.into_iter().chain(known.flat_map(Model::names).cloned()).collect(),
+                );
+            }
+            (state.models, state.dialect, state.may_have_restarted) = (models.into(), dialect, false);
+        });
+        true
+    }
+
+    pub fn engine_described(&self, engine: &Engine, description: Description) {
+        self.fleet().update(engine, |state| state.description = Some(Arc::new(description)));
+    }
+
+    pub fn engine_reported(&self, engine: &Engine, conditions: Conditions) {
+        let (before, after) = self.fleet().update(engine, |state| state.conditions = conditions);
+        if before.conditions == after.conditions {
+            return;
+        }
+        match after.conditions.values().max().copied().unwrap_or_default() {
+            Condition::Serving => tracing::info!(worker = %engine.base, "the engine serves again"),
+            worst => tracing::info!(worker = %engine.base, condition = worst.name(), "the engine cannot serve for now"),
+        }
+        self.reported();
+    }
+
+    /// The engine has accepted a control request that came through this gateway.
+    pub fn engine_obeyed(&self, worker: &Worker, control: Control) {
+        if let Some(pauses) = control.pauses {
+            self.fleet().update(&worker.engine, |state| state.was_told_to_pause = pauses);
+        }
+        if control.empties_cache {
+            self.flushed(worker);
+        }
+    }
+
+    /// Makes a worker of each of the engine's `size` ranks, unless the operator has chosen its ranks.
+    /// A rank that was removed by hand stays away until the size changes.
+    pub fn engine_has_ranks(&self, engine: &Engine, size: u32) -> Result<(), FleetFull> {
+        let fleet = self.fleet();
+        fleet.change(|| {
+            let mut old = fleet.workers_at(&engine.base);
+            old.retain(|worker| worker.spec.follows_engine() && std::ptr::eq(&*worker.engine, engine));
+            let Some(first) = old.first().filter(|_| engine.state().ranks != Some(size)) else { return Ok(()) };
+            let (mut wanted, mut added) = (HashSet::new(), Vec::<Arc<Worker>>::new());
+            for spec in first.spec.clone().with_found_ranks(size) {
+                let name = spec.name();
+                if fleet.named(&name).is_none() {
+                    let worker = self.add_worker(spec).inspect_err(|_| added.iter().for_each(|it| fleet.remove(it)));
+                    added.push(worker?);
+                }
+                wanted.insert(name);
+            }
+            old.iter().filter(|worker| !wanted.contains(&*worker.name)).for_each(|worker| fleet.remove(worker));
+            fleet.update(engine, |state| state.ranks = Some(size));
+            tracing::info!(worker = %engine.base, ranks = size, "the engine has told its data-parallel ranks");
+            Ok(())
+        })
+    }
+
+    /// Counts a request that the worker served, or one that it failed through no fault of the request.
+    pub fn record_result(&self, worker: &Arc<Worker>, served: bool) {
+        let is_news = if served { worker.breaker() != Breaker::CLEAN } else { !worker.engine.state().is_excused() };
+        if is_news {
+            let next = |breaker: Breaker, settings| breaker.after(served, settings, self.now());
+            self.move_breaker(worker, next, "the worker keeps failing requests");
+        }
+    }
+
+    fn move_breaker(&self, worker: &Arc<Worker>, next: impl FnOnce(Breaker, BreakerSettings) -> Breaker, why: &str) {
+        let Some(settings) = self.settings.breaker else { return };
+        if self.fleet().move_breaker(worker, |breaker| next(breaker, settings)) {
+            self.open_breakers.lock().push(worker.clone());
+            let seconds = settings.open_for.as_secs();
+            tracing::warn!(worker = &*worker.name, seconds, "{why}; its breaker is open");
+        }
+    }
+
+    pub(crate) fn client_gave_up(&self, wait: &Wait<'_>) {
+        if self.settings.breaker.is_some() {
+            let prefill_rate = self.accounting.lock().loads.all()[wait.worker.slot()].prefill_rate;
+            self.stalls.abandoned(self.fleet(), wait, prefill_rate).iter().for_each(|worker| self.stalled(worker));
+        }
+    }
+
+    pub(crate) fn client_was_served(&self, wait: &Wait<'_>) {
+        wait.worker.note_progress();
+        self.stalls.served(self.fleet(), wait).iter().for_each(|worker| self.stalled(worker));
+    }
+
+    fn stalled(&self, worker: &Arc<Worker>) {
+        let open = |_, settings: BreakerSettings| Breaker::Open { until: self.now() + settings.open_for };
+        self.move_breaker(worker, open, "the worker takes requests and makes no token");
+    }
+
+    /// Puts workers whose breakers have been open long enough back on trial. Due several times a second.
+    pub fn review_health(&self) {
+        let now = self.now();
+        self.stalls.expire(self.fleet(), now);
+        self.open_breakers.lock().retain(|worker| {
+            self.fleet().move_breaker(worker, |breaker| breaker.at(now));
+            worker.breaker().is_open()
+        });
+    }
+}

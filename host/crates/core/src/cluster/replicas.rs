@@ -1,0 +1,152 @@
+//! Writes this gateway's messages to the other replicas, and enters theirs.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::state::Cluster;
+use crate::accounting::Accounting;
+use crate::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
+use crate::types::{BySlot, Millis, Signal, Time, Tokens};
+
+/// Every load is told again this often, which also shows that the replica lives.
+const HEARTBEAT: Millis = Millis(1000.0);
+
+pub struct Replicas {
+    id: u64,
+    cluster: Arc<Cluster>,
+    outbox: Arc<Outbox>,
+    /// Locked before the accounting.
+    peers: Mutex<PeerState>,
+}
+
+#[derive(Default)]
+struct PeerState {
+    others: Others,
+    contention: Contention,
+    /// This replica's own loads as the others last heard them.
+    told: BySlot<PeerLoad>,
+    fleet_version: u64,
+    next_heartbeat: Time,
+}
+
+impl Replicas {
+    /// A replica that has not been heard for this long is taken to have no load.
+    pub const SILENCE: Millis = Millis(3500.0);
+
+    /// From now on, the cluster keeps its events for other replicas. `id` is this replica's alone.
+    pub fn new(cluster: Arc<Cluster>, id: u64) -> Self {
+        Self { id, outbox: cluster.outbox.get_or_init(Arc::default).clone(), cluster, peers: Mutex::default() }
+    }
+
+    /// Woken when there may be something to tell.
+    pub fn signal(&self) -> &Signal {
+        &self.outbox.signal
+    }
+
+    /// How many events could not be sent in time since the last call.
+    pub fn take_dropped(&self) -> u64 {
+        self.outbox.take_dropped()
+    }
+
+    /// The next message, if there is anything to tell, and when to ask again though the signal is not woken.
+    pub fn compose(&self) -> (Option<Vec<u8>>, Time) {
+        let (now, version) = (self.cluster.now(), self.cluster.fleet().version());
+        let (peers, fleet) = (&mut *self.peers.lock(), self.cluster.fleet().snapshot());
+        // After a change of the fleet, slots may have changed hands.
+        let is_whole = std::mem::replace(&mut peers.fleet_version, version) != version || now >= peers.next_heartbeat;
+        let mut accounting = self.cluster.accounting.lock();
+        accounting.settle(now);
+        if is_whole {
+            peers.told.clear();
+            peers.next_heartbeat = now + HEARTBEAT;
+            peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
+        }
+        peers.told.resize(accounting.loads.all().len(), PeerLoad::default());
+        let mut loads = Vec::new();
+        for worker in &fleet.workers {
+            let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
+            let own = peers.others.own_part(slot, load);
+            if std::mem::replace(&mut peers.told[slot], own) != own {
+                loads.push(WorkerLoad {
+                    worker: worker.id,
+                    load: own,
+                    prefilling_ms: (now - load.prefilling_since).0 as f32,
+                });
+            }
+        }
+        let again = accounting.next_due().unwrap_or(Time::NEVER).min(peers.next_heartbeat);
+        drop(accounting);
+
+        let mut message = Message::start(self.id, is_whole, &loads);
+        let (start, has_more) = (message.len(), self.outbox.fill(&mut message));
+        let says_something = is_whole || !loads.is_empty() || message.len() > start;
+        (says_something.then_some(message), if has_more { now } else { again })
+    }
+
+    /// The last message may not have arrived, so the next must not build on it.
+    pub fn start_over(&self) {
+        self.peers.lock().next_heartbeat = Time::START;
+    }
+
+    /// Enters a message that was sent `age` ago.
+    pub fn receive(&self, message: &[u8], age: Millis) -> Result<(), Malformed> {
+        let message = Message::decode(message)?;
+        if message.replica == self.id {
+            return Ok(());
+        }
+        let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
+        let quiet = now - self.outbox.last_placement();
+        for event in &message.events {
+            if let PeerEvent::Placed { uncached, .. } = event {
+                peers.contention.heard(f64::from(*uncached), age, quiet);
+            }
+            self.enter(event, now - age, now);
+        }
+        if age < Self::SILENCE {
+            let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
+            let mut accounting = self.cluster.accounting.lock();
+            let fell = peers.others.hear(&message, loads, &mut accounting.loads, now - age);
+            accounting.releases += u64::from(fell);
+        }
+        self.cluster.wake_holders();
+        Ok(())
+    }
+
+    fn enter(&self, event: &PeerEvent<'_>, sent: Time, now: Time) {
+        let cluster = &self.cluster;
+        let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
+            if let Some(worker) = cluster.fleet().by_id(*id) {
+                change(&mut cluster.accounting.lock(), worker.slot());
+            }
+        };
+        match event {
+            PeerEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
+                accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
+                accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
+            }),
+            PeerEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
+                accounting.index.retract_tail(hashes, slot, *kept as usize);
+                accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
+            }),
+            PeerEvent::SessionFinished(session) => {
+                cluster.accounting.lock().change_sessions(|all| all.finish(*session))
+            }
+            PeerEvent::Flushed { worker } => {
+                cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
+            }
+        }
+    }
+
+    /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
+    pub fn expire(&self) -> usize {
+        let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
+        let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
+        accounting.releases += u64::from(fell);
+        drop(accounting);
+        if fell {
+            self.cluster.wake_holders();
+        }
+        peers.others.count()
+    }
+}

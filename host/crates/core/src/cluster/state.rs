@@ -1,0 +1,153 @@
+//! Keeps the fleet and the accounting in step.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use super::stalls::Stalls;
+use crate::accounting::{Accounting, Load};
+use crate::cache::events::EventIndex;
+use crate::fleet::{Engine, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
+use crate::peers::{Outbox, PeerEvent};
+use crate::request::{Request, RequestParts};
+use crate::sessions::SessionKey;
+use crate::settings::Settings;
+use crate::types::{Budget, Clock, Signal, Time};
+
+pub struct Cluster {
+    fleet: Fleet,
+    gauges: Arc<Gauges>,
+    clock: Clock,
+    pub(crate) settings: Settings,
+    pub(crate) accounting: Mutex<Accounting>,
+    pub(crate) events: EventIndex,
+    pub(super) stalls: Stalls,
+    pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
+    pub(super) outbox: OnceLock<Arc<Outbox>>,
+    /// Counts the engines' reports and the changes of the fleet.
+    reports: AtomicU64,
+    pub(crate) held_requests: Arc<Budget>,
+    pub(crate) held_bytes: Arc<Budget>,
+    /// The schedulers' signals.
+    pub(crate) holders: ArcSwap<Vec<Arc<Signal>>>,
+}
+
+impl Cluster {
+    pub fn new(settings: Settings, clock: Clock) -> Arc<Self> {
+        Arc::new(Self {
+            fleet: Fleet::default(),
+            gauges: Arc::default(),
+            clock,
+            accounting: Mutex::new(Accounting::new(&settings)),
+            events: EventIndex::default(),
+            stalls: Stalls::default(),
+            open_breakers: Mutex::default(),
+            outbox: OnceLock::new(),
+            reports: AtomicU64::new(0),
+            held_requests: Budget::new(settings.max_held_requests),
+            held_bytes: Budget::new(settings.max_held_bytes),
+            holders: ArcSwap::default(),
+            settings,
+        })
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    pub fn gauges(&self) -> &Arc<Gauges> {
+        &self.gauges
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub fn now(&self) -> Time {
+        self.clock.now()
+    }
+
+    /// Adds a worker or changes its settings. It gets requests once its engine is up.
+    pub fn add_worker(&self, spec: WorkerSpec) -> Result<Arc<Worker>, FleetFull> {
+        let worker = self.fleet.add(spec, |worker| {
+            self.gauges.set(worker.slot(), Default::default());
+            self.accounting.lock().open(worker);
+        })?;
+        let Accounting { rates, loads, .. } = &mut *self.accounting.lock();
+        rates.set_weight(worker.slot(), worker.spec.weight, loads);
+        Ok(worker)
+    }
+
+    /// For a made-up fleet: changes a worker's load as if requests from elsewhere were on it.
+    pub fn assume_load(&self, worker: &Worker, change: impl FnOnce(&mut Load)) {
+        change(self.accounting.lock().loads.change(worker.slot()));
+    }
+
+    /// Hashes and measures a prompt. That costs in proportion to its length, so no lock is held for it.
+    pub fn prepare(&self, parts: RequestParts) -> Request {
+        let prompt_tokens = match parts.prompt.total_tokens() {
+            0 => self.accounting.lock().ratios.tokens(&parts.model.id, parts.prompt.text_bytes()),
+            tokens => tokens.into(),
+        };
+        Request::new(parts, prompt_tokens)
+    }
+
+    /// The engine has restarted or been flushed, so none of its ranks has anything cached.
+    pub(super) fn forget_cache(&self, engine: &Engine) {
+        let workers = self.fleet.workers_at(&engine.base);
+        let mut accounting = self.accounting.lock();
+        for slot in workers.iter().map(|worker| worker.slot()) {
+            accounting.index.forget(slot);
+            accounting.events.doubt(slot);
+        }
+    }
+
+    /// The engine was told to empty its cache. Unlike a restart, other replicas cannot see that for themselves.
+    pub fn flushed(&self, worker: &Worker) {
+        self.forget_cache(&worker.engine);
+        self.tell_peers(|| PeerEvent::Flushed { worker: worker.id });
+    }
+
+    pub fn finish_session(&self, session: &str) {
+        let session = SessionKey::hash(session);
+        self.accounting.lock().change_sessions(|sessions| sessions.finish(session));
+        self.tell_peers(|| PeerEvent::SessionFinished(session));
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.outbox.get().is_some()
+    }
+
+    pub(crate) fn tell_peers<'a>(&self, event: impl FnOnce() -> PeerEvent<'a>) {
+        if let Some(outbox) = self.outbox.get() {
+            outbox.tell(&event(), self.now());
+        }
+    }
+
+    /// Some of this gateway's own load has been released.
+    pub(crate) fn released(&self) {
+        self.wake_holders();
+        if let Some(outbox) = self.outbox.get() {
+            outbox.signal.wake();
+        }
+    }
+
+    /// Something other than load has changed that a held request may be waiting for.
+    pub(super) fn reported(&self) {
+        self.reports.fetch_add(1, Ordering::Release);
+        self.wake_holders();
+    }
+
+    /// Changes with each such thing.
+    pub(crate) fn reports(&self) -> u64 {
+        self.reports.load(Ordering::Acquire) + self.fleet.version()
+    }
+
+    pub(super) fn wake_holders(&self) {
+        if self.held_requests.used() > 0 {
+            self.holders.load().iter().for_each(|signal| signal.wake());
+        }
+    }
+}

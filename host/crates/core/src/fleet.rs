@@ -1,0 +1,25 @@
+//! The workers: where they are, what they serve and whether they can.
+
+mod address;
+mod census;
+mod engine;
+mod gauges;
+mod health;
+mod members;
+mod model;
+mod names;
+mod snapshot;
+mod spec;
+mod worker;
+
+pub use address::{Address, BaseUrl, MAX_RANKS};
+pub use census::{Census, Conflict, FleetFull, MAX_WORKERS};
+pub use engine::{Engine, EngineState};
+pub use gauges::{Gauge, Gauges, Reading};
+pub use health::{Breaker, BreakerSettings, Health, Thresholds};
+pub use members::Fleet;
+pub use model::Model;
+pub use names::ServedModel;
+pub use snapshot::{Candidates, FleetSnapshot, ModelError};
+pub use spec::{Pool, Ranks, WorkerSpec};
+pub use worker::Worker;

@@ -1,0 +1,92 @@
+//! One server. Each of its data-parallel ranks is a worker.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pointsman_protocol::engines::{self, Condition, Conditions, Description, Dialect, ToolLayout};
+
+use super::address::BaseUrl;
+use super::health::Health;
+use super::model::Model;
+use crate::types::Time;
+
+#[derive(Clone, Debug)]
+pub struct EngineState {
+    pub health: Health,
+    /// Down, and timing out rather than refusing: requests already sent will get no answer either.
+    pub is_silent: bool,
+    /// What its probes show, and what it reports of itself.
+    pub conditions: Conditions,
+    /// It has accepted a pause that came through this gateway, and nothing has shown that it has gone on.
+    pub was_told_to_pause: bool,
+    /// Control requests that it is working on, which may keep it from answering anything else.
+    pub control_calls: u32,
+    /// Kept while the engine is down, so that its models stay known.
+    pub models: Arc<[Model]>,
+    /// It may have restarted since it listed them, and so have lost the names that it had before.
+    pub may_have_restarted: bool,
+    pub dialect: &'static Dialect,
+    pub description: Option<Arc<Description>>,
+    /// Which engine it is, by the format of its gauges.
+    pub gauge_format: Option<&'static str>,
+    pub gauge_route: Option<&'static str>,
+    /// How many ranks it has said it has.
+    pub ranks: Option<u32>,
+    /// When it was last asked that, unless the asking failed.
+    pub ranks_asked: Option<Time>,
+}
+
+impl EngineState {
+    pub fn condition(&self, rank: Option<u32>) -> Condition {
+        let of = |rank| self.conditions.get(&rank).copied().unwrap_or_default();
+        of(None).max(of(rank))
+    }
+
+    /// Whether the operator has stopped it, so that making no tokens is no fault of its own.
+    pub fn is_excused(&self) -> bool {
+        self.was_told_to_pause || self.control_calls > 0
+    }
+
+    pub fn tool_layout(&self) -> ToolLayout {
+        self.description.as_ref().map_or(self.dialect.tool_layout, |description| description.tool_layout)
+    }
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    pub base: BaseUrl,
+    pub(super) state: Mutex<EngineState>,
+}
+
+impl Engine {
+    pub(super) fn new(base: BaseUrl) -> Self {
+        let state = EngineState {
+            health: Health::Starting,
+            is_silent: false,
+            conditions: Conditions::new(),
+            was_told_to_pause: false,
+            control_calls: 0,
+            models: Arc::default(),
+            may_have_restarted: false,
+            dialect: &engines::UNKNOWN,
+            description: None,
+            gauge_format: None,
+            gauge_route: None,
+            ranks: None,
+            ranks_asked: None,
+        };
+        Self { base, state: Mutex::new(state) }
+    }
+
+    pub fn state(&self) -> EngineState {
+        self.state.lock().clone()
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state.lock().health.is_up()
+    }
+
+    pub fn dialect(&self) -> &'static Dialect {
+        self.state.lock().dialect
+    }
+}

@@ -1,0 +1,226 @@
+//! Who is in the fleet. A change costs the same however large the fleet is.
+//!
+//! Requests read a [`FleetSnapshot`], which is rebuilt at the first look after a change, so that a thousand workers
+//! coming up together do not cost a thousand rebuilds.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
+use parking_lot::{Mutex, ReentrantMutex};
+
+use super::address::BaseUrl;
+use super::census::{FleetFull, MAX_WORKERS};
+use super::engine::{Engine, EngineState};
+use super::health::Breaker;
+use super::model::Model;
+use super::snapshot::FleetSnapshot;
+use super::spec::WorkerSpec;
+use super::worker::{Worker, WorkerState};
+use crate::types::Slot;
+
+#[derive(Default)]
+pub struct Fleet {
+    changing: ReentrantMutex<()>,
+    members: Mutex<Members>,
+    snapshot: ArcSwap<FleetSnapshot>,
+    is_stale: AtomicBool,
+    version: AtomicU64,
+}
+
+#[derive(Default)]
+struct Members {
+    /// By order of arrival, which keeps a policy's lists in a steady order.
+    workers: BTreeMap<u64, Arc<Worker>>,
+    arrivals: u64,
+    arrival_by_id: HashMap<u64, u64>,
+    /// With the arrivals of its workers. An engine that leaves and comes back must answer before it gets requests.
+    engines: HashMap<BaseUrl, (Arc<Engine>, BTreeSet<u64>)>,
+    /// Of workers that have left. One that comes back while its requests drain finds its load again.
+    draining: HashMap<Arc<str>, Weak<WorkerState>>,
+    free_slots: Arc<Mutex<Vec<Slot>>>,
+    slots: u32,
+}
+
+impl Members {
+    fn state_for(&mut self, name: &str) -> Arc<WorkerState> {
+        self.draining.remove(name).and_then(|state| state.upgrade()).unwrap_or_else(|| {
+            let slot = self.free_slots.lock().pop().unwrap_or(Slot(self.slots));
+            self.slots = self.slots.max(slot.0 + 1);
+            Arc::new(WorkerState::new(slot, self.free_slots.clone()))
+        })
+    }
+
+    fn by_id(&self, id: u64) -> Option<&Arc<Worker>> {
+        self.workers.get(self.arrival_by_id.get(&id)?)
+    }
+
+    fn at(&self, arrivals: &BTreeSet<u64>) -> Vec<Arc<Worker>> {
+        arrivals.iter().filter_map(|arrival| self.workers.get(arrival)).cloned().collect()
+    }
+}
+
+fn id_of(name: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(name.as_bytes())
+}
+
+impl Fleet {
+    pub fn snapshot(&self) -> Arc<FleetSnapshot> {
+        if self.is_stale.load(Ordering::Acquire) {
+            let members = self.members.lock();
+            if self.is_stale.load(Ordering::Acquire) {
+                self.snapshot.store(Arc::new(FleetSnapshot::new(members.workers.values().cloned().collect())));
+                self.is_stale.store(false, Ordering::Release);
+            }
+        }
+        self.snapshot.load_full()
+    }
+
+    /// Changes whenever the snapshot would.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    /// Takes the lock's guard, since a rebuild in progress could clear the mark without having seen the change.
+    fn changed(&self, _: &Members) {
+        self.is_stale.store(true, Ordering::Release);
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// Runs the steps of a change with no other change between them, such as an engine being split into its ranks.
+    pub fn change<T>(&self, steps: impl FnOnce() -> T) -> T {
+        let _changing = self.changing.lock();
+        steps()
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.lock().workers.len()
+    }
+
+    pub fn by_id(&self, id: u64) -> Option<Arc<Worker>> {
+        self.members.lock().by_id(id).cloned()
+    }
+
+    pub fn named(&self, name: &str) -> Option<Arc<Worker>> {
+        self.by_id(id_of(name))
+    }
+
+    pub fn workers_at(&self, base: &BaseUrl) -> Vec<Arc<Worker>> {
+        let members = self.members.lock();
+        members.engines.get(base).map(|(_, arrivals)| members.at(arrivals)).unwrap_or_default()
+    }
+
+    /// The first worker of each engine, in the order added.
+    pub fn engines(&self) -> Vec<Arc<Worker>> {
+        let members = self.members.lock();
+        members.at(&members.engines.values().filter_map(|(_, arrivals)| arrivals.first()).copied().collect())
+    }
+
+    /// Adds a worker, or changes the settings of the one with its name. `on_new` runs for a worker
+    /// that was not in the fleet, before any request can see it.
+    pub(crate) fn add(&self, spec: WorkerSpec, on_new: impl FnOnce(&Worker)) -> Result<Arc<Worker>, FleetFull> {
+        let members = &mut *self.members.lock();
+        let (name, base) = (spec.name(), spec.address.base.clone());
+        if let Some(known) = members.by_id(id_of(&name)) {
+            let worker = Arc::new(Worker::new(spec, known.engine.clone(), known.state.clone()));
+            members.workers.insert(members.arrival_by_id[&worker.id], worker.clone());
+            self.changed(members);
+            return Ok(worker);
+        }
+        if members.workers.len() >= MAX_WORKERS {
+            return Err(FleetFull);
+        }
+        let state = members.state_for(&name);
+        *state.breaker.lock() = Breaker::CLEAN;
+        state.is_asleep.store(false, Ordering::Relaxed);
+        members.arrivals += 1;
+        let (engine, arrivals) =
+            members.engines.entry(base.clone()).or_insert_with(|| (Arc::new(Engine::new(base)), BTreeSet::new()));
+        arrivals.insert(members.arrivals);
+        let worker = Arc::new(Worker::new(spec, engine.clone(), state));
+        on_new(&worker);
+        members.arrival_by_id.insert(worker.id, members.arrivals);
+        members.workers.insert(members.arrivals, worker.clone());
+        self.changed(members);
+        Ok(worker)
+    }
+
+    /// Its requests run on to their end.
+    pub fn remove(&self, worker: &Worker) {
+        let members = &mut *self.members.lock();
+        let Some(arrival) = members.arrival_by_id.remove(&worker.id) else { return };
+        members.workers.remove(&arrival);
+        if let Some((_, arrivals)) = members.engines.get_mut(&worker.engine.base) {
+            arrivals.remove(&arrival);
+            if arrivals.is_empty() {
+                members.engines.remove(&worker.engine.base);
+            }
+        }
+        // No more can be alive than there are slots, so a sweep now frees at least half.
+        if members.draining.len() > 2 * members.slots as usize {
+            members.draining.retain(|_, state| state.strong_count() > 0);
+        }
+        members.draining.insert(worker.name.clone(), Arc::downgrade(&worker.state));
+        self.changed(members);
+    }
+
+    /// The workers that a spec stands for, now that its engine may have told its ranks.
+    pub fn resolve(&self, spec: WorkerSpec) -> Vec<WorkerSpec> {
+        let ranks = self.members.lock().engines.get(&spec.address.base).and_then(|(it, _)| it.state.lock().ranks);
+        match (ranks, spec.address.rank) {
+            (Some(size), None) if spec.follows_engine() => spec.with_found_ranks(size),
+            (Some(size), Some(rank)) if spec.follows_engine() && (rank >= size || size == 1) => Vec::new(),
+            _ => vec![spec],
+        }
+    }
+
+    /// Changes what is known of an engine, and returns its state before and after.
+    pub fn update(&self, engine: &Engine, change: impl FnOnce(&mut EngineState)) -> (EngineState, EngineState) {
+        let (before, after) = {
+            let mut state = engine.state.lock();
+            let before = state.clone();
+            change(&mut state);
+            (before, state.clone())
+        };
+        let is_same =
+            |(a, b): (&Model, &Model)| a.names().eq(b.names()) && (&a.primary, &a.base) == (&b.primary, &b.base);
+        let serves_the_same = Arc::ptr_eq(&before.models, &after.models)
+            || (before.models.len() == after.models.len() && before.models.iter().zip(&*after.models).all(is_same));
+        if !serves_the_same
+            || before.health.is_up() != after.health.is_up()
+            || (&before.conditions, before.dialect.name) != (&after.conditions, after.dialect.name)
+        {
+            self.changed(&self.members.lock());
+        }
+        (before, after)
+    }
+
+    /// Moves a worker's breaker, and says whether that opened it or let requests through again.
+    pub(crate) fn move_breaker(&self, worker: &Worker, next: impl FnOnce(Breaker) -> Breaker) -> bool {
+        let flipped = {
+            let mut breaker = worker.state.breaker.lock();
+            let was_open = breaker.is_open();
+            *breaker = next(*breaker);
+            was_open != breaker.is_open()
+        };
+        if flipped {
+            self.changed(&self.members.lock());
+        }
+        flipped
+    }
+
+    pub(crate) fn set_may_be_stalled(&self, worker: &Worker, value: bool) {
+        self.set(&worker.state.may_be_stalled, value);
+    }
+
+    pub(crate) fn set_asleep(&self, worker: &Worker, value: bool) {
+        self.set(&worker.state.is_asleep, value);
+    }
+
+    fn set(&self, flag: &AtomicBool, value: bool) {
+        if flag.swap(value, Ordering::Relaxed) != value {
+            self.changed(&self.members.lock());
+        }
+    }
+}

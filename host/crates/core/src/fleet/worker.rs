@@ -1,0 +1,151 @@
+//! A worker: an engine, or one of its data-parallel ranks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use pointsman_protocol::engines::Condition;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::engine::Engine;
+use super::health::Breaker;
+use super::model::Model;
+use super::spec::WorkerSpec;
+use crate::types::Slot;
+
+/// A request goes to a later kind of worker only when there is none of an earlier kind. It is still sent there:
+/// the worker's own answer, whatever it is, tells the client more than ours would.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Preference {
+    Serving,
+    /// It is expected to serve the request, but not soon.
+    Delayed,
+    Failing,
+}
+
+impl Preference {
+    pub const COUNT: usize = 3;
+}
+
+/// What outlives a change to a worker's settings, and its removal while requests still run.
+#[derive(Debug)]
+pub(super) struct WorkerState {
+    pub slot: Slot,
+    pub breaker: Mutex<Breaker>,
+    /// Clients have given up on it, and it is not yet known whether others would have served them.
+    pub may_be_stalled: AtomicBool,
+    /// By its engine's gauges.
+    pub is_asleep: AtomicBool,
+    /// The most requests in flight since the engine's last report.
+    peak: AtomicU32,
+    progress: AtomicU64,
+    free_slots: Arc<Mutex<Vec<Slot>>>,
+}
+
+impl WorkerState {
+    pub fn new(slot: Slot, free_slots: Arc<Mutex<Vec<Slot>>>) -> Self {
+        let (may_be_stalled, is_asleep, peak, progress) = Default::default();
+        Self { slot, breaker: Mutex::new(Breaker::CLEAN), may_be_stalled, is_asleep, peak, progress, free_slots }
+    }
+}
+
+impl Drop for WorkerState {
+    fn drop(&mut self) {
+        self.free_slots.lock().push(self.slot);
+    }
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    /// A hash of the name, so the same on every replica and after every restart.
+    pub id: u64,
+    pub name: Arc<str>,
+    pub spec: WorkerSpec,
+    pub engine: Arc<Engine>,
+    pub(super) state: Arc<WorkerState>,
+}
+
+impl Worker {
+    pub(super) fn new(spec: WorkerSpec, engine: Arc<Engine>, state: Arc<WorkerState>) -> Self {
+        let name = spec.name();
+        Self { id: xxh3_64(name.as_bytes()), name: name.into(), spec, engine, state }
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.state.slot
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.spec.address.rank
+    }
+
+    pub fn breaker(&self) -> Breaker {
+        *self.state.breaker.lock()
+    }
+
+    pub fn condition(&self) -> Condition {
+        let by_gauges = if self.state.is_asleep.load(Relaxed) { Condition::Asleep } else { Condition::Serving };
+        self.engine.state.lock().condition(self.rank()).max(by_gauges)
+    }
+
+    /// None while its engine is not up.
+    pub(super) fn preference(&self) -> Option<Preference> {
+        self.engine.is_up().then(|| match self.condition() {
+            _ if self.breaker().is_open() => Preference::Failing,
+            Condition::Asleep | Condition::Faulted => Preference::Failing,
+            Condition::Serving if !self.state.may_be_stalled.load(Relaxed) => Preference::Serving,
+            _ => Preference::Delayed,
+        })
+    }
+
+    /// Being busy or paused is no fault.
+    pub fn is_healthy(&self) -> bool {
+        self.preference().is_some_and(|preference| preference != Preference::Failing)
+    }
+
+    /// The worker has sent a token, or a whole reply.
+    pub fn note_progress(&self) {
+        self.state.progress.fetch_add(1, Relaxed);
+    }
+
+    /// Changes with each such sign of life.
+    pub(crate) fn progress(&self) -> u64 {
+        self.state.progress.load(Relaxed)
+    }
+
+    pub(crate) fn note_in_flight(&self, in_flight: u32) {
+        self.state.peak.fetch_max(in_flight, Relaxed);
+    }
+
+    /// The most that was noted since the last call. The next period starts from `in_flight`.
+    pub(crate) fn take_peak(&self, in_flight: u32) -> u32 {
+        self.state.peak.swap(in_flight, Relaxed).max(in_flight)
+    }
+
+    pub fn models(&self) -> Arc<[Model]> {
+        if self.spec.models.is_empty() {
+            self.engine.state.lock().models.clone()
+        } else {
+            self.spec.models.iter().map(|id| Model::named(id)).collect()
+        }
+    }
+
+    pub fn serves(&self, name: &str) -> bool {
+        self.models().iter().flat_map(Model::names).any(|known| **known == *name)
+    }
+
+    /// The first model that is not an adapter.
+    pub fn base_model(&self) -> Option<Arc<str>> {
+        self.models().iter().find(|model| model.base.is_none()).map(|model| model.primary.clone())
+    }
+
+    /// An operator's label, or one of those that every worker has.
+    pub fn label(&self, name: &str) -> Option<String> {
+        self.spec.labels.get(name).cloned().or_else(|| match name {
+            "url" => Some(self.engine.base.to_string()),
+            "rank" => self.rank().map(|rank| rank.to_string()),
+            "model" => self.base_model().map(|id| id.to_string()),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! The bytes that replicas exchange: hashes and counts, little-endian.
+//!
+//! A message is the sender's id, whether its loads are whole, the loads, and then records of events. A record starts
+//! with its kind and length, so during a rollout an older replica skips a kind that it does not know.
+
+use std::borrow::Cow;
+
+use bytes::{Buf, BufMut, TryGetError};
+
+use crate::sessions::SessionKey;
+
+const PLACED: u8 = 1;
+const SESSION_FINISHED: u8 = 2;
+const FLUSHED: u8 = 3;
+const RETRACTED: u8 = 4;
+/// A million tokens. Of a longer prompt only the start is told.
+const MAX_HASHES: usize = 65_536;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the message is cut short, or is not a replica's")]
+pub struct Malformed;
+
+impl From<TryGetError> for Malformed {
+    fn from(_: TryGetError) -> Self {
+        Self
+    }
+}
+
+/// The part of a worker's load that one replica has put there.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PeerLoad {
+    pub in_flight: u16,
+    pub prefill_tokens: u32,
+    pub active_tokens: u32,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct WorkerLoad {
+    pub worker: u64,
+    pub load: PeerLoad,
+    /// How long ago the worker began on its present prefill, for all that the sender knows.
+    pub prefilling_ms: f32,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum PeerEvent<'a> {
+    Placed {
+        worker: u64,
+        uncached: u32,
+        session: Option<SessionKey>,
+        hashes: Cow<'a, [u64]>,
+    },
+    /// The worker refused or failed a placement. It had the first `kept` blocks before.
+    Retracted {
+        worker: u64,
+        kept: u32,
+        session: Option<SessionKey>,
+        hashes: Cow<'a, [u64]>,
+    },
+    SessionFinished(u64),
+    Flushed {
+        worker: u64,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Message {
+    pub replica: u64,
+    /// Then a worker that is left out has none of this replica's load. Otherwise it has what it had.
+    pub is_whole: bool,
+    pub loads: Vec<WorkerLoad>,
+    pub events: Vec<PeerEvent<'static>>,
+}
+
+impl PeerEvent<'_> {
+    pub fn encode(&self) -> Vec<u8> {
+        let record = |kind, length: usize| {
+            let mut out = Vec::with_capacity(5 + length);
+            out.put_u8(kind);
+            out.put_u32_le(length as u32);
+            out
+        };
+        let of_one = |kind, id: &u64| [record(kind, 8), id.to_le_bytes().into()].concat();
+        match self {
+            Self::Placed { worker, uncached: count, session, hashes }
+            | Self::Retracted { worker, kept: count, session, hashes } => {
+                let kind = if matches!(self, Self::Placed { .. }) { PLACED } else { RETRACTED };
+                let hashes = &hashes[..hashes.len().min(MAX_HASHES)];
+                let mut out = record(kind, 13 + 8 * (hashes.len() + 2 * usize::from(session.is_some())));
+                out.put_u64_le(*worker);
+                out.put_u32_le(*count);
+                out.put_u8(session.is_some().into());
+                let session = session.iter().flat_map(|key| [key.session, key.scope]);
+                session.chain(hashes.iter().copied()).for_each(|hash| out.put_u64_le(hash));
+                out
+            }
+            Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
+            Self::Flushed { worker } => of_one(FLUSHED, worker),
+        }
+    }
+
+    fn decode(kind: u8, mut bytes: &[u8]) -> Result<Option<PeerEvent<'static>>, Malformed> {
+        Ok(Some(match kind {
+            PLACED | RETRACTED => {
+                let (worker, count) = (bytes.try_get_u64_le()?, bytes.try_get_u32_le()?);
+                let session = match bytes.try_get_u8()? {
+                    0 => None,
+                    _ => Some(SessionKey { session: bytes.try_get_u64_le()?, scope: bytes.try_get_u64_le()? }),
+                };
+                let hashes = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+                match kind {
+                    PLACED => PeerEvent::Placed { worker, uncached: count, session, hashes },
+                    _ => PeerEvent::Retracted { worker, kept: count, session, hashes },
+                }
+            }
+            SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
+            FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
+            _ => return Ok(None),
+        }))
+    }
+}
+
+impl Message {
+    /// A message to which records can be appended.
+    pub fn start(replica: u64, is_whole: bool, loads: &[WorkerLoad]) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_u64_le(replica);
+        out.put_u8(is_whole.into());
+        out.put_u32_le(loads.len() as u32);
+        for WorkerLoad { worker, load, prefilling_ms } in loads {
+            out.put_u64_le(*worker);
+            out.put_u16_le(load.in_flight);
+            out.put_u32_le(load.prefill_tokens);
+            out.put_u32_le(load.active_tokens);
+            out.put_f32_le(*prefilling_ms);
+        }
+        out
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Result<Self, Malformed> {
+        let (replica, is_whole) = (bytes.try_get_u64_le()?, bytes.try_get_u8()? != 0);
+        let (mut loads, mut events) = (Vec::new(), Vec::new());
+        for _ in 0..bytes.try_get_u32_le()? {
+            loads.push(WorkerLoad {
+                worker: bytes.try_get_u64_le()?,
+                load: PeerLoad {
+                    in_flight: bytes.try_get_u16_le()?,
+                    prefill_tokens: bytes.try_get_u32_le()?,
+                    active_tokens: bytes.try_get_u32_le()?,
+                },
+                prefilling_ms: bytes.try_get_f32_le()?.max(0.0),
+            });
+        }
+        while let Ok(kind) = bytes.try_get_u8() {
+            let length = bytes.try_get_u32_le()? as usize;
+            events.extend(PeerEvent::decode(kind, bytes.split_off(..length).ok_or(Malformed)?)?);
+        }
+        Ok(Self { replica, is_whole, loads, events })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_message_reads_back_around_unknown_events_and_no_part_of_one_panics(
+            ids: [u64; 3], hashes: Vec<u64>, has_session: bool, in_flight: u16, cut: prop::sample::Index, noise: Vec<u8>,
+        ) {
+            let session = has_session.then_some(SessionKey { session: ids[1], scope: ids[2] });
+            let events = vec![
+                PeerEvent::Placed { worker: ids[0], uncached: 9, session, hashes: hashes.clone().into() },
+                PeerEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
+                PeerEvent::SessionFinished(ids[1]),
+                PeerEvent::Flushed { worker: ids[2] },
+            ];
+            let load = PeerLoad { in_flight, prefill_tokens: 1, active_tokens: 2 };
+            let loads = vec![WorkerLoad { worker: ids[1], load, prefilling_ms: 2.5 }];
+            let mut bytes = Message::start(ids[0], true, &loads);
+            bytes.extend([200, 1, 0, 0, 0, 0]);
+            bytes.extend(events.iter().flat_map(PeerEvent::encode));
+            prop_assert_eq!(Message::decode(&bytes).unwrap(), Message { replica: ids[0], is_whole: true, loads, events });
+            bytes.truncate(cut.index(bytes.len()));
+            bytes.extend(noise);
+            _ = Message::decode(&bytes);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The load that other replicas have put on each worker. It is added to this gateway's own, and taken back exactly.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::message::{Message, PeerLoad, WorkerLoad};
+use crate::accounting::{Load, LoadTable};
+use crate::fleet::Worker;
+use crate::types::{BySlot, Millis, Slot, Time, Tokens};
+
+/// Past this, the loads of a further replica are not heard.
+const MAX_REPLICAS: usize = 256;
+
+struct Replica {
+    heard: Time,
+    /// Holding the worker keeps its slot from going to another.
+    parts: HashMap<Slot, (Arc<Worker>, PeerLoad)>,
+}
+
+#[derive(Default)]
+pub struct Others {
+    replicas: HashMap<u64, Replica>,
+    /// All their parts together.
+    sums: BySlot<Load>,
+}
+
+/// Puts `now` in the place of `before`, and says whether that released anything.
+fn exchange(load: &mut Load, before: PeerLoad, now: PeerLoad) -> bool {
+    load.in_flight = load.in_flight - u32::from(before.in_flight) + u32::from(now.in_flight);
+    load.prefill_tokens =
+        load.prefill_tokens - Tokens(before.prefill_tokens.into()) + Tokens(now.prefill_tokens.into());
+    load.active_tokens = load.active_tokens - Tokens(before.active_tokens.into()) + Tokens(now.active_tokens.into());
+    now.in_flight < before.in_flight || now.prefill_tokens < before.prefill_tokens
+}
+
+impl Others {
+    pub fn count(&self) -> usize {
+        self.replicas.len()
+    }
+
+    /// The position of this id among all, and their number.
+    pub fn place_of(&self, own: u64) -> (usize, usize) {
+        (self.replicas.keys().filter(|&&other| other < own).count(), self.count() + 1)
+    }
+
+    /// What is left of a worker's load without theirs.
+    pub fn own_part(&self, slot: Slot, load: &Load) -> PeerLoad {
+        let theirs = self.sums.get(slot).copied().unwrap_or_default();
+        PeerLoad {
+            in_flight: (load.in_flight - theirs.in_flight).try_into().unwrap_or(u16::MAX),
+            prefill_tokens: (load.prefill_tokens - theirs.prefill_tokens).0 as u32,
+            active_tokens: (load.active_tokens - theirs.active_tokens).0 as u32,
+        }
+    }
+
+    /// `told` has those of the message's loads whose workers are known. Says whether any load fell.
+    pub fn hear(
+        &mut self,
+        message: &Message,
+        told: Vec<(Arc<Worker>, &WorkerLoad)>,
+        loads: &mut LoadTable,
+        sent: Time,
+    ) -> bool {
+        if self.replicas.len() >= MAX_REPLICAS && !self.replicas.contains_key(&message.replica) {
+            return false;
+        }
+        self.sums.resize(loads.all().len(), Load::default());
+        let newcomer = || Replica { heard: sent, parts: HashMap::new() };
+        let replica = self.replicas.entry(message.replica).or_insert_with(newcomer);
+        replica.heard = sent;
+        let mut unnamed = if message.is_whole { std::mem::take(&mut replica.parts) } else { HashMap::new() };
+        let mut fell = false;
+        for (worker, told) in told {
+            let (slot, now) = (worker.slot(), told.load);
+            let before = replica.parts.insert(slot, (worker, now)).or_else(|| unnamed.remove(&slot));
+            let before = before.map(|(_, part)| part).unwrap_or_default();
+            exchange(&mut self.sums[slot], before, now);
+            fell |= exchange(loads.change(slot), before, now);
+            if now.prefill_tokens != before.prefill_tokens {
+                // Whoever saw the last first token knows best when the next prefill began.
+                let since = &mut loads.change(slot).prefilling_since;
+                *since = (*since).max(sent - Millis(told.prefilling_ms.into()));
+            }
+        }
+        take_back(unnamed, &mut self.sums, loads) || fell
+    }
+
+    /// Forgets the replicas that were last heard before that time, and says whether any load fell.
+    pub fn expire(&mut self, loads: &mut LoadTable, before: Time) -> bool {
+        let silent = self.replicas.extract_if(|_, replica| replica.heard < before);
+        take_back(silent.flat_map(|(_, replica)| replica.parts), &mut self.sums, loads)
+    }
+}
+
+fn take_back(
+    parts: impl IntoIterator<Item = (Slot, (Arc<Worker>, PeerLoad))>,
+    sums: &mut BySlot<Load>,
+    loads: &mut LoadTable,
+) -> bool {
+    parts.into_iter().fold(false, |fell, (slot, (_worker, part))| {
+        exchange(&mut sums[slot], part, PeerLoad::default());
+        exchange(loads.change(slot), part, PeerLoad::default()) || fell
+    })
+}

@@ -1,0 +1,20 @@
+//! What a policy is to the core: something that is shown a [`Snapshot`] and answers with a [`Verdict`] or a [`Fault`].
+
+mod console;
+mod deployment;
+mod fault;
+mod outcome;
+mod program;
+mod snapshot;
+mod telemetry;
+mod verdict;
+
+pub use console::Console;
+pub use deployment::{Counts, Deployment, MAX_BRANCHES, Origin, Scope};
+pub use fault::{Fault, FaultKind};
+pub use outcome::{End, Outcome};
+pub(crate) use outcome::{Observer, Outcomes};
+pub use program::{Environment, Policy, Program, StartError};
+pub use snapshot::Snapshot;
+pub use telemetry::Telemetry;
+pub use verdict::{Annotation, Evaluation, Line, Rejection, Verdict};

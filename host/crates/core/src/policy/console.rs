@@ -1,0 +1,55 @@
+//! Carries what a policy prints and logs into the gateway's log, at a bounded rate.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pointsman_protocol::text::clip;
+use tracing::Level;
+
+use super::fault::Fault;
+use crate::types::{Throttle, Time};
+
+const MAX_LINE_BYTES: usize = 2048;
+
+/// Shared by every instance of one deployed policy, so that a rebuild does not refill the allowance.
+pub struct Console {
+    policy: Arc<str>,
+    lines: Mutex<Throttle>,
+    /// Apart from `lines`, so that a chatty policy cannot hide its own traceback.
+    faults: Mutex<Throttle>,
+}
+
+impl Console {
+    pub fn new(policy: Arc<str>) -> Arc<Self> {
+        let throttle = |per_second, burst| Mutex::new(Throttle::new(per_second, burst));
+        Arc::new(Self { policy, lines: throttle(20.0, 100.0), faults: throttle(1.0, 20.0) })
+    }
+
+    pub fn line(&self, level: Level, request_id: Option<&str>, text: &str, now: Time) {
+        if level > tracing::level_filters::LevelFilter::current() {
+            return;
+        }
+        let Some(dropped) = self.lines.lock().admit(now) else { return };
+        let (policy, text, lines_dropped) =
+            (&*self.policy, clip(text, MAX_LINE_BYTES), (dropped > 0).then_some(dropped));
+        match level {
+            Level::ERROR => tracing::error!(policy, request_id, text, lines_dropped, "policy output"),
+            Level::WARN => tracing::warn!(policy, request_id, text, lines_dropped, "policy output"),
+            Level::INFO => tracing::info!(policy, request_id, text, lines_dropped, "policy output"),
+            _ => tracing::debug!(policy, request_id, text, lines_dropped, "policy output"),
+        }
+    }
+
+    pub fn fault(&self, request_id: Option<&str>, fault: &Fault, now: Time) {
+        let Some(dropped) = self.faults.lock().admit(now) else { return };
+        tracing::warn!(
+            policy = &*self.policy,
+            request_id,
+            kind = fault.kind.name(),
+            cause = fault.message,
+            output = (!fault.output.is_empty()).then_some(&*fault.output),
+            faults_not_logged = (dropped > 0).then_some(dropped),
+            "the policy faulted"
+        );
+    }
+}

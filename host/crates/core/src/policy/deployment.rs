@@ -1,0 +1,126 @@
+//! One revision of a policy: its program and settings, and how it has done.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pointsman_protocol::text::{clip, printable};
+use serde_json::{Map, Value};
+
+use super::console::Console;
+use super::fault::FaultKind;
+use super::program::{Environment, Policy, Program, StartError};
+use crate::fleet::Pool;
+use crate::types::Clock;
+
+/// Past this, a further branch is counted as "other".
+pub const MAX_BRANCHES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
+
+/// Which requests a policy routes. The most specific scope wins: model, then pool, then default.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    Default,
+    Pool(Pool),
+    Model(Arc<str>),
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::Pool(pool) => write!(f, "pool:{}", pool.name()),
+            Self::Model(model) => write!(f, "model:{model}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    Builtin,
+    Pushed,
+    File(PathBuf),
+    /// The reference is without the manifest's digest.
+    Registry {
+        reference: String,
+        digest: String,
+    },
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builtin => f.write_str("built-in"),
+            Self::Pushed => f.write_str("pushed"),
+            Self::File(path) => path.display().fmt(f),
+            Self::Registry { reference, digest } => write!(f, "oci://{reference}@{digest}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    pub branches: BTreeMap<String, u64>,
+    pub faults: BTreeMap<&'static str, u64>,
+    /// It has faulted so often that it was backed off or replaced.
+    pub has_kept_faulting: bool,
+}
+
+pub struct Deployment {
+    pub name: Arc<str>,
+    pub origin: Origin,
+    pub program: Arc<dyn Program>,
+    pub settings: Map<String, Value>,
+    pub(crate) console: Arc<Console>,
+    counts: Mutex<Counts>,
+}
+
+impl Deployment {
+    pub fn new(name: &str, origin: Origin, program: Arc<dyn Program>, settings: Map<String, Value>) -> Arc<Self> {
+        let name: Arc<str> = printable(clip(name, MAX_NAME_BYTES)).into();
+        Arc::new(Self {
+            console: Console::new(name.clone()),
+            name,
+            origin,
+            program,
+            settings,
+            counts: Mutex::default(),
+        })
+    }
+
+    /// A new revision of the same program.
+    pub fn with_settings(&self, settings: Map<String, Value>) -> Arc<Self> {
+        Self::new(&self.name, self.origin.clone(), self.program.clone(), settings)
+    }
+
+    /// Blocks while the policy configures itself.
+    pub fn start(&self, clock: &Clock, seed: u64) -> Result<Box<dyn Policy>, StartError> {
+        let settings = Value::Object(self.settings.clone()).to_string();
+        self.program.clone().start(Environment { settings, console: self.console.clone(), clock: clock.clone(), seed })
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.program.sha256() == other.program.sha256() && self.settings == other.settings
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.counts.lock().clone()
+    }
+
+    pub(crate) fn count_branch(&self, branch: &str) {
+        let branches = &mut self.counts.lock().branches;
+        if let Some(count) = branches.get_mut(branch) {
+            return *count += 1;
+        }
+        let name = if branches.len() < MAX_BRANCHES { branch } else { "other" };
+        *branches.entry(name.to_owned()).or_default() += 1;
+    }
+
+    pub(crate) fn count_fault(&self, kind: FaultKind, keeps_faulting: bool) {
+        let mut counts = self.counts.lock();
+        *counts.faults.entry(kind.name()).or_default() += 1;
+        counts.has_kept_faulting |= keeps_faulting;
+    }
+}

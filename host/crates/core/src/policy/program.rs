@@ -1,0 +1,45 @@
+//! The seam between the core and whatever runs policies.
+
+use std::sync::Arc;
+
+use super::console::Console;
+use super::fault::Fault;
+use super::outcome::Outcome;
+use super::snapshot::Snapshot;
+use super::verdict::Evaluation;
+use crate::types::Clock;
+
+pub type StartError = Box<dyn std::error::Error + Send + Sync>;
+
+/// All that a policy has besides its requests.
+pub struct Environment {
+    /// A JSON object.
+    pub settings: String,
+    pub console: Arc<Console>,
+    pub clock: Clock,
+    pub seed: u64,
+}
+
+/// A policy that is ready to be started any number of times.
+pub trait Program: Send + Sync {
+    fn sha256(&self) -> &str;
+
+    /// Whether it is known to decide in microseconds, so that any thread may wait for it.
+    fn is_quick(&self) -> bool;
+
+    /// Blocks while the policy configures itself.
+    fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError>;
+}
+
+/// One running policy. After a fatal [`Fault`] it is dropped.
+pub trait Policy: Send {
+    /// Changes nothing but the policy's own state.
+    fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation;
+
+    /// Whether it wants to be told how placements end.
+    fn observes(&self) -> bool;
+
+    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault>;
+
+    fn memory_bytes(&self) -> usize;
+}

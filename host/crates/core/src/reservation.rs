@@ -1,0 +1,163 @@
+//! A worker's load for one request, held by a guard until the request really ends.
+
+use std::sync::{Arc, Weak};
+
+use pointsman_protocol::reply::Usage;
+
+use crate::accounting::{Booking, Reply};
+use crate::cache::Divergence;
+use crate::cluster::{Cluster, Wait};
+use crate::decisions::Decision;
+use crate::fleet::Worker;
+use crate::peers::PeerEvent;
+use crate::policy::{End, Observer, Outcome};
+use crate::types::{Millis, Time, Tokens};
+
+/// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
+const LATE: Millis = Millis(50.0);
+
+/// Dropping it releases the load. Unless [`Reservation::finish`] said otherwise, the request was cancelled.
+pub struct Reservation {
+    pub worker: Arc<Worker>,
+    /// The record of why it went there, while the log has it.
+    pub decision: Weak<Decision>,
+    state: Box<State>,
+}
+
+struct State {
+    cluster: Arc<Cluster>,
+    booking: Booking,
+    /// Until it is sent, when it was placed.
+    sent: Time,
+    progress: u64,
+    is_prefilled: bool,
+    reported_prefill: Option<Millis>,
+    outcome: Outcome,
+    observer: Option<Observer>,
+}
+
+impl Reservation {
+    pub(crate) fn new(
+        cluster: Arc<Cluster>,
+        worker: Arc<Worker>,
+        booking: Booking,
+        observer: Option<Observer>,
+        now: Time,
+    ) -> Self {
+        let outcome = Outcome { ticket: booking.demand.ticket, ..Outcome::default() };
+        let state = State {
+            cluster,
+            booking,
+            sent: now,
+            progress: 0,
+            is_prefilled: false,
+            reported_prefill: None,
+            outcome,
+            observer,
+        };
+        Self { worker, decision: Weak::new(), state: Box::new(state) }
+    }
+
+    /// Gives the load back until the request is sent, since it must wait for something else first.
+    pub fn suspend(&mut self) {
+        let State { cluster, booking, .. } = &mut *self.state;
+        cluster.accounting.lock().unload(booking);
+        cluster.released();
+    }
+
+    /// The request is about to leave for the worker.
+    pub fn sending(&mut self) {
+        let (now, state) = (self.state.cluster.now(), &mut *self.state);
+        if !state.booking.is_loaded() || now - state.sent > LATE {
+            let mut accounting = state.cluster.accounting.lock();
+            accounting.unload(&mut state.booking);
+            accounting.load(&mut state.booking, now);
+        }
+        (state.sent, state.progress, state.outcome.worker_id) = (now, self.worker.progress(), Some(self.worker.id));
+    }
+
+    pub fn prompt_tokens(&self) -> Tokens {
+        self.state.booking.demand.prompt
+    }
+
+    pub fn answered(&mut self, status: u16) {
+        self.state.outcome.status = Some(status);
+    }
+
+    /// A stream has brought its first token.
+    pub fn first_token(&mut self) {
+        self.state.outcome.first_token = Some(self.state.cluster.now() - self.state.sent);
+        self.prefilled();
+    }
+
+    /// The worker is done with the prompt.
+    pub fn prefilled(&mut self) {
+        let now = self.state.cluster.now();
+        self.state.cluster.client_was_served(&self.wait(now));
+        let State { cluster, booking, is_prefilled, .. } = &mut *self.state;
+        *is_prefilled = true;
+        cluster.accounting.lock().prefilled(booking, now);
+        cluster.released();
+    }
+
+    /// The reply says how long the prefill took.
+    pub fn engine_timed_prefill(&mut self, time: Option<Millis>) {
+        self.state.reported_prefill = time;
+    }
+
+    pub fn finish(mut self, end: End, usage: Usage) {
+        (self.state.outcome.end, self.state.outcome.usage) = (end, usage);
+    }
+
+    fn wait(&self, now: Time) -> Wait<'_> {
+        let State { booking, sent, progress, .. } = &*self.state;
+        let (is_streamed, tokens) = (booking.demand.shows_prefill_end, booking.tokens_to_first());
+        Wait { worker: &self.worker, sent: *sent, now, is_streamed, tokens, progress: *progress }
+    }
+
+    fn warn_of(&self, gap: &Divergence) {
+        tracing::warn!(
+            worker = &*self.worker.name,
+            predicted = format_args!("{:.0}%", gap.predicted * 100.0),
+            reported = format_args!("{:.0}%", gap.reported * 100.0),
+            "predicted and reported cached tokens diverge; {}",
+            if gap.reported < gap.predicted {
+                "check that the engine has prefix caching on, and that the gateway knows all its ranks"
+            } else {
+                "the worker has traffic, or a cache, that this gateway does not know of"
+            }
+        );
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let now = self.state.cluster.now();
+        let (end, was_sent) = (self.state.outcome.end, self.state.outcome.worker_id.is_some());
+        match end {
+            _ if self.state.is_prefilled || !was_sent => {}
+            End::Completed => self.state.cluster.client_was_served(&self.wait(now)),
+            End::Cancelled => self.state.cluster.client_gave_up(&self.wait(now)),
+            End::Failed => {}
+        }
+        let State { cluster, booking, outcome, observer, sent, reported_prefill, .. } = &mut *self.state;
+        outcome.total = now - *sent;
+        // First, so that a policy never sees load fall without having been told why.
+        if let Some(mut observer) = observer.take() {
+            observer.outcome = *outcome;
+        }
+        let was_served = outcome.status == Some(200) && end == End::Completed;
+        let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
+        let was_refused = end == End::Failed || outcome.status.is_some_and(|status| status >= 400);
+        let mut accounting = cluster.accounting.lock();
+        let retracted = (was_refused || !was_sent).then(|| accounting.retract(booking)).flatten();
+        let divergence = accounting.release(booking, &reply, now);
+        drop(accounting);
+        if let Some((blocks, kept)) = retracted {
+            let (worker, session) = (self.worker.id, booking.demand.session);
+            cluster.tell_peers(|| PeerEvent::Retracted { worker, kept, session, hashes: blocks.hashes[..].into() });
+        }
+        cluster.released();
+        divergence.inspect(|gap| self.warn_of(gap));
+    }
+}

@@ -1,0 +1,299 @@
+//! One decision, in three steps: take a snapshot, have the policy evaluate it, and commit the result.
+//!
+//! A scope's own decisions come one at a time, but another scope may reserve the same worker between snapshot and
+//! commit. The commit notices that. It then claims the worker, so that others see the load, and the policy is asked
+//! again with that worker's true load. A claimed worker cannot be lost a second time.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::SmallVec;
+
+use crate::accounting::{Demand, LoadCopy};
+use crate::cluster::Cluster;
+use crate::decisions::{Decision, DecisionLog};
+use crate::fleet::Pool;
+use crate::peers::PeerEvent;
+use crate::placement::{Placement, Refusal, RouteRequest};
+use crate::policy::{Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Snapshot, Verdict};
+use crate::reservation::Reservation;
+use crate::supervisor::{PolicySupervisor, Running, Surroundings};
+use crate::types::{Millis, Position, Signal, Time};
+
+/// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
+const MAX_QUEUED: Millis = Millis(10_000.0);
+/// A request that is held now is offered again well within this, even on a busy machine.
+pub const NEXT_OFFER: Millis = Millis(250.0);
+/// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.
+const MAX_CLAIMS: usize = 3;
+
+/// What all schedulers share.
+pub struct Context {
+    pub cluster: Arc<Cluster>,
+    pub log: DecisionLog,
+    pub surroundings: Arc<Surroundings>,
+    pub tickets: AtomicU64,
+}
+
+impl Context {
+    pub fn next_ticket(&self) -> u64 {
+        self.tickets.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Writes a decision down. That needs no scheduler's lock.
+    pub(super) fn record(&self, record: Option<Record>, reservation: Option<&mut Reservation>) {
+        let Some(Record { deployment, decision, locked }) = record else { return };
+        let branch = decision.as_ref().map(|decision| &*decision.branch);
+        branch.inspect(|branch| deployment.count_branch(branch));
+        self.surroundings.telemetry.decided(&deployment.name, branch, locked);
+        if let Some((written, reservation)) = decision.map(|decision| self.log.write(decision)).zip(reservation) {
+            reservation.decision = written;
+        }
+    }
+}
+
+pub enum Step {
+    Done(Placement),
+    Hold { priority: f64, line: Option<Line> },
+}
+
+impl Step {
+    pub fn reservation(&mut self) -> Option<&mut Reservation> {
+        match self {
+            Self::Done(Ok(placed)) => placed.reservation.as_mut(),
+            _ => None,
+        }
+    }
+}
+
+pub struct Record {
+    deployment: Arc<Deployment>,
+    /// None for holding again what was held before, which is the same decision and would flood the log.
+    decision: Option<Decision>,
+    locked: Millis,
+}
+
+/// How a request stands when it is offered.
+pub struct Offer {
+    pub now: Time,
+    pub has_hold_permit: bool,
+    pub others_held: u32,
+    pub behind_arrivals: Millis,
+}
+
+pub struct Decider<'a> {
+    pub context: &'a Context,
+    pub supervisor: &'a PolicySupervisor,
+    pub signal: &'a Arc<Signal>,
+    pub loads: &'a mut LoadCopy,
+}
+
+/// Room that is held for a request while its policy is asked again.
+type Claims = SmallVec<[Demand; 1]>;
+
+impl Decider<'_> {
+    pub fn decide(&mut self, request: &mut RouteRequest, offer: &Offer) -> (Step, Option<Record>) {
+        let (cluster, now) = (&self.context.cluster, offer.now);
+        let has_room = || cluster.held_requests.has_room(1) && cluster.held_bytes.has_room(request.request.body_bytes);
+        let can_hold =
+            request.held(now) + NEXT_OFFER < cluster.settings.max_hold && (offer.has_hold_permit || has_room());
+        let (mut running, mut claims) = (self.supervisor.lock(), Claims::new());
+        let decided = loop {
+            self.supervisor.deliver_outcomes(&mut running);
+            if can_hold && running.is_worth_waiting_for(request.held_since, now) {
+                break (Step::Hold { priority: 0.0, line: None }, None);
+            }
+            let Some(snapshot) = self.snapshot(request, offer, can_hold, &claims) else {
+                break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
+            };
+            let evaluation = self.evaluate(&mut running, request, &snapshot, offer);
+            if let Some((step, decision)) = self.commit(request, snapshot, evaluation, &running.deployment, &mut claims)
+            {
+                break (
+                    step,
+                    Some(Record { deployment: running.deployment.clone(), decision, locked: cluster.now() - now }),
+                );
+            }
+            // To the policy, that placement ended unsent, and this is another.
+            request.waited.order = Some(request.order());
+            (request.observer, request.ticket) = (None, self.context.next_ticket());
+        };
+        if !claims.is_empty() {
+            let mut accounting = cluster.accounting.lock();
+            claims.iter().for_each(|claim| accounting.unclaim(claim));
+            drop(accounting);
+            cluster.released();
+        }
+        decided
+    }
+
+    fn snapshot(
+        &mut self,
+        route: &mut RouteRequest,
+        offer: &Offer,
+        can_hold: bool,
+        claims: &Claims,
+    ) -> Option<Arc<Snapshot>> {
+        let (cluster, request, now) = (&self.context.cluster, &route.request, offer.now);
+        let candidates = cluster.fleet().snapshot().candidates(&request.model, route.pool, &route.tried)?;
+        cluster.events.refresh(&mut route.events, request, || now);
+        let mut accounting = cluster.accounting.lock();
+        if self.loads.loads.len() < accounting.loads.all().len() {
+            accounting.loads.update(self.loads);
+        }
+        let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
+        let home = route.session.and_then(|key| accounting.sessions().home(key, now));
+        drop(accounting);
+        let snapshot = Snapshot {
+            request: request.clone(),
+            ticket: route.ticket,
+            now,
+            held: route.held(now),
+            can_hold,
+            others_held: offer.others_held,
+            pool: route.pool,
+            loads: self.loads.loads.clone(),
+            gauges: cluster.gauges().clone(),
+            cached_tokens,
+            session_home: home.and_then(|slot| candidates.position_of(slot)),
+            candidates,
+            prefill_worker: route.prefill_worker.clone(),
+        };
+        if claims.len() < MAX_CLAIMS {
+            return Some(Arc::new(snapshot));
+        }
+        let mut claimed: Vec<_> =
+            claims.iter().filter_map(|claim| snapshot.candidates.position_of(claim.slot)).collect();
+        claimed.sort_unstable();
+        Some(Arc::new(if claimed.is_empty() { snapshot } else { snapshot.narrowed(&claimed) }))
+    }
+
+    /// The error is the name of the reason why there is no verdict.
+    fn evaluate(
+        &self,
+        running: &mut Running,
+        request: &mut RouteRequest,
+        snapshot: &Arc<Snapshot>,
+        offer: &Offer,
+    ) -> Result<Evaluated, &'static str> {
+        let instance = running.instance.as_mut().ok_or("not_running")?;
+        let observes = instance.observes();
+        let Evaluation { verdict, annotations, has_read_loads } = if offer.behind_arrivals > MAX_QUEUED {
+            let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than the policy decides");
+            Evaluation { verdict: Err(fault), annotations: Vec::new(), has_read_loads: false }
+        } else {
+            instance.select(snapshot)
+        };
+        let verdict = verdict.map_err(|fault| {
+            self.supervisor.faulted(running, Some(&snapshot.request.id), &fault);
+            fault.kind.name()
+        })?;
+        running.succeeded();
+        // Another instance that held the request is told, by this drop, that it has lost it.
+        request.observer.take_if(|earlier| !earlier.is_for(&running.outcomes));
+        if observes && request.observer.is_none() && matches!(verdict, Verdict::Route { .. } | Verdict::Hold { .. }) {
+            let id = snapshot.request.id.clone();
+            request.observer = Some(Observer::new(&running.outcomes, self.signal.clone(), id, request.ticket));
+        }
+        Ok(Evaluated { verdict, annotations, has_read_loads })
+    }
+
+    /// None if the chosen worker has been claimed instead, and the policy must be asked again.
+    fn commit(
+        &mut self,
+        request: &mut RouteRequest,
+        snapshot: Arc<Snapshot>,
+        evaluated: Result<Evaluated, &'static str>,
+        deployment: &Deployment,
+        claims: &mut Claims,
+    ) -> Option<(Step, Option<Decision>)> {
+        let (fault, now) = (evaluated.as_ref().err().copied(), snapshot.now);
+        let (verdict, annotations, is_checked) = match evaluated {
+            Ok(it) => (Some(it.verdict), it.annotations, it.has_read_loads),
+            Err(_) => (None, Vec::new(), false),
+        };
+        let (chosen, branch) = match verdict {
+            Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
+            Some(Verdict::Hold { priority, line }) if request.held_since.is_some() => {
+                return Some((Step::Hold { priority, line }, None));
+            }
+            Some(Verdict::Hold { priority, line }) => (Err(Step::Hold { priority, line }), "hold".into()),
+            Some(Verdict::Reject(why)) => (Err(Step::Done(Err(Refusal::Rejected(why)))), "reject".into()),
+            Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
+            None if self.supervisor.is_gate => (Err(Step::Done(Err(Refusal::PolicyFailed))), "refused".into()),
+            None => (Ok(least_in_flight(&snapshot)), "fallback".into()),
+        };
+        let position = chosen.as_ref().ok().copied();
+        let decision = Decision::new(&snapshot, deployment.name.clone(), branch, position, fault, annotations);
+        let step = match chosen {
+            Ok(position) => {
+                let reservation = self.reserve(request, snapshot, position, is_checked, claims)?;
+                Step::Done(Ok(request.placed(Some(reservation), now)))
+            }
+            Err(step) => step,
+        };
+        Some((step, Some(decision)))
+    }
+
+    fn reserve(
+        &mut self,
+        route: &mut RouteRequest,
+        snapshot: Arc<Snapshot>,
+        position: Position,
+        is_checked: bool,
+        claims: &mut Claims,
+    ) -> Option<Reservation> {
+        let (cluster, request) = (&self.context.cluster, &*route.request);
+        let (worker, cached) = (snapshot.candidates.at(position).clone(), snapshot.cached_tokens[position.index()]);
+        // It shares the copy of the loads, which is about to change.
+        drop(snapshot);
+        let (slot, now) = (worker.slot(), cluster.now());
+        let demand = Demand {
+            ticket: route.ticket,
+            slot,
+            prompt: request.prompt_tokens,
+            cached: route.prefill_worker.is_none().then_some(cached),
+            // A stream's first token marks the end of its prefill, and so does a prefill worker's reply.
+            shows_prefill_end: request.prompt.streamed() || route.pool == Pool::Prefill,
+            session: route.session,
+        };
+        let seen = self.loads.change(slot);
+        let mut accounting = cluster.accounting.lock();
+        let before = accounting.loads.all()[slot];
+        if is_checked && before.has_outgrown(seen) && claims.iter().all(|claim| claim.slot != slot) {
+            *seen = accounting.claim(&demand, now);
+            claims.push(demand);
+            return None;
+        }
+        claims.drain(..).for_each(|claim| accounting.unclaim(&claim));
+        let uncached = request.prompt_tokens - cached;
+        let booking = accounting.book(demand, request, &route.events, uncached, now);
+        let after = accounting.loads.all()[slot];
+        drop(accounting);
+        seen.reserve(demand.prompt, demand.prefill(), now);
+        seen.sessions = after.sessions;
+        worker.note_in_flight(after.in_flight);
+        cluster.tell_peers(|| PeerEvent::Placed {
+            worker: worker.id,
+            uncached: uncached.0 as u32,
+            session: route.session,
+            hashes: request.blocks.hashes[..].into(),
+        });
+        Some(Reservation::new(cluster.clone(), worker, booking, route.observer.take(), now))
+    }
+}
+
+struct Evaluated {
+    verdict: Verdict,
+    annotations: Vec<Annotation>,
+    has_read_loads: bool,
+}
+
+/// The host's only rule of its own. Ties rotate with the ticket.
+fn least_in_flight(snapshot: &Snapshot) -> Position {
+    let (in_flight, weights) = (snapshot.column(|load| f64::from(load.in_flight)), &snapshot.candidates.weights);
+    let share = |index: &usize| in_flight[*index] / weights[*index];
+    let rotated = (0..in_flight.len()).map(|step| (step + snapshot.ticket as usize) % in_flight.len());
+    Position(rotated.min_by(|a, b| share(a).total_cmp(&share(b))).unwrap_or_default() as u32)
+}

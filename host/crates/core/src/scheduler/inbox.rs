@@ -1,0 +1,155 @@
+//! Requests that wait for a decision. Posting one, or withdrawing it, never waits for the policy.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::placement::{Placement, RouteRequest, Update};
+use crate::policy::End;
+use crate::queue::Place;
+use crate::types::{Millis, Share, Signal, Time};
+
+/// A request whose answer will come later.
+pub struct Waiting {
+    pub request: RouteRequest,
+    pub notify: Box<dyn FnMut(Update) + Send>,
+    /// When it was posted, less the time that its scheduler had spent on held requests by then.
+    pub posted: Time,
+    /// Its part of the limits on held requests, once it has been held.
+    pub hold_permit: Option<[Share; 2]>,
+    /// While it is in a hold queue.
+    pub queued: Option<Queued>,
+}
+
+pub struct Queued {
+    pub inbox: Arc<Inbox>,
+    pub place: Place,
+    /// Counts it among its scheduler's held requests.
+    pub _count: Share,
+}
+
+impl Waiting {
+    pub fn answer(mut self, placement: Placement) {
+        (self.hold_permit, self.queued) = (None, None);
+        conclude(&mut self.request, &placement);
+        (self.notify)(Update::Decided(placement));
+    }
+}
+
+/// Tells the instance that last held a request how it ended, when it ends without being sent.
+pub fn conclude(request: &mut RouteRequest, placement: &Placement) {
+    if let Some(mut observer) = request.observer.take() {
+        observer.outcome.end = if placement.is_ok() { End::Completed } else { End::Failed };
+    }
+}
+
+/// Shared by the caller and the scheduler, which takes the request out while it decides.
+#[derive(Default)]
+pub struct Cell(Mutex<CellState>);
+
+#[derive(Default)]
+struct CellState {
+    waiting: Option<Box<Waiting>>,
+    is_withdrawn: bool,
+}
+
+impl Cell {
+    pub fn take(&self) -> Option<Box<Waiting>> {
+        self.0.lock().waiting.take()
+    }
+
+    /// False if the caller has withdrawn it meanwhile.
+    pub fn put(&self, waiting: Box<Waiting>) -> bool {
+        let mut state = self.0.lock();
+        if !state.is_withdrawn {
+            state.waiting = Some(waiting);
+        }
+        !state.is_withdrawn
+    }
+}
+
+/// Dropping it withdraws the request, which frees its body and its place at once.
+#[must_use]
+pub struct PendingRequest(pub(super) Arc<Cell>);
+
+impl PendingRequest {
+    pub(crate) fn cell(&self) -> &Arc<Cell> {
+        &self.0
+    }
+}
+
+impl Drop for PendingRequest {
+    fn drop(&mut self) {
+        let mut state = self.0.0.lock();
+        state.is_withdrawn = true;
+        let waiting = state.waiting.take();
+        drop(state);
+        if let Some(Queued { inbox, place, .. }) = waiting.and_then(|waiting| waiting.queued) {
+            inbox.mail.lock().withdrawn.push(place);
+            inbox.signal.wake();
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    pub signal: Arc<Signal>,
+    mail: Mutex<Mail>,
+}
+
+#[derive(Default)]
+struct Mail {
+    arrivals: VecDeque<Arc<Cell>>,
+    withdrawn: Vec<Place>,
+    /// The time spent on offering held requests.
+    time_on_held: Millis,
+    is_closed: bool,
+}
+
+impl Inbox {
+    /// Gives the request back if the scope has been removed.
+    pub fn post(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>, now: Time) -> Option<Box<Waiting>> {
+        let mut mail = self.mail.lock();
+        if mail.is_closed {
+            return Some(waiting);
+        }
+        waiting.posted = now - mail.time_on_held;
+        if cell.put(waiting) {
+            mail.arrivals.push_back(cell.clone());
+        }
+        drop(mail);
+        self.signal.wake();
+        None
+    }
+
+    pub fn arrivals(&self) -> usize {
+        self.mail.lock().arrivals.len()
+    }
+
+    pub fn next_arrival(&self) -> Option<Arc<Cell>> {
+        self.mail.lock().arrivals.pop_front()
+    }
+
+    pub fn take_withdrawn(&self) -> Vec<Place> {
+        std::mem::take(&mut self.mail.lock().withdrawn)
+    }
+
+    pub fn spent_on_held(&self, time: Millis) {
+        self.mail.lock().time_on_held += time;
+    }
+
+    /// How long the request has waited behind other new ones.
+    pub fn time_behind_arrivals(&self, waiting: &Waiting, now: Time) -> Millis {
+        now - self.mail.lock().time_on_held - waiting.posted
+    }
+
+    pub fn close(&self) {
+        self.mail.lock().is_closed = true;
+        self.signal.wake();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.mail.lock().is_closed
+    }
+}

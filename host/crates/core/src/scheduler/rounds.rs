@@ -1,0 +1,396 @@
+//! When each request is offered.
+//!
+//! Held requests are offered in rounds. All the requests of one round see the same loads, plus each other's
+//! reservations. Otherwise a worker that came free in mid-round would go to whoever happened to be next, and not to
+//! the first in line.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::decide::{Context, Decider, NEXT_OFFER, Offer, Step};
+use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
+use crate::accounting::LoadCopy;
+use crate::placement::{Placement, Refusal, RouteRequest, Update};
+use crate::policy::{Deployment, Line, Policy, Scope};
+use crate::queue::{Due, HoldQueue, Place, Waits};
+use crate::supervisor::{PolicySupervisor, Rebuild};
+use crate::types::{Budget, Millis, Signal, Time};
+
+/// The WIT promises a polled request a new offer every 100 ms. The rest is for waking up late.
+const POLL_EVERY: Millis = Millis(90.0);
+/// After this many holds in a row, a round starts over if load has been released since it began. A
+/// long queue then drains at a cost in proportion to its length, not to the square of it.
+const HOLDS_BEFORE_RESTART: usize = 16;
+/// Several decisions long. A caller that would wait longer leaves its request to the scheduler's driver.
+const INLINE_PATIENCE: Duration = Duration::from_micros(200);
+/// A request in a line is not offered on its timer more often than this.
+const LEAST_TIMER: Millis = Millis(1.0);
+
+pub type Notify = Box<dyn FnMut(Update) + Send>;
+
+pub enum Submitted {
+    Decided(Placement),
+    Pending(PendingRequest),
+}
+
+/// What the driver must do after a tick.
+#[must_use]
+pub struct Tick {
+    /// When to tick again, unless the scheduler's signal is woken first.
+    pub next_due: Option<Time>,
+    pub rebuild: Option<Rebuild>,
+    /// The scope has been removed, and this was the last tick.
+    pub is_last: bool,
+}
+
+/// Requests that another scope now covers, each with the cell that its caller knows.
+pub(crate) type Leaving = Vec<(Arc<Cell>, Box<Waiting>)>;
+
+pub struct Scheduler {
+    pub(crate) supervisor: Arc<PolicySupervisor>,
+    context: Arc<Context>,
+    inbox: Arc<Inbox>,
+    /// Counts the held requests.
+    held: Arc<Budget>,
+    /// Whether requests must be offered before a new one is.
+    is_backlogged: AtomicBool,
+    /// The scopes have changed, so a held request may now belong to another.
+    must_review: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    loads: LoadCopy,
+    queue: HoldQueue<Arc<Cell>>,
+    due: Due,
+    /// What the last round knew of: the cluster's releases and reports, and the supervisor's generation.
+    releases: u64,
+    reports: u64,
+    generation: u64,
+    /// When the polled requests must next be offered, whatever has changed.
+    next_poll: Time,
+    leaving: Leaving,
+}
+
+impl State {
+    fn has_round(&self, now: Time) -> bool {
+        let is_due = self.due.first_in_line || (self.queue.has_polled() && (self.due.polled || now >= self.next_poll));
+        !self.queue.is_empty() && (is_due || self.queue.next_timer().is_some_and(|timer| timer <= now))
+    }
+}
+
+impl Scheduler {
+    pub(crate) fn new(
+        context: Arc<Context>,
+        scope: Scope,
+        is_gate: bool,
+        policy: (Arc<Deployment>, Box<dyn Policy>),
+    ) -> Arc<Self> {
+        let inbox = Arc::<Inbox>::default();
+        Arc::new(Self {
+            supervisor: PolicySupervisor::new(
+                scope,
+                is_gate,
+                policy,
+                inbox.signal.clone(),
+                context.surroundings.clone(),
+            ),
+            context,
+            inbox,
+            held: Budget::new(usize::MAX),
+            is_backlogged: AtomicBool::new(false),
+            must_review: AtomicBool::new(false),
+            state: Mutex::default(),
+        })
+    }
+
+    /// Woken when a tick is due.
+    pub fn signal(&self) -> &Arc<Signal> {
+        &self.inbox.signal
+    }
+
+    pub(crate) fn close(&self) {
+        self.inbox.close();
+    }
+
+    pub(crate) fn review_held(&self) {
+        self.must_review.store(true, Ordering::Release);
+        self.signal().wake();
+    }
+
+    /// Decides on the caller's thread, if the policy is quick and no other request should go first.
+    /// Otherwise gives the request back.
+    pub(crate) fn try_inline(
+        &self,
+        mut request: RouteRequest,
+        notify: &mut dyn FnMut() -> Notify,
+    ) -> Result<Submitted, Box<RouteRequest>> {
+        let is_free = || self.supervisor.is_quick() && !self.is_backlogged.load(Ordering::Relaxed);
+        let lock = || self.state.try_lock().or_else(|| self.state.try_lock_for(INLINE_PATIENCE));
+        let Some(mut state) = (is_free() && request.waited.last_hold.is_none()).then(lock).flatten() else {
+            return Err(Box::new(request));
+        };
+        let now = self.context.cluster.now();
+        self.refresh(&mut state, now);
+        if !is_free() || state.has_round(now) {
+            return Err(Box::new(request));
+        }
+        let offer =
+            Offer { now, has_hold_permit: false, others_held: self.held.used() as u32, behind_arrivals: Millis::ZERO };
+        let (mut step, record) = self.decider(&mut state).decide(&mut request, &offer);
+        if let Step::Hold { priority, line } = step {
+            self.context.record(record, None);
+            let (pending, waiting) = Self::pending(request, notify());
+            self.hold(&mut state, pending.cell(), waiting, priority, line, now);
+            return Ok(Submitted::Pending(pending));
+        }
+        drop(state);
+        self.context.record(record, step.reservation());
+        let Step::Done(placement) = step else { return Err(Box::new(request)) };
+        conclude(&mut request, &placement);
+        Ok(Submitted::Decided(placement))
+    }
+
+    pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
+        let waiting = Waiting { request, notify, posted: Time::START, hold_permit: None, queued: None };
+        (PendingRequest(Arc::default()), Box::new(waiting))
+    }
+
+    /// Gives the request back if the scope has been removed.
+    pub(crate) fn post(&self, cell: &Arc<Cell>, waiting: Box<Waiting>) -> Option<Box<Waiting>> {
+        self.inbox.post(cell, waiting, self.context.cluster.now())
+    }
+
+    fn decider<'a>(&'a self, state: &'a mut State) -> Decider<'a> {
+        Decider { context: &self.context, supervisor: &self.supervisor, signal: self.signal(), loads: &mut state.loads }
+    }
+
+    /// Reads the loads afresh, and notes who is due because of what has changed.
+    fn refresh(&self, state: &mut State, now: Time) {
+        let cluster = &self.context.cluster;
+        let releases = {
+            let mut accounting = cluster.accounting.lock();
+            accounting.settle(now);
+            accounting.loads.update(&mut state.loads);
+            accounting.releases
+        };
+        if std::mem::replace(&mut state.releases, releases) != releases {
+            state.due = Due { polled: true, first_in_line: true };
+        }
+        let reports = cluster.reports();
+        state.due.first_in_line |= std::mem::replace(&mut state.reports, reports) != reports;
+        if state.queue.is_empty() {
+            state.due = Due::default();
+        }
+    }
+
+    /// Does all that is due. `covers` says whether a request is still this scheduler's.
+    pub(crate) fn tick(&self, covers: &dyn Fn(&RouteRequest) -> bool) -> (Tick, Leaving) {
+        let state = &mut *self.state.lock();
+        self.signal().take();
+        if self.inbox.is_closed() {
+            let cells =
+                state.queue.drain().map(|(_, cell)| cell).chain(std::iter::from_fn(|| self.inbox.next_arrival()));
+            state.leaving.extend(cells.filter_map(|cell| cell.take().map(|waiting| (cell, waiting))));
+            self.is_backlogged.store(true, Ordering::Relaxed);
+            return (Tick { next_due: None, rebuild: None, is_last: true }, std::mem::take(&mut state.leaving));
+        }
+        let now = self.context.cluster.now();
+        let rebuild = self.supervisor.due_rebuild(now);
+        if rebuild.is_some() {
+            return (Tick { next_due: Some(now), rebuild, is_last: false }, Vec::new());
+        }
+        self.refresh(state, now);
+        self.note_changes(state);
+        let mut is_unfinished = false;
+        if state.has_round(now) {
+            self.is_backlogged.store(true, Ordering::Relaxed);
+            is_unfinished = !self.offer_held(state, covers, now);
+        }
+        if !is_unfinished {
+            self.offer_arrivals(state, covers);
+        }
+        self.is_backlogged.store(is_unfinished || state.queue.has_polled(), Ordering::Relaxed);
+        let next_due = if is_unfinished || self.inbox.arrivals() > 0 { Some(now) } else { self.next_due(state, now) };
+        // They are passed on together, so that the oldest goes first.
+        let leaving = if is_unfinished { Vec::new() } else { std::mem::take(&mut state.leaving) };
+        (Tick { next_due, rebuild: None, is_last: false }, leaving)
+    }
+
+    fn note_changes(&self, state: &mut State) {
+        let mut has_changed = self.supervisor.deliver_outcomes(&mut self.supervisor.lock());
+        for place in self.inbox.take_withdrawn() {
+            state.due.first_in_line |= matches!(state.queue.remove(place), Some((_, Waits::InLine { .. })));
+        }
+        let is_new_instance = self.is_outdated(state);
+        state.generation = self.supervisor.generation();
+        if self.must_review.swap(false, Ordering::AcqRel) || is_new_instance {
+            for (place, cell) in state.queue.drain() {
+                let Some(mut waiting) = cell.take() else { continue };
+                let place = if is_new_instance { Place { priority: 0.0, ..place } } else { place };
+                waiting.queued.iter_mut().for_each(|queued| queued.place = place);
+                if cell.put(waiting) {
+                    state.queue.insert(place, Waits::Polled, cell);
+                }
+            }
+            has_changed = true;
+        }
+        state.due.first_in_line |= has_changed;
+        // An arrival starts a round too: time alone may have made room, as it does in a rate limiter,
+        // and that room belongs to those who have waited. All who arrive meanwhile share the round.
+        state.due.polled |= has_changed || self.inbox.arrivals() > 0;
+    }
+
+    fn is_outdated(&self, state: &State) -> bool {
+        state.generation != self.supervisor.generation()
+    }
+
+    fn next_due(&self, state: &mut State, now: Time) -> Option<Time> {
+        let running = self.supervisor.lock();
+        state.next_poll = state.next_poll.min(running.grace_ends(now).unwrap_or(Time::NEVER));
+        let poll = state.queue.has_polled().then_some(state.next_poll);
+        let release = (!state.queue.is_empty()).then(|| self.context.cluster.accounting.lock().next_due()).flatten();
+        [poll, release, state.queue.next_timer(), running.rebuild_at()].into_iter().flatten().min()
+    }
+
+    /// A swap or a rebuild must not wait behind a long queue for a slow policy.
+    fn must_break_off(&self, state: &State) -> bool {
+        self.is_outdated(state)
+            || self.supervisor.lock().rebuild_at().is_some_and(|at| at <= self.context.cluster.now())
+    }
+
+    /// Says whether the round came to its end.
+    fn offer_held(&self, state: &mut State, covers: &dyn Fn(&RouteRequest) -> bool, began: Time) -> bool {
+        let cluster = &self.context.cluster;
+        let is_overdue = state.queue.has_polled() && began >= state.next_poll;
+        let due = Due { polled: state.due.polled || is_overdue, ..std::mem::take(&mut state.due) };
+        state.queue.begin_round(due, began);
+        let (mut holds, mut last) = (0, began);
+        while let Some(cell) = state.queue.next_in_round() {
+            holds = if self.offer(state, &cell, covers) { holds + 1 } else { 0 };
+            let now = cluster.now();
+            self.inbox.spent_on_held(now - std::mem::replace(&mut last, now));
+            let should_restart = !is_overdue
+                && holds > 0
+                && holds % HOLDS_BEFORE_RESTART == 0
+                && self.inbox.arrivals() == 0
+                && cluster.accounting.lock().releases != state.releases;
+            if should_restart || self.must_break_off(state) {
+                state.due = Due { polled: true, first_in_line: true };
+                return false;
+            }
+        }
+        if due.polled {
+            // An overdue round cannot start over. If long ones came back to back, each release would cost a whole one.
+            state.next_poll = (began + POLL_EVERY).max(last + (last - began) * 0.5);
+        }
+        true
+    }
+
+    fn offer_arrivals(&self, state: &mut State, covers: &dyn Fn(&RouteRequest) -> bool) {
+        for turn in 0..self.inbox.arrivals() {
+            if turn > 0 && (self.must_break_off(state) || state.due.polled && state.queue.has_polled()) {
+                return;
+            }
+            if turn > 0 && state.queue.is_empty() {
+                self.refresh(state, self.context.cluster.now());
+            }
+            state.due.polled = false;
+            if let Some(cell) = self.inbox.next_arrival() {
+                self.offer(state, &cell, covers);
+            }
+        }
+    }
+
+    /// Answers the request, or keeps it and returns true.
+    fn offer(&self, state: &mut State, cell: &Arc<Cell>, covers: &dyn Fn(&RouteRequest) -> bool) -> bool {
+        let Some(mut waiting) = cell.take() else { return false };
+        let was_queued = waiting.queued.take().is_some();
+        if !covers(&waiting.request) {
+            state.leaving.push((cell.clone(), waiting));
+            return false;
+        }
+        let (cluster, now) = (&self.context.cluster, self.context.cluster.now());
+        let request = &waiting.request;
+        if request.held_since.is_some() && request.held(now) >= cluster.settings.max_hold {
+            waiting.answer(Err(Refusal::HeldTooLong));
+            return false;
+        }
+        let offer = Offer {
+            now,
+            has_hold_permit: waiting.hold_permit.is_some(),
+            others_held: self.held.used() as u32,
+            behind_arrivals: if was_queued { Millis::ZERO } else { self.inbox.time_behind_arrivals(&waiting, now) },
+        };
+        // A retry goes back to where it stood, rather than behind all who are held now.
+        if let Some((pool, priority)) = request.waited.last_hold.filter(|_| request.held_since.is_none())
+            && pool == request.pool
+            && offer.others_held > 0
+            && request.held(now) + NEXT_OFFER < cluster.settings.max_hold
+            && self.take_hold_permit(&mut waiting)
+        {
+            state.due.polled = true;
+            return self.hold(state, cell, waiting, priority, None, now);
+        }
+        let (mut step, record) = self.decider(state).decide(&mut waiting.request, &offer);
+        self.context.record(record, step.reservation());
+        match step {
+            Step::Hold { priority, line } => self.hold(state, cell, waiting, priority, line, now),
+            Step::Done(placement) => {
+                waiting.answer(placement);
+                false
+            }
+        }
+    }
+
+    fn take_hold_permit(&self, waiting: &mut Waiting) -> bool {
+        let (cluster, bytes) = (&self.context.cluster, waiting.request.request.body_bytes);
+        let fresh = || Some([cluster.held_requests.take(1)?, cluster.held_bytes.take(bytes)?]);
+        waiting.hold_permit = waiting.hold_permit.take().or_else(fresh);
+        waiting.hold_permit.is_some()
+    }
+
+    fn hold(
+        &self,
+        state: &mut State,
+        cell: &Arc<Cell>,
+        mut waiting: Box<Waiting>,
+        priority: f64,
+        line: Option<Line>,
+        now: Time,
+    ) -> bool {
+        if !self.take_hold_permit(&mut waiting) {
+            waiting.answer(Err(Refusal::HeldTooMany));
+            return false;
+        }
+        let request = &mut waiting.request;
+        request.waited.last_hold = Some((request.pool, priority));
+        let left = self.context.cluster.settings.max_hold - request.held(now);
+        let waits = line.map_or(Waits::Polled, |Line { id, at_most }| {
+            // It is offered once more shortly before the limit, when it can no longer be held.
+            let to_limit = if left > NEXT_OFFER { left - NEXT_OFFER } else { left };
+            Waits::InLine { line: id, until: now + at_most.min(to_limit).max(LEAST_TIMER) }
+        });
+        let place = Place { priority, order: request.order() };
+        if request.held_since.is_none() {
+            request.held_since = Some(now);
+            (waiting.notify)(Update::Held);
+            if line.is_none() && !state.queue.has_polled() {
+                state.next_poll = now + POLL_EVERY;
+            }
+            // A release since the last refresh found nothing held, and woke nobody. A timer may be new too.
+            self.signal().wake();
+        }
+        waiting.queued = Some(Queued { inbox: self.inbox.clone(), place, _count: self.held.overdraw(1) });
+        let is_kept = cell.put(waiting);
+        if is_kept {
+            state.queue.insert(place, waits, cell.clone());
+            self.is_backlogged.fetch_or(line.is_none(), Ordering::Relaxed);
+        }
+        is_kept
+    }
+}

@@ -1,0 +1,240 @@
+//! Client sessions: the worker that last served each, for each model and pool. Keys are kept as hashes.
+
+use lru::LruCache;
+use smallvec::SmallVec;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::fleet::Pool;
+use crate::types::{BySlot, Millis, Slot, Time};
+
+/// Models and pools that one session may use; past it the least recent is dropped.
+const MAX_HOMES: usize = 16;
+/// Expired sessions dropped at one look, so that none pays for a mass expiry.
+const EXPIRED_AT_ONCE: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SessionKey {
+    pub session: u64,
+    /// Its model and pool.
+    pub scope: u64,
+}
+
+impl SessionKey {
+    pub fn new(session: &str, model: &str, pool: Pool) -> Self {
+        Self { session: Self::hash(session), scope: xxh3_64_with_seed(model.as_bytes(), pool as u64) }
+    }
+
+    pub fn hash(session: &str) -> u64 {
+        xxh3_64(session.as_bytes())
+    }
+}
+
+/// A slot, and which of the workers that have had it.
+#[derive(Clone, Copy, PartialEq)]
+struct Occupant {
+    slot: Slot,
+    generation: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Home {
+    scope: u64,
+    worker: Occupant,
+    /// Requests that were sent there and have not been refused, until one of them is served.
+    tries: u32,
+    /// Where it was last served, and goes back to if all those are refused.
+    served_by: Option<Occupant>,
+}
+
+struct Session {
+    used: Time,
+    homes: SmallVec<[Home; 1]>,
+}
+
+/// The live sessions of each worker.
+#[derive(Default)]
+struct Counts {
+    /// The generation of the slot's worker, and its sessions.
+    by_slot: BySlot<(u32, u32)>,
+    changed: Vec<Slot>,
+}
+
+impl Counts {
+    fn occupant(&self, slot: Slot) -> Occupant {
+        Occupant { slot, generation: self.by_slot[slot].0 }
+    }
+
+    fn add(&mut self, worker: Occupant, change: i32) {
+        if self.occupant(worker.slot) == worker {
+            self.by_slot[worker.slot].1 = self.by_slot[worker.slot].1.wrapping_add_signed(change);
+            self.changed.push(worker.slot);
+        }
+    }
+
+    fn vacate(&mut self, session: Option<Session>) {
+        session.into_iter().flat_map(|session| session.homes).for_each(|home| self.add(home.worker, -1));
+    }
+}
+
+pub struct Sessions {
+    live: LruCache<u64, Session>,
+    counts: Counts,
+    limit: usize,
+    max_idle: Millis,
+}
+
+impl Sessions {
+    /// Past `limit` sessions, the least recently used is dropped.
+    pub fn new(limit: usize, max_idle: Millis) -> Self {
+        Self { live: LruCache::unbounded(), counts: Counts::default(), limit, max_idle }
+    }
+
+    /// Readies a slot for a worker with no sessions.
+    pub fn reset(&mut self, slot: Slot) {
+        let (generation, sessions) = self.counts.by_slot.grow_to(slot, Default::default);
+        (*generation, *sessions) = (generation.wrapping_add(1), 0);
+        self.counts.changed.push(slot);
+    }
+
+    pub fn total(&self) -> usize {
+        self.live.len()
+    }
+
+    /// The workers whose number of live sessions may have changed since the last call, each with that number.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (Slot, u32)> {
+        let Counts { by_slot, changed } = &mut self.counts;
+        changed.drain(..).map(|slot| (slot, by_slot[slot].1))
+    }
+
+    pub fn home(&self, key: SessionKey, now: Time) -> Option<Slot> {
+        let session = self.live.peek(&key.session).filter(|session| now - session.used <= self.max_idle)?;
+        let home = session.homes.iter().find(|home| home.scope == key.scope)?.worker;
+        (self.counts.occupant(home.slot) == home).then_some(home.slot)
+    }
+
+    /// A request of the session was sent to the worker at the time `at`, which for another replica's may be long ago.
+    pub fn place(&mut self, key: SessionKey, slot: Slot, at: Time, now: Time) {
+        if now - at > self.max_idle {
+            return;
+        }
+        if self.live.peek(&key.session).is_some_and(|session| now - session.used > self.max_idle) {
+            self.finish(key.session);
+        }
+        let session = self.live.get_or_insert_mut(key.session, || Session { used: at, homes: SmallVec::new() });
+        session.used = session.used.max(at);
+        let (worker, known) = (self.counts.occupant(slot), session.homes.iter().position(|it| it.scope == key.scope));
+        let left = known.or((session.homes.len() == MAX_HOMES).then_some(0)).map(|at| session.homes.remove(at));
+        let before = left.filter(|_| known.is_some());
+        let tries = before.filter(|home| home.worker == worker).map_or(0, |home| home.tries).saturating_add(1);
+        session.homes.push(Home { scope: key.scope, worker, tries, served_by: before.and_then(|it| it.served_by) });
+        self.counts.add(worker, 1);
+        left.into_iter().for_each(|home| self.counts.add(home.worker, -1));
+        if self.live.len() > self.limit {
+            self.drop_oldest();
+        }
+    }
+
+    /// The worker has begun to serve a request that was placed there.
+    pub fn confirm(&mut self, key: SessionKey, slot: Slot) {
+        let homes = self.live.peek_mut(&key.session).into_iter().flat_map(|session| &mut session.homes);
+        for home in homes.filter(|home| home.scope == key.scope) {
+            home.served_by = Some(self.counts.occupant(slot));
+        }
+    }
+
+    /// The worker has refused or failed a request that was placed there.
+    pub fn retract(&mut self, key: SessionKey, slot: Slot) {
+        let Some(session) = self.live.peek_mut(&key.session) else { return };
+        let is_there = |home: &Home| home.scope == key.scope && home.worker.slot == slot;
+        let Some(at) = session.homes.iter().position(is_there) else { return };
+        let home = &mut session.homes[at];
+        home.tries = home.tries.saturating_sub(1);
+        if home.tries > 0 {
+            return;
+        }
+        self.counts.add(home.worker, -1);
+        match home.served_by {
+            Some(worker) => {
+                home.worker = worker;
+                self.counts.add(worker, 1);
+            }
+            None => _ = session.homes.remove(at),
+        }
+        if session.homes.is_empty() {
+            self.live.pop(&key.session);
+        }
+    }
+
+    pub fn finish(&mut self, session: u64) {
+        self.counts.vacate(self.live.pop(&session));
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        for _ in 0..EXPIRED_AT_ONCE {
+            match self.live.peek_lru() {
+                Some((_, oldest)) if now - oldest.used > self.max_idle => self.drop_oldest(),
+                _ => break,
+            }
+        }
+    }
+
+    fn drop_oldest(&mut self) {
+        self.counts.vacate(self.live.pop_lru().map(|(_, session)| session));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sessions() -> Sessions {
+        let mut sessions = Sessions::new(12, Millis(40.0));
+        (0..3).for_each(|slot| sessions.reset(Slot(slot)));
+        sessions
+    }
+
+    fn key(number: u8) -> SessionKey {
+        SessionKey::new(&(number / 2).to_string(), "m", Pool::ALL[usize::from(number % 2)])
+    }
+
+    #[test]
+    fn counts_always_equal_the_homes_that_can_be_found() {
+        let (mut rng, mut sessions, mut counts) = (fastrand::Rng::with_seed(3), sessions(), [0; 3]);
+        for now in (0..5000).map(|ms| Time::from_ms(ms.into())) {
+            let (n, slot) = (rng.u8(..40), Slot(rng.u32(..3)));
+            match rng.u8(..30) {
+                0 => sessions.reset(slot),
+                1..5 => {
+                    sessions.finish(key(n).session);
+                    assert_eq!(sessions.home(key(n), now), None);
+                }
+                5..10 => sessions.confirm(key(n), slot),
+                10..15 => sessions.retract(key(n), slot),
+                _ => {
+                    sessions.place(key(n), slot, now, now);
+                    assert_eq!(sessions.home(key(n), now), Some(slot));
+                }
+            }
+            sessions.expire(now);
+            sessions.take_changes().for_each(|(slot, count)| counts[slot.index()] = count as usize);
+            assert_eq!(counts[slot.index()], (0..40).filter(|&n| sessions.home(key(n), now) == Some(slot)).count());
+            assert!(sessions.total() <= 12);
+        }
+        sessions.expire(Time::from_ms(5041.0));
+        assert_eq!(sessions.total(), 0);
+    }
+
+    #[test]
+    fn a_session_goes_back_once_every_try_elsewhere_is_refused_and_old_news_revives_none() {
+        let (mut sessions, now) = (sessions(), Time::from_ms(100.0));
+        sessions.place(key(0), Slot(0), now, now);
+        sessions.confirm(key(0), Slot(0));
+        (0..2).for_each(|_| sessions.place(key(0), Slot(1), now, now));
+        for expected in [1, 0] {
+            sessions.retract(key(0), Slot(1));
+            assert_eq!(sessions.home(key(0), now), Some(Slot(expected)));
+        }
+        sessions.place(key(2), Slot(0), now - Millis(41.0), now);
+        assert_eq!(sessions.total(), 1);
+    }
+}

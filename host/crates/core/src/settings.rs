@@ -1,0 +1,50 @@
+//! The limits and choices that routing runs with.
+
+use crate::fleet::{BreakerSettings, Thresholds};
+use crate::types::{Millis, Tokens};
+
+/// What becomes of a request for which the policy gives no decision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFault {
+    /// Send it to the worker with the fewest requests in flight.
+    Fallback,
+    /// Answer 503, for a policy that is a gate.
+    Reject,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub health: Thresholds,
+    pub breaker: Option<BreakerSettings>,
+    pub on_fault: OnFault,
+    pub max_held_requests: usize,
+    pub max_held_bytes: usize,
+    pub max_hold: Millis,
+    pub index_bytes: usize,
+    /// What a worker is taken to cache until its replies show otherwise.
+    pub worker_cache_tokens: Tokens,
+    pub max_sessions: usize,
+    pub session_idle: Millis,
+    /// Other workers that one request may try.
+    pub max_retries: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            health: Thresholds { failures: 3, successes: 2 },
+            breaker: Some(BreakerSettings::default()),
+            on_fault: OnFault::Fallback,
+            max_held_requests: 4096,
+            max_held_bytes: 512 << 20,
+            max_hold: Millis(60_000.0),
+            index_bytes: 128 << 20,
+            // On the high side: a reported miss corrects it at once, while a hit on something that
+            // we have given up on comes only by chance.
+            worker_cache_tokens: Tokens(2_000_000),
+            max_sessions: 500_000,
+            session_idle: Millis(7_200_000.0),
+            max_retries: 5,
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Keeps a scope supplied with a working policy: installs swaps, rebuilds after a fault, and hands over to the last
+//! good policy when one keeps faulting.
+
+mod faults;
+mod history;
+mod policy_supervisor;
+mod status;
+
+pub(crate) use history::Earlier;
+pub use policy_supervisor::Rebuild;
+pub(crate) use policy_supervisor::{Cause, PolicySupervisor, Running, Surroundings};
+pub use status::{Displaced, PolicyStatus, State, Summary};

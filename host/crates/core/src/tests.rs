@@ -1,0 +1,8 @@
+//! Tests of the whole core on a virtual clock, with policies that are plain closures.
+
+mod properties;
+mod replicas;
+mod rig;
+mod scheduling;
+mod supervising;
+mod workers;

@@ -1,0 +1,15 @@
+//! Units and small tools that everything else builds on.
+
+mod budget;
+mod signal;
+mod slots;
+mod throttle;
+mod time;
+mod tokens;
+
+pub use budget::{Budget, Share};
+pub use signal::Signal;
+pub use slots::{BySlot, Position, Slot};
+pub use throttle::Throttle;
+pub use time::{Clock, Millis, Time};
+pub use tokens::Tokens;

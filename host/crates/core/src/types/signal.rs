@@ -1,0 +1,35 @@
+//! How the core tells its driver that there is work.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+
+use parking_lot::Mutex;
+
+/// Any number of wakes before the driver next looks count as one.
+#[derive(Default)]
+pub struct Signal {
+    is_set: AtomicBool,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl Signal {
+    pub fn wake(&self) {
+        if !self.is_set.swap(true, Ordering::SeqCst) {
+            self.waker.lock().iter().for_each(Waker::wake_by_ref);
+        }
+    }
+
+    /// A driver that sleeps gives one, and must then look once more before it does.
+    pub fn set_waker(&self, waker: &Waker) {
+        *self.waker.lock() = Some(waker.clone());
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.is_set.load(Ordering::SeqCst)
+    }
+
+    /// Whether it was woken since the last call.
+    pub fn take(&self) -> bool {
+        self.is_set.swap(false, Ordering::SeqCst)
+    }
+}

@@ -1,0 +1,80 @@
+//! What differs between engines. Each has one file with its [`Dialect`], and the rest of the gateway asks that.
+//!
+//! To add an engine, write its file and list it in [`ALL`].
+
+mod dialect;
+mod llamacpp;
+mod logprobs;
+pub mod sglang;
+#[cfg(test)]
+mod tests;
+mod trtllm;
+pub mod vllm;
+
+pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page, ToolLayout};
+pub use logprobs::LogprobMerge;
+
+use crate::gauges::{LoadReport, Metric, samples};
+use crate::paths;
+
+/// In the order in which an engine that does not say what it is gets asked.
+pub static ALL: [&Dialect; 5] = [&vllm::VLLM, &llamacpp::LLAMACPP, &trtllm::TRTLLM, &trtllm::TRITON, &sglang::SGLANG];
+/// For an engine that is none of those.
+pub static UNKNOWN: Dialect = Dialect::PLAIN;
+
+/// By the `owned_by` of an engine's models.
+pub fn owned_by(owner: &str) -> &'static Dialect {
+    ALL.into_iter().find(|dialect| dialect.name.eq_ignore_ascii_case(owner)).unwrap_or(&UNKNOWN)
+}
+
+/// `own`, and then the others, since a proxy in front of an engine can hide what it is.
+pub fn starting_with(own: &'static Dialect) -> impl Iterator<Item = &'static Dialect> {
+    [own].into_iter().chain(ALL.into_iter().filter(move |other| other.name != own.name))
+}
+
+/// What a request to this path does to an engine that accepts it.
+pub fn control(path: &str) -> Control {
+    let path = paths::decoded(path).unwrap_or_default();
+    let last = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    let routes = ALL.into_iter().flat_map(|dialect| dialect.controls);
+    let mut known = routes.filter(|(name, _)| name.strip_suffix('*').map_or(*name == last, |it| last.starts_with(it)));
+    known.next().map(|(_, control)| *control).unwrap_or_default()
+}
+
+/// Reads the answer to one of the dialects' `load_routes`. None if it is no engine's.
+pub fn read_load(route: &str, body: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
+    if route.ends_with("/metrics") {
+        return read_metrics(body);
+    }
+    let mut readers = ALL.into_iter().filter(|dialect| dialect.load_routes.contains(&route));
+    readers.find_map(|dialect| Some((dialect, (dialect.read_loads)(body)?)))
+}
+
+/// Reads a page of Prometheus metrics. None if no line is an engine's.
+fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
+    let (mut found, mut report, mut adapter_series) = (None, LoadReport::default(), Vec::new());
+    for sample in samples(page) {
+        let Some((dialect, name)) = ALL.into_iter().find_map(|it| Some((it, it.own_metric(sample.name())?))) else {
+            continue;
+        };
+        let engine = found.get_or_insert(dialect);
+        let Some((_, read)) = dialect.metrics.iter().find(|(known, _)| known.as_bytes() == name) else { continue };
+        let Some(series) = sample.parse() else { continue };
+        // Of two engines' names on one page, the first that has a gauge counts.
+        if report.ranks.is_empty() {
+            *engine = dialect;
+        }
+        match read(&series).filter(|_| engine.name == dialect.name) {
+            Some(Metric::Adapters) => adapter_series.push(series),
+            Some(metric) => {
+                let rank = series.label(dialect.rank_label).and_then(|rank| rank.parse().ok());
+                report.add(rank, metric, series.value, dialect.has_series_per_model);
+            }
+            None => {}
+        }
+    }
+    let dialect = found?;
+    report.adapters = dialect.read_adapters.map(|read| read(adapter_series));
+    report.has_global_ranks = dialect.has_global_ranks;
+    Some((dialect, report))
+}

@@ -1,0 +1,187 @@
+//! The list of things in which engines differ.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::gauges::{LoadReport, Metric, Series};
+use crate::kv_events::EventSource;
+
+/// A route to GET, and how to read its answer.
+pub struct Page<T> {
+    pub route: &'static str,
+    pub read: fn(&[u8]) -> Option<T>,
+}
+
+/// Whether a worker can make tokens now. Later ones are worse.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    #[default]
+    Serving,
+    /// It answers, but has made no token for a while, as in a long prefill.
+    Busy,
+    /// It queues requests until it is told to go on.
+    Paused,
+    Asleep,
+    Faulted,
+}
+
+impl Condition {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Serving => "serving",
+            Self::Busy => "busy",
+            Self::Paused => "paused",
+            Self::Asleep => "asleep",
+            Self::Faulted => "faulted",
+        }
+    }
+}
+
+/// By rank. The key `None` speaks for the whole engine.
+pub type Conditions = BTreeMap<Option<u32>, Condition>;
+
+/// How an engine hands a request's tools to the chat template, which may print them as JSON.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ToolLayout {
+    /// `name`, `description`, `parameters`.
+    #[default]
+    NameFirst,
+    /// `description`, `name`, `parameters`, with `strict` and `defer_loading` even when they were not sent.
+    DescriptionFirst,
+    /// The client's order, and then the keys that it left out.
+    AsSent,
+}
+
+/// What an engine tells of its own configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Description {
+    /// The name that it was started under.
+    pub launch_name: Option<String>,
+    pub tool_layout: ToolLayout,
+}
+
+/// What a control request does to an engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Control {
+    pub empties_cache: bool,
+    /// Whether it stops the engine making tokens, or lets it go on.
+    pub pauses: Option<bool>,
+    /// It cancels the requests that its body names, under this key.
+    pub aborts: Option<&'static str>,
+}
+
+impl Control {
+    const NOTHING: Self = Self { empties_cache: false, pauses: None, aborts: None };
+    pub(super) const FLUSH: Self = Self { empties_cache: true, ..Self::NOTHING };
+    pub(super) const PAUSE: Self = Self { pauses: Some(true), ..Self::NOTHING };
+    pub(super) const PAUSE_AND_FLUSH: Self = Self { pauses: Some(true), ..Self::FLUSH };
+    pub(super) const RESUME: Self = Self { pauses: Some(false), ..Self::NOTHING };
+
+    pub(super) const fn abort(key: &'static str) -> Self {
+        Self { aborts: Some(key), ..Self::NOTHING }
+    }
+}
+
+/// A metric's name without the engine's prefix, and what a series of it measures.
+type MetricName = (&'static str, fn(&Series) -> Option<Metric>);
+type ReadAdapters = fn(Vec<Series>) -> Vec<String>;
+/// A route, and what its status and body say. None if they say nothing.
+type ConditionPage = (&'static str, fn(u16, &[u8]) -> Option<Conditions>);
+
+pub struct Dialect {
+    /// As in its models' `owned_by`.
+    pub name: &'static str,
+
+    /// A name that stands for whatever model it serves.
+    pub default_model: Option<&'static str>,
+    /// An adapter is asked for as `base:adapter` or by `lora_path`, and its bare name runs the base model.
+    pub names_adapters_by_base: bool,
+    /// A weight update changes the name that it lists, and it still accepts the old one.
+    pub renames_model: bool,
+    pub tool_layout: ToolLayout,
+    pub description: &'static [Page<Description>],
+
+    /// Its health check waits for a token, and answers 503 when none comes.
+    pub health_waits_for_token: bool,
+    pub conditions: &'static [ConditionPage],
+
+    pub metric_prefix: &'static str,
+    pub metrics: &'static [MetricName],
+    /// Whether a rank's series are to be added up.
+    pub has_series_per_model: bool,
+    pub read_adapters: Option<ReadAdapters>,
+    /// Best first.
+    pub load_routes: &'static [&'static str],
+    /// One of them that leaves KV usage to `/metrics`.
+    pub load_route_without_kv_usage: Option<&'static str>,
+    /// For those of them that are not Prometheus pages.
+    pub read_loads: fn(&[u8]) -> Option<LoadReport>,
+
+    pub rank_label: &'static str,
+    /// See [`LoadReport::has_global_ranks`].
+    pub has_global_ranks: bool,
+    /// Its metrics have a series for each rank that it can be sent requests for.
+    pub metrics_list_ranks: bool,
+    pub rank_count: &'static [Page<u32>],
+    /// The fields of a body that choose its rank.
+    pub rank_fields: &'static [&'static [&'static str]],
+    /// By the rank that requests address.
+    pub event_sources: &'static [Page<BTreeMap<u32, EventSource>>],
+
+    pub flush_route: Option<&'static str>,
+    /// By the last part of the path. A `*` ends a name that is only its start.
+    pub controls: &'static [(&'static str, Control)],
+    /// The field in which a client names its request, so that it can abort it.
+    pub request_id_field: Option<&'static str>,
+}
+
+impl Dialect {
+    /// A plain OpenAI-compatible server.
+    pub(super) const PLAIN: Self = Self {
+        name: "",
+        default_model: None,
+        names_adapters_by_base: false,
+        renames_model: false,
+        tool_layout: ToolLayout::NameFirst,
+        description: &[],
+        health_waits_for_token: false,
+        conditions: &[],
+        metric_prefix: "",
+        metrics: &[],
+        has_series_per_model: false,
+        read_adapters: None,
+        load_routes: &["/metrics"],
+        load_route_without_kv_usage: None,
+        read_loads: |_| None,
+        rank_label: "dp_rank",
+        has_global_ranks: false,
+        metrics_list_ranks: false,
+        rank_count: &[],
+        rank_fields: &[],
+        event_sources: &[],
+        flush_route: None,
+        controls: &[],
+        request_id_field: None,
+    };
+
+    /// The rest of a metric's name, if it starts with this engine's prefix and a colon or an underscore.
+    pub(super) fn own_metric<'a>(&self, name: &'a [u8]) -> Option<&'a [u8]> {
+        match name.strip_prefix(self.metric_prefix.as_bytes())? {
+            [b':' | b'_', rest @ ..] => Some(rest),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for Dialect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// Parsed JSON takes many times the room of its text. This is 4 KiB for each rank.
+const MAX_JSON_BYTES: usize = 4 << 20;
+
+pub(super) fn json(body: &[u8]) -> Option<serde_json::Value> {
+    (body.len() <= MAX_JSON_BYTES).then(|| serde_json::from_slice(body).ok())?
+}

@@ -1,0 +1,201 @@
+//! SGLang, from 0.5.16 to 1.0.1.
+
+use std::collections::BTreeMap;
+
+use memchr::memmem;
+use serde_json::Value;
+
+use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, ToolLayout, json};
+use crate::gauges::{Figures, LoadReport, Metric, count, share};
+use crate::kv_events::{Endpoint, EventSource};
+use crate::prompt::{Document, Edit, Prompt};
+
+/// The first release that keeps the order of a tool's keys.
+const KEEPS_TOOL_ORDER_SINCE: [u32; 3] = [0, 5, 23];
+
+/// Older releases have only the second.
+const fn server_info<T>(read: fn(&[u8]) -> Option<T>) -> [Page<T>; 2] {
+    [Page { route: "/server_info", read }, Page { route: "/get_server_info", read }]
+}
+
+pub static SGLANG: Dialect = Dialect {
+    name: "sglang",
+    default_model: Some("default"),
+    names_adapters_by_base: true,
+    renames_model: true,
+    tool_layout: ToolLayout::AsSent,
+    description: &server_info(description),
+    health_waits_for_token: true,
+    conditions: &[("/ready", readiness)],
+    metric_prefix: "sglang",
+    metrics: &[
+        ("num_running_reqs", |_| Some(Metric::Running)),
+        ("num_queue_reqs", |_| Some(Metric::Waiting)),
+        ("token_usage", |_| Some(Metric::KvUsage)),
+    ],
+    // Its own routes are current, while its metrics are set only now and then.
+    load_routes: &["/v1/loads", "/get_load", "/metrics"],
+    load_route_without_kv_usage: Some("/get_load"),
+    read_loads: loads,
+    rank_count: &server_info(|body| rank_count(&json(body)?)),
+    // One name or the other, by version. `/generate` reads no header for it.
+    rank_fields: &[&["routed_dp_rank"], &["data_parallel_rank"]],
+    event_sources: &server_info(event_sources),
+    flush_route: Some("/flush_cache"),
+    controls: &[
+        ("flush_cache", Control::FLUSH),
+        ("update_weights*", Control::FLUSH),
+        ("release_memory*", Control::PAUSE_AND_FLUSH),
+        ("resume_memory*", Control::RESUME),
+        ("pause_generation", Control::PAUSE),
+        ("continue_generation", Control::RESUME),
+        ("abort_request", Control::abort("rid")),
+    ],
+    request_id_field: Some("rid"),
+    ..Dialect::PLAIN
+};
+
+fn description(body: &[u8]) -> Option<Description> {
+    let info = json(body).filter(Value::is_object)?;
+    let version = info["version"].as_str().unwrap_or_default().split('.').map_while(|part| part.parse().ok());
+    // A build from source calls itself 0.0.0.
+    let is_old = (&[0, 1][..]..&KEEPS_TOOL_ORDER_SINCE[..]).contains(&&version.collect::<Vec<u32>>()[..]);
+    Some(Description {
+        launch_name: info["served_model_name"].as_str().map(str::to_owned),
+        tool_layout: if is_old { ToolLayout::DescriptionFirst } else { ToolLayout::AsSent },
+    })
+}
+
+/// It does not say whether it is paused or has made no token lately. Either way, it queues requests.
+fn readiness(status: u16, _: &[u8]) -> Option<Conditions> {
+    matches!(status, 200 | 503).then(|| (status == 503).then_some((None, Condition::Paused)).into_iter().collect())
+}
+
+/// Before `attn_dp_size` existed, `dp_size` counted attention ranks too.
+fn rank_count(info: &Value) -> Option<u32> {
+    let ranks = info["dp_size"].as_u64()?.saturating_mul(info["attn_dp_size"].as_u64().unwrap_or(1));
+    Some(u32::try_from(ranks).unwrap_or(u32::MAX))
+}
+
+/// From `/v1/loads` or `/get_load`.
+fn loads(body: &[u8]) -> Option<LoadReport> {
+    let body = json(body)?;
+    let mut report = LoadReport::default();
+    for entry in body.get("loads").unwrap_or(&body).as_array()? {
+        let number = |key: &str| entry[key].as_f64();
+        let waiting = number("num_waiting_reqs").and_then(count);
+        let total = || number("num_reqs").or(number("num_total_reqs"));
+        let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
+        let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
+        let kv_usage = number("token_usage").or_else(used).and_then(share);
+        let figures = Figures { running: running.and_then(count), waiting, kv_usage, is_asleep: false };
+        let rank = entry["dp_rank"].as_u64().and_then(|rank| rank.try_into().ok());
+        if let Some(place) = (figures != Figures::default()).then(|| report.rank(rank)).flatten() {
+            *place = figures;
+        }
+    }
+    (body.get("loads").is_some() || !report.ranks.is_empty()).then_some(report)
+}
+
+/// Newer versions describe their publisher. All repeat their `--kv-events-config`, which alone names the replay.
+fn event_sources(body: &[u8]) -> Option<BTreeMap<u32, EventSource>> {
+    let info = json(body)?;
+    let config: Value = serde_json::from_str(info["kv_events_config"].as_str().unwrap_or_default()).unwrap_or_default();
+    let told = &info["kv_events"];
+    let described = || format!("{}:{}", told["endpoint_host"].as_str()?, told["endpoint_port_base"]).parse().ok();
+    // With no wildcard the engine connects to that address, and does not listen on it.
+    let configured = || {
+        let events: Endpoint = config["endpoint"].as_str().unwrap_or("tcp://*:5557").parse().ok()?;
+        (config["publisher"] == "zmq" && events.is_wildcard()).then_some(events)
+    };
+    let Some(events) = described().or_else(configured) else { return Some(BTreeMap::new()) };
+    let replay = Endpoint::from_json(&config["replay_endpoint"]);
+    let size = rank_count(told).max(rank_count(&info)).unwrap_or(1).min(u16::MAX.into());
+    let source = |rank| {
+        let replay = replay.as_ref().and_then(|replay| replay.of_rank(rank));
+        Some((rank, EventSource { events: events.of_rank(rank)?, replay }))
+    };
+    Some((0..size).map_while(source).collect())
+}
+
+/// The prefill/decode handoff: both legs are sent at once, and meet in a room on prefill's bootstrap port.
+pub struct Handoff {
+    /// The JSON of `bootstrap_host`, `bootstrap_port` and `bootstrap_room`: lists, for a batch.
+    bootstrap: [String; 3],
+    prefill_rank: Option<String>,
+    decode_rank: Option<String>,
+}
+
+impl Handoff {
+    /// `ranks` are those of prefill and decode. `random` draws the rooms.
+    pub fn new(prompt: &Prompt, host: &str, port: Option<u16>, ranks: [Option<u32>; 2], random: fn() -> u64) -> Self {
+        /// A longer batch gets a single room too, so that its lists do not outgrow its prompts.
+        const MAX_LISTED_ROOMS: usize = 65_536;
+        // The engine repeats a list for each sample, rooms and all. From a single room it counts up.
+        let listed = prompt.batch().filter(|&items| items <= MAX_LISTED_ROOMS && prompt.samples() == 1);
+        let each = |value: &dyn Fn() -> Value| match listed {
+            Some(items) => Value::from_iter((0..items).map(|_| value())).to_string(),
+            None => value().to_string(),
+        };
+        // Older engines join host and port with a colon, and newer ones take either spelling.
+        let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+        // Counting up must not pass 2^63.
+        let room = || (random() % (i64::MAX as u64 - u64::from(u32::MAX))).into();
+        let [prefill_rank, decode_rank] = ranks.map(|rank| rank.map(|rank| rank.to_string()));
+        Self {
+            bootstrap: [each(&|| host.as_str().into()), each(&|| port.into()), each(&room)],
+            prefill_rank,
+            decode_rank,
+        }
+    }
+
+    pub fn prefill_edits(&self) -> Vec<Edit<'_>> {
+        self.edits(self.prefill_rank.as_deref())
+    }
+
+    pub fn decode_edits(&self) -> Vec<Edit<'_>> {
+        self.edits(self.decode_rank.as_deref())
+    }
+
+    fn edits<'a>(&'a self, own_rank: Option<&'a str>) -> Vec<Edit<'a>> {
+        let [host, port, room] = &self.bootstrap;
+        let mut edits = vec![
+            Edit::Set(&["bootstrap_host"], host),
+            Edit::Set(&["bootstrap_port"], port),
+            Edit::Set(&["bootstrap_room"], room),
+        ];
+        edits.extend(own_rank.map(|rank| Edit::Set(&["routed_dp_rank"], rank)));
+        // Prefill needs it too, or it takes the room modulo its ranks for its own rank.
+        edits.extend(self.prefill_rank.as_deref().map(|rank| Edit::Set(&["disagg_prefill_dp_rank"], rank)));
+        edits
+    }
+
+    /// Only prefill has the prompt's log-probabilities.
+    pub fn wants_logprobs(prompt: &Prompt) -> bool {
+        prompt.field("/return_logprob").is_some_and(|value| value.contains("true"))
+    }
+
+    /// SGLang has sent status 200 before it looks at a request, so it refuses or aborts one with an ordinary event or
+    /// result. `reply` is a stream as far as it has come, or a whole reply.
+    pub fn has_failed(reply: &[u8], is_stream: bool) -> bool {
+        let is_failure = |result: &[u8]| {
+            let result = result.trim_ascii_start();
+            result.starts_with(br#"{"error""#) || (memmem::find(result, b"\"abort\"").is_some() && is_abort(result))
+        };
+        match is_stream {
+            true => reply.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:")).any(is_failure),
+            false => is_failure(reply),
+        }
+    }
+}
+
+fn is_abort(result: &[u8]) -> bool {
+    let Ok(document) = Document::parse(bytes::Bytes::copy_from_slice(result)) else { return false };
+    let root = document.root();
+    root.elements().chain([root]).any(|result| {
+        let choices = result.get("choices").into_iter().flat_map(|choices| choices.elements());
+        let mut reasons =
+            choices.map(|it| it.get("finish_reason")).chain([result.pointer("/meta_info/finish_reason/type")]);
+        reasons.any(|reason| reason.is_some_and(|reason| reason.is("abort")))
+    })
+}

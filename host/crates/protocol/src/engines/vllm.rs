@@ -1,0 +1,141 @@
+//! vLLM, as of 0.35.
+
+use std::collections::{BTreeMap, HashSet};
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::dialect::{Condition, Conditions, Control, Dialect, Page, json};
+use crate::gauges::{MAX_ADAPTERS, Metric, Series, unescape};
+use crate::kv_events::{Endpoint, EventSource};
+use crate::prompt::{Edit, Prompt, Route, top_level_field};
+
+const MAX_ADAPTER_NAME_BYTES: usize = 512;
+
+pub static VLLM: Dialect = Dialect {
+    name: "vllm",
+    conditions: &[
+        ("/is_sleeping", |_, body| whole_engine(body, "is_sleeping", Condition::Asleep)),
+        ("/is_paused", |_, body| whole_engine(body, "is_paused", Condition::Paused)),
+        ("/v1/fault_tolerance/status", |_, body| faulted_ranks(body)),
+    ],
+    metric_prefix: "vllm",
+    metrics: &[
+        ("num_requests_running", |_| Some(Metric::Running)),
+        ("num_requests_waiting", |_| Some(Metric::Waiting)),
+        ("kv_cache_usage_perc", |_| Some(Metric::KvUsage)),
+        ("gpu_cache_usage_perc", |_| Some(Metric::KvUsage)),
+        ("engine_sleep_state", |series| (series.label("sleep_state")? == "awake").then_some(Metric::Awake)),
+        ("lora_requests_info", |_| Some(Metric::Adapters)),
+    ],
+    read_adapters: Some(adapters),
+    rank_label: "engine",
+    has_global_ranks: true,
+    // It tells their number nowhere else: its world size counts the ranks of other nodes too.
+    metrics_list_ranks: true,
+    event_sources: &[Page { route: "/kv_event_sources", read: event_sources }],
+    flush_route: Some("/reset_prefix_cache"),
+    controls: &[
+        ("reset_prefix_cache", Control::FLUSH),
+        ("update_weights*", Control::FLUSH),
+        ("reload_weights", Control::FLUSH),
+        ("release_kv_cache_memory", Control::PAUSE_AND_FLUSH),
+        ("sleep", Control::PAUSE_AND_FLUSH),
+        // It clears the cache unless it is told not to.
+        ("pause", Control::PAUSE_AND_FLUSH),
+        ("wake_up", Control::RESUME),
+        ("resume", Control::RESUME),
+        ("abort_requests", Control::abort("request_ids")),
+    ],
+    ..Dialect::PLAIN
+};
+
+fn whole_engine(body: &[u8], key: &str, if_set: Condition) -> Option<Conditions> {
+    let is_set = json(body)?[key].as_bool()?;
+    Some(is_set.then_some((None, if_set)).into_iter().collect())
+}
+
+/// The ranks have their numbers across all nodes, as in the metrics.
+fn faulted_ranks(body: &[u8]) -> Option<Conditions> {
+    let status = json(body)?;
+    let rank = |engine: &Value| Some((u32::try_from(engine["id"].as_u64()?).ok()?, engine["status"] == "healthy"));
+    let ranks: BTreeMap<_, _> = status["engines"].as_array()?.iter().filter_map(rank).collect();
+    let first = ranks.keys().next().copied().unwrap_or(0);
+    let faulted = ranks.iter().filter(|(_, is_healthy)| !**is_healthy).map(|(rank, _)| Some(rank - first));
+    let all = (!ranks.is_empty() && ranks.values().all(|is_healthy| !is_healthy)).then_some(None);
+    Some(faulted.chain(all).map(|rank| (rank, Condition::Faulted)).collect())
+}
+
+/// vLLM has a series for each set of adapters that it has worked with, whose value is when it last did.
+/// An idle adapter stays loaded until its place is needed, so earlier sets fill the places that are left.
+fn adapters(mut series: Vec<Series>) -> Vec<String> {
+    series.retain(|series| series.value.is_finite());
+    series.sort_by(|a, b| b.value.total_cmp(&a.value));
+    let Some(newest) = series.first() else { return Vec::new() };
+    let places = newest.label("max_lora").and_then(|places| places.parse().ok()).unwrap_or(0).min(MAX_ADAPTERS);
+    let (mut loaded, mut seen) = (Vec::new(), HashSet::new());
+    for (age, series) in series.iter().enumerate() {
+        let names = series.label("running_lora_adapters").unwrap_or_default().split(',').map(str::trim);
+        let names = names.filter(|name| (1..=MAX_ADAPTER_NAME_BYTES).contains(&name.len()) && seen.insert(*name));
+        let room = if age == 0 { MAX_ADAPTERS } else { places.saturating_sub(loaded.len()) };
+        loaded.extend(names.take(room).map(unescape));
+    }
+    loaded
+}
+
+/// The answer is keyed by global rank. Under hybrid balancing, a node's first rank is addressed as 0.
+fn event_sources(body: &[u8]) -> Option<BTreeMap<u32, EventSource>> {
+    let answer = json(body)?;
+    let configs: BTreeMap<u32, &Value> =
+        answer.as_object()?.iter().filter_map(|(rank, config)| Some((rank.parse().ok()?, config))).collect();
+    let first = *configs.keys().next()?;
+    let source = |(rank, config): (u32, &Value)| {
+        let is_on = config["enable_kv_cache_events"] != false && config["publisher"] != "null";
+        let events = Endpoint::from_json(&config["endpoint"]).filter(|_| is_on)?;
+        Some((rank - first, EventSource { events, replay: Endpoint::from_json(&config["replay_endpoint"]) }))
+    };
+    Some(configs.into_iter().filter_map(source).collect())
+}
+
+/// The prefill/decode handoff: prefill runs first, and its reply tells decode where to fetch the cache.
+pub mod handoff {
+    use super::{Bytes, Edit, Prompt, Route, top_level_field};
+
+    const TRANSFER: &[&str] = &["kv_transfer_params"];
+    const REMOTE_DECODE: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
+
+    /// A cache is handed to one consumer, and prefill's reply describes one prompt.
+    pub fn is_possible(prompt: &Prompt) -> bool {
+        prompt.samples() == 1 && prompt.batch().is_none_or(|prompts| prompts <= 1)
+    }
+
+    pub fn prefill_edits(route: Route, prompt: &Prompt) -> Vec<Edit<'static>> {
+        let mut edits = vec![
+            Edit::Set(&["stream"], "false"),
+            Edit::Remove(&["stream_options"]),
+            Edit::Remove(&["min_tokens"]),
+            Edit::Set(TRANSFER, REMOTE_DECODE),
+        ];
+        match route {
+            Route::Responses => edits.push(Edit::Set(&["max_output_tokens"], "1")),
+            Route::TokenGenerate => {
+                edits.push(Edit::Set(&["sampling_params", "max_tokens"], "1"));
+                edits.push(Edit::Remove(&["sampling_params", "min_tokens"]));
+            }
+            _ => edits.push(Edit::Set(&["max_tokens"], "1")),
+        }
+        if prompt.has_key("max_completion_tokens") {
+            edits.push(Edit::Set(&["max_completion_tokens"], "1"));
+        }
+        edits
+    }
+
+    /// The object is opaque: its fields vary with the connector and its version.
+    pub fn transfer_params(prefill_reply: Bytes) -> Option<String> {
+        top_level_field(prefill_reply, TRANSFER[0]).filter(|json| json != "null")
+    }
+
+    pub fn decode_edit(transfer_params: &str) -> Edit<'_> {
+        Edit::Set(TRANSFER, transfer_params)
+    }
+}

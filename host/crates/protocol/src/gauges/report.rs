@@ -1,0 +1,109 @@
+//! An engine's load, rank by rank, whichever format it came in.
+
+use std::collections::BTreeMap;
+
+/// As many as a fleet allows one engine. Further ranks are left out.
+pub const MAX_RANKS: usize = 1024;
+/// A count is cut to this, so that sums and costs made from it stay exact.
+pub const MAX_COUNT: f64 = 1e6;
+/// Rounding may take a share past 1. Past this it is no share at all.
+const MAX_SHARE: f64 = 1.5;
+pub const MAX_ADAPTERS: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Figures {
+    pub running: Option<f64>,
+    pub waiting: Option<f64>,
+    pub kv_usage: Option<f64>,
+    pub is_asleep: bool,
+}
+
+/// What a series of an engine's metrics measures.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Metric {
+    Running,
+    Waiting,
+    KvUsage,
+    /// 0 while the engine has given up its GPU memory.
+    Awake,
+    Adapters,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct LoadReport {
+    /// An engine that names no rank has the one key `None`. One that has not served yet may have none.
+    pub ranks: BTreeMap<Option<u32>, Figures>,
+    /// The LoRA adapters in GPU memory, if the engine tells.
+    pub adapters: Option<Vec<String>>,
+    /// The engine numbers its ranks across all its nodes, while requests address them from 0 on each node.
+    pub has_global_ranks: bool,
+}
+
+pub fn count(value: f64) -> Option<f64> {
+    (value.is_finite() && value >= 0.0).then(|| value.min(MAX_COUNT))
+}
+
+pub fn share(value: f64) -> Option<f64> {
+    (0.0..=MAX_SHARE).contains(&value).then(|| value.min(1.0))
+}
+
+fn sum(a: f64, b: f64) -> f64 {
+    (a + b).min(MAX_COUNT)
+}
+
+fn merge(into: &mut Option<f64>, value: Option<f64>, both: fn(f64, f64) -> f64) {
+    *into = into.iter().copied().chain(value).reduce(both);
+}
+
+impl LoadReport {
+    pub(crate) fn rank(&mut self, rank: Option<u32>) -> Option<&mut Figures> {
+        (self.ranks.len() < MAX_RANKS || self.ranks.contains_key(&rank)).then(|| self.ranks.entry(rank).or_default())
+    }
+
+    /// Unless `is_part`, a rank's further series are copies, as for each `tp_rank`, or parts of a total that is
+    /// there too, as for each `priority`.
+    pub(crate) fn add(&mut self, rank: Option<u32>, metric: Metric, value: f64, is_part: bool) {
+        let both = if is_part { sum } else { f64::max };
+        let Some(figures) = self.rank(rank) else { return };
+        match metric {
+            Metric::Running => merge(&mut figures.running, count(value), both),
+            Metric::Waiting => merge(&mut figures.waiting, count(value), both),
+            Metric::KvUsage => merge(&mut figures.kv_usage, share(value), f64::max),
+            Metric::Awake => figures.is_asleep = value == 0.0,
+            Metric::Adapters => {}
+        }
+    }
+
+    /// All ranks as one: their requests added up, and their mean KV usage.
+    pub fn whole(&self) -> Figures {
+        let (mut whole, mut shares) = (Figures::default(), 0.0);
+        for figures in self.ranks.values() {
+            merge(&mut whole.running, figures.running, sum);
+            merge(&mut whole.waiting, figures.waiting, sum);
+            merge(&mut whole.kv_usage, figures.kv_usage, sum);
+            shares += f64::from(u8::from(figures.kv_usage.is_some()));
+            whole.is_asleep |= figures.is_asleep;
+        }
+        Figures { kv_usage: whole.kv_usage.map(|total| total / shares), ..whole }
+    }
+
+    /// The figures for each of an engine's workers, given their ranks.
+    pub fn of_workers(&self, ranks: &[Option<u32>]) -> Vec<Figures> {
+        let is_offset = self.has_global_ranks && ranks.iter().any(|rank| !self.ranks.contains_key(rank));
+        let offset = self.ranks.keys().flatten().next().filter(|_| is_offset).map_or(0, |first| *first);
+        let of = |rank: &Option<u32>| match *rank {
+            None => Some(self.whole()),
+            Some(0) if ranks.len() == 1 && self.ranks.contains_key(&None) => Some(self.whole()),
+            Some(rank) => self.ranks.get(&Some(rank.checked_add(offset)?)).copied(),
+        };
+        ranks.iter().map(|rank| of(rank).unwrap_or_default()).collect()
+    }
+
+    /// Takes KV usage from `other` for the ranks that have none.
+    pub fn take_kv_usage(&mut self, other: &Self) {
+        let ranks: Vec<_> = self.ranks.keys().copied().collect();
+        for (figures, other) in self.ranks.values_mut().zip(other.of_workers(&ranks)) {
+            figures.kv_usage = figures.kv_usage.or(other.kv_usage);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Tells the routes that control an engine from those that only use it, however the path is spelled.
+//!
+//! Engines add such routes with every release, so this goes by the words in a path, not by a list of paths.
+
+use percent_encoding::percent_decode;
+
+/// Parts of a word that mark control wherever they stand.
+const STEMS: &[&str] =
+    &["weight", "adapter", "profil", "cache", "sleep", "wake", "shutdown", "elastic", "checkpoint", "dump", "worker"];
+/// Whole words, as set apart by anything but a letter or digit.
+const WORDS: &[&str] = &[
+    "abort",
+    "add",
+    "admin",
+    "attach",
+    "clear",
+    "collective",
+    "configure",
+    "continue",
+    "control",
+    "corpora",
+    "corpus",
+    "debug",
+    "destroy",
+    "detach",
+    "eplb",
+    "erase",
+    "expert",
+    "fault",
+    "flush",
+    "freeze",
+    "gc",
+    "init",
+    "internal",
+    "kill",
+    "linker",
+    "lora",
+    "loras",
+    "memory",
+    "pause",
+    "proxy",
+    "release",
+    "reload",
+    "remove",
+    "reset",
+    "remote",
+    "restart",
+    "restore",
+    "resume",
+    "rpc",
+    "save",
+    "scale",
+    "set",
+    "slots",
+    "slow",
+    "start",
+    "stop",
+    "switch",
+    "terminate",
+    "trace",
+    "unload",
+    "update",
+];
+/// These only report when read, and change the engine when written to.
+const WORDS_WHEN_WRITTEN: &[&str] = &["load", "models", "props", "tools"];
+/// Reads that have such a word and change nothing. They are listed, since SGLang obeys some commands sent by GET.
+const PLAIN_READS: &[&str] = &[
+    "/is_sleeping",
+    "/is_paused",
+    "/weight_info",
+    "/get_weight_version",
+    "/weight_version",
+    "/v1/list_loras",
+    "/lora-adapters",
+    "/get_hicache_l3_cache_layout",
+    "/v1/fault_tolerance/status",
+];
+/// What is stored under these is a client's own data, and no description of the engine.
+const CLIENT_DATA: &[&str] =
+    &["responses", "conversations", "files", "batches", "images", "videos", "meshes", "audio", "chat", "actions"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathKind {
+    Use,
+    Control,
+    /// It has dot segments or control characters, so servers disagree on where it leads.
+    Ambiguous,
+}
+
+/// Undoes every layer of percent-encoding, since each proxy on the way to an engine may undo one.
+pub fn decoded(path: &str) -> Option<String> {
+    let mut bytes = path.as_bytes().to_vec();
+    for _ in 0..4 {
+        let once: Vec<u8> = percent_decode(&bytes).collect();
+        if once == bytes {
+            return String::from_utf8(bytes).ok().map(|path| path.to_lowercase());
+        }
+        bytes = once;
+    }
+    None
+}
+
+fn plain(path: &str) -> Option<String> {
+    decoded(path).filter(|path| path.starts_with('/') && !path.contains(char::is_control))
+}
+
+/// See [`PathKind::Ambiguous`]. A control route may be so too.
+pub fn is_ambiguous(path: &str) -> bool {
+    plain(path).is_none_or(|path| path.split(['/', '\\', ';']).any(|segment| matches!(segment.trim(), "." | "..")))
+}
+
+pub fn classify(path: &str, writes: bool) -> PathKind {
+    let Some(path) = plain(path) else {
+        return PathKind::Ambiguous;
+    };
+    if !writes && PLAIN_READS.contains(&path.trim_end_matches('/')) {
+        return PathKind::Use;
+    }
+    let marks = |word: &str| {
+        STEMS.iter().any(|stem| word.contains(stem))
+            || WORDS.contains(&word)
+            || (writes && WORDS_WHEN_WRITTEN.contains(&word))
+    };
+    if path.split(|c: char| !c.is_ascii_alphanumeric()).any(marks) {
+        PathKind::Control
+    } else if is_ambiguous(&path) {
+        PathKind::Ambiguous
+    } else {
+        PathKind::Use
+    }
+}
+
+/// Whether the answer may be an engine's description of itself, with its secrets.
+pub fn describes_engine(path: &str, writes: bool) -> bool {
+    let path = decoded(path).unwrap_or_default();
+    let is_client_data =
+        path.strip_prefix("/v1/").is_some_and(|rest| CLIENT_DATA.iter().any(|it| rest.starts_with(it)));
+    ["info", "config", "args", "state", "props"].iter().any(|word| path.contains(word)) || !(writes || is_client_data)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CONTROL: &str = "/reset_prefix_cache /reset_mm_cache /flush_cache /sleep /wake_up /pause /resume /start_profile \
+        /stop_profile /v1/load_lora_adapter /v1/unload_lora_adapter /lora-adapters /collective_rpc /update_weights \
+        /update_weights_from_disk /init_weight_transfer_engine /get_weights_by_name /release_memory_occupation \
+        /pause_generation /continue_generation /abort_request /set_internal_state /configure_logging /slow_down \
+        /scale_elastic_ep /freeze_gc /slots/0 /props /models/load /models/unload /hicache/storage-backend \
+        /start_expert_distribution_record /save_sharded_model /adapters/x /init_broadcaster \
+        /checkpoint/prepare /checkpoint/restore /fault_tolerance/apply /abort_requests /inference/v1/abort_requests \
+        /reset_encoder_cache /pd_role_switch /add_external_corpus /remove_external_corpus /dumper/x /set_trace_level \
+        /weights_checker /begin_weight_update /send_weights_to_remote_instance /cors-proxy /models /tools \
+        /workers /add_worker /list_external_corpora /internal/peer /unified-cache/external-linker \
+        /is_scaling_elastic_ep /remote_instance_transfer_engine_info /checkpoint/status /v1/merge_lora_weights /v1/set_lora";
+
+    #[test]
+    fn routes_that_only_use_an_engine_pass() {
+        let paths = "/tokenize /detokenize /v1/score /pooling /classify /v1/audio/transcriptions /apply-template \
+            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render /invocations \
+            /v1/chat/completions/batch /v1/completions/derender /v1/messages/render /cohere/v2/chat /v2/embed /score \
+            /generative_scoring /v1/decisions /v1/systemone /v1/audio/translations /encode /v1/classify /v1/tokenize \
+            /open_session /close_session /parse_function_call /separate_reasoning /api/chat /api/generate /api/show \
+            /vertex_generate";
+        for path in paths.split_whitespace() {
+            assert_eq!(classify(path, true), PathKind::Use, "{path}");
+        }
+        for path in [
+            "/props",
+            "/load",
+            "/get_load",
+            "/v1/loads",
+            "/version",
+            "/get_server_info",
+            "/is_sleeping",
+            "/weight_info",
+        ] {
+            assert_eq!(classify(path, false), PathKind::Use, "{path}");
+        }
+    }
+
+    #[test]
+    fn no_spelling_of_a_control_route_passes() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for path in CONTROL.split_whitespace().cycle().take(5000) {
+            let respell = |c: char| match rng.u8(..12) {
+                0 => format!("%{:02x}", c as u8),
+                1 => format!("%25{:02X}", c as u8),
+                2 => c.to_ascii_uppercase().to_string(),
+                3..6 if c == '/' => rng.choice(["//", "/./", "/x/../", "/\\", "/;a/"]).unwrap().to_owned(),
+                _ => c.to_string(),
+            };
+            let spelled =
+                path.chars().map(respell).collect::<String>() + rng.choice(["", "/", ";x", "%20", "%00"]).unwrap();
+            assert_ne!(classify(&spelled, true), PathKind::Use, "{spelled}");
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Finds the prompt in each API's request body, in the order in which an engine lays it out.
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::ids;
+use super::json::Value;
+use super::route::Route;
+use super::text::Text;
+
+/// How far parts may nest in a message; an image in a document in a tool result is at 6. Deeper ones are left out.
+const MAX_PART_DEPTH: usize = 8;
+/// How far a digest looks into a value regardless of key order. Below that it takes the compact text.
+const DIGEST_DEPTH: usize = 3;
+/// Anthropic's cache marker moves from turn to turn, and never reaches the model.
+const CACHE_MARKER: &[u8] = b"cache_control";
+
+/// Declares a struct that takes the named members of an object in one pass. Null counts as absent.
+macro_rules! members {
+    ($(#[$doc:meta])* $visibility:vis struct $name:ident { $($field:ident: $key:pat,)* }) => {
+        $(#[$doc])*
+        #[derive(Default)]
+        $visibility struct $name<'a> { $($visibility $field: Option<Value<'a>>,)* }
+
+        impl<'a> $name<'a> {
+            $visibility fn of(object: Value<'a>) -> Self {
+                let mut found = Self::default();
+                for (key, value) in object.members() {
+                    let slot = match &*key.spelling() {
+                        $($key => &mut found.$field,)*
+                        _ => continue,
+                    };
+                    *slot = (!value.is_null()).then_some(value);
+                }
+                found
+            }
+        }
+    };
+}
+
+members! {
+    /// The top level of a request to any of the APIs.
+    pub struct Body {
+        model: b"model",
+        stream: b"stream",
+        n: b"n",
+        sampling_params: b"sampling_params",
+        session_id: b"session_id",
+        session_params: b"session_params",
+        lora_path: b"lora_path",
+        cache_salt: b"cache_salt",
+        extra_key: b"extra_key",
+        system: b"system",
+        instructions: b"instructions",
+        tools: b"tools",
+        functions: b"functions",
+        messages: b"messages",
+        prompt: b"prompt",
+        input: b"input",
+        content: b"content",
+        text: b"text",
+        input_ids: b"input_ids",
+        token_ids: b"token_ids",
+        query: b"query",
+        documents: b"documents",
+        image_data: b"image_data",
+        audio_data: b"audio_data",
+        video_data: b"video_data",
+        features: b"features",
+    }
+}
+
+members! {
+    /// A message, a content part, a tool call or a tool result. The APIs never give one key two meanings.
+    struct Item {
+        kind: b"type",
+        role: b"role",
+        text: b"text",
+        content: b"content",
+        refusal: b"refusal",
+        reasoning_content: b"reasoning_content",
+        reasoning: b"reasoning",
+        thinking: b"thinking",
+        summary: b"summary",
+        tool_calls: b"tool_calls",
+        function_call: b"function_call",
+        function: b"function",
+        custom: b"custom",
+        name: b"name",
+        arguments: b"arguments",
+        input: b"input",
+        output: b"output",
+        source: b"source",
+        // Only their presence matters, so these can share a slot.
+        media: b"image_url" | b"image" | b"image_embeds" | b"video_url" | b"video" | b"audio_url" | b"input_audio"
+            | b"audio_embeds" | b"file" | b"file_id" | b"file_data" | b"file_url",
+    }
+}
+
+/// What a request gives the model to read.
+#[derive(Default)]
+pub struct Content {
+    pub text: Text,
+    pub tokens: Vec<u32>,
+    pub total_tokens: usize,
+    pub batch: Option<usize>,
+    pub has_media: bool,
+    /// A digest of what keeps equal prompts apart in an engine's cache.
+    pub scope: u64,
+}
+
+impl Content {
+    pub fn of(route: Route, body: &Body<'_>) -> Content {
+        let mut content = Content::default();
+        match route {
+            Route::Chat => content.chat(body),
+            Route::Completions => content.prompts(body.prompt),
+            Route::Responses => content.conversation(body.instructions, body.tools, body.input),
+            Route::Messages => content.conversation(body.system, body.tools, body.messages),
+            Route::Embeddings if body.messages.is_some() => content.chat(body),
+            Route::Embeddings => content.prompts(body.input.or(body.content)),
+            Route::Rerank => [body.query, body.documents].into_iter().flatten().for_each(|it| content.part(it, 0)),
+            Route::Generate => {
+                content.prompts(body.text.or(body.prompt));
+                content.prompts(body.input_ids);
+            }
+            Route::TokenGenerate => content.prompts(body.token_ids),
+            Route::Other => {}
+        }
+        // Media beside the prompt has no known place in it, so it sets the whole prompt apart.
+        let media = [body.image_data, body.audio_data, body.video_data, body.features]
+            .map(|media| media.filter(|&media| !holds_nothing(media)));
+        content.has_media |= media.iter().any(Option::is_some);
+        // A single adapter is part of the model's identity, however it is named.
+        let adapters = body.lora_path.filter(|adapters| !adapters.is_string());
+        for (field, value) in (0..).zip([adapters, body.cache_salt, body.extra_key].iter().chain(&media)) {
+            content.scope ^= value.map_or(0, |value| digest(value, field, DIGEST_DEPTH));
+        }
+        content
+    }
+
+    /// A string, a list of ids, or a batch of either.
+    fn prompts(&mut self, value: Option<Value<'_>>) {
+        let Some(value) = value else { return };
+        let first = value.first_or_self();
+        if !value.is_array() {
+            self.text.push_string(value);
+        } else if first.is_array() {
+            self.id_batch(value);
+        } else if let Some(tokens) = ids::read(value.raw()) {
+            (self.total_tokens, self.tokens, self.batch) = (tokens.len(), tokens, None);
+        } else {
+            // llama.cpp takes a mix of strings and ids as one prompt.
+            let mut batch = Some(0);
+            for element in value.elements() {
+                self.text.push_string(element);
+                batch = batch.filter(|_| element.is_string()).map(|count| count + 1);
+            }
+            self.batch = batch;
+        }
+    }
+
+    fn id_batch(&mut self, lists: Value<'_>) {
+        let (mut first, mut count, mut total) = (None, 0, 0);
+        for list in lists.elements() {
+            let Some(tokens) = ids::read(list.raw()) else { return };
+            (count, total) = (count + 1, total + tokens.len());
+            first.get_or_insert(tokens);
+        }
+        if let Some(tokens) = first {
+            (self.tokens, self.total_tokens, self.batch) = (tokens, total, Some(count));
+        }
+    }
+
+    /// Chat templates put the tools after the system prompt.
+    fn chat(&mut self, body: &Body<'_>) {
+        let mut tools = body.tools.or(body.functions);
+        for message in body.messages.into_iter().flat_map(Value::elements) {
+            let item = Item::of(message);
+            if tools.is_some() && !item.role.is_some_and(|role| role.is("system") || role.is("developer")) {
+                self.tools(tools.take());
+            }
+            self.message(message, &item);
+        }
+        self.tools(tools);
+    }
+
+    fn conversation(&mut self, system: Option<Value<'_>>, tools: Option<Value<'_>>, turns: Option<Value<'_>>) {
+        if let Some(system) = system {
+            self.text.push_digest(xxh3_64(b"system"));
+            self.part(system, 0);
+        }
+        self.tools(tools);
+        let Some(turns) = turns else { return };
+        if turns.is_string() {
+            self.text.push_digest(xxh3_64(b"user"));
+            self.text.push_string(turns);
+        }
+        turns.elements().for_each(|turn| self.message(turn, &Item::of(turn)));
+    }
+
+    /// Keys keep their order here, as they do in the engine's template.
+    fn tools(&mut self, tools: Option<Value<'_>>) {
+        let Some(tools) = tools.filter(|tools| tools.elements().next().is_some()) else { return };
+        self.text.push_json(|out| {
+            out.reserve(tools.raw().len());
+            write_list(*b"[]", tools.elements(), out, |tool, out| {
+                if !tool.is_object() {
+                    return tool.write_compact(out);
+                }
+                write_list(*b"{}", without_cache_marker(tool), out, |(key, value), out| {
+                    key.write_compact(out);
+                    out.push(b':');
+                    value.write_compact(out);
+                });
+            });
+        });
+    }
+
+    fn message(&mut self, message: Value<'_>, item: &Item<'_>) {
+        if let Some(role) = item.role.or(item.kind) {
+            self.text.push_digest(xxh3_64(&role.spelling()));
+        }
+        self.item(message, item, 0);
+    }
+
+    /// A string, an item, or a list of them.
+    fn part(&mut self, value: Value<'_>, depth: usize) {
+        if value.is_string() {
+            self.text.push_string(value);
+        } else if depth < MAX_PART_DEPTH && value.is_object() {
+            self.item(value, &Item::of(value), depth);
+        } else if depth < MAX_PART_DEPTH {
+            value.elements().for_each(|element| self.part(element, depth + 1));
+        }
+    }
+
+    fn item(&mut self, value: Value<'_>, item: &Item<'_>, depth: usize) {
+        if let Some(source) = item.source.filter(|source| source.is_object()) {
+            // Anthropic's images and documents. A document may be plain text.
+            return match (source.get("type"), source.get("data").or_else(|| source.get("content"))) {
+                (Some(kind), Some(data)) if kind.is("text") || kind.is("content") => self.part(data, depth + 1),
+                _ => self.media(value),
+            };
+        }
+        if item.media.is_some() && item.role.is_none() {
+            return self.media(value);
+        }
+        // Clients send the same reasoning under both of its names.
+        let reasoning = item.reasoning_content.or(item.reasoning);
+        let prose = [&item.text, &item.content, &item.refusal, &reasoning, &item.thinking, &item.summary];
+        let calls = [&item.tool_calls, &item.function_call, &item.function, &item.custom, &item.output];
+        prose.into_iter().chain(calls).flatten().for_each(|part| self.part(*part, depth + 1));
+        if let Some(arguments) = item.arguments.or(item.input) {
+            if let Some(name) = item.name {
+                self.text.push_string(name);
+            }
+            if arguments.is_string() {
+                self.text.push_string(arguments);
+            } else {
+                self.text.push_json(|out| arguments.write_compact(out));
+            }
+        }
+    }
+
+    fn media(&mut self, part: Value<'_>) {
+        self.has_media = true;
+        self.text.push_digest(digest(part, 0, DIGEST_DEPTH));
+    }
+}
+
+/// SGLang's clients send `[]` or `[null]` for no media.
+fn holds_nothing(value: Value<'_>) -> bool {
+    value.is_array() && value.elements().all(Value::is_null)
+}
+
+fn without_cache_marker(object: Value<'_>) -> impl Iterator<Item = (Value<'_>, Value<'_>)> {
+    object.members().filter(|(key, _)| *key.spelling() != *CACHE_MARKER)
+}
+
+fn write_list<T>(
+    [open, close]: [u8; 2],
+    items: impl Iterator<Item = T>,
+    out: &mut Vec<u8>,
+    write: impl Fn(T, &mut Vec<u8>),
+) {
+    out.push(open);
+    for (index, item) in items.enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        write(item, out);
+    }
+    out.push(close);
+}
+
+/// A hash of a value that does not depend on escapes, white space or the order of keys.
+fn digest(value: Value<'_>, seed: u64, depth: usize) -> u64 {
+    if value.is_string() {
+        xxh3_64_with_seed(&value.spelling(), seed)
+    } else if depth > 0 && value.is_object() {
+        without_cache_marker(value)
+            .map(|(key, value)| digest(value, digest(key, seed, 0), depth - 1))
+            .fold(seed, u64::wrapping_add)
+    } else if depth > 0 && value.is_array() {
+        value.elements().fold(seed, |seed, element| digest(element, seed, depth - 1))
+    } else {
+        let mut compact = Vec::new();
+        value.write_compact(&mut compact);
+        xxh3_64_with_seed(&compact, !seed)
+    }
+}

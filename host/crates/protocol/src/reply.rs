@@ -1,0 +1,99 @@
+//! Watches a worker's reply go by for its first token, its end and its token counts.
+//!
+//! Nothing is buffered: a small state machine reads the JSON as it comes, and knows at each value where in the
+//! reply it is, so generated text or tool arguments cannot pass for usage. Most events of a stream skip even that.
+
+mod facts;
+mod filter;
+mod scanner;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+use bytes::Bytes;
+
+use self::facts::Facts;
+use self::scanner::{Scanner, Word};
+pub use self::usage::Usage;
+use crate::prompt::simd;
+
+/// Reads one reply. It never allocates, and keeps no reference to a chunk.
+pub struct Meter {
+    /// Where in a line of server-sent events the last chunk ended; none for a reply that is one JSON value.
+    line: Option<Line>,
+    scanner: Scanner,
+    facts: Facts,
+}
+
+/// Engines put each event's JSON on one `data` line, so each such line is read by itself.
+enum Line {
+    /// Before the colon, with the field's name so far.
+    Field(Word),
+    Data,
+    /// A comment, or a field other than `data`.
+    Ignored,
+}
+
+impl Meter {
+    pub fn new(event_stream: bool) -> Meter {
+        Meter {
+            line: event_stream.then(|| Line::Field(Word::default())),
+            scanner: Scanner::default(),
+            facts: Facts::new(event_stream),
+        }
+    }
+
+    /// Returns true once for a stream: for the chunk that brings the first generated token.
+    pub fn feed(&mut self, chunk: &Bytes) -> bool {
+        let awaited = self.facts.awaits_token();
+        match &self.line {
+            None => self.scanner.feed(chunk, &mut self.facts),
+            Some(Line::Field(name)) if !awaited && name.is_empty() && filter::is_routine(chunk) => {}
+            Some(_) => self.feed_lines(chunk),
+        }
+        awaited && !self.facts.awaits_token()
+    }
+
+    /// Whether a stream's last event was seen, so that a client that hangs up now has cancelled nothing.
+    pub fn done(&self) -> bool {
+        self.line.is_some() && self.facts.done()
+    }
+
+    /// The counts seen so far.
+    pub fn usage(&mut self) -> Usage {
+        self.facts.usage()
+    }
+
+    /// Whether the reply, or an event of it, is an error object.
+    pub fn has_error(&self) -> bool {
+        self.facts.has_error()
+    }
+
+    /// The time of the prefill, from an engine that reports it.
+    pub fn prefill_ms(&self) -> Option<f64> {
+        self.facts.prefill_ms()
+    }
+
+    fn feed_lines(&mut self, mut bytes: &[u8]) {
+        while let Some(end) = simd::find_any(bytes, *b"\r\n") {
+            self.feed_line(&bytes[..end]);
+            self.line = Some(Line::Field(Word::default()));
+            bytes = &bytes[end + 1..];
+        }
+        self.feed_line(bytes);
+    }
+
+    fn feed_line(&mut self, mut bytes: &[u8]) {
+        if let Some(Line::Field(name)) = &mut self.line {
+            let Some(colon) = bytes.iter().position(|&byte| byte == b':') else { return name.extend(bytes) };
+            name.extend(&bytes[..colon]);
+            let is_data = matches!(name.bytes(), b"data" | b"\xEF\xBB\xBFdata");
+            self.line = Some(if is_data { Line::Data } else { Line::Ignored });
+            self.scanner = Scanner::default();
+            bytes = &bytes[colon + 1..];
+        }
+        if let Some(Line::Data) = self.line {
+            self.scanner.feed(bytes, &mut self.facts);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Knows where each API's replies keep their tokens, their counts and their end.
+
+use super::usage::{Counts, Usage};
+
+/// The objects of a reply that are worth reading.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Place {
+    /// A reply or an event.
+    #[default]
+    Top,
+    /// The message or response that an event wraps.
+    Wrapped,
+    Usage,
+    PromptDetails,
+    Timings,
+    Choice,
+    /// What an event adds to the output.
+    Delta,
+    /// A list in which any number is a generated token.
+    TokenIds,
+}
+
+#[derive(Default)]
+pub struct Facts {
+    awaits_token: bool,
+    /// The event being read is the stream's last.
+    ending: bool,
+    done: bool,
+    has_error: bool,
+    /// The event being read has a key of an API that we know.
+    familiar: bool,
+    counts: Counts,
+    /// The sum over the finished replies of a batch.
+    earlier: Usage,
+}
+
+impl Facts {
+    pub fn new(awaits_token: bool) -> Facts {
+        Facts { awaits_token, ..Facts::default() }
+    }
+
+    pub fn awaits_token(&self) -> bool {
+        self.awaits_token
+    }
+
+    pub fn done(&self) -> bool {
+        self.done
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.earlier.plus(self.counts.usage())
+    }
+
+    pub fn has_error(&self) -> bool {
+        self.has_error
+    }
+
+    pub fn prefill_ms(&self) -> Option<f64> {
+        self.counts.prefill_ms.get()
+    }
+
+    fn notice(&mut self, place: Place, key: &[u8]) {
+        const KNOWN: [&[u8]; 8] =
+            [b"choices", b"type", b"usage", b"meta_info", b"text", b"content", b"delta", b"error"];
+        self.familiar |= self.awaits_token && place == Place::Top && KNOWN.contains(&key);
+    }
+
+    /// The place of the object or array at `key`; none to skip it.
+    pub fn enter(&mut self, outer: Place, key: &[u8]) -> Option<Place> {
+        self.notice(outer, key);
+        match (outer, key) {
+            (Place::Top, b"usage" | b"meta_info") | (Place::Wrapped, b"usage") => Some(Place::Usage),
+            (Place::Top, b"message" | b"response") => Some(Place::Wrapped),
+            (Place::Top, b"timings") => Some(Place::Timings),
+            (Place::Usage, b"prompt_tokens_details" | b"input_tokens_details") => Some(Place::PromptDetails),
+            (Place::Top, b"error") => {
+                (self.ending, self.has_error) = (true, true);
+                None
+            }
+            _ if !self.awaits_token => None,
+            (Place::Top, b"choices") => Some(Place::Choice),
+            (Place::Top, b"delta" | b"content_block" | b"item")
+            | (Place::Choice, b"delta")
+            | (Place::Delta, b"tool_calls" | b"function" | b"function_call" | b"audio") => Some(Place::Delta),
+            (Place::Top, b"output_ids") | (Place::Choice, b"token_ids") => Some(Place::TokenIds),
+            _ => None,
+        }
+    }
+
+    /// A string, or its start if it is long.
+    pub fn string(&mut self, place: Place, key: &[u8], value: &[u8]) {
+        self.notice(place, key);
+        match (place, key, value) {
+            (_, _, b"") => {}
+            (Place::Top, b"error", _)
+            | (
+                Place::Top,
+                b"type",
+                b"message_stop" | b"response.completed" | b"response.incomplete" | b"response.failed" | b"error",
+            ) => self.ending = true,
+            // A model may stop with its first token, which then has no text.
+            (Place::Top, b"delta" | b"text" | b"content", _)
+            | (Place::Choice, b"text", _)
+            | (Place::Choice, b"finish_reason", b"stop" | b"length")
+            | (
+                Place::Delta,
+                b"content" | b"text" | b"refusal" | b"reasoning" | b"reasoning_content" | b"thinking" | b"name"
+                | b"arguments" | b"partial_json" | b"data" | b"stop_reason",
+                _,
+            ) => self.awaits_token = false,
+            _ => {}
+        }
+    }
+
+    /// A number or a word without quotes.
+    pub fn bare(&mut self, place: Place, key: &[u8], value: &[u8]) {
+        let counts = &mut self.counts;
+        let count = match (place, key) {
+            (Place::Usage, b"prompt_tokens") => &mut counts.prompt,
+            (Place::Usage, b"input_tokens") => &mut counts.input,
+            (Place::Usage, b"total_tokens") => &mut counts.total,
+            (Place::Usage, b"completion_tokens" | b"output_tokens") => &mut counts.completion,
+            (Place::Usage | Place::PromptDetails, b"cached_tokens") => &mut counts.cached,
+            (Place::Usage, b"cache_read_input_tokens") => &mut counts.cache_read,
+            (Place::Usage, b"cache_creation_input_tokens") => &mut counts.cache_creation,
+            (Place::Timings, b"cache_n") => &mut counts.timed_cached,
+            (Place::Timings, b"prompt_n") => &mut counts.timed_prefill,
+            (Place::Timings, b"prompt_ms") => &mut counts.prefill_ms,
+            (Place::Timings, b"predicted_n") => &mut counts.timed_completion,
+            (Place::TokenIds, _) => return self.awaits_token = false,
+            // `[DONE]` reads as an array with one word in it.
+            (Place::Top, b"") => return self.done |= value == b"DONE",
+            // llama.cpp's native stream.
+            (Place::Top, b"stop") => return self.ending |= value == b"true",
+            _ => return,
+        };
+        count.update(value);
+    }
+
+    /// The end of an event, of a reply, or of one reply in the array that SGLang answers a batch with.
+    pub fn close_top(&mut self, in_array: bool) {
+        self.done |= self.ending;
+        // What an unknown API streams is most likely its output.
+        self.awaits_token &= std::mem::take(&mut self.familiar);
+        if in_array {
+            self.earlier = self.usage();
+            self.counts = Counts::default();
+        }
+    }
+}

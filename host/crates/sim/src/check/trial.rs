@@ -1,0 +1,202 @@
+//! Sends made-up requests through the router, and plays the part of their workers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pointsman_core::fleet::{Pool, Worker};
+use pointsman_core::placement::{Placed, Refusal, Update};
+use pointsman_core::policy::{Deployment, End, Scope, Verdict};
+use pointsman_core::reservation::Reservation;
+use pointsman_core::settings::Settings;
+use pointsman_core::types::{Millis, Time};
+use pointsman_protocol::reply::Usage;
+
+use super::fleets::Shape;
+use super::probe::{Call, Notes, Probe};
+use super::report::{Counts, Findings, Row};
+use super::requests::{Kind, Requests};
+use crate::driver::Driver;
+
+const SEED: u64 = 1;
+/// Requests take about this long, and arrive so that each worker has about `IN_FLIGHT`.
+const REQUEST: Millis = Millis(400.0);
+const IN_FLIGHT: f64 = 4.0;
+/// Far below the gateway's limit, so that a policy that holds meets `can-hold` being false.
+const MAX_HELD: usize = 8;
+/// More would only repeat themselves, and each costs a restart.
+const MAX_FAULTS_PER_FLEET: usize = 30;
+
+pub struct Trial {
+    pub findings: Findings,
+    pub peak_bytes: usize,
+    driver: Driver,
+    policy: Arc<Deployment>,
+    notes: Arc<Mutex<Notes>>,
+    requests: Requests,
+    sent: usize,
+    rng: fastrand::Rng,
+}
+
+/// One fleet, and the requests that are on it.
+struct Scene {
+    shape: Shape,
+    workers: Vec<Arc<Worker>>,
+    kinds: &'static [Kind],
+    first_ticket: Option<u64>,
+    /// By when they end, and their number.
+    running: BTreeMap<(Time, usize), Reservation>,
+    counts: Counts,
+    placed: Vec<usize>,
+    times: Vec<Duration>,
+}
+
+impl Trial {
+    pub fn start(policy: &Deployment, requests: Requests) -> anyhow::Result<Self> {
+        let notes = Arc::<Mutex<Notes>>::default();
+        let probe = Arc::new(Probe { inner: policy.program.clone(), notes: notes.clone() });
+        let policy = Deployment::new(&policy.name, policy.origin.clone(), probe, policy.settings.clone());
+        let settings = Settings { max_held_requests: MAX_HELD, breaker: None, ..Settings::default() };
+        let (driver, rng) = (Driver::new(settings, SEED, policy.clone())?, fastrand::Rng::with_seed(SEED));
+        Ok(Self { findings: Findings::default(), peak_bytes: 0, driver, policy, notes, requests, sent: 0, rng })
+    }
+
+    pub fn restart(&mut self) -> anyhow::Result<()> {
+        self.driver.router.install(Scope::Default, self.policy.clone())?;
+        Ok(())
+    }
+
+    /// Sends `kinds` in turn while `wants_more`, which is given the requests sent and the bytes of memory.
+    pub fn run(
+        &mut self,
+        shape: Shape,
+        kinds: &'static [Kind],
+        deadline: Instant,
+        mut wants_more: impl FnMut(usize, usize) -> bool,
+    ) -> anyhow::Result<Row> {
+        let (workers, placed) = (shape.build(&self.driver, &mut self.rng)?, vec![0; shape.workers]);
+        let (running, counts, times) = Default::default();
+        let mut scene = Scene { shape, workers, kinds, first_ticket: None, running, counts, placed, times };
+        let prefill_shape = Shape { workers: usize::from(shape.pool == Pool::Decode), pool: Pool::Prefill, ..shape };
+        let prefill_workers = prefill_shape.build(&self.driver, &mut self.rng)?;
+        let mut out_of_time = false;
+        while wants_more(scene.counts.requests, self.notes.lock().memory_bytes)
+            && scene.counts.faults < MAX_FAULTS_PER_FLEET
+            && !out_of_time
+        {
+            self.pass_time(&mut scene, REQUEST * (1.0 / IN_FLIGHT / shape.workers as f64), deadline)?;
+            self.sent += 1;
+            let request =
+                self.requests.make(self.driver.cluster(), &kinds[scene.counts.requests % kinds.len()], self.sent)?;
+            let mut request = self.driver.router.route_request(request, shape.pool);
+            // A decode pool has none when prefill was skipped.
+            request.prefill_worker = prefill_workers.first().filter(|_| self.rng.u8(..8) > 0).cloned();
+            scene.first_ticket.get_or_insert(request.ticket());
+            scene.counts.requests += 1;
+            self.driver.submit(self.sent, request);
+            self.settle(&mut scene)?;
+            out_of_time = Instant::now() > deadline;
+        }
+
+        self.driver.withdraw_all();
+        self.pass_time(&mut scene, REQUEST * 2.0, deadline)?;
+        if !scene.running.is_empty() {
+            // There is no time left to tell it how these ended.
+            self.restart()?;
+            scene.running.clear();
+        }
+        let weights: Vec<_> = scene.workers.iter().map(|worker| worker.spec.weight).collect();
+        scene.workers.iter().chain(&prefill_workers).for_each(|worker| self.driver.cluster().fleet().remove(worker));
+        Ok(Row::new(shape, scene.counts, &scene.placed, &weights, scene.times, out_of_time))
+    }
+
+    fn pass_time(&mut self, scene: &mut Scene, span: Millis, deadline: Instant) -> anyhow::Result<()> {
+        let clock = self.driver.cluster().clock().clone();
+        let until = clock.now() + span;
+        while let Some(due) = scene.running.first_entry().filter(|it| it.key().0 <= until && Instant::now() < deadline)
+        {
+            clock.advance_to(due.key().0);
+            self.end(due.remove());
+            self.settle(scene)?;
+        }
+        clock.advance_to(until);
+        self.settle(scene)
+    }
+
+    /// Mostly a stream that completes, and otherwise one of the ways in which values go missing.
+    fn end(&mut self, mut reservation: Reservation) {
+        let prompt = Some(reservation.prompt_tokens().as_f64());
+        let usage = Usage { prompt, cached: Some(0.0), completion: Some(50.0) };
+        let (status, end, usage) = match self.rng.u8(..40) {
+            0 => return,
+            1 => return reservation.finish(End::Failed, Usage::default()),
+            2 => (503, End::Failed, Usage::default()),
+            3..8 => (200, End::Completed, Usage::default()),
+            8..16 => (200, End::Completed, Usage { cached: None, ..usage }),
+            _ => {
+                reservation.first_token();
+                (200, End::Completed, usage)
+            }
+        };
+        reservation.answered(status);
+        reservation.finish(end, usage);
+    }
+
+    fn settle(&mut self, scene: &mut Scene) -> anyhow::Result<()> {
+        for (number, update) in self.driver.settle().0 {
+            match update {
+                Update::Held | Update::Decided(Err(Refusal::HeldTooMany)) => scene.counts.held += 1,
+                Update::Decided(Ok(Placed { reservation: Some(mut reservation), .. })) => {
+                    reservation.sending();
+                    let end = self.driver.cluster().now() + REQUEST * (0.5 + self.rng.f64());
+                    scene.running.insert((end, number), reservation);
+                }
+                Update::Decided(_) => {}
+            }
+        }
+        let (calls, faults) = (std::mem::take(&mut self.notes.lock().calls), scene.counts.faults);
+        self.peak_bytes = self.peak_bytes.max(self.notes.lock().memory_bytes);
+        let mut is_fatal = false;
+        for call in calls {
+            is_fatal |= self.count(scene, call);
+        }
+        // The router would soon back it off, and the remaining requests would show nothing.
+        if is_fatal && scene.counts.faults > faults { self.restart() } else { Ok(()) }
+    }
+
+    /// Says whether the call ended in a fatal fault.
+    fn count(&mut self, scene: &mut Scene, call: Call) -> bool {
+        let (name, ticket, fault) = match call {
+            Call::Finished { ticket, fault } => {
+                self.findings.outcomes += 1;
+                ("finished", ticket, fault)
+            }
+            Call::Select { ticket, time, verdict } => {
+                scene.times.push(time);
+                ("select", ticket, verdict.map(|verdict| self.count_verdict(scene, verdict)).err())
+            }
+        };
+        let Some(fault) = fault else { return false };
+        let sent_before = ticket.saturating_sub(scene.first_ticket.unwrap_or(0)) as usize;
+        scene.counts.faults += 1;
+        self.findings.fault(name, scene.kinds[sent_before % scene.kinds.len()].name, scene.shape, &fault);
+        fault.kind.is_fatal()
+    }
+
+    fn count_verdict(&mut self, scene: &mut Scene, verdict: Verdict) {
+        match verdict {
+            Verdict::Route { position, branch } => {
+                self.findings.branch(branch);
+                scene.counts.routed += 1;
+                scene.placed[position.index()] += 1;
+            }
+            Verdict::Reject(rejection) => {
+                scene.counts.rejected += 1;
+                self.findings.rejection(&rejection);
+            }
+            Verdict::Skip => scene.counts.skipped += 1,
+            Verdict::Hold { .. } => {}
+        }
+    }
+}

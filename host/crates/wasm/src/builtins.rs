@@ -1,0 +1,40 @@
+//! The policies that ship in the binary. They are components like any other, built from `policies/`.
+
+pub struct Builtin {
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub(crate) wasm: &'static [u8],
+}
+
+macro_rules! builtins {
+    ($($name:literal: $summary:literal,)*) => {
+        &[$(Builtin {
+            name: $name,
+            summary: $summary,
+            wasm: include_bytes!(concat!("../builtins/", $name, ".wasm")),
+        }),*]
+    };
+}
+
+pub const DEFAULT: &str = "least_wait";
+
+pub const ALL: &[Builtin] = builtins! {
+    "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
+    "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",
+    "cache_aware": "The least loaded worker that has the prefix, unless it is overloaded",
+    "kv_cost": "Dynamo's cost: prefill still to do, less cache overlap, plus decode load",
+    "lmetric": "The least (queued + new prefill tokens) x (requests in flight + 1)",
+    "consistent_hash": "Hashes the session or user to a worker",
+    "sticky_least_loaded": "Keeps a session on its worker; a new one goes where there are fewest",
+    "least_load": "The fewest requests in flight",
+    "power_of_two": "The less loaded of two workers drawn at random",
+    "round_robin": "Each worker in turn",
+    "random": "A worker drawn at random",
+};
+
+/// Finds a built-in whatever the letter case, and with `-` for `_`.
+pub fn find(name: &str) -> Option<&'static Builtin> {
+    let name = name.trim().to_lowercase().replace('-', "_");
+    let name = if name == "consistent_hashing" { "consistent_hash" } else { &name };
+    ALL.iter().find(|builtin| builtin.name == name)
+}

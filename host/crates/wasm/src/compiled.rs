@@ -1,0 +1,21 @@
+//! A policy that has been compiled and checked.
+
+use std::sync::Arc;
+
+use wasmtime::component::InstancePre;
+
+use crate::limits::Limits;
+use crate::sandbox::Sandbox;
+use crate::ticker::Ticker;
+
+/// Instances start from it in well under a millisecond, or a few for Python.
+pub struct Compiled {
+    pub sha256: String,
+    /// Ships with the gateway, and so is known to decide in microseconds.
+    pub is_builtin: bool,
+    pub ticker: Arc<Ticker>,
+    pub pre: InstancePre<Sandbox>,
+    pub limits: Limits,
+    pub uses_wasi: bool,
+    pub observes: bool,
+}

@@ -1,0 +1,171 @@
+//! Decides whether some bytes are a policy, and tells their author how to mend them if not.
+
+use std::borrow::Cow;
+
+use pointsman_core::policy::Fault;
+use wasi_preview1_component_adapter_provider::{
+    WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
+};
+use wasmparser::{Parser, Payload};
+use wasmtime::component::Component;
+use wit_component::{ComponentEncoder, StringEncoding};
+
+/// The WIT that this gateway implements.
+const VERSION: (u64, u64) = (1, 0);
+const PACKAGE: &str = "pointsman:routing/";
+pub(super) const POLICY: &str = "pointsman:routing/policy@1.0.0";
+pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.0.0";
+
+const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway's WIT and a build command";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("the compiler's threads could not be started: {0}")]
+    Threads(String),
+    #[error("the policy is larger than the limit of {0} bytes; raise --policy-max-size")]
+    TooLarge(usize),
+    #[error("this is not WebAssembly; give the built .wasm file, not its source or a compiled cache")]
+    NotWasm,
+    #[error("this is not valid WebAssembly, or it is cut short: {0}")]
+    Invalid(String),
+    #[error("this core module cannot be made a component: {0}. Its imports and exports must match the WIT; {GET_WIT}")]
+    Unwrappable(String),
+    #[error(
+        "this does not export {POLICY}; it exports {0}. Build it for the world `routing-policy` or \
+         `learning-policy`; {GET_WIT}"
+    )]
+    WrongWorld(String),
+    #[error(
+        "the policy was built for {0}, and this gateway has version {major}.{minor} of the WIT. Upgrade the \
+         gateway, or rebuild the policy against the older WIT; {GET_WIT}",
+        major = VERSION.0, minor = VERSION.1
+    )]
+    TooNew(String),
+    #[error(
+        "the policy imports {0}, but policies have no network. Remove that import; with jco, add \
+         `--disable http fetch-event`"
+    )]
+    ImportsHttp(String),
+    #[error(
+        "the policy imports something that the gateway does not provide: {0}. Policies may import only \
+         pointsman:routing/host and WASI 0.2; remove the import, or upgrade the gateway if the WIT is newer"
+    )]
+    MissingImport(String),
+    #[error("the export `{name}` does not match the WIT: {cause}. Rebuild with fresh bindings; {GET_WIT}")]
+    Signature { name: &'static str, cause: String },
+    #[error("the policy failed to start: {}{}{}", .0, if .0.output.is_empty() { "" } else { "\n" }, .0.output)]
+    Start(Fault),
+    #[error("the policy refused its settings: {0}")]
+    Settings(String),
+}
+
+/// The WIT itself, for the projects that `policy new` writes and for modules that come without it.
+pub mod wit {
+    use wit_parser::{Resolve, WorldId};
+
+    pub const TEXT: &str = include_str!("../wit/policy.wit");
+
+    pub fn world(observes: bool) -> anyhow::Result<(Resolve, WorldId)> {
+        let mut resolve = Resolve::default();
+        let package = resolve.push_str("policy.wit", TEXT)?;
+        let world =
+            resolve.select_world(&[package], Some(if observes { "learning-policy" } else { "routing-policy" }))?;
+        Ok((resolve, world))
+    }
+}
+
+/// Passes a component through, and wraps a core module.
+pub(super) fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, LoadError> {
+    if Parser::is_component(bytes) {
+        return Ok(Cow::Borrowed(bytes));
+    }
+    if !Parser::is_core_wasm(bytes) {
+        return Err(LoadError::NotWasm);
+    }
+    let module = CoreModule::read(bytes).map_err(|cause| LoadError::Invalid(cause.to_string()))?;
+    refuse_too_new(module.imports.iter().map(|(from, _)| *from).chain(module.exports.iter().copied()))?;
+    // Where a linker puts the functions that it found no definition of.
+    if let Some((_, name)) = module.imports.iter().find(|(from, _)| *from == "env") {
+        return Err(LoadError::MissingImport(format!("`{name}`, which the linker left undefined")));
+    }
+    module.wrap(bytes).map(Cow::Owned).map_err(|cause| LoadError::Unwrappable(format!("{cause:#}")))
+}
+
+#[derive(Default)]
+struct CoreModule<'a> {
+    /// Module and name.
+    imports: Vec<(&'a str, &'a str)>,
+    exports: Vec<&'a str>,
+    has_wit: bool,
+}
+
+impl<'a> CoreModule<'a> {
+    fn read(bytes: &'a [u8]) -> wasmparser::Result<Self> {
+        let mut module = Self::default();
+        for payload in Parser::new(0).parse_all(bytes) {
+            match payload? {
+                Payload::ImportSection(section) => {
+                    for import in section.into_imports() {
+                        module.imports.push(import.map(|import| (import.module, import.name))?);
+                    }
+                }
+                Payload::ExportSection(section) => {
+                    module.exports =
+                        section.into_iter().map(|export| Ok(export?.name)).collect::<wasmparser::Result<_>>()?;
+                }
+                Payload::CustomSection(section) => module.has_wit |= section.name().starts_with("component-type"),
+                _ => {}
+            }
+        }
+        Ok(module)
+    }
+
+    /// Go's linker cannot embed a WIT. So a module without one is given ours, if it exports our names.
+    fn wrap(&self, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let exports = |interface| self.exports.iter().any(|name| name.starts_with(interface));
+        let mut bytes = Cow::Borrowed(bytes);
+        if !self.has_wit && exports(POLICY) {
+            let (resolve, world) = wit::world(exports(OBSERVER))?;
+            wit_component::embed_component_metadata(bytes.to_mut(), &resolve, world, StringEncoding::UTF8)?;
+        }
+        ComponentEncoder::default()
+            .module(&bytes)?
+            .adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER)?
+            .validate(true)
+            .encode()
+    }
+}
+
+/// What a component needs and offers beyond the least that a policy must.
+pub(super) struct Shape {
+    pub uses_wasi: bool,
+    pub observes: bool,
+}
+
+pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
+    let (engine, ty) = (component.engine(), component.component_type());
+    let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
+    let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
+    refuse_too_new(imports.iter().chain(&exports).copied())?;
+    if component.get_export_index(None, POLICY).is_none() {
+        let some = exports[..exports.len().min(8)].join(", ");
+        return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));
+    }
+    if let Some(name) = imports.iter().find(|name| name.starts_with("wasi:http/")) {
+        return Err(LoadError::ImportsHttp((*name).to_owned()));
+    }
+    Ok(Shape {
+        uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
+        observes: component.get_export_index(None, OBSERVER).is_some(),
+    })
+}
+
+fn refuse_too_new<'a>(mut names: impl Iterator<Item = &'a str>) -> Result<(), LoadError> {
+    names.find(|name| our_version(name) > Some(VERSION)).map_or(Ok(()), |name| Err(LoadError::TooNew(name.to_owned())))
+}
+
+/// The major and minor version in the name of one of our interfaces.
+fn our_version(name: &str) -> Option<(u64, u64)> {
+    let mut numbers = name.strip_prefix(PACKAGE)?.split_once('@')?.1.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

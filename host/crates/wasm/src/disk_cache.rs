@@ -1,0 +1,97 @@
+//! Keeps compiled policies on disk, since compiling one written in Python takes many seconds.
+//!
+//! What is read back runs as native code. So the folder is used only if it belongs to this user and
+//! nobody else can enter it, and a file only if its checksum holds.
+
+use std::fs::{self, DirBuilder, File};
+use std::hash::{Hash, Hasher};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::ensure;
+use wasmtime::Engine;
+use wasmtime::component::Component;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+/// About 25 policies written in Python. Past it, the least recently used are deleted.
+const MAX_BYTES: u64 = 1 << 30;
+
+pub(super) struct DiskCache {
+    folder: PathBuf,
+    engine: Engine,
+    /// Changes with wasmtime's version, its settings and the processor's features.
+    compiler: u64,
+}
+
+impl DiskCache {
+    pub fn open(parent: &Path, engine: &Engine) -> anyhow::Result<Self> {
+        let folder = parent.join("compiled");
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let mut compiler = Xxh3::new();
+        engine.precompile_compatibility_hash().hash(&mut compiler);
+        let cache = Self { folder, engine: engine.clone(), compiler: compiler.finish() };
+        // Not through a link, which could point `prune` at any private folder of this user's.
+        let metadata = fs::symlink_metadata(&cache.folder)?;
+        let private = metadata.is_dir() && is_private(&metadata);
+        ensure!(
+            private,
+            "{} must be a folder, not a link, that belongs to this user and has mode 700",
+            cache.folder.display()
+        );
+        Ok(cache)
+    }
+
+    fn path(&self, sha256: &str) -> PathBuf {
+        self.folder.join(format!("{sha256}-{:016x}", self.compiler))
+    }
+
+    pub fn get(&self, sha256: &str) -> Option<Component> {
+        let mut file = File::open(self.path(sha256)).ok()?;
+        // Asked of the open file, so that swapping the folder after `open` gains nothing.
+        file.metadata().ok().filter(is_private)?;
+        let mut bytes = Vec::new();
+        std::io::Read::read_to_end(&mut file, &mut bytes).ok()?;
+        let (code, checksum) = bytes.split_last_chunk()?;
+        if xxh3_128(code) != u128::from_le_bytes(*checksum) {
+            return None;
+        }
+        _ = file.set_modified(SystemTime::now());
+        #[allow(unsafe_code, reason = "only `put` writes these files, and the checks above show that it wrote this")]
+        unsafe { Component::deserialize(&self.engine, code) }.ok()
+    }
+
+    pub fn put(&self, sha256: &str, component: &Component) -> anyhow::Result<()> {
+        let code = component.serialize()?;
+        write_atomically(&self.path(sha256), &[&code, &xxh3_128(&code).to_le_bytes()])?;
+        Ok(self.prune()?)
+    }
+
+    fn prune(&self) -> std::io::Result<()> {
+        let entries = fs::read_dir(&self.folder)?.flatten();
+        let mut files: Vec<_> = entries.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
+        files.sort_by_key(|(metadata, _)| std::cmp::Reverse(metadata.modified().ok()));
+        let mut total = 0;
+        for (metadata, path) in files {
+            total += metadata.len();
+            if total > MAX_BYTES {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A reader finds the old file or the whole new one, which only this user can read.
+pub fn write_atomically(path: &Path, parts: &[&[u8]]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    parts.iter().try_for_each(|part| file.write_all(part))?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+fn is_private(metadata: &fs::Metadata) -> bool {
+    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0
+}

@@ -1,0 +1,275 @@
+//! The `host` interface of the WIT: what a policy can ask.
+//!
+//! The three resources have no table. Each stands for the one request, candidate list or outcome of
+//! the call in progress, and the component model itself traps a handle kept past its call.
+
+use pointsman_core::accounting::Load;
+use pointsman_core::fleet::Gauge;
+use pointsman_core::policy::{Annotation, Fault, Snapshot};
+use pointsman_protocol::text::clip;
+use tracing::Level;
+use wasmtime::component::{HasSelf, Linker, Resource};
+use wasmtime::{Result, format_err};
+
+use crate::sandbox::Sandbox;
+
+pub(super) use self::exports::pointsman::routing::policy::Decision;
+use self::pointsman::routing::host;
+pub(super) use self::pointsman::routing::host::{Outcome, Request, Workers};
+
+wasmtime::component::bindgen!({ world: "routing-policy", path: "wit", imports: { default: trappable } });
+
+/// Epochs cannot interrupt a host call, so one call copies at most this many characters or tokens.
+const MAX_PROMPT_ITEMS: u32 = 16 << 20;
+const MAX_ANNOTATIONS: usize = 32;
+pub(super) const MAX_NAME_BYTES: usize = 64;
+pub(super) const MAX_MESSAGE_BYTES: usize = 2048;
+
+pub(super) fn link(linker: &mut Linker<Sandbox>) -> Result<()> {
+    host::add_to_linker::<_, HasSelf<_>>(linker, |sandbox| sandbox)
+}
+
+impl Sandbox {
+    fn snapshot(&self) -> Result<&Snapshot> {
+        self.snapshot.as_deref().ok_or_else(|| format_err!("a handle was used outside the call that lent it"))
+    }
+
+    fn request(&mut self) -> Result<&pointsman_core::request::Request> {
+        Ok(&self.snapshot()?.request)
+    }
+
+    fn column(&mut self, value: impl Fn(&Load) -> f64) -> Result<Vec<f64>> {
+        self.has_read_loads = true;
+        Ok(self.snapshot()?.column(value))
+    }
+}
+
+impl host::Host for Sandbox {
+    fn log(&mut self, level: host::Level, message: String) -> Result<()> {
+        let level = match level {
+            host::Level::Debug => Level::DEBUG,
+            host::Level::Info => Level::INFO,
+            host::Level::Warn => Level::WARN,
+            host::Level::Error => Level::ERROR,
+        };
+        if level == Level::ERROR {
+            clip(&message, MAX_MESSAGE_BYTES).clone_into(&mut self.last_error);
+        }
+        self.console.line(level, self.request_id(), &message, self.clock.now());
+        Ok(())
+    }
+
+    fn now_ms(&mut self) -> Result<f64> {
+        Ok(self.clock.now().as_ms())
+    }
+
+    fn random(&mut self) -> Result<f64> {
+        Ok(self.rng.f64())
+    }
+}
+
+impl host::HostRequest for Sandbox {
+    fn id(&mut self, _: Resource<Request>) -> Result<String> {
+        Ok(self.request()?.id.to_string())
+    }
+
+    fn ticket(&mut self, _: Resource<Request>) -> Result<u64> {
+        Ok(self.snapshot()?.ticket)
+    }
+
+    fn path(&mut self, _: Resource<Request>) -> Result<String> {
+        Ok(self.request()?.uri.path().to_owned())
+    }
+
+    fn model(&mut self, _: Resource<Request>) -> Result<Option<String>> {
+        Ok(Some(self.request()?.model.id.to_string()))
+    }
+
+    fn header(&mut self, _: Resource<Request>, name: String) -> Result<Option<String>> {
+        Ok(self.request()?.header(&name))
+    }
+
+    fn field(&mut self, _: Resource<Request>, pointer: String) -> Result<Option<String>> {
+        Ok(self.request()?.prompt.field(&pointer))
+    }
+
+    fn session(&mut self, _: Resource<Request>) -> Result<Option<String>> {
+        Ok(self.request()?.session().map(str::to_owned))
+    }
+
+    fn tokens(&mut self, _: Resource<Request>, limit: u32) -> Result<Vec<u32>> {
+        let tokens = self.request()?.prompt.tokens();
+        Ok(tokens[..tokens.len().min(limit.min(MAX_PROMPT_ITEMS) as usize)].to_vec())
+    }
+
+    fn text(&mut self, _: Resource<Request>, limit: u32) -> Result<String> {
+        Ok(self.request()?.prompt.text(limit.min(MAX_PROMPT_ITEMS) as usize))
+    }
+
+    fn prompt_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.request()?.prompt_tokens.as_f64())
+    }
+
+    fn held_ms(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.held.0)
+    }
+
+    fn can_hold(&mut self, _: Resource<Request>) -> Result<bool> {
+        Ok(self.snapshot()?.can_hold)
+    }
+
+    fn others_held(&mut self, _: Resource<Request>) -> Result<u32> {
+        Ok(self.snapshot()?.others_held)
+    }
+
+    fn drop(&mut self, _: Resource<Request>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl host::HostWorkers for Sandbox {
+    fn count(&mut self, _: Resource<Workers>) -> Result<u32> {
+        Ok(self.snapshot()?.candidates.ids.len() as u32)
+    }
+
+    fn worker_type(&mut self, _: Resource<Workers>) -> Result<String> {
+        Ok(self.snapshot()?.pool.name().to_owned())
+    }
+
+    fn ids(&mut self, _: Resource<Workers>) -> Result<Vec<u64>> {
+        Ok(self.snapshot()?.candidates.ids.clone())
+    }
+
+    fn weights(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        Ok(self.snapshot()?.candidates.weights.clone())
+    }
+
+    fn label(&mut self, _: Resource<Workers>, name: String) -> Result<Vec<Option<String>>> {
+        Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.label(&name)).collect())
+    }
+
+    fn in_flight(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.column(|load| load.in_flight.into())
+    }
+
+    fn prefill_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.column(|load| load.prefill_tokens.as_f64())
+    }
+
+    fn active_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.column(|load| load.active_tokens.as_f64())
+    }
+
+    fn prefill_rate(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.column(|load| load.prefill_rate)
+    }
+
+    fn prefill_wait_ms(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        let now = self.snapshot()?.now;
+        self.column(|load| load.prefill_wait(now).0)
+    }
+
+    fn gauge(&mut self, _: Resource<Workers>, name: String, unknown: f64) -> Result<Vec<f64>> {
+        if name == "unheard-tokens" {
+            return Ok(self.snapshot()?.column(|load| load.unheard_tokens.into()));
+        }
+        let snapshot = self.snapshot()?;
+        let known = Gauge::named(&name)
+            .map(|gauge| snapshot.gauges.column(gauge, &snapshot.candidates.slots, unknown, snapshot.now));
+        Ok(known.unwrap_or_else(|| vec![unknown; snapshot.candidates.len()]))
+    }
+
+    fn adapter_loaded(&mut self, _: Resource<Workers>) -> Result<Vec<bool>> {
+        let snapshot = self.snapshot()?;
+        let adapter = snapshot.request.model.adapter.as_ref().unwrap_or(&snapshot.request.model.id);
+        Ok(snapshot
+            .candidates
+            .workers
+            .iter()
+            .map(|worker| snapshot.gauges.has_adapter(worker, adapter, snapshot.now))
+            .collect())
+    }
+
+    fn cached_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        Ok(self.snapshot()?.cached_tokens.iter().map(|tokens| tokens.as_f64()).collect())
+    }
+
+    fn sessions(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.column(|load| load.sessions.into())
+    }
+
+    fn session_home(&mut self, _: Resource<Workers>) -> Result<Option<u32>> {
+        Ok(self.snapshot()?.session_home.map(|home| home.0))
+    }
+
+    fn prefill_worker_id(&mut self, _: Resource<Workers>) -> Result<Option<u64>> {
+        Ok(self.snapshot()?.prefill_worker.as_ref().map(|worker| worker.id))
+    }
+
+    fn prefill_worker_label(&mut self, _: Resource<Workers>, name: String) -> Result<Option<String>> {
+        Ok(self.snapshot()?.prefill_worker.as_ref().and_then(|worker| worker.label(&name)))
+    }
+
+    fn annotate(&mut self, _: Resource<Workers>, mut name: String, values: Vec<f64>) -> Result<()> {
+        let workers = self.snapshot()?.candidates.len();
+        if name.len() > MAX_NAME_BYTES {
+            name = clip(&name, MAX_NAME_BYTES).to_owned();
+        }
+        self.annotations.retain(|earlier| earlier.name != name);
+        let problem = if values.len() != workers {
+            format!("has {} values for {workers} workers", values.len())
+        } else if values.iter().fold(false, |any, value| any | value.is_nan()) {
+            "has a NaN".to_owned()
+        } else if self.annotations.len() == MAX_ANNOTATIONS {
+            format!("is past the limit of {MAX_ANNOTATIONS} names")
+        } else {
+            self.annotations.push(Annotation { name, values });
+            return Ok(());
+        };
+        Err(Fault::bad_output(format!("the annotation {name:?} {problem}")).into())
+    }
+
+    fn drop(&mut self, _: Resource<Workers>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl host::HostOutcome for Sandbox {
+    fn ticket(&mut self, _: Resource<Outcome>) -> Result<u64> {
+        Ok(self.outcome.ticket)
+    }
+
+    fn end(&mut self, _: Resource<Outcome>) -> Result<String> {
+        Ok(self.outcome.end.name().to_owned())
+    }
+
+    fn worker_id(&mut self, _: Resource<Outcome>) -> Result<Option<u64>> {
+        Ok(self.outcome.worker_id)
+    }
+
+    fn status(&mut self, _: Resource<Outcome>) -> Result<Option<u16>> {
+        Ok(self.outcome.status)
+    }
+
+    fn first_token_ms(&mut self, _: Resource<Outcome>) -> Result<Option<f64>> {
+        Ok(self.outcome.first_token.map(|time| time.0))
+    }
+
+    fn total_ms(&mut self, _: Resource<Outcome>) -> Result<f64> {
+        Ok(self.outcome.total.0)
+    }
+
+    fn usage(&mut self, _: Resource<Outcome>, name: String) -> Result<Option<f64>> {
+        let usage = self.outcome.usage;
+        Ok(match &*name {
+            "prompt" => usage.prompt,
+            "cached" => usage.cached,
+            "completion" => usage.completion,
+            _ => None,
+        })
+    }
+
+    fn drop(&mut self, _: Resource<Outcome>) -> Result<()> {
+        Ok(())
+    }
+}

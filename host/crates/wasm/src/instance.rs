@@ -1,0 +1,208 @@
+//! One running policy: starts it, calls it, and trusts nothing that comes back.
+
+use std::mem::take;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use pointsman_core::fleet::Pool;
+use pointsman_core::policy::{
+    Environment, Evaluation, Fault, FaultKind, Outcome, Policy, Program, Rejection, Snapshot, StartError, Verdict,
+};
+use pointsman_core::types::{Millis, Position};
+use pointsman_protocol::text::clip;
+use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
+use wasmtime::{Store, Trap, WasmBacktrace, format_err};
+
+use crate::compiled::Compiled;
+use crate::contract::{LoadError, OBSERVER, POLICY};
+use crate::host::{self, Decision, MAX_MESSAGE_BYTES, MAX_NAME_BYTES};
+use crate::sandbox::Sandbox;
+
+/// Starting an interpreter and reading settings may take this much CPU, or one call's if that is more.
+const START_BUDGET: Duration = Duration::from_secs(5);
+
+type Select = TypedFunc<(Resource<host::Request>, Resource<host::Workers>), (Result<Decision, String>,)>;
+
+struct Instance {
+    guest: Guest,
+    select: Select,
+    finished: Option<TypedFunc<(Resource<host::Outcome>,), ()>>,
+}
+
+struct Guest {
+    store: Store<Sandbox>,
+    program: Arc<Compiled>,
+}
+
+impl Program for Compiled {
+    fn sha256(&self) -> &str {
+        &self.sha256
+    }
+
+    fn is_quick(&self) -> bool {
+        self.is_builtin
+    }
+
+    fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
+        Ok(Box::new(Instance::start(&self, &environment)?))
+    }
+}
+
+impl Instance {
+    fn start(program: &Arc<Compiled>, environment: &Environment) -> Result<Self, LoadError> {
+        let store = Sandbox::store(program.pre.engine(), program.limits, environment);
+        let mut guest = Guest { store, program: program.clone() };
+        let budget = START_BUDGET.max(program.limits.call_cpu);
+        let instance = guest.enter(budget, |store| match program.uses_wasi {
+            true => at_once(program.pre.instantiate_async(store)),
+            false => program.pre.instantiate(store),
+        });
+        let instance = instance.map_err(LoadError::Start)?;
+
+        let configure: TypedFunc<(&str,), (Result<(), String>,)> = guest.export(instance, POLICY, "configure")?;
+        let select = guest.export(instance, POLICY, "select")?;
+        let finished = program.observes.then(|| guest.export(instance, OBSERVER, "finished")).transpose()?;
+        let (configured,) = guest.call(configure, (&environment.settings,), budget).map_err(LoadError::Start)?;
+        configured.map_err(|reason| LoadError::Settings(clip(&reason, MAX_MESSAGE_BYTES).to_owned()))?;
+        Ok(Self { guest, select, finished })
+    }
+}
+
+impl Policy for Instance {
+    fn observes(&self) -> bool {
+        self.finished.is_some()
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.guest.store.data().memory.bytes
+    }
+
+    fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
+        self.guest.store.data_mut().snapshot = Some(snapshot.clone());
+        let handles = (Resource::new_borrow(0), Resource::new_borrow(0));
+        let answer = self.guest.call(self.select, handles, self.guest.program.limits.call_cpu);
+        let verdict = answer.and_then(|(answer,)| {
+            let decision = answer.map_err(|reason| Fault::new(FaultKind::Error, clip(&reason, MAX_MESSAGE_BYTES)))?;
+            checked(decision, snapshot.candidates.len(), snapshot.pool)
+        });
+        let sandbox = self.guest.store.data_mut();
+        sandbox.snapshot = None;
+        let (annotations, has_read_loads) = (take(&mut sandbox.annotations), take(&mut sandbox.has_read_loads));
+        Evaluation { verdict, annotations, has_read_loads }
+    }
+
+    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {
+        let Some(finished) = self.finished else { return Ok(()) };
+        self.guest.store.data_mut().outcome = outcome;
+        self.guest.call(finished, (Resource::new_borrow(0),), self.guest.program.limits.call_cpu)
+    }
+}
+
+impl Guest {
+    fn export<P, R>(
+        &mut self,
+        instance: wasmtime::component::Instance,
+        interface: &str,
+        name: &'static str,
+    ) -> Result<TypedFunc<P, R>, LoadError>
+    where
+        P: ComponentNamedList + Lower,
+        R: ComponentNamedList + Lift,
+    {
+        let interface = instance.get_export_index(&mut self.store, None, interface);
+        let index = instance.get_export_index(&mut self.store, interface.as_ref(), name);
+        let index = index.ok_or_else(|| format_err!("it is missing"));
+        let function = index.and_then(|index| instance.get_typed_func(&mut self.store, index));
+        function.map_err(|cause| LoadError::Signature { name, cause: format!("{cause:#}") })
+    }
+
+    fn call<P, R>(&mut self, function: TypedFunc<P, R>, params: P, budget: Duration) -> Result<R, Fault>
+    where
+        P: ComponentNamedList + Lower + Send + Sync,
+        R: ComponentNamedList + Lift + Send + Sync + 'static,
+    {
+        // Only WASI needs the async entry, which switches stacks.
+        let uses_wasi = self.program.uses_wasi;
+        self.enter(budget, |store| match uses_wasi {
+            true => at_once(function.call_async(store, params)),
+            false => function.call(store, params),
+        })
+    }
+
+    fn enter<T>(
+        &mut self,
+        budget: Duration,
+        run: impl FnOnce(&mut Store<Sandbox>) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        Sandbox::begin(&mut self.store, budget);
+        let result = self.program.ticker.during(|| run(&mut self.store));
+        let sandbox = self.store.data();
+        let printed = if self.program.uses_wasi { sandbox.printed.take() } else { String::new() };
+        let value = result.map_err(|error| {
+            let output = format!("{printed}{}", sandbox.last_error).trim().to_owned();
+            Fault { output, ..diagnose(&error, sandbox) }
+        })?;
+        for line in printed.lines().filter(|line| !line.is_empty()) {
+            sandbox.console.line(tracing::Level::INFO, sandbox.request_id(), line, sandbox.clock.now());
+        }
+        Ok(value)
+    }
+}
+
+fn at_once<T>(call: impl Future<Output = wasmtime::Result<T>>) -> wasmtime::Result<T> {
+    match pin!(call).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(format_err!("the policy tried to wait")),
+    }
+}
+
+fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox) -> Fault {
+    if sandbox.memory.denied {
+        let limit = sandbox.memory.limit >> 20;
+        return Fault::new(FaultKind::Memory, format!("the policy needed more than its {limit} MiB of memory"));
+    }
+    if let Some(fault) = error.downcast_ref::<Fault>() {
+        return fault.clone();
+    }
+    let kind = match error.downcast_ref::<Trap>() {
+        Some(Trap::StackOverflow) => FaultKind::StackOverflow,
+        _ => FaultKind::Trap,
+    };
+    let mut message = error.root_cause().to_string();
+    let frames = error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::frames).unwrap_or_default();
+    for name in frames.iter().filter_map(|frame| frame.func_name()).take(6) {
+        message += ", in ";
+        message += clip(name, 120);
+    }
+    Fault::new(kind, clip(&message, MAX_MESSAGE_BYTES))
+}
+
+fn checked(decision: Decision, workers: usize, pool: Pool) -> Result<Verdict, Fault> {
+    let problem = match decision {
+        Decision::Route(choice) if choice.index as usize >= workers => {
+            format!("it chose index {} of {workers} workers", choice.index)
+        }
+        Decision::Route(mut choice) => {
+            choice.branch.truncate(clip(&choice.branch, MAX_NAME_BYTES).len());
+            return Ok(Verdict::Route { position: Position(choice.index), branch: choice.branch });
+        }
+        Decision::Hold(number) if number.is_nan() => "it held the request with NaN".to_owned(),
+        Decision::Hold(number) => return Ok(Verdict::Hold { priority: number, line: None }),
+        Decision::Reject(refusal) if !(400..600).contains(&refusal.status) => {
+            format!("it rejected with status {}, which is not 400 to 599", refusal.status)
+        }
+        Decision::Reject(refusal) if refusal.retry_after_ms.is_some_and(f64::is_nan) => {
+            "its retry-after-ms is NaN".to_owned()
+        }
+        Decision::Reject(refusal) => {
+            let message = clip(&refusal.message, MAX_MESSAGE_BYTES).to_owned();
+            let (status, retry_after) = (refusal.status, refusal.retry_after_ms.map(Millis));
+            return Ok(Verdict::Reject(Rejection { status, message, retry_after }));
+        }
+        Decision::Skip if pool == Pool::Prefill => return Ok(Verdict::Skip),
+        Decision::Skip => format!("it skipped the {} pool; only prefill can be skipped", pool.name()),
+    };
+    Err(Fault::bad_output(problem))
+}

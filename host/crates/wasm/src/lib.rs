@@ -1,0 +1,22 @@
+//! Runs routing policies that are WebAssembly components. This is the only crate that knows of wasmtime.
+//!
+//! A [`Runtime`] compiles bytes into the core's `Program`, once for each digest.
+//! Nothing that a guest does can block, exhaust or crash the host.
+//!
+//! This crate is internal to Pointsman and has no stable API.
+
+pub mod builtins;
+mod compiled;
+mod contract;
+mod disk_cache;
+mod host;
+mod instance;
+mod limits;
+mod runtime;
+mod sandbox;
+mod ticker;
+
+pub use contract::{LoadError, wit};
+pub use disk_cache::write_atomically;
+pub use limits::Limits;
+pub use runtime::Runtime;

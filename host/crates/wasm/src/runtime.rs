@@ -1,0 +1,113 @@
+//! Compiles policies, once for each digest.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pointsman_core::policy::Program;
+use sha2::{Digest, Sha256};
+use wasmtime::component::{Component, Linker};
+use wasmtime::{Config, Engine};
+
+use crate::compiled::Compiled;
+use crate::contract::{self, LoadError};
+use crate::disk_cache::DiskCache;
+use crate::limits::Limits;
+use crate::sandbox::{self, Sandbox};
+use crate::ticker::Ticker;
+use crate::{builtins, host};
+
+pub struct Runtime {
+    linker: Linker<Sandbox>,
+    ticker: Arc<Ticker>,
+    limits: Limits,
+    disk: Option<DiskCache>,
+    programs: Mutex<HashMap<String, Weak<Compiled>>>,
+}
+
+impl Runtime {
+    /// Without a usable `cache_dir`, policies are compiled at every load.
+    pub fn new(limits: Limits, cache_dir: Option<&Path>) -> anyhow::Result<Self> {
+        let mut config = Config::new();
+        config.epoch_interruption(true).wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
+        let engine = Engine::new(&config)?;
+        let mut linker = Linker::new(&engine);
+        sandbox::link_wasi(&mut linker)?;
+        host::link(&mut linker)?;
+
+        // A call is stopped at most two ticks past its budget.
+        let tick = (limits.call_cpu / 10).clamp(Duration::from_millis(1), Duration::from_millis(10));
+        let ticker = Arc::new(Ticker::start(&engine, tick)?);
+
+        let warn = |cause: &anyhow::Error| tracing::warn!(%cause, "compiled policies will not be kept on disk");
+        let disk = cache_dir.and_then(|folder| DiskCache::open(folder, &engine).inspect_err(warn).ok());
+        Ok(Self { linker, ticker, limits, disk, programs: Mutex::default() })
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Takes a component or a core module. Blocks while it compiles.
+    pub fn load(&self, bytes: &[u8]) -> Result<Arc<dyn Program>, LoadError> {
+        if bytes.len() > self.limits.component_bytes {
+            return Err(LoadError::TooLarge(self.limits.component_bytes));
+        }
+        Ok(self.compiled(bytes)?)
+    }
+
+    /// Blocks while it compiles.
+    pub fn builtin(&self, name: &str) -> Result<Arc<dyn Program>, LoadError> {
+        Ok(self.compiled(builtins::find(name).map_or(&[], |builtin| builtin.wasm))?)
+    }
+
+    fn compiled(&self, bytes: &[u8]) -> Result<Arc<Compiled>, LoadError> {
+        let sha256 = hex::encode(Sha256::digest(bytes));
+        if let Some(program) = self.programs.lock().get(&sha256).and_then(Weak::upgrade) {
+            return Ok(program);
+        }
+        let cached = self.disk.as_ref().and_then(|disk| disk.get(&sha256));
+        let component = cached.map_or_else(|| self.compile(&sha256, bytes), Ok)?;
+        let contract::Shape { uses_wasi, observes } = contract::inspect(&component)?;
+        let pre = self.linker.instantiate_pre(&component).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
+        let is_builtin = builtins::ALL.iter().any(|builtin| builtin.wasm == bytes);
+        let (limits, ticker) = (self.limits, self.ticker.clone());
+        let program = Arc::new(Compiled { sha256, is_builtin, pre, ticker, limits, uses_wasi, observes });
+
+        let mut programs = self.programs.lock();
+        programs.retain(|_, program| program.strong_count() > 0);
+        programs.insert(program.sha256.clone(), Arc::downgrade(&program));
+        Ok(program)
+    }
+
+    fn compile(&self, sha256: &str, bytes: &[u8]) -> Result<Component, LoadError> {
+        let bytes = contract::as_component(bytes)?;
+        // Threads of its own, which yield the cores to traffic and take their memory with them.
+        let component = rayon::ThreadPoolBuilder::new()
+            .num_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8)))
+            .thread_name(|_| "policy-compiler".into())
+            .start_handler(|_| lower_priority())
+            .build_scoped(
+                |thread| {
+                    thread.run();
+                    mimalloc::collect(true);
+                },
+                |threads| threads.install(|| Component::from_binary(self.linker.engine(), &bytes)),
+            )
+            .map_err(|cause| LoadError::Threads(cause.to_string()))?;
+        let component = component.map_err(|cause| LoadError::Invalid(format!("{cause:#}")))?;
+        if let Some(Err(cause)) = self.disk.as_ref().map(|disk| disk.put(sha256, &component)) {
+            tracing::warn!(%cause, "the compiled policy could not be kept on disk");
+        }
+        Ok(component)
+    }
+}
+
+fn lower_priority() {
+    // Only on Linux is the nice value the calling thread's own.
+    if cfg!(target_os = "linux") {
+        _ = rustix::process::nice(5);
+    }
+}

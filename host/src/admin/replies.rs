@@ -1,0 +1,123 @@
+//! What the admin routes answer. The commands read these same types, and `/openapi.json` is made from them.
+//!
+//! A command may be newer than the gateway that it asks, so a field that a release did not have needs a default.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pointsman_core::accounting::Estimate;
+use pointsman_core::cache::events::CacheSource;
+use pointsman_core::decisions::DecisionDetail;
+use pointsman_core::fleet::Pool;
+use pointsman_core::supervisor::PolicyStatus;
+use pointsman_wasm::builtins;
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+use utoipa::ToSchema;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PolicyList {
+    pub live: Vec<PolicyStatus>,
+    pub builtins: Vec<Builtin>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Builtin {
+    pub name: String,
+    pub summary: String,
+}
+
+impl PolicyList {
+    pub fn new(live: Vec<PolicyStatus>) -> Self {
+        let builtins = builtins::ALL.iter().map(|it| Builtin { name: it.name.into(), summary: it.summary.into() });
+        Self { live, builtins: builtins.collect() }
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Decisions {
+    pub decisions: Vec<DecisionDetail>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct WorkerList {
+    pub workers: Vec<WorkerInfo>,
+    pub total: usize,
+    pub stats: PoolSizes,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PoolSizes {
+    pub prefill_count: usize,
+    pub decode_count: usize,
+    pub regular_count: usize,
+}
+
+/// It has the fields of both SMG and vllm-router, and never a key.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Worker)]
+pub struct WorkerInfo {
+    /// A string, since many JSON readers round a 64-bit number.
+    pub id: String,
+    /// Ends in @RANK for a data-parallel rank.
+    pub url: Arc<str>,
+    /// The engine's own URL, which can be dialled.
+    #[serde(default)]
+    pub base_url: String,
+    pub rank: Option<u32>,
+    pub worker_type: Pool,
+    pub model_id: Arc<str>,
+    /// Those that the operator gave it.
+    pub models: Vec<String>,
+    pub served_models: Vec<Arc<str>>,
+    pub is_healthy: bool,
+    /// `pending`, `ready` or `not_ready`.
+    pub status: String,
+    /// What the engine shows of itself: `serving`, `busy`, `paused`, `asleep` or `faulted`.
+    #[serde(default)]
+    pub condition: String,
+    /// Requests in flight.
+    pub load: u32,
+    pub weight: f64,
+    pub labels: BTreeMap<String, String>,
+    pub bootstrap_port: Option<u16>,
+    #[schema(value_type = f64)]
+    pub priority: Number,
+    #[schema(value_type = f64)]
+    pub cost: Number,
+    pub connection_mode: String,
+    pub runtime_type: Option<String>,
+    /// Always null: changes are made at once.
+    pub job_status: Option<String>,
+    pub engine: Option<String>,
+    pub gauges: Option<EngineGauges>,
+    pub cache: CacheInfo,
+    pub estimates: Option<Estimates>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct EngineGauges {
+    pub route: Option<String>,
+    pub running: Option<f64>,
+    pub waiting: Option<f64>,
+    pub external: Option<f64>,
+    pub kv_usage: Option<f64>,
+    pub adapters: Option<Vec<String>>,
+}
+
+/// The counts are over the replies that report cached tokens.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct CacheInfo {
+    pub source: CacheSource,
+    pub prompt_tokens: u64,
+    pub predicted_tokens: u64,
+    pub reported_tokens: u64,
+}
+
+/// Figures that start from a default and are learned from replies.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Estimates {
+    pub prefill_tokens_per_second: Estimate,
+    pub cache_capacity_tokens: Estimate,
+    pub bytes_per_token: Estimate,
+}

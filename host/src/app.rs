@@ -1,0 +1,15 @@
+//! Start-up and shutdown. Every long-lived task and thread is started from here.
+
+pub mod demo;
+mod discovery;
+mod gateway;
+mod kv_events;
+pub mod logging;
+mod prepared;
+mod replicas;
+mod settings;
+mod tokenizers;
+mod traces;
+
+pub use gateway::{Gateway, block_on};
+pub use prepared::Prepared;

@@ -1,0 +1,112 @@
+//! Checks the flags for finding workers in Kubernetes and in DNS, and starts the watches.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use pointsman_core::fleet::Pool;
+
+use crate::config::entry::{check_pool, pool_named};
+use crate::config::options::DiscoveryOptions;
+use crate::config::resolved::Options;
+use crate::control::{Members, discovered};
+use crate::metrics::Metrics;
+use crate::sources::discovery::{DnsName, Findings, PodWatch, Selector, connect, is_namespace};
+use crate::tasks::Tasks;
+
+impl DiscoveryOptions {
+    pub fn is_on(&self) -> bool {
+        self.service_discovery || !self.discover_dns.is_empty()
+    }
+
+    /// Those that are given, each with its flag.
+    fn selectors(&self) -> impl Iterator<Item = (&'static str, Pool, &[String])> {
+        let all = [
+            ("--selector", Pool::Regular, &self.selector[..]),
+            ("--prefill-selector", Pool::Prefill, &self.prefill_selector),
+            ("--decode-selector", Pool::Decode, &self.decode_selector),
+        ];
+        all.into_iter().filter(|(.., arguments)| !arguments.is_empty())
+    }
+
+    fn watches(&self, disaggregated: bool) -> anyhow::Result<Vec<PodWatch>> {
+        if !self.service_discovery {
+            return Ok(Vec::new());
+        }
+        let namespace = self.service_discovery_namespace.as_deref().map(str::trim).filter(|name| !name.is_empty());
+        ensure!(
+            namespace.is_none_or(is_namespace),
+            "--service-discovery-namespace: expected one name, of small letters, digits and hyphens"
+        );
+        let mut watches: Vec<PodWatch> = Vec::new();
+        for (flag, pool, arguments) in self.selectors().filter(|(_, pool, _)| !disaggregated || *pool != Pool::Regular)
+        {
+            check_pool(pool, disaggregated).context(flag)?;
+            let selector = Selector::parse(arguments).context(flag)?;
+            ensure!(watches.iter().all(|other| other.selector != selector), "{flag} is the same as the other pool's");
+            let (namespace, port) = (namespace.map(str::to_owned), self.service_discovery_port);
+            watches.push(PodWatch { selector, namespace, pool, port });
+        }
+        let needed = if disaggregated { "--prefill-selector or --decode-selector" } else { "--selector" };
+        ensure!(!watches.is_empty(), "--service-discovery needs {needed}, with the pods' labels, such as app=vllm");
+        Ok(watches)
+    }
+
+    fn names(&self, disaggregated: bool) -> anyhow::Result<Vec<DnsName>> {
+        let mut names: Vec<DnsName> = Vec::new();
+        let items = self.discover_dns.iter().flat_map(|list| list.split(|c: char| c == ',' || c.is_whitespace()));
+        for item in items.filter(|item| !item.is_empty()) {
+            // A password may have an equals sign too, but only after a colon.
+            let (pool, url) = match item.split_once('=').filter(|(pool, _)| !pool.contains(':')) {
+                Some((pool, url)) => (pool_named(pool)?, url),
+                None => (Pool::Regular, item),
+            };
+            check_pool(pool, disaggregated)
+                .context("expected URL, or with disaggregation prefill=URL or decode=URL")?;
+            let name = DnsName { address: url.parse()?, pool };
+            match names.iter().find(|other| other.address.base == name.address.base) {
+                Some(other) => ensure!(*other == name, "{} is given twice, in different ways", name.address.base),
+                None => names.push(name),
+            }
+        }
+        ensure!(names.is_empty() == self.discover_dns.is_empty(), "it is empty; expected http://NAME:PORT");
+        Ok(names)
+    }
+}
+
+fn sources(options: &Options) -> anyhow::Result<(Vec<PodWatch>, Vec<DnsName>)> {
+    let (flags, disaggregated) = (&options.discovery, options.workers.handoff()?.is_some());
+    Ok((flags.watches(disaggregated)?, flags.names(disaggregated).context("--discover-dns")?))
+}
+
+/// Needs no cluster, so that a config can be checked anywhere.
+pub fn check(options: &Options) -> anyhow::Result<()> {
+    let (watches, names) = sources(options)?;
+    for (flag, pool, _) in options.discovery.selectors() {
+        if watches.is_empty() {
+            tracing::warn!("{flag} has no effect without --service-discovery");
+        } else if watches.iter().all(|watch| watch.pool != pool) {
+            tracing::warn!("{flag} has no effect with disaggregation, where each pool has its own selector");
+        }
+    }
+    if names.iter().any(|name| name.address.base.tls) {
+        tracing::warn!("--discover-dns calls each engine by its IP address, which its certificate must name");
+    }
+    Ok(())
+}
+
+/// Waits for no answer: until the first, the gateway is alive and not ready.
+pub async fn start(options: &Options, members: &Arc<Members>, metrics: &Metrics, tasks: &Tasks) -> anyhow::Result<()> {
+    if !options.discovery.is_on() {
+        return Ok(());
+    }
+    let (watches, names) = sources(options)?;
+    let findings = Findings::new(metrics)?;
+    for watch in watches {
+        tasks.spawn("pod watch", watch.follow(connect().await.context("--service-discovery")?, &findings));
+    }
+    for name in names {
+        tasks.spawn("DNS watch", name.follow(&findings));
+    }
+    tasks.spawn("discovery", discovered::follow(findings, members.clone()));
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! Reads the sources of KV events that flags give.
+
+use anyhow::{Context, anyhow};
+use pointsman_core::fleet::{Address, WorkerSpec};
+use pointsman_protocol::kv_events::Endpoint;
+
+use crate::config::options::KvEventOptions;
+use crate::sources::kv_events::Given;
+
+/// The text is left out of errors, since a URL may hold a password.
+fn sources(typed: &[String]) -> anyhow::Result<Vec<(Address, Endpoint)>> {
+    let source = |typed: &String| {
+        let (url, endpoint) =
+            typed.rsplit_once('=').ok_or_else(|| anyhow!("expected a worker's URL, `=` and an endpoint"))?;
+        Ok((url.parse()?, endpoint.parse()?))
+    };
+    typed.iter().map(source).collect()
+}
+
+impl KvEventOptions {
+    /// None when events are off. `workers` are those given at the start.
+    pub fn given(&self, workers: &[WorkerSpec]) -> anyhow::Result<Option<Given>> {
+        let events = sources(&self.kv_event_source).context("--kv-event-source")?;
+        let replay = sources(&self.kv_event_replay_source).context("--kv-event-replay-source")?;
+        for (Address { base, .. }, _) in events.iter().chain(&replay) {
+            if !workers.is_empty() && workers.iter().all(|worker| worker.address.base != *base) {
+                tracing::warn!(worker = %base, "a source of KV events names no worker; it is used if that one joins");
+            }
+        }
+        Ok((!self.disable_kv_events).then_some(Given { events, replay }))
+    }
+}

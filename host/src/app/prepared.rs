@@ -1,0 +1,131 @@
+//! All that can be made and checked before a port is opened, a worker is called or a trace is written.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use pointsman_core::cluster::Cluster;
+use pointsman_core::router::Router;
+use pointsman_core::types::Clock;
+use pointsman_wasm::Runtime;
+
+use super::{discovery, settings};
+use crate::config::entry::WorkerDefaults;
+use crate::config::plan::PolicySpec;
+use crate::config::resolved::Options;
+use crate::control::keys::Keyring;
+use crate::control::{Loader, PolicyFiles, PolicyStore};
+use crate::driver::Driver;
+use crate::metrics::Metrics;
+use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
+use crate::proxy::Cors;
+use crate::sources::kv_events;
+use crate::tasks::Tasks;
+use crate::{pipeline, proxy};
+
+pub struct Prepared {
+    pub keys: Keyring,
+    pub policies: Policies,
+    pub(super) tasks: Tasks,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) worker_defaults: WorkerDefaults,
+    pub(super) client: EngineClient,
+    pub(super) cors: Cors,
+    pub(super) pipeline: pipeline::Settings,
+    pub(super) proxy: proxy::Settings,
+    pub(super) upstream: UpstreamSettings,
+    pub(super) public: ListenSettings,
+    pub(super) shared_state: Option<redis::Client>,
+    pub(super) kv_events: Option<kv_events::Given>,
+}
+
+/// The router with its policies live, and what changes them.
+pub struct Policies {
+    pub driver: Driver,
+    pub(super) runtime: Arc<Runtime>,
+    pub(super) store: Arc<PolicyStore>,
+    pub(super) files: PolicyFiles,
+}
+
+impl Prepared {
+    pub async fn new(options: &Options) -> anyhow::Result<Self> {
+        options.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let recheck = options.faults.recheck_interval();
+        if recheck < options.faults.worker_startup_check_interval {
+            tracing::warn!(
+                "--worker-startup-check-interval is cut to {recheck:?}, so that a ready worker is soon used"
+            );
+        }
+        let (tasks, metrics, keys) = (Tasks::default(), Arc::new(Metrics::new()?), Keyring::default());
+        let following_keys = keys.follow(&options.security);
+        keys.read(&options.security)?;
+        tasks.spawn("key files", following_keys);
+
+        let worker_defaults = options.worker_defaults()?;
+        let (workers, specs) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
+        options.policy.warn_of_unused_flags(&specs);
+        let kv_events = options.kv_events.given(&workers)?;
+        discovery::check(options)?;
+        let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
+        let (mut pipeline, proxy) = (settings::pipeline(options)?, settings::proxy(options, &keys)?);
+        let (upstream, public) = (settings::upstream(options)?, settings::listen(options)?);
+        let client = EngineClient::new(&upstream, keys.workers.clone())?;
+        let cors =
+            Cors::new(&options.security.cors_allowed_origins, client.clone()).context("--cors-allowed-origins")?;
+
+        let policies = Policies::start(options, specs, &metrics, &tasks).await?;
+        let cluster = policies.driver.router().cluster();
+        pipeline.tokenizers = options.tokens.load(cluster, &metrics, options.sandbox.cache_dir()).await?;
+        if workers.is_empty() && !options.discovery.is_on() {
+            tracing::warn!(
+                "there are no workers; give --worker-urls, add them on the admin port, or try `pointsman demo`"
+            );
+        }
+        cluster.fleet().change(|| workers.into_iter().try_for_each(|spec| cluster.add_worker(spec).map(drop)))?;
+        Ok(Self {
+            keys,
+            policies,
+            tasks,
+            metrics,
+            worker_defaults,
+            client,
+            cors,
+            pipeline,
+            proxy,
+            upstream,
+            public,
+            shared_state,
+            kv_events,
+        })
+    }
+}
+
+impl Policies {
+    /// The first of `specs` is the default policy.
+    async fn start(
+        options: &Options,
+        specs: Vec<PolicySpec>,
+        metrics: &Arc<Metrics>,
+        tasks: &Tasks,
+    ) -> anyhow::Result<Self> {
+        let runtime = Arc::new(options.sandbox.runtime()?);
+        let loader = Loader { runtime: runtime.clone(), registry: Arc::new(settings::registry(options)) };
+        let (first, others) = specs.split_first().context("there is no default policy")?;
+        let start = async {
+            let default = loader.load(first.clone()).await?;
+            let cluster = Cluster::new(settings::routing(options), Clock::real());
+            let router = Router::new(cluster, metrics.clone(), fastrand::u64(..), default.deployment.clone());
+            Ok((router.with_context(|| first.describe())?, default))
+        };
+        let (router, default) = start.await.map_err(|error| options.locate_policy(&first.scope, error))?;
+        let driver = Driver::new(router, tasks.clone());
+        driver.run(driver.router().default_scheduler().clone())?;
+        let store = PolicyStore::new(driver.clone());
+        let mut files = PolicyFiles::new(store.clone(), loader.clone(), metrics.clone(), tasks.clone());
+        files.watch(default);
+        for spec in others {
+            let deploy = async { files.deploy_all(vec![loader.load(spec.clone()).await?]).await };
+            deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
+        }
+        Ok(Self { driver, runtime, store, files })
+    }
+}

@@ -1,0 +1,134 @@
+//! Turns the flags into each part's own settings.
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use pointsman_core::fleet::{BreakerSettings, Thresholds};
+use pointsman_core::settings::{OnFault, Settings};
+use pointsman_core::types::Tokens;
+
+use crate::config::options::{FaultAction, FaultOptions, Flags};
+use crate::config::values;
+use crate::control::keys::Keyring;
+use crate::net::{self, ListenSettings, UpstreamSettings, tls};
+use crate::pipeline::{self, AdmissionSettings};
+use crate::proxy::{self, Access};
+use crate::sources::probes::ProbeSettings;
+use crate::sources::registry::Registry;
+
+/// File descriptors left for probes, the admin port, policies and logs, as a share of the limit.
+const RESERVED_FILES_DIVISOR: usize = 8;
+const LEAST_RESERVED_FILES: usize = 32;
+
+fn max_retries(faults: &FaultOptions) -> usize {
+    if faults.disable_retries { 0 } else { faults.retry_max_retries }
+}
+
+pub fn routing(Flags { faults, limits, policy, workers, .. }: &Flags) -> Settings {
+    let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
+    let breaker = BreakerSettings { thresholds, open_for: faults.cb_timeout_duration_secs.into() };
+    Settings {
+        health: Thresholds { failures: faults.health_failure_threshold, successes: faults.health_success_threshold },
+        breaker: (!faults.disable_circuit_breaker).then_some(breaker),
+        on_fault: match policy.policy_on_fault {
+            FaultAction::Fallback => OnFault::Fallback,
+            FaultAction::Reject => OnFault::Reject,
+        },
+        max_held_requests: limits.max_held_requests,
+        max_held_bytes: limits.max_held_bytes,
+        max_hold: limits.max_hold_secs.into(),
+        index_bytes: limits.prefix_index_size,
+        worker_cache_tokens: Tokens(workers.worker_cache_tokens),
+        max_sessions: limits.max_sessions,
+        session_idle: limits.session_idle_secs.into(),
+        max_retries: max_retries(faults),
+    }
+}
+
+pub fn pipeline(Flags { workers, limits, .. }: &Flags) -> anyhow::Result<pipeline::Settings> {
+    Ok(pipeline::Settings {
+        admission: AdmissionSettings {
+            max_concurrent: usize::try_from(limits.max_concurrent_requests).ok().filter(|&limit| limit > 0),
+            queue_size: limits.queue_size,
+            queue_timeout: limits.queue_timeout_secs,
+        },
+        max_buffered_bytes: limits.max_buffered_bytes.max(limits.max_payload_size),
+        is_disaggregated: workers.handoff()?.is_some(),
+        recorder: None,
+        tracer: None,
+        tokenizers: Default::default(),
+    })
+}
+
+pub fn proxy(
+    Flags { listen, workers, limits, faults, security, .. }: &Flags,
+    keys: &Keyring,
+) -> anyhow::Result<proxy::Settings> {
+    let allowed_routes = security.allowed_routes.iter().map(|route| values::path(route).map_err(anyhow::Error::msg));
+    Ok(proxy::Settings {
+        handoff: workers.handoff()?,
+        max_payload_bytes: limits.max_payload_size,
+        client_timeout: faults.client_timeout_secs,
+        first_byte_timeout: faults.first_byte_timeout_secs,
+        idle_timeout: faults.idle_timeout_secs,
+        may_retry: max_retries(faults) > 0,
+        request_id_headers: listen.request_id_headers.clone(),
+        access: Access {
+            client_keys: keys.clients.clone(),
+            allow_engine_control: security.allow_engine_control,
+            allowed_routes: allowed_routes.collect::<Result<_, _>>().context("--allowed-routes")?,
+        },
+        worker_keys: keys.workers.clone(),
+    })
+}
+
+pub fn registry(Flags { registry, security, sandbox, .. }: &Flags) -> Registry {
+    Registry {
+        refresh: registry.oci_refresh_secs,
+        plain_http: registry.oci_plain_http.clone(),
+        ca_files: security.ca_cert_paths.clone(),
+        max_bytes: sandbox.policy_max_size,
+        shelves: sandbox.cache_dir().map(|folder| folder.join("pulled")),
+    }
+}
+
+pub fn upstream(Flags { faults, security, .. }: &Flags) -> anyhow::Result<UpstreamSettings> {
+    Ok(UpstreamSettings {
+        tls: Arc::new(tls::client(&security.ca_cert_paths).context("--ca-cert-paths")?),
+        connect_timeout: faults.connect_timeout_secs,
+        idle_connection_timeout: faults.upstream_pool_idle_timeout_secs,
+    })
+}
+
+pub fn probe(Flags { faults, gauges, .. }: &Flags) -> ProbeSettings {
+    ProbeSettings {
+        endpoint: (!faults.disable_health_check).then(|| faults.health_check_endpoint.clone()),
+        interval: faults.health_check_interval_secs,
+        recheck_interval: faults.recheck_interval(),
+        timeout: faults.health_check_timeout_secs,
+        busy_threshold: faults.health_failure_threshold,
+        finds_ranks: gauges.dp_aware,
+    }
+}
+
+pub fn listen(Flags { workers, faults, security, .. }: &Flags) -> anyhow::Result<ListenSettings> {
+    let tls = match (&security.tls_cert_path, &security.tls_key_path) {
+        (Some(cert), Some(key)) => Some(tls::server(cert, key).context("--tls-cert-path and --tls-key-path")?),
+        (None, None) => None,
+        _ => bail!("--tls-cert-path and --tls-key-path go together"),
+    };
+    ensure!(tls.is_some() || !security.admin_tls, "--admin-tls needs --tls-cert-path and --tls-key-path");
+    // A client is accepted only if there is a descriptor left for each worker that it may need.
+    let files = net::raise_open_file_limit();
+    let usable = files.saturating_sub((files / RESERVED_FILES_DIVISOR).max(LEAST_RESERVED_FILES));
+    let max_connections = (usable / if workers.pd_disaggregation { 3 } else { 2 }).max(1);
+    if max_connections < 1024 {
+        tracing::warn!(files, max_connections, "the limit on open files allows few clients at once; raise `ulimit -n`");
+    }
+    Ok(ListenSettings {
+        tls,
+        read_timeout: faults.client_timeout_secs,
+        write_timeout: faults.idle_timeout_secs,
+        max_connections,
+    })
+}

@@ -1,0 +1,60 @@
+//! Loads the tokenizers that flags name.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use pointsman_core::cluster::Cluster;
+
+use crate::config::options::TokenOptions;
+use crate::metrics::Metrics;
+use crate::tokenize::{Hub, Tokenizer, Tokenizers};
+
+/// A large vocabulary takes about 100 MiB.
+const MAX_TOKENIZERS: usize = 256;
+
+impl TokenOptions {
+    pub async fn load(
+        &self,
+        cluster: &Arc<Cluster>,
+        metrics: &Metrics,
+        cache_dir: Option<PathBuf>,
+    ) -> anyhow::Result<Tokenizers> {
+        let default_source = self.tokenizer_path.as_deref().filter(|source| !source.is_empty());
+        if self.chat_template.is_some() && default_source.is_none() {
+            tracing::warn!("--chat-template has no effect without --tokenizer-path");
+        }
+        // Of a model that is named twice, the last counts.
+        let sources: BTreeMap<_, _> = self.model_tokenizer.iter().cloned().collect();
+        let templates: BTreeMap<_, _> = self.model_chat_template.iter().cloned().collect();
+        if let Some(model) = templates.keys().find(|model| !sources.contains_key(*model)) {
+            bail!("--model-chat-template: the model {model} has no tokenizer of its own");
+        }
+        if default_source.is_none() && sources.is_empty() {
+            return Ok(Tokenizers::default());
+        }
+
+        let hub = Hub::from_environment(cache_dir);
+        let mut loaded = HashMap::new();
+        let mut load = async |source: &str, template: Option<&Path>| {
+            let key = (source.to_owned(), template.map(Path::to_owned));
+            if !loaded.contains_key(&key) {
+                ensure!(loaded.len() < MAX_TOKENIZERS, "there are over {MAX_TOKENIZERS} different tokenizers");
+                loaded.insert(key.clone(), Arc::new(Tokenizer::load(&hub, source, template).await?));
+            }
+            Ok(loaded[&key].clone())
+        };
+        let default = match default_source {
+            Some(source) => Some(load(source, self.chat_template.as_deref()).await.context("--tokenizer-path")?),
+            None => None,
+        };
+        let mut by_model = HashMap::new();
+        for (model, source) in sources {
+            let tokenizer = load(&source, templates.get(&model).map(Path::new)).await;
+            let tokenizer = tokenizer.with_context(|| format!("--model-tokenizer {model}"))?;
+            by_model.insert(model, tokenizer);
+        }
+        Tokenizers::new(cluster.clone(), metrics, default, by_model)
+    }
+}

@@ -1,0 +1,80 @@
+//! A router in this process, with workers that are never called.
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use http::{HeaderMap, Uri};
+use pointsman_core::cluster::Cluster;
+use pointsman_core::fleet::{Pool, Worker, WorkerSpec};
+use pointsman_core::placement::Update;
+use pointsman_core::request::{Request, RequestParts};
+use pointsman_core::reservation::Reservation;
+use pointsman_core::router::Router;
+use pointsman_core::scheduler::Submitted;
+use pointsman_core::settings::Settings;
+use pointsman_core::types::Clock;
+use pointsman_protocol::prompt::{Prompt, Route};
+use pointsman_wasm::Runtime;
+use serde_json::{Map, json};
+
+use super::workers::MODEL;
+use crate::config::source::PolicySource;
+use crate::control::open;
+use crate::metrics::Metrics;
+
+pub struct Rig {
+    pub router: Router,
+    pub workers: Vec<Arc<Worker>>,
+    metrics: Arc<Metrics>,
+}
+
+impl Rig {
+    pub fn new(runtime: &Runtime, policy: &str, settings: Settings, size: usize) -> anyhow::Result<Self> {
+        let (cluster, metrics) = (Cluster::new(settings, Clock::real()), Arc::new(Metrics::new()?));
+        let add = |number| {
+            let worker =
+                cluster.add_worker(WorkerSpec::new(format!("worker-{number}:8000").parse()?, Pool::Regular))?;
+            cluster.engine_listed(&worker.engine, vec![json!({"id": MODEL})]);
+            cluster.engine_answered(&worker.engine);
+            anyhow::Ok(worker)
+        };
+        let workers = (0..size).map(add).collect::<Result<_, _>>()?;
+        let deployment = open(runtime, &PolicySource::builtin(policy)?, Map::new())?;
+        Ok(Self { router: Router::new(cluster, metrics.clone(), 1, deployment)?, workers, metrics })
+    }
+
+    pub fn prepare(&self, route: Route, body: bytes::Bytes) -> anyhow::Result<Arc<Request>> {
+        let cluster = self.router.cluster();
+        let model = cluster.fleet().snapshot().model(Some(MODEL), None).ok().context("no worker serves the model")?;
+        let (body_bytes, uri, headers) = (body.len(), Uri::from_static("/"), HeaderMap::new());
+        let parts =
+            RequestParts { id: "id".into(), uri, headers, model, prompt: Prompt::parse(route, body)?, body_bytes };
+        Ok(cluster.prepare(parts).into())
+    }
+
+    pub fn place(&self, request: Arc<Request>) -> anyhow::Result<Reservation> {
+        let (send, receive) = std::sync::mpsc::channel();
+        let notify = || {
+            Box::new({
+                let send = send.clone();
+                move |update| _ = send.send(update)
+            }) as _
+        };
+        let placement = match self.router.submit(self.router.route_request(request, Pool::Regular), notify) {
+            Submitted::Decided(placement) => placement,
+            Submitted::Pending(_pending) => {
+                self.router.tick();
+                let Ok(Update::Decided(placement)) = receive.try_recv() else { bail!("the policy held") };
+                placement
+            }
+        };
+        let mut reservation = placement?.reservation.context("the policy skipped")?;
+        reservation.sending();
+        Ok(reservation)
+    }
+
+    /// Of all decisions so far.
+    pub fn locked_us(&self) -> f64 {
+        self.metrics.decision_seconds.get_sample_sum() * 1e6
+    }
+}

@@ -1,0 +1,14 @@
+//! What the operator asks for: flags, the environment, the config file, and other routers' command lines.
+
+pub mod entry;
+pub mod file;
+pub mod keys;
+pub mod layer;
+pub mod options;
+mod peer_flags;
+mod peers;
+pub mod plan;
+pub mod resolved;
+pub mod secrets;
+pub mod source;
+pub mod values;

@@ -1,0 +1,360 @@
+//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[policies]]` and `[[tokenizers]]`.
+//!
+//! Later releases must read what this one reads. An error names its line and never quotes it, since the
+//! line may hold a key.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde_json::Value;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::entry::{WorkerEntry, pool_named};
+use super::keys::one_key;
+use super::layer::{Flag, Layer};
+use super::source::{HubId, PolicySource};
+use super::values;
+use crate::files::read_file;
+use pointsman_core::fleet::Pool;
+use pointsman_protocol::text::{clip, nearest};
+
+/// Of the format. A file without a `version` has this one.
+const VERSION: u64 = 1;
+const SECTIONS: [&str; 4] = ["version", "workers", "policies", "tokenizers"];
+const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
+const POLICY_FIELDS: [&str; 4] = ["policy", "settings", "pool", "model"];
+const TOKENIZER_FIELDS: [&str; 3] = ["path", "chat_template", "model"];
+/// Above what the router takes, which has the last word.
+const MAX_POLICIES: usize = 1024;
+
+#[derive(Default)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    pub text: String,
+    pub layer: Layer,
+    /// Each with its place.
+    pub workers: Vec<(String, WorkerEntry)>,
+    /// Whether it has a key for workers at all, though the list may be empty.
+    pub lists_workers: bool,
+    /// Those that its workers' keys were read from.
+    pub key_files: Vec<PathBuf>,
+}
+
+impl ConfigFile {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        Self::parse(path, &read_file(path)?)
+    }
+
+    fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
+        let file = Self { path: path.to_owned(), text: text.to_owned(), ..Self::default() };
+        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Reader { file, line_ends, first_lines: HashMap::new() };
+        let table = DeTable::parse(text).map_err(|error| {
+            let at = error.span().map_or(0, |span| span.start);
+            let line = text.split('\n').nth(reader.line(at) - 1).unwrap_or_default();
+            let hint = if line.contains(['\u{a0}', '“', '”', '‘', '’']) { PASTED } else { "" };
+            anyhow!("{}: this is not TOML: {}{hint}", reader.place(at), error.message())
+        })?;
+        ensure!(!table.get_ref().is_empty(), "{} has no settings", path.display());
+        let mut keys = reader.keys(table.get_ref())?;
+        // First, since it explains any other key that this release does not know.
+        keys.sort_by_key(|key| key.name != "version");
+        for key in keys {
+            reader.top_level(&key)?;
+        }
+        Ok(reader.file)
+    }
+}
+
+/// They come with text that is pasted from a web page.
+const PASTED: &str = "; the line has curly quotes or no-break spaces, where TOML needs plain ones";
+
+struct Key<'a> {
+    /// In lower case, with `_` for `-`.
+    name: String,
+    at: usize,
+    /// The file, line and name.
+    place: String,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl Key<'_> {
+    fn json(&self) -> anyhow::Result<Value> {
+        json(self.value.get_ref()).with_context(|| self.place.clone())
+    }
+
+    fn string(&self) -> anyhow::Result<&str> {
+        self.value.get_ref().as_str().with_context(|| format!("{}: expected a string", self.place))
+    }
+
+    fn model(&self) -> anyhow::Result<&str> {
+        let model = self.string()?.trim();
+        ensure!(!model.is_empty() && !model.contains('='), "{}: expected a name without `=`", self.place);
+        Ok(model)
+    }
+
+    fn unknown<'n>(&self, known: impl IntoIterator<Item = &'n str>, hint: &str) -> anyhow::Error {
+        let nearest = nearest(clip(&self.name, 64), known).unwrap_or_default();
+        anyhow!("{}: unknown key; the nearest is `{nearest}`{hint}", self.place)
+    }
+
+    /// TOML puts every key after a table's header into that table, which surprises.
+    fn unknown_in_table<'n>(&self, known: impl IntoIterator<Item = &'n str>) -> anyhow::Error {
+        let is_flag = Flag::named(&self.name.replace('_', "-")).is_some();
+        self.unknown(known, if is_flag { ". A setting of the gateway goes above the first [table]" } else { "" })
+    }
+}
+
+struct Reader {
+    file: ConfigFile,
+    line_ends: Vec<usize>,
+    /// Where each flag, and each model's policy and tokenizer, was set.
+    first_lines: HashMap<String, usize>,
+}
+
+impl Reader {
+    fn line(&self, at: usize) -> usize {
+        self.line_ends.partition_point(|&end| end < at) + 1
+    }
+
+    fn place(&self, at: usize) -> String {
+        format!("{}, line {}", self.file.path.display(), self.line(at))
+    }
+
+    /// Not through symlinks, whose targets change with each version of a Kubernetes ConfigMap.
+    fn beside(&self, path: &str) -> PathBuf {
+        self.file.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    /// In the order of the file.
+    fn keys<'a>(&self, table: &'a DeTable<'a>) -> anyhow::Result<Vec<Key<'a>>> {
+        let mut entries: Vec<_> = table.iter().collect();
+        entries.sort_by_key(|(key, _)| key.span().start);
+        let (mut keys, mut seen) = (Vec::new(), HashMap::new());
+        for (key, value) in entries {
+            let (name, at) = (key.get_ref().trim().to_lowercase().replace('-', "_"), key.span().start);
+            let place = format!("{}: `{}`", self.place(at), clip(key.get_ref(), 64));
+            if let Some(line) = seen.insert(name.clone(), self.line(at)) {
+                bail!("{place}: this is set on line {line} already");
+            }
+            keys.push(Key { name, at, place, value });
+        }
+        Ok(keys)
+    }
+
+    /// The tables of an array, each with where it starts.
+    fn tables<'a>(&self, key: &Key<'a>) -> anyhow::Result<Vec<(usize, Vec<Key<'a>>)>> {
+        let expected = || format!("{}: expected tables, each under a line [[{}]]", key.place, key.name);
+        let items = key.value.get_ref().as_array().with_context(expected)?;
+        let table = |item: &'a Spanned<DeValue<'a>>| {
+            Ok((item.span().start, self.keys(item.get_ref().as_table().with_context(expected)?)?))
+        };
+        items.iter().map(table).collect()
+    }
+
+    fn top_level(&mut self, key: &Key<'_>) -> anyhow::Result<()> {
+        self.file.lists_workers |= ["workers", "worker_urls", "prefill", "decode"].contains(&key.name.as_str());
+        match key.name.as_str() {
+            "version" => {
+                let is_known = scalar(&key.json()?).is_ok_and(|version| version.trim() == VERSION.to_string());
+                ensure!(is_known, "{}: this release reads version {VERSION} of the format", key.place);
+                Ok(())
+            }
+            "workers" => self.tables(key)?.iter().try_for_each(|(at, keys)| self.worker(*at, keys)),
+            "policies" => {
+                let tables = self.tables(key)?;
+                ensure!(tables.len() <= MAX_POLICIES, "{}: there are over {MAX_POLICIES}", key.place);
+                tables.iter().try_for_each(|(at, keys)| self.policy(*at, keys))
+            }
+            "tokenizers" => self.tables(key)?.iter().try_for_each(|(at, keys)| self.tokenizer(*at, keys)),
+            "config" => bail!("{}: one config file cannot name another", key.place),
+            name => {
+                let Some(flag) = Flag::named(&name.replace('_', "-")) else {
+                    let flags: Vec<_> = Flag::all().map(|flag| flag.name().replace('-', "_")).collect();
+                    return Err(key.unknown(flags.iter().map(String::as_str).chain(SECTIONS), ""));
+                };
+                let values = flag_values(flag, key.json()?).with_context(|| key.place.clone())?;
+                self.claim(flag.name().to_owned(), key.at)?;
+                self.set(flag.name(), values, key)
+            }
+        }
+    }
+
+    fn claim(&mut self, what: String, at: usize) -> anyhow::Result<()> {
+        let Some(line) = self.first_lines.insert(what, self.line(at)) else { return Ok(()) };
+        bail!("{}: line {line} sets the same thing", self.place(at))
+    }
+
+    fn set(&mut self, name: &str, values: Vec<String>, key: &Key<'_>) -> anyhow::Result<()> {
+        let flag = Flag::named(name).with_context(|| key.place.clone())?;
+        let resolve = |value: String| match (flag.value_name(), value.split_once('=')) {
+            ("FILE" | "DIR", _) if !value.is_empty() => self.beside(&value).to_string_lossy().into_owned(),
+            ("NAME|FILE", _) => self.policy_source(&value),
+            ("MODEL=POLICY", Some((model, policy))) => format!("{model}={}", self.policy_source(policy)),
+            ("DIR|ID", _) => self.tokenizer_source(&value),
+            ("MODEL=DIR|ID", Some((model, source))) => format!("{model}={}", self.tokenizer_source(source)),
+            ("MODEL=FILE", Some((model, file))) => format!("{model}={}", self.beside(file).display()),
+            _ => value,
+        };
+        let values: Vec<_> = values.into_iter().map(resolve).collect();
+        if !values.is_empty() {
+            self.file.layer.push(flag.set(values, key.place.clone())?);
+        }
+        Ok(())
+    }
+
+    fn policy_source(&self, typed: &str) -> String {
+        let path = self.beside(typed);
+        match values::policy(typed) {
+            Ok(PolicySource::Builtin(_) | PolicySource::Oci(_)) => typed.to_owned(),
+            Err(_) if !path.is_file() => typed.to_owned(),
+            _ => path.to_string_lossy().into_owned(),
+        }
+    }
+
+    fn tokenizer_source(&self, typed: &str) -> String {
+        let path = self.beside(typed);
+        let stays = typed.is_empty() || (HubId::parse(typed).is_some() && !path.exists());
+        if stays { typed.to_owned() } else { path.to_string_lossy().into_owned() }
+    }
+
+    fn worker(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
+        let mut entry = WorkerEntry::default();
+        for key in keys {
+            let field = key.name.trim_end_matches("_file").trim_end_matches("_env");
+            let taken = match key.name.as_str() {
+                name if KEY_SOURCES.contains(&name) && name.ends_with("_file") => {
+                    let path = self.beside(key.string()?);
+                    let value = one_key(&field.replace('_', "-"), None, Some(&path));
+                    self.file.key_files.push(path);
+                    value.and_then(|value| entry.set(field, &value.into()))
+                }
+                name if KEY_SOURCES.contains(&name) => match std::env::var(key.string()?.trim()) {
+                    Ok(value) if !value.trim().is_empty() => entry.set(field, &value.into()),
+                    _ => Err(anyhow!("that variable is not set, or is empty")),
+                },
+                name if WorkerEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
+                _ => return Err(key.unknown_in_table(WorkerEntry::FIELDS.into_iter().chain(KEY_SOURCES))),
+            };
+            taken.with_context(|| key.place.clone())?;
+        }
+        self.file.workers.push((self.place(at), entry));
+        Ok(())
+    }
+
+    /// Becomes the flags that say the same.
+    fn policy(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
+        if let Some(key) = keys.iter().find(|key| !POLICY_FIELDS.contains(&key.name.as_str())) {
+            return Err(key.unknown_in_table(POLICY_FIELDS));
+        }
+        let [policy, settings, pool, model] = POLICY_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
+        let policy = policy.with_context(|| format!("{}: this entry needs a `policy`", self.place(at)))?;
+        let pool = pool.map(|key| pool_named(key.string()?).with_context(|| key.place.clone())).transpose()?;
+        let (flag, model) = match (pool, model) {
+            (None | Some(Pool::Regular), None) => ("policy".to_owned(), None),
+            (Some(pool), None) => (format!("{}-policy", pool.name()), None),
+            (None, Some(key)) => ("model-policy".to_owned(), Some(key.model()?)),
+            (Some(_), Some(key)) => bail!("{}: a policy is for a model or for a pool, not for both", key.place),
+        };
+        let for_model = |separator| model.map(|model| format!("{model}{separator}")).unwrap_or_default();
+        self.claim(format!("{}{flag}", for_model('=')), at)?;
+        self.set(&flag, vec![format!("{}{}", for_model('='), policy.string()?)], policy)?;
+        let Some(key) = settings else { return Ok(()) };
+        let Value::Object(settings) = key.json()? else { bail!("{}: expected a table", key.place) };
+        ensure!(settings.keys().all(|name| !name.contains(['=', ':'])), "{}: a name has `=` or `:`", key.place);
+        let pairs = settings.iter().map(|(name, value)| format!("{}{name}={value}", for_model(':')));
+        self.set(&format!("{flag}-set"), pairs.collect(), key)
+    }
+
+    /// Becomes the flags that say the same.
+    fn tokenizer(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
+        if let Some(key) = keys.iter().find(|key| !TOKENIZER_FIELDS.contains(&key.name.as_str())) {
+            return Err(key.unknown_in_table(TOKENIZER_FIELDS));
+        }
+        let [path, template, model] = TOKENIZER_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
+        ensure!(path.is_some(), "{}: this entry needs a `path`", self.place(at));
+        let (flags, for_model) = match model {
+            Some(key) => (["model-tokenizer", "model-chat-template"], format!("{}=", key.model()?)),
+            None => (["tokenizer-path", "chat-template"], String::new()),
+        };
+        for (flag, key) in flags.into_iter().zip([path, template]) {
+            let Some(key) = key else { continue };
+            self.claim(format!("{for_model}{flag}"), at)?;
+            self.set(flag, vec![format!("{for_model}{}", key.string()?)], key)?;
+        }
+        Ok(())
+    }
+}
+
+/// The values that would follow the flag on a command line.
+fn flag_values(flag: Flag, value: Value) -> anyhow::Result<Vec<String>> {
+    let item = |value: &Value| {
+        // A number may be written in several ways, and a key is the one that was written.
+        ensure!(value.is_string() || flag.value_name() != "KEY", "expected a string");
+        scalar(value)
+    };
+    match value {
+        Value::Array(items) if flag.takes_many() => items.iter().map(item).collect(),
+        Value::Object(pairs) if flag.value_name().ends_with("=VALUE") => {
+            Ok(pairs.iter().map(|(name, value)| format!("{name}={value}")).collect())
+        }
+        Value::Object(pairs) if flag.value_name().contains('=') => {
+            pairs.iter().map(|(name, value)| Ok(format!("{name}={}", scalar(value)?))).collect()
+        }
+        value => Ok(vec![item(&value)?]),
+    }
+}
+
+fn scalar(value: &Value) -> anyhow::Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Number(number) if number.is_f64() => Ok(number.as_f64().unwrap_or_default().to_string()),
+        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+        _ => bail!("expected one value, not a list or a table"),
+    }
+}
+
+/// The parser has bounded the depth.
+fn json(value: &DeValue<'_>) -> anyhow::Result<Value> {
+    Ok(match value {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Boolean(truth) => (*truth).into(),
+        DeValue::Datetime(time) => time.to_string().into(),
+        DeValue::Integer(whole) => i64::from_str_radix(whole.as_str(), whole.radix())?.into(),
+        DeValue::Float(number) => {
+            serde_json::Number::from_f64(number.as_str().parse()?).context("expected a finite number")?.into()
+        }
+        DeValue::Array(items) => items.iter().map(|item| json(item.get_ref())).collect::<Result<_, _>>()?,
+        DeValue::Table(table) => {
+            let pairs = table.iter().map(|(name, value)| Ok((name.get_ref().to_string(), json(value.get_ref())?)));
+            Value::Object(pairs.collect::<anyhow::Result<_>>()?)
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whatever_is_wrong_with_a_file_the_error_has_a_line_and_no_key() {
+        let keys = ["port", "API-KEY", "policy_set", "log_json", "url", "ranks", "labels", "pool", "version", "x"];
+        let values = ["1", "\"S3CRET\"", "S3CRET", "[\"S3CRET\"]", "{ a = \"S3CRET\" }", "\"S3CRET", "nan", "é", ""];
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut refused = 0;
+        for lines in (1..=3).cycle().take(1000) {
+            let line = |_| match rng.u8(..6) {
+                0 => format!("[[{}]]\n", rng.choice(SECTIONS).unwrap()),
+                _ => format!("{} = {}\n", rng.choice(keys).unwrap(), rng.choice(values).unwrap()),
+            };
+            let text: String = (0..lines).map(line).collect();
+            let Err(error) = ConfigFile::parse(Path::new("f"), &text) else { continue };
+            let error = format!("{error:#}");
+            assert!(error.starts_with("f, line ") && !error.contains("S3CRET"), "{text}{error}");
+            refused += 1;
+        }
+        assert!((500..1000).contains(&refused));
+    }
+}

@@ -1,0 +1,105 @@
+//! The flags for what the gateway learns from: engines, tokenizers, discovery, registries and other replicas.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+
+use crate::config::values::{pair, seconds};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Tokens")]
+pub struct TokenOptions {
+    /// The tokenizer's folder or Hugging Face id
+    #[arg(long, value_name = "DIR|ID")]
+    pub tokenizer_path: Option<String>,
+    /// A chat template to use in place of that one
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+    /// The tokenizer of one model and its adapters, if not --tokenizer-path; repeatable
+    #[arg(long, hide_short_help = true, value_parser = for_model, value_name = "MODEL=DIR|ID")]
+    pub model_tokenizer: Vec<(String, String)>,
+    /// A chat template to use in place of that tokenizer's; repeatable
+    #[arg(long, hide_short_help = true, value_parser = for_model, value_name = "MODEL=FILE")]
+    pub model_chat_template: Vec<(String, String)>,
+}
+
+fn for_model(text: &str) -> Result<(String, String), String> {
+    pair(text).ok().filter(|(_, path)| !path.is_empty()).ok_or_else(|| "expected a model, `=` and a path".to_owned())
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Engine gauges")]
+pub struct GaugeOptions {
+    /// Between polls of an engine's load
+    #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "1", value_name = "SECS")]
+    pub load_monitor_interval: Duration,
+    /// Never poll an engine's load
+    #[arg(long, hide_short_help = true)]
+    pub disable_load_monitoring: bool,
+    /// Ask each engine how many data-parallel ranks it has; each rank is a worker
+    #[arg(long, hide_short_help = true)]
+    pub dp_aware: bool,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "KV events")]
+pub struct KvEventOptions {
+    /// Where a worker that does not tell publishes its KV events; repeatable
+    #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
+    pub kv_event_source: Vec<String>,
+    /// Where it replays the events that were missed; repeatable
+    #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
+    pub kv_event_replay_source: Vec<String>,
+    /// Neither look for KV events nor subscribe to them
+    #[arg(long, hide_short_help = true)]
+    pub disable_kv_events: bool,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Discovery")]
+pub struct DiscoveryOptions {
+    /// Make workers of the ready Kubernetes pods that the selectors choose
+    #[arg(long, hide_short_help = true)]
+    pub service_discovery: bool,
+    /// The labels that the engines' pods all have
+    #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
+    pub selector: Vec<String>,
+    /// Those of prefill engines
+    #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
+    pub prefill_selector: Vec<String>,
+    /// Those of decode engines
+    #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
+    pub decode_selector: Vec<String>,
+    /// The pods' namespace [default: all]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
+    pub service_discovery_namespace: Option<String>,
+    /// The engine's port in each pod
+    #[arg(long, hide_short_help = true, default_value_t = 80, value_parser = value_parser!(u16).range(1..), value_name = "PORT")]
+    pub service_discovery_port: u16,
+    /// Make a worker of each address of this URL's host; as prefill=URL or decode=URL for a pool; repeatable
+    #[arg(long, hide_short_help = true, num_args = 1.., value_name = "URL")]
+    pub discover_dns: Vec<String>,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Replicas")]
+pub struct ReplicaOptions {
+    /// Share loads, cache knowledge and sessions through Valkey or Redis: redis://HOST:PORT, or rediss:// for TLS
+    #[arg(long, hide_short_help = true, value_name = "URL")]
+    pub share_state: Option<String>,
+    /// That server's password, if it is not in the URL
+    #[arg(long, hide_short_help = true, value_name = "PASSWORD")]
+    pub share_state_password: Option<String>,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Policies from a registry")]
+pub struct RegistryOptions {
+    /// Between looks at what an oci:// policy's tag points to
+    #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "60", value_name = "SECS")]
+    pub oci_refresh_secs: Duration,
+    /// Registries that speak plain HTTP; one on loopback need not be named
+    #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "HOST:PORT")]
+    pub oci_plain_http: Vec<String>,
+}

@@ -1,0 +1,184 @@
+//! Works out from the options which workers and policies the operator means.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use pointsman_core::fleet::{Address, Census, Pool, WorkerSpec};
+use pointsman_core::policy::Scope;
+use serde_json::{Map, Value};
+
+use super::entry::{WorkerDefaults, check_pool};
+use super::options::{FaultOptions, PolicyOptions, WorkerOptions};
+use super::source::PolicySource;
+
+/// The flags that stand for a built-in's setting: flag, policy and key.
+pub const TUNING: [(&str, &str, &str); 7] = [
+    ("prefix-token-count", "prefix_hash", "prefix_token_count"),
+    ("prefix-hash-load-factor", "prefix_hash", "load_factor"),
+    ("prefix-hash-balance-abs-threshold", "prefix_hash", "balance_abs_threshold"),
+    ("cache-threshold", "cache_aware", "cache_threshold"),
+    ("balance-abs-threshold", "cache_aware", "balance_abs_threshold"),
+    ("balance-rel-threshold", "cache_aware", "balance_rel_threshold"),
+    ("router-temperature", "kv_cost", "temperature"),
+];
+
+/// The flag that lists a pool's workers.
+pub fn pool_flag(pool: Pool) -> &'static str {
+    if pool == Pool::Regular { "worker-urls" } else { pool.name() }
+}
+
+/// Whether a flag only says which workers and policies there are, and so can change without a restart.
+pub fn is_reloaded(flag: &str) -> bool {
+    flag.trim_end_matches("-set").ends_with("policy")
+        || Pool::ALL.map(pool_flag).contains(&flag)
+        || TUNING.iter().any(|(tuning, ..)| *tuning == flag)
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PolicySpec {
+    pub scope: Scope,
+    pub source: PolicySource,
+    pub settings: Map<String, Value>,
+}
+
+impl PolicySpec {
+    /// For an error about it.
+    pub fn describe(&self) -> String {
+        match &self.source {
+            PolicySource::Builtin(name) => format!("the policy {name}"),
+            other => format!("the policy {other}"),
+        }
+    }
+}
+
+/// How the KV cache gets from one worker to the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handoff {
+    /// vLLM: prefill first, whose reply tells decode where to fetch the cache.
+    Sequential,
+    /// SGLang: both at once, meeting in a room on the prefill worker's bootstrap port.
+    Concurrent,
+}
+
+/// A list may come as one argument, from a quoted shell variable or a YAML string.
+fn items(arguments: &[String]) -> impl Iterator<Item = &str> {
+    arguments.iter().flat_map(|list| list.split([',', ' ', '\t', '\r', '\n'])).filter(|item| !item.is_empty())
+}
+
+impl WorkerOptions {
+    pub fn handoff(&self) -> anyhow::Result<Option<Handoff>> {
+        Ok(match (self.pd_disaggregation, self.vllm_pd_disaggregation) {
+            (false, false) => None,
+            (true, false) => Some(Handoff::Concurrent),
+            (false, true) => Some(Handoff::Sequential),
+            (true, true) => bail!("give --pd-disaggregation for SGLang or --vllm-pd-disaggregation for vLLM, not both"),
+        })
+    }
+
+    /// A worker that is named twice counts once.
+    pub fn specs(&self, defaults: &WorkerDefaults, census: &mut Census) -> anyhow::Result<Vec<WorkerSpec>> {
+        let mut specs = Vec::new();
+        for (pool, arguments) in Pool::ALL.into_iter().zip([&self.worker_urls, &self.prefill, &self.decode]) {
+            let flag = || format!("--{}", pool_flag(pool));
+            let engines = engines(pool, arguments, defaults).with_context(flag)?;
+            for spec in engines.into_iter().flat_map(|spec| spec.data_parallel(defaults.data_parallel_size)) {
+                if census.count(&spec).with_context(flag)? {
+                    specs.push(spec);
+                }
+            }
+        }
+        Ok(specs)
+    }
+}
+
+fn engines(pool: Pool, arguments: &[String], defaults: &WorkerDefaults) -> anyhow::Result<Vec<WorkerSpec>> {
+    let mut engines: Vec<WorkerSpec> = Vec::new();
+    for (position, item) in items(arguments).enumerate() {
+        check_pool(pool, defaults.disaggregated)?;
+        let is_port = item.bytes().all(|byte| byte.is_ascii_digit()) || item.eq_ignore_ascii_case("none");
+        match engines.last_mut().filter(|_| pool == Pool::Prefill) {
+            Some(_) if item.eq_ignore_ascii_case("none") => {}
+            Some(last) if is_port => {
+                last.bootstrap_port = Some(item.parse().with_context(|| format!("{item} is not a port"))?);
+            }
+            _ if is_port => bail!("{item} is not a worker URL; write it as http://HOST:PORT"),
+            _ => {
+                let address: Address = item.parse().with_context(|| format!("value {}", position + 1))?;
+                engines.push(WorkerSpec::new(address, pool));
+            }
+        }
+    }
+    Ok(engines)
+}
+
+impl FaultOptions {
+    /// Between probes of an engine that is not well. Other routers' scripts ask for 30 s, which would leave a
+    /// ready engine idle and a dead one in use. Only a long interval for all probes allows a long one here.
+    pub fn recheck_interval(&self) -> Duration {
+        let longest = (self.health_check_interval_secs / 60).max(Duration::from_secs(1));
+        self.worker_startup_check_interval.min(longest)
+    }
+}
+
+impl PolicyOptions {
+    /// The default policy comes first.
+    pub fn specs(&self) -> Vec<PolicySpec> {
+        let mut sources = BTreeMap::from([(Scope::Default, &self.policy)]);
+        for (pool, source, settings) in [
+            (Pool::Prefill, &self.prefill_policy, &self.prefill_policy_set),
+            (Pool::Decode, &self.decode_policy, &self.decode_policy_set),
+        ] {
+            if source.is_some() || !settings.is_empty() {
+                sources.insert(Scope::Pool(pool), source.as_ref().unwrap_or(&self.policy));
+            }
+        }
+        sources.extend(self.model_policy.iter().map(|(model, source)| (Scope::Model(model.as_str().into()), source)));
+        sources.into_iter().map(|(scope, source)| self.spec_of(scope, source)).collect()
+    }
+
+    /// That policy, with the settings that these options give it in that scope.
+    pub fn spec_of(&self, scope: Scope, source: &PolicySource) -> PolicySpec {
+        let own = match &scope {
+            Scope::Pool(Pool::Prefill) => self.prefill_policy_set.clone(),
+            Scope::Pool(Pool::Decode) => self.decode_policy_set.clone(),
+            Scope::Model(model) => {
+                let own = self.model_policy_set.iter().filter(|(named, ..)| **named == **model);
+                own.map(|(_, key, value)| (key.clone(), value.clone())).collect()
+            }
+            _ => self.policy_set.clone(),
+        };
+        // Only a built-in's keys are known to be in lower case with underscores.
+        let is_builtin = matches!(source, PolicySource::Builtin(_));
+        let spell = |key: String| if is_builtin { key.to_lowercase().replace('-', "_") } else { key };
+        let flags = self.flag_settings().filter(|(_, policy, ..)| *source == PolicySource::Builtin(policy));
+        let settings = flags.map(|(_, _, key, value)| (key.to_owned(), value)).chain(own);
+        PolicySpec {
+            scope,
+            source: source.clone(),
+            settings: settings.map(|(key, value)| (spell(key), value)).collect(),
+        }
+    }
+
+    /// The rows of [`TUNING`] whose flags are given, each with its value.
+    fn flag_settings(&self) -> impl Iterator<Item = (&'static str, &'static str, &'static str, Value)> {
+        let numbers = [
+            self.prefix_hash_load_factor,
+            self.prefix_hash_balance_abs_threshold,
+            self.cache_threshold,
+            self.balance_abs_threshold,
+            self.balance_rel_threshold,
+            self.router_temperature,
+        ];
+        let values = [self.prefix_token_count.map(Value::from)].into_iter().chain(numbers.map(|n| n.map(Value::from)));
+        TUNING.into_iter().zip(values).filter_map(|((flag, policy, key), value)| Some((flag, policy, key, value?)))
+    }
+
+    pub fn warn_of_unused_flags(&self, specs: &[PolicySpec]) {
+        for (flag, policy, ..) in self.flag_settings() {
+            if !specs.iter().any(|spec| spec.source == PolicySource::Builtin(policy)) {
+                tracing::warn!("--{flag} has no effect: it is a setting of the {policy} policy, which is not in use");
+            }
+        }
+    }
+}

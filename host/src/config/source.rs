@@ -1,0 +1,99 @@
+//! Where a policy or a tokenizer comes from, as the operator names it.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use oci_client::Reference;
+use pointsman_protocol::text::{clip, nearest};
+use pointsman_wasm::builtins;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    #[error("there is no built-in policy {name:?}; did you mean {nearest}? The built-ins are {all}")]
+    UnknownName { name: String, nearest: &'static str, all: String },
+    #[error("expected oci://REGISTRY/NAME:TAG or oci://REGISTRY/NAME@sha256:DIGEST, in lower case: {0}")]
+    Reference(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PolicySource {
+    Builtin(&'static str),
+    File(PathBuf),
+    Oci(Reference),
+}
+
+impl PolicySource {
+    pub fn builtin(name: &str) -> Result<Self, SourceError> {
+        let names = || builtins::ALL.iter().map(|builtin| builtin.name);
+        builtins::find(name).map(|builtin| Self::Builtin(builtin.name)).ok_or_else(|| SourceError::UnknownName {
+            name: clip(name, 64).to_owned(),
+            nearest: nearest(clip(name, 64), names()).unwrap_or_default(),
+            all: names().collect::<Vec<_>>().join(", "),
+        })
+    }
+
+    /// What logs and metrics call the policy: the built-in's name, the file's without its extension, or the
+    /// last part of the artifact's.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Builtin(name) => (*name).to_owned(),
+            Self::File(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+            Self::Oci(reference) => reference.repository().rsplit('/').next().unwrap_or_default().to_owned(),
+        }
+    }
+}
+
+impl FromStr for PolicySource {
+    type Err = SourceError;
+
+    fn from_str(typed: &str) -> Result<Self, SourceError> {
+        if let Some((_, reference)) = typed.trim().split_once("://").filter(|(to, _)| to.eq_ignore_ascii_case("oci")) {
+            let reference =
+                reference.parse::<Reference>().map_err(|cause| SourceError::Reference(cause.to_string()))?;
+            return match reference.digest() {
+                Some(digest) if !digest.starts_with("sha256:") => Err(SourceError::Reference("another digest".into())),
+                _ => Ok(Self::Oci(reference)),
+            };
+        }
+        let path = PathBuf::from(typed);
+        Self::builtin(typed).or_else(|unknown| {
+            if typed.contains(['/', '\\', '.']) || path.is_file() { Ok(Self::File(path)) } else { Err(unknown) }
+        })
+    }
+}
+
+impl fmt::Display for PolicySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builtin(_) => f.write_str("built-in"),
+            Self::File(path) => path.display().fmt(f),
+            Self::Oci(reference) => write!(f, "oci://{reference}"),
+        }
+    }
+}
+
+/// A model on a Hugging Face hub: `OWNER/NAME`, or `OWNER/NAME@REVISION`.
+pub struct HubId<'a> {
+    pub owner: &'a str,
+    pub name: &'a str,
+    pub revision: &'a str,
+}
+
+impl<'a> HubId<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let (owner, name) = repository.split_once('/')?;
+        let is_name = |part: &&str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        [owner, name, revision].iter().all(is_name).then_some(Self { owner, name, revision })
+    }
+}
+
+impl fmt::Display for HubId<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.owner, self.name)
+    }
+}

@@ -1,0 +1,65 @@
+//! Parsers for the values of flags. Each error says what would be accepted.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::peer_flags;
+use super::source::PolicySource;
+
+/// About 30 years: as good as no limit, and safe to add to the present.
+const LONGEST_SECS: f64 = 1e9;
+
+/// Bytes, as a number or with a unit. `MB` and `M` mean the same as `MiB`.
+pub fn size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_lowercase().replace("ib", "b").replace('i', "");
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok().filter(|&bytes| bytes > 0);
+    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| "expected a size such as 1048576 or 256MiB".to_owned())
+}
+
+pub fn seconds_or_zero(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse::<f64>().ok().filter(|seconds| *seconds >= 0.0);
+    seconds.map(|seconds| Duration::from_secs_f64(seconds.min(LONGEST_SECS))).ok_or_else(|| "expected seconds".into())
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    seconds_or_zero(text).ok().filter(|time| !time.is_zero()).ok_or_else(|| "expected seconds, above 0".to_owned())
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.trim().is_empty()).ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+/// A policy's setting. The value is JSON when it reads as JSON, and otherwise a string.
+pub fn setting(text: &str) -> Result<(String, Value), String> {
+    let (key, value) = pair(text)?;
+    let value = match value.trim() {
+        "True" | "TRUE" => true.into(),
+        "False" | "FALSE" => false.into(),
+        trimmed => serde_json::from_str(trimmed).unwrap_or(Value::String(value)),
+    };
+    Ok((key, value))
+}
+
+/// A setting for one model's policy. Models' names have colons more often than settings' do.
+pub fn model_setting(text: &str) -> Result<(String, String, Value), String> {
+    let (name, value) = setting(text)?;
+    let (model, key) = name.rsplit_once(':').ok_or("expected MODEL:KEY=VALUE")?;
+    Ok((model.to_owned(), key.to_owned(), value))
+}
+
+/// A built-in, under our name or another router's, or a file.
+pub fn policy(text: &str) -> Result<PolicySource, String> {
+    peer_flags::policy(text).transpose()?.unwrap_or(text).parse::<PolicySource>().map_err(|cause| cause.to_string())
+}
+
+pub fn model_policy(text: &str) -> Result<(String, PolicySource), String> {
+    let (model, source) = pair(text).map_err(|_| "expected MODEL=POLICY")?;
+    Ok((model, policy(&source)?))
+}
+
+pub fn path(text: &str) -> Result<String, String> {
+    let path = format!("/{}", text.trim().trim_start_matches('/'));
+    path.parse::<http::uri::PathAndQuery>().map(|_| path).map_err(|_| "expected a path such as /health".to_owned())
+}

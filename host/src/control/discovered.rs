@@ -1,0 +1,182 @@
+//! Brings the fleet in line with what discovery has found, in passes that each take linear time.
+//!
+//! An engine is discovery's if discovery added it and it still has the [`ORIGIN`] label. No other is changed or
+//! removed. Its workers are read from the fleet at each pass, since others may change its ranks and settings.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::members::Members;
+use crate::config::entry::{WorkerDefaults, WorkerEntry};
+use crate::sources::discovery::{Findings, Found};
+use pointsman_core::fleet::{BaseUrl, Conflict, MAX_WORKERS, Worker, WorkerSpec};
+
+const ORIGIN: &str = "discovered_from";
+/// Between passes. All that changes meanwhile is one change.
+const GAP: Duration = Duration::from_millis(100);
+/// A pass is due after this long in any case, since the fleet may have changed under it.
+const REVIEW: Duration = Duration::from_secs(5);
+/// A rollout ends an old pod as soon as a new one is ready, so the next pass waits this long for its first probe.
+const FIRST_PROBE: Duration = Duration::from_secs(1);
+
+type Engines = HashMap<BaseUrl, Vec<Arc<Worker>>>;
+
+struct Reconciler {
+    members: Arc<Members>,
+    joined: HashMap<BaseUrl, Arc<Found>>,
+    /// What the last pass left out, so that each is told once.
+    left_out: HashSet<(String, BaseUrl)>,
+}
+
+pub async fn follow(findings: Arc<Findings>, members: Arc<Members>) {
+    let mut reconciler = Reconciler { members, joined: HashMap::new(), left_out: HashSet::new() };
+    loop {
+        _ = timeout(REVIEW, findings.changed()).await;
+        if let Err(cause) = reconciler.pass(findings.all()).await {
+            tracing::warn!(%cause, "the fleet refuses what discovery found; it is tried again");
+        }
+        sleep(GAP).await;
+    }
+}
+
+impl Reconciler {
+    async fn pass(&mut self, mut all: Vec<Arc<Found>>) -> Result<(), Box<Conflict>> {
+        // A pod on a lost node stays ready for a while, and its address may be given out again.
+        all.sort_by_key(|found| Reverse(found.created));
+        let wanted: HashMap<_, _> = all.iter().rev().map(|found| (&found.address.base, found)).collect();
+        let members = self.members.clone();
+
+        // Another engine at a known address starts afresh, with none of the old one's cache, models or health.
+        let turn = members.turn().await;
+        let fleet = self.survey();
+        let is_other = |old: &Found, new: &Found| old.uid != new.uid || old.pool != new.pool;
+        let replaced = self.workers(&fleet, |old| wanted.get(&old.address.base).is_some_and(|new| is_other(old, new)));
+        if replaced.is_empty() {
+            drop(turn);
+        } else {
+            turn.plan(replaced, Vec::new())?.apply().await?;
+        }
+
+        let turn = members.turn().await;
+        let fleet = self.survey();
+        let leaving = self.workers(&fleet, |old| !wanted.contains_key(&old.address.base));
+        let staying = fleet.values().flatten().filter(|worker| !leaving.contains(&worker.name));
+        let mut room = MAX_WORKERS.saturating_sub(staying.count());
+        let (mut arriving, mut taken, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        for found in &all {
+            let base = &found.address.base;
+            let size = if found.address.rank.is_some() { 1 } else { members.defaults.data_parallel_size as usize };
+            match (self.joined.get(base), fleet.get(base)) {
+                _ if !Arc::ptr_eq(wanted[base], found) => left_out.push((found, "its address is found twice")),
+                (Some(old), _) if old == found => {}
+                (Some(old), Some(workers)) => {
+                    arriving.extend(updated(workers, old, found, &members.defaults));
+                    taken.push(found);
+                }
+                (None, Some(_)) => left_out.push((found, "a flag, the config file or the admin port has added it")),
+                _ if size > room => left_out.push((found, "the fleet is full")),
+                _ => {
+                    room -= size;
+                    arriving.extend(fresh(found, &members.defaults));
+                    taken.push(found);
+                }
+            }
+        }
+        self.tell(left_out);
+        if leaving.is_empty() && arriving.is_empty() {
+            return Ok(());
+        }
+
+        let hands_over = !leaving.is_empty();
+        let change = turn.plan(leaving, arriving)?;
+        for found in taken {
+            let (worker, from) = (found.address.base.as_str(), found.origin.as_str());
+            match self.joined.insert(found.address.base.clone(), found.clone()) {
+                None => tracing::info!(worker, from, "the worker is discovered"),
+                Some(_) => tracing::info!(worker, from, "the worker's settings follow its source"),
+            }
+        }
+        let mut arrived = change.apply().await?;
+        if !hands_over {
+            arrived.retain(|worker| !fleet.contains_key(&worker.engine.base));
+            _ = timeout(FIRST_PROBE, members.probe(&arrived)).await;
+        }
+        Ok(())
+    }
+
+    /// The fleet by engine. Forgets the engines that have left it, or are someone else's by now.
+    fn survey(&mut self) -> Engines {
+        let mut fleet = Engines::new();
+        for worker in &self.members.cluster().fleet().snapshot().workers {
+            fleet.entry(worker.engine.base.clone()).or_default().push(worker.clone());
+        }
+        let is_marked = |worker: &Arc<Worker>| worker.spec.labels.contains_key(ORIGIN);
+        self.joined.retain(|base, _| fleet.get(base).is_some_and(|workers| workers.iter().any(is_marked)));
+        fleet
+    }
+
+    /// The names of all the ranks of those of discovery's engines that `picks`. An engine's URL stands for
+    /// the ranks that are found meanwhile.
+    fn workers(&self, fleet: &Engines, picks: impl Fn(&Found) -> bool) -> HashSet<Arc<str>> {
+        let engines = self.joined.iter().filter(|(_, found)| picks(found)).filter_map(|(base, _)| fleet.get(base));
+        engines.flatten().flat_map(|worker| [worker.name.clone(), worker.engine.base.as_str().into()]).collect()
+    }
+
+    fn tell(&mut self, left_out: Vec<(&Arc<Found>, &str)>) {
+        let told = std::mem::take(&mut self.left_out);
+        for (found, cause) in left_out {
+            let key = (found.origin.clone(), found.address.base.clone());
+            if self.left_out.insert(key.clone()) && !told.contains(&key) {
+                tracing::warn!(worker = %key.1, from = key.0, cause, "discovery passes over an engine");
+            }
+        }
+    }
+}
+
+fn fresh(found: &Found, defaults: &WorkerDefaults) -> Vec<WorkerSpec> {
+    let mut spec = WorkerSpec::new(found.address.clone(), found.pool);
+    spec.bootstrap_port = found.bootstrap_port;
+    let (spec, refused) = labelled(spec, found, defaults);
+    warn_of_flaws(found, refused);
+    spec.data_parallel(defaults.data_parallel_size)
+}
+
+/// What the operator has set besides, such as a weight, stays.
+fn updated(workers: &[Arc<Worker>], old: &Found, new: &Found, defaults: &WorkerDefaults) -> Vec<WorkerSpec> {
+    let update = |worker: &Arc<Worker>| {
+        let mut spec = worker.spec.clone();
+        spec.labels.retain(|name, _| !old.labels.contains_key(name));
+        if old.bootstrap_port != new.bootstrap_port {
+            spec.bootstrap_port = new.bootstrap_port;
+        }
+        labelled(spec, new, defaults)
+    };
+    let (specs, refused): (Vec<_>, Vec<_>) = workers.iter().map(update).unzip();
+    warn_of_flaws(new, refused.into_iter().flatten().next());
+    specs
+}
+
+/// Adds each label that the fleet accepts, and says why the first of the others is refused.
+fn labelled(mut spec: WorkerSpec, found: &Found, defaults: &WorkerDefaults) -> (WorkerSpec, Option<String>) {
+    spec.labels.insert(ORIGIN.to_owned(), found.origin.clone());
+    let mut refused = None;
+    for (name, value) in found.labels.iter().filter(|(name, _)| *name != ORIGIN) {
+        let mut entry = WorkerEntry::default();
+        match entry.set("labels", &json!({name: value})).and_then(|()| entry.amend(spec.clone(), defaults)) {
+            Ok(amended) => spec = amended,
+            Err(cause) => _ = refused.get_or_insert_with(|| format!("not every label is kept: {cause}")),
+        }
+    }
+    (spec, refused)
+}
+
+fn warn_of_flaws(found: &Found, refused: Option<String>) {
+    for cause in found.flaws.iter().chain(&refused) {
+        tracing::warn!(from = found.origin, cause, "a part of the pod's metadata is passed over");
+    }
+}

@@ -1,0 +1,39 @@
+//! Turns the name of a policy into a deployment.
+
+use std::sync::Arc;
+
+use anyhow::bail;
+use pointsman_core::policy::{Deployment, Origin};
+use pointsman_wasm::{LoadError, Runtime};
+use serde_json::{Map, Value};
+
+use crate::config::source::PolicySource;
+use crate::files::read_bounded;
+use crate::sources::registry::Registry;
+
+/// What it takes to load a policy from any source.
+#[derive(Clone)]
+pub struct Loader {
+    pub runtime: Arc<Runtime>,
+    pub registry: Arc<Registry>,
+}
+
+/// For a built-in or a file. Blocks while it reads and compiles.
+pub fn open(runtime: &Runtime, source: &PolicySource, settings: Map<String, Value>) -> anyhow::Result<Arc<Deployment>> {
+    let (origin, program) = match source {
+        PolicySource::Builtin(name) => (Origin::Builtin, runtime.builtin(name)?),
+        PolicySource::File(path) => {
+            let limit = runtime.limits().component_bytes;
+            if path.metadata().is_ok_and(|file| file.len() > limit as u64) {
+                bail!(LoadError::TooLarge(limit));
+            }
+            (Origin::File(path.clone()), runtime.load(&read_bounded(path, limit as u64)?)?)
+        }
+        PolicySource::Oci(_) => {
+            bail!(
+                "only a gateway's own flags and config file can name an oci:// policy; here, pull it and give the file"
+            )
+        }
+    };
+    Ok(Deployment::new(&source.name(), origin, program, settings))
+}

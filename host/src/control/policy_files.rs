@@ -1,0 +1,137 @@
+//! Puts the operator's policies live, and reloads them when a file changes or a tag in a registry moves.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Context;
+use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::types::Clock;
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::loader::{Loader, open};
+use super::pulled::Pulled;
+use super::store::{Change, PolicyStore};
+use crate::config::plan::PolicySpec;
+use crate::config::source::PolicySource;
+use crate::metrics::Metrics;
+use crate::sources::watch::FileWatch;
+use crate::tasks::Tasks;
+
+/// A policy that has been compiled.
+pub struct Loaded {
+    spec: PolicySpec,
+    pub deployment: Arc<Deployment>,
+    follow: Follow,
+}
+
+enum Follow {
+    Nothing,
+    /// Watched since before it was read.
+    File(FileWatch),
+    Registry(Box<Pulled>),
+}
+
+impl Loader {
+    pub async fn load(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
+        let follow = match &spec.source {
+            PolicySource::Builtin(_) => Follow::Nothing,
+            PolicySource::File(path) => Follow::File(FileWatch::new([path])),
+            PolicySource::Oci(reference) => {
+                let pulled = Pulled::pull(self, &spec, reference).await.with_context(|| spec.describe())?;
+                return Ok(Loaded {
+                    deployment: pulled.deployment.clone(),
+                    follow: Follow::Registry(pulled.into()),
+                    spec,
+                });
+            }
+        };
+        let (runtime, source, settings) = (self.runtime.clone(), spec.source.clone(), spec.settings.clone());
+        let deployment = spawn_blocking(move || open(&runtime, &source, settings)).await?;
+        Ok(Loaded { deployment: deployment.with_context(|| spec.describe())?, spec, follow })
+    }
+}
+
+pub struct PolicyFiles {
+    store: Arc<PolicyStore>,
+    loader: Loader,
+    metrics: Arc<Metrics>,
+    tasks: Tasks,
+    watchers: BTreeMap<Scope, AbortOnDropHandle<()>>,
+}
+
+impl PolicyFiles {
+    pub fn new(store: Arc<PolicyStore>, loader: Loader, metrics: Arc<Metrics>, tasks: Tasks) -> Self {
+        Self { store, loader, metrics, tasks, watchers: BTreeMap::new() }
+    }
+
+    /// Compiles a policy and lets it see its settings, without putting it live.
+    pub async fn try_out(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
+        let loaded = self.loader.load(spec).await?;
+        let deployment = loaded.deployment.clone();
+        let started = spawn_blocking(move || deployment.start(&Clock::real(), 0).map(drop)).await?;
+        started.map_err(anyhow::Error::from_boxed).with_context(|| loaded.spec.describe())?;
+        Ok(loaded)
+    }
+
+    /// If one is refused, those before it are rolled back.
+    pub async fn deploy_all(&mut self, policies: Vec<Loaded>) -> anyhow::Result<()> {
+        for (done, loaded) in policies.iter().enumerate() {
+            let Err(cause) = deploy(&self.store, &loaded.spec, &loaded.deployment).await else { continue };
+            for earlier in &policies[..done] {
+                _ = self.store.apply(earlier.spec.scope.clone(), Change::RollBack).await;
+            }
+            return Err(cause);
+        }
+        policies.into_iter().for_each(|loaded| self.watch(loaded));
+        Ok(())
+    }
+
+    pub async fn withdraw(&mut self, scope: &Scope) {
+        self.watchers.remove(scope);
+        // It may have been withdrawn over the admin port already.
+        _ = self.store.apply(scope.clone(), Change::Remove).await;
+    }
+
+    /// For a policy that is live already.
+    pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
+        let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
+        let (scope, sha256) = (spec.scope.clone(), deployment.program.sha256().to_owned());
+        let follow = async move {
+            match follow {
+                Follow::Nothing => {}
+                Follow::File(watch) => follow_file(&loader, &store, &spec, watch, sha256).await,
+                Follow::Registry(pulled) => pulled.follow(&store, &metrics).await,
+            }
+        };
+        self.watchers.insert(scope, self.tasks.spawn_job("policy source", follow));
+    }
+}
+
+async fn follow_file(
+    loader: &Loader,
+    store: &Arc<PolicyStore>,
+    spec: &PolicySpec,
+    mut watch: FileWatch,
+    mut sha256: String,
+) {
+    loop {
+        watch.changed().await;
+        let reload = async {
+            let deployment = loader.load(spec.clone()).await?.deployment;
+            // A ConfigMap is replaced whole when any one of its files changes.
+            if deployment.program.sha256() != sha256 {
+                deploy(store, spec, &deployment).await?;
+                deployment.program.sha256().clone_into(&mut sha256);
+            }
+            anyhow::Ok(())
+        };
+        if let Err(cause) = reload.await {
+            tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
+        }
+    }
+}
+
+async fn deploy(store: &Arc<PolicyStore>, spec: &PolicySpec, deployment: &Arc<Deployment>) -> anyhow::Result<()> {
+    store.apply(spec.scope.clone(), Change::Set(deployment.clone())).await.map(drop).with_context(|| spec.describe())
+}

@@ -1,0 +1,134 @@
+//! Policies from a registry: the first pull, the last good one in its place, and following a tag.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use oci_client::Reference;
+use pointsman_core::policy::{Deployment, Origin};
+use pointsman_core::types::{Clock, Throttle};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep};
+
+use super::loader::Loader;
+use super::store::{Change, PolicyStore};
+use crate::config::plan::PolicySpec;
+use crate::metrics::Metrics;
+use crate::sources::registry::{Artifact, Shelf};
+
+/// How soon a policy that faults is taken off the disk.
+const REVIEW: Duration = Duration::from_millis(200);
+
+pub struct Pulled {
+    loader: Loader,
+    spec: PolicySpec,
+    reference: Reference,
+    pub deployment: Arc<Deployment>,
+    /// The digest that was last tried, so that a bad policy is refused only once.
+    tried: String,
+    /// Whether `deployment` is the one that is kept on disk.
+    is_shelved: bool,
+}
+
+impl Pulled {
+    pub async fn pull(loader: &Loader, spec: &PolicySpec, reference: &Reference) -> anyhow::Result<Self> {
+        let registry = &loader.registry;
+        let shelved = registry.shelf(reference).and_then(|shelf| shelf.read(registry.max_bytes).ok());
+        let pull = async {
+            let artifact = registry.pull(reference, None).await?.context("the registry has nothing")?;
+            admit(loader, spec, reference, artifact).await
+        };
+        let (deployment, tried) = match shelved {
+            None => pull.await?,
+            // What a digest names never changes.
+            Some(shelved) if reference.digest().is_some() => admit(loader, spec, reference, shelved).await?,
+            Some(shelved) => match pull.await {
+                Ok(pulled) => pulled,
+                Err(cause) => {
+                    let cause = format!("{cause:#}");
+                    tracing::warn!(policy = %spec.source, cause, "the last good policy is used, from the cache on disk");
+                    admit(loader, spec, reference, shelved).await?
+                }
+            },
+        };
+        let (loader, spec, reference) = (loader.clone(), spec.clone(), reference.clone());
+        Ok(Self { loader, spec, reference, deployment, tried, is_shelved: true })
+    }
+
+    pub async fn follow(mut self, store: &Arc<PolicyStore>, metrics: &Metrics) {
+        let (mut warnings, clock, mut looked) = (Throttle::new(1.0 / 60.0, 1.0), Clock::real(), Instant::now());
+        let (registry, policy) = (self.loader.registry.clone(), self.spec.source.to_string());
+        while self.reference.digest().is_none() {
+            sleep(REVIEW.min(registry.refresh)).await;
+            self.unshelve_if_faulty();
+            if looked.elapsed() < registry.refresh {
+                continue;
+            }
+            match registry.pull(&self.reference, Some(&self.tried)).await {
+                Ok(Some(artifact)) if artifact.digest != self.tried => {
+                    if let Err(cause) = self.swap(store, artifact).await {
+                        metrics.pull_failures.inc();
+                        let (digest, cause) = (&*self.tried, format!("{cause:#}"));
+                        tracing::warn!(policy, digest, cause, "the tag's new policy is refused; nothing changes");
+                    }
+                }
+                Ok(_) => {}
+                Err(cause) => {
+                    metrics.pull_failures.inc();
+                    if warnings.admit(clock.now()).is_some() {
+                        tracing::warn!(
+                            policy,
+                            cause = format!("{cause:#}"),
+                            "the tag cannot be pulled; nothing changes"
+                        );
+                    }
+                }
+            }
+            looked = Instant::now();
+        }
+    }
+
+    async fn swap(&mut self, store: &Arc<PolicyStore>, artifact: Artifact) -> anyhow::Result<()> {
+        self.tried.clone_from(&artifact.digest);
+        self.unshelve_if_faulty();
+        (self.deployment, self.is_shelved) =
+            (admit(&self.loader, &self.spec, &self.reference, artifact).await?.0, true);
+        store.apply(self.spec.scope.clone(), Change::Set(self.deployment.clone())).await?;
+        Ok(())
+    }
+
+    fn unshelve_if_faulty(&mut self) {
+        let counts = self.deployment.counts();
+        let is_own = |branch: &String| !["fallback", "refused"].contains(&branch.as_str());
+        let has_only_faulted = !counts.faults.is_empty() && !counts.branches.keys().any(is_own);
+        if self.is_shelved && (counts.has_kept_faulting || has_only_faulted) {
+            self.is_shelved = false;
+            self.loader.registry.shelf(&self.reference).iter().for_each(Shelf::take_back);
+            tracing::warn!(policy = %self.spec.source, "the policy faults, so it is no longer kept as the last good one");
+        }
+    }
+}
+
+/// Compiles and starts the policy. If that works, it is the last good one until it faults. Returns its digest too.
+async fn admit(
+    loader: &Loader,
+    spec: &PolicySpec,
+    reference: &Reference,
+    artifact: Artifact,
+) -> anyhow::Result<(Arc<Deployment>, String)> {
+    let (loader, spec, reference) = (loader.clone(), spec.clone(), reference.clone());
+    let admit = move || {
+        let named = reference.whole().split('@').next().unwrap_or_default().to_owned();
+        let origin = Origin::Registry { reference: named, digest: artifact.digest.clone() };
+        let deployment =
+            Deployment::new(&spec.source.name(), origin, loader.runtime.load(&artifact.component)?, spec.settings);
+        deployment.start(&Clock::real(), 0).map_err(anyhow::Error::from_boxed)?;
+        if let Some(Err(cause)) =
+            loader.registry.shelf(&reference).map(|it| it.put(&artifact, loader.registry.max_bytes))
+        {
+            tracing::warn!(%cause, "the policy could not be kept on disk, so a restart will need the registry");
+        }
+        Ok((deployment, artifact.digest))
+    };
+    spawn_blocking(admit).await?
+}

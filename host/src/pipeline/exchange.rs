@@ -1,0 +1,106 @@
+//! A request from its arrival to its last byte.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use http::{HeaderMap, Method, StatusCode};
+use pointsman_core::placement::{Placed, Refusal, RouteRequest};
+use pointsman_core::types::Share;
+use pointsman_protocol::prompt::Route;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use super::admission::Entry;
+use super::spans::Span;
+use super::state::{Pipeline, shutting_down};
+use crate::net::ApiError;
+use crate::recording::Recording;
+
+/// nginx's code for a client that left.
+const CLIENT_LEFT: u16 = 499;
+
+/// Dropping it counts the request and frees its place.
+pub struct Exchange {
+    pub(super) pipeline: Arc<Pipeline>,
+    pub(super) route: Route,
+    pub(super) id: Arc<str>,
+    pub(super) arrived: Instant,
+    pub(super) recording: Option<Box<Recording>>,
+    /// Set once the client has its whole answer.
+    pub status: Option<StatusCode>,
+    span: Option<Box<Span>>,
+    permit: Option<OwnedSemaphorePermit>,
+    place_in_queue: Option<Share>,
+    _active: Option<Share>,
+}
+
+impl Exchange {
+    /// Puts the request's own span in `headers`.
+    pub fn begin(
+        pipeline: Arc<Pipeline>,
+        method: &Method,
+        route: Route,
+        id: Arc<str>,
+        headers: &mut HeaderMap,
+    ) -> Self {
+        let span = pipeline.tracer().map(|tracer| tracer.request(method, route, &id, headers));
+        let (recording, status, permit, place_in_queue, _active) = Default::default();
+        Self { pipeline, route, id, arrived: Instant::now(), recording, status, span, permit, place_in_queue, _active }
+    }
+
+    /// Takes a place among the concurrent requests, or else in their queue.
+    pub fn enter(&mut self) -> Result<(), ApiError> {
+        if self.pipeline.is_closed.load(Ordering::Relaxed) {
+            return Err(shutting_down());
+        }
+        match self.pipeline.admission.enter()? {
+            Entry::Admitted(permit) => self.admit(permit),
+            Entry::Queued(place) => self.place_in_queue = Some(place),
+        }
+        Ok(())
+    }
+
+    pub fn is_queued(&self) -> bool {
+        self.place_in_queue.is_some()
+    }
+
+    pub async fn leave_queue(&mut self) -> Result<(), ApiError> {
+        let permit = self.pipeline.admission.wait().await?;
+        self.admit(permit);
+        self.place_in_queue = None;
+        Ok(())
+    }
+
+    fn admit(&mut self, permit: OwnedSemaphorePermit) {
+        self.permit = Some(permit);
+        self._active.get_or_insert_with(|| self.pipeline.active.overdraw(1));
+    }
+
+    /// A request that a policy holds gives up its place among the concurrent ones until it is placed, since held
+    /// requests have limits of their own. `on_hold` runs at that moment.
+    pub async fn place(
+        &mut self,
+        request: RouteRequest,
+        on_hold: impl FnOnce(),
+    ) -> Result<Result<Placed, Refusal>, ApiError> {
+        let release = || {
+            self.permit = None;
+            on_hold();
+        };
+        let placement = self.pipeline.driver.place(request, release).await;
+        if placement.is_ok() && self.permit.is_none() {
+            Box::pin(self.leave_queue()).await?;
+        }
+        Ok(placement)
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
+        let seconds = self.arrived.elapsed().as_secs_f64();
+        self.pipeline.metrics.request_finished(self.route, status, seconds);
+        self.span.iter_mut().for_each(|span| span.answered(status));
+        tracing::debug!(request_id = &*self.id, route = self.route.name(), status, seconds, "finished");
+    }
+}

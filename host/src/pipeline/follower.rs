@@ -1,0 +1,117 @@
+//! Watches a reply go by, and tells the core, the metrics and the traces what it shows.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::StatusCode;
+use pointsman_core::fleet::Worker;
+use pointsman_core::policy::End;
+use pointsman_core::reservation::Reservation;
+use pointsman_core::types::Millis;
+use pointsman_protocol::reply::Meter;
+
+use super::exchange::Exchange;
+use super::spans::Span;
+use crate::net::Failure;
+
+/// Dropped before the reply has ended, it counts the request as cancelled.
+pub struct Follower {
+    worker: Arc<Worker>,
+    /// None for a request that no policy placed.
+    reservation: Option<Reservation>,
+    span: Option<Box<Span>>,
+    status: StatusCode,
+    meter: Meter,
+    /// A compressed stream cannot be read, so its first chunk stands for its first token.
+    awaits_opaque_token: bool,
+    has_first_token: bool,
+    /// None once the reply has ended.
+    exchange: Option<Exchange>,
+}
+
+impl Follower {
+    pub fn new(
+        exchange: Exchange,
+        (worker, reservation): (Arc<Worker>, Option<Reservation>),
+        span: Option<Box<Span>>,
+        status: StatusCode,
+        is_stream: bool,
+        is_opaque: bool,
+    ) -> Self {
+        let (meter, awaits_opaque_token) = (Meter::new(is_stream), is_stream && is_opaque);
+        Self {
+            worker,
+            reservation,
+            span,
+            status,
+            meter,
+            awaits_opaque_token,
+            has_first_token: false,
+            exchange: Some(exchange),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.exchange.is_none()
+    }
+
+    /// Whether a stream's last event has gone by.
+    pub fn has_last_event(&self) -> bool {
+        self.meter.done()
+    }
+
+    pub fn observe(&mut self, chunk: &Bytes) {
+        let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
+        let (Some(exchange), Some(reservation)) = (&self.exchange, &mut self.reservation) else { return };
+        if is_first_token {
+            self.has_first_token = true;
+            reservation.first_token();
+            self.span.iter_mut().for_each(|span| span.first_token());
+            exchange.pipeline.metrics.first_token(exchange.route, exchange.arrived.elapsed().as_secs_f64());
+        } else if self.has_first_token {
+            self.worker.note_progress();
+        }
+    }
+
+    /// Call it before the client sees the end, so that its next request finds the load gone.
+    pub fn completed(&mut self) {
+        self.close(true);
+    }
+
+    pub fn broke(&mut self, failure: &Failure) {
+        if let Some(Exchange { pipeline, id, .. }) = &self.exchange {
+            pipeline.metrics.worker_failures.with_label_values(&["cut_short"]).inc();
+            pipeline.log_failure(id, &self.worker, failure);
+        }
+        self.span.iter_mut().for_each(|span| span.failed("cut_short"));
+        self.close(false);
+    }
+
+    fn close(&mut self, is_whole: bool) {
+        let Some(mut exchange) = self.exchange.take() else { return };
+        exchange.status = Some(if is_whole { self.status } else { StatusCode::BAD_GATEWAY });
+        let served = is_whole && self.status.is_success();
+        if let Some(recording) = exchange.recording.take().filter(|_| served) {
+            recording.served(self.meter.usage());
+        }
+        if let Some(mut reservation) = self.reservation.take() {
+            if served || !is_whole {
+                exchange.pipeline.cluster().record_result(&self.worker, served);
+            }
+            reservation.engine_timed_prefill(self.meter.prefill_ms().map(Millis));
+            // An engine that has already sent status 200 refuses a request with an event.
+            let was_refused = self.meter.has_error() && !self.has_first_token;
+            reservation.finish(if served && !was_refused { End::Completed } else { End::Failed }, self.meter.usage());
+        }
+        self.span = None;
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        // Clients hang up as soon as they have read the last event.
+        if self.meter.done() {
+            self.close(true);
+        }
+    }
+}

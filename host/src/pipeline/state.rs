@@ -1,0 +1,141 @@
+//! What all requests share, and the steps of a shutdown as requests see them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use pointsman_core::cluster::Cluster;
+use pointsman_core::fleet::{Pool, Worker};
+use pointsman_core::router::Router;
+use pointsman_core::types::{Budget, Throttle};
+use tokio_util::sync::CancellationToken;
+
+use super::admission::{Admission, AdmissionSettings};
+use super::spans::Tracer;
+use crate::driver::Driver;
+use crate::metrics::Metrics;
+use crate::net::{ApiError, Failure};
+use crate::recording::Recorder;
+use crate::sources::probes::Prober;
+use crate::tokenize::Tokenizers;
+
+pub struct Settings {
+    pub admission: AdmissionSettings,
+    pub max_buffered_bytes: usize,
+    /// Whether prefill and decode run on different workers.
+    pub is_disaggregated: bool,
+    pub recorder: Option<Recorder>,
+    pub tracer: Option<Tracer>,
+    pub tokenizers: Tokenizers,
+}
+
+pub struct Pipeline {
+    pub metrics: Arc<Metrics>,
+    /// Request bodies, and all that is made from them.
+    pub buffered: Arc<Budget>,
+    pub(super) driver: Driver,
+    pub(super) prober: Arc<Prober>,
+    pub(super) admission: Admission,
+    /// Counts the requests that have been admitted, held ones too.
+    pub(super) active: Arc<Budget>,
+    pub(super) settings: Settings,
+    failure_log: Mutex<Throttle>,
+    is_draining: AtomicBool,
+    pub(super) is_closed: AtomicBool,
+    aborted: CancellationToken,
+}
+
+pub fn shutting_down() -> ApiError {
+    ApiError::unavailable("shutting_down", "the gateway is shutting down")
+}
+
+impl Pipeline {
+    pub fn new(driver: Driver, prober: Arc<Prober>, metrics: Arc<Metrics>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            metrics,
+            buffered: Budget::new(settings.max_buffered_bytes),
+            driver,
+            prober,
+            admission: Admission::new(settings.admission),
+            active: Budget::new(usize::MAX),
+            settings,
+            failure_log: Mutex::new(Throttle::new(5.0, 50.0)),
+            is_draining: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            aborted: CancellationToken::new(),
+        })
+    }
+
+    pub fn router(&self) -> &Router {
+        self.driver.router()
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        self.router().cluster()
+    }
+
+    pub fn tracer(&self) -> Option<&Tracer> {
+        self.settings.tracer.as_ref()
+    }
+
+    /// Why a load balancer should send no requests here, if it should not.
+    pub fn unreadiness(&self) -> Option<String> {
+        let fleet = self.cluster().fleet().snapshot();
+        let pools: &[Pool] =
+            if self.settings.is_disaggregated { &[Pool::Prefill, Pool::Decode] } else { &[Pool::Regular] };
+        if self.is_draining.load(Ordering::Relaxed) {
+            Some("the gateway is shutting down".to_owned())
+        } else if let Some(pool) = pools.iter().find(|&&pool| !fleet.serves(pool)) {
+            Some(format!("no {} worker is healthy and has said what it serves", pool.name()))
+        } else {
+            self.router()
+                .gate_is_closed()
+                .then(|| "the policy keeps faulting, and requests are refused without it".into())
+        }
+    }
+
+    /// Withdraws readiness. Requests are still served, since a balancer takes a while to notice.
+    pub fn drain(&self) {
+        self.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    /// Those already in the queue are still admitted.
+    pub fn refuse_new_requests(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+    }
+
+    /// Every request whose reply has not begun gets an error now.
+    pub fn abort(&self) {
+        self.aborted.cancel();
+    }
+
+    pub async fn unless_aborted<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = self.aborted.cancelled() => Err(shutting_down()),
+        }
+    }
+
+    /// Writes out what is left of the recorded trace and of the spans.
+    pub fn flush_traces(&self) {
+        self.settings.recorder.iter().for_each(Recorder::flush);
+        self.settings.tracer.iter().for_each(Tracer::flush);
+    }
+
+    /// Requests admitted whose last byte has not been sent.
+    pub fn active_requests(&self) -> usize {
+        self.active.used()
+    }
+
+    pub fn queued_requests(&self) -> usize {
+        self.admission.queued()
+    }
+
+    pub fn log_failure(&self, request_id: &str, worker: &Worker, cause: &Failure) {
+        if let Some(dropped) = self.failure_log.lock().admit(self.cluster().now()) {
+            let failures_not_logged = (dropped > 0).then_some(dropped);
+            tracing::warn!(request_id, worker = &*worker.name, %cause, failures_not_logged, "a request to a worker failed");
+        }
+    }
+}

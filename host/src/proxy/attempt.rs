@@ -1,0 +1,85 @@
+//! One try at a request: choosing its worker, and sending it there.
+
+use std::sync::Arc;
+
+use pointsman_core::attempts::{Attempts, Delivery};
+use pointsman_core::fleet::{Pool, Worker};
+use pointsman_core::placement::Refusal;
+use pointsman_core::reservation::Reservation;
+use pointsman_protocol::engines::sglang;
+use pointsman_protocol::prompt::{Edit, Route};
+
+use super::job::Job;
+use super::leg::{self, LegError, Reply, Target};
+use super::state::Proxy;
+use crate::net::ApiError;
+use crate::pipeline::Exchange;
+
+pub enum DispatchError {
+    Refused(Refusal),
+    NotAdmitted(ApiError),
+    Failed(LegError),
+}
+
+impl From<LegError> for DispatchError {
+    fn from(error: LegError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub struct Attempt<'a> {
+    pub proxy: &'a Proxy,
+    pub job: &'a Job,
+    pub exchange: &'a mut Exchange,
+    pub tries: Attempts<'a>,
+}
+
+impl Attempt<'_> {
+    /// None when the policy skips the pool. `unsent` is a prefill leg that waits for this placement.
+    pub async fn place(
+        &mut self,
+        pool: Pool,
+        prefill_worker: Option<Arc<Worker>>,
+        unsent: Option<&mut Reservation>,
+    ) -> Result<Option<Target>, DispatchError> {
+        let mut request = self.tries.route_request(pool);
+        request.prefill_worker = prefill_worker;
+        let placement = self.exchange.place(request, || unsent.into_iter().for_each(Reservation::suspend)).await;
+        let placed = placement.map_err(DispatchError::NotAdmitted)?.map_err(DispatchError::Refused)?;
+        Ok(self.tries.placed(placed).map(Target::reserved))
+    }
+
+    /// For a pool that cannot be skipped.
+    pub async fn target(
+        &mut self,
+        pool: Pool,
+        prefill_worker: Option<Arc<Worker>>,
+        unsent: Option<&mut Reservation>,
+    ) -> Result<Target, DispatchError> {
+        match self.job.delivery {
+            Delivery::Routed => {
+                self.place(pool, prefill_worker, unsent).await?.ok_or(DispatchError::Refused(Refusal::PolicyFailed))
+            }
+            _ => self.any_worker(pool).map(Target::unreserved),
+        }
+    }
+
+    pub fn any_worker(&self, pool: Pool) -> Result<Arc<Worker>, DispatchError> {
+        self.tries.any_worker(pool).ok_or(DispatchError::Refused(Refusal::NoWorker(pool)))
+    }
+
+    /// Has one worker of the pool serve the whole request.
+    pub async fn single(&mut self, pool: Pool) -> Result<Reply, DispatchError> {
+        let target = self.target(pool, None, None).await?;
+        let rank = target.worker.rank().map(|rank| rank.to_string());
+        let edits = rank.as_deref().map_or_else(Vec::new, |rank| {
+            let fields = match self.job.route {
+                Route::Other => &[],
+                Route::Generate => sglang::SGLANG.rank_fields,
+                _ => target.worker.engine.dialect().rank_fields,
+            };
+            fields.iter().map(|field| Edit::Set(field, rank)).collect()
+        });
+        Ok(leg::send(self.proxy, self.job, target, self.job.payload(&self.proxy.pipeline.buffered, &edits)).await?)
+    }
+}

@@ -1,0 +1,42 @@
+//! Reads an engine's description of itself whole, so that its secrets can be taken out.
+
+use futures_util::stream;
+use http::{StatusCode, header};
+use pointsman_protocol::secrets::redact;
+use tokio::time::timeout_at;
+
+use super::leg::Reply;
+use super::state::Proxy;
+use crate::net::{ApiError, read_limited};
+
+/// Far above the server info of an engine with a thousand ranks.
+const MAX_BYTES: usize = 16 << 20;
+
+/// A reply that cannot be checked is not passed on.
+pub async fn apply(proxy: &Proxy, mut reply: Reply) -> Result<Reply, ApiError> {
+    let kind = reply.head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    let is_media = ["image/", "audio/", "video/"].iter().any(|media| kind.starts_with(media));
+    if is_media || reply.is_event_stream() {
+        return Ok(reply);
+    }
+    let unchecked = |cause: &dyn std::fmt::Display| {
+        let message = format!("the worker's answer cannot be checked for secrets: {cause}");
+        ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", message)
+    };
+    if reply.head.headers.contains_key(header::CONTENT_ENCODING) {
+        return Err(unchecked(&"it is compressed, though that was not asked for"));
+    }
+    let (mut first, body) = (reply.first.take().map(Ok), &mut reply.body);
+    let chunks = stream::poll_fn(|cx| first.take().map_or_else(|| body.poll_chunk(cx), |it| Some(it).into()));
+    let read = timeout_at(reply.first_byte_deadline, read_limited(chunks, MAX_BYTES)).await;
+    let whole = read.map_err(|cause| unchecked(&cause))?.map_err(|cause| unchecked(&cause))?;
+    let secrets = proxy.settings.worker_keys.secrets(&reply.target.worker);
+    let redacted = redact(&whole, &secrets.iter().map(String::as_str).collect::<Vec<_>>());
+    if let Some(redacted) = &redacted {
+        reply.head.headers.insert(header::CONTENT_LENGTH, redacted.len().into());
+        reply.head.headers.remove(header::TRANSFER_ENCODING);
+        reply.head.headers.remove(header::ETAG);
+    }
+    reply.first = Some(redacted.unwrap_or(whole)).filter(|body| !body.is_empty()).map(Into::into);
+    Ok(reply)
+}

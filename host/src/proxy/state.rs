@@ -1,0 +1,45 @@
+//! What the public port's requests share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderName;
+
+use super::aborts::Owners;
+use super::access::Access;
+use crate::config::plan::Handoff;
+use crate::net::{Upstream, WorkerKeys};
+use crate::pipeline::Pipeline;
+
+pub struct Settings {
+    /// Set when prefill and decode run on different workers.
+    pub handoff: Option<Handoff>,
+    pub max_payload_bytes: usize,
+    /// The longest pause in a request's body.
+    pub client_timeout: Duration,
+    pub first_byte_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub may_retry: bool,
+    pub request_id_headers: Vec<HeaderName>,
+    pub access: Access,
+    pub worker_keys: Arc<WorkerKeys>,
+}
+
+pub struct Proxy {
+    pub(super) pipeline: Arc<Pipeline>,
+    pub(super) upstream: Arc<Upstream>,
+    /// Kept only if clients may abort requests.
+    pub(super) owners: Option<Arc<Owners>>,
+    pub(super) settings: Settings,
+}
+
+impl Proxy {
+    pub fn new(pipeline: Arc<Pipeline>, upstream: Arc<Upstream>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            pipeline,
+            upstream,
+            owners: settings.access.allows_some_control().then(Arc::default),
+            settings,
+        })
+    }
+}

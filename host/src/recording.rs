@@ -1,0 +1,6 @@
+//! Records the traffic as a trace for the simulator: sizes and salted hashes, and no text.
+
+mod cuts;
+mod recorder;
+
+pub use recorder::{Recorder, Recording};

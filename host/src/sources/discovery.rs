@@ -1,0 +1,14 @@
+//! Finds engines in Kubernetes and in DNS.
+
+mod cluster;
+mod dns;
+mod findings;
+mod pod;
+mod pods;
+mod selector;
+
+pub use cluster::connect;
+pub use dns::DnsName;
+pub use findings::{Findings, Found};
+pub use pods::PodWatch;
+pub use selector::{Selector, is_namespace};

@@ -1,0 +1,135 @@
+//! Polls the engines for their own view of their load: each engine that is up, once for all its ranks.
+
+mod source;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pointsman_core::cluster::Cluster;
+use pointsman_core::fleet::{Fleet, Reading, Worker};
+use pointsman_protocol::gauges::{Figures, LoadReport};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use source::Source;
+
+use super::miss::Miss;
+use crate::net::{EngineClient, raise_open_file_limit};
+use crate::tasks::Tasks;
+
+/// How soon a change of the fleet is noticed.
+const TICK: Duration = Duration::from_millis(100);
+/// Enough for 1,000 engines a second that each take 100 ms to answer.
+const CONCURRENT_POLLS: usize = 128;
+/// A report outlasts two polls that fail, and a slow answer to the third.
+const LIFE_INTERVALS: u32 = 3;
+const LIFE_SLACK: Duration = Duration::from_secs(2);
+/// Polls may use this fraction of the limit on open files: half of what clients leave free.
+const FILES_DIVISOR: usize = 16;
+
+struct Polls {
+    cluster: Arc<Cluster>,
+    client: EngineClient,
+    interval: Duration,
+    turns: Semaphore,
+    files: usize,
+}
+
+/// What the task of one engine is to do.
+#[derive(Clone)]
+struct Job {
+    /// Never empty.
+    workers: Arc<[Arc<Worker>]>,
+    keep_alive: bool,
+}
+
+/// Polls whatever is in the fleet, for ever.
+pub async fn run(cluster: Arc<Cluster>, client: EngineClient, interval: Duration, tasks: Tasks) {
+    let files = (raise_open_file_limit() / FILES_DIVISOR).max(1);
+    let turns = Semaphore::new(CONCURRENT_POLLS.min(files));
+    Arc::new(Polls { cluster, client, interval, turns, files }).run(tasks).await;
+}
+
+/// The workers of each engine that is up, by the engine's address in memory.
+fn by_engine(fleet: &Fleet) -> HashMap<usize, Vec<Arc<Worker>>> {
+    let up = fleet.engines().into_iter().filter(|worker| worker.engine.is_up());
+    let all = up.map(|worker| (Arc::as_ptr(&worker.engine).addr(), fleet.workers_at(&worker.engine.base)));
+    all.filter(|(_, workers)| !workers.is_empty()).collect()
+}
+
+impl Polls {
+    /// An engine that goes down loses its task, and with it what was remembered of its routes.
+    async fn run(self: Arc<Self>, spawner: Tasks) {
+        let mut tasks: HashMap<usize, (watch::Sender<Job>, AbortOnDropHandle<()>)> = HashMap::new();
+        loop {
+            let version = self.cluster.fleet().version();
+            let engines = by_engine(self.cluster.fleet());
+            tasks.retain(|key, _| engines.contains_key(key));
+            let keep_alive = engines.len() <= self.files;
+            for (key, workers) in engines {
+                let job = Job { workers: workers.into(), keep_alive };
+                let (jobs, _) = tasks.entry(key).or_insert_with(|| {
+                    let (jobs, received) = watch::channel(job.clone());
+                    (jobs, spawner.spawn_job("gauges", self.clone().follow(received)))
+                });
+                jobs.send_replace(job);
+            }
+            sleep(TICK).await;
+            while version == self.cluster.fleet().version() {
+                sleep(TICK).await;
+            }
+        }
+    }
+
+    async fn follow(self: Arc<Self>, jobs: watch::Receiver<Job>) {
+        let mut source = Source::new(self.client.clone());
+        // Engines that come up together are polled together only once.
+        let mut phase = fastrand::f64();
+        loop {
+            let turn = self.turns.acquire().await;
+            let (started, job) = (Instant::now(), jobs.borrow().clone());
+            self.poll(&mut source, job).await;
+            drop(turn);
+            let pause = source.pause(self.interval);
+            let early = self.interval.mul_f64(std::mem::take(&mut phase));
+            sleep_until(if source.misses == 0 { started + pause - early } else { Instant::now() + pause }).await;
+        }
+    }
+
+    async fn poll(&self, source: &mut Source, Job { workers, keep_alive }: Job) {
+        let engine = &workers[0].engine;
+        self.cluster.poll_begins(&workers);
+        let result = source.poll(&workers[0], keep_alive).await;
+        match &result {
+            Ok((_, report)) => self.record(&workers, report),
+            Err(Miss::Absent) if source.misses == 1 => tracing::info!(
+                worker = %engine.base,
+                "the engine reports no load, so only the gateway's own counts are used; \
+                 llama.cpp needs --metrics, and an older SGLang --enable-metrics"
+            ),
+            Err(Miss::Failed(cause)) if source.misses == LIFE_INTERVALS => {
+                tracing::warn!(worker = %engine.base, cause, "the engine's load cannot be read");
+            }
+            Err(_) => {}
+        }
+        let known = engine.state();
+        let kind = result.map(|(dialect, _)| dialect.name).ok().or(known.gauge_format);
+        if (kind, source.route) != (known.gauge_format, known.gauge_route) {
+            self.cluster.fleet().update(engine, |state| (state.gauge_format, state.gauge_route) = (kind, source.route));
+        }
+    }
+
+    fn record(&self, workers: &[Arc<Worker>], report: &LoadReport) {
+        let life = self.interval * LIFE_INTERVALS + LIFE_SLACK;
+        let expires = self.cluster.now() + life.into();
+        let adapters: Option<Arc<[String]>> = report.adapters.as_deref().map(Arc::from);
+        let ranks: Vec<_> = workers.iter().map(|worker| worker.rank()).collect();
+        for (worker, Figures { running, waiting, kv_usage, is_asleep }) in workers.iter().zip(report.of_workers(&ranks))
+        {
+            let reading = Reading { running, waiting, kv_usage, external: None, adapters: adapters.clone(), expires };
+            self.cluster.worker_reported(worker, reading, is_asleep);
+        }
+    }
+}
