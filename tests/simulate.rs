@@ -168,6 +168,7 @@ async fn later_runs_append_under_a_new_salt_even_after_a_torn_line() {
     let folder = tempfile::tempdir().unwrap();
     let (path, before) = (folder.path().join("t"), format!("{LINE}\n{}", &LINE[..30]));
     std::fs::write(&path, &before).unwrap();
+    assert!(simulate(folder.path(), "--trace t --policy random").unwrap().contains("line 2: cut short"));
     for count in [2, 3] {
         let (gateway, _stubs) = fleet(1, &["--record-trace", path.to_str().unwrap()]).await;
         gateway.post(CHAT, &json!({"model": MODEL, "max_tokens": 5, "messages": [{"content": "same"}]})).await;

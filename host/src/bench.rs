@@ -41,6 +41,9 @@ enum Section {
 struct Args {
     /// The sections to run [default: all]
     sections: Vec<Section>,
+    /// Another pointsman executable, to measure beside this one
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// The component that the slow-policy section runs
     #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guests/scripted.wasm"))]
     slow_policy: PathBuf,
@@ -63,7 +66,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     sched_setaffinity(None, &ours)?;
     crate::net::raise_open_file_limit();
 
-    let subjects = Subject::installed(router_core, load_core)?;
+    let subjects = Subject::installed(router_core, load_core, args.baseline.as_deref())?;
     let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         if wanted(Section::Decisions) {

@@ -11,7 +11,9 @@ use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::text::printable;
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
+use prometheus::{
+    Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
+};
 
 /// Past these, a policy name or a branch is counted as [`OTHER`].
 const MAX_POLICY_NAMES: usize = 128;
@@ -27,7 +29,8 @@ pub struct Metrics {
     pub worker_failures: IntCounterVec,
     swaps: IntCounterVec,
     pub pull_failures: IntCounter,
-    pub decision_seconds: Histogram,
+    decision_seconds: Histogram,
+    pub locked_seconds: Counter,
     requests: IntCounterVec,
     duration: HistogramVec,
     first_token: HistogramVec,
@@ -84,6 +87,13 @@ impl Metrics {
             branches: counter("pointsman_policy_branch_total", "Decisions by branch", &["policy", "branch"])?,
             faults: counter("pointsman_policy_faults_total", "Calls that gave no decision", &["policy", "kind"])?,
             decision_seconds: registered(&registry, Histogram::with_opts(decisions.buckets(DECISION_SECONDS.into()))?)?,
+            locked_seconds: registered(
+                &registry,
+                Counter::new(
+                    "pointsman_decision_locked_seconds_total",
+                    "The part of that time in which no other request could be decided",
+                )?,
+            )?,
             routes: Default::default(),
             branches_seen: Mutex::default(),
             registry,
@@ -136,8 +146,9 @@ impl Metrics {
 }
 
 impl Telemetry for Metrics {
-    fn decided(&self, policy: &str, branch: Option<&str>, locked: Millis) {
-        self.decision_seconds.observe(locked.as_secs());
+    fn decided(&self, policy: &str, branch: Option<&str>, took: Millis, locked: Millis) {
+        self.decision_seconds.observe(took.as_secs());
+        self.locked_seconds.inc_by(locked.as_secs());
         let Some(branch) = branch else { return };
         let mut seen = self.branches_seen.lock();
         if let Some(counter) = seen.get(policy).and_then(|branches| branches.get(branch)) {

@@ -2,6 +2,21 @@
 
 use crate::support::{Gateway, OWN_CALLS, Reply, command, fleet};
 
+const MANAGEMENT: [&str; 12] = [
+    "GET /workers",
+    "POST /workers",
+    "GET /workers/",
+    "DELETE /workers/a/b",
+    "OPTIONS /workers/a",
+    "POST /add_worker",
+    "GET /add_worker",
+    "POST /remove_worker/",
+    "GET /list_workers",
+    "GET /get_loads",
+    "GET /flush_cache",
+    "GET /admin/broadcast/pause",
+];
+
 async fn on_public_port(gateway: &Gateway, line: &str, key: &str) -> Reply {
     let (method, path) = line.split_once(' ').unwrap();
     Reply::of(gateway.request(method.parse().unwrap(), path).bearer_auth(key)).await

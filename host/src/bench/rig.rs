@@ -75,6 +75,6 @@ impl Rig {
 
     /// Of all decisions so far.
     pub fn locked_us(&self) -> f64 {
-        self.metrics.decision_seconds.get_sample_sum() * 1e6
+        self.metrics.locked_seconds.get() * 1e6
     }
 }

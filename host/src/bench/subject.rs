@@ -1,5 +1,6 @@
 //! The routers under test: how each is started, and what its process has used.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -32,14 +33,17 @@ fn free_port() -> std::io::Result<u16> {
 
 impl Subject {
     /// This binary first, then the peers that are on the PATH.
-    pub fn installed(core: usize, other_core: usize) -> anyhow::Result<Vec<Self>> {
+    pub fn installed(core: usize, other_core: usize, baseline: Option<&Path>) -> anyhow::Result<Vec<Self>> {
         let subject =
             |name, command| Self { name, command, cores: core.to_string(), both_cores: format!("{core},{other_core}") };
-        let own = vec![std::env::current_exe()?.display().to_string(), "--log-level".into(), "error".into()];
+        let own = |path: &Path| vec![path.display().to_string(), "--log-level".into(), "error".into()];
+        let ours = [subject("pointsman", own(&std::env::current_exe()?))]
+            .into_iter()
+            .chain(baseline.map(|path| subject("baseline", own(path))));
         let path = std::env::var_os("PATH").unwrap_or_default();
         let peers = PEERS.map(|(name, command)| subject(name, command.split(' ').map(str::to_owned).collect()));
         let is_installed = |peer: &Self| std::env::split_paths(&path).any(|dir| dir.join(&peer.command[0]).is_file());
-        Ok([subject("pointsman", own)].into_iter().chain(peers.into_iter().filter(is_installed)).collect())
+        Ok(ours.chain(peers.into_iter().filter(is_installed)).collect())
     }
 
     pub fn on_both_cores(&self) -> Self {

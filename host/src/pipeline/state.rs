@@ -1,14 +1,16 @@
 //! What all requests share, and the steps of a shutdown as requests see them.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
 use parking_lot::Mutex;
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::router::Router;
 use pointsman_core::types::{Budget, Throttle};
-use tokio_util::sync::CancellationToken;
 
 use super::admission::{Admission, AdmissionSettings};
 use super::spans::Tracer;
@@ -42,7 +44,7 @@ pub struct Pipeline {
     failure_log: Mutex<Throttle>,
     is_draining: AtomicBool,
     pub(super) is_closed: AtomicBool,
-    aborted: CancellationToken,
+    is_aborted: AtomicBool,
 }
 
 pub fn shutting_down() -> ApiError {
@@ -62,7 +64,7 @@ impl Pipeline {
             failure_log: Mutex::new(Throttle::new(5.0, 50.0)),
             is_draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            aborted: CancellationToken::new(),
+            is_aborted: AtomicBool::new(false),
         })
     }
 
@@ -104,17 +106,22 @@ impl Pipeline {
         self.is_closed.store(true, Ordering::Relaxed);
     }
 
-    /// Every request whose reply has not begun gets an error now.
+    /// Every request whose reply has not begun gets an error when it is next polled. It is for the front door to wake
+    /// them, as stopping a listener does: a shared list of wakers would cost each request two locks.
     pub fn abort(&self) {
-        self.aborted.cancel();
+        self.is_aborted.store(true, Ordering::Release);
     }
 
-    pub async fn unless_aborted<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-        tokio::select! {
-            biased;
-            result = work => result,
-            () = self.aborted.cancelled() => Err(shutting_down()),
-        }
+    /// `work` is borrowed, since an async function keeps two copies of a future that it is given.
+    pub async fn unless_aborted<T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = Result<T, ApiError>>>,
+    ) -> Result<T, ApiError> {
+        let poll = poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending if self.is_aborted.load(Ordering::Acquire) => Poll::Ready(Err(shutting_down())),
+            poll => poll,
+        });
+        poll.await
     }
 
     /// Writes out what is left of the recorded trace and of the spans.

@@ -3,6 +3,8 @@
 //! Returning early drops whichever leg is still running, which closes its connection and releases its
 //! reservation. A retry then starts from a fresh pair.
 
+use std::pin::pin;
+
 use std::future::pending;
 
 use bytes::Bytes;
@@ -117,7 +119,7 @@ async fn read_leg(
     let read = tokio::select! {
         biased;
         () = enough => Ok(()),
-        read = leg::watched(proxy, job, &reply.target.worker, reply.first_byte_deadline, read) => read,
+        read = async { leg::watched(proxy, job, &reply.target.worker, reply.first_byte_deadline, pin!(read)).await } => read,
     };
     if let Err(failure) = read {
         return Err(LegError::failure(reply.target, failure).into());

@@ -1,5 +1,6 @@
 //! Takes in a request that is meant for an engine: checks it, admits it and reads it.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -27,7 +28,8 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request) -> Respon
         let reply = dispatch::run(&proxy, &mut exchange, &job).await?;
         if job.inspects_reply { Box::pin(redaction::apply(&proxy, reply)).await } else { Ok(reply) }
     };
-    let mut response = match proxy.pipeline.unless_aborted(answer).await {
+    let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
+    let mut response = match answer {
         Ok(reply) => relay::respond(reply, exchange, proxy.settings.idle_timeout),
         Err(error) => {
             exchange.status = Some(error.status);

@@ -1,6 +1,6 @@
 //! One exchange with one worker, up to the point where its reply is ours to relay or to retry.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -109,7 +109,8 @@ pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload
         let first = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
         Ok((head, body, first))
     };
-    let (head, body, first) = match watched(proxy, job, worker, deadline, open).await {
+    let opened = watched(proxy, job, worker, deadline, pin!(open)).await;
+    let (head, body, first) = match opened {
         Ok(opened) => opened,
         Err(failure) => {
             span.iter_mut().for_each(|span| span.failed(failure.name()));
@@ -136,9 +137,8 @@ pub async fn watched<T>(
     job: &Job,
     worker: &Worker,
     deadline: Instant,
-    work: impl Future<Output = Result<T, Failure>>,
+    mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
 ) -> Result<T, Failure> {
-    let mut work = pin!(work);
     loop {
         tokio::select! {
             biased;

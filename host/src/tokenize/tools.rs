@@ -65,3 +65,23 @@ pub fn call(call: Value<'_>, layout: ToolLayout, converter: &mut Converter) -> R
     }
     Ok(Jinja::from_pairs(members))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tools_keys_are_in_the_order_that_its_engine_gives_them() {
+        let sent = r#"{"function": {"parameters": {}, "name": "f", "description": "d"}, "type": "function"}"#;
+        let document = Document::parse(sent.into()).unwrap();
+        for (layout, expected) in [
+            (ToolLayout::NameFirst, "name description parameters"),
+            (ToolLayout::DescriptionFirst, "description name parameters strict"),
+            (ToolLayout::AsSent, "parameters name description"),
+        ] {
+            let shaped = tool(document.root(), layout, &mut Converter::default()).ok().unwrap();
+            let keys = shaped.get_attr("function").unwrap().try_iter().unwrap().map(|key| key.to_string());
+            assert_eq!(keys.collect::<Vec<_>>().join(" "), expected);
+        }
+    }
+}

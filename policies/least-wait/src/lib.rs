@@ -6,7 +6,7 @@
 
 mod reported;
 
-use pointsman_sdk::{Decision, Policy, Request, Workers, least, per_weight};
+use pointsman_sdk::{Decision, Policy, Request, Workers, fold, least, per_weight};
 use serde::Deserialize;
 
 /// A token computed here though another worker has it stalls this batch, and evicts what others need.
@@ -50,27 +50,31 @@ impl Policy for LeastWait {
         let weights = workers.weights();
         let load = per_weight(workers.in_flight(), &weights);
         let (mean_rate, mean_load) = (mean(&rates), mean(&load));
-        let (fewest, most) = cached.iter().fold((prompt, 0.0), |(a, b), &c| (smaller(a, c), larger(b, c)));
+        let (fewest, most) = (fold(&cached, prompt, smaller), fold(&cached, 0.0, larger));
 
         let ms_per_token = |rate: f64| 1.0 / smaller(larger(mean_rate, rate / RATE_NOISE), rate * RATE_NOISE);
-        let [mut prefill_ms, mut others_ms, mut cost] = [(); 3].map(|()| vec![0.0; load.len()]);
-        for i in 0..load.len() {
-            let ms_per_token = ms_per_token(rates[i]);
-            let crowding = (load[i] + 1.0) / (mean_load + 1.0);
-            let cache = crowding * (MISS_WEIGHT * (most - cached[i]) + HOT_WEIGHT * (most - fewest));
-            let kept = if home == Some(i as u32) { HOME_WEIGHT * (cached[i] - fewest) } else { 0.0 };
-            prefill_ms[i] = (prompt - cached[i]) * ms_per_token;
-            others_ms[i] = (cache - kept + TOKENS_PER_REQUEST * load[i]) * ms_per_token;
-            cost[i] = queue_ms[i] + prefill_ms[i] + others_ms[i];
+        // Each of these loops is without branches, so that the compiler does two workers in a step.
+        let per_token: Vec<f64> = rates.iter().map(|&rate| ms_per_token(rate)).collect();
+        let prefill_ms: Vec<f64> = cached.iter().zip(&per_token).map(|(cached, ms)| (prompt - cached) * ms).collect();
+        let (mut others_ms, per_mean_load) = (load, 1.0 / (mean_load + 1.0));
+        for ((load, cached), ms) in others_ms.iter_mut().zip(&cached).zip(&per_token) {
+            let crowding = (*load + 1.0) * per_mean_load;
+            let cache = crowding * (MISS_WEIGHT * (most - cached) + HOT_WEIGHT * (most - fewest));
+            *load = (cache + TOKENS_PER_REQUEST * *load) * ms;
         }
+        if let Some(home) = home.map(|home| home as usize) {
+            others_ms[home] -= HOME_WEIGHT * (cached[home] - fewest) * per_token[home];
+        }
+        let mut cost: Vec<f64> =
+            queue_ms.iter().zip(&prefill_ms).zip(&others_ms).map(|((a, b), c)| a + b + c).collect();
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
         // Both are usually absent.
-        let unheard = Some(workers.gauge("unheard-tokens", 0.0)).filter(|tokens| tokens.iter().any(|&it| it > 0.0));
+        let unheard = Some(workers.gauge("unheard-tokens", 0.0)).filter(|tokens| fold(tokens, 0.0, larger) > 0.0);
         for (name, tokens) in [("engine_ms", reported::tokens(workers, &weights, prompt)), ("unheard_ms", unheard)] {
             let Some(tokens) = tokens else { continue };
-            let ms: Vec<f64> = tokens.iter().zip(&rates).map(|(tokens, &rate)| tokens * ms_per_token(rate)).collect();
+            let ms: Vec<f64> = tokens.iter().zip(&per_token).map(|(tokens, ms)| tokens * ms).collect();
             cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
             workers.annotate(name, &ms);
         }
@@ -80,7 +84,7 @@ impl Policy for LeastWait {
         let is_measured = *self.first_rate.get_or_insert(mean_rate) != mean_rate;
         let is_busy = queue_ms[best] > LEAST_WAIT_MS.max(CHUNK_TOKENS / rates[best]);
         let is_long = prompt - cached[best] > CHUNK_TOKENS;
-        if is_measured && is_busy && is_long && may_hold(request, load.len(), prefill_ms[best]) {
+        if is_measured && is_busy && is_long && may_hold(request, cost.len(), prefill_ms[best]) {
             return Decision::Hold(prefill_ms[best]);
         }
         Decision::route(best, "least_wait")
@@ -108,10 +112,10 @@ fn may_hold(request: &Request, workers: usize, prefill_ms: f64) -> bool {
 }
 
 fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len() as f64
+    fold(values, 0.0, |a, b| a + b) / values.len() as f64
 }
 
-/// In WebAssembly, `f64::min` and `f64::max` are calls, which would be most of the loop above.
+/// In WebAssembly, `f64::min` and `f64::max` are calls, which would be most of the loops above.
 fn smaller(a: f64, b: f64) -> f64 {
     if a < b { a } else { b }
 }

@@ -1,6 +1,6 @@
 //! The cost of what only the engines know: requests that others sent, and KV memory that is full.
 
-use pointsman_sdk::{Workers, per_weight};
+use pointsman_sdk::{Workers, fold, per_weight};
 
 use crate::{TOKENS_PER_REQUEST, larger, smaller};
 
@@ -19,7 +19,7 @@ const FULL_WEIGHT: f64 = 6.0;
 /// In tokens, for each worker. None when the engines report nothing that the gateway does not know.
 pub fn tokens(workers: &Workers, weights: &[f64], prompt: f64) -> Option<Vec<f64>> {
     let (external, usage) = (workers.gauge("external", 0.0), workers.gauge("kv-usage", 0.0));
-    if external.iter().zip(&usage).all(|(&external, &usage)| external == 0.0 && usage <= KV_TIGHT) {
+    if fold(&external, 0.0, larger) == 0.0 && fold(&usage, 0.0, larger) <= KV_TIGHT {
         return None;
     }
     let mut tokens = workers.gauge("waiting", 0.0);
@@ -27,7 +27,7 @@ pub fn tokens(workers: &Workers, weights: &[f64], prompt: f64) -> Option<Vec<f64
         *waiting = TOKENS_PER_REQUEST * external + TOKENS_PER_WAITING * smaller(*waiting, external);
     }
     let mut tokens = per_weight(tokens, weights);
-    let tight = larger(KV_TIGHT, usage.iter().copied().fold(1.0, smaller) + KV_MARGIN);
+    let tight = larger(KV_TIGHT, fold(&usage, 1.0, smaller) + KV_MARGIN);
     for (tokens, usage) in tokens.iter_mut().zip(&usage) {
         *tokens += smaller(larger((usage - tight) / KV_RAMP, 0.0), 1.0) * (FULL_TOKENS + FULL_WEIGHT * prompt);
     }

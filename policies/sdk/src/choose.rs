@@ -2,9 +2,29 @@
 
 use crate::{Workers, random};
 
+/// Ties are counted in stretches of this length, and looked for in only one.
+const STRETCH: usize = 256;
+
 /// The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
 pub fn least(values: &[f64]) -> usize {
-    least_among(values, |_| true)
+    let lowest = fold(values, f64::INFINITY, |lowest, value| if value < lowest { value } else { lowest });
+    let ties = |values: &[f64]| {
+        lanes(values, 0.0, |count, value| count + if value == lowest { 1.0 } else { 0.0 }).iter().sum()
+    };
+    let count: f64 = ties(values);
+    let mut skipped = if count > 1.0 { (random() * count).floor() } else { 0.0 };
+    for (start, stretch) in (0..).step_by(STRETCH).zip(values.chunks(STRETCH)) {
+        let here = ties(stretch);
+        if skipped < here {
+            return (start..)
+                .zip(stretch)
+                .filter(|(_, value)| **value == lowest)
+                .nth(skipped as usize)
+                .map_or(0, |it| it.0);
+        }
+        skipped -= here;
+    }
+    0
 }
 
 /// As [`least`], among the positions that `eligible` accepts; 0 if it accepts none.
@@ -53,15 +73,25 @@ pub fn per_weight(mut values: Vec<f64>, weights: &[f64]) -> Vec<f64> {
     values
 }
 
-/// In eight lanes: each addition of a plain sum waits for the one before, and each turn of a loop looks at
-/// the sandbox's clock.
-fn sum(values: &[f64]) -> f64 {
-    let (chunks, mut lanes) = (values.chunks_exact(8), [0.0; 8]);
-    let rest = chunks.remainder();
+/// Folds in eight lanes: each step of a plain fold waits for the one before, and each turn of a loop looks at the
+/// sandbox's clock.
+fn lanes(values: &[f64], start: f64, step: impl Fn(f64, f64) -> f64) -> [f64; 8] {
+    let ((chunks, rest), mut lanes) = (values.as_chunks::<8>(), [start; 8]);
     for chunk in chunks {
-        lanes.iter_mut().zip(chunk).for_each(|(lane, value)| *lane += value);
+        lanes = std::array::from_fn(|lane| step(lanes[lane], chunk[lane]));
     }
-    lanes.iter().chain(rest).sum()
+    lanes[0] = rest.iter().fold(lanes[0], |lane, &value| step(lane, value));
+    lanes
+}
+
+/// Combines the values in any order, several times faster than a plain fold. `start` must change nothing when it is
+/// combined, as 0 does in a sum.
+pub fn fold(values: &[f64], start: f64, combine: impl Fn(f64, f64) -> f64) -> f64 {
+    lanes(values, start, &combine).into_iter().fold(start, &combine)
+}
+
+fn sum(values: &[f64]) -> f64 {
+    fold(values, 0.0, |a, b| a + b)
 }
 
 /// How far above its fair share of the load a worker may go before affinity gives way.

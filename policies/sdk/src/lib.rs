@@ -31,7 +31,7 @@ pub mod testing;
 #[doc(hidden)]
 pub mod wasm;
 
-pub use choose::{LoadBound, draw, least, least_among, least_loaded, per_weight};
+pub use choose::{LoadBound, draw, fold, least, least_among, least_loaded, per_weight};
 pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, in_range};
 #[cfg(not(target_arch = "wasm32"))]

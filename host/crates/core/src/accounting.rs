@@ -6,6 +6,6 @@ mod pace;
 mod totals;
 
 pub use estimates::Estimate;
-pub use load::Load;
-pub(crate) use load::{LoadCopy, LoadTable};
+pub use load::{Column, Load, LoadColumns};
+pub(crate) use load::{LoadCopy, LoadTable, prefill_left};
 pub(crate) use totals::{Accounting, Booking, Demand, Reply};

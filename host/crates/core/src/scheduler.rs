@@ -3,6 +3,7 @@
 mod decide;
 mod inbox;
 mod rounds;
+mod spares;
 
 pub(crate) use decide::Context;
 pub use inbox::PendingRequest;

@@ -18,6 +18,9 @@ macro_rules! builtins {
 
 pub const DEFAULT: &str = "least_wait";
 
+/// Their decisions rest on their earlier ones, so each scope has one instance of them.
+pub(crate) const STATEFUL: &[&str] = &["round_robin"];
+
 pub const ALL: &[Builtin] = builtins! {
     "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
     "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",

@@ -13,6 +13,7 @@ pub struct Compiled {
     pub sha256: String,
     /// Ships with the gateway, and so is known to decide in microseconds.
     pub is_builtin: bool,
+    pub is_stateless: bool,
     pub ticker: Arc<Ticker>,
     pub pre: InstancePre<Sandbox>,
     pub limits: Limits,

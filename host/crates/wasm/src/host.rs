@@ -3,7 +3,7 @@
 //! The three resources have no table. Each stands for the one request, candidate list or outcome of
 //! the call in progress, and the component model itself traps a handle kept past its call.
 
-use pointsman_core::accounting::Load;
+use pointsman_core::accounting::Column;
 use pointsman_core::fleet::Gauge;
 use pointsman_core::policy::{Annotation, Fault, Snapshot};
 use pointsman_protocol::text::clip;
@@ -38,9 +38,9 @@ impl Sandbox {
         Ok(&self.snapshot()?.request)
     }
 
-    fn column(&mut self, value: impl Fn(&Load) -> f64) -> Result<Vec<f64>> {
+    fn column(&mut self, column: Column) -> Result<Vec<f64>> {
         self.has_read_loads = true;
-        Ok(self.snapshot()?.column(value))
+        Ok(self.snapshot()?.column(column).into())
     }
 }
 
@@ -149,29 +149,29 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn in_flight(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(|load| load.in_flight.into())
+        self.column(Column::InFlight)
     }
 
     fn prefill_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(|load| load.prefill_tokens.as_f64())
+        self.column(Column::PrefillTokens)
     }
 
     fn active_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(|load| load.active_tokens.as_f64())
+        self.column(Column::ActiveTokens)
     }
 
     fn prefill_rate(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(|load| load.prefill_rate)
+        self.column(Column::PrefillRate)
     }
 
     fn prefill_wait_ms(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        let now = self.snapshot()?.now;
-        self.column(|load| load.prefill_wait(now).0)
+        self.has_read_loads = true;
+        Ok(self.snapshot()?.prefill_wait_ms())
     }
 
     fn gauge(&mut self, _: Resource<Workers>, name: String, unknown: f64) -> Result<Vec<f64>> {
         if name == "unheard-tokens" {
-            return Ok(self.snapshot()?.column(|load| load.unheard_tokens.into()));
+            return Ok(self.snapshot()?.column(Column::UnheardTokens).into());
         }
         let snapshot = self.snapshot()?;
         let known = Gauge::named(&name)
@@ -191,11 +191,11 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn cached_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        Ok(self.snapshot()?.cached_tokens.iter().map(|tokens| tokens.as_f64()).collect())
+        Ok(self.snapshot()?.cached_tokens.clone())
     }
 
     fn sessions(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(|load| load.sessions.into())
+        self.column(Column::Sessions)
     }
 
     fn session_home(&mut self, _: Resource<Workers>) -> Result<Option<u32>> {

@@ -45,6 +45,10 @@ impl Program for Compiled {
         self.is_builtin
     }
 
+    fn is_stateless(&self) -> bool {
+        self.is_stateless
+    }
+
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
         Ok(Box::new(Instance::start(&self, &environment)?))
     }

@@ -72,9 +72,19 @@ impl Runtime {
         let component = cached.map_or_else(|| self.compile(&sha256, bytes), Ok)?;
         let contract::Shape { uses_wasi, observes } = contract::inspect(&component)?;
         let pre = self.linker.instantiate_pre(&component).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
-        let is_builtin = builtins::ALL.iter().any(|builtin| builtin.wasm == bytes);
+        let builtin = builtins::ALL.iter().find(|builtin| builtin.wasm == bytes);
+        let is_stateless = builtin.is_some_and(|builtin| !observes && !builtins::STATEFUL.contains(&builtin.name));
         let (limits, ticker) = (self.limits, self.ticker.clone());
-        let program = Arc::new(Compiled { sha256, is_builtin, pre, ticker, limits, uses_wasi, observes });
+        let program = Arc::new(Compiled {
+            sha256,
+            is_builtin: builtin.is_some(),
+            is_stateless,
+            pre,
+            ticker,
+            limits,
+            uses_wasi,
+            observes,
+        });
 
         let mut programs = self.programs.lock();
         programs.retain(|_, program| program.strong_count() > 0);

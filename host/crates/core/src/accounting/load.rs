@@ -20,16 +20,21 @@ pub struct Load {
     pub prefilling_since: Time,
 }
 
-/// A prefill that is overdue is still not done: this share of it is always taken to remain.
-const LEAST_REMAINING: f64 = 0.02;
+/// What is left of a prefill that takes `whole` milliseconds. One that is overdue is still not done.
+#[inline]
+pub(crate) fn prefill_left(whole: f64, elapsed: f64) -> f64 {
+    const LEAST_REMAINING: f64 = 0.02;
+    let (left, least) = (whole - elapsed, whole * LEAST_REMAINING);
+    if left > least { left } else { least }
+}
 
 impl Load {
+    fn prefill_ms(&self) -> f64 {
+        if self.prefill_tokens == Tokens::ZERO { 0.0 } else { self.prefill_tokens.as_f64() / self.prefill_rate }
+    }
+
     pub fn prefill_wait(&self, now: Time) -> Millis {
-        if self.prefill_tokens == Tokens::ZERO {
-            return Millis::ZERO;
-        }
-        let whole = Millis(self.prefill_tokens.as_f64() / self.prefill_rate);
-        (whole - (now - self.prefilling_since)).max(whole * LEAST_REMAINING)
+        Millis(prefill_left(self.prefill_ms(), (now - self.prefilling_since).0))
     }
 
     pub(crate) fn reserve(&mut self, prompt: Tokens, prefill: Tokens, now: Time) {
@@ -62,13 +67,6 @@ pub struct LoadTable {
     changes: usize,
 }
 
-/// A scheduler's copy of the table. Snapshots share it.
-#[derive(Default)]
-pub struct LoadCopy {
-    pub loads: Arc<BySlot<Load>>,
-    changes: usize,
-}
-
 impl Default for LoadTable {
     fn default() -> Self {
         Self { loads: BySlot::default(), log: [Slot(0); LOGGED_CHANGES], changes: 0 }
@@ -87,22 +85,83 @@ impl LoadTable {
     }
 
     pub fn update(&self, copy: &mut LoadCopy) {
-        let loads = Arc::make_mut(&mut copy.loads);
         let behind = self.changes - copy.changes;
-        if behind > LOGGED_CHANGES.min(loads.len()) || loads.len() != self.loads.len() {
-            Vec::clone_from(loads, &self.loads);
+        if behind > LOGGED_CHANGES.min(self.loads.len()) || copy.len() != self.loads.len() {
+            copy.resize(self.loads.len());
+            self.loads.slots().for_each(|slot| copy.set(slot, self.loads[slot]));
         } else {
-            for slot in (copy.changes..self.changes).map(|change| self.log[change % LOGGED_CHANGES]) {
-                loads[slot] = self.loads[slot];
-            }
+            let changed = (copy.changes..self.changes).map(|change| self.log[change % LOGGED_CHANGES]);
+            changed.for_each(|slot| copy.set(slot, self.loads[slot]));
         }
         copy.changes = self.changes;
     }
 }
 
+/// A figure that policies read for all their candidates at once.
+#[derive(Clone, Copy)]
+pub enum Column {
+    InFlight,
+    PrefillTokens,
+    ActiveTokens,
+    Sessions,
+    UnheardTokens,
+    PrefillRate,
+    /// The time for all the prefill tokens, and when the worker began on them.
+    PrefillMs,
+    PrefillingSinceMs,
+}
+
+const COLUMNS: usize = 8;
+
+/// The loads by column, so that a policy gets each with one copy.
+#[derive(Clone, Default)]
+pub struct LoadColumns(Vec<f64>);
+
+impl LoadColumns {
+    /// By slot.
+    pub fn of(&self, column: Column) -> &[f64] {
+        let slots = self.0.len() / COLUMNS;
+        &self.0[column as usize * slots..][..slots]
+    }
+}
+
+/// A scheduler's copy of the table.
+#[derive(Default)]
+pub struct LoadCopy {
+    rows: BySlot<Load>,
+    /// Snapshots share them.
+    pub columns: Arc<LoadColumns>,
+    changes: usize,
+}
+
 impl LoadCopy {
-    /// Only for a slot that has just changed in the table, which the next update will then put right.
-    pub fn change(&mut self, slot: Slot) -> &mut Load {
-        &mut Arc::make_mut(&mut self.loads)[slot]
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn resize(&mut self, slots: usize) {
+        self.rows.resize(slots, Load::default());
+        Arc::make_mut(&mut self.columns).0.resize(slots * COLUMNS, 0.0);
+    }
+
+    pub fn get(&self, slot: Slot) -> Load {
+        self.rows[slot]
+    }
+
+    /// Outside an update, only for a slot that has just changed in the table, which the next update will put right.
+    pub fn set(&mut self, slot: Slot, load: Load) {
+        let values: [f64; COLUMNS] = [
+            load.in_flight.into(),
+            load.prefill_tokens.as_f64(),
+            load.active_tokens.as_f64(),
+            load.sessions.into(),
+            load.unheard_tokens.into(),
+            load.prefill_rate,
+            load.prefill_ms(),
+            if load.prefill_tokens == Tokens::ZERO { f64::MIN } else { load.prefilling_since.as_ms() },
+        ];
+        self.rows[slot] = load;
+        let cells = Arc::make_mut(&mut self.columns).0[slot.index()..].iter_mut().step_by(self.rows.len());
+        cells.zip(values).for_each(|(cell, value)| *cell = value);
     }
 }

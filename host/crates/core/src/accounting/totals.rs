@@ -9,7 +9,7 @@ use pointsman_protocol::prompt::Blocks;
 use pointsman_protocol::reply::Usage;
 
 use super::estimates::{PrefillRates, TokenRatios};
-use super::load::{Load, LoadTable};
+use super::load::{Load, LoadCopy, LoadTable};
 use super::pace::{LEAST_TIMED, Pace};
 use crate::cache::events::{EventMatch, EventView};
 use crate::cache::{Accuracy, Divergence, Insertion, PrefixIndex, Stamp};
@@ -151,17 +151,17 @@ impl Accounting {
         found: &EventMatch,
         candidates: &Candidates,
         now: Time,
-    ) -> Vec<Tokens> {
+    ) -> Vec<f64> {
         if found.is_usable() {
             self.index.lookup_with_stamps(&request.blocks.hashes, &mut self.depths, &mut self.stamps);
         } else {
             self.index.lookup(&request.blocks.hashes, &mut self.depths);
         }
         // Most workers stop at the same depth, the end of the system prompt.
-        let mut last = (0, Tokens::ZERO);
+        let mut last = (0, 0.0);
         let tokens = |&slot: &Slot| {
             if self.depths[slot] != last.0 {
-                last = (self.depths[slot], request.tokens_in(self.depths[slot]));
+                last = (self.depths[slot], request.tokens_in(self.depths[slot]).as_f64());
             }
             last.1
         };
@@ -170,6 +170,13 @@ impl Accounting {
             self.events.correct((request, found), candidates, &self.stamps, &mut cached, now);
         }
         cached
+    }
+
+    /// Brings a copy of the loads up to date, and returns the count of releases.
+    pub fn refresh(&mut self, copy: &mut LoadCopy, now: Time) -> u64 {
+        self.settle(now);
+        self.loads.update(copy);
+        self.releases
     }
 
     /// `uncached` is the part of the prompt that is new to the worker's cache.

@@ -1,12 +1,13 @@
 //! The record of one decision.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use smallvec::SmallVec;
 use utoipa::ToSchema;
 
+use crate::accounting::Column;
 use crate::fleet::{Candidates, Pool};
 use crate::policy::{Annotation, Snapshot};
 use crate::types::{Millis, Position, Tokens};
@@ -29,10 +30,15 @@ const RESERVED: &[&str] = &[
     "fault",
 ];
 
+/// Up to this many candidates, the annotations are copied into one list.
+const MAX_JOINED: usize = 256;
+
+/// It is kept in few allocations. Many small ones that live this long would spread every request's own over cold memory.
 pub struct Decision {
-    pub(super) request_id: Arc<str>,
     pub(super) prompt_tokens: Tokens,
-    pub(crate) branch: Cow<'static, str>,
+    /// The request's id, the branch and the annotations' names, and where each of them ends.
+    text: String,
+    ends: SmallVec<[u32; 8]>,
     pool: Pool,
     policy: Arc<str>,
     /// Why the policy did not decide.
@@ -40,10 +46,11 @@ pub struct Decision {
     held: Millis,
     chosen: Option<Position>,
     candidates: Arc<Candidates>,
-    /// In flight, prefill tokens, active tokens and cached tokens, as the policy saw them.
+    /// The columns in flight, prefill tokens, active tokens and cached tokens, as the policy saw them.
     /// Exact up to 16 million, at half the size.
-    loads: Vec<[f32; 4]>,
-    annotations: Vec<Annotation>,
+    loads: Vec<f32>,
+    /// The annotations' columns, one or more in each list.
+    terms: SmallVec<[Vec<f64>; 1]>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -87,45 +94,73 @@ impl Decision {
     pub(crate) fn new(
         snapshot: &Snapshot,
         policy: Arc<str>,
-        branch: Cow<'static, str>,
+        branch: &str,
         chosen: Option<Position>,
         fault: Option<&'static str>,
         annotations: Vec<Annotation>,
     ) -> Self {
-        let row = |(&slot, cached): (_, &Tokens)| {
-            let load = &snapshot.loads[slot];
-            let [prefill, active, cached] =
-                [load.prefill_tokens, load.active_tokens, *cached].map(|it| it.0.cast_signed() as f32);
-            [load.in_flight as f32, prefill, active, cached]
+        let mut text = String::with_capacity(128);
+        let names = [&*snapshot.request.id, branch].into_iter().chain(annotations.iter().map(|it| &*it.name));
+        let ends = names.map(|name| {
+            text += name;
+            text.len() as u32
+        });
+        let ends = ends.collect();
+        let count = snapshot.candidates.len();
+        let mut loads = Vec::with_capacity(4 * count);
+        let [in_flight, prefill, active] =
+            [Column::InFlight, Column::PrefillTokens, Column::ActiveTokens].map(|it| snapshot.column(it));
+        for column in [&in_flight, &prefill, &active, &snapshot.cached_tokens[..]] {
+            loads.extend(column.iter().map(|&value| value as f32));
+        }
+        let terms = if count > MAX_JOINED {
+            annotations.into_iter().map(|it| it.values).collect()
+        } else {
+            let mut joined = Vec::with_capacity(annotations.len() * count);
+            annotations.iter().for_each(|it| joined.extend_from_slice(&it.values));
+            [joined].into()
         };
         Self {
-            request_id: snapshot.request.id.clone(),
+            prompt_tokens: snapshot.request.prompt_tokens,
+            text,
+            ends,
             pool: snapshot.pool,
             policy,
-            branch,
             fault,
-            prompt_tokens: snapshot.request.prompt_tokens,
             held: snapshot.held,
             chosen,
-            loads: snapshot.candidates.slots.iter().zip(&snapshot.cached_tokens).map(row).collect(),
             candidates: snapshot.candidates.clone(),
-            annotations,
+            loads,
+            terms,
         }
+    }
+
+    fn name(&self, index: usize) -> &str {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.text[start as usize..self.ends[index] as usize]
+    }
+
+    pub(super) fn request_id(&self) -> &str {
+        self.name(0)
+    }
+
+    pub(crate) fn branch(&self) -> &str {
+        self.name(1)
     }
 
     pub(super) fn bytes(&self) -> usize {
         // A retry has a candidate list of its own, which this record alone keeps alive.
         let own_list = if Arc::strong_count(&self.candidates) == 1 { 32 } else { 0 };
-        512 + self.annotations.len() * 128 + self.loads.len() * (16 + own_list + 8 * self.annotations.len())
+        512 + self.text.len() + self.candidates.len() * (16 + own_list + 8 * (self.ends.len() - 2))
     }
 
     fn candidate(&self, index: usize) -> CandidateRow {
-        let [in_flight, prefill_tokens, active_tokens, cached_tokens] = self.loads[index].map(|count| count as u64);
-        let term = |Annotation { name, values }: &Annotation| {
-            (
-                if RESERVED.contains(&name.as_str()) { format!("policy_{name}") } else { name.clone() },
-                values[index].into(),
-            )
+        let count = self.candidates.len();
+        let [in_flight, prefill_tokens, active_tokens, cached_tokens] =
+            [0, 1, 2, 3].map(|column| self.loads[column * count + index] as u64);
+        let term = |(values, name): (&[f64], usize)| {
+            let name = self.name(name);
+            (if RESERVED.contains(&name) { format!("policy_{name}") } else { name.to_owned() }, values[index].into())
         };
         CandidateRow {
             worker: self.candidates.workers[index].name.clone(),
@@ -134,20 +169,20 @@ impl Decision {
             prefill_tokens,
             active_tokens,
             cached_tokens,
-            terms: self.annotations.iter().map(term).collect(),
+            terms: self.terms.iter().flat_map(|list| list.chunks(count)).zip(2..).map(term).collect(),
         }
     }
 
     pub(super) fn cached_tokens(&self) -> Option<u64> {
-        self.chosen.map(|chosen| self.loads[chosen.index()][3] as u64)
+        self.chosen.map(|chosen| self.loads[3 * self.candidates.len() + chosen.index()] as u64)
     }
 
     pub fn summary(&self) -> DecisionSummary {
         DecisionSummary {
-            request_id: self.request_id.clone(),
+            request_id: self.request_id().into(),
             worker_type: self.pool,
             policy: self.policy.clone(),
-            branch: self.branch.to_string(),
+            branch: self.branch().to_owned(),
             worker: self.chosen.map(|chosen| self.candidates.at(chosen).name.clone()),
             fault: self.fault.map(str::to_owned),
             prompt_tokens: self.prompt_tokens.0,
@@ -159,7 +194,7 @@ impl Decision {
     pub fn detail(&self) -> DecisionDetail {
         DecisionDetail {
             summary: self.summary(),
-            candidates: (0..self.loads.len()).map(|it| self.candidate(it)).collect(),
+            candidates: (0..self.candidates.len()).map(|it| self.candidate(it)).collect(),
         }
     }
 
@@ -170,17 +205,17 @@ impl Decision {
         for part in [serde_json::json!(winner), serde_json::json!(self.summary())] {
             facts.extend(part.as_object().cloned().unwrap_or_default());
         }
-        facts.insert("candidates".into(), self.loads.len().into());
+        facts.insert("candidates".into(), self.candidates.len().into());
         facts
     }
 
     pub(super) fn log(&self) {
-        for index in 0..self.loads.len() {
+        for index in 0..self.candidates.len() {
             tracing::debug!(
-                request_id = &*self.request_id,
+                request_id = self.request_id(),
                 worker_type = self.pool.name(),
                 policy = &*self.policy,
-                branch = &*self.branch,
+                branch = self.branch(),
                 fault = self.fault,
                 flatten = %serde_json::json!(self.candidate(index)),
                 "candidate"

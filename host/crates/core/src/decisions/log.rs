@@ -42,7 +42,7 @@ impl DecisionLog {
         if tracing::enabled!(tracing::Level::DEBUG) {
             decision.log();
         }
-        let (id_hash, bytes) = (xxh3_64(decision.request_id.as_bytes()), decision.bytes());
+        let (id_hash, bytes) = (xxh3_64(decision.request_id().as_bytes()), decision.bytes());
         let decision = Arc::new(decision);
         let mut recent = self.0.lock();
         if let Some(cached) = decision.cached_tokens() {
@@ -72,7 +72,7 @@ impl DecisionLog {
     /// The newest `limit` decisions for a request id, oldest first.
     pub fn of_request(&self, request_id: &str, limit: usize) -> Vec<Arc<Decision>> {
         let id_hash = xxh3_64(request_id.as_bytes());
-        let is_its = |entry: &&Entry| entry.id_hash == id_hash && &*entry.decision.request_id == request_id;
+        let is_its = |entry: &&Entry| entry.id_hash == id_hash && entry.decision.request_id() == request_id;
         let recent = self.0.lock();
         let mut found: Vec<_> =
             recent.entries.iter().rev().filter(is_its).take(limit).map(|p| p.decision.clone()).collect();

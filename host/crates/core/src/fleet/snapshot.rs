@@ -15,6 +15,7 @@ pub struct Candidates {
     pub slots: Vec<Slot>,
     pub ids: Vec<u64>,
     pub weights: Vec<f64>,
+    has_gaps: bool,
 }
 
 impl Candidates {
@@ -34,7 +35,13 @@ impl Candidates {
         self.slots.iter().position(|&other| other == slot).map(|at| Position(at as u32))
     }
 
+    /// If their slots follow one another, as they mostly do.
+    pub fn slot_range(&self) -> Option<std::ops::Range<usize>> {
+        self.slots.first().filter(|_| !self.has_gaps).map(|first| first.index()..first.index() + self.len())
+    }
+
     fn push(&mut self, worker: Arc<Worker>) {
+        self.has_gaps |= self.slots.last().is_some_and(|last| last.0 + 1 != worker.slot().0);
         self.slots.push(worker.slot());
         self.ids.push(worker.id);
         self.weights.push(worker.spec.weight);

@@ -27,6 +27,11 @@ pub trait Program: Send + Sync {
     /// Whether it is known to decide in microseconds, so that any thread may wait for it.
     fn is_quick(&self) -> bool;
 
+    /// Whether any of its instances would decide as well as another, so that several may decide at once.
+    fn is_stateless(&self) -> bool {
+        false
+    }
+
     /// Blocks while the policy configures itself.
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError>;
 }

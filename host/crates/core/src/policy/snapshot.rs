@@ -1,11 +1,12 @@
 //! Everything that one decision can see.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::accounting::Load;
+use crate::accounting::{Column, LoadColumns, prefill_left};
 use crate::fleet::{Candidates, Gauges, Pool, Worker};
 use crate::request::Request;
-use crate::types::{BySlot, Millis, Position, Time, Tokens};
+use crate::types::{Millis, Position, Time};
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -18,18 +19,29 @@ pub struct Snapshot {
     pub pool: Pool,
     pub candidates: Arc<Candidates>,
     /// The whole fleet's.
-    pub loads: Arc<BySlot<Load>>,
+    pub loads: Arc<LoadColumns>,
     pub gauges: Arc<Gauges>,
     /// One for each candidate.
-    pub cached_tokens: Vec<Tokens>,
+    pub cached_tokens: Vec<f64>,
     pub session_home: Option<Position>,
     pub prefill_worker: Option<Arc<Worker>>,
 }
 
 impl Snapshot {
     /// One value for each candidate.
-    pub fn column<T>(&self, value: impl Fn(&Load) -> T) -> Vec<T> {
-        self.candidates.slots.iter().map(|&slot| value(&self.loads[slot])).collect()
+    pub fn column(&self, column: Column) -> Cow<'_, [f64]> {
+        let (all, candidates) = (self.loads.of(column), &self.candidates);
+        match candidates.slot_range() {
+            Some(range) => all[range].into(),
+            None => candidates.slots.iter().map(|slot| all[slot.index()]).collect(),
+        }
+    }
+
+    /// The time until each candidate has done its prefill tokens.
+    pub fn prefill_wait_ms(&self) -> Vec<f64> {
+        let now = self.now.as_ms();
+        let left = |(whole, since): (&f64, &f64)| prefill_left(*whole, now - since);
+        self.column(Column::PrefillMs).iter().zip(&*self.column(Column::PrefillingSinceMs)).map(left).collect()
     }
 
     /// The same, with only the candidates at these positions, which are in order.

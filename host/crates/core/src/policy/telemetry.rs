@@ -5,8 +5,8 @@ use crate::types::Millis;
 
 /// `()` counts nothing.
 pub trait Telemetry: Send + Sync {
-    /// `locked` is the time for which the decision kept other requests waiting. Holding a request again has no branch.
-    fn decided(&self, _policy: &str, _branch: Option<&str>, _locked: Millis) {}
+    /// `locked` is the part of `took` for which no other request could be decided. Holding a request again has no branch.
+    fn decided(&self, _policy: &str, _branch: Option<&str>, _took: Millis, _locked: Millis) {}
 
     fn faulted(&self, _policy: &str, _kind: FaultKind) {}
 

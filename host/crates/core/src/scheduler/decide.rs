@@ -1,6 +1,6 @@
 //! One decision, in three steps: take a snapshot, have the policy evaluate it, and commit the result.
 //!
-//! A scope's own decisions come one at a time, but another scope may reserve the same worker between snapshot and
+//! Another scope, or another instance of a stateless policy, may reserve the same worker between snapshot and
 //! commit. The commit notices that. It then claims the worker, so that others see the load, and the policy is asked
 //! again with that worker's true load. A claimed worker cannot be lost a second time.
 
@@ -10,16 +10,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use crate::accounting::{Demand, LoadCopy};
+use crate::accounting::{Column, Demand, Load, LoadCopy};
 use crate::cluster::Cluster;
 use crate::decisions::{Decision, DecisionLog};
 use crate::fleet::Pool;
 use crate::peers::PeerEvent;
-use crate::placement::{Placement, Refusal, RouteRequest};
-use crate::policy::{Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Snapshot, Verdict};
+use crate::placement::{Placed, Placement, Refusal, RouteRequest};
+use crate::policy::{Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Policy, Snapshot, Verdict};
 use crate::reservation::Reservation;
 use crate::supervisor::{PolicySupervisor, Running, Surroundings};
-use crate::types::{Millis, Position, Signal, Time};
+use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
 const MAX_QUEUED: Millis = Millis(10_000.0);
@@ -43,10 +43,10 @@ impl Context {
 
     /// Writes a decision down. That needs no scheduler's lock.
     pub(super) fn record(&self, record: Option<Record>, reservation: Option<&mut Reservation>) {
-        let Some(Record { deployment, decision, locked }) = record else { return };
-        let branch = decision.as_ref().map(|decision| &*decision.branch);
+        let Some(Record { deployment, decision, took, locked }) = record else { return };
+        let branch = decision.as_ref().map(Decision::branch);
         branch.inspect(|branch| deployment.count_branch(branch));
-        self.surroundings.telemetry.decided(&deployment.name, branch, locked);
+        self.surroundings.telemetry.decided(&deployment.name, branch, took, locked);
         if let Some((written, reservation)) = decision.map(|decision| self.log.write(decision)).zip(reservation) {
             reservation.decision = written;
         }
@@ -71,6 +71,7 @@ pub struct Record {
     deployment: Arc<Deployment>,
     /// None for holding again what was held before, which is the same decision and would flood the log.
     decision: Option<Decision>,
+    took: Millis,
     locked: Millis,
 }
 
@@ -87,6 +88,10 @@ pub struct Decider<'a> {
     pub supervisor: &'a PolicySupervisor,
     pub signal: &'a Arc<Signal>,
     pub loads: &'a mut LoadCopy,
+    /// The time so far under the lock that all decisions share.
+    pub locked: Millis,
+    /// The session's worker, as of the last snapshot.
+    pub home: Option<Slot>,
 }
 
 /// Room that is held for a request while its policy is asked again.
@@ -110,22 +115,54 @@ impl Decider<'_> {
             let evaluation = self.evaluate(&mut running, request, &snapshot, offer);
             if let Some((step, decision)) = self.commit(request, snapshot, evaluation, &running.deployment, &mut claims)
             {
-                break (
-                    step,
-                    Some(Record { deployment: running.deployment.clone(), decision, locked: cluster.now() - now }),
-                );
+                let took = cluster.now() - now;
+                let locked = if self.supervisor.is_stateless() && offer.others_held == 0 { self.locked } else { took };
+                break (step, Some(Record { deployment: running.deployment.clone(), decision, took, locked }));
             }
             // To the policy, that placement ended unsent, and this is another.
             request.waited.order = Some(request.order());
             (request.observer, request.ticket) = (None, self.context.next_ticket());
         };
+        self.give_up(&claims);
+        decided
+    }
+
+    /// The same steps with a spare instance, which may only route.
+    pub fn route(
+        &mut self,
+        request: &mut RouteRequest,
+        instance: &mut dyn Policy,
+        deployment: &Arc<Deployment>,
+    ) -> Option<(Placed, Record)> {
+        let (cluster, mut claims) = (&self.context.cluster, Claims::new());
+        let offer = Offer { now: cluster.now(), has_hold_permit: false, others_held: 0, behind_arrivals: Millis::ZERO };
+        cluster.accounting.lock().refresh(self.loads, offer.now);
+        self.locked += cluster.now() - offer.now;
+        while let Some(snapshot) = self.snapshot(request, &offer, true, &claims) {
+            let Evaluation { verdict: Ok(verdict @ Verdict::Route { .. }), annotations, has_read_loads } =
+                instance.select(&snapshot)
+            else {
+                break;
+            };
+            let evaluated = Ok(Evaluated { verdict, annotations, has_read_loads });
+            if let Some((Step::Done(Ok(placed)), decision)) =
+                self.commit(request, snapshot, evaluated, deployment, &mut claims)
+            {
+                let took = cluster.now() - offer.now;
+                return Some((placed, Record { deployment: deployment.clone(), decision, took, locked: self.locked }));
+            }
+        }
+        self.give_up(&claims);
+        None
+    }
+
+    fn give_up(&self, claims: &Claims) {
         if !claims.is_empty() {
-            let mut accounting = cluster.accounting.lock();
+            let mut accounting = self.context.cluster.accounting.lock();
             claims.iter().for_each(|claim| accounting.unclaim(claim));
             drop(accounting);
-            cluster.released();
+            self.context.cluster.released();
         }
-        decided
     }
 
     fn snapshot(
@@ -138,13 +175,14 @@ impl Decider<'_> {
         let (cluster, request, now) = (&self.context.cluster, &route.request, offer.now);
         let candidates = cluster.fleet().snapshot().candidates(&request.model, route.pool, &route.tried)?;
         cluster.events.refresh(&mut route.events, request, || now);
-        let mut accounting = cluster.accounting.lock();
-        if self.loads.loads.len() < accounting.loads.all().len() {
+        let (mut accounting, began) = (cluster.accounting.lock(), cluster.now());
+        if self.loads.len() < accounting.loads.all().len() {
             accounting.loads.update(self.loads);
         }
         let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
-        let home = route.session.and_then(|key| accounting.sessions().home(key, now));
+        self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
         drop(accounting);
+        self.locked += cluster.now() - began;
         let snapshot = Snapshot {
             request: request.clone(),
             ticket: route.ticket,
@@ -153,10 +191,10 @@ impl Decider<'_> {
             can_hold,
             others_held: offer.others_held,
             pool: route.pool,
-            loads: self.loads.loads.clone(),
+            loads: self.loads.columns.clone(),
             gauges: cluster.gauges().clone(),
             cached_tokens,
-            session_home: home.and_then(|slot| candidates.position_of(slot)),
+            session_home: self.home.and_then(|slot| candidates.position_of(slot)),
             candidates,
             prefill_worker: route.prefill_worker.clone(),
         };
@@ -225,7 +263,7 @@ impl Decider<'_> {
             None => (Ok(least_in_flight(&snapshot)), "fallback".into()),
         };
         let position = chosen.as_ref().ok().copied();
-        let decision = Decision::new(&snapshot, deployment.name.clone(), branch, position, fault, annotations);
+        let decision = Decision::new(&snapshot, deployment.name.clone(), &branch, position, fault, annotations);
         let step = match chosen {
             Ok(position) => {
                 let reservation = self.reserve(request, snapshot, position, is_checked, claims)?;
@@ -245,7 +283,8 @@ impl Decider<'_> {
         claims: &mut Claims,
     ) -> Option<Reservation> {
         let (cluster, request) = (&self.context.cluster, &*route.request);
-        let (worker, cached) = (snapshot.candidates.at(position).clone(), snapshot.cached_tokens[position.index()]);
+        let (worker, cached) =
+            (snapshot.candidates.at(position).clone(), Tokens::from_f64(snapshot.cached_tokens[position.index()]));
         // It shares the copy of the loads, which is about to change.
         drop(snapshot);
         let (slot, now) = (worker.slot(), cluster.now());
@@ -258,11 +297,15 @@ impl Decider<'_> {
             shows_prefill_end: request.prompt.streamed() || route.pool == Pool::Prefill,
             session: route.session,
         };
-        let seen = self.loads.change(slot);
+        let mut seen = self.loads.get(slot);
         let mut accounting = cluster.accounting.lock();
         let before = accounting.loads.all()[slot];
-        if is_checked && before.has_outgrown(seen) && claims.iter().all(|claim| claim.slot != slot) {
-            *seen = accounting.claim(&demand, now);
+        let home =
+            route.session.filter(|_| self.supervisor.is_stateless()).map(|key| accounting.sessions().home(key, now));
+        let is_stale = (is_checked && before.has_outgrown(&seen)) || home.is_some_and(|home| home != self.home);
+        if is_stale && claims.iter().all(|claim| claim.slot != slot) {
+            self.loads.set(slot, accounting.claim(&demand, now));
+            self.locked += cluster.now() - now;
             claims.push(demand);
             return None;
         }
@@ -271,8 +314,9 @@ impl Decider<'_> {
         let booking = accounting.book(demand, request, &route.events, uncached, now);
         let after = accounting.loads.all()[slot];
         drop(accounting);
+        self.locked += cluster.now() - now;
         seen.reserve(demand.prompt, demand.prefill(), now);
-        seen.sessions = after.sessions;
+        self.loads.set(slot, Load { sessions: after.sessions, ..seen });
         worker.note_in_flight(after.in_flight);
         cluster.tell_peers(|| PeerEvent::Placed {
             worker: worker.id,
@@ -292,7 +336,7 @@ struct Evaluated {
 
 /// The host's only rule of its own. Ties rotate with the ticket.
 fn least_in_flight(snapshot: &Snapshot) -> Position {
-    let (in_flight, weights) = (snapshot.column(|load| f64::from(load.in_flight)), &snapshot.candidates.weights);
+    let (in_flight, weights) = (snapshot.column(Column::InFlight), &snapshot.candidates.weights);
     let share = |index: &usize| in_flight[*index] / weights[*index];
     let rotated = (0..in_flight.len()).map(|step| (step + snapshot.ticket as usize) % in_flight.len());
     Position(rotated.min_by(|a, b| share(a).total_cmp(&share(b))).unwrap_or_default() as u32)

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::decide::{Context, Decider, NEXT_OFFER, Offer, Step};
 use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
+use super::spares::Spares;
 use crate::accounting::LoadCopy;
 use crate::placement::{Placement, Refusal, RouteRequest, Update};
 use crate::policy::{Deployment, Line, Policy, Scope};
@@ -60,6 +61,7 @@ pub struct Scheduler {
     /// The scopes have changed, so a held request may now belong to another.
     must_review: AtomicBool,
     state: Mutex<State>,
+    spares: Spares,
 }
 
 #[derive(Default)]
@@ -105,6 +107,7 @@ impl Scheduler {
             is_backlogged: AtomicBool::new(false),
             must_review: AtomicBool::new(false),
             state: Mutex::default(),
+            spares: Spares::default(),
         })
     }
 
@@ -130,18 +133,25 @@ impl Scheduler {
         notify: &mut dyn FnMut() -> Notify,
     ) -> Result<Submitted, Box<RouteRequest>> {
         let is_free = || self.supervisor.is_quick() && !self.is_backlogged.load(Ordering::Relaxed);
-        let lock = || self.state.try_lock().or_else(|| self.state.try_lock_for(INLINE_PATIENCE));
-        let Some(mut state) = (is_free() && request.waited.last_hold.is_none()).then(lock).flatten() else {
+        if !is_free() || request.waited.last_hold.is_some() {
+            return Err(Box::new(request));
+        }
+        let state = self.state.try_lock();
+        if let Some(placement) = state.is_none().then(|| self.decide_on_spare(&mut request)).flatten() {
+            return Ok(Submitted::Decided(placement));
+        }
+        let Some(mut state) = state.or_else(|| self.state.try_lock_for(INLINE_PATIENCE)) else {
             return Err(Box::new(request));
         };
         let now = self.context.cluster.now();
         self.refresh(&mut state, now);
+        let locked = self.context.cluster.now() - now;
         if !is_free() || state.has_round(now) {
             return Err(Box::new(request));
         }
         let offer =
             Offer { now, has_hold_permit: false, others_held: self.held.used() as u32, behind_arrivals: Millis::ZERO };
-        let (mut step, record) = self.decider(&mut state).decide(&mut request, &offer);
+        let (mut step, record) = Decider { locked, ..self.decider(&mut state.loads) }.decide(&mut request, &offer);
         if let Step::Hold { priority, line } = step {
             self.context.record(record, None);
             let (pending, waiting) = Self::pending(request, notify());
@@ -155,6 +165,17 @@ impl Scheduler {
         Ok(Submitted::Decided(placement))
     }
 
+    /// None if the request needs more than to be routed, or others are held. Then it takes its turn.
+    fn decide_on_spare(&self, request: &mut RouteRequest) -> Option<Placement> {
+        let is_allowed = self.supervisor.is_stateless() && self.held.used() == 0;
+        let mut spare = is_allowed.then(|| self.spares.take(&self.supervisor, &self.context.surroundings))??;
+        let (mut placed, record) =
+            self.decider(&mut spare.loads).route(request, &mut *spare.instance, &spare.deployment)?;
+        self.spares.put(spare);
+        self.context.record(Some(record), placed.reservation.as_mut());
+        Some(Ok(placed))
+    }
+
     pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
         let waiting = Waiting { request, notify, posted: Time::START, hold_permit: None, queued: None };
         (PendingRequest(Arc::default()), Box::new(waiting))
@@ -165,19 +186,21 @@ impl Scheduler {
         self.inbox.post(cell, waiting, self.context.cluster.now())
     }
 
-    fn decider<'a>(&'a self, state: &'a mut State) -> Decider<'a> {
-        Decider { context: &self.context, supervisor: &self.supervisor, signal: self.signal(), loads: &mut state.loads }
+    fn decider<'a>(&'a self, loads: &'a mut LoadCopy) -> Decider<'a> {
+        Decider {
+            context: &self.context,
+            supervisor: &self.supervisor,
+            signal: self.signal(),
+            loads,
+            locked: Millis::ZERO,
+            home: None,
+        }
     }
 
     /// Reads the loads afresh, and notes who is due because of what has changed.
     fn refresh(&self, state: &mut State, now: Time) {
         let cluster = &self.context.cluster;
-        let releases = {
-            let mut accounting = cluster.accounting.lock();
-            accounting.settle(now);
-            accounting.loads.update(&mut state.loads);
-            accounting.releases
-        };
+        let releases = cluster.accounting.lock().refresh(&mut state.loads, now);
         if std::mem::replace(&mut state.releases, releases) != releases {
             state.due = Due { polled: true, first_in_line: true };
         }
@@ -336,7 +359,7 @@ impl Scheduler {
             state.due.polled = true;
             return self.hold(state, cell, waiting, priority, None, now);
         }
-        let (mut step, record) = self.decider(state).decide(&mut waiting.request, &offer);
+        let (mut step, record) = self.decider(&mut state.loads).decide(&mut waiting.request, &offer);
         self.context.record(record, step.reservation());
         match step {
             Step::Hold { priority, line } => self.hold(state, cell, waiting, priority, line, now),

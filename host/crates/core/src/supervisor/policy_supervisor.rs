@@ -54,6 +54,7 @@ pub struct PolicySupervisor {
     history: Mutex<History>,
     generation: AtomicU64,
     is_quick: AtomicBool,
+    is_stateless: AtomicBool,
     stands_aside: AtomicBool,
 }
 
@@ -142,6 +143,7 @@ impl PolicySupervisor {
             history: Mutex::new(History::new(deployment.clone(), scope != Scope::Default)),
             generation: AtomicU64::new(0),
             is_quick: AtomicBool::new(false),
+            is_stateless: AtomicBool::new(false),
             stands_aside: AtomicBool::new(false),
             scope,
         };
@@ -160,6 +162,10 @@ impl PolicySupervisor {
 
     pub fn is_quick(&self) -> bool {
         self.is_quick.load(Ordering::Relaxed)
+    }
+
+    pub fn is_stateless(&self) -> bool {
+        self.is_stateless.load(Ordering::Relaxed)
     }
 
     pub fn stands_aside(&self) -> bool {
@@ -218,6 +224,7 @@ impl PolicySupervisor {
             Cause::Takeover => "takeover",
         };
         self.is_quick.store(deployment.program.is_quick(), Ordering::Relaxed);
+        self.is_stateless.store(deployment.program.is_stateless(), Ordering::Relaxed);
         self.surroundings.telemetry.went_live(cause);
         let (policy, sha256) = (&*deployment.name, deployment.program.sha256());
         tracing::info!(policy, sha256, scope = %self.scope, cause, "the policy is live");

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use pointsman_protocol::prompt::{Prompt, Route};
 use serde_json::{Map, Value, json};
 
+use crate::accounting::Column;
 use crate::cluster::Cluster;
 use crate::fleet::{Pool, Worker, WorkerSpec};
 use crate::placement::{Placement, RouteRequest, Update};
@@ -61,6 +62,10 @@ impl Program for Script {
         self.is_quick
     }
 
+    fn is_stateless(&self) -> bool {
+        self.name == "stateless"
+    }
+
     fn start(self: Arc<Self>, _: Environment) -> Result<Box<dyn Policy>, StartError> {
         Ok(Box::new(self))
     }
@@ -96,7 +101,7 @@ pub fn trap() -> Result<Verdict, Fault> {
 
 /// The first worker with nothing in flight. If there is none, it holds for as long as it can.
 pub fn one_at_a_time(snapshot: &Snapshot, line: Option<Line>) -> Result<Verdict, Fault> {
-    match snapshot.column(|load| load.in_flight).iter().position(|&count| count == 0) {
+    match snapshot.column(Column::InFlight).iter().position(|&count| count == 0.0) {
         None if snapshot.can_hold => Ok(Verdict::Hold { priority: 0.0, line }),
         free => route(free.unwrap_or(0)),
     }

@@ -1,3 +1,4 @@
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -8,6 +9,7 @@ use crate::attempts::{AttemptFailure, Attempts, Delivery};
 use crate::fleet::Pool;
 use crate::placement::Refusal;
 use crate::policy::{End, Line, Scope, Verdict};
+use crate::request::Request;
 use crate::router::Router;
 use crate::settings::Settings;
 use crate::types::{Clock, Millis};
@@ -116,4 +118,21 @@ fn a_retry_keeps_its_place_in_the_queue_and_the_time_that_it_has_been_held() {
     rig.pass(0.0);
     assert!(retried.answer().is_some_and(|placed| placed.unwrap().waited.held == Millis(1000.0)));
     assert!(later.iter().all(|client| client.answer().is_none()) && *longest.lock() == Millis(1000.0));
+}
+
+#[test]
+fn a_stateless_policy_decides_two_requests_at_once_and_they_do_not_share_the_last_room() {
+    let (router, rival) = (Arc::new(OnceLock::<(Arc<Router>, Arc<Request>)>::new()), Arc::new(OnceLock::new()));
+    let (interferes, slot, is_first) = (router.clone(), rival.clone(), AtomicBool::new(true));
+    let policy = Script::new("stateless", move |snapshot| {
+        if let Some((router, request)) = interferes.get().filter(|_| is_first.swap(false, Ordering::Relaxed)) {
+            slot.get_or_init(|| Rig::submit(router, router.route_request(request.clone(), Pool::Regular)).sent());
+        }
+        one_at_a_time(snapshot, None)
+    });
+    let rig = Rig::new(2, &policy);
+    router.get_or_init(|| (rig.router.clone(), rig.request(&json!({"model": "m", "prompt": "a"}))));
+    let ours = rig.send("m").sent().unwrap();
+    assert_ne!(ours.worker.id, rival.get().unwrap().as_ref().unwrap().worker.id);
+    assert!(rig.cluster.report().workers.iter().all(|it| it.load.in_flight == 1));
 }

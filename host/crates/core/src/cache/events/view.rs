@@ -9,7 +9,7 @@ use super::mirror::{Mirror, Steps};
 use crate::cache::horizon::Stamp;
 use crate::fleet::{Candidates, Engine};
 use crate::request::Request;
-use crate::types::{BySlot, Slot, Time, Tokens};
+use crate::types::{BySlot, Slot, Time};
 
 /// Shorter text fills no block, so events would have nothing to say of it.
 const LEAST_TEXT_BYTES: usize = 64;
@@ -151,7 +151,7 @@ impl EventView {
         (request, found): (&Request, &EventMatch),
         candidates: &Candidates,
         stamps: &BySlot<Stamp>,
-        cached: &mut [Tokens],
+        cached: &mut [f64],
         now: Time,
     ) {
         self.held.clear();
@@ -167,9 +167,9 @@ impl EventView {
         for (&slot, cached) in candidates.slots.iter().zip(cached) {
             let Some(rank) = self.rank(slot).filter(|rank| rank.live && !rank.doubted) else { continue };
             let Some(&step) = rank.steps.last() else { continue };
-            let (held, estimated) = (self.held[slot], (cached.0 as usize).min(most) / step * step);
+            let (held, estimated) = (self.held[slot], (*cached as usize).min(most) / step * step);
             let stands = estimated > held && rank.evidence.trusts_estimate(stamps[slot], rank.complete, now);
-            *cached = if stands { estimated } else { held }.into();
+            *cached = if stands { estimated } else { held } as f64;
         }
     }
 
