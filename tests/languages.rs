@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::commands::{Ran, pointsman};
@@ -28,10 +29,14 @@ struct Project {
 impl Project {
     /// Outside the checkout, inside a stranger's Cargo workspace, and with a space in its path.
     async fn new(language: &str) -> Self {
+        Self::of_kind(language, "policy").await
+    }
+
+    async fn of_kind(language: &str, kind: &str) -> Self {
         let parent = tempfile::tempdir().unwrap();
         fs::write(parent.path().join("Cargo.toml"), "[workspace]\n").unwrap();
         let folder = parent.path().join("my policy");
-        pointsman(&["policy", "new", "--lang", language, folder.to_str().unwrap()]).await.ok();
+        pointsman(&["policy", "new", "--lang", language, "--kind", kind, folder.to_str().unwrap()]).await.ok();
         Self { folder, _parent: parent }
     }
 
@@ -78,7 +83,7 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
     assert!(gateway.typed(&["explain", "steered"]).await.ok().contains("branch least_work"));
     assert_eq!(gateway.counted("pointsman_policy_faults_total").await, 0.0);
 
-    let push = async |settings: &[&str]| gateway.typed(&[&["policy", "push", "policy"], settings].concat()).await;
+    let push = async |settings: &[&str]| gateway.typed(&[&["policy", "push", "my policy"], settings].concat()).await;
     push(&["--set", "request_tokens=-1"]).await.fails_with("refused its settings").fails_with("request_tokens");
     push(&["--set", "avoid=\"},\\\u{1}é", "--set", "colour=[1]"]).await.fails_with("refused").fails_with("colour");
     project
@@ -96,13 +101,14 @@ async fn the_rust_template_builds_steers_and_passes_its_own_tests() {
 #[ignore = "needs componentize-py"]
 async fn the_python_template_builds_and_steers() {
     let failure = r#"        if request.header("x-fail"): raise RuntimeError("points are frozen")"#;
-    template_works("python", "policy.py", failure).await;
+    template_works("python", "policy.py", failure).await.run("pytest").await.ok();
 }
 
 #[tokio::test]
 #[ignore = "needs jco"]
 async fn the_javascript_template_builds_and_steers() {
-    template_works("js", "policy.js", r#"if (request.header("x-fail")) throw new Error("points are frozen");"#).await;
+    let failure = r#"if (request.header("x-fail")) throw new Error("points are frozen");"#;
+    template_works("js", "policy.js", failure).await.run("npm test").await.ok();
 }
 
 #[tokio::test]
@@ -121,4 +127,25 @@ async fn the_go_template_builds_and_steers() {
         r#"if _, fail := request.Header("x-fail").Get(); fail { panic("points are frozen") }"#,
     )
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs every language's toolchain"]
+async fn each_filter_template_builds_keeps_its_region_apart_and_passes_its_own_tests() {
+    let (gateway, stubs) = fleet(2, &[]).await;
+    gateway.manage_with("POST /workers", json!({"url": stubs[1].url(), "labels": {"region": "north"}})).await;
+    for (language, test) in [("rust", "cargo test"), ("c", ":"), ("go", ":"), ("python", "pytest"), ("js", "npm test")]
+    {
+        let project = Project::of_kind(language, "filter").await;
+        project.run(&format!("{test} && sh build.sh")).await.ok();
+        let file = project.folder.join("filter.wasm");
+        gateway.typed(&["filter", "push", file.to_str().unwrap(), "--set", "region=north"]).await.ok();
+        for turn in 0..10 {
+            let request = gateway.chat(&chat(&format!("prompt {turn}"))).header("x-region", "North");
+            assert_eq!(Reply::of(request).await.served_by(), stubs[1].port, "{language}");
+        }
+        Reply::of(gateway.chat(&chat("anywhere"))).await.served_by();
+        let live = gateway.manage("GET /admin/filters").await.json()["live"][0].take();
+        assert_eq!(live["verdicts"], json!({"passed": 1, "narrowed": 10}), "{language}: {live}");
+    }
 }

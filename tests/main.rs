@@ -15,6 +15,7 @@ mod discovery;
 mod engines;
 mod explain;
 mod faults;
+mod filters;
 mod gauges;
 mod kv_events;
 mod languages;

@@ -4,6 +4,7 @@ mod broadcast;
 mod dashboard;
 mod decisions;
 mod exposition;
+mod filters;
 mod guard;
 mod listing;
 mod openapi;
@@ -13,6 +14,7 @@ pub mod replies;
 mod routes;
 mod state;
 mod timeline;
+mod upload;
 mod workers;
 
 pub use guard::Guard;

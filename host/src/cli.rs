@@ -4,8 +4,11 @@ mod client;
 mod config;
 mod demo;
 mod explain;
+mod filter;
 mod output;
 mod policy;
+mod push;
+mod settings;
 mod simulate;
 mod workers;
 
@@ -30,6 +33,9 @@ enum Command {
     /// Write, check, push and roll back policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
+    /// Push, list and remove filters
+    #[command(subcommand)]
+    Filter(filter::FilterCommand),
     /// Show what a running gateway has found out about its workers
     Workers(workers::WorkersArgs),
     /// Show why a recent request went where it did
@@ -86,6 +92,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Config(command) => block_on(config::run(command)),
         Command::Policy(command) => policy::run(command),
+        Command::Filter(command) => block_on(filter::run(command)),
         Command::Workers(args) => block_on(workers::run(args)),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Simulate(args) => simulate::run(args),

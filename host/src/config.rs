@@ -2,6 +2,7 @@
 
 pub mod entry;
 pub mod file;
+pub mod filters;
 pub mod keys;
 pub mod layer;
 pub mod options;

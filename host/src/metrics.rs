@@ -29,7 +29,7 @@ pub struct Metrics {
     pub worker_failures: IntCounterVec,
     swaps: IntCounterVec,
     pub pull_failures: IntCounter,
-    decision_seconds: Histogram,
+    pub decision_seconds: Histogram,
     pub locked_seconds: Counter,
     requests: IntCounterVec,
     duration: HistogramVec,

@@ -83,10 +83,14 @@ async fn every_operation_answers_as_described() {
             for _ in 0..2 {
                 gateway.manage_with("PUT /admin/policy", push.clone()).await;
             }
+            let filter = json!({"filter": "match_label", "name": "f", "settings": {"header": "a", "label": "b"}});
+            gateway.manage_with("PUT /admin/filter", filter.clone()).await;
             gateway.manage_with("POST /workers", json!({"url": url})).await;
             let target = path.replace("{request_id}", "mine").replace("{worker}", &url).replace("{path}", "pause");
             let (query, body) = match path.as_str() {
                 "/admin/policy" | "/admin/policy/rollback" => ("model=m".to_owned(), push),
+                "/admin/filter" if method == "put" => (String::new(), filter),
+                "/admin/filter" | "/admin/filter/rollback" => ("name=f".to_owned(), filter),
                 _ => (format!("request_id=mine&url={url}"), json!({"url": url})),
             };
             let reply = gateway.manage_with(&format!("{} {target}?{query}", method.to_uppercase()), body).await;

@@ -13,6 +13,7 @@ use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTE
 use pointsman_core::cache::events::CacheSource;
 use pointsman_core::cluster::WorkerReport;
 use pointsman_core::decisions::DecisionSummary;
+use pointsman_core::filters::FilterStatus;
 use pointsman_core::fleet::Pool;
 use pointsman_core::policy::Counts;
 use pointsman_core::supervisor::PolicyStatus;
@@ -53,6 +54,7 @@ pub struct Overview {
     held_requests: usize,
     workers: Vec<WorkerRow>,
     policies: Vec<PolicyRow>,
+    filters: Vec<FilterStatus>,
     timeline: Vec<Sample>,
     decisions: Vec<DecisionSummary>,
 }
@@ -100,6 +102,7 @@ fn gather(admin: &Admin) -> Overview {
         held_requests: report.held_requests,
         workers: report.workers.iter().map(describe).collect(),
         policies: policies.collect(),
+        filters: admin.router().filters().iter().map(|filter| filter.status()).collect(),
         timeline: admin.timeline.samples(),
         decisions: admin.router().decisions().newest(RECENT_DECISIONS).iter().map(|it| it.summary()).collect(),
     }

@@ -10,6 +10,7 @@ use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncod
 use super::state::Admin;
 use crate::net::ApiError;
 use pointsman_core::cluster::{Cluster, Report, WorkerReport};
+use pointsman_core::filters::Filter;
 use pointsman_core::fleet::Reading;
 use pointsman_protocol::engines::Condition;
 
@@ -93,6 +94,7 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         policies.with_label_values(&labels).set(1.0);
     }
     now.register(Box::new(policies))?;
+    per_filter(&now, &admin.router().filters(), &report)?;
     TextEncoder::new().encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather()].concat())
 }
 
@@ -123,6 +125,29 @@ fn per_worker(now: &Registry, cluster: &Cluster, report: &Report) -> prometheus:
         let counters = CounterVec::new(opts(name, help), LABELS)?;
         workers().for_each(|(worker, labels)| counters.with_label_values(&labels).inc_by(value(worker)));
         now.register(Box::new(counters))?;
+    }
+    Ok(())
+}
+
+/// They count from when the filter last went live.
+fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prometheus::Result<()> {
+    let counters = |name: &str, help: &str, label| {
+        let counters =
+            CounterVec::new(Opts::new(format!("pointsman_filter_{name}_total"), help), &["scope", "filter", label])?;
+        now.register(Box::new(counters.clone())).map(|()| counters)
+    };
+    let verdicts = counters("verdicts", "What a filter has made of the requests that it was shown", "verdict")?;
+    let faults = counters("faults", "Calls to a filter that gave no verdict", "kind")?;
+    let removals = counters("removals", "How often a filter has removed a worker", "worker")?;
+    for filter in filters {
+        let status = filter.status();
+        let add = |counters: &CounterVec, label: &str, count: u64| {
+            counters.with_label_values(&[&status.scope, &*status.name, label]).inc_by(count as f64)
+        };
+        status.verdicts.iter().for_each(|(verdict, &count)| add(&verdicts, &verdict.to_string(), count));
+        filter.deployment.counts().faults.into_iter().for_each(|(kind, count)| add(&faults, kind, count));
+        let workers = report.workers.iter().map(|it| (&it.worker.name, filter.removals(&it.worker)));
+        workers.filter(|(_, count)| *count > 0).for_each(|(worker, count)| add(&removals, worker, count));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{broadcast, dashboard, decisions, exposition, listing, policies, workers};
+use super::{broadcast, dashboard, decisions, exposition, filters, listing, policies, workers};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -18,6 +18,7 @@ use super::{broadcast, dashboard, decisions, exposition, listing, policies, work
     security(("bearer" = []), ("apiKey" = []), ()),
     paths(
         policies::status, policies::push, policies::withdraw, policies::roll_back, policies::list,
+        filters::list, filters::push, filters::remove, filters::roll_back,
         decisions::of_request, decisions::by_query, dashboard::overview,
         listing::all, listing::one, listing::urls, listing::loads,
         workers::create, workers::replace, workers::amend, workers::delete, workers::add_by_query, workers::remove_by_query,

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use pointsman_core::accounting::Estimate;
 use pointsman_core::cache::events::CacheSource;
 use pointsman_core::decisions::DecisionDetail;
+use pointsman_core::filters::FilterStatus;
 use pointsman_core::fleet::Pool;
+use pointsman_core::policy::Kind;
 use pointsman_core::supervisor::PolicyStatus;
 use pointsman_wasm::builtins;
 use serde::{Deserialize, Serialize};
@@ -27,10 +29,30 @@ pub struct Builtin {
     pub summary: String,
 }
 
+impl Builtin {
+    fn all(kind: Kind) -> Vec<Self> {
+        builtins::of(kind).iter().map(|it| Self { name: it.name.into(), summary: it.summary.into() }).collect()
+    }
+}
+
 impl PolicyList {
     pub fn new(live: Vec<PolicyStatus>) -> Self {
-        let builtins = builtins::ALL.iter().map(|it| Builtin { name: it.name.into(), summary: it.summary.into() });
-        Self { live, builtins: builtins.collect() }
+        Self { live, builtins: Builtin::all(Kind::Policy) }
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FilterList {
+    pub live: Vec<FilterStatus>,
+    pub builtins: Vec<Builtin>,
+    /// In the answer to a change, on a replica that shares state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
+}
+
+impl FilterList {
+    pub fn new(live: Vec<FilterStatus>) -> Self {
+        Self { live, builtins: Builtin::all(Kind::Filter), notice: None }
     }
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{MethodRouter, any, get, post};
+use axum::routing::{MethodRouter, any, get, post, put};
 use http::StatusCode;
 
 use super::problem::Problem;
 use super::state::Admin;
-use super::{broadcast, dashboard, decisions, exposition, guard, listing, openapi, policies, workers};
+use super::{broadcast, dashboard, decisions, exposition, filters, guard, listing, openapi, policies, workers};
 use crate::net::ApiError;
 
 pub fn routes(admin: &Arc<Admin>) -> Router {
@@ -17,6 +17,9 @@ pub fn routes(admin: &Arc<Admin>) -> Router {
         .route("/admin/policy", get(policies::status).put(policies::push).delete(policies::withdraw))
         .route("/admin/policy/rollback", post(policies::roll_back))
         .route("/admin/policies", get(policies::list))
+        .route("/admin/filter", put(filters::push).delete(filters::remove))
+        .route("/admin/filter/rollback", post(filters::roll_back))
+        .route("/admin/filters", get(filters::list))
         .route("/admin/overview", get(dashboard::overview))
         .route("/admin/decisions", get(decisions::by_query))
         .route("/admin/decisions/{*request_id}", get(decisions::of_request))

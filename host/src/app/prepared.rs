@@ -116,7 +116,7 @@ impl Policies {
             let router = Router::new(cluster, metrics.clone(), fastrand::u64(..), default.deployment.clone());
             Ok((router.with_context(|| first.describe())?, default))
         };
-        let (router, default) = start.await.map_err(|error| options.locate_policy(&first.scope, error))?;
+        let (router, default) = start.await.map_err(|error| options.locate_policy(first, error))?;
         let driver = Driver::new(router, tasks.clone());
         driver.run(driver.router().default_scheduler().clone())?;
         let store = PolicyStore::new(driver.clone());
@@ -124,8 +124,9 @@ impl Policies {
         files.watch(default);
         for spec in others {
             let deploy = async { files.deploy_all(vec![loader.load(spec.clone()).await?]).await };
-            deploy.await.map_err(|error| options.locate_policy(&spec.scope, error))?;
+            deploy.await.map_err(|error| options.locate_policy(spec, error))?;
         }
+        files.settle(&specs);
         Ok(Self { driver, runtime, store, files })
     }
 }

@@ -19,8 +19,9 @@ const STREAM: Stream = Stream { chunks: 300, gap_ms: 25 };
 pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> {
     let columns = ["Router", "1 KiB", "48 KiB", "480 KiB", "4,800 KiB", "Chunk", "Idle MiB"];
     table("CPU µs for a request, by prompt size, and for a streamed chunk", &columns);
-    let mut routers = Vec::new();
-    for subject in subjects {
+    let (mut routers, filtered) = (Vec::new(), subjects[0].with_filters());
+    let compared = || subjects.iter().chain([&filtered]);
+    for subject in compared() {
         let router = subject.start(workers, &[]).await?;
         routers.push((router.resident_kib()? / 1024.0, router, SIZES.map(|_| Vec::new())));
     }
@@ -33,7 +34,7 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
             }
         }
     }
-    for (subject, (idle_mib, router, runs)) in subjects.iter().zip(routers) {
+    for (subject, (idle_mib, router, runs)) in compared().zip(routers) {
         let cells = runs.map(|mut runs| format!("{:.0}", quantile(&mut runs, 0.5))).join(" | ");
         println!("| {} | {cells} | {:.1} | {idle_mib:.0} |", subject.name, cpu_us_per_chunk(&router).await?);
     }

@@ -55,7 +55,7 @@ fn feeds(rig: &Rig) -> Vec<CacheFeed> {
 fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
     table(
         "µs for a decision on a cached prompt of 131,072 tokens, 8 workers",
-        &["KV events", "Under the lock", "In all"],
+        &["KV events", "To decide", "Under the lock", "With the lookup"],
     );
     let tokens = random_tokens(CACHE_BLOCKS * 16);
     let body = serde_json::json!({"model": MODEL, "prompt": tokens}).to_string();
@@ -69,18 +69,21 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
         }
         let (request, mut locked, mut whole) =
             (rig.prepare(Route::Completions, body.clone().into())?, Vec::new(), Vec::new());
+        let mut deciding = Vec::new();
         for _ in 0..2000 {
-            let (before, began) = (rig.locked_us(), Instant::now());
+            let (before, began) = (rig.decisions_us(), Instant::now());
             let mut reservation = rig.place(request.clone())?;
             whole.push(began.elapsed().as_secs_f64() * 1e6);
-            locked.push(rig.locked_us() - before);
+            deciding.push(rig.decisions_us()[0] - before[0]);
+            locked.push(rig.decisions_us()[1] - before[1]);
             reservation.first_token();
         }
         let cached = rig.router.decisions().newest(1)[0].summary().cached_tokens;
         anyhow::ensure!(cached > Some(130_000), "the prompt was not found in the cache");
         println!(
-            "| {} | {:.1} | {:.1} |",
+            "| {} | {:.1} | {:.1} | {:.1} |",
             if has_events { "Yes" } else { "No" },
+            quantile(&mut deciding, 0.5),
             quantile(&mut locked, 0.5),
             quantile(&mut whole, 0.5)
         );

@@ -39,7 +39,7 @@ impl Rig {
             anyhow::Ok(worker)
         };
         let workers = (0..size).map(add).collect::<Result<_, _>>()?;
-        let deployment = open(runtime, &PolicySource::builtin(policy)?, Map::new())?;
+        let deployment = open(runtime, &policy.parse::<PolicySource>()?, Map::new())?;
         Ok(Self { router: Router::new(cluster, metrics.clone(), 1, deployment)?, workers, metrics })
     }
 
@@ -73,8 +73,8 @@ impl Rig {
         Ok(reservation)
     }
 
-    /// Of all decisions so far.
-    pub fn locked_us(&self) -> f64 {
-        self.metrics.locked_seconds.get() * 1e6
+    /// The time of all decisions so far, and the part of it under a lock.
+    pub fn decisions_us(&self) -> [f64; 2] {
+        [self.metrics.decision_seconds.get_sample_sum(), self.metrics.locked_seconds.get()].map(|seconds| seconds * 1e6)
     }
 }

@@ -46,6 +46,14 @@ impl Subject {
         Ok(ours.chain(peers.into_iter().filter(is_installed)).collect())
     }
 
+    /// With two filters that read a header, as they do for a request that they let through.
+    pub fn with_filters(&self) -> Self {
+        let filter = |name| format!("--filter match_label --filter-set header=x-{name} --filter-set label={name}");
+        let flags = ["region", "gpu"].map(filter).join(" ");
+        let command = self.command.iter().cloned().chain(flags.split(' ').map(str::to_owned)).collect();
+        Self { name: "pointsman, two filters", command, ..self.clone() }
+    }
+
     pub fn on_both_cores(&self) -> Self {
         Self { cores: self.both_cores.clone(), ..self.clone() }
     }

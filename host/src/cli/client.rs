@@ -156,7 +156,7 @@ impl Client {
             ))),
             Ok(error)
                 if status != StatusCode::NOT_FOUND
-                    || matches!(&*error.code, "policy_not_found" | "decision_not_found") =>
+                    || matches!(&*error.code, "policy_not_found" | "filter_not_found" | "decision_not_found") =>
             {
                 bail!(Refused(error.message))
             }

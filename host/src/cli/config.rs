@@ -24,7 +24,11 @@ pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result
     let live = policies.iter().map(|(status, _)| {
         format!("policy {}: {} {}", status.scope, status.policy.name, serde_json::Value::from(status.settings.clone()))
     });
-    workers.chain(live).for_each(|line| println!("{}", printable(&line)));
+    let filters = router.filters().iter().map(|filter| filter.status()).collect::<Vec<_>>();
+    let filters = filters
+        .into_iter()
+        .map(|it| format!("filter {}: {} {}", it.scope, it.name, serde_json::Value::from(it.settings)));
+    workers.chain(filters).chain(live).for_each(|line| println!("{}", printable(&line)));
     println!("ok: workers={} policies={}", fleet.workers.len(), policies.len());
     Ok(())
 }

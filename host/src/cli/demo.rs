@@ -71,7 +71,7 @@ pub async fn run(DemoArgs { mock_workers, options }: DemoArgs) -> anyhow::Result
     gateway.run().await
 }
 
-fn why(DecisionDetail { summary, candidates }: &DecisionDetail) -> String {
+fn why(DecisionDetail { summary, candidates, .. }: &DecisionDetail) -> String {
     match candidates.iter().find(|candidate| candidate.chosen) {
         Some(it) => {
             format!("{}: {} in flight, {} tokens expected in cache", summary.branch, it.in_flight, it.cached_tokens)

@@ -1,7 +1,7 @@
 //! `pointsman explain`: the candidates and terms of each decision made for a recent request.
 
 use http::Method;
-use pointsman_core::decisions::{CandidateRow, DecisionSummary};
+use pointsman_core::decisions::{CandidateRow, DecisionSummary, FilterRow, FilterVerdict};
 use serde_json::{Value, json};
 
 use super::client::AdminOptions;
@@ -31,22 +31,34 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
             if number > 0 {
                 page.line("");
             }
-            summary(page, &decision.summary);
+            summary(page, &decision.summary, &decision.filters);
+            decision.filters.iter().for_each(|row| filter(page, row, args.all));
             candidates(page, &decision.candidates, args.all);
         }
     })
 }
 
-fn summary(page: &mut Page, decision: &DecisionSummary) {
+fn summary(page: &mut Page, decision: &DecisionSummary, filters: &[FilterRow]) {
     let DecisionSummary { policy, branch, prompt_tokens, held_ms, .. } = decision;
     let (worker, pool) = (decision.worker.as_deref().unwrap_or("no worker"), decision.worker_type.name());
     page.line(format!("{worker}: policy {policy}, branch {branch}, {pool} pool, {prompt_tokens} prompt tokens"));
     if *held_ms > 0.0 {
         page.line(format!("The request had been held for {held_ms:.0} ms."));
     }
+    let (who, command) = match filters.last().map(|row| row.verdict) {
+        Some(FilterVerdict::Failed) => ("A filter", "filter list"),
+        _ => ("The policy", "policy status"),
+    };
     if let Some(fault) = &decision.fault {
-        page.line(format!("The policy did not decide ({fault}); `pointsman policy status` shows its last fault."));
+        page.line(format!("{who} did not decide ({fault}); `pointsman {command}` shows its last fault."));
     }
+}
+
+fn filter(page: &mut Page, FilterRow { filter, verdict, removed }: &FilterRow, all: bool) {
+    let shown = if all { removed.len() } else { removed.len().min(SHOWN_CANDIDATES) };
+    let which = if removed.is_empty() { String::new() } else { format!("; removed {}", removed[..shown].join(", ")) };
+    let more = if shown < removed.len() { format!(" and {} more", removed.len() - shown) } else { String::new() };
+    page.line(format!("Filter {filter}: {verdict}{which}{more}"));
 }
 
 fn candidates(page: &mut Page, candidates: &[CandidateRow], all: bool) {

@@ -3,28 +3,28 @@
 mod check;
 mod live;
 mod new;
-mod settings;
 
 use clap::Subcommand;
 
 use super::client::AdminOptions;
+use super::push::{PushArgs, Target};
 use crate::app::block_on;
 
 #[derive(Subcommand)]
 pub enum PolicyCommand {
-    /// Write a small working policy project in Rust, Python, JavaScript, C or Go
+    /// Write a small working policy or filter project in Rust, Python, JavaScript, C or Go
     New(new::NewArgs),
-    /// Try a policy on varied requests and fleets, with no gateway
+    /// Try a policy or a filter on varied requests and fleets, with no gateway
     Check(check::CheckArgs),
     /// Put a policy live on a running gateway
-    Push(live::PushArgs),
+    Push(PushArgs),
     /// Show the live policy, its settings and its faults
-    Status(live::Target),
+    Status(Target),
     /// Go back to the policy before the live one
-    Rollback(live::Target),
+    Rollback(Target),
     /// Take away a model's or a pool's own policy
     #[command(mut_group("Scope", |group| group.required(true)))]
-    Remove(live::Target),
+    Remove(Target),
     /// List the built-in policies, and the live ones if a gateway answers
     List(AdminOptions),
 }

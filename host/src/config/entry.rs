@@ -82,6 +82,10 @@ impl WorkerEntry {
         Ok(())
     }
 
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.labels.iter().filter_map(|(name, label)| Some((name.clone(), label.clone()?))).collect()
+    }
+
     /// Changes the settings that this entry gives, and leaves the others.
     pub fn amend(&self, mut spec: WorkerSpec, defaults: &WorkerDefaults) -> anyhow::Result<WorkerSpec> {
         spec.pool = self.pool.unwrap_or(spec.pool);

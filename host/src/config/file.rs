@@ -13,18 +13,21 @@ use toml::de::{DeTable, DeValue};
 
 use super::entry::{WorkerEntry, pool_named};
 use super::keys::one_key;
-use super::layer::{Flag, Layer};
+use super::layer::{self, Flag, Layer};
+use super::plan::PolicySpec;
 use super::source::{HubId, PolicySource};
-use super::values;
+use super::{filters, values};
 use crate::files::read_file;
 use pointsman_core::fleet::Pool;
+use pointsman_core::policy::{Kind, ON_FAULT, Scope};
 use pointsman_protocol::text::{clip, nearest};
 
 /// Of the format. A file without a `version` has this one.
 const VERSION: u64 = 1;
 const SECTIONS: [&str; 4] = ["version", "workers", "policies", "tokenizers"];
 const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
-const POLICY_FIELDS: [&str; 4] = ["policy", "settings", "pool", "model"];
+const POLICY_FIELDS: [&str; 6] = ["policy", "settings", "pool", "model", "name", "filters"];
+const FILTER_FIELDS: [&str; 4] = ["filter", "settings", "name", ON_FAULT];
 const TOKENIZER_FIELDS: [&str; 3] = ["path", "chat_template", "model"];
 /// Above what the router takes, which has the last word.
 const MAX_POLICIES: usize = 1024;
@@ -38,6 +41,9 @@ pub struct ConfigFile {
     pub workers: Vec<(String, WorkerEntry)>,
     /// Whether it has a key for workers at all, though the list may be empty.
     pub lists_workers: bool,
+    pub filters: Vec<PolicySpec>,
+    /// The policies that it gives a name, without their settings.
+    pub named_policies: Vec<PolicySpec>,
     /// Those that its workers' keys were read from.
     pub key_files: Vec<PathBuf>,
 }
@@ -64,6 +70,8 @@ impl ConfigFile {
         for key in keys {
             reader.top_level(&key)?;
         }
+        let of_keys = filters::of_flags(&layer::matches(&reader.file.layer)?).with_context(|| reader.place(0))?;
+        reader.file.filters.splice(..0, of_keys);
         Ok(reader.file)
     }
 }
@@ -192,7 +200,9 @@ impl Reader {
         let resolve = |value: String| match (flag.value_name(), value.split_once('=')) {
             ("FILE" | "DIR", _) if !value.is_empty() => self.beside(&value).to_string_lossy().into_owned(),
             ("NAME|FILE", _) => self.policy_source(&value),
-            ("MODEL=POLICY", Some((model, policy))) => format!("{model}={}", self.policy_source(policy)),
+            ("MODEL=POLICY" | "MODEL=FILTER", Some((model, policy))) => {
+                format!("{model}={}", self.policy_source(policy))
+            }
             ("DIR|ID", _) => self.tokenizer_source(&value),
             ("MODEL=DIR|ID", Some((model, source))) => format!("{model}={}", self.tokenizer_source(source)),
             ("MODEL=FILE", Some((model, file))) => format!("{model}={}", self.beside(file).display()),
@@ -207,7 +217,7 @@ impl Reader {
 
     fn policy_source(&self, typed: &str) -> String {
         let path = self.beside(typed);
-        match values::policy(typed) {
+        match values::policy(typed).or_else(|_| values::filter(typed)) {
             Ok(PolicySource::Builtin(_) | PolicySource::Oci(_)) => typed.to_owned(),
             Err(_) if !path.is_file() => typed.to_owned(),
             _ => path.to_string_lossy().into_owned(),
@@ -249,8 +259,8 @@ impl Reader {
         if let Some(key) = keys.iter().find(|key| !POLICY_FIELDS.contains(&key.name.as_str())) {
             return Err(key.unknown_in_table(POLICY_FIELDS));
         }
-        let [policy, settings, pool, model] = POLICY_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
-        let policy = policy.with_context(|| format!("{}: this entry needs a `policy`", self.place(at)))?;
+        let [policy, settings, pool, model, name, filters] =
+            POLICY_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
         let pool = pool.map(|key| pool_named(key.string()?).with_context(|| key.place.clone())).transpose()?;
         let (flag, model) = match (pool, model) {
             (None | Some(Pool::Regular), None) => ("policy".to_owned(), None),
@@ -258,6 +268,19 @@ impl Reader {
             (None, Some(key)) => ("model-policy".to_owned(), Some(key.model()?)),
             (Some(_), Some(key)) => bail!("{}: a policy is for a model or for a pool, not for both", key.place),
         };
+        let scope = match (pool, model) {
+            (_, Some(model)) => Scope::Model(model.into()),
+            (Some(pool @ (Pool::Prefill | Pool::Decode)), _) => Scope::Pool(pool),
+            _ => Scope::Default,
+        };
+        filters.map(|key| self.filters(&scope, key)).transpose()?;
+        if filters.is_some() && [policy, settings, name].iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let policy = policy.with_context(|| format!("{}: this entry needs a `policy`", self.place(at)))?;
+        if let Some((key, source)) = name.zip(values::policy(&self.policy_source(policy.string()?)).ok()) {
+            self.file.named_policies.push(PolicySpec::new(Kind::Policy, scope, source).called(key.model()?));
+        }
         let for_model = |separator| model.map(|model| format!("{model}{separator}")).unwrap_or_default();
         self.claim(format!("{}{flag}", for_model('=')), at)?;
         self.set(&flag, vec![format!("{}{}", for_model('='), policy.string()?)], policy)?;
@@ -266,6 +289,32 @@ impl Reader {
         ensure!(settings.keys().all(|name| !name.contains(['=', ':'])), "{}: a name has `=` or `:`", key.place);
         let pairs = settings.iter().map(|(name, value)| format!("{}{name}={value}", for_model(':')));
         self.set(&format!("{flag}-set"), pairs.collect(), key)
+    }
+
+    /// Each is a name or a path, or a table with that under `filter`.
+    fn filters(&mut self, scope: &Scope, list: &Key<'_>) -> anyhow::Result<()> {
+        let items = list.value.get_ref().as_array().map_or(std::slice::from_ref(list.value), |items| &items[..]);
+        for item in items {
+            let bare = Key { name: "filter".into(), at: list.at, place: list.place.clone(), value: item };
+            let keys = item.get_ref().as_table().map_or_else(|| Ok(vec![bare]), |table| self.keys(table))?;
+            if let Some(key) = keys.iter().find(|key| !FILTER_FIELDS.contains(&key.name.as_str())) {
+                return Err(key.unknown(FILTER_FIELDS, ""));
+            }
+            let [filter, settings, name, on_fault] = FILTER_FIELDS.map(|name| keys.iter().find(|key| key.name == name));
+            let filter = filter.with_context(|| format!("{}: each table needs a `filter`", list.place))?;
+            let source = values::filter(&self.policy_source(filter.string()?)).map_err(anyhow::Error::msg);
+            let mut spec = PolicySpec::new(Kind::Filter, scope.clone(), source.with_context(|| filter.place.clone())?);
+            if let Some(key) = settings {
+                let Value::Object(settings) = key.json()? else { bail!("{}: expected a table", key.place) };
+                spec.set(settings);
+            }
+            spec.set(on_fault.map(Key::json).transpose()?.map(|action| (ON_FAULT.to_owned(), action)));
+            self.file.filters.push(match name {
+                Some(key) => spec.called(key.model()?),
+                None => spec,
+            });
+        }
+        Ok(())
     }
 
     /// Becomes the flags that say the same.

@@ -120,8 +120,11 @@ impl Setting {
 pub type Layer = Vec<Setting>;
 
 pub fn parse<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> Result<Flags, clap::Error> {
-    let arguments = settings.into_iter().flat_map(Setting::arguments);
-    Flags::from_arg_matches(&DEFINITIONS.clone().try_get_matches_from(arguments)?)
+    Flags::from_arg_matches(&matches(settings)?)
+}
+
+pub fn matches<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> Result<ArgMatches, clap::Error> {
+    DEFINITIONS.clone().try_get_matches_from(settings.into_iter().flat_map(Setting::arguments))
 }
 
 /// The values of each use of an argument on the command line.
@@ -167,5 +170,7 @@ pub fn of_environment(warnings: &mut Vec<String>) -> anyhow::Result<Layer> {
         let values = value.split(separates).map(str::trim).filter(|item| !item.is_empty() || value.is_empty());
         layer.push(flag.set(values.map(str::to_owned).collect(), variable.to_owned())?);
     }
+    // Variables have no order, and this one is for the filter before it.
+    layer.sort_by_key(|setting| (setting.is("filter-set"), setting.is("filter")));
     Ok(layer)
 }

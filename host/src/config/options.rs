@@ -1,5 +1,6 @@
 //! The gateway's flags. Their doc comments are the text of `--help`.
 
+mod filters;
 mod sources;
 mod telemetry;
 
@@ -7,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
+pub use filters::FilterOptions;
 use http::HeaderName;
 use pointsman_core::fleet::MAX_RANKS;
 use pointsman_wasm::{Limits, Runtime, builtins};
@@ -28,6 +30,8 @@ pub struct Flags {
     pub workers: WorkerOptions,
     #[command(flatten)]
     pub policy: PolicyOptions,
+    #[command(flatten)]
+    pub filters: FilterOptions,
     #[command(flatten)]
     pub tokens: TokenOptions,
     #[command(flatten)]

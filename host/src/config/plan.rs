@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use pointsman_core::fleet::{Address, Census, Pool, WorkerSpec};
-use pointsman_core::policy::Scope;
+use pointsman_core::policy::{Kind, Scope};
+use pointsman_protocol::text::{clip, printable};
 use serde_json::{Map, Value};
 
 use super::entry::{WorkerDefaults, check_pool};
@@ -30,24 +31,49 @@ pub fn pool_flag(pool: Pool) -> &'static str {
 
 /// Whether a flag only says which workers and policies there are, and so can change without a restart.
 pub fn is_reloaded(flag: &str) -> bool {
-    flag.trim_end_matches("-set").ends_with("policy")
+    ["policy", "filter"].iter().any(|kind| flag.trim_end_matches("-set").ends_with(kind))
         || Pool::ALL.map(pool_flag).contains(&flag)
         || TUNING.iter().any(|(tuning, ..)| *tuning == flag)
 }
 
+/// A policy or a filter, as the operator names it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicySpec {
+    pub kind: Kind,
+    pub name: String,
     pub scope: Scope,
     pub source: PolicySource,
     pub settings: Map<String, Value>,
 }
 
 impl PolicySpec {
+    pub fn new(kind: Kind, scope: Scope, source: PolicySource) -> Self {
+        Self { kind, name: String::new(), scope, source: source.clone(), settings: Map::new() }.called(&source.name())
+    }
+
+    /// Short enough that a number can be added, and the name stay its own.
+    pub fn called(self, name: &str) -> Self {
+        Self { name: clip(&printable(name), 56).to_owned(), ..self }
+    }
+
+    pub fn set(&mut self, settings: impl IntoIterator<Item = (String, Value)>) {
+        // Only a built-in's keys are known to be in lower case with underscores.
+        let is_builtin = matches!(self.source, PolicySource::Builtin(_));
+        let spell = |key: String| if is_builtin { key.to_lowercase().replace('-', "_") } else { key };
+        self.settings.extend(settings.into_iter().map(|(key, value)| (spell(key), value)));
+    }
+
+    /// A scope has one policy, and one filter of each name.
+    pub fn place(&self) -> (Scope, Option<String>) {
+        (self.scope.clone(), (self.kind == Kind::Filter).then(|| self.name.clone()))
+    }
+
     /// For an error about it.
     pub fn describe(&self) -> String {
+        let kind = self.kind;
         match &self.source {
-            PolicySource::Builtin(name) => format!("the policy {name}"),
-            other => format!("the policy {other}"),
+            PolicySource::Builtin(name) => format!("the {kind} {name}"),
+            other => format!("the {kind} {other}"),
         }
     }
 }
@@ -148,16 +174,10 @@ impl PolicyOptions {
             }
             _ => self.policy_set.clone(),
         };
-        // Only a built-in's keys are known to be in lower case with underscores.
-        let is_builtin = matches!(source, PolicySource::Builtin(_));
-        let spell = |key: String| if is_builtin { key.to_lowercase().replace('-', "_") } else { key };
         let flags = self.flag_settings().filter(|(_, policy, ..)| *source == PolicySource::Builtin(policy));
-        let settings = flags.map(|(_, _, key, value)| (key.to_owned(), value)).chain(own);
-        PolicySpec {
-            scope,
-            source: source.clone(),
-            settings: settings.map(|(key, value)| (spell(key), value)).collect(),
-        }
+        let mut spec = PolicySpec::new(Kind::Policy, scope, source.clone());
+        spec.set(flags.map(|(_, _, key, value)| (key.to_owned(), value)).chain(own));
+        spec
     }
 
     /// The rows of [`TUNING`] whose flags are given, each with its value.

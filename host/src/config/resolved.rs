@@ -13,9 +13,9 @@ use super::file::ConfigFile;
 use super::layer::{self, Flag, Layer, Setting};
 use super::options::{Flags, PolicyOptions};
 use super::plan::{PolicySpec, pool_flag};
-use super::{peer_flags, peers};
+use super::{filters, peer_flags, peers};
 use pointsman_core::fleet::{Census, Pool, WorkerSpec};
-use pointsman_core::policy::Scope;
+use pointsman_core::policy::{Kind, Scope};
 use pointsman_protocol::text::printable;
 
 /// The argument of a command that takes the config file without its flag.
@@ -31,6 +31,8 @@ pub struct Options {
     pub warnings: Vec<String>,
     /// The environment, then the command line.
     above_file: [Layer; 2],
+    /// Theirs, which only the order of the arguments tells.
+    filters_above_file: Vec<PolicySpec>,
     /// Each source's own, lowest first, since a policy's settings are laid over each other key by key.
     policy_layers: Vec<PolicyOptions>,
 }
@@ -61,17 +63,22 @@ impl Options {
         let above_file = [layer::of_environment(&mut warnings)?, command_line];
         let path = above_file.iter().flatten().rfind(|setting| setting.is("config")).and_then(|it| it.values.last());
         let file = path.map(|path| ConfigFile::read(Path::new(path))).transpose()?;
-        let mut options = Self::layered(file.map(Arc::new), above_file)?;
+        let filters = [filters::of_flags(&layer::matches(&above_file[0])?)?, filters::of_flags(matches)?].concat();
+        let mut options = Self::layered(file.map(Arc::new), above_file, filters)?;
         warnings.extend(options.in_force.iter().filter_map(peers::remark));
         options.warnings.extend(warnings);
         Ok(options)
     }
 
     pub fn with_file(&self, file: Arc<ConfigFile>) -> anyhow::Result<Self> {
-        Self::layered(Some(file), self.above_file.clone())
+        Self::layered(Some(file), self.above_file.clone(), self.filters_above_file.clone())
     }
 
-    fn layered(file: Option<Arc<ConfigFile>>, above_file: [Layer; 2]) -> anyhow::Result<Self> {
+    fn layered(
+        file: Option<Arc<ConfigFile>>,
+        above_file: [Layer; 2],
+        filters_above_file: Vec<PolicySpec>,
+    ) -> anyhow::Result<Self> {
         let layers = [file.as_ref().map_or(&[][..], |file| &file.layer), &above_file[0], &above_file[1]];
         let program = std::env::args_os().next().unwrap_or_default();
         let mut in_force = peers::implied(Path::new(&program), &layers.concat());
@@ -95,7 +102,8 @@ impl Options {
         let policy_layers = layers.into_iter().map(own_policy_options).collect::<Result<_, _>>()?;
         let mut flags = layer::parse(&in_force)?;
         flags.security.api_key_guards = peers::is_smg(Path::new(&program));
-        let mut options = Self { flags, file, in_force, warnings: Vec::new(), above_file, policy_layers };
+        let mut options =
+            Self { flags, file, in_force, warnings: Vec::new(), above_file, filters_above_file, policy_layers };
         let entries = options.file.iter().flat_map(|file| &file.workers);
         if let Some((place, entry)) = entries.into_iter().find(|(_, entry)| options.outranks_file(entry.pool)) {
             let flag = pool_flag(entry.pool.unwrap_or_default());
@@ -129,23 +137,34 @@ impl Options {
         Ok(specs)
     }
 
-    /// The default policy comes first.
+    /// The default policy comes first, and the filters last.
     pub fn policy_specs(&self) -> anyhow::Result<Vec<PolicySpec>> {
         let mut specs = self.policy.specs();
         for spec in &mut specs {
             let of_layer = |layer: &PolicyOptions| layer.spec_of(spec.scope.clone(), &spec.source).settings;
             spec.settings = self.policy_layers.iter().flat_map(of_layer).collect();
+            let mut names = self.file.iter().flat_map(|file| &file.named_policies);
+            if let Some(named) = names.find(|named| named.scope == spec.scope && named.source == spec.source) {
+                spec.name.clone_from(&named.name);
+            }
         }
         for (model, ..) in self.policy_layers.iter().flat_map(|layer| &layer.model_policy_set) {
             let has_policy = self.policy.model_policy.iter().any(|(named, _)| named == model);
             ensure!(has_policy, "--model-policy-set: the model {model} has no policy of its own");
         }
+        let in_file = self.file.iter().flat_map(|file| &file.filters);
+        specs.extend(filters::with_unique_names(in_file.chain(&self.filters_above_file).cloned()));
+        for spec in specs.iter().filter(|spec| spec.kind == Kind::Filter) {
+            let is_idle = matches!(spec.scope, Scope::Pool(_)) && self.workers.handoff()?.is_none();
+            ensure!(!is_idle, "{} is for a pool, and would never run without disaggregation", spec.describe());
+        }
         Ok(specs)
     }
 
     /// Adds to an error about a policy where that policy is named.
-    pub fn locate_policy(&self, scope: &Scope, error: anyhow::Error) -> anyhow::Error {
-        let names_it = |setting: &&Setting| match scope {
+    pub fn locate_policy(&self, spec: &PolicySpec, error: anyhow::Error) -> anyhow::Error {
+        let names_it = |setting: &&Setting| match &spec.scope {
+            _ if spec.kind == Kind::Filter => false,
             Scope::Default => setting.is("policy"),
             Scope::Pool(pool) => setting.is(&format!("{}-policy", pool.name())),
             Scope::Model(model) => {

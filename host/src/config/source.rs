@@ -1,17 +1,18 @@
-//! Where a policy or a tokenizer comes from, as the operator names it.
+//! Where a policy, a filter or a tokenizer comes from, as the operator names it.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use oci_client::Reference;
+use pointsman_core::policy::Kind;
 use pointsman_protocol::text::{clip, nearest};
 use pointsman_wasm::builtins;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
-    #[error("there is no built-in policy {name:?}; did you mean {nearest}? The built-ins are {all}")]
-    UnknownName { name: String, nearest: &'static str, all: String },
+    #[error("there is no built-in {kind} {name:?}; did you mean {nearest}? The built-ins are {all}")]
+    UnknownName { kind: Kind, name: String, nearest: &'static str, all: String },
     #[error("expected oci://REGISTRY/NAME:TAG or oci://REGISTRY/NAME@sha256:DIGEST, in lower case: {0}")]
     Reference(String),
 }
@@ -24,9 +25,10 @@ pub enum PolicySource {
 }
 
 impl PolicySource {
-    pub fn builtin(name: &str) -> Result<Self, SourceError> {
-        let names = || builtins::ALL.iter().map(|builtin| builtin.name);
-        builtins::find(name).map(|builtin| Self::Builtin(builtin.name)).ok_or_else(|| SourceError::UnknownName {
+    pub fn builtin(kind: Kind, name: &str) -> Result<Self, SourceError> {
+        let names = || builtins::of(kind).iter().map(|builtin| builtin.name);
+        builtins::find(kind, name).map(|builtin| Self::Builtin(builtin.name)).ok_or_else(|| SourceError::UnknownName {
+            kind,
             name: clip(name, 64).to_owned(),
             nearest: nearest(clip(name, 64), names()).unwrap_or_default(),
             all: names().collect::<Vec<_>>().join(", "),
@@ -34,20 +36,21 @@ impl PolicySource {
     }
 
     /// What logs and metrics call the policy: the built-in's name, the file's without its extension, or the
-    /// last part of the artifact's.
+    /// last part of the artifact's. Every new project builds a file of one name, which is called after its folder.
     pub fn name(&self) -> String {
         match self {
             Self::Builtin(name) => (*name).to_owned(),
-            Self::File(path) => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+            Self::File(path) => {
+                let (whole, stem) =
+                    (std::path::absolute(path).unwrap_or_default(), path.file_stem().unwrap_or_default());
+                let folder = whole.parent().and_then(Path::file_name).filter(|_| stem == "policy" || stem == "filter");
+                folder.unwrap_or(stem).to_string_lossy().into_owned()
+            }
             Self::Oci(reference) => reference.repository().rsplit('/').next().unwrap_or_default().to_owned(),
         }
     }
-}
 
-impl FromStr for PolicySource {
-    type Err = SourceError;
-
-    fn from_str(typed: &str) -> Result<Self, SourceError> {
+    pub fn parse(kind: Kind, typed: &str) -> Result<Self, SourceError> {
         if let Some((_, reference)) = typed.trim().split_once("://").filter(|(to, _)| to.eq_ignore_ascii_case("oci")) {
             let reference =
                 reference.parse::<Reference>().map_err(|cause| SourceError::Reference(cause.to_string()))?;
@@ -57,9 +60,17 @@ impl FromStr for PolicySource {
             };
         }
         let path = PathBuf::from(typed);
-        Self::builtin(typed).or_else(|unknown| {
+        Self::builtin(kind, typed).or_else(|unknown| {
             if typed.contains(['/', '\\', '.']) || path.is_file() { Ok(Self::File(path)) } else { Err(unknown) }
         })
+    }
+}
+
+impl FromStr for PolicySource {
+    type Err = SourceError;
+
+    fn from_str(typed: &str) -> Result<Self, SourceError> {
+        Self::parse(Kind::Policy, typed)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pointsman_core::policy::Kind;
 use serde_json::Value;
 
 use super::peer_flags;
@@ -57,6 +58,15 @@ pub fn policy(text: &str) -> Result<PolicySource, String> {
 pub fn model_policy(text: &str) -> Result<(String, PolicySource), String> {
     let (model, source) = pair(text).map_err(|_| "expected MODEL=POLICY")?;
     Ok((model, policy(&source)?))
+}
+
+pub fn filter(text: &str) -> Result<PolicySource, String> {
+    PolicySource::parse(Kind::Filter, text).map_err(|cause| cause.to_string())
+}
+
+pub fn model_filter(text: &str) -> Result<(String, PolicySource), String> {
+    let (model, source) = pair(text).map_err(|_| "expected MODEL=FILTER")?;
+    Ok((model, filter(&source)?))
 }
 
 pub fn path(text: &str) -> Result<String, String> {

@@ -1,4 +1,4 @@
-//! Puts the operator's policies live, and reloads them when a file changes or a tag in a registry moves.
+//! Puts the operator's policies and filters live, and reloads them when a file changes or a tag in a registry moves.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl Loader {
         };
         let (runtime, source, settings) = (self.runtime.clone(), spec.source.clone(), spec.settings.clone());
         let deployment = spawn_blocking(move || open(&runtime, &source, settings)).await?;
-        Ok(Loaded { deployment: deployment.with_context(|| spec.describe())?, spec, follow })
+        Ok(Loaded { deployment: deployment.with_context(|| spec.describe())?.renamed(&spec.name), spec, follow })
     }
 }
 
@@ -57,7 +57,7 @@ pub struct PolicyFiles {
     loader: Loader,
     metrics: Arc<Metrics>,
     tasks: Tasks,
-    watchers: BTreeMap<Scope, AbortOnDropHandle<()>>,
+    watchers: BTreeMap<(Scope, Option<String>), AbortOnDropHandle<()>>,
 }
 
 impl PolicyFiles {
@@ -79,7 +79,7 @@ impl PolicyFiles {
         for (done, loaded) in policies.iter().enumerate() {
             let Err(cause) = deploy(&self.store, &loaded.spec, &loaded.deployment).await else { continue };
             for earlier in &policies[..done] {
-                _ = self.store.apply(earlier.spec.scope.clone(), Change::RollBack).await;
+                _ = self.store.apply_to(&earlier.spec, Change::RollBack).await;
             }
             return Err(cause);
         }
@@ -87,16 +87,21 @@ impl PolicyFiles {
         Ok(())
     }
 
-    pub async fn withdraw(&mut self, scope: &Scope) {
-        self.watchers.remove(scope);
+    pub async fn withdraw(&mut self, spec: &PolicySpec) {
+        self.watchers.remove(&spec.place());
         // It may have been withdrawn over the admin port already.
-        _ = self.store.apply(scope.clone(), Change::Remove).await;
+        _ = self.store.apply_to(spec, Change::Remove).await;
+    }
+
+    /// Once all of `specs` are live.
+    pub fn settle(&self, specs: &[PolicySpec]) {
+        self.store.settle_filters(specs);
     }
 
     /// For a policy that is live already.
     pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
         let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
-        let (scope, sha256) = (spec.scope.clone(), deployment.program.sha256().to_owned());
+        let (place, sha256) = (spec.place(), deployment.program.sha256().to_owned());
         let follow = async move {
             match follow {
                 Follow::Nothing => {}
@@ -104,7 +109,7 @@ impl PolicyFiles {
                 Follow::Registry(pulled) => pulled.follow(&store, &metrics).await,
             }
         };
-        self.watchers.insert(scope, self.tasks.spawn_job("policy source", follow));
+        self.watchers.insert(place, self.tasks.spawn_job("policy source", follow));
     }
 }
 
@@ -133,5 +138,5 @@ async fn follow_file(
 }
 
 async fn deploy(store: &Arc<PolicyStore>, spec: &PolicySpec, deployment: &Arc<Deployment>) -> anyhow::Result<()> {
-    store.apply(spec.scope.clone(), Change::Set(deployment.clone())).await.map(drop).with_context(|| spec.describe())
+    store.apply_to(spec, Change::Set(deployment.clone())).await.with_context(|| spec.describe())
 }

@@ -93,7 +93,7 @@ impl Pulled {
         self.unshelve_if_faulty();
         (self.deployment, self.is_shelved) =
             (admit(&self.loader, &self.spec, &self.reference, artifact).await?.0, true);
-        store.apply(self.spec.scope.clone(), Change::Set(self.deployment.clone())).await?;
+        store.apply_to(&self.spec, Change::Set(self.deployment.clone())).await?;
         Ok(())
     }
 
@@ -120,8 +120,7 @@ async fn admit(
     let admit = move || {
         let named = reference.whole().split('@').next().unwrap_or_default().to_owned();
         let origin = Origin::Registry { reference: named, digest: artifact.digest.clone() };
-        let deployment =
-            Deployment::new(&spec.source.name(), origin, loader.runtime.load(&artifact.component)?, spec.settings);
+        let deployment = Deployment::new(&spec.name, origin, loader.runtime.load(&artifact.component)?, spec.settings);
         deployment.start(&Clock::real(), 0).map_err(anyhow::Error::from_boxed)?;
         if let Some(Err(cause)) =
             loader.registry.shelf(&reference).map(|it| it.put(&artifact, loader.registry.max_bytes))

@@ -111,7 +111,7 @@ impl Reloader {
         let mut changed = Vec::new();
         for spec in policies.iter().filter(|spec| !self.policies.contains(spec)) {
             let tried = self.policy_files.try_out(spec.clone()).await;
-            changed.push(tried.map_err(|error| options.locate_policy(&spec.scope, error))?);
+            changed.push(tried.map_err(|error| options.locate_policy(spec, error))?);
         }
 
         let arriving: Vec<_> = workers.iter().filter(|it| self.workers.get(&it.name()) != Some(it)).cloned().collect();
@@ -120,9 +120,10 @@ impl Reloader {
         let leaving: HashSet<_> = outdated.map(|(name, _)| name.as_str().into()).collect();
         let change = self.members.turn().await.plan(leaving, arriving)?;
         self.policy_files.deploy_all(changed).await?;
-        for old in self.policies.iter().filter(|old| policies.iter().all(|spec| spec.scope != old.scope)) {
-            self.policy_files.withdraw(&old.scope).await;
+        for old in self.policies.iter().filter(|old| policies.iter().all(|spec| spec.place() != old.place())) {
+            self.policy_files.withdraw(old).await;
         }
+        self.policy_files.settle(&policies);
         change.apply().await?;
 
         let keys = need_restart(&self.options.in_force, &options.in_force);

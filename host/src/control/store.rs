@@ -1,4 +1,4 @@
-//! The one place that says which policy each scope should have.
+//! The one place that says which policy and filters each scope should have.
 //!
 //! Flags, the config file, watched files, registries and pushes all write here, and nothing else tells the router.
 
@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::filters::{FilterError, Filters};
+use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::router::SwapError;
 use pointsman_core::supervisor::PolicyStatus;
 
+use crate::config::plan::PolicySpec;
 use crate::driver::Driver;
 
 pub enum Change {
@@ -23,6 +25,8 @@ pub enum Change {
 pub enum StoreError {
     #[error(transparent)]
     Swap(#[from] SwapError),
+    #[error(transparent)]
+    Filter(#[from] FilterError),
     #[error("the policy's thread could not be started: {0}")]
     Thread(#[from] std::io::Error),
 }
@@ -89,13 +93,40 @@ impl PolicyStore {
         Ok(status)
     }
 
+    /// The same for the filter of that name. A rollback without a name is of the scope's last change.
+    pub async fn apply_to_filter(&self, scope: Scope, name: Option<String>, change: Change) -> Result<(), StoreError> {
+        let router = self.driver.router().clone();
+        let apply = move |filters: &Filters| match change {
+            Change::Set(deployment) => filters.set(&scope, deployment),
+            Change::RollBack => filters.roll_back(&scope, name.as_deref()),
+            Change::Remove => filters.remove(&scope, &name.unwrap_or_default()),
+        };
+        Ok(tokio::task::spawn_blocking(move || router.change_filters(apply)).await.map_err(std::io::Error::other)??)
+    }
+
+    /// For whatever has the place of `spec`.
+    pub async fn apply_to(self: &Arc<Self>, spec: &PolicySpec, change: Change) -> Result<(), StoreError> {
+        match spec.place() {
+            (scope, None) => self.apply(scope, change).await.map(drop),
+            (scope, name) => self.apply_to_filter(scope, name, change).await,
+        }
+    }
+
+    /// The filters among `specs` run first in their scopes, in that order.
+    pub fn settle_filters(&self, specs: &[PolicySpec]) {
+        let filters = specs.iter().filter(|spec| spec.kind == Kind::Filter);
+        let wanted: Vec<_> = filters.map(|spec| (spec.scope.clone(), spec.name.as_str().into())).collect();
+        self.driver.router().change_filters(|filters| filters.settle(&wanted));
+    }
+
     /// Names need not be unique, so the scope's own policy comes first.
-    pub fn live_policy(&self, name: &str, scope: &Scope) -> Option<Arc<Deployment>> {
+    pub fn live(&self, kind: Kind, name: &str, scope: &Scope) -> Option<Arc<Deployment>> {
         let router = self.driver.router();
-        [router.status(scope)]
-            .into_iter()
-            .chain(router.statuses())
-            .map(|(_, live)| live)
-            .find(|live| &*live.name == name)
+        let mut live: Vec<_> = match kind {
+            Kind::Policy => router.statuses().into_iter().map(|(status, live)| (status.scope, live)).collect(),
+            Kind::Filter => router.filters().iter().map(|it| (it.scope.to_string(), it.deployment.clone())).collect(),
+        };
+        live.sort_by_key(|(its_scope, _)| *its_scope != scope.to_string());
+        live.into_iter().map(|(_, live)| live).find(|live| &*live.name == name)
     }
 }

@@ -41,7 +41,9 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
                 return Ok(reply);
             }
             Ok(reply) => return Ok(reply),
-            Err(DispatchError::Refused(Refusal::NoWorker(_))) if most_telling.is_some() => break,
+            Err(DispatchError::Refused(Refusal::NoWorker(_) | Refusal::FilteredOut(_))) if most_telling.is_some() => {
+                break;
+            }
             Err(DispatchError::Refused(refusal)) => return Err(refused(refusal)),
             Err(DispatchError::NotAdmitted(error)) => return Err(error),
             Err(DispatchError::Failed(error)) => error,
@@ -116,6 +118,8 @@ fn refused(refusal: Refusal) -> ApiError {
     match refusal {
         Refusal::NoWorker(_) => ApiError::unavailable("no_healthy_worker", refusal),
         Refusal::PolicyFailed => ApiError::unavailable("policy_failed", refusal),
+        Refusal::FilterFailed(_) => ApiError::unavailable("filter_failed", refusal),
+        Refusal::FilteredOut(_) => ApiError::unavailable("filtered_out", refusal),
         Refusal::HeldTooLong => ApiError::unavailable("held_too_long", refusal),
         Refusal::HeldTooMany => ApiError::too_many("too_many_held", refusal),
         Refusal::Rejected(rejection) => {

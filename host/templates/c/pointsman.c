@@ -1,4 +1,4 @@
-// Joins policy.c to the generated bindings, and frees what the gateway hands over.
+// Wraps the generated bindings, and frees what the gateway hands over.
 
 #include "pointsman.h"
 
@@ -25,7 +25,7 @@ void *scratch(size_t count, size_t size) {
     return block->data;
 }
 
-static void end_call(void) {
+void end_call(void) {
     while (blocks) {
         struct Block *next = blocks->next;
         free(blocks);
@@ -91,6 +91,8 @@ double *workers_gauge(Workers w, const char *name, double unknown) {
     RETURN_LIST(bindings_list_f64_t, host_method_workers_gauge(w, LEND(name), unknown, &got));
 }
 
+double workers_highest_gauge(Workers w, const char *name) { return host_method_workers_highest_gauge(w, LEND(name)); }
+
 const bool *workers_adapter_loaded(Workers w) {
     RETURN_LIST(bindings_list_bool_t, host_method_workers_adapter_loaded(w, &got));
 }
@@ -114,31 +116,28 @@ void workers_annotate(Workers w, const char *name, const double *values) {
     host_method_workers_annotate(w, LEND(name), &(bindings_list_f64_t){(double *)values, workers_count(w)});
 }
 
+void workers_penalize(Workers w, const double *ms) {
+    host_method_workers_penalize(w, &(bindings_list_f64_t){(double *)ms, workers_count(w)});
+}
+
+double *workers_penalty_ms(Workers w) {
+    bindings_list_f64_t got;
+    return host_method_workers_penalty_ms(w, &got) ? ADOPT(got) : NULL;
+}
+
+bool *workers_label_equals(Workers w, const char *name, const char *value) {
+    RETURN_LIST(bindings_list_bool_t, host_method_workers_label_equals(w, LEND(name), LEND(value), &got));
+}
+
+void request_wait_in_line(Request r, const char *name, double at_most_ms) {
+    host_method_request_wait_in_line(r, LEND(name), at_most_ms);
+}
+
 const char *outcome_end(Outcome o) { RETURN_LIST(String, host_method_outcome_end(o, &got)); }
 
 bool outcome_usage(Outcome o, const char *name, double *tokens) {
     return host_method_outcome_usage(o, LEND(name), tokens);
 }
-
-// The bindings free the strings of a decision, so they are copies.
-Decision route(size_t index, const char *branch) {
-    Decision decision = {.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_ROUTE, .val.route.index = index};
-    bindings_string_dup(&decision.val.route.branch, branch);
-    return decision;
-}
-
-Decision hold(double order) {
-    return (Decision){.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_HOLD, .val.hold = order};
-}
-
-Decision reject(uint16_t status, const char *message, double retry_after_ms) {
-    Decision decision = {.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_REJECT, .val.reject.status = status};
-    decision.val.reject.retry_after_ms = (bindings_option_f64_t){retry_after_ms > 0, retry_after_ms};
-    bindings_string_dup(&decision.val.reject.message, message);
-    return decision;
-}
-
-Decision skip(void) { return (Decision){.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_SKIP}; }
 
 size_t least(const double *values, size_t count) {
     size_t first = 0, ties = 1;
@@ -190,11 +189,11 @@ static const char *next_item(const char **json) {
     return item;
 }
 
-bool exports_pointsman_routing_policy_configure(String *settings, String *error) {
+bool configure(String *settings, String *error, const char *(*set)(const char *, const char *)) {
     const char *json = (char *)ADOPT(*settings) + 1, *refusal = NULL;
     while (*json == '"' && !refusal) {
         const char *key = next_item(&json);
-        if ((refusal = policy_set(key, next_item(&json)))) {
+        if ((refusal = set(key, next_item(&json)))) {
             size_t size = strlen(key) + strlen(refusal) + sizeof "setting ``: ";
             char *message = scratch(size, 1);
             snprintf(message, size, "setting `%s`: %s", key, refusal);
@@ -203,18 +202,4 @@ bool exports_pointsman_routing_policy_configure(String *settings, String *error)
     }
     end_call();
     return !refusal;
-}
-
-bool exports_pointsman_routing_policy_select(Request request, Workers workers, Decision *decision, String *error) {
-    (void)error;
-    *decision = policy_select(request, workers);
-    end_call();
-    return true;
-}
-
-__attribute__((weak)) void policy_finished(Outcome outcome) { (void)outcome; }
-
-void exports_pointsman_routing_observer_finished(Outcome outcome) {
-    policy_finished(outcome);
-    end_call();
 }

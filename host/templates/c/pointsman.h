@@ -1,4 +1,4 @@
-// What a policy can ask and answer, under short names. wit/policy.wit says what each value means.
+// What a policy or a filter can ask, under short names. wit/policy.wit says what each value means.
 //
 // Lists have an entry for each worker, and an absent string is NULL. Both are freed when the call ends.
 
@@ -9,25 +9,6 @@
 typedef host_borrow_request_t Request;
 typedef host_borrow_workers_t Workers;
 typedef host_borrow_outcome_t Outcome;
-typedef exports_pointsman_routing_policy_decision_t Decision;
-
-// A policy defines these.
-
-// Takes one setting: a string without its quotes, or any other value as JSON. Returns NULL, or why it is refused.
-const char *policy_set(const char *key, const char *value);
-// Places one request. There is always at least one worker.
-Decision policy_select(Request request, Workers workers);
-// Optional. Hears once of each ticket that was routed or held.
-void policy_finished(Outcome outcome);
-
-// Sends the request to the worker at `index`. The `branch` says why, and is counted in the metrics.
-Decision route(size_t index, const char *branch);
-// Asks again when loads change. Held requests are offered lowest number first.
-Decision hold(double order);
-// Answers the client with a status from 400 to 599, and with Retry-After if `retry_after_ms` is above 0.
-Decision reject(uint16_t status, const char *message, double retry_after_ms);
-// For the "prefill" pool only: lets the decode worker do the prefill itself.
-Decision skip(void);
 
 // The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
 size_t least(const double *values, size_t count);
@@ -50,10 +31,14 @@ const uint32_t *request_tokens(Request request, uint32_t limit, size_t *count);
 #define request_held_ms host_method_request_held_ms
 #define request_can_hold host_method_request_can_hold
 #define request_others_held host_method_request_others_held
+#define request_hold_left_ms host_method_request_hold_left_ms
+#define request_max_output_tokens host_method_request_max_output_tokens
+void request_wait_in_line(Request request, const char *name, double at_most_ms);
 
 const char *workers_type(Workers workers);
 const uint64_t *workers_ids(Workers workers);
 const char **workers_label(Workers workers, const char *name);
+bool *workers_label_equals(Workers workers, const char *name, const char *value);
 double *workers_weights(Workers workers);
 double *workers_in_flight(Workers workers);
 double *workers_prefill_tokens(Workers workers);
@@ -63,9 +48,13 @@ double *workers_prefill_wait_ms(Workers workers);
 double *workers_cached_tokens(Workers workers);
 double *workers_sessions(Workers workers);
 double *workers_gauge(Workers workers, const char *name, double unknown);
+double workers_highest_gauge(Workers workers, const char *name);
 const bool *workers_adapter_loaded(Workers workers);
 const char *workers_prefill_worker_label(Workers workers, const char *name);
 void workers_annotate(Workers workers, const char *name, const double *values);
+void workers_penalize(Workers workers, const double *ms);
+// NULL if no filter has given any.
+double *workers_penalty_ms(Workers workers);
 #define workers_count host_method_workers_count
 #define workers_session_home host_method_workers_session_home
 #define workers_prefill_worker_id host_method_workers_prefill_worker_id
@@ -77,3 +66,9 @@ bool outcome_usage(Outcome outcome, const char *name, double *tokens);
 #define outcome_status host_method_outcome_status
 #define outcome_first_token_ms host_method_outcome_first_token_ms
 #define outcome_total_ms host_method_outcome_total_ms
+
+// For exports.c.
+void end_call(void);
+bool configure(bindings_string_t *settings, bindings_string_t *error, const char *(*set)(const char *, const char *));
+
+#include "exports.h"

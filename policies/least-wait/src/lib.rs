@@ -71,12 +71,16 @@ impl Policy for LeastWait {
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
         // Both are usually absent.
-        let unheard = Some(workers.gauge("unheard-tokens", 0.0)).filter(|tokens| fold(tokens, 0.0, larger) > 0.0);
+        let unheard = (workers.highest_gauge("unheard-tokens") > 0.0).then(|| workers.gauge("unheard-tokens", 0.0));
         for (name, tokens) in [("engine_ms", reported::tokens(workers, &weights, prompt)), ("unheard_ms", unheard)] {
             let Some(tokens) = tokens else { continue };
             let ms: Vec<f64> = tokens.iter().zip(&per_token).map(|(tokens, ms)| tokens * ms).collect();
             cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
             workers.annotate(name, &ms);
+        }
+        if let Some(penalty_ms) = workers.penalty_ms() {
+            cost.iter_mut().zip(&penalty_ms).for_each(|(cost, ms)| *cost += ms);
+            workers.annotate("penalty_ms", &penalty_ms);
         }
         workers.annotate("cost", &cost);
 
@@ -91,12 +95,16 @@ impl Policy for LeastWait {
     }
 }
 
-/// Requests for each unit of weight, with what the engines report counted as so many more.
+/// Requests for each unit of weight, with what the engines report and the filters' penalties counted as so many more.
 fn decode_load(workers: &Workers) -> Vec<f64> {
     let weights = workers.weights();
     let mut load = per_weight(workers.in_flight(), &weights);
     for (load, tokens) in load.iter_mut().zip(reported::tokens(workers, &weights, 0.0).unwrap_or_default()) {
         *load += tokens / TOKENS_PER_REQUEST;
+    }
+    if let Some(penalty_ms) = workers.penalty_ms() {
+        let requests_per_ms = mean(&workers.prefill_rate()) / TOKENS_PER_REQUEST;
+        load.iter_mut().zip(penalty_ms).for_each(|(load, ms)| *load += ms * requests_per_ms);
     }
     workers.annotate("load", &load);
     load

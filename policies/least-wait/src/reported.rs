@@ -18,10 +18,10 @@ const FULL_WEIGHT: f64 = 6.0;
 
 /// In tokens, for each worker. None when the engines report nothing that the gateway does not know.
 pub fn tokens(workers: &Workers, weights: &[f64], prompt: f64) -> Option<Vec<f64>> {
-    let (external, usage) = (workers.gauge("external", 0.0), workers.gauge("kv-usage", 0.0));
-    if fold(&external, 0.0, larger) == 0.0 && fold(&usage, 0.0, larger) <= KV_TIGHT {
+    if workers.highest_gauge("external") == 0.0 && workers.highest_gauge("kv-usage") <= KV_TIGHT {
         return None;
     }
+    let (external, usage) = (workers.gauge("external", 0.0), workers.gauge("kv-usage", 0.0));
     let mut tokens = workers.gauge("waiting", 0.0);
     for (waiting, &external) in tokens.iter_mut().zip(&external) {
         *waiting = TOKENS_PER_REQUEST * external + TOKENS_PER_WAITING * smaller(*waiting, external);

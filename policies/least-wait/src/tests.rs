@@ -121,3 +121,17 @@ fn a_worker_that_other_replicas_may_be_choosing_loses_a_tie_but_not_a_cached_pro
     let contested = || fleet(2).with_gauge("unheard-tokens", [Some(3000.0), Some(0.0)]);
     assert_eq!([chosen(&contested()), chosen(&contested().with_cached_tokens([8_000, 0]))], [1, 0]);
 }
+
+#[test]
+fn a_filters_penalty_is_weighed_against_the_wait_that_it_would_cost() {
+    for pool in ["regular", "decode"] {
+        for (in_flight, expected) in [(1, 0), (20, 1)] {
+            let workers = Workers::new(2).with_worker_type(pool).with_in_flight([in_flight, 0]);
+            workers.penalize(&[0.0, 500.0]);
+            assert_eq!(
+                pointsman_sdk::testing::routed(&mut LeastWait::default(), &Request::default(), &workers),
+                expected
+            );
+        }
+    }
+}

@@ -1,4 +1,4 @@
-//! Write a Pointsman routing policy in Rust, and test it with plain `cargo test`.
+//! Write a Pointsman routing policy or [`Filter`] in Rust, and test it with plain `cargo test`.
 //!
 //! A policy is a struct. Its fields are the operator's settings, and those marked `#[serde(skip)]` are
 //! its state. Compiled to WebAssembly, [`Request`] and [`Workers`] ask the gateway; compiled natively,
@@ -23,6 +23,7 @@
 //! ```
 
 mod choose;
+mod filter;
 mod hashing;
 mod settings;
 #[cfg(not(target_arch = "wasm32"))]
@@ -32,8 +33,9 @@ pub mod testing;
 pub mod wasm;
 
 pub use choose::{LoadBound, draw, fold, least, least_among, least_loaded, per_weight};
+pub use filter::{Filter, Verdict};
 pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
-pub use settings::{configure, in_range};
+pub use settings::{configure, configure_filter, in_range};
 #[cfg(not(target_arch = "wasm32"))]
 pub use testing::{Level, Outcome, Request, Workers, log, now_ms, random};
 #[cfg(target_arch = "wasm32")]

@@ -6,13 +6,20 @@ use std::ops::RangeInclusive;
 use serde::de::value::StrDeserializer;
 use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, Visitor};
 
-use crate::Policy;
+use crate::{Filter, Policy};
 
 /// Builds a policy from a JSON object, as the gateway does. Unknown keys are refused.
 pub fn configure<P: Policy + DeserializeOwned>(settings: &str) -> Result<P, String> {
     let policy = P::deserialize(Settings(settings)).map_err(|refusal| refusal.to_string())?;
     policy.check()?;
     Ok(policy)
+}
+
+/// The same for a filter.
+pub fn configure_filter<F: Filter + DeserializeOwned>(settings: &str) -> Result<F, String> {
+    let filter = F::deserialize(Settings(settings)).map_err(|refusal| refusal.to_string())?;
+    filter.check()?;
+    Ok(filter)
 }
 
 /// For [`Policy::check`]: refuses a setting outside `range`.

@@ -54,6 +54,9 @@ pub struct Request {
     held_ms: f64,
     cannot_hold: bool,
     others_held: u32,
+    hold_left_ms: Option<f64>,
+    max_output_tokens: Option<f64>,
+    line: RefCell<Option<(String, f64)>>,
 }
 
 impl Request {
@@ -63,6 +66,7 @@ impl Request {
         path, with_path: String;
         held_ms, with_held_ms: f64;
         others_held, with_others_held: u32;
+        max_output_tokens, with_max_output_tokens: Option<f64>;
     }
 
     pub fn model(&self) -> Option<String> {
@@ -97,6 +101,24 @@ impl Request {
 
     pub fn can_hold(&self) -> bool {
         !self.cannot_hold
+    }
+
+    /// Unless set: a minute.
+    pub fn hold_left_ms(&self) -> f64 {
+        self.hold_left_ms.unwrap_or(60_000.0)
+    }
+
+    pub fn with_hold_left_ms(self, ms: f64) -> Self {
+        Self { hold_left_ms: Some(ms), cannot_hold: self.cannot_hold || ms <= 0.0, ..self }
+    }
+
+    pub fn wait_in_line(&self, name: &str, at_most_ms: f64) {
+        self.line.replace(Some((name.into(), at_most_ms)));
+    }
+
+    /// What [`Request::wait_in_line`] was last given.
+    pub fn line(&self) -> Option<(String, f64)> {
+        self.line.borrow().clone()
     }
 
     pub fn with_can_hold(self, can_hold: bool) -> Self {
@@ -154,6 +176,7 @@ pub struct Workers {
     prefill_worker_id: Option<u64>,
     prefill_worker_labels: BTreeMap<String, String>,
     annotations: RefCell<BTreeMap<String, Vec<f64>>>,
+    penalty_ms: RefCell<Option<Vec<f64>>>,
 }
 
 impl Workers {
@@ -211,9 +234,32 @@ impl Workers {
         self.labels.get(name).cloned().unwrap_or_else(|| vec![None; self.ids.len()])
     }
 
+    pub fn label_equals(&self, name: &str, value: &str) -> Vec<bool> {
+        self.label(name)
+            .iter()
+            .map(|label| label.as_ref().is_some_and(|it| it.to_lowercase() == value.to_lowercase()))
+            .collect()
+    }
+
+    /// Panics on what the gateway counts as a fault. Here [`Workers::penalty_ms`] shows it at once.
+    pub fn penalize(&self, ms: &[f64]) {
+        assert!(ms.iter().all(|ms| (0.0..=1e12).contains(ms)), "a penalty must be from 0 to 1e12: {ms:?}");
+        let mut sums: Vec<f64> = self.column(ms.iter().copied());
+        sums.iter_mut().zip(self.penalty_ms().unwrap_or_default()).for_each(|(sum, earlier)| *sum += earlier);
+        self.penalty_ms.replace(Some(sums));
+    }
+
+    pub fn penalty_ms(&self) -> Option<Vec<f64>> {
+        self.penalty_ms.borrow().clone()
+    }
+
     pub fn gauge(&self, name: &str, unknown: f64) -> Vec<f64> {
         let reports = self.gauges.get(name);
         (0..self.ids.len()).map(|index| reports.and_then(|reports| reports[index]).unwrap_or(unknown)).collect()
+    }
+
+    pub fn highest_gauge(&self, name: &str) -> f64 {
+        self.gauge(name, 0.0).into_iter().fold(0.0, f64::max)
     }
 
     pub fn adapter_loaded(&self) -> Vec<bool> {

@@ -1,14 +1,15 @@
-//! Joins a [`Policy`] to the generated bindings: keeps its state between calls and reports its panics.
+//! Joins a [`Policy`] or a [`Filter`] to the generated bindings: keeps its state between calls and reports its panics.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
+use filtering::exports::pointsman::routing::filter;
 use observing::exports::pointsman::routing::observer;
 use routing::exports::pointsman::routing::policy;
 pub use routing::pointsman::routing::host;
 use serde::de::DeserializeOwned;
 
-use crate::{Decision, Policy};
+use crate::{Decision, Filter, Policy, Verdict};
 
 pub mod routing {
     wit_bindgen::generate!({
@@ -23,18 +24,34 @@ pub mod routing {
 pub mod observing {
     wit_bindgen::generate!({
         path: "wit",
-        inline: "package pointsman:sdk; world observing { export pointsman:routing/observer@1.0.0; }",
+        inline: "package pointsman:sdk; world observing { export pointsman:routing/observer@1.1.0; }",
         world: "pointsman:sdk/observing",
         with: {
-            "pointsman:routing/host@1.0.0": super::host,
-            "pointsman:routing/observer@1.0.0": generate,
+            "pointsman:routing/host@1.1.0": super::host,
+            "pointsman:routing/observer@1.1.0": generate,
         },
         pub_export_macro: true,
         export_macro_name: "export_observer",
     });
 }
 
+pub mod filtering {
+    wit_bindgen::generate!({
+        path: "wit",
+        world: "routing-filter",
+        with: { "pointsman:routing/host@1.1.0": super::host },
+        pub_export_macro: true,
+        export_macro_name: "export_filter_world",
+    });
+}
+
+/// With no WASI there is no stderr, and a panic would be a trap with no message.
+fn log_panics() {
+    std::panic::set_hook(Box::new(|panic| host::log(host::Level::Error, &panic.to_string())));
+}
+
 thread_local! {
+    static FILTER: RefCell<Option<Box<dyn Filter>>> = const { RefCell::new(None) };
     static POLICY: RefCell<Option<Box<dyn Policy>>> = const { RefCell::new(None) };
 }
 
@@ -43,8 +60,7 @@ pub struct Exports<P>(PhantomData<P>);
 
 impl<P: Policy + DeserializeOwned + 'static> policy::Guest for Exports<P> {
     fn configure(settings: String) -> Result<(), String> {
-        // With no WASI there is no stderr, and a panic would be a trap with no message.
-        std::panic::set_hook(Box::new(|panic| host::log(host::Level::Error, &panic.to_string())));
+        log_panics();
         POLICY.set(Some(Box::new(crate::configure::<P>(&settings)?)));
         Ok(())
     }
@@ -72,5 +88,35 @@ impl<P> observer::Guest for Exports<P> {
                 policy.finished(outcome);
             }
         });
+    }
+}
+
+/// The component's exports for the filter `F`.
+pub struct FilterExports<F>(PhantomData<F>);
+
+impl<F: Filter + DeserializeOwned + 'static> filter::Guest for FilterExports<F> {
+    fn configure(settings: String) -> Result<(), String> {
+        log_panics();
+        FILTER.set(Some(Box::new(crate::configure_filter::<F>(&settings)?)));
+        Ok(())
+    }
+
+    fn apply(request: &host::Request, workers: &host::Workers) -> Result<filter::Verdict, String> {
+        let verdict = FILTER.with_borrow_mut(|filter| Some(filter.as_mut()?.apply(request, workers)));
+        Ok(match verdict.ok_or("apply was called before configure")? {
+            Verdict::KeepAll => filter::Verdict::KeepAll,
+            Verdict::Keep(keeps) => filter::Verdict::Keep(keeps),
+            Verdict::Hold(order) => filter::Verdict::Hold(order),
+            Verdict::Reject { status, message, retry_after_ms } => {
+                filter::Verdict::Reject(filter::Refusal { status, message, retry_after_ms })
+            }
+            Verdict::Error(message) => return Err(message),
+        })
+    }
+}
+
+impl<F> observer::Guest for FilterExports<F> {
+    fn finished(outcome: &host::Outcome) {
+        FILTER.with_borrow_mut(|filter| filter.iter_mut().for_each(|filter| filter.finished(outcome)));
     }
 }

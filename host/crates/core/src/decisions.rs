@@ -2,7 +2,10 @@
 //! candidate in the debug log, and into a bounded buffer of recent decisions.
 
 mod decision;
+mod filtering;
 mod log;
 
 pub use decision::{CandidateRow, Decision, DecisionDetail, DecisionSummary};
+pub(crate) use filtering::FilterStep;
+pub use filtering::{FilterRow, FilterVerdict};
 pub use log::{DecisionLog, Totals};

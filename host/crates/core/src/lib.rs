@@ -35,6 +35,8 @@ pub mod placement;
 mod queue;
 pub mod supervisor;
 
+pub mod filters;
+
 pub mod scheduler;
 
 mod retry_budget;

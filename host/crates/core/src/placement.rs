@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::cache::events::EventMatch;
 use crate::fleet::{Pool, Worker};
-use crate::policy::{Observer, Rejection};
+use crate::policy::{Observers, Rejection};
 use crate::request::Request;
 use crate::reservation::Reservation;
 use crate::sessions::SessionKey;
@@ -32,8 +32,7 @@ pub struct RouteRequest {
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
     pub(crate) held_since: Option<Time>,
-    /// The instance that is owed this ticket's outcome.
-    pub(crate) observer: Option<Observer>,
+    pub(crate) observers: Observers,
 }
 
 impl RouteRequest {
@@ -50,7 +49,7 @@ impl RouteRequest {
             prefill_worker: None,
             waited,
             held_since: None,
-            observer: None,
+            observers: Observers::default(),
         }
     }
 
@@ -96,6 +95,10 @@ pub enum Refusal {
     Rejected(Rejection),
     #[error("the routing policy failed, and this gateway refuses requests that its policy has not passed")]
     PolicyFailed,
+    #[error("the filter {0} failed, and a request is never routed without its filters")]
+    FilterFailed(Arc<str>),
+    #[error("the filter {0} leaves no healthy worker for this request")]
+    FilteredOut(Arc<str>),
     #[error("the routing policy is holding as many requests as --max-held-requests and --max-held-bytes allow")]
     HeldTooMany,
     #[error("the routing policy held this request for longer than --max-hold-secs allows")]

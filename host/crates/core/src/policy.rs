@@ -10,11 +10,11 @@ mod telemetry;
 mod verdict;
 
 pub use console::Console;
-pub use deployment::{Counts, Deployment, MAX_BRANCHES, Origin, Scope};
+pub use deployment::{Counts, Deployment, MAX_BRANCHES, ON_FAULT, Origin, Scope};
 pub use fault::{Fault, FaultKind};
 pub use outcome::{End, Outcome};
-pub(crate) use outcome::{Observer, Outcomes};
-pub use program::{Environment, Policy, Program, StartError};
+pub(crate) use outcome::{Observer, Observers, Outcomes};
+pub use program::{Environment, Kind, Policy, Program, StartError};
 pub use snapshot::Snapshot;
 pub use telemetry::Telemetry;
 pub use verdict::{Annotation, Evaluation, Line, Rejection, Verdict};

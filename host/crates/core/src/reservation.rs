@@ -10,7 +10,7 @@ use crate::cluster::{Cluster, Wait};
 use crate::decisions::Decision;
 use crate::fleet::Worker;
 use crate::peers::PeerEvent;
-use crate::policy::{End, Observer, Outcome};
+use crate::policy::{End, Observers, Outcome};
 use crate::types::{Millis, Time, Tokens};
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
@@ -33,7 +33,7 @@ struct State {
     is_prefilled: bool,
     reported_prefill: Option<Millis>,
     outcome: Outcome,
-    observer: Option<Observer>,
+    observers: Observers,
 }
 
 impl Reservation {
@@ -41,7 +41,7 @@ impl Reservation {
         cluster: Arc<Cluster>,
         worker: Arc<Worker>,
         booking: Booking,
-        observer: Option<Observer>,
+        observers: Observers,
         now: Time,
     ) -> Self {
         let outcome = Outcome { ticket: booking.demand.ticket, ..Outcome::default() };
@@ -53,7 +53,7 @@ impl Reservation {
             is_prefilled: false,
             reported_prefill: None,
             outcome,
-            observer,
+            observers,
         };
         Self { worker, decision: Weak::new(), state: Box::new(state) }
     }
@@ -140,12 +140,10 @@ impl Drop for Reservation {
             End::Cancelled => self.state.cluster.client_gave_up(&self.wait(now)),
             End::Failed => {}
         }
-        let State { cluster, booking, outcome, observer, sent, reported_prefill, .. } = &mut *self.state;
+        let State { cluster, booking, outcome, observers, sent, reported_prefill, .. } = &mut *self.state;
         outcome.total = now - *sent;
         // First, so that a policy never sees load fall without having been told why.
-        if let Some(mut observer) = observer.take() {
-            observer.outcome = *outcome;
-        }
+        observers.tell(|told| *told = *outcome);
         let was_served = outcome.status == Some(200) && end == End::Completed;
         let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
         let was_refused = end == End::Failed || outcome.status.is_some_and(|status| status >= 400);

@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 use crate::decisions::DecisionLog;
+use crate::filters::{Filter, Filters};
 use crate::fleet::Pool;
 use crate::placement::RouteRequest;
-use crate::policy::{Deployment, Scope, StartError, Telemetry};
+use crate::policy::{Deployment, Kind, Policy, Scope, StartError, Telemetry};
 use crate::request::Request;
 use crate::retry_budget::RetryBudget;
 use crate::scheduler::{Cell, Context, Notify, Scheduler, Submitted, Tick, Waiting};
@@ -29,6 +30,8 @@ const MAX_SCOPES: usize = 256;
 pub enum SwapError {
     #[error("{0}")]
     Start(StartError),
+    #[error("this is a filter and not a policy; give it with --filter or `pointsman filter push`")]
+    NotAPolicy,
     #[error("no policy is set for {0}")]
     NoSuchScope(Scope),
     #[error("there is no earlier policy to go back to")]
@@ -51,6 +54,13 @@ pub struct Router {
     pub(crate) retry_budget: RetryBudget,
 }
 
+fn start(surroundings: &Surroundings, policy: &Deployment) -> Result<Box<dyn Policy>, SwapError> {
+    match policy.program.kind() {
+        Kind::Policy => surroundings.start(policy).map_err(SwapError::Start),
+        Kind::Filter => Err(SwapError::NotAPolicy),
+    }
+}
+
 impl Router {
     /// Blocks while the default policy starts.
     pub fn new(
@@ -61,10 +71,15 @@ impl Router {
     ) -> Result<Self, SwapError> {
         let rng = Mutex::new(fastrand::Rng::with_seed(seed));
         let surroundings = Arc::new(Surroundings { clock: cluster.clock().clone(), telemetry, rng });
-        let instance = surroundings.start(&policy).map_err(SwapError::Start)?;
+        let instance = start(&surroundings, &policy)?;
         let is_gate = cluster.settings.on_fault == OnFault::Reject;
-        let context =
-            Arc::new(Context { cluster, log: DecisionLog::default(), surroundings, tickets: AtomicU64::new(1) });
+        let context = Arc::new(Context {
+            cluster,
+            filters: Filters::new(surroundings.clone()),
+            log: DecisionLog::default(),
+            surroundings,
+            tickets: AtomicU64::new(1),
+        });
         let default = Scheduler::new(context.clone(), Scope::Default, is_gate, (policy, instance));
         let (schedulers, changing, retry_budget) = Default::default();
         let router = Self { context, default, schedulers, changing, retry_budget };
@@ -78,6 +93,18 @@ impl Router {
 
     pub fn decisions(&self) -> &DecisionLog {
         &self.context.log
+    }
+
+    /// In the order in which they run.
+    pub fn filters(&self) -> Arc<Vec<Arc<Filter>>> {
+        self.context.filters.all()
+    }
+
+    /// Held requests are offered again afterwards, since what held them may be gone.
+    pub fn change_filters<T>(&self, change: impl FnOnce(&Filters) -> T) -> T {
+        let changed = change(&self.context.filters);
+        self.schedulers.load().values().for_each(|scheduler| scheduler.review_held());
+        changed
     }
 
     pub fn default_scheduler(&self) -> &Arc<Scheduler> {
@@ -157,7 +184,7 @@ impl Router {
     /// Starts a fresh instance, and returns once it routes. On an error nothing has changed.
     /// A scope that had no policy gets a scheduler, which is returned and must be ticked from now on.
     pub fn install(&self, scope: Scope, deployment: Arc<Deployment>) -> Result<Option<Arc<Scheduler>>, SwapError> {
-        let instance = self.context.surroundings.start(&deployment).map_err(SwapError::Start)?;
+        let instance = start(&self.context.surroundings, &deployment)?;
         let changing = self.changing.lock();
         if let Ok(scheduler) = self.scheduler(&scope) {
             drop(changing);

@@ -1,4 +1,4 @@
-//! Runs a policy on made-up traffic in virtual time, as `pointsman policy check` does.
+//! Runs a policy and its filters on made-up traffic in virtual time, as `pointsman policy check` does.
 //!
 //! A tour of fleets, with every kind of request, looks for faults. Then a long run on one fleet looks
 //! for leaks. Chance is seeded, so a fault comes back on the next run.
@@ -11,13 +11,11 @@ mod trial;
 
 use std::time::{Duration, Instant};
 
-use http::HeaderMap;
 use pointsman_core::fleet::Pool;
-use pointsman_core::policy::Deployment;
 
 use fleets::Shape;
 pub use report::{Counts, Findings, Memory, Report, Row, SeenFault};
-use requests::Requests;
+pub use trial::Subject;
 use trial::Trial;
 
 const REQUESTS_PER_FLEET: usize = 400;
@@ -25,9 +23,8 @@ const REQUESTS_PER_FLEET: usize = 400;
 const SOAK_REQUESTS: std::ops::Range<usize> = 20_000..200_000;
 const SOAK_FLEET: Shape = Shape { workers: 8, pool: Pool::Regular, uneven: false };
 
-/// `headers` go with every request.
-pub fn run(policy: &Deployment, headers: HeaderMap, max_time: Duration, limit_bytes: usize) -> anyhow::Result<Report> {
-    let (mut trial, started) = (Trial::start(policy, Requests::new(headers))?, Instant::now());
+pub fn run(subject: &Subject, max_time: Duration, limit_bytes: usize) -> anyhow::Result<Report> {
+    let (mut trial, started) = (Trial::start(subject)?, Instant::now());
     let mut fleets = Vec::new();
     for (turn, shape) in (1..).zip(fleets::TOUR) {
         let deadline = started + max_time / 3 * turn / fleets::TOUR.len() as u32;
@@ -42,5 +39,6 @@ pub fn run(policy: &Deployment, headers: HeaderMap, max_time: Duration, limit_by
         sent < SOAK_REQUESTS.start || (sent < SOAK_REQUESTS.end && bytes > sizes[sent / 2])
     })?);
     let memory = Memory::of(&sizes, trial.peak_bytes, limit_bytes);
-    Ok(Report { policy: policy.name.clone(), fleets, memory, findings: trial.findings })
+    let filters = subject.filters.iter().map(|filter| filter.name.clone()).collect();
+    Ok(Report { policy: subject.policy.name.clone(), filters, fleets, memory, findings: trial.findings })
 }

@@ -1,4 +1,6 @@
-//! The policies that ship in the binary. They are components like any other, built from `policies/`.
+//! The policies and filters that ship in the binary. They are components like any other, built from `policies/`.
+
+use pointsman_core::policy::Kind;
 
 pub struct Builtin {
     pub name: &'static str,
@@ -35,9 +37,20 @@ pub const ALL: &[Builtin] = builtins! {
     "random": "A worker drawn at random",
 };
 
+pub const FILTERS: &[Builtin] = builtins! {
+    "match_label": "Sends a request with a header only to the workers whose label equals it",
+};
+
+pub fn of(kind: Kind) -> &'static [Builtin] {
+    match kind {
+        Kind::Policy => ALL,
+        Kind::Filter => FILTERS,
+    }
+}
+
 /// Finds a built-in whatever the letter case, and with `-` for `_`.
-pub fn find(name: &str) -> Option<&'static Builtin> {
+pub fn find(kind: Kind, name: &str) -> Option<&'static Builtin> {
     let name = name.trim().to_lowercase().replace('-', "_");
     let name = if name == "consistent_hashing" { "consistent_hash" } else { &name };
-    ALL.iter().find(|builtin| builtin.name == name)
+    of(kind).iter().find(|builtin| builtin.name == name)
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pointsman_core::policy::Kind;
 use wasmtime::component::InstancePre;
 
 use crate::limits::Limits;
@@ -11,6 +12,7 @@ use crate::ticker::Ticker;
 /// Instances start from it in well under a millisecond, or a few for Python.
 pub struct Compiled {
     pub sha256: String,
+    pub kind: Kind,
     /// Ships with the gateway, and so is known to decide in microseconds.
     pub is_builtin: bool,
     pub is_stateless: bool,

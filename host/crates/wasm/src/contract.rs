@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use pointsman_core::policy::Fault;
+use pointsman_core::policy::{Fault, Kind};
 use wasi_preview1_component_adapter_provider::{
     WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
 };
@@ -11,10 +11,12 @@ use wasmtime::component::Component;
 use wit_component::{ComponentEncoder, StringEncoding};
 
 /// The WIT that this gateway implements.
-const VERSION: (u64, u64) = (1, 0);
+const VERSION: (u64, u64) = (1, 1);
 const PACKAGE: &str = "pointsman:routing/";
-pub(super) const POLICY: &str = "pointsman:routing/policy@1.0.0";
-pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.0.0";
+/// The runtime finds these under any version 1.x.
+pub(super) const POLICY: &str = "pointsman:routing/policy@1.1.0";
+pub(super) const FILTER: &str = "pointsman:routing/filter@1.1.0";
+pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.1.0";
 
 const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway's WIT and a build command";
 
@@ -31,8 +33,8 @@ pub enum LoadError {
     #[error("this core module cannot be made a component: {0}. Its imports and exports must match the WIT; {GET_WIT}")]
     Unwrappable(String),
     #[error(
-        "this does not export {POLICY}; it exports {0}. Build it for the world `routing-policy` or \
-         `learning-policy`; {GET_WIT}"
+        "this does not export {POLICY} or {FILTER}; it exports {0}. Build it for the world `routing-policy`, \
+         `learning-policy`, `routing-filter` or `learning-filter`; {GET_WIT}"
     )]
     WrongWorld(String),
     #[error(
@@ -61,15 +63,20 @@ pub enum LoadError {
 
 /// The WIT itself, for the projects that `policy new` writes and for modules that come without it.
 pub mod wit {
+    use pointsman_core::policy::Kind;
     use wit_parser::{Resolve, WorldId};
 
     pub const TEXT: &str = include_str!("../wit/policy.wit");
 
-    pub fn world(observes: bool) -> anyhow::Result<(Resolve, WorldId)> {
+    pub const VERSION: &str = "1.1.0";
+
+    /// Each version only adds to the last, so this text serves under an earlier version's number too.
+    pub fn world(version: &str, kind: Kind, observes: bool) -> anyhow::Result<(Resolve, WorldId)> {
         let mut resolve = Resolve::default();
-        let package = resolve.push_str("policy.wit", TEXT)?;
-        let world =
-            resolve.select_world(&[package], Some(if observes { "learning-policy" } else { "routing-policy" }))?;
+        let package =
+            resolve.push_str("policy.wit", &TEXT.replacen(&format!("@{VERSION};"), &format!("@{version};"), 1))?;
+        let name = format!("{}-{kind}", if observes { "learning" } else { "routing" });
+        let world = resolve.select_world(&[package], Some(&name))?;
         Ok((resolve, world))
     }
 }
@@ -122,10 +129,15 @@ impl<'a> CoreModule<'a> {
 
     /// Go's linker cannot embed a WIT. So a module without one is given ours, if it exports our names.
     fn wrap(&self, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
-        let exports = |interface| self.exports.iter().any(|name| name.starts_with(interface));
+        let version_of = |interface: &str| {
+            let start = format!("{PACKAGE}{interface}@");
+            self.exports.iter().find_map(|name| name.strip_prefix(&start)?.split('#').next())
+        };
+        let exported =
+            [Kind::Policy, Kind::Filter].into_iter().find_map(|kind| Some((version_of(&kind.to_string())?, kind)));
         let mut bytes = Cow::Borrowed(bytes);
-        if !self.has_wit && exports(POLICY) {
-            let (resolve, world) = wit::world(exports(OBSERVER))?;
+        if let Some((version, kind)) = exported.filter(|_| !self.has_wit) {
+            let (resolve, world) = wit::world(version, kind, version_of("observer").is_some())?;
             wit_component::embed_component_metadata(bytes.to_mut(), &resolve, world, StringEncoding::UTF8)?;
         }
         ComponentEncoder::default()
@@ -140,6 +152,7 @@ impl<'a> CoreModule<'a> {
 pub(super) struct Shape {
     pub uses_wasi: bool,
     pub observes: bool,
+    pub kind: Kind,
 }
 
 pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
@@ -147,14 +160,16 @@ pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
     let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
     let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
     refuse_too_new(imports.iter().chain(&exports).copied())?;
-    if component.get_export_index(None, POLICY).is_none() {
+    let kinds = [(POLICY, Kind::Policy), (FILTER, Kind::Filter)];
+    let Some((_, kind)) = kinds.into_iter().find(|(name, _)| component.get_export_index(None, *name).is_some()) else {
         let some = exports[..exports.len().min(8)].join(", ");
         return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));
-    }
+    };
     if let Some(name) = imports.iter().find(|name| name.starts_with("wasi:http/")) {
         return Err(LoadError::ImportsHttp((*name).to_owned()));
     }
     Ok(Shape {
+        kind,
         uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
         observes: component.get_export_index(None, OBSERVER).is_some(),
     })

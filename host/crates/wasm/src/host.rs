@@ -3,9 +3,12 @@
 //! The three resources have no table. Each stands for the one request, candidate list or outcome of
 //! the call in progress, and the component model itself traps a handle kept past its call.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use pointsman_core::accounting::Column;
 use pointsman_core::fleet::Gauge;
-use pointsman_core::policy::{Annotation, Fault, Snapshot};
+use pointsman_core::policy::{Annotation, Fault, Line, Snapshot};
+use pointsman_core::types::Millis;
 use pointsman_protocol::text::clip;
 use tracing::Level;
 use wasmtime::component::{HasSelf, Linker, Resource};
@@ -13,14 +16,33 @@ use wasmtime::{Result, format_err};
 
 use crate::sandbox::Sandbox;
 
+pub(super) use self::exports::pointsman::routing::filter::Verdict as FilterAnswer;
 pub(super) use self::exports::pointsman::routing::policy::Decision;
 use self::pointsman::routing::host;
 pub(super) use self::pointsman::routing::host::{Outcome, Request, Workers};
 
-wasmtime::component::bindgen!({ world: "routing-policy", path: "wit", imports: { default: trappable } });
+wasmtime::component::bindgen!({
+    path: "wit",
+    inline: "package pointsman:gateway;
+        world both {
+            include pointsman:routing/routing-policy@1.1.0;
+            export pointsman:routing/filter@1.1.0;
+        }",
+    world: "pointsman:gateway/both",
+    imports: { default: trappable },
+});
 
 /// Epochs cannot interrupt a host call, so one call copies at most this many characters or tokens.
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
+/// Sums of penalties stay finite.
+const PENALTIES: std::ops::RangeInclusive<f64> = 0.0..=1e12;
+const OUTPUT_LIMITS: [&str; 5] = [
+    "/max_completion_tokens",
+    "/max_tokens",
+    "/max_output_tokens",
+    "/sampling_params/max_new_tokens",
+    "/sampling_params/max_tokens",
+];
 const MAX_ANNOTATIONS: usize = 32;
 pub(super) const MAX_NAME_BYTES: usize = 64;
 pub(super) const MAX_MESSAGE_BYTES: usize = 2048;
@@ -122,6 +144,28 @@ impl host::HostRequest for Sandbox {
         Ok(self.snapshot()?.others_held)
     }
 
+    fn hold_left_ms(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.hold_left.0)
+    }
+
+    fn wait_in_line(&mut self, _: Resource<Request>, name: String, at_most_ms: f64) -> Result<()> {
+        if at_most_ms.is_nan() {
+            return Err(Fault::bad_output("it gave `wait-in-line` a NaN").into());
+        }
+        // A request must not stand behind one that waits for other workers, or for another component.
+        let line = (name, &self.snapshot()?.candidates.ids, self.console.name());
+        let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(line);
+        self.line = Some(Line { id, at_most: Millis(at_most_ms) });
+        Ok(())
+    }
+
+    fn max_output_tokens(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
+        let prompt = &self.request()?.prompt;
+        let limit =
+            |pointer| prompt.field(pointer)?.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit >= 0.0);
+        Ok(OUTPUT_LIMITS.into_iter().find_map(limit))
+    }
+
     fn drop(&mut self, _: Resource<Request>) -> Result<()> {
         Ok(())
     }
@@ -146,6 +190,10 @@ impl host::HostWorkers for Sandbox {
 
     fn label(&mut self, _: Resource<Workers>, name: String) -> Result<Vec<Option<String>>> {
         Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.label(&name)).collect())
+    }
+
+    fn label_equals(&mut self, _: Resource<Workers>, name: String, value: String) -> Result<Vec<bool>> {
+        Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.has_label(&name, &value)).collect())
     }
 
     fn in_flight(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
@@ -177,6 +225,17 @@ impl host::HostWorkers for Sandbox {
         let known = Gauge::named(&name)
             .map(|gauge| snapshot.gauges.column(gauge, &snapshot.candidates.slots, unknown, snapshot.now));
         Ok(known.unwrap_or_else(|| vec![unknown; snapshot.candidates.len()]))
+    }
+
+    fn highest_gauge(&mut self, _: Resource<Workers>, name: String) -> Result<f64> {
+        let snapshot = self.snapshot()?;
+        if name == "unheard-tokens" {
+            let tokens = snapshot.column(Column::UnheardTokens);
+            // Mostly all are 0, which their bits show several times faster than comparing them does.
+            let has_any = tokens.iter().fold(0, |bits, tokens| bits | tokens.to_bits()) != 0;
+            return Ok(if has_any { tokens.iter().copied().fold(0.0, f64::max) } else { 0.0 });
+        }
+        Ok(Gauge::named(&name).map_or(0.0, |it| snapshot.gauges.highest(it, &snapshot.candidates.slots, snapshot.now)))
     }
 
     fn adapter_loaded(&mut self, _: Resource<Workers>) -> Result<Vec<bool>> {
@@ -227,6 +286,23 @@ impl host::HostWorkers for Sandbox {
             return Ok(());
         };
         Err(Fault::bad_output(format!("the annotation {name:?} {problem}")).into())
+    }
+
+    fn penalize(&mut self, _: Resource<Workers>, ms: Vec<f64>) -> Result<()> {
+        let workers = self.snapshot()?.candidates.len();
+        if ms.len() != workers || !ms.iter().all(|ms| PENALTIES.contains(ms)) {
+            return Err(Fault::bad_output(format!(
+                "`penalize` needs a number from 0 to 1e12 for each of {workers} workers"
+            ))
+            .into());
+        }
+        let earlier = self.penalty_ms.get_or_insert_with(|| vec![0.0; workers]);
+        earlier.iter_mut().zip(ms).for_each(|(sum, ms)| *sum += ms);
+        Ok(())
+    }
+
+    fn penalty_ms(&mut self, _: Resource<Workers>) -> Result<Option<Vec<f64>>> {
+        Ok(self.snapshot()?.penalty_ms.clone())
     }
 
     fn drop(&mut self, _: Resource<Workers>) -> Result<()> {

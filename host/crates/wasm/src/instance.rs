@@ -6,24 +6,29 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use pointsman_core::fleet::Pool;
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, FaultKind, Outcome, Policy, Program, Rejection, Snapshot, StartError, Verdict,
+    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, StartError, Verdict,
 };
-use pointsman_core::types::{Millis, Position};
 use pointsman_protocol::text::clip;
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
 use wasmtime::{Store, Trap, WasmBacktrace, format_err};
 
+use crate::answers;
 use crate::compiled::Compiled;
-use crate::contract::{LoadError, OBSERVER, POLICY};
-use crate::host::{self, Decision, MAX_MESSAGE_BYTES, MAX_NAME_BYTES};
+use crate::contract::{FILTER, LoadError, OBSERVER, POLICY};
+use crate::host::{self, Decision, FilterAnswer, MAX_MESSAGE_BYTES};
 use crate::sandbox::Sandbox;
 
 /// Starting an interpreter and reading settings may take this much CPU, or one call's if that is more.
 const START_BUDGET: Duration = Duration::from_secs(5);
 
-type Select = TypedFunc<(Resource<host::Request>, Resource<host::Workers>), (Result<Decision, String>,)>;
+type Ask<T> = TypedFunc<(Resource<host::Request>, Resource<host::Workers>), (Result<T, String>,)>;
+
+#[derive(Clone, Copy)]
+enum Select {
+    Policy(Ask<Decision>),
+    Filter(Ask<FilterAnswer>),
+}
 
 struct Instance {
     guest: Guest,
@@ -39,6 +44,10 @@ struct Guest {
 impl Program for Compiled {
     fn sha256(&self) -> &str {
         &self.sha256
+    }
+
+    fn kind(&self) -> Kind {
+        self.kind
     }
 
     fn is_quick(&self) -> bool {
@@ -65,8 +74,12 @@ impl Instance {
         });
         let instance = instance.map_err(LoadError::Start)?;
 
-        let configure: TypedFunc<(&str,), (Result<(), String>,)> = guest.export(instance, POLICY, "configure")?;
-        let select = guest.export(instance, POLICY, "select")?;
+        let interface = if program.kind == Kind::Policy { POLICY } else { FILTER };
+        let configure: TypedFunc<(&str,), (Result<(), String>,)> = guest.export(instance, interface, "configure")?;
+        let select = match program.kind {
+            Kind::Policy => Select::Policy(guest.export(instance, interface, "select")?),
+            Kind::Filter => Select::Filter(guest.export(instance, interface, "apply")?),
+        };
         let finished = program.observes.then(|| guest.export(instance, OBSERVER, "finished")).transpose()?;
         let (configured,) = guest.call(configure, (&environment.settings,), budget).map_err(LoadError::Start)?;
         configured.map_err(|reason| LoadError::Settings(clip(&reason, MAX_MESSAGE_BYTES).to_owned()))?;
@@ -85,16 +98,17 @@ impl Policy for Instance {
 
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
         self.guest.store.data_mut().snapshot = Some(snapshot.clone());
-        let handles = (Resource::new_borrow(0), Resource::new_borrow(0));
-        let answer = self.guest.call(self.select, handles, self.guest.program.limits.call_cpu);
-        let verdict = answer.and_then(|(answer,)| {
-            let decision = answer.map_err(|reason| Fault::new(FaultKind::Error, clip(&reason, MAX_MESSAGE_BYTES)))?;
-            checked(decision, snapshot.candidates.len(), snapshot.pool)
-        });
+        let mut verdict = match self.select {
+            Select::Policy(select) => self.guest.ask(select).and_then(|it| answers::of_policy(it, snapshot)),
+            Select::Filter(apply) => self.guest.ask(apply).and_then(|it| answers::of_filter(it, snapshot)),
+        };
         let sandbox = self.guest.store.data_mut();
         sandbox.snapshot = None;
         let (annotations, has_read_loads) = (take(&mut sandbox.annotations), take(&mut sandbox.has_read_loads));
-        Evaluation { verdict, annotations, has_read_loads }
+        if let (asked_for, Ok(Verdict::Hold { line, .. })) = (sandbox.line.take(), &mut verdict) {
+            *line = asked_for;
+        }
+        Evaluation { verdict, annotations, penalty_ms: sandbox.penalty_ms.take(), has_read_loads }
     }
 
     fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {
@@ -120,6 +134,12 @@ impl Guest {
         let index = index.ok_or_else(|| format_err!("it is missing"));
         let function = index.and_then(|index| instance.get_typed_func(&mut self.store, index));
         function.map_err(|cause| LoadError::Signature { name, cause: format!("{cause:#}") })
+    }
+
+    fn ask<T: Lift + Send + Sync + 'static>(&mut self, function: Ask<T>) -> Result<T, Fault> {
+        let handles = (Resource::new_borrow(0), Resource::new_borrow(0));
+        let (answer,) = self.call(function, handles, self.program.limits.call_cpu)?;
+        answer.map_err(|reason| Fault::new(FaultKind::Error, clip(&reason, MAX_MESSAGE_BYTES)))
     }
 
     fn call<P, R>(&mut self, function: TypedFunc<P, R>, params: P, budget: Duration) -> Result<R, Fault>
@@ -181,32 +201,4 @@ fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox) -> Fault {
         message += clip(name, 120);
     }
     Fault::new(kind, clip(&message, MAX_MESSAGE_BYTES))
-}
-
-fn checked(decision: Decision, workers: usize, pool: Pool) -> Result<Verdict, Fault> {
-    let problem = match decision {
-        Decision::Route(choice) if choice.index as usize >= workers => {
-            format!("it chose index {} of {workers} workers", choice.index)
-        }
-        Decision::Route(mut choice) => {
-            choice.branch.truncate(clip(&choice.branch, MAX_NAME_BYTES).len());
-            return Ok(Verdict::Route { position: Position(choice.index), branch: choice.branch });
-        }
-        Decision::Hold(number) if number.is_nan() => "it held the request with NaN".to_owned(),
-        Decision::Hold(number) => return Ok(Verdict::Hold { priority: number, line: None }),
-        Decision::Reject(refusal) if !(400..600).contains(&refusal.status) => {
-            format!("it rejected with status {}, which is not 400 to 599", refusal.status)
-        }
-        Decision::Reject(refusal) if refusal.retry_after_ms.is_some_and(f64::is_nan) => {
-            "its retry-after-ms is NaN".to_owned()
-        }
-        Decision::Reject(refusal) => {
-            let message = clip(&refusal.message, MAX_MESSAGE_BYTES).to_owned();
-            let (status, retry_after) = (refusal.status, refusal.retry_after_ms.map(Millis));
-            return Ok(Verdict::Reject(Rejection { status, message, retry_after }));
-        }
-        Decision::Skip if pool == Pool::Prefill => return Ok(Verdict::Skip),
-        Decision::Skip => format!("it skipped the {} pool; only prefill can be skipped", pool.name()),
-    };
-    Err(Fault::bad_output(problem))
 }

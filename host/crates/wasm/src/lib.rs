@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to Pointsman and has no stable API.
 
+mod answers;
 pub mod builtins;
 mod compiled;
 mod contract;

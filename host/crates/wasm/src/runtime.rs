@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pointsman_core::policy::Program;
+use pointsman_core::policy::{Kind, Program};
 use sha2::{Digest, Sha256};
 use wasmtime::component::{Component, Linker};
 use wasmtime::{Config, Engine};
@@ -60,7 +60,11 @@ impl Runtime {
 
     /// Blocks while it compiles.
     pub fn builtin(&self, name: &str) -> Result<Arc<dyn Program>, LoadError> {
-        Ok(self.compiled(builtins::find(name).map_or(&[], |builtin| builtin.wasm))?)
+        Ok(self.compiled(
+            builtins::find(Kind::Policy, name)
+                .or(builtins::find(Kind::Filter, name))
+                .map_or(&[], |builtin| builtin.wasm),
+        )?)
     }
 
     fn compiled(&self, bytes: &[u8]) -> Result<Arc<Compiled>, LoadError> {
@@ -70,13 +74,14 @@ impl Runtime {
         }
         let cached = self.disk.as_ref().and_then(|disk| disk.get(&sha256));
         let component = cached.map_or_else(|| self.compile(&sha256, bytes), Ok)?;
-        let contract::Shape { uses_wasi, observes } = contract::inspect(&component)?;
+        let contract::Shape { uses_wasi, observes, kind } = contract::inspect(&component)?;
         let pre = self.linker.instantiate_pre(&component).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
-        let builtin = builtins::ALL.iter().find(|builtin| builtin.wasm == bytes);
+        let builtin = builtins::ALL.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes);
         let is_stateless = builtin.is_some_and(|builtin| !observes && !builtins::STATEFUL.contains(&builtin.name));
         let (limits, ticker) = (self.limits, self.ticker.clone());
         let program = Arc::new(Compiled {
             sha256,
+            kind,
             is_builtin: builtin.is_some(),
             is_stateless,
             pre,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pointsman_core::policy::{Annotation, Console, Environment, Fault, FaultKind, Outcome, Snapshot};
+use pointsman_core::policy::{Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Snapshot};
 use pointsman_core::types::Clock;
 use rustix::time::{ClockId, clock_gettime};
 use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
@@ -35,6 +35,9 @@ pub(super) struct Sandbox {
     pub snapshot: Option<Arc<Snapshot>>,
     pub annotations: Vec<Annotation>,
     pub has_read_loads: bool,
+    pub penalty_ms: Option<Vec<f64>>,
+    /// Where the request is to wait, if this call holds it.
+    pub line: Option<Line>,
     pub outcome: Outcome,
     pub clock: Clock,
     pub rng: fastrand::Rng,
@@ -69,6 +72,8 @@ impl Sandbox {
             snapshot: None,
             annotations: Vec::new(),
             has_read_loads: false,
+            penalty_ms: None,
+            line: None,
             outcome: Outcome::default(),
             clock,
             rng,

@@ -1,30 +1,43 @@
-//! `pointsman policy check`: runs a policy in the gateway's sandbox, on made-up traffic in virtual time.
+//! `pointsman policy check`: runs a policy or a filter in the gateway's sandbox, on made-up traffic in virtual time.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::Args;
 use http::{HeaderName, HeaderValue};
-use pointsman_sim::check::{self, Counts, Findings, Memory, Report, Row, SeenFault};
+use pointsman_core::policy::Kind;
+use pointsman_sim::check::{self, Counts, Findings, Memory, Report, Row, SeenFault, Subject};
+use pointsman_wasm::builtins;
 
-use super::settings::Settings;
 use crate::app::logging;
 use crate::cli::output::Page;
+use crate::cli::settings::Settings;
+use crate::config::file::ConfigFile;
+use crate::config::filters::FilterFlags;
 use crate::config::options::{LogLevel, LogOptions, SandboxOptions};
+use crate::config::plan::PolicySpec;
 use crate::config::source::PolicySource;
 use crate::config::values::{pair, seconds};
 use crate::control::open;
 
 #[derive(Args)]
 pub struct CheckArgs {
-    /// A .wasm file or a built-in
-    #[arg(value_name = "FILE|NAME")]
+    /// A .wasm file or a built-in. A filter is tried in front of the default policy
+    #[arg(value_parser = |typed: &str| typed.parse().or_else(|error| PolicySource::parse(Kind::Filter, typed).map_err(|_| error)), value_name = "FILE|NAME")]
     policy: PolicySource,
     #[command(flatten)]
     settings: Settings,
     /// A header to send with every request; repeatable
     #[arg(long, value_parser = header, value_name = "NAME=VALUE")]
     header: Vec<(HeaderName, HeaderValue)>,
+    /// A label that the workers have in turn, as region=eu,us; an empty value is a worker without it; repeatable
+    #[arg(long, value_parser = pair, value_name = "NAME=VALUES")]
+    label: Vec<(String, String)>,
+    /// Give the workers the labels of this config file's [[workers]]
+    #[arg(long, value_name = "FILE", conflicts_with = "label")]
+    config: Option<PathBuf>,
     /// The longest that the check runs, once the policy is compiled
     #[arg(long, value_parser = seconds, default_value = "30", value_name = "SECS")]
     max_secs: Duration,
@@ -35,7 +48,25 @@ pub struct CheckArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    filters: FilterFlags,
+    #[command(flatten)]
     sandbox: SandboxOptions,
+}
+
+impl CheckArgs {
+    fn labels(&self) -> anyhow::Result<Vec<BTreeMap<String, String>>> {
+        if let Some(path) = &self.config {
+            return Ok(ConfigFile::read(path)?.workers.iter().map(|(_, entry)| entry.labels()).collect());
+        }
+        let longest = self.label.iter().map(|(_, values)| values.split(',').count()).max().unwrap_or(0);
+        let label = |number, (name, values): &(String, String)| {
+            Some((
+                name.clone(),
+                values.split(',').cycle().nth(number).map(str::trim).filter(|it| !it.is_empty())?.to_owned(),
+            ))
+        };
+        Ok((0..longest).map(|number| self.label.iter().filter_map(|it| label(number, it)).collect()).collect())
+    }
 }
 
 fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
@@ -47,18 +78,39 @@ pub fn run(args: &CheckArgs) -> anyhow::Result<()> {
     let _log =
         args.verbose.then(|| logging::start_lossless(&LogOptions { log_level: LogLevel::Debug, log_json: false }));
     let runtime = args.sandbox.runtime()?;
-    let policy = open(&runtime, &args.policy, args.settings.object())?;
-    let headers = args.header.iter().cloned().collect();
-    let report = check::run(&policy, headers, args.max_secs, runtime.limits().memory_bytes)?;
+    let given = open(&runtime, &args.policy, args.settings.object())?;
+    let open_spec =
+        |spec: &PolicySpec| anyhow::Ok(open(&runtime, &spec.source, spec.settings.clone())?.renamed(&spec.name));
+    let mut filters = args
+        .filters
+        .0
+        .iter()
+        .map(|spec| open_spec(spec).with_context(|| spec.describe()))
+        .collect::<Result<Vec<_>, _>>()?;
+    let policy = if given.program.kind() == Kind::Filter {
+        filters.push(given);
+        open(&runtime, &PolicySource::Builtin(builtins::DEFAULT), Default::default())?
+    } else {
+        given
+    };
+    let subject = Subject { policy, filters, headers: args.header.iter().cloned().collect(), labels: args.labels()? };
+    let report = check::run(&subject, args.max_secs, runtime.limits().memory_bytes)?;
     if args.json { Page::json(&report)? } else { page(&report) }.print()?;
     let faults: usize = report.fleets.iter().map(|fleet| fleet.counts.faults).sum();
-    ensure!(faults == 0, "the policy faulted in {faults} of its calls");
+    ensure!(
+        faults == 0,
+        "the {} faulted in {faults} of its calls",
+        if report.filters.is_empty() { "policy" } else { "policy or a filter" }
+    );
     Ok(())
 }
 
 fn page(report: &Report) -> Page {
     let mut page = Page::default();
     page.line(format!("Policy    {}", report.policy));
+    if !report.filters.is_empty() {
+        page.line(format!("Filters   {}", report.filters.join(", ")));
+    }
     page.line("");
     let head = "fleet,requests,routed,held,rejected,skipped,faults,workers used,median µs,p99 µs,worst µs";
     let rows = report.fleets.iter().map(cells);
@@ -66,6 +118,15 @@ fn page(report: &Report) -> Page {
     page.line("");
     if report.fleets.iter().any(|row| row.out_of_time) {
         page.line("Warning   Some fleets were cut short; raise --max-secs to run them all the way.");
+    }
+    let total = |count: fn(&Counts) -> usize| report.fleets.iter().map(|row| count(&row.counts)).sum::<usize>();
+    if total(|counts| counts.filtered_out) > 0 {
+        page.line(format!("Filtered  {} requests were left with no worker", total(|counts| counts.filtered_out)));
+    }
+    if total(|counts| counts.routed) == 0 {
+        page.line(
+            "Warning   No request was ever routed. If the rule needs them, give --header, and --label or --config.",
+        );
     }
     if let Some(Row { shape, busiest, .. }) = report.fleets.last().filter(|row| row.counts.routed > 0) {
         page.line(format!("Spread    the busiest of {} equal workers got {busiest:.2} x its share", shape.workers));
@@ -76,7 +137,7 @@ fn page(report: &Report) -> Page {
 }
 
 fn cells(row: &Row) -> Vec<String> {
-    let Counts { requests, routed, held, rejected, skipped, faults } = row.counts;
+    let Counts { requests, routed, held, rejected, skipped, faults, .. } = row.counts;
     let counts = [requests, routed, held, rejected, skipped, faults, row.workers_used].map(|n| n.to_string());
     let times = [row.median_us, row.p99_us, row.worst_us].map(|us| format!("{us:.1}"));
     [row.shape.to_string()].into_iter().chain(counts).chain(times).collect()

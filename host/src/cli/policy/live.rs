@@ -1,68 +1,22 @@
 //! The commands that show and change the policies of a running gateway.
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::ensure;
-use clap::Args;
-use http::{Method, header};
-use reqwest::RequestBuilder;
-use serde_json::{Value, json};
-
-use super::settings::Settings;
-use crate::admin::replies::PolicyList;
-use crate::cli::client::{AdminOptions, Client, Refused};
-use crate::cli::output::{Page, plain};
-use crate::config::source::PolicySource;
-use crate::files::read_bounded;
+use http::Method;
+use pointsman_core::policy::Kind;
 use pointsman_core::supervisor::{PolicyStatus, Summary};
 use pointsman_protocol::text::{clip, printable};
+use serde_json::{Value, json};
 
-/// The gateway has a limit of its own, 64 MiB unless raised. This one guards against a wrong file.
-const MAX_FILE_BYTES: u64 = 1 << 30;
-/// A busy gateway compiles at low priority, and a JavaScript policy takes it 25 s of CPU.
-const PUSH_TIMEOUT: Duration = Duration::from_secs(900);
+use crate::admin::replies::PolicyList;
+use crate::cli::client::{AdminOptions, Refused};
+use crate::cli::output::{Page, plain};
+use crate::cli::push::{PushArgs, Target};
+
 /// `list` is useful with no gateway, so it does not wait long for one.
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Args)]
-#[group(multiple = false)]
-struct Scope {
-    /// The policy of this model, instead of the default one
-    #[arg(long)]
-    model: Option<String>,
-    /// The policy of this pool, instead of the default one
-    #[arg(long, value_parser = ["prefill", "decode"])]
-    pool: Option<String>,
-}
-
-#[derive(Args)]
-pub struct Target {
-    #[command(flatten)]
-    scope: Scope,
-    #[command(flatten)]
-    admin: AdminOptions,
-}
-
-#[derive(Args)]
-pub struct PushArgs {
-    /// A built-in, a .wasm file, or the name of a live policy to start again with these settings
-    #[arg(value_name = "NAME|FILE")]
-    policy: String,
-    #[command(flatten)]
-    settings: Settings,
-    /// What logs and metrics call a pushed file [default: its name without the extension]
-    #[arg(long)]
-    name: Option<String>,
-    #[command(flatten)]
-    target: Target,
-}
-
 impl Target {
-    fn request(&self, client: &Client, method: Method, route: &[&str]) -> RequestBuilder {
-        client.request(method, route).query(&[("model", &self.scope.model), ("pool", &self.scope.pool)])
-    }
-
     /// Every one of these routes answers with the status of the policy that now routes.
     async fn call(&self, method: Method, route: &[&str]) -> anyhow::Result<()> {
         let client = self.admin.client()?;
@@ -82,20 +36,8 @@ pub async fn remove(target: Target) -> anyhow::Result<()> {
     target.call(Method::DELETE, &["policy"]).await
 }
 
-pub async fn push(PushArgs { policy, settings, name, target }: PushArgs) -> anyhow::Result<()> {
-    let (client, settings) = (target.admin.client()?, Value::Object(settings.object()));
-    let request = target.request(&client, Method::PUT, &["policy"]).timeout(PUSH_TIMEOUT);
-    let request = if let Ok(source @ PolicySource::File(_)) = policy.parse() {
-        let bytes = read_bounded(Path::new(&policy), MAX_FILE_BYTES)?;
-        // A refusal in mid-upload would show only as a broken connection.
-        client.send(target.request(&client, Method::GET, &["policy"])).await?;
-        let query = [("name", name.unwrap_or_else(|| source.name())), ("settings", settings.to_string())];
-        request.query(&query).header(header::CONTENT_TYPE, "application/wasm").body(bytes)
-    } else {
-        ensure!(name.is_none(), "--name is for a file, and {policy} is not one");
-        request.json(&json!({"policy": policy, "settings": settings}))
-    };
-    target.admin.print(client.send(request).await?, describe)
+pub async fn push(args: PushArgs) -> anyhow::Result<()> {
+    args.target.admin.print(args.send(Kind::Policy).await?, describe)
 }
 
 pub async fn list(options: AdminOptions) -> anyhow::Result<()> {

@@ -6,7 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use pointsman_core::policy::Kind;
 use wit_bindgen_core::{Files, WorldGenerator};
 
 use crate::cli::output::Page;
@@ -14,6 +16,7 @@ use pointsman_wasm::wit;
 
 /// Ends every template's README.
 const NEXT_STEPS: &str = include_str!("../../../templates/next-steps.md");
+const FILTER_NEXT_STEPS: &str = include_str!("../../../templates/filter-next-steps.md");
 /// Where wit-bindgen-go expects its support packages. The template has its own, so Go needs no network.
 const GO_SUPPORT: &str = "go.bytecodealliance.org/pkg/wit/";
 const GO_BINDINGS: &str = "policy/bindings";
@@ -37,16 +40,24 @@ pub struct NewArgs {
     /// The language to write the policy in
     #[arg(long, alias = "language", value_enum, ignore_case = true)]
     lang: Language,
+    /// A policy chooses the worker. A filter adds a rule to whichever policy does
+    #[arg(long, default_value = "policy", ignore_case = true, value_parser = PossibleValuesParser::new(["policy", "filter"])
+        .map(|kind| if kind.eq_ignore_ascii_case("filter") { Kind::Filter } else { Kind::Policy }))]
+    kind: Kind,
     /// A new or empty folder
     dir: PathBuf,
 }
+
+type Sources = &'static [(&'static str, &'static str)];
 
 struct Template {
     /// The file that holds the rule.
     source: &'static str,
     needs: &'static str,
     ignored: &'static str,
-    files: &'static [(&'static str, &'static str)],
+    /// What both kinds have. They are written for a policy, and a filter's get its world and its file's name.
+    shared: Sources,
+    own: Sources,
 }
 
 /// A manifest's name ends in `.in` here, since cargo would leave its folder out of our package.
@@ -57,49 +68,80 @@ macro_rules! files {
 }
 
 impl Language {
-    fn template(self) -> Template {
-        match self {
-            Self::Rust => Template {
-                source: "src/lib.rs",
-                needs: "Rust, after `rustup target add wasm32-unknown-unknown`",
-                ignored: "/target/\n",
-                files: files!("rust": "README.md", "build.sh", "Cargo.toml.in", "src/lib.rs", "sdk/Cargo.toml.in",
-                    "sdk/src/lib.rs", "sdk/src/choose.rs", "sdk/src/hashing.rs", "sdk/src/settings.rs",
-                    "sdk/src/testing.rs", "sdk/src/wasm.rs"),
-            },
-            Self::Python => Template {
-                source: "policy.py",
-                needs: "Python 3 with venv and pip",
-                ignored: "/.venv/\n/stubs/\n__pycache__/\n",
-                files: files!("python": "README.md", "build.sh", "requirements.txt", "policy.py", "pointsman.py",
-                    "exports.py"),
-            },
-            Self::Js => Template {
-                source: "policy.js",
-                needs: "Node.js 20 or later, with npm",
-                ignored: "/node_modules/\n/types/\n",
-                files: files!("js": "README.md", "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "policy.js", "pointsman.js", "exports.js"),
-            },
-            Self::C => Template {
-                source: "policy.c",
-                needs: "clang, lld and wasi-libc, or the WASI SDK",
-                ignored: "",
-                files: files!("c": "README.md", "build.sh", "policy.c", "pointsman.h", "pointsman.c"),
-            },
-            Self::Go => Template {
-                source: "policy.go",
-                needs: "Go 1.25 or later",
-                ignored: "",
-                files: files!("go": "README.md", "build.sh", "go.mod", "policy.go", "pointsman/pointsman.go",
-                    "bindings/runtime/runtime.go", "bindings/types/types.go",
-                    "bindings/export_pointsman_routing_policy/hooks.go",
-                    "bindings/export_pointsman_routing_observer/hooks.go"),
-            },
-        }
+    fn template(self, kind: Kind) -> Template {
+        let of_kind = |policy: (&'static str, Sources), filter| if kind == Kind::Policy { policy } else { filter };
+        let (needs, ignored, shared, (source, own)): (_, _, Sources, _) = match self {
+            Self::Rust => (
+                "Rust, after `rustup target add wasm32-unknown-unknown`",
+                "/target/\n",
+                files!("rust": "build.sh", "Cargo.toml.in", "sdk/Cargo.toml.in", "sdk/src/lib.rs", "sdk/src/choose.rs",
+                    "sdk/src/filter.rs", "sdk/src/hashing.rs", "sdk/src/settings.rs", "sdk/src/testing.rs", "sdk/src/wasm.rs"),
+                of_kind(
+                    ("src/lib.rs", files!("rust": "README.md", "src/lib.rs")),
+                    ("src/lib.rs", files!("rust/filter": "README.md", "src/lib.rs")),
+                ),
+            ),
+            Self::Python => (
+                "Python 3 with venv and pip",
+                "/.venv/\n/stubs/\n__pycache__/\n",
+                files!("python": "build.sh", "requirements.txt", "conftest.py", "testing.py"),
+                of_kind(
+                    (
+                        "policy.py",
+                        files!("python": "README.md", "policy.py", "pointsman.py", "exports.py", "test_policy.py"),
+                    ),
+                    (
+                        "rule.py",
+                        files!("python/filter": "README.md", "rule.py", "pointsman.py", "exports.py", "test_rule.py"),
+                    ),
+                ),
+            ),
+            Self::Js => (
+                "Node.js 20 or later, with npm",
+                "/node_modules/\n/types/\n",
+                files!("js": "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "test/kit.js", "test/register.js"),
+                of_kind(
+                    (
+                        "policy.js",
+                        files!("js": "README.md", "policy.js", "pointsman.js", "exports.js", "test/policy.test.js"),
+                    ),
+                    (
+                        "filter.js",
+                        files!("js/filter": "README.md", "filter.js", "pointsman.js", "exports.js", "test/filter.test.js"),
+                    ),
+                ),
+            ),
+            Self::C => (
+                "clang, lld and wasi-libc, or the WASI SDK",
+                "",
+                files!("c": "build.sh", "pointsman.h", "pointsman.c"),
+                of_kind(
+                    ("policy.c", files!("c": "README.md", "policy.c", "exports.h", "exports.c")),
+                    ("filter.c", files!("c/filter": "README.md", "filter.c", "exports.h", "exports.c")),
+                ),
+            ),
+            Self::Go => (
+                "Go 1.25 or later",
+                "",
+                files!("go": "build.sh", "go.mod", "pointsman/pointsman.go", "bindings/runtime/runtime.go",
+                    "bindings/types/types.go", "bindings/export_pointsman_routing_observer/hooks.go"),
+                of_kind(
+                    (
+                        "policy.go",
+                        files!("go": "README.md", "policy.go", "pointsman/exports.go", "bindings/export_pointsman_routing_policy/hooks.go"),
+                    ),
+                    (
+                        "filter.go",
+                        files!("go/filter": "README.md", "filter.go", "pointsman/exports.go", "bindings/export_pointsman_routing_filter/hooks.go"),
+                    ),
+                ),
+            ),
+        };
+        Template { source, needs, ignored, shared, own }
     }
 
     /// Python and JavaScript generate theirs as they build, and Rust's SDK does.
-    fn bindings(self) -> anyhow::Result<Vec<(String, String)>> {
+    fn bindings(self, kind: Kind) -> anyhow::Result<Vec<(String, String)>> {
         let mut generator: Box<dyn WorldGenerator> = match self {
             Self::Rust | Self::Python | Self::Js => return Ok(Vec::new()),
             Self::C => wit_bindgen_c::Opts {
@@ -107,13 +149,13 @@ impl Language {
                 // That file only embeds the WIT, which the gateway supplies.
                 no_object_file: true,
                 rename_world: Some("bindings".to_owned()),
-                rename: vec![("pointsman:routing/host@1.0.0".to_owned(), "host".to_owned())],
+                rename: vec![(format!("pointsman:routing/host@{}", wit::VERSION), "host".to_owned())],
                 ..Default::default()
             }
             .build(),
             Self::Go => wit_bindgen_go::Opts { pkg_name: Some(GO_BINDINGS.to_owned()), ..Default::default() }.build(),
         };
-        let (mut resolve, world) = wit::world(true)?;
+        let (mut resolve, world) = wit::world(wit::VERSION, kind, true)?;
         let mut files = Files::default();
         generator.generate(&mut resolve, world, &mut files)?;
         let placed = files.iter().map(|(path, bytes)| {
@@ -124,22 +166,26 @@ impl Language {
     }
 }
 
-pub fn run(NewArgs { lang, dir }: &NewArgs) -> anyhow::Result<()> {
+pub fn run(NewArgs { lang, kind, dir }: &NewArgs) -> anyhow::Result<()> {
     let is_empty = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => true,
         listing => listing.with_context(|| format!("{} cannot be the project's folder", dir.display()))?.count() == 0,
     };
     ensure!(is_empty, "{} is not empty; name a new or an empty folder", dir.display());
 
-    let Template { source, needs, ignored, files } = lang.template();
-    let mut project = lang.bindings()?;
-    project.extend(files.iter().map(|&(path, text)| {
-        let text = if path == "README.md" { format!("{text}\n{NEXT_STEPS}") } else { text.to_owned() };
-        (path.trim_end_matches(".in").to_owned(), text)
+    let Template { source, needs, ignored, shared, own } = lang.template(*kind);
+    let mut project = lang.bindings(*kind)?;
+    project.extend(shared.iter().map(|&(path, text)| {
+        let text = text.replace("learning-policy", &format!("learning-{kind}"));
+        (path.trim_end_matches(".in").to_owned(), text.replace(" policy.wasm", &format!(" {kind}.wasm")))
+    }));
+    let next_steps = if *kind == Kind::Policy { NEXT_STEPS } else { FILTER_NEXT_STEPS };
+    project.extend(own.iter().map(|&(path, text)| {
+        (path.to_owned(), if path == "README.md" { format!("{text}\n{next_steps}") } else { text.to_owned() })
     }));
     let wit_path = if matches!(lang, Language::Rust) { "sdk/wit/policy.wit" } else { "wit/policy.wit" };
     project.push((wit_path.to_owned(), wit::TEXT.to_owned()));
-    project.push((".gitignore".to_owned(), format!("/policy.wasm\n{ignored}")));
+    project.push((".gitignore".to_owned(), format!("/{kind}.wasm\n{ignored}")));
     for (path, text) in &project {
         let path = dir.join(path);
         create(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
@@ -149,7 +195,12 @@ pub fn run(NewArgs { lang, dir }: &NewArgs) -> anyhow::Result<()> {
     page.line(format!("The rule is in {}. Building it needs {needs}.", dir.join(source).display()));
     page.line("");
     let enter = format!("cd {}", shell_word(&dir.to_string_lossy()));
-    let steps = [&enter, "sh build.sh", "pointsman policy check policy.wasm", "pointsman policy push policy.wasm"];
+    let steps = [
+        enter,
+        "sh build.sh".into(),
+        format!("pointsman policy check {kind}.wasm"),
+        format!("pointsman {kind} push {kind}.wasm"),
+    ];
     page.table(1, steps.map(|step| [step]));
     page.print()
 }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use smallvec::SmallVec;
 use utoipa::ToSchema;
 
+use super::filtering::{FilterRow, FilterStep};
 use crate::accounting::Column;
 use crate::fleet::{Candidates, Pool};
 use crate::policy::{Annotation, Snapshot};
@@ -51,6 +52,7 @@ pub struct Decision {
     loads: Vec<f32>,
     /// The annotations' columns, one or more in each list.
     terms: SmallVec<[Vec<f64>; 1]>,
+    pub(crate) filters: Vec<FilterStep>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -58,7 +60,7 @@ pub struct DecisionSummary {
     pub request_id: Arc<str>,
     pub worker_type: Pool,
     pub policy: Arc<str>,
-    /// The policy's own label, or `hold`, `reject`, `skip`, `fallback` or `refused`.
+    /// The policy's own label, or `hold`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
     pub branch: String,
     pub worker: Option<Arc<str>>,
     /// Why the policy did not decide.
@@ -87,6 +89,9 @@ pub struct CandidateRow {
 pub struct DecisionDetail {
     #[serde(flatten)]
     pub summary: DecisionSummary,
+    /// In the order in which they ran. The candidates are those that they left.
+    #[serde(default)]
+    pub filters: Vec<FilterRow>,
     pub candidates: Vec<CandidateRow>,
 }
 
@@ -132,6 +137,7 @@ impl Decision {
             candidates: snapshot.candidates.clone(),
             loads,
             terms,
+            filters: Vec::new(),
         }
     }
 
@@ -151,7 +157,9 @@ impl Decision {
     pub(super) fn bytes(&self) -> usize {
         // A retry has a candidate list of its own, which this record alone keeps alive.
         let own_list = if Arc::strong_count(&self.candidates) == 1 { 32 } else { 0 };
-        512 + self.text.len() + self.candidates.len() * (16 + own_list + 8 * (self.ends.len() - 2))
+        512 + self.filters.iter().map(FilterStep::bytes).sum::<usize>()
+            + self.text.len()
+            + self.candidates.len() * (16 + own_list + 8 * (self.ends.len() - 2))
     }
 
     fn candidate(&self, index: usize) -> CandidateRow {
@@ -194,6 +202,7 @@ impl Decision {
     pub fn detail(&self) -> DecisionDetail {
         DecisionDetail {
             summary: self.summary(),
+            filters: self.filters.iter().map(FilterStep::row).collect(),
             candidates: (0..self.candidates.len()).map(|it| self.candidate(it)).collect(),
         }
     }

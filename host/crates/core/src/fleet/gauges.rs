@@ -55,6 +55,14 @@ struct Table {
 }
 
 impl Gauges {
+    /// 0 where none is known.
+    pub fn highest(&self, gauge: Gauge, slots: &[Slot], now: Time) -> f64 {
+        let column = &self.0.read().columns[gauge as usize];
+        let slots = if column.is_empty() { &[] } else { slots };
+        let fresh = slots.iter().filter_map(|&slot| column.get(slot)).filter(|(_, until)| now.as_ms() < *until);
+        fresh.fold(0.0, |highest, &(value, _)| if value > highest { value } else { highest })
+    }
+
     pub(crate) fn set(&self, slot: Slot, reading: Reading) {
         let table = &mut *self.0.write();
         let values = [reading.running, reading.waiting, reading.kv_usage, reading.external];

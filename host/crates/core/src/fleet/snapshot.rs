@@ -158,10 +158,17 @@ impl FleetSnapshot {
 
     /// The best workers of a model and pool, less those in `tried`. Never an empty list.
     pub fn candidates(&self, model: &ServedModel, pool: Pool, tried: &[u64]) -> Option<Arc<Candidates>> {
-        self.models.get(&model.name)?.tiers[pool as usize].iter().find_map(|tier| {
-            let untried = || tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect();
-            Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
-        })
+        self.tiers(model, pool, tried).next()
+    }
+
+    /// The same, and after them those that are each less fit to serve.
+    pub fn tiers(&self, model: &ServedModel, pool: Pool, tried: &[u64]) -> impl Iterator<Item = Arc<Candidates>> {
+        self.models.get(&model.name).into_iter().flat_map(move |entry| &entry.tiers[pool as usize]).filter_map(
+            move |tier| {
+                let untried = || tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect();
+                Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
+            },
+        )
     }
 
     /// Whether the pool has a worker that is up and whose models are known.

@@ -148,4 +148,12 @@ impl Worker {
             _ => None,
         })
     }
+
+    /// Whatever the letter case.
+    pub fn has_label(&self, name: &str, value: &str) -> bool {
+        let equals = |label: &str| {
+            label.eq_ignore_ascii_case(value) || (!label.is_ascii() && label.to_lowercase() == value.to_lowercase())
+        };
+        self.spec.labels.get(name).map_or_else(|| self.label(name).is_some_and(|it| equals(&it)), |it| equals(it))
+    }
 }

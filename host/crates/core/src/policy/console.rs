@@ -20,6 +20,10 @@ pub struct Console {
 }
 
 impl Console {
+    pub fn name(&self) -> &str {
+        &self.policy
+    }
+
     pub fn new(policy: Arc<str>) -> Arc<Self> {
         let throttle = |per_second, burst| Mutex::new(Throttle::new(per_second, burst));
         Arc::new(Self { policy, lines: throttle(20.0, 100.0), faults: throttle(1.0, 20.0) })

@@ -11,12 +11,14 @@ use serde_json::{Map, Value};
 
 use super::console::Console;
 use super::fault::FaultKind;
-use super::program::{Environment, Policy, Program, StartError};
+use super::program::{Environment, Kind, Policy, Program, StartError};
 use crate::fleet::Pool;
 use crate::types::Clock;
 
 /// Past this, a further branch is counted as "other".
 pub const MAX_BRANCHES: usize = 64;
+/// The setting of a filter that is for the gateway, and that the filter does not see.
+pub const ON_FAULT: &str = "on_fault";
 const MAX_NAME_BYTES: usize = 64;
 
 /// Which requests a policy routes. The most specific scope wins: model, then pool, then default.
@@ -95,9 +97,17 @@ impl Deployment {
         Self::new(&self.name, self.origin.clone(), self.program.clone(), settings)
     }
 
+    pub fn renamed(&self, name: &str) -> Arc<Self> {
+        Self::new(name, self.origin.clone(), self.program.clone(), self.settings.clone())
+    }
+
     /// Blocks while the policy configures itself.
     pub fn start(&self, clock: &Clock, seed: u64) -> Result<Box<dyn Policy>, StartError> {
-        let settings = Value::Object(self.settings.clone()).to_string();
+        let mut settings = self.settings.clone();
+        if self.program.kind() == Kind::Filter {
+            settings.shift_remove(ON_FAULT);
+        }
+        let settings = Value::Object(settings).to_string();
         self.program.clone().start(Environment { settings, console: self.console.clone(), clock: clock.clone(), seed })
     }
 

@@ -48,6 +48,11 @@ impl Fault {
         Self { kind, message: message.into(), output: String::new() }
     }
 
+    /// For the operator.
+    pub(crate) fn report(&self) -> String {
+        format!("{}: {self}\n{}", self.kind.name(), self.output).trim_end().to_owned()
+    }
+
     pub fn bad_output(message: impl Into<String>) -> Self {
         Self::new(FaultKind::BadOutput, message)
     }

@@ -81,3 +81,17 @@ impl Drop for Observer {
         }
     }
 }
+
+/// All who are owed one ticket's outcome: its policy, and its filters.
+#[derive(Default)]
+pub struct Observers {
+    pub policy: Option<Observer>,
+    pub filters: Vec<Observer>,
+}
+
+impl Observers {
+    /// Pays them now, with what `fill` makes of their outcome.
+    pub fn tell(&mut self, fill: impl Fn(&mut Outcome)) {
+        self.policy.take().into_iter().chain(self.filters.drain(..)).for_each(|mut it| fill(&mut it.outcome));
+    }
+}

@@ -20,9 +20,22 @@ pub struct Environment {
     pub seed: u64,
 }
 
-/// A policy that is ready to be started any number of times.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+pub enum Kind {
+    /// Chooses the worker.
+    #[default]
+    #[display("policy")]
+    Policy,
+    /// Runs before the policy, and may narrow its choice.
+    #[display("filter")]
+    Filter,
+}
+
+/// A policy or a filter that is ready to be started any number of times.
 pub trait Program: Send + Sync {
     fn sha256(&self) -> &str;
+
+    fn kind(&self) -> Kind;
 
     /// Whether it is known to decide in microseconds, so that any thread may wait for it.
     fn is_quick(&self) -> bool;
@@ -36,7 +49,7 @@ pub trait Program: Send + Sync {
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError>;
 }
 
-/// One running policy. After a fatal [`Fault`] it is dropped.
+/// One running policy or filter. After a fatal [`Fault`] it is dropped.
 pub trait Policy: Send {
     /// Changes nothing but the policy's own state.
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation;

@@ -15,6 +15,7 @@ pub struct Snapshot {
     pub now: Time,
     pub held: Millis,
     pub can_hold: bool,
+    pub hold_left: Millis,
     pub others_held: u32,
     pub pool: Pool,
     pub candidates: Arc<Candidates>,
@@ -23,6 +24,8 @@ pub struct Snapshot {
     pub gauges: Arc<Gauges>,
     /// One for each candidate.
     pub cached_tokens: Vec<f64>,
+    /// What the filters so far have asked to add to each candidate's cost.
+    pub penalty_ms: Option<Vec<f64>>,
     pub session_home: Option<Position>,
     pub prefill_worker: Option<Arc<Worker>>,
 }
@@ -48,7 +51,8 @@ impl Snapshot {
     pub(crate) fn narrowed(&self, kept: &[Position]) -> Self {
         Self {
             candidates: Arc::new(kept.iter().map(|&position| self.candidates.at(position).clone()).collect()),
-            cached_tokens: kept.iter().map(|position| self.cached_tokens[position.index()]).collect(),
+            cached_tokens: Position::pick(kept, &self.cached_tokens),
+            penalty_ms: self.penalty_ms.as_ref().map(|all| Position::pick(kept, all)),
             session_home: self
                 .session_home
                 .and_then(|home| kept.binary_search(&home).ok())

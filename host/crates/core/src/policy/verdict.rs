@@ -17,6 +17,8 @@ pub enum Verdict {
     },
     Reject(Rejection),
     Skip,
+    /// A filter's: for each candidate whether it stays, or none if all do.
+    Keep(Option<Vec<bool>>),
 }
 
 /// Held requests that wait for the same thing. Only the first of them is offered when something changes.
@@ -44,6 +46,15 @@ pub struct Annotation {
 pub struct Evaluation {
     pub verdict: Result<Verdict, Fault>,
     pub annotations: Vec<Annotation>,
+    /// A filter's preference, for each candidate.
+    pub penalty_ms: Option<Vec<f64>>,
     /// If it did not, its choice stands whatever others have reserved meanwhile.
     pub has_read_loads: bool,
+}
+
+impl Evaluation {
+    /// With nothing besides.
+    pub fn of(verdict: Result<Verdict, Fault>) -> Self {
+        Self { verdict, annotations: Vec::new(), penalty_ms: None, has_read_loads: false }
+    }
 }

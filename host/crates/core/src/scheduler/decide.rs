@@ -1,4 +1,4 @@
-//! One decision, in three steps: take a snapshot, have the policy evaluate it, and commit the result.
+//! One decision, in three steps: take a snapshot, have the filters and the policy evaluate it, and commit the result.
 //!
 //! Another scope, or another instance of a stateless policy, may reserve the same worker between snapshot and
 //! commit. The commit notices that. It then claims the worker, so that others see the load, and the policy is asked
@@ -13,10 +13,13 @@ use smallvec::SmallVec;
 use crate::accounting::{Column, Demand, Load, LoadCopy};
 use crate::cluster::Cluster;
 use crate::decisions::{Decision, DecisionLog};
-use crate::fleet::Pool;
+use crate::filters::{Chain, Filtered, Filters, Stop};
+use crate::fleet::{Candidates, Pool};
 use crate::peers::PeerEvent;
 use crate::placement::{Placed, Placement, Refusal, RouteRequest};
-use crate::policy::{Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Policy, Snapshot, Verdict};
+use crate::policy::{
+    Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Observers, Policy, Snapshot, Verdict,
+};
 use crate::reservation::Reservation;
 use crate::supervisor::{PolicySupervisor, Running, Surroundings};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
@@ -31,6 +34,7 @@ const MAX_CLAIMS: usize = 3;
 /// What all schedulers share.
 pub struct Context {
     pub cluster: Arc<Cluster>,
+    pub filters: Filters,
     pub log: DecisionLog,
     pub surroundings: Arc<Surroundings>,
     pub tickets: AtomicU64,
@@ -43,8 +47,8 @@ impl Context {
 
     /// Writes a decision down. That needs no scheduler's lock.
     pub(super) fn record(&self, record: Option<Record>, reservation: Option<&mut Reservation>) {
-        let Some(Record { deployment, decision, took, locked }) = record else { return };
-        let branch = decision.as_ref().map(Decision::branch);
+        let Some(Record { deployment, decision, reached_policy, took, locked }) = record else { return };
+        let branch = decision.as_ref().filter(|_| reached_policy).map(Decision::branch);
         branch.inspect(|branch| deployment.count_branch(branch));
         self.surroundings.telemetry.decided(&deployment.name, branch, took, locked);
         if let Some((written, reservation)) = decision.map(|decision| self.log.write(decision)).zip(reservation) {
@@ -71,6 +75,7 @@ pub struct Record {
     deployment: Arc<Deployment>,
     /// None for holding again what was held before, which is the same decision and would flood the log.
     decision: Option<Decision>,
+    reached_policy: bool,
     took: Millis,
     locked: Millis,
 }
@@ -98,7 +103,7 @@ pub struct Decider<'a> {
 type Claims = SmallVec<[Demand; 1]>;
 
 impl Decider<'_> {
-    pub fn decide(&mut self, request: &mut RouteRequest, offer: &Offer) -> (Step, Option<Record>) {
+    pub fn decide(&mut self, request: &mut RouteRequest, chain: &Chain, offer: &Offer) -> (Step, Option<Record>) {
         let (cluster, now) = (&self.context.cluster, offer.now);
         let has_room = || cluster.held_requests.has_room(1) && cluster.held_bytes.has_room(request.request.body_bytes);
         let can_hold =
@@ -109,28 +114,36 @@ impl Decider<'_> {
             if can_hold && running.is_worth_waiting_for(request.held_since, now) {
                 break (Step::Hold { priority: 0.0, line: None }, None);
             }
-            let Some(snapshot) = self.snapshot(request, offer, can_hold, &claims) else {
+            let Some(mut filtered) = self.filter(request, chain, offer, can_hold, &claims) else {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
             };
-            let evaluation = self.evaluate(&mut running, request, &snapshot, offer);
-            if let Some((step, decision)) = self.commit(request, snapshot, evaluation, &running.deployment, &mut claims)
-            {
+            let reached_policy = filtered.stop.is_none();
+            let committed = match filtered.stop.take() {
+                Some((filter, stop)) => Some(stopped(request, filtered, filter, stop, &running.deployment)),
+                None => {
+                    let evaluation = self.evaluate(&mut running, request, &filtered.snapshot, offer);
+                    self.commit(request, filtered, evaluation, &running.deployment, &mut claims)
+                }
+            };
+            if let Some((step, decision)) = committed {
                 let took = cluster.now() - now;
-                let locked = if self.supervisor.is_stateless() && offer.others_held == 0 { self.locked } else { took };
-                break (step, Some(Record { deployment: running.deployment.clone(), decision, took, locked }));
+                let is_shared = self.supervisor.is_stateless() && offer.others_held == 0 && chain.is_empty();
+                let (deployment, locked) = (running.deployment.clone(), if is_shared { self.locked } else { took });
+                break (step, Some(Record { deployment, decision, reached_policy, took, locked }));
             }
             // To the policy, that placement ended unsent, and this is another.
             request.waited.order = Some(request.order());
-            (request.observer, request.ticket) = (None, self.context.next_ticket());
+            (request.observers, request.ticket) = (Observers::default(), self.context.next_ticket());
         };
         self.give_up(&claims);
         decided
     }
 
-    /// The same steps with a spare instance, which may only route.
+    /// The same steps with a spare instance, which may only route. The chain must be empty.
     pub fn route(
         &mut self,
         request: &mut RouteRequest,
+        chain: &Chain,
         instance: &mut dyn Policy,
         deployment: &Arc<Deployment>,
     ) -> Option<(Placed, Record)> {
@@ -138,18 +151,27 @@ impl Decider<'_> {
         let offer = Offer { now: cluster.now(), has_hold_permit: false, others_held: 0, behind_arrivals: Millis::ZERO };
         cluster.accounting.lock().refresh(self.loads, offer.now);
         self.locked += cluster.now() - offer.now;
-        while let Some(snapshot) = self.snapshot(request, &offer, true, &claims) {
-            let Evaluation { verdict: Ok(verdict @ Verdict::Route { .. }), annotations, has_read_loads } =
-                instance.select(&snapshot)
+        while let Some(filtered) = self.filter(request, chain, &offer, true, &claims) {
+            let Evaluation { verdict: Ok(verdict @ Verdict::Route { .. }), annotations, has_read_loads, .. } =
+                instance.select(&filtered.snapshot)
             else {
                 break;
             };
             let evaluated = Ok(Evaluated { verdict, annotations, has_read_loads });
             if let Some((Step::Done(Ok(placed)), decision)) =
-                self.commit(request, snapshot, evaluated, deployment, &mut claims)
+                self.commit(request, filtered, evaluated, deployment, &mut claims)
             {
                 let took = cluster.now() - offer.now;
-                return Some((placed, Record { deployment: deployment.clone(), decision, took, locked: self.locked }));
+                return Some((
+                    placed,
+                    Record {
+                        deployment: deployment.clone(),
+                        decision,
+                        reached_policy: true,
+                        took,
+                        locked: self.locked,
+                    },
+                ));
             }
         }
         self.give_up(&claims);
@@ -165,15 +187,49 @@ impl Decider<'_> {
         }
     }
 
-    fn snapshot(
+    /// A snapshot of the fittest workers of which the filters leave any. None if there is no worker at all.
+    fn filter(
         &mut self,
         route: &mut RouteRequest,
+        chain: &Chain,
         offer: &Offer,
         can_hold: bool,
         claims: &Claims,
-    ) -> Option<Arc<Snapshot>> {
+    ) -> Option<Filtered> {
+        let fleet = self.context.cluster.fleet().snapshot();
+        let mut last: Option<Filtered> = None;
+        for tier in 0.. {
+            let Some(candidates) = fleet.tiers(&route.request.model, route.pool, &route.tried).nth(tier) else { break };
+            let snapshot = self.snapshot(route, candidates, offer, can_hold);
+            let mut filtered =
+                chain.apply(snapshot, offer.behind_arrivals > MAX_QUEUED, &mut route.observers, self.signal);
+            if let Some(earlier) = last.take() {
+                filtered.steps.splice(..0, earlier.steps);
+            }
+            if !matches!(last.insert(filtered).stop, Some((_, Stop::NoneLeft))) {
+                break;
+            }
+        }
+        let mut filtered = last?;
+        if claims.len() >= MAX_CLAIMS {
+            let mut claimed: Vec<_> =
+                claims.iter().filter_map(|claim| filtered.snapshot.candidates.position_of(claim.slot)).collect();
+            claimed.sort_unstable();
+            if !claimed.is_empty() {
+                filtered.narrow(&claimed);
+            }
+        }
+        Some(filtered)
+    }
+
+    fn snapshot(
+        &mut self,
+        route: &mut RouteRequest,
+        candidates: Arc<Candidates>,
+        offer: &Offer,
+        can_hold: bool,
+    ) -> Snapshot {
         let (cluster, request, now) = (&self.context.cluster, &route.request, offer.now);
-        let candidates = cluster.fleet().snapshot().candidates(&request.model, route.pool, &route.tried)?;
         cluster.events.refresh(&mut route.events, request, || now);
         let (mut accounting, began) = (cluster.accounting.lock(), cluster.now());
         if self.loads.len() < accounting.loads.all().len() {
@@ -183,12 +239,14 @@ impl Decider<'_> {
         self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
         drop(accounting);
         self.locked += cluster.now() - began;
-        let snapshot = Snapshot {
+        Snapshot {
             request: request.clone(),
             ticket: route.ticket,
             now,
             held: route.held(now),
             can_hold,
+            hold_left: (cluster.settings.max_hold - NEXT_OFFER - route.held(now)).max(Millis::ZERO),
+            penalty_ms: None,
             others_held: offer.others_held,
             pool: route.pool,
             loads: self.loads.columns.clone(),
@@ -197,14 +255,7 @@ impl Decider<'_> {
             session_home: self.home.and_then(|slot| candidates.position_of(slot)),
             candidates,
             prefill_worker: route.prefill_worker.clone(),
-        };
-        if claims.len() < MAX_CLAIMS {
-            return Some(Arc::new(snapshot));
         }
-        let mut claimed: Vec<_> =
-            claims.iter().filter_map(|claim| snapshot.candidates.position_of(claim.slot)).collect();
-        claimed.sort_unstable();
-        Some(Arc::new(if claimed.is_empty() { snapshot } else { snapshot.narrowed(&claimed) }))
     }
 
     /// The error is the name of the reason why there is no verdict.
@@ -217,9 +268,9 @@ impl Decider<'_> {
     ) -> Result<Evaluated, &'static str> {
         let instance = running.instance.as_mut().ok_or("not_running")?;
         let observes = instance.observes();
-        let Evaluation { verdict, annotations, has_read_loads } = if offer.behind_arrivals > MAX_QUEUED {
+        let Evaluation { verdict, annotations, has_read_loads, .. } = if offer.behind_arrivals > MAX_QUEUED {
             let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than the policy decides");
-            Evaluation { verdict: Err(fault), annotations: Vec::new(), has_read_loads: false }
+            Evaluation::of(Err(fault))
         } else {
             instance.select(snapshot)
         };
@@ -229,10 +280,13 @@ impl Decider<'_> {
         })?;
         running.succeeded();
         // Another instance that held the request is told, by this drop, that it has lost it.
-        request.observer.take_if(|earlier| !earlier.is_for(&running.outcomes));
-        if observes && request.observer.is_none() && matches!(verdict, Verdict::Route { .. } | Verdict::Hold { .. }) {
+        request.observers.policy.take_if(|earlier| !earlier.is_for(&running.outcomes));
+        if observes
+            && request.observers.policy.is_none()
+            && matches!(verdict, Verdict::Route { .. } | Verdict::Hold { .. })
+        {
             let id = snapshot.request.id.clone();
-            request.observer = Some(Observer::new(&running.outcomes, self.signal.clone(), id, request.ticket));
+            request.observers.policy = Some(Observer::new(&running.outcomes, self.signal.clone(), id, request.ticket));
         }
         Ok(Evaluated { verdict, annotations, has_read_loads })
     }
@@ -241,16 +295,21 @@ impl Decider<'_> {
     fn commit(
         &mut self,
         request: &mut RouteRequest,
-        snapshot: Arc<Snapshot>,
+        Filtered { snapshot, steps, mut annotations, has_read_loads, .. }: Filtered,
         evaluated: Result<Evaluated, &'static str>,
         deployment: &Deployment,
         claims: &mut Claims,
     ) -> Option<(Step, Option<Decision>)> {
         let (fault, now) = (evaluated.as_ref().err().copied(), snapshot.now);
-        let (verdict, annotations, is_checked) = match evaluated {
-            Ok(it) => (Some(it.verdict), it.annotations, it.has_read_loads),
-            Err(_) => (None, Vec::new(), false),
-        };
+        let is_checked = has_read_loads || evaluated.as_ref().is_ok_and(|it| it.has_read_loads);
+        let verdict = evaluated.ok().map(|it| {
+            annotations = if annotations.is_empty() {
+                it.annotations
+            } else {
+                annotations.drain(..).chain(it.annotations).collect()
+            };
+            it.verdict
+        });
         let (chosen, branch) = match verdict {
             Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
             Some(Verdict::Hold { priority, line }) if request.held_since.is_some() => {
@@ -259,11 +318,14 @@ impl Decider<'_> {
             Some(Verdict::Hold { priority, line }) => (Err(Step::Hold { priority, line }), "hold".into()),
             Some(Verdict::Reject(why)) => (Err(Step::Done(Err(Refusal::Rejected(why)))), "reject".into()),
             Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
-            None if self.supervisor.is_gate => (Err(Step::Done(Err(Refusal::PolicyFailed))), "refused".into()),
-            None => (Ok(least_in_flight(&snapshot)), "fallback".into()),
+            None | Some(Verdict::Keep(_)) if self.supervisor.is_gate => {
+                (Err(Step::Done(Err(Refusal::PolicyFailed))), "refused".into())
+            }
+            None | Some(Verdict::Keep(_)) => (Ok(least_in_flight(&snapshot)), "fallback".into()),
         };
         let position = chosen.as_ref().ok().copied();
-        let decision = Decision::new(&snapshot, deployment.name.clone(), &branch, position, fault, annotations);
+        let mut decision = Decision::new(&snapshot, deployment.name.clone(), &branch, position, fault, annotations);
+        decision.filters = steps;
         let step = match chosen {
             Ok(position) => {
                 let reservation = self.reserve(request, snapshot, position, is_checked, claims)?;
@@ -324,8 +386,29 @@ impl Decider<'_> {
             session: route.session,
             hashes: request.blocks.hashes[..].into(),
         });
-        Some(Reservation::new(cluster.clone(), worker, booking, route.observer.take(), now))
+        Some(Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now))
     }
+}
+
+/// What becomes of a request that `filter` has kept from the policy.
+fn stopped(
+    request: &RouteRequest,
+    filtered: Filtered,
+    filter: Arc<str>,
+    stop: Stop,
+    policy: &Deployment,
+) -> (Step, Option<Decision>) {
+    let (step, branch, fault) = match stop {
+        Stop::Hold { priority, line } if request.held_since.is_some() => return (Step::Hold { priority, line }, None),
+        Stop::Hold { priority, line } => (Step::Hold { priority, line }, "hold", None),
+        Stop::Reject(why) => (Step::Done(Err(Refusal::Rejected(why))), "reject", None),
+        Stop::Fault(kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
+        Stop::NoneLeft => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
+    };
+    let mut decision =
+        Decision::new(&filtered.snapshot, policy.name.clone(), branch, None, fault, filtered.annotations);
+    decision.filters = filtered.steps;
+    (step, Some(decision))
 }
 
 struct Evaluated {

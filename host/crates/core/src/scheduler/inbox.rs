@@ -37,11 +37,9 @@ impl Waiting {
     }
 }
 
-/// Tells the instance that last held a request how it ended, when it ends without being sent.
+/// Tells the instances that last saw a request how it ended, when it ends without being sent.
 pub fn conclude(request: &mut RouteRequest, placement: &Placement) {
-    if let Some(mut observer) = request.observer.take() {
-        observer.outcome.end = if placement.is_ok() { End::Completed } else { End::Failed };
-    }
+    request.observers.tell(|outcome| outcome.end = if placement.is_ok() { End::Completed } else { End::Failed });
 }
 
 /// Shared by the caller and the scheduler, which takes the request out while it decides.

@@ -14,6 +14,7 @@ use super::decide::{Context, Decider, NEXT_OFFER, Offer, Step};
 use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
 use super::spares::Spares;
 use crate::accounting::LoadCopy;
+use crate::filters::Chain;
 use crate::placement::{Placement, Refusal, RouteRequest, Update};
 use crate::policy::{Deployment, Line, Policy, Scope};
 use crate::queue::{Due, HoldQueue, Place, Waits};
@@ -133,11 +134,12 @@ impl Scheduler {
         notify: &mut dyn FnMut() -> Notify,
     ) -> Result<Submitted, Box<RouteRequest>> {
         let is_free = || self.supervisor.is_quick() && !self.is_backlogged.load(Ordering::Relaxed);
-        if !is_free() || request.waited.last_hold.is_some() {
+        let chain = self.context.filters.chain(&request);
+        if !is_free() || !chain.is_quick() || request.waited.last_hold.is_some() {
             return Err(Box::new(request));
         }
         let state = self.state.try_lock();
-        if let Some(placement) = state.is_none().then(|| self.decide_on_spare(&mut request)).flatten() {
+        if let Some(placement) = state.is_none().then(|| self.decide_on_spare(&mut request, &chain)).flatten() {
             return Ok(Submitted::Decided(placement));
         }
         let Some(mut state) = state.or_else(|| self.state.try_lock_for(INLINE_PATIENCE)) else {
@@ -151,7 +153,8 @@ impl Scheduler {
         }
         let offer =
             Offer { now, has_hold_permit: false, others_held: self.held.used() as u32, behind_arrivals: Millis::ZERO };
-        let (mut step, record) = Decider { locked, ..self.decider(&mut state.loads) }.decide(&mut request, &offer);
+        let (mut step, record) =
+            Decider { locked, ..self.decider(&mut state.loads) }.decide(&mut request, &chain, &offer);
         if let Step::Hold { priority, line } = step {
             self.context.record(record, None);
             let (pending, waiting) = Self::pending(request, notify());
@@ -166,11 +169,11 @@ impl Scheduler {
     }
 
     /// None if the request needs more than to be routed, or others are held. Then it takes its turn.
-    fn decide_on_spare(&self, request: &mut RouteRequest) -> Option<Placement> {
-        let is_allowed = self.supervisor.is_stateless() && self.held.used() == 0;
+    fn decide_on_spare(&self, request: &mut RouteRequest, chain: &Chain) -> Option<Placement> {
+        let is_allowed = self.supervisor.is_stateless() && self.held.used() == 0 && chain.is_empty();
         let mut spare = is_allowed.then(|| self.spares.take(&self.supervisor, &self.context.surroundings))??;
         let (mut placed, record) =
-            self.decider(&mut spare.loads).route(request, &mut *spare.instance, &spare.deployment)?;
+            self.decider(&mut spare.loads).route(request, chain, &mut *spare.instance, &spare.deployment)?;
         self.spares.put(spare);
         self.context.record(Some(record), placed.reservation.as_mut());
         Some(Ok(placed))
@@ -246,6 +249,7 @@ impl Scheduler {
 
     fn note_changes(&self, state: &mut State) {
         let mut has_changed = self.supervisor.deliver_outcomes(&mut self.supervisor.lock());
+        has_changed |= self.context.filters.deliver_outcomes();
         for place in self.inbox.take_withdrawn() {
             state.due.first_in_line |= matches!(state.queue.remove(place), Some((_, Waits::InLine { .. })));
         }
@@ -359,7 +363,8 @@ impl Scheduler {
             state.due.polled = true;
             return self.hold(state, cell, waiting, priority, None, now);
         }
-        let (mut step, record) = self.decider(&mut state.loads).decide(&mut waiting.request, &offer);
+        let chain = self.context.filters.chain(&waiting.request);
+        let (mut step, record) = self.decider(&mut state.loads).decide(&mut waiting.request, &chain, &offer);
         self.context.record(record, step.reservation());
         match step {
             Step::Hold { priority, line } => self.hold(state, cell, waiting, priority, line, now),

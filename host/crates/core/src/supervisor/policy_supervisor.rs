@@ -257,7 +257,7 @@ impl PolicySupervisor {
         self.surroundings.telemetry.faulted(&running.deployment.name, fault.kind);
         let mut history = self.history.lock();
         history.faults += 1;
-        history.last_fault = Some(format!("{}: {fault}\n{}", fault.kind.name(), fault.output).trim_end().to_owned());
+        history.last_fault = Some(fault.report());
         if !fault.kind.is_fatal() {
             return;
         }

@@ -29,6 +29,18 @@ fn erratic(rng: &mut fastrand::Rng) -> Arc<Script> {
     })
 }
 
+fn erratic_filter(rng: &mut fastrand::Rng) -> Arc<Script> {
+    let (name, rng) = (rng.choice(["slow filter", "quick filter"]).unwrap(), Mutex::new(rng.fork()));
+    Script::new(name, move |snapshot| {
+        let rng = &mut *rng.lock();
+        match rng.u8(..20) {
+            0 => trap(),
+            1 | 2 => Ok(Verdict::Hold { priority: rng.f64(), line: None }),
+            _ => Ok(Verdict::Keep(Some(snapshot.candidates.ids.iter().map(|_| rng.u8(..4) > 0).collect()))),
+        }
+    })
+}
+
 /// Those that have their answer are kept, so that a second one would show.
 fn collect(waiting: &mut Vec<Client>, answered: &mut Vec<Client>, running: &mut Vec<Reservation>) {
     for client in std::mem::take(waiting) {
@@ -56,6 +68,8 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
             let scope = rng.choice(&scopes).unwrap();
             match rng.u8(..20) {
                 0 => _ = rig.router.install(scope.clone(), erratic(rng).deployment()).unwrap(),
+                1 if rng.bool() => rig.filter(scope.clone(), &erratic_filter(rng)),
+                1 if rng.bool() => _ = rig.router.change_filters(|filters| filters.roll_back(scope, None)),
                 1 if rng.bool() => _ = rig.router.withdraw(scope),
                 1 => _ = rig.router.roll_back(scope),
                 2 if !waiting.is_empty() => drop(waiting.swap_remove(rng.usize(..waiting.len()))),

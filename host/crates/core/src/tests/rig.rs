@@ -11,8 +11,8 @@ use crate::cluster::Cluster;
 use crate::fleet::{Pool, Worker, WorkerSpec};
 use crate::placement::{Placement, RouteRequest, Update};
 use crate::policy::{
-    Deployment, Environment, Evaluation, Fault, FaultKind, Line, Origin, Outcome, Policy, Program, Scope, Snapshot,
-    StartError, Verdict,
+    Deployment, Environment, Evaluation, Fault, FaultKind, Kind, Line, Origin, Outcome, Policy, Program, Scope,
+    Snapshot, StartError, Verdict,
 };
 use crate::request::{Request, RequestParts};
 use crate::reservation::Reservation;
@@ -58,6 +58,10 @@ impl Program for Script {
         &self.name
     }
 
+    fn kind(&self) -> Kind {
+        if self.name.ends_with("filter") { Kind::Filter } else { Kind::Policy }
+    }
+
     fn is_quick(&self) -> bool {
         self.is_quick
     }
@@ -74,7 +78,7 @@ impl Program for Script {
 impl Policy for Arc<Script> {
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
         self.calls.fetch_add(1, Ordering::Relaxed);
-        Evaluation { verdict: (self.select)(snapshot), annotations: Vec::new(), has_read_loads: true }
+        Evaluation { has_read_loads: true, ..Evaluation::of((self.select)(snapshot)) }
     }
 
     fn observes(&self) -> bool {
@@ -160,6 +164,10 @@ impl Rig {
     pub fn install(&self, scope: Scope, policy: &Arc<Script>) {
         self.router.install(scope, policy.deployment()).unwrap();
         self.router.tick();
+    }
+
+    pub fn filter(&self, scope: Scope, filter: &Arc<Script>) {
+        self.router.change_filters(|filters| filters.set(&scope, filter.deployment())).unwrap();
     }
 
     pub fn request(&self, body: &Value) -> Arc<Request> {

@@ -17,6 +17,11 @@ impl Slot {
 pub struct Position(pub u32);
 
 impl Position {
+    /// The values of a column at these positions.
+    pub fn pick(positions: &[Self], column: &[f64]) -> Vec<f64> {
+        positions.iter().map(|position| column[position.index()]).collect()
+    }
+
     pub fn index(self) -> usize {
         self.0 as usize
     }

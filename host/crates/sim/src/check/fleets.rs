@@ -1,5 +1,6 @@
 //! The made-up fleets of a check. Their addresses are never dialled.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -33,7 +34,12 @@ pub const TOUR: &[Shape] = &[
 
 impl Shape {
     /// Adds its workers.
-    pub fn build(self, driver: &Driver, rng: &mut fastrand::Rng) -> anyhow::Result<Vec<Arc<Worker>>> {
+    pub fn build(
+        self,
+        driver: &Driver,
+        labels: &[BTreeMap<String, String>],
+        rng: &mut fastrand::Rng,
+    ) -> anyhow::Result<Vec<Arc<Worker>>> {
         let mut workers = Vec::new();
         for number in 0..self.workers {
             let pool = self.pool.name();
@@ -46,6 +52,7 @@ impl Shape {
                 spec.weight = [1.0, 0.25, 8.0][number % 3];
                 spec.labels.extend(["a", "b", "c"].get(number % 4).map(|zone| ("zone".into(), (*zone).into())));
             }
+            spec.labels.extend(labels.get(number % labels.len().max(1)).cloned().unwrap_or_default());
             let worker = driver.add_worker(spec)?;
             self.burden(driver, &worker, number, rng);
             workers.push(worker);

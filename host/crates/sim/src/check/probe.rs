@@ -1,31 +1,48 @@
 //! Stands between the router and a policy, and notes every call. The router would hide a fault behind its fallback.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pointsman_core::policy::{Environment, Evaluation, Fault, Outcome, Policy, Program, Snapshot, StartError, Verdict};
+use pointsman_core::policy::{
+    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, StartError, Verdict,
+};
 use rustix::time::{ClockId, clock_gettime};
 
 pub enum Call {
-    Select { ticket: u64, time: Duration, verdict: Result<Verdict, Fault> },
+    Select { ticket: u64, time: Duration, verdict: Result<Verdict, Fault>, is_filter: bool },
     Finished { ticket: u64, fault: Option<Fault> },
 }
 
 #[derive(Default)]
 pub struct Notes {
     pub calls: Vec<Call>,
-    pub memory_bytes: usize,
+    /// By [`Probe::position`].
+    memory: BTreeMap<usize, usize>,
+}
+
+impl Notes {
+    /// Of the policy and its filters together.
+    pub fn memory_bytes(&self) -> usize {
+        self.memory.values().sum()
+    }
 }
 
 pub struct Probe<T> {
     pub inner: T,
     pub notes: Arc<Mutex<Notes>>,
+    /// 0 for the policy, and from 1 on for its filters.
+    pub position: usize,
 }
 
 impl Program for Probe<Arc<dyn Program>> {
     fn sha256(&self) -> &str {
         self.inner.sha256()
+    }
+
+    fn kind(&self) -> Kind {
+        self.inner.kind()
     }
 
     fn is_quick(&self) -> bool {
@@ -34,8 +51,8 @@ impl Program for Probe<Arc<dyn Program>> {
 
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
         let inner = self.inner.clone().start(environment)?;
-        self.notes.lock().memory_bytes = inner.memory_bytes();
-        Ok(Box::new(Probe { inner, notes: self.notes.clone() }))
+        self.notes.lock().memory.insert(self.position, inner.memory_bytes());
+        Ok(Box::new(Probe { inner, notes: self.notes.clone(), position: self.position }))
     }
 }
 
@@ -43,14 +60,19 @@ impl Probe<Box<dyn Policy>> {
     fn note(&self, call: Call) {
         let mut notes = self.notes.lock();
         notes.calls.push(call);
-        notes.memory_bytes = self.inner.memory_bytes();
+        notes.memory.insert(self.position, self.inner.memory_bytes());
     }
 }
 
 impl Policy for Probe<Box<dyn Policy>> {
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
         let (evaluation, time) = timed(|| self.inner.select(snapshot));
-        self.note(Call::Select { ticket: snapshot.ticket, time, verdict: evaluation.verdict.clone() });
+        self.note(Call::Select {
+            ticket: snapshot.ticket,
+            time,
+            verdict: evaluation.verdict.clone(),
+            is_filter: self.position > 0,
+        });
         evaluation
     }
 

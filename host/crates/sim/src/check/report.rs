@@ -17,6 +17,7 @@ const LEAST_REQUESTS_FOR_A_LEAK: usize = 2_000;
 #[derive(Serialize)]
 pub struct Report {
     pub policy: Arc<str>,
+    pub filters: Vec<Arc<str>>,
     /// The last is the long run.
     pub fleets: Vec<Row>,
     pub memory: Memory,
@@ -32,6 +33,8 @@ pub struct Counts {
     pub held: usize,
     pub rejected: usize,
     pub skipped: usize,
+    /// A filter left no worker.
+    pub filtered_out: usize,
     pub faults: usize,
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use http::HeaderMap;
 use parking_lot::Mutex;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::{Placed, Refusal, Update};
@@ -28,11 +29,22 @@ const MAX_HELD: usize = 8;
 /// More would only repeat themselves, and each costs a restart.
 const MAX_FAULTS_PER_FLEET: usize = 30;
 
+/// What is checked, and on what.
+#[derive(Clone)]
+pub struct Subject {
+    pub policy: Arc<Deployment>,
+    pub filters: Vec<Arc<Deployment>>,
+    /// They go with every request.
+    pub headers: HeaderMap,
+    /// The workers of each fleet take these sets of labels in turn.
+    pub labels: Vec<BTreeMap<String, String>>,
+}
+
 pub struct Trial {
     pub findings: Findings,
     pub peak_bytes: usize,
     driver: Driver,
-    policy: Arc<Deployment>,
+    subject: Subject,
     notes: Arc<Mutex<Notes>>,
     requests: Requests,
     sent: usize,
@@ -53,18 +65,34 @@ struct Scene {
 }
 
 impl Trial {
-    pub fn start(policy: &Deployment, requests: Requests) -> anyhow::Result<Self> {
+    pub fn start(subject: &Subject) -> anyhow::Result<Self> {
         let notes = Arc::<Mutex<Notes>>::default();
-        let probe = Arc::new(Probe { inner: policy.program.clone(), notes: notes.clone() });
-        let policy = Deployment::new(&policy.name, policy.origin.clone(), probe, policy.settings.clone());
+        let probed = |deployment: &Arc<Deployment>, position| {
+            let probe = Arc::new(Probe { inner: deployment.program.clone(), notes: notes.clone(), position });
+            Deployment::new(&deployment.name, deployment.origin.clone(), probe, deployment.settings.clone())
+        };
+        let policy = probed(&subject.policy, 0);
+        let filters = subject.filters.iter().zip(1..).map(|(filter, position)| probed(filter, position)).collect();
         let settings = Settings { max_held_requests: MAX_HELD, breaker: None, ..Settings::default() };
         let (driver, rng) = (Driver::new(settings, SEED, policy.clone())?, fastrand::Rng::with_seed(SEED));
-        Ok(Self { findings: Findings::default(), peak_bytes: 0, driver, policy, notes, requests, sent: 0, rng })
+        let (subject, requests) =
+            (Subject { policy, filters, ..subject.clone() }, Requests::new(subject.headers.clone()));
+        let trial =
+            Self { findings: Findings::default(), peak_bytes: 0, driver, subject, notes, requests, sent: 0, rng };
+        trial.start_filters()?;
+        Ok(trial)
+    }
+
+    fn start_filters(&self) -> anyhow::Result<()> {
+        let set = |filter: &Arc<Deployment>| {
+            self.driver.router.change_filters(|all| all.set(&Scope::Default, filter.clone()))
+        };
+        Ok(self.subject.filters.iter().try_for_each(set)?)
     }
 
     pub fn restart(&mut self) -> anyhow::Result<()> {
-        self.driver.router.install(Scope::Default, self.policy.clone())?;
-        Ok(())
+        self.driver.router.install(Scope::Default, self.subject.policy.clone())?;
+        self.start_filters()
     }
 
     /// Sends `kinds` in turn while `wants_more`, which is given the requests sent and the bytes of memory.
@@ -75,13 +103,14 @@ impl Trial {
         deadline: Instant,
         mut wants_more: impl FnMut(usize, usize) -> bool,
     ) -> anyhow::Result<Row> {
-        let (workers, placed) = (shape.build(&self.driver, &mut self.rng)?, vec![0; shape.workers]);
+        let (workers, placed) =
+            (shape.build(&self.driver, &self.subject.labels, &mut self.rng)?, vec![0; shape.workers]);
         let (running, counts, times) = Default::default();
         let mut scene = Scene { shape, workers, kinds, first_ticket: None, running, counts, placed, times };
         let prefill_shape = Shape { workers: usize::from(shape.pool == Pool::Decode), pool: Pool::Prefill, ..shape };
-        let prefill_workers = prefill_shape.build(&self.driver, &mut self.rng)?;
+        let prefill_workers = prefill_shape.build(&self.driver, &self.subject.labels, &mut self.rng)?;
         let mut out_of_time = false;
-        while wants_more(scene.counts.requests, self.notes.lock().memory_bytes)
+        while wants_more(scene.counts.requests, self.notes.lock().memory_bytes())
             && scene.counts.faults < MAX_FAULTS_PER_FLEET
             && !out_of_time
         {
@@ -148,15 +177,18 @@ impl Trial {
             match update {
                 Update::Held | Update::Decided(Err(Refusal::HeldTooMany)) => scene.counts.held += 1,
                 Update::Decided(Ok(Placed { reservation: Some(mut reservation), .. })) => {
+                    let position = scene.workers.iter().position(|worker| worker.id == reservation.worker.id);
+                    position.into_iter().for_each(|position| scene.placed[position] += 1);
                     reservation.sending();
                     let end = self.driver.cluster().now() + REQUEST * (0.5 + self.rng.f64());
                     scene.running.insert((end, number), reservation);
                 }
+                Update::Decided(Err(Refusal::FilteredOut(_))) => scene.counts.filtered_out += 1,
                 Update::Decided(_) => {}
             }
         }
         let (calls, faults) = (std::mem::take(&mut self.notes.lock().calls), scene.counts.faults);
-        self.peak_bytes = self.peak_bytes.max(self.notes.lock().memory_bytes);
+        self.peak_bytes = self.peak_bytes.max(self.notes.lock().memory_bytes());
         let mut is_fatal = false;
         for call in calls {
             is_fatal |= self.count(scene, call);
@@ -172,9 +204,13 @@ impl Trial {
                 self.findings.outcomes += 1;
                 ("finished", ticket, fault)
             }
-            Call::Select { ticket, time, verdict } => {
+            Call::Select { ticket, time, verdict, is_filter } => {
                 scene.times.push(time);
-                ("select", ticket, verdict.map(|verdict| self.count_verdict(scene, verdict)).err())
+                (
+                    if is_filter { "apply" } else { "select" },
+                    ticket,
+                    verdict.map(|verdict| self.count_verdict(scene, verdict)).err(),
+                )
             }
         };
         let Some(fault) = fault else { return false };
@@ -186,17 +222,16 @@ impl Trial {
 
     fn count_verdict(&mut self, scene: &mut Scene, verdict: Verdict) {
         match verdict {
-            Verdict::Route { position, branch } => {
+            Verdict::Route { branch, .. } => {
                 self.findings.branch(branch);
                 scene.counts.routed += 1;
-                scene.placed[position.index()] += 1;
             }
             Verdict::Reject(rejection) => {
                 scene.counts.rejected += 1;
                 self.findings.rejection(&rejection);
             }
             Verdict::Skip => scene.counts.skipped += 1,
-            Verdict::Hold { .. } => {}
+            Verdict::Hold { .. } | Verdict::Keep(_) => {}
         }
     }
 }

@@ -11,6 +11,7 @@ import { explanation, showDecisions, showFleet, showPolicies } from "./panels.js
  * @property {number} held_requests
  * @property {import("./panels.js").Worker[]} workers
  * @property {import("./panels.js").Policy[]} policies
+ * @property {import("./panels.js").Filter[]} filters
  * @property {import("./panels.js").Decision[]} decisions
  * @property {import("./chart.js").Sample[]} timeline
  */
@@ -50,7 +51,7 @@ async function explain(id) {
 }
 
 /** @param {Overview} overview */
-function show({ version, workers, policies, decisions, timeline, ...now }) {
+function show({ version, workers, policies, filters, decisions, timeline, ...now }) {
   byId("main").hidden = false;
   byId("version").textContent = version;
   const perMs = ratios(timeline, { of: "placements", per: "unix_ms" }).at(-1) ?? 0;
@@ -68,7 +69,7 @@ function show({ version, workers, policies, decisions, timeline, ...now }) {
   ];
   chart(byId("hit-rate"), timeline, hits, percent, 1);
   chart(byId("first-token"), timeline, [{ name: "Mean of streams", of: "first_token_ms", per: "first_tokens" }], duration);
-  showPolicies(policies);
+  showPolicies(policies, filters);
   showFleet(workers);
   // A row must not move away from under the pointer.
   const isPaused = byId("decisions").matches(":has(tr:hover, :focus-visible)");

@@ -18,6 +18,8 @@ import { bar, byId, count, element, percent, row, table } from "./dom.js";
  * @typedef {Live & {settings: object, displaced: Live | null}} Status
  * @typedef {{status: Status, branches: Record<string, number>, faults: Record<string, number>}} Policy
  *
+ * @typedef {{name: string, scope: string, last_fault: string | null, verdicts: Record<string, number>}} Filter
+ *
  * @typedef {object} Decision
  * @property {string} request_id
  * @property {string} worker_type
@@ -28,6 +30,7 @@ import { bar, byId, count, element, percent, row, table } from "./dom.js";
  * @property {number} prompt_tokens
  * @property {number | null} cached_tokens
  * @property {number} held_ms
+ * @property {{filter: string, verdict: string, removed: string[]}[]} filters
  * @property {({worker: string, chosen: boolean} & Record<string, number | null>)[]} candidates
  */
 
@@ -68,8 +71,25 @@ export function showFleet(all) {
   byId("workers").replaceChildren(table(columns, rows, "No workers."), element("p", "faint", note));
 }
 
-/** @param {Policy[]} policies */
-export function showPolicies(policies) {
+/** @param {Filter[]} filters */
+function filterParts(filters) {
+  const rows = filters.map(({ name, scope, verdicts }) => {
+    const said = Object.entries(verdicts).map(([verdict, n]) => `${count(n)} ${verdict}`);
+    return row([name, scope, element("td", verdicts.failed || verdicts.skipped ? "bad" : "", said.join(", ") || "–")]);
+  });
+  const faulty = filters.filter((it) => it.last_fault);
+  return [
+    element("h3", "", "Filters, in order"),
+    table(["Filter", "Scope", "Verdicts"], rows, ""),
+    ...faulty.map((it) => element("pre", "faint", `The last fault of ${it.name}: ${it.last_fault}`)),
+  ];
+}
+
+/**
+ * @param {Policy[]} policies
+ * @param {Filter[]} filters
+ */
+export function showPolicies(policies, filters) {
   const parts = policies.flatMap(({ status, branches, faults }) => {
     const total = Object.values(branches).reduce((sum, n) => sum + n, 0);
     const rows = Object.entries(branches).sort((a, b) => b[1] - a[1]).map(([name, n]) => row([name, bar(n, total)]));
@@ -85,7 +105,7 @@ export function showPolicies(policies) {
       ...faulty.map((it) => element("pre", "faint", `The last fault of ${it?.name}: ${it?.last_fault}`)),
     ];
   });
-  byId("policies").replaceChildren(...parts);
+  byId("policies").replaceChildren(...parts, ...(filters.length > 0 ? filterParts(filters) : []));
 }
 
 /**
@@ -118,5 +138,8 @@ export function explanation({ request_id, policy, branch, worker, worker_type, f
     fault && `fault: ${fault}`,
   ];
   const said = element("p", "", facts.filter(Boolean).join(" · "));
-  return [element("h3", "", request_id), said, element("div", "scroll", table(terms, rows, ""))];
+  const filters = decision.filters.map(({ filter, verdict, removed }) =>
+    element("p", "faint", `Filter ${filter}: ${verdict}${removed.length > 0 ? `; removed ${removed.join(", ")}` : ""}`),
+  );
+  return [element("h3", "", request_id), said, ...filters, element("div", "scroll", table(terms, rows, ""))];
 }

@@ -1,4 +1,4 @@
-//! The flag that gives a policy its settings.
+//! The flag that gives a policy or a filter its settings.
 
 use clap::Args;
 use serde_json::{Map, Value};
@@ -7,7 +7,7 @@ use crate::config::values::setting;
 
 #[derive(Args)]
 pub struct Settings {
-    /// A setting for the policy; repeatable
+    /// A setting for it; repeatable
     #[arg(long, visible_alias = "set", value_parser = setting, value_name = "KEY=VALUE")]
     policy_set: Vec<(String, Value)>,
 }

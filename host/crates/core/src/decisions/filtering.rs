@@ -1,0 +1,56 @@
+//! What each filter did in one decision.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::fleet::Candidates;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, derive_more::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum FilterVerdict {
+    Passed,
+    Narrowed,
+    /// It removed every worker.
+    Emptied,
+    Held,
+    Rejected,
+    /// It faulted, and the request was refused.
+    Failed,
+    /// It faulted, and is set to be skipped then.
+    Skipped,
+}
+
+pub struct FilterStep {
+    pub filter: Arc<str>,
+    pub verdict: FilterVerdict,
+    /// The workers that it was shown and which of them it kept, if it did not keep them all.
+    pub kept: Option<(Arc<Candidates>, Vec<bool>)>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FilterRow {
+    pub filter: Arc<str>,
+    pub verdict: FilterVerdict,
+    pub removed: Vec<Arc<str>>,
+}
+
+impl FilterStep {
+    /// It may be all that keeps its list of candidates alive.
+    pub(super) fn bytes(&self) -> usize {
+        64 + self
+            .kept
+            .as_ref()
+            .map_or(0, |(shown, kept)| kept.len() * if Arc::strong_count(shown) == 1 { 33 } else { 1 })
+    }
+
+    pub(super) fn row(&self) -> FilterRow {
+        let workers = self.kept.iter().flat_map(|(shown, kept)| shown.workers.iter().zip(kept));
+        let removed = workers.filter(|(_, is_kept)| !**is_kept).map(|(worker, _)| worker.name.clone());
+        FilterRow { filter: self.filter.clone(), verdict: self.verdict, removed: removed.collect() }
+    }
+}

@@ -1,0 +1,78 @@
+//! `pointsman filter`: show and change the filters of a running gateway.
+
+use clap::{Args, Subcommand};
+use http::Method;
+use pointsman_core::policy::Kind;
+
+use super::client::AdminOptions;
+use super::output::{Page, plain};
+use super::push::{PushArgs, Target};
+use crate::admin::replies::FilterList;
+
+#[derive(Subcommand)]
+pub enum FilterCommand {
+    /// Replace the filter of the same name, or add one after the others
+    #[command(mut_arg("policy_set", |setting| setting.long("filter-set")))]
+    Push(PushArgs),
+    /// List the built-in filters, and the live ones in the order in which they run
+    List(AdminOptions),
+    /// Take a filter away
+    #[command(mut_arg("name", |name| name.required(true)))]
+    Remove(Named),
+    /// Undo the last push or removal, or the last of one filter
+    Rollback(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// The filter's name, as `filter list` shows it
+    name: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Named {
+    async fn call(&self, method: Method, route: &[&str]) -> anyhow::Result<()> {
+        let client = self.target.admin.client()?;
+        let request = self.target.request(&client, method, route).query(&[("name", &self.name)]);
+        self.target.admin.print(client.send(request).await?, describe)
+    }
+}
+
+pub async fn run(command: FilterCommand) -> anyhow::Result<()> {
+    match command {
+        FilterCommand::Push(args) => args.target.admin.print(args.send(Kind::Filter).await?, describe),
+        FilterCommand::Remove(named) => named.call(Method::DELETE, &["filter"]).await,
+        FilterCommand::Rollback(named) => named.call(Method::POST, &["filter", "rollback"]).await,
+        FilterCommand::List(admin) => {
+            let client = admin.client()?;
+            admin.print(client.send(client.request(Method::GET, &["filters"])).await?, |page, list: FilterList| {
+                page.line("Built-in filters:");
+                page.table(2, list.builtins.iter().map(|builtin| [&builtin.name, &builtin.summary]));
+                page.line("");
+                describe(page, list);
+            })
+        }
+    }
+}
+
+fn describe(page: &mut Page, FilterList { live, notice, .. }: FilterList) {
+    page.line(if live.is_empty() { "No filter is live." } else { "Live, in order:" });
+    let heading = ["scope", "name", "origin", "settings", "on fault", "faults"].map(String::from);
+    let rows = live.iter().map(|it| {
+        [
+            plain(&it.scope),
+            plain(&it.name),
+            plain(&it.origin),
+            plain(&it.settings),
+            plain(&it.on_fault),
+            plain(it.faults),
+        ]
+    });
+    page.table(5, [heading].into_iter().filter(|_| !live.is_empty()).chain(rows));
+    for (filter, fault) in live.iter().filter_map(|filter| Some((filter, filter.last_fault.as_ref()?))) {
+        page.line(format!("The last fault of {}:", filter.name));
+        page.quote(fault);
+    }
+    notice.iter().for_each(|notice| page.line(format!("Note: {notice}.")));
+}

@@ -1,0 +1,81 @@
+//! What the commands for policies and for filters share: naming a scope, and uploading a component.
+
+use std::path::Path;
+use std::time::Duration;
+
+use clap::Args;
+use http::{Method, header};
+use pointsman_core::policy::Kind;
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+
+use super::client::{AdminOptions, Client};
+use super::settings::Settings;
+use crate::config::source::PolicySource;
+use crate::files::read_bounded;
+
+/// The gateway has a limit of its own, 64 MiB unless raised. This one guards against a wrong file.
+const MAX_FILE_BYTES: u64 = 1 << 30;
+/// A busy gateway compiles at low priority, and a JavaScript policy takes it 25 s of CPU.
+const PUSH_TIMEOUT: Duration = Duration::from_secs(900);
+
+#[derive(Args)]
+#[group(multiple = false)]
+struct Scope {
+    /// That of this model, instead of the whole gateway's
+    #[arg(long)]
+    model: Option<String>,
+    /// That of this pool, instead of the whole gateway's
+    #[arg(long, value_parser = ["prefill", "decode"])]
+    pool: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Target {
+    #[command(flatten)]
+    scope: Scope,
+    #[command(flatten)]
+    pub admin: AdminOptions,
+}
+
+#[derive(Args)]
+pub struct PushArgs {
+    /// A built-in, a .wasm file, or the name of a live one to start again with these settings
+    #[arg(value_name = "NAME|FILE")]
+    policy: String,
+    #[command(flatten)]
+    settings: Settings,
+    /// What logs and metrics call it [default: the file's name, or for policy.wasm and filter.wasm its folder's]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+impl Target {
+    pub fn request(&self, client: &Client, method: Method, route: &[&str]) -> RequestBuilder {
+        client.request(method, route).query(&[("model", &self.scope.model), ("pool", &self.scope.pool)])
+    }
+}
+
+impl PushArgs {
+    /// Returns the gateway's answer.
+    pub async fn send(&self, kind: Kind) -> anyhow::Result<Value> {
+        let Self { policy, name, target, .. } = self;
+        let (client, settings) = (target.admin.client()?, Value::Object(self.settings.object()));
+        let request = target.request(&client, Method::PUT, &[&kind.to_string()]).timeout(PUSH_TIMEOUT);
+        let request = if let Ok(source @ PolicySource::File(_)) = PolicySource::parse(kind, policy) {
+            let bytes = read_bounded(Path::new(policy), MAX_FILE_BYTES)?;
+            // A refusal in mid-upload would show only as a broken connection.
+            client.send(target.request(&client, Method::GET, &["policy"])).await?;
+            let query = [("name", name.clone().unwrap_or_else(|| source.name())), ("settings", settings.to_string())];
+            request.query(&query).header(header::CONTENT_TYPE, "application/wasm").body(bytes)
+        } else {
+            let mut body = json!({"policy": policy, "settings": settings});
+            // An older gateway knows no such key.
+            name.iter().for_each(|name| body["name"] = name.as_str().into());
+            request.json(&body)
+        };
+        client.send(request).await
+    }
+}

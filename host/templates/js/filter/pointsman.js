@@ -1,0 +1,57 @@
+// What a filter imports: the gateway's types under short names, and the verdicts.
+
+export { log, nowMs, random } from "pointsman:routing/host@1.1.0";
+
+/** @typedef {import("pointsman:routing/host@1.1.0").Request} Request */
+/** @typedef {import("pointsman:routing/host@1.1.0").Workers} Workers */
+/** @typedef {import("pointsman:routing/host@1.1.0").Outcome} Outcome */
+/** @typedef {import("pointsman:routing/filter@1.1.0").Verdict} Verdict */
+
+/**
+ * Lets the request go on, with all the workers.
+ * @returns {Verdict}
+ */
+export function keepAll() {
+  return { tag: "keep-all" };
+}
+
+/**
+ * Takes true or false for each worker. If none stays, the client gets a 503 that names the filter.
+ * @param {Iterable<boolean>} stays
+ * @returns {Verdict}
+ */
+export function keep(stays) {
+  const val = [...stays];
+  // A list of positions would otherwise be taken for truth values.
+  if (val.some((value) => typeof value !== "boolean")) throw new TypeError("keep() takes true or false for each worker");
+  return { tag: "keep", val };
+}
+
+/**
+ * Asks again when loads change. Held requests are offered lowest number first.
+ * @param {number} order
+ * @returns {Verdict}
+ */
+export function hold(order) {
+  return { tag: "hold", val: order };
+}
+
+/**
+ * Answers the client with a status from 400 to 599.
+ * @param {number} status
+ * @param {string} message
+ * @param {number} [retryAfterMs]
+ * @returns {Verdict}
+ */
+export function reject(status, message, retryAfterMs) {
+  return { tag: "reject", val: { status, message, retryAfterMs } };
+}
+
+/**
+ * For a constructor: refuses the settings that are left once the known ones are taken out.
+ * @param {object} rest
+ */
+export function refuseUnknown(rest) {
+  const [key] = Object.keys(rest);
+  if (key !== undefined) throw new Error(`unknown setting \`${key}\``);
+}

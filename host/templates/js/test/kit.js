@@ -1,0 +1,74 @@
+// Stand-ins for what the gateway shows, to be filled in by a test. wit/policy.wit says what each value means.
+//
+// Each key is the name of a method, and gives what that method returns:
+//
+//     workers(2, { inFlight: [0, 3], labels: { region: ["eu", undefined] } })
+//     request({ promptTokens: 4000, headers: { "x-region": "eu" } })
+
+export const logged = [];
+export const clock = { ms: 0 };
+let seed = 1;
+
+export const log = (_level, message) => void logged.push(message);
+export const nowMs = () => clock.ms;
+export const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
+
+function methods(defaults, given) {
+  const unknown = Object.keys(given).find((name) => !(name in defaults));
+  if (unknown) throw new TypeError(`there is no ${unknown}; give any of ${Object.keys(defaults).join(", ")}`);
+  const copy = (name, value) => (Array.isArray(value) && !["ids", "adapterLoaded"].includes(name) ? Float64Array.from(value) : value);
+  return Object.fromEntries(Object.entries({ ...defaults, ...given }).map(([name, value]) => [name, () => copy(name, value)]));
+}
+
+export function request({ headers = {}, body, text = "", tokens = [], ...given } = {}) {
+  const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined };
+  const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
+  const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
+  return {
+    ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
+    header: (name) => Object.entries(headers).find(([key]) => key.toLowerCase() === name.toLowerCase())?.[1],
+    field: (pointer) => JSON.stringify(pointer.split("/").slice(1).reduce(step, body)),
+    text: (limit) => [...text].slice(0, limit).join(""),
+    tokens: (limit) => Uint32Array.from(tokens.slice(0, limit)),
+    waitInLine(name, atMostMs) {
+      this.line = { name, atMostMs };
+    },
+  };
+}
+
+// Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault throws.
+export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels = {}, ...given } = {}) {
+  const all = (value) => Array(count).fill(value);
+  const loads = ["inFlight", "prefillTokens", "activeTokens", "prefillWaitMs", "cachedTokens", "sessions"];
+  const defaults = {
+    ...Object.fromEntries(loads.map((name) => [name, all(0)])),
+    ...{ count, workerType: "regular", ids: all(0).map((_, at) => BigInt(at + 1)), adapterLoaded: all(false) },
+    ...{ weights: all(1), prefillRate: all(10), sessionHome: undefined, prefillWorkerId: undefined, penaltyMs: undefined },
+  };
+  const column = (values, isFine) => {
+    if (values.length !== count || !values.every(isFine)) throw new RangeError("each worker needs a number in range");
+    return [...values];
+  };
+  const label = (name) => labels[name] ?? all(undefined);
+  return {
+    ...methods(defaults, given),
+    annotations: {},
+    penalties: all(0),
+    label,
+    labelEquals: (name, value) => label(name).map((it) => it?.toLowerCase() === value.toLowerCase()),
+    gauge: (name, unknown) => Float64Array.from(all(0), (_, at) => gauges[name]?.[at] ?? unknown),
+    highestGauge: (name) => Math.max(0, ...(gauges[name] ?? []).map((value) => value ?? 0)),
+    prefillWorkerLabel: (name) => prefillWorkerLabels[name],
+    annotate(name, values) {
+      this.annotations[name] = column(values, (value) => !Number.isNaN(value));
+    },
+    penalize(ms) {
+      this.penalties = column(ms, (value) => value >= 0 && value <= 1e12).map((value, at) => value + this.penalties[at]);
+    },
+  };
+}
+
+export function outcome({ usage = {}, ...given } = {}) {
+  const defaults = { ticket: 0n, end: "completed", workerId: undefined, status: undefined, firstTokenMs: undefined };
+  return { ...methods({ ...defaults, totalMs: 0 }, given), usage: (name) => usage[name] };
+}

@@ -1,0 +1,158 @@
+"""Stand-ins for what the gateway shows, to be filled in by a test. `wit/policy.wit` says what each value means.
+
+Each keyword is the name of a method, and gives what that method returns:
+
+    Workers(2, in_flight=[0, 3], labels={"region": ["eu", None]})
+    Request(prompt_tokens=4000, headers={"x-region": "eu"})
+"""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import make_dataclass
+from random import Random
+from types import ModuleType
+from typing import Any
+
+logged: list[str] = []
+clock_ms = 0.0
+
+
+class _Given:
+    def __init__(self, defaults: dict[str, Any], given: dict[str, Any]) -> None:
+        if unknown := given.keys() - defaults.keys():
+            raise TypeError(f"there is no {', '.join(unknown)}; give any of {', '.join(defaults)}")
+        self._values = defaults | given
+
+    def __getattr__(self, name: str) -> Callable[[], Any]:
+        if name not in self._values:
+            raise AttributeError(name)
+        value = self._values[name]
+        return lambda: list(value) if isinstance(value, list) else value
+
+
+class Request(_Given):
+    def __init__(
+        self,
+        headers: dict[str, str] | None = None,
+        body: Any = None,
+        text: str = "",
+        tokens: Sequence[int] = (),
+        **given: Any,
+    ) -> None:
+        defaults = {"id": "", "ticket": 0, "path": "", "model": None, "session": None, "max_output_tokens": None}
+        holding = {"held_ms": 0.0, "can_hold": True, "others_held": 0, "hold_left_ms": 60_000.0}
+        super().__init__(defaults | holding | {"prompt_tokens": len(tokens) or math.ceil(len(text) / 4)}, given)
+        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._body, self._text, self._tokens = body, text, list(tokens)
+        self.line: tuple[str, float] | None = None
+
+    def header(self, name: str) -> str | None:
+        return self._headers.get(name.lower())
+
+    def field(self, pointer: str) -> str | None:
+        value = self._body
+        try:
+            for step in pointer.split("/")[1:]:
+                value = value[int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return json.dumps(value)
+
+    def text(self, limit: int) -> str:
+        return self._text[:limit]
+
+    def tokens(self, limit: int) -> list[int]:
+        return self._tokens[:limit]
+
+    def wait_in_line(self, name: str, at_most_ms: float) -> None:
+        self.line = (name, at_most_ms)
+
+
+class Workers(_Given):
+    """Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault raises."""
+
+    def __init__(
+        self,
+        count: int,
+        labels: dict[str, list[str | None]] | None = None,
+        gauges: dict[str, list[float | None]] | None = None,
+        prefill_worker_labels: dict[str, str] | None = None,
+        **given: Any,
+    ) -> None:
+        loads = "in_flight", "prefill_tokens", "active_tokens", "prefill_wait_ms", "cached_tokens", "sessions"
+        each = dict.fromkeys(loads, 0.0) | {"weights": 1.0, "prefill_rate": 10.0, "adapter_loaded": False}
+        defaults: dict[str, Any] = {name: [value] * count for name, value in each.items()}
+        defaults |= {"count": count, "worker_type": "regular", "ids": list(range(1, count + 1))}
+        super().__init__(defaults | dict.fromkeys(["session_home", "prefill_worker_id", "penalty_ms"]), given)
+        self._count, self._labels, self._gauges = count, labels or {}, gauges or {}
+        self._prefill_worker_labels = prefill_worker_labels or {}
+        self.annotations: dict[str, list[float]] = {}
+        self.penalties = [0.0] * count
+
+    def label(self, name: str) -> list[str | None]:
+        return list(self._labels.get(name, [None] * self._count))
+
+    def label_equals(self, name: str, value: str) -> list[bool]:
+        return [label is not None and label.lower() == value.lower() for label in self.label(name)]
+
+    def gauge(self, name: str, unknown: float) -> list[float]:
+        return [unknown if value is None else value for value in self._gauges.get(name, [None] * self._count)]
+
+    def highest_gauge(self, name: str) -> float:
+        return max(self.gauge(name, 0.0))
+
+    def prefill_worker_label(self, name: str) -> str | None:
+        return self._prefill_worker_labels.get(name)
+
+    def annotate(self, name: str, values: list[float]) -> None:
+        if len(values) != self._count or any(map(math.isnan, values)):
+            raise ValueError(f"the annotation {name} needs a number for each worker")
+        self.annotations[name] = list(values)
+
+    def penalize(self, ms: list[float]) -> None:
+        if not all(0 <= value <= 1e12 for value in ms):
+            raise ValueError("a penalty must be from 0 to 1e12")
+        self.penalties = [sum(pair) for pair in zip(self.penalties, ms, strict=True)]
+
+
+class Outcome(_Given):
+    def __init__(self, usage: dict[str, float] | None = None, **given: Any) -> None:
+        unknown = dict.fromkeys(["worker_id", "status", "first_token_ms"])
+        super().__init__({"ticket": 0, "end": "completed", "total_ms": 0.0, **unknown}, given)
+        self.usage = (usage or {}).get
+
+
+def _module(name: str, **members: Any) -> None:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(members)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _variant(name: str, *cases: str) -> dict[str, Any]:
+    """Cases compare by value, so a test can write `assert decision == route(1, "least_work")`."""
+    return {name: Any} | {f"{name}_{case}": make_dataclass(case, [("value", Any, None)]) for case in cases}
+
+
+def install() -> None:
+    """Stands in for the modules that the build generates."""
+    for package in "wit_world", "wit_world.imports", "wit_world.exports":
+        _module(package)
+    _module(
+        "wit_world.imports.host",
+        Request=Request,
+        Workers=Workers,
+        Outcome=Outcome,
+        Level=type("Level", (), {name.upper(): name for name in ("debug", "info", "warn", "error")}),
+        log=lambda _, message: logged.append(message),
+        now_ms=lambda: clock_ms,
+        random=Random(1).random,
+    )
+    refusal = make_dataclass("Refusal", ["status", "message", "retry_after_ms"])
+    choice = make_dataclass("Choice", ["index", "branch"])
+    decision = _variant("Decision", "Route", "Hold", "Reject", "Skip")
+    _module("wit_world.exports.policy", Refusal=refusal, Choice=choice, **decision)
+    _module("wit_world.exports.filter", Refusal=refusal, **_variant("Verdict", "KeepAll", "Keep", "Hold", "Reject"))
