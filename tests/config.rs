@@ -138,6 +138,7 @@ fn the_reference_has_every_flag_of_the_help_with_its_default() {
         include_str!("../docs/configuration.md"),
         include_str!("../docs/tokens.md"),
         include_str!("../docs/gauges.md"),
+        include_str!("../docs/tenants.md"),
         include_str!("../docs/kv-events.md"),
         include_str!("../docs/kubernetes.md"),
         include_str!("../docs/replicas.md"),

@@ -27,5 +27,6 @@ mod replicas;
 mod security;
 mod simulate;
 mod stress;
+mod tenants;
 mod tokens;
 mod watching;

@@ -4,6 +4,7 @@
 
 mod cost;
 mod decisions;
+mod holding;
 mod kv_events;
 mod latency;
 mod load;
@@ -29,6 +30,7 @@ enum Section {
     Decisions,
     Tokenize,
     KvEvents,
+    Holding,
     Membership,
     Cost,
     Latency,
@@ -77,6 +79,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         }
         if wanted(Section::KvEvents) {
             kv_events::run()?;
+        }
+        if wanted(Section::Holding) {
+            holding::run()?;
         }
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {

@@ -12,4 +12,5 @@ pub mod plan;
 pub mod resolved;
 pub mod secrets;
 pub mod source;
+pub mod tenants;
 pub mod values;

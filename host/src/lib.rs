@@ -13,6 +13,7 @@ mod net;
 mod config;
 
 mod driver;
+mod tenants;
 
 mod recording;
 mod sources;

@@ -1,6 +1,8 @@
 //! The counters and histograms behind `/metrics`. Gauges are read from their sources at each scrape.
 //!
-//! No label value comes from a client. Those that policies choose are capped in number.
+//! The label values that policies and clients choose are capped in number.
+
+mod tenants;
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -15,6 +17,8 @@ use prometheus::{
     Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
 };
 
+pub use tenants::TenantMetrics;
+
 /// Past these, a policy name or a branch is counted as [`OTHER`].
 const MAX_POLICY_NAMES: usize = 128;
 const OTHER: &str = "other";
@@ -25,6 +29,7 @@ const DECISION_SECONDS: &[f64] = &[2e-6, 5e-6, 1e-5, 2.5e-5, 1e-4, 2.5e-4, 1e-3,
 
 pub struct Metrics {
     pub registry: Registry,
+    pub tenants: tenants::ByTenant,
     pub retries: IntCounterVec,
     pub worker_failures: IntCounterVec,
     swaps: IntCounterVec,
@@ -64,7 +69,15 @@ impl Metrics {
         };
         let decisions =
             HistogramOpts::new("pointsman_decision_duration_seconds", "Time to choose and reserve a worker");
+        let first_token = HistogramOpts::new(
+            "pointsman_tenant_time_to_first_token_seconds",
+            "Time from a streamed request's arrival to its first token",
+        );
         Ok(Self {
+            tenants: tenants::ByTenant::new(
+                counter("pointsman_tenant_requests_total", "Finished requests", &["tenant", "status"])?,
+                registered(&registry, HistogramVec::new(first_token.buckets(SECONDS.into()), &["tenant"])?)?,
+            ),
             requests: counter(
                 "pointsman_requests_total",
                 "Finished requests; status 499 means that the client left",

@@ -15,6 +15,6 @@ pub use body::{ReadError, cut_short, discard, read_answer, read_limited, read_up
 pub use client::{Answer, EngineClient};
 pub use error::{ApiError, ErrorReply};
 pub use failure::Failure;
-pub use keys::{Keys, WorkerKeys, bearer};
+pub use keys::{Keys, WorkerKeys, bearer, digest, offered_digests};
 pub use listener::{ListenSettings, Listener, raise_open_file_limit};
 pub use upstream::{ReplyBody, Upstream, UpstreamSettings};

@@ -32,7 +32,6 @@ async fn a_refused_push_fails_with_the_reason_and_changes_nothing() {
     for (arguments, reason) in [
         (&["prefix_hsah"][..], "did you mean prefix_hash"),
         (&["prefix_hash", "--set", "load=2"], "unknown setting `load`"),
-        (&["prefix_hash", "--name", "mine"], "--name is for a file"),
         (&["prefix_hash", "--model", "a", "--pool", "decode"], "cannot be used with"),
         (&["absent.wasm"], "cannot read absent.wasm"),
         (&["./Cargo.toml"], "not WebAssembly"),

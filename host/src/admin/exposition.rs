@@ -12,7 +12,9 @@ use crate::net::ApiError;
 use pointsman_core::cluster::{Cluster, Report, WorkerReport};
 use pointsman_core::filters::Filter;
 use pointsman_core::fleet::Reading;
+use pointsman_core::tenants::Tenant;
 use pointsman_protocol::engines::Condition;
+use pointsman_protocol::text::printable;
 
 type PerWorker = (&'static str, &'static str, fn(&WorkerReport) -> f64);
 
@@ -94,6 +96,7 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         policies.with_label_values(&labels).set(1.0);
     }
     now.register(Box::new(policies))?;
+    per_tenant(&now, admin)?;
     per_filter(&now, &admin.router().filters(), &report)?;
     TextEncoder::new().encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather()].concat())
 }
@@ -148,6 +151,21 @@ fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prome
         filter.deployment.counts().faults.into_iter().for_each(|(kind, count)| add(&faults, kind, count));
         let workers = report.workers.iter().map(|it| (&it.worker.name, filter.removals(&it.worker)));
         workers.filter(|(_, count)| *count > 0).for_each(|(worker, count)| add(&removals, worker, count));
+    }
+    Ok(())
+}
+
+fn per_tenant(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
+    let gauges = |name: &str, help: &str| {
+        let gauges = GaugeVec::new(Opts::new(format!("pointsman_tenant_{name}"), help), &["tenant"])?;
+        now.register(Box::new(gauges.clone())).map(|()| gauges)
+    };
+    let in_flight = gauges("in_flight", "A tenant's requests in flight, on all replicas")?;
+    let active_tokens = gauges("active_tokens", "Their prompt tokens")?;
+    for name in admin.pipeline.metrics.tenants.names() {
+        let (load, label) = (admin.cluster().tenants.of(&Tenant::new(&name, 1.0, None)), [printable(&name)]);
+        in_flight.with_label_values(&label).set(load.in_flight as f64);
+        active_tokens.with_label_values(&label).set(load.active_tokens.as_f64());
     }
     Ok(())
 }

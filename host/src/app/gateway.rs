@@ -18,7 +18,6 @@ use crate::admin::{self, Admin, Guard};
 use crate::config::options::ListenOptions;
 use crate::config::resolved::Options;
 use crate::control::broadcast::Broadcaster;
-use crate::control::keys::Keyring;
 use crate::control::{Members, reload};
 use crate::net::{ListenSettings, Listener, Upstream};
 use crate::pipeline::Pipeline;
@@ -54,14 +53,17 @@ impl Gateway {
         let public = Listener::bind(&listen.host, listen.port).await.context("--port")?;
         let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context("--admin-port")?;
         let (address, admin_address) = (public.address, private.address);
-        warn_of_open_ports(&prepared.keys, address, admin_address);
+        warn_of_open_ports(&prepared, address, admin_address);
         let cluster = prepared.policies.driver.router().cluster().clone();
         let prober = start_sources(options, &cluster, &mut prepared)?;
         let Prepared { tasks, metrics, policies, client, .. } = prepared;
 
         let members = Members::new(cluster.clone(), prober.clone(), prepared.worker_defaults);
         discovery::start(options, &members, &metrics, &tasks).await?;
-        tasks.spawn("config file", reload::follow(options, members.clone(), policies.files)?);
+        tasks.spawn(
+            "config file",
+            reload::follow(options, members.clone(), prepared.pipeline.tenants.clone(), policies.files)?,
+        );
 
         prepared.pipeline.recorder =
             options.record_trace.as_deref().map(|path| Recorder::start(path, &tasks)).transpose()?;
@@ -142,11 +144,11 @@ impl Gateway {
     }
 }
 
-fn warn_of_open_ports(keys: &Keyring, public: SocketAddr, admin: SocketAddr) {
+fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: SocketAddr, admin: SocketAddr) {
     if !admin.ip().is_loopback() && keys.admins.is_empty() {
         tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
     }
-    if !public.ip().is_loopback() && keys.workers.has_default() && keys.clients.is_empty() {
+    if !public.ip().is_loopback() && keys.workers.has_default() && !proxy.access.needs_key() {
         tracing::warn!(
             "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
              give --client-api-key"

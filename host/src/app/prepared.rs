@@ -20,6 +20,7 @@ use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
 use crate::proxy::Cors;
 use crate::sources::kv_events;
 use crate::tasks::Tasks;
+use crate::tenants::Tenants;
 use crate::{pipeline, proxy};
 
 pub struct Prepared {
@@ -66,7 +67,9 @@ impl Prepared {
         let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
-        let (mut pipeline, proxy) = (settings::pipeline(options)?, settings::proxy(options, &keys)?);
+        let tenants = Tenants::new(&options.tenants, options.tenant_entries()?);
+        let (mut pipeline, proxy) =
+            (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
         let (upstream, public) = (settings::upstream(options)?, settings::listen(options)?);
         let client = EngineClient::new(&upstream, keys.workers.clone())?;
         let cors =

@@ -15,6 +15,7 @@ use crate::pipeline::{self, AdmissionSettings};
 use crate::proxy::{self, Access};
 use crate::sources::probes::ProbeSettings;
 use crate::sources::registry::Registry;
+use crate::tenants::Tenants;
 
 /// File descriptors left for probes, the admin port, policies and logs, as a share of the limit.
 const RESERVED_FILES_DIVISOR: usize = 8;
@@ -45,7 +46,10 @@ pub fn routing(Flags { faults, limits, policy, workers, .. }: &Flags) -> Setting
     }
 }
 
-pub fn pipeline(Flags { workers, limits, .. }: &Flags) -> anyhow::Result<pipeline::Settings> {
+pub fn pipeline(
+    Flags { workers, limits, tenants: options, .. }: &Flags,
+    tenants: &Arc<Tenants>,
+) -> anyhow::Result<pipeline::Settings> {
     Ok(pipeline::Settings {
         admission: AdmissionSettings {
             max_concurrent: usize::try_from(limits.max_concurrent_requests).ok().filter(|&limit| limit > 0),
@@ -54,6 +58,8 @@ pub fn pipeline(Flags { workers, limits, .. }: &Flags) -> anyhow::Result<pipelin
         },
         max_buffered_bytes: limits.max_buffered_bytes.max(limits.max_payload_size),
         is_disaggregated: workers.handoff()?.is_some(),
+        tenants: tenants.clone(),
+        max_tenant_labels: options.max_tenant_labels.into(),
         recorder: None,
         tracer: None,
         tokenizers: Default::default(),
@@ -63,6 +69,7 @@ pub fn pipeline(Flags { workers, limits, .. }: &Flags) -> anyhow::Result<pipelin
 pub fn proxy(
     Flags { listen, workers, limits, faults, security, .. }: &Flags,
     keys: &Keyring,
+    tenants: &Arc<Tenants>,
 ) -> anyhow::Result<proxy::Settings> {
     let allowed_routes = security.allowed_routes.iter().map(|route| values::path(route).map_err(anyhow::Error::msg));
     Ok(proxy::Settings {
@@ -74,6 +81,7 @@ pub fn proxy(
         may_retry: max_retries(faults) > 0,
         request_id_headers: listen.request_id_headers.clone(),
         access: Access {
+            tenants: tenants.clone(),
             client_keys: keys.clients.clone(),
             allow_engine_control: security.allow_engine_control,
             allowed_routes: allowed_routes.collect::<Result<_, _>>().context("--allowed-routes")?,

@@ -41,7 +41,7 @@ fn measure(runtime: &Runtime, policy: &str, workers: usize, tokens: usize, fill:
     let mut one = || {
         let body = prompts.next();
         let began = Instant::now();
-        let request = rig.prepare(Route::Chat, body)?;
+        let request = rig.prepare(Route::Chat, body, Default::default())?;
         let prepared = Instant::now();
         let mut reservation = rig.place(request)?;
         let times = [prepared.elapsed(), prepared - began].map(|time| time.as_secs_f64() * 1e6);

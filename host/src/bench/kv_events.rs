@@ -68,7 +68,7 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
             feed.apply(&Batch::parse(&batch(0, &tokens, 16)?).events);
         }
         let (request, mut locked, mut whole) =
-            (rig.prepare(Route::Completions, body.clone().into())?, Vec::new(), Vec::new());
+            (rig.prepare(Route::Completions, body.clone().into(), Default::default())?, Vec::new(), Vec::new());
         let mut deciding = Vec::new();
         for _ in 0..2000 {
             let (before, began) = (rig.decisions_us(), Instant::now());

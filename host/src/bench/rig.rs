@@ -12,6 +12,7 @@ use pointsman_core::reservation::Reservation;
 use pointsman_core::router::Router;
 use pointsman_core::scheduler::Submitted;
 use pointsman_core::settings::Settings;
+use pointsman_core::tenants::Caller;
 use pointsman_core::types::Clock;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_wasm::Runtime;
@@ -43,12 +44,19 @@ impl Rig {
         Ok(Self { router: Router::new(cluster, metrics.clone(), 1, deployment)?, workers, metrics })
     }
 
-    pub fn prepare(&self, route: Route, body: bytes::Bytes) -> anyhow::Result<Arc<Request>> {
+    pub fn prepare(&self, route: Route, body: bytes::Bytes, caller: Caller) -> anyhow::Result<Arc<Request>> {
         let cluster = self.router.cluster();
         let model = cluster.fleet().snapshot().model(Some(MODEL), None).ok().context("no worker serves the model")?;
         let (body_bytes, uri, headers) = (body.len(), Uri::from_static("/"), HeaderMap::new());
-        let parts =
-            RequestParts { id: "id".into(), uri, headers, model, prompt: Prompt::parse(route, body)?, body_bytes };
+        let parts = RequestParts {
+            caller,
+            id: "id".into(),
+            uri,
+            headers,
+            model,
+            prompt: Prompt::parse(route, body)?,
+            body_bytes,
+        };
         Ok(cluster.prepare(parts).into())
     }
 

@@ -46,10 +46,9 @@ impl Subject {
         Ok(ours.chain(peers.into_iter().filter(is_installed)).collect())
     }
 
-    /// With two filters that read a header, as they do for a request that they let through.
+    /// Both let the benchmark's requests through.
     pub fn with_filters(&self) -> Self {
-        let filter = |name| format!("--filter match_label --filter-set header=x-{name} --filter-set label={name}");
-        let flags = ["region", "gpu"].map(filter).join(" ");
+        let flags = "--filter match_label --filter-set header=x-region --filter-set label=region --filter fair_share";
         let command = self.command.iter().cloned().chain(flags.split(' ').map(str::to_owned)).collect();
         Self { name: "pointsman, two filters", command, ..self.clone() }
     }

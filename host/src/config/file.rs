@@ -1,4 +1,4 @@
-//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[policies]]` and `[[tokenizers]]`.
+//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[policies]]`, `[[tenants]]` and `[[tokenizers]]`.
 //!
 //! Later releases must read what this one reads. An error names its line and never quotes it, since the
 //! line may hold a key.
@@ -12,10 +12,11 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::entry::{WorkerEntry, pool_named};
-use super::keys::one_key;
+use super::keys::{one_key, read_key_file};
 use super::layer::{self, Flag, Layer};
 use super::plan::PolicySpec;
 use super::source::{HubId, PolicySource};
+use super::tenants::TenantEntry;
 use super::{filters, values};
 use crate::files::read_file;
 use pointsman_core::fleet::Pool;
@@ -24,7 +25,7 @@ use pointsman_protocol::text::{clip, nearest};
 
 /// Of the format. A file without a `version` has this one.
 const VERSION: u64 = 1;
-const SECTIONS: [&str; 4] = ["version", "workers", "policies", "tokenizers"];
+const SECTIONS: [&str; 5] = ["version", "workers", "policies", "tokenizers", "tenants"];
 const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
 const POLICY_FIELDS: [&str; 6] = ["policy", "settings", "pool", "model", "name", "filters"];
 const FILTER_FIELDS: [&str; 4] = ["filter", "settings", "name", ON_FAULT];
@@ -41,10 +42,11 @@ pub struct ConfigFile {
     pub workers: Vec<(String, WorkerEntry)>,
     /// Whether it has a key for workers at all, though the list may be empty.
     pub lists_workers: bool,
+    pub tenants: Vec<(String, TenantEntry)>,
     pub filters: Vec<PolicySpec>,
     /// The policies that it gives a name, without their settings.
     pub named_policies: Vec<PolicySpec>,
-    /// Those that its workers' keys were read from.
+    /// Those that its workers' and tenants' keys were read from.
     pub key_files: Vec<PathBuf>,
 }
 
@@ -177,6 +179,7 @@ impl Reader {
                 tables.iter().try_for_each(|(at, keys)| self.policy(*at, keys))
             }
             "tokenizers" => self.tables(key)?.iter().try_for_each(|(at, keys)| self.tokenizer(*at, keys)),
+            "tenants" => self.tables(key)?.iter().try_for_each(|(at, keys)| self.tenant(*at, keys)),
             "config" => bail!("{}: one config file cannot name another", key.place),
             name => {
                 let Some(flag) = Flag::named(&name.replace('_', "-")) else {
@@ -241,16 +244,38 @@ impl Reader {
                     self.file.key_files.push(path);
                     value.and_then(|value| entry.set(field, &value.into()))
                 }
-                name if KEY_SOURCES.contains(&name) => match std::env::var(key.string()?.trim()) {
-                    Ok(value) if !value.trim().is_empty() => entry.set(field, &value.into()),
-                    _ => Err(anyhow!("that variable is not set, or is empty")),
-                },
+                name if KEY_SOURCES.contains(&name) => {
+                    variable(key.string()?).and_then(|value| entry.set(field, &value))
+                }
                 name if WorkerEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
                 _ => return Err(key.unknown_in_table(WorkerEntry::FIELDS.into_iter().chain(KEY_SOURCES))),
             };
             taken.with_context(|| key.place.clone())?;
         }
         self.file.workers.push((self.place(at), entry));
+        Ok(())
+    }
+
+    fn tenant(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
+        let mut entry = TenantEntry::default();
+        for key in keys {
+            let taken = match key.name.as_str() {
+                "api_key_file" => {
+                    let path = self.beside(key.string()?);
+                    self.file.key_files.push(path.clone());
+                    read_key_file(&path).and_then(|keys| entry.set("api_key", &keys.into()))
+                }
+                "api_key_env" => variable(key.string()?).and_then(|value| entry.set("api_key", &value)),
+                name if TenantEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
+                _ => {
+                    return Err(
+                        key.unknown_in_table(TenantEntry::FIELDS.into_iter().chain(["api_key_file", "api_key_env"]))
+                    );
+                }
+            };
+            taken.with_context(|| key.place.clone())?;
+        }
+        self.file.tenants.push((self.place(at), entry));
         Ok(())
     }
 
@@ -335,6 +360,11 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+fn variable(name: &str) -> anyhow::Result<Value> {
+    let value = std::env::var(name.trim()).ok().filter(|value| !value.trim().is_empty());
+    value.map(Value::from).context("that variable is not set, or is empty")
 }
 
 /// The values that would follow the flag on a command line.

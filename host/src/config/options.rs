@@ -3,6 +3,7 @@
 mod filters;
 mod sources;
 mod telemetry;
+mod tenants;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use pointsman_wasm::{Limits, Runtime, builtins};
 use serde_json::Value;
 pub use sources::{DiscoveryOptions, GaugeOptions, KvEventOptions, RegistryOptions, ReplicaOptions, TokenOptions};
 pub use telemetry::{LogLevel, LogOptions, TraceOptions};
+pub use tenants::TenantOptions;
 
 use super::source::PolicySource;
 use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
@@ -32,6 +34,8 @@ pub struct Flags {
     pub policy: PolicyOptions,
     #[command(flatten)]
     pub filters: FilterOptions,
+    #[command(flatten)]
+    pub tenants: TenantOptions,
     #[command(flatten)]
     pub tokens: TokenOptions,
     #[command(flatten)]

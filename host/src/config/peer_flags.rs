@@ -30,6 +30,8 @@ const TABLE: &[(&str, Verdict)] = &[
     ("max-idle-secs= sticky-key-idle-secs=", Alias("session-idle-secs")),
     ("rl-control-timeout-secs=", Alias("broadcast-timeout-secs")),
     ("rl-fanout-concurrency=", Alias("broadcast-concurrency")),
+    ("priority-scheduler-default-max-class=", Alias("max-priority")),
+    ("priority-scheduler-tenant-metric-top-n=", Alias("max-tenant-labels")),
     ("header-read-timeout-secs= idle-connection-timeout-secs= stream-body-stall-timeout-secs=", ClientTimeout),
     ("enable-igw disable-worker-overload-protection disable-tokenizer-autoload \
       no-remove-unhealthy-workers no-worker-auto-recovery", Always),
@@ -80,8 +82,7 @@ const TABLE: &[(&str, Verdict)] = &[
     ("jemalloc-prof-dir=", Ignored("no heap profiles are written")),
     ("mini-lb", Ignored("there is one load balancer")),
     ("program-scheduling-config-json= wasm-middleware-sha256= wasm-middleware-route= encode-policy= \
-      bucket-adjust-interval-secs= prefill-queue-size= prefill-queue-timeout-secs= tenant-header-name= \
-      priority-scheduler-default-max-class= priority-scheduler-config= priority-scheduler-tenant-metric-top-n= \
+      bucket-adjust-interval-secs= prefill-queue-size= prefill-queue-timeout-secs= priority-scheduler-config= \
       tenant-rate-limit-config= mesh-server-name= mesh-host= mesh-advertise-host= mesh-port= mesh-peer-urls=* \
       mesh-tls-ca-cert= mesh-tls-cert= mesh-tls-key=",
         Ignored("it tunes a feature that this gateway does not have")),
@@ -103,13 +104,12 @@ const TABLE: &[(&str, Verdict)] = &[
     ("balance-token-usage-threshold=1 overload-token-usage-threshold=1 least-load-max-waiting-requests=0 \
       worker-overload-waiting-requests= worker-overload-token-usage= worker-overload-protection worker-overload-shed",
         Refused("there are no such thresholds; use --policy least_wait, which heeds engines' queues and KV usage")),
-    ("enable-program-scheduling priority-scheduler-enabled prefill-max-inflight-requests-per-worker=-1|0",
+    ("enable-program-scheduling prefill-max-inflight-requests-per-worker=-1|0",
         Refused("write a policy that holds requests, or use --max-concurrent-requests")),
     ("rate-limit-tokens-per-second=0 tenant-rate-limit-enabled",
         Refused("there is no rate limit; use --max-concurrent-requests, or a proxy in front")),
     ("wasm-middleware= enable-wasm storage-hook-wasm-path=",
         Refused("middleware is not run; a policy can reject requests, with --policy-on-fault reject to fail closed")),
-    ("tenant-api-key= trust-tenant-header", Refused("there are no tenants; give each key with --client-api-key")),
     ("control-plane-api-keys=* jwt-issuer= jwt-audience= jwt-jwks-uri= jwt-role-mapping=*",
         Refused("guard the admin routes with --admin-api-key or --admin-api-key-file")),
     ("client-cert-path= client-key-path=",

@@ -13,6 +13,8 @@ use super::file::ConfigFile;
 use super::layer::{self, Flag, Layer, Setting};
 use super::options::{Flags, PolicyOptions};
 use super::plan::{PolicySpec, pool_flag};
+use super::source::PolicySource;
+use super::tenants::{self, TenantEntry};
 use super::{filters, peer_flags, peers};
 use pointsman_core::fleet::{Census, Pool, WorkerSpec};
 use pointsman_core::policy::{Kind, Scope};
@@ -154,11 +156,19 @@ impl Options {
         }
         let in_file = self.file.iter().flat_map(|file| &file.filters);
         specs.extend(filters::with_unique_names(in_file.chain(&self.filters_above_file).cloned()));
+        let fair_share = PolicySource::Builtin("fair_share");
+        if self.tenants.priority_scheduler_enabled && specs.iter().all(|spec| spec.source != fair_share) {
+            specs.push(PolicySpec::new(Kind::Filter, Scope::Default, fair_share));
+        }
         for spec in specs.iter().filter(|spec| spec.kind == Kind::Filter) {
             let is_idle = matches!(spec.scope, Scope::Pool(_)) && self.workers.handoff()?.is_none();
             ensure!(!is_idle, "{} is for a pool, and would never run without disaggregation", spec.describe());
         }
         Ok(specs)
+    }
+
+    pub fn tenant_entries(&self) -> anyhow::Result<Vec<TenantEntry>> {
+        tenants::merged(self.file.as_ref().map_or(&[], |file| &file.tenants), &self.tenants.tenant_api_key)
     }
 
     /// Adds to an error about a policy where that policy is named.

@@ -69,6 +69,20 @@ pub fn model_filter(text: &str) -> Result<(String, PolicySource), String> {
     Ok((model, filter(&source)?))
 }
 
+pub fn tenant_key(text: &str) -> Result<(String, String), String> {
+    let parts = text.split_once(':').map(|(tenant, key)| (tenant.trim().to_owned(), key.trim().to_owned()));
+    parts.filter(|(tenant, key)| !tenant.is_empty() && !key.is_empty()).ok_or_else(|| "expected TENANT:KEY".to_owned())
+}
+
+/// A number, or one of SMG's classes.
+pub fn priority(text: &str) -> Result<i8, String> {
+    let class =
+        (-1..).zip(["bulk", "default", "interactive", "system"]).find(|(_, it)| it.eq_ignore_ascii_case(text.trim()));
+    let number =
+        class.map(|(number, _)| number).or_else(|| text.trim().parse().ok().filter(|it| (-100..=100).contains(it)));
+    number.ok_or_else(|| "expected a whole number from -100 to 100, or bulk, default, interactive or system".to_owned())
+}
+
 pub fn path(text: &str) -> Result<String, String> {
     let path = format!("/{}", text.trim().trim_start_matches('/'));
     path.parse::<http::uri::PathAndQuery>().map(|_| path).map_err(|_| "expected a path such as /health".to_owned())

@@ -1,4 +1,4 @@
-//! Follows the config file. Its workers and policies change while the gateway serves, all or not at all.
+//! Follows the config file. Its workers, policies, filters and tenants change while the gateway serves, all or not at all.
 //!
 //! A new file is compared with the last good one, not with what is live, so whatever was done over the
 //! admin port stays until the file says something new about that same worker or policy.
@@ -19,6 +19,7 @@ use crate::config::layer::{Flag, Layer};
 use crate::config::plan::{PolicySpec, is_reloaded};
 use crate::config::resolved::Options;
 use crate::sources::watch::FileWatch;
+use crate::tenants::Tenants;
 use pointsman_core::fleet::WorkerSpec;
 
 /// The start of a file can be a valid file, so one that has shrunk must stay as it is for this long.
@@ -28,6 +29,7 @@ struct Reloader {
     /// As at start-up.
     options: Options,
     members: Arc<Members>,
+    tenants: Arc<Tenants>,
     policy_files: PolicyFiles,
     file: Arc<ConfigFile>,
     workers: HashMap<String, WorkerSpec>,
@@ -38,6 +40,7 @@ struct Reloader {
 pub fn follow(
     options: &Options,
     members: Arc<Members>,
+    tenants: Arc<Tenants>,
     policy_files: PolicyFiles,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     // A pipe can be read only once.
@@ -51,7 +54,7 @@ pub fn follow(
     Ok(async move {
         match start {
             Some((workers, policies, options, file)) => {
-                Reloader { options, members, policy_files, file, workers, policies }.run().await;
+                Reloader { options, members, tenants, policy_files, file, workers, policies }.run().await;
             }
             None => std::future::pending().await,
         }
@@ -108,6 +111,7 @@ impl Reloader {
             "it has no workers, and may be cut short; to remove them all, write `workers = []`"
         );
         let policies = options.policy_specs().map_err(|error| options.locate(error))?;
+        let tenants = options.tenant_entries()?;
         let mut changed = Vec::new();
         for spec in policies.iter().filter(|spec| !self.policies.contains(spec)) {
             let tried = self.policy_files.try_out(spec.clone()).await;
@@ -124,6 +128,7 @@ impl Reloader {
             self.policy_files.withdraw(old).await;
         }
         self.policy_files.settle(&policies);
+        self.tenants.set(tenants);
         change.apply().await?;
 
         let keys = need_restart(&self.options.in_force, &options.in_force);

@@ -14,25 +14,32 @@ pub struct Keys(ArcSwap<Vec<[u8; 32]>>);
 
 impl Keys {
     pub fn set(&self, keys: &[String]) {
-        self.0.store(Arc::new(keys.iter().map(|key| Sha256::digest(key).into()).collect()));
+        self.0.store(Arc::new(keys.iter().map(digest).collect()));
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.load().is_empty()
     }
 
-    /// Whether the request has one of the keys, as a bearer token or in `x-api-key`.
+    /// Whether the request has one of the keys.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        let token = headers.get(header::AUTHORIZATION).and_then(|value| {
-            let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
-            scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
-        });
-        let offered = [token, headers.get("x-api-key").map(HeaderValue::as_bytes)];
-        offered.into_iter().flatten().any(|key| {
-            let digest = Sha256::digest(key);
+        offered_digests(headers).any(|digest| {
             self.0.load().iter().fold(Choice::from(0), |found, known| found | known.ct_eq(digest.as_slice())).into()
         })
     }
+}
+
+pub fn digest(key: impl AsRef<[u8]>) -> [u8; 32] {
+    Sha256::digest(key).into()
+}
+
+/// Of the keys that a request has, as a bearer token and in `x-api-key`.
+pub fn offered_digests(headers: &HeaderMap) -> impl Iterator<Item = [u8; 32]> {
+    let token = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
+    });
+    [token, headers.get("x-api-key").map(HeaderValue::as_bytes)].into_iter().flatten().map(digest)
 }
 
 /// The `Authorization` values for workers that have none of their own.

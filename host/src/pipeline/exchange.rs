@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use http::{HeaderMap, Method, StatusCode};
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
+use pointsman_core::tenants::Caller;
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
 use tokio::sync::OwnedSemaphorePermit;
@@ -13,6 +14,7 @@ use tokio::time::Instant;
 use super::admission::Entry;
 use super::spans::Span;
 use super::state::{Pipeline, shutting_down};
+use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
 use crate::recording::Recording;
 
@@ -25,6 +27,8 @@ pub struct Exchange {
     pub(super) route: Route,
     pub(super) id: Arc<str>,
     pub(super) arrived: Instant,
+    pub(super) caller: Caller,
+    pub(super) tenant_metrics: Option<Arc<TenantMetrics>>,
     pub(super) recording: Option<Box<Recording>>,
     /// Set once the client has its whole answer.
     pub status: Option<StatusCode>,
@@ -44,12 +48,32 @@ impl Exchange {
         headers: &mut HeaderMap,
     ) -> Self {
         let span = pipeline.tracer().map(|tracer| tracer.request(method, route, &id, headers));
-        let (recording, status, permit, place_in_queue, _active) = Default::default();
-        Self { pipeline, route, id, arrived: Instant::now(), recording, status, span, permit, place_in_queue, _active }
+        let (caller, tenant_metrics, recording, status, permit, place_in_queue, _active) = Default::default();
+        Self {
+            pipeline,
+            route,
+            id,
+            arrived: Instant::now(),
+            caller,
+            tenant_metrics,
+            recording,
+            status,
+            span,
+            permit,
+            place_in_queue,
+            _active,
+        }
     }
 
-    /// Takes a place among the concurrent requests, or else in their queue.
-    pub fn enter(&mut self) -> Result<(), ApiError> {
+    /// Learns whose request it is, and takes a place among the concurrent requests, or else in their queue.
+    pub fn enter(&mut self, headers: &HeaderMap) -> Result<(), ApiError> {
+        let settings = &self.pipeline.settings;
+        self.caller = settings.tenants.identify(headers);
+        self.tenant_metrics = self.caller.tenant.as_ref().map(|tenant| {
+            let room =
+                |name: &str| if settings.tenants.is_configured(name) { usize::MAX } else { settings.max_tenant_labels };
+            self.pipeline.metrics.tenants.of(&tenant.name, room)
+        });
         if self.pipeline.is_closed.load(Ordering::Relaxed) {
             return Err(shutting_down());
         }
@@ -100,6 +124,7 @@ impl Drop for Exchange {
         let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
         let seconds = self.arrived.elapsed().as_secs_f64();
         self.pipeline.metrics.request_finished(self.route, status, seconds);
+        self.tenant_metrics.iter().for_each(|tenant| tenant.request_finished(status));
         self.span.iter_mut().for_each(|span| span.answered(status));
         tracing::debug!(request_id = &*self.id, route = self.route.name(), status, seconds, "finished");
     }

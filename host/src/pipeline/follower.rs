@@ -67,7 +67,9 @@ impl Follower {
             self.has_first_token = true;
             reservation.first_token();
             self.span.iter_mut().for_each(|span| span.first_token());
-            exchange.pipeline.metrics.first_token(exchange.route, exchange.arrived.elapsed().as_secs_f64());
+            let seconds = exchange.arrived.elapsed().as_secs_f64();
+            exchange.pipeline.metrics.first_token(exchange.route, seconds);
+            exchange.tenant_metrics.iter().for_each(|tenant| tenant.first_token.observe(seconds));
         } else if self.has_first_token {
             self.worker.note_progress();
         }

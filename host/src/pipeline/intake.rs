@@ -68,7 +68,15 @@ impl Exchange {
             Box::pin(pipeline.settings.tokenizers.apply(route, &model, &mut prompt)).await;
         }
 
-        let parts = RequestParts { id: self.id.clone(), uri, headers, model, prompt, body_bytes: body.len() };
+        let parts = RequestParts {
+            caller: self.caller.clone(),
+            id: self.id.clone(),
+            uri,
+            headers,
+            model,
+            prompt,
+            body_bytes: body.len(),
+        };
         let request = Arc::new(match is_large {
             false => pipeline.cluster().prepare(parts),
             true => {

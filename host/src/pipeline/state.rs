@@ -19,6 +19,7 @@ use crate::metrics::Metrics;
 use crate::net::{ApiError, Failure};
 use crate::recording::Recorder;
 use crate::sources::probes::Prober;
+use crate::tenants::Tenants;
 use crate::tokenize::Tokenizers;
 
 pub struct Settings {
@@ -26,6 +27,8 @@ pub struct Settings {
     pub max_buffered_bytes: usize,
     /// Whether prefill and decode run on different workers.
     pub is_disaggregated: bool,
+    pub tenants: Arc<Tenants>,
+    pub max_tenant_labels: usize,
     pub recorder: Option<Recorder>,
     pub tracer: Option<Tracer>,
     pub tokenizers: Tokenizers,

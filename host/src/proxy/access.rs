@@ -8,9 +8,11 @@ use pointsman_protocol::paths::{self, PathKind};
 use pointsman_protocol::prompt::Route;
 
 use crate::net::{ApiError, Keys};
+use crate::tenants::Tenants;
 
 pub struct Access {
     pub client_keys: Arc<Keys>,
+    pub tenants: Arc<Tenants>,
     pub allow_engine_control: bool,
     /// If any are given, they and the inference routes are all that is forwarded. One may end in `*`.
     pub allowed_routes: Vec<String>,
@@ -25,8 +27,12 @@ impl Access {
         self.allow_engine_control || !self.allowed_routes.is_empty()
     }
 
+    pub fn needs_key(&self) -> bool {
+        !self.client_keys.is_empty() || self.tenants.have_keys()
+    }
+
     pub(super) fn authenticate(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        if self.client_keys.is_empty() || self.client_keys.admit(headers) {
+        if !self.needs_key() || self.client_keys.admit(headers) || self.tenants.admit(headers) {
             return Ok(());
         }
         let message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`";

@@ -54,7 +54,7 @@ async fn take_in(
     incoming: Body,
 ) -> Result<Job, ApiError> {
     let access = &proxy.settings.access;
-    let kind = match access.permit(&head, route).and_then(|kind| exchange.enter().map(|()| kind)) {
+    let kind = match access.permit(&head, route).and_then(|kind| exchange.enter(&head.headers).map(|()| kind)) {
         Ok(kind) => kind,
         Err(refusal) => {
             discard(incoming);
@@ -68,7 +68,7 @@ async fn take_in(
     };
 
     strip_hop_by_hop(&mut head.headers);
-    if !access.client_keys.is_empty() {
+    if access.needs_key() {
         // That key opens the gateway, and is no business of a worker's.
         head.headers.remove(header::AUTHORIZATION);
         head.headers.remove("x-api-key");

@@ -57,6 +57,7 @@ static void *adopt(void *items, size_t count, size_t size) {
 const char *request_id(Request r) { RETURN_LIST(String, host_method_request_id(r, &got)); }
 const char *request_path(Request r) { RETURN_LIST(String, host_method_request_path(r, &got)); }
 const char *request_model(Request r) { RETURN_OPTIONAL(host_method_request_model(r, &got)); }
+const char *request_tenant(Request r) { RETURN_OPTIONAL(host_method_request_tenant(r, &got)); }
 const char *request_session(Request r) { RETURN_OPTIONAL(host_method_request_session(r, &got)); }
 
 const char *request_header(Request r, const char *name) {

@@ -33,6 +33,12 @@ const uint32_t *request_tokens(Request request, uint32_t limit, size_t *count);
 #define request_others_held host_method_request_others_held
 #define request_hold_left_ms host_method_request_hold_left_ms
 #define request_max_output_tokens host_method_request_max_output_tokens
+const char *request_tenant(Request request);
+#define request_priority host_method_request_priority
+#define request_tenant_weight host_method_request_tenant_weight
+#define request_tenant_max_in_flight host_method_request_tenant_max_in_flight
+#define request_tenant_in_flight host_method_request_tenant_in_flight
+#define request_tenant_active_tokens host_method_request_tenant_active_tokens
 void request_wait_in_line(Request request, const char *name, double at_most_ms);
 
 const char *workers_type(Workers workers);

@@ -41,8 +41,11 @@ class Request(_Given):
         tokens: Sequence[int] = (),
         **given: Any,
     ) -> None:
-        defaults = {"id": "", "ticket": 0, "path": "", "model": None, "session": None, "max_output_tokens": None}
+        defaults: dict[str, Any] = dict.fromkeys(["model", "session", "max_output_tokens"])
+        defaults |= {"id": "", "ticket": 0, "path": ""}
         holding = {"held_ms": 0.0, "can_hold": True, "others_held": 0, "hold_left_ms": 60_000.0}
+        defaults |= {"tenant": None, "priority": 0.0, "tenant_weight": 1.0, "tenant_max_in_flight": None}
+        defaults |= {"tenant_in_flight": 0.0, "tenant_active_tokens": 0.0}
         super().__init__(defaults | holding | {"prompt_tokens": len(tokens) or math.ceil(len(text) / 4)}, given)
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._body, self._text, self._tokens = body, text, list(tokens)

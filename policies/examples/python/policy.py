@@ -54,6 +54,8 @@ class Policy(BasePolicy):
         load = [count / weight for count, weight in zip(workers.in_flight(), workers.weights(), strict=True)]
         workers.annotate("load", load)
         has_room = min(load) < self.max_in_flight
+        if not has_room and request.hold_left_ms() == 0:
+            return reject(503, "the fleet stayed full for as long as a request can wait", retry_after_ms=1000)
         if not has_room and not request.can_hold():
             return reject(429, "the fleet and its queue are full", retry_after_ms=1000)
 

@@ -57,6 +57,12 @@ pub struct Request {
     hold_left_ms: Option<f64>,
     max_output_tokens: Option<f64>,
     line: RefCell<Option<(String, f64)>>,
+    tenant: Option<String>,
+    priority: f64,
+    tenant_weight: Option<f64>,
+    tenant_max_in_flight: Option<f64>,
+    tenant_in_flight: f64,
+    tenant_active_tokens: f64,
 }
 
 impl Request {
@@ -67,6 +73,10 @@ impl Request {
         held_ms, with_held_ms: f64;
         others_held, with_others_held: u32;
         max_output_tokens, with_max_output_tokens: Option<f64>;
+        priority, with_priority: f64;
+        tenant_max_in_flight, with_tenant_max_in_flight: Option<f64>;
+        tenant_in_flight, with_tenant_in_flight: f64;
+        tenant_active_tokens, with_tenant_active_tokens: f64;
     }
 
     pub fn model(&self) -> Option<String> {
@@ -101,6 +111,18 @@ impl Request {
 
     pub fn can_hold(&self) -> bool {
         !self.cannot_hold
+    }
+
+    pub fn tenant(&self) -> Option<String> {
+        self.tenant.clone()
+    }
+
+    pub fn tenant_weight(&self) -> f64 {
+        self.tenant_weight.unwrap_or(1.0)
+    }
+
+    pub fn with_tenant(self, name: impl Into<String>, weight: impl Into<f64>) -> Self {
+        Self { tenant: Some(name.into()), tenant_weight: Some(weight.into()), ..self }
     }
 
     /// Unless set: a minute.

@@ -12,6 +12,8 @@ pub mod types;
 
 pub mod fleet;
 
+pub mod tenants;
+
 pub mod request;
 pub mod settings;
 

@@ -1,11 +1,13 @@
 //! A client's request, as routing sees it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use http::{HeaderMap, HeaderName, Uri};
+use parking_lot::Mutex;
 use pointsman_protocol::prompt::{Blocks, Prompt};
 
 use crate::fleet::ServedModel;
+use crate::tenants::{Caller, TenantShare};
 use crate::types::Tokens;
 
 /// A header carries credentials if its name, less `-` and `_`, has one of these or ends in "token".
@@ -34,6 +36,7 @@ pub struct RequestParts {
     pub model: Arc<ServedModel>,
     pub prompt: Prompt,
     pub body_bytes: usize,
+    pub caller: Caller,
 }
 
 /// A request that has been hashed and measured, and is ready to be placed.
@@ -47,16 +50,30 @@ pub struct Request {
     pub body_bytes: usize,
     /// Over all the prompts of a batch; estimated when there is only text.
     pub prompt_tokens: Tokens,
+    pub caller: Caller,
+    /// While any of its legs is in flight.
+    pub(crate) tenant_share: Mutex<Weak<TenantShare>>,
 }
 
 impl Request {
     pub(crate) fn new(parts: RequestParts, prompt_tokens: Tokens) -> Self {
-        let RequestParts { id, uri, headers, model, prompt, body_bytes } = parts;
+        let RequestParts { id, uri, headers, model, prompt, body_bytes, caller } = parts;
         let blocks = Arc::new(match model.added_adapter() {
             Some(adapter) => prompt.blocks(&format!("{}\0{adapter}", model.id)),
             None => prompt.blocks(&model.id),
         });
-        Self { id, uri, headers, model, prompt, blocks, body_bytes, prompt_tokens }
+        Self {
+            id,
+            uri,
+            headers,
+            model,
+            prompt,
+            blocks,
+            body_bytes,
+            prompt_tokens,
+            caller,
+            tenant_share: Mutex::default(),
+        }
     }
 
     /// Never a credential or a request id: neither says that two requests share a prefix.

@@ -11,6 +11,7 @@ use crate::decisions::Decision;
 use crate::fleet::Worker;
 use crate::peers::PeerEvent;
 use crate::policy::{End, Observers, Outcome};
+use crate::tenants::TenantShare;
 use crate::types::{Millis, Time, Tokens};
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
@@ -21,6 +22,7 @@ pub struct Reservation {
     pub worker: Arc<Worker>,
     /// The record of why it went there, while the log has it.
     pub decision: Weak<Decision>,
+    pub(crate) tenant_share: Option<Arc<TenantShare>>,
     state: Box<State>,
 }
 
@@ -55,7 +57,7 @@ impl Reservation {
             outcome,
             observers,
         };
-        Self { worker, decision: Weak::new(), state: Box::new(state) }
+        Self { worker, decision: Weak::new(), tenant_share: None, state: Box::new(state) }
     }
 
     /// Gives the load back until the request is sent, since it must wait for something else first.
@@ -144,6 +146,7 @@ impl Drop for Reservation {
         outcome.total = now - *sent;
         // First, so that a policy never sees load fall without having been told why.
         observers.tell(|told| *told = *outcome);
+        self.tenant_share = None;
         let was_served = outcome.status == Some(200) && end == End::Completed;
         let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
         let was_refused = end == End::Failed || outcome.status.is_some_and(|status| status >= 400);

@@ -29,6 +29,7 @@ pub fn request(number: usize, row: &Row, streamed: bool) -> anyhow::Result<Reque
     let mut headers = HeaderMap::new();
     headers.extend(row.session.map(|session| (http::HeaderName::from_static("x-session-id"), session.into())));
     Ok(RequestParts {
+        caller: Default::default(),
         id: format!("sim-{number}").into(),
         uri: Uri::from_static("/v1/chat/completions"),
         headers,

@@ -117,6 +117,11 @@ impl<'a> Engine<'a> {
         }
     }
 
+    /// Those that it runs, and those that wait.
+    pub fn requests(&self) -> (usize, usize) {
+        (self.prefilling.len() + self.decoding.len(), self.waiting.len())
+    }
+
     /// When [`Engine::advance`] is next due.
     pub fn due_ms(&self) -> Option<f64> {
         self.stretch.map(|stretch| stretch.start_ms + stretch.steps as f64 * stretch.step_ms)

@@ -8,6 +8,7 @@ pub mod check;
 mod client;
 mod driver;
 mod engine;
+pub mod flood;
 mod html;
 mod plot;
 mod report;

@@ -3,11 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use pointsman_core::fleet::{Pool, WorkerSpec};
+use pointsman_core::fleet::{Pool, Reading, WorkerSpec};
 use pointsman_core::placement::{Placed, Update};
 use pointsman_core::policy::{Deployment, End, Scope};
+use pointsman_core::request::RequestParts;
 use pointsman_core::reservation::Reservation;
 use pointsman_core::settings::Settings;
+use pointsman_core::tenants::Caller;
 use pointsman_core::types::Time;
 use pointsman_protocol::reply::Usage;
 
@@ -18,6 +20,8 @@ use crate::report::{PolicyResult, Setup};
 use crate::tally::Tally;
 use crate::trace::Row;
 
+const REPORT_MS: f64 = 1000.0;
+
 /// `progress` is called for each request as it arrives.
 pub fn run(
     setup: Setup,
@@ -27,12 +31,43 @@ pub fn run(
     progress: impl Fn(),
 ) -> anyhow::Result<PolicyResult> {
     let driver = Driver::new(Settings::default(), setup.seed, policy.clone())?;
+    let (driver, tally) = play(driver, setup, rows, &mut Plain(progress))?;
+    Ok(PolicyResult::new(label, driver.router.status(&Scope::Default).0, policy.counts().branches, tally))
+}
+
+/// What a run has besides its rows.
+pub(crate) trait Scenario {
+    /// Whether the engines report their queues, once a second.
+    const HAS_GAUGES: bool = false;
+
+    /// Says who has sent it.
+    fn arrives(&mut self, request: usize) -> Caller;
+
+    fn served(&mut self, _request: usize, _first_token_ms: f64, _now_ms: f64) {}
+}
+
+struct Plain<F>(F);
+
+impl<F: Fn()> Scenario for Plain<F> {
+    fn arrives(&mut self, _: usize) -> Caller {
+        self.0();
+        Caller::default()
+    }
+}
+
+pub(crate) fn play<S: Scenario>(
+    driver: Driver,
+    setup: Setup,
+    rows: &[Row],
+    scenario: &mut S,
+) -> anyhow::Result<(Driver, Tally)> {
     for number in 0..setup.workers {
         let spec = WorkerSpec::new(format!("http://worker-{number}.invalid").parse()?, Pool::Regular);
         driver.add_worker(WorkerSpec { models: vec![MODEL.to_owned()], ..spec })?;
     }
     let mut world = World {
         driver,
+        scenario,
         rows,
         streamed: setup.streamed,
         engines: (0..setup.workers).map(|_| Engine::new(setup.engine, rows)).collect(),
@@ -40,11 +75,11 @@ pub fn run(
         sent: HashMap::new(),
         tally: Tally::new(setup.workers),
     };
-    let (mut next, mut router_due_ms) = (0, None);
+    let (mut next, mut router_due_ms, mut report_ms) = (0, None, S::HAS_GAUGES.then_some(0.0));
     while next < rows.len() || world.driver.has_pending() || !world.sent.is_empty() {
         let engine_due_ms = world.engines_due.first().map(|&(bits, _)| f64::from_bits(bits));
         let arrival_ms = rows.get(next).map(|row| row.at_ms);
-        let times = [engine_due_ms, arrival_ms, router_due_ms];
+        let times = [engine_due_ms, arrival_ms, router_due_ms, report_ms];
         let Some(now_ms) = times.into_iter().flatten().min_by(f64::total_cmp) else { break };
         world.driver.cluster().clock().advance_to(Time::from_ms(now_ms));
         if engine_due_ms == Some(now_ms) {
@@ -54,15 +89,18 @@ pub fn run(
         } else if arrival_ms == Some(now_ms) {
             world.arrive(next)?;
             next += 1;
-            progress();
+        } else if report_ms == Some(now_ms) {
+            world.report(now_ms);
+            report_ms = Some(now_ms + REPORT_MS);
         }
         router_due_ms = world.settle(now_ms);
     }
-    Ok(PolicyResult::new(label, world.driver.router.status(&Scope::Default).0, policy.counts().branches, world.tally))
+    Ok((world.driver, world.tally))
 }
 
-struct World<'a> {
+struct World<'a, S> {
     driver: Driver,
+    scenario: &'a mut S,
     rows: &'a [Row],
     streamed: bool,
     /// By the worker's slot.
@@ -79,9 +117,20 @@ struct Sent {
     cached_tokens: u32,
 }
 
-impl<'a> World<'a> {
+impl<'a, S: Scenario> World<'a, S> {
+    fn report(&self, now_ms: f64) {
+        let cluster = self.driver.cluster();
+        for worker in &cluster.fleet().snapshot().workers {
+            let (running, waiting) = self.engines[worker.slot().index()].requests();
+            let (running, waiting, expires) =
+                (Some(running as f64), Some(waiting as f64), Time::from_ms(now_ms + 3.0 * REPORT_MS));
+            cluster.worker_reported(worker, Reading { running, waiting, expires, ..Reading::default() }, false);
+        }
+    }
+
     fn arrive(&mut self, request: usize) -> anyhow::Result<()> {
-        let prepared = self.driver.cluster().prepare(client::request(request, &self.rows[request], self.streamed)?);
+        let parts = client::request(request, &self.rows[request], self.streamed)?;
+        let prepared = self.driver.cluster().prepare(RequestParts { caller: self.scenario.arrives(request), ..parts });
         self.driver.submit(request, self.driver.router.route_request(Arc::new(prepared), Pool::Regular));
         Ok(())
     }
@@ -139,6 +188,7 @@ impl<'a> World<'a> {
         let row = &self.rows[request];
         let [prompt, cached, completion] = [row.input_tokens, cached_tokens, row.output_tokens].map(|n| Some(n.into()));
         reservation.finish(End::Completed, Usage { prompt, cached, completion });
+        self.scenario.served(request, first_token_ms, now_ms);
         self.tally.served(row, slot, cached_tokens, (first_token_ms, now_ms - row.at_ms));
     }
 }

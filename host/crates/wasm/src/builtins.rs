@@ -39,6 +39,7 @@ pub const ALL: &[Builtin] = builtins! {
 
 pub const FILTERS: &[Builtin] = builtins! {
     "match_label": "Sends a request with a header only to the workers whose label equals it",
+    "fair_share": "While the fleet is full, holds requests: by priority, and then by each tenant's share",
 };
 
 pub fn of(kind: Kind) -> &'static [Builtin] {

@@ -166,6 +166,32 @@ impl host::HostRequest for Sandbox {
         Ok(OUTPUT_LIMITS.into_iter().find_map(limit))
     }
 
+    fn tenant(&mut self, _: Resource<Request>) -> Result<Option<String>> {
+        Ok(self.request()?.caller.tenant.as_ref().map(|tenant| tenant.name.to_string()))
+    }
+
+    fn priority(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.request()?.caller.priority.into())
+    }
+
+    fn tenant_weight(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.request()?.caller.tenant.as_ref().map_or(1.0, |tenant| tenant.weight))
+    }
+
+    fn tenant_max_in_flight(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
+        Ok(self.request()?.caller.tenant.as_ref().and_then(|tenant| tenant.max_in_flight).map(f64::from))
+    }
+
+    fn tenant_in_flight(&mut self, _: Resource<Request>) -> Result<f64> {
+        self.has_read_loads = true;
+        Ok(self.snapshot()?.tenant_load.in_flight as f64)
+    }
+
+    fn tenant_active_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
+        self.has_read_loads = true;
+        Ok(self.snapshot()?.tenant_load.active_tokens.as_f64())
+    }
+
     fn drop(&mut self, _: Resource<Request>) -> Result<()> {
         Ok(())
     }

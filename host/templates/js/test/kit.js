@@ -23,6 +23,8 @@ function methods(defaults, given) {
 export function request({ headers = {}, body, text = "", tokens = [], ...given } = {}) {
   const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined };
   const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
+  const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
+  Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0 });
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
   return {
     ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),

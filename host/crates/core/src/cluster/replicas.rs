@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::state::Cluster;
 use crate::accounting::Accounting;
 use crate::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
+use crate::tenants::ByTenant;
 use crate::types::{BySlot, Millis, Signal, Time, Tokens};
 
 /// Every load is told again this often, which also shows that the replica lives.
@@ -26,6 +27,7 @@ struct PeerState {
     contention: Contention,
     /// This replica's own loads as the others last heard them.
     told: BySlot<PeerLoad>,
+    told_tenants: ByTenant,
     fleet_version: u64,
     next_heartbeat: Time,
 }
@@ -59,6 +61,7 @@ impl Replicas {
         accounting.settle(now);
         if is_whole {
             peers.told.clear();
+            peers.told_tenants.clear();
             peers.next_heartbeat = now + HEARTBEAT;
             peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
         }
@@ -79,7 +82,10 @@ impl Replicas {
         drop(accounting);
 
         let mut message = Message::start(self.id, is_whole, &loads);
-        let (start, has_more) = (message.len(), self.outbox.fill(&mut message));
+        let start = message.len();
+        let tenants = self.cluster.tenants.news(&mut peers.told_tenants);
+        message.extend(tenants.into_iter().flat_map(|(id, load)| PeerEvent::Tenant(id, load).encode()));
+        let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
     }
@@ -105,9 +111,14 @@ impl Replicas {
         }
         if age < Self::SILENCE {
             let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
+            let tenants = message.events.iter().filter_map(|event| match event {
+                PeerEvent::Tenant(id, load) => Some((*id, *load)),
+                _ => None,
+            });
+            let tenants_fell = self.cluster.tenants.hear(message.replica, message.is_whole, tenants, now - age);
             let mut accounting = self.cluster.accounting.lock();
             let fell = peers.others.hear(&message, loads, &mut accounting.loads, now - age);
-            accounting.releases += u64::from(fell);
+            accounting.releases += u64::from(fell || tenants_fell);
         }
         self.cluster.wake_holders();
         Ok(())
@@ -132,6 +143,7 @@ impl Replicas {
             PeerEvent::SessionFinished(session) => {
                 cluster.accounting.lock().change_sessions(|all| all.finish(*session))
             }
+            PeerEvent::Tenant(..) => {}
             PeerEvent::Flushed { worker } => {
                 cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
             }
@@ -140,6 +152,7 @@ impl Replicas {
 
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
     pub fn expire(&self) -> usize {
+        self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE);
         let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
         let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);

@@ -14,9 +14,11 @@ use crate::peers::{Outbox, PeerEvent};
 use crate::request::{Request, RequestParts};
 use crate::sessions::SessionKey;
 use crate::settings::Settings;
+use crate::tenants::TenantLoads;
 use crate::types::{Budget, Clock, Signal, Time};
 
 pub struct Cluster {
+    pub tenants: Arc<TenantLoads>,
     fleet: Fleet,
     gauges: Arc<Gauges>,
     clock: Clock,
@@ -37,6 +39,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(settings: Settings, clock: Clock) -> Arc<Self> {
         Arc::new(Self {
+            tenants: Arc::default(),
             fleet: Fleet::default(),
             gauges: Arc::default(),
             clock,

@@ -1,6 +1,6 @@
 //! Runs one request's filters in order, each on the workers that the last has left.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
@@ -10,6 +10,8 @@ use crate::policy::{
     Annotation, Evaluation, Fault, FaultKind, Line, Observer, Observers, Rejection, Snapshot, Verdict,
 };
 use crate::types::{Position, Signal};
+
+static NOBODY: LazyLock<Arc<Signal>> = LazyLock::new(Arc::default);
 
 pub struct Chain(pub(super) SmallVec<[Arc<Filter>; 4]>);
 
@@ -65,6 +67,8 @@ impl Chain {
             let is_owed = matches!(evaluation.verdict, Ok(Verdict::Keep(_) | Verdict::Hold { .. }));
             if let Some(outcomes) = outcomes.filter(|new| is_owed && !observers.filters.iter().any(|it| it.is_for(new)))
             {
+                // A filter hears before its next call, and a release wakes the scheduler if that holds anything.
+                let signal = if matches!(evaluation.verdict, Ok(Verdict::Hold { .. })) { signal } else { &NOBODY };
                 observers.filters.push(Observer::new(&outcomes, signal.clone(), request.id.clone(), *ticket));
             }
             let step = so_far.take(filter, evaluation);

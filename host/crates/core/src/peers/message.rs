@@ -8,11 +8,14 @@ use std::borrow::Cow;
 use bytes::{Buf, BufMut, TryGetError};
 
 use crate::sessions::SessionKey;
+use crate::tenants::TenantLoad;
+use crate::types::Tokens;
 
 const PLACED: u8 = 1;
 const SESSION_FINISHED: u8 = 2;
 const FLUSHED: u8 = 3;
 const RETRACTED: u8 = 4;
+const TENANT: u8 = 5;
 /// A million tokens. Of a longer prompt only the start is told.
 const MAX_HASHES: usize = 65_536;
 
@@ -58,6 +61,8 @@ pub enum PeerEvent<'a> {
         hashes: Cow<'a, [u64]>,
     },
     SessionFinished(u64),
+    /// A total, as a worker's load is, and likewise told again with each whole message.
+    Tenant(u64, TenantLoad),
     Flushed {
         worker: u64,
     },
@@ -94,6 +99,10 @@ impl PeerEvent<'_> {
                 session.chain(hashes.iter().copied()).for_each(|hash| out.put_u64_le(hash));
                 out
             }
+            Self::Tenant(id, load) => {
+                [record(TENANT, 24), [*id, load.in_flight, load.active_tokens.0].map(u64::to_le_bytes).concat()]
+                    .concat()
+            }
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
         }
@@ -112,6 +121,12 @@ impl PeerEvent<'_> {
                     PLACED => PeerEvent::Placed { worker, uncached: count, session, hashes },
                     _ => PeerEvent::Retracted { worker, kept: count, session, hashes },
                 }
+            }
+            TENANT => {
+                // Sums of them must not overflow, whatever a message says.
+                let (id, mut count) =
+                    (bytes.try_get_u64_le()?, || bytes.try_get_u64_le().map(|count| count.min(1 << 48)));
+                PeerEvent::Tenant(id, TenantLoad { in_flight: count()?, active_tokens: Tokens(count()?) })
             }
             SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
             FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
@@ -178,6 +193,7 @@ mod tests {
                 PeerEvent::Placed { worker: ids[0], uncached: 9, session, hashes: hashes.clone().into() },
                 PeerEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
                 PeerEvent::SessionFinished(ids[1]),
+                PeerEvent::Tenant(ids[0], TenantLoad { in_flight: 3, active_tokens: Tokens(9) }),
                 PeerEvent::Flushed { worker: ids[2] },
             ];
             let load = PeerLoad { in_flight, prefill_tokens: 1, active_tokens: 2 };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::accounting::{Column, LoadColumns, prefill_left};
 use crate::fleet::{Candidates, Gauges, Pool, Worker};
 use crate::request::Request;
+use crate::tenants::TenantLoad;
 use crate::types::{Millis, Position, Time};
 
 #[derive(Clone)]
@@ -17,6 +18,8 @@ pub struct Snapshot {
     pub can_hold: bool,
     pub hold_left: Millis,
     pub others_held: u32,
+    /// Without this request.
+    pub tenant_load: TenantLoad,
     pub pool: Pool,
     pub candidates: Arc<Candidates>,
     /// The whole fleet's.

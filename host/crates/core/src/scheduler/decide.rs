@@ -20,8 +20,10 @@ use crate::placement::{Placed, Placement, Refusal, RouteRequest};
 use crate::policy::{
     Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Observers, Policy, Snapshot, Verdict,
 };
+use crate::request::Request;
 use crate::reservation::Reservation;
 use crate::supervisor::{PolicySupervisor, Running, Surroundings};
+use crate::tenants::{TenantLoad, TenantShare};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
@@ -97,6 +99,10 @@ pub struct Decider<'a> {
     pub locked: Millis,
     /// The session's worker, as of the last snapshot.
     pub home: Option<Slot>,
+    /// Likewise, its tenant's load.
+    pub tenant_load: TenantLoad,
+    /// Counts the request for its tenant. Like a claim, it is kept while the policy is asked again.
+    pub tenant_share: Option<Arc<TenantShare>>,
 }
 
 /// Room that is held for a request while its policy is asked again.
@@ -178,9 +184,10 @@ impl Decider<'_> {
         None
     }
 
-    fn give_up(&self, claims: &Claims) {
-        if !claims.is_empty() {
+    fn give_up(&mut self, claims: &Claims) {
+        if self.tenant_share.take().is_some() || !claims.is_empty() {
             let mut accounting = self.context.cluster.accounting.lock();
+            accounting.releases += 1;
             claims.iter().for_each(|claim| accounting.unclaim(claim));
             drop(accounting);
             self.context.cluster.released();
@@ -239,6 +246,10 @@ impl Decider<'_> {
         self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
         drop(accounting);
         self.locked += cluster.now() - began;
+        if let Some(tenant) = &request.caller.tenant {
+            let own = request.tenant_share.lock().upgrade();
+            self.tenant_load = cluster.tenants.of(tenant) - own.as_ref().map(|own| own.load).unwrap_or_default();
+        }
         Snapshot {
             request: request.clone(),
             ticket: route.ticket,
@@ -248,6 +259,7 @@ impl Decider<'_> {
             hold_left: (cluster.settings.max_hold - NEXT_OFFER - route.held(now)).max(Millis::ZERO),
             penalty_ms: None,
             others_held: offer.others_held,
+            tenant_load: self.tenant_load,
             pool: route.pool,
             loads: self.loads.columns.clone(),
             gauges: cluster.gauges().clone(),
@@ -349,6 +361,9 @@ impl Decider<'_> {
             (snapshot.candidates.at(position).clone(), Tokens::from_f64(snapshot.cached_tokens[position.index()]));
         // It shares the copy of the loads, which is about to change.
         drop(snapshot);
+        if self.count_for_tenant(request) && is_checked {
+            return None;
+        }
         let (slot, now) = (worker.slot(), cluster.now());
         let demand = Demand {
             ticket: route.ticket,
@@ -386,7 +401,23 @@ impl Decider<'_> {
             session: route.session,
             hashes: request.blocks.hashes[..].into(),
         });
-        Some(Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now))
+        let mut reservation =
+            Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now);
+        reservation.tenant_share = self.tenant_share.take();
+        Some(reservation)
+    }
+
+    /// Says whether the tenant has got more in flight since the snapshot. That is so at most once for a decision.
+    fn count_for_tenant(&mut self, request: &Request) -> bool {
+        let Some(tenant) = &request.caller.tenant else { return false };
+        let mut counted = request.tenant_share.lock();
+        self.tenant_share = counted.upgrade();
+        if self.tenant_share.is_some() {
+            return false;
+        }
+        let (share, before) = self.context.cluster.tenants.enter(tenant, request.prompt_tokens);
+        (*counted, self.tenant_share) = (Arc::downgrade(&share), Some(share));
+        before.in_flight > self.tenant_load.in_flight
     }
 }
 

@@ -197,6 +197,8 @@ impl Scheduler {
             loads,
             locked: Millis::ZERO,
             home: None,
+            tenant_load: Default::default(),
+            tenant_share: None,
         }
     }
 

@@ -9,6 +9,7 @@ use crate::fleet::Pool;
 use crate::policy::{End, Fault, FaultKind, Line, Rejection, Scope, Verdict};
 use crate::reservation::Reservation;
 use crate::settings::{OnFault, Settings};
+use crate::tenants::Tenant;
 use crate::types::{Clock, Millis, Tokens};
 
 /// Does everything that a policy can, at random.
@@ -84,7 +85,7 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
                 _ => {
                     let prompt = rng.alphabetic().to_string().repeat(rng.usize(1..3000));
                     let request =
-                        rig.request(&json!({"model": rng.choice(["m", "n"]), "prompt": prompt, "stream": rng.bool()}));
+                        rig.request(&json!({"model": rng.choice(["m", "n"]), "prompt": prompt, "stream": rng.bool(), "tenant": "t"}));
                     waiting.push(Rig::submit(&rig.router, rig.router.route_request(request, Pool::Regular)));
                 }
             }
@@ -92,6 +93,11 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
             let report = rig.cluster.report();
             assert_eq!(
                 report.workers.iter().map(|it| it.load.in_flight as usize).sum::<usize>(),
+                running.len(),
+                "seed {seed}"
+            );
+            assert_eq!(
+                rig.cluster.tenants.of(&Tenant::new("t", 1.0, None)).in_flight as usize,
                 running.len(),
                 "seed {seed}"
             );

@@ -6,6 +6,7 @@ use super::rig::{Rig, Script, route};
 use crate::cluster::Replicas;
 use crate::reservation::Reservation;
 use crate::settings::Settings;
+use crate::tenants::Tenant;
 use crate::types::{Clock, Millis};
 
 const HEARTBEAT: Millis = Millis(1000.0);
@@ -23,7 +24,13 @@ fn replicas(clock: &Clock) -> [(Rig, Replicas); 3] {
 }
 
 fn place(rig: &Rig, text: &str, stream: bool) -> Reservation {
-    rig.send_body(&json!({"model": "m", "prompt": text, "stream": stream, "session_id": "s"})).sent().unwrap()
+    rig.send_body(&json!({"model": "m", "prompt": text, "stream": stream, "session_id": "s", "tenant": "t"}))
+        .sent()
+        .unwrap()
+}
+
+fn of_tenant(rig: &Rig) -> usize {
+    rig.cluster.tenants.of(&Tenant::new("t", 1.0, None)).in_flight as usize
 }
 
 fn loads(rig: &Rig) -> Vec<(Arc<str>, u32, u64, u64)> {
@@ -65,12 +72,12 @@ fn whatever_is_lost_one_heartbeat_makes_the_loads_agree_and_silence_leaves_none(
         all.iter().for_each(|replica| speak(replica, &mut || true));
         let seen = loads(&all[0].0);
         assert_eq!(seen.iter().map(|load| load.1 as usize).sum::<usize>(), running.len());
-        assert!(all.iter().all(|(rig, _)| loads(rig) == seen));
+        assert!(all.iter().all(|(rig, _)| loads(rig) == seen && of_tenant(rig) == running.len()));
     }
     drop(running);
     clock.advance_by(LONG);
     for (rig, replicas) in &all {
-        assert_eq!(replicas.expire(), 0);
+        assert_eq!((replicas.expire(), of_tenant(rig)), (0, 0));
         assert!(loads(rig).iter().all(|load| (load.1, load.2, load.3) == (0, 0, 0)));
     }
 }

@@ -19,6 +19,7 @@ use crate::reservation::Reservation;
 use crate::router::Router;
 use crate::scheduler::{PendingRequest, Submitted};
 use crate::settings::Settings;
+use crate::tenants::{Caller, Tenant};
 use crate::types::{Clock, Millis, Position};
 
 type Select = dyn Fn(&Snapshot) -> Result<Verdict, Fault> + Send + Sync;
@@ -180,6 +181,7 @@ impl Rig {
             model,
             prompt,
             body_bytes: 100,
+            caller: Caller { tenant: body["tenant"].as_str().map(|name| Tenant::new(name, 1.0, None)), priority: 0 },
         };
         self.cluster.prepare(parts).into()
     }

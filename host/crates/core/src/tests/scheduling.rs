@@ -8,7 +8,7 @@ use super::rig::{Rig, Script, one_at_a_time, route};
 use crate::attempts::{AttemptFailure, Attempts, Delivery};
 use crate::fleet::Pool;
 use crate::placement::Refusal;
-use crate::policy::{End, Line, Scope, Verdict};
+use crate::policy::{End, Line, Scope, Snapshot, Verdict};
 use crate::request::Request;
 use crate::router::Router;
 use crate::settings::Settings;
@@ -135,4 +135,24 @@ fn a_stateless_policy_decides_two_requests_at_once_and_they_do_not_share_the_las
     let ours = rig.send("m").sent().unwrap();
     assert_ne!(ours.worker.id, rival.get().unwrap().as_ref().unwrap().worker.id);
     assert!(rig.cluster.report().workers.iter().all(|it| it.load.in_flight == 1));
+}
+
+#[test]
+fn two_scopes_cannot_both_take_a_tenants_last_room() {
+    let capped = |snapshot: &Snapshot, worker| match snapshot.tenant_load.in_flight {
+        0 => route(worker),
+        _ => Ok(Verdict::Hold { priority: 0.0, line: None }),
+    };
+    let rig = Rig::new(2, &Script::new("default", move |snapshot| capped(snapshot, 0)));
+    let (router, request) = (Arc::downgrade(&rig.router), rig.request(&json!({"model": "n", "tenant": "t"})));
+    let rival = OnceLock::new();
+    let overtaken = Script::new("overtaken", move |snapshot| {
+        let router = router.upgrade().unwrap();
+        rival
+            .get_or_init(|| Rig::submit(&router, router.route_request(request.clone(), Pool::Regular)).sent().unwrap());
+        capped(snapshot, 1)
+    });
+    rig.install(Scope::Model("m".into()), &overtaken);
+    assert!(rig.send_body(&json!({"model": "m", "tenant": "t"})).answer().is_none());
+    assert_eq!(rig.cluster.report().workers.iter().map(|it| it.load.in_flight).collect::<Vec<_>>(), [1, 0]);
 }

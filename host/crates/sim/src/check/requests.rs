@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::ServedModel;
 use pointsman_core::request::{Request, RequestParts};
+use pointsman_core::tenants::{Caller, Tenant};
 use pointsman_protocol::prompt::{Prompt, Route};
 
 pub const MODEL: &str = "check-model";
@@ -110,6 +111,20 @@ impl Kind {
         let body_bytes = body.len();
         let prompt = Prompt::parse(Route::of(self.path), body.into())?;
         let (id, uri) = (format!("check-{number}").into(), Uri::from_static(self.path));
-        Ok(RequestParts { id, uri, headers, model: ServedModel::plain(MODEL), prompt, body_bytes })
+        Ok(RequestParts {
+            caller: Caller {
+                tenant: headers
+                    .get("x-tenant-id")
+                    .and_then(|it| it.to_str().ok())
+                    .map(|name| Tenant::new(name, 1.0, None)),
+                priority: 0,
+            },
+            id,
+            uri,
+            headers,
+            model: ServedModel::plain(MODEL),
+            prompt,
+            body_bytes,
+        })
     }
 }

@@ -1,0 +1,74 @@
+//! What a long queue of held requests costs the others.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use pointsman_core::fleet::Pool;
+use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::request::Request;
+use pointsman_core::settings::Settings;
+use pointsman_core::tenants::{Caller, Tenant};
+use pointsman_protocol::prompt::Route;
+use pointsman_sim::flood::{self, Comparison};
+use pointsman_wasm::{Limits, Runtime, builtins};
+
+use super::load::Prompts;
+use super::rig::Rig;
+use super::{quantile, table};
+use crate::config::source::PolicySource;
+use crate::control::open;
+
+pub fn run() -> anyhow::Result<()> {
+    let runtime = Runtime::new(Limits::default(), None)?;
+    let [policy, filter] =
+        [builtins::DEFAULT, "fair_share"].map(|name| open(&runtime, &PolicySource::Builtin(name), Default::default()));
+    let (policy, filter) = (policy?, filter?);
+    table("µs to place a request and release it, beside requests that wait in a line", &["Held", "p50", "p99"]);
+    for held in [0, 4095] {
+        beside(&runtime, &filter, held)?;
+    }
+    let columns = [
+        "Limited by",
+        "p95 ms alone",
+        "Beside the flood",
+        "With `fair_share`",
+        "Requests a second",
+        "With `fair_share`",
+    ];
+    table("A light tenant's time to first token beside a flood, in simulation", &columns);
+    for shape in flood::SHAPES {
+        let Comparison { alone, unfiltered, filtered } = flood::compare(shape, &policy, &filter)?;
+        let waits = [&alone, &unfiltered, &filtered].map(|it| format!("{:.0}", it.light_p95_ms)).join(" | ");
+        println!(
+            "| {} | {waits} | {:.1} | {:.1} |",
+            shape.name, unfiltered.requests_per_second, filtered.requests_per_second
+        );
+    }
+    Ok(())
+}
+
+/// The held requests are those of a tenant at its cap.
+fn beside(runtime: &Runtime, filter: &Arc<Deployment>, held: usize) -> anyhow::Result<()> {
+    let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?, Prompts::new(64, None));
+    rig.router.change_filters(|filters| filters.set(&Scope::Default, filter.clone()))?;
+    let capped = || -> anyhow::Result<Arc<Request>> {
+        rig.prepare(
+            Route::Chat,
+            prompts.next(),
+            Caller { tenant: Some(Tenant::new("capped", 1.0, Some(1))), priority: 0 },
+        )
+    };
+    let _running = rig.place(capped()?)?;
+    let hold = |_| anyhow::Ok(rig.router.submit(rig.router.route_request(capped()?, Pool::Regular), || Box::new(drop)));
+    let _held = (0..held).map(hold).collect::<Result<Vec<_>, _>>()?;
+    rig.router.tick();
+    anyhow::ensure!(rig.router.cluster().report().held_requests == held, "the requests were not held");
+    let mut times = Vec::new();
+    for _ in 0..5000 {
+        let (request, began) = (rig.prepare(Route::Chat, prompts.next(), Caller::default())?, Instant::now());
+        drop(rig.place(request)?);
+        times.push(began.elapsed().as_secs_f64() * 1e6);
+    }
+    println!("| {held} | {:.1} | {:.1} |", quantile(&mut times, 0.5), quantile(&mut times, 0.99));
+    Ok(())
+}

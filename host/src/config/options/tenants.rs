@@ -1,0 +1,29 @@
+//! The flags for tenants and priorities.
+
+use clap::Args;
+use http::HeaderName;
+
+use crate::config::values::{priority, tenant_key};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Tenants")]
+pub struct TenantOptions {
+    /// A client key that also says whose request it is; repeatable
+    #[arg(long, hide_short_help = true, value_parser = tenant_key, value_name = "TENANT:KEY")]
+    pub tenant_api_key: Vec<(String, String)>,
+    /// Take the tenant from a header even when tenants have keys, unless the request has such a key
+    #[arg(long, hide_short_help = true)]
+    pub trust_tenant_header: bool,
+    /// That header, in place of x-tenant-id and x-smg-tenant-id
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
+    pub tenant_header_name: Option<HeaderName>,
+    /// The highest priority that a client can claim, if its tenant has none of its own
+    #[arg(long, hide_short_help = true, value_parser = priority, allow_negative_numbers = true, value_name = "N|CLASS")]
+    pub max_priority: Option<i8>,
+    /// Add the fair_share filter, and make --max-priority 0 by default
+    #[arg(long, hide_short_help = true)]
+    pub priority_scheduler_enabled: bool,
+    /// Tenants from headers that get metrics of their own; further ones count as `other`
+    #[arg(long, hide_short_help = true, default_value_t = 128, value_name = "N")]
+    pub max_tenant_labels: u16,
+}

@@ -1,0 +1,54 @@
+//! The metrics by tenant. Clients can choose tenants' names, so those that get series of their own are limited.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use pointsman_protocol::text::printable;
+use prometheus::{Histogram, HistogramVec, IntCounterVec};
+
+pub struct ByTenant {
+    requests: IntCounterVec,
+    first_token: HistogramVec,
+    labelled: RwLock<HashMap<Arc<str>, Arc<TenantMetrics>>>,
+}
+
+pub struct TenantMetrics {
+    label: String,
+    requests: IntCounterVec,
+    pub first_token: Histogram,
+}
+
+impl ByTenant {
+    pub(super) fn new(requests: IntCounterVec, first_token: HistogramVec) -> Self {
+        Self { requests, first_token, labelled: RwLock::default() }
+    }
+
+    /// A new name gets its own while fewer have than `room` says for it.
+    pub fn of(&self, name: &Arc<str>, room: impl FnOnce(&str) -> usize) -> Arc<TenantMetrics> {
+        if let Some(known) = self.labelled.read().get(name) {
+            return known.clone();
+        }
+        let mut labelled = self.labelled.write();
+        let name = if labelled.len() < room(name) { name.clone() } else { "other".into() };
+        let fresh = |name: &Arc<str>| {
+            let label = printable(name).into_owned();
+            Arc::new(TenantMetrics {
+                requests: self.requests.clone(),
+                first_token: self.first_token.with_label_values(&[&label]),
+                label,
+            })
+        };
+        labelled.entry(name).or_insert_with_key(fresh).clone()
+    }
+
+    pub fn names(&self) -> Vec<Arc<str>> {
+        self.labelled.read().keys().cloned().collect()
+    }
+}
+
+impl TenantMetrics {
+    pub fn request_finished(&self, status: u16) {
+        self.requests.with_label_values(&[&self.label, &status.to_string()]).inc();
+    }
+}
