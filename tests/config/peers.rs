@@ -147,7 +147,7 @@ fn no_error_shows_a_key_or_a_password() {
         "http://u:S3CRET@a:1",
         "--port http://u:S3CRET@a:1",
         "--worker-urls http://u:S3CRET@a:port",
-        "--tenant-api-key t:S3CRET --redis-url redis://u:S3CRET@a",
+        "--tenant-api-key S3CRET --redis-url redis://u:S3CRET@a",
     ] {
         run(command().args(line.split(' '))).refuses(&["error: "]);
     }

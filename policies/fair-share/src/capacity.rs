@@ -23,6 +23,7 @@ struct Limit {
     probe_ms: f64,
     /// What the last probe added, until a report has shown whether the engine took it.
     raised_by: f64,
+    queued_since_ms: Option<f64>,
 }
 
 impl Capacities {
@@ -47,7 +48,13 @@ impl Capacities {
         let [running, waiting, external] = ["running", "waiting", "external"].map(|name| workers.gauge(name, 0.0));
         for (at, id) in workers.ids().into_iter().enumerate() {
             let has_queue = waiting[at] > 0.0 && running[at] > 0.0;
-            let fresh = Limit { requests: running[at], changed_ms: now_ms, probe_ms: LEAST_PROBE_MS, raised_by: 0.0 };
+            let fresh = Limit {
+                requests: running[at],
+                changed_ms: now_ms,
+                probe_ms: LEAST_PROBE_MS,
+                raised_by: 0.0,
+                queued_since_ms: None,
+            };
             let limit = if has_queue { Some(self.0.entry(id).or_insert(fresh)) } else { self.0.get_mut(&id) };
             let Some(limit) = limit else { continue };
             let load = in_flight[at] + external[at];
@@ -63,12 +70,19 @@ impl Limit {
     /// `full_at` is what the engine runs while it has a queue.
     fn follow(&mut self, full_at: Option<f64>, load: f64, now_ms: f64) {
         let waited_ms = now_ms - self.changed_ms;
+        self.queued_since_ms = full_at.and(self.queued_since_ms.or(Some(now_ms)));
         match full_at {
             Some(running) => {
-                if std::mem::take(&mut self.raised_by) > 0.0 && running < self.requests {
+                let raised_by = std::mem::take(&mut self.raised_by);
+                if raised_by > 0.0 && running < self.requests {
                     self.probe_ms = (self.probe_ms * 2.0).min(MOST_PROBE_MS);
                 }
-                (self.requests, self.changed_ms) = (running, now_ms);
+                // One report may have caught a request that only waited for the engine's next step.
+                let has_lasted = self.queued_since_ms.is_some_and(|since_ms| now_ms - since_ms >= LEAST_PROBE_MS);
+                self.requests = if has_lasted { running } else { running.max(self.requests - raised_by) };
+                if has_lasted || raised_by > 0.0 {
+                    self.changed_ms = now_ms;
+                }
             }
             None if load >= self.requests
                 && waited_ms >= if self.raised_by > 0.0 { LEAST_PROBE_MS } else { self.probe_ms } =>

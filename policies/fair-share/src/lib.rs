@@ -6,7 +6,7 @@
 
 mod capacity;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use capacity::Capacities;
 use pointsman_sdk::{Filter, Outcome, Request, Verdict, Workers, in_range};
@@ -51,8 +51,9 @@ struct FairShare {
 /// The accounts of one priority. It is there only while any of its requests waits.
 #[derive(Default)]
 struct Class {
-    waiting: u32,
-    /// The latest stamp that was let through. A tenant earns no credit by being idle before it.
+    /// The bits of each stamp, which sort as it does, and the ticket.
+    waiting: BTreeSet<(u64, u64)>,
+    /// The stamp whose turn it is. A tenant earns no credit by being idle before it.
     now: f64,
     next_stamps: HashMap<String, f64>,
 }
@@ -134,7 +135,7 @@ impl FairShare {
             let output = request.max_output_tokens().map_or(EXPECTED_OUTPUT, |limit| limit.min(EXPECTED_OUTPUT));
             let charge = (request.prompt_tokens() + output) * per_token;
             // Clients can choose names. Those whose turn has come are as good as new.
-            if class.next_stamps.len() > 2 * class.waiting as usize + 64 {
+            if class.next_stamps.len() > 2 * class.waiting.len() + 64 {
                 class.next_stamps.retain(|_, next| *next > class.now);
             }
             let next = class.next_stamps.entry(tenant.clone()).or_default();
@@ -143,7 +144,7 @@ impl FairShare {
             Stamped { priority, tenant, stamp, charge, per_token, is_waiting: false }
         });
         if !std::mem::replace(&mut it.is_waiting, true) {
-            class.waiting += 1;
+            class.waiting.insert((it.stamp.to_bits(), request.ticket()));
             *self.waiting.entry((priority, it.tenant.clone())).or_default() += 1;
         }
         Verdict::Hold(it.stamp - f64::from(priority) * PRIORITY_STEP)
@@ -152,11 +153,13 @@ impl FairShare {
     fn stop_waiting(&mut self, ticket: u64, is_served: bool) {
         let Some(it) = self.stamped.get_mut(&ticket).filter(|it| it.is_waiting) else { return };
         let Some(class) = self.classes.get_mut(&it.priority) else { return };
-        (it.is_waiting, class.waiting) = (false, class.waiting - 1);
-        if is_served {
-            class.now = class.now.max(it.stamp);
+        it.is_waiting = false;
+        // Room that comes with time alone can go to a request out of turn. That must not send newcomers to the back.
+        if let Some(&(first, _)) = class.waiting.first().filter(|_| is_served) {
+            class.now = class.now.max(f64::from_bits(first));
         }
-        if class.waiting == 0 {
+        class.waiting.remove(&(it.stamp.to_bits(), ticket));
+        if class.waiting.is_empty() {
             self.classes.remove(&it.priority);
         }
         let key = (it.priority, it.tenant.clone());

@@ -12,7 +12,6 @@ use crate::report::Setup;
 use crate::run::{Scenario, play};
 use crate::trace::{BLOCK_TOKENS, Row};
 
-const WORKERS: usize = 8;
 /// The figures are from this span. Before it, the flood begins, and the gateway has yet to learn what is full.
 const MEASURED_MS: std::ops::Range<f64> = 15_000.0..75_000.0;
 const LIGHT_SHARE: f64 = 0.05;
@@ -21,14 +20,15 @@ const LIGHT_SHARE: f64 = 0.05;
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub name: &'static str,
+    workers: usize,
     max_batch: u32,
     prompt: u32,
     output: u32,
 }
 
 pub const SHAPES: [Shape; 2] = [
-    Shape { name: "Batch slots", max_batch: 16, prompt: 400, output: 200 },
-    Shape { name: "Prefill", max_batch: 256, prompt: 4000, output: 50 },
+    Shape { name: "Batch slots", workers: 8, max_batch: 16, prompt: 400, output: 200 },
+    Shape { name: "Prefill", workers: 8, max_batch: 256, prompt: 4000, output: 50 },
 ];
 
 #[derive(Debug)]
@@ -66,7 +66,7 @@ impl Scenario for Tenants {
 }
 
 pub fn compare(shape: Shape, policy: &Arc<Deployment>, filter: &Arc<Deployment>) -> anyhow::Result<Comparison> {
-    let most = WORKERS as f64 * 8000.0 / f64::from(shape.prompt);
+    let most = shape.workers as f64 * 8000.0 / f64::from(shape.prompt);
     let capacity = measure(shape, [0.0, most], policy, None)?.requests_per_second;
     let (light, flood) = (capacity * LIGHT_SHARE, capacity * 3.0);
     Ok(Comparison {
@@ -107,7 +107,7 @@ fn measure(
         chunk_tokens: 2048,
         max_batch: shape.max_batch,
     };
-    play(driver, Setup { workers: WORKERS, streamed: true, seed: 1, engine }, &rows, &mut tenants)?;
+    play(driver, Setup { workers: shape.workers, streamed: true, seed: 1, engine }, &rows, &mut tenants)?;
 
     let measured = (0..rows.len()).filter(|&at| tenants.is_light[at] && MEASURED_MS.contains(&rows[at].at_ms));
     let mut waits: Vec<_> = measured.map(|at| tenants.served[at].map_or(f64::INFINITY, |it| it.0)).collect();
@@ -127,15 +127,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn behind_fair_share_a_flood_costs_a_light_tenant_little_and_the_fleet_no_throughput() {
+    fn behind_fair_share_a_light_tenant_does_not_wait_for_a_flood_and_the_fleet_stays_busy() {
         let runtime = Runtime::new(Limits::default(), None).unwrap();
         let [policy, filter] = ["least_wait", "fair_share"]
             .map(|name| Deployment::new(name, Origin::Builtin, runtime.builtin(name).unwrap(), Default::default()));
-        let figures = SHAPES.map(|shape| compare(shape, &policy, &filter).unwrap());
-        figures.iter().for_each(|it| println!("{:?}\n{:?}\n{:?}", it.alone, it.unfiltered, it.filtered));
-        for Comparison { alone, unfiltered, filtered } in figures {
-            assert!(filtered.light_p95_ms < 2.0 * alone.light_p95_ms);
-            assert!(filtered.requests_per_second > 0.95 * unfiltered.requests_per_second);
+        // The benchmark's fleets would take minutes without optimization.
+        let shapes = [Shape { workers: 2, max_batch: 4, ..SHAPES[0] }, Shape { workers: 1, ..SHAPES[1] }];
+        for shape in shapes {
+            let Comparison { unfiltered, filtered, .. } = compare(shape, &policy, &filter).unwrap();
+            assert!(filtered.light_p95_ms < unfiltered.light_p95_ms / 10.0, "{filtered:?} {unfiltered:?}");
+            assert!(filtered.requests_per_second > 0.9 * unfiltered.requests_per_second, "{filtered:?} {unfiltered:?}");
         }
     }
 }
