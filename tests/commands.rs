@@ -3,6 +3,7 @@
 mod check;
 mod live;
 mod new;
+mod replay;
 
 use std::process::Command;
 
@@ -14,7 +15,7 @@ pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 #[derive(Debug)]
 pub struct Ran {
-    succeeded: bool,
+    pub status: Option<i32>,
     pub stdout: String,
     stderr: String,
 }
@@ -25,12 +26,12 @@ impl Ran {
         let run = move || command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
         let output = tokio::task::spawn_blocking(run).await.unwrap();
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
-        Self { succeeded: output.status.success(), stdout, stderr }
+        Self { status: output.status.code(), stdout, stderr }
     }
 
     #[track_caller]
     pub fn ok(&self) -> &str {
-        assert!(self.succeeded, "{}\n{}", self.stdout, self.stderr);
+        assert!(self.status == Some(0), "{}\n{}", self.stdout, self.stderr);
         &self.stdout
     }
 
@@ -41,7 +42,7 @@ impl Ran {
 
     #[track_caller]
     pub fn fails_with(&self, words: &str) -> &Self {
-        assert!(!self.succeeded && self.stderr.contains(words), "expected {words:?} in {self:?}");
+        assert!(self.status != Some(0) && self.stderr.contains(words), "expected {words:?} in {self:?}");
         self
     }
 }

@@ -143,6 +143,8 @@ fn the_reference_has_every_flag_of_the_help_with_its_default() {
         include_str!("../docs/kubernetes.md"),
         include_str!("../docs/replicas.md"),
         include_str!("../docs/observability.md"),
+        include_str!("../docs/picker.md"),
+        include_str!("../docs/traces.md"),
     ];
     let rows = pages.iter().flat_map(|page| page.lines()).filter_map(|line| line.strip_prefix("| `--"));
     let rows = rows.map(|row| {

@@ -4,6 +4,7 @@ mod api_server;
 mod control_plane;
 mod deploying;
 mod flags;
+mod inference_pool;
 mod outages;
 mod pods;
 

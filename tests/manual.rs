@@ -6,7 +6,8 @@ use std::process::Command;
 
 use crate::commands::{REPOSITORY, Ran};
 use crate::languages::toolchains;
-use crate::support::{Gateway, Reply, Stub};
+use crate::replicas::valkey;
+use crate::support::{Gateway, Reply, Stub, eventually, free_port};
 
 /// A command that would serve is checked instead. Those that build the gateway, install something, or need an
 /// engine, a cluster or a registry do nothing; other tests cover the last two.
@@ -17,18 +18,22 @@ pointsman() {
         demo* | *oci://*) ;;
         --version | --help*) "$BINARY" "$@" ;;
         --*) "$BINARY" config check "$@" ;;
+        *" trial "*) "$BINARY" "$@" || [ $? = 3 ] ;;
         *) "$BINARY" "$@" ;;
     esac
 }
 curl() { command curl --fail-with-body --noproxy '*' "$@"; }
-for outside in apt-get cargo docker kubectl llama-server ln openssl oras pip rustup vllm; do eval "$outside() { :; }"; done
+for outside in apt-get cargo docker envoy kubectl llama-server ln pip rustup vllm; do eval "$outside() { :; }"; done
+openssl() { echo "$RANDOM$RANDOM"; }
 cd() { builtin cd "$1" && command ln -s "$REPOSITORY/policies" .; }
 cd .
 cp "$REPOSITORY/deploy/pointsman.toml" gateway.toml
 cp "$REPOSITORY/host/builtins/lmetric.wasm" mine.wasm
-echo '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}' >traffic.jsonl
 set -v
 "#;
+
+/// Enough to fit and to tune on.
+const RECORDED: usize = 40;
 
 fn pages() -> Vec<(PathBuf, String)> {
     let manual = fs::read_dir(Path::new(REPOSITORY).join("docs")).unwrap().map(|entry| entry.unwrap().path());
@@ -65,13 +70,26 @@ fn every_link_leads_to_a_file_and_a_heading() {
 }
 
 #[tokio::test]
-#[ignore = "needs curl, componentize-py and the openai Python package, and downloads a tokenizer"]
+#[ignore = "needs curl, valkey-server, componentize-py and the openai Python package, and downloads a tokenizer"]
 async fn the_commands_of_every_page_work() {
     for (path, text) in pages().into_iter().filter(|(_, text)| blocks(text, "sh").next().is_some()) {
         let stubs = [Stub::start("demo").await, Stub::start("demo").await];
-        let (gateway, folder) = (Gateway::over(&stubs, &[]).await, tempfile::tempdir().unwrap());
-        Reply::of(gateway.chat(&serde_json::json!({})).header("x-request-id", "REQUEST_ID")).await.served_by();
-        fs::write(folder.path().join("above.py"), blocks(&text, "python").next().unwrap_or_default()).unwrap();
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let is_shared = blocks(&text, "sh").any(|block| block.contains("--share-policy"));
+        let (_valkey, sharing) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"));
+        let (mut gateways, trace) = (Vec::new(), folder.path().join("traffic.jsonl"));
+        for _ in 0..if is_shared { 3 } else { 1 } {
+            let flags = ["--record-trace", trace.to_str().unwrap(), "--share-state", &sharing, "--share-policy"];
+            let gateway = Gateway::over(&stubs, if is_shared { &flags } else { &flags[..2] }).await;
+            eventually("it is ready", async || gateway.get("/readiness").await.status == 200).await;
+            gateways.push(gateway);
+        }
+        let gateway = &gateways[0];
+        for turn in 1..=RECORDED {
+            let body = serde_json::json!({"messages": [{"role": "user", "content": "All aboard. ".repeat(20 * turn)}]});
+            Reply::of(gateway.chat(&body).header("x-request-id", "REQUEST_ID")).await.served_by();
+        }
+        eventually("they are recorded", async || fs::read_to_string(&trace).unwrap().lines().count() == RECORDED).await;
         let mut script = blocks(&text, "sh").collect::<String>();
         for (written, meant) in [
             ("localhost:30000", &*gateway.address),
@@ -79,7 +97,8 @@ async fn the_commands_of_every_page_work() {
             ("127.0.0.1:29000", &gateway.admin_address),
             ("http://10.0.0.1:8000", &stubs[1].url()),
             ("Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-            ("# put the code above in", "&& cp ../above.py"),
+            ("--block-secs 60", "--block-secs 0.1"),
+            ("/var/lib/pointsman", "state"),
         ] {
             script = script.replace(written, meant);
         }

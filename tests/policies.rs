@@ -10,7 +10,7 @@ mod limits;
 mod observer;
 mod recovery;
 mod registry;
-mod rig;
+pub mod rig;
 mod scopes;
 mod swap;
 mod wasi;

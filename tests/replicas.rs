@@ -14,7 +14,7 @@ use crate::support::{
 
 const NOT_SHARED: &str = "state is not being shared";
 
-async fn valkey(port: u16, flags: &[&str]) -> Server {
+pub async fn valkey(port: u16, flags: &[&str]) -> Server {
     let mut command = Command::new(setting("POINTSMAN_TEST_VALKEY"));
     Server::start(command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]).args(flags), port)
         .await

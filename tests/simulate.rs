@@ -1,17 +1,24 @@
 //! `pointsman simulate`, and the traces that the gateway records for it.
 
+mod answers;
+mod recording;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Call, MODEL, chat, command, eventually, fleet};
+use crate::support::command;
 
 const SMALL: &str = "--workers 3 --requests 60";
 const LINE: &str = r#"{"timestamp": 0, "input_length": 2048, "output_length": 11, "hash_ids": [1, 2, 3, 4]}"#;
 
 /// Standard output, or standard error if it fails.
 fn simulate(folder: &Path, flags: &str) -> Result<String, String> {
-    let output = command().current_dir(folder).arg("simulate").args(flags.split_whitespace()).output().unwrap();
+    typed(folder, &format!("simulate {flags}"))
+}
+
+fn typed(folder: &Path, line: &str) -> Result<String, String> {
+    let output = command().current_dir(folder).args(line.split_whitespace()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
@@ -62,8 +69,9 @@ fn with_no_policy_named_every_built_in_is_compared_and_none_beats_the_limit() {
 #[test]
 fn one_seed_gives_one_result() {
     for workload in ["chat", "agent", "rl", "decode-heavy --no-stream", "no-sharing"] {
-        let flags =
-            format!("--workers 2 --requests 24 --load 2 --policy least_wait --policy random --workload {workload}");
+        let flags = format!(
+            "--workers 2 --requests 24 --load 2 --policy least_wait --policy random --workload {workload} --runs 1"
+        );
         let run = |seed| results(here(), &format!("{flags} --seed {seed}"))["policies"].take();
         let first = run(7);
         assert_eq!(first, run(7));
@@ -82,8 +90,8 @@ fn a_trace_gives_the_figures_that_the_engine_model_implies() {
     assert_eq!(["hit_rate", "balance"].map(|key| number(&report["policies"][1], &format!("/{key}"))), [0.0, 4.0]);
     let table = simulate(folder.path(), flags).unwrap();
     let row = table.lines().find(|line| line.starts_with("round_robin")).unwrap();
-    let cells = row.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert_eq!(cells, "round_robin 0.0% 2.058 s 2.058 s 2.058 s 10.2 ms 2.160 s 4.00 0 0");
+    let cells = row.split_whitespace().take(19).collect::<Vec<_>>().join(" ");
+    assert_eq!(cells, "round_robin 0.0% 2.058 s 2.058 s 2.058 s 2.058 s 10.2 ms 2.160 s 4.00 0 0 2.365 s");
     assert_eq!(number(&results(folder.path(), &format!("{flags} --cache-tokens 0")), "/policies/0/hit_rate"), 0.0);
 }
 
@@ -128,65 +136,4 @@ fn bad_input_is_named_and_no_input_is_overwritten() {
         let error = simulate(folder.path(), flags).unwrap_err();
         assert!(error.contains(cause), "{error}");
     }
-}
-
-async fn recorded(path: &Path, count: usize) -> Vec<Value> {
-    let lines = || -> Vec<Value> {
-        std::fs::read_to_string(path).unwrap().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
-    };
-    eventually("the requests are in the trace", async || lines().len() >= count).await;
-    lines()
-}
-
-#[tokio::test]
-async fn a_recorded_trace_has_the_sizes_and_the_sharing_but_no_text() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("t");
-    let (gateway, stubs) = fleet(1, &["--record-trace", path.to_str().unwrap()]).await;
-    stubs[0].on_post(async |call: Call| {
-        let text = call.seen.json()["messages"][0]["content"].as_str().unwrap().to_owned();
-        let usage = json!({"prompt_tokens": text.len() / 3, "completion_tokens": 7});
-        call.reply(if text == "fail" { 400 } else { 200 }, &json!({"choices": [], "usage": usage})).await
-    });
-    let opening = "secret".repeat(1_000);
-    for text in ["fail".to_owned(), opening.clone(), opening + &"more".repeat(1_500), "other!".repeat(1_000)] {
-        gateway.chat(&chat(&text)).header("x-session-id", "secret").send().await.unwrap().bytes().await.unwrap();
-    }
-
-    let lines = recorded(&path, 3).await;
-    let ids = |line: usize| lines[line]["hash_ids"].as_array().unwrap();
-    let sizes = |line| (number(&lines[line], "/input_length"), number(&lines[line], "/output_length"), ids(line).len());
-    assert_eq!([0, 1, 2].map(sizes), [(2000.0, 7.0, 4), (4000.0, 7.0, 8), (2000.0, 7.0, 4)]);
-    assert!(ids(0)[..3] == ids(1)[..3] && ids(0)[3] != ids(1)[3] && ids(0)[0] != ids(2)[0]);
-    assert!(lines[0]["session_id"].is_u64() && lines[0]["session_id"] == lines[1]["session_id"]);
-    assert!(!std::fs::read_to_string(&path).unwrap().contains("secret"));
-    assert_eq!(number(&results(folder.path(), "--trace t --policy random"), "/limit/hit_rate"), 1536.0 / 8000.0);
-}
-
-#[tokio::test]
-async fn later_runs_append_under_a_new_salt_even_after_a_torn_line() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, before) = (folder.path().join("t"), format!("{LINE}\n{}", &LINE[..30]));
-    std::fs::write(&path, &before).unwrap();
-    assert!(simulate(folder.path(), "--trace t --policy random").unwrap().contains("line 2: cut short"));
-    for count in [2, 3] {
-        let (gateway, _stubs) = fleet(1, &["--record-trace", path.to_str().unwrap()]).await;
-        gateway.post(CHAT, &json!({"model": MODEL, "max_tokens": 5, "messages": [{"content": "same"}]})).await;
-        recorded(&path, count).await;
-    }
-    let lines = recorded(&path, 3).await;
-    assert!(std::fs::read_to_string(&path).unwrap().starts_with(&before));
-    assert_ne!(lines[1]["hash_ids"], lines[2]["hash_ids"]);
-    assert!(number(&lines[1], "/timestamp") <= number(&lines[2], "/timestamp"));
-    assert_eq!((&lines[2]["output_length"], &lines[2]["estimated"]), (&json!(5), &json!(true)));
-    let table = simulate(folder.path(), "--trace t --policy random").unwrap();
-    assert!(table.contains("3 streamed requests") && table.contains("line 2: cut short"), "{table}");
-}
-
-#[test]
-fn a_file_that_is_no_trace_is_not_recorded_to() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "port = 1\n").unwrap();
-    let output = command().args(["--port", "0", "--admin-port", "0", "--record-trace"]).arg(file.path()).output();
-    assert!(String::from_utf8(output.unwrap().stderr).unwrap().contains("something other than a trace"));
 }

@@ -76,6 +76,53 @@ async fn chats_and_completions_have_the_ids_of_their_rendered_text() {
 }
 
 #[tokio::test]
+async fn messages_and_responses_have_the_ids_of_the_chat_that_vllm_makes_of_them() {
+    let folder = folder();
+    let (gateway, _stubs) = tokenizing(folder.path().to_str().unwrap(), &[]).await;
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let result = json!({"type": "tool_result", "tool_use_id": "1", "content": [text("r"), text("s")]});
+    let messages = json!({
+        "model": MODEL,
+        "system": [text("x-anthropic-billing-header: cch=1;"), text("be "), text("brief")],
+        "thinking": {"type": "disabled"},
+        "messages": [
+            {"role": "assistant", "content": [text("so"), {"type": "tool_use", "id": "1", "name": "f", "input": {"z": 1}}]},
+            {"role": "user", "content": [text("next"), result]},
+        ],
+    });
+    let responses = json!({
+        "model": MODEL,
+        "instructions": "be brief",
+        "reasoning": {"effort": "none"},
+        "input": [
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "so"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{\"z\":1}"},
+            {"type": "function_call_output", "call_id": "1", "output": "r\ns"},
+            {"role": "user", "content": [{"type": "input_text", "text": "next"}]},
+        ],
+    });
+    let turns = ["system\nbe brief", "assistant\nso<call 1>f {\"z\": 1}", "tool\nr\ns", "user\nnext"];
+    let text =
+        turns.map(|turn| format!("<|im_start|>{turn}<|im_end|>\n")).concat() + "<|im_start|>assistant\n<think></think>";
+    gateway.assert_tokens("/v1/messages", &messages, &ids(&text)).await;
+    gateway.assert_tokens("/v1/responses", &responses, &ids(&text)).await;
+
+    let (schema, asked) = (json!({"type": "object", "a": 1.0}), json!([{"role": "user", "content": "a"}]));
+    let function = json!({"type": "function", "name": "f", "description": "d", "parameters": schema});
+    let chat = json!({"model": MODEL, "messages": asked, "tools": [{"type": "function", "function": function}]});
+    gateway.post(CHAT, &chat).await.served_by();
+    let tool = json!({"name": "f", "description": "d", "input_schema": schema});
+    for (path, body) in [
+        ("/v1/messages", json!({"model": MODEL, "messages": asked, "tools": [tool]})),
+        ("/v1/responses", json!({"model": MODEL, "input": "a", "tools": [function]})),
+    ] {
+        let seen = gateway.probe(path, &body).await;
+        assert_eq!(seen["candidates"][0]["cached_tokens"].as_f64(), seen["prompt_tokens"].as_f64(), "{path}");
+    }
+    assert_eq!(gateway.counted("pointsman_tokenize_fallbacks_total").await, 0.0);
+}
+
+#[tokio::test]
 async fn a_follow_up_turn_tokenizes_only_its_end() {
     let folder = folder();
     let (gateway, _stubs) = tokenizing(folder.path().to_str().unwrap(), &[]).await;

@@ -1,6 +1,7 @@
 //! The admin port: metrics, explanations, and the routes that change the gateway.
 
 mod broadcast;
+mod candidates;
 mod dashboard;
 mod decisions;
 mod exposition;

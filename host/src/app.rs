@@ -5,9 +5,10 @@ mod discovery;
 mod gateway;
 mod kv_events;
 pub mod logging;
+mod picker;
 mod prepared;
 mod replicas;
-mod settings;
+pub mod settings;
 mod tokenizers;
 mod traces;
 

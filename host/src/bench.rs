@@ -4,16 +4,19 @@
 
 mod cost;
 mod decisions;
+mod engines;
 mod holding;
 mod kv_events;
 mod latency;
 mod load;
 mod membership;
+mod replay;
 mod rig;
 mod slow_policy;
 mod streams;
 mod subject;
 mod tokenize;
+mod trials;
 mod workers;
 
 use std::path::PathBuf;
@@ -31,11 +34,15 @@ enum Section {
     Tokenize,
     KvEvents,
     Holding,
+    Picker,
     Membership,
     Cost,
     Latency,
     Streams,
     SlowPolicy,
+    Trials,
+    Replay,
+    Agents,
 }
 
 #[derive(Parser)]
@@ -52,6 +59,11 @@ struct Args {
     /// The tokenizer that the tokenize section runs: a folder or a Hugging Face id
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     tokenizer: String,
+    /// How many trials the trials section runs of each kind
+    #[arg(long, default_value_t = 200)]
+    seeds: u64,
+    #[command(flatten)]
+    replay: replay::ReplayArgs,
 }
 
 pub fn main() -> ExitCode {
@@ -60,6 +72,11 @@ pub fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> anyhow::Result<()> {
+    let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
+    // It measures no time, so it may use every core.
+    if wanted(Section::Trials) {
+        trials::run(args.seeds)?;
+    }
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     let (router_core, load_core) = cores.next().zip(cores.next()).context("the benchmarks need two cores")?;
@@ -69,7 +86,6 @@ fn run(args: &Args) -> anyhow::Result<()> {
     crate::net::raise_open_file_limit();
 
     let subjects = Subject::installed(router_core, load_core, args.baseline.as_deref())?;
-    let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         if wanted(Section::Decisions) {
             decisions::run()?;
@@ -87,6 +103,10 @@ fn run(args: &Args) -> anyhow::Result<()> {
         if wanted(Section::Cost) {
             cost::run(&subjects, &workers).await?;
         }
+        let with_envoy = subjects[0].with_envoy();
+        if let Some(both) = with_envoy.as_ref().filter(|_| wanted(Section::Picker)) {
+            cost::behind_envoy(both, &workers).await?;
+        }
         if wanted(Section::Membership) {
             membership::run(&subjects[0], &workers).await?;
         }
@@ -98,6 +118,10 @@ fn run(args: &Args) -> anyhow::Result<()> {
         }
         if wanted(Section::SlowPolicy) {
             slow_policy::run(&subjects[0], &workers, &args.slow_policy).await?;
+        }
+        for section in [Section::Replay, Section::Agents].into_iter().filter(|it| wanted(*it)) {
+            let all: Vec<_> = subjects.iter().chain(with_envoy.iter().map(|both| &both[0])).cloned().collect();
+            replay::run(&all, &args.replay, section == Section::Agents).await?;
         }
         Ok(())
     })

@@ -8,8 +8,12 @@ mod filter;
 mod output;
 mod policy;
 mod push;
+mod rollout;
 mod settings;
+mod shadow;
 mod simulate;
+mod trial;
+mod tune;
 mod workers;
 
 use std::process::ExitCode;
@@ -30,7 +34,7 @@ enum Command {
     /// Check a config file
     #[command(subcommand)]
     Config(config::ConfigCommand),
-    /// Write, check, push and roll back policies
+    /// Write, check, try, push and roll back policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
     /// Push, list and remove filters
@@ -42,6 +46,8 @@ enum Command {
     Explain(explain::ExplainArgs),
     /// Compare policies on a trace or a workload, in virtual time
     Simulate(simulate::SimulateArgs),
+    /// Search a policy's or a filter's settings on a trace
+    Tune(tune::TuneArgs),
     /// Run one simulated worker
     MockWorker(demo::MockArgs),
     /// Print a shell's completion script
@@ -77,6 +83,7 @@ fn parse() -> Result<Command, clap::Error> {
 pub fn main() -> ExitCode {
     match run(parse().unwrap_or_else(|error| secrets::hide(error).exit())) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(ref error) if let Some(output::Exit(status)) = error.downcast_ref() => ExitCode::from(*status),
         Err(error) => {
             // A policy's traceback keeps its lines; nothing else of a terminal is at its command.
             let message = format!("error: {error:#}");
@@ -96,6 +103,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Workers(args) => block_on(workers::run(args)),
         Command::Explain(args) => block_on(explain::run(args)),
         Command::Simulate(args) => simulate::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::MockWorker(args) => block_on(demo::mock_worker(args)),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -3,14 +3,20 @@
 pub mod broadcast;
 pub mod discovered;
 pub mod keys;
+mod lineup;
+mod live;
 mod loader;
 mod members;
 mod policy_files;
 mod pulled;
+mod record;
 pub mod reload;
+mod state_dir;
 mod store;
+pub mod trials;
 
-pub use loader::{Loader, open};
+pub use lineup::{Change, ChangeError, Place};
+pub use loader::{Loader, admission, open};
 pub use members::Members;
 pub use policy_files::PolicyFiles;
-pub use store::{Change, PolicyStore, StoreError};
+pub use store::{PolicyStore, Replica, StoreError};

@@ -4,12 +4,15 @@
 //! that relay streams never wait for a slow one.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
+use std::time::SystemTime;
 
 use pointsman_core::placement::{Placement, Refusal, RouteRequest, Update};
 use pointsman_core::router::Router;
 use pointsman_core::scheduler::{Notify, Scheduler, Submitted};
+use pointsman_core::shadow::Evaluator;
 use pointsman_core::supervisor::Rebuild;
 use tokio::sync::oneshot;
 
@@ -31,6 +34,8 @@ impl Wake for Unpark {
 
 impl Driver {
     pub fn new(router: Router, tasks: Tasks) -> Self {
+        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() * 1e3;
+        router.decisions().origin_ms.store((unix_ms - router.cluster().now().as_ms()) as u64, Relaxed);
         Self { router: Arc::new(router), tasks }
     }
 
@@ -55,6 +60,24 @@ impl Driver {
                 }
             }
         })
+    }
+
+    /// Has the candidate evaluated on a thread that yields the cores to all others, until its shadow is stopped.
+    pub fn run_shadow(&self, mut evaluator: Evaluator) -> std::io::Result<()> {
+        let shadow = evaluator.shadow().clone();
+        self.tasks.spawn_thread("shadow", move || {
+            pointsman_wasm::lower_priority(19);
+            let shadow = evaluator.shadow().clone();
+            shadow.signal.set_waker(&Waker::from(Arc::new(Unpark(thread::current()))));
+            while !shadow.is_stopped() {
+                evaluator.run();
+                if !shadow.signal.is_set() && !shadow.is_stopped() {
+                    thread::park();
+                }
+            }
+        })?;
+        self.router.shadows().replace(&shadow.scope, shadow.kind(), Some(shadow.clone()));
+        Ok(())
     }
 
     fn rebuild(&self, rebuild: Rebuild) {

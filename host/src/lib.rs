@@ -26,6 +26,7 @@ mod mock;
 mod proxy;
 
 mod admin;
+mod picker;
 
 mod app;
 

@@ -2,6 +2,7 @@
 //!
 //! The label values that policies and clients choose are capped in number.
 
+mod changes;
 mod tenants;
 
 use std::collections::HashMap;
@@ -17,6 +18,8 @@ use prometheus::{
     Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
 };
 
+pub use changes::Change;
+use pointsman_core::policy::{Kind, Scope};
 pub use tenants::TenantMetrics;
 
 /// Past these, a policy name or a branch is counted as [`OTHER`].
@@ -33,6 +36,7 @@ pub struct Metrics {
     pub retries: IntCounterVec,
     pub worker_failures: IntCounterVec,
     swaps: IntCounterVec,
+    pub changes: changes::Changes,
     pub pull_failures: IntCounter,
     pub decision_seconds: Histogram,
     pub locked_seconds: Counter,
@@ -108,6 +112,7 @@ impl Metrics {
                 )?,
             )?,
             routes: Default::default(),
+            changes: Default::default(),
             branches_seen: Mutex::default(),
             registry,
         })
@@ -147,8 +152,18 @@ impl Metrics {
         self.route(route).first_token.observe(seconds);
     }
 
-    pub fn swaps_so_far(&self) -> u64 {
-        self.swaps.collect().iter().flat_map(|family| family.get_metric()).map(count_of).sum()
+    /// All finished requests, those of them that failed, and those that were turned away for lack of room.
+    pub fn requests_so_far(&self) -> [u64; 3] {
+        let mut counts = [0; 3];
+        for series in self.requests.collect().iter().flat_map(|family| family.get_metric()) {
+            let status = series.get_label().iter().find(|it| it.name() == "status").map_or("", |it| it.value());
+            let is_among = [true, status.starts_with('5'), status == "429"];
+            counts
+                .iter_mut()
+                .zip(is_among)
+                .for_each(|(count, is_it)| *count += if is_it { count_of(series) } else { 0 });
+        }
+        counts
     }
 
     /// How many there have been, and their seconds together.
@@ -181,8 +196,11 @@ impl Telemetry for Metrics {
         self.faults.with_label_values(&[policy, kind.name()]).inc();
     }
 
-    fn went_live(&self, cause: &str) {
-        self.swaps.with_label_values(&[cause]).inc();
+    fn changed(&self, scope: &Scope, kind: Kind, name: &str, cause: &'static str) {
+        if kind == Kind::Policy && cause != "removal" {
+            self.swaps.with_label_values(&[cause]).inc();
+        }
+        self.changes.push(scope, kind, name, cause);
     }
 }
 

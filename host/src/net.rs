@@ -4,6 +4,7 @@ mod body;
 mod client;
 mod error;
 mod failure;
+mod http2;
 mod keys;
 mod listener;
 mod pool;

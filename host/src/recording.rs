@@ -1,6 +1,6 @@
-//! Records the traffic as a trace for the simulator: sizes and salted hashes, and no text.
+//! Records the traffic as a trace for the simulator.
 
-mod cuts;
+mod file;
 mod recorder;
 
-pub use recorder::{Recorder, Recording};
+pub use recorder::{RecordSettings, Recorder, Recording};

@@ -4,6 +4,7 @@ pub mod discovery;
 pub mod gauges;
 pub mod kv_events;
 mod miss;
+pub mod policy_server;
 pub mod probes;
 pub mod registry;
 pub mod replicas;

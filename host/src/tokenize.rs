@@ -4,6 +4,7 @@
 //! the result in `pieces`, most of which an earlier turn has left in the `cache`. All that runs on the `pool`.
 //! Whatever goes wrong is a `Fallback`: it is counted, and the request is routed on its text.
 
+mod as_chat;
 mod cache;
 mod chat;
 mod dump;

@@ -49,6 +49,13 @@ async fn a_sound_policy_passes_in_every_pool_with_flat_memory_and_an_even_spread
 }
 
 #[tokio::test]
+async fn a_filter_is_not_told_the_outcomes_that_it_skips() {
+    let line = ["policy", "check", "fair_share", "--set", "max_in_flight=1000000", "--max-secs=1", "--json"];
+    let report = pointsman(&line).await.json();
+    assert!(total(&report, "routed") > 0 && report["outcomes"] == 0, "{report}");
+}
+
+#[tokio::test]
 async fn a_fault_on_one_fleet_is_shown_with_what_the_policy_said() {
     let select = "(if (i32.eq (call $count (local.get 1)) (i32.const 1024))
         (then (call $log (i32.const 3) (i32.const 200) (i32.const 17)) unreachable))";

@@ -117,7 +117,8 @@ async fn explain_shows_every_candidate_and_marks_the_chosen_one() {
         "{lines:?}"
     );
     assert!(lines[1].starts_with("worker") && lines[1].ends_with("cost"), "{lines:?}");
-    assert_eq!(lines.len(), 2 + stubs.len());
+    let after: Vec<_> = lines[2 + stubs.len()..].iter().filter_map(|line| line.split(' ').next()).collect();
+    assert_eq!(after, ["Decided", "Outcome:"]);
     for (line, stub) in lines[2..].iter().zip(&stubs) {
         assert!(line.contains(&stub.url()) && line.starts_with('*') == (stub.port == port), "{lines:?}");
     }

@@ -10,7 +10,11 @@ use super::rig::{Rig, assert_has, tiny};
 async fn start(home: &Path) -> Rig {
     let policy = home.join("mine.wasm");
     fs::write(&policy, tiny(1, 0)).unwrap();
-    let rig = Rig::start(2, &["--policy", policy.to_str().unwrap(), "--cache-dir", home.to_str().unwrap()]).await;
+    let rig = Rig::start(
+        2,
+        &["--policy", policy.to_str().unwrap(), "--session-admission", "off", "--cache-dir", home.to_str().unwrap()],
+    )
+    .await;
     assert_eq!(rig.choice().await, 1);
     rig
 }

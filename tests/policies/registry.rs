@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::json;
 
 use super::rig::{Rig, sha256, tiny};
+use crate::commands::Ran;
 use crate::support::{Server, Stub, command, eventually, free_port, setting};
 
 /// Makes the stub a registry whose every manifest is that of `listed`, and whose every blob is `served`.
@@ -116,8 +117,45 @@ async fn what_does_not_match_its_digest_or_is_no_policy_stops_the_start() {
 }
 
 #[tokio::test]
+async fn an_identity_token_is_exchanged_for_access() {
+    let (registry, folder) = (Stub::start("none").await, tempfile::tempdir().unwrap());
+    let (host, served) = (format!("127.0.0.1:{}", registry.port), Stub::start("none").await);
+    publish_tiny(&served, 1);
+    let challenge = format!("Bearer realm=\"http://{host}/token\",service=\"test\"");
+    let serve = move |mut call: crate::support::Call| {
+        let (challenge, url) = (challenge.clone(), served.url());
+        async move {
+            let form = String::from_utf8_lossy(&call.seen.body).into_owned();
+            if form.contains("grant_type=refresh_token&refresh_token=mine") && form.contains("service=test") {
+                return call.reply(200, &json!({"access_token": "granted"})).await;
+            }
+            let head = match call.seen.header("authorization") {
+                Some("Bearer granted") => format!("307 Temporary Redirect\r\nlocation: {url}{}", call.seen.target),
+                _ => format!("401 Unauthorized\r\nwww-authenticate: {challenge}"),
+            };
+            call.write(format!("HTTP/1.1 {head}\r\ncontent-length: 0\r\n\r\n")).await;
+            call
+        }
+    };
+    let serve = std::sync::Arc::new(serve);
+    let for_posts = serve.clone();
+    registry.on_get(move |call| serve(call));
+    registry.on_post(move |call| for_posts(call));
+    let check = async |token: &str| {
+        let config = json!({"auths": {&host: {"auth": "PHRva2VuPjo=", "identitytoken": token}}});
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let mut check = command();
+        check.args(["config", "check", "--oci-plain-http", &host, "--policy", &format!("oci://{host}/{token}:v1")]);
+        check.env("DOCKER_CONFIG", folder.path()).env("POINTSMAN_CACHE_DIR", folder.path().join("cache"));
+        Ran::of(check).await
+    };
+    check("mine").await.ok();
+    check("stale").await.fails_with("refuses access");
+}
+
+#[tokio::test]
 #[ignore = "needs docker-registry, oras and htpasswd"]
-async fn a_real_registry_with_a_login_serves_what_oras_pushed_by_tag_and_by_digest() {
+async fn a_real_registry_with_a_login_serves_what_was_pushed_by_tag_by_digest_and_through_an_index() {
     let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
     let (at, host) = (|name: &str| folder.path().join(name), format!("127.0.0.1:{port}"));
     let run = |program: &str, arguments: &str| {
@@ -137,11 +175,19 @@ async fn a_real_registry_with_a_login_serves_what_oras_pushed_by_tag_and_by_dige
     let registry = Server::start(serve.arg("serve").arg(at("registry.yml")), port).await;
     run("POINTSMAN_TEST_ORAS", &format!("login --plain-http -u me -p hunter2 {host}"));
     std::fs::write(at("wasm.json"), r#"{"architecture": "wasm", "os": "wasip2"}"#).unwrap();
+    let oras = |arguments: String| run("POINTSMAN_TEST_ORAS", &arguments).trim().to_owned();
     let push = |index| {
         std::fs::write(at("policy.wasm"), tiny(index, 0)).unwrap();
         let parts = "--config wasm.json:application/vnd.wasm.config.v0+json policy.wasm:application/wasm";
-        run("POINTSMAN_TEST_ORAS", &format!("push --plain-http {host}/mine:live {parts}"));
-        run("POINTSMAN_TEST_ORAS", &format!("resolve --plain-http {host}/mine:live")).trim().to_owned()
+        oras(format!("push --plain-http {host}/mine:live {parts}"));
+        oras(format!("resolve --plain-http {host}/mine:live"))
+    };
+    let publish = async |bytes: &[u8]| {
+        std::fs::write(at("policy.wasm"), bytes).unwrap();
+        let mut publish = command();
+        publish.args(["policy", "publish"]).arg(at("policy.wasm")).arg(format!("oci://{host}/mine:live"));
+        publish.env("DOCKER_CONFIG", folder.path());
+        Ran::of(publish).await
     };
     let start = async |suffix: &str| {
         let stubs = futures_util::future::join_all([0; 3].map(|_| Stub::start(crate::support::MODEL))).await;
@@ -163,7 +209,18 @@ async fn a_real_registry_with_a_login_serves_what_oras_pushed_by_tag_and_by_dige
     };
     let first = push(1);
     let (tagged, pinned) = (start(":live").await, start(&format!("@{first}")).await);
-    live_digest_becomes(&tagged, &push(2)).await;
+    publish(b"no wasm").await.fails_with("policy.wasm");
+    let published = publish(&tiny(0, 0)).await.ok().trim().split('@').next_back().unwrap().to_owned();
+    assert_eq!(published, oras(format!("resolve --plain-http {host}/mine:live")));
+    live_digest_becomes(&tagged, &published).await;
+    let entry: serde_json::Value =
+        serde_json::from_str(&oras(format!("manifest fetch --descriptor --plain-http {host}/mine@{}", push(2))))
+            .unwrap();
+    let index =
+        json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [entry]});
+    std::fs::write(at("index.json"), index.to_string()).unwrap();
+    oras(format!("manifest push --plain-http {host}/mine:live index.json"));
+    live_digest_becomes(&tagged, &oras(format!("resolve --plain-http {host}/mine:live"))).await;
     live_digest_becomes(&pinned, &first).await;
 
     let mut stranger = command();

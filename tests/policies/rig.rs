@@ -146,9 +146,12 @@ async fn serve(mut call: Call, valve: Arc<Semaphore>) -> Call {
     call.end_stream().await
 }
 
+/// Without what it says of the rollout.
 pub fn accepted(reply: &Reply) -> Value {
     assert_eq!(reply.status, 200, "{reply:?}");
-    reply.json()
+    let mut status = reply.json();
+    status.as_object_mut().unwrap().retain(|key, _| !["revision", "replicas", "notice"].contains(&key.as_str()));
+    status
 }
 
 pub fn message(reply: &Reply) -> String {

@@ -19,7 +19,7 @@ async fn a_model_has_its_own_policy_until_that_is_withdrawn() {
     rig.post(CHAT, &json!({"model": "other", "messages": []})).await.served_by();
     let live = rig.manage(Method::GET, "policies").await.json()["live"].take();
     assert_eq!([&live[0]["scope"], &live[1]["scope"]], ["default", "model:stub-model"]);
-    assert_eq!(rig.manage(Method::GET, OWN).await.json(), live[1]);
+    assert_eq!(accepted(&rig.manage(Method::GET, OWN).await), live[1]);
 
     assert_eq!(accepted(&rig.manage(Method::DELETE, OWN).await), live[0]);
     assert_eq!(rig.choice().await, 0);

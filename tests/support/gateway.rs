@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method};
@@ -28,7 +29,8 @@ pub fn client() -> reqwest::Client {
     #[allow(deprecated, reason = "it is the provider that the gateway uses")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    client.tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+    // A test that blocks on another program does not see the gateway close an idle connection.
+    client.pool_idle_timeout(Duration::from_secs(5)).tls_certs_only([]).timeout(PATIENCE).build().unwrap()
 }
 
 pub struct Gateway {

@@ -105,6 +105,15 @@ impl Call {
             fields.map(|(name, value)| (name.to_lowercase(), value.trim().to_owned())).collect();
         let mut body = vec![0; headers.get("content-length").map_or(Some(0), |length| length.parse().ok())?];
         self.socket.read_exact(&mut body).await.ok()?;
+        let mut has_chunks = headers.contains_key("transfer-encoding");
+        while has_chunks {
+            let mut size = String::new();
+            self.socket.read_line(&mut size).await.ok()?;
+            let mut chunk = vec![0; usize::from_str_radix(size.trim(), 16).ok()? + "\r\n".len()];
+            self.socket.read_exact(&mut chunk).await.ok()?;
+            body.extend(chunk.strip_suffix(b"\r\n")?);
+            has_chunks = chunk != b"\r\n";
+        }
         let mut first = lines[0].split(' ').map(str::to_owned);
         let reuses = self.seen.reuses + usize::from(!self.seen.method.is_empty());
         self.seen = Seen { method: first.next()?, target: first.next()?, headers, body, reuses };

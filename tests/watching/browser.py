@@ -13,8 +13,8 @@ def visit(browser, scheme):
     errors, asked = [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: asked.append(request.url))
-    page.goto(url)
-    for typed in ["wrong", key]:
+    page.goto(f"{url}/dashboard/")
+    for typed in ["wrong", "bell\x07key", key]:
         page.get_by_label("Admin key").fill(typed)
         page.get_by_role("button", name="Show").click()
         expect(page.get_by_role("alert")).to_be_visible(visible=typed != key)
@@ -22,7 +22,7 @@ def visit(browser, scheme):
     expect(page.locator("#totals")).to_contain_text("1,000 / 1,000")
     expect(page.locator("#map i")).to_have_count(1000)
     expect(page.locator("#policies td", has_text=hostile)).to_have_count(1)
-    expect(page.locator("#first-token")).to_contain_text("scripted")
+    expect(page.locator("#first-token")).to_contain_text("policy scripted")
     page.screenshot(path=f"{folder}/dashboard-{scheme}.png")
     page.get_by_label("Filter the workers").fill("@999")
     expect(page.locator("#workers tbody tr")).to_have_count(1)

@@ -5,7 +5,8 @@ use std::process::Command;
 use http::Method;
 use serde_json::json;
 
-use crate::support::{Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, fleet, setting, streamed_chat};
+use crate::policies::rig::Rig;
+use crate::support::{Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, eventually, fleet, setting, streamed_chat};
 
 const KEY: &str = "the-key";
 const HOSTILE: &str = r#"<img src=x onerror="document.title='broken'">"#;
@@ -36,10 +37,57 @@ async fn chromium_shows_a_thousand_workers_a_swap_and_hostile_text_as_text() {
     for id in ["..", HOSTILE] {
         assert_eq!(Reply::of(gateway.chat(&streamed_chat("hello")).header("x-request-id", id)).await.status, 200);
     }
+    browse("browser.py", &gateway, &[KEY, HOSTILE, env!("CARGO_TARGET_TMPDIR")]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium and the playwright Python package"]
+async fn chromium_shows_what_is_wrong_and_where() {
+    const LONG_NAME: &str = "meta-llama/Llama-3.1-70B-Instruct";
+    let stubs = futures_util::future::join_all([LONG_NAME; 3].map(Stub::start)).await;
+    for (stub, cached) in stubs.iter().zip([90, 90, 0]) {
+        let usage = json!({"usage": {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}}});
+        stub.on_post(move |call: Call| {
+            let (status, usage) = (call.seen.header("x-fail").map_or(200, |it| it.parse().unwrap()), usage.clone());
+            async move { call.reply(status, &usage).await }
+        });
+    }
+    stubs[2].page(
+        "/v1/loads",
+        200,
+        json!({"loads": [{"dp_rank": 0, "num_running_reqs": 200, "num_waiting_reqs": 300}]}),
+    );
+    let urls: Vec<_> = stubs.iter().map(|stub| format!("{}@0", stub.url())).collect();
+    let gateway = Gateway::start(&["--worker-urls", &urls[0], &urls[1], &urls[2]]).await;
+    gateway.all_healthy().await;
+    let public = format!("http://{}", gateway.address);
+    browse("trouble.py", &gateway, &[&public, LONG_NAME, env!("CARGO_TARGET_TMPDIR"), &urls[0], &urls[1], &urls[2]]);
+}
+
+fn browse(script: &str, gateway: &Gateway, arguments: &[&str]) {
     let mut python = Command::new(setting("POINTSMAN_TEST_PYTHON"));
-    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/watching/browser.py"));
-    let url = format!("http://{}", gateway.admin_address);
-    let output = python.args([&setting("POINTSMAN_TEST_CHROMIUM"), &url, KEY, HOSTILE, env!("CARGO_TARGET_TMPDIR")]);
-    let output = output.output().unwrap();
+    python.arg(format!("{}/../tests/watching/{script}", env!("CARGO_MANIFEST_DIR")));
+    python.args([setting("POINTSMAN_TEST_CHROMIUM"), format!("http://{}", gateway.admin_address)]);
+    let output = python.args(arguments).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[tokio::test]
+async fn each_policy_has_its_own_record_and_a_shutdown_shows() {
+    let rig = Rig::start(1, &["--shutdown-delay-secs", "600"]).await;
+    let overview = async || rig.manage(Method::GET, "overview").await.json();
+    rig.deploy("mine", json!({"select": "error"})).await;
+    rig.choice().await;
+    assert_eq!(overview().await["policies"][0]["faults"], json!({"error": 1}));
+    rig.deploy("mine", json!({})).await;
+    rig.choose(json!({"policy": "mine", "model": "other"})).await;
+    rig.choice().await;
+    let policies = overview().await["policies"].take();
+    assert_eq!(
+        [&policies[0]["faults"], &policies[0]["branches"], &policies[1]["branches"]],
+        [&json!({}), &json!({"scripted": 1}), &json!({})]
+    );
+    rustix::process::kill_process(rustix::process::Pid::from_child(&rig.process), rustix::process::Signal::TERM)
+        .unwrap();
+    eventually("it says so", async || overview().await["unreadiness"] == "the gateway is shutting down").await;
 }

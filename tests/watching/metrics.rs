@@ -4,22 +4,22 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{
-    CHAT, Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, chat, eventually, setting, streamed_chat,
-};
+use crate::support::{Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, chat, eventually, setting, streamed_chat};
+
+const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
 
 /// Of a gateway that has seen a stream, a failed try, a fault and an engine's report.
 async fn exposition() -> String {
     let stubs = [Stub::start(MODEL).await];
     stubs[0].page("/v1/loads", 200, serde_json::from_str(include_str!("../fixtures/gauges/loads.json")).unwrap());
-    let flags = ["--policy", SCRIPTED_PATH, "--policy-set", "text=a \"branch\" \\ {b}"];
+    let flags = ["--policy", SCRIPTED_PATH, "--policy-set", "text=a \"branch\" \\ {b}", "--filter", "fair_share"];
     let gateway = Gateway::over(&stubs, &flags).await;
     stubs[0].on_post(|mut call: Call| async {
         call.start_stream().await;
         call.token("a").await;
         call.end_stream().await
     });
-    gateway.post(CHAT, &streamed_chat("hello")).await;
+    Reply::of(gateway.chat(&streamed_chat("hello")).header("x-tenant-id", "blue")).await;
     stubs[0].fail_with(500);
     Reply::of(gateway.chat(&chat("hello")).header("x-script", "panic")).await;
     eventually("a report", async || !gateway.series("pointsman_worker_engine_kv_usage").await.is_empty()).await;
@@ -35,9 +35,10 @@ fn grafana_queries() -> Vec<String> {
 }
 
 #[tokio::test]
-async fn grafana_asks_only_for_metrics_that_exist() {
+async fn grafana_and_the_alerts_ask_only_for_metrics_that_exist() {
     let (text, queries) = (exposition().await, grafana_queries());
-    let words = queries.iter().flat_map(|query| query.split(['(', '{', ' ']));
+    let words =
+        queries.iter().map(String::as_str).chain([ALERTS]).flat_map(|query| query.split(['(', ')', '{', '[', ' ']));
     let names: Vec<_> = words.filter(|word| word.starts_with("pointsman_")).collect();
     assert!(names.len() > 20);
     for name in names {
@@ -50,7 +51,11 @@ async fn grafana_asks_only_for_metrics_that_exist() {
 async fn promtool_accepts_the_metrics_and_the_queries() {
     let rules: Vec<_> = grafana_queries().iter().map(|query| json!({"record": "r", "expr": query})).collect();
     let rules = json!({"groups": [{"name": "grafana", "rules": rules}]}).to_string();
-    for (text, check) in [(exposition().await, &["metrics"][..]), (rules, &["rules", "--lint=none", "/dev/stdin"])] {
+    for (text, check) in [
+        (ALERTS.to_owned(), &["rules", "/dev/stdin"][..]),
+        (exposition().await, &["metrics"][..]),
+        (rules, &["rules", "--lint=none", "/dev/stdin"]),
+    ] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let mut promtool = Command::new(setting("POINTSMAN_TEST_PROMTOOL"));

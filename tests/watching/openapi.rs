@@ -87,7 +87,14 @@ async fn every_operation_answers_as_described() {
             gateway.manage_with("PUT /admin/filter", filter.clone()).await;
             gateway.manage_with("POST /workers", json!({"url": url})).await;
             let target = path.replace("{request_id}", "mine").replace("{worker}", &url).replace("{path}", "pause");
+            let candidate = if path.contains("filter") { filter.clone() } else { json!({"policy": "random"}) };
+            let is_for_candidate = path.ends_with("/shadow") || path.ends_with("/trial");
+            if is_for_candidate {
+                gateway.manage_with(&format!("PUT {path}"), candidate.clone()).await;
+                gateway.manage("DELETE /admin/policy/trial").await;
+            }
             let (query, body) = match path.as_str() {
+                _ if is_for_candidate => (String::new(), candidate),
                 "/admin/policy" | "/admin/policy/rollback" => ("model=m".to_owned(), push),
                 "/admin/filter" if method == "put" => (String::new(), filter),
                 "/admin/filter" | "/admin/filter/rollback" => ("name=f".to_owned(), filter),

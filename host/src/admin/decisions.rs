@@ -5,8 +5,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, RawQuery, State};
 use http::StatusCode;
+use pointsman_core::decisions::{Case, Decision};
 
-use super::replies::Decisions;
+use super::replies::{Cases, Decisions};
 use super::state::Admin;
 use crate::net::ApiError;
 
@@ -19,10 +20,25 @@ const MAX_DECISIONS: usize = 256;
     params(("request_id" = String, Query)),
     responses((status = 200, description = "Done", body = Decisions))
 )]
-pub async fn by_query(admin: State<Arc<Admin>>, RawQuery(query): RawQuery) -> Result<Json<Decisions>, ApiError> {
+pub async fn by_query(admin: State<Arc<Admin>>, query: RawQuery) -> Result<Json<Decisions>, ApiError> {
+    of_request(admin, Path(request_id(query)?)).await
+}
+
+/// All that is known of those decisions, for `pointsman policy replay`
+#[utoipa::path(
+    get, path = "/admin/cases", operation_id = "getCases",
+    params(("request_id" = String, Query)),
+    responses((status = 200, description = "Done", body = Cases))
+)]
+pub async fn cases(State(admin): State<Arc<Admin>>, query: RawQuery) -> Result<Json<Cases>, ApiError> {
+    let decisions = find(&admin, &request_id(query)?)?.iter().map(|decision| Case::of(decision)).collect();
+    Ok(Json(Cases { version: Cases::VERSION, decisions }))
+}
+
+fn request_id(RawQuery(query): RawQuery) -> Result<String, ApiError> {
     let mut pairs = url::form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
     let id = pairs.find(|(name, _)| name == "request_id").map(|(_, id)| id.into_owned());
-    of_request(admin, Path(id.ok_or_else(|| ApiError::bad_request("invalid_query", "give ?request_id="))?)).await
+    id.ok_or_else(|| ApiError::bad_request("invalid_query", "give ?request_id="))
 }
 
 /// Why a recent request went where it did, by its reply's x-request-id
@@ -32,10 +48,20 @@ pub async fn by_query(admin: State<Arc<Admin>>, RawQuery(query): RawQuery) -> Re
     responses((status = 200, description = "Done", body = Decisions))
 )]
 pub async fn of_request(State(admin): State<Arc<Admin>>, Path(id): Path<String>) -> Result<Json<Decisions>, ApiError> {
-    let decisions = admin.router().decisions().of_request(&id, MAX_DECISIONS);
+    Ok(Json(Decisions { decisions: find(&admin, &id)?.iter().map(|decision| decision.detail()).collect() }))
+}
+
+fn find(admin: &Admin, id: &str) -> Result<Vec<Arc<Decision>>, ApiError> {
+    let mut decisions = admin.router().decisions().of_request(id, MAX_DECISIONS);
+    for [live, shadow] in admin.router().shadows().disagreements_of(id) {
+        match decisions.iter().position(|it| Arc::ptr_eq(it, &live)) {
+            Some(at) => decisions.insert(at + 1, shadow),
+            None => _ = decisions.splice(..0, [live, shadow]),
+        }
+    }
     if decisions.is_empty() {
         let message = "no recent decision has this request id: the request was not routed here, or too long ago";
         return Err(ApiError::new(StatusCode::NOT_FOUND, "decision_not_found", message));
     }
-    Ok(Json(Decisions { decisions: decisions.iter().map(|decision| decision.detail()).collect() }))
+    Ok(decisions)
 }

@@ -25,6 +25,9 @@ const WORKER_GAUGES: &[PerWorker] = &[
     ("prefill_tokens", "Uncached prompt tokens still to be prefilled", |w| w.load.prefill_tokens.as_f64()),
     ("active_tokens", "Prompt tokens of the requests in flight", |w| w.load.active_tokens.as_f64()),
     ("sessions", "Live sessions last served by the worker", |w| w.load.sessions.into()),
+    ("resident_sessions", "Sessions whose histories the worker is keeping", |w| w.load.resident_sessions.into()),
+    ("resident_tokens", "Their tokens, with what they share counted once", |w| w.load.resident_tokens.as_f64()),
+    ("kv_capacity_tokens", "The KV capacity that the engine reports, or 0", |w| w.load.kv_capacity.as_f64()),
     ("prefill_tokens_per_second", "The learned prefill rate", |w| w.prefill_rate.value),
     ("prefill_rate_is_default", "1 until a prefill rate has been learned", |w| {
         u8::from(w.prefill_rate.is_default).into()
@@ -40,6 +43,7 @@ const WORKER_GAUGES: &[PerWorker] = &[
 
 const WORKER_COUNTERS: &[PerWorker] = &[
     ("requests_total", "Requests placed on the worker", |w| w.placements as f64),
+    ("failed_tries_total", "Tries at the worker that failed", |w| w.worker.failures() as f64),
     ("prompt_tokens_total", "Prompt tokens in replies that report cached tokens", |w| w.accuracy.prompt_total),
     ("predicted_cached_tokens_total", "Cached tokens predicted for those replies", |w| w.accuracy.predicted_total),
     ("reported_cached_tokens_total", "Cached tokens that those replies report", |w| w.accuracy.reported_total),
@@ -79,6 +83,12 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         ("pointsman_held_requests", "Requests that policies are holding", report.held_requests),
         ("pointsman_held_bytes", "The bodies of held requests", report.held_bytes),
         ("pointsman_prefix_index_bytes", "Memory of the prefix index", report.index_bytes),
+        (
+            "pointsman_waiting_sessions",
+            "Sessions that wait to be admitted",
+            admin.router().waiting_sessions().values().sum(),
+        ),
+        ("pointsman_policy_revision", "The revision of the policies and filters", admin.policies.revision() as usize),
         ("pointsman_sessions", "Live client sessions", report.sessions),
     ] {
         let gauge = Gauge::new(name, help)?;
@@ -97,7 +107,8 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
     }
     now.register(Box::new(policies))?;
     per_tenant(&now, admin)?;
-    per_filter(&now, &admin.router().filters(), &report)?;
+    let filters: Vec<_> = admin.router().filters().iter().cloned().chain(admin.router().admission()).collect();
+    per_filter(&now, &filters, &report)?;
     TextEncoder::new().encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather()].concat())
 }
 
@@ -142,8 +153,14 @@ fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prome
     let verdicts = counters("verdicts", "What a filter has made of the requests that it was shown", "verdict")?;
     let faults = counters("faults", "Calls to a filter that gave no verdict", "kind")?;
     let removals = counters("removals", "How often a filter has removed a worker", "worker")?;
+    let held = Opts::new("pointsman_filter_held_requests", "Requests that a filter holds, by what they wait for");
+    let held = GaugeVec::new(held, &["scope", "filter", "line"])?;
+    now.register(Box::new(held.clone()))?;
     for filter in filters {
         let status = filter.status();
+        for (line, &count) in &status.held {
+            held.with_label_values(&[&status.scope, &*status.name, line]).add(count as f64);
+        }
         let add = |counters: &CounterVec, label: &str, count: u64| {
             counters.with_label_values(&[&status.scope, &*status.name, label]).inc_by(count as f64)
         };
@@ -162,7 +179,7 @@ fn per_tenant(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
     };
     let in_flight = gauges("in_flight", "A tenant's requests in flight, on all replicas")?;
     let active_tokens = gauges("active_tokens", "Their prompt tokens")?;
-    for name in admin.pipeline.metrics.tenants.names() {
+    for (name, _) in admin.pipeline.metrics.tenants.all() {
         let (load, label) = (admin.cluster().tenants.of(&Tenant::new(&name, 1.0, None)), [printable(&name)]);
         in_flight.with_label_values(&label).set(load.in_flight as f64);
         active_tokens.with_label_values(&label).set(load.active_tokens.as_f64());

@@ -6,33 +6,29 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use http::HeaderMap;
-use pointsman_core::policy::{Kind, Scope};
+use pointsman_core::policy::Kind;
 
 use super::replies::FilterList;
 use super::state::Admin;
 use super::upload::{MaybeParams, Named, Params, receive, refused};
-use crate::control::Change;
+use crate::control::{Change, Place};
 use crate::net::ApiError;
-
-const ONLY_HERE: &str =
-    "this changes only this replica; to change them all, give each `--filter oci://...` and move the tag";
 
 type Answer = Result<Json<FilterList>, ApiError>;
 
-fn all(admin: &Admin) -> FilterList {
-    FilterList::new(admin.router().filters().iter().map(|filter| filter.status()).collect())
+async fn all(admin: &Admin, changed: Option<u64>) -> Json<FilterList> {
+    let live = admin.router().filters().iter().map(|filter| filter.status()).collect();
+    Json(FilterList::new(live, admin.rollout(changed).await))
 }
 
-async fn change(admin: &Admin, scope: Scope, name: Option<String>, change: Change) -> Answer {
-    admin.policies.apply_to_filter(scope, name, change).await?;
-    let notice = admin.cluster().is_shared().then(|| ONLY_HERE.to_owned());
-    Ok(Json(FilterList { notice: notice.inspect(|notice| tracing::warn!("{notice}")), ..all(admin) }))
+async fn change(admin: &Admin, change: Change) -> Answer {
+    Ok(all(admin, Some(admin.policies.apply(change).await?)).await)
 }
 
 /// The live filters in the order in which they run, and the built-ins
 #[utoipa::path(get, path = "/admin/filters", operation_id = "listFilters", responses((status = 200, description = "Done", body = FilterList)))]
 pub async fn list(State(admin): State<Arc<Admin>>) -> Json<FilterList> {
-    Json(all(&admin))
+    all(&admin, None).await
 }
 
 /// Replace the scope's filter of that name, or add one after the others
@@ -45,7 +41,7 @@ pub async fn push(State(admin): State<Arc<Admin>>, query: MaybeParams, headers: 
     // A task of its own, so that a caller who hangs up during a long compile still gets its filter.
     let deploy = async move {
         let (scope, deployment) = receive(&admin, Kind::Filter, query, &headers, body).await?;
-        change(&admin, scope, None, Change::Set(deployment)).await
+        change(&admin, Change::Set(scope, Kind::Filter, deployment)).await
     };
     tokio::spawn(deploy).await.map_err(refused)?
 }
@@ -59,7 +55,7 @@ pub async fn remove(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answ
     let params = Params::of(query)?;
     let name =
         params.name.clone().ok_or_else(|| ApiError::bad_request("invalid_query", "name the filter with ?name="))?;
-    change(&admin, params.scope()?, Some(name), Change::Remove).await
+    change(&admin, Change::Remove(Place { scope: params.scope()?, filter: Some(name) })).await
 }
 
 /// Undo the scope's last change of a filter, or the last to the filter of that name
@@ -69,5 +65,5 @@ pub async fn remove(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answ
 )]
 pub async fn roll_back(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answer {
     let params = Params::of(query)?;
-    change(&admin, params.scope()?, params.name, Change::RollBack).await
+    change(&admin, Change::RollBack(params.scope()?, Kind::Filter, params.name)).await
 }

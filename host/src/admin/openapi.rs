@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{broadcast, dashboard, decisions, exposition, filters, listing, policies, workers};
+use super::{broadcast, candidates, dashboard, decisions, exposition, filters, listing, policies, workers};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -19,7 +19,9 @@ use super::{broadcast, dashboard, decisions, exposition, filters, listing, polic
     paths(
         policies::status, policies::push, policies::withdraw, policies::roll_back, policies::list,
         filters::list, filters::push, filters::remove, filters::roll_back,
-        decisions::of_request, decisions::by_query, dashboard::overview,
+        candidates::start_shadow, candidates::shadow, candidates::stop_shadow,
+        candidates::start_trial, candidates::trial, candidates::stop_trial,
+        decisions::of_request, decisions::by_query, decisions::cases, dashboard::overview,
         listing::all, listing::one, listing::urls, listing::loads,
         workers::create, workers::replace, workers::amend, workers::delete, workers::add_by_query, workers::remove_by_query,
         broadcast::flush_cache, broadcast::send, exposition::metrics, description
@@ -36,6 +38,14 @@ pub async fn description() -> Json<Value> {
         "bearer": {"type": "http", "scheme": "bearer"},
         "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     });
+    for route in ["shadow", "trial"] {
+        let mut twin = description["paths"][format!("/admin/policy/{route}")].clone();
+        for operation in twin.as_object_mut().into_iter().flat_map(|methods| methods.values_mut()) {
+            operation["operationId"] =
+                format!("{}OfFilter", operation["operationId"].as_str().unwrap_or_default()).into();
+        }
+        description["paths"][format!("/admin/filter/{route}")] = twin;
+    }
     let refusals = ["Error", "Problem"].map(|name| json!({"$ref": format!("#/components/schemas/{name}")}));
     let refused = json!({"description": "Refused", "content": {"application/json": {"schema": {"oneOf": refusals}}}});
     let paths = description["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());

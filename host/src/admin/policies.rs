@@ -7,33 +7,31 @@ use axum::body::Body;
 use axum::extract::State;
 use http::HeaderMap;
 use pointsman_core::policy::{Kind, Scope};
-use pointsman_core::supervisor::PolicyStatus;
 
-use super::replies::PolicyList;
+use super::replies::{PolicyList, PolicyReply};
 use super::state::Admin;
 use super::upload::{MaybeParams, Named, Params, receive, refused};
-use crate::control::Change;
+use crate::control::{Change, Place};
 use crate::net::ApiError;
 
-const ONLY_HERE: &str =
-    "this changes only this replica; to change them all, give each `--policy oci://...` and move the tag";
+type Answer = Result<Json<PolicyReply>, ApiError>;
 
-type Answer = Result<Json<PolicyStatus>, ApiError>;
-
-async fn change(admin: &Admin, scope: Scope, change: Change) -> Answer {
-    let status = admin.policies.apply(scope, change).await?;
-    let notice = admin.cluster().is_shared().then(|| ONLY_HERE.to_owned());
-    Ok(Json(PolicyStatus { notice: notice.inspect(|notice| tracing::warn!("{notice}")), ..status }))
+async fn answer(admin: &Admin, scope: &Scope, change: Option<Change>) -> Answer {
+    let changed = match change {
+        Some(change) => Some(admin.policies.apply(change).await?),
+        None => None,
+    };
+    Ok(Json(PolicyReply { status: admin.router().status(scope).0, rollout: admin.rollout(changed).await }))
 }
 
 /// The live policy
 #[utoipa::path(
     get, path = "/admin/policy", operation_id = "getPolicy",
     params(Params),
-    responses((status = 200, description = "Done", body = PolicyStatus))
+    responses((status = 200, description = "Done", body = PolicyReply))
 )]
 pub async fn status(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answer {
-    Ok(Json(admin.router().status(&Params::of(query)?.scope()?).0))
+    answer(&admin, &Params::of(query)?.scope()?, None).await
 }
 
 /// All live policies, and the built-ins
@@ -49,33 +47,35 @@ pub async fn list(State(admin): State<Arc<Admin>>) -> Json<PolicyList> {
 #[utoipa::path(
     post, path = "/admin/policy/rollback", operation_id = "rollBackPolicy",
     params(Params),
-    responses((status = 200, description = "Done", body = PolicyStatus))
+    responses((status = 200, description = "Done", body = PolicyReply))
 )]
 pub async fn roll_back(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answer {
-    change(&admin, Params::of(query)?.scope()?, Change::RollBack).await
+    let scope = Params::of(query)?.scope()?;
+    answer(&admin, &scope, Some(Change::RollBack(scope.clone(), Kind::Policy, None))).await
 }
 
 /// Give a model or a pool back to the default policy
 #[utoipa::path(
     delete, path = "/admin/policy", operation_id = "removePolicy",
     params(Params),
-    responses((status = 200, description = "Done", body = PolicyStatus))
+    responses((status = 200, description = "Done", body = PolicyReply))
 )]
 pub async fn withdraw(State(admin): State<Arc<Admin>>, query: MaybeParams) -> Answer {
-    change(&admin, Params::of(query)?.scope()?, Change::Remove).await
+    let scope = Params::of(query)?.scope()?;
+    answer(&admin, &scope, Some(Change::Remove(Place { scope: scope.clone(), filter: None }))).await
 }
 
 /// Put a policy live; on 422 the old one keeps routing
 #[utoipa::path(
     put, path = "/admin/policy", operation_id = "pushPolicy",
     params(Params), request_body(content(("application/wasm"), (Named = "application/json"))),
-    responses((status = 200, description = "Done", body = PolicyStatus))
+    responses((status = 200, description = "Done", body = PolicyReply))
 )]
 pub async fn push(State(admin): State<Arc<Admin>>, query: MaybeParams, headers: HeaderMap, body: Body) -> Answer {
     // A task of its own, so that a caller who hangs up during a long compile still gets its policy.
     let deploy = async move {
         let (scope, deployment) = receive(&admin, Kind::Policy, query, &headers, body).await?;
-        change(&admin, scope, Change::Set(deployment)).await
+        answer(&admin, &scope, Some(Change::Set(scope.clone(), Kind::Policy, deployment))).await
     };
     tokio::spawn(deploy).await.map_err(refused)?
 }

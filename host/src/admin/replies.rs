@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use pointsman_core::accounting::Estimate;
 use pointsman_core::cache::events::CacheSource;
-use pointsman_core::decisions::DecisionDetail;
+use pointsman_core::decisions::{Case, DecisionDetail};
 use pointsman_core::filters::FilterStatus;
 use pointsman_core::fleet::Pool;
 use pointsman_core::policy::Kind;
@@ -16,6 +16,30 @@ use pointsman_wasm::builtins;
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 use utoipa::ToSchema;
+
+pub use crate::control::Replica;
+pub use crate::control::trials::TrialStatus;
+
+/// How far the policies and filters have got.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Rollout {
+    /// It goes up with each push, removal and rollback.
+    pub revision: u64,
+    /// With `--share-policy`: all that have been heard lately, this one too. None while the server is down.
+    pub replicas: Vec<Replica>,
+    /// In the answer to a change that will not last, or does not reach the other replicas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PolicyReply {
+    #[serde(flatten)]
+    pub status: PolicyStatus,
+    #[serde(flatten)]
+    pub rollout: Rollout,
+}
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PolicyList {
@@ -45,20 +69,30 @@ impl PolicyList {
 pub struct FilterList {
     pub live: Vec<FilterStatus>,
     pub builtins: Vec<Builtin>,
-    /// In the answer to a change, on a replica that shares state.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub notice: Option<String>,
+    #[serde(flatten)]
+    pub rollout: Rollout,
 }
 
 impl FilterList {
-    pub fn new(live: Vec<FilterStatus>) -> Self {
-        Self { live, builtins: Builtin::all(Kind::Filter), notice: None }
+    pub fn new(live: Vec<FilterStatus>, rollout: Rollout) -> Self {
+        Self { live, builtins: Builtin::all(Kind::Filter), rollout }
     }
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Decisions {
     pub decisions: Vec<DecisionDetail>,
+}
+
+/// What `explain --save` writes.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Cases {
+    pub version: u32,
+    pub decisions: Vec<Case>,
+}
+
+impl Cases {
+    pub const VERSION: u32 = 1;
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -6,10 +6,13 @@ use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{MethodRouter, any, get, post, put};
 use http::StatusCode;
+use pointsman_core::policy::Kind;
 
 use super::problem::Problem;
 use super::state::Admin;
-use super::{broadcast, dashboard, decisions, exposition, filters, guard, listing, openapi, policies, workers};
+use super::{
+    broadcast, candidates, dashboard, decisions, exposition, filters, guard, listing, openapi, policies, workers,
+};
 use crate::net::ApiError;
 
 pub fn routes(admin: &Arc<Admin>) -> Router {
@@ -20,7 +23,12 @@ pub fn routes(admin: &Arc<Admin>) -> Router {
         .route("/admin/filter", put(filters::push).delete(filters::remove))
         .route("/admin/filter/rollback", post(filters::roll_back))
         .route("/admin/filters", get(filters::list))
+        .route("/admin/policy/shadow", candidates::shadow_route(Kind::Policy))
+        .route("/admin/policy/trial", candidates::trial_route(Kind::Policy))
+        .route("/admin/filter/shadow", candidates::shadow_route(Kind::Filter))
+        .route("/admin/filter/trial", candidates::trial_route(Kind::Filter))
         .route("/admin/overview", get(dashboard::overview))
+        .route("/admin/cases", get(decisions::cases))
         .route("/admin/decisions", get(decisions::by_query))
         .route("/admin/decisions/{*request_id}", get(decisions::of_request))
         .method_not_allowed_fallback(async || {

@@ -9,8 +9,10 @@ use tokio::sync::Semaphore;
 use tracing_appender::non_blocking::ErrorCounter;
 
 use super::guard::Guard;
+use super::replies::Rollout;
 use super::timeline::Timeline;
 use crate::control::broadcast::Broadcaster;
+use crate::control::trials::Trials;
 use crate::control::{Members, PolicyStore};
 use crate::pipeline::Pipeline;
 
@@ -23,6 +25,7 @@ pub struct Admin {
     pub pipeline: Arc<Pipeline>,
     pub runtime: Arc<Runtime>,
     pub policies: Arc<PolicyStore>,
+    pub trials: Arc<Trials>,
     pub members: Arc<Members>,
     pub broadcaster: Broadcaster,
     pub guard: Arc<Guard>,
@@ -45,6 +48,15 @@ impl Default for Turns {
 impl Admin {
     pub(super) fn router(&self) -> &Router {
         self.pipeline.router()
+    }
+
+    /// `changed` is the revision that the request has just made.
+    pub(super) async fn rollout(&self, changed: Option<u64>) -> Rollout {
+        let replicas =
+            self.policies.replicas().await.unwrap_or_default().into_iter().map(|(_, replica)| replica).collect();
+        let notice = changed.and_then(|_| self.policies.notice());
+        notice.iter().filter(|_| self.cluster().is_shared()).for_each(|notice| tracing::warn!("{notice}"));
+        Rollout { revision: changed.unwrap_or_else(|| self.policies.revision()), replicas, notice }
     }
 
     pub(super) fn cluster(&self) -> &Cluster {

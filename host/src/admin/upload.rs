@@ -6,10 +6,8 @@ use axum::body::Body;
 use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use http::{HeaderMap, StatusCode, header};
-use pointsman_core::filters::FilterError;
 use pointsman_core::fleet::Pool;
 use pointsman_core::policy::{Deployment, Kind, Origin, Scope};
-use pointsman_core::router::SwapError;
 use pointsman_wasm::LoadError;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -18,7 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::problem::UPLOAD_TIMEOUT;
 use super::state::Admin;
 use crate::config::source::PolicySource;
-use crate::control::{StoreError, open};
+use crate::control::{ChangeError, StoreError, open};
 use crate::net::ApiError;
 
 const MAX_JSON_BYTES: usize = 1 << 20;
@@ -78,19 +76,16 @@ impl Params {
 impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Thread(_)
-            | StoreError::Swap(SwapError::Start(_) | SwapError::TooManyScopes | SwapError::NotAPolicy) => {
-                refused(error)
-            }
-            StoreError::Filter(FilterError::Start(_) | FilterError::NotAFilter | FilterError::TooMany) => {
-                refused(error)
-            }
-            StoreError::Filter(FilterError::NoSuchFilter(_)) => {
+            StoreError::Thread(_) | StoreError::Start(_) => refused(error),
+            StoreError::Disk(_) => Self::new(StatusCode::INSUFFICIENT_STORAGE, "not_stored", error),
+            StoreError::Sharing(_) => Self::unavailable("not_shared", error),
+            StoreError::Change(ChangeError::NoSuchFilter(_)) => {
                 Self::new(StatusCode::NOT_FOUND, "filter_not_found", error)
             }
-            StoreError::Swap(SwapError::NoSuchScope(_)) => Self::new(StatusCode::NOT_FOUND, "policy_not_found", error),
-            StoreError::Swap(SwapError::NoHistory | SwapError::DefaultStays)
-            | StoreError::Filter(FilterError::NoHistory) => Self::new(StatusCode::CONFLICT, "conflict", error),
+            StoreError::Change(ChangeError::NoSuchPolicy(_)) => {
+                Self::new(StatusCode::NOT_FOUND, "policy_not_found", error)
+            }
+            StoreError::Change(_) => Self::new(StatusCode::CONFLICT, "conflict", error),
         }
     }
 }

@@ -10,12 +10,12 @@ use crate::config::options::DiscoveryOptions;
 use crate::config::resolved::Options;
 use crate::control::{Members, discovered};
 use crate::metrics::Metrics;
-use crate::sources::discovery::{DnsName, Findings, PodWatch, Selector, connect, is_namespace};
+use crate::sources::discovery::{DnsName, Findings, InferencePool, PodWatch, Ports, Selector, connect, is_namespace};
 use crate::tasks::Tasks;
 
 impl DiscoveryOptions {
     pub fn is_on(&self) -> bool {
-        self.service_discovery || !self.discover_dns.is_empty()
+        self.service_discovery || self.inference_pool.is_some() || !self.discover_dns.is_empty()
     }
 
     /// Those that are given, each with its flag.
@@ -43,12 +43,27 @@ impl DiscoveryOptions {
             check_pool(pool, disaggregated).context(flag)?;
             let selector = Selector::parse(arguments).context(flag)?;
             ensure!(watches.iter().all(|other| other.selector != selector), "{flag} is the same as the other pool's");
-            let (namespace, port) = (namespace.map(str::to_owned), self.service_discovery_port);
-            watches.push(PodWatch { selector, namespace, pool, port });
+            let (namespace, ports) = (namespace.map(str::to_owned), Ports::AnnotatedOr(self.service_discovery_port));
+            watches.push(PodWatch { selector, namespace, pool, ports });
         }
         let needed = if disaggregated { "--prefill-selector or --decode-selector" } else { "--selector" };
         ensure!(!watches.is_empty(), "--service-discovery needs {needed}, with the pods' labels, such as app=vllm");
         Ok(watches)
+    }
+
+    fn inference_pool(&self, disaggregated: bool) -> anyhow::Result<Option<InferencePool>> {
+        let Some(given) = self.inference_pool.as_deref().map(str::trim) else { return Ok(None) };
+        ensure!(
+            !disaggregated,
+            "its pods are not told apart into prefill and decode; give --service-discovery with selectors"
+        );
+        let (namespace, name) =
+            given.split_once('/').map_or((self.service_discovery_namespace.as_deref(), given), |(a, b)| (Some(a), b));
+        ensure!(
+            name.split('.').chain(namespace).all(is_namespace),
+            "expected NAME or NAMESPACE/NAME, of small letters, digits and hyphens"
+        );
+        Ok(Some(InferencePool { name: name.to_owned(), namespace: namespace.map(str::to_owned) }))
     }
 
     fn names(&self, disaggregated: bool) -> anyhow::Result<Vec<DnsName>> {
@@ -73,14 +88,23 @@ impl DiscoveryOptions {
     }
 }
 
-fn sources(options: &Options) -> anyhow::Result<(Vec<PodWatch>, Vec<DnsName>)> {
+fn sources(options: &Options) -> anyhow::Result<(Vec<PodWatch>, Option<InferencePool>, Vec<DnsName>)> {
     let (flags, disaggregated) = (&options.discovery, options.workers.handoff()?.is_some());
-    Ok((flags.watches(disaggregated)?, flags.names(disaggregated).context("--discover-dns")?))
+    Ok((
+        flags.watches(disaggregated)?,
+        flags.inference_pool(disaggregated).context("--inference-pool")?,
+        flags.names(disaggregated).context("--discover-dns")?,
+    ))
 }
 
 /// Needs no cluster, so that a config can be checked anywhere.
 pub fn check(options: &Options) -> anyhow::Result<()> {
-    let (watches, names) = sources(options)?;
+    let (watches, _, names) = sources(options)?;
+    let is_plain = |name: &DnsName| !name.address.base.tls && name.address.base.prefix.is_empty();
+    ensure!(
+        options.picker.picker_port.is_none() || names.iter().all(is_plain),
+        "--discover-dns: with --picker-port, Envoy can dial only http://NAME:PORT"
+    );
     for (flag, pool, _) in options.discovery.selectors() {
         if watches.is_empty() {
             tracing::warn!("{flag} has no effect without --service-discovery");
@@ -99,8 +123,11 @@ pub async fn start(options: &Options, members: &Arc<Members>, metrics: &Metrics,
     if !options.discovery.is_on() {
         return Ok(());
     }
-    let (watches, names) = sources(options)?;
+    let (watches, pool, names) = sources(options)?;
     let findings = Findings::new(metrics)?;
+    if let Some(pool) = pool {
+        tasks.spawn("InferencePool", pool.follow(connect().await.context("--inference-pool")?, &findings));
+    }
     for watch in watches {
         tasks.spawn("pod watch", watch.follow(connect().await.context("--service-discovery")?, &findings));
     }

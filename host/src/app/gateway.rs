@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use futures_util::future::OptionFuture;
 use pointsman_core::cluster::Cluster;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -13,11 +14,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::logging::Log;
 use super::prepared::Prepared;
-use super::{discovery, settings};
+use super::{discovery, picker, settings};
 use crate::admin::{self, Admin, Guard};
 use crate::config::options::ListenOptions;
 use crate::config::resolved::Options;
 use crate::control::broadcast::Broadcaster;
+use crate::control::trials::Trials;
 use crate::control::{Members, reload};
 use crate::net::{ListenSettings, Listener, Upstream};
 use crate::pipeline::Pipeline;
@@ -33,7 +35,10 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
 const ABORT_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Gateway {
+    /// The public port's, or without one the picker's.
     pub address: SocketAddr,
+    /// The picker's, and its health port's.
+    picker_addresses: [Option<SocketAddr>; 2],
     pub admin_address: SocketAddr,
     pub pipeline: Arc<Pipeline>,
     listen: ListenOptions,
@@ -49,11 +54,17 @@ impl Gateway {
     }
 
     async fn open(options: &Options, mut prepared: Prepared, log: &Log) -> anyhow::Result<Self> {
+        prepared.policies.store.restore(true).await.context("--state-dir")?;
         let listen = options.listen.clone();
-        let public = Listener::bind(&listen.host, listen.port).await.context("--port")?;
+        let public =
+            OptionFuture::from((!options.picker.picker_only).then(|| Listener::bind(&listen.host, listen.port)));
+        let public = public.await.transpose().context("--port")?;
+        let picker = picker::Ports::bind(&options.picker, &prepared.public).await?;
+        let picker_addresses = [picker.as_ref().map(|it| it.address), picker.as_ref().and_then(|it| it.health_address)];
         let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context("--admin-port")?;
-        let (address, admin_address) = (public.address, private.address);
-        warn_of_open_ports(&prepared, address, admin_address);
+        let (address, admin_address) = (public.as_ref().map(|it| it.address), private.address);
+        warn_of_open_ports(&prepared, [address, picker_addresses[0]], admin_address);
+        let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
         let cluster = prepared.policies.driver.router().cluster().clone();
         let prober = start_sources(options, &cluster, &mut prepared)?;
         let Prepared { tasks, metrics, policies, client, .. } = prepared;
@@ -65,12 +76,22 @@ impl Gateway {
             reload::follow(options, members.clone(), prepared.pipeline.tenants.clone(), policies.files)?,
         );
 
-        prepared.pipeline.recorder =
-            options.record_trace.as_deref().map(|path| Recorder::start(path, &tasks)).transpose()?;
+        let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &tasks);
+        prepared.pipeline.recorder = options.records.record_trace.as_deref().map(record).transpose()?;
         prepared.pipeline.tracer = options.traces.tracer()?;
         let pipeline = Pipeline::new(policies.driver, prober.clone(), metrics, prepared.pipeline);
         let upstream = Upstream::new(prepared.upstream);
         tasks.spawn("idle connections", upstream.clone().sweep());
+
+        if options.replicas.share_policy {
+            pipeline.await_policy(true);
+            let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+            let (name, store, pipeline) =
+                (format!("{}:{}", host.trim(), admin_address.port()), policies.store.clone(), pipeline.clone());
+            tasks.spawn("shared policy", async move { store.follow(name, || pipeline.await_policy(false)).await });
+        }
+        let trials = Trials::new(policies.store.clone(), tasks.clone());
+        tasks.spawn("trials", trials.clone().run());
 
         let (default_timeout, concurrency) =
             (options.workers.broadcast_timeout_secs, options.workers.broadcast_concurrency.into());
@@ -78,6 +99,7 @@ impl Gateway {
             pipeline: pipeline.clone(),
             runtime: policies.runtime,
             policies: policies.store,
+            trials,
             members,
             broadcaster: Broadcaster { cluster, prober, client, default_timeout, concurrency },
             guard: Arc::new(Guard { keys: prepared.keys.admins, on_loopback: admin_address.ip().is_loopback() }),
@@ -94,9 +116,12 @@ impl Gateway {
             .spawn("admin port", private.serve_routes(admin::routes(&admin), admin_settings, CancellationToken::new()));
         let proxy = Proxy::new(pipeline.clone(), upstream, prepared.proxy);
         let service = proxy::service(proxy, prepared.cors, admin::public_routes(&admin));
-        let serving = public.serve(move |request| service.call(request), prepared.public, stop.clone());
-        let public = tasks.spawn_job("public port", serving);
-        Ok(Self { address, admin_address, pipeline, listen, tasks, stop, public })
+        let picking = OptionFuture::from(picker.map(|it| it.serve(service.clone(), &pipeline, &tasks, stop.clone())));
+        let serving = OptionFuture::from(
+            public.map(|it| it.serve(move |request| service.call(request), prepared.public, stop.clone())),
+        );
+        let public = tasks.spawn_job("public ports", async { _ = tokio::join!(serving, picking) });
+        Ok(Self { address, picker_addresses, admin_address, pipeline, listen, tasks, stop, public })
     }
 
     /// Serves until SIGTERM or SIGINT, or until a background task dies. A second signal cuts the shutdown short.
@@ -108,7 +133,8 @@ impl Gateway {
                 _ = interrupt.recv() => {}
             }
         };
-        tracing::info!(address = %self.address, admin_address = %self.admin_address, "listening");
+        let [picker_address, picker_health_address] = self.picker_addresses.map(|it| it.map(tracing::field::display));
+        tracing::info!(address = %self.address, admin_address = %self.admin_address, picker_address, picker_health_address, "listening");
         let dead = tokio::select! {
             () = signalled() => None,
             task = self.tasks.died() => Some(task),
@@ -144,11 +170,17 @@ impl Gateway {
     }
 }
 
-fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: SocketAddr, admin: SocketAddr) {
+fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, doors: [Option<SocketAddr>; 2], admin: SocketAddr) {
+    let [is_public_open, is_picker_open] = doors.map(|it| it.is_some_and(|it| !it.ip().is_loopback()));
+    if is_picker_open && keys.workers.has_default() {
+        tracing::warn!(
+            "the picker's port is off loopback and gives its callers --api-key; let only your proxy reach it"
+        );
+    }
     if !admin.ip().is_loopback() && keys.admins.is_empty() {
         tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
     }
-    if !public.ip().is_loopback() && keys.workers.has_default() && !proxy.access.needs_key() {
+    if is_public_open && keys.workers.has_default() && !proxy.access.needs_key() {
         tracing::warn!(
             "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
              give --client-api-key"

@@ -8,17 +8,19 @@ use pointsman_core::router::Router;
 use pointsman_core::types::Clock;
 use pointsman_wasm::Runtime;
 
-use super::{discovery, settings};
+use super::{discovery, picker, settings};
 use crate::config::entry::WorkerDefaults;
 use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
 use crate::control::keys::Keyring;
-use crate::control::{Loader, PolicyFiles, PolicyStore};
+use crate::control::{self, Loader, PolicyFiles, PolicyStore};
 use crate::driver::Driver;
 use crate::metrics::Metrics;
 use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
 use crate::proxy::Cors;
+use crate::recording::RecordSettings;
 use crate::sources::kv_events;
+use crate::sources::policy_server::PolicyServer;
 use crate::tasks::Tasks;
 use crate::tenants::Tenants;
 use crate::{pipeline, proxy};
@@ -31,6 +33,7 @@ pub struct Prepared {
     pub(super) worker_defaults: WorkerDefaults,
     pub(super) client: EngineClient,
     pub(super) cors: Cors,
+    pub(super) records: RecordSettings,
     pub(super) pipeline: pipeline::Settings,
     pub(super) proxy: proxy::Settings,
     pub(super) upstream: UpstreamSettings,
@@ -43,7 +46,7 @@ pub struct Prepared {
 pub struct Policies {
     pub driver: Driver,
     pub(super) runtime: Arc<Runtime>,
-    pub(super) store: Arc<PolicyStore>,
+    pub store: Arc<PolicyStore>,
     pub(super) files: PolicyFiles,
 }
 
@@ -61,6 +64,7 @@ impl Prepared {
         keys.read(&options.security)?;
         tasks.spawn("key files", following_keys);
 
+        picker::check(options)?;
         let worker_defaults = options.worker_defaults()?;
         let (workers, specs) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
         options.policy.warn_of_unused_flags(&specs);
@@ -75,7 +79,7 @@ impl Prepared {
         let cors =
             Cors::new(&options.security.cors_allowed_origins, client.clone()).context("--cors-allowed-origins")?;
 
-        let policies = Policies::start(options, specs, &metrics, &tasks).await?;
+        let policies = Policies::start(options, specs, shared_state.as_ref(), &metrics, &tasks).await?;
         let cluster = policies.driver.router().cluster();
         pipeline.tokenizers = options.tokens.load(cluster, &metrics, options.sandbox.cache_dir()).await?;
         if workers.is_empty() && !options.discovery.is_on() {
@@ -92,6 +96,7 @@ impl Prepared {
             worker_defaults,
             client,
             cors,
+            records: settings::records(options)?,
             pipeline,
             proxy,
             upstream,
@@ -107,6 +112,7 @@ impl Policies {
     async fn start(
         options: &Options,
         specs: Vec<PolicySpec>,
+        shared_state: Option<&redis::Client>,
         metrics: &Arc<Metrics>,
         tasks: &Tasks,
     ) -> anyhow::Result<Self> {
@@ -120,16 +126,22 @@ impl Policies {
             Ok((router.with_context(|| first.describe())?, default))
         };
         let (router, default) = start.await.map_err(|error| options.locate_policy(first, error))?;
+        if let Some((filter, is_for_any_policy)) = control::admission(&runtime, options.sessions.session_admission)? {
+            router.change_filters(|filters| filters.admit_sessions_with(&filter, is_for_any_policy))?;
+        }
         let driver = Driver::new(router, tasks.clone());
         driver.run(driver.router().default_scheduler().clone())?;
-        let store = PolicyStore::new(driver.clone());
+        let server = shared_state.filter(|_| options.replicas.share_policy).cloned().map(PolicyServer::new);
+        let store = PolicyStore::new(driver.clone(), runtime.clone(), options.replicas.state_dir.as_deref(), server);
         let mut files = PolicyFiles::new(store.clone(), loader.clone(), metrics.clone(), tasks.clone());
         files.watch(default);
         for spec in others {
-            let deploy = async { files.deploy_all(vec![loader.load(spec.clone()).await?]).await };
+            let deploy = async {
+                let loaded = loader.load(spec.clone()).await?;
+                files.deploy(vec![loaded], &specs).await.with_context(|| spec.describe())
+            };
             deploy.await.map_err(|error| options.locate_policy(spec, error))?;
         }
-        files.settle(&specs);
         Ok(Self { driver, runtime, store, files })
     }
 }

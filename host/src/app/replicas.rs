@@ -14,6 +14,7 @@ impl ReplicaOptions {
     pub fn client(&self, ca_files: &[PathBuf]) -> anyhow::Result<Option<Client>> {
         let Some(url) = &self.share_state else {
             ensure!(self.share_state_password.is_none(), "--share-state-password needs --share-state");
+            ensure!(!self.share_policy, "--share-policy needs --share-state");
             return Ok(None);
         };
         let expected =

@@ -7,15 +7,18 @@ use pointsman_core::fleet::{BreakerSettings, Thresholds};
 use pointsman_core::settings::{OnFault, Settings};
 use pointsman_core::types::Tokens;
 
+use crate::config::keys::one_key;
 use crate::config::options::{FaultAction, FaultOptions, Flags};
 use crate::config::values;
 use crate::control::keys::Keyring;
 use crate::net::{self, ListenSettings, UpstreamSettings, tls};
 use crate::pipeline::{self, AdmissionSettings};
 use crate::proxy::{self, Access};
+use crate::recording::RecordSettings;
 use crate::sources::probes::ProbeSettings;
 use crate::sources::registry::Registry;
 use crate::tenants::Tenants;
+use pointsman_core::request::carries_credentials;
 
 /// File descriptors left for probes, the admin port, policies and logs, as a share of the limit.
 const RESERVED_FILES_DIVISOR: usize = 8;
@@ -25,7 +28,7 @@ fn max_retries(faults: &FaultOptions) -> usize {
     if faults.disable_retries { 0 } else { faults.retry_max_retries }
 }
 
-pub fn routing(Flags { faults, limits, policy, workers, .. }: &Flags) -> Settings {
+pub fn routing(Flags { faults, limits, policy, workers, sessions, records, .. }: &Flags) -> Settings {
     let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
     let breaker = BreakerSettings { thresholds, open_for: faults.cb_timeout_duration_secs.into() };
     Settings {
@@ -42,7 +45,9 @@ pub fn routing(Flags { faults, limits, policy, workers, .. }: &Flags) -> Setting
         worker_cache_tokens: Tokens(workers.worker_cache_tokens),
         max_sessions: limits.max_sessions,
         session_idle: limits.session_idle_secs.into(),
+        session_headers: sessions.session_headers.clone(),
         max_retries: max_retries(faults),
+        keeps_client_values: records.keep_client_values,
     }
 }
 
@@ -88,6 +93,25 @@ pub fn proxy(
         },
         worker_keys: keys.workers.clone(),
     })
+}
+
+pub fn records(Flags { records, .. }: &Flags) -> anyhow::Result<RecordSettings> {
+    const LEAST_SECRET_BYTES: usize = 16;
+    if let Some(name) = records.record_headers.iter().find(|name| carries_credentials(name.as_str())) {
+        bail!("--record-headers: {name} carries credentials, which are never recorded");
+    }
+    let secret = match one_key("record-secret", None, records.record_secret_file.as_deref())? {
+        Some(secret) if secret.len() < LEAST_SECRET_BYTES => {
+            bail!("--record-secret-file: the secret needs at least {LEAST_SECRET_BYTES} characters")
+        }
+        Some(secret) => net::digest(&secret),
+        None => {
+            let mut secret = [0; 32];
+            getrandom::fill(&mut secret).map_err(anyhow::Error::msg)?;
+            secret
+        }
+    };
+    Ok(RecordSettings { headers: records.record_headers.clone(), secret })
 }
 
 pub fn registry(Flags { registry, security, sandbox, .. }: &Flags) -> Registry {
@@ -138,5 +162,6 @@ pub fn listen(Flags { workers, faults, security, .. }: &Flags) -> anyhow::Result
         read_timeout: faults.client_timeout_secs,
         write_timeout: faults.idle_timeout_secs,
         max_connections,
+        is_http2: false,
     })
 }

@@ -5,14 +5,17 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::load::{Prompts, read_stream};
-use super::subject::{Running, Subject};
+use super::subject::{Process, Running, Subject};
+use super::table;
 use super::workers::{Stream, Workers};
-use super::{quantile, table};
 
 const SIZES: [usize; 4] = [1 << 10, 48 << 10, 480 << 10, 4800 << 10];
 const CONNECTIONS: usize = 32;
-const RUN: Duration = Duration::from_secs(1);
-const RUNS: usize = 5;
+/// Short, since a shared machine's speed can halve from one second to the next.
+const RUN: Duration = Duration::from_millis(200);
+const RUNS: usize = 40;
+/// For figures that are all taken at the same time.
+const LONG_RUN: Duration = Duration::from_secs(5);
 const STREAMS: usize = 200;
 const STREAM: Stream = Stream { chunks: 300, gap_ms: 25 };
 
@@ -23,19 +26,21 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
     let compared = || subjects.iter().chain([&filtered]);
     for subject in compared() {
         let router = subject.start(workers, &[]).await?;
-        routers.push((router.resident_kib()? / 1024.0, router, SIZES.map(|_| Vec::new())));
+        routers.push((router.resident_kib()? / 1024.0, router, [Spent::default(); SIZES.len()]));
     }
     for (column, size) in SIZES.into_iter().enumerate() {
         let prompts = Prompts::new(size, None);
-        // In turn, so that a slow spell of the machine falls on all of them.
-        for _ in 0..RUNS {
-            for (_, router, runs) in &mut routers {
-                runs[column].push(cpu_us_per_request(router, &prompts).await?.0);
+        // In turn, so that a slow spell of the machine falls on all of them. With the longest prompts a run takes seconds.
+        for _ in 0..if size > 1 << 20 { RUNS / 8 } else { RUNS } {
+            for (_, router, totals) in &mut routers {
+                let spent = saturate(router, &prompts, RUN).await?;
+                totals[column].cpu_us += spent.cpu_us;
+                totals[column].served += spent.served;
             }
         }
     }
-    for (subject, (idle_mib, router, runs)) in compared().zip(routers) {
-        let cells = runs.map(|mut runs| format!("{:.0}", quantile(&mut runs, 0.5))).join(" | ");
+    for (subject, (idle_mib, router, totals)) in compared().zip(routers) {
+        let cells = totals.map(|spent| format!("{:.0}", spent.cpu_us / spent.served)).join(" | ");
         println!("| {} | {cells} | {:.1} | {idle_mib:.0} |", subject.name, cpu_us_per_chunk(&router).await?);
     }
 
@@ -43,7 +48,8 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
     table("The routing lock, with the gateway on two cores", &columns);
     for size in &SIZES[..2] {
         let router = subjects[0].on_both_cores().start(workers, &[]).await?;
-        let (cpu_us, served) = cpu_us_per_request(&router, &Prompts::new(*size, None)).await?;
+        let Spent { cpu_us, served } = saturate(&router, &Prompts::new(*size, None), LONG_RUN).await?;
+        let cpu_us = cpu_us / served;
         let locked_us = router.metric("pointsman_decision_locked_seconds_total").await? * 1e6 / served;
         let took_us = router.metric("pointsman_decision_duration_seconds_sum").await? * 1e6 / served;
         let (share, ceiling) = (locked_us / cpu_us * 100.0, 1e6 / locked_us);
@@ -52,15 +58,37 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
     Ok(())
 }
 
-/// And the number of requests.
-async fn cpu_us_per_request(router: &Running, prompts: &Prompts) -> anyhow::Result<(f64, f64)> {
-    let before = router.cpu_us()?;
-    let served = router.client.saturate(prompts, CONNECTIONS, RUN).await?;
-    Ok(((router.cpu_us()? - before) / served, served))
+/// Both processes are measured under the same load.
+pub async fn behind_envoy(subjects: &[Subject; 2], workers: &Workers) -> anyhow::Result<()> {
+    let columns = ["Set-up", "Picker, 1 KiB", "Envoy, 1 KiB", "Picker, chunk", "Envoy, chunk"];
+    table("CPU µs for a request and for a streamed chunk, as an endpoint picker", &columns);
+    for subject in subjects {
+        let (router, prompts) = (subject.start(workers, &[]).await?, Prompts::new(SIZES[0], None));
+        let envoy_us = || router.envoy.as_ref().map_or(Ok(0.0), Process::cpu_us);
+        let before = envoy_us()?;
+        let Spent { cpu_us, served } = saturate(&router, &prompts, LONG_RUN).await?;
+        let (picker_us, between) = (cpu_us / served, envoy_us()?);
+        let (chunk_us, chunks) = (cpu_us_per_chunk(&router).await?, (STREAMS * STREAM.chunks) as f64);
+        let (of_request, of_chunk) = ((between - before) / served, (envoy_us()? - between) / chunks);
+        println!("| {} | {picker_us:.0} | {of_request:.0} | {chunk_us:.1} | {of_chunk:.1} |", subject.name);
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, Default)]
+struct Spent {
+    cpu_us: f64,
+    served: f64,
+}
+
+async fn saturate(router: &Running, prompts: &Prompts, time: Duration) -> anyhow::Result<Spent> {
+    let before = router.process.cpu_us()?;
+    let served = router.client.saturate(prompts, CONNECTIONS, time).await?;
+    Ok(Spent { cpu_us: router.process.cpu_us()? - before, served })
 }
 
 async fn cpu_us_per_chunk(router: &Running) -> anyhow::Result<f64> {
-    let (prompts, before) = (Prompts::new(64, Some(STREAM)), router.cpu_us()?);
+    let (prompts, before) = (Prompts::new(64, Some(STREAM)), router.process.cpu_us()?);
     try_join_all((0..STREAMS).map(async |_| read_stream(router.client.open(&prompts).await?, STREAM).await)).await?;
-    Ok((router.cpu_us()? - before) / (STREAMS * STREAM.chunks) as f64)
+    Ok((router.process.cpu_us()? - before) / (STREAMS * STREAM.chunks) as f64)
 }

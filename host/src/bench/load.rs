@@ -71,7 +71,11 @@ impl Client {
     }
 
     pub async fn open(&self, prompts: &Prompts) -> anyhow::Result<reqwest::Response> {
-        let request = self.http.post(format!("{}/v1/chat/completions", self.base)).body(prompts.next());
+        self.send(prompts.next(), http::HeaderMap::new()).await
+    }
+
+    pub async fn send(&self, body: Bytes, headers: http::HeaderMap) -> anyhow::Result<reqwest::Response> {
+        let request = self.http.post(format!("{}/v1/chat/completions", self.base)).headers(headers).body(body);
         Ok(request.header("content-type", "application/json").send().await?.error_for_status()?)
     }
 

@@ -5,6 +5,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use pointsman_sim::engine::{EngineModel, STEP_SHARE_PER_TOKEN};
+use serde_json::json;
 
 use super::load::{Client, Prompts};
 use super::workers::Workers;
@@ -12,20 +14,56 @@ use super::workers::Workers;
 #[derive(Clone)]
 pub struct Subject {
     pub name: &'static str,
+    program: Program,
     command: Vec<String>,
+    /// The flags that say how it routes.
+    policy: Vec<String>,
     /// As `taskset` takes them.
     cores: String,
     both_cores: String,
+    envoy: Envoy,
 }
 
-const PEERS: [(&str, &str); 3] = [
+#[derive(Clone, Copy, PartialEq)]
+enum Envoy {
+    None,
+    /// The command is its picker.
+    InFront,
+    Alone,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Pointsman,
+    VllmRouter,
+    Smg,
+    Nginx,
+}
+
+/// Each with its name, its command and its policy.
+const PEERS: [(Program, &str, &str, &str); 3] = [
     (
+        Program::VllmRouter,
         "vllm-router round_robin",
-        "vllm-router --policy round_robin --log-level warning --worker-startup-check-interval 1",
+        "vllm-router --log-level warning --worker-startup-check-interval 1",
+        "--policy round_robin",
     ),
-    ("SMG cache_aware", "smg launch --policy cache_aware --log-level warn --disable-tokenizer-autoload"),
-    ("nginx", "nginx"),
+    (
+        Program::Smg,
+        "SMG cache_aware",
+        "smg launch --log-level warn --disable-tokenizer-autoload",
+        "--policy cache_aware",
+    ),
+    (Program::Nginx, "nginx", "nginx", ""),
 ];
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(str::to_owned).collect()
+}
+
+fn is_installed(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
 
 fn free_port() -> std::io::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
@@ -34,23 +72,51 @@ fn free_port() -> std::io::Result<u16> {
 impl Subject {
     /// This binary first, then the peers that are on the PATH.
     pub fn installed(core: usize, other_core: usize, baseline: Option<&Path>) -> anyhow::Result<Vec<Self>> {
-        let subject =
-            |name, command| Self { name, command, cores: core.to_string(), both_cores: format!("{core},{other_core}") };
-        let own = |path: &Path| vec![path.display().to_string(), "--log-level".into(), "error".into()];
-        let ours = [subject("pointsman", own(&std::env::current_exe()?))]
-            .into_iter()
-            .chain(baseline.map(|path| subject("baseline", own(path))));
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let peers = PEERS.map(|(name, command)| subject(name, command.split(' ').map(str::to_owned).collect()));
-        let is_installed = |peer: &Self| std::env::split_paths(&path).any(|dir| dir.join(&peer.command[0]).is_file());
-        Ok(ours.chain(peers.into_iter().filter(is_installed)).collect())
+        let subject = |program, name, command, policy| Self {
+            name,
+            program,
+            command,
+            policy: words(policy),
+            cores: core.to_string(),
+            both_cores: format!("{core},{other_core}"),
+            envoy: Envoy::None,
+        };
+        let own = |name, path: &Path| {
+            subject(Program::Pointsman, name, vec![path.display().to_string(), "--log-level=error".into()], "")
+        };
+        let ours =
+            [own("pointsman", &std::env::current_exe()?)].into_iter().chain(baseline.map(|path| own("baseline", path)));
+        let peers = PEERS.map(|(program, name, command, policy)| subject(program, name, words(command), policy));
+        Ok(ours.chain(peers.into_iter().filter(|peer| is_installed(&peer.command[0]))).collect())
     }
 
     /// Both let the benchmark's requests through.
     pub fn with_filters(&self) -> Self {
         let flags = "--filter match_label --filter-set header=x-region --filter-set label=region --filter fair_share";
-        let command = self.command.iter().cloned().chain(flags.split(' ').map(str::to_owned)).collect();
-        Self { name: "pointsman, two filters", command, ..self.clone() }
+        Self { name: "pointsman, two filters", policy: words(flags), ..self.clone() }
+    }
+
+    /// With its best policy for the traffic, and its times on a clock that runs so many times faster. None if it cannot take part.
+    pub fn for_routing(&self, speed: f64, agents_on: Option<EngineModel>) -> Option<Self> {
+        let scaled = |flag: &str, seconds: f64| vec![flag.to_owned(), seconds.to_string()];
+        let (name, flags) = match (self.program, agents_on) {
+            (Program::Pointsman, _) => (self.name, scaled("--max-hold-secs", 240.0 / speed)),
+            (Program::VllmRouter, None) => ("vllm-router cache_aware", words("--policy cache_aware")),
+            (Program::VllmRouter, Some(model)) => ("vllm-router program scheduling", program_scheduling(model, speed)),
+            // Its default is 10 s, and it takes only whole seconds. It routes badly on loads that are staler than that.
+            (Program::Smg, _) if speed <= 10.0 => {
+                (self.name, [self.policy.clone(), scaled("--load-monitor-interval", (10.0 / speed).floor())].concat())
+            }
+            (Program::Smg | Program::Nginx, _) => return None,
+        };
+        Some(Self { name, policy: flags, ..self.clone() })
+    }
+
+    /// Behind Envoy, and Envoy by itself. None unless that is on the PATH.
+    pub fn with_envoy(&self) -> Option<[Self; 2]> {
+        let subject = |name, envoy| Self { name, envoy, ..self.clone() };
+        is_installed("envoy")
+            .then(|| [subject("pointsman behind Envoy", Envoy::InFront), subject("Envoy alone", Envoy::Alone)])
     }
 
     pub fn on_both_cores(&self) -> Self {
@@ -61,18 +127,43 @@ impl Subject {
     pub async fn start(&self, workers: &Workers, flags: &[&str]) -> anyhow::Result<Running> {
         let (port, admin_port, folder) = (free_port()?, free_port()?, tempfile::tempdir()?);
         let mut command = std::process::Command::new("taskset");
-        command.args(["-c", &self.cores]).args(&self.command).args(flags).stdout(Stdio::null()).stderr(Stdio::null());
-        if self.name == "nginx" {
+        command.args(["-c", &self.cores]).args(&self.command).args(&self.policy).args(flags);
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let mut envoy = None;
+        if self.program == Program::Nginx {
             let config = folder.path().join("nginx.conf");
             std::fs::write(&config, nginx_config(port, workers))?;
             command.args(["-e", "stderr", "-p"]).arg(folder.path()).arg("-c").arg(config);
         } else {
-            command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--prometheus-host", "127.0.0.1"]);
+            let own_port = if self.envoy == Envoy::None { port } else { free_port()? };
+            if self.envoy != Envoy::None {
+                let (picker_port, config) = (free_port()?, folder.path().join("envoy.yaml"));
+                command.args(["--picker-plaintext", "--picker-port", &picker_port.to_string()]);
+                std::fs::write(
+                    &config,
+                    envoy_config([port, picker_port], Some(workers).filter(|_| self.envoy == Envoy::Alone))?,
+                )?;
+                let mut start = std::process::Command::new("taskset");
+                start.args([
+                    "-c",
+                    &self.cores,
+                    "envoy",
+                    "--concurrency",
+                    "1",
+                    "--disable-hot-restart",
+                    "-l",
+                    "error",
+                    "-c",
+                ]);
+                envoy = Some(Process(start.arg(config).spawn()?));
+            }
+            command.args(["--host", "127.0.0.1", "--port", &own_port.to_string(), "--prometheus-host", "127.0.0.1"]);
             command.args(["--prometheus-port", &admin_port.to_string(), "--worker-urls"]);
             command.args(workers.addresses.iter().map(|address| format!("http://{address}")));
         }
         let running = Running {
-            process: command.spawn().context("cannot run taskset")?,
+            process: Process(command.spawn().context("cannot run taskset")?),
+            envoy,
             client: Client::new(&format!("127.0.0.1:{port}"))?,
             admin: Client::new(&format!("127.0.0.1:{admin_port}"))?,
             _folder: folder,
@@ -91,6 +182,33 @@ impl Subject {
     }
 }
 
+/// vllm-router's flags for agents. It is told the engines' true size and speed, which Pointsman has to learn.
+fn program_scheduling(model: EngineModel, speed: f64) -> Vec<String> {
+    let step = model.step_ms / 1e3 / speed;
+    let config = json!({
+        "program_scheduling_enable_key": "auto",
+        "global_queue": true,
+        "token_capacity_per_dp_rank": model.cache_tokens,
+        "metrics_interval_seconds": 2.0 / speed,
+        "force_resume_timeout_seconds": 300.0 / speed,
+        "max_acting_ttl_seconds": 22.0 / speed,
+        "shared_prefix_freshness_warmup_seconds": 100.0 / speed,
+        "prefill_cost_model": {
+            "intercept_seconds": step,
+            "linear_seconds_per_1k_tokens": 1e3 / model.prefill_rate / speed,
+            "quadratic_seconds_per_1k_tokens_squared": 0,
+            "decode_throughput_alpha": 0.03,
+        },
+        "decode_throughput_model": {
+            "fixed_step_seconds": step,
+            "batch_step_seconds_per_request": step * model.request_share,
+            "context_step_seconds_per_token": step * STEP_SHARE_PER_TOKEN,
+        },
+    });
+    let flags = words("--policy consistent_hash --enable-program-scheduling --program-scheduling-config-json");
+    [flags, vec![config.to_string()]].concat()
+}
+
 /// Round robin that never reads the body: the floor for any proxy.
 fn nginx_config(port: u16, workers: &Workers) -> String {
     let servers: String = workers.addresses.iter().map(|address| format!("server {address};")).collect();
@@ -104,24 +222,45 @@ fn nginx_config(port: u16, workers: &Workers) -> String {
     )
 }
 
+/// The one in `deploy/`, without TLS. With `alone`, it has no picker and takes those workers in turn.
+fn envoy_config([port, picker_port]: [u16; 2], alone: Option<&Workers>) -> anyhow::Result<String> {
+    let text = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/envoy.yaml"))?;
+    let text = text.split("      transport_socket:").next().unwrap_or_default();
+    let mut text = text
+        .replace("port_value: 10000", &format!("port_value: {port}"))
+        .replace("port_value: 9002", &format!("port_value: {picker_port}"));
+    let Some(workers) = alone else { return Ok(text) };
+    let [from, to] = ["ext_proc\n", "router\n"].map(|name| text.find(&format!("- name: envoy.filters.http.{name}")));
+    text.replace_range(from.context("no ext_proc filter")?..to.context("no router")?, "");
+    let endpoint = |it: &std::net::SocketAddr| json!({"endpoint": {"address": {"socket_address": {"address": it.ip(), "port_value": it.port()}}}});
+    let endpoints = json!([{"lb_endpoints": workers.addresses.iter().map(endpoint).collect::<Vec<_>>()}]);
+    Ok(text.replace("cluster: workers", "cluster: all")
+        + &format!("    - {{ name: all, load_assignment: {{ cluster_name: all, endpoints: {endpoints} }} }}\n"))
+}
+
+pub struct Process(std::process::Child);
+
+impl Process {
+    /// User and system time of all its threads.
+    pub fn cpu_us(&self) -> anyhow::Result<f64> {
+        const TICK_US: f64 = 10_000.0;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
+        let fields = stat.rsplit_once(") ").context("unreadable process status")?.1.split(' ');
+        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? * TICK_US)
+    }
+}
+
 pub struct Running {
-    process: std::process::Child,
+    pub process: Process,
+    pub envoy: Option<Process>,
     pub client: Client,
     pub admin: Client,
     _folder: tempfile::TempDir,
 }
 
 impl Running {
-    /// User and system time of all its threads.
-    pub fn cpu_us(&self) -> anyhow::Result<f64> {
-        const TICK_US: f64 = 10_000.0;
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
-        let fields = stat.rsplit_once(") ").context("unreadable process status")?.1.split(' ');
-        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? * TICK_US)
-    }
-
     pub fn resident_kib(&self) -> anyhow::Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("unreadable process status")?;
         Ok(line.trim_end_matches("kB").trim().parse()?)
     }
@@ -134,9 +273,9 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for Process {
     fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait();
+        _ = self.0.kill();
+        _ = self.0.wait();
     }
 }

@@ -19,7 +19,7 @@ use crate::net::{ListenSettings, Listener};
 
 pub const MODEL: &str = "bench";
 pub const EVENT: &str = "data: {\"id\":\"c\",\"object\":\"chat.completion.chunk\",\"choices\":[{\"index\":0,\"delta\":{\"content\":\" a\"}}]}\n\n";
-const COMPLETION: &str = r#"{"id":"c","object":"chat.completion","created":0,"model":"bench","choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"}]}"#;
+pub const COMPLETION: &str = r#"{"id":"c","object":"chat.completion","created":0,"model":"bench","choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"}]}"#;
 
 /// Sent in standard fields, which every router passes on.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -36,19 +36,26 @@ pub struct Workers {
 
 impl Workers {
     pub async fn start(count: usize) -> anyhow::Result<Self> {
+        Self::with(count, || Router::new().route("/v1/chat/completions", post(answer))).await
+    }
+
+    /// Each also has the routes that `own` makes for it.
+    pub async fn with(count: usize, own: impl Fn() -> Router) -> anyhow::Result<Self> {
         let card = json!({"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL});
         let routes = Router::new()
             .route("/health", get(""))
             .route("/version", get(Json(json!({"version": "0.11.0"}))))
-            .route("/v1/models", get(Json(json!({"object": "list", "data": [card]}))))
-            .route("/v1/chat/completions", post(answer))
-            .layer(DefaultBodyLimit::disable());
+            .route("/v1/models", get(Json(json!({"object": "list", "data": [card]}))));
         let mut addresses = Vec::new();
         for _ in 0..count {
             let listener = Listener::bind("127.0.0.1", 0).await?;
             addresses.push(listener.address);
             let settings = ListenSettings { max_connections: 65_536, ..ListenSettings::default() };
-            tokio::spawn(listener.serve_routes(routes.clone(), settings, CancellationToken::new()));
+            tokio::spawn(listener.serve_routes(
+                routes.clone().merge(own()).layer(DefaultBodyLimit::disable()),
+                settings,
+                CancellationToken::new(),
+            ));
         }
         Ok(Self { addresses })
     }

@@ -59,6 +59,10 @@ impl AdminOptions {
         Ok(Client { base: self.url()?, http: http.connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT).build()? })
     }
 
+    pub fn wants_json(&self) -> bool {
+        self.json
+    }
+
     /// Prints an answer as it came, or as `describe` lays it out.
     pub fn print<T: DeserializeOwned>(&self, answer: Value, describe: impl FnOnce(&mut Page, T)) -> anyhow::Result<()> {
         let reply = T::deserialize(&answer).context("the answer is not a gateway's; check --admin-url")?;
@@ -156,7 +160,7 @@ impl Client {
             ))),
             Ok(error)
                 if status != StatusCode::NOT_FOUND
-                    || matches!(&*error.code, "policy_not_found" | "filter_not_found" | "decision_not_found") =>
+                    || error.code.ends_with("_not_found") && error.code != "model_not_found" =>
             {
                 bail!(Refused(error.message))
             }

@@ -1,5 +1,6 @@
 //! `pointsman config check`: does all that a start does, short of opening ports and calling workers.
 
+use anyhow::Context;
 use clap::{Arg, Subcommand};
 
 use crate::app::{Prepared, logging};
@@ -18,6 +19,7 @@ pub enum ConfigCommand {
 pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result<()> {
     let _log = logging::start_lossless(&LogOptions { log_level: LogLevel::Warn, ..options.log });
     let prepared = Prepared::new(&options).await.map_err(|error| options.locate(error))?;
+    prepared.policies.store.restore(false).await.context("--state-dir")?;
     let router = prepared.policies.driver.router();
     let (fleet, policies) = (router.cluster().fleet().snapshot(), router.statuses());
     let workers = fleet.workers.iter().map(|it| describe(&it.spec, prepared.keys.workers.for_inference(it).is_some()));

@@ -1,7 +1,12 @@
 //! `pointsman explain`: the candidates and terms of each decision made for a recent request.
 
+use std::path::PathBuf;
+
+use anyhow::Context;
 use http::Method;
-use pointsman_core::decisions::{CandidateRow, DecisionSummary, FilterRow, FilterVerdict};
+use pointsman_core::decisions::{
+    CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, OutcomeRow, ReadRow, SessionRow,
+};
 use serde_json::{Value, json};
 
 use super::client::AdminOptions;
@@ -19,6 +24,9 @@ pub struct ExplainArgs {
     /// Show every candidate of a large fleet, not only the chosen one and the first 32
     #[arg(long)]
     all: bool,
+    /// Also save all that is known of them, for `pointsman policy replay`
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
     #[command(flatten)]
     admin: AdminOptions,
 }
@@ -26,14 +34,21 @@ pub struct ExplainArgs {
 pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
     let client = args.admin.client()?;
     let answer = client.send(client.request(Method::GET, &["decisions", &args.request_id])).await?;
+    if let Some(path) = &args.save {
+        let cases = client.request(Method::GET, &["cases"]).query(&[("request_id", &args.request_id)]);
+        let text = serde_json::to_string_pretty(&client.send(cases).await?)? + "\n";
+        std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
     args.admin.print(answer, |page, Decisions { decisions }| {
         for (number, decision) in decisions.iter().enumerate() {
             if number > 0 {
                 page.line("");
             }
             summary(page, &decision.summary, &decision.filters);
+            decision.session.iter().for_each(|row| session(page, row));
             decision.filters.iter().for_each(|row| filter(page, row, args.all));
             candidates(page, &decision.candidates, args.all);
+            circumstances(page, decision);
         }
     })
 }
@@ -54,11 +69,34 @@ fn summary(page: &mut Page, decision: &DecisionSummary, filters: &[FilterRow]) {
     }
 }
 
-fn filter(page: &mut Page, FilterRow { filter, verdict, removed }: &FilterRow, all: bool) {
+fn circumstances(page: &mut Page, DecisionDetail { summary, revision, settings, read, .. }: &DecisionDetail) {
+    let time = jiff::Timestamp::from_millisecond(summary.unix_ms as i64).unwrap_or_default();
+    page.line(format!("Decided at {time}, by revision {revision} with the settings {}", json!(settings)));
+    if let Some(OutcomeRow { end, status, first_token_ms, total_ms, .. }) = &summary.outcome {
+        let first = first_token_ms.map(|ms| format!("; first token after {ms:.0} ms")).unwrap_or_default();
+        page.line(format!("Outcome: {end} after {total_ms:.0} ms, with status {}{first}", plain(status)));
+    }
+    let describe = |ReadRow { kind, name, is_present, value }: &ReadRow| {
+        let value = value.as_ref().map(|value| format!(" = {value}")).or((!is_present).then(|| " (absent)".to_owned()));
+        format!("{}{}", format!("{kind} {name}").trim_end(), value.unwrap_or_default())
+    };
+    if !read.is_empty() {
+        page.line(format!("Read: {}", read.iter().map(describe).collect::<Vec<_>>().join(", ")));
+    }
+}
+
+fn session(page: &mut Page, SessionRow { earlier_turns, pause_ms, resident_ms }: &SessionRow) {
+    let pause = pause_ms.map(|ms| format!(", after a pause of {ms:.0} ms")).unwrap_or_default();
+    let resident = resident_ms.map_or("not resident".to_owned(), |ms| format!("resident for {ms:.0} ms"));
+    page.line(format!("Session: turn {}{pause}; {resident}", earlier_turns + 1));
+}
+
+fn filter(page: &mut Page, FilterRow { filter, verdict, line, removed }: &FilterRow, all: bool) {
     let shown = if all { removed.len() } else { removed.len().min(SHOWN_CANDIDATES) };
     let which = if removed.is_empty() { String::new() } else { format!("; removed {}", removed[..shown].join(", ")) };
     let more = if shown < removed.len() { format!(" and {} more", removed.len() - shown) } else { String::new() };
-    page.line(format!("Filter {filter}: {verdict}{which}{more}"));
+    let why = line.as_ref().map(|line| format!(", waiting for {line}")).unwrap_or_default();
+    page.line(format!("Filter {filter}: {verdict}{why}{which}{more}"));
 }
 
 fn candidates(page: &mut Page, candidates: &[CandidateRow], all: bool) {

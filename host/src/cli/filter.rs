@@ -6,7 +6,9 @@ use pointsman_core::policy::Kind;
 
 use super::client::AdminOptions;
 use super::output::{Page, plain};
-use super::push::{PushArgs, Target};
+use super::push::{PushArgs, ShadowArgs, Target};
+use super::rollout;
+use super::trial::{self, TrialArgs};
 use crate::admin::replies::FilterList;
 
 #[derive(Subcommand)]
@@ -14,6 +16,11 @@ pub enum FilterCommand {
     /// Replace the filter of the same name, or add one after the others
     #[command(mut_arg("policy_set", |setting| setting.long("filter-set")))]
     Push(PushArgs),
+    /// Show what the shadow from `push --shadow` has found
+    Shadow(ShadowArgs),
+    /// Alternate between the live filters and those with this one, and say which is better
+    #[command(mut_arg("policy_set", |setting| setting.long("filter-set")))]
+    Trial(TrialArgs),
     /// List the built-in filters, and the live ones in the order in which they run
     List(AdminOptions),
     /// Take a filter away
@@ -41,7 +48,9 @@ impl Named {
 
 pub async fn run(command: FilterCommand) -> anyhow::Result<()> {
     match command {
-        FilterCommand::Push(args) => args.target.admin.print(args.send(Kind::Filter).await?, describe),
+        FilterCommand::Push(args) => args.run(Kind::Filter, describe).await,
+        FilterCommand::Shadow(args) => args.run(Kind::Filter).await,
+        FilterCommand::Trial(args) => trial::run(args, Kind::Filter).await,
         FilterCommand::Remove(named) => named.call(Method::DELETE, &["filter"]).await,
         FilterCommand::Rollback(named) => named.call(Method::POST, &["filter", "rollback"]).await,
         FilterCommand::List(admin) => {
@@ -56,7 +65,7 @@ pub async fn run(command: FilterCommand) -> anyhow::Result<()> {
     }
 }
 
-fn describe(page: &mut Page, FilterList { live, notice, .. }: FilterList) {
+fn describe(page: &mut Page, FilterList { live, rollout, .. }: FilterList) {
     page.line(if live.is_empty() { "No filter is live." } else { "Live, in order:" });
     let heading = ["scope", "name", "origin", "settings", "on fault", "faults"].map(String::from);
     let rows = live.iter().map(|it| {
@@ -74,5 +83,5 @@ fn describe(page: &mut Page, FilterList { live, notice, .. }: FilterList) {
         page.line(format!("The last fault of {}:", filter.name));
         page.quote(fault);
     }
-    notice.iter().for_each(|notice| page.line(format!("Note: {notice}.")));
+    rollout::describe(page, &rollout);
 }

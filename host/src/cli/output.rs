@@ -61,3 +61,8 @@ pub fn plain(value: impl Serialize) -> String {
         _ => value.to_string(),
     }
 }
+
+/// Ends a command that has already said all that there is to say.
+#[derive(Debug, thiserror::Error)]
+#[error("exit status {0}")]
+pub struct Exit(pub u8);

@@ -3,11 +3,15 @@
 mod check;
 mod live;
 mod new;
+mod publish;
+mod replay;
 
 use clap::Subcommand;
+use pointsman_core::policy::Kind;
 
 use super::client::AdminOptions;
-use super::push::{PushArgs, Target};
+use super::push::{PushArgs, ShadowArgs, Target};
+use super::trial::{self, TrialArgs};
 use crate::app::block_on;
 
 #[derive(Subcommand)]
@@ -16,8 +20,16 @@ pub enum PolicyCommand {
     New(new::NewArgs),
     /// Try a policy or a filter on varied requests and fleets, with no gateway
     Check(check::CheckArgs),
+    /// Put a saved decision to a policy or a filter again, with no gateway
+    Replay(replay::ReplayArgs),
     /// Put a policy live on a running gateway
     Push(PushArgs),
+    /// Show what the shadow from `push --shadow` has found
+    Shadow(ShadowArgs),
+    /// Alternate between the live policy and this one, and say which is better
+    Trial(TrialArgs),
+    /// Put a policy or a filter in an OCI registry
+    Publish(publish::PublishArgs),
     /// Show the live policy, its settings and its faults
     Status(Target),
     /// Go back to the policy before the live one
@@ -33,7 +45,11 @@ pub fn run(command: PolicyCommand) -> anyhow::Result<()> {
     match command {
         PolicyCommand::New(args) => new::run(&args),
         PolicyCommand::Check(args) => check::run(&args),
+        PolicyCommand::Replay(args) => replay::run(&args),
         PolicyCommand::Push(args) => block_on(live::push(args)),
+        PolicyCommand::Shadow(args) => block_on(args.run(Kind::Policy)),
+        PolicyCommand::Trial(args) => block_on(trial::run(args, Kind::Policy)),
+        PolicyCommand::Publish(args) => block_on(publish::run(args)),
         PolicyCommand::Status(target) => block_on(live::status(target)),
         PolicyCommand::Rollback(target) => block_on(live::roll_back(target)),
         PolicyCommand::Remove(target) => block_on(live::remove(target)),

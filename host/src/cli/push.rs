@@ -7,10 +7,13 @@ use clap::Args;
 use http::{Method, header};
 use pointsman_core::policy::Kind;
 use reqwest::RequestBuilder;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::{AdminOptions, Client};
+use super::output::Page;
 use super::settings::Settings;
+use super::{rollout, shadow};
 use crate::config::source::PolicySource;
 use crate::files::read_bounded;
 
@@ -40,6 +43,18 @@ pub struct Target {
 
 #[derive(Args)]
 pub struct PushArgs {
+    #[command(flatten)]
+    pub upload: Upload,
+    /// Only ask it about live requests, and change nothing
+    #[arg(long)]
+    shadow: bool,
+    /// Return only when every replica that shares the policy runs it, or name those that do not
+    #[arg(long, conflicts_with = "shadow")]
+    wait: bool,
+}
+
+#[derive(Args)]
+pub struct Upload {
     /// A built-in, a .wasm file, or the name of a live one to start again with these settings
     #[arg(value_name = "NAME|FILE")]
     policy: String,
@@ -59,11 +74,26 @@ impl Target {
 }
 
 impl PushArgs {
-    /// Returns the gateway's answer.
-    pub async fn send(&self, kind: Kind) -> anyhow::Result<Value> {
+    /// `describe` lays out the answer to a push that goes live.
+    pub async fn run<T: DeserializeOwned>(&self, kind: Kind, describe: fn(&mut Page, T)) -> anyhow::Result<()> {
+        let admin = &self.upload.target.admin;
+        if self.shadow {
+            return admin.print(self.upload.send(kind, Some("shadow"), &[]).await?, shadow::describe);
+        }
+        let mut answer = self.upload.send(kind, None, &[]).await?;
+        let waited = if self.wait { rollout::wait(&admin.client()?, &mut answer).await } else { Ok(()) };
+        admin.print(answer, describe).and(waited)
+    }
+}
+
+impl Upload {
+    /// Sends it to the route for its kind, or to one under that. Returns the gateway's answer.
+    pub async fn send(&self, kind: Kind, under: Option<&str>, query: &[(&str, String)]) -> anyhow::Result<Value> {
         let Self { policy, name, target, .. } = self;
         let (client, settings) = (target.admin.client()?, Value::Object(self.settings.object()));
-        let request = target.request(&client, Method::PUT, &[&kind.to_string()]).timeout(PUSH_TIMEOUT);
+        let top = kind.to_string();
+        let route: Vec<_> = [&*top].into_iter().chain(under).collect();
+        let request = target.request(&client, Method::PUT, &route).query(query).timeout(PUSH_TIMEOUT);
         let request = if let Ok(source @ PolicySource::File(_)) = PolicySource::parse(kind, policy) {
             let bytes = read_bounded(Path::new(policy), MAX_FILE_BYTES)?;
             // A refusal in mid-upload would show only as a broken connection.
@@ -77,5 +107,22 @@ impl PushArgs {
             request.json(&body)
         };
         client.send(request).await
+    }
+}
+
+#[derive(Args)]
+pub struct ShadowArgs {
+    /// Stop it too
+    #[arg(long)]
+    stop: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl ShadowArgs {
+    pub async fn run(&self, kind: Kind) -> anyhow::Result<()> {
+        let (client, method) = (self.target.admin.client()?, if self.stop { Method::DELETE } else { Method::GET });
+        let answer = client.send(self.target.request(&client, method, &[&kind.to_string(), "shadow"])).await?;
+        self.target.admin.print(answer, shadow::describe)
     }
 }

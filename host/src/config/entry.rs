@@ -25,6 +25,19 @@ const MAX_TEXT_BYTES: usize = 512;
 pub struct WorkerDefaults {
     pub data_parallel_size: u32,
     pub disaggregated: bool,
+    /// Then a proxy in front dials the workers, and is told only an IP address and a port.
+    pub is_picker: bool,
+}
+
+impl WorkerDefaults {
+    pub fn check_address(&self, Address { base, .. }: &Address) -> anyhow::Result<()> {
+        let is_plain = base.socket().is_some() && !base.tls && base.prefix.is_empty();
+        ensure!(
+            is_plain || !self.is_picker,
+            "with --picker-port, Envoy can dial only http://IP:PORT, and not {base}; for a name, give --discover-dns"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -114,6 +127,7 @@ impl WorkerEntry {
     /// One worker for each rank.
     pub fn specs(&self, defaults: &WorkerDefaults) -> anyhow::Result<Vec<WorkerSpec>> {
         let address = self.address.clone().context("a worker needs a `url`")?;
+        defaults.check_address(&address)?;
         ensure!(address.rank.is_none() || self.ranks.is_none(), "give `ranks` or a URL that ends in @RANK, not both");
         let spec = self.amend(WorkerSpec::new(address, Pool::Regular), defaults)?;
         Ok(match &self.ranks {

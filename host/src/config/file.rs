@@ -52,13 +52,18 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(path, &read_file(path)?)
+        Self::parse(path, &read_file(path)?, true)
     }
 
-    fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
+    /// For a command that calls no worker, and may run where the key files and variables are not.
+    pub fn read_without_keys(path: &Path) -> anyhow::Result<Self> {
+        Self::parse(path, &read_file(path)?, false)
+    }
+
+    fn parse(path: &Path, text: &str, reads_keys: bool) -> anyhow::Result<Self> {
         let file = Self { path: path.to_owned(), text: text.to_owned(), ..Self::default() };
         let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Reader { file, line_ends, first_lines: HashMap::new() };
+        let mut reader = Reader { file, line_ends, first_lines: HashMap::new(), reads_keys };
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let line = text.split('\n').nth(reader.line(at) - 1).unwrap_or_default();
@@ -120,6 +125,7 @@ impl Key<'_> {
 struct Reader {
     file: ConfigFile,
     line_ends: Vec<usize>,
+    reads_keys: bool,
     /// Where each flag, and each model's policy and tokenizer, was set.
     first_lines: HashMap<String, usize>,
 }
@@ -238,6 +244,7 @@ impl Reader {
         for key in keys {
             let field = key.name.trim_end_matches("_file").trim_end_matches("_env");
             let taken = match key.name.as_str() {
+                name if KEY_SOURCES.contains(&name) && !self.reads_keys => Ok(()),
                 name if KEY_SOURCES.contains(&name) && name.ends_with("_file") => {
                     let path = self.beside(key.string()?);
                     let value = one_key(&field.replace('_', "-"), None, Some(&path));
@@ -260,6 +267,7 @@ impl Reader {
         let mut entry = TenantEntry::default();
         for key in keys {
             let taken = match key.name.as_str() {
+                "api_key_file" | "api_key_env" if !self.reads_keys => Ok(()),
                 "api_key_file" => {
                     let path = self.beside(key.string()?);
                     self.file.key_files.push(path.clone());
@@ -429,7 +437,7 @@ mod tests {
                 _ => format!("{} = {}\n", rng.choice(keys).unwrap(), rng.choice(values).unwrap()),
             };
             let text: String = (0..lines).map(line).collect();
-            let Err(error) = ConfigFile::parse(Path::new("f"), &text) else { continue };
+            let Err(error) = ConfigFile::parse(Path::new("f"), &text, true) else { continue };
             let error = format!("{error:#}");
             assert!(error.starts_with("f, line ") && !error.contains("S3CRET"), "{text}{error}");
             refused += 1;

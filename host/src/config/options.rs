@@ -1,6 +1,8 @@
 //! The gateway's flags. Their doc comments are the text of `--help`.
 
 mod filters;
+mod picker;
+mod sessions;
 mod sources;
 mod telemetry;
 mod tenants;
@@ -11,11 +13,13 @@ use std::time::Duration;
 use clap::{Args, ValueEnum, value_parser};
 pub use filters::FilterOptions;
 use http::HeaderName;
+pub use picker::PickerOptions;
 use pointsman_core::fleet::MAX_RANKS;
 use pointsman_wasm::{Limits, Runtime, builtins};
 use serde_json::Value;
+pub use sessions::{SessionAdmission, SessionOptions};
 pub use sources::{DiscoveryOptions, GaugeOptions, KvEventOptions, RegistryOptions, ReplicaOptions, TokenOptions};
-pub use telemetry::{LogLevel, LogOptions, TraceOptions};
+pub use telemetry::{LogLevel, LogOptions, RecordOptions, TraceOptions};
 pub use tenants::TenantOptions;
 
 use super::source::PolicySource;
@@ -29,6 +33,8 @@ pub struct Flags {
     #[command(flatten)]
     pub listen: ListenOptions,
     #[command(flatten)]
+    pub picker: PickerOptions,
+    #[command(flatten)]
     pub workers: WorkerOptions,
     #[command(flatten)]
     pub policy: PolicyOptions,
@@ -36,6 +42,8 @@ pub struct Flags {
     pub filters: FilterOptions,
     #[command(flatten)]
     pub tenants: TenantOptions,
+    #[command(flatten)]
+    pub sessions: SessionOptions,
     #[command(flatten)]
     pub tokens: TokenOptions,
     #[command(flatten)]
@@ -60,9 +68,8 @@ pub struct Flags {
     pub log: LogOptions,
     #[command(flatten)]
     pub traces: TraceOptions,
-    /// Append the traffic to this file as a trace for `pointsman simulate`: sizes and salted hashes, no text
-    #[arg(long, hide_short_help = true, value_name = "FILE")]
-    pub record_trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub records: RecordOptions,
 }
 
 #[derive(Args, Clone)]
@@ -250,7 +257,7 @@ pub struct LimitOptions {
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_held_bytes: usize,
     /// How long one may be held; past it, 503
-    #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "60", value_name = "SECS")]
+    #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "240", value_name = "SECS")]
     pub max_hold_secs: Duration,
     /// Memory of the prefix index; past it, the least recently used prefixes go
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "128MiB", value_name = "SIZE")]

@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 
-use Verdict::{Alias, Always, ClientTimeout, Ignored, Refused};
+use Verdict::{Alias, Always, ClientTimeout, Ignored, Means, Refused};
 use clap::{Arg, ArgAction, Command, value_parser};
 
 pub enum Verdict {
     /// Another name for this flag of ours.
     Alias(&'static str),
+    /// It stands for this flag of ours with this value.
+    Means(&'static str, &'static str),
     /// The longest of these is `--client-timeout-secs`, and 0 is no limit.
     ClientTimeout,
     /// It asks for what happens anyway.
@@ -32,6 +34,8 @@ const TABLE: &[(&str, Verdict)] = &[
     ("rl-fanout-concurrency=", Alias("broadcast-concurrency")),
     ("priority-scheduler-default-max-class=", Alias("max-priority")),
     ("priority-scheduler-tenant-metric-top-n=", Alias("max-tenant-labels")),
+    ("routing-key-headers=*", Alias("session-headers")),
+    ("enable-program-scheduling", Means("session-admission", "on")),
     ("header-read-timeout-secs= idle-connection-timeout-secs= stream-body-stall-timeout-secs=", ClientTimeout),
     ("enable-igw disable-worker-overload-protection disable-tokenizer-autoload \
       no-remove-unhealthy-workers no-worker-auto-recovery", Always),
@@ -80,8 +84,9 @@ const TABLE: &[(&str, Verdict)] = &[
     ("log-dir= control-plane-audit-enabled", Ignored("there is one log, on standard error, with every admin change")),
     ("prometheus-duration-buckets=*", Ignored("the histograms have fixed buckets")),
     ("jemalloc-prof-dir=", Ignored("no heap profiles are written")),
+    ("program-scheduling-config-json=", Ignored("capacities, speeds and pauses are learned; --max-hold-secs limits the wait")),
     ("mini-lb", Ignored("there is one load balancer")),
-    ("program-scheduling-config-json= wasm-middleware-sha256= wasm-middleware-route= encode-policy= \
+    ("wasm-middleware-sha256= wasm-middleware-route= encode-policy= \
       bucket-adjust-interval-secs= prefill-queue-size= prefill-queue-timeout-secs= priority-scheduler-config= \
       tenant-rate-limit-config= mesh-server-name= mesh-host= mesh-advertise-host= mesh-port= mesh-peer-urls=* \
       mesh-tls-ca-cert= mesh-tls-cert= mesh-tls-key=",
@@ -95,8 +100,6 @@ const TABLE: &[(&str, Verdict)] = &[
     ("epd-disaggregation encode=*", Refused("there is no encode pool; use --pd-disaggregation")),
     ("routing-key-override sticky-sessions assignment-mode=min_group kv-aware-session-affinity-ttl-secs=",
         Refused("use --policy sticky_least_loaded, which puts a new session where there are fewest")),
-    ("routing-key-headers=*x-session-id|x-smg-routing-key",
-        Refused("send the session as x-session-id or x-smg-routing-key")),
     ("power-of-two-load-metric=requests|least_requests",
         Refused("power_of_two compares requests in flight; for an expected wait, use --policy least_wait")),
     ("overlap-decay=0 selection-temperature=0",
@@ -104,7 +107,7 @@ const TABLE: &[(&str, Verdict)] = &[
     ("balance-token-usage-threshold=1 overload-token-usage-threshold=1 least-load-max-waiting-requests=0 \
       worker-overload-waiting-requests= worker-overload-token-usage= worker-overload-protection worker-overload-shed",
         Refused("there are no such thresholds; use --policy least_wait, which heeds engines' queues and KV usage")),
-    ("enable-program-scheduling prefill-max-inflight-requests-per-worker=-1|0",
+    ("prefill-max-inflight-requests-per-worker=-1|0",
         Refused("write a policy that holds requests, or use --max-concurrent-requests")),
     ("rate-limit-tokens-per-second=0 tenant-rate-limit-enabled",
         Refused("there is no rate limit; use --max-concurrent-requests, or a proxy in front")),

@@ -28,7 +28,8 @@ pub fn translate(matches: &ArgMatches, ours: &mut Layer, warnings: &mut Vec<Stri
                 }
                 Err(cause) => refusals.push(format!("--{name}: {cause}")),
             },
-            Verdict::Alias(_) | Verdict::Always => {}
+            Verdict::Means(flag, value) if !ours.iter().any(|it| it.is(flag)) => ours.extend(Setting::new(flag, value)),
+            Verdict::Alias(_) | Verdict::Always | Verdict::Means(..) => {}
         }
     }
     ensure!(refusals.is_empty(), "{}", refusals.join("\nerror: "));

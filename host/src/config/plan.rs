@@ -132,6 +132,7 @@ fn engines(pool: Pool, arguments: &[String], defaults: &WorkerDefaults) -> anyho
             _ if is_port => bail!("{item} is not a worker URL; write it as http://HOST:PORT"),
             _ => {
                 let address: Address = item.parse().with_context(|| format!("value {}", position + 1))?;
+                defaults.check_address(&address)?;
                 engines.push(WorkerSpec::new(address, pool));
             }
         }

@@ -72,6 +72,11 @@ impl Options {
         Ok(options)
     }
 
+    /// As a gateway with that file and nothing else would have them, but for keys that are kept elsewhere.
+    pub fn of_file(path: &Path) -> anyhow::Result<Self> {
+        Self::layered(Some(Arc::new(ConfigFile::read_without_keys(path)?)), Default::default(), Vec::new())
+    }
+
     pub fn with_file(&self, file: Arc<ConfigFile>) -> anyhow::Result<Self> {
         Self::layered(Some(file), self.above_file.clone(), self.filters_above_file.clone())
     }
@@ -122,6 +127,7 @@ impl Options {
         Ok(WorkerDefaults {
             data_parallel_size: self.workers.intra_node_data_parallel_size,
             disaggregated: self.workers.handoff()?.is_some(),
+            is_picker: self.picker.picker_port.is_some(),
         })
     }
 

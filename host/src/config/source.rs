@@ -25,6 +25,10 @@ pub enum PolicySource {
 }
 
 impl PolicySource {
+    pub fn file(&self) -> Option<&std::path::Path> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+
     pub fn builtin(kind: Kind, name: &str) -> Result<Self, SourceError> {
         let names = || builtins::of(kind).iter().map(|builtin| builtin.name);
         builtins::find(kind, name).map(|builtin| Self::Builtin(builtin.name)).ok_or_else(|| SourceError::UnknownName {

@@ -1,7 +1,9 @@
 //! Parsers for the values of flags. Each error says what would be accepted.
 
+use std::str::FromStr;
 use std::time::Duration;
 
+use http::{HeaderName, HeaderValue};
 use pointsman_core::policy::Kind;
 use serde_json::Value;
 
@@ -62,6 +64,15 @@ pub fn model_policy(text: &str) -> Result<(String, PolicySource), String> {
 
 pub fn filter(text: &str) -> Result<PolicySource, String> {
     PolicySource::parse(Kind::Filter, text).map_err(|cause| cause.to_string())
+}
+
+pub fn policy_or_filter(text: &str) -> Result<PolicySource, String> {
+    text.parse().or_else(|error: <PolicySource as FromStr>::Err| filter(text).map_err(|_| error.to_string()))
+}
+
+pub fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let (name, value) = pair(text)?;
+    name.parse().ok().zip(value.parse().ok()).ok_or_else(|| "expected a header, such as x-tenant-id=blue".to_owned())
 }
 
 pub fn model_filter(text: &str) -> Result<(String, PolicySource), String> {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use pointsman_core::policy::{Deployment, Origin};
-use pointsman_wasm::{LoadError, Runtime};
+use pointsman_wasm::{LoadError, Runtime, builtins};
 use serde_json::{Map, Value};
 
+use crate::config::options::SessionAdmission;
 use crate::config::source::PolicySource;
 use crate::files::read_bounded;
 use crate::sources::registry::Registry;
@@ -36,4 +37,10 @@ pub fn open(runtime: &Runtime, source: &PolicySource, settings: Map<String, Valu
         }
     };
     Ok(Deployment::new(&source.name(), origin, program, settings))
+}
+
+/// The filter that admits sessions, and whether it is for any policy. None if that is off. Blocks while it compiles.
+pub fn admission(runtime: &Runtime, when: SessionAdmission) -> anyhow::Result<Option<(Arc<Deployment>, bool)>> {
+    let filter = || open(runtime, &PolicySource::Builtin(builtins::ADMISSION), Map::new());
+    (when != SessionAdmission::Off).then(|| Ok((filter()?, when == SessionAdmission::On))).transpose()
 }

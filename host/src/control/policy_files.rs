@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Context;
-use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::policy::Deployment;
 use pointsman_core::types::Clock;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::lineup::Place;
 use super::loader::{Loader, open};
 use super::pulled::Pulled;
-use super::store::{Change, PolicyStore};
+use super::store::PolicyStore;
 use crate::config::plan::PolicySpec;
 use crate::config::source::PolicySource;
 use crate::metrics::Metrics;
@@ -57,7 +58,7 @@ pub struct PolicyFiles {
     loader: Loader,
     metrics: Arc<Metrics>,
     tasks: Tasks,
-    watchers: BTreeMap<(Scope, Option<String>), AbortOnDropHandle<()>>,
+    watchers: BTreeMap<Place, AbortOnDropHandle<()>>,
 }
 
 impl PolicyFiles {
@@ -74,34 +75,21 @@ impl PolicyFiles {
         Ok(loaded)
     }
 
-    /// If one is refused, those before it are rolled back.
-    pub async fn deploy_all(&mut self, policies: Vec<Loaded>) -> anyhow::Result<()> {
-        for (done, loaded) in policies.iter().enumerate() {
-            let Err(cause) = deploy(&self.store, &loaded.spec, &loaded.deployment).await else { continue };
-            for earlier in &policies[..done] {
-                _ = self.store.apply_to(&earlier.spec, Change::RollBack).await;
-            }
-            return Err(cause);
-        }
+    /// Puts these live and takes away what `specs` no longer has, all or not at all.
+    pub async fn deploy(&mut self, policies: Vec<Loaded>, specs: &[PolicySpec]) -> anyhow::Result<()> {
+        let gone: Vec<_> =
+            self.watchers.keys().filter(|it| specs.iter().all(|spec| Place::of(spec) != **it)).cloned().collect();
+        let changes = policies.iter().map(|it| (Place::of(&it.spec), Some(it.deployment.clone())));
+        self.store.configure(changes.chain(gone.iter().map(|it| (it.clone(), None))).collect(), Some(specs)).await?;
+        self.watchers.retain(|place, _| !gone.contains(place));
         policies.into_iter().for_each(|loaded| self.watch(loaded));
         Ok(())
-    }
-
-    pub async fn withdraw(&mut self, spec: &PolicySpec) {
-        self.watchers.remove(&spec.place());
-        // It may have been withdrawn over the admin port already.
-        _ = self.store.apply_to(spec, Change::Remove).await;
-    }
-
-    /// Once all of `specs` are live.
-    pub fn settle(&self, specs: &[PolicySpec]) {
-        self.store.settle_filters(specs);
     }
 
     /// For a policy that is live already.
     pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
         let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
-        let (place, sha256) = (spec.place(), deployment.program.sha256().to_owned());
+        let (place, sha256) = (Place::of(&spec), deployment.program.sha256().to_owned());
         let follow = async move {
             match follow {
                 Follow::Nothing => {}
@@ -126,7 +114,10 @@ async fn follow_file(
             let deployment = loader.load(spec.clone()).await?.deployment;
             // A ConfigMap is replaced whole when any one of its files changes.
             if deployment.program.sha256() != sha256 {
-                deploy(store, spec, &deployment).await?;
+                store
+                    .configure(vec![(Place::of(spec), Some(deployment.clone()))], None)
+                    .await
+                    .with_context(|| spec.describe())?;
                 deployment.program.sha256().clone_into(&mut sha256);
             }
             anyhow::Ok(())
@@ -135,8 +126,4 @@ async fn follow_file(
             tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
         }
     }
-}
-
-async fn deploy(store: &Arc<PolicyStore>, spec: &PolicySpec, deployment: &Arc<Deployment>) -> anyhow::Result<()> {
-    store.apply_to(spec, Change::Set(deployment.clone())).await.with_context(|| spec.describe())
 }

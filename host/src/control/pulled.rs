@@ -10,8 +10,9 @@ use pointsman_core::types::{Clock, Throttle};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
+use super::lineup::Place;
 use super::loader::Loader;
-use super::store::{Change, PolicyStore};
+use super::store::PolicyStore;
 use crate::config::plan::PolicySpec;
 use crate::metrics::Metrics;
 use crate::sources::registry::{Artifact, Shelf};
@@ -93,7 +94,7 @@ impl Pulled {
         self.unshelve_if_faulty();
         (self.deployment, self.is_shelved) =
             (admit(&self.loader, &self.spec, &self.reference, artifact).await?.0, true);
-        store.apply_to(&self.spec, Change::Set(self.deployment.clone())).await?;
+        store.configure(vec![(Place::of(&self.spec), Some(self.deployment.clone()))], None).await?;
         Ok(())
     }
 

@@ -123,11 +123,7 @@ impl Reloader {
         let outdated = self.workers.iter().filter(|(name, spec)| workers.get(*name) != Some(spec));
         let leaving: HashSet<_> = outdated.map(|(name, _)| name.as_str().into()).collect();
         let change = self.members.turn().await.plan(leaving, arriving)?;
-        self.policy_files.deploy_all(changed).await?;
-        for old in self.policies.iter().filter(|old| policies.iter().all(|spec| spec.place() != old.place())) {
-            self.policy_files.withdraw(old).await;
-        }
-        self.policy_files.settle(&policies);
+        self.policy_files.deploy(changed, &policies).await?;
         self.tenants.set(tenants);
         change.apply().await?;
 

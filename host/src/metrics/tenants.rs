@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 use pointsman_protocol::text::printable;
@@ -17,6 +18,8 @@ pub struct TenantMetrics {
     label: String,
     requests: IntCounterVec,
     pub first_token: Histogram,
+    /// All that have finished, and those of them that failed or found no room.
+    pub finished: [AtomicU64; 2],
 }
 
 impl ByTenant {
@@ -36,19 +39,23 @@ impl ByTenant {
             Arc::new(TenantMetrics {
                 requests: self.requests.clone(),
                 first_token: self.first_token.with_label_values(&[&label]),
+                finished: Default::default(),
                 label,
             })
         };
         labelled.entry(name).or_insert_with_key(fresh).clone()
     }
 
-    pub fn names(&self) -> Vec<Arc<str>> {
-        self.labelled.read().keys().cloned().collect()
+    pub fn all(&self) -> Vec<(Arc<str>, Arc<TenantMetrics>)> {
+        self.labelled.read().iter().map(|(name, metrics)| (name.clone(), metrics.clone())).collect()
     }
 }
 
 impl TenantMetrics {
     pub fn request_finished(&self, status: u16) {
+        self.finished[..if status == 429 || status >= 500 { 2 } else { 1 }]
+            .iter()
+            .for_each(|count| _ = count.fetch_add(1, Relaxed));
         self.requests.with_label_values(&[&self.label, &status.to_string()]).inc();
     }
 }

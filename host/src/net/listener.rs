@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::error::ApiError;
+use super::http2;
 use super::stream::WriteTimeout;
 
 /// The kernel lowers it to its own limit.
@@ -42,12 +43,14 @@ pub struct ListenSettings {
     pub write_timeout: Duration,
     /// Past this, new connections wait in the kernel's backlog.
     pub max_connections: usize,
+    /// For gRPC. Such a port speaks nothing else.
+    pub is_http2: bool,
 }
 
 impl Default for ListenSettings {
     fn default() -> Self {
         let (read_timeout, write_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
-        Self { tls: None, read_timeout, write_timeout, max_connections: 4096 }
+        Self { tls: None, read_timeout, write_timeout, max_connections: 4096, is_http2: false }
     }
 }
 
@@ -123,7 +126,7 @@ impl Listener {
 }
 
 /// A connection's errors are its client's to see, so they are not reported.
-async fn connection<F: Future<Output = Response>>(
+async fn connection<F: Future<Output = Response> + Send + 'static>(
     socket: TcpStream,
     handler: impl Fn(Request) -> F,
     settings: ListenSettings,
@@ -139,6 +142,15 @@ async fn connection<F: Future<Output = Response>>(
             Either::Right(Box::new(handshake.await.ok()?.ok()?.into()))
         }
     };
+    if settings.is_http2 {
+        return Box::pin(http2::serve(
+            WriteTimeout::new(transport, settings.write_timeout),
+            handler,
+            settings.read_timeout,
+            stop,
+        ))
+        .await;
+    }
     let (lacks_chunks, has_request) = (AtomicBool::new(false), AtomicBool::new(false));
     let service = service_fn(|request: http::Request<_>| {
         has_request.store(true, Ordering::Relaxed);

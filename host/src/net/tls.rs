@@ -32,12 +32,30 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
 pub fn server(cert: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
     let private = PrivateKeyDer::from_pem_slice(read_file(key)?.as_bytes());
     let private = private.ok().with_context(|| format!("{} has no unencrypted PEM private key", key.display()))?;
-    let mut config = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(certificates(cert)?, private)
-        .with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))?;
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    let config = server_with(certificates(cert)?, private, "http/1.1");
+    config.with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))
+}
+
+/// For gRPC: with the certificate of `given`, or else a new self-signed one.
+pub fn http2_server(given: Option<&ServerConfig>) -> anyhow::Result<Arc<ServerConfig>> {
+    let Some(mut config) = given.cloned() else {
+        // By default Envoy takes no other curve.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let certificate = rcgen::CertificateParams::new(["pointsman".to_owned()])?.self_signed(&key)?;
+        return server_with(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()), "h2");
+    };
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config))
+}
+
+fn server_with(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+    protocol: &str,
+) -> anyhow::Result<Arc<ServerConfig>> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
+    config.alpn_protocols = vec![protocol.into()];
     Ok(Arc::new(config))
 }
 

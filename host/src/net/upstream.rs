@@ -1,6 +1,6 @@
 //! Sends a client's request to a worker, and hands back the reply as it arrives.
 //!
-//! This uses the hyper client that reqwest is built on. `docs/performance.md` has the reason.
+//! This uses the hyper client that reqwest is built on. `docs/architecture.md` has the reason.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};

@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use http::{HeaderMap, Method, StatusCode};
+use pointsman_core::attempts::AttemptFailure;
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
 use pointsman_core::tenants::Caller;
+use pointsman_core::trial::{Fate, Observation};
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
+use pointsman_protocol::reply::Usage;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::admission::Entry;
 use super::spans::Span;
-use super::state::{Pipeline, shutting_down};
+use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
 use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
 use crate::recording::Recording;
@@ -30,6 +33,8 @@ pub struct Exchange {
     pub(super) caller: Caller,
     pub(super) tenant_metrics: Option<Arc<TenantMetrics>>,
     pub(super) recording: Option<Box<Recording>>,
+    /// While a trial is counting it.
+    pub(super) observation: Option<Box<Observation>>,
     /// Set once the client has its whole answer.
     pub status: Option<StatusCode>,
     span: Option<Box<Span>>,
@@ -48,7 +53,8 @@ impl Exchange {
         headers: &mut HeaderMap,
     ) -> Self {
         let span = pipeline.tracer().map(|tracer| tracer.request(method, route, &id, headers));
-        let (caller, tenant_metrics, recording, status, permit, place_in_queue, _active) = Default::default();
+        let (caller, tenant_metrics, recording, observation, status, permit, place_in_queue, _active) =
+            Default::default();
         Self {
             pipeline,
             route,
@@ -57,6 +63,7 @@ impl Exchange {
             caller,
             tenant_metrics,
             recording,
+            observation,
             status,
             span,
             permit,
@@ -76,6 +83,8 @@ impl Exchange {
         });
         if self.pipeline.is_closed.load(Ordering::Relaxed) {
             return Err(shutting_down());
+        } else if self.pipeline.awaits_policy.load(Ordering::Relaxed) {
+            return Err(ApiError::unavailable("not_ready", AWAITS_POLICY));
         }
         match self.pipeline.admission.enter()? {
             Entry::Admitted(permit) => self.admit(permit),
@@ -112,15 +121,26 @@ impl Exchange {
             on_hold();
         };
         let placement = self.pipeline.driver.place(request, release).await;
+        if placement.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::NoWorker(_))) {
+            self.observed(Fate::Refused, Usage::default());
+        }
         if placement.is_ok() && self.permit.is_none() {
             Box::pin(self.leave_queue()).await?;
         }
         Ok(placement)
     }
+
+    pub(super) fn observed(&mut self, fate: Fate, usage: Usage) {
+        self.observation.take().into_iter().for_each(|observation| observation.finish(fate, usage));
+    }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        if let Some(status) = self.status {
+            let is_clients_fault = status.is_client_error() && AttemptFailure::of_status(status.as_u16()).is_none();
+            self.observed(if is_clients_fault { Fate::Invalid } else { Fate::Failed }, Usage::default());
+        }
         let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
         let seconds = self.arrived.elapsed().as_secs_f64();
         self.pipeline.metrics.request_finished(self.route, status, seconds);

@@ -7,6 +7,7 @@ use http::StatusCode;
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::End;
 use pointsman_core::reservation::Reservation;
+use pointsman_core::trial::Fate;
 use pointsman_core::types::Millis;
 use pointsman_protocol::reply::Meter;
 
@@ -62,10 +63,12 @@ impl Follower {
 
     pub fn observe(&mut self, chunk: &Bytes) {
         let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
-        let (Some(exchange), Some(reservation)) = (&self.exchange, &mut self.reservation) else { return };
+        let (Some(exchange), Some(reservation)) = (&mut self.exchange, &mut self.reservation) else { return };
         if is_first_token {
             self.has_first_token = true;
             reservation.first_token();
+            exchange.observation.iter_mut().for_each(|observation| observation.first_token());
+            exchange.recording.iter_mut().for_each(|recording| recording.first_token());
             self.span.iter_mut().for_each(|span| span.first_token());
             let seconds = exchange.arrived.elapsed().as_secs_f64();
             exchange.pipeline.metrics.first_token(exchange.route, seconds);
@@ -85,6 +88,7 @@ impl Follower {
             pipeline.metrics.worker_failures.with_label_values(&["cut_short"]).inc();
             pipeline.log_failure(id, &self.worker, failure);
         }
+        self.worker.note_failure();
         self.span.iter_mut().for_each(|span| span.failed("cut_short"));
         self.close(false);
     }
@@ -93,10 +97,13 @@ impl Follower {
         let Some(mut exchange) = self.exchange.take() else { return };
         exchange.status = Some(if is_whole { self.status } else { StatusCode::BAD_GATEWAY });
         let served = is_whole && self.status.is_success();
-        if let Some(recording) = exchange.recording.take().filter(|_| served) {
-            recording.served(self.meter.usage());
+        if served && !self.meter.has_error() {
+            exchange.observed(Fate::Served, self.meter.usage());
         }
         if let Some(mut reservation) = self.reservation.take() {
+            if let Some(recording) = exchange.recording.take().filter(|_| served) {
+                recording.served(&reservation, self.meter.usage());
+            }
             if served || !is_whole {
                 exchange.pipeline.cluster().record_result(&self.worker, served);
             }

@@ -63,6 +63,10 @@ impl Exchange {
                 _ => model_error(&error, named),
             })?;
         let (names_model, sent_tokens) = (named.is_some(), prompt.tokens().len());
+        let worker = || pipeline.cluster().fleet().snapshot().typical_worker(&model);
+        if prompt.has_billing_line() && worker().is_some_and(|it| it.engine.dialect().keeps_billing_line) {
+            prompt.keep_billing_line();
+        }
         if pipeline.settings.tokenizers.is_on() {
             // Boxed, so that a request's future is no larger without a tokenizer.
             Box::pin(pipeline.settings.tokenizers.apply(route, &model, &mut prompt)).await;
@@ -87,6 +91,8 @@ impl Exchange {
         derived.overdraw(size_of_val(&*request.blocks.hashes) + size_of_val(&request.prompt.tokens()[sent_tokens..]));
         let recorder = pipeline.settings.recorder.as_ref().filter(|_| route != Route::Other);
         self.recording = recorder.map(|recorder| recorder.begin(&request));
+        self.observation =
+            (route != Route::Other).then(|| pipeline.router().observe_for_trial(&request)).flatten().map(Box::new);
         Ok(Prepared { request, names_model, _derived: derived })
     }
 }

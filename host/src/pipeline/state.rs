@@ -22,6 +22,8 @@ use crate::sources::probes::Prober;
 use crate::tenants::Tenants;
 use crate::tokenize::Tokenizers;
 
+pub const AWAITS_POLICY: &str = "this replica does not run the shared policy yet; its log says why";
+
 pub struct Settings {
     pub admission: AdmissionSettings,
     pub max_buffered_bytes: usize,
@@ -48,6 +50,8 @@ pub struct Pipeline {
     is_draining: AtomicBool,
     pub(super) is_closed: AtomicBool,
     is_aborted: AtomicBool,
+    /// Until then, a request could pass by a filter that the other replicas have.
+    pub(super) awaits_policy: AtomicBool,
 }
 
 pub fn shutting_down() -> ApiError {
@@ -68,6 +72,7 @@ impl Pipeline {
             is_draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             is_aborted: AtomicBool::new(false),
+            awaits_policy: AtomicBool::new(false),
         })
     }
 
@@ -90,6 +95,8 @@ impl Pipeline {
             if self.settings.is_disaggregated { &[Pool::Prefill, Pool::Decode] } else { &[Pool::Regular] };
         if self.is_draining.load(Ordering::Relaxed) {
             Some("the gateway is shutting down".to_owned())
+        } else if self.awaits_policy.load(Ordering::Relaxed) {
+            Some(AWAITS_POLICY.to_owned())
         } else if let Some(pool) = pools.iter().find(|&&pool| !fleet.serves(pool)) {
             Some(format!("no {} worker is healthy and has said what it serves", pool.name()))
         } else {
@@ -97,6 +104,11 @@ impl Pipeline {
                 .gate_is_closed()
                 .then(|| "the policy keeps faulting, and requests are refused without it".into())
         }
+    }
+
+    /// While it waits for the policy that the replicas share, it is not ready and takes no requests.
+    pub fn await_policy(&self, waits: bool) {
+        self.awaits_policy.store(waits, Ordering::Relaxed);
     }
 
     /// Withdraws readiness. Requests are still served, since a balancer takes a while to notice.
@@ -107,6 +119,8 @@ impl Pipeline {
     /// Those already in the queue are still admitted.
     pub fn refuse_new_requests(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
+        // No session will have another turn here, and one that waits for its turn could outlast the grace period.
+        self.router().change_filters(|filters| filters.admit_all_sessions());
     }
 
     /// Every request whose reply has not begun gets an error when it is next polled. It is for the front door to wake

@@ -6,10 +6,9 @@ use pointsman_core::attempts::{Attempts, Delivery};
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
 use pointsman_core::reservation::Reservation;
-use pointsman_protocol::engines::sglang;
-use pointsman_protocol::prompt::{Edit, Route};
 
 use super::job::Job;
+use super::keepers;
 use super::leg::{self, LegError, Reply, Target};
 use super::state::Proxy;
 use crate::net::ApiError;
@@ -34,7 +33,16 @@ pub struct Attempt<'a> {
     pub tries: Attempts<'a>,
 }
 
-impl Attempt<'_> {
+impl<'a> Attempt<'a> {
+    pub async fn new(proxy: &'a Proxy, job: &'a Job, exchange: &'a mut Exchange) -> Result<Self, ApiError> {
+        let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
+        tries.subset.clone_from(&job.subset);
+        if let Some(stored) = &job.needs {
+            tries.keeper = Box::pin(keepers::find(proxy, job, stored)).await?;
+        }
+        Ok(Self { proxy, job, exchange, tries })
+    }
+
     /// None when the policy skips the pool. `unsent` is a prefill leg that waits for this placement.
     pub async fn place(
         &mut self,
@@ -71,15 +79,7 @@ impl Attempt<'_> {
     /// Has one worker of the pool serve the whole request.
     pub async fn single(&mut self, pool: Pool) -> Result<Reply, DispatchError> {
         let target = self.target(pool, None, None).await?;
-        let rank = target.worker.rank().map(|rank| rank.to_string());
-        let edits = rank.as_deref().map_or_else(Vec::new, |rank| {
-            let fields = match self.job.route {
-                Route::Other => &[],
-                Route::Generate => sglang::SGLANG.rank_fields,
-                _ => target.worker.engine.dialect().rank_fields,
-            };
-            fields.iter().map(|field| Edit::Set(field, rank)).collect()
-        });
-        Ok(leg::send(self.proxy, self.job, target, self.job.payload(&self.proxy.pipeline.buffered, &edits)).await?)
+        let payload = self.job.payload_for(&target.worker, &self.proxy.pipeline.buffered);
+        Ok(leg::send(self.proxy, self.job, target, payload).await?)
     }
 }

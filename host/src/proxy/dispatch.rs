@@ -4,17 +4,17 @@ use std::collections::HashSet;
 
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
-use pointsman_core::attempts::{AttemptFailure, Attempts, Delivery};
+use pointsman_core::attempts::{AttemptFailure, Delivery};
 use pointsman_core::cluster::Symptom;
 use pointsman_core::fleet::Pool;
 use pointsman_core::placement::Refusal;
 use pointsman_protocol::engines;
 
 use super::attempt::{Attempt, DispatchError};
-use super::disaggregated;
 use super::job::Job;
 use super::leg::{self, Cause, LegError, Reply, Target};
 use super::state::Proxy;
+use super::{disaggregated, keepers};
 use crate::net::{ApiError, Failure};
 use crate::pipeline::Exchange;
 
@@ -27,15 +27,19 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
     if let Some(key) = control.and_then(|control| control.aborts) {
         return Box::pin(abort(proxy, job, key)).await;
     }
-    let mut attempt = Attempt { proxy, job, exchange, tries: Attempts::new(pipeline.router(), request, job.delivery) };
-    let mut most_telling = None;
+    let mut attempt = Attempt::new(proxy, job, exchange).await?;
+    let (mut most_telling, kept_in) = (None, attempt.tries.keeper.as_ref().map(|keeper| keeper.spec.pool));
     loop {
-        let result = match proxy.settings.handoff {
-            None => attempt.single(Pool::Regular).await,
+        // A prefill worker lacks the history that the keeper has, so that one does it all.
+        let result = match proxy.settings.handoff.filter(|_| kept_in.is_none()) {
+            None => attempt.single(kept_in.unwrap_or(Pool::Regular)).await,
             Some(handoff) => Box::pin(disaggregated::serve(&mut attempt, handoff)).await,
         };
         let LegError { worker, cause } = match result {
-            Ok(reply) if reply.head.status.is_success() => {
+            Ok(mut reply) if reply.head.status.is_success() => {
+                if keepers::may_make_something(job) {
+                    Box::pin(keepers::note(proxy, job, &mut reply)).await;
+                }
                 attempt.tries.succeeded();
                 control.inspect(|control| pipeline.cluster().engine_obeyed(&reply.target.worker, *control));
                 return Ok(reply);
@@ -44,9 +48,12 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
             Err(DispatchError::Refused(Refusal::NoWorker(_) | Refusal::FilteredOut(_))) if most_telling.is_some() => {
                 break;
             }
-            Err(DispatchError::Refused(refusal)) => return Err(refused(refusal)),
-            Err(DispatchError::NotAdmitted(error)) => return Err(error),
+            Err(DispatchError::Refused(Refusal::NoWorker(_))) if kept_in.is_some() => {
+                let message = "the worker that keeps this response or session is down, or does not serve this model";
+                return Err(ApiError::unavailable("no_healthy_worker", message));
+            }
             Err(DispatchError::Failed(error)) => error,
+            Err(other) => return Err(refusal(other)),
         };
         let (failure, name, words) = match &cause {
             Cause::Status(reply) => {
@@ -87,7 +94,9 @@ async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
         all
     });
     let mut engines = HashSet::new();
-    workers.retain(|worker| engines.insert(worker.engine.base.clone()));
+    workers.retain(|it| {
+        job.subset.as_ref().is_none_or(|subset| subset.has(&it.engine.base)) && engines.insert(it.engine.base.clone())
+    });
     let send = |worker| leg::send(proxy, job, Target::unreserved(worker), job.payload(&proxy.pipeline.buffered, &[]));
     let mut results = stream::iter(workers).map(send).buffer_unordered(CONCURRENT_ABORTS);
     let mut answer = Err(refused(Refusal::NoWorker(Pool::Regular)));
@@ -112,6 +121,14 @@ fn answer_with(cause: Cause) -> Result<Reply, ApiError> {
         Failure::Broken(_) => ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", failure),
         _ => ApiError::unavailable("no_healthy_worker", failure),
     })
+}
+
+pub fn refusal(error: DispatchError) -> ApiError {
+    match error {
+        DispatchError::Refused(refusal) => refused(refusal),
+        DispatchError::NotAdmitted(error) => error,
+        DispatchError::Failed(LegError { worker, .. }) => refused(Refusal::NoWorker(worker.spec.pool)),
+    }
 }
 
 fn refused(refusal: Refusal) -> ApiError {

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderValue, Method};
 use pointsman_core::attempts::Delivery;
+use pointsman_core::fleet::{Subset, Worker};
 use pointsman_core::request::Request;
 use pointsman_core::types::{Budget, Share};
+use pointsman_protocol::engines::sglang;
 use pointsman_protocol::prompt::{Edit, Route};
+use pointsman_protocol::stored::Stored;
 
 use crate::pipeline::Prepared;
 
@@ -20,8 +23,11 @@ pub struct Job {
     /// Sent as `x-request-id` when the client sent none.
     pub upstream_id: HeaderValue,
     pub delivery: Delivery,
+    /// What its engine must have kept from an earlier request.
+    pub needs: Option<Box<Stored>>,
     /// The gateway reads the reply before the client does.
     pub inspects_reply: bool,
+    pub subset: Option<Arc<Subset>>,
 }
 
 /// What a worker is sent.
@@ -35,6 +41,20 @@ pub struct Payload {
 impl Job {
     pub fn request(&self) -> &Arc<Request> {
         &self.prepared.request
+    }
+
+    /// For a worker that serves the whole request, with its rank if it has one.
+    pub fn payload_for(&self, worker: &Worker, budget: &Arc<Budget>) -> Payload {
+        let rank = worker.rank().map(|rank| rank.to_string());
+        let edits = rank.as_deref().map_or_else(Vec::new, |rank| {
+            let fields = match self.route {
+                Route::Other => &[],
+                Route::Generate => sglang::SGLANG.rank_fields,
+                _ => worker.engine.dialect().rank_fields,
+            };
+            fields.iter().map(|field| Edit::Set(field, rank)).collect()
+        });
+        self.payload(budget, &edits)
     }
 
     pub fn payload(&self, budget: &Arc<Budget>, edits: &[Edit<'_>]) -> Payload {

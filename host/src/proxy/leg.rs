@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
-use http::{HeaderValue, Uri, header};
+use http::{HeaderMap, HeaderValue, Uri, header};
 use http_body_util::Full;
 use pointsman_core::attempts::{AttemptFailure, Delivery};
 use pointsman_core::fleet::Worker;
@@ -67,9 +67,13 @@ pub struct Reply {
 
 impl Reply {
     pub fn is_event_stream(&self) -> bool {
-        let kind = self.head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..17));
-        kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+        is_event_stream(&self.head.headers)
     }
+}
+
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..17));
+    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
 /// A try that another worker might do better.
@@ -91,14 +95,18 @@ impl LegError {
     }
 }
 
-pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
+/// Notes that the request is about to leave, and opens its span.
+pub fn begin(proxy: &Proxy, job: &Job, target: &mut Target) -> Option<Box<Span>> {
     if let Some(reservation) = &mut target.reservation {
         reservation.sending();
         target.ownership = proxy.owners.as_ref().and_then(|owners| owners.note(&job.request().prompt, &target.worker));
     }
     let decision = || target.reservation.as_ref()?.decision.upgrade();
-    let worker = &target.worker;
-    let mut span = proxy.pipeline.tracer().map(|it| it.leg(&job.request().headers, worker, decision().as_deref()));
+    proxy.pipeline.tracer().map(|it| it.leg(&job.request().headers, &target.worker, decision().as_deref()))
+}
+
+pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
+    let (mut span, worker) = (begin(proxy, job, &mut target), &target.worker);
     let deadline = Instant::now() + proxy.settings.first_byte_timeout;
     let open = async {
         let (head, mut body) = proxy
@@ -148,7 +156,7 @@ pub async fn watched<T>(
         let has_substitute = || {
             let others =
                 proxy.pipeline.cluster().fleet().snapshot().candidates(&job.request().model, worker.spec.pool, &[]);
-            proxy.settings.may_retry && others.is_some()
+            proxy.settings.may_retry && job.needs.is_none() && others.is_some()
         };
         if Instant::now() >= deadline || (worker.engine.state().is_silent && has_substitute()) {
             return Err(Failure::TimedOut);
@@ -156,7 +164,7 @@ pub async fn watched<T>(
     }
 }
 
-fn request(
+pub fn request(
     proxy: &Proxy,
     job: &Job,
     worker: &Worker,

@@ -4,12 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
+use tokio::sync::Semaphore;
 
 use super::aborts::Owners;
 use super::access::Access;
 use crate::config::plan::Handoff;
 use crate::net::{Upstream, WorkerKeys};
 use crate::pipeline::Pipeline;
+
+/// Over all requests, since any client can name a response that does not exist.
+pub const CONCURRENT_QUESTIONS: usize = 64;
 
 pub struct Settings {
     /// Set when prefill and decode run on different workers.
@@ -30,6 +34,8 @@ pub struct Proxy {
     pub(super) upstream: Arc<Upstream>,
     /// Kept only if clients may abort requests.
     pub(super) owners: Option<Arc<Owners>>,
+    /// Limits the questions to engines about what they have stored.
+    pub(super) questions: Semaphore,
     pub(super) settings: Settings,
 }
 
@@ -39,6 +45,7 @@ impl Proxy {
             pipeline,
             upstream,
             owners: settings.access.allows_some_control().then(Arc::default),
+            questions: Semaphore::new(CONCURRENT_QUESTIONS),
             settings,
         })
     }

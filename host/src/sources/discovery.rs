@@ -3,6 +3,7 @@
 mod cluster;
 mod dns;
 mod findings;
+mod inference_pool;
 mod pod;
 mod pods;
 mod selector;
@@ -10,5 +11,7 @@ mod selector;
 pub use cluster::connect;
 pub use dns::DnsName;
 pub use findings::{Findings, Found};
+pub use inference_pool::InferencePool;
+pub use pod::Ports;
 pub use pods::PodWatch;
 pub use selector::{Selector, is_namespace};

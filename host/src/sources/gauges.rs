@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Fleet, Reading, Worker};
+use pointsman_core::types::Tokens;
 use pointsman_protocol::gauges::{Figures, LoadReport};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -126,8 +127,9 @@ impl Polls {
         let expires = self.cluster.now() + life.into();
         let adapters: Option<Arc<[String]>> = report.adapters.as_deref().map(Arc::from);
         let ranks: Vec<_> = workers.iter().map(|worker| worker.rank()).collect();
-        for (worker, Figures { running, waiting, kv_usage, is_asleep }) in workers.iter().zip(report.of_workers(&ranks))
-        {
+        for (worker, figures) in workers.iter().zip(report.of_workers(&ranks)) {
+            figures.kv_capacity().inspect(|tokens| self.cluster.worker_has_capacity(worker, Tokens(*tokens)));
+            let Figures { running, waiting, kv_usage, is_asleep, .. } = figures;
             let reading = Reading { running, waiting, kv_usage, external: None, adapters: adapters.clone(), expires };
             self.cluster.worker_reported(worker, reading, is_asleep);
         }

@@ -1,7 +1,8 @@
-//! Pulls policies from OCI registries, in the CNCF's layout for Wasm artifacts.
+//! Pulls policies from, and publishes them to, OCI registries, in the CNCF's layout for Wasm artifacts.
 
 mod artifact;
 mod credentials;
+mod identity;
 mod manifest;
 
 use std::path::PathBuf;
@@ -10,12 +11,14 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError;
+use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
 use oci_client::{Client, Reference, RegistryOperation};
 use pointsman_protocol::host::is_loopback;
 use tokio::time::timeout;
 
 use crate::net::{ReadError, read_limited, tls};
 pub use artifact::{Artifact, Shelf};
+use credentials::Login;
 use manifest::Manifests;
 
 /// For connecting, and for each pause in an answer.
@@ -35,24 +38,57 @@ pub struct Registry {
 impl Registry {
     /// The artifact that `reference` names, unless its digest is `known`.
     pub async fn pull(&self, reference: &Reference, known: Option<&str>) -> anyhow::Result<Option<Artifact>> {
+        let pull = |protocol| self.pull_over(protocol, reference, known);
+        self.over_https_or_loopback(reference, pull).await
+    }
+
+    /// Returns the manifest's digest.
+    pub async fn publish(&self, reference: &Reference, component: Vec<u8>) -> anyhow::Result<String> {
+        let (config, layer) = artifact::parts(component);
+        let publish = |protocol| async {
+            let (client, manifests) = self.log_in(protocol, reference, RegistryOperation::Push).await?;
+            let layers = std::slice::from_ref(&layer);
+            let mut manifest = OciImageManifest::build(layers, &config, None);
+            manifest.media_type = Some(OCI_IMAGE_MEDIA_TYPE.to_owned());
+            client.push(reference, layers, config.clone(), &manifests.login, Some(manifest)).await.map_err(explain)?;
+            Ok(artifact::digest_of(&manifests.fetch(None).await?))
+        };
+        self.over_https_or_loopback(reference, publish).await
+    }
+
+    async fn over_https_or_loopback<T, F: Future<Output = anyhow::Result<T>>>(
+        &self,
+        reference: &Reference,
+        call: impl Fn(ClientProtocol) -> F,
+    ) -> anyhow::Result<T> {
         let host = reference.registry();
         let is_plain = self.plain_http.iter().any(|plain| plain.eq_ignore_ascii_case(host));
-        let pull = async {
-            match self
-                .pull_over(if is_plain { ClientProtocol::Http } else { ClientProtocol::Https }, reference, known)
-                .await
-            {
-                Err(cause)
-                    if !is_plain
-                        && is_loopback(host.rsplit_once(':').map_or(host, |(name, _)| name))
-                        && cannot_connect(&cause) =>
-                {
-                    self.pull_over(ClientProtocol::Http, reference, known).await
-                }
-                pulled => pulled,
+        let may_be_plain = !is_plain && is_loopback(host.rsplit_once(':').map_or(host, |(name, _)| name));
+        let both = async {
+            match call(if is_plain { ClientProtocol::Http } else { ClientProtocol::Https }).await {
+                Err(cause) if may_be_plain && cannot_connect(&cause) => call(ClientProtocol::Http).await,
+                answer => answer,
             }
         };
-        timeout(PULL_PATIENCE, pull).await.context("the registry takes too long")?
+        timeout(PULL_PATIENCE, both).await.context("the registry takes too long")?
+    }
+
+    /// A new client each time, since credentials and certificates are replaced while the gateway runs.
+    async fn log_in<'a>(
+        &self,
+        protocol: ClientProtocol,
+        reference: &'a Reference,
+        operation: RegistryOperation,
+    ) -> anyhow::Result<(Client, Manifests<'a>)> {
+        let scheme = if protocol == ClientProtocol::Http { "http" } else { "https" };
+        let http = reqwest::Client::builder().tls_backend_preconfigured(tls::client(&self.ca_files)?);
+        let (client, http) = (self.client(protocol)?, http.connect_timeout(PATIENCE).read_timeout(PATIENCE).build()?);
+        let login = match credentials::for_registry(reference.registry())? {
+            Login::Direct(login) => login,
+            Login::IdentityToken(token) => identity::exchange(&http, scheme, reference, operation, &token).await?,
+        };
+        let token = client.auth(reference, &login, operation).await.map_err(explain)?;
+        Ok((client, Manifests { http, scheme, reference, login, token }))
     }
 
     async fn pull_over(
@@ -61,18 +97,15 @@ impl Registry {
         reference: &Reference,
         known: Option<&str>,
     ) -> anyhow::Result<Option<Artifact>> {
-        // A new client each time, since credentials and certificates are replaced while the gateway runs.
-        let scheme = if protocol == ClientProtocol::Http { "http" } else { "https" };
-        let (client, login) = (self.client(protocol)?, credentials::for_registry(reference.registry())?);
-        let token = client.auth(reference, &login, RegistryOperation::Pull).await.map_err(explain)?;
-        let http = reqwest::Client::builder().tls_backend_preconfigured(tls::client(&self.ca_files)?);
-        let http = http.connect_timeout(PATIENCE).read_timeout(PATIENCE).build()?;
-        let manifests = Manifests { http, scheme, reference, login: &login, token };
+        let (client, manifests) = self.log_in(protocol, reference, RegistryOperation::Pull).await?;
         if known.is_some() && known == manifests.digest().await?.as_deref() {
             return Ok(None);
         }
-        let manifest = manifests.fetch().await?;
-        let layer = artifact::component_layer(&manifest)?;
+        let mut chain = vec![manifests.fetch(None).await?];
+        while let Some(digest) = artifact::listed_in_index(&chain)? {
+            chain.push(manifests.fetch(Some(&digest)).await?);
+        }
+        let layer = artifact::component_layer(&chain)?;
         let limit = self.max_bytes;
         let too_large = || format!("the policy is larger than the limit of {limit} bytes; raise --policy-max-size");
         ensure!(layer.size <= limit as i64, too_large());
@@ -81,7 +114,7 @@ impl Registry {
             Err(ReadError::TooLarge) => bail!(too_large()),
             component => component?,
         };
-        Artifact::verified(reference, manifest, component).map(Some)
+        Artifact::verified(reference, &chain, component).map(Some)
     }
 
     pub fn shelf<'a>(&self, reference: &'a Reference) -> Option<Shelf<'a>> {
@@ -103,6 +136,7 @@ impl Registry {
 
 fn cannot_connect(cause: &anyhow::Error) -> bool {
     matches!(cause.downcast_ref(), Some(OciDistributionError::RequestError(cause)) if cause.is_connect())
+        || cause.downcast_ref().is_some_and(reqwest::Error::is_connect)
 }
 
 fn explain(cause: OciDistributionError) -> anyhow::Error {

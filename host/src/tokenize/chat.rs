@@ -10,7 +10,7 @@ use super::template::Template;
 use super::tools;
 use super::values::{Converter, field, flag};
 use pointsman_protocol::engines::ToolLayout;
-use pointsman_protocol::prompt::Value;
+use pointsman_protocol::prompt::{BILLING_LINE, Value};
 
 /// Marks the end of a message that the model is to continue. Its space shows whether the template trims.
 const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -28,6 +28,7 @@ pub fn render(
     special_tokens: &[(String, String)],
     body: Value<'_>,
     layout: ToolLayout,
+    keeps_billing_line: bool,
 ) -> Result<String, Fallback> {
     if field(body, "chat_template").is_some() {
         return Err(Fallback::Request("a chat template of its own"));
@@ -36,6 +37,9 @@ pub fn render(
     let listed = field(body, "messages").into_iter().flat_map(Value::elements);
     let messages = listed.map(|message| Message::read(message, template, layout, &mut converter));
     let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
+    for message in messages.iter_mut().filter(|message| message.role == "system" && !keeps_billing_line) {
+        message.parts = std::mem::take(&mut message.parts).into_iter().filter_map(without_billing_line).collect();
+    }
     if !template.knows_developer && messages.iter().any(|message| message.role == "developer") {
         messages = without_developer(messages);
     }
@@ -80,6 +84,13 @@ fn variables<'a>(
     let own = converter.pick(body, &["documents", "reasoning_effort"])?;
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value)));
     Ok(variables)
+}
+
+fn without_billing_line(text: Cow<'_, str>) -> Option<Cow<'_, str>> {
+    if !text.starts_with(BILLING_LINE) {
+        return Some(text);
+    }
+    text.split_once('\n').map(|(_, rest)| rest.to_owned().into()).filter(|rest: &Cow<'_, str>| !rest.is_empty())
 }
 
 /// None for a part that is left out.

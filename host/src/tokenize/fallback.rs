@@ -9,8 +9,6 @@ pub const MAX_PROMPT_BYTES: usize = 8 << 20;
 pub enum Fallback {
     #[error("no tokenizer is given for the model")]
     NoTokenizer,
-    #[error("only chat, completions and /generate are tokenized")]
-    Route,
     #[error("the tokens of images, audio and video are known only to the engine")]
     Media,
     #[error("the prompt is over a limit on size or depth")]
@@ -33,7 +31,6 @@ impl Fallback {
     pub fn reason(&self) -> &'static str {
         match self {
             Self::NoTokenizer => "no_tokenizer",
-            Self::Route => "route",
             Self::Media => "media",
             Self::TooLarge => "too_large",
             Self::Request(_) => "request",

@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use pointsman_core::cluster::Cluster;
-use pointsman_core::fleet::{self, Model, ServedModel, Worker};
+use pointsman_core::fleet::{Model, ServedModel, Worker};
 use pointsman_core::types::Throttle;
+use pointsman_protocol::engines;
 use pointsman_protocol::prompt::{Prompt, Route};
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
 
@@ -89,21 +90,22 @@ impl Tokenizers {
 
 impl Service {
     async fn tokens(&self, route: Route, model: &ServedModel, prompt: &Prompt) -> Result<Tokens, Fallback> {
-        let fleet = self.cluster.fleet().snapshot();
-        let serving = fleet::Pool::ALL.into_iter().find_map(|pool| fleet.candidates(model, pool, &[]));
-        let worker = serving.as_ref().and_then(|serving| serving.workers.first()).map(Arc::as_ref);
-        let layout = worker.map(|worker| worker.engine.state().tool_layout()).unwrap_or_default();
-        let tokenizer =
-            self.own_tokenizer(model, worker).or(self.default.as_ref()).ok_or(Fallback::NoTokenizer)?.clone();
-        if matches!(route, Route::Responses | Route::Messages) {
-            return Err(Fallback::Route);
-        } else if prompt.has_media() {
+        let worker = self.cluster.fleet().snapshot().typical_worker(model);
+        let engine = worker.as_ref().map(|worker| worker.engine.state());
+        let (layout, dialect) =
+            engine.map_or((Default::default(), &engines::UNKNOWN), |it| (it.tool_layout(), it.dialect));
+        let tokenizer = self
+            .own_tokenizer(model, worker.as_deref())
+            .or(self.default.as_ref())
+            .ok_or(Fallback::NoTokenizer)?
+            .clone();
+        if prompt.has_media() {
             return Err(Fallback::Media);
         } else if prompt.document().bytes().len() > MAX_PROMPT_BYTES {
             return Err(Fallback::TooLarge);
         }
         let (document, cache) = (prompt.document().clone(), self.cache.clone());
-        self.pool.run(move || tokenizer.tokens(route, document.root(), layout, &cache)).await?
+        self.pool.run(move || tokenizer.tokens(route, document.root(), (layout, dialect), &cache)).await?
     }
 
     /// The one given for any name of the model or of its weights, or for an adapter's base model.

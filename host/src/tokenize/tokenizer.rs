@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
-use pointsman_protocol::engines::ToolLayout;
+use pointsman_protocol::engines::{Dialect, ToolLayout};
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -15,7 +15,7 @@ use super::hub::{Hub, Snapshot};
 use super::pieces::Spacing;
 use super::template::Template;
 use super::values::{field, flag};
-use super::{chat, tools};
+use super::{as_chat, chat, tools};
 use crate::config::source::HubId;
 use crate::files::read_file;
 use pointsman_protocol::prompt::{Route, Value};
@@ -85,7 +85,16 @@ impl Tokenizer {
         })
     }
 
-    pub fn tokens(&self, route: Route, body: Value<'_>, layout: ToolLayout, cache: &Cache) -> Result<Tokens, Fallback> {
+    pub fn tokens(
+        &self,
+        route: Route,
+        body: Value<'_>,
+        engine: (ToolLayout, &Dialect),
+        cache: &Cache,
+    ) -> Result<Tokens, Fallback> {
+        if matches!(route, Route::Messages | Route::Responses) {
+            return self.tokens(Route::Chat, as_chat::convert(route, body, engine.1)?.root(), engine, cache);
+        }
         if field(body, "prompt_embeds").is_some() {
             return Err(Fallback::Media);
         }
@@ -107,7 +116,7 @@ impl Tokenizer {
             Ok(())
         };
         if route == Route::Chat {
-            add(0, &self.render(body, layout)?)?;
+            add(0, &self.render(body, engine)?)?;
         } else {
             let native = field(body, "text").filter(|_| route == Route::Generate);
             let prompt = native.or_else(|| field(body, "prompt")).ok_or(Fallback::Request("no prompt"))?;
@@ -122,9 +131,15 @@ impl Tokenizer {
         if tokens.first.is_empty() { Err(Fallback::Request("an empty prompt")) } else { Ok(tokens) }
     }
 
-    pub(super) fn render(&self, body: Value<'_>, layout: ToolLayout) -> Result<String, Fallback> {
+    fn render(&self, body: Value<'_>, (layout, dialect): (ToolLayout, &Dialect)) -> Result<String, Fallback> {
         let template = self.templates[usize::from(tools::offered(body, layout).is_some())].as_ref();
-        chat::render(template.ok_or(Fallback::NoTemplate)?, &self.special_tokens, body, layout)
+        chat::render(
+            template.ok_or(Fallback::NoTemplate)?,
+            &self.special_tokens,
+            body,
+            layout,
+            dialect.keeps_billing_line,
+        )
     }
 }
 

@@ -58,6 +58,7 @@ const char *request_id(Request r) { RETURN_LIST(String, host_method_request_id(r
 const char *request_path(Request r) { RETURN_LIST(String, host_method_request_path(r, &got)); }
 const char *request_model(Request r) { RETURN_OPTIONAL(host_method_request_model(r, &got)); }
 const char *request_tenant(Request r) { RETURN_OPTIONAL(host_method_request_tenant(r, &got)); }
+const char *request_inferred_session(Request r) { RETURN_OPTIONAL(host_method_request_inferred_session(r, &got)); }
 const char *request_session(Request r) { RETURN_OPTIONAL(host_method_request_session(r, &got)); }
 
 const char *request_header(Request r, const char *name) {
@@ -84,6 +85,10 @@ COLUMN(prefill_rate)
 COLUMN(prefill_wait_ms)
 COLUMN(cached_tokens)
 COLUMN(sessions)
+COLUMN(kv_capacity)
+COLUMN(resident_sessions)
+COLUMN(resident_tokens)
+COLUMN(own_tokens)
 
 const char *workers_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
 const uint64_t *workers_ids(Workers w) { RETURN_LIST(bindings_list_u64_t, host_method_workers_ids(w, &got)); }

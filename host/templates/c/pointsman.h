@@ -39,6 +39,13 @@ const char *request_tenant(Request request);
 #define request_tenant_max_in_flight host_method_request_tenant_max_in_flight
 #define request_tenant_in_flight host_method_request_tenant_in_flight
 #define request_tenant_active_tokens host_method_request_tenant_active_tokens
+const char *request_inferred_session(Request request);
+#define request_session_turns host_method_request_session_turns
+#define request_session_in_flight host_method_request_session_in_flight
+#define request_session_pause_ms host_method_request_session_pause_ms
+#define request_session_resident_ms host_method_request_session_resident_ms
+#define request_session_tokens host_method_request_session_tokens
+#define request_skip_outcome host_method_request_skip_outcome
 void request_wait_in_line(Request request, const char *name, double at_most_ms);
 
 const char *workers_type(Workers workers);
@@ -53,6 +60,10 @@ double *workers_prefill_rate(Workers workers);
 double *workers_prefill_wait_ms(Workers workers);
 double *workers_cached_tokens(Workers workers);
 double *workers_sessions(Workers workers);
+double *workers_kv_capacity(Workers workers);
+double *workers_resident_sessions(Workers workers);
+double *workers_resident_tokens(Workers workers);
+double *workers_own_tokens(Workers workers);
 double *workers_gauge(Workers workers, const char *name, double unknown);
 double workers_highest_gauge(Workers workers, const char *name);
 const bool *workers_adapter_loaded(Workers workers);
@@ -63,6 +74,9 @@ void workers_penalize(Workers workers, const double *ms);
 double *workers_penalty_ms(Workers workers);
 #define workers_count host_method_workers_count
 #define workers_session_home host_method_workers_session_home
+#define workers_inferred_home host_method_workers_inferred_home
+#define workers_residency_ms host_method_workers_residency_ms
+#define workers_eviction_share host_method_workers_eviction_share
 #define workers_prefill_worker_id host_method_workers_prefill_worker_id
 
 const char *outcome_end(Outcome outcome);

@@ -46,10 +46,13 @@ class Request(_Given):
         holding = {"held_ms": 0.0, "can_hold": True, "others_held": 0, "hold_left_ms": 60_000.0}
         defaults |= {"tenant": None, "priority": 0.0, "tenant_weight": 1.0, "tenant_max_in_flight": None}
         defaults |= {"tenant_in_flight": 0.0, "tenant_active_tokens": 0.0}
+        defaults |= dict.fromkeys(["inferred_session", "session_pause_ms", "session_resident_ms"])
+        defaults |= dict.fromkeys(["session_turns", "session_in_flight", "session_tokens"], 0.0)
         super().__init__(defaults | holding | {"prompt_tokens": len(tokens) or math.ceil(len(text) / 4)}, given)
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._body, self._text, self._tokens = body, text, list(tokens)
         self.line: tuple[str, float] | None = None
+        self.skips_outcome = False
 
     def header(self, name: str) -> str | None:
         return self._headers.get(name.lower())
@@ -72,6 +75,9 @@ class Request(_Given):
     def wait_in_line(self, name: str, at_most_ms: float) -> None:
         self.line = (name, at_most_ms)
 
+    def skip_outcome(self) -> None:
+        self.skips_outcome = True
+
 
 class Workers(_Given):
     """Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault raises."""
@@ -86,8 +92,10 @@ class Workers(_Given):
     ) -> None:
         loads = "in_flight", "prefill_tokens", "active_tokens", "prefill_wait_ms", "cached_tokens", "sessions"
         each = dict.fromkeys(loads, 0.0) | {"weights": 1.0, "prefill_rate": 10.0, "adapter_loaded": False}
+        each |= dict.fromkeys(["kv_capacity", "resident_sessions", "resident_tokens", "own_tokens"], 0.0)
         defaults: dict[str, Any] = {name: [value] * count for name, value in each.items()}
         defaults |= {"count": count, "worker_type": "regular", "ids": list(range(1, count + 1))}
+        defaults |= {"inferred_home": None, "residency_ms": 0.0, "eviction_share": None}
         super().__init__(defaults | dict.fromkeys(["session_home", "prefill_worker_id", "penalty_ms"]), given)
         self._count, self._labels, self._gauges = count, labels or {}, gauges or {}
         self._prefill_worker_labels = prefill_worker_labels or {}

@@ -10,6 +10,8 @@ const PREFILL_BACKLOG: f64 = 2048.0;
 const LEAST_PROBE_MS: f64 = 1500.0;
 /// Each probe that only fills the engine's queue doubles the time to the next, up to this.
 const MOST_PROBE_MS: f64 = 30_000.0;
+/// A tenant with a queue leaves this share of the batch slots free, so that a quiet one need not wait for the next.
+const SPARE_SHARE: f64 = 0.02;
 /// Past this, all are forgotten and learned again, since workers that are gone cannot be told from the others.
 const MAX_WORKERS: usize = 65_536;
 
@@ -27,8 +29,8 @@ struct Limit {
 }
 
 impl Capacities {
-    /// For each worker, whether it has room.
-    pub fn room(&mut self, workers: &Workers, max_in_flight: Option<f64>) -> Vec<bool> {
+    /// For each worker, whether it has room for a request whose tenant has a queue, or has none.
+    pub fn room(&mut self, workers: &Workers, max_in_flight: Option<f64>, has_backlog: bool) -> Vec<bool> {
         if let Some(max) = max_in_flight {
             return workers
                 .in_flight()
@@ -44,9 +46,11 @@ impl Capacities {
         if self.0.len() > MAX_WORKERS {
             self.0.clear();
         }
-        let (in_flight, now_ms) = (workers.in_flight(), now_ms());
+        let (ids, in_flight, now_ms) = (workers.ids(), workers.in_flight(), now_ms());
         let [running, waiting, external] = ["running", "waiting", "external"].map(|name| workers.gauge(name, 0.0));
-        for (at, id) in workers.ids().into_iter().enumerate() {
+        // A probe's room may turn out to be in the engine's queue.
+        let (mut is_sure, mut slots, mut free) = (has_room.clone(), 0.0, 0.0);
+        for (at, id) in ids.iter().copied().enumerate() {
             let has_queue = waiting[at] > 0.0 && running[at] > 0.0;
             let fresh = Limit {
                 requests: running[at],
@@ -61,6 +65,16 @@ impl Capacities {
             limit.follow(has_queue.then_some(running[at]), load, now_ms);
             // A worker that others keep full still takes one of ours, or nothing might ever go.
             has_room[at] &= load < limit.requests || in_flight[at] == 0.0;
+            let sure = limit.requests - limit.raised_by;
+            is_sure[at] &= load < sure;
+            (slots, free) = (slots + sure, free + (sure - load).max(0.0));
+        }
+        if !has_backlog && is_sure.contains(&true) {
+            return is_sure;
+        }
+        if has_backlog && free <= (slots * SPARE_SHARE).floor() {
+            let is_spare = |at: &usize| is_sure[*at] && in_flight[*at] > 0.0 && self.0.contains_key(&ids[*at]);
+            (0..ids.len()).filter(is_spare).for_each(|at| has_room[at] = false);
         }
         has_room
     }

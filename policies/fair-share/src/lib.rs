@@ -65,7 +65,6 @@ struct Stamped {
     /// What its tenant was charged for it, and for each token.
     charge: f64,
     per_token: f64,
-    is_waiting: bool,
 }
 
 impl Filter for FairShare {
@@ -81,7 +80,7 @@ impl Filter for FairShare {
             request.wait_in_line(&format!("tenant {}", request.tenant().unwrap_or_default()), RECHECK_MS);
             return self.hold(request);
         }
-        let has_room = self.capacities.room(workers, self.max_in_flight);
+        let has_room = self.capacities.room(workers, self.max_in_flight, self.has_backlog(request));
         let is_full = !has_room.contains(&true);
         if is_full || (!self.classes.is_empty() && self.must_yield(request.priority() as i8)) {
             request
@@ -91,13 +90,12 @@ impl Filter for FairShare {
         if !self.stamped.is_empty() {
             self.stop_waiting(request.ticket(), true);
         }
-        Verdict::Keep(has_room)
+        // Only a request that has waited has an account to settle.
+        request.skip_outcome();
+        if has_room.contains(&false) { Verdict::Keep(has_room) } else { Verdict::KeepAll }
     }
 
     fn finished(&mut self, outcome: &Outcome) {
-        if self.stamped.is_empty() {
-            return;
-        }
         self.stop_waiting(outcome.ticket(), false);
         let Some(it) = self.stamped.remove(&outcome.ticket()) else { return };
         let used = outcome.usage("prompt").zip(outcome.usage("completion")).map(|(prompt, output)| prompt + output);
@@ -110,6 +108,12 @@ impl Filter for FairShare {
 }
 
 impl FairShare {
+    /// Whether its tenant has a queue here, and not just this request.
+    fn has_backlog(&self, request: &Request) -> bool {
+        let waiting = || self.waiting.get(&(request.priority() as i8, request.tenant()?));
+        !self.waiting.is_empty() && waiting().is_some_and(|count| *count > 1)
+    }
+
     /// Keeps the end of the gateway's queue for those who have less than their share of it. Otherwise a flood
     /// would fill it, and everyone's requests would be refused alike.
     fn is_crowding_out(&mut self, request: &Request, priority: i8) -> bool {
@@ -141,24 +145,25 @@ impl FairShare {
             let next = class.next_stamps.entry(tenant.clone()).or_default();
             let stamp = next.max(class.now);
             *next = stamp + charge;
-            Stamped { priority, tenant, stamp, charge, per_token, is_waiting: false }
+            Stamped { priority, tenant, stamp, charge, per_token }
         });
-        if !std::mem::replace(&mut it.is_waiting, true) {
-            class.waiting.insert((it.stamp.to_bits(), request.ticket()));
+        if class.waiting.insert((it.stamp.to_bits(), request.ticket())) {
             *self.waiting.entry((priority, it.tenant.clone())).or_default() += 1;
         }
         Verdict::Hold(it.stamp - f64::from(priority) * PRIORITY_STEP)
     }
 
     fn stop_waiting(&mut self, ticket: u64, is_served: bool) {
-        let Some(it) = self.stamped.get_mut(&ticket).filter(|it| it.is_waiting) else { return };
-        let Some(class) = self.classes.get_mut(&it.priority) else { return };
-        it.is_waiting = false;
+        let Some(it) = self.stamped.get(&ticket) else { return };
+        let place = (it.stamp.to_bits(), ticket);
+        let Some(class) = self.classes.get_mut(&it.priority).filter(|class| class.waiting.contains(&place)) else {
+            return;
+        };
         // Room that comes with time alone can go to a request out of turn. That must not send newcomers to the back.
         if let Some(&(first, _)) = class.waiting.first().filter(|_| is_served) {
             class.now = class.now.max(f64::from_bits(first));
         }
-        class.waiting.remove(&(it.stamp.to_bits(), ticket));
+        class.waiting.remove(&place);
         if class.waiting.is_empty() {
             self.classes.remove(&it.priority);
         }

@@ -6,17 +6,9 @@
 
 mod reported;
 
-use pointsman_sdk::{Decision, Policy, Request, Workers, fold, least, per_weight};
+use pointsman_sdk::{Decision, Policy, Request, Workers, fold, in_range, least, per_weight};
 use serde::Deserialize;
 
-/// A token computed here though another worker has it stalls this batch, and evicts what others need.
-const MISS_WEIGHT: f64 = 4.0;
-/// A prefix draws more of its kind, so on a crowded worker it is worth less. This spreads a hot one.
-const HOT_WEIGHT: f64 = 1.5;
-/// What a session has at home is its own, and a copy elsewhere would serve nobody else.
-const HOME_WEIGHT: f64 = 4.0;
-/// Decoding beside one more request costs about as much as prefilling this many tokens.
-const TOKENS_PER_REQUEST: f64 = 1000.0;
 /// Learned rates this close to the mean differ by chance, and following them would herd long prompts.
 const RATE_NOISE: f64 = 1.25;
 
@@ -24,26 +16,57 @@ const RATE_NOISE: f64 = 1.25;
 const CHUNK_TOKENS: f64 = 2048.0;
 /// Nor is a wait that is little more than the time to wake a request and send it.
 const LEAST_WAIT_MS: f64 = 10.0;
-/// A prompt yields for at most this many times its own prefill, so that a long one never starves,
-const PATIENCE: f64 = 10.0;
-/// and for at most half of the gateway's default limit.
+/// Whatever its patience, a prompt yields for at most this long.
 const MAX_HELD_MS: f64 = 30_000.0;
 /// Past these, requests queue at the workers, since every held one is decided again and again.
 const MAX_HELD_PER_WORKER: usize = 4;
 const MAX_HELD: usize = 128;
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
+#[serde(default)]
 struct LeastWait {
+    /// A token computed here though another worker has it stalls this batch, and evicts what others need.
+    miss_weight: f64,
+    /// A prefix draws more of its kind, so on a crowded worker it is worth less. This spreads a hot one.
+    hot_weight: f64,
+    /// What a session has at home is its own, and a copy elsewhere would serve nobody else.
+    home_weight: f64,
+    /// Decoding beside one more request costs about as much as prefilling this many tokens.
+    tokens_per_request: f64,
+    /// A prompt yields for at most this many times its own prefill, so that a long one never starves.
+    patience: f64,
     /// The first mean rate seen. Until replies move it, rates and waits may be mere guesses.
     #[serde(skip)]
     first_rate: Option<f64>,
 }
 
+impl Default for LeastWait {
+    fn default() -> Self {
+        Self {
+            miss_weight: 4.0,
+            hot_weight: 1.5,
+            home_weight: 4.0,
+            tokens_per_request: 1000.0,
+            patience: 10.0,
+            first_rate: None,
+        }
+    }
+}
+
 impl Policy for LeastWait {
+    fn check(&self) -> Result<(), String> {
+        in_range("miss_weight", self.miss_weight, 0.0..=1e6)?;
+        in_range("hot_weight", self.hot_weight, 0.0..=1e6)?;
+        in_range("home_weight", self.home_weight, 0.0..=1e6)?;
+        in_range("tokens_per_request", self.tokens_per_request, 1.0..=1e9)?;
+        in_range("patience", self.patience, 0.0..=1e6)
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
+        let Self { miss_weight, hot_weight, home_weight, tokens_per_request, patience, .. } = *self;
         // Another worker has done the prefill, so only the batch is left to compare.
         if workers.worker_type() == "decode" {
-            return Decision::route(least(&decode_load(workers)), "decode_load");
+            return Decision::route(least(&decode_load(workers, tokens_per_request)), "decode_load");
         }
         let (prompt, home) = (request.prompt_tokens(), workers.session_home());
         let (cached, rates, queue_ms) = (workers.cached_tokens(), workers.prefill_rate(), workers.prefill_wait_ms());
@@ -59,11 +82,11 @@ impl Policy for LeastWait {
         let (mut others_ms, per_mean_load) = (load, 1.0 / (mean_load + 1.0));
         for ((load, cached), ms) in others_ms.iter_mut().zip(&cached).zip(&per_token) {
             let crowding = (*load + 1.0) * per_mean_load;
-            let cache = crowding * (MISS_WEIGHT * (most - cached) + HOT_WEIGHT * (most - fewest));
-            *load = (cache + TOKENS_PER_REQUEST * *load) * ms;
+            let cache = crowding * (miss_weight * (most - cached) + hot_weight * (most - fewest));
+            *load = (cache + tokens_per_request * *load) * ms;
         }
         if let Some(home) = home.map(|home| home as usize) {
-            others_ms[home] -= HOME_WEIGHT * (cached[home] - fewest) * per_token[home];
+            others_ms[home] -= home_weight * (cached[home] - fewest) * per_token[home];
         }
         let mut cost: Vec<f64> =
             queue_ms.iter().zip(&prefill_ms).zip(&others_ms).map(|((a, b), c)| a + b + c).collect();
@@ -72,7 +95,9 @@ impl Policy for LeastWait {
         workers.annotate("others_ms", &others_ms);
         // Both are usually absent.
         let unheard = (workers.highest_gauge("unheard-tokens") > 0.0).then(|| workers.gauge("unheard-tokens", 0.0));
-        for (name, tokens) in [("engine_ms", reported::tokens(workers, &weights, prompt)), ("unheard_ms", unheard)] {
+        for (name, tokens) in
+            [("engine_ms", reported::tokens(workers, &weights, prompt, tokens_per_request)), ("unheard_ms", unheard)]
+        {
             let Some(tokens) = tokens else { continue };
             let ms: Vec<f64> = tokens.iter().zip(&per_token).map(|(tokens, ms)| tokens * ms).collect();
             cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
@@ -88,7 +113,7 @@ impl Policy for LeastWait {
         let is_measured = *self.first_rate.get_or_insert(mean_rate) != mean_rate;
         let is_busy = queue_ms[best] > LEAST_WAIT_MS.max(CHUNK_TOKENS / rates[best]);
         let is_long = prompt - cached[best] > CHUNK_TOKENS;
-        if is_measured && is_busy && is_long && may_hold(request, cost.len(), prefill_ms[best]) {
+        if is_measured && is_busy && is_long && may_hold(request, cost.len(), patience * prefill_ms[best]) {
             return Decision::Hold(prefill_ms[best]);
         }
         Decision::route(best, "least_wait")
@@ -96,24 +121,26 @@ impl Policy for LeastWait {
 }
 
 /// Requests for each unit of weight, with what the engines report and the filters' penalties counted as so many more.
-fn decode_load(workers: &Workers) -> Vec<f64> {
+fn decode_load(workers: &Workers, tokens_per_request: f64) -> Vec<f64> {
     let weights = workers.weights();
     let mut load = per_weight(workers.in_flight(), &weights);
-    for (load, tokens) in load.iter_mut().zip(reported::tokens(workers, &weights, 0.0).unwrap_or_default()) {
-        *load += tokens / TOKENS_PER_REQUEST;
+    for (load, tokens) in
+        load.iter_mut().zip(reported::tokens(workers, &weights, 0.0, tokens_per_request).unwrap_or_default())
+    {
+        *load += tokens / tokens_per_request;
     }
     if let Some(penalty_ms) = workers.penalty_ms() {
-        let requests_per_ms = mean(&workers.prefill_rate()) / TOKENS_PER_REQUEST;
+        let requests_per_ms = mean(&workers.prefill_rate()) / tokens_per_request;
         load.iter_mut().zip(penalty_ms).for_each(|(load, ms)| *load += ms * requests_per_ms);
     }
     workers.annotate("load", &load);
     load
 }
 
-fn may_hold(request: &Request, workers: usize, prefill_ms: f64) -> bool {
+fn may_hold(request: &Request, workers: usize, longest_ms: f64) -> bool {
     workers > 1
         && request.can_hold()
-        && request.held_ms() < MAX_HELD_MS.min(PATIENCE * prefill_ms)
+        && request.held_ms() < MAX_HELD_MS.min(longest_ms)
         && (request.others_held() as usize) < MAX_HELD.min(MAX_HELD_PER_WORKER * workers)
         // Only streams show when a worker comes free. Holding on an estimate would leave it idle.
         && request.field("/stream").is_some_and(|stream| stream == "true")

@@ -2,7 +2,7 @@
 
 use pointsman_sdk::{Workers, fold, per_weight};
 
-use crate::{TOKENS_PER_REQUEST, larger, smaller};
+use crate::{larger, smaller};
 
 /// A request that waits in the engine is ahead of this one, with its whole prompt still to do.
 const TOKENS_PER_WAITING: f64 = 4000.0;
@@ -17,14 +17,14 @@ const FULL_TOKENS: f64 = 32_000.0;
 const FULL_WEIGHT: f64 = 6.0;
 
 /// In tokens, for each worker. None when the engines report nothing that the gateway does not know.
-pub fn tokens(workers: &Workers, weights: &[f64], prompt: f64) -> Option<Vec<f64>> {
+pub fn tokens(workers: &Workers, weights: &[f64], prompt: f64, tokens_per_request: f64) -> Option<Vec<f64>> {
     if workers.highest_gauge("external") == 0.0 && workers.highest_gauge("kv-usage") <= KV_TIGHT {
         return None;
     }
     let (external, usage) = (workers.gauge("external", 0.0), workers.gauge("kv-usage", 0.0));
     let mut tokens = workers.gauge("waiting", 0.0);
     for (waiting, &external) in tokens.iter_mut().zip(&external) {
-        *waiting = TOKENS_PER_REQUEST * external + TOKENS_PER_WAITING * smaller(*waiting, external);
+        *waiting = tokens_per_request * external + TOKENS_PER_WAITING * smaller(*waiting, external);
     }
     let mut tokens = per_weight(tokens, weights);
     let tight = larger(KV_TIGHT, fold(&usage, 1.0, smaller) + KV_MARGIN);

@@ -20,7 +20,7 @@ fn chosen(workers: &Workers) -> usize {
 
 /// A policy that has seen the rates change.
 fn taught() -> LeastWait {
-    LeastWait { first_rate: Some(8.0) }
+    LeastWait { first_rate: Some(8.0), ..LeastWait::default() }
 }
 
 #[test]

@@ -57,12 +57,19 @@ pub struct Request {
     hold_left_ms: Option<f64>,
     max_output_tokens: Option<f64>,
     line: RefCell<Option<(String, f64)>>,
+    skips_outcome: Cell<bool>,
     tenant: Option<String>,
     priority: f64,
     tenant_weight: Option<f64>,
     tenant_max_in_flight: Option<f64>,
     tenant_in_flight: f64,
     tenant_active_tokens: f64,
+    inferred_session: Option<String>,
+    session_turns: f64,
+    session_in_flight: f64,
+    session_pause_ms: Option<f64>,
+    session_resident_ms: Option<f64>,
+    session_tokens: f64,
 }
 
 impl Request {
@@ -77,6 +84,12 @@ impl Request {
         tenant_max_in_flight, with_tenant_max_in_flight: Option<f64>;
         tenant_in_flight, with_tenant_in_flight: f64;
         tenant_active_tokens, with_tenant_active_tokens: f64;
+        inferred_session, with_inferred_session: Option<String>;
+        session_turns, with_session_turns: f64;
+        session_in_flight, with_session_in_flight: f64;
+        session_pause_ms, with_session_pause_ms: Option<f64>;
+        session_resident_ms, with_session_resident_ms: Option<f64>;
+        session_tokens, with_session_tokens: f64;
     }
 
     pub fn model(&self) -> Option<String> {
@@ -143,6 +156,15 @@ impl Request {
         self.line.borrow().clone()
     }
 
+    pub fn skip_outcome(&self) {
+        self.skips_outcome.set(true);
+    }
+
+    /// Whether [`Request::skip_outcome`] was called.
+    pub fn skips_outcome(&self) -> bool {
+        self.skips_outcome.get()
+    }
+
     pub fn with_can_hold(self, can_hold: bool) -> Self {
         Self { cannot_hold: !can_hold, ..self }
     }
@@ -195,6 +217,13 @@ pub struct Workers {
     cached_tokens: Vec<f64>,
     sessions: Vec<f64>,
     session_home: Option<u32>,
+    kv_capacity: Vec<f64>,
+    resident_sessions: Vec<f64>,
+    resident_tokens: Vec<f64>,
+    own_tokens: Vec<f64>,
+    inferred_home: Option<u32>,
+    residency_ms: f64,
+    eviction_share: Option<f64>,
     prefill_worker_id: Option<u64>,
     prefill_worker_labels: BTreeMap<String, String>,
     annotations: RefCell<BTreeMap<String, Vec<f64>>>,
@@ -222,6 +251,10 @@ impl Workers {
             adapter_loaded: vec![false; ids.len()],
             cached_tokens: all(0.0),
             sessions: all(0.0),
+            kv_capacity: all(0.0),
+            resident_sessions: all(0.0),
+            resident_tokens: all(0.0),
+            own_tokens: all(0.0),
             ids,
             ..Self::default()
         }
@@ -230,6 +263,9 @@ impl Workers {
     fields! {
         worker_type, with_worker_type: String;
         session_home, with_session_home: Option<u32>;
+        inferred_home, with_inferred_home: Option<u32>;
+        residency_ms, with_residency_ms: f64;
+        eviction_share, with_eviction_share: Option<f64>;
         prefill_worker_id, with_prefill_worker_id: Option<u64>;
     }
 
@@ -242,6 +278,10 @@ impl Workers {
         prefill_wait_ms, with_prefill_wait_ms;
         cached_tokens, with_cached_tokens;
         sessions, with_sessions;
+        kv_capacity, with_kv_capacity;
+        resident_sessions, with_resident_sessions;
+        resident_tokens, with_resident_tokens;
+        own_tokens, with_own_tokens;
     }
 
     pub fn count(&self) -> u32 {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::cluster::Symptom;
-use crate::fleet::{Pool, Worker};
+use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::{Placed, RouteRequest, Waited};
 use crate::request::Request;
 use crate::reservation::Reservation;
@@ -68,6 +68,9 @@ pub struct Attempts<'a> {
     router: &'a Router,
     request: &'a Arc<Request>,
     delivery: Delivery,
+    /// See [`RouteRequest::keeper`].
+    pub keeper: Option<Arc<Worker>>,
+    pub subset: Option<Arc<Subset>>,
     /// Ids of the workers not to be tried again.
     tried: Vec<u64>,
     waited: Waited,
@@ -82,12 +85,25 @@ pub struct Attempts<'a> {
 impl<'a> Attempts<'a> {
     pub fn new(router: &'a Router, request: &'a Arc<Request>, delivery: Delivery) -> Self {
         let (tried, waited, suspects) = Default::default();
-        Self { router, request, delivery, tried, waited, suspects, last: None, reached: 0, unreachable: 0 }
+        Self {
+            router,
+            request,
+            delivery,
+            keeper: None,
+            subset: None,
+            tried,
+            waited,
+            suspects,
+            last: None,
+            reached: 0,
+            unreachable: 0,
+        }
     }
 
     pub fn route_request(&self, pool: Pool) -> RouteRequest {
         let mut route = self.router.route_request(self.request.clone(), pool);
-        (route.tried, route.waited) = (self.tried.clone(), self.waited);
+        (route.tried, route.waited, route.keeper) = (self.tried.clone(), self.waited, self.keeper.clone());
+        route.subset.clone_from(&self.subset);
         route
     }
 
@@ -98,14 +114,24 @@ impl<'a> Attempts<'a> {
 
     /// A worker that has not been tried.
     pub fn any_worker(&self, pool: Pool) -> Option<Arc<Worker>> {
-        let candidates = self.router.cluster().fleet().snapshot().candidates(&self.request.model, pool, &self.tried)?;
-        candidates.workers.first().cloned()
+        let is_allowed =
+            |worker: &Arc<Worker>| self.subset.as_ref().is_none_or(|subset| subset.has(&worker.engine.base));
+        if let Some(keeper) = &self.keeper {
+            return (keeper.engine.is_up() && !self.tried.contains(&keeper.id))
+                .then(|| keeper.clone())
+                .filter(is_allowed);
+        }
+        let fleet = self.router.cluster().fleet().snapshot();
+        fleet
+            .tiers(&self.request.model, pool, &self.tried)
+            .find_map(|tier| tier.workers.iter().find(|it| is_allowed(it)).cloned())
     }
 
     pub fn failed(&mut self, worker: &Arc<Worker>, failure: AttemptFailure, cause: &dyn std::fmt::Display) -> Next {
         let cluster = self.router.cluster();
         let max_retries = cluster.settings.max_retries;
         self.tried.push(worker.id);
+        worker.note_failure();
         if let AttemptFailure::Unreachable(symptom) = failure {
             cluster.engine_failed(&worker.engine, symptom, cause);
             self.tried.extend(cluster.fleet().workers_at(&worker.engine.base).iter().map(|rank| rank.id));
@@ -147,10 +173,15 @@ impl<'a> Attempts<'a> {
         if let Some(class) = self.last.and_then(AttemptFailure::class) {
             self.router.retry_budget.wasted(class, self.reached - 1, cluster.now());
         }
-        // With retries off there is no second opinion, so all failures count but a 500, which is how llama.cpp
-        // answers bad input.
-        if cluster.settings.max_retries == 0 && self.last != Some(AttemptFailure::Status(500)) {
-            self.suspects.iter().for_each(|worker| cluster.record_result(worker, false));
+        if cluster.settings.max_retries == 0 {
+            self.not_retried();
+        }
+    }
+
+    /// Without a second opinion all failures count but a 500, which is how llama.cpp answers bad input.
+    pub fn not_retried(self) {
+        if self.last != Some(AttemptFailure::Status(500)) {
+            self.suspects.iter().for_each(|worker| self.router.cluster().record_result(worker, false));
         }
     }
 }

@@ -8,6 +8,7 @@ mod replicas;
 mod report;
 mod stalls;
 mod state;
+mod stored;
 
 pub use health::Symptom;
 pub use kv_events::CacheFeed;

@@ -1,11 +1,16 @@
 //! Explains decisions. Every one, whatever its branch, is written here and nowhere else: as a row per
 //! candidate in the debug log, and into a bounded buffer of recent decisions.
 
+mod case;
 mod decision;
 mod filtering;
 mod log;
+mod rows;
+mod seen;
 
-pub use decision::{CandidateRow, Decision, DecisionDetail, DecisionSummary};
+pub use case::{Case, CaseWorker};
+pub use decision::Decision;
 pub(crate) use filtering::FilterStep;
 pub use filtering::{FilterRow, FilterVerdict};
 pub use log::{DecisionLog, Totals};
+pub use rows::{CandidateRow, DecisionDetail, DecisionSummary, OutcomeRow, ReadRow, SessionRow};

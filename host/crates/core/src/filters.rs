@@ -9,4 +9,4 @@ mod table;
 
 pub(crate) use chain::{Chain, Filtered, Stop};
 pub use filter::{Filter, FilterStatus};
-pub use table::{FilterError, Filters};
+pub use table::{FilterError, Filters, MAX_FILTERS};

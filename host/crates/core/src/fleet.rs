@@ -12,7 +12,7 @@ mod snapshot;
 mod spec;
 mod worker;
 
-pub use address::{Address, BaseUrl, MAX_RANKS};
+pub use address::{Address, BaseUrl, MAX_RANKS, Subset};
 pub use census::{Census, Conflict, FleetFull, MAX_WORKERS};
 pub use engine::{Engine, EngineState};
 pub use gauges::{Gauge, Gauges, Reading};

@@ -13,12 +13,15 @@ pub mod types;
 pub mod fleet;
 
 pub mod tenants;
+mod turn;
 
 pub mod request;
 pub mod settings;
 
 pub mod cache;
 mod sessions;
+
+pub mod residency;
 
 pub mod accounting;
 
@@ -30,6 +33,8 @@ pub mod policy;
 
 pub mod decisions;
 
+pub mod replay;
+
 pub mod reservation;
 
 pub mod placement;
@@ -39,9 +44,13 @@ pub mod supervisor;
 
 pub mod filters;
 
+pub mod shadow;
+
 pub mod scheduler;
 
 mod retry_budget;
+
+pub mod trial;
 
 pub mod router;
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use crate::cache::events::EventMatch;
-use crate::fleet::{Pool, Worker};
-use crate::policy::{Observers, Rejection};
+use crate::fleet::{Pool, Subset, Worker};
+use crate::policy::{Observers, Rejection, Scope};
 use crate::request::Request;
 use crate::reservation::Reservation;
 use crate::sessions::SessionKey;
-use crate::types::{Millis, Time};
+use crate::turn::Turn;
+use crate::types::{Millis, Share, Time};
 
 /// What a request keeps from one placement to the next, so that a retry does not start its wait again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,10 +29,15 @@ pub struct RouteRequest {
     pub(crate) events: EventMatch,
     /// Ids of the workers that have already failed this request.
     pub tried: Vec<u64>,
+    /// The worker that keeps something which the request refers to. No other can serve it.
+    pub keeper: Option<Arc<Worker>>,
+    pub subset: Option<Arc<Subset>>,
     /// For a decode leg: the worker that computes the prompt.
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
     pub(crate) held_since: Option<Time>,
+    /// Counts it for the filter that holds it.
+    pub(crate) held_by: Option<Share>,
     pub(crate) observers: Observers,
 }
 
@@ -46,15 +52,32 @@ impl RouteRequest {
             session,
             events,
             tried,
+            keeper: None,
+            subset: None,
             prefill_worker: None,
             waited,
             held_since: None,
+            held_by: None,
             observers: Observers::default(),
         }
     }
 
     pub fn ticket(&self) -> u64 {
         self.ticket
+    }
+
+    /// Whether that scope's filters are for it.
+    pub(crate) fn is_in(&self, scope: &Scope) -> bool {
+        match scope {
+            Scope::Default => true,
+            Scope::Pool(pool) => *pool == self.pool,
+            Scope::Model(name) => self.request.model.known_as.contains(name),
+        }
+    }
+
+    /// Sessions are resident where their prompts are computed.
+    pub(crate) fn turn(&self) -> Option<&Turn> {
+        self.request.turn.as_deref().filter(|_| self.pool != Pool::Decode)
     }
 
     pub(crate) fn order(&self) -> u64 {

@@ -2,13 +2,15 @@
 
 use std::sync::{Arc, Weak};
 
-use http::{HeaderMap, HeaderName, Uri};
+use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
 use pointsman_protocol::prompt::{Blocks, Prompt};
+use pointsman_protocol::session::SessionName;
 
 use crate::fleet::ServedModel;
 use crate::tenants::{Caller, TenantShare};
-use crate::types::Tokens;
+use crate::turn::Turn;
+use crate::types::{Millis, Tokens};
 
 /// A header carries credentials if its name, less `-` and `_`, has one of these or ends in "token".
 const CREDENTIAL_WORDS: &[&str] = &[
@@ -25,8 +27,10 @@ const CREDENTIAL_WORDS: &[&str] = &[
     "subscriptionkey",
 ];
 
-static SESSION_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-session-id"), HeaderName::from_static("x-smg-routing-key")];
+pub fn carries_credentials(header: &str) -> bool {
+    let squeezed = header.to_ascii_lowercase().replace(['-', '_'], "");
+    CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token")
+}
 
 /// What a front door has read of a request.
 pub struct RequestParts {
@@ -51,12 +55,15 @@ pub struct Request {
     /// Over all the prompts of a batch; estimated when there is only text.
     pub prompt_tokens: Tokens,
     pub caller: Caller,
+    pub(crate) session: Option<SessionName>,
+    /// None for a prompt that is too short to be followed.
+    pub(crate) turn: Option<Box<Turn>>,
     /// While any of its legs is in flight.
     pub(crate) tenant_share: Mutex<Weak<TenantShare>>,
 }
 
 impl Request {
-    pub(crate) fn new(parts: RequestParts, prompt_tokens: Tokens) -> Self {
+    pub(crate) fn new(parts: RequestParts, prompt_tokens: Tokens, session: Option<SessionName>) -> Self {
         let RequestParts { id, uri, headers, model, prompt, body_bytes, caller } = parts;
         let blocks = Arc::new(match model.added_adapter() {
             Some(adapter) => prompt.blocks(&format!("{}\0{adapter}", model.id)),
@@ -72,23 +79,32 @@ impl Request {
             body_bytes,
             prompt_tokens,
             caller,
+            session,
+            turn: None,
             tenant_share: Mutex::default(),
         }
     }
 
-    /// Never a credential or a request id: neither says that two requests share a prefix.
+    /// The client's name for its session.
     pub fn session(&self) -> Option<&str> {
-        let in_header = |name| std::str::from_utf8(self.headers.get(name)?.as_bytes()).ok();
-        SESSION_HEADERS.iter().filter_map(in_header).chain(self.prompt.session()).find(|key| !key.is_empty())
+        self.session.as_ref().map(|session| &*session.name)
+    }
+
+    /// The same for all the requests that extend each other's prompts.
+    pub fn inferred_session(&self) -> Option<String> {
+        self.turn.as_ref().map(|turn| format!("{:016x}", turn.session))
+    }
+
+    /// From the end of that session's last reply to this request's arrival.
+    pub fn pause(&self) -> Option<Millis> {
+        self.turn.as_ref()?.pause
     }
 
     /// Repeated headers are joined with commas. Those that carry credentials read as absent.
     pub fn header(&self, name: &str) -> Option<String> {
         let mut values = self.headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).peekable();
         values.peek()?;
-        let squeezed = name.to_ascii_lowercase().replace(['-', '_'], "");
-        let is_credential = CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token");
-        (!is_credential).then(|| values.collect::<Vec<_>>().join(", "))
+        (!carries_credentials(name)).then(|| values.collect::<Vec<_>>().join(", "))
     }
 
     /// The tokens in this many leading blocks of the prompt.

@@ -12,6 +12,7 @@ use crate::fleet::Worker;
 use crate::peers::PeerEvent;
 use crate::policy::{End, Observers, Outcome};
 use crate::tenants::TenantShare;
+use crate::turn::Ending;
 use crate::types::{Millis, Time, Tokens};
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
@@ -23,6 +24,10 @@ pub struct Reservation {
     /// The record of why it went there, while the log has it.
     pub decision: Weak<Decision>,
     pub(crate) tenant_share: Option<Arc<TenantShare>>,
+    /// Whether it counts as a turn of a session.
+    pub(crate) is_turn: bool,
+    /// The hash of the name of a session that ends with it.
+    pub(crate) ends_session: Option<u64>,
     state: Box<State>,
 }
 
@@ -57,7 +62,14 @@ impl Reservation {
             outcome,
             observers,
         };
-        Self { worker, decision: Weak::new(), tenant_share: None, state: Box::new(state) }
+        Self {
+            worker,
+            decision: Weak::new(),
+            tenant_share: None,
+            is_turn: false,
+            ends_session: None,
+            state: Box::new(state),
+        }
     }
 
     /// Gives the load back until the request is sent, since it must wait for something else first.
@@ -76,6 +88,10 @@ impl Reservation {
             accounting.load(&mut state.booking, now);
         }
         (state.sent, state.progress, state.outcome.worker_id) = (now, self.worker.progress(), Some(self.worker.id));
+    }
+
+    pub fn sent(&self) -> Time {
+        self.state.sent
     }
 
     pub fn prompt_tokens(&self) -> Tokens {
@@ -146,6 +162,7 @@ impl Drop for Reservation {
         outcome.total = now - *sent;
         // First, so that a policy never sees load fall without having been told why.
         observers.tell(|told| *told = *outcome);
+        self.decision.upgrade().inspect(|decision| decision.ended(*outcome));
         self.tenant_share = None;
         let was_served = outcome.status == Some(200) && end == End::Completed;
         let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
@@ -153,7 +170,18 @@ impl Drop for Reservation {
         let mut accounting = cluster.accounting.lock();
         let retracted = (was_refused || !was_sent).then(|| accounting.retract(booking)).flatten();
         let divergence = accounting.release(booking, &reply, now);
+        let (ticket, Usage { prompt, cached, completion }) = (booking.demand.ticket, outcome.usage);
+        let (prompt, is_last) = (prompt.filter(|tokens| *tokens > 0.0), self.ends_session.is_some() && was_served);
+        let ending = self.is_turn.then(|| Ending {
+            was_refused: retracted.is_some(),
+            is_last,
+            tokens: prompt.map(|prompt| (prompt + completion.unwrap_or(0.0)) as u32),
+            cached_share: prompt.zip(cached).map(|(prompt, cached)| (cached / prompt) as f32),
+        });
+        ending.inspect(|ending| accounting.end_turn((None, ticket), *ending, now));
         drop(accounting);
+        ending.inspect(|&ending| cluster.tell_peers(|| PeerEvent::TurnEnded { ticket, ending }));
+        self.ends_session.filter(|_| is_last).inspect(|name| cluster.end_session(*name));
         if let Some((blocks, kept)) = retracted {
             let (worker, session) = (self.worker.id, booking.demand.session);
             cluster.tell_peers(|| PeerEvent::Retracted { worker, kept, session, hashes: blocks.hashes[..].into() });

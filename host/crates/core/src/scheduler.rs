@@ -1,11 +1,13 @@
 //! Brings one scope's requests before its policy, one at a time: held ones first, then new ones.
 
+mod accepted;
+mod context;
 mod decide;
 mod inbox;
 mod rounds;
 mod spares;
 
-pub(crate) use decide::Context;
+pub(crate) use context::Context;
 pub use inbox::PendingRequest;
 pub(crate) use inbox::{Cell, Waiting};
 pub use rounds::{Notify, Scheduler, Submitted, Tick};

@@ -1,5 +1,7 @@
 //! The limits and choices that routing runs with.
 
+use http::HeaderName;
+
 use crate::fleet::{BreakerSettings, Thresholds};
 use crate::types::{Millis, Tokens};
 
@@ -25,8 +27,11 @@ pub struct Settings {
     pub worker_cache_tokens: Tokens,
     pub max_sessions: usize,
     pub session_idle: Millis,
+    /// Those that name a session, besides the known clients'.
+    pub session_headers: Vec<HeaderName>,
     /// Other workers that one request may try.
     pub max_retries: usize,
+    pub keeps_client_values: bool,
 }
 
 impl Default for Settings {
@@ -37,14 +42,16 @@ impl Default for Settings {
             on_fault: OnFault::Fallback,
             max_held_requests: 4096,
             max_held_bytes: 512 << 20,
-            max_hold: Millis(60_000.0),
+            max_hold: Millis(240_000.0),
             index_bytes: 128 << 20,
             // On the high side: a reported miss corrects it at once, while a hit on something that
             // we have given up on comes only by chance.
             worker_cache_tokens: Tokens(2_000_000),
             max_sessions: 500_000,
             session_idle: Millis(7_200_000.0),
+            session_headers: Vec::new(),
             max_retries: 5,
+            keeps_client_values: false,
         }
     }
 }

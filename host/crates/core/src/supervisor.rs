@@ -6,7 +6,8 @@ mod history;
 mod policy_supervisor;
 mod status;
 
-pub(crate) use history::Earlier;
+pub use history::MAX_HISTORY;
+pub use policy_supervisor::Cause;
 pub use policy_supervisor::Rebuild;
-pub(crate) use policy_supervisor::{Cause, PolicySupervisor, Running, Surroundings};
+pub(crate) use policy_supervisor::{PolicySupervisor, Running, Surroundings};
 pub use status::{Displaced, PolicyStatus, State, Summary};

@@ -3,7 +3,8 @@
 mod filtering;
 mod properties;
 mod replicas;
-mod rig;
+mod residency;
+pub mod rig;
 mod scheduling;
 mod supervising;
 mod workers;

@@ -1,6 +1,8 @@
 //! Units and small tools that everything else builds on.
 
 mod budget;
+mod histogram;
+mod interval;
 mod signal;
 mod slots;
 mod throttle;
@@ -8,6 +10,8 @@ mod time;
 mod tokens;
 
 pub use budget::{Budget, Share};
+pub use histogram::Histogram;
+pub use interval::interval;
 pub use signal::Signal;
 pub use slots::{BySlot, Position, Slot};
 pub use throttle::Throttle;

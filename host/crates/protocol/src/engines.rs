@@ -11,7 +11,7 @@ mod tests;
 mod trtllm;
 pub mod vllm;
 
-pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page, ToolLayout};
+pub use dialect::{Condition, Conditions, Control, Conversion, Description, Dialect, Page, ToolLayout};
 pub use logprobs::LogprobMerge;
 
 use crate::gauges::{LoadReport, Metric, samples};

@@ -10,4 +10,6 @@ pub mod paths;
 pub mod prompt;
 pub mod reply;
 pub mod secrets;
+pub mod session;
+pub mod stored;
 pub mod text;

@@ -8,6 +8,7 @@ mod encoding;
 mod ids;
 mod json;
 mod route;
+mod session;
 mod shapes;
 pub(crate) mod simd;
 mod splice;
@@ -24,12 +25,18 @@ use bytes::Bytes;
 pub use self::blocks::Blocks;
 pub use self::json::{Document, Value};
 pub use self::route::Route;
+use self::session::InBody;
+pub use self::shapes::BILLING_LINE;
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;
 pub use self::validate::ParseError;
 
 /// The longest JSON text that [`Prompt::field`] returns, as the policy contract states.
 const MAX_FIELD_BYTES: usize = 64 * 1024;
+
+/// The members of a request that can have a client's text or secrets.
+const PROMPT_KEYS: &str = "system instructions tools functions messages prompt input content text input_ids token_ids query \
+    documents image_data audio_data video_data features suffix prediction cache_salt extra_key";
 
 /// A request body, as routing sees it. It has no `Debug`, so that it cannot reach a log.
 #[derive(Default)]
@@ -38,6 +45,7 @@ pub struct Prompt {
     model: Option<String>,
     lora_path: Option<String>,
     session: Option<String>,
+    session_in_body: InBody,
     streamed: bool,
     samples: Option<u64>,
     content: Content,
@@ -53,7 +61,8 @@ impl Prompt {
         Ok(Prompt {
             model: body.model.and_then(name),
             lora_path: body.lora_path.and_then(|paths| paths.elements().chain([paths]).find_map(name)),
-            session: nested_session.and_then(session_key).or_else(|| body.session_id.and_then(session_key)),
+            session: nested_session.and_then(session::key).or_else(|| body.session_id.and_then(session::key)),
+            session_in_body: InBody::of([body.metadata, body.vllm_xargs, body.session_params, body.prompt_cache_key]),
             streamed: body.stream.is_some_and(|stream| stream.raw() == b"true"),
             samples: body.n.or_else(nested_samples).and_then(Value::integer),
             content: Content::of(route, &body),
@@ -84,6 +93,29 @@ impl Prompt {
     /// `session_params.session_id`, else `session_id`.
     pub fn session(&self) -> Option<&str> {
         self.session.as_deref()
+    }
+
+    pub(crate) fn session_in_body(&self) -> &InBody {
+        &self.session_in_body
+    }
+
+    pub(crate) fn opened_session(&self) -> Option<&str> {
+        self.session_in_body.opened.as_deref()
+    }
+
+    /// Whether it is a system prompt or tools with at most one message after them, and so has no history.
+    pub fn is_opening(&self) -> bool {
+        self.content.has_preamble && self.content.turns <= 1
+    }
+
+    /// Whether Claude Code's billing line was left out of the text. That changes with each request.
+    pub fn has_billing_line(&self) -> bool {
+        self.content.billing_line.is_some()
+    }
+
+    /// For an engine that leaves the line in, where it sets the whole prompt apart.
+    pub fn keep_billing_line(&mut self) {
+        self.content.scope ^= self.content.billing_line.take().unwrap_or(0);
     }
 
     pub fn streamed(&self) -> bool {
@@ -139,6 +171,12 @@ impl Prompt {
         self.document.root().pointer(pointer).filter(|value| value.raw().len() <= MAX_FIELD_BYTES).map(Value::json)
     }
 
+    /// The same, but None for what is a part of the prompt, or has one.
+    pub fn field_outside_prompt(&self, pointer: &str) -> Option<String> {
+        let key = pointer.split('/').nth(1)?;
+        self.field(pointer).filter(|_| !PROMPT_KEYS.split(' ').any(|it| it == key))
+    }
+
     /// Whether the body has this top-level key, whatever its value.
     pub fn has_key(&self, key: &str) -> bool {
         self.document.root().get(key).is_some()
@@ -162,10 +200,4 @@ pub fn top_level_field(json: Bytes, key: &str) -> Option<String> {
 
 fn name(value: Value<'_>) -> Option<String> {
     value.string().filter(|name| !name.is_empty()).map(Cow::into_owned)
-}
-
-/// Integers stay text, since they may have any number of digits.
-fn session_key(value: Value<'_>) -> Option<String> {
-    let is_integer = value.raw().iter().all(|byte| matches!(byte, b'-' | b'0'..=b'9'));
-    if is_integer { Some(value.json()) } else { name(value) }
 }

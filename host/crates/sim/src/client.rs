@@ -1,39 +1,49 @@
 //! Turns a row of a trace into the request that a client would send.
 
-use std::io::Write;
-
-use http::{HeaderMap, Uri};
+use http::{HeaderMap, HeaderName, Uri};
 use pointsman_core::fleet::ServedModel;
 use pointsman_core::request::RequestParts;
 use pointsman_protocol::prompt::{Prompt, Route};
+use serde_json::json;
 
 use crate::trace::Row;
 
-pub const MODEL: &str = "simulated";
-const BYTES_PER_TOKEN: usize = 4;
-/// A block's text is one word, made from its id, this many times.
-const WORDS_PER_BLOCK: usize = 128;
-
-pub fn request(number: usize, row: &Row, streamed: bool) -> anyhow::Result<RequestParts> {
-    let text_bytes = row.input_tokens as usize * BYTES_PER_TOKEN;
-    let mut body = Vec::with_capacity(text_bytes + 4096);
-    write!(body, r#"{{"model":"{MODEL}","stream":{streamed},"max_tokens":{},"#, row.output_tokens)?;
-    body.extend(br#""messages":[{"role":"user","content":""#);
+/// Its `seed` is the row's number. A block's text is one word, made from its id, over and over.
+pub fn body(number: usize, row: &Row, model: &str, streamed: bool) -> Vec<u8> {
+    let (block_bytes, model, limit) = (row.block.bytes as usize, json!(model), row.output_tokens);
+    let head = format!(r#"{{"model":{model},"stream":{streamed},"seed":{number},"max_tokens":{limit},"#);
+    let mut body = (head + r#""messages":[{"role":"user","content":""#).into_bytes();
+    let text_bytes = (f64::from(row.input_tokens) / f64::from(row.block.tokens) * block_bytes as f64).round() as usize;
     let text_end = body.len() + text_bytes;
+    body.reserve(text_bytes + 4096);
     for block in &row.blocks {
-        body.extend_from_slice(format!("{:015x} ", block >> 4).repeat(WORDS_PER_BLOCK).as_bytes());
+        let end = text_end.min(body.len() + block_bytes);
+        body.extend_from_slice(format!("{:015x} ", block >> 4).repeat((end - body.len()).div_ceil(16)).as_bytes());
+        body.truncate(end);
     }
-    body.truncate(text_end);
     body.extend(br#""}]}"#);
+    body
+}
 
-    let mut headers = HeaderMap::new();
-    headers.extend(row.session.map(|session| (http::HeaderName::from_static("x-session-id"), session.into())));
+pub fn headers(row: &Row) -> HeaderMap {
+    let recorded = row
+        .details()
+        .headers
+        .iter()
+        .filter_map(|(name, value)| name.parse::<HeaderName>().ok().zip(value.parse().ok()));
+    let mut headers: HeaderMap = recorded.collect();
+    headers.extend(row.session.map(|session| (HeaderName::from_static("x-session-id"), session.into())));
+    headers
+}
+
+pub(crate) fn request(number: usize, row: &Row, model: &str, streamed: bool) -> anyhow::Result<RequestParts> {
+    let body = body(number, row, model, streamed);
     Ok(RequestParts {
         caller: Default::default(),
-        id: format!("sim-{number}").into(),
-        uri: Uri::from_static("/v1/chat/completions"),
-        headers,
-        model: ServedModel::plain(MODEL),
+        id: row.details().request_id.as_deref().map_or_else(|| format!("sim-{number}").into(), Into::into),
+        uri: Uri::from_static(Route::Chat.path()),
+        headers: headers(row),
+        model: ServedModel::plain(model),
         body_bytes: body.len(),
         prompt: Prompt::parse(Route::Chat, body.into())?,
     })

@@ -1,4 +1,4 @@
-//! A model of one engine: continuous batching, chunked prefill and a finite prefix cache.
+//! A model of one engine: continuous batching, chunked prefill and finite KV memory.
 //!
 //! The engine works in steps. Each gives every decoding request one token, and computes one chunk of
 //! the waiting prompts, first come first served. So a prefill slows all that decodes beside it.
@@ -9,17 +9,15 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use lru::LruCache;
 use serde::Serialize;
 
-use crate::trace::{BLOCK_TOKENS, Row};
+use crate::memory::KvMemory;
+use crate::trace::Row;
 
-/// What a decoding request adds to a step, as a share of the empty step: for itself, and for reading
-/// each token of its prompt's KV cache.
-const STEP_SHARE_PER_REQUEST: f64 = 1.0 / 75.0;
-const STEP_SHARE_PER_TOKEN: f64 = 1.0 / 750_000.0;
+/// What reading one token of a decoding request's KV cache adds to a step, as a share of the empty step.
+pub const STEP_SHARE_PER_TOKEN: f64 = 1.0 / 750_000.0;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct EngineModel {
     pub cache_tokens: u64,
     /// Tokens a second.
@@ -28,12 +26,34 @@ pub struct EngineModel {
     pub step_ms: f64,
     pub chunk_tokens: u32,
     pub max_batch: u32,
+    /// What each decoding request adds to a step, as a share of the empty step.
+    pub request_share: f64,
+    /// What it finds cached besides a trace's whole blocks, such as its chat template. It may be negative.
+    pub extra_hit_tokens: i32,
+}
+
+impl Default for EngineModel {
+    fn default() -> Self {
+        Self {
+            cache_tokens: 1_024_000,
+            prefill_rate: 8000.0,
+            step_ms: 15.0,
+            chunk_tokens: 2048,
+            max_batch: 256,
+            request_share: 1.0 / 75.0,
+            extra_hit_tokens: 0,
+        }
+    }
 }
 
 impl EngineModel {
     fn step_ms(&self, decoding: usize, context_tokens: u64, prefill_tokens: u32) -> f64 {
-        let batch = decoding as f64 * STEP_SHARE_PER_REQUEST + context_tokens as f64 * STEP_SHARE_PER_TOKEN;
+        let batch = decoding as f64 * self.request_share + context_tokens as f64 * STEP_SHARE_PER_TOKEN;
         self.step_ms * (1.0 + batch) + f64::from(prefill_tokens) / self.prefill_rate * 1e3
+    }
+
+    pub fn cached_tokens(&self, row: &Row, in_blocks: u32) -> u32 {
+        in_blocks.saturating_add_signed(self.extra_hit_tokens).min(row.input_tokens - 1)
     }
 
     /// The times to the first and the last token of a request that has an engine to itself.
@@ -41,30 +61,6 @@ impl EngineModel {
         let uncached = row.input_tokens - cached_tokens;
         let first_ms = self.step_ms(0, 0, uncached) + f64::from((uncached - 1) / self.chunk_tokens) * self.step_ms;
         (first_ms, first_ms + f64::from(row.output_tokens - 1) * self.step_ms(1, row.input_tokens.into(), 0))
-    }
-}
-
-pub struct PrefixCache {
-    blocks: LruCache<u64, ()>,
-    capacity: usize,
-}
-
-impl PrefixCache {
-    pub fn new(tokens: u64) -> Self {
-        Self { blocks: LruCache::unbounded(), capacity: (tokens / u64::from(BLOCK_TOKENS)) as usize }
-    }
-
-    /// Stores a prompt, and returns how many of its tokens need no computing. The last always does.
-    pub fn admit(&mut self, row: &Row) -> u32 {
-        let hits = row.blocks.iter().take_while(|block| self.blocks.contains(block)).count() as u32;
-        // In reverse, so that a prompt's tail is evicted before its head.
-        for &block in row.blocks.iter().rev() {
-            self.blocks.put(block, ());
-        }
-        while self.blocks.len() > self.capacity {
-            self.blocks.pop_lru();
-        }
-        (hits * BLOCK_TOKENS).min(row.input_tokens - 1)
     }
 }
 
@@ -92,7 +88,9 @@ struct Prefill {
 pub struct Engine<'a> {
     model: EngineModel,
     rows: &'a [Row],
-    cache: PrefixCache,
+    memory: KvMemory,
+    /// For each row, in place of what the memory has.
+    known_hits: Option<&'a [u32]>,
     waiting: VecDeque<usize>,
     prefilling: VecDeque<Prefill>,
     /// By the step that gives their last token.
@@ -107,7 +105,8 @@ impl<'a> Engine<'a> {
         Self {
             model,
             rows,
-            cache: PrefixCache::new(model.cache_tokens),
+            memory: KvMemory::new(model.cache_tokens),
+            known_hits: None,
             waiting: VecDeque::new(),
             prefilling: VecDeque::new(),
             decoding: BinaryHeap::new(),
@@ -120,6 +119,11 @@ impl<'a> Engine<'a> {
     /// Those that it runs, and those that wait.
     pub fn requests(&self) -> (usize, usize) {
         (self.prefilling.len() + self.decoding.len(), self.waiting.len())
+    }
+
+    /// From 0 to 1.
+    pub fn kv_usage(&self) -> f64 {
+        self.memory.usage()
     }
 
     /// When [`Engine::advance`] is next due.
@@ -150,6 +154,7 @@ impl<'a> Engine<'a> {
         while let Some(&Reverse((_, request))) = self.decoding.peek().filter(|next| next.0.0 <= self.steps_done) {
             events.push(Event::Finished { request });
             self.decoding.pop();
+            self.memory.release(&self.rows[request]);
             self.context_tokens -= u64::from(self.rows[request].input_tokens);
         }
         self.begin(now_ms);
@@ -175,11 +180,32 @@ impl<'a> Engine<'a> {
                 continue;
             }
             let has_place = self.decoding.len() + self.prefilling.len() < self.model.max_batch as usize;
-            let Some(request) = self.waiting.pop_front_if(|_| has_place) else { break };
-            let cached_tokens = self.cache.admit(&self.rows[request]);
+            let Some(&request) = self.waiting.front().filter(|_| has_place) else { break };
+            let Some(in_blocks) = self.memory.pin(&self.rows[request]) else { break };
+            let cached_tokens = self
+                .known_hits
+                .map_or_else(|| self.model.cached_tokens(&self.rows[request], in_blocks), |hits| hits[request]);
+            self.waiting.pop_front();
             let tokens_left = self.rows[request].input_tokens - cached_tokens;
             self.prefilling.push_back(Prefill { request, cached_tokens, tokens_left });
         }
         self.model.chunk_tokens - room
     }
+}
+
+/// Has one engine serve rows, each at its `at_ms`. Returns when each one's first and last token came, and its cached tokens.
+pub(crate) fn serve(model: EngineModel, rows: &[Row], known_hits: Option<&[u32]>) -> Vec<(f64, f64, u32)> {
+    let (mut engine, mut served) = (Engine { known_hits, ..Engine::new(model, rows) }, vec![(0.0, 0.0, 0); rows.len()]);
+    for next in 0..=rows.len() {
+        while let Some(now_ms) = engine.due_ms().filter(|&due| rows.get(next).is_none_or(|row| due <= row.at_ms)) {
+            for event in engine.advance(now_ms) {
+                match event {
+                    Event::FirstToken { request, cached_tokens } => served[request] = (now_ms, now_ms, cached_tokens),
+                    Event::Finished { request } => served[request].1 = now_ms,
+                }
+            }
+        }
+        rows.get(next).inspect(|row| engine.accept(next, row.at_ms));
+    }
+    served
 }

@@ -3,17 +3,15 @@
 use std::sync::Arc;
 
 use pointsman_core::policy::{Deployment, Scope};
-use pointsman_core::settings::Settings;
-use pointsman_core::tenants::{Caller, Tenant};
 
-use crate::driver::Driver;
 use crate::engine::EngineModel;
-use crate::report::Setup;
-use crate::run::{Scenario, play};
-use crate::trace::{BLOCK_TOKENS, Row};
+use crate::run::run;
+use crate::setup::{Routing, Setup};
+use crate::trace::{BLOCK_TOKENS, Details, Row};
 
 /// The figures are from this span. Before it, the flood begins, and the gateway has yet to learn what is full.
 const MEASURED_MS: std::ops::Range<f64> = 15_000.0..75_000.0;
+const LIGHT: &str = "light";
 const LIGHT_SHARE: f64 = 0.05;
 
 /// What limits the fleet. Each request has from half to one and a half times these tokens.
@@ -44,27 +42,6 @@ pub struct Comparison {
     pub filtered: Figures,
 }
 
-struct Tenants {
-    is_light: Vec<bool>,
-    /// For each request that was served, the time to its first token and when it ended.
-    served: Vec<Option<(f64, f64)>>,
-}
-
-impl Scenario for Tenants {
-    const HAS_GAUGES: bool = true;
-
-    fn arrives(&mut self, request: usize) -> Caller {
-        Caller {
-            tenant: Some(Tenant::new(if self.is_light[request] { "light" } else { "flood" }, 1.0, None)),
-            priority: 0,
-        }
-    }
-
-    fn served(&mut self, request: usize, first_token_ms: f64, now_ms: f64) {
-        self.served[request] = Some((first_token_ms, now_ms));
-    }
-}
-
 pub fn compare(shape: Shape, policy: &Arc<Deployment>, filter: &Arc<Deployment>) -> anyhow::Result<Comparison> {
     let most = shape.workers as f64 * 8000.0 / f64::from(shape.prompt);
     let capacity = measure(shape, [0.0, most], policy, None)?.requests_per_second;
@@ -83,36 +60,31 @@ fn measure(
     policy: &Arc<Deployment>,
     filter: Option<&Arc<Deployment>>,
 ) -> anyhow::Result<Figures> {
-    let mut arrivals = Vec::new();
-    for (seed, rate) in (0..).zip(rates) {
+    let mut rows = Vec::new();
+    for ((seed, rate), tenant) in (0..).zip(rates).zip([LIGHT, "flood"]) {
         let (mut rng, mut at_ms) = (fastrand::Rng::with_seed(seed), 0.0);
         while at_ms < MEASURED_MS.end && rate > 0.0 {
             let [input_tokens, output_tokens] =
                 [shape.prompt, shape.output].map(|mean| rng.u32(mean / 2..mean * 3 / 2));
             let blocks = (0..input_tokens.div_ceil(BLOCK_TOKENS)).map(|_| rng.u64(..)).collect();
-            arrivals.push((seed == 0, Row { at_ms, input_tokens, output_tokens, blocks, session: None }));
+            let details = Some(Details { tenant: Some(tenant.to_owned()), ..Details::default() }.into());
+            rows.push(Row { at_ms, input_tokens, output_tokens, blocks, details, ..Row::default() });
             at_ms -= (1.0 - rng.f64()).ln() * 1e3 / rate;
         }
     }
-    arrivals.sort_by(|a, b| a.1.at_ms.total_cmp(&b.1.at_ms));
-    let (is_light, rows): (Vec<_>, Vec<_>) = arrivals.into_iter().unzip();
-    let mut tenants = Tenants { is_light, served: vec![None; rows.len()] };
+    rows.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
+    let others = filter.map(|filter| (Scope::Default, filter.clone())).into_iter().collect();
+    let engine = EngineModel { cache_tokens: 0, max_batch: shape.max_batch, ..EngineModel::default() };
+    let routing = Routing { others, ..Routing::of(policy.clone()) };
+    let outcomes = run(&Setup::alike(shape.workers, engine), &rows, &routing, 0, &|| {})?.outcomes;
 
-    let driver = Driver::new(Settings::default(), 1, policy.clone())?;
-    filter.map(|filter| driver.router.change_filters(|all| all.set(&Scope::Default, filter.clone()))).transpose()?;
-    let engine = EngineModel {
-        cache_tokens: 0,
-        prefill_rate: 8000.0,
-        step_ms: 15.0,
-        chunk_tokens: 2048,
-        max_batch: shape.max_batch,
-    };
-    play(driver, Setup { workers: shape.workers, streamed: true, seed: 1, engine }, &rows, &mut tenants)?;
-
-    let measured = (0..rows.len()).filter(|&at| tenants.is_light[at] && MEASURED_MS.contains(&rows[at].at_ms));
-    let mut waits: Vec<_> = measured.map(|at| tenants.served[at].map_or(f64::INFINITY, |it| it.0)).collect();
+    let is_measured = |row: &Row| row.details().tenant.as_deref() == Some(LIGHT) && MEASURED_MS.contains(&row.at_ms);
+    let measured = rows.iter().zip(&outcomes).filter(|(row, _)| is_measured(row));
+    let mut waits: Vec<_> =
+        measured.map(|(_, it)| it.served.and_then(|it| it.ttft_ms).unwrap_or(f64::INFINITY)).collect();
     waits.sort_by(f64::total_cmp);
-    let ended = tenants.served.iter().flatten().filter(|(_, end_ms)| MEASURED_MS.contains(end_ms)).count();
+    let ends = outcomes.iter().filter_map(|it| Some(it.arrived_ms + it.served?.total_ms));
+    let ended = ends.filter(|end_ms| MEASURED_MS.contains(end_ms)).count();
     Ok(Figures {
         light_p95_ms: waits.get(waits.len() * 95 / 100).copied().unwrap_or(f64::NAN),
         requests_per_second: ended as f64 * 1e3 / (MEASURED_MS.end - MEASURED_MS.start),

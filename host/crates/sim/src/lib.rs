@@ -4,22 +4,31 @@
 //!
 //! This crate is internal to Pointsman and has no stable API.
 
+pub mod arrivals;
 pub mod check;
-mod client;
+pub mod client;
+pub mod compare;
 mod driver;
-mod engine;
+pub mod engine;
+pub mod figures;
+pub mod fit;
 pub mod flood;
-mod html;
-mod plot;
-mod report;
+mod memory;
+mod ranking;
+pub mod report;
 mod run;
-mod tally;
+mod search;
+mod setup;
+pub mod sizing;
+pub mod slo;
+pub mod switchback;
+#[cfg(test)]
+mod tests;
 pub mod trace;
+pub mod tune;
 mod workload;
 
 pub use engine::EngineModel;
-pub use html::html;
-pub use report::{PolicyResult, Report, Setup, Traffic};
-pub use run::run;
-pub use tally::limit;
+pub use ranking::Objective;
+pub use setup::{Routing, Setup, Worker};
 pub use workload::Workload;

@@ -3,112 +3,149 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use anyhow::{Context, ensure};
 use pointsman_core::fleet::{Pool, Reading, WorkerSpec};
 use pointsman_core::placement::{Placed, Update};
-use pointsman_core::policy::{Deployment, End, Scope};
+use pointsman_core::policy::{Counts, End, Scope};
 use pointsman_core::request::RequestParts;
 use pointsman_core::reservation::Reservation;
-use pointsman_core::settings::Settings;
-use pointsman_core::tenants::Caller;
-use pointsman_core::types::Time;
+use pointsman_core::supervisor::PolicyStatus;
+use pointsman_core::trial::{Fate, Observation};
+use pointsman_core::types::{Time, Tokens};
 use pointsman_protocol::reply::Usage;
 
-use crate::client::{self, MODEL};
+use crate::arrivals::Arrivals;
+use crate::client;
 use crate::driver::Driver;
 use crate::engine::{Engine, Event};
-use crate::report::{PolicyResult, Setup};
-use crate::tally::Tally;
+use crate::figures::{Outcome, Served};
+use crate::setup::{Routing, Setup};
 use crate::trace::Row;
 
+/// That of a row which names none, on a fleet that names none.
+const MODEL: &str = "simulated";
+const MAX_MODELS: usize = 256;
+/// The engines report their gauges this often, while there is any request.
 const REPORT_MS: f64 = 1000.0;
 
-/// `progress` is called for each request as it arrives.
-pub fn run(
-    setup: Setup,
-    rows: &[Row],
-    label: &str,
-    policy: Arc<Deployment>,
-    progress: impl Fn(),
-) -> anyhow::Result<PolicyResult> {
-    let driver = Driver::new(Settings::default(), setup.seed, policy.clone())?;
-    let (driver, tally) = play(driver, setup, rows, &mut Plain(progress))?;
-    Ok(PolicyResult::new(label, driver.router.status(&Scope::Default).0, policy.counts().branches, tally))
+pub struct Run {
+    /// One for each row.
+    pub outcomes: Vec<Outcome>,
+    pub session_ms: Vec<f64>,
+    pub duration_ms: f64,
+    pub last_refusal: Option<String>,
+    /// The default policy's, with the faults of models' own.
+    pub status: PolicyStatus,
+    pub counts: Counts,
 }
 
-/// What a run has besides its rows.
-pub(crate) trait Scenario {
-    /// Whether the engines report their queues, once a second.
-    const HAS_GAUGES: bool = false;
-
-    /// Says who has sent it.
-    fn arrives(&mut self, request: usize) -> Caller;
-
-    fn served(&mut self, _request: usize, _first_token_ms: f64, _now_ms: f64) {}
+/// Run 0 plays the rows as they are. Any other has its own seed, and jittered arrivals. `progress` is called for each request.
+pub fn run(setup: &Setup, rows: &[Row], routing: &Routing, number: u64, progress: &dyn Fn()) -> anyhow::Result<Run> {
+    play(&mut routing.start(setup.seed.wrapping_add(number))?, setup, rows, routing, number, progress)
 }
 
-struct Plain<F>(F);
-
-impl<F: Fn()> Scenario for Plain<F> {
-    fn arrives(&mut self, _: usize) -> Caller {
-        self.0();
-        Caller::default()
+/// Returns the model of the rows that name none.
+fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow::Result<&'a str> {
+    let default = setup.fleet.iter().find_map(|it| it.models.first()).map_or(MODEL, String::as_str);
+    let named: BTreeSet<_> = rows.iter().map(|row| row.details().model.as_deref().unwrap_or(default)).collect();
+    ensure!(named.len() <= MAX_MODELS, "the trace names more than {MAX_MODELS} models");
+    let is_served =
+        |model: &&&str| setup.fleet.iter().any(|it| it.models.is_empty() || it.models.iter().any(|it| it == **model));
+    if let Some(model) = named.iter().find(|model| !is_served(model)) {
+        anyhow::bail!("the trace names the model {model:?}, which no worker serves");
     }
-}
-
-pub(crate) fn play<S: Scenario>(
-    driver: Driver,
-    setup: Setup,
-    rows: &[Row],
-    scenario: &mut S,
-) -> anyhow::Result<(Driver, Tally)> {
     for number in 0..setup.workers {
-        let spec = WorkerSpec::new(format!("http://worker-{number}.invalid").parse()?, Pool::Regular);
-        driver.add_worker(WorkerSpec { models: vec![MODEL.to_owned()], ..spec })?;
+        let (worker, url) = (setup.worker(number), setup.url(number));
+        let models = if worker.models.is_empty() {
+            named.iter().map(|it| it.to_string()).collect()
+        } else {
+            worker.models.clone()
+        };
+        let spec = WorkerSpec::new(url.parse().with_context(|| url.clone())?, Pool::Regular);
+        let added =
+            driver.add_worker(WorkerSpec { weight: worker.weight, labels: worker.labels.clone(), models, ..spec })?;
+        ensure!(added.slot().index() == number, "the worker {url} is listed twice");
+        if worker.reports_capacity {
+            driver.cluster().worker_has_capacity(&added, Tokens(worker.engine.cache_tokens));
+        }
     }
+    Ok(default)
+}
+
+pub(crate) fn play(
+    driver: &mut Driver,
+    setup: &Setup,
+    rows: &[Row],
+    routing: &Routing,
+    number: u64,
+    progress: &dyn Fn(),
+) -> anyhow::Result<Run> {
     let mut world = World {
+        model: add_workers(driver, setup, rows)?,
         driver,
-        scenario,
+        routing,
         rows,
         streamed: setup.streamed,
-        engines: (0..setup.workers).map(|_| Engine::new(setup.engine, rows)).collect(),
+        engines: (0..setup.workers).map(|at| Engine::new(setup.worker(at).engine, rows)).collect(),
         engines_due: BTreeSet::new(),
+        arrivals: match setup.agents {
+            Some(agents) => Arrivals::by_agents(rows, agents, setup.engine),
+            None => Arrivals::as_recorded(rows),
+        },
         sent: HashMap::new(),
-        tally: Tally::new(setup.workers),
+        on_trial: HashMap::new(),
+        outcomes: vec![Outcome::default(); rows.len()],
+        last_refusal: None,
     };
-    let (mut next, mut router_due_ms, mut report_ms) = (0, None, S::HAS_GAUGES.then_some(0.0));
-    while next < rows.len() || world.driver.has_pending() || !world.sent.is_empty() {
+    if number > 0 {
+        world.arrivals.jitter(setup.seed.wrapping_add(number));
+    }
+    let (mut router_due_ms, mut report_ms) = (None, None);
+    while world.arrivals.next_ms().is_some() || world.is_busy() {
         let engine_due_ms = world.engines_due.first().map(|&(bits, _)| f64::from_bits(bits));
-        let arrival_ms = rows.get(next).map(|row| row.at_ms);
+        let arrival_ms = world.arrivals.next_ms();
         let times = [engine_due_ms, arrival_ms, router_due_ms, report_ms];
         let Some(now_ms) = times.into_iter().flatten().min_by(f64::total_cmp) else { break };
         world.driver.cluster().clock().advance_to(Time::from_ms(now_ms));
+        world.driver.router.advance_trial();
         if engine_due_ms == Some(now_ms) {
             if !world.advance_engine(now_ms) {
                 continue;
             }
         } else if arrival_ms == Some(now_ms) {
-            world.arrive(next)?;
-            next += 1;
+            world.arrive(now_ms)?;
+            progress();
+            report_ms.get_or_insert(now_ms + REPORT_MS);
         } else if report_ms == Some(now_ms) {
             world.report(now_ms);
-            report_ms = Some(now_ms + REPORT_MS);
+            report_ms = world.is_busy().then_some(now_ms + REPORT_MS);
         }
         router_due_ms = world.settle(now_ms);
     }
-    Ok((world.driver, world.tally))
+    let World { driver, outcomes, arrivals, last_refusal, .. } = world;
+    let (mut status, policy) = driver.router.status(&Scope::Default);
+    for (own, _) in driver.router.statuses().into_iter().skip(1) {
+        (status.faults, status.last_fault) = (status.faults + own.faults, own.last_fault.or(status.last_fault));
+    }
+    let duration_ms = driver.cluster().now().as_ms();
+    Ok(Run { outcomes, session_ms: arrivals.session_ms, duration_ms, last_refusal, status, counts: policy.counts() })
 }
 
-struct World<'a, S> {
-    driver: Driver,
-    scenario: &'a mut S,
+struct World<'a> {
+    driver: &'a mut Driver,
+    routing: &'a Routing,
     rows: &'a [Row],
+    model: &'a str,
     streamed: bool,
     /// By the worker's slot.
     engines: Vec<Engine<'a>>,
     /// The bits of a time, which sort as it does, and the slot.
     engines_due: BTreeSet<(u64, usize)>,
+    arrivals: Arrivals,
     sent: HashMap<usize, Sent>,
-    tally: Tally,
+    on_trial: HashMap<usize, Observation>,
+    outcomes: Vec<Outcome>,
+    last_refusal: Option<String>,
 }
 
 struct Sent {
@@ -117,20 +154,38 @@ struct Sent {
     cached_tokens: u32,
 }
 
-impl<'a, S: Scenario> World<'a, S> {
+impl<'a> World<'a> {
+    fn is_streamed(&self, request: usize) -> bool {
+        self.streamed && self.rows[request].details().is_streamed != Some(false)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.driver.has_pending() || !self.sent.is_empty()
+    }
+
     fn report(&self, now_ms: f64) {
         let cluster = self.driver.cluster();
         for worker in &cluster.fleet().snapshot().workers {
-            let (running, waiting) = self.engines[worker.slot().index()].requests();
+            let engine = &self.engines[worker.slot().index()];
+            let ((running, waiting), kv_usage) = (engine.requests(), Some(engine.kv_usage()));
             let (running, waiting, expires) =
                 (Some(running as f64), Some(waiting as f64), Time::from_ms(now_ms + 3.0 * REPORT_MS));
-            cluster.worker_reported(worker, Reading { running, waiting, expires, ..Reading::default() }, false);
+            cluster.worker_reported(
+                worker,
+                Reading { running, waiting, kv_usage, expires, ..Reading::default() },
+                false,
+            );
         }
     }
 
-    fn arrive(&mut self, request: usize) -> anyhow::Result<()> {
-        let parts = client::request(request, &self.rows[request], self.streamed)?;
-        let prepared = self.driver.cluster().prepare(RequestParts { caller: self.scenario.arrives(request), ..parts });
+    fn arrive(&mut self, now_ms: f64) -> anyhow::Result<()> {
+        let Some(request) = self.arrivals.pop() else { return Ok(()) };
+        let row = &self.rows[request];
+        self.outcomes[request].arrived_ms = now_ms;
+        let model = row.details().model.as_deref().unwrap_or(self.model);
+        let parts = client::request(request, row, model, self.is_streamed(request))?;
+        let prepared = self.driver.cluster().prepare(RequestParts { caller: self.routing.caller(row), ..parts });
+        self.on_trial.extend(self.driver.router.observe_for_trial(&prepared).map(|it| (request, it)));
         self.driver.submit(request, self.driver.router.route_request(Arc::new(prepared), Pool::Regular));
         Ok(())
     }
@@ -147,11 +202,17 @@ impl<'a, S: Scenario> World<'a, S> {
                     reservation.answered(200);
                     self.sent.insert(request, Sent { reservation, first_token_ms: 0.0, cached_tokens: 0 });
                 }
-                Update::Decided(Ok(_)) => self.tally.refused("the policy chose no worker".to_owned()),
-                Update::Decided(Err(refusal)) => self.tally.refused(refusal.to_string()),
+                Update::Decided(Ok(_)) => self.refused(request, "the policy chose no worker".to_owned(), now_ms),
+                Update::Decided(Err(refusal)) => self.refused(request, refusal.to_string(), now_ms),
             }
         }
         next_due.map(Time::as_ms)
+    }
+
+    fn refused(&mut self, request: usize, cause: String, now_ms: f64) {
+        self.last_refusal = Some(cause);
+        self.on_trial.remove(&request).into_iter().for_each(|it| it.finish(Fate::Refused, Usage::default()));
+        self.arrivals.answered(request, now_ms);
     }
 
     fn with_engine<T>(&mut self, slot: usize, act: impl FnOnce(&mut Engine<'a>) -> T) -> T {
@@ -176,10 +237,12 @@ impl<'a, S: Scenario> World<'a, S> {
     }
 
     fn first_token(&mut self, request: usize, cached_tokens: u32, now_ms: f64) {
+        let is_streamed = self.is_streamed(request);
         let Some(sent) = self.sent.get_mut(&request) else { return };
-        (sent.first_token_ms, sent.cached_tokens) = (now_ms - self.rows[request].at_ms, cached_tokens);
-        if self.streamed {
+        (sent.first_token_ms, sent.cached_tokens) = (now_ms - self.outcomes[request].arrived_ms, cached_tokens);
+        if is_streamed {
             sent.reservation.first_token();
+            self.on_trial.get_mut(&request).into_iter().for_each(Observation::first_token);
         }
     }
 
@@ -187,8 +250,12 @@ impl<'a, S: Scenario> World<'a, S> {
         let Some(Sent { reservation, first_token_ms, cached_tokens }) = self.sent.remove(&request) else { return };
         let row = &self.rows[request];
         let [prompt, cached, completion] = [row.input_tokens, cached_tokens, row.output_tokens].map(|n| Some(n.into()));
-        reservation.finish(End::Completed, Usage { prompt, cached, completion });
-        self.scenario.served(request, first_token_ms, now_ms);
-        self.tally.served(row, slot, cached_tokens, (first_token_ms, now_ms - row.at_ms));
+        let usage = Usage { prompt, cached, completion };
+        reservation.finish(End::Completed, usage);
+        self.on_trial.remove(&request).into_iter().for_each(|it| it.finish(Fate::Served, usage));
+        let (outcome, cached_tokens) = (&mut self.outcomes[request], Some(cached_tokens));
+        let total_ms = now_ms - outcome.arrived_ms;
+        outcome.served = Some(Served { worker: slot as u32, cached_tokens, ttft_ms: Some(first_token_ms), total_ms });
+        self.arrivals.answered(request, now_ms);
     }
 }

@@ -1,10 +1,19 @@
-//! Traces of traffic, in Mooncake's format: one JSON object a line, with sizes and block ids but no text.
+//! Traces of traffic: sizes and block ids, but no text. `docs/traces.md` describes the formats.
 //!
 //! Users keep these files, so every later release must read what any earlier one wrote.
-//! `docs/simulation.md` describes the format.
 
+mod csv;
+mod draft;
+mod jsonl;
+mod lines;
 mod read;
+pub mod recorded;
 mod row;
+#[cfg(test)]
+mod tests;
+mod time_unit;
+mod units;
 
-pub use read::read;
-pub use row::{BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Row, TORN_MARK, chain, order};
+pub use read::{Hints, Trace, read};
+pub use row::{BLOCK_TOKENS, Block, Details, MAX_REQUESTS, MAX_TOKENS, Measured, Row, chain, order};
+pub use time_unit::TimeUnit;

@@ -17,6 +17,8 @@ pub enum Workload {
     /// Agents that share a long prompt and add a tool's result at each step
     #[value(alias = "agents")]
     Agent,
+    /// Coding agents, with long histories and tool calls of milliseconds to minutes
+    Coding,
     /// Groups of rollouts that start together from one prompt
     #[value(alias = "rl-groups")]
     Rl,
@@ -73,6 +75,13 @@ impl Workload {
                 pause_ms: 200..=5_000,
                 ..lone(0.13, 200..=4_000, 30..=400)
             },
+            Self::Coding => Shape {
+                openings: (1, 24),
+                later_input: 100..=8_000,
+                turns: 8..=40,
+                pause_ms: 20..=120_000,
+                ..lone(0.008, 4_000..=100_000, 50..=1_500)
+            },
             Self::Rl => Shape { openings: (1, 1), samples: 8, ..lone(0.1, 1_000..=12_000, 200..=2_000) },
             Self::DecodeHeavy => lone(0.8, 50..=1_000, 500..=4_000),
             Self::NoSharing => lone(0.6, 500..=24_000, 50..=500),
@@ -99,6 +108,7 @@ impl Shape {
         let (opening, own) = (rng.u64(..self.openings.0), rng.u64(..));
         let mut input_tokens = self.openings.1 * BLOCK_TOKENS + draw(rng, &self.first_input);
         let session = (*self.turns.end() > 1 || self.samples > 1).then_some(own);
+        let mut pause_ms = None;
         for _ in 0..draw(rng, &self.turns) {
             let block = |index: u32| {
                 // A partial block is not the block that it will grow into.
@@ -109,9 +119,17 @@ impl Shape {
             let mut output_tokens = 0;
             for _ in 0..self.samples {
                 output_tokens = draw(rng, &self.output);
-                rows.push(Row { at_ms, input_tokens, output_tokens, blocks: blocks.clone(), session });
+                rows.push(Row {
+                    at_ms,
+                    input_tokens,
+                    output_tokens,
+                    blocks: blocks.clone(),
+                    session,
+                    pause_ms,
+                    ..Row::default()
+                });
             }
-            at_ms += f64::from(output_tokens) * READ_MS_PER_TOKEN + f64::from(draw(rng, &self.pause_ms));
+            at_ms += f64::from(output_tokens) * READ_MS_PER_TOKEN + *pause_ms.insert(draw(rng, &self.pause_ms).into());
             input_tokens += output_tokens + draw(rng, &self.later_input);
         }
     }

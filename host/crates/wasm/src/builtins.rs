@@ -19,6 +19,8 @@ macro_rules! builtins {
 }
 
 pub const DEFAULT: &str = "least_wait";
+/// The filter that runs in front of it.
+pub const ADMISSION: &str = "admit_sessions";
 
 /// Their decisions rest on their earlier ones, so each scope has one instance of them.
 pub(crate) const STATEFUL: &[&str] = &["round_robin"];
@@ -40,6 +42,7 @@ pub const ALL: &[Builtin] = builtins! {
 pub const FILTERS: &[Builtin] = builtins! {
     "match_label": "Sends a request with a header only to the workers whose label equals it",
     "fair_share": "While the fleet is full, holds requests: by priority, and then by each tenant's share",
+    "admit_sessions": "While the caches cannot hold all sessions, has them take turns",
 };
 
 pub fn of(kind: Kind) -> &'static [Builtin] {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pointsman_core::policy::Kind;
+use pointsman_core::policy::{Kind, Source};
 use wasmtime::component::InstancePre;
 
 use crate::limits::Limits;
@@ -13,8 +13,7 @@ use crate::ticker::Ticker;
 pub struct Compiled {
     pub sha256: String,
     pub kind: Kind,
-    /// Ships with the gateway, and so is known to decide in microseconds.
-    pub is_builtin: bool,
+    pub source: Source,
     pub is_stateless: bool,
     pub ticker: Arc<Ticker>,
     pub pre: InstancePre<Sandbox>,

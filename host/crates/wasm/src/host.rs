@@ -7,9 +7,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use pointsman_core::accounting::Column;
 use pointsman_core::fleet::Gauge;
-use pointsman_core::policy::{Annotation, Fault, Line, Snapshot};
+use pointsman_core::policy::{Annotation, Fault, Input, Line, Named, Snapshot};
 use pointsman_core::types::Millis;
-use pointsman_protocol::text::clip;
+use pointsman_protocol::text::{clip, printable};
 use tracing::Level;
 use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime::{Result, format_err};
@@ -64,6 +64,16 @@ impl Sandbox {
         self.has_read_loads = true;
         Ok(self.snapshot()?.column(column).into())
     }
+
+    fn noting(&mut self, input: Input) -> &mut Self {
+        self.reads.note(input, true);
+        self
+    }
+
+    fn noted(&mut self, kind: Named, name: &str, value: Option<String>) -> Result<Option<String>> {
+        self.reads.note_name(kind, name, value.is_some());
+        Ok(value)
+    }
 }
 
 impl host::Host for Sandbox {
@@ -108,24 +118,27 @@ impl host::HostRequest for Sandbox {
     }
 
     fn header(&mut self, _: Resource<Request>, name: String) -> Result<Option<String>> {
-        Ok(self.request()?.header(&name))
+        let value = self.request()?.header(&name);
+        self.noted(Named::Header, &name, value)
     }
 
     fn field(&mut self, _: Resource<Request>, pointer: String) -> Result<Option<String>> {
-        Ok(self.request()?.prompt.field(&pointer))
+        let value = self.request()?.prompt.field(&pointer);
+        self.noted(Named::Field, &pointer, value)
     }
 
     fn session(&mut self, _: Resource<Request>) -> Result<Option<String>> {
-        Ok(self.request()?.session().map(str::to_owned))
+        let value = self.request()?.session().map(str::to_owned);
+        self.noted(Named::Session, "", value)
     }
 
     fn tokens(&mut self, _: Resource<Request>, limit: u32) -> Result<Vec<u32>> {
-        let tokens = self.request()?.prompt.tokens();
+        let tokens = self.noting(Input::Tokens).request()?.prompt.tokens();
         Ok(tokens[..tokens.len().min(limit.min(MAX_PROMPT_ITEMS) as usize)].to_vec())
     }
 
     fn text(&mut self, _: Resource<Request>, limit: u32) -> Result<String> {
-        Ok(self.request()?.prompt.text(limit.min(MAX_PROMPT_ITEMS) as usize))
+        Ok(self.noting(Input::Text).request()?.prompt.text(limit.min(MAX_PROMPT_ITEMS) as usize))
     }
 
     fn prompt_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
@@ -153,21 +166,29 @@ impl host::HostRequest for Sandbox {
             return Err(Fault::bad_output("it gave `wait-in-line` a NaN").into());
         }
         // A request must not stand behind one that waits for other workers, or for another component.
-        let line = (name, &self.snapshot()?.candidates.ids, self.console.name());
+        let line = (&name, &self.snapshot()?.candidates.ids, self.console.name());
         let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(line);
-        self.line = Some(Line { id, at_most: Millis(at_most_ms) });
+        self.line = Some((Line { id, at_most: Millis(at_most_ms) }, printable(clip(&name, MAX_NAME_BYTES)).into()));
+        Ok(())
+    }
+
+    fn skip_outcome(&mut self, _: Resource<Request>) -> Result<()> {
+        self.skips_outcome = true;
         Ok(())
     }
 
     fn max_output_tokens(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
-        let prompt = &self.request()?.prompt;
+        let prompt = &self.noting(Input::OutputLimit).request()?.prompt;
         let limit =
             |pointer| prompt.field(pointer)?.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit >= 0.0);
-        Ok(OUTPUT_LIMITS.into_iter().find_map(limit))
+        let limit = OUTPUT_LIMITS.into_iter().find_map(limit);
+        self.reads.output_limit = limit.map(|limit| limit as f32);
+        Ok(limit)
     }
 
     fn tenant(&mut self, _: Resource<Request>) -> Result<Option<String>> {
-        Ok(self.request()?.caller.tenant.as_ref().map(|tenant| tenant.name.to_string()))
+        let value = self.request()?.caller.tenant.as_ref().map(|tenant| tenant.name.to_string());
+        self.noted(Named::Tenant, "", value)
     }
 
     fn priority(&mut self, _: Resource<Request>) -> Result<f64> {
@@ -190,6 +211,30 @@ impl host::HostRequest for Sandbox {
     fn tenant_active_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
         self.has_read_loads = true;
         Ok(self.snapshot()?.tenant_load.active_tokens.as_f64())
+    }
+
+    fn inferred_session(&mut self, _: Resource<Request>) -> Result<Option<String>> {
+        Ok(self.noting(Input::InferredSession).request()?.inferred_session())
+    }
+
+    fn session_turns(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.session.turns.into())
+    }
+
+    fn session_in_flight(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.session.in_flight.into())
+    }
+
+    fn session_pause_ms(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
+        Ok(self.noting(Input::InferredSession).request()?.pause().map(|pause| pause.0))
+    }
+
+    fn session_resident_ms(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
+        Ok(self.snapshot()?.session.resident_for.map(|time| time.0))
+    }
+
+    fn session_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.session.tokens.into())
     }
 
     fn drop(&mut self, _: Resource<Request>) -> Result<()> {
@@ -215,10 +260,12 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn label(&mut self, _: Resource<Workers>, name: String) -> Result<Vec<Option<String>>> {
+        self.reads.note_name(Named::Label, &name, true);
         Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.label(&name)).collect())
     }
 
     fn label_equals(&mut self, _: Resource<Workers>, name: String, value: String) -> Result<Vec<bool>> {
+        self.reads.note_name(Named::Label, &name, true);
         Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.has_label(&name, &value)).collect())
     }
 
@@ -235,18 +282,19 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn prefill_rate(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(Column::PrefillRate)
+        self.noting(Input::PrefillRate).column(Column::PrefillRate)
     }
 
     fn prefill_wait_ms(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
         self.has_read_loads = true;
-        Ok(self.snapshot()?.prefill_wait_ms())
+        Ok(self.noting(Input::PrefillRate).noting(Input::PrefillWaitMs).snapshot()?.prefill_wait_ms())
     }
 
     fn gauge(&mut self, _: Resource<Workers>, name: String, unknown: f64) -> Result<Vec<f64>> {
         if name == "unheard-tokens" {
-            return Ok(self.snapshot()?.column(Column::UnheardTokens).into());
+            return Ok(self.noting(Input::UnheardTokens).snapshot()?.column(Column::UnheardTokens).into());
         }
+        Gauge::named(&name).inspect(|gauge| self.reads.note(Input::of_gauge(*gauge), true));
         let snapshot = self.snapshot()?;
         let known = Gauge::named(&name)
             .map(|gauge| snapshot.gauges.column(gauge, &snapshot.candidates.slots, unknown, snapshot.now));
@@ -255,17 +303,22 @@ impl host::HostWorkers for Sandbox {
 
     fn highest_gauge(&mut self, _: Resource<Workers>, name: String) -> Result<f64> {
         let snapshot = self.snapshot()?;
-        if name == "unheard-tokens" {
-            let tokens = snapshot.column(Column::UnheardTokens);
-            // Mostly all are 0, which their bits show several times faster than comparing them does.
-            let has_any = tokens.iter().fold(0, |bits, tokens| bits | tokens.to_bits()) != 0;
-            return Ok(if has_any { tokens.iter().copied().fold(0.0, f64::max) } else { 0.0 });
-        }
-        Ok(Gauge::named(&name).map_or(0.0, |it| snapshot.gauges.highest(it, &snapshot.candidates.slots, snapshot.now)))
+        let (input, highest) = match Gauge::named(&name) {
+            Some(it) => (Input::of_gauge(it), snapshot.gauges.highest(it, &snapshot.candidates.slots, snapshot.now)),
+            None if name == "unheard-tokens" => {
+                let tokens = snapshot.column(Column::UnheardTokens);
+                // Mostly all are 0, which their bits show several times faster than comparing them does.
+                let has_any = tokens.iter().fold(0, |bits, tokens| bits | tokens.to_bits()) != 0;
+                (Input::UnheardTokens, if has_any { tokens.iter().copied().fold(0.0, f64::max) } else { 0.0 })
+            }
+            None => return Ok(0.0),
+        };
+        self.reads.note(input, highest > 0.0);
+        Ok(highest)
     }
 
     fn adapter_loaded(&mut self, _: Resource<Workers>) -> Result<Vec<bool>> {
-        let snapshot = self.snapshot()?;
+        let snapshot = self.noting(Input::Adapters).snapshot()?;
         let adapter = snapshot.request.model.adapter.as_ref().unwrap_or(&snapshot.request.model.id);
         Ok(snapshot
             .candidates
@@ -280,11 +333,39 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn sessions(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
-        self.column(Column::Sessions)
+        self.noting(Input::Sessions).column(Column::Sessions)
     }
 
     fn session_home(&mut self, _: Resource<Workers>) -> Result<Option<u32>> {
         Ok(self.snapshot()?.session_home.map(|home| home.0))
+    }
+
+    fn kv_capacity(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        Ok(self.noting(Input::KvCapacity).snapshot()?.column(Column::KvCapacity).into())
+    }
+
+    fn resident_sessions(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.noting(Input::ResidentSessions).column(Column::ResidentSessions)
+    }
+
+    fn resident_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.noting(Input::ResidentTokens).column(Column::ResidentTokens)
+    }
+
+    fn own_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        Ok(self.snapshot()?.own_tokens())
+    }
+
+    fn inferred_home(&mut self, _: Resource<Workers>) -> Result<Option<u32>> {
+        Ok(self.snapshot()?.session.last_worker.map(|home| home.0))
+    }
+
+    fn residency_ms(&mut self, _: Resource<Workers>) -> Result<f64> {
+        Ok(self.snapshot()?.session.window.0)
+    }
+
+    fn eviction_share(&mut self, _: Resource<Workers>) -> Result<Option<f64>> {
+        Ok(self.snapshot()?.session.eviction_share)
     }
 
     fn prefill_worker_id(&mut self, _: Resource<Workers>) -> Result<Option<u64>> {

@@ -7,17 +7,17 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, StartError, Verdict,
+    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, Source, StartError, Verdict,
 };
 use pointsman_protocol::text::clip;
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
 use wasmtime::{Store, Trap, WasmBacktrace, format_err};
 
-use crate::answers;
 use crate::compiled::Compiled;
 use crate::contract::{FILTER, LoadError, OBSERVER, POLICY};
 use crate::host::{self, Decision, FilterAnswer, MAX_MESSAGE_BYTES};
 use crate::sandbox::Sandbox;
+use crate::{answers, builtins};
 
 /// Starting an interpreter and reading settings may take this much CPU, or one call's if that is more.
 const START_BUDGET: Duration = Duration::from_secs(5);
@@ -50,12 +50,21 @@ impl Program for Compiled {
         self.kind
     }
 
+    fn source(&self) -> Source {
+        self.source.clone()
+    }
+
+    /// A built-in is known to decide in microseconds.
     fn is_quick(&self) -> bool {
-        self.is_builtin
+        matches!(self.source, Source::Builtin(_))
     }
 
     fn is_stateless(&self) -> bool {
         self.is_stateless
+    }
+
+    fn wants_admission(&self) -> bool {
+        matches!(&self.source, Source::Builtin(name) if &**name == builtins::DEFAULT)
     }
 
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
@@ -97,7 +106,8 @@ impl Policy for Instance {
     }
 
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
-        self.guest.store.data_mut().snapshot = Some(snapshot.clone());
+        let sandbox = self.guest.store.data_mut();
+        (sandbox.snapshot, sandbox.reads.seed) = (Some(snapshot.clone()), sandbox.rng.get_seed());
         let mut verdict = match self.select {
             Select::Policy(select) => self.guest.ask(select).and_then(|it| answers::of_policy(it, snapshot)),
             Select::Filter(apply) => self.guest.ask(apply).and_then(|it| answers::of_filter(it, snapshot)),
@@ -105,10 +115,17 @@ impl Policy for Instance {
         let sandbox = self.guest.store.data_mut();
         sandbox.snapshot = None;
         let (annotations, has_read_loads) = (take(&mut sandbox.annotations), take(&mut sandbox.has_read_loads));
+        let mut line_name = None;
         if let (asked_for, Ok(Verdict::Hold { line, .. })) = (sandbox.line.take(), &mut verdict) {
-            *line = asked_for;
+            (*line, line_name) = asked_for.unzip();
         }
-        Evaluation { verdict, annotations, penalty_ms: sandbox.penalty_ms.take(), has_read_loads }
+        let (penalty_ms, reads) = (sandbox.penalty_ms.take(), take(&mut sandbox.reads));
+        let skips_outcome = take(&mut sandbox.skips_outcome);
+        Evaluation { verdict, annotations, penalty_ms, line_name, has_read_loads, skips_outcome, reads }
+    }
+
+    fn reseed(&mut self, seed: u64) {
+        self.guest.store.data_mut().rng.seed(seed);
     }
 
     fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {

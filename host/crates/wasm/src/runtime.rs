@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pointsman_core::policy::{Kind, Program};
+use pointsman_core::policy::{Kind, Program, Source};
 use sha2::{Digest, Sha256};
 use wasmtime::component::{Component, Linker};
 use wasmtime::{Config, Engine};
@@ -82,7 +82,7 @@ impl Runtime {
         let program = Arc::new(Compiled {
             sha256,
             kind,
-            is_builtin: builtin.is_some(),
+            source: builtin.map_or_else(|| Source::Bytes(bytes.to_vec().into()), |it| Source::Builtin(it.name.into())),
             is_stateless,
             pre,
             ticker,
@@ -103,7 +103,7 @@ impl Runtime {
         let component = rayon::ThreadPoolBuilder::new()
             .num_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8)))
             .thread_name(|_| "policy-compiler".into())
-            .start_handler(|_| lower_priority())
+            .start_handler(|_| lower_priority(5))
             .build_scoped(
                 |thread| {
                     thread.run();
@@ -120,9 +120,10 @@ impl Runtime {
     }
 }
 
-fn lower_priority() {
+/// Raises the calling thread's nice value.
+pub fn lower_priority(by: i32) {
     // Only on Linux is the nice value the calling thread's own.
     if cfg!(target_os = "linux") {
-        _ = rustix::process::nice(5);
+        _ = rustix::process::nice(by);
     }
 }

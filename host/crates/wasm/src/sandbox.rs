@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pointsman_core::policy::{Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Snapshot};
+use pointsman_core::policy::{Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Reads, Snapshot};
 use pointsman_core::types::Clock;
 use rustix::time::{ClockId, clock_gettime};
 use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
@@ -31,13 +31,15 @@ const MAX_HANDLES: usize = 10_000;
 const MAX_RANDOM_BYTES: u64 = 64 << 10;
 
 pub(super) struct Sandbox {
-    /// The next three belong to the call of `select` in progress.
+    /// Down to `line`, these belong to the call of `select` in progress.
     pub snapshot: Option<Arc<Snapshot>>,
     pub annotations: Vec<Annotation>,
     pub has_read_loads: bool,
+    pub skips_outcome: bool,
+    pub reads: Reads,
     pub penalty_ms: Option<Vec<f64>>,
-    /// Where the request is to wait, if this call holds it.
-    pub line: Option<Line>,
+    /// Where the request is to wait, if this call holds it, and that line's name.
+    pub line: Option<(Line, String)>,
     pub outcome: Outcome,
     pub clock: Clock,
     pub rng: fastrand::Rng,
@@ -72,6 +74,8 @@ impl Sandbox {
             snapshot: None,
             annotations: Vec::new(),
             has_read_loads: false,
+            skips_outcome: false,
+            reads: Reads::default(),
             penalty_ms: None,
             line: None,
             outcome: Outcome::default(),

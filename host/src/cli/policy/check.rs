@@ -19,13 +19,13 @@ use crate::config::filters::FilterFlags;
 use crate::config::options::{LogLevel, LogOptions, SandboxOptions};
 use crate::config::plan::PolicySpec;
 use crate::config::source::PolicySource;
-use crate::config::values::{pair, seconds};
+use crate::config::values::{header, pair, policy_or_filter, seconds};
 use crate::control::open;
 
 #[derive(Args)]
 pub struct CheckArgs {
     /// A .wasm file or a built-in. A filter is tried in front of the default policy
-    #[arg(value_parser = |typed: &str| typed.parse().or_else(|error| PolicySource::parse(Kind::Filter, typed).map_err(|_| error)), value_name = "FILE|NAME")]
+    #[arg(value_parser = policy_or_filter, value_name = "FILE|NAME")]
     policy: PolicySource,
     #[command(flatten)]
     settings: Settings,
@@ -56,7 +56,7 @@ pub struct CheckArgs {
 impl CheckArgs {
     fn labels(&self) -> anyhow::Result<Vec<BTreeMap<String, String>>> {
         if let Some(path) = &self.config {
-            return Ok(ConfigFile::read(path)?.workers.iter().map(|(_, entry)| entry.labels()).collect());
+            return Ok(ConfigFile::read_without_keys(path)?.workers.iter().map(|(_, entry)| entry.labels()).collect());
         }
         let longest = self.label.iter().map(|(_, values)| values.split(',').count()).max().unwrap_or(0);
         let label = |number, (name, values): &(String, String)| {
@@ -67,11 +67,6 @@ impl CheckArgs {
         };
         Ok((0..longest).map(|number| self.label.iter().filter_map(|it| label(number, it)).collect()).collect())
     }
-}
-
-fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
-    let (name, value) = pair(text)?;
-    name.parse().ok().zip(value.parse().ok()).ok_or_else(|| "expected a header, such as x-tenant-id=blue".to_owned())
 }
 
 pub fn run(args: &CheckArgs) -> anyhow::Result<()> {

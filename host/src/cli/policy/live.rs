@@ -8,10 +8,11 @@ use pointsman_core::supervisor::{PolicyStatus, Summary};
 use pointsman_protocol::text::{clip, printable};
 use serde_json::{Value, json};
 
-use crate::admin::replies::PolicyList;
+use crate::admin::replies::{PolicyList, PolicyReply};
 use crate::cli::client::{AdminOptions, Refused};
 use crate::cli::output::{Page, plain};
 use crate::cli::push::{PushArgs, Target};
+use crate::cli::rollout;
 
 /// `list` is useful with no gateway, so it does not wait long for one.
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,7 +38,7 @@ pub async fn remove(target: Target) -> anyhow::Result<()> {
 }
 
 pub async fn push(args: PushArgs) -> anyhow::Result<()> {
-    args.target.admin.print(args.send(Kind::Policy).await?, describe)
+    args.run(Kind::Policy, describe).await
 }
 
 pub async fn list(options: AdminOptions) -> anyhow::Result<()> {
@@ -65,7 +66,7 @@ pub async fn list(options: AdminOptions) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn describe(page: &mut Page, status: PolicyStatus) {
+fn describe(page: &mut Page, PolicyReply { status, rollout }: PolicyReply) {
     let PolicyStatus { ref policy, ref displaced, .. } = status;
     page.line(format!("{}: {}", policy.name, status.state.name()));
     let named = |policy: &Summary| format!("{} ({})", policy.name, clip(&policy.sha256, 12));
@@ -86,7 +87,5 @@ fn describe(page: &mut Page, status: PolicyStatus) {
             page.quote(fault);
         }
     }
-    if let Some(notice) = status.notice {
-        page.line(format!("Note: {notice}."));
-    }
+    rollout::describe(page, &rollout);
 }

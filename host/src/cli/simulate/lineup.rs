@@ -1,18 +1,15 @@
 //! The policies to compare. A `--policy-set` belongs to the `--policy` before it, so one policy can
 //! be compared with itself under other settings.
 
-use std::path::PathBuf;
-
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
 
 use crate::config::source::PolicySource;
 use crate::config::values::setting;
-use pointsman_wasm::builtins;
 
 #[derive(Args)]
 struct Flags {
-    /// A built-in or a .wasm file; repeatable [default: every built-in]
+    /// A built-in or a .wasm file; repeatable [default: that of --config; or else every built-in, and for tuning and sizing least_wait]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Vec<PolicySource>,
     /// A setting for the --policy before it; repeatable
@@ -27,7 +24,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn new(source: PolicySource) -> Self {
+    pub fn new(source: PolicySource) -> Self {
         Self { source, settings: Map::new() }
     }
 
@@ -38,18 +35,7 @@ impl Entry {
     }
 }
 
-pub struct Lineup(Vec<Entry>);
-
-impl Lineup {
-    pub fn entries(&self) -> Vec<Entry> {
-        let all = builtins::ALL.iter().map(|builtin| Entry::new(PolicySource::Builtin(builtin.name)));
-        if self.0.is_empty() { all.collect() } else { self.0.clone() }
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.0.iter().filter_map(|entry| if let PolicySource::File(path) = &entry.source { Some(path) } else { None })
-    }
-}
+pub struct Lineup(pub Vec<Entry>);
 
 impl FromArgMatches for Lineup {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {

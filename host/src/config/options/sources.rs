@@ -77,6 +77,9 @@ pub struct DiscoveryOptions {
     /// The engine's port in each pod
     #[arg(long, hide_short_help = true, default_value_t = 80, value_parser = value_parser!(u16).range(1..), value_name = "PORT")]
     pub service_discovery_port: u16,
+    /// Make workers of the ready pods of this InferencePool, as NAME or NAMESPACE/NAME
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
+    pub inference_pool: Option<String>,
     /// Make a worker of each address of this URL's host; as prefill=URL or decode=URL for a pool; repeatable
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "URL")]
     pub discover_dns: Vec<String>,
@@ -91,6 +94,12 @@ pub struct ReplicaOptions {
     /// That server's password, if it is not in the URL
     #[arg(long, hide_short_help = true, value_name = "PASSWORD")]
     pub share_state_password: Option<String>,
+    /// Share pushes, rollbacks and trials through that server too. Whoever can write to it can then load a policy
+    #[arg(long, hide_short_help = true)]
+    pub share_policy: bool,
+    /// Keep pushed policies and filters in this folder, so that they survive a restart
+    #[arg(long, hide_short_help = true, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
 }
 
 #[derive(Args, Clone)]

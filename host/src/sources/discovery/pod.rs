@@ -21,6 +21,13 @@ const MAX_PORTS: usize = 128;
 /// The spec is skipped and the status has no schema, so nothing odd in one pod's can spoil a whole list.
 pub type Pod = Object<Option<NotUsed>, Value>;
 
+/// Where a pod's engines listen.
+#[derive(PartialEq)]
+pub enum Ports {
+    AnnotatedOr(u16),
+    Exactly(Vec<u16>),
+}
+
 pub fn origin(pod: &Pod) -> String {
     format!("pod/{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())
 }
@@ -43,10 +50,13 @@ fn ports(pod: &Pod, annotation: &str, flaws: &mut Vec<String>) -> Option<Vec<u16
 }
 
 /// Empty for a pod that should get no new requests.
-pub fn engines(pod: &Pod, pool: Pool, default_port: u16) -> Vec<Arc<Found>> {
+pub fn engines(pod: &Pod, pool: Pool, wanted: &Ports) -> Vec<Arc<Found>> {
     let Some(ip) = serving_ip(pod) else { return Vec::new() };
     let mut flaws = Vec::new();
-    let worker_ports = ports(pod, WORKER_PORTS, &mut flaws).unwrap_or_else(|| vec![default_port]);
+    let worker_ports = match wanted {
+        Ports::AnnotatedOr(port) => ports(pod, WORKER_PORTS, &mut flaws).unwrap_or_else(|| vec![*port]),
+        Ports::Exactly(ports) => ports.clone(),
+    };
     let mut annotations = BOOTSTRAP_PORTS.iter().filter(|_| pool == Pool::Prefill);
     let mut bootstrap_ports = annotations.find_map(|name| ports(pod, name, &mut flaws)).unwrap_or_default();
     if bootstrap_ports.len() > 1 && bootstrap_ports.len() != worker_ports.len() {
@@ -78,7 +88,7 @@ mod tests {
     fn read(ip: &str, annotations: Value) -> (String, usize) {
         let status = json!({"podIP": ip, "conditions": [{"type": "Ready", "status": "True"}]});
         let pod = serde_json::from_value(json!({"metadata": {"annotations": annotations}, "status": status})).unwrap();
-        let found = engines(&pod, Pool::Prefill, 80);
+        let found = engines(&pod, Pool::Prefill, &Ports::AnnotatedOr(80));
         let named = found.iter().map(|it| format!("{}+{}", it.address.base, it.bootstrap_port.unwrap_or_default()));
         (named.collect::<Vec<_>>().join(" "), found.first().map_or(0, |it| it.flaws.len()))
     }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::cluster::{UNAUTHORIZED, UNREACHABLE, connect};
 use super::findings::{Findings, Source, Table, Trouble};
-use super::pod::{Pod, engines, origin};
+use super::pod::{Pod, Ports, engines, origin};
 use super::selector::Selector;
 use pointsman_core::fleet::{MAX_WORKERS, Pool};
 
@@ -30,12 +30,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// The status for a version that the server no longer has. It is routine.
 const GONE: u16 = 410;
 
+#[derive(PartialEq)]
 pub struct PodWatch {
     pub selector: Selector,
     /// None for all.
     pub namespace: Option<String>,
     pub pool: Pool,
-    pub port: u16,
+    pub ports: Ports,
 }
 
 enum Break {
@@ -66,24 +67,27 @@ fn check_size(pods: usize) -> Result<(), Break> {
 }
 
 impl PodWatch {
-    pub fn follow(self, mut client: Client, findings: &Arc<Findings>) -> impl Future<Output = ()> + use<> {
+    pub fn follow(self, client: Client, findings: &Arc<Findings>) -> impl Future<Output = ()> + use<> {
         let mut source = findings.source("kubernetes", self.pool);
-        async move {
-            let mut pause = FIRST_PAUSE;
-            loop {
-                let started = Instant::now();
-                let Err(broke) = self.list_and_watch(client.clone(), &mut source).await;
-                if let Break::Failed(trouble) = broke {
-                    // The kubeconfig may have been renewed.
-                    if trouble.mend == UNAUTHORIZED {
-                        client = connect().await.unwrap_or(client);
-                    }
-                    source.failed(trouble);
+        async move { self.keep(client, &mut source).await }
+    }
+
+    /// It never returns.
+    pub(super) async fn keep(&self, mut client: Client, source: &mut Source) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let started = Instant::now();
+            let Err(broke) = self.list_and_watch(client.clone(), source).await;
+            if let Break::Failed(trouble) = broke {
+                // The kubeconfig may have been renewed.
+                if trouble.mend == UNAUTHORIZED {
+                    client = connect().await.unwrap_or(client);
                 }
-                pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
-                // Replicas lose the server together, and should not come back together.
-                sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                source.failed(trouble);
             }
+            pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+            // Replicas lose the server together, and should not come back together.
+            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
     }
 
@@ -111,7 +115,7 @@ impl PodWatch {
                 let cause = "the answer is not a list of pods".to_owned();
                 return Err(Break::Failed(Trouble { cause, mend: UNREACHABLE }));
             };
-            let pods = page.items.iter().map(|pod| (origin(pod), engines(pod, self.pool, self.port)));
+            let pods = page.items.iter().map(|pod| (origin(pod), engines(pod, self.pool, &self.ports)));
             table.extend(pods.filter(|(_, engines)| !engines.is_empty()));
             check_size(table.len())?;
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -130,7 +134,7 @@ impl PodWatch {
         source.answered();
         while let Some(event) = within(WATCH_SILENCE, events.next()).await? {
             let (engines, pod) = match event? {
-                WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (engines(&pod, self.pool, self.port), pod),
+                WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (engines(&pod, self.pool, &self.ports), pod),
                 WatchEvent::Deleted(pod) => (Vec::new(), pod),
                 WatchEvent::Bookmark(mark) => {
                     *version = mark.metadata.resource_version;

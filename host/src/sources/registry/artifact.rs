@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use oci_client::Reference;
+use oci_client::client::{Config, ImageLayer};
 use oci_client::manifest::{OciDescriptor, OciImageManifest, WASM_LAYER_MEDIA_TYPE};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::files::read_bounded;
@@ -12,18 +14,51 @@ use crate::files::read_bounded;
 /// The most that registries themselves accept.
 pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
 
+/// An index may list another.
+const MAX_INDEXES: usize = 3;
+
 pub struct Artifact {
     /// The manifest's, as a reference has it after its `@`.
     pub digest: String,
     pub component: Vec<u8>,
+    /// Any indexes and then the manifest, with a zero byte between them, which JSON cannot have.
     manifest: Vec<u8>,
 }
 
-fn digest_of(bytes: &[u8]) -> String {
+pub fn digest_of(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
-pub fn component_layer(manifest: &[u8]) -> anyhow::Result<OciDescriptor> {
+/// What an artifact for that component is made of.
+pub fn parts(component: Vec<u8>) -> (Config, ImageLayer) {
+    let config = json!({"architecture": "wasm", "os": "wasip2", "layerDigests": [digest_of(&component)]});
+    let config = Config::new(config.to_string(), "application/vnd.wasm.config.v0+json".to_owned(), None);
+    (config, ImageLayer::new(component, "application/wasm".to_owned(), None))
+}
+
+/// If the last of these is an index: the digest of its entry for WebAssembly, or else of its only one.
+pub fn listed_in_index(chain: &[Vec<u8>]) -> anyhow::Result<Option<String>> {
+    let index: Value = chain.last().and_then(|last| serde_json::from_slice(last).ok()).unwrap_or_default();
+    let Some(entries) = index["manifests"].as_array() else { return Ok(None) };
+    ensure!(chain.len() <= MAX_INDEXES, "its indexes are nested more than {MAX_INDEXES} deep");
+    let is_wasm = |entry: &&Value| {
+        entry["platform"]["architecture"] == "wasm"
+            || entry["artifactType"].as_str().is_some_and(|it| it.contains("wasm"))
+    };
+    // Builders list their attestations under this platform.
+    let others: Vec<_> = entries.iter().filter(|entry| entry["platform"]["architecture"] != "unknown").collect();
+    let entry = entries.iter().find(is_wasm).or(others.first().copied().filter(|_| others.len() == 1));
+    let is_digest =
+        |it: &&str| it.strip_prefix("sha256:").is_some_and(|hex| hex.bytes().all(|it| it.is_ascii_hexdigit()));
+    let digest = entry.and_then(|entry| entry["digest"].as_str()).filter(is_digest);
+    Ok(Some(
+        digest.context("this is not a Wasm artifact: its index has no entry for the architecture wasm")?.to_owned(),
+    ))
+}
+
+/// By the last of these.
+pub fn component_layer(chain: &[Vec<u8>]) -> anyhow::Result<OciDescriptor> {
+    let manifest = chain.last().map_or(&[][..], Vec::as_slice);
     ensure!(manifest.len() <= MAX_MANIFEST_BYTES, "the manifest has more than {MAX_MANIFEST_BYTES} bytes");
     let layers = serde_json::from_slice(manifest).map(|manifest: OciImageManifest| manifest.layers).unwrap_or_default();
     let is_wasm = |layer: &OciDescriptor| ["application/wasm", WASM_LAYER_MEDIA_TYPE].contains(&&*layer.media_type);
@@ -35,11 +70,14 @@ pub fn component_layer(manifest: &[u8]) -> anyhow::Result<OciDescriptor> {
 }
 
 impl Artifact {
-    pub fn verified(reference: &Reference, manifest: Vec<u8>, component: Vec<u8>) -> anyhow::Result<Self> {
-        let digest = digest_of(&manifest);
+    pub fn verified(reference: &Reference, chain: &[Vec<u8>], component: Vec<u8>) -> anyhow::Result<Self> {
+        let digest = digest_of(chain.first().context("it has no manifest")?);
+        for (at, listed) in chain.iter().enumerate().skip(1) {
+            ensure!(listed_in_index(&chain[..at])? == Some(digest_of(listed)), "the manifest does not match its index");
+        }
         ensure!(reference.digest().is_none_or(|wanted| wanted == digest), "the manifest does not match its digest");
-        ensure!(component_layer(&manifest)?.digest == digest_of(&component), "the policy does not match its digest");
-        Ok(Self { digest, component, manifest })
+        ensure!(component_layer(chain)?.digest == digest_of(&component), "the policy does not match its digest");
+        Ok(Self { digest, component, manifest: chain.join(&0) })
     }
 }
 
@@ -75,9 +113,10 @@ impl<'a> Shelf<'a> {
     }
 
     pub fn read(&self, max_bytes: usize) -> anyhow::Result<Artifact> {
-        let bytes = read_bounded(&self.path, (4 + MAX_MANIFEST_BYTES + max_bytes) as u64)?;
+        let bytes = read_bounded(&self.path, (4 + (MAX_MANIFEST_BYTES + 1) * (MAX_INDEXES + 1) + max_bytes) as u64)?;
         let (length, rest) = bytes.split_first_chunk().context("it is cut short")?;
         let parts = rest.split_at_checked(u32::from_le_bytes(*length) as usize).context("it is cut short")?;
-        Artifact::verified(self.reference, parts.0.into(), parts.1.into())
+        let chain: Vec<_> = parts.0.split(|&byte| byte == 0).map(Vec::from).collect();
+        Artifact::verified(self.reference, &chain, parts.1.into())
     }
 }

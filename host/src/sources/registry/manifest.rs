@@ -3,21 +3,24 @@
 use anyhow::{Context, bail};
 use http::{Method, StatusCode, header};
 use oci_client::Reference;
-use oci_client::manifest::{IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE};
+use oci_client::manifest::{
+    IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE,
+};
 use oci_client::secrets::RegistryAuth;
 
 use super::artifact::MAX_MANIFEST_BYTES;
 use crate::net::{ReadError, read_answer};
 
 /// Images are accepted too, so that the error can say what is wrong with them.
-const MANIFESTS: [&str; 3] = [OCI_IMAGE_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE];
+const MANIFESTS: [&str; 4] =
+    [IMAGE_MANIFEST_LIST_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE];
 pub const REFUSED: &str = "the registry refuses access; put a login for it in $DOCKER_CONFIG/config.json";
 
 pub struct Manifests<'a> {
     pub http: reqwest::Client,
     pub scheme: &'static str,
     pub reference: &'a Reference,
-    pub login: &'a RegistryAuth,
+    pub login: RegistryAuth,
     /// From the registry's token service, if it has one.
     pub token: Option<String>,
 }
@@ -25,23 +28,24 @@ pub struct Manifests<'a> {
 impl Manifests<'_> {
     /// Registries that limit pulls do not count this request.
     pub async fn digest(&self) -> anyhow::Result<Option<String>> {
-        let answer = self.ask(Method::HEAD).await?;
+        let answer = self.ask(Method::HEAD, None).await?;
         Ok(answer.headers().get("docker-content-digest").and_then(|it| it.to_str().ok()).map(str::to_owned))
     }
 
-    pub async fn fetch(&self) -> anyhow::Result<Vec<u8>> {
-        match read_answer(self.ask(Method::GET).await?, MAX_MANIFEST_BYTES).await {
+    /// The one with that digest, or else the reference's own.
+    pub async fn fetch(&self, digest: Option<&str>) -> anyhow::Result<Vec<u8>> {
+        match read_answer(self.ask(Method::GET, digest).await?, MAX_MANIFEST_BYTES).await {
             Err(ReadError::TooLarge) => bail!("the manifest has more than {MAX_MANIFEST_BYTES} bytes"),
             read => read.context("the manifest"),
         }
     }
 
-    async fn ask(&self, method: Method) -> anyhow::Result<reqwest::Response> {
+    async fn ask(&self, method: Method, digest: Option<&str>) -> anyhow::Result<reqwest::Response> {
         let (registry, repository) = (self.reference.resolve_registry(), self.reference.repository());
-        let name = self.reference.digest().or(self.reference.tag()).unwrap_or("latest");
+        let name = digest.or(self.reference.digest()).or(self.reference.tag()).unwrap_or("latest");
         let request =
             self.http.request(method, format!("{}://{registry}/v2/{repository}/manifests/{name}", self.scheme));
-        let request = match (&self.token, self.login) {
+        let request = match (&self.token, &self.login) {
             (Some(token), _) | (None, RegistryAuth::Bearer(token)) => request.bearer_auth(token),
             (None, RegistryAuth::Basic(user, password)) => request.basic_auth(user, Some(password)),
             (None, RegistryAuth::Anonymous) => request,

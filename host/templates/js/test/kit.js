@@ -25,6 +25,8 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
   const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
   const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
   Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0 });
+  Object.assign(defaults, { inferredSession: undefined, sessionPauseMs: undefined, sessionResidentMs: undefined });
+  Object.assign(defaults, { sessionTurns: 0, sessionInFlight: 0, sessionTokens: 0 });
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
   return {
     ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
@@ -35,6 +37,9 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
     waitInLine(name, atMostMs) {
       this.line = { name, atMostMs };
     },
+    skipOutcome() {
+      this.skipsOutcome = true;
+    },
   };
 }
 
@@ -42,10 +47,12 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
 export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels = {}, ...given } = {}) {
   const all = (value) => Array(count).fill(value);
   const loads = ["inFlight", "prefillTokens", "activeTokens", "prefillWaitMs", "cachedTokens", "sessions"];
+  loads.push("kvCapacity", "residentSessions", "residentTokens", "ownTokens");
   const defaults = {
     ...Object.fromEntries(loads.map((name) => [name, all(0)])),
     ...{ count, workerType: "regular", ids: all(0).map((_, at) => BigInt(at + 1)), adapterLoaded: all(false) },
     ...{ weights: all(1), prefillRate: all(10), sessionHome: undefined, prefillWorkerId: undefined, penaltyMs: undefined },
+    ...{ inferredHome: undefined, residencyMs: 0, evictionShare: undefined },
   };
   const column = (values, isFine) => {
     if (values.length !== count || !values.every(isFine)) throw new RangeError("each worker needs a number in range");

@@ -10,6 +10,11 @@ pub struct Load {
     pub sessions: u32,
     pub prefill_tokens: Tokens,
     pub active_tokens: Tokens,
+    /// The sessions that are resident in its cache, and their tokens.
+    pub resident_sessions: u32,
+    pub resident_tokens: Tokens,
+    /// As its engine reports it, or zero.
+    pub kv_capacity: Tokens,
     /// What other replicas may be sending it at this moment. It is a guess, and no part of the counts.
     pub unheard_tokens: u32,
     /// Counts this gateway's reservations, and wraps. A commit compares it with the snapshot's.
@@ -109,15 +114,26 @@ pub enum Column {
     /// The time for all the prefill tokens, and when the worker began on them.
     PrefillMs,
     PrefillingSinceMs,
+    ResidentSessions,
+    ResidentTokens,
+    KvCapacity,
 }
 
-const COLUMNS: usize = 8;
+const COLUMNS: usize = 11;
 
 /// The loads by column, so that a policy gets each with one copy.
 #[derive(Clone, Default)]
 pub struct LoadColumns(Vec<f64>);
 
 impl LoadColumns {
+    /// The loads are by slot.
+    pub(crate) fn new(loads: &[Load]) -> Arc<Self> {
+        let mut copy = LoadCopy::default();
+        copy.resize(loads.len());
+        (0..).zip(loads).for_each(|(slot, load)| copy.set(Slot(slot), *load));
+        copy.columns
+    }
+
     /// By slot.
     pub fn of(&self, column: Column) -> &[f64] {
         let slots = self.0.len() / COLUMNS;
@@ -159,6 +175,9 @@ impl LoadCopy {
             load.prefill_rate,
             load.prefill_ms(),
             if load.prefill_tokens == Tokens::ZERO { f64::MIN } else { load.prefilling_since.as_ms() },
+            load.resident_sessions.into(),
+            load.resident_tokens.as_f64(),
+            load.kv_capacity.as_f64(),
         ];
         self.rows[slot] = load;
         let cells = Arc::make_mut(&mut self.columns).0[slot.index()..].iter_mut().step_by(self.rows.len());

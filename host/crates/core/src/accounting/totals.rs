@@ -15,8 +15,10 @@ use crate::cache::events::{EventMatch, EventView};
 use crate::cache::{Accuracy, Divergence, Insertion, PrefixIndex, Stamp};
 use crate::fleet::{Candidates, Worker};
 use crate::request::Request;
+use crate::residency::{Owner, Residency};
 use crate::sessions::{SessionKey, Sessions};
 use crate::settings::Settings;
+use crate::turn::{Ending, Turn};
 use crate::types::{BySlot, Millis, Slot, Time, Tokens};
 
 /// What one placement asks of a worker.
@@ -83,6 +85,7 @@ pub struct Accounting {
     /// Goes up whenever load is released, which is when a held request may have become routable.
     pub releases: u64,
     sessions: Sessions,
+    residency: Residency,
     /// Estimated prefills by their end and ticket.
     due: BTreeMap<(Time, u64), (Slot, Tokens)>,
     depths: BySlot<u32>,
@@ -101,6 +104,7 @@ impl Accounting {
             ratios: TokenRatios::default(),
             releases: 0,
             sessions: Sessions::new(settings.max_sessions, settings.session_idle),
+            residency: Residency::new(settings.max_sessions, settings.session_idle),
             due: BTreeMap::new(),
             depths: BySlot::default(),
             stamps: BySlot::default(),
@@ -112,6 +116,7 @@ impl Accounting {
         let slot = worker.slot();
         *self.totals.grow_to(slot, WorkerTotals::default) = WorkerTotals::default();
         self.index.reset(slot);
+        self.loads.change(slot).kv_capacity = Tokens::ZERO;
         self.change_sessions(|sessions| sessions.reset(slot));
         self.rates.reset(slot);
         self.rates.set_weight(slot, worker.spec.weight, &mut self.loads);
@@ -128,6 +133,47 @@ impl Accounting {
         }
     }
 
+    pub fn residency(&self) -> &Residency {
+        &self.residency
+    }
+
+    /// Finds the session that a turn continues. One that opens a conversation continues none.
+    pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, is_opening: bool, now: Time) {
+        let fork = (!is_opening).then(|| self.index.fork(&blocks.hashes)).flatten();
+        self.residency.recognise(turn, blocks, fork, now);
+    }
+
+    pub fn begin_turn(&mut self, owner: Owner, turn: &Turn, slot: Slot, sent: Time) {
+        self.residency.begin(owner, turn, (slot, self.loads.all()[slot].kv_capacity), sent);
+        self.publish_residency();
+    }
+
+    pub fn end_turn(&mut self, owner: Owner, ending: Ending, at: Time) {
+        let refill = |slot| {
+            let Load { kv_capacity, prefill_rate, .. } = self.loads.all()[slot];
+            let capacity = if kv_capacity > Tokens::ZERO { kv_capacity.as_f64() } else { self.index.capacity(slot) };
+            Millis(capacity / prefill_rate)
+        };
+        self.residency.end(owner, ending, refill, at);
+        self.publish_residency();
+        self.releases += 1;
+    }
+
+    /// The client has ended the session with this hash of a name.
+    pub fn finish_session(&mut self, name: u64) {
+        self.change_sessions(|sessions| sessions.finish(name));
+        self.residency.finish(name);
+        self.publish_residency();
+        self.releases += 1;
+    }
+
+    fn publish_residency(&mut self) {
+        for (slot, sessions, tokens) in self.residency.take_changes() {
+            let load = self.loads.change(slot);
+            (load.resident_sessions, load.resident_tokens) = (sessions, tokens);
+        }
+    }
+
     /// Releases what time alone has ended.
     pub fn settle(&mut self, now: Time) {
         while let Some(first) = self.due.first_entry().filter(|first| first.key().0 <= now) {
@@ -138,10 +184,12 @@ impl Accounting {
             self.releases += 1;
         }
         self.change_sessions(|sessions| sessions.expire(now));
+        self.releases += u64::from(self.residency.expire(now));
+        self.publish_residency();
     }
 
     pub fn next_due(&self) -> Option<Time> {
-        self.due.first_key_value().map(|((end, _), _)| *end)
+        self.due.first_key_value().map(|((end, _), _)| *end).into_iter().chain(self.residency.next_due()).min()
     }
 
     /// The leading tokens of the prompt that each candidate is believed to have.

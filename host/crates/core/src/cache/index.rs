@@ -92,6 +92,15 @@ pub struct Insertion {
     replaced: Stamps,
 }
 
+/// Where a prompt leaves all the earlier ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Fork {
+    /// The blocks before it; at least one.
+    pub depth: usize,
+    /// The last hash of the run that it leaves, which is the end of an earlier prompt or an earlier fork.
+    pub branch_end: u64,
+}
+
 pub struct PrefixIndex {
     /// Using a prompt touches its runs from last to first, so the least recent run is always a leaf.
     runs: LruCache<u64, Run>,
@@ -246,6 +255,13 @@ impl PrefixIndex {
         for (key, _) in path.into_iter().filter(|(_, start)| *start >= kept) {
             self.restamp(key, Holder { slot, stamp }, None);
         }
+    }
+
+    /// None if no earlier prompt starts as this one does.
+    pub fn fork(&self, hashes: &[u64]) -> Option<Fork> {
+        let (key, start) = *self.path(hashes).last()?;
+        let run = self.runs.peek(&key)?;
+        Some(Fork { depth: start + run.shared_with(&hashes[start..]), branch_end: *run.hashes.last()? })
     }
 
     /// The key of each run along a prompt, and the block at which it starts.

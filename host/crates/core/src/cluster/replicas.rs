@@ -8,6 +8,7 @@ use super::state::Cluster;
 use crate::accounting::Accounting;
 use crate::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
 use crate::tenants::ByTenant;
+use crate::turn::Ending;
 use crate::types::{BySlot, Millis, Signal, Time, Tokens};
 
 /// Every load is told again this often, which also shows that the replica lives.
@@ -107,7 +108,7 @@ impl Replicas {
             if let PeerEvent::Placed { uncached, .. } = event {
                 peers.contention.heard(f64::from(*uncached), age, quiet);
             }
-            self.enter(event, now - age, now);
+            self.enter(message.replica, event, now - age, now);
         }
         if age < Self::SILENCE {
             let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
@@ -124,7 +125,7 @@ impl Replicas {
         Ok(())
     }
 
-    fn enter(&self, event: &PeerEvent<'_>, sent: Time, now: Time) {
+    fn enter(&self, replica: u64, event: &PeerEvent<'_>, sent: Time, now: Time) {
         let cluster = &self.cluster;
         let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
             if let Some(worker) = cluster.fleet().by_id(*id) {
@@ -140,9 +141,14 @@ impl Replicas {
                 accounting.index.retract_tail(hashes, slot, *kept as usize);
                 accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
             }),
-            PeerEvent::SessionFinished(session) => {
-                cluster.accounting.lock().change_sessions(|all| all.finish(*session))
+            PeerEvent::SessionFinished(session) => cluster.accounting.lock().finish_session(*session),
+            PeerEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
+                accounting.begin_turn((Some(replica), *ticket), turn, slot, sent);
+            }),
+            PeerEvent::TurnEnded { ticket, ending } => {
+                cluster.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
+            PeerEvent::Stored { name, worker } => cluster.put_stored(*name, *worker),
             PeerEvent::Tenant(..) => {}
             PeerEvent::Flushed { worker } => {
                 cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
@@ -156,8 +162,10 @@ impl Replicas {
         let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
         let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);
+        let abandoned = accounting.residency().abandoned(|replica| peers.others.hears(replica), self.cluster.now());
+        abandoned.iter().for_each(|owner| accounting.end_turn(*owner, Ending::default(), self.cluster.now()));
         drop(accounting);
-        if fell {
+        if fell || !abandoned.is_empty() {
             self.cluster.wake_holders();
         }
         peers.others.count()

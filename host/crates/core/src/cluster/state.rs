@@ -1,10 +1,13 @@
 //! Keeps the fleet and the accounting in step.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
+use lru::LruCache;
 use parking_lot::Mutex;
+use pointsman_protocol::session::SessionName;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::stalls::Stalls;
 use crate::accounting::{Accounting, Load};
@@ -15,7 +18,8 @@ use crate::request::{Request, RequestParts};
 use crate::sessions::SessionKey;
 use crate::settings::Settings;
 use crate::tenants::TenantLoads;
-use crate::types::{Budget, Clock, Signal, Time};
+use crate::turn::Turn;
+use crate::types::{Budget, Clock, Signal, Time, Tokens};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
@@ -26,6 +30,10 @@ pub struct Cluster {
     pub(crate) accounting: Mutex<Accounting>,
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
+    /// The id of the worker that keeps a thing, by the hash of its name.
+    pub(super) stored: Mutex<LruCache<u64, u64>>,
+    /// Some engine has reported its KV capacity.
+    pub(crate) knows_capacity: AtomicBool,
     pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
     pub(super) outbox: OnceLock<Arc<Outbox>>,
     /// Counts the engines' reports and the changes of the fleet.
@@ -46,6 +54,8 @@ impl Cluster {
             accounting: Mutex::new(Accounting::new(&settings)),
             events: EventIndex::default(),
             stalls: Stalls::default(),
+            stored: Mutex::new(LruCache::unbounded()),
+            knows_capacity: AtomicBool::new(false),
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),
             reports: AtomicU64::new(0),
@@ -94,7 +104,23 @@ impl Cluster {
             0 => self.accounting.lock().ratios.tokens(&parts.model.id, parts.prompt.text_bytes()),
             tokens => tokens.into(),
         };
-        Request::new(parts, prompt_tokens)
+        let session = SessionName::of(&parts.headers, &parts.prompt, &self.settings.session_headers);
+        let mut request = Request::new(parts, prompt_tokens, session);
+        let (model, name) = (xxh3_64(request.model.id.as_bytes()), request.session().map(SessionKey::hash));
+        if let Some(mut turn) = Turn::new(&request.blocks, prompt_tokens, model, name) {
+            self.accounting.lock().recognise(&mut turn, &request.blocks, request.prompt.is_opening(), self.now());
+            request.turn = Some(turn.into());
+        }
+        request
+    }
+
+    /// The worker's engine has said how many tokens its KV cache holds.
+    pub fn worker_has_capacity(&self, worker: &Worker, tokens: Tokens) {
+        let loads = &mut self.accounting.lock().loads;
+        if loads.all()[worker.slot()].kv_capacity != tokens {
+            loads.change(worker.slot()).kv_capacity = tokens;
+            self.knows_capacity.store(true, Ordering::Relaxed);
+        }
     }
 
     /// The engine has restarted or been flushed, so none of its ranks has anything cached.
@@ -114,9 +140,13 @@ impl Cluster {
     }
 
     pub fn finish_session(&self, session: &str) {
-        let session = SessionKey::hash(session);
-        self.accounting.lock().change_sessions(|sessions| sessions.finish(session));
-        self.tell_peers(|| PeerEvent::SessionFinished(session));
+        self.end_session(SessionKey::hash(session));
+    }
+
+    pub(crate) fn end_session(&self, name: u64) {
+        self.accounting.lock().finish_session(name);
+        self.tell_peers(|| PeerEvent::SessionFinished(name));
+        self.wake_holders();
     }
 
     pub fn is_shared(&self) -> bool {

@@ -1,22 +1,23 @@
 //! The record of one decision.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use smallvec::SmallVec;
-use utoipa::ToSchema;
 
-use super::filtering::{FilterRow, FilterStep};
+use super::filtering::FilterStep;
+use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, OutcomeRow, SessionRow};
+use super::seen::Seen;
 use crate::accounting::Column;
-use crate::fleet::{Candidates, Pool};
-use crate::policy::{Annotation, Snapshot};
+use crate::fleet::{Candidates, Pool, Worker};
+use crate::policy::{Annotation, Identity, Named, Outcome, Reads, Snapshot};
 use crate::types::{Millis, Position, Tokens};
 
 /// Names that a row has anyway, here or in the log. An annotation with one of them is prefixed with `policy_`.
 const RESERVED: &[&str] = &[
     "worker",
     "chosen",
+    "labels",
     "in_flight",
     "prefill_tokens",
     "active_tokens",
@@ -41,68 +42,40 @@ pub struct Decision {
     text: String,
     ends: SmallVec<[u32; 8]>,
     pool: Pool,
-    policy: Arc<str>,
+    pub(super) policy: Arc<Identity>,
     /// Why the policy did not decide.
     fault: Option<&'static str>,
     held: Millis,
+    session: Option<SessionRow>,
     chosen: Option<Position>,
-    candidates: Arc<Candidates>,
-    /// The columns in flight, prefill tokens, active tokens and cached tokens, as the policy saw them.
-    /// Exact up to 16 million, at half the size.
-    loads: Vec<f32>,
+    pub(super) candidates: Arc<Candidates>,
+    /// The columns in flight, prefill tokens, active tokens and cached tokens, as the policy saw them, and then
+    /// those that `seen` names. Exact up to 16 million, at half the size.
+    pub(super) loads: Vec<f32>,
     /// The annotations' columns, one or more in each list.
     terms: SmallVec<[Vec<f64>; 1]>,
     pub(crate) filters: Vec<FilterStep>,
+    pub(super) seen: Seen,
+    pub(super) stamp: Stamp,
+    outcome: OnceLock<Outcome>,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct DecisionSummary {
-    pub request_id: Arc<str>,
-    pub worker_type: Pool,
-    pub policy: Arc<str>,
-    /// The policy's own label, or `hold`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
-    pub branch: String,
-    pub worker: Option<Arc<str>>,
-    /// Why the policy did not decide.
-    pub fault: Option<String>,
-    pub prompt_tokens: u64,
-    pub cached_tokens: Option<u64>,
-    pub held_ms: f64,
-}
-
-/// A worker as the policy saw it.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct CandidateRow {
-    pub worker: Arc<str>,
-    pub chosen: bool,
-    pub in_flight: u64,
-    pub prefill_tokens: u64,
-    pub active_tokens: u64,
-    pub cached_tokens: u64,
-    /// The policy's annotations.
-    #[serde(flatten)]
-    #[schema(value_type = std::collections::HashMap<String, Option<f64>>)]
-    pub terms: Map<String, Value>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct DecisionDetail {
-    #[serde(flatten)]
-    pub summary: DecisionSummary,
-    /// In the order in which they ran. The candidates are those that they left.
-    #[serde(default)]
-    pub filters: Vec<FilterRow>,
-    pub candidates: Vec<CandidateRow>,
+/// What the log adds to a decision.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stamp {
+    pub number: u64,
+    pub unix_ms: u64,
+    pub revision: u64,
 }
 
 impl Decision {
     pub(crate) fn new(
         snapshot: &Snapshot,
-        policy: Arc<str>,
+        policy: Arc<Identity>,
         branch: &str,
         chosen: Option<Position>,
         fault: Option<&'static str>,
-        annotations: Vec<Annotation>,
+        (annotations, reads): (Vec<Annotation>, Reads),
     ) -> Self {
         let mut text = String::with_capacity(128);
         let names = [&*snapshot.request.id, branch].into_iter().chain(annotations.iter().map(|it| &*it.name));
@@ -112,12 +85,14 @@ impl Decision {
         });
         let ends = ends.collect();
         let count = snapshot.candidates.len();
-        let mut loads = Vec::with_capacity(4 * count);
+        let seen = Seen::new(snapshot, reads);
+        let mut loads = Vec::with_capacity((4 + seen.figures.iter().count()) * count);
         let [in_flight, prefill, active] =
             [Column::InFlight, Column::PrefillTokens, Column::ActiveTokens].map(|it| snapshot.column(it));
         for column in [&in_flight, &prefill, &active, &snapshot.cached_tokens[..]] {
             loads.extend(column.iter().map(|&value| value as f32));
         }
+        seen.copy_figures(snapshot, &mut loads);
         let terms = if count > MAX_JOINED {
             annotations.into_iter().map(|it| it.values).collect()
         } else {
@@ -133,12 +108,29 @@ impl Decision {
             policy,
             fault,
             held: snapshot.held,
+            session: snapshot.request.turn.as_ref().map(|turn| SessionRow {
+                earlier_turns: snapshot.session.turns,
+                pause_ms: turn.pause.map(|pause| pause.0 as f32),
+                resident_ms: snapshot.session.resident_for.map(|time| time.0 as f32),
+            }),
             chosen,
             candidates: snapshot.candidates.clone(),
             loads,
             terms,
             filters: Vec::new(),
+            seen,
+            stamp: Stamp::default(),
+            outcome: OnceLock::new(),
         }
+    }
+
+    /// For a shadow's, which the log does not have.
+    pub(crate) fn beside(self, live: &Self) -> Self {
+        Self { stamp: live.stamp, ..self }
+    }
+
+    pub(crate) fn ended(&self, outcome: Outcome) {
+        _ = self.outcome.set(outcome);
     }
 
     fn name(&self, index: usize) -> &str {
@@ -157,9 +149,13 @@ impl Decision {
     pub(super) fn bytes(&self) -> usize {
         // A retry has a candidate list of its own, which this record alone keeps alive.
         let own_list = if Arc::strong_count(&self.candidates) == 1 { 32 } else { 0 };
-        512 + self.filters.iter().map(FilterStep::bytes).sum::<usize>()
+        size_of::<Self>()
+            + 128
+            + self.seen.bytes()
+            + size_of_val(&*self.loads)
+            + self.filters.iter().map(FilterStep::bytes).sum::<usize>()
             + self.text.len()
-            + self.candidates.len() * (16 + own_list + 8 * (self.ends.len() - 2))
+            + self.candidates.len() * (own_list + 8 * (self.ends.len() - 2))
     }
 
     fn candidate(&self, index: usize) -> CandidateRow {
@@ -170,8 +166,11 @@ impl Decision {
             let name = self.name(name);
             (if RESERVED.contains(&name) { format!("policy_{name}") } else { name.to_owned() }, values[index].into())
         };
+        let (worker, labels) =
+            (&self.candidates.workers[index], self.seen.reads.names().filter(|it| it.0 == Named::Label));
         CandidateRow {
-            worker: self.candidates.workers[index].name.clone(),
+            worker: worker.name.clone(),
+            labels: labels.map(|(_, name, _)| (name.to_owned(), worker.label(name))).collect(),
             chosen: self.chosen.is_some_and(|chosen| chosen.index() == index),
             in_flight,
             prefill_tokens,
@@ -185,23 +184,48 @@ impl Decision {
         self.chosen.map(|chosen| self.loads[3 * self.candidates.len() + chosen.index()] as u64)
     }
 
+    /// The candidates that the filters left, cheapest first: by the policy's `cost`, or else by the requests in flight.
+    pub fn ranked(&self) -> Vec<&Arc<Worker>> {
+        let count = self.candidates.len();
+        let costs =
+            self.terms.iter().flat_map(|list| list.chunks(count)).zip(2..).find(|(_, name)| self.name(*name) == "cost");
+        let cost = |at: usize| costs.map_or(self.loads[at].into(), |(costs, _)| costs[at]);
+        let mut order = Vec::from_iter(0..count);
+        order.sort_by(|a, b| cost(*a).total_cmp(&cost(*b)));
+        order.into_iter().map(|at| &self.candidates.workers[at]).collect()
+    }
+
     pub fn summary(&self) -> DecisionSummary {
         DecisionSummary {
             request_id: self.request_id().into(),
             worker_type: self.pool,
-            policy: self.policy.clone(),
+            policy: self.policy.name.clone(),
+            number: self.stamp.number,
+            unix_ms: self.stamp.unix_ms,
             branch: self.branch().to_owned(),
             worker: self.chosen.map(|chosen| self.candidates.at(chosen).name.clone()),
             fault: self.fault.map(str::to_owned),
             prompt_tokens: self.prompt_tokens.0,
             cached_tokens: self.cached_tokens(),
             held_ms: self.held.0,
+            outcome: self.outcome.get().map(|it| OutcomeRow {
+                end: it.end.name().to_owned(),
+                status: it.status,
+                first_token_ms: it.first_token.map(|time| time.0),
+                total_ms: it.total.0,
+                cached_tokens: it.usage.cached,
+            }),
         }
     }
 
     pub fn detail(&self) -> DecisionDetail {
         DecisionDetail {
             summary: self.summary(),
+            revision: self.stamp.revision,
+            sha256: self.policy.sha256.clone(),
+            settings: self.policy.settings.clone(),
+            read: self.seen.rows(),
+            session: self.session,
             filters: self.filters.iter().map(FilterStep::row).collect(),
             candidates: (0..self.candidates.len()).map(|it| self.candidate(it)).collect(),
         }
@@ -214,6 +238,7 @@ impl Decision {
         for part in [serde_json::json!(winner), serde_json::json!(self.summary())] {
             facts.extend(part.as_object().cloned().unwrap_or_default());
         }
+        facts.retain(|name, _| !["number", "unix_ms", "outcome", "labels"].contains(&name.as_str()));
         facts.insert("candidates".into(), self.candidates.len().into());
         facts
     }
@@ -223,7 +248,7 @@ impl Decision {
             tracing::debug!(
                 request_id = self.request_id(),
                 worker_type = self.pool.name(),
-                policy = &*self.policy,
+                policy = &*self.policy.name,
                 branch = self.branch(),
                 fault = self.fault,
                 flatten = %serde_json::json!(self.candidate(index)),

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::fleet::Candidates;
+use crate::fleet::{Candidates, Worker};
+use crate::policy::Identity;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, derive_more::Display,
@@ -26,8 +27,9 @@ pub enum FilterVerdict {
 }
 
 pub struct FilterStep {
-    pub filter: Arc<str>,
+    pub filter: Arc<Identity>,
     pub verdict: FilterVerdict,
+    pub line: Option<String>,
     /// The workers that it was shown and which of them it kept, if it did not keep them all.
     pub kept: Option<(Arc<Candidates>, Vec<bool>)>,
 }
@@ -36,6 +38,8 @@ pub struct FilterStep {
 pub struct FilterRow {
     pub filter: Arc<str>,
     pub verdict: FilterVerdict,
+    /// The line in which it holds the request, which says what that waits for.
+    pub line: Option<String>,
     pub removed: Vec<Arc<str>>,
 }
 
@@ -48,9 +52,17 @@ impl FilterStep {
             .map_or(0, |(shown, kept)| kept.len() * if Arc::strong_count(shown) == 1 { 33 } else { 1 })
     }
 
-    pub(super) fn row(&self) -> FilterRow {
+    pub(super) fn removed(&self) -> impl Iterator<Item = &Arc<Worker>> {
         let workers = self.kept.iter().flat_map(|(shown, kept)| shown.workers.iter().zip(kept));
-        let removed = workers.filter(|(_, is_kept)| !**is_kept).map(|(worker, _)| worker.name.clone());
-        FilterRow { filter: self.filter.clone(), verdict: self.verdict, removed: removed.collect() }
+        workers.filter(|(_, is_kept)| !**is_kept).map(|(worker, _)| worker)
+    }
+
+    pub(crate) fn row(&self) -> FilterRow {
+        FilterRow {
+            filter: self.filter.name.clone(),
+            verdict: self.verdict,
+            line: self.line.clone(),
+            removed: self.removed().map(|worker| worker.name.clone()).collect(),
+        }
     }
 }

@@ -1,14 +1,16 @@
 //! The most recent decisions.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::decision::Decision;
+use super::decision::{Decision, Stamp};
+use crate::types::Time;
 
-/// The oldest decisions go when either is reached. The bytes hold about 400 at 1,024 workers.
+/// The oldest decisions go when either is reached. The bytes hold about 300 at 1,024 workers.
 const MAX_DECISIONS: usize = 10_000;
 const MAX_BYTES: usize = 16 << 20;
 
@@ -35,16 +37,27 @@ pub struct Totals {
 }
 
 #[derive(Default)]
-pub struct DecisionLog(Mutex<Recent>);
+pub struct DecisionLog {
+    recent: Mutex<Recent>,
+    written: AtomicU64,
+    /// The Unix time at which the clock began. The driver sets both of these.
+    pub origin_ms: AtomicU64,
+    pub revision: AtomicU64,
+}
 
 impl DecisionLog {
-    pub(crate) fn write(&self, decision: Decision) -> Weak<Decision> {
+    pub(crate) fn write(&self, mut decision: Decision) -> Arc<Decision> {
+        decision.stamp = Stamp {
+            number: self.written.fetch_add(1, Relaxed),
+            unix_ms: self.unix_ms(Time::from_ms(decision.seen.facts.now_ms)),
+            revision: self.revision.load(Relaxed),
+        };
         if tracing::enabled!(tracing::Level::DEBUG) {
             decision.log();
         }
         let (id_hash, bytes) = (xxh3_64(decision.request_id().as_bytes()), decision.bytes());
         let decision = Arc::new(decision);
-        let mut recent = self.0.lock();
+        let mut recent = self.recent.lock();
         if let Some(cached) = decision.cached_tokens() {
             recent.totals.placements += 1;
             recent.totals.prompt_tokens += decision.prompt_tokens.0;
@@ -55,25 +68,28 @@ impl DecisionLog {
             let Some(oldest) = recent.entries.pop_front() else { break };
             recent.bytes -= oldest.bytes;
         }
-        let written = Arc::downgrade(&decision);
-        recent.entries.push_back(Entry { id_hash, bytes, decision });
-        written
+        recent.entries.push_back(Entry { id_hash, bytes, decision: decision.clone() });
+        decision
+    }
+
+    pub fn unix_ms(&self, time: Time) -> u64 {
+        self.origin_ms.load(Relaxed) + time.as_ms() as u64
     }
 
     pub fn totals(&self) -> Totals {
-        self.0.lock().totals
+        self.recent.lock().totals
     }
 
     /// Newest first.
     pub fn newest(&self, limit: usize) -> Vec<Arc<Decision>> {
-        self.0.lock().entries.iter().rev().take(limit).map(|entry| entry.decision.clone()).collect()
+        self.recent.lock().entries.iter().rev().take(limit).map(|entry| entry.decision.clone()).collect()
     }
 
     /// The newest `limit` decisions for a request id, oldest first.
     pub fn of_request(&self, request_id: &str, limit: usize) -> Vec<Arc<Decision>> {
         let id_hash = xxh3_64(request_id.as_bytes());
         let is_its = |entry: &&Entry| entry.id_hash == id_hash && entry.decision.request_id() == request_id;
-        let recent = self.0.lock();
+        let recent = self.recent.lock();
         let mut found: Vec<_> =
             recent.entries.iter().rev().filter(is_its).take(limit).map(|p| p.decision.clone()).collect();
         found.reverse();

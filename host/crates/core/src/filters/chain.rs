@@ -7,12 +7,13 @@ use smallvec::SmallVec;
 use super::filter::Filter;
 use crate::decisions::{FilterStep, FilterVerdict};
 use crate::policy::{
-    Annotation, Evaluation, Fault, FaultKind, Line, Observer, Observers, Rejection, Snapshot, Verdict,
+    Annotation, Evaluation, Fault, FaultKind, Line, Observer, Observers, Reads, Rejection, Snapshot, Verdict,
 };
-use crate::types::{Position, Signal};
+use crate::types::{Position, Share, Signal};
 
 static NOBODY: LazyLock<Arc<Signal>> = LazyLock::new(Arc::default);
 
+#[derive(Default)]
 pub struct Chain(pub(super) SmallVec<[Arc<Filter>; 4]>);
 
 /// What the filters have made of a snapshot.
@@ -24,6 +25,11 @@ pub struct Filtered {
     /// Each with its filter's name in front.
     pub annotations: Vec<Annotation>,
     pub has_read_loads: bool,
+    pub reads: Reads,
+    /// What each filter was shown, if a shadow wants to know.
+    pub inputs: Vec<(Arc<Filter>, Arc<Snapshot>)>,
+    /// Counts the request for the filter that holds it.
+    pub held_by: Option<Share>,
 }
 
 /// Why a request does not reach the policy.
@@ -48,14 +54,23 @@ impl Chain {
     pub fn apply(
         &self,
         snapshot: Snapshot,
-        is_overloaded: bool,
+        (is_overloaded, keeps_inputs): (bool, bool),
         observers: &mut Observers,
         signal: &Arc<Signal>,
     ) -> Filtered {
-        let (steps, annotations) = Default::default();
-        let mut so_far =
-            Filtered { snapshot: Arc::new(snapshot), stop: None, steps, annotations, has_read_loads: false };
+        let (steps, annotations, inputs) = Default::default();
+        let mut so_far = Filtered {
+            snapshot: Arc::new(snapshot),
+            stop: None,
+            steps,
+            annotations,
+            has_read_loads: false,
+            reads: Reads::default(),
+            inputs,
+            held_by: None,
+        };
         for filter in &self.0 {
+            so_far.inputs.extend(keeps_inputs.then(|| (filter.clone(), so_far.snapshot.clone())));
             let Snapshot { request, ticket, .. } = &*so_far.snapshot;
             let (evaluation, outcomes) = if is_overloaded && !filter.deployment.program.is_quick() {
                 let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than they are decided");
@@ -64,15 +79,13 @@ impl Chain {
             } else {
                 filter.apply(&so_far.snapshot)
             };
-            let is_owed = matches!(evaluation.verdict, Ok(Verdict::Keep(_) | Verdict::Hold { .. }));
-            if let Some(outcomes) = outcomes.filter(|new| is_owed && !observers.filters.iter().any(|it| it.is_for(new)))
-            {
+            if let Some(outcomes) = outcomes.filter(|new| !observers.filters.iter().any(|it| it.is_for(new))) {
                 // A filter hears before its next call, and a release wakes the scheduler if that holds anything.
                 let signal = if matches!(evaluation.verdict, Ok(Verdict::Hold { .. })) { signal } else { &NOBODY };
                 observers.filters.push(Observer::new(&outcomes, signal.clone(), request.id.clone(), *ticket));
             }
             let step = so_far.take(filter, evaluation);
-            filter.count(&step);
+            so_far.held_by = filter.count(&step);
             so_far.steps.push(step);
             if so_far.stop.is_some() {
                 break;
@@ -86,6 +99,7 @@ impl Filtered {
     fn take(&mut self, filter: &Filter, evaluation: Evaluation) -> FilterStep {
         let (name, mut kept) = (&filter.deployment.name, None);
         self.has_read_loads |= evaluation.has_read_loads;
+        self.reads.merge(evaluation.reads);
         if evaluation.verdict.is_ok() {
             let named = |it: Annotation| Annotation { name: format!("{name}.{}", it.name), ..it };
             self.annotations.extend(evaluation.annotations.into_iter().map(named));
@@ -113,7 +127,7 @@ impl Filtered {
             }
         };
         self.stop = stop.map(|stop| (name.clone(), stop));
-        FilterStep { filter: name.clone(), verdict, kept }
+        FilterStep { filter: filter.deployment.identity.clone(), verdict, line: evaluation.line_name, kept }
     }
 
     fn penalize(&mut self, mut penalty_ms: Vec<f64>) {

@@ -14,7 +14,10 @@ use crate::policy::{
     Deployment, Evaluation, Fault, FaultKind, ON_FAULT, Outcomes, Policy, Scope, Snapshot, StartError,
 };
 use crate::supervisor::Surroundings;
-use crate::types::BySlot;
+use crate::types::{Budget, BySlot, Share};
+
+/// Of one filter. Further lines are counted as "other".
+const MAX_LINES: usize = 32;
 
 pub struct Filter {
     pub scope: Scope,
@@ -38,7 +41,19 @@ struct Tally {
     verdicts: BTreeMap<FilterVerdict, u64>,
     /// The id of the worker in each slot, and how often it was removed.
     removals: BySlot<(u64, u64)>,
+    /// Counts the requests that it holds, by the names of their lines.
+    held: BTreeMap<String, Arc<Budget>>,
     last_fault: Option<String>,
+}
+
+impl Tally {
+    fn line(&mut self, name: &str) -> &Arc<Budget> {
+        if self.held.len() >= MAX_LINES {
+            self.held.retain(|_, count| count.used() > 0);
+        }
+        let name = if self.held.len() < MAX_LINES || self.held.contains_key(name) { name } else { "other" };
+        self.held.entry(name.to_owned()).or_insert_with(|| Budget::new(usize::MAX))
+    }
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -54,6 +69,8 @@ pub struct FilterStatus {
     pub on_fault: String,
     #[schema(value_type = BTreeMap<String, u64>)]
     pub verdicts: BTreeMap<FilterVerdict, u64>,
+    /// The requests that it is holding, by the names of their lines.
+    pub held: BTreeMap<String, usize>,
     pub faults: u64,
     pub last_fault: Option<String>,
 }
@@ -91,7 +108,8 @@ impl Filter {
         if let Err(fault) = &evaluation.verdict {
             self.faulted(running, &snapshot.request.id, fault);
         }
-        (evaluation, running.instance.as_ref().filter(|it| it.observes()).map(|_| running.outcomes.clone()))
+        let is_owed = evaluation.wants_outcome() && running.instance.as_ref().is_some_and(|it| it.observes());
+        (evaluation, is_owed.then(|| running.outcomes.clone()))
     }
 
     /// Says whether anything had finished. A filter that is in a call is told before its next.
@@ -122,7 +140,8 @@ impl Filter {
         self.tally.lock().last_fault = Some(fault.report());
     }
 
-    pub(super) fn count(&self, step: &FilterStep) {
+    /// A request that it holds is counted until the share is dropped.
+    pub(super) fn count(&self, step: &FilterStep) -> Option<Share> {
         let mut tally = self.tally.lock();
         let count = tally.verdicts.entry(step.verdict).or_default();
         *count += 1;
@@ -130,11 +149,19 @@ impl Filter {
         if *count == 1 && !matches!(step.verdict, FilterVerdict::Failed | FilterVerdict::Skipped) {
             self.deployment.count_branch(&step.verdict.to_string());
         }
-        let Some((shown, kept)) = &step.kept else { return };
+        if step.verdict == FilterVerdict::Held {
+            return Some(tally.line(step.line.as_deref().unwrap_or_default()).overdraw(1));
+        }
+        let (shown, kept) = step.kept.as_ref()?;
         for ((&slot, &id), _) in shown.slots.iter().zip(&shown.ids).zip(kept).filter(|(_, is_kept)| !**is_kept) {
             let counted = tally.removals.grow_to(slot, Default::default);
             *counted = (id, if counted.0 == id { counted.1 + 1 } else { 1 });
         }
+        None
+    }
+
+    pub(crate) fn runs_same_program_as(&self, other: &Self) -> bool {
+        self.deployment.program.sha256() == other.deployment.program.sha256()
     }
 
     /// How often it has removed that worker.
@@ -152,6 +179,7 @@ impl Filter {
             settings: deployment.settings.clone(),
             on_fault: if self.skips_faults { "skip" } else { "reject" }.to_owned(),
             verdicts: tally.verdicts.clone(),
+            held: tally.held.iter().map(|(line, count)| (line.clone(), count.used())).collect(),
             faults: deployment.counts().faults.values().sum(),
             last_fault: tally.last_fault.clone(),
         }

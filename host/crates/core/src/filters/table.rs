@@ -1,21 +1,17 @@
-//! Which filters each scope has, and the changes that can be undone.
+//! Which filters each scope has.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
-use parking_lot::Mutex;
+use arc_swap::{ArcSwap, ArcSwapOption};
 
 use super::chain::Chain;
 use super::filter::Filter;
 use crate::placement::RouteRequest;
-use crate::policy::{Deployment, Kind, Scope, StartError};
+use crate::policy::{Deployment, Kind, ON_FAULT, Scope, StartError};
 use crate::supervisor::Surroundings;
 
 /// Over all scopes. Each has an instance.
-const MAX_FILTERS: usize = 256;
-/// Each keeps its compiled code in memory.
-const MAX_CHANGES: usize = 32;
+pub const MAX_FILTERS: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FilterError {
@@ -23,123 +19,115 @@ pub enum FilterError {
     Start(StartError),
     #[error("this is a policy and not a filter; give it with --policy or `pointsman policy push`")]
     NotAFilter,
-    #[error("{0} has no filter of that name")]
-    NoSuchFilter(Scope),
-    #[error("there is no change of a filter to undo")]
-    NoHistory,
     #[error("there can be at most {MAX_FILTERS} filters")]
     TooMany,
 }
 
-/// How one filter was before a change.
-struct Change {
-    scope: Scope,
-    name: Arc<str>,
-    /// With its position among all filters.
-    before: Option<(usize, Arc<Deployment>)>,
+/// The filter that admits sessions. It runs after the operator's, and is none of theirs to remove or roll back.
+struct Admission {
+    filter: Arc<Filter>,
+    /// Otherwise it runs only in front of a policy that wants it.
+    is_for_any_policy: bool,
 }
 
 pub struct Filters {
+    admission: ArcSwapOption<Admission>,
     surroundings: Arc<Surroundings>,
     /// By scope, and within one in the order in which they run.
     live: ArcSwap<Vec<Arc<Filter>>>,
-    /// Oldest first. It is held through a change.
-    changes: Mutex<VecDeque<Change>>,
+    /// While a trial has it on, it runs in place of its scope's filter of the same name, or after the others.
+    pub(crate) candidate: ArcSwapOption<Filter>,
 }
 
 impl Filters {
     pub(crate) fn new(surroundings: Arc<Surroundings>) -> Self {
-        Self { surroundings, live: ArcSwap::default(), changes: Mutex::default() }
+        Self {
+            admission: ArcSwapOption::empty(),
+            surroundings,
+            live: ArcSwap::default(),
+            candidate: ArcSwapOption::empty(),
+        }
     }
 
     pub fn all(&self) -> Arc<Vec<Arc<Filter>>> {
         self.live.load_full()
     }
 
-    pub(crate) fn chain(&self, route: &RouteRequest) -> Chain {
-        let covers = |filter: &&Arc<Filter>| match &filter.scope {
-            Scope::Default => true,
-            Scope::Pool(pool) => *pool == route.pool,
-            Scope::Model(name) => route.request.model.known_as.contains(name),
-        };
-        Chain(self.live.load().iter().filter(covers).cloned().collect())
+    pub fn admission(&self) -> Option<Arc<Filter>> {
+        self.admission.load().as_ref().map(|admission| admission.filter.clone())
+    }
+
+    /// A fault of that filter never refuses a request.
+    pub fn admit_sessions_with(&self, filter: &Deployment, is_for_any_policy: bool) -> Result<(), FilterError> {
+        let settings = filter.settings.clone().into_iter().chain([(ON_FAULT.to_owned(), "skip".into())]).collect();
+        let filter = self.start(&Scope::Default, filter.with_settings(settings))?;
+        self.admission.store(Some(Admission { filter, is_for_any_policy }.into()));
+        Ok(())
+    }
+
+    pub fn admit_all_sessions(&self) {
+        self.admission.store(None);
+    }
+
+    /// `wants_admission` is the policy's wish, or none for a request that admission would pass in any case.
+    pub(crate) fn chain(&self, route: &RouteRequest, wants_admission: Option<bool>) -> Chain {
+        let mut chain = Chain(self.live.load().iter().filter(|it| route.is_in(&it.scope)).cloned().collect());
+        if let Some(candidate) = self.candidate.load().as_ref().filter(|it| route.is_in(&it.scope)) {
+            match chain
+                .0
+                .iter()
+                .position(|it| it.scope == candidate.scope && it.deployment.name == candidate.deployment.name)
+            {
+                Some(at) => chain.0[at] = candidate.clone(),
+                None => chain.0.insert(chain.0.partition_point(|it| it.scope <= candidate.scope), candidate.clone()),
+            }
+        }
+        if let Some((is_wanted, admission)) = wants_admission.and_then(|it| Some((it, self.admission.load_full()?))) {
+            // The operator may have put it in the chain, with settings of their own.
+            let is_it = |filter: &Arc<Filter>| filter.runs_same_program_as(&admission.filter);
+            if (is_wanted || admission.is_for_any_policy) && !chain.0.iter().any(is_it) {
+                chain.0.push(admission.filter.clone());
+            }
+        }
+        chain
     }
 
     /// Says whether anything had finished.
     pub(crate) fn deliver_outcomes(&self) -> bool {
-        self.live.load().iter().filter(|filter| filter.deliver_outcomes()).count() > 0
+        self.live
+            .load()
+            .iter()
+            .chain(&self.admission())
+            .chain(&*self.candidate.load())
+            .filter(|filter| filter.deliver_outcomes())
+            .count()
+            > 0
     }
 
-    fn start(&self, scope: &Scope, deployment: Arc<Deployment>) -> Result<Arc<Filter>, FilterError> {
+    /// It is not live yet. Blocks while it starts.
+    pub(crate) fn start(&self, scope: &Scope, deployment: Arc<Deployment>) -> Result<Arc<Filter>, FilterError> {
         if deployment.program.kind() != Kind::Filter {
             return Err(FilterError::NotAFilter);
         }
         Filter::start(scope.clone(), deployment, self.surroundings.clone()).map(Arc::new).map_err(FilterError::Start)
     }
 
-    /// Puts `next` in the place of the filter of that name, or else at `position`, or else last in its scope.
-    /// Returns how it was.
-    fn replace(
-        &self,
-        scope: &Scope,
-        name: &str,
-        next: Option<Arc<Filter>>,
-        position: usize,
-    ) -> Result<Change, FilterError> {
-        let mut all = Vec::clone(&self.live.load());
-        let found = all.iter().position(|filter| filter.scope == *scope && &*filter.deployment.name == name);
-        let before = found.map(|at| (at, all.remove(at).deployment.clone()));
-        match next {
-            Some(_) if all.len() >= MAX_FILTERS => return Err(FilterError::TooMany),
-            Some(next) => {
-                tracing::info!(filter = name, sha256 = next.deployment.program.sha256(), %scope, "the filter is live");
-                all.insert(found.unwrap_or(position).min(all.len()), next);
-            }
-            None if before.is_none() => return Err(FilterError::NoSuchFilter(scope.clone())),
-            None => tracing::info!(filter = name, %scope, "the filter is removed"),
+    /// Makes these the live filters, in this order within each scope.
+    pub fn replace_all(&self, mut filters: Vec<Arc<Filter>>) {
+        filters.sort_by(|a, b| a.scope.cmp(&b.scope));
+        let before = self.live.swap(filters.clone().into());
+        let lacks = |all: &[Arc<Filter>], filter: &Arc<Filter>| !all.iter().any(|it| Arc::ptr_eq(it, filter));
+        for Filter { scope, deployment, .. } in before.iter().filter(|it| lacks(&filters, it)).map(Arc::as_ref) {
+            tracing::info!(filter = &*deployment.name, %scope, "the filter is no longer live");
         }
-        all.sort_by(|a, b| a.scope.cmp(&b.scope));
-        self.live.store(Arc::new(all));
-        Ok(Change { scope: scope.clone(), name: name.into(), before })
-    }
-
-    fn change(&self, scope: &Scope, name: &str, next: Option<Arc<Filter>>) -> Result<(), FilterError> {
-        let mut changes = self.changes.lock();
-        changes.push_back(self.replace(scope, name, next, usize::MAX)?);
-        if changes.len() > MAX_CHANGES {
-            changes.pop_front();
+        for Filter { scope, deployment, .. } in filters.iter().filter(|it| lacks(&before, it)).map(Arc::as_ref) {
+            tracing::info!(filter = &*deployment.name, sha256 = deployment.program.sha256(), %scope, "the filter is live");
         }
+    }
+
+    /// Adds one after its scope's others. Blocks while it starts.
+    pub fn add(&self, scope: &Scope, deployment: Arc<Deployment>) -> Result<(), FilterError> {
+        self.replace_all(self.all().iter().cloned().chain([self.start(scope, deployment)?]).collect());
         Ok(())
-    }
-
-    /// Replaces the scope's filter of the same name, or else runs after the others. Blocks while it starts.
-    pub fn set(&self, scope: &Scope, deployment: Arc<Deployment>) -> Result<(), FilterError> {
-        self.change(scope, &deployment.name.clone(), Some(self.start(scope, deployment)?))
-    }
-
-    pub fn remove(&self, scope: &Scope, name: &str) -> Result<(), FilterError> {
-        self.change(scope, name, None)
-    }
-
-    /// Undoes the scope's last change, or the last to the filter of that name. Blocks while the earlier one starts.
-    pub fn roll_back(&self, scope: &Scope, name: Option<&str>) -> Result<(), FilterError> {
-        let mut changes = self.changes.lock();
-        let is_meant = |change: &Change| change.scope == *scope && name.is_none_or(|name| name == &*change.name);
-        let last = changes.iter().rposition(is_meant).ok_or(FilterError::NoHistory)?;
-        let Change { name, before, .. } = &changes[last];
-        let earlier = before.as_ref().map(|(_, deployment)| self.start(scope, deployment.clone())).transpose()?;
-        self.replace(scope, name, earlier, before.as_ref().map_or(0, |(position, _)| *position))?;
-        changes.remove(last);
-        Ok(())
-    }
-
-    /// Puts these filters first in their scopes, in this order. From now on, no rollback takes one of them away.
-    pub fn settle(&self, wanted: &[(Scope, Arc<str>)]) {
-        let place = |scope: &Scope, name: &Arc<str>| wanted.iter().position(|it| it.0 == *scope && it.1 == *name);
-        let mut changes = self.changes.lock();
-        changes.retain(|change| change.before.is_some() || place(&change.scope, &change.name).is_none());
-        let mut all = Vec::clone(&self.live.load());
-        all.sort_by_cached_key(|it| (it.scope.clone(), place(&it.scope, &it.deployment.name).unwrap_or(usize::MAX)));
-        self.live.store(Arc::new(all));
     }
 }

@@ -1,6 +1,8 @@
 //! Where a worker is: a base URL, which alone builds requests, and a data-parallel rank beside it.
 
+use std::collections::HashSet;
 use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use base64::Engine as _;
@@ -28,6 +30,20 @@ pub struct BaseUrl {
 impl BaseUrl {
     pub fn as_str(&self) -> &str {
         &self.text
+    }
+
+    /// None unless its host is an IP address.
+    pub fn socket(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.host.parse().ok()?, self.port))
+    }
+}
+
+/// The only engines that a request may go to.
+pub struct Subset(pub HashSet<SocketAddr>);
+
+impl Subset {
+    pub fn has(&self, engine: &BaseUrl) -> bool {
+        engine.socket().is_some_and(|socket| self.0.contains(&socket))
     }
 }
 

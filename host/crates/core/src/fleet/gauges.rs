@@ -31,6 +31,8 @@ pub enum Gauge {
 }
 
 impl Gauge {
+    pub const ALL: [Self; 4] = [Self::Running, Self::Waiting, Self::KvUsage, Self::External];
+
     /// By its name in the WIT.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {

@@ -161,7 +161,12 @@ impl FleetSnapshot {
         self.tiers(model, pool, tried).next()
     }
 
-    /// The same, and after them those that are each less fit to serve.
+    /// One that stands for all who serve the model, when it is their kind of engine that matters.
+    pub fn typical_worker(&self, model: &ServedModel) -> Option<Arc<Worker>> {
+        Pool::ALL.into_iter().find_map(|pool| self.candidates(model, pool, &[]))?.workers.first().cloned()
+    }
+
+    /// The best workers, and after them those that are each less fit to serve.
     pub fn tiers(&self, model: &ServedModel, pool: Pool, tried: &[u64]) -> impl Iterator<Item = Arc<Candidates>> {
         self.models.get(&model.name).into_iter().flat_map(move |entry| &entry.tiers[pool as usize]).filter_map(
             move |tier| {

@@ -39,13 +39,23 @@ pub(super) struct WorkerState {
     /// The most requests in flight since the engine's last report.
     peak: AtomicU32,
     progress: AtomicU64,
+    failures: AtomicU64,
     free_slots: Arc<Mutex<Vec<Slot>>>,
 }
 
 impl WorkerState {
     pub fn new(slot: Slot, free_slots: Arc<Mutex<Vec<Slot>>>) -> Self {
-        let (may_be_stalled, is_asleep, peak, progress) = Default::default();
-        Self { slot, breaker: Mutex::new(Breaker::CLEAN), may_be_stalled, is_asleep, peak, progress, free_slots }
+        let (may_be_stalled, is_asleep, peak, progress, failures) = Default::default();
+        Self {
+            slot,
+            breaker: Mutex::new(Breaker::CLEAN),
+            may_be_stalled,
+            is_asleep,
+            peak,
+            progress,
+            failures,
+            free_slots,
+        }
     }
 }
 
@@ -106,6 +116,15 @@ impl Worker {
     /// The worker has sent a token, or a whole reply.
     pub fn note_progress(&self) {
         self.state.progress.fetch_add(1, Relaxed);
+    }
+
+    /// A try at it has failed, whoever's fault that was.
+    pub fn note_failure(&self) {
+        self.state.failures.fetch_add(1, Relaxed);
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.state.failures.load(Relaxed)
     }
 
     /// Changes with each such sign of life.

@@ -9,13 +9,19 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use crate::sessions::SessionKey;
 use crate::tenants::TenantLoad;
-use crate::types::Tokens;
+use crate::turn::{Ending, Mark, Turn};
+use crate::types::{Millis, Tokens};
 
 const PLACED: u8 = 1;
 const SESSION_FINISHED: u8 = 2;
 const FLUSHED: u8 = 3;
 const RETRACTED: u8 = 4;
 const TENANT: u8 = 5;
+const TURN_BEGAN: u8 = 6;
+const TURN_ENDED: u8 = 7;
+const STORED: u8 = 8;
+/// More than the longest prompt has.
+const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
 const MAX_HASHES: usize = 65_536;
 
@@ -66,6 +72,20 @@ pub enum PeerEvent<'a> {
     Flushed {
         worker: u64,
     },
+    TurnBegan {
+        ticket: u64,
+        worker: u64,
+        turn: Cow<'a, Turn>,
+    },
+    TurnEnded {
+        ticket: u64,
+        ending: Ending,
+    },
+    /// The worker keeps the thing with this hash of a name.
+    Stored {
+        name: u64,
+        worker: u64,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -105,6 +125,31 @@ impl PeerEvent<'_> {
             }
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
+            Self::Stored { name, worker } => {
+                [record(STORED, 16), [*name, *worker].map(u64::to_le_bytes).concat()].concat()
+            }
+            Self::TurnBegan { ticket, worker, turn } => {
+                let mut out = record(TURN_BEGAN, 72 + 12 * turn.marks.len());
+                [*ticket, *worker, turn.session, turn.model]
+                    .iter()
+                    .chain(&turn.anchors)
+                    .for_each(|it| out.put_u64_le(*it));
+                [turn.tokens, turn.length, turn.kept].into_iter().for_each(|count| out.put_u32_le(count));
+                out.put_f32_le(turn.pause.map_or(-1.0, |pause| pause.0 as f32));
+                for mark in &turn.marks {
+                    out.put_u64_le(mark.hash);
+                    out.put_u32_le(mark.tokens);
+                }
+                out
+            }
+            Self::TurnEnded { ticket, ending } => {
+                let mut out = record(TURN_ENDED, 18);
+                out.put_u64_le(*ticket);
+                out.extend([ending.was_refused, ending.is_last].map(u8::from));
+                out.put_u32_le(ending.tokens.unwrap_or(0));
+                out.put_f32_le(ending.cached_share.unwrap_or(-1.0));
+                out
+            }
         }
     }
 
@@ -130,9 +175,39 @@ impl PeerEvent<'_> {
             }
             SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
             FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
+            STORED => PeerEvent::Stored { name: bytes.try_get_u64_le()?, worker: bytes.try_get_u64_le()? },
+            TURN_BEGAN => PeerEvent::TurnBegan {
+                ticket: bytes.try_get_u64_le()?,
+                worker: bytes.try_get_u64_le()?,
+                turn: Cow::Owned(decode_turn(bytes)?),
+            },
+            TURN_ENDED => PeerEvent::TurnEnded {
+                ticket: bytes.try_get_u64_le()?,
+                ending: Ending {
+                    was_refused: bytes.try_get_u8()? != 0,
+                    is_last: bytes.try_get_u8()? != 0,
+                    tokens: Some(bytes.try_get_u32_le()?).filter(|tokens| *tokens > 0),
+                    cached_share: Some(bytes.try_get_f32_le()?).filter(|share| *share >= 0.0),
+                },
+            },
             _ => return Ok(None),
         }))
     }
+}
+
+fn decode_turn(mut bytes: &[u8]) -> Result<Turn, Malformed> {
+    let turn = Turn {
+        session: bytes.try_get_u64_le()?,
+        model: bytes.try_get_u64_le()?,
+        anchors: [bytes.try_get_u64_le()?, bytes.try_get_u64_le()?, bytes.try_get_u64_le()?],
+        tokens: bytes.try_get_u32_le()?,
+        length: bytes.try_get_u32_le()?,
+        kept: bytes.try_get_u32_le()?,
+        pause: Some(bytes.try_get_f32_le()?).filter(|ms| *ms >= 0.0).map(|ms| Millis(ms.into())),
+        ..Turn::default()
+    };
+    let mark = |mut bytes: &[u8]| Mark { hash: bytes.get_u64_le(), tokens: bytes.get_u32_le() };
+    Ok(Turn { marks: bytes.chunks_exact(12).take(MAX_MARKS).map(mark).collect(), ..turn })
 }
 
 impl Message {
@@ -189,12 +264,17 @@ mod tests {
             ids: [u64; 3], hashes: Vec<u64>, has_session: bool, in_flight: u16, cut: prop::sample::Index, noise: Vec<u8>,
         ) {
             let session = has_session.then_some(SessionKey { session: ids[1], scope: ids[2] });
+            let marks = hashes.iter().map(|&hash| Mark { hash, tokens: 5 }).collect();
+            let turn = Turn { anchors: ids, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
             let events = vec![
                 PeerEvent::Placed { worker: ids[0], uncached: 9, session, hashes: hashes.clone().into() },
                 PeerEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
                 PeerEvent::SessionFinished(ids[1]),
                 PeerEvent::Tenant(ids[0], TenantLoad { in_flight: 3, active_tokens: Tokens(9) }),
                 PeerEvent::Flushed { worker: ids[2] },
+                PeerEvent::Stored { name: ids[0], worker: ids[1] },
+                PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
+                PeerEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },
             ];
             let load = PeerLoad { in_flight, prefill_tokens: 1, active_tokens: 2 };
             let loads = vec![WorkerLoad { worker: ids[1], load, prefilling_ms: 2.5 }];

@@ -38,6 +38,10 @@ impl Others {
         self.replicas.len()
     }
 
+    pub fn hears(&self, replica: u64) -> bool {
+        self.replicas.contains_key(&replica)
+    }
+
     /// The position of this id among all, and their number.
     pub fn place_of(&self, own: u64) -> (usize, usize) {
         (self.replicas.keys().filter(|&&other| other < own).count(), self.count() + 1)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pointsman_protocol::text::{clip, printable};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::console::Console;
@@ -22,7 +23,8 @@ pub const ON_FAULT: &str = "on_fault";
 const MAX_NAME_BYTES: usize = 64;
 
 /// Which requests a policy routes. The most specific scope wins: model, then pool, then default.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Scope {
     Default,
     Pool(Pool),
@@ -39,7 +41,8 @@ impl fmt::Display for Scope {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Origin {
     Builtin,
     Pushed,
@@ -70,11 +73,21 @@ pub struct Counts {
     pub has_kept_faulting: bool,
 }
 
+/// What a record keeps of a deployment, without keeping its program alive.
+#[derive(Clone, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Identity {
+    pub name: Arc<str>,
+    pub sha256: String,
+    #[schema(value_type = Object)]
+    pub settings: Map<String, Value>,
+}
+
 pub struct Deployment {
     pub name: Arc<str>,
     pub origin: Origin,
     pub program: Arc<dyn Program>,
     pub settings: Map<String, Value>,
+    pub(crate) identity: Arc<Identity>,
     pub(crate) console: Arc<Console>,
     counts: Mutex<Counts>,
 }
@@ -83,6 +96,11 @@ impl Deployment {
     pub fn new(name: &str, origin: Origin, program: Arc<dyn Program>, settings: Map<String, Value>) -> Arc<Self> {
         let name: Arc<str> = printable(clip(name, MAX_NAME_BYTES)).into();
         Arc::new(Self {
+            identity: Arc::new(Identity {
+                name: name.clone(),
+                sha256: program.sha256().to_owned(),
+                settings: settings.clone(),
+            }),
             console: Console::new(name.clone()),
             name,
             origin,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::console::Console;
 use super::fault::Fault;
 use super::outcome::Outcome;
@@ -31,17 +33,31 @@ pub enum Kind {
     Filter,
 }
 
+/// What a program was made from, by which it can be made again.
+#[derive(Clone)]
+pub enum Source {
+    Builtin(Arc<str>),
+    Bytes(Bytes),
+}
+
 /// A policy or a filter that is ready to be started any number of times.
 pub trait Program: Send + Sync {
     fn sha256(&self) -> &str;
 
     fn kind(&self) -> Kind;
 
+    fn source(&self) -> Source;
+
     /// Whether it is known to decide in microseconds, so that any thread may wait for it.
     fn is_quick(&self) -> bool;
 
     /// Whether any of its instances would decide as well as another, so that several may decide at once.
     fn is_stateless(&self) -> bool {
+        false
+    }
+
+    /// Whether sessions are admitted in front of it, unless the operator says otherwise.
+    fn wants_admission(&self) -> bool {
         false
     }
 
@@ -60,4 +76,7 @@ pub trait Policy: Send {
     fn finished(&mut self, outcome: Outcome) -> Result<(), Fault>;
 
     fn memory_bytes(&self) -> usize;
+
+    /// Makes its next random numbers those of an earlier call.
+    fn reseed(&mut self, _seed: u64) {}
 }

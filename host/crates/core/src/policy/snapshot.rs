@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::accounting::{Column, LoadColumns, prefill_left};
 use crate::fleet::{Candidates, Gauges, Pool, Worker};
 use crate::request::Request;
+use crate::residency::SessionView;
 use crate::tenants::TenantLoad;
 use crate::types::{Millis, Position, Time};
 
@@ -30,7 +31,10 @@ pub struct Snapshot {
     /// What the filters so far have asked to add to each candidate's cost.
     pub penalty_ms: Option<Vec<f64>>,
     pub session_home: Option<Position>,
+    pub session: SessionView,
     pub prefill_worker: Option<Arc<Worker>>,
+    /// Whether the record may have the values of the headers and fields that are read.
+    pub keeps_client_values: bool,
 }
 
 impl Snapshot {
@@ -50,16 +54,23 @@ impl Snapshot {
         self.column(Column::PrefillMs).iter().zip(&*self.column(Column::PrefillingSinceMs)).map(left).collect()
     }
 
+    /// For each candidate, the tokens of the prompt that no other resident session has there.
+    pub fn own_tokens(&self) -> Vec<f64> {
+        let prompt = self.request.prompt_tokens.as_f64();
+        let mut own: Vec<_> = self.cached_tokens.iter().map(|cached| prompt - cached).collect();
+        self.session.last_worker.inspect(|at| own[at.index()] = self.session.own_tokens_there.into());
+        own
+    }
+
     /// The same, with only the candidates at these positions, which are in order.
     pub(crate) fn narrowed(&self, kept: &[Position]) -> Self {
+        let moved = |from: Option<Position>| Some(Position(kept.binary_search(&from?).ok()? as u32));
         Self {
             candidates: Arc::new(kept.iter().map(|&position| self.candidates.at(position).clone()).collect()),
             cached_tokens: Position::pick(kept, &self.cached_tokens),
             penalty_ms: self.penalty_ms.as_ref().map(|all| Position::pick(kept, all)),
-            session_home: self
-                .session_home
-                .and_then(|home| kept.binary_search(&home).ok())
-                .map(|at| Position(at as u32)),
+            session_home: moved(self.session_home),
+            session: SessionView { last_worker: moved(self.session.last_worker), ..self.session },
             request: self.request.clone(),
             loads: self.loads.clone(),
             gauges: self.gauges.clone(),

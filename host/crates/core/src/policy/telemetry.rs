@@ -1,6 +1,8 @@
 //! What the core tells its driver for the metrics.
 
+use super::deployment::Scope;
 use super::fault::FaultKind;
+use super::program::Kind;
 use crate::types::Millis;
 
 /// `()` counts nothing.
@@ -10,7 +12,8 @@ pub trait Telemetry: Send + Sync {
 
     fn faulted(&self, _policy: &str, _kind: FaultKind) {}
 
-    fn went_live(&self, _cause: &str) {}
+    /// The cause is `start`, `push`, `rollback`, `takeover`, `trial` or `removal`.
+    fn changed(&self, _scope: &Scope, _kind: Kind, _name: &str, _cause: &'static str) {}
 }
 
 impl Telemetry for () {}

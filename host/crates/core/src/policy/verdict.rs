@@ -1,6 +1,7 @@
 //! What a policy answers.
 
 use super::fault::Fault;
+use super::reads::Reads;
 use crate::types::{Millis, Position};
 
 /// A policy's decision, checked: the position is a candidate's, and no number is NaN.
@@ -48,13 +49,32 @@ pub struct Evaluation {
     pub annotations: Vec<Annotation>,
     /// A filter's preference, for each candidate.
     pub penalty_ms: Option<Vec<f64>>,
+    /// For a hold: the name of its line, which says what the request waits for.
+    pub line_name: Option<String>,
     /// If it did not, its choice stands whatever others have reserved meanwhile.
     pub has_read_loads: bool,
+    /// This call has no use for the ticket's outcome.
+    pub skips_outcome: bool,
+    pub reads: Reads,
 }
 
 impl Evaluation {
+    /// Whether an instance that observes is now owed the ticket's outcome.
+    pub fn wants_outcome(&self) -> bool {
+        !self.skips_outcome
+            && matches!(self.verdict, Ok(Verdict::Route { .. } | Verdict::Keep(_) | Verdict::Hold { .. }))
+    }
+
     /// With nothing besides.
     pub fn of(verdict: Result<Verdict, Fault>) -> Self {
-        Self { verdict, annotations: Vec::new(), penalty_ms: None, has_read_loads: false }
+        Self {
+            verdict,
+            annotations: Vec::new(),
+            penalty_ms: None,
+            line_name: None,
+            has_read_loads: false,
+            skips_outcome: false,
+            reads: Reads::default(),
+        }
     }
 }

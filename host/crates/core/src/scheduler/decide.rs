@@ -6,58 +6,29 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+use super::context::{Context, Record};
 use crate::accounting::{Column, Demand, Load, LoadCopy};
-use crate::cluster::Cluster;
-use crate::decisions::{Decision, DecisionLog};
-use crate::filters::{Chain, Filtered, Filters, Stop};
-use crate::fleet::{Candidates, Pool};
+use crate::decisions::Decision;
+use crate::filters::{Chain, Filtered, Stop};
+use crate::fleet::{Candidates, Pool, Subset};
 use crate::peers::PeerEvent;
 use crate::placement::{Placed, Placement, Refusal, RouteRequest};
 use crate::policy::{
-    Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Observers, Policy, Snapshot, Verdict,
+    Annotation, Deployment, Evaluation, Fault, FaultKind, Line, Observer, Observers, Policy, Reads, Snapshot, Verdict,
 };
 use crate::request::Request;
 use crate::reservation::Reservation;
-use crate::supervisor::{PolicySupervisor, Running, Surroundings};
+use crate::supervisor::{PolicySupervisor, Running};
 use crate::tenants::{TenantLoad, TenantShare};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
 const MAX_QUEUED: Millis = Millis(10_000.0);
-/// A request that is held now is offered again well within this, even on a busy machine.
-pub const NEXT_OFFER: Millis = Millis(250.0);
 /// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.
 const MAX_CLAIMS: usize = 3;
-
-/// What all schedulers share.
-pub struct Context {
-    pub cluster: Arc<Cluster>,
-    pub filters: Filters,
-    pub log: DecisionLog,
-    pub surroundings: Arc<Surroundings>,
-    pub tickets: AtomicU64,
-}
-
-impl Context {
-    pub fn next_ticket(&self) -> u64 {
-        self.tickets.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// Writes a decision down. That needs no scheduler's lock.
-    pub(super) fn record(&self, record: Option<Record>, reservation: Option<&mut Reservation>) {
-        let Some(Record { deployment, decision, reached_policy, took, locked }) = record else { return };
-        let branch = decision.as_ref().filter(|_| reached_policy).map(Decision::branch);
-        branch.inspect(|branch| deployment.count_branch(branch));
-        self.surroundings.telemetry.decided(&deployment.name, branch, took, locked);
-        if let Some((written, reservation)) = decision.map(|decision| self.log.write(decision)).zip(reservation) {
-            reservation.decision = written;
-        }
-    }
-}
 
 pub enum Step {
     Done(Placement),
@@ -73,21 +44,15 @@ impl Step {
     }
 }
 
-pub struct Record {
-    deployment: Arc<Deployment>,
-    /// None for holding again what was held before, which is the same decision and would flood the log.
-    decision: Option<Decision>,
-    reached_policy: bool,
-    took: Millis,
-    locked: Millis,
-}
-
 /// How a request stands when it is offered.
+#[derive(Default)]
 pub struct Offer {
     pub now: Time,
     pub has_hold_permit: bool,
     pub others_held: u32,
     pub behind_arrivals: Millis,
+    /// That of the instance for which the held requests were last put in order.
+    pub generation: u64,
 }
 
 pub struct Decider<'a> {
@@ -105,6 +70,11 @@ pub struct Decider<'a> {
     pub tenant_share: Option<Arc<TenantShare>>,
 }
 
+/// Whether another request can be decided at the same time, on a spare instance.
+pub fn decides_in_parallel(supervisor: &PolicySupervisor, chain: &Chain, held: u32) -> bool {
+    supervisor.is_stateless() && held == 0 && chain.is_empty()
+}
+
 /// Room that is held for a request while its policy is asked again.
 type Claims = SmallVec<[Demand; 1]>;
 
@@ -112,17 +82,20 @@ impl Decider<'_> {
     pub fn decide(&mut self, request: &mut RouteRequest, chain: &Chain, offer: &Offer) -> (Step, Option<Record>) {
         let (cluster, now) = (&self.context.cluster, offer.now);
         let has_room = || cluster.held_requests.has_room(1) && cluster.held_bytes.has_room(request.request.body_bytes);
-        let can_hold =
-            request.held(now) + NEXT_OFFER < cluster.settings.max_hold && (offer.has_hold_permit || has_room());
+        let can_hold = request.held(now) < cluster.settings.max_hold && (offer.has_hold_permit || has_room());
         let (mut running, mut claims) = (self.supervisor.lock(), Claims::new());
         let decided = loop {
             self.supervisor.deliver_outcomes(&mut running);
-            if can_hold && running.is_worth_waiting_for(request.held_since, now) {
+            // A swap has come since this request's turn was settled. Only this lock rules out another.
+            let is_out_of_turn = offer.others_held > 0 && offer.generation != self.supervisor.generation();
+            if can_hold && (is_out_of_turn || running.is_worth_waiting_for(request.held_since, now)) {
                 break (Step::Hold { priority: 0.0, line: None }, None);
             }
             let Some(mut filtered) = self.filter(request, chain, offer, can_hold, &claims) else {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
             };
+            request.held_by = filtered.held_by.take();
+            let shown = self.context.shadows.show(request, &self.supervisor.scope, &filtered);
             let reached_policy = filtered.stop.is_none();
             let committed = match filtered.stop.take() {
                 Some((filter, stop)) => Some(stopped(request, filtered, filter, stop, &running.deployment)),
@@ -133,9 +106,9 @@ impl Decider<'_> {
             };
             if let Some((step, decision)) = committed {
                 let took = cluster.now() - now;
-                let is_shared = self.supervisor.is_stateless() && offer.others_held == 0 && chain.is_empty();
+                let is_shared = decides_in_parallel(self.supervisor, chain, offer.others_held);
                 let (deployment, locked) = (running.deployment.clone(), if is_shared { self.locked } else { took });
-                break (step, Some(Record { deployment, decision, reached_policy, took, locked }));
+                break (step, Some(Record { deployment, decision, reached_policy, took, locked, shown }));
             }
             // To the policy, that placement ended unsent, and this is another.
             request.waited.order = Some(request.order());
@@ -145,25 +118,25 @@ impl Decider<'_> {
         decided
     }
 
-    /// The same steps with a spare instance, which may only route. The chain must be empty.
+    /// The same steps with a spare instance, which may only route. No filter runs.
     pub fn route(
         &mut self,
         request: &mut RouteRequest,
-        chain: &Chain,
         instance: &mut dyn Policy,
         deployment: &Arc<Deployment>,
     ) -> Option<(Placed, Record)> {
         let (cluster, mut claims) = (&self.context.cluster, Claims::new());
-        let offer = Offer { now: cluster.now(), has_hold_permit: false, others_held: 0, behind_arrivals: Millis::ZERO };
+        let offer = Offer { now: cluster.now(), ..Offer::default() };
         cluster.accounting.lock().refresh(self.loads, offer.now);
         self.locked += cluster.now() - offer.now;
-        while let Some(filtered) = self.filter(request, chain, &offer, true, &claims) {
-            let Evaluation { verdict: Ok(verdict @ Verdict::Route { .. }), annotations, has_read_loads, .. } =
+        while let Some(filtered) = self.filter(request, &Chain::default(), &offer, true, &claims) {
+            let Evaluation { verdict: Ok(verdict @ Verdict::Route { .. }), annotations, has_read_loads, reads, .. } =
                 instance.select(&filtered.snapshot)
             else {
                 break;
             };
-            let evaluated = Ok(Evaluated { verdict, annotations, has_read_loads });
+            let shown = self.context.shadows.show(request, &self.supervisor.scope, &filtered);
+            let evaluated = Evaluated { verdict: Ok(verdict), annotations, has_read_loads, reads };
             if let Some((Step::Done(Ok(placed)), decision)) =
                 self.commit(request, filtered, evaluated, deployment, &mut claims)
             {
@@ -176,6 +149,7 @@ impl Decider<'_> {
                         reached_policy: true,
                         took,
                         locked: self.locked,
+                        shown,
                     },
                 ));
             }
@@ -207,9 +181,21 @@ impl Decider<'_> {
         let mut last: Option<Filtered> = None;
         for tier in 0.. {
             let Some(candidates) = fleet.tiers(&route.request.model, route.pool, &route.tried).nth(tier) else { break };
+            let candidates = match &route.keeper {
+                None => candidates,
+                Some(keeper) if candidates.ids.contains(&keeper.id) => Arc::new([keeper.clone()].into_iter().collect()),
+                Some(_) => continue,
+            };
+            let within = |subset: &Arc<Subset>| {
+                candidates.workers.iter().filter(|it| subset.has(&it.engine.base)).cloned().collect()
+            };
+            let candidates = route.subset.as_ref().map(within).map_or(candidates, Arc::new);
+            if candidates.is_empty() {
+                continue;
+            }
             let snapshot = self.snapshot(route, candidates, offer, can_hold);
-            let mut filtered =
-                chain.apply(snapshot, offer.behind_arrivals > MAX_QUEUED, &mut route.observers, self.signal);
+            let how = (offer.behind_arrivals > MAX_QUEUED, !chain.is_empty() && !self.context.shadows.is_empty());
+            let mut filtered = chain.apply(snapshot, how, &mut route.observers, self.signal);
             if let Some(earlier) = last.take() {
                 filtered.steps.splice(..0, earlier.steps);
             }
@@ -244,6 +230,7 @@ impl Decider<'_> {
         }
         let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
         self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
+        let session = route.turn().map(|turn| accounting.residency().view(turn, |it| candidates.position_of(it), now));
         drop(accounting);
         self.locked += cluster.now() - began;
         if let Some(tenant) = &request.caller.tenant {
@@ -256,7 +243,7 @@ impl Decider<'_> {
             now,
             held: route.held(now),
             can_hold,
-            hold_left: (cluster.settings.max_hold - NEXT_OFFER - route.held(now)).max(Millis::ZERO),
+            hold_left: (cluster.settings.max_hold - route.held(now)).max(Millis::ZERO),
             penalty_ms: None,
             others_held: offer.others_held,
             tenant_load: self.tenant_load,
@@ -265,63 +252,65 @@ impl Decider<'_> {
             gauges: cluster.gauges().clone(),
             cached_tokens,
             session_home: self.home.and_then(|slot| candidates.position_of(slot)),
+            session: session.unwrap_or_default(),
             candidates,
             prefill_worker: route.prefill_worker.clone(),
+            keeps_client_values: cluster.settings.keeps_client_values,
         }
     }
 
-    /// The error is the name of the reason why there is no verdict.
     fn evaluate(
         &self,
         running: &mut Running,
         request: &mut RouteRequest,
         snapshot: &Arc<Snapshot>,
         offer: &Offer,
-    ) -> Result<Evaluated, &'static str> {
-        let instance = running.instance.as_mut().ok_or("not_running")?;
-        let observes = instance.observes();
-        let Evaluation { verdict, annotations, has_read_loads, .. } = if offer.behind_arrivals > MAX_QUEUED {
+    ) -> Evaluated {
+        let Some(instance) = running.instance.as_mut() else {
+            return Evaluated::failed("not_running", Reads::default());
+        };
+        let evaluation = if offer.behind_arrivals > MAX_QUEUED {
             let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than the policy decides");
             Evaluation::of(Err(fault))
         } else {
             instance.select(snapshot)
         };
-        let verdict = verdict.map_err(|fault| {
-            self.supervisor.faulted(running, Some(&snapshot.request.id), &fault);
-            fault.kind.name()
-        })?;
+        let is_owed = instance.observes() && evaluation.wants_outcome();
+        let Evaluation { verdict, annotations, has_read_loads, reads, .. } = evaluation;
+        let verdict = match verdict {
+            Ok(verdict) => verdict,
+            Err(fault) => {
+                self.supervisor.faulted(running, Some(&snapshot.request.id), &fault);
+                return Evaluated::failed(fault.kind.name(), reads);
+            }
+        };
         running.succeeded();
         // Another instance that held the request is told, by this drop, that it has lost it.
         request.observers.policy.take_if(|earlier| !earlier.is_for(&running.outcomes));
-        if observes
-            && request.observers.policy.is_none()
-            && matches!(verdict, Verdict::Route { .. } | Verdict::Hold { .. })
-        {
+        if is_owed && request.observers.policy.is_none() {
             let id = snapshot.request.id.clone();
             request.observers.policy = Some(Observer::new(&running.outcomes, self.signal.clone(), id, request.ticket));
         }
-        Ok(Evaluated { verdict, annotations, has_read_loads })
+        Evaluated { verdict: Ok(verdict), annotations, has_read_loads, reads }
     }
 
     /// None if the chosen worker has been claimed instead, and the policy must be asked again.
     fn commit(
         &mut self,
         request: &mut RouteRequest,
-        Filtered { snapshot, steps, mut annotations, has_read_loads, .. }: Filtered,
-        evaluated: Result<Evaluated, &'static str>,
+        Filtered { snapshot, steps, mut annotations, has_read_loads, mut reads, .. }: Filtered,
+        evaluated: Evaluated,
         deployment: &Deployment,
         claims: &mut Claims,
     ) -> Option<(Step, Option<Decision>)> {
-        let (fault, now) = (evaluated.as_ref().err().copied(), snapshot.now);
-        let is_checked = has_read_loads || evaluated.as_ref().is_ok_and(|it| it.has_read_loads);
-        let verdict = evaluated.ok().map(|it| {
-            annotations = if annotations.is_empty() {
-                it.annotations
-            } else {
-                annotations.drain(..).chain(it.annotations).collect()
-            };
-            it.verdict
-        });
+        let (fault, now) = (evaluated.verdict.as_ref().err().copied(), snapshot.now);
+        let (verdict, is_checked) = (evaluated.verdict.ok(), has_read_loads || evaluated.has_read_loads);
+        reads.merge(evaluated.reads);
+        if annotations.is_empty() {
+            annotations = evaluated.annotations;
+        } else {
+            annotations.extend(evaluated.annotations);
+        }
         let (chosen, branch) = match verdict {
             Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
             Some(Verdict::Hold { priority, line }) if request.held_since.is_some() => {
@@ -336,7 +325,8 @@ impl Decider<'_> {
             None | Some(Verdict::Keep(_)) => (Ok(least_in_flight(&snapshot)), "fallback".into()),
         };
         let position = chosen.as_ref().ok().copied();
-        let mut decision = Decision::new(&snapshot, deployment.name.clone(), &branch, position, fault, annotations);
+        let mut decision =
+            Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, (annotations, reads));
         decision.filters = steps;
         let step = match chosen {
             Ok(position) => {
@@ -389,11 +379,13 @@ impl Decider<'_> {
         claims.drain(..).for_each(|claim| accounting.unclaim(&claim));
         let uncached = request.prompt_tokens - cached;
         let booking = accounting.book(demand, request, &route.events, uncached, now);
+        route.turn().inspect(|turn| accounting.begin_turn((None, route.ticket), turn, slot, now));
         let after = accounting.loads.all()[slot];
         drop(accounting);
         self.locked += cluster.now() - now;
         seen.reserve(demand.prompt, demand.prefill(), now);
-        self.loads.set(slot, Load { sessions: after.sessions, ..seen });
+        let Load { sessions, resident_sessions, resident_tokens, .. } = after;
+        self.loads.set(slot, Load { sessions, resident_sessions, resident_tokens, ..seen });
         worker.note_in_flight(after.in_flight);
         cluster.tell_peers(|| PeerEvent::Placed {
             worker: worker.id,
@@ -401,8 +393,14 @@ impl Decider<'_> {
             session: route.session,
             hashes: request.blocks.hashes[..].into(),
         });
+        if let Some(turn) = route.turn().map(Cow::Borrowed) {
+            cluster.tell_peers(|| PeerEvent::TurnBegan { ticket: route.ticket, worker: worker.id, turn });
+        }
+        let is_last = route.pool != Pool::Prefill && request.session.as_ref().is_some_and(|session| session.is_last);
         let mut reservation =
             Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now);
+        (reservation.is_turn, reservation.ends_session) =
+            (route.turn().is_some(), route.session.filter(|_| is_last).map(|key| key.session));
         reservation.tenant_share = self.tenant_share.take();
         Some(reservation)
     }
@@ -436,16 +434,30 @@ fn stopped(
         Stop::Fault(kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
         Stop::NoneLeft => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
     };
-    let mut decision =
-        Decision::new(&filtered.snapshot, policy.name.clone(), branch, None, fault, filtered.annotations);
+    let mut decision = Decision::new(
+        &filtered.snapshot,
+        policy.identity.clone(),
+        branch,
+        None,
+        fault,
+        (filtered.annotations, filtered.reads),
+    );
     decision.filters = filtered.steps;
     (step, Some(decision))
 }
 
 struct Evaluated {
-    verdict: Verdict,
+    /// The error is the name of the reason why there is none.
+    verdict: Result<Verdict, &'static str>,
     annotations: Vec<Annotation>,
     has_read_loads: bool,
+    reads: Reads,
+}
+
+impl Evaluated {
+    fn failed(reason: &'static str, reads: Reads) -> Self {
+        Self { verdict: Err(reason), annotations: Vec::new(), has_read_loads: false, reads }
+    }
 }
 
 /// The host's only rule of its own. Ties rotate with the ticket.

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::decide::{Context, Decider, NEXT_OFFER, Offer, Step};
+use super::accepted::Accepted;
+use super::context::Context;
+use super::decide::{Decider, Offer, Step, decides_in_parallel};
 use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
 use super::spares::Spares;
 use crate::accounting::LoadCopy;
@@ -18,7 +20,8 @@ use crate::filters::Chain;
 use crate::placement::{Placement, Refusal, RouteRequest, Update};
 use crate::policy::{Deployment, Line, Policy, Scope};
 use crate::queue::{Due, HoldQueue, Place, Waits};
-use crate::supervisor::{PolicySupervisor, Rebuild};
+use crate::reservation::Reservation;
+use crate::supervisor::{Cause, PolicySupervisor, Rebuild};
 use crate::types::{Budget, Millis, Signal, Time};
 
 /// The WIT promises a polled request a new offer every 100 ms. The rest is for waking up late.
@@ -90,14 +93,14 @@ impl Scheduler {
     pub(crate) fn new(
         context: Arc<Context>,
         scope: Scope,
-        is_gate: bool,
+        (is_gate, cause): (bool, Cause),
         policy: (Arc<Deployment>, Box<dyn Policy>),
     ) -> Arc<Self> {
         let inbox = Arc::<Inbox>::default();
         Arc::new(Self {
             supervisor: PolicySupervisor::new(
                 scope,
-                is_gate,
+                (is_gate, cause),
                 policy,
                 inbox.signal.clone(),
                 context.surroundings.clone(),
@@ -134,7 +137,7 @@ impl Scheduler {
         notify: &mut dyn FnMut() -> Notify,
     ) -> Result<Submitted, Box<RouteRequest>> {
         let is_free = || self.supervisor.is_quick() && !self.is_backlogged.load(Ordering::Relaxed);
-        let chain = self.context.filters.chain(&request);
+        let chain = self.chain(&request);
         if !is_free() || !chain.is_quick() || request.waited.last_hold.is_some() {
             return Err(Box::new(request));
         }
@@ -152,7 +155,7 @@ impl Scheduler {
             return Err(Box::new(request));
         }
         let offer =
-            Offer { now, has_hold_permit: false, others_held: self.held.used() as u32, behind_arrivals: Millis::ZERO };
+            Offer { now, others_held: self.held.used() as u32, generation: state.generation, ..Offer::default() };
         let (mut step, record) =
             Decider { locked, ..self.decider(&mut state.loads) }.decide(&mut request, &chain, &offer);
         if let Step::Hold { priority, line } = step {
@@ -168,15 +171,31 @@ impl Scheduler {
         Ok(Submitted::Decided(placement))
     }
 
+    /// Admission is left out where there is nothing for it to go by, so that other traffic does not pay for it.
+    fn chain(&self, request: &RouteRequest) -> Chain {
+        let may_matter = request.turn().is_some_and(|turn| turn.is_among_quick)
+            && self.context.cluster.knows_capacity.load(Ordering::Relaxed);
+        self.context.filters.chain(request, may_matter.then(|| self.supervisor.wants_admission()))
+    }
+
     /// None if the request needs more than to be routed, or others are held. Then it takes its turn.
     fn decide_on_spare(&self, request: &mut RouteRequest, chain: &Chain) -> Option<Placement> {
-        let is_allowed = self.supervisor.is_stateless() && self.held.used() == 0 && chain.is_empty();
+        let is_allowed = decides_in_parallel(&self.supervisor, chain, self.held.used() as u32);
         let mut spare = is_allowed.then(|| self.spares.take(&self.supervisor, &self.context.surroundings))??;
         let (mut placed, record) =
-            self.decider(&mut spare.loads).route(request, chain, &mut *spare.instance, &spare.deployment)?;
+            self.decider(&mut spare.loads).route(request, &mut *spare.instance, &spare.deployment)?;
         self.spares.put(spare);
         self.context.record(Some(record), placed.reservation.as_mut());
         Some(Ok(placed))
+    }
+
+    /// Books a request on its keeper, with no filter and no policy.
+    pub(crate) fn accept(&self, mut request: RouteRequest) -> Option<Reservation> {
+        let (mut placed, mut record) =
+            self.decider(&mut LoadCopy::default()).route(&mut request, &mut Accepted, &self.supervisor.current())?;
+        record.shown.clear();
+        self.context.record(Some(record), placed.reservation.as_mut());
+        placed.reservation
     }
 
     pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
@@ -255,8 +274,8 @@ impl Scheduler {
         for place in self.inbox.take_withdrawn() {
             state.due.first_in_line |= matches!(state.queue.remove(place), Some((_, Waits::InLine { .. })));
         }
-        let is_new_instance = self.is_outdated(state);
-        state.generation = self.supervisor.generation();
+        let generation = self.supervisor.generation();
+        let is_new_instance = std::mem::replace(&mut state.generation, generation) != generation;
         if self.must_review.swap(false, Ordering::AcqRel) || is_new_instance {
             for (place, cell) in state.queue.drain() {
                 let Some(mut waiting) = cell.take() else { continue };
@@ -274,10 +293,6 @@ impl Scheduler {
         state.due.polled |= has_changed || self.inbox.arrivals() > 0;
     }
 
-    fn is_outdated(&self, state: &State) -> bool {
-        state.generation != self.supervisor.generation()
-    }
-
     fn next_due(&self, state: &mut State, now: Time) -> Option<Time> {
         let running = self.supervisor.lock();
         state.next_poll = state.next_poll.min(running.grace_ends(now).unwrap_or(Time::NEVER));
@@ -288,7 +303,7 @@ impl Scheduler {
 
     /// A swap or a rebuild must not wait behind a long queue for a slow policy.
     fn must_break_off(&self, state: &State) -> bool {
-        self.is_outdated(state)
+        state.generation != self.supervisor.generation()
             || self.supervisor.lock().rebuild_at().is_some_and(|at| at <= self.context.cluster.now())
     }
 
@@ -345,30 +360,33 @@ impl Scheduler {
         }
         let (cluster, now) = (&self.context.cluster, self.context.cluster.now());
         let request = &waiting.request;
-        if request.held_since.is_some() && request.held(now) >= cluster.settings.max_hold {
-            waiting.answer(Err(Refusal::HeldTooLong));
-            return false;
-        }
+        // It is offered once more, as one that can no longer be held.
+        let is_overdue = request.held_since.is_some() && request.held(now) >= cluster.settings.max_hold;
         let offer = Offer {
             now,
             has_hold_permit: waiting.hold_permit.is_some(),
             others_held: self.held.used() as u32,
             behind_arrivals: if was_queued { Millis::ZERO } else { self.inbox.time_behind_arrivals(&waiting, now) },
+            generation: state.generation,
         };
         // A retry goes back to where it stood, rather than behind all who are held now.
         if let Some((pool, priority)) = request.waited.last_hold.filter(|_| request.held_since.is_none())
             && pool == request.pool
             && offer.others_held > 0
-            && request.held(now) + NEXT_OFFER < cluster.settings.max_hold
+            && request.held(now) < cluster.settings.max_hold
             && self.take_hold_permit(&mut waiting)
         {
             state.due.polled = true;
             return self.hold(state, cell, waiting, priority, None, now);
         }
-        let chain = self.context.filters.chain(&waiting.request);
+        let chain = self.chain(&waiting.request);
         let (mut step, record) = self.decider(&mut state.loads).decide(&mut waiting.request, &chain, &offer);
         self.context.record(record, step.reservation());
         match step {
+            Step::Hold { .. } if is_overdue => {
+                waiting.answer(Err(Refusal::HeldTooLong));
+                false
+            }
             Step::Hold { priority, line } => self.hold(state, cell, waiting, priority, line, now),
             Step::Done(placement) => {
                 waiting.answer(placement);
@@ -400,10 +418,9 @@ impl Scheduler {
         let request = &mut waiting.request;
         request.waited.last_hold = Some((request.pool, priority));
         let left = self.context.cluster.settings.max_hold - request.held(now);
-        let waits = line.map_or(Waits::Polled, |Line { id, at_most }| {
-            // It is offered once more shortly before the limit, when it can no longer be held.
-            let to_limit = if left > NEXT_OFFER { left - NEXT_OFFER } else { left };
-            Waits::InLine { line: id, until: now + at_most.min(to_limit).max(LEAST_TIMER) }
+        let waits = line.map_or(Waits::Polled, |Line { id, at_most }| Waits::InLine {
+            line: id,
+            until: now + at_most.min(left).max(LEAST_TIMER),
         });
         let place = Place { priority, order: request.order() };
         if request.held_since.is_none() {

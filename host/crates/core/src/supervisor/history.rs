@@ -7,7 +7,7 @@ use super::status::{Displaced, PolicyStatus, State, Summary};
 use crate::policy::{Deployment, Scope};
 
 /// Earlier policies kept for a rollback. Each keeps its compiled code in memory.
-const MAX_HISTORY: usize = 8;
+pub const MAX_HISTORY: usize = 8;
 
 /// What a scope can go back to.
 pub enum Earlier {
@@ -69,6 +69,13 @@ impl History {
         self.running();
     }
 
+    /// Takes the operator's word for what came before the current policy. What is known to have faulted stays so.
+    pub fn set_earlier(&mut self, earlier: &[Arc<Deployment>]) {
+        let has_failed =
+            |it: &Deployment| self.earlier.iter().any(|(known, was_sound)| !was_sound && known.is_same_as(it));
+        self.earlier = earlier.iter().map(|it| (it.clone(), !has_failed(it))).collect();
+    }
+
     pub fn stand_aside(&mut self) {
         let displaced = Some(self.as_displaced());
         self.earlier.clear();
@@ -94,7 +101,7 @@ impl History {
         found.or(self.has_wider_scope.then_some(Earlier::WiderScope))
     }
 
-    pub fn previous(&self) -> Option<Earlier> {
+    fn previous(&self) -> Option<Earlier> {
         self.last(|_| true)
     }
 
@@ -122,7 +129,6 @@ impl History {
                 Earlier::Deployment(earlier) => Summary::of(&earlier),
                 Earlier::WiderScope => Summary::of(wider),
             }),
-            notice: None,
         }
     }
 }

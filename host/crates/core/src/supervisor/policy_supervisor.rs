@@ -40,6 +40,8 @@ pub enum Cause {
     Push,
     Rollback,
     Takeover,
+    /// It is a candidate, and replaces nothing.
+    Trial,
 }
 
 pub struct PolicySupervisor {
@@ -52,10 +54,20 @@ pub struct PolicySupervisor {
     /// Held during a call to the policy, and locked before the history.
     running: Mutex<Running>,
     history: Mutex<History>,
+    /// Swaps that wait for the call in progress, oldest first.
+    swaps: Mutex<Vec<Swap>>,
     generation: AtomicU64,
     is_quick: AtomicBool,
     is_stateless: AtomicBool,
+    wants_admission: AtomicBool,
     stands_aside: AtomicBool,
+}
+
+struct Swap {
+    deployment: Arc<Deployment>,
+    instance: Box<dyn Policy>,
+    cause: Cause,
+    earlier: Option<Vec<Arc<Deployment>>>,
 }
 
 pub struct Running {
@@ -130,7 +142,7 @@ impl Rebuild {
 impl PolicySupervisor {
     pub fn new(
         scope: Scope,
-        is_gate: bool,
+        (is_gate, cause): (bool, Cause),
         (deployment, instance): (Arc<Deployment>, Box<dyn Policy>),
         signal: Arc<Signal>,
         surroundings: Arc<Surroundings>,
@@ -141,13 +153,15 @@ impl PolicySupervisor {
             surroundings,
             running: Mutex::new(Running::new(deployment.clone(), Some(instance))),
             history: Mutex::new(History::new(deployment.clone(), scope != Scope::Default)),
+            swaps: Mutex::default(),
             generation: AtomicU64::new(0),
             is_quick: AtomicBool::new(false),
             is_stateless: AtomicBool::new(false),
+            wants_admission: AtomicBool::new(false),
             stands_aside: AtomicBool::new(false),
             scope,
         };
-        supervisor.went_live(&deployment, if supervisor.scope == Scope::Default { Cause::Start } else { Cause::Push });
+        supervisor.went_live(&deployment, cause);
         Arc::new(supervisor)
     }
 
@@ -168,6 +182,10 @@ impl PolicySupervisor {
         self.is_stateless.load(Ordering::Relaxed)
     }
 
+    pub fn wants_admission(&self) -> bool {
+        self.wants_admission.load(Ordering::Relaxed)
+    }
+
     pub fn stands_aside(&self) -> bool {
         self.stands_aside.load(Ordering::Acquire)
     }
@@ -176,8 +194,12 @@ impl PolicySupervisor {
         self.history.lock().current.clone()
     }
 
-    pub fn previous(&self) -> Option<Earlier> {
-        self.history.lock().previous()
+    /// Oldest first.
+    pub fn set_earlier(&self, earlier: &[Arc<Deployment>]) {
+        match self.swaps.lock().last_mut() {
+            Some(swap) => swap.earlier = Some(earlier.to_vec()),
+            None => self.history.lock().set_earlier(earlier),
+        }
     }
 
     pub fn state(&self) -> State {
@@ -190,15 +212,27 @@ impl PolicySupervisor {
         (history.status(&self.scope, wider), history.live(wider).clone())
     }
 
+    /// It takes effect with [`PolicySupervisor::finish_swaps`].
+    pub fn begin_swap(&self, deployment: Arc<Deployment>, instance: Box<dyn Policy>, cause: Cause) {
+        self.swaps.lock().push(Swap { deployment, instance, cause, earlier: None });
+    }
+
     /// Waits for the call in progress, and no longer: a swap does not queue behind held requests.
-    pub fn install(&self, deployment: Arc<Deployment>, instance: Box<dyn Policy>, cause: Cause) {
-        self.replace(&mut self.lock(), deployment, instance, cause);
+    pub fn finish_swaps(&self) {
+        if self.swaps.lock().is_empty() {
+            return;
+        }
+        let (mut running, mut swaps) = (self.lock(), self.swaps.lock());
+        for Swap { deployment, instance, cause, earlier } in swaps.drain(..) {
+            self.replace(&mut running, deployment, instance, cause);
+            earlier.inspect(|earlier| self.history.lock().set_earlier(earlier));
+        }
     }
 
     fn replace(&self, running: &mut Running, deployment: Arc<Deployment>, instance: Box<dyn Policy>, cause: Cause) {
         let mut history = self.history.lock();
         match cause {
-            Cause::Start | Cause::Push => {
+            Cause::Start | Cause::Push | Cause::Trial => {
                 history.pushed(deployment.clone(), running.faults.is_sound(self.surroundings.clock.now()));
             }
             Cause::Rollback => history.went_back(deployment.clone(), None),
@@ -222,10 +256,12 @@ impl PolicySupervisor {
             Cause::Push => "push",
             Cause::Rollback => "rollback",
             Cause::Takeover => "takeover",
+            Cause::Trial => "trial",
         };
         self.is_quick.store(deployment.program.is_quick(), Ordering::Relaxed);
         self.is_stateless.store(deployment.program.is_stateless(), Ordering::Relaxed);
-        self.surroundings.telemetry.went_live(cause);
+        self.wants_admission.store(deployment.program.wants_admission(), Ordering::Relaxed);
+        self.surroundings.telemetry.changed(&self.scope, deployment.program.kind(), &deployment.name, cause);
         let (policy, sha256) = (&*deployment.name, deployment.program.sha256());
         tracing::info!(policy, sha256, scope = %self.scope, cause, "the policy is live");
     }
@@ -296,7 +332,7 @@ impl PolicySupervisor {
                 );
                 history.stand_aside();
                 self.stands_aside.store(true, Ordering::Release);
-                self.surroundings.telemetry.went_live("takeover");
+                self.surroundings.telemetry.changed(&self.scope, running.deployment.program.kind(), policy, "takeover");
                 self.changed();
                 return None;
             }

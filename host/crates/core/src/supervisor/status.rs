@@ -38,7 +38,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(super) fn of(deployment: &Deployment) -> Self {
+    pub fn of(deployment: &Deployment) -> Self {
         Self { name: deployment.name.clone(), sha256: deployment.program.sha256().to_owned() }
     }
 }
@@ -68,7 +68,4 @@ pub struct PolicyStatus {
     pub displaced: Option<Displaced>,
     /// What a rollback would put live.
     pub previous: Option<Summary>,
-    /// In the answer to a change, on a replica that shares state.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub notice: Option<String>,
 }

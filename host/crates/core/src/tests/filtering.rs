@@ -3,7 +3,7 @@ use std::sync::Arc;
 use pointsman_protocol::engines::Condition;
 use serde_json::json;
 
-use super::rig::{Rig, Script, route, trap};
+use super::rig::{Rig, Script, one_at_a_time, route, trap};
 use crate::fleet::Pool;
 use crate::placement::Refusal;
 use crate::policy::{End, Scope, Verdict};
@@ -52,7 +52,12 @@ fn however_often_a_filter_faults_only_those_requests_are_refused_unless_it_is_se
     (0..50).for_each(|_| assert!(matches!(rig.send("m").answer(), Some(Err(Refusal::FilterFailed(_))))));
     assert_eq!(worker_of(&rig, "n"), 0);
     let skipped = filter.deployment().with_settings(json!({"on_fault": "Skip"}).as_object().unwrap().clone());
-    rig.router.change_filters(|filters| filters.set(&Scope::Default, skipped)).unwrap();
+    rig.router
+        .change_filters(|filters| {
+            filters.replace_all(Vec::new());
+            filters.add(&Scope::Default, skipped)
+        })
+        .unwrap();
     assert_eq!(worker_of(&rig, "m"), 0);
 }
 
@@ -76,24 +81,27 @@ fn a_filter_hears_once_how_a_request_that_it_held_ended_and_its_removal_frees_th
     drop(leaves);
     rig.pass(0.0);
     assert_eq!(filter.outcomes.lock().iter().map(|it| it.end).collect::<Vec<_>>(), [End::Cancelled]);
-    rig.router.change_filters(|filters| filters.remove(&Scope::Default, "filter")).unwrap();
+    rig.router.change_filters(|filters| filters.replace_all(Vec::new()));
     rig.pass(0.0);
     assert!(stays.sent().is_some());
 }
 
 #[test]
-fn a_rollback_puts_a_filter_back_in_its_place_and_never_takes_away_one_from_the_start() {
-    let rig = Rig::new(1, &Script::new("first", |_| route(0)));
-    let names = || rig.router.filters().iter().map(|it| it.deployment.name[..1].to_owned()).collect::<String>();
-    let roll_back = || rig.router.change_filters(|filters| filters.roll_back(&Scope::Default, None)).is_ok();
-    ["a filter", "b filter"].into_iter().for_each(|name| rig.filter(Scope::Default, &only(name, &[0])));
-    rig.router
-        .change_filters(|filters| filters.settle(&["a filter", "b filter"].map(|name| (Scope::Default, name.into()))));
-    rig.filter(Scope::Default, &only("c filter", &[0]));
-    rig.router.change_filters(|filters| filters.remove(&Scope::Default, "a filter")).unwrap();
-    assert_eq!(names(), "bc");
-    assert_eq!(
-        [(); 3].map(|()| (roll_back(), names())),
-        [(true, "abc".into()), (true, "ab".into()), (false, "ab".into())]
-    );
+fn a_policy_or_filter_that_skips_outcomes_still_hears_of_what_it_held() {
+    let policy = Script::new("skipping", |it| one_at_a_time(it, None));
+    let filter = Script::new("skipping filter", |it| match one_at_a_time(it, None)? {
+        Verdict::Route { .. } => Ok(Verdict::Keep(None)),
+        hold => Ok(hold),
+    });
+    for (holder, filter) in [(&policy, None), (&filter, Some(&filter))] {
+        let rig = Rig::new(1, &policy);
+        filter.inspect(|filter| rig.filter(Scope::Default, filter));
+        let (first, held) = (rig.send("m").sent().unwrap(), rig.send("m"));
+        drop(first);
+        rig.pass(0.0);
+        assert!(holder.outcomes.lock().is_empty());
+        drop(held.sent().unwrap());
+        rig.pass(0.0);
+        assert_eq!(holder.outcomes.lock().len(), 1);
+    }
 }

@@ -10,6 +10,7 @@ use crate::policy::{End, Fault, FaultKind, Line, Rejection, Scope, Verdict};
 use crate::reservation::Reservation;
 use crate::settings::{OnFault, Settings};
 use crate::tenants::Tenant;
+use crate::trial::{Measure, Plan};
 use crate::types::{Clock, Millis, Tokens};
 
 /// Does everything that a policy can, at random.
@@ -70,11 +71,18 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
             match rng.u8(..20) {
                 0 => _ = rig.router.install(scope.clone(), erratic(rng).deployment()).unwrap(),
                 1 if rng.bool() => rig.filter(scope.clone(), &erratic_filter(rng)),
-                1 if rng.bool() => _ = rig.router.change_filters(|filters| filters.roll_back(scope, None)),
+                1 if rng.bool() => rig.router.change_filters(|filters| filters.replace_all(Vec::new())),
                 1 if rng.bool() => _ = rig.router.withdraw(scope),
-                1 => _ = rig.router.roll_back(scope),
+                1 => {
+                    let plan = Plan::new(0.1, 8, Measure::Total, rng.u64(..)).unwrap();
+                    let candidate = if rng.bool() { erratic(rng) } else { erratic_filter(rng) }.deployment();
+                    rig.router.start_trial(scope.clone(), candidate, plan, || rig.cluster.now()).unwrap();
+                }
                 2 if !waiting.is_empty() => drop(waiting.swap_remove(rng.usize(..waiting.len()))),
-                3..=5 => rig.pass(rng.f64() * 200.0),
+                3..=5 => {
+                    rig.router.advance_trial();
+                    rig.pass(rng.f64() * 200.0);
+                }
                 6..=10 if !running.is_empty() => {
                     let mut reservation = running.swap_remove(rng.usize(..running.len()));
                     let steps = [Reservation::suspend, Reservation::sending, Reservation::first_token];

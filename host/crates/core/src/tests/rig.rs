@@ -12,7 +12,7 @@ use crate::fleet::{Pool, Worker, WorkerSpec};
 use crate::placement::{Placement, RouteRequest, Update};
 use crate::policy::{
     Deployment, Environment, Evaluation, Fault, FaultKind, Kind, Line, Origin, Outcome, Policy, Program, Scope,
-    Snapshot, StartError, Verdict,
+    Snapshot, Source, StartError, Verdict,
 };
 use crate::request::{Request, RequestParts};
 use crate::reservation::Reservation;
@@ -63,6 +63,10 @@ impl Program for Script {
         if self.name.ends_with("filter") { Kind::Filter } else { Kind::Policy }
     }
 
+    fn source(&self) -> Source {
+        Source::Builtin(self.name.as_str().into())
+    }
+
     fn is_quick(&self) -> bool {
         self.is_quick
     }
@@ -79,7 +83,9 @@ impl Program for Script {
 impl Policy for Arc<Script> {
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
         self.calls.fetch_add(1, Ordering::Relaxed);
-        Evaluation { has_read_loads: true, ..Evaluation::of((self.select)(snapshot)) }
+        let verdict = (self.select)(snapshot);
+        let skips_outcome = self.name.starts_with("skipping") && !matches!(verdict, Ok(Verdict::Hold { .. }));
+        Evaluation { has_read_loads: true, skips_outcome, ..Evaluation::of(verdict) }
     }
 
     fn observes(&self) -> bool {
@@ -168,7 +174,7 @@ impl Rig {
     }
 
     pub fn filter(&self, scope: Scope, filter: &Arc<Script>) {
-        self.router.change_filters(|filters| filters.set(&scope, filter.deployment())).unwrap();
+        self.router.change_filters(|filters| filters.add(&scope, filter.deployment())).unwrap();
     }
 
     pub fn request(&self, body: &Value) -> Arc<Request> {

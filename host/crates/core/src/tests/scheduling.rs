@@ -1,5 +1,5 @@
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use parking_lot::Mutex;
 use serde_json::json;
@@ -51,6 +51,38 @@ fn a_polled_request_is_offered_every_100_ms_and_a_long_line_costs_a_few_decision
     assert!(rig.send("n").sent().is_some());
     rig.pass(1.0);
     assert!(lining.take_calls() <= 3);
+}
+
+#[test]
+fn a_policy_that_goes_live_as_a_round_begins_is_offered_the_oldest_first() {
+    let rig = Rig::new(1, &Script::new("default", |_| route(0)));
+    let newest_first = Script::new("slow", |it| Ok(Verdict::Hold { priority: -(it.ticket as f64), line: None }));
+    let scope = Scope::Model("m".into());
+    let scheduler = rig.router.install(scope.clone(), newest_first.deployment()).unwrap().unwrap();
+    let held = [(); 3].map(|()| rig.send("m"));
+    rig.cluster.clock().advance_to(rig.cluster.now() + Millis(100.0));
+    let (next, swap) = (Script::new("slow next", |it| one_at_a_time(it, None)), Once::new());
+    _ = scheduler.tick(&|_| {
+        swap.call_once(|| _ = rig.router.install(scope.clone(), next.deployment()).unwrap());
+        true
+    });
+    assert!(swap.is_completed());
+    for client in &held {
+        rig.pass(0.0);
+        assert!(client.sent().is_some());
+    }
+}
+
+#[test]
+fn a_request_that_arrives_with_a_swap_goes_behind_those_that_are_held() {
+    let rig = Rig::new(1, &Script::new("quick", |_| Ok(Verdict::Hold { priority: 0.0, line: LINE })));
+    let held = rig.send("m");
+    let next = Script::new("next", |it| one_at_a_time(it, LINE));
+    rig.router.install(Scope::Default, next.deployment()).unwrap();
+    let arrival = rig.send("m");
+    assert!(arrival.answer().is_none() && held.sent().is_some());
+    rig.pass(0.0);
+    assert!(arrival.sent().is_some());
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn held_requests_outlast_a_fault_and_go_to_the_policy_that_follows_a_swap_or_a_r
     rig.install(scope.clone(), &Script::new("open", |_| route(0)));
     assert!(held.sent().is_some());
 
-    rig.router.roll_back(&scope).unwrap();
+    rig.install(scope.clone(), &holding);
     let held = rig.send("m");
     assert!(held.answer().is_none());
     rig.router.withdraw(&scope).unwrap();

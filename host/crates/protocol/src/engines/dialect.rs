@@ -52,12 +52,26 @@ pub enum ToolLayout {
     AsSent,
 }
 
+/// How an engine turns a request to `/v1/messages` or `/v1/responses` into a chat.
+pub struct Conversion {
+    /// Between the blocks of a system prompt.
+    pub system_separator: &'static str,
+    /// A user's text stays before the tool results that it precedes. Otherwise all of it follows them.
+    pub keeps_block_order: bool,
+    /// It gives a function's `strict` as false when the request leaves it out.
+    pub fills_in_strict: bool,
+    /// The roles and types of item that it writes in a way that depends on its version and flags.
+    pub unpredictable: &'static [&'static str],
+}
+
 /// What an engine tells of its own configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     /// The name that it was started under.
     pub launch_name: Option<String>,
     pub tool_layout: ToolLayout,
+    /// In tokens, for an engine of one rank.
+    pub kv_capacity: Option<u64>,
 }
 
 /// What a control request does to an engine.
@@ -98,8 +112,14 @@ pub struct Dialect {
     pub names_adapters_by_base: bool,
     /// A weight update changes the name that it lists, and it still accepts the old one.
     pub renames_model: bool,
+    /// It shows the model the line of a system prompt that Claude Code changes with each request.
+    pub keeps_billing_line: bool,
     pub tool_layout: ToolLayout,
+    pub conversion: Conversion,
     pub description: &'static [Page<Description>],
+
+    /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
+    pub closes_after_stream: bool,
 
     /// Its health check waits for a token, and answers 503 when none comes.
     pub health_waits_for_token: bool,
@@ -142,8 +162,16 @@ impl Dialect {
         default_model: None,
         names_adapters_by_base: false,
         renames_model: false,
+        keeps_billing_line: false,
         tool_layout: ToolLayout::NameFirst,
+        conversion: Conversion {
+            system_separator: "",
+            keeps_block_order: false,
+            fills_in_strict: false,
+            unpredictable: &[],
+        },
         description: &[],
+        closes_after_stream: false,
         health_waits_for_token: false,
         conditions: &[],
         metric_prefix: "",

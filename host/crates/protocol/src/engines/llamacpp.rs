@@ -1,10 +1,15 @@
 //! llama.cpp's server.
 
-use super::dialect::Dialect;
+use super::dialect::{Description, Dialect, Page, json};
 use crate::gauges::Metric;
+
+/// Unless it is given `--parallel`, it has so many slots, and they share one cache.
+const DEFAULT_SLOTS: u64 = 4;
 
 pub static LLAMACPP: Dialect = Dialect {
     name: "llamacpp",
+    description: &[Page { route: "/props", read: description }],
+    closes_after_stream: true,
     metric_prefix: "llamacpp",
     metrics: &[
         ("requests_processing", |_| Some(Metric::Running)),
@@ -13,3 +18,11 @@ pub static LLAMACPP: Dialect = Dialect {
     ],
     ..Dialect::PLAIN
 };
+
+/// `n_ctx` is what one slot can use. It does not say whether its slots share that.
+fn description(body: &[u8]) -> Option<Description> {
+    let props = json(body)?;
+    let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
+    let kv_capacity = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
+    Some(Description { launch_name: None, tool_layout: LLAMACPP.tool_layout, kv_capacity })
+}

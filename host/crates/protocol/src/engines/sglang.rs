@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memchr::memmem;
 use serde_json::Value;
 
-use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, ToolLayout, json};
+use super::dialect::{Condition, Conditions, Control, Conversion, Description, Dialect, Page, ToolLayout, json};
 use crate::gauges::{Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
@@ -23,7 +23,14 @@ pub static SGLANG: Dialect = Dialect {
     default_model: Some("default"),
     names_adapters_by_base: true,
     renames_model: true,
+    keeps_billing_line: true,
     tool_layout: ToolLayout::AsSent,
+    conversion: Conversion {
+        system_separator: "\n",
+        keeps_block_order: true,
+        fills_in_strict: true,
+        unpredictable: &["thinking", "reasoning", "developer", "system"],
+    },
     description: &server_info(description),
     health_waits_for_token: true,
     conditions: &[("/ready", readiness)],
@@ -32,6 +39,7 @@ pub static SGLANG: Dialect = Dialect {
         ("num_running_reqs", |_| Some(Metric::Running)),
         ("num_queue_reqs", |_| Some(Metric::Waiting)),
         ("token_usage", |_| Some(Metric::KvUsage)),
+        ("max_total_num_tokens", |_| Some(Metric::KvCapacity(None))),
     ],
     // Its own routes are current, while its metrics are set only now and then.
     load_routes: &["/v1/loads", "/get_load", "/metrics"],
@@ -62,6 +70,7 @@ fn description(body: &[u8]) -> Option<Description> {
     let is_old = (&[0, 1][..]..&KEEPS_TOOL_ORDER_SINCE[..]).contains(&&version.collect::<Vec<u32>>()[..]);
     Some(Description {
         launch_name: info["served_model_name"].as_str().map(str::to_owned),
+        kv_capacity: info["max_total_num_tokens"].as_u64().filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
         tool_layout: if is_old { ToolLayout::DescriptionFirst } else { ToolLayout::AsSent },
     })
 }
@@ -88,7 +97,8 @@ fn loads(body: &[u8]) -> Option<LoadReport> {
         let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
         let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
         let kv_usage = number("token_usage").or_else(used).and_then(share);
-        let figures = Figures { running: running.and_then(count), waiting, kv_usage, is_asleep: false };
+        let figures = Figures { running: running.and_then(count), waiting, kv_usage, ..Figures::default() }
+            .with_kv_capacity(number("max_total_num_tokens"));
         let rank = entry["dp_rank"].as_u64().and_then(|rank| rank.try_into().ok());
         if let Some(place) = (figures != Figures::default()).then(|| report.rank(rank)).flatten() {
             *place = figures;

@@ -18,7 +18,7 @@ fn figures(running: u32, waiting: u32, kv_usage: impl Into<Option<f64>>) -> Figu
         running: Some(running.into()),
         waiting: Some(waiting.into()),
         kv_usage: kv_usage.into(),
-        is_asleep: false,
+        ..Figures::default()
     }
 }
 
@@ -27,7 +27,7 @@ fn each_engine_is_known_by_its_page() {
     let trtllm = "trtllm_num_requests_running{model_name=\"m\"} 4.0\ntrtllm_num_requests_waiting 2\ntrtllm_kv_cache_utilization 5e-1";
     let old_vllm = "vllm:num_requests_running 4\nvllm:num_requests_waiting 2\nvllm:gpu_cache_usage_perc 0.5";
     for (page, kind, whole) in [
-        (fixture("vllm.txt"), "vllm", figures(0, 0, 0.0)),
+        (fixture("vllm.txt"), "vllm", figures(0, 0, 0.0).with_kv_capacity(Some(23_296.0))),
         (old_vllm.into(), "vllm", figures(4, 2, 0.5)),
         (fixture("llama.txt").replace("deferred 0", "deferred 3"), "llamacpp", figures(0, 3, None)),
         (fixture("sglang.txt"), "sglang", figures(6, 3, 0.5)),
@@ -47,7 +47,8 @@ fn all_of_sglangs_formats_agree_on_each_rank() {
     let underscores = page.replace("sglang:", "sglang_");
     let current = loads(fixture("loads.json").as_bytes()).unwrap();
     for report in [metrics(&page), metrics(&underscores), metrics(&(page.clone() + &underscores)), current] {
-        assert_eq!(report.of_workers(&ranks), [figures(5, 3, 0.75), figures(1, 0, 0.25), Figures::default()]);
+        let loads = report.of_workers(&ranks).into_iter().map(|it| it.with_kv_capacity(None));
+        assert_eq!(Vec::from_iter(loads), [figures(5, 3, 0.75), figures(1, 0, 0.25), Figures::default()]);
     }
     let old = loads(br#"[{"dp_rank": null, "num_reqs": 8, "num_waiting_reqs": 3}]"#).unwrap();
     assert_eq!(old.of_workers(&[Some(0)]), [figures(5, 3, None)]);
@@ -110,4 +111,24 @@ fn no_damage_to_an_answer_gives_a_figure_out_of_range() {
         }
     }
     assert!(read > 2000);
+}
+
+#[test]
+fn each_engine_tells_its_kv_capacity() {
+    let of = |page: &str| read_load("/metrics", page.as_bytes()).unwrap().1.whole().kv_capacity();
+    let vllm =
+        |labels: &str| of(&format!("vllm:cache_config_info{{block_size=\"16\",num_gpu_blocks=\"10\",{labels}}} 1"));
+    assert_eq!(vllm(r#"kv_cache_size_tokens="100""#), Some(100));
+    assert_eq!(vllm(r#"kv_cache_size_tokens="None""#), Some(160));
+    assert_eq!(vllm(r#"enable_prefix_caching="False""#), None);
+    assert_eq!(of("trtllm_kv_cache_max_blocks 10\ntrtllm_kv_cache_tokens_per_block 32"), Some(320));
+    assert_eq!(
+        of("sglang:max_total_num_tokens{dp_rank=\"0\"} 5\nsglang:max_total_num_tokens{dp_rank=\"1\"} 6"),
+        Some(11)
+    );
+    let llama = |slots: u32| {
+        let props = format!(r#"{{"default_generation_settings": {{"n_ctx": 100}}, "total_slots": {slots}}}"#);
+        (owned_by("llamacpp").description[0].read)(props.as_bytes()).unwrap().kv_capacity
+    };
+    assert_eq!([llama(2), llama(4)], [Some(200), Some(100)]);
 }

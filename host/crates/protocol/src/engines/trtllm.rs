@@ -10,6 +10,8 @@ pub static TRTLLM: Dialect = Dialect {
         ("num_requests_running", |_| Some(Metric::Running)),
         ("num_requests_waiting", |_| Some(Metric::Waiting)),
         ("kv_cache_utilization", |_| Some(Metric::KvUsage)),
+        ("kv_cache_max_blocks", |_| Some(Metric::KvBlocks)),
+        ("kv_cache_tokens_per_block", |_| Some(Metric::BlockTokens)),
     ],
     load_routes: &["/metrics", "/prometheus/metrics"],
     ..Dialect::PLAIN

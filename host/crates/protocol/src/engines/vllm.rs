@@ -26,6 +26,7 @@ pub static VLLM: Dialect = Dialect {
         ("kv_cache_usage_perc", |_| Some(Metric::KvUsage)),
         ("gpu_cache_usage_perc", |_| Some(Metric::KvUsage)),
         ("engine_sleep_state", |series| (series.label("sleep_state")? == "awake").then_some(Metric::Awake)),
+        ("cache_config_info", capacity),
         ("lora_requests_info", |_| Some(Metric::Adapters)),
     ],
     read_adapters: Some(adapters),
@@ -49,6 +50,13 @@ pub static VLLM: Dialect = Dialect {
     ],
     ..Dialect::PLAIN
 };
+
+/// Without prefix caching, a session has nothing to keep there.
+fn capacity(config: &Series) -> Option<Metric> {
+    let number = |label| config.label(label)?.parse::<f64>().ok();
+    let tokens = number("kv_cache_size_tokens").or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?))?;
+    (config.label("enable_prefix_caching") != Some("False")).then_some(Metric::KvCapacity(Some(tokens)))
+}
 
 fn whole_engine(body: &[u8], key: &str, if_set: Condition) -> Option<Conditions> {
     let is_set = json(body)?[key].as_bool()?;
@@ -117,7 +125,12 @@ pub mod handoff {
             Edit::Set(TRANSFER, REMOTE_DECODE),
         ];
         match route {
-            Route::Responses => edits.push(Edit::Set(&["max_output_tokens"], "1")),
+            // Only decode's reply is the client's to come back to.
+            Route::Responses => edits.extend([
+                Edit::Set(&["max_output_tokens"], "1"),
+                Edit::Set(&["store"], "false"),
+                Edit::Remove(&["background"]),
+            ]),
             Route::TokenGenerate => {
                 edits.push(Edit::Set(&["sampling_params", "max_tokens"], "1"));
                 edits.push(Edit::Remove(&["sampling_params", "min_tokens"]));

@@ -16,6 +16,20 @@ pub struct Figures {
     pub waiting: Option<f64>,
     pub kv_usage: Option<f64>,
     pub is_asleep: bool,
+    /// The size of its KV cache, as a number of blocks and the tokens in each.
+    pub kv_blocks: Option<f64>,
+    pub block_tokens: Option<f64>,
+}
+
+impl Figures {
+    /// In tokens.
+    pub fn kv_capacity(&self) -> Option<u64> {
+        Some(self.kv_blocks? * self.block_tokens?).filter(|tokens| (1.0..=1e12).contains(tokens)).map(|it| it as u64)
+    }
+
+    pub(crate) fn with_kv_capacity(self, tokens: Option<f64>) -> Self {
+        Self { kv_blocks: tokens, block_tokens: tokens.and(Some(1.0)), ..self }
+    }
 }
 
 /// What a series of an engine's metrics measures.
@@ -27,6 +41,10 @@ pub enum Metric {
     /// 0 while the engine has given up its GPU memory.
     Awake,
     Adapters,
+    /// In tokens: this many, or else the series' value.
+    KvCapacity(Option<f64>),
+    KvBlocks,
+    BlockTokens,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -71,6 +89,9 @@ impl LoadReport {
             Metric::KvUsage => merge(&mut figures.kv_usage, share(value), f64::max),
             Metric::Awake => figures.is_asleep = value == 0.0,
             Metric::Adapters => {}
+            Metric::KvCapacity(tokens) => *figures = figures.with_kv_capacity(tokens.or(Some(value))),
+            Metric::KvBlocks => figures.kv_blocks = Some(value),
+            Metric::BlockTokens => figures.block_tokens = Some(value),
         }
     }
 
@@ -84,7 +105,9 @@ impl LoadReport {
             shares += f64::from(u8::from(figures.kv_usage.is_some()));
             whole.is_asleep |= figures.is_asleep;
         }
+        let capacity = self.ranks.values().filter_map(Figures::kv_capacity).reduce(|a, b| a + b);
         Figures { kv_usage: whole.kv_usage.map(|total| total / shares), ..whole }
+            .with_kv_capacity(capacity.map(|it| it as f64))
     }
 
     /// The figures for each of an engine's workers, given their ranks.
@@ -99,11 +122,12 @@ impl LoadReport {
         ranks.iter().map(|rank| of(rank).unwrap_or_default()).collect()
     }
 
-    /// Takes KV usage from `other` for the ranks that have none.
+    /// Takes KV usage and capacity from `other` for the ranks that have none.
     pub fn take_kv_usage(&mut self, other: &Self) {
         let ranks: Vec<_> = self.ranks.keys().copied().collect();
         for (figures, other) in self.ranks.values_mut().zip(other.of_workers(&ranks)) {
             figures.kv_usage = figures.kv_usage.or(other.kv_usage);
+            *figures = figures.with_kv_capacity(figures.kv_capacity().or(other.kv_capacity()).map(|it| it as f64));
         }
     }
 }

@@ -30,6 +30,21 @@ impl Route {
         Route::Other,
     ];
 
+    /// The usual one.
+    pub fn path(self) -> &'static str {
+        match self {
+            Route::Chat => "/v1/chat/completions",
+            Route::Completions => "/v1/completions",
+            Route::Responses => "/v1/responses",
+            Route::Messages => "/v1/messages",
+            Route::Embeddings => "/v1/embeddings",
+            Route::Rerank => "/v1/rerank",
+            Route::Generate => "/generate",
+            Route::TokenGenerate => "/inference/v1/generate",
+            Route::Other => "/",
+        }
+    }
+
     /// `path` has no query. The spellings without `/v1` are llama.cpp's.
     pub fn of(path: &str) -> Route {
         match path.strip_suffix('/').unwrap_or(path) {

@@ -14,6 +14,9 @@ const DIGEST_DEPTH: usize = 3;
 /// Anthropic's cache marker moves from turn to turn, and never reaches the model.
 const CACHE_MARKER: &[u8] = b"cache_control";
 
+/// How the line starts that Claude Code puts before its system prompt.
+pub const BILLING_LINE: &str = "x-anthropic-billing-header";
+
 /// Declares a struct that takes the named members of an object in one pass. Null counts as absent.
 macro_rules! members {
     ($(#[$doc:meta])* $visibility:vis struct $name:ident { $($field:ident: $key:pat,)* }) => {
@@ -46,6 +49,9 @@ members! {
         sampling_params: b"sampling_params",
         session_id: b"session_id",
         session_params: b"session_params",
+        metadata: b"metadata",
+        vllm_xargs: b"vllm_xargs",
+        prompt_cache_key: b"prompt_cache_key",
         lora_path: b"lora_path",
         cache_salt: b"cache_salt",
         extra_key: b"extra_key",
@@ -106,6 +112,13 @@ pub struct Content {
     pub has_media: bool,
     /// A digest of what keeps equal prompts apart in an engine's cache.
     pub scope: u64,
+    /// It has a system prompt or tools, and so many other messages.
+    pub has_preamble: bool,
+    pub turns: usize,
+    /// A digest of the billing line, which is not in the text.
+    pub billing_line: Option<u64>,
+    /// A system prompt is being read.
+    is_in_system: bool,
 }
 
 impl Content {
@@ -187,7 +200,9 @@ impl Content {
     fn conversation(&mut self, system: Option<Value<'_>>, tools: Option<Value<'_>>, turns: Option<Value<'_>>) {
         if let Some(system) = system {
             self.text.push_digest(xxh3_64(b"system"));
+            (self.has_preamble, self.is_in_system) = (true, true);
             self.part(system, 0);
+            self.is_in_system = false;
         }
         self.tools(tools);
         let Some(turns) = turns else { return };
@@ -201,6 +216,7 @@ impl Content {
     /// Keys keep their order here, as they do in the engine's template.
     fn tools(&mut self, tools: Option<Value<'_>>) {
         let Some(tools) = tools.filter(|tools| tools.elements().next().is_some()) else { return };
+        self.has_preamble = true;
         self.text.push_json(|out| {
             out.reserve(tools.raw().len());
             write_list(*b"[]", tools.elements(), out, |tool, out| {
@@ -220,12 +236,20 @@ impl Content {
         if let Some(role) = item.role.or(item.kind) {
             self.text.push_digest(xxh3_64(&role.spelling()));
         }
+        self.is_in_system = item.role.is_some_and(|role| role.is("system") || role.is("developer"));
+        self.has_preamble |= self.is_in_system;
+        self.turns += usize::from(!self.is_in_system);
         self.item(message, item, 0);
     }
 
     /// A string, an item, or a list of them.
     fn part(&mut self, value: Value<'_>, depth: usize) {
-        if value.is_string() {
+        if self.is_in_system && value.inside().is_some_and(|text| text.starts_with(BILLING_LINE.as_bytes())) {
+            let text = value.string().unwrap_or_default();
+            let (line, rest) = text.split_once('\n').unwrap_or((&text, ""));
+            self.billing_line = Some(xxh3_64(line.as_bytes()));
+            self.text.push_decoded(rest);
+        } else if value.is_string() {
             self.text.push_string(value);
         } else if depth < MAX_PART_DEPTH && value.is_object() {
             self.item(value, &Item::of(value), depth);

@@ -56,6 +56,15 @@ impl Text {
         }
     }
 
+    pub fn push_decoded(&mut self, text: &str) {
+        let quoted = serde_json::Value::from(text).to_string();
+        if let [_, inside @ .., _] = quoted.as_bytes()
+            && !inside.is_empty()
+        {
+            self.push_copy(Source::Respelled, |out| strings::canonicalize(inside, out));
+        }
+    }
+
     pub fn push_json(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.push_copy(Source::Json, write);
     }

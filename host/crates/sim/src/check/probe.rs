@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, StartError, Verdict,
+    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, Source, StartError, Verdict,
 };
 use rustix::time::{ClockId, clock_gettime};
 
@@ -39,6 +39,10 @@ pub struct Probe<T> {
 impl Program for Probe<Arc<dyn Program>> {
     fn sha256(&self) -> &str {
         self.inner.sha256()
+    }
+
+    fn source(&self) -> Source {
+        self.inner.source()
     }
 
     fn kind(&self) -> Kind {

@@ -85,7 +85,7 @@ impl Trial {
 
     fn start_filters(&self) -> anyhow::Result<()> {
         let set = |filter: &Arc<Deployment>| {
-            self.driver.router.change_filters(|all| all.set(&Scope::Default, filter.clone()))
+            self.driver.router.change_filters(|all| all.add(&Scope::Default, filter.clone()))
         };
         Ok(self.subject.filters.iter().try_for_each(set)?)
     }

@@ -1,28 +1,23 @@
 use super::*;
+use crate::trace::BLOCK_TOKENS;
 
-const MODEL: EngineModel =
-    EngineModel { cache_tokens: 4096, prefill_rate: 1000.0, step_ms: 10.0, chunk_tokens: 1024, max_batch: 8 };
+const MODEL: EngineModel = EngineModel {
+    cache_tokens: 4096,
+    prefill_rate: 1000.0,
+    step_ms: 10.0,
+    chunk_tokens: 1024,
+    max_batch: 8,
+    request_share: 1.0 / 75.0,
+    extra_hit_tokens: 0,
+};
 
 fn row(at_ms: f64, blocks: std::ops::Range<u64>, output_tokens: u32) -> Row {
     let blocks: Box<[u64]> = blocks.collect();
-    Row { at_ms, input_tokens: blocks.len() as u32 * BLOCK_TOKENS, output_tokens, blocks, session: None }
+    Row { at_ms, input_tokens: blocks.len() as u32 * BLOCK_TOKENS, output_tokens, blocks, ..Row::default() }
 }
 
-/// For each row, when its first and its last token came.
-fn serve(model: EngineModel, rows: &[Row]) -> Vec<(f64, f64)> {
-    let (mut engine, mut times) = (Engine::new(model, rows), vec![(0.0, 0.0); rows.len()]);
-    for next in 0..=rows.len() {
-        while let Some(now_ms) = engine.due_ms().filter(|&due| rows.get(next).is_none_or(|row| due <= row.at_ms)) {
-            for event in engine.advance(now_ms) {
-                match event {
-                    Event::FirstToken { request, .. } => times[request].0 = now_ms,
-                    Event::Finished { request } => times[request].1 = now_ms,
-                }
-            }
-        }
-        rows.get(next).inspect(|row| engine.accept(next, row.at_ms));
-    }
-    times
+fn serve(model: EngineModel, rows: &[Row]) -> Vec<(f64, f64, u32)> {
+    super::serve(model, rows, None)
 }
 
 #[test]
@@ -49,7 +44,13 @@ fn a_full_batch_admits_nobody() {
 
 #[test]
 fn the_cache_evicts_the_tail_of_the_least_recent_prompt() {
-    let mut cache = PrefixCache::new(4096);
-    let cached = [0..6, 0..6, 10..15, 0..6].map(|blocks| cache.admit(&row(0.0, blocks, 1)));
+    let mut cache = KvMemory::new(4096);
+    let cached = [0..6, 0..6, 10..15, 0..6].map(|blocks| cache.pass(&row(0.0, blocks, 1)));
     assert_eq!(cached, [0, 6 * 512 - 1, 0, 3 * 512]);
+}
+
+#[test]
+fn a_request_waits_for_the_memory_of_running_ones_unless_it_shares_their_prompt() {
+    let times = serve(MODEL, &[row(0.0, 0..5, 1000), row(1.0, 0..5, 1), row(2.0, 10..15, 1)]);
+    assert!(times[1].1 < times[0].1 && times[0].1 < times[2].0, "{times:?}");
 }

@@ -1,168 +1,164 @@
-//! Reads a trace, however it was saved, and names the line of whatever is wrong with it.
+//! Reads a trace of any known form, and either plays it rightly or says what it cannot tell.
 
-#[cfg(test)]
-mod tests;
-
-use std::io::{BufRead, BufReader, Read};
+use std::collections::HashMap;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use pointsman_protocol::text::clip;
-use serde_json::{Map, Value};
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::row::{BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Row, TORN_MARK, chain, order};
+use super::draft::{Draft, Drafts, Flaw, check_blocks};
+use super::lines::for_each_line;
+use super::recorded::Fleet;
+use super::row::{BLOCK_TOKENS, Block, MAX_TOKENS, Row, chain, order};
+use super::time_unit::TimeUnit;
+use super::{csv, jsonl, units};
 
-/// The ids of the longest prompt take under 1 MiB.
-const MAX_LINE_BYTES: usize = 16 << 20;
-/// Of all prompts together. They take 8 bytes each.
-const MAX_BLOCKS: usize = 250_000_000;
-/// Unix time in milliseconds reaches this in the year 2286.
-const MAX_TIMESTAMP_MS: f64 = 1e13;
+/// So many lines may stand above a table's header.
+const MAX_TITLE_LINES: u64 = 20;
+const BAILIAN_BLOCK_TOKENS: u32 = 16;
+const UNKNOWN: &str = "a trace is JSON with one object on each line, or CSV with the columns TIMESTAMP, ContextTokens \
+    and GeneratedTokens (Azure's) or Timestamp, Request tokens and Response tokens (BurstGPT's)";
+
+/// What the user says of a trace.
+#[derive(Clone, Copy, Default)]
+pub struct Hints {
+    pub block_tokens: Option<u32>,
+    pub time_unit: Option<TimeUnit>,
+    /// Only the first so many are wanted.
+    pub requests: Option<usize>,
+    /// Agents will play it, so it needs no timestamps.
+    pub is_for_agents: bool,
+}
 
 pub struct Trace {
     /// In order of arrival; never empty.
     pub rows: Vec<Row>,
+    /// That of the gateway which recorded it.
+    pub fleet: Option<Fleet>,
     /// What the reader should know before trusting results.
     pub caveats: Vec<String>,
 }
 
-#[derive(Clone, Copy)]
-enum Flaw {
-    Torn,
-    Estimated,
-    IdsDoNotFit,
-}
-
-impl Flaw {
-    const ALL: [Self; 3] = [Self::Torn, Self::Estimated, Self::IdsDoNotFit];
-
-    fn meaning(self) -> &'static str {
-        match self {
-            Self::Torn => "cut short while being recorded, and left out",
-            Self::Estimated => "lengths are estimates, because the reply had no usage",
-            Self::IdsDoNotFit => {
-                "hash_ids is not one id for each 512 tokens; spare ids are ignored, and tokens without one share nothing"
-            }
-        }
-    }
-}
-
-pub fn read(path: &Path) -> Result<Trace> {
+pub fn read(path: &Path, hints: Hints) -> Result<Trace> {
     let file = std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse(file).with_context(|| path.display().to_string())
+    parse(file, hints).with_context(|| path.display().to_string())
 }
 
-fn parse(source: impl Read) -> Result<Trace> {
-    let (mut rows, mut blocks) = (Vec::new(), 0);
-    // For each flaw, its first line and how many have it.
-    let mut flawed = [None; Flaw::ALL.len()];
-    for_each_line(source, |number, line, is_ended| {
-        let mut note = |flaw: Flaw| flawed[flaw as usize].get_or_insert((number, 0)).1 += 1;
-        // A full disk or a kill leaves the last line without its end.
-        let is_cut = || !rows.is_empty() && serde_json::from_str::<Value>(line).is_err_and(|error| error.is_eof());
-        if line.ends_with(TORN_MARK) || (!is_ended && is_cut()) {
-            note(Flaw::Torn);
-            return Ok(());
+pub(super) fn parse(source: impl Read, hints: Hints) -> Result<Trace> {
+    let (mut drafts, mut json, mut table) = (Drafts::default(), jsonl::Reader::default(), None::<csv::Reader>);
+    let (mut title, mut is_in_order) = (None, true);
+    for_each_line(BufReader::new(DecodeReaderBytes::new(source)), |number, line, is_ended| {
+        if let Some(table) = &mut table {
+            table.line(&mut drafts, number, line)?;
+            is_in_order &= drafts.all.iter().rev().take(2).is_sorted_by(|a, b| a.time >= b.time);
+            // The published tables are in order, and have up to a week.
+            return Ok(!is_in_order || hints.requests.is_none_or(|wanted| drafts.all.len() <= wanted));
+        } else if !drafts.all.is_empty() || (title.is_none() && line.starts_with(['{', '['])) {
+            json.line(&mut drafts, number, line, is_ended)?;
+        } else {
+            table = csv::Reader::after_header(line);
+            title.get_or_insert(number);
         }
-        let row = row(line, rows.len() as u64, note)?;
-        blocks += row.blocks.len();
-        ensure!(rows.len() < MAX_REQUESTS as usize, "a trace may have at most {MAX_REQUESTS} requests");
-        ensure!(blocks <= MAX_BLOCKS, "a trace may have at most {MAX_BLOCKS} blocks of prompt in all");
-        rows.push(row);
-        Ok(())
+        Ok(table.is_some() || title.is_none_or(|first| number < first + MAX_TITLE_LINES))
     })?;
-    ensure!(!rows.is_empty(), "the trace has no requests");
+    if let Some(line) = title.filter(|_| table.is_none()) {
+        bail!("line {line}: {UNKNOWN}");
+    }
+    ensure!(!drafts.all.is_empty(), "the trace has no requests");
+
+    let mut caveats = Vec::new();
+    put_in_milliseconds(&mut drafts.all, hints.time_unit, table.is_some(), &mut caveats)?;
+    let usual = if json.is_bailian() { BAILIAN_BLOCK_TOKENS } else { BLOCK_TOKENS };
+    let block_tokens = hints.block_tokens.map_or_else(|| units::block_tokens(&drafts.all, usual, &mut caveats), Ok)?;
+    if drafts.all.iter().all(|it| it.ids.is_none()) {
+        caveats.push("there are no hash_ids, so no two sessions share a prefix".to_owned());
+    }
+    let mut rows = rows(&mut drafts, block_tokens, hints.is_for_agents)?;
     order(&mut rows);
-    let caveat = |flaw: Flaw| {
-        let (first, count) = flawed[flaw as usize]?;
-        let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        Some(format!("line {first}{others}: {}", flaw.meaning()))
-    };
-    Ok(Trace { rows, caveats: Flaw::ALL.into_iter().filter_map(caveat).collect() })
+    rows.truncate(hints.requests.unwrap_or(usize::MAX));
+    Ok(Trace { rows, fleet: json.fleet, caveats: drafts.caveats().chain(caveats).collect() })
 }
 
-/// Visits each line that is not blank, with its number and whether it has a line end.
-/// Takes UTF-8, or UTF-16 with a byte order mark.
-fn for_each_line(source: impl Read, mut visit: impl FnMut(u64, &str, bool) -> Result<()>) -> Result<()> {
-    let (mut source, mut decoder) = (BufReader::new(source), encoding_rs::UTF_8.new_decoder());
-    let (mut text, mut line, mut number, mut after_return) = (String::new(), String::new(), 1, false);
-    loop {
-        let bytes = source.fill_buf()?;
-        let is_last = bytes.is_empty();
-        text.clear();
-        text.reserve(bytes.len() * 3 + 16);
-        let (_, used, _) = decoder.decode_to_string(bytes, &mut text, is_last);
-        source.consume(used);
-        text.extend(is_last.then_some('\n'));
-        for piece in text.split_inclusive(['\r', '\n']) {
-            if std::mem::replace(&mut after_return, piece.ends_with('\r')) && piece == "\n" {
-                continue;
+fn put_in_milliseconds(
+    drafts: &mut [Draft],
+    given: Option<TimeUnit>,
+    is_table: bool,
+    caveats: &mut Vec<String>,
+) -> Result<()> {
+    let open: Vec<_> = drafts.iter().filter(|it| it.unit.is_none()).filter_map(|it| it.time).collect();
+    let of_dates = open.iter().copied().reduce(f64::min).and_then(TimeUnit::of_unix_time);
+    if given.is_none() && of_dates.is_none() && !open.is_empty() {
+        ensure!(!is_table, "the timestamps are numbers; say what they are with --time-unit s, ms, us or ns");
+        // The gateway's own are dates, and may follow others in one file.
+        let is_ours = |time: &f64| TimeUnit::of_unix_time(*time) == Some(TimeUnit::Milliseconds);
+        units::check_milliseconds(open.into_iter().filter(|time| !is_ours(time)).collect(), caveats)?;
+    }
+    if let Some(unit) = of_dates.filter(|unit| given.is_none() && *unit != TimeUnit::Milliseconds) {
+        caveats.push(
+            format!("the timestamps are taken for Unix time in {unit:?}; --time-unit gives another unit")
+                .to_lowercase(),
+        );
+    }
+    for draft in drafts {
+        let known = draft.unit.filter(|unit| *unit == TimeUnit::Milliseconds);
+        let unit = known.or(given).or(draft.unit).or(of_dates).unwrap_or(TimeUnit::Milliseconds);
+        draft.time = draft.time.map(|time| time * unit.ms());
+        ensure!(draft.time <= Some(1e13), "line {}: its timestamp is centuries away; give --time-unit", draft.line);
+    }
+    Ok(())
+}
+
+fn rows(drafts: &mut Drafts, block_tokens: u32, is_for_agents: bool) -> Result<Vec<Row>> {
+    let (mut rows, mut last_turns, mut blocks) = (Vec::<Row>::new(), HashMap::new(), 0);
+    for Draft { line, time, block, ids, mut row, .. } in std::mem::take(&mut drafts.all) {
+        let before = row.session.and_then(|session| last_turns.insert(session, rows.len())).map(|at| &rows[at]);
+        let seed = row.details().model.as_ref().map_or(0, |model| xxh3_64(model.as_bytes()));
+        let first = ids.as_ref().and_then(|ids| ids.first()).map(|id| chain(seed, *id));
+        // aiperf's later turns have a delay, and only what they add. A row that begins as the last did is a whole prompt.
+        let history =
+            before.filter(|it| time.is_none() || (row.pause_ms.is_some() && first != it.blocks.first().copied()));
+        row.block = block.unwrap_or(Block::of_tokens(if ids.is_some() { block_tokens } else { BLOCK_TOKENS }));
+        row.input_tokens = row.input_tokens.max(1);
+        let known = match (history, ids) {
+            (Some(before), _) => {
+                row.input_tokens += before.input_tokens + before.output_tokens;
+                ensure!(row.input_tokens <= MAX_TOKENS, "line {line}: its session has more than {MAX_TOKENS} tokens");
+                (row.block, row.follows_reply) = (before.block, time.is_none());
+                row.at_ms = before.at_ms + *row.pause_ms.get_or_insert(0.0);
+                before.blocks[..before.block.count(before.input_tokens + 1).min(before.blocks.len() + 1) - 1].to_vec()
             }
-            line.push_str(piece);
-            ensure!(line.len() <= MAX_LINE_BYTES, "line {number}: longer than the limit of {MAX_LINE_BYTES} bytes");
-            if line.ends_with(['\r', '\n']) {
-                // Joined files have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
-                let content = line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{1a}'));
-                if !content.is_empty() {
-                    visit(number, content, !is_last).with_context(|| format!("line {number}"))?;
+            (None, ids) => {
+                ensure!(
+                    time.is_some() || is_for_agents,
+                    "line {line}: timestamp is missing; without them, give --agents N"
+                );
+                let mut ids = ids.unwrap_or_default();
+                if block.is_none() && !ids.is_empty() && !units::fits(row.input_tokens, ids.len(), block_tokens) {
+                    drafts.note(Flaw::IdsDoNotFit, line);
                 }
-                line.clear();
-                number += 1;
+                ids.iter_mut().fold(seed, |last, id| {
+                    *id = chain(last, *id);
+                    *id
+                });
+                ids
             }
-        }
-        if is_last {
-            return Ok(());
-        }
+        };
+        row.at_ms = time.unwrap_or(row.at_ms);
+        blocks += row.block.count(row.input_tokens);
+        check_blocks(blocks)?;
+        row.blocks = filled(known, row.block.count(row.input_tokens), rows.len() as u64);
+        rows.push(row);
     }
+    Ok(rows)
 }
 
-/// `serial` differs for each row.
-fn row(line: &str, serial: u64, mut note: impl FnMut(Flaw)) -> Result<Row> {
-    const SHAPE: &str = "each line must be one JSON object with timestamp, input_length, output_length and hash_ids";
-    let fields = match serde_json::from_str(line) {
-        Ok(Value::Object(fields)) => fields,
-        Ok(_) => bail!(SHAPE),
-        Err(error) if error.is_eof() => bail!("the JSON ends too early; {SHAPE}"),
-        Err(error) => bail!("invalid JSON at column {}; {SHAPE}", error.column()),
-    };
-    let at_ms = field(&fields, "timestamp", &format!("milliseconds, from 0 to {MAX_TIMESTAMP_MS}"), |value| {
-        value.as_f64().filter(|ms| (0.0..=MAX_TIMESTAMP_MS).contains(ms))
-    })?;
-    let tokens = |name| {
-        field(&fields, name, &format!("a whole number from 0 to {MAX_TOKENS}"), |value| {
-            let is_count = |count: &f64| count.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(count);
-            value.as_f64().filter(is_count).map(|count| count as u32)
-        })
-    };
-    let (input, output) = (tokens("input_length")?, tokens("output_length")?);
-    let ids: Vec<u64> = field(&fields, "hash_ids", "a list of whole numbers or strings", |value| {
-        value.as_array()?.iter().map(identity).collect()
-    })?;
-    // Some tools give the partial block at the end no id.
-    if !(input / BLOCK_TOKENS..=input.div_ceil(BLOCK_TOKENS)).contains(&(ids.len() as u32)) {
-        note(Flaw::IdsDoNotFit);
+/// Further blocks are like no other row's, since `serial` differs for each.
+fn filled(mut blocks: Vec<u64>, count: usize, serial: u64) -> Box<[u64]> {
+    blocks.truncate(count);
+    while blocks.len() < count {
+        blocks.push(chain(!blocks.last().copied().unwrap_or(0), serial));
     }
-    if fields.get("estimated") == Some(&Value::Bool(true)) {
-        note(Flaw::Estimated);
-    }
-    let mut last = 0;
-    let blocks = (0..input.max(1).div_ceil(BLOCK_TOKENS) as usize).map(|index| {
-        last = ids.get(index).map_or_else(|| chain(!last, serial), |&id| chain(last, id));
-        last
-    });
-    let session = fields.get("session_id").and_then(identity);
-    Ok(Row { at_ms, input_tokens: input.max(1), output_tokens: output.max(1), blocks: blocks.collect(), session })
-}
-
-fn field<T>(fields: &Map<String, Value>, name: &str, wanted: &str, take: impl Fn(&Value) -> Option<T>) -> Result<T> {
-    let value = fields.get(name).ok_or_else(|| anyhow!("{name} is missing; it must be {wanted}"))?;
-    take(value).ok_or_else(|| anyhow!("{name} must be {wanted}, not {}", clip(&value.to_string(), 60)))
-}
-
-fn identity(value: &Value) -> Option<u64> {
-    let signed = || value.as_i64().map(i64::cast_unsigned);
-    let spelled_as_float = || value.as_f64().filter(|id| id.fract() == 0.0 && id.abs() < 9e15).map(|id| id as i64);
-    let text = || value.as_str().map(|text| xxh3_64(text.as_bytes()));
-    value.as_u64().or_else(signed).or_else(|| spelled_as_float().map(i64::cast_unsigned)).or_else(text)
+    blocks.into()
 }

@@ -1,16 +1,17 @@
-// Line charts of the gateway's timeline, with policy swaps marked.
+// Line charts of the gateway's timeline. A band on top names the default policy over each period.
 
-import { element } from "./dom.js";
+import { byId, clock, element, fill } from "./dom.js";
 
-/** @typedef {Record<string, number> & {swap?: string}} Sample */
+/** @import {Change, Sample} from "./api.js" */
 /** @typedef {{name: string, of: string, per: string}} Line One count's growth divided by another's. */
+/** @typedef {{id: string, lines: Line[], format: (value: number) => string, ceiling?: number, least: number, ifEmpty: string}} Chart */
 
-const HEIGHT = 190;
-const [LEFT, TOP, BOTTOM] = [52, 16, 20];
+const HEIGHT = 160;
+const [LEFT, BAND, TOP, BOTTOM] = [52, 16, 26, 20];
 /** Each point covers this many samples, since one alone may hold only a request or two. */
 const WINDOW = 5;
 const LEAST_SPAN_MS = 60_000;
-const LABEL_ROOM = 90;
+const LETTER_WIDTH = 6.2;
 
 /**
  * @param {string} tag
@@ -46,17 +47,42 @@ function roundUp(value) {
   return ([1, 2, 5].find((step) => step * power >= value) ?? 10) * power;
 }
 
+/** @param {Change} change */
+export const describeChange = ({ unix_ms, scope, kind, name, cause }) => `${clock(unix_ms)} ${cause}: ${kind} ${name}, ${scope}`;
+
 /**
- * @param {HTMLElement} into
- * @param {Sample[]} samples
- * @param {Line[]} lines
- * @param {(value: number) => string} format
- * @param {number} [ceiling]
+ * @param {Change[]} changes
+ * @param {(unixMs: number) => number} x
+ * @param {number} right
  */
-export function chart(into, samples, lines, format, ceiling) {
-  const [svg, right] = [shape("svg", { role: "img", "aria-label": into.id }), into.clientWidth - 4];
+function changeMarks(changes, x, right) {
+  const at = (/** @type {Change} */ change) => Math.min(Math.max(x(change.unix_ms), LEFT), right);
+  const periods = changes.filter((it) => it.scope === "default" && it.kind === "policy" && it.cause !== "trial");
+  const bands = periods.flatMap((change, which) => {
+    const [from, to] = [at(change), which + 1 < periods.length ? at(periods[which + 1]) : right];
+    const band = shape("rect", { class: which % 2 ? "band odd" : "band", x: from, width: to - from, height: BAND });
+    band.append(shape("title", {}, describeChange(change)));
+    const room = Math.floor((to - from) / LETTER_WIDTH);
+    const name = change.name.length <= room ? change.name : `${change.name.slice(0, room - 1)}…`;
+    return room < 3 ? [band] : [band, shape("text", { class: "period", x: (from + to) / 2, y: 12, "text-anchor": "middle" }, name)];
+  });
+  const marks = changes.filter((it) => it.cause !== "start" && x(it.unix_ms) >= LEFT).map((change) => {
+    const mark = shape("line", { class: "change", x1: at(change), x2: at(change), y1: BAND, y2: HEIGHT - BOTTOM });
+    mark.append(shape("title", {}, describeChange(change)));
+    return mark;
+  });
+  return [...bands, ...marks];
+}
+
+/**
+ * @param {Chart} chart
+ * @param {Sample[]} samples
+ * @param {Change[]} changes
+ */
+export function showChart({ id, lines, format, ceiling = Infinity, least, ifEmpty }, samples, changes) {
+  const [svg, right] = [shape("svg", { role: "img", "aria-label": id }), byId(id).clientWidth - 4];
   const values = lines.map((line) => ratios(samples, line));
-  const top = ceiling ?? roundUp(Math.max(1, ...values.flat().map(Number)));
+  const top = Math.min(ceiling, roundUp(Math.max(least, ...values.flat().map(Number))));
   const end = samples.at(-1)?.unix_ms ?? Date.now();
   const start = Math.min(samples[0]?.unix_ms ?? end, end - LEAST_SPAN_MS);
   const x = (/** @type {number} */ ms) => LEFT + ((ms - start) / (end - start)) * (right - LEFT);
@@ -64,22 +90,13 @@ export function chart(into, samples, lines, format, ceiling) {
 
   [0, 0.5, 1].forEach((share, at) => {
     const [level, ms] = [y(top * share), start + (end - start) * share];
-    const time = new Date(ms).toLocaleTimeString([], { hourCycle: "h23" });
     svg.append(
       shape("line", { class: "grid", x1: LEFT, x2: right, y1: level, y2: level }),
       shape("text", { x: LEFT - 6, y: level + 4, "text-anchor": "end" }, format(top * share)),
-      shape("text", { x: x(ms), y: HEIGHT - 4, "text-anchor": ["start", "middle", "end"][at] }, time),
+      shape("text", { x: x(ms), y: HEIGHT - 4, "text-anchor": ["start", "middle", "end"][at] }, clock(ms)),
     );
   });
-  let labelledAt = Infinity;
-  for (const { swap, unix_ms } of samples.toReversed()) {
-    if (swap === undefined) continue;
-    const at = x(unix_ms);
-    svg.append(shape("line", { class: "swap", x1: at, x2: at, y1: 2, y2: y(0) }));
-    if (labelledAt - at < LABEL_ROOM) continue;
-    svg.append(shape("text", { class: "swap", x: at - 4, y: 11, "text-anchor": "end" }, swap.slice(0, 16)));
-    labelledAt = at;
-  }
+  svg.append(...changeMarks(changes, x, right));
   const legend = lines.map(({ name }, which) => {
     const [points, colour] = [values[which], ["first", "second"][which]];
     const steps = points.map((value, at) =>
@@ -89,5 +106,7 @@ export function chart(into, samples, lines, format, ceiling) {
     const last = points.at(-1);
     return element("span", colour, `${name}: ${last == null ? "none lately" : format(last)}`);
   });
-  into.replaceChildren(svg, element("div", "legend", ...legend));
+  const hasTraffic = samples.at(-1)?.finished !== samples[0]?.finished;
+  const why = values[0].some((it) => it !== null) ? "" : hasTraffic ? ifEmpty : "No request has ended in this period.";
+  fill(id, svg, element("div", "legend", ...legend), element("p", "faint", why));
 }

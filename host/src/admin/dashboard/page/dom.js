@@ -15,6 +15,24 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/**
+ * Leaves the old content while the user has some of it selected, and when nothing has changed.
+ * @param {string} id
+ * @param {Node[]} children
+ */
+export function fill(id, ...children) {
+  const [into, selection] = [byId(id), getSelection()];
+  if (selection && !selection.isCollapsed && selection.containsNode(into, true)) return;
+  const isSame = children.length === into.childNodes.length && children.every((it, at) => it.isEqualNode(into.childNodes[at]));
+  if (!isSame) into.replaceChildren(...children);
+}
+
+/** @param {number[]} values */
+export const sum = (values) => values.reduce((all, value) => all + value, 0);
+
+/** @param {number} unixMs */
+export const clock = (unixMs) => new Date(unixMs).toLocaleTimeString([], { hourCycle: "h23" });
+
 const numbers = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
 
 /** @param {number | null} value */
@@ -56,8 +74,8 @@ export function row(cells) {
  */
 export function table(columns, rows, ifEmpty) {
   if (rows.length === 0) return element("p", "faint", ifEmpty);
-  const isNumber = (/** @type {number} */ at) => rows[0].children[at].classList.contains("number");
-  const head = element("tr", "", ...columns.map((name, at) => element("th", isNumber(at) ? "number" : "", name)));
+  const layout = (/** @type {number} */ at) => [...rows[0].children[at].classList].filter((it) => ["number", "extra"].includes(it));
+  const head = element("tr", "", ...columns.map((name, at) => element("th", layout(at).join(" "), name)));
   const body = element("tbody", "");
   rows.forEach((one) => body.append(one));
   return element("table", "", element("thead", "", head), body);

@@ -1,0 +1,71 @@
+//! All that is known of one decision, in a form that can be saved. Users keep these files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::decision::Decision;
+use super::rows::DecisionDetail;
+use super::seen::Facts;
+use crate::fleet::Worker;
+use crate::policy::{Identity, Input};
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Case {
+    pub record: DecisionDetail,
+    pub path: String,
+    pub model: Arc<str>,
+    pub facts: Facts,
+    pub output_limit: Option<f32>,
+    /// In hexadecimal, since not every JSON reader keeps 64 bits.
+    pub seed: String,
+    /// All that was asked for. A figure that is here and that a worker does not have was unknown.
+    pub asked: Vec<Input>,
+    pub filters: Vec<Identity>,
+    /// The record's candidates in their order, and then those that filters removed.
+    pub workers: Vec<CaseWorker>,
+    pub prefill_worker: Option<CaseWorker>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct CaseWorker {
+    pub url: Arc<str>,
+    pub model: Option<Arc<str>>,
+    pub weight: f64,
+    pub labels: BTreeMap<String, String>,
+    #[schema(value_type = BTreeMap<String, f32>)]
+    pub figures: BTreeMap<Input, f32>,
+}
+
+impl CaseWorker {
+    fn of(worker: &Arc<Worker>) -> Self {
+        let (weight, labels) = (worker.spec.weight, worker.spec.labels.clone());
+        Self { url: worker.name.clone(), model: worker.base_model(), weight, labels, figures: BTreeMap::new() }
+    }
+}
+
+impl Case {
+    pub fn of(decision: &Decision) -> Self {
+        let (seen, candidates) = (&decision.seen, &decision.candidates.workers);
+        let removed = decision.filters.iter().flat_map(|step| step.removed());
+        let mut workers: Vec<_> = candidates.iter().chain(removed).map(CaseWorker::of).collect();
+        for (figure, column) in seen.figures.iter().zip(decision.loads.chunks(candidates.len()).skip(4)) {
+            let known = workers.iter_mut().zip(column).filter(|(_, value)| value.is_finite());
+            known.for_each(|(worker, value)| _ = worker.figures.insert(figure, *value));
+        }
+        Self {
+            record: decision.detail(),
+            path: seen.route.path().to_owned(),
+            model: seen.model.id.clone(),
+            facts: seen.facts,
+            output_limit: seen.reads.output_limit,
+            seed: format!("{:x}", seen.reads.seed),
+            asked: seen.reads.asked.iter().collect(),
+            filters: decision.filters.iter().map(|step| Identity::clone(&step.filter)).collect(),
+            workers,
+            prefill_worker: seen.prefill_worker.as_ref().map(CaseWorker::of),
+        }
+    }
+}

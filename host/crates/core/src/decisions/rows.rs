@@ -1,0 +1,106 @@
+//! A decision as the admin port shows it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::filtering::FilterRow;
+use crate::fleet::Pool;
+use crate::policy::Named;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct DecisionSummary {
+    /// Tells it from the others of this gateway. A shadow's has that of the live one.
+    #[serde(default)]
+    pub number: u64,
+    #[serde(default)]
+    pub unix_ms: u64,
+    pub request_id: Arc<str>,
+    pub worker_type: Pool,
+    pub policy: Arc<str>,
+    /// The policy's own label, or `hold`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
+    pub branch: String,
+    pub worker: Option<Arc<str>>,
+    /// Why the policy did not decide.
+    pub fault: Option<String>,
+    pub prompt_tokens: u64,
+    pub cached_tokens: Option<u64>,
+    pub held_ms: f64,
+    /// None while the request runs, and if this decision chose no worker.
+    pub outcome: Option<OutcomeRow>,
+}
+
+/// Times count from when the request was sent to the worker.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct OutcomeRow {
+    /// `completed`, `failed` or `cancelled`.
+    pub end: String,
+    pub status: Option<u16>,
+    pub first_token_ms: Option<f64>,
+    pub total_ms: f64,
+    /// As the reply says.
+    pub cached_tokens: Option<f64>,
+}
+
+/// Something that the policy or a filter asked for.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ReadRow {
+    pub kind: Named,
+    pub name: String,
+    pub is_present: bool,
+    /// Only with `--keep-client-values`, and never a prompt. A label's values are with the candidates.
+    pub value: Option<String>,
+}
+
+/// The history that the request's prompt continues or begins.
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct SessionRow {
+    pub earlier_turns: u32,
+    /// Since its last reply.
+    pub pause_ms: Option<f32>,
+    /// How long it had been resident on a worker, if it was.
+    pub resident_ms: Option<f32>,
+}
+
+/// A worker as the policy saw it.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct CandidateRow {
+    pub worker: Arc<str>,
+    pub chosen: bool,
+    pub in_flight: u64,
+    pub prefill_tokens: u64,
+    pub active_tokens: u64,
+    pub cached_tokens: u64,
+    /// Those that were read.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, Option<String>>,
+    /// The policy's annotations.
+    #[serde(flatten)]
+    #[schema(value_type = std::collections::HashMap<String, Option<f64>>)]
+    pub terms: Map<String, Value>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct DecisionDetail {
+    #[serde(flatten)]
+    pub summary: DecisionSummary,
+    /// Of the policies and filters, as `policy status` shows it.
+    #[serde(default)]
+    pub revision: u64,
+    /// The policy's.
+    #[serde(default)]
+    pub sha256: String,
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub settings: Map<String, Value>,
+    #[serde(default)]
+    pub read: Vec<ReadRow>,
+    /// In the order in which they ran. The candidates are those that they left.
+    #[serde(default)]
+    pub filters: Vec<FilterRow>,
+    pub session: Option<SessionRow>,
+    pub candidates: Vec<CandidateRow>,
+}

@@ -1,0 +1,147 @@
+//! What a decision rested on besides the usual loads, kept so that it can be replayed.
+
+use std::sync::Arc;
+
+use pointsman_protocol::prompt::Route;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::rows::ReadRow;
+use crate::accounting::Column;
+use crate::fleet::{Gauge, ServedModel, Worker};
+use crate::policy::{Input, Inputs, Named, Reads, Snapshot};
+use crate::request::Request;
+
+/// Up to this many candidates, all loads are kept, so that another policy can be replayed on them too.
+const MAX_KEPT_WHOLE: usize = 32;
+/// A longer value may be a part of a prompt.
+const MAX_VALUE_BYTES: usize = 256;
+
+/// The answers to a policy's questions that are one number for the whole request.
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct Facts {
+    pub ticket: u64,
+    pub now_ms: f64,
+    pub is_streamed: bool,
+    pub has_tokens: bool,
+    pub can_hold: bool,
+    pub hold_left_ms: f32,
+    pub others_held: u32,
+    pub priority: i8,
+    pub tenant: Option<TenantFacts>,
+    pub has_session: bool,
+    /// Positions among the candidates.
+    pub session_home: Option<u32>,
+    pub inferred_home: Option<u32>,
+    pub session_in_flight: u32,
+    pub session_tokens: u32,
+    pub own_tokens_there: u32,
+    pub residency_ms: f32,
+    pub eviction_share: Option<f32>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct TenantFacts {
+    pub weight: f32,
+    pub max_in_flight: Option<u32>,
+    pub in_flight: u32,
+    pub active_tokens: f32,
+}
+
+pub struct Seen {
+    pub facts: Facts,
+    pub route: Route,
+    pub model: Arc<ServedModel>,
+    pub prefill_worker: Option<Arc<Worker>>,
+    pub reads: Reads,
+    /// Those that the decision has a column of.
+    pub figures: Inputs,
+    /// For each name in `reads`, if the operator wants them.
+    values: Box<[Option<String>]>,
+}
+
+fn value(request: &Request, (kind, name, _): (Named, &str, bool)) -> Option<String> {
+    let value = match kind {
+        Named::Header => request.header(name),
+        Named::Field => request.prompt.field_outside_prompt(name),
+        Named::Session => request.session().map(str::to_owned),
+        Named::Tenant => request.caller.tenant.as_ref().map(|tenant| tenant.name.to_string()),
+        Named::Label => None,
+    };
+    value.filter(|value| value.len() <= MAX_VALUE_BYTES)
+}
+
+impl Seen {
+    pub fn new(snapshot: &Snapshot, reads: Reads) -> Self {
+        let Snapshot { request, session, tenant_load, .. } = snapshot;
+        let tenant = request.caller.tenant.as_ref().map(|tenant| TenantFacts {
+            weight: tenant.weight as f32,
+            max_in_flight: tenant.max_in_flight,
+            in_flight: tenant_load.in_flight as u32,
+            active_tokens: tenant_load.active_tokens.0 as f32,
+        });
+        let facts = Facts {
+            ticket: snapshot.ticket,
+            now_ms: snapshot.now.as_ms(),
+            is_streamed: request.prompt.streamed(),
+            has_tokens: !request.prompt.tokens().is_empty(),
+            can_hold: snapshot.can_hold,
+            hold_left_ms: snapshot.hold_left.0 as f32,
+            others_held: snapshot.others_held,
+            priority: request.caller.priority,
+            tenant,
+            has_session: request.session().is_some(),
+            session_home: snapshot.session_home.map(|at| at.0),
+            inferred_home: session.last_worker.map(|at| at.0),
+            session_in_flight: session.in_flight,
+            session_tokens: session.tokens,
+            own_tokens_there: session.own_tokens_there,
+            residency_ms: session.window.0 as f32,
+            eviction_share: session.eviction_share.map(|share| share as f32),
+        };
+        let mut figures = reads.found & Input::FIGURES;
+        if snapshot.candidates.len() <= MAX_KEPT_WHOLE {
+            figures = figures | Input::LOADS;
+        }
+        snapshot.penalty_ms.iter().for_each(|_| figures.add(Input::PenaltyMs));
+        let values = reads.names().take_while(|_| snapshot.keeps_client_values).map(|it| value(request, it)).collect();
+        let (route, model) = (Route::of(request.uri.path()), request.model.clone());
+        Self { facts, route, model, prefill_worker: snapshot.prefill_worker.clone(), reads, figures, values }
+    }
+
+    /// A gauge that is not known is NaN.
+    pub fn copy_figures(&self, snapshot: &Snapshot, into: &mut Vec<f32>) {
+        let gauge = |gauge| snapshot.gauges.column(gauge, &snapshot.candidates.slots, f64::NAN, snapshot.now).into();
+        for figure in self.figures.iter() {
+            let column = match figure {
+                Input::Sessions => snapshot.column(Column::Sessions),
+                Input::PrefillRate => snapshot.column(Column::PrefillRate),
+                Input::PrefillWaitMs => snapshot.prefill_wait_ms().into(),
+                Input::ResidentSessions => snapshot.column(Column::ResidentSessions),
+                Input::ResidentTokens => snapshot.column(Column::ResidentTokens),
+                Input::KvCapacity => snapshot.column(Column::KvCapacity),
+                Input::UnheardTokens => snapshot.column(Column::UnheardTokens),
+                Input::Running => gauge(Gauge::Running),
+                Input::Waiting => gauge(Gauge::Waiting),
+                Input::KvUsage => gauge(Gauge::KvUsage),
+                Input::External => gauge(Gauge::External),
+                _ => snapshot.penalty_ms.as_deref().unwrap_or_default().into(),
+            };
+            into.extend(column.iter().map(|&value| value as f32));
+        }
+    }
+
+    pub fn rows(&self) -> Vec<ReadRow> {
+        let row = |(at, (kind, name, is_present)): (usize, (Named, &str, bool))| ReadRow {
+            kind,
+            name: name.to_owned(),
+            is_present,
+            value: self.values.get(at).cloned().flatten(),
+        };
+        self.reads.names().enumerate().map(row).collect()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.reads.bytes() + self.values.iter().map(|it| 24 + it.as_ref().map_or(0, String::len)).sum::<usize>()
+    }
+}

@@ -1,0 +1,149 @@
+//! What a policy has asked for in one call, so that the record can keep just that.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::fleet::Gauge;
+
+/// Further names are not noted.
+const MAX_NAME_BYTES: usize = 1024;
+
+/// What a record does not keep unless it was read, or cannot keep at all.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, derive_more::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum Input {
+    Sessions,
+    PrefillRate,
+    PrefillWaitMs,
+    ResidentSessions,
+    ResidentTokens,
+    KvCapacity,
+    UnheardTokens,
+    Running,
+    Waiting,
+    KvUsage,
+    External,
+    PenaltyMs,
+    Adapters,
+    Tokens,
+    Text,
+    InferredSession,
+    OutputLimit,
+}
+
+impl Input {
+    pub const ALL: [Self; 17] = [
+        Self::Sessions,
+        Self::PrefillRate,
+        Self::PrefillWaitMs,
+        Self::ResidentSessions,
+        Self::ResidentTokens,
+        Self::KvCapacity,
+        Self::UnheardTokens,
+        Self::Running,
+        Self::Waiting,
+        Self::KvUsage,
+        Self::External,
+        Self::PenaltyMs,
+        Self::Adapters,
+        Self::Tokens,
+        Self::Text,
+        Self::InferredSession,
+        Self::OutputLimit,
+    ];
+    /// The gateway's own figures for each worker.
+    pub const LOADS: Inputs = Inputs(Self::UnheardTokens.bit() - 1);
+    /// All that have a number for each worker.
+    pub const FIGURES: Inputs = Inputs(Self::Adapters.bit() - 1);
+
+    const fn bit(self) -> u32 {
+        1 << self as u32
+    }
+
+    pub fn of_gauge(gauge: Gauge) -> Self {
+        [Self::Running, Self::Waiting, Self::KvUsage, Self::External][gauge as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, derive_more::BitOr, derive_more::BitAnd)]
+pub struct Inputs(u32);
+
+impl Inputs {
+    pub fn add(&mut self, input: Input) {
+        self.0 |= input.bit();
+    }
+
+    pub fn has(self, input: Input) -> bool {
+        self.0 & input.bit() != 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Input> + Clone {
+        Input::ALL.into_iter().filter(move |input| self.has(*input))
+    }
+}
+
+/// What a policy asks for by a name, or whose value a client has chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, derive_more::Display)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum Named {
+    Header,
+    Field,
+    Label,
+    Session,
+    Tenant,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reads {
+    pub asked: Inputs,
+    /// Those of them that had any value.
+    pub found: Inputs,
+    /// The state of its random numbers at the start of the call.
+    pub seed: u64,
+    pub output_limit: Option<f32>,
+    /// For each name a byte for its kind and its presence, the name, and a zero.
+    names: String,
+}
+
+impl Reads {
+    pub fn note(&mut self, input: Input, is_found: bool) {
+        self.asked.add(input);
+        is_found.then(|| self.found.add(input));
+    }
+
+    pub fn note_name(&mut self, kind: Named, name: &str, is_found: bool) {
+        let is_new = self.names().all(|(its_kind, its_name, _)| (its_kind, its_name) != (kind, name));
+        if is_new && self.names.len() + name.len() < MAX_NAME_BYTES && !name.contains('\0') {
+            self.names.push(char::from(b'0' + kind as u8 * 2 + u8::from(is_found)));
+            self.names.extend([name, "\0"]);
+        }
+    }
+
+    /// Each with whether the request had it.
+    pub fn names(&self) -> impl Iterator<Item = (Named, &str, bool)> {
+        const KINDS: [Named; 5] = [Named::Header, Named::Field, Named::Label, Named::Session, Named::Tenant];
+        self.names.split_terminator('\0').map(|entry| {
+            let tag = usize::from(entry.as_bytes()[0] - b'0');
+            (KINDS[tag / 2], &entry[1..], tag % 2 == 1)
+        })
+    }
+
+    /// Adds what the next in a chain has read.
+    pub fn merge(&mut self, next: Self) {
+        (self.asked, self.found, self.seed) = (self.asked | next.asked, self.found | next.found, next.seed);
+        self.output_limit = self.output_limit.or(next.output_limit);
+        if self.names.is_empty() {
+            self.names = next.names;
+        } else {
+            next.names().for_each(|(kind, name, is_found)| self.note_name(kind, name, is_found));
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.names.capacity()
+    }
+}

@@ -1,0 +1,146 @@
+//! Asks a shadow's candidate, and compares its answers with what was really done.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use super::intake::{MAX_QUEUED, Shadow};
+use super::report::{Disagreement, MAX_DISAGREEMENTS};
+use crate::decisions::{Decision, FilterStep, FilterVerdict};
+use crate::policy::{
+    Deployment, Evaluation, Fault, FaultKind, Identity, Kind, Outcome, Policy, Scope, Snapshot, StartError, Verdict,
+};
+use crate::supervisor::Surroundings;
+
+pub struct Evaluator {
+    shadow: Arc<Shadow>,
+    surroundings: Arc<Surroundings>,
+    /// None after a fatal fault. The next decision starts another.
+    instance: Option<Box<dyn Policy>>,
+    /// The tickets whose outcomes the instance expects, and outcomes that have overtaken their decisions.
+    owed: HashSet<u64>,
+    early: VecDeque<Outcome>,
+}
+
+impl Evaluator {
+    /// Blocks while the candidate starts.
+    pub(crate) fn new(
+        scope: Scope,
+        deployment: Arc<Deployment>,
+        surroundings: Arc<Surroundings>,
+    ) -> Result<Self, StartError> {
+        let instance = surroundings.start(&deployment)?;
+        let (shadow, (owed, early)) = (Shadow::new(scope, deployment, instance.observes()), Default::default());
+        Ok(Self { shadow, surroundings, instance: Some(instance), owed, early })
+    }
+
+    pub fn shadow(&self) -> &Arc<Shadow> {
+        &self.shadow
+    }
+
+    /// Works off the queue.
+    pub fn run(&mut self) {
+        self.shadow.signal.take();
+        loop {
+            self.deliver_outcomes();
+            let Some((shown, live)) = self.shadow.queue.lock().pop_front() else { return };
+            shown.input.iter().for_each(|(snapshot, _)| self.evaluate(snapshot, live.clone()));
+        }
+    }
+
+    fn deliver_outcomes(&mut self) {
+        let new = self.shadow.outcomes.iter().flat_map(|all| all.take()).map(|(_, outcome)| outcome);
+        for outcome in std::mem::take(&mut self.early).into_iter().chain(new).collect::<Vec<_>>() {
+            if !self.owed.remove(&outcome.ticket) {
+                self.early.push_back(outcome);
+            } else if let Some(Err(fault)) = self.instance.as_mut().map(|instance| instance.finished(outcome)) {
+                self.faulted(None, &fault);
+            }
+        }
+        self.early.drain(..self.early.len().saturating_sub(MAX_QUEUED));
+    }
+
+    fn faulted(&mut self, request_id: Option<&str>, fault: &Fault) {
+        self.shadow.deployment.console.fault(request_id, fault, self.surroundings.clock.now());
+        let mut tally = self.shadow.tally.lock();
+        (tally.faults, tally.last_fault) = (tally.faults + 1, Some(fault.report()));
+        if fault.kind.is_fatal() {
+            (self.instance, self.owed) = Default::default();
+        }
+    }
+
+    fn evaluate(&mut self, snapshot: &Arc<Snapshot>, live: Arc<Decision>) {
+        let instance = self.instance.take().map_or_else(|| self.surroundings.start(&self.shadow.deployment), Ok);
+        let began = self.surroundings.clock.now();
+        let evaluation = match instance {
+            Ok(instance) => self.instance.insert(instance).select(snapshot),
+            Err(cause) => Evaluation::of(Err(Fault::new(FaultKind::Trap, cause.to_string()))),
+        };
+        let took = self.surroundings.clock.now() - began;
+        if let Err(fault) = &evaluation.verdict {
+            self.faulted(Some(&snapshot.request.id), fault);
+        } else if evaluation.wants_outcome() && self.shadow.outcomes.is_some() {
+            self.owed.insert(snapshot.ticket);
+        }
+        let own = self.record(snapshot, evaluation);
+        let said = match self.shadow.kind() {
+            Kind::Policy => [&*live, &own].map(outcome_of),
+            Kind::Filter => verdicts_of(&live, &own.filters[0]),
+        };
+        let mut tally = self.shadow.tally.lock();
+        tally.decisions += 1;
+        tally.times.add(took);
+        if said[0] == said[1] && own.summary().fault.is_none() {
+            return tally.agreed += 1;
+        }
+        let [live_said, shadow] = said;
+        let disagreement = Disagreement { request_id: snapshot.request.id.clone(), live: live_said, shadow };
+        tally.disagreements.truncate(MAX_DISAGREEMENTS - 1);
+        tally.disagreements.push_front((disagreement, [live.clone(), own.beside(&live).into()]));
+    }
+
+    fn record(
+        &self,
+        snapshot: &Snapshot,
+        Evaluation { verdict, annotations, line_name, reads, .. }: Evaluation,
+    ) -> Decision {
+        let (identity, fault) =
+            (&self.shadow.deployment.identity, verdict.as_ref().err().map(|fault| fault.kind.name()));
+        let (branch, chosen, as_filter, kept) = match verdict {
+            Ok(Verdict::Route { position, branch }) => (branch, Some(position), FilterVerdict::Passed, None),
+            Ok(Verdict::Keep(Some(keeps))) if keeps.contains(&false) => {
+                let verdict = if keeps.contains(&true) { FilterVerdict::Narrowed } else { FilterVerdict::Emptied };
+                (verdict.to_string(), None, verdict, Some((snapshot.candidates.clone(), keeps)))
+            }
+            Ok(Verdict::Keep(_)) => ("passed".into(), None, FilterVerdict::Passed, None),
+            Ok(Verdict::Skip) => ("skip".into(), None, FilterVerdict::Passed, None),
+            Ok(Verdict::Hold { .. }) => ("hold".into(), None, FilterVerdict::Held, None),
+            Ok(Verdict::Reject(_)) => ("reject".into(), None, FilterVerdict::Rejected, None),
+            Err(_) => ("fault".into(), None, FilterVerdict::Failed, None),
+        };
+        let policy = Identity { name: format!("{} (shadow)", identity.name).into(), ..Identity::clone(identity) };
+        let mut decision = Decision::new(snapshot, policy.into(), &branch, chosen, fault, (annotations, reads));
+        let step = FilterStep { filter: identity.clone(), verdict: as_filter, line: line_name, kept };
+        decision.filters.extend((self.shadow.kind() == Kind::Filter).then_some(step));
+        decision
+    }
+}
+
+fn outcome_of(decision: &Decision) -> String {
+    let summary = decision.summary();
+    summary.worker.map_or(summary.branch, |worker| worker.to_string())
+}
+
+/// A filter that would replace one must do as that did. A new one must leave the request the worker that it got.
+fn verdicts_of(live: &Decision, own: &FilterStep) -> [String; 2] {
+    let describe = |step: &FilterStep| match step.row().removed {
+        removed if removed.is_empty() => step.verdict.to_string(),
+        removed => format!("removed {}", removed.join(", ")),
+    };
+    if let Some(replaced) = live.filters.iter().rfind(|step| step.filter.name == own.filter.name) {
+        return [describe(replaced), describe(own)];
+    }
+    let went = outcome_of(live);
+    let lets_it = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed)
+        && !own.row().removed.iter().any(|worker| **worker == went);
+    [went.clone(), if lets_it { went } else { describe(own) }]
+}

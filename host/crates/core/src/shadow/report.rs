@@ -1,0 +1,61 @@
+//! What a shadow has shown so far.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::decisions::Decision;
+use crate::supervisor::Summary;
+use crate::types::Histogram;
+
+pub const MAX_DISAGREEMENTS: usize = 32;
+pub const CAVEAT: &str =
+    "a shadow warms no cache and carries no load, so it shows safety and cost, not quality; for that, run a trial";
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ShadowReport {
+    #[serde(flatten)]
+    pub candidate: Summary,
+    /// `policy` or `filter`.
+    pub kind: String,
+    pub scope: String,
+    /// Those that it was asked for, faults included.
+    pub decisions: u64,
+    pub agreed: u64,
+    pub faults: u64,
+    /// Those that it was not asked for, because it was behind.
+    pub skipped: u64,
+    pub last_fault: Option<String>,
+    pub decision_ms: Option<DecisionTimes>,
+    /// The most recent, newest first.
+    pub disagreements: Vec<Disagreement>,
+    pub caveat: String,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct DecisionTimes {
+    pub p50: f64,
+    pub p99: f64,
+}
+
+/// `explain` shows both decisions.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Disagreement {
+    pub request_id: Arc<str>,
+    /// A worker, or what was done instead.
+    pub live: String,
+    pub shadow: String,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub decisions: u64,
+    pub agreed: u64,
+    pub faults: u64,
+    pub last_fault: Option<String>,
+    pub times: Histogram,
+    /// Each with the live decision and the shadow's.
+    pub disagreements: VecDeque<(Disagreement, [Arc<Decision>; 2])>,
+}

@@ -1,0 +1,194 @@
+//! Follows one replica's requests through a trial, and stops it at the first sign of harm.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pointsman_protocol::reply::Usage;
+
+use super::figures::{Block, Fate, Figures};
+use super::plan::Plan;
+use crate::policy::{Deployment, Scope};
+use crate::types::{Clock, Millis, Time};
+
+/// It takes so many lost or slow requests to stop a trial.
+const LEAST_EVIDENCE: f64 = 5.0;
+/// The candidate may lose a share of its requests that is greater by this much, or by so many standard errors.
+const MORE_LOST: f64 = 0.02;
+const STANDARD_ERRORS: f64 = 4.0;
+/// A slowdown is gross if half of a block's requests take so many times the live arm's mean, and this much more.
+const GROSS_FACTOR: f64 = 5.0;
+const GROSS_MARGIN: Millis = Millis(1000.0);
+
+pub struct Trial {
+    pub scope: Scope,
+    pub candidate: Arc<Deployment>,
+    pub plan: Plan,
+    pub start: Time,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    figures: Figures,
+    /// The same blocks with their washouts, which count when it comes to harm.
+    watched: Vec<Watched>,
+    /// When each request that has not ended arrived, by its number, and so in order.
+    open: BTreeMap<u64, Time>,
+    arrived: u64,
+    longest: Millis,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Watched {
+    arrived: f64,
+    served: f64,
+    served_ms: f64,
+    lost: f64,
+    refused: f64,
+    gross: f64,
+}
+
+/// Dropped without [`Observation::finish`], the client has left.
+pub struct Observation {
+    trial: Arc<Trial>,
+    clock: Clock,
+    number: u64,
+    first_token: Option<Time>,
+    end: Option<(Fate, Usage)>,
+}
+
+impl Observation {
+    pub fn first_token(&mut self) {
+        self.first_token = Some(self.clock.now());
+    }
+
+    pub fn finish(mut self, fate: Fate, usage: Usage) {
+        self.end = Some((fate, usage));
+    }
+}
+
+impl Drop for Observation {
+    fn drop(&mut self) {
+        // One who leaves in mid-stream has been served for as long as it wanted.
+        let left = if self.first_token.is_some() { Fate::Served } else { Fate::Unanswered };
+        let (fate, usage) = self.end.unwrap_or((left, Usage::default()));
+        self.trial.close(&mut self.trial.state.lock(), self.number, (fate, self.first_token, usage), self.clock.now());
+    }
+}
+
+impl Trial {
+    pub(crate) fn new(scope: Scope, candidate: Arc<Deployment>, plan: Plan, start: Time) -> Arc<Self> {
+        let figures = Figures { blocks: vec![Block::default(); plan.blocks], ..Figures::default() };
+        let state = State { figures, watched: vec![Watched::default(); plan.blocks], ..State::default() };
+        Arc::new(Self { scope, candidate, plan, start, state: Mutex::new(state) })
+    }
+
+    pub fn figures(&self) -> Figures {
+        self.state.lock().figures.clone()
+    }
+
+    /// The first reason stands.
+    pub fn abort(&self, reason: impl Into<String>) {
+        let figures = &mut self.state.lock().figures;
+        if !figures.is_complete {
+            figures.aborted.get_or_insert(reason.into());
+        }
+    }
+
+    pub(crate) fn observe(self: &Arc<Self>, clock: &Clock) -> Option<Observation> {
+        let (mut state, now) = (self.state.lock(), clock.now());
+        let (block, _) = self.plan.block_at(now - self.start).filter(|_| state.figures.aborted.is_none())?;
+        let number = state.arrived;
+        state.arrived += 1;
+        state.open.insert(number, now);
+        state.watched[block].arrived += 1.0;
+        Some(Observation { trial: self.clone(), clock: clock.clone(), number, first_token: None, end: None })
+    }
+
+    fn close(
+        &self,
+        state: &mut State,
+        number: u64,
+        (fate, first_token, usage): (Fate, Option<Time>, Usage),
+        now: Time,
+    ) {
+        let Some(arrived) = state.open.remove(&number) else { return };
+        let Some((block, is_measured)) = self.plan.block_at(arrived - self.start) else { return };
+        let total = now - arrived;
+        if is_measured {
+            state.figures.blocks[block].add(fate, first_token.map(|at| at - arrived), total, usage);
+        }
+        let is_gross = self.gross_time(state, block).is_some_and(|gross| total > gross);
+        let watched = &mut state.watched[block];
+        watched.gross += f64::from(u8::from(is_gross));
+        match fate {
+            Fate::Invalid => watched.arrived -= 1.0,
+            Fate::Served => {
+                (watched.served, watched.served_ms) = (watched.served + 1.0, watched.served_ms + total.0);
+                state.longest = state.longest.max(total);
+            }
+            _ => {
+                (watched.lost, watched.refused) =
+                    (watched.lost + 1.0, watched.refused + f64::from(u8::from(fate == Fate::Refused)))
+            }
+        }
+    }
+
+    /// By the live arm's last block before this one that has enough to go on.
+    fn gross_time(&self, state: &State, block: usize) -> Option<Millis> {
+        let live = (0..block).rev().filter(|at| !self.plan.is_candidates(*at)).map(|at| state.watched[at]);
+        let live = live.into_iter().find(|it| it.served >= LEAST_EVIDENCE && it.served >= it.arrived / 2.0)?;
+        Some(Millis(live.served_ms / live.served * GROSS_FACTOR) + GROSS_MARGIN)
+    }
+
+    /// Looks for harm, and counts what is left once the last requests have had their time. Says whether the candidate is on.
+    pub(crate) fn advance(&self, now: Time) -> bool {
+        let (state, elapsed) = (&mut *self.state.lock(), now - self.start);
+        if state.figures.is_complete || state.figures.aborted.is_some() {
+            return false;
+        }
+        state.figures.aborted = self.harm(state, now);
+        let overtime = elapsed - self.plan.duration();
+        if overtime >= Millis::ZERO && (state.open.is_empty() || overtime > self.plan.block().max(state.longest)) {
+            let open: Vec<_> = state.open.keys().copied().collect();
+            open.into_iter().for_each(|it| self.close(state, it, (Fate::Unanswered, None, Usage::default()), now));
+            state.figures.is_complete = true;
+        }
+        state.figures.aborted.is_none()
+            && self.plan.block_at(elapsed).is_some_and(|(it, _)| self.plan.is_candidates(it))
+    }
+
+    fn harm(&self, state: &State, now: Time) -> Option<String> {
+        let counts = self.candidate.counts();
+        if let Some(kind) = counts.faults.keys().next() {
+            return Some(format!("the candidate faulted ({kind})"));
+        }
+        let sum = |is_candidates: bool, count: fn(&Watched) -> f64| -> f64 {
+            state
+                .watched
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| self.plan.is_candidates(*at) == is_candidates)
+                .map(|(_, it)| count(it))
+                .sum()
+        };
+        let ([live, tried], live_lost) = ([false, true].map(|arm| sum(arm, |it| it.arrived)), sum(false, |it| it.lost));
+        // Until the live arm has had its turn, only a refusal is sure to be the candidate's doing.
+        let lost = if live > 0.0 { sum(true, |it| it.lost) } else { sum(true, |it| it.refused) };
+        let (pooled, more) = ((lost + live_lost) / (live + tried), lost / tried - live_lost / live.max(1.0));
+        let error = if live > 0.0 { (pooled * (1.0 - pooled) * (1.0 / live + 1.0 / tried)).sqrt() } else { 0.125 };
+        if lost >= LEAST_EVIDENCE && more > MORE_LOST.max(STANDARD_ERRORS * error) {
+            return Some(format!(
+                "the candidate lost {lost} of {tried} requests, and the live arm {live_lost} of {live}"
+            ));
+        }
+
+        let (block, _) = self.plan.block_at(now - self.start).filter(|(it, _)| self.plan.is_candidates(*it))?;
+        let (gross, began) = (self.gross_time(state, block)?, self.start + self.plan.block() * block as f64);
+        let overdue = state.open.values().skip_while(|at| **at < began).take_while(|at| now - **at > gross).count();
+        let (slow, arrived) = (state.watched[block].gross + overdue as f64, state.watched[block].arrived);
+        (slow >= LEAST_EVIDENCE && slow >= arrived / 2.0)
+            .then(|| format!("{slow} of {arrived} requests took over {:.0} ms, which is a gross slowdown", gross.0))
+    }
+}

@@ -1,0 +1,77 @@
+//! One request of a session.
+
+use pointsman_protocol::prompt::Blocks;
+
+use crate::types::{Millis, Tokens};
+
+/// A shorter prompt has no history worth keeping, and is no turn of anything.
+const LEAST_TOKENS: Tokens = Tokens(512);
+/// The first mark is at this block. Then each doubling of the length has four.
+const FIRST_MARK: usize = 32;
+
+/// A point in a prompt. Prompts that have the same mark share all that comes before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mark {
+    pub hash: u64,
+    /// Since the mark before.
+    pub tokens: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    pub session: u64,
+    /// The hash of its model.
+    pub model: u64,
+    pub tokens: u32,
+    /// The prompt's length as it was hashed, in tokens or in bytes.
+    pub length: u32,
+    /// By which the next turn finds the session, or 0: the hash of the prompt's end, that of the point where it left the
+    /// last turn's, and that of the client's name for it.
+    pub anchors: [u64; 3],
+    pub marks: Box<[Mark]>,
+    /// From the end of the last reply to this turn's arrival.
+    pub pause: Option<Millis>,
+    /// The tokens that it has in common with the last turn.
+    pub kept: u32,
+    /// Its model's sessions come back soon enough to be worth their room.
+    pub is_among_quick: bool,
+}
+
+/// How a turn ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Ending {
+    /// The worker refused or failed it, and so does not have its prompt.
+    pub was_refused: bool,
+    /// The client has said that no turn follows.
+    pub is_last: bool,
+    /// Of prompt and output, if the reply tells.
+    pub tokens: Option<u32>,
+    /// The share of the prompt that the engine had cached, likewise.
+    pub cached_share: Option<f32>,
+}
+
+impl Turn {
+    /// It is of no session yet. `name` is the hash of the client's name for it.
+    pub fn new(blocks: &Blocks, tokens: Tokens, model: u64, name: Option<u64>) -> Option<Self> {
+        let end = *blocks.hashes.last().filter(|_| tokens >= LEAST_TOKENS)?;
+        let per_block = tokens.as_f64() * blocks.block as f64 / blocks.len as f64;
+        let positions = std::iter::successors(Some(FIRST_MARK), |at| Some(at + (1 << (at.ilog2() - 2))));
+        let mut before = 0;
+        let mark = |at: usize| {
+            let span = at - std::mem::replace(&mut before, at);
+            Mark { hash: blocks.hashes[at - 1], tokens: (span as f64 * per_block) as u32 }
+        };
+        Some(Self {
+            model,
+            tokens: tokens.0 as u32,
+            length: blocks.len as u32,
+            anchors: [end, 0, name.map_or(0, |name| name_anchor(name, model))],
+            marks: positions.take_while(|at| at * blocks.block <= blocks.len).map(mark).collect(),
+            ..Self::default()
+        })
+    }
+}
+
+pub fn name_anchor(name: u64, model: u64) -> u64 {
+    name ^ model
+}

@@ -1,0 +1,104 @@
+//! What became of each request, and what that sums up to.
+
+use serde::Serialize;
+
+use crate::engine::EngineModel;
+use crate::memory::KvMemory;
+use crate::trace::Row;
+
+#[derive(Clone, Copy, Default)]
+pub struct Outcome {
+    pub arrived_ms: f64,
+    /// None if it was refused.
+    pub served: Option<Served>,
+}
+
+/// Times count from its arrival. A real reply may not show the first token, or the cached tokens.
+#[derive(Clone, Copy)]
+pub struct Served {
+    pub worker: u32,
+    pub cached_tokens: Option<u32>,
+    pub ttft_ms: Option<f64>,
+    pub total_ms: f64,
+}
+
+/// Of the requests that were served. What is not known is NaN, and in JSON null.
+#[derive(Clone, Serialize)]
+pub struct Figures {
+    /// The share of prompt tokens that came from a cache.
+    pub hit_rate: f64,
+    pub ttft_ms: Spread,
+    /// Time per output token after the first.
+    pub tpot_ms: f64,
+    pub total_ms: Spread,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Spread {
+    pub mean: f64,
+    pub p50: f64,
+    pub p95: f64,
+    pub p99: f64,
+    pub max: f64,
+    /// From 0 to 100.
+    #[serde(skip)]
+    pub percentiles: Vec<f64>,
+}
+
+/// The position among so many sorted values of the one at a percentile.
+pub(crate) fn rank(count: usize, percent: f64) -> usize {
+    ((count as f64 * percent / 100.0).ceil() as usize).max(1) - 1
+}
+
+impl Spread {
+    pub fn of(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        let at = |percent: u8| values.get(rank(values.len(), percent.into())).copied().unwrap_or(f64::NAN);
+        let (percentiles, mean) = ((0..=100).map(at).collect(), values.iter().sum::<f64>() / values.len() as f64);
+        Self { mean, p50: at(50), p95: at(95), p99: at(99), max: at(100), percentiles }
+    }
+}
+
+impl Figures {
+    /// None when nothing was served.
+    pub fn of<'a>(all: impl Iterator<Item = (&'a Row, &'a Outcome)>) -> Option<Self> {
+        let served: Vec<_> = all.filter_map(|(row, outcome)| Some((row, outcome.served?))).collect();
+        let sum =
+            |part: fn(&Row, &Served) -> Option<f64>| served.iter().filter_map(|(row, it)| part(row, it)).sum::<f64>();
+        let later_tokens = sum(|row, it| it.ttft_ms.map(|_| (row.output_tokens - 1).into()));
+        (!served.is_empty()).then(|| Self {
+            hit_rate: sum(|_, it| it.cached_tokens.map(f64::from))
+                / sum(|row, it| it.cached_tokens.map(|_| row.input_tokens.into())),
+            ttft_ms: Spread::of(served.iter().filter_map(|(_, it)| it.ttft_ms).collect()),
+            tpot_ms: sum(|_, it| Some(it.total_ms - it.ttft_ms?)) / later_tokens,
+            total_ms: Spread::of(served.iter().map(|(_, it)| it.total_ms).collect()),
+        })
+    }
+}
+
+/// What no policy can beat: one unbounded cache, and an idle engine for every request.
+pub fn limit(engine: EngineModel, rows: &[Row]) -> Vec<Outcome> {
+    let mut cache = KvMemory::new(u64::MAX);
+    let serve = |row: &Row| {
+        let cached = engine.cached_tokens(row, cache.pass(row));
+        let (first_ms, total_ms) = engine.alone_ms(row, cached);
+        let served = Served { worker: 0, cached_tokens: Some(cached), ttft_ms: Some(first_ms), total_ms };
+        Outcome { arrived_ms: row.at_ms, served: Some(served) }
+    };
+    rows.iter().map(serve).collect()
+}
+
+/// What a recording says became of its requests.
+pub fn measured(rows: &[Row]) -> Vec<Outcome> {
+    let of = |row: &Row| {
+        let measured = row.details().measured.as_ref();
+        let served = measured.map(|it| Served {
+            worker: 0,
+            cached_tokens: it.cached_tokens,
+            ttft_ms: it.ttft_ms,
+            total_ms: it.total_ms,
+        });
+        Outcome { arrived_ms: row.at_ms, served }
+    };
+    rows.iter().map(of).collect()
+}

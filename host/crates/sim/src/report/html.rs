@@ -1,0 +1,84 @@
+//! A simulation's report as one page that needs no script and no other file.
+
+use super::plot::{Series, bars, distribution, escape, shares, sizes};
+use super::results::{LEGEND, LIMIT, Report};
+use super::table::{Table, percent, seconds};
+use crate::engine::EngineModel;
+use crate::figures::Figures;
+
+fn table(Table { title, headings, rows, verdict }: &Table) -> String {
+    let row = |tag: &str, cells: &[String]| {
+        format!(
+            "<tr>{}</tr>\n",
+            cells.iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell))).collect::<String>()
+        )
+    };
+    let unless_empty = |open: &str, text: &str, close: &str| {
+        if text.is_empty() { String::new() } else { format!("{open}{}{close}\n", escape(text)) }
+    };
+    let (title, verdict) =
+        (unless_empty("<h2>", title, "</h2>"), unless_empty("<p class=\"verdict\">", verdict, "</p>"));
+    let rows: String = rows.iter().map(|cells| row("td", cells)).collect();
+    format!("{title}{verdict}<div class=\"scroll\"><table>\n{}{rows}</table></div>\n", row("th", headings))
+}
+
+pub fn html(report: &Report) -> String {
+    let EngineModel { cache_tokens, prefill_rate, step_ms, chunk_tokens, max_batch, .. } = report.setup.engine;
+    let which = if report.setup.fleet.iter().all(|it| it.engine == report.setup.engine) { "Each" } else { "The first" };
+    let (summary, tables) = (escape(&report.summary()), report.tables().iter().map(table).collect::<String>());
+    let warnings: String =
+        report.warnings().map(|text| format!("<p class=\"warning\">{}</p>\n", escape(&text))).collect();
+    let (style, legend, plots) = (include_str!("style.css"), LEGEND.join(" "), plots(report));
+    format!(
+        r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Pointsman simulation</title>
+<style>{style}</style>
+<h1>Pointsman simulation</h1>
+<p>{summary}.</p>
+<p class="note">{which} modelled engine caches {cache_tokens} tokens, prefills {prefill_rate:.0} a second in chunks of
+{chunk_tokens}, takes at least {step_ms:.1} ms a step and runs up to {max_batch} requests.</p>
+{warnings}{tables}<p class="note">{legend}</p>
+<div class="plots">
+{plots}</div>
+</html>
+"#
+    )
+}
+
+fn plots(report: &Report) -> String {
+    let (comparison, order) = (&report.comparison, &report.comparison.ranking.order);
+    let policies = || order.iter().map(|it| (Some(it.position), &*it.policy, &comparison.policies[it.position]));
+    let measured: Vec<_> = policies()
+        .filter_map(|(position, name, result)| Some(Series { name, position, value: result.whole.figures.as_ref()? }))
+        .chain(report.limit.as_ref().map(|value| Series { name: LIMIT, position: None, value }))
+        .collect();
+    let by_worker: Vec<_> = policies()
+        .map(|(position, name, result)| Series { name, position, value: &*result.requests_by_worker })
+        .collect();
+    let curves =
+        comparison.questions.slo.iter().enumerate().filter(|_| !report.sizing.is_empty()).map(|(at, limit)| {
+            let series = report.sizing.iter().enumerate().map(|(position, it)| Series {
+                name: &it.policy,
+                position: Some(position),
+                value: it.curve.iter().map(|point| (point.workers as f64, point.figures_ms[at])).collect(),
+            });
+            sizes(&format!("{} by the number of workers", limit.name), &series.collect::<Vec<_>>(), limit.ms)
+        });
+    [
+        curves.collect(),
+        bars("Mean time to first token", &pick(&measured, |figures| figures.ttft_ms.mean), seconds),
+        bars("Mean total time", &pick(&measured, |figures| figures.total_ms.mean), seconds),
+        distribution("Requests by time to first token", &pick(&measured, |figures| &*figures.ttft_ms.percentiles)),
+        bars("Cache hit rate", &pick(&measured, |figures| figures.hit_rate), percent),
+        shares("Requests by worker, busiest first", &by_worker),
+    ]
+    .concat()
+}
+
+fn pick<'a, T>(all: &[Series<'a, &'a Figures>], figure: impl Fn(&'a Figures) -> T) -> Vec<Series<'a, T>> {
+    all.iter().map(|&Series { name, position, value }| Series { name, position, value: figure(value) }).collect()
+}

@@ -1,0 +1,190 @@
+//! Plots as inline SVG.
+
+use super::table::seconds;
+
+const ROW_HEIGHT: usize = 22;
+const LABEL_WIDTH: f64 = 200.0;
+const LABEL_CHARS: usize = 30;
+const WIDTH: f64 = 480.0;
+/// The area of a wide plot. Its key is to the right.
+const LEFT: f64 = 60.0;
+const RIGHT: f64 = 700.0;
+const TOP: f64 = 10.0;
+const BOTTOM: f64 = 290.0;
+/// Hues that are this far apart never repeat.
+const GOLDEN_ANGLE: f64 = 137.5;
+
+pub struct Series<'a, T> {
+    pub name: &'a str,
+    /// The policy's position; none for the limit.
+    pub position: Option<usize>,
+    pub value: T,
+}
+
+impl<T> Series<'_, T> {
+    /// As attributes.
+    fn colour(&self) -> String {
+        let of = |at: usize| {
+            format!(r#"style="color:oklch({}% 0.16 {:.0})""#, [58, 72][at / 3 % 2], 255.0 + at as f64 * GOLDEN_ANGLE)
+        };
+        self.position.map_or(r#"class="limit""#.to_owned(), of)
+    }
+
+    /// A long one loses its middle, and keeps the policy's name and its last setting.
+    fn label(&self, x: f64, y: usize, anchor: &str) -> String {
+        let (name, settings) = self.name.split_at(self.name.find(' ').unwrap_or(self.name.len()));
+        let (name, settings): (_, Vec<_>) = (name.rsplit('/').next().unwrap_or(name), settings.chars().collect());
+        let excess = settings.len().saturating_sub(LABEL_CHARS.saturating_sub(name.chars().count()).max(6));
+        let short = format!("{name}{}{}", if excess > 0 { " …" } else { "" }, String::from_iter(&settings[excess..]));
+        let (short, whole) = (escape(&short), escape(self.name));
+        format!(r#"<text x="{x}" y="{y}" text-anchor="{anchor}">{short}<title>{whole}</title></text>"#)
+    }
+
+    /// A line through the points, and its entry in that row of the key.
+    fn curve(&self, row: usize, points: impl Iterator<Item = (f64, f64)>) -> String {
+        let (points, key_x, key_y) =
+            (points.map(|(x, y)| format!("{x:.1},{y:.1} ")).collect::<String>(), RIGHT + 30.0, 14 + row * ROW_HEIGHT);
+        let (colour, label) = (self.colour(), self.label(key_x + 36.0, key_y + 4, "start"));
+        format!(
+            r#"<g class="curve"><path {colour} d="M{key_x} {key_y}h28{}{points}"/>{label}</g>"#,
+            if points.is_empty() { "" } else { "M" }
+        )
+    }
+}
+
+/// Whole powers of ten around some times.
+struct Decades(f64, f64);
+
+impl Decades {
+    fn around(times: impl Iterator<Item = f64> + Clone) -> Self {
+        let exponents = times.filter(|ms| ms.is_finite()).map(|ms| ms.max(1.0).log10());
+        let least = exponents.clone().fold(12.0, f64::min).floor();
+        Self(least, exponents.fold(least + 1.0, f64::max).ceil())
+    }
+
+    fn share(&self, ms: f64) -> f64 {
+        (ms.max(1.0).log10() - self.0) / (self.1 - self.0)
+    }
+
+    /// Each with its share of the axis.
+    fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
+        (self.0 as i32..=self.1 as i32)
+            .map(|it| 10f64.powi(it))
+            .map(|ms| (self.share(ms), seconds(ms).replace(".000", "")))
+    }
+}
+
+fn point(across: f64, up: f64) -> (f64, f64) {
+    (LEFT + across * (RIGHT - LEFT), BOTTOM - up * (BOTTOM - TOP))
+}
+
+fn wide(
+    title: &str,
+    across: impl Iterator<Item = (f64, String)>,
+    up: impl Iterator<Item = (f64, String)>,
+    curves: Vec<String>,
+) -> String {
+    let across = across.map(|(share, text)| {
+        let x = point(share, 0.0).0;
+        format!(r#"<path class="grid" d="M{x:.1} {BOTTOM}V{TOP}"/><text x="{x:.1}" y="{BOTTOM}" dy="18" text-anchor="middle">{text}</text>"#)
+    });
+    let up = up.map(|(share, text)| {
+        let y = point(0.0, share).1;
+        format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/><text x="{LEFT}" y="{y:.1}" dx="-6" dy="4" text-anchor="end">{text}</text>"#)
+    });
+    let height = (curves.len() * ROW_HEIGHT + 10).max(BOTTOM as usize + 26);
+    // In reverse, so that the first is drawn on top.
+    figure(title, 2.0 * WIDTH + 32.0, height, &across.chain(up).chain(curves.into_iter().rev()).collect::<String>())
+}
+
+pub fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn figure(title: &str, width: f64, height: usize, content: &str) -> String {
+    let class = if width > WIDTH { "wide" } else { "narrow" };
+    format!(
+        "<figure class=\"{class}\"><figcaption>{title}</figcaption>\
+         <svg viewBox=\"0 0 {width} {height}\" role=\"img\" aria-label=\"{title}\">{content}</svg></figure>\n"
+    )
+}
+
+/// One row for each series: its name, and what `draw` gives for it at that height.
+fn rows<T>(title: &str, series: &[Series<T>], draw: impl Fn(&Series<T>, usize) -> String) -> String {
+    let row = |(row, series): (usize, &Series<T>)| {
+        let top = row * ROW_HEIGHT;
+        series.label(LABEL_WIDTH - 8.0, top + 15, "end") + &draw(series, top + 3)
+    };
+    figure(title, WIDTH, series.len() * ROW_HEIGHT, &series.iter().enumerate().map(row).collect::<String>())
+}
+
+pub fn bars(title: &str, series: &[Series<f64>], show: fn(f64) -> String) -> String {
+    let most = series.iter().map(|series| series.value).fold(f64::MIN_POSITIVE, f64::max);
+    rows(title, series, |series, y| {
+        let length = series.value / most * (WIDTH - LABEL_WIDTH - 80.0);
+        let (colour, x, baseline, value) = (series.colour(), LABEL_WIDTH + length + 6.0, y + 12, show(series.value));
+        format!(
+            "<rect {colour} x=\"{LABEL_WIDTH}\" y=\"{y}\" width=\"{length:.1}\" height=\"16\"/>\
+             <text x=\"{x:.1}\" y=\"{baseline}\">{value}</text>"
+        )
+    })
+}
+
+/// Each worker's part of the requests, busiest first.
+pub fn shares(title: &str, series: &[Series<&[u64]>]) -> String {
+    rows(title, series, |series, y| {
+        let mut counts = series.value.to_vec();
+        counts.sort_by(|a, b| b.cmp(a));
+        let (colour, all, mut x) = (series.colour(), counts.iter().sum::<u64>() as f64, LABEL_WIDTH);
+        let part = |&count: &u64| {
+            let (left, length) = (x, count as f64 / all * (WIDTH - LABEL_WIDTH));
+            x += length;
+            let width = (length - 2.0).max(length / 2.0);
+            format!(r#"<rect {colour} x="{left:.2}" y="{y}" width="{width:.2}" height="16"/>"#)
+        };
+        counts.iter().take_while(|&&count| count > 0).map(part).collect()
+    })
+}
+
+/// The share of requests within each time, on a logarithmic axis. Values are the percentiles from 0 to 100.
+pub fn distribution(title: &str, series: &[Series<&[f64]>]) -> String {
+    let times = Decades::around(series.iter().flat_map(|series| series.value).copied());
+    let curves = series.iter().enumerate().map(|(row, series)| {
+        series.curve(
+            row,
+            series.value.iter().zip(0..).map(|(ms, percent)| point(times.share(*ms), f64::from(percent) / 100.0)),
+        )
+    });
+    let quarters = (0..=100).step_by(25).map(|percent| (f64::from(percent) / 100.0, format!("{percent}%")));
+    wide(title, times.ticks(), quarters, curves.collect())
+}
+
+/// A time for each number of workers, on logarithmic axes, with the limit as a line.
+pub fn sizes(title: &str, series: &[Series<Vec<(f64, f64)>>], limit_ms: f64) -> String {
+    let all = || series.iter().flat_map(|series| &series.value);
+    let times = Decades::around(all().map(|it| it.1).chain([limit_ms]));
+    let least = all().map(|it| it.0).fold(f64::MAX, f64::min);
+    let most = all().map(|it| it.0).fold(least + 1.0, f64::max);
+    let share = |workers: f64| (workers / least).ln() / (most / least).ln();
+    let mut tried: Vec<_> = all().map(|it| it.0).collect();
+    tried.sort_by(f64::total_cmp);
+    tried.dedup_by(|next, kept| share(*next) - share(*kept) < 0.04);
+    let curves = series.iter().enumerate().map(|(row, series)| {
+        series.curve(
+            row,
+            series
+                .value
+                .iter()
+                .filter(|it| it.1.is_finite())
+                .map(|&(workers, ms)| point(share(workers), times.share(ms))),
+        )
+    });
+    let limit = Series { name: "SLO", position: None, value: () }
+        .curve(series.len(), [0.0, 1.0].into_iter().map(|at| point(at, times.share(limit_ms))));
+    wide(
+        title,
+        tried.iter().map(|workers| (share(*workers), workers.to_string())),
+        times.ticks(),
+        curves.chain([limit]).collect(),
+    )
+}

@@ -1,0 +1,123 @@
+//! The tables that the terminal and the page share.
+
+use std::fmt;
+
+use crate::compare::{Comparison, Part, PolicyResult};
+use crate::figures::Figures;
+use crate::ranking::{Objective, Ranking, Standing};
+
+pub const FIGURE_HEADINGS: [&str; 7] =
+    ["hit rate", "TTFT mean", "TTFT p50", "TTFT p95", "TTFT p99", "TPOT", "total mean"];
+
+#[derive(Default)]
+pub struct Table {
+    pub title: String,
+    pub headings: Vec<String>,
+    /// A row may have fewer cells than there are headings.
+    pub rows: Vec<Vec<String>>,
+    pub verdict: String,
+}
+
+fn known(value: f64, show: impl Fn(f64) -> String) -> String {
+    if value.is_finite() { show(value) } else { "-".to_owned() }
+}
+
+pub fn percent(share: f64) -> String {
+    known(share, |share| format!("{:.1}%", share * 100.0))
+}
+
+pub fn seconds(ms: f64) -> String {
+    known(ms, |ms| format!("{:.3} s", ms / 1e3))
+}
+
+/// The name, and a cell for each of [`FIGURE_HEADINGS`].
+pub fn figure_cells(name: &str, figures: Option<&Figures>) -> Vec<String> {
+    let cells = figures.map(|Figures { hit_rate, ttft_ms, tpot_ms, total_ms }| {
+        let [mean, p50, p95, p99, total] =
+            [ttft_ms.mean, ttft_ms.p50, ttft_ms.p95, ttft_ms.p99, total_ms.mean].map(seconds);
+        [percent(*hit_rate), mean, p50, p95, p99, known(*tpot_ms, |ms| format!("{ms:.1} ms")), total]
+    });
+    [name.to_owned()].into_iter().chain(cells.unwrap_or_else(|| ["-"; 7].map(String::from))).collect()
+}
+
+impl Comparison {
+    /// Best first. With a group, of its requests alone.
+    pub fn table(&self, group: Option<&str>) -> Table {
+        let Ranking { order, verdict, .. } = group.map_or(&self.ranking, |name| &self.group_rankings[name]);
+        let row = |standing: &Standing| {
+            let result = &self.policies[standing.position];
+            let part = group.map_or(&result.whole, |name| &result.groups[name]);
+            let more = self.further_cells(standing, part, group.is_none().then_some(result));
+            (figure_cells(&standing.policy, part.figures.as_ref()), more)
+        };
+        let rows: Vec<_> = order.iter().map(row).collect();
+        let headings = ["policy"]
+            .into_iter()
+            .chain(FIGURE_HEADINGS)
+            .chain(rows[0].1.iter().map(|it| it.0))
+            .map(String::from)
+            .collect();
+        let rows =
+            rows.into_iter().map(|(cells, more)| cells.into_iter().chain(more.into_iter().map(|it| it.1)).collect());
+        Table { title: String::new(), headings, rows: rows.collect(), verdict: verdict.clone() }
+    }
+
+    /// Each with its heading.
+    fn further_cells(
+        &self,
+        standing: &Standing,
+        part: &Part,
+        whole: Option<&PolicyResult>,
+    ) -> Vec<(&'static str, String)> {
+        let mut cells = Vec::new();
+        if let Some(result) = whole {
+            cells.push(("balance", known(result.balance.unwrap_or(f64::NAN), |it| format!("{it:.2}"))));
+            cells.push(("fallback", result.fallbacks.to_string()));
+        }
+        cells.push(("refused", part.refused.to_string()));
+        if let Some((turns, session)) = whole.and_then(|it| it.turns_per_minute.zip(it.session_ms.as_ref())) {
+            let longest = seconds(part.figures.as_ref().map_or(f64::NAN, |it| it.ttft_ms.max));
+            cells.extend([
+                ("turns a minute", format!("{turns:.1}")),
+                ("session mean", seconds(session.mean)),
+                ("TTFT max", longest),
+            ]);
+        }
+        if let Some(goodput) = &part.goodput {
+            cells.push(("goodput", format!("{:.2}/s ({})", goodput.per_second, percent(goodput.share))));
+            cells.push(("SLO", if goodput.meets_slo { "met" } else { "missed" }.to_owned()));
+        }
+        if self.questions.objective == Objective::Score {
+            cells.push(("score", seconds(standing.cost)));
+        }
+        if self.policies.len() > 1 {
+            let [behind, low, high] =
+                [standing.behind, standing.interval[0], standing.interval[1]].map(|it| it * 100.0);
+            let is_level = standing.behind == 0.0 && standing.interval == [0.0; 2];
+            cells.push((
+                "behind",
+                if is_level { "-".to_owned() } else { format!("{behind:.1}% ({low:.1} to {high:.1})") },
+            ));
+        }
+        cells
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = || [&self.headings].into_iter().chain(&self.rows);
+        let width = |column: usize| {
+            rows().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+        };
+        let widths: Vec<_> = (0..self.headings.len()).map(width).collect();
+        if !self.title.is_empty() {
+            writeln!(out, "{}\n", self.title)?;
+        }
+        for row in rows() {
+            write!(out, "{}{}", row[0], " ".repeat(widths[0] - row[0].chars().count()))?;
+            row.iter().zip(&widths).skip(1).try_for_each(|(cell, &width)| write!(out, "  {cell:>width$}"))?;
+            writeln!(out)?;
+        }
+        if self.verdict.is_empty() { Ok(()) } else { writeln!(out, "\n{}", self.verdict) }
+    }
+}

@@ -1,0 +1,118 @@
+//! What a trace is played on: the fleet, and all that decides where requests go.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use pointsman_core::policy::{Deployment, Kind, Scope};
+use pointsman_core::settings::Settings;
+use pointsman_core::tenants::{Caller, Tenant};
+use serde::Serialize;
+
+use crate::driver::Driver;
+use crate::engine::EngineModel;
+use crate::trace::Row;
+
+#[derive(Clone, Serialize)]
+pub struct Worker {
+    pub url: Option<String>,
+    pub weight: f64,
+    pub labels: BTreeMap<String, String>,
+    /// With none, it serves all that the traffic names.
+    pub models: Vec<String>,
+    pub engine: EngineModel,
+    pub reports_capacity: bool,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Setup {
+    pub workers: usize,
+    /// If so, a row may still say that it was not.
+    pub streamed: bool,
+    pub seed: u64,
+    /// The first worker's.
+    pub engine: EngineModel,
+    /// After the last, the list begins again.
+    pub fleet: Vec<Worker>,
+    /// Clients that wait for each reply, if the rows are not sent at their own times.
+    pub agents: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct Routing {
+    pub settings: Settings,
+    pub policy: Arc<Deployment>,
+    /// The filters in their order, and models' own policies.
+    pub others: Vec<(Scope, Arc<Deployment>)>,
+    /// The filter that admits sessions, and whether it runs in front of any policy.
+    pub admission: Option<(Arc<Deployment>, bool)>,
+    /// Those that the operator has described, each with its priority.
+    pub tenants: HashMap<String, (Arc<Tenant>, Option<i8>)>,
+}
+
+impl Worker {
+    pub fn plain(engine: EngineModel) -> Self {
+        Self { url: None, weight: 1.0, labels: BTreeMap::new(), models: Vec::new(), engine, reports_capacity: true }
+    }
+}
+
+impl Setup {
+    pub fn new(workers: usize, fleet: Vec<Worker>) -> Self {
+        Self { workers, streamed: true, seed: 1, engine: fleet[0].engine, fleet, agents: None }
+    }
+
+    pub fn alike(workers: usize, engine: EngineModel) -> Self {
+        Self::new(workers, vec![Worker::plain(engine)])
+    }
+
+    pub fn worker(&self, number: usize) -> &Worker {
+        &self.fleet[number % self.fleet.len()]
+    }
+
+    pub fn url(&self, number: usize) -> String {
+        self.fleet
+            .get(number)
+            .and_then(|it| it.url.clone())
+            .unwrap_or_else(|| format!("http://worker-{number}.invalid"))
+    }
+
+    /// The best of each figure.
+    pub fn ideal_engine(&self) -> EngineModel {
+        self.fleet.iter().map(|it| it.engine).fold(self.engine, |best, it| EngineModel {
+            prefill_rate: best.prefill_rate.max(it.prefill_rate),
+            step_ms: best.step_ms.min(it.step_ms),
+            request_share: best.request_share.min(it.request_share),
+            extra_hit_tokens: best.extra_hit_tokens.max(it.extra_hit_tokens),
+            ..best
+        })
+    }
+}
+
+impl Routing {
+    pub fn of(policy: Arc<Deployment>) -> Self {
+        Self { settings: Settings::default(), policy, others: Vec::new(), admission: None, tenants: HashMap::new() }
+    }
+
+    /// Each component gets a clean record.
+    pub(crate) fn start(&self, seed: u64) -> anyhow::Result<Driver> {
+        let fresh = |it: &Deployment| it.with_settings(it.settings.clone());
+        let driver = Driver::new(self.settings.clone(), seed, fresh(&self.policy))?;
+        for (scope, other) in &self.others {
+            match other.program.kind() {
+                Kind::Filter => driver.router.change_filters(|all| all.add(scope, fresh(other)))?,
+                Kind::Policy => _ = driver.router.install(scope.clone(), fresh(other))?,
+            }
+        }
+        if let Some((filter, is_for_any_policy)) = &self.admission {
+            driver.router.change_filters(|all| all.admit_sessions_with(&fresh(filter), *is_for_any_policy))?;
+        }
+        Ok(driver)
+    }
+
+    /// A priority of 0 is none of the client's choosing, so its tenant's stands.
+    pub(crate) fn caller(&self, row: &Row) -> Caller {
+        let known =
+            |name: &String| self.tenants.get(name).cloned().unwrap_or_else(|| (Tenant::new(name, 1.0, None), None));
+        let (tenant, own) = row.details().tenant.as_ref().map(known).unzip();
+        Caller { tenant, priority: row.details().priority.filter(|it| *it != 0).or(own.flatten()).unwrap_or(0) }
+    }
+}

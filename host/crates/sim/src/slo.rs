@@ -1,0 +1,90 @@
+//! Limits on latency, such as `ttft_p95=1s`.
+
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use crate::figures::{Outcome, rank};
+use crate::trace::Row;
+
+const FORM: &str = "expected a limit such as ttft_p95=1s: ttft, tpot or total, then _p50 to _p99.9, _mean or _max, \
+    and a time with ms, s or m";
+
+#[derive(Clone, Copy, Debug)]
+enum Metric {
+    Ttft,
+    Tpot,
+    Total,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Limit {
+    pub name: String,
+    pub ms: f64,
+    #[serde(skip)]
+    metric: Metric,
+    /// None for the mean.
+    #[serde(skip)]
+    percent: Option<f64>,
+}
+
+impl FromStr for Limit {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.to_lowercase().replace(' ', "");
+        let (name, time) = text.split_once('=').ok_or(FORM)?;
+        let (metric, statistic) = name.split_once(['_', '-']).unwrap_or((name, "p95"));
+        let percent = match statistic {
+            "mean" => None,
+            "max" => Some(100.0),
+            _ => Some(
+                statistic
+                    .strip_prefix('p')
+                    .and_then(|it| it.parse().ok())
+                    .filter(|it| (1.0..=100.0).contains(it))
+                    .ok_or(FORM)?,
+            ),
+        };
+        let in_unit = |(unit, ms): (&str, f64)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * ms);
+        let ms = [("ms", 1.0), ("s", 1e3), ("m", 60e3)]
+            .into_iter()
+            .find_map(in_unit)
+            .filter(|ms| ms.is_finite() && *ms > 0.0);
+        let name = format!("{metric}_{statistic}");
+        let metric = match metric {
+            "ttft" => Metric::Ttft,
+            "tpot" => Metric::Tpot,
+            "total" => Metric::Total,
+            _ => return Err(FORM),
+        };
+        Ok(Self { name, ms: ms.ok_or(FORM)?, metric, percent })
+    }
+}
+
+impl Limit {
+    /// A refused request's is endless.
+    fn of_request(&self, row: &Row, outcome: &Outcome) -> f64 {
+        let Some(served) = outcome.served else { return f64::INFINITY };
+        let ttft_ms = served.ttft_ms.unwrap_or(served.total_ms);
+        match self.metric {
+            Metric::Ttft => ttft_ms,
+            Metric::Tpot => (served.total_ms - ttft_ms) / f64::from((row.output_tokens - 1).max(1)),
+            Metric::Total => served.total_ms,
+        }
+    }
+
+    /// The figure that must be within it.
+    pub fn figure<'a>(&self, all: impl Iterator<Item = (&'a Row, &'a Outcome)>) -> f64 {
+        let mut values: Vec<_> = all.map(|(row, outcome)| self.of_request(row, outcome)).collect();
+        match (self.percent, values.len()) {
+            (Some(percent), count @ 1..) => *values.select_nth_unstable_by(rank(count, percent), f64::total_cmp).1,
+            (_, count) => values.iter().sum::<f64>() / count as f64,
+        }
+    }
+}
+
+/// Whether this one request is within every limit's time.
+pub fn is_good(slo: &[Limit], row: &Row, outcome: &Outcome) -> bool {
+    outcome.served.is_some() && slo.iter().all(|limit| limit.of_request(row, outcome) <= limit.ms)
+}

@@ -1,0 +1,96 @@
+//! Reads Azure's and BurstGPT's tables, which have times and lengths but no ids.
+
+use std::io::{Cursor, SeekFrom};
+
+use anyhow::{Context, Result, ensure};
+use csv::{Position, ReaderBuilder, StringRecord, Trim};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use pointsman_protocol::text::clip;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::draft::{Draft, Drafts, Flaw, token_count};
+use super::row::{Details, MAX_TOKENS, Row};
+use super::time_unit::TimeUnit;
+
+pub struct Reader {
+    /// It is given one line at a time, since making one costs more than reading a line.
+    parser: csv::Reader<Cursor<Vec<u8>>>,
+    cells: StringRecord,
+    names: StringRecord,
+    /// The columns of the time, the input and the output.
+    needed: [usize; 3],
+    session: Option<usize>,
+    model: Option<usize>,
+    /// Of a time that is a number.
+    unit: Option<TimeUnit>,
+}
+
+impl Reader {
+    /// None if the line is not the header of a trace.
+    pub fn after_header(line: &str) -> Option<Self> {
+        b",;\t|".iter().find_map(|&delimiter| {
+            let mut options = ReaderBuilder::new();
+            options.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
+            let names = options.from_reader(line.as_bytes()).records().next()?.ok()?;
+            let squeezed = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+            let column = |wanted: &str| names.iter().position(|name| squeezed(name) == wanted);
+            let of_burst = column("requesttokens").zip(column("responsetokens"));
+            let (input, output) = of_burst.or(column("contexttokens").zip(column("generatedtokens")))?;
+            Some(Self {
+                parser: options.from_reader(Cursor::default()),
+                cells: StringRecord::new(),
+                needed: [column("timestamp")?, input, output],
+                session: column("sessionid"),
+                model: column("model"),
+                unit: of_burst.map(|_| TimeUnit::Seconds),
+                names,
+            })
+        })
+    }
+
+    pub fn line(&mut self, drafts: &mut Drafts, line: u64, text: &str) -> Result<()> {
+        text.as_bytes().clone_into(self.parser.get_mut().get_mut());
+        self.parser.seek_raw(SeekFrom::Start(0), Position::new())?;
+        self.parser.read_record(&mut self.cells)?;
+        let Self { cells, names, needed: [time, input, output], .. } = &*self;
+        if cells.iter().all(str::is_empty) || cells == names {
+            return Ok(());
+        }
+        let is_aligned = cells.iter().skip(names.len()).all(str::is_empty);
+        ensure!(is_aligned, "it has {} cells, and the header {}", cells.len(), names.len());
+        let cell = |at: usize| cells.get(at).unwrap_or_default();
+        let wrong = |at: usize, wanted: &str| format!("{} must be {wanted}, not {:?}", &names[at], clip(cell(at), 60));
+        let tokens = |at: usize| {
+            // 1.000 may be a thousand.
+            let is_plain = !cell(at).ends_with(".000");
+            let count = cell(at).parse().ok().and_then(token_count).filter(|_| is_plain);
+            count.with_context(|| wrong(at, &format!("a whole number from 0 to {MAX_TOKENS}, in digits alone")))
+        };
+        let number = cell(*time).parse().ok().filter(|it| (0.0..1e19).contains(it)).map(|it| (it, self.unit));
+        let date = || unix_ms(cell(*time)).map(|ms| (ms, Some(TimeUnit::Milliseconds)));
+        let (time, unit) =
+            number.or_else(date).with_context(|| wrong(*time, "a number, or a time like 2024-05-10 18:17:03.98"))?;
+        let (input_tokens, output_tokens) = (tokens(*input)?, tokens(*output)?);
+        if output_tokens == 0 {
+            drafts.note(Flaw::NoOutput, line);
+        }
+        let [session, model] = [self.session, self.model].map(|at| at.map(cell).filter(|it| !it.is_empty()));
+        let row = Row {
+            input_tokens,
+            output_tokens: output_tokens.max(1),
+            session: session.map(|it| xxh3_64(it.as_bytes())),
+            details: model.map(|it| Details { model: Some(it.to_owned()), ..Details::default() }.into()),
+            ..Row::default()
+        };
+        drafts.push(Draft { line, time: Some(time), unit, row, ..Draft::default() })
+    }
+}
+
+/// One without seconds has lost them in a spreadsheet.
+fn unix_ms(text: &str) -> Option<f64> {
+    let civil = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+    let time = text.parse::<Timestamp>().ok().or_else(civil).filter(|_| text.matches(':').count() >= 2)?;
+    Some(time.as_microsecond() as f64 / 1e3)
+}

@@ -1,0 +1,25 @@
+//! What a trace's timestamps count.
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum TimeUnit {
+    #[value(name = "s", alias = "seconds", alias = "sec")]
+    Seconds,
+    #[value(name = "ms", alias = "milliseconds")]
+    Milliseconds,
+    #[value(name = "us", alias = "microseconds")]
+    Microseconds,
+    #[value(name = "ns", alias = "nanoseconds")]
+    Nanoseconds,
+}
+
+impl TimeUnit {
+    pub fn ms(self) -> f64 {
+        [1e3, 1.0, 1e-3, 1e-6][self as usize]
+    }
+
+    /// The one in which that number is a Unix time between the years 2001 and 2096.
+    pub(super) fn of_unix_time(time: f64) -> Option<Self> {
+        let all = [Self::Seconds, Self::Milliseconds, Self::Microseconds, Self::Nanoseconds];
+        all.into_iter().find(|unit| (1e12..4e12).contains(&(time * unit.ms())))
+    }
+}

@@ -1,0 +1,180 @@
+//! Searches the settings of a policy or its filters on the first part of some traffic, and checks them on the rest.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
+use pointsman_core::policy::{Deployment, Kind};
+use pointsman_core::types::Clock;
+use serde_json::{Map, Value};
+
+use crate::compare::{Comparison, Questions, compare};
+use crate::ranking::Judge;
+use crate::run::run;
+use crate::search::{between, minimize};
+use crate::setup::{Routing, Setup};
+use crate::trace::{Row, order};
+
+const FORM: &str = "expected KEY=LOW..HIGH, or KEY=A,B,C";
+const TUNED_SHARE: f64 = 0.6;
+const LEAST_REQUESTS: usize = 20;
+/// Whole bounds that are closer than this stand for fractions too, if the setting takes those.
+const NARROW: f64 = 20.0;
+/// A range whose ends differ by this factor is searched by doublings.
+const WIDE: f64 = 8.0;
+
+/// One `--vary`.
+#[derive(Clone)]
+pub struct Vary {
+    pub key: String,
+    values: Values,
+}
+
+#[derive(Clone)]
+enum Values {
+    Range { low: f64, high: f64, is_whole: bool },
+    Choice(Vec<Value>),
+}
+
+/// A setting, and whose it is.
+pub struct Knob {
+    vary: Vary,
+    /// A filter's position among the routing's others. None for the policy.
+    pub owner: Option<usize>,
+    pub setting: String,
+}
+
+pub struct Tuning {
+    /// One for each knob.
+    pub values: Vec<Value>,
+    pub tuned: Routing,
+    /// How many requests were tuned on, and how many were kept for validation.
+    pub split: [usize; 2],
+    /// The baseline first.
+    pub validation: Comparison,
+}
+
+impl FromStr for Vary {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (key, values) = text.split_once('=').filter(|(key, _)| !key.trim().is_empty()).ok_or(FORM)?;
+        let values = match values.split_once("..") {
+            Some((low, high)) => {
+                let is_whole = !low.contains('.') && !high.contains('.');
+                let [low, high] = [low, high].map(|it| it.trim().parse::<f64>().ok().filter(|it| it.abs() < 1e15));
+                let (low, high) =
+                    low.zip(high).filter(|(low, high)| low < high).ok_or("expected LOW..HIGH, two numbers in order")?;
+                Values::Range { low, high, is_whole: is_whole && low.fract() == 0.0 && high.fract() == 0.0 }
+            }
+            None if values.contains(',') => Values::Choice(
+                values.split(',').map(|it| serde_json::from_str(it).unwrap_or_else(|_| it.trim().into())).collect(),
+            ),
+            None => return Err(FORM),
+        };
+        Ok(Self { key: key.trim().to_owned(), values })
+    }
+}
+
+impl Values {
+    /// `share` is from 0 to 1.
+    fn at(&self, share: f64) -> Value {
+        match *self {
+            Self::Choice(ref all) => all[((share * all.len() as f64) as usize).min(all.len() - 1)].clone(),
+            Self::Range { low, high, is_whole } => {
+                let value = if low > 0.0 && high / low >= WIDE {
+                    between(low, high, share)
+                } else {
+                    low + (high - low) * share
+                };
+                let short = format!("{value:.2e}").parse().unwrap_or(value).clamp(low, high);
+                if is_whole { (value.round() as i64).into() } else { short.into() }
+            }
+        }
+    }
+}
+
+impl Knob {
+    /// `FILTER.KEY` is that filter's. A bare key is the policy's, or else that of the first filter that takes it.
+    pub fn new(mut vary: Vary, routing: &Routing) -> anyhow::Result<Self> {
+        let filters = routing.others.iter().enumerate().filter(|(_, (_, it))| it.program.kind() == Kind::Filter);
+        let all: Vec<_> =
+            [(None, &routing.policy)].into_iter().chain(filters.map(|(at, (_, it))| (Some(at), it))).collect();
+        let named = vary.key.split_once(['.', ':']).filter(|(name, _)| all.iter().any(|(_, it)| *it.name == **name));
+        let setting = named.map_or(&*vary.key, |(_, key)| key).to_owned();
+        let takes =
+            |deployment: &Deployment, value| with(deployment, &setting, value).start(&Clock::stopped(), 0).map(drop);
+        let mut refusal = None;
+        for (owner, deployment) in all.into_iter().filter(|(_, it)| named.is_none_or(|(name, _)| *it.name == *name)) {
+            if let Err(cause) = [0.0, 1.0].into_iter().try_for_each(|end| takes(deployment, vary.values.at(end))) {
+                refusal.get_or_insert_with(|| format!("{}: {cause}", deployment.name));
+                continue;
+            }
+            if let Values::Range { low, high, is_whole } = &mut vary.values {
+                *is_whole &= *high - *low >= NARROW || takes(deployment, (*low + 0.5).into()).is_err();
+            }
+            return Ok(Self { vary, owner, setting });
+        }
+        bail!("--vary {}: {}", vary.key, refusal.unwrap_or_default())
+    }
+
+    pub fn key(&self) -> &str {
+        &self.vary.key
+    }
+}
+
+fn with(deployment: &Deployment, key: &str, value: Value) -> Arc<Deployment> {
+    deployment
+        .with_settings(deployment.settings.clone().into_iter().chain([(key.to_owned(), value)]).collect::<Map<_, _>>())
+}
+
+fn turned(routing: &Routing, knobs: &[Knob], values: &[Value]) -> Routing {
+    let mut routing = routing.clone();
+    for (knob, value) in knobs.iter().zip(values) {
+        let owner = knob.owner.map_or(&mut routing.policy, |at| &mut routing.others[at].1);
+        *owner = with(owner, &knob.setting, value.clone());
+    }
+    routing
+}
+
+/// `progress` is called after each of the `trials`.
+pub fn tune(
+    setup: &Setup,
+    rows: &[Row],
+    routing: &Routing,
+    knobs: &[Knob],
+    (questions, trials): (&Questions, usize),
+    progress: &(dyn Fn() + Sync),
+) -> anyhow::Result<Tuning> {
+    ensure!(rows.len() >= LEAST_REQUESTS, "tuning needs at least {LEAST_REQUESTS} requests");
+    let (first, rest) = rows.split_at((rows.len() as f64 * TUNED_SHARE) as usize);
+    let (baseline, all) = (run(setup, first, routing, 0, &|| {})?, Vec::from_iter(0..first.len()));
+    let judge = Judge::new(questions.objective, &questions.slo, baseline.outcomes.iter());
+    let values =
+        |point: &[f64]| knobs.iter().zip(point).map(|(knob, share)| knob.vary.values.at(*share)).collect::<Vec<_>>();
+    let known = Mutex::new(HashMap::new());
+    let cost = |point: &[f64]| {
+        let (values, earlier) = (values(point), |values: &Vec<Value>| known.lock().get(values).copied());
+        let cost = earlier(&values).unwrap_or_else(|| {
+            // Settings that it refuses together, or with which it faults, are no candidates.
+            let run = run(setup, first, &turned(routing, knobs, &values), 0, &|| {})
+                .ok()
+                .filter(|run| run.status.faults == 0);
+            run.map_or(f64::INFINITY, |run| judge.cost(first, &run.outcomes, &all))
+        });
+        known.lock().insert(values, cost);
+        progress();
+        cost
+    };
+    let batch = rayon::current_num_threads().min(trials.div_ceil(6));
+    let (point, least) = minimize(knobs.len(), (trials, batch), setup.seed, cost)?;
+    let values =
+        (least < f64::MAX).then(|| values(&point)).context("the policy faults with every setting that was tried")?;
+    let (tuned, mut rest) = (turned(routing, knobs, &values), rest.to_vec());
+    order(&mut rest);
+    let contenders = [("baseline".to_owned(), routing.clone()), ("tuned".to_owned(), tuned.clone())];
+    let validation = compare(setup, &rest, &contenders, questions, &|| {})?;
+    Ok(Tuning { values, tuned, split: [first.len(), rest.len()], validation })
+}

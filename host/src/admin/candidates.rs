@@ -1,0 +1,185 @@
+//! The routes that try a policy or a filter before it goes live: as a shadow, or in a trial.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Query, RawQuery, State};
+use axum::routing::{MethodRouter, put};
+use axum::{Extension, Json};
+use http::{HeaderMap, StatusCode, Uri};
+use pointsman_core::policy::{Deployment, Kind};
+use pointsman_core::shadow::{MAX_SHADOWS, Shadow, ShadowReport};
+use pointsman_core::trial::{Measure, Plan};
+use serde::Deserialize;
+use url::form_urlencoded;
+use utoipa::IntoParams;
+
+use super::replies::TrialStatus;
+use super::state::Admin;
+use super::upload::{MaybeParams, Named, Params, receive, refused};
+use crate::control::trials::TrialError;
+use crate::net::ApiError;
+
+const TRIAL_KEYS: [&str; 4] = ["block_secs", "blocks", "measure", "promote"];
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct TrialParams {
+    /// The length of a block; 60 by default
+    block_secs: Option<f64>,
+    /// How many there are; 20 by default
+    blocks: Option<usize>,
+    /// What the verdict is about
+    #[param(inline)]
+    measure: Option<Measure>,
+    /// Put the candidate live if it is better
+    promote: Option<bool>,
+}
+
+pub fn shadow_route(kind: Kind) -> MethodRouter<Arc<Admin>> {
+    put(start_shadow).get(shadow).delete(stop_shadow).layer(Extension(kind))
+}
+
+pub fn trial_route(kind: Kind) -> MethodRouter<Arc<Admin>> {
+    put(start_trial).get(trial).delete(stop_trial).layer(Extension(kind))
+}
+
+fn check_kind(candidate: &Deployment, wanted: Kind) -> Result<(), ApiError> {
+    let kind = candidate.program.kind();
+    if kind == wanted {
+        Ok(())
+    } else {
+        Err(refused(format!("this is a {kind} and not a {wanted}; use `pointsman {kind}`")))
+    }
+}
+
+fn report(shadow: Option<Arc<Shadow>>) -> Result<Json<ShadowReport>, ApiError> {
+    let none = || ApiError::new(StatusCode::NOT_FOUND, "shadow_not_found", "no shadow is running there");
+    shadow.map(|shadow| Json(shadow.report())).ok_or_else(none)
+}
+
+/// Ask a candidate about live requests, in place of any earlier shadow
+#[utoipa::path(
+    put, path = "/admin/policy/shadow", operation_id = "startShadow", params(Params),
+    request_body(content(("application/wasm"), (Named = "application/json"))),
+    responses((status = 200, description = "Done", body = ShadowReport))
+)]
+pub async fn start_shadow(
+    State(admin): State<Arc<Admin>>,
+    Extension(kind): Extension<Kind>,
+    query: MaybeParams,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<ShadowReport>, ApiError> {
+    let (scope, candidate) = receive(&admin, kind, query, &headers, body).await?;
+    check_kind(&candidate, kind)?;
+    let start = move || {
+        let shadows = admin.router().shadows();
+        if shadows.all().len() >= MAX_SHADOWS && shadows.find(&scope, kind).is_none() {
+            return Err(refused(format!("at most {MAX_SHADOWS} shadows can run at once")));
+        }
+        let evaluator = admin.router().start_shadow(scope, candidate).map_err(refused)?;
+        let shadow = evaluator.shadow().clone();
+        admin.policies.driver().run_shadow(evaluator).map_err(refused)?;
+        report(Some(shadow))
+    };
+    tokio::task::spawn_blocking(start).await.map_err(refused)?
+}
+
+/// What the shadow has shown so far
+#[utoipa::path(
+    get, path = "/admin/policy/shadow", operation_id = "getShadow", params(Params),
+    responses((status = 200, description = "Done", body = ShadowReport))
+)]
+pub async fn shadow(
+    State(admin): State<Arc<Admin>>,
+    Extension(kind): Extension<Kind>,
+    query: MaybeParams,
+) -> Result<Json<ShadowReport>, ApiError> {
+    report(admin.router().shadows().find(&Params::of(query)?.scope()?, kind))
+}
+
+/// Stop the shadow, and give its last report
+#[utoipa::path(
+    delete, path = "/admin/policy/shadow", operation_id = "stopShadow", params(Params),
+    responses((status = 200, description = "Done", body = ShadowReport))
+)]
+pub async fn stop_shadow(
+    State(admin): State<Arc<Admin>>,
+    Extension(kind): Extension<Kind>,
+    query: MaybeParams,
+) -> Result<Json<ShadowReport>, ApiError> {
+    report(admin.router().shadows().replace(&Params::of(query)?.scope()?, kind, None))
+}
+
+/// The trial's own part of a query, or the rest.
+fn part(query: &str, is_trials: bool) -> Uri {
+    let pairs = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| TRIAL_KEYS.contains(&&**key) == is_trials);
+    let pairs =
+        pairs.map(
+            |(key, value)| {
+                if key == "promote" && matches!(&*value, "" | "1") { (key, "true".into()) } else { (key, value) }
+            },
+        );
+    format!("/?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+        .parse()
+        .unwrap_or_default()
+}
+
+/// Alternate between what is live and a candidate, and compare them
+#[utoipa::path(
+    put, path = "/admin/policy/trial", operation_id = "startTrial", params(Params, TrialParams),
+    request_body(content(("application/wasm"), (Named = "application/json"))),
+    responses((status = 200, description = "Done", body = TrialStatus))
+)]
+pub async fn start_trial(
+    State(admin): State<Arc<Admin>>,
+    Extension(kind): Extension<Kind>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<TrialStatus>, ApiError> {
+    let (query, invalid) = (query.unwrap_or_default(), |cause: String| ApiError::bad_request("invalid_query", cause));
+    let Query(TrialParams { block_secs, blocks, measure, promote }) =
+        Query::try_from_uri(&part(&query, true)).map_err(|cause| invalid(cause.body_text()))?;
+    let (block_secs, blocks) = (block_secs.unwrap_or(Plan::DEFAULT_BLOCK_SECS), blocks.unwrap_or(Plan::DEFAULT_BLOCKS));
+    let plan = Plan::new(block_secs, blocks, measure.unwrap_or_default(), fastrand::u64(..))
+        .map_err(|cause| invalid(cause.into()))?;
+    let (scope, candidate) = receive(&admin, kind, Query::try_from_uri(&part(&query, false)), &headers, body).await?;
+    check_kind(&candidate, kind)?;
+    // A task of its own, so that a caller who hangs up cannot leave it half started.
+    let trials = admin.trials.clone();
+    match tokio::spawn(async move { trials.start(scope, candidate, plan, promote == Some(true)).await })
+        .await
+        .map_err(refused)?
+    {
+        Ok(()) => trial(State(admin)).await,
+        Err(busy @ TrialError::Busy(_)) => Err(ApiError::new(StatusCode::CONFLICT, "conflict", busy)),
+        Err(TrialError::Start(cause)) => Err(refused(cause)),
+        Err(other) => Err(ApiError::unavailable("trial_not_started", other)),
+    }
+}
+
+/// The trial that is running, or else the last
+#[utoipa::path(
+    get, path = "/admin/policy/trial", operation_id = "getTrial",
+    responses((status = 200, description = "Done", body = TrialStatus))
+)]
+pub async fn trial(State(admin): State<Arc<Admin>>) -> Result<Json<TrialStatus>, ApiError> {
+    admin
+        .trials
+        .status()
+        .map(Json)
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "trial_not_found", "there has been no trial"))
+}
+
+/// Abort the trial
+#[utoipa::path(
+    delete, path = "/admin/policy/trial", operation_id = "stopTrial",
+    responses((status = 200, description = "Done", body = TrialStatus))
+)]
+pub async fn stop_trial(State(admin): State<Arc<Admin>>) -> Result<Json<TrialStatus>, ApiError> {
+    let trials = admin.trials.clone();
+    tokio::spawn(async move { trials.stop().await }).await.map_err(refused)?;
+    trial(State(admin)).await
+}

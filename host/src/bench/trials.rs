@@ -1,0 +1,39 @@
+//! How often a trial's verdict is right, in simulation.
+
+use pointsman_core::trial::{Measure, Plan, TrialVerdict};
+use pointsman_sim::switchback;
+use pointsman_wasm::{Limits, Runtime, builtins};
+use rayon::prelude::*;
+
+use super::table;
+use crate::config::source::PolicySource;
+use crate::control::open;
+
+const WORKERS: usize = 4;
+const VERDICTS: [TrialVerdict; 4] =
+    [TrialVerdict::Better, TrialVerdict::Inconclusive, TrialVerdict::Worse, TrialVerdict::Aborted];
+
+pub fn run(seeds: u64) -> anyhow::Result<()> {
+    let runtime = Runtime::new(Limits::default(), None)?;
+    let builtin = |name| open(&runtime, &PolicySource::Builtin(name), Default::default());
+    let live = builtin(builtins::DEFAULT)?;
+    let columns = ["Candidate", "Blocks", "Better", "Inconclusive", "Worse", "Aborted"];
+    table(&format!("Verdicts of {seeds} trials against `least_wait`, in simulation"), &columns);
+    let default = (Plan::DEFAULT_BLOCKS, Plan::DEFAULT_BLOCK_SECS);
+    for (name, (blocks, block_secs)) in [
+        (builtins::DEFAULT, default),
+        ("round_robin", default),
+        ("round_robin", (10, default.1)),
+        ("round_robin", (default.0, 15.0)),
+    ] {
+        let candidate = builtin(name)?;
+        let verdict = |seed| {
+            let plan = Plan::new(block_secs, blocks, Measure::Total, seed).map_err(anyhow::Error::msg)?;
+            Ok(switchback::trial(WORKERS, [&live, &candidate], plan)?.verdict)
+        };
+        let found: Vec<_> = (0..seeds).into_par_iter().map(verdict).collect::<anyhow::Result<_>>()?;
+        let counts = VERDICTS.map(|verdict| found.iter().filter(|it| **it == verdict).count().to_string());
+        println!("| `{name}` | {blocks} × {block_secs} s | {} |", counts.join(" | "));
+    }
+    Ok(())
+}

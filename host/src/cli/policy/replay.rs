@@ -1,0 +1,118 @@
+//! `pointsman policy replay`: puts the decisions that `explain --save` wrote to a policy or a filter again.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use http::{HeaderName, HeaderValue};
+use pointsman_core::decisions::Case;
+use pointsman_core::policy::{Deployment, Kind, Source, Verdict};
+use pointsman_core::replay::{Replayed, Supplied, replay};
+use serde_json::{Map, Value};
+
+use crate::admin::replies::Cases;
+use crate::app::logging;
+use crate::cli::output::{Page, plain};
+use crate::cli::settings::Settings;
+use crate::config::options::{LogLevel, LogOptions, SandboxOptions};
+use crate::config::source::PolicySource;
+use crate::config::values::{header, policy_or_filter};
+use crate::control::open;
+use crate::files::read_bounded;
+
+/// Of the case, and of the request's body.
+const MAX_FILE_BYTES: u64 = 1 << 30;
+
+#[derive(Args)]
+pub struct ReplayArgs {
+    /// What `pointsman explain --save` wrote
+    case: PathBuf,
+    /// A .wasm file or a built-in. It gets the recorded settings, unless it is another built-in
+    #[arg(value_parser = policy_or_filter, value_name = "FILE|NAME")]
+    policy: PolicySource,
+    #[command(flatten)]
+    settings: Settings,
+    /// A header of the request that the case lacks; repeatable
+    #[arg(long, value_parser = header, value_name = "NAME=VALUE")]
+    header: Vec<(HeaderName, HeaderValue)>,
+    /// The request's JSON, for a policy that reads its prompt or its fields
+    #[arg(long, value_name = "FILE")]
+    body: Option<PathBuf>,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+}
+
+fn read(bytes: &[u8]) -> anyhow::Result<Cases> {
+    const WHAT: &str = "this is not what `pointsman explain --save` writes";
+    let json: Value = serde_json::from_str(&encoding_rs::UTF_8.decode(bytes).0).context(WHAT)?;
+    let version = json["version"].as_u64().context(WHAT)?;
+    ensure!(version == u64::from(Cases::VERSION), "it has version {version}; upgrade to read that");
+    serde_json::from_value(json).context(WHAT)
+}
+
+pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
+    let _log = logging::start_lossless(&LogOptions { log_level: LogLevel::Debug, log_json: false });
+    let cases = read(&read_bounded(&args.case, MAX_FILE_BYTES)?).with_context(|| args.case.display().to_string())?;
+    let body = args.body.as_ref().map(|path| read_bounded(path, MAX_FILE_BYTES)).transpose()?;
+    let supplied = Supplied { headers: args.header.iter().cloned().collect(), body: body.map(Into::into) };
+    let given = open(&args.sandbox.runtime()?, &args.policy, Map::new())?;
+    for case in &cases.decisions {
+        let mut settings = recorded_settings(case, &given).cloned().unwrap_or_default();
+        settings.extend(args.settings.object());
+        let deployment = given.with_settings(settings);
+        let replayed = replay(case, &deployment, &supplied).map_err(anyhow::Error::from_boxed)?;
+        describe(case, &deployment, replayed).print()?;
+    }
+    Ok(())
+}
+
+fn recorded_settings<'a>(case: &'a Case, given: &Deployment) -> Option<&'a Map<String, Value>> {
+    let is_it = |name: &str, sha256: &str| *name == *given.name || sha256 == given.program.sha256();
+    if given.program.kind() == Kind::Filter {
+        return case.filters.iter().find(|it| is_it(&it.name, &it.sha256)).map(|it| &it.settings);
+    }
+    let is_other = matches!(given.program.source(), Source::Builtin(_))
+        && !is_it(&case.record.summary.policy, &case.record.sha256);
+    (!is_other).then_some(&case.record.settings)
+}
+
+fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers, lacks }: Replayed) -> Page {
+    let (mut page, live) = (Page::default(), &case.record.summary);
+    let worker = live.worker.as_deref().unwrap_or("no worker");
+    page.line(format!("Recorded  {worker}: policy {}, branch {}", live.policy, live.branch));
+    let name = &deployment.name;
+    let said = match &evaluation.verdict {
+        Ok(Verdict::Route { position, branch }) => {
+            let chosen = &workers[position.index()];
+            format!(
+                "{chosen}: policy {name}, branch {branch}; {} worker",
+                if **chosen == *worker { "the same" } else { "another" }
+            )
+        }
+        Ok(Verdict::Hold { priority, .. }) => format!("{name} holds it, with the number {}", plain(priority)),
+        Ok(Verdict::Reject(why)) => format!("{name} rejects it with status {}: {}", why.status, why.message),
+        Ok(Verdict::Skip) => format!("{name} skips the pool"),
+        Ok(Verdict::Keep(keeps)) => {
+            let removed: Vec<_> =
+                workers.iter().zip(keeps.iter().flatten()).filter(|it| !it.1).map(|it| &**it.0).collect();
+            format!("{name} removes {}", if removed.is_empty() { "no worker".to_owned() } else { removed.join(", ") })
+        }
+        Err(fault) => format!("{name} faults ({}): {}", fault.kind.name(), fault.message),
+    };
+    page.line(format!("Replayed  {said}"));
+    evaluation.verdict.as_ref().err().inspect(|fault| page.quote(&fault.output));
+    if !evaluation.annotations.is_empty() {
+        let head =
+            ["worker"].into_iter().chain(evaluation.annotations.iter().map(|it| &*it.name)).map(String::from).collect();
+        let row = |(at, worker): (usize, &std::sync::Arc<str>)| {
+            [worker.to_string()]
+                .into_iter()
+                .chain(evaluation.annotations.iter().map(|it| plain(it.values[at])))
+                .collect::<Vec<_>>()
+        };
+        page.table(1, [head].into_iter().chain(workers.iter().enumerate().map(row)));
+    }
+    lacks.iter().for_each(|lack| page.line(format!("Lacks     {lack}")));
+    page.line("");
+    page
+}

@@ -1,0 +1,52 @@
+//! Shows which revision each replica runs, and waits until all run one.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use http::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::client::Client;
+use super::output::Page;
+use crate::admin::replies::{Replica, Rollout};
+
+const POLL: Duration = Duration::from_millis(200);
+/// A busy replica compiles at low priority.
+const PATIENCE: Duration = Duration::from_secs(900);
+
+pub fn describe(page: &mut Page, Rollout { revision, replicas, notice }: &Rollout) {
+    if !replicas.is_empty() {
+        page.line(format!("Revision {revision}. Replicas:"));
+        page.table(3, replicas.iter().map(|it| [it.name.clone(), format!("revision {}", it.revision), refusal(it)]));
+    }
+    notice.iter().for_each(|notice| page.line(format!("Note: {notice}.")));
+}
+
+fn refusal(replica: &Replica) -> String {
+    let refused = replica.refused.zip(replica.reason.as_ref());
+    refused.map(|(revision, reason)| format!("refused revision {revision}: {reason}")).unwrap_or_default()
+}
+
+/// Brings the list of replicas in the answer to a push up to date as it goes.
+pub async fn wait(client: &Client, answer: &mut Value) -> anyhow::Result<()> {
+    let (Rollout { revision, mut replicas, notice }, began) = (Rollout::deserialize(&*answer)?, Instant::now());
+    // A gateway that shares no policy has no others to wait for.
+    while !replicas.is_empty() || (notice.is_none() && began.elapsed() < POLL) {
+        let behind: Vec<_> = replicas.iter().filter(|it| it.revision < revision).collect();
+        let is_settled = !replicas.is_empty() && behind.iter().all(|it| it.refused >= Some(revision));
+        if is_settled || began.elapsed() > PATIENCE {
+            let names: Vec<_> = behind.iter().map(|it| format!("{} {}", it.name, refusal(it))).collect();
+            ensure!(names.is_empty(), "not every replica runs revision {revision}:\n{}", names.join("\n"));
+            return Ok(());
+        }
+        tokio::time::sleep(POLL).await;
+        answer["replicas"] = client.send(client.request(Method::GET, &["policy"])).await?["replicas"].take();
+        let heard: Vec<Replica> = Deserialize::deserialize(&answer["replicas"]).unwrap_or_default();
+        if heard.is_empty() && !replicas.is_empty() {
+            bail!("the replicas can no longer be listed, since their server does not answer");
+        }
+        replicas = heard;
+    }
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! What `simulate` and `tune` share: the traffic, the fleet, the policies, and what is asked of them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::settings::Settings;
+use pointsman_core::tenants::Tenant;
+use pointsman_core::types::Clock;
+use pointsman_sim::compare::Questions;
+use pointsman_sim::figures::{self, Figures};
+use pointsman_sim::fit::{self, Fit};
+use pointsman_sim::report::Traffic;
+use pointsman_sim::slo::Limit;
+use pointsman_sim::trace::{self, Hints, MAX_REQUESTS, Row, TimeUnit, Trace};
+use pointsman_sim::{Objective, Routing, Setup, Workload};
+use pointsman_wasm::builtins;
+
+use super::fleet::{FleetOptions, within};
+use super::lineup::{Entry, Lineup};
+use crate::app::settings;
+use crate::config::filters::FilterFlags;
+use crate::config::options::{LogOptions, SandboxOptions, SessionAdmission};
+use crate::config::plan::PolicySpec;
+use crate::config::resolved::Options;
+use crate::config::source::PolicySource;
+use crate::config::values::seconds;
+use crate::control::{admission, open};
+
+const REQUESTS_PER_WORKER: usize = 500;
+
+#[derive(Args)]
+#[command(mut_arg("log_level", |level| level.default_value("error")))]
+pub struct ScenarioArgs {
+    #[command(flatten)]
+    pub lineup: Lineup,
+    /// The gateway's own file, for its workers, tenants, filters and policies
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A recording, or a trace in Mooncake's, Bailian's, aiperf's, Azure's or BurstGPT's format
+    #[arg(long, value_name = "FILE", conflicts_with = "workload")]
+    pub trace: Option<PathBuf>,
+    /// The tokens that each of its hash_ids stands for [default: worked out]
+    #[arg(long, requires = "trace", value_parser = value_parser!(u32).range(1..=1 << 20), value_name = "N")]
+    block_tokens: Option<u32>,
+    /// What its timestamps count [default: worked out]
+    #[arg(long, requires = "trace", value_enum, ignore_case = true, value_name = "UNIT")]
+    time_unit: Option<TimeUnit>,
+    /// Made-up traffic, for when there is no trace
+    #[arg(long, value_enum, ignore_case = true, default_value = "chat", value_name = "NAME")]
+    workload: Workload,
+    /// Stop after this many requests [default: all of a trace; of a workload, 500 for each worker]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(MAX_REQUESTS)), value_name = "N")]
+    requests: Option<u32>,
+    /// Multiplies the rate of arrivals. For the workloads, 0.5 is light and 1.5 is heavy
+    #[arg(long, default_value_t = 1.0, value_parser = within(0.01..=1e4), value_name = "X")]
+    load: f64,
+    /// Play the sessions with this many agents, which send a turn only after the last reply and a pause
+    #[arg(long, conflicts_with = "load", value_parser = value_parser!(u32).range(1..=i64::from(MAX_REQUESTS)), value_name = "N")]
+    agents: Option<u32>,
+    /// Limits such as ttft_p95=1s, tpot=50ms or total_p99=30s; repeatable
+    #[arg(long, value_delimiter = ',', value_name = "LIMIT")]
+    pub slo: Vec<Limit>,
+    /// What makes a policy better. A refused request counts as slower than any that was served
+    #[arg(long, value_enum, ignore_case = true, default_value = "score", value_name = "WHAT")]
+    objective: Objective,
+    /// Whether sessions take turns while the KV caches cannot hold them all [default: auto]
+    #[arg(long, value_enum, ignore_case = true, value_name = "WHEN")]
+    session_admission: Option<SessionAdmission>,
+    /// How long a request may be held [default: 240]
+    #[arg(long, value_parser = seconds, value_name = "SECS")]
+    max_hold_secs: Option<Duration>,
+    /// Ask for whole replies, so that the gateway sees no first token
+    #[arg(long)]
+    no_stream: bool,
+    /// For the workload and the policies' random numbers
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    seed: u64,
+    #[command(flatten)]
+    pub filters: FilterFlags,
+    #[command(flatten)]
+    fleet: FleetOptions,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+    #[command(flatten)]
+    pub log: LogOptions,
+}
+
+pub struct Scenario {
+    pub rows: Vec<Row>,
+    pub traffic: Traffic,
+    pub setup: Setup,
+    pub fit: Option<Fit>,
+    pub measured: Option<Figures>,
+    /// Each with its label. There is at least one.
+    pub contenders: Vec<(String, Routing)>,
+    pub questions: Questions,
+}
+
+impl ScenarioArgs {
+    /// With no policy named, `wants_all` says whether every built-in runs or the default alone.
+    pub fn load(&self, wants_all: bool) -> Result<Scenario> {
+        ensure!(self.objective != Objective::Goodput || !self.slo.is_empty(), "--objective goodput needs --slo");
+        let config = self.config.as_deref().map(Options::of_file).transpose()?;
+        let hints = Hints {
+            block_tokens: self.block_tokens,
+            time_unit: self.time_unit,
+            requests: self.requests.map(|count| count as usize),
+            is_for_agents: self.agents.is_some(),
+        };
+        let trace = self.trace.as_deref().map(|path| trace::read(path, hints)).transpose()?;
+        let (mut rows, fleet, mut caveats) =
+            trace.map(|Trace { rows, fleet, caveats }| (rows, fleet, caveats)).unwrap_or_default();
+        caveats.iter_mut().for_each(|caveat| caveat.insert_str(0, "in the trace, "));
+        let fit = self.fleet.fit.then(|| fit::fit(&rows, fleet.as_ref(), self.fleet.first_engine())).transpose()?;
+        let configured =
+            config.as_ref().map(|it| it.worker_specs(&it.worker_defaults()?)).transpose()?.unwrap_or_default();
+        let recorded = fleet.as_ref().map_or(&[][..], |fleet| &fleet.workers);
+        let setup = self.fleet.setup(&configured, recorded, fit.as_ref(), &mut caveats)?;
+        let setup =
+            Setup { streamed: !self.no_stream, seed: self.seed, agents: self.agents.map(|it| it as usize), ..setup };
+
+        let is_as_recorded = self.load == 1.0 && self.agents.is_none() && setup.workers == recorded.len();
+        let measured = Figures::of(rows.iter().zip(&figures::measured(&rows)));
+        if measured.is_some() && fit.is_none() {
+            caveats.push("the engines' speeds are partly guesses; --fit derives them from the recording".to_owned());
+        }
+        let source = if let Some(path) = &self.trace {
+            rows.iter_mut().for_each(|row| row.at_ms /= self.load);
+            format!("trace {}", path.display())
+        } else {
+            let requests = hints.requests.unwrap_or(REQUESTS_PER_WORKER * setup.workers);
+            rows = self.workload.rows(requests, setup.workers, self.load, self.seed);
+            format!("workload {}", self.workload.to_possible_value().unwrap_or_default().get_name())
+        };
+        let contenders = self.contenders(config.as_ref(), wants_all, &mut caveats)?;
+        let (duration_ms, recorded_with) = (rows.last().map_or(0.0, |row| row.at_ms), fleet.map(|fleet| fleet.policy));
+        Ok(Scenario {
+            traffic: Traffic { source, load: self.load, requests: rows.len(), duration_ms, recorded_with, caveats },
+            measured: measured.filter(|_| is_as_recorded),
+            questions: Questions { objective: self.objective, slo: self.slo.clone(), group_by: None, runs: 1 },
+            rows,
+            setup,
+            fit,
+            contenders,
+        })
+    }
+
+    fn contenders(
+        &self,
+        config: Option<&Options>,
+        wants_all: bool,
+        caveats: &mut Vec<String>,
+    ) -> Result<Vec<(String, Routing)>> {
+        let (runtime, specs) =
+            (self.sandbox.runtime()?, config.map(Options::policy_specs).transpose()?.unwrap_or_default());
+        // Started once here, so that a bad setting is refused before any policy has run.
+        let checked = |source: &PolicySource, settings| -> Result<std::sync::Arc<Deployment>> {
+            let deployment = open(&runtime, source, settings)?;
+            deployment.start(&Clock::stopped(), self.seed).map_err(anyhow::Error::from_boxed)?;
+            Ok(deployment)
+        };
+        let other = |spec: &PolicySpec| {
+            let deployment = checked(&spec.source, spec.settings.clone()).with_context(|| spec.describe())?;
+            Ok((spec.scope.clone(), deployment.renamed(&spec.name)))
+        };
+        let others: Vec<(Scope, _)> = specs.iter().skip(1).chain(&self.filters.0).map(other).collect::<Result<_>>()?;
+        let mut settings = config.map_or_else(Settings::default, |config| settings::routing(config));
+        self.max_hold_secs.inspect(|limit| settings.max_hold = (*limit).into());
+        let when = self.session_admission.or(config.map(|it| it.sessions.session_admission));
+        let admission = admission(&runtime, when.unwrap_or(SessionAdmission::Auto))?;
+        let tenants = config.map(Options::tenant_entries).transpose()?.unwrap_or_default().into_iter();
+        let tenants = tenants.map(|it| {
+            (it.name.clone(), (Tenant::new(&it.name, it.weight.unwrap_or(1.0), it.max_in_flight), it.priority))
+        });
+        let tenants: std::collections::HashMap<_, _> = tenants.collect();
+
+        let entries = match (&self.lineup.0[..], specs.first()) {
+            ([], Some(spec)) => vec![Entry { source: spec.source.clone(), settings: spec.settings.clone() }],
+            ([], None) if wants_all => {
+                builtins::ALL.iter().map(|it| Entry::new(PolicySource::Builtin(it.name))).collect()
+            }
+            ([], None) => vec![Entry::new(PolicySource::Builtin(builtins::DEFAULT))],
+            (named, _) => named.to_vec(),
+        };
+        for spec in specs.iter().skip(1).filter(|spec| spec.place().1.is_none()) {
+            caveats.push(format!("{} keeps its own policy, {}, in every row", spec.scope, spec.name));
+        }
+        let contender = |entry: Entry| {
+            let label = entry.label();
+            let policy = checked(&entry.source, entry.settings).with_context(|| format!("the policy {label}"))?;
+            let (settings, others, admission, tenants) =
+                (settings.clone(), others.clone(), admission.clone(), tenants.clone());
+            Ok((label, Routing { settings, policy, others, admission, tenants }))
+        };
+        entries.into_iter().map(contender).collect()
+    }
+}

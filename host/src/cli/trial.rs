@@ -1,0 +1,111 @@
+//! `pointsman policy trial` and `filter trial`: runs a switchback, and exits with its verdict.
+
+use std::time::Duration;
+
+use clap::Args;
+use http::Method;
+use indicatif::{ProgressBar, ProgressStyle};
+use pointsman_core::policy::Kind;
+use pointsman_core::trial::{Arms, Difference, Plan, TrialVerdict};
+use serde::Deserialize;
+
+use super::output::{Exit, Page, plain};
+use super::push::Upload;
+use crate::admin::replies::TrialStatus;
+
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+#[command(
+    after_help = "The exit status is 0 for better, 3 for inconclusive, 4 for worse and 5 for aborted. Ctrl-C aborts."
+)]
+pub struct TrialArgs {
+    #[command(flatten)]
+    upload: Upload,
+    /// How long each arm is on at a time; several times as long as a request takes
+    #[arg(long, default_value_t = Plan::DEFAULT_BLOCK_SECS, value_name = "SECS")]
+    block_secs: f64,
+    /// How many such blocks there are
+    #[arg(long, default_value_t = Plan::DEFAULT_BLOCKS, value_name = "N")]
+    blocks: usize,
+    /// What the verdict is about: the total time of a request, or the time to its first token
+    #[arg(long, default_value = "total", value_parser = ["total", "ttft"])]
+    measure: String,
+    /// Put it live if it is better
+    #[arg(long)]
+    promote: bool,
+}
+
+pub async fn run(
+    TrialArgs { upload, block_secs, blocks, measure, promote }: TrialArgs,
+    kind: Kind,
+) -> anyhow::Result<()> {
+    let (admin, query) = (
+        &upload.target.admin,
+        [
+            ("block_secs", block_secs.to_string()),
+            ("blocks", blocks.to_string()),
+            ("measure", measure),
+            ("promote", promote.to_string()),
+        ],
+    );
+    let (client, mut answer) = (admin.client()?, upload.send(kind, Some("trial"), &query).await?);
+    let progress =
+        ProgressBar::new(0).with_style(ProgressStyle::with_template("block {pos} of {len} {wide_bar} {eta} left")?);
+    let mut shown = None;
+    let verdict = loop {
+        let TrialStatus { blocks, blocks_done, report, .. } = TrialStatus::deserialize(&answer)?;
+        if report.verdict != TrialVerdict::Running {
+            break report.verdict;
+        }
+        progress.set_length(blocks as u64);
+        progress.set_position(blocks_done as u64);
+        if progress.is_hidden() && !admin.wants_json() && shown.replace(blocks_done) != Some(blocks_done) {
+            eprintln!("{blocks_done} of {blocks} blocks are done");
+        }
+        let is_interrupted = tokio::time::timeout(POLL, tokio::signal::ctrl_c()).await.is_ok();
+        answer = client
+            .send(client.request(if is_interrupted { Method::DELETE } else { Method::GET }, &["policy", "trial"]))
+            .await?;
+    };
+    progress.finish_and_clear();
+    admin.print(answer, describe)?;
+    match verdict {
+        TrialVerdict::Better => Ok(()),
+        TrialVerdict::Inconclusive | TrialVerdict::Running => Err(Exit(3).into()),
+        TrialVerdict::Worse => Err(Exit(4).into()),
+        TrialVerdict::Aborted => Err(Exit(5).into()),
+    }
+}
+
+fn describe(
+    page: &mut Page,
+    TrialStatus { name, blocks_done, block_secs, replicas, promoted, report, .. }: TrialStatus,
+) {
+    page.line(format!("{name}: {}{}", report.verdict, report.reason.map(|it| format!("; {it}")).unwrap_or_default()));
+    page.line(format!("From {blocks_done} blocks of {block_secs} s, on {replicas} replica(s)."));
+    let interval = format!("{}% interval", report.confidence * 100.0);
+    let row = |(name, Arms { live, candidate, difference }): (&str, Arms)| {
+        let shown = |value: f64, it: Difference| {
+            if it.is_relative { format!("{:+.1}%", value * 100.0) } else { format!("{value:+.3}") }
+        };
+        let estimate = difference.map(|it| shown(it.estimate, it));
+        let interval = difference.map(|it| format!("{} to {}", shown(it.low, it), shown(it.high, it)));
+        [name.to_owned(), plain(live), plain(candidate), plain(estimate), plain(interval)]
+    };
+    let rows = [
+        ("score, ms", report.score_ms),
+        ("total time, ms", report.total_ms),
+        ("  p99", report.total_p99_ms),
+        ("first token, ms", report.ttft_ms),
+        ("  p99", report.ttft_p99_ms),
+        ("requests a second", report.throughput),
+        ("hit rate", report.hit_rate),
+        ("errors", report.errors),
+    ];
+    page.table(
+        1,
+        [["", "live", "candidate", "difference", &interval].map(String::from)].into_iter().chain(rows.map(row)),
+    );
+    page.line(if promoted { "The candidate is live now." } else { "What was live before is live again." });
+}

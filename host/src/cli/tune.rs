@@ -1,0 +1,130 @@
+//! `pointsman tune`: searches the settings of a policy or its filters, and says what to give the gateway.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use pointsman_core::policy::{Deployment, Kind, Origin, Scope};
+use pointsman_protocol::text::printable;
+use pointsman_sim::Routing;
+use pointsman_sim::compare::Questions;
+use pointsman_sim::tune::{Knob, Tuning, Vary, tune};
+use serde_json::{Map, Value, json};
+
+use super::simulate::scenario::{Scenario, ScenarioArgs};
+use super::simulate::{RUNS, outputs};
+use crate::app::logging;
+
+const TRIALS_PER_SETTING: usize = 24;
+const MAX_SETTINGS: usize = 32;
+
+#[derive(Args)]
+pub struct TuneArgs {
+    /// A setting to search, as KEY=LOW..HIGH or KEY=A,B,C; a filter's is FILTER.KEY; repeatable
+    #[arg(long, required = true, num_args = 1.., value_name = "KEY=LOW..HIGH")]
+    vary: Vec<Vary>,
+    /// How many simulations the search may run [default: 24, and 24 more for each setting]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
+    trials: Option<u32>,
+    /// Write the results as JSON; with - or no file, in place of the text
+    #[arg(long, num_args = 0..=1, default_missing_value = "-", value_name = "FILE")]
+    json: Option<PathBuf>,
+    #[command(flatten)]
+    scenario: ScenarioArgs,
+}
+
+pub fn run(args: TuneArgs) -> Result<()> {
+    let _log = logging::start_lossless(&args.scenario.log);
+    outputs::check(&Vec::from_iter(&args.json), &args.scenario)?;
+    ensure!(args.scenario.lineup.0.len() <= 1, "give one --policy to tune");
+    ensure!(args.vary.len() <= MAX_SETTINGS, "at most {MAX_SETTINGS} settings can be searched at once");
+    let Scenario { rows, traffic, setup, contenders, questions, .. } = args.scenario.load(false)?;
+    let (label, routing) = &contenders[0];
+    let knobs: Vec<_> = args.vary.iter().map(|vary| Knob::new(vary.clone(), routing)).collect::<Result<_>>()?;
+    let trials = args.trials.map_or(TRIALS_PER_SETTING * (knobs.len() + 1), |trials| trials as usize);
+    let style = ProgressStyle::with_template("tuning {wide_bar} {pos} of {len}, {eta} left")?;
+    let (progress, questions) =
+        (ProgressBar::new(trials as u64).with_style(style), Questions { runs: RUNS, ..questions });
+    let tuning = tune(&setup, &rows, routing, &knobs, (&questions, trials), &|| progress.inc(1));
+    progress.finish_and_clear();
+    let Tuning { values, tuned, split: [first, rest], validation } = tuning?;
+
+    let settings: Map<_, _> = knobs.iter().map(|knob| knob.key().to_owned()).zip(values).collect();
+    let (flags, toml, ranking) = (flags(&tuned), toml(&tuned)?, &validation.ranking);
+    let is_better = ranking.is_clear && ranking.order[0].position == 1;
+    if !args.json.as_deref().is_some_and(outputs::is_stdout) {
+        let advice = if is_better {
+            "Use these flags:"
+        } else {
+            "That is no clear gain, so keep the settings that you have. The best found:"
+        };
+        let warnings = validation
+            .policies
+            .iter()
+            .flat_map(|it| it.warnings())
+            .chain(traffic.caveats.iter().map(|it| format!("Note: {it}")));
+        let text = format!(
+            "Tuned {label} on the first {first} requests of {}, in {trials} trials. On the other {rest}:\n\n{}\n{advice}\n\n    {flags}\n\n\
+             Or in the config file:\n\n{toml}{}",
+            traffic.source,
+            validation.table(None),
+            warnings.map(|it| format!("\n{it}\n")).collect::<String>()
+        );
+        outputs::write(Path::new("-"), |out| text.lines().try_for_each(|line| writeln!(out, "{}", printable(line))))?;
+    }
+    let validation = json!({"requests": rest, "baseline": validation.policies[0], "tuned": validation.policies[1], "ranking": ranking});
+    let report = json!({
+        "policy": label, "settings": settings, "is_better": is_better, "flags": flags, "toml": toml, "trials": trials,
+        "objective": questions.objective, "traffic": traffic, "setup": setup, "validation": validation,
+    });
+    args.json.iter().try_for_each(|path| outputs::write(path, |out| writeln!(out, "{report:#}")))
+}
+
+fn source(deployment: &Deployment) -> String {
+    match (&deployment.origin, deployment.program.source()) {
+        (Origin::Builtin, pointsman_core::policy::Source::Builtin(name)) => name.to_string(),
+        (origin, _) => origin.to_string(),
+    }
+}
+
+fn filters(routing: &Routing) -> impl Iterator<Item = (&Scope, &Deployment)> {
+    routing.others.iter().map(|(scope, it)| (scope, &**it)).filter(|(_, it)| it.program.kind() == Kind::Filter)
+}
+
+fn flags(routing: &Routing) -> String {
+    let mut words = Vec::new();
+    for (scope, it) in [(&Scope::Default, &*routing.policy)].into_iter().chain(filters(routing)) {
+        let kind = it.program.kind();
+        words.extend(match scope {
+            Scope::Model(model) => [format!("--model-{kind}"), format!("{model}={}", source(it))],
+            _ => [format!("--{kind}"), source(it)],
+        });
+        let text = |value: &Value| {
+            value.as_str().filter(|it| it.parse::<Value>().is_err()).map_or_else(|| value.to_string(), str::to_owned)
+        };
+        words.extend(
+            it.settings.iter().flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
+        );
+    }
+    words.into_iter().map(|word| shell_escape::unix::escape(word.into())).collect::<Vec<_>>().join(" ")
+}
+
+fn toml(routing: &Routing) -> Result<String> {
+    let mut entries = vec![json!({"policy": source(&routing.policy), "settings": routing.policy.settings})];
+    for (scope, it) in filters(routing) {
+        let model = if let Scope::Model(model) = scope { json!(model) } else { Value::Null };
+        let at = entries.iter().position(|entry| entry["model"] == model).unwrap_or_else(|| {
+            entries.push(json!({"model": model}));
+            entries.len() - 1
+        });
+        let mut all = entries[at]["filters"].as_array().cloned().unwrap_or_default();
+        all.push(json!({"filter": source(it), "name": it.name, "settings": it.settings}));
+        entries[at]["filters"] = all.into();
+    }
+    let line = |(key, value): (&String, &Value)| Ok(format!("{key} = {}\n", toml::Value::try_from(value)?));
+    let entry = |entry: &Value| {
+        Ok(format!("[[policies]]\n{}", entry.as_object().into_iter().flatten().map(line).collect::<Result<String>>()?))
+    };
+    Ok(entries.iter().map(entry).collect::<Result<Vec<_>>>()?.join("\n"))
+}

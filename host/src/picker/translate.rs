@@ -1,0 +1,138 @@
+//! Between Envoy's messages and HTTP's types.
+
+use std::net::SocketAddr;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use pointsman_core::fleet::Subset;
+use prost_types::value::Kind;
+use prost_types::{Struct, Value};
+
+use super::messages::{self, *};
+use crate::net::ApiError;
+
+pub const DESTINATION: HeaderName = HeaderName::from_static("x-gateway-destination-endpoint");
+const BALANCER: &str = "envoy.lb";
+const MAX_HEADERS: usize = 1024;
+/// Of what the gateway answers itself.
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+
+pub fn malformed(what: impl std::fmt::Display) -> ApiError {
+    ApiError::bad_request("invalid_ext_proc", format!("the proxy in front sent {what}"))
+}
+
+#[derive(Default)]
+pub struct Head {
+    pub headers: HeaderMap,
+    pub method: Bytes,
+    pub path: Bytes,
+    pub status: Bytes,
+}
+
+pub fn head(headers: Option<messages::HeaderMap>) -> Result<Head, ApiError> {
+    let (all, mut head) = (headers.unwrap_or_default().headers, Head::default());
+    if all.len() > MAX_HEADERS {
+        return Err(malformed(format!("more than {MAX_HEADERS} headers")));
+    }
+    head.headers.reserve(all.len());
+    for messages::HeaderValue { key, value, raw_value } in all {
+        let value = if raw_value.is_empty() { value } else { raw_value };
+        let checked = |value| HeaderValue::from_maybe_shared(value).map_err(|_| malformed("an invalid header value"));
+        match &*key {
+            b":method" => head.method = value,
+            b":path" => head.path = value,
+            b":status" => head.status = value,
+            b":authority" => _ = head.headers.insert(header::HOST, checked(value)?),
+            [b':', ..] => {}
+            name => {
+                let name = HeaderName::from_bytes(name).map_err(|_| malformed("an invalid header name"))?;
+                head.headers.append(name, checked(value)?);
+            }
+        }
+    }
+    Ok(head)
+}
+
+fn lookup<'a>(metadata: Option<&'a Metadata>, namespace: &str, key: &str) -> Option<&'a Value> {
+    metadata?.filter_metadata.get(namespace)?.fields.get(key)
+}
+
+/// A list, or one string with commas. What is no address names no worker.
+fn endpoints(value: &Value) -> Vec<SocketAddr> {
+    match &value.kind {
+        Some(Kind::StringValue(list)) => list.split(',').filter_map(|it| it.trim().parse().ok()).collect(),
+        Some(Kind::ListValue(list)) => list.values.iter().flat_map(endpoints).collect(),
+        _ => Vec::new(),
+    }
+}
+
+pub fn subset(metadata: Option<&Metadata>) -> Option<Subset> {
+    lookup(metadata, "envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
+        .map(|it| Subset(endpoints(it).into_iter().collect()))
+}
+
+pub fn served(metadata: Option<&Metadata>) -> Option<SocketAddr> {
+    endpoints(lookup(metadata, BALANCER, "x-gateway-destination-endpoint-served")?).pop()
+}
+
+pub fn destination(list: String) -> Struct {
+    let of = |key: &str, kind| Struct { fields: [(key.to_owned(), Value { kind: Some(kind) })].into() };
+    of(BALANCER, Kind::StructValue(of(DESTINATION.as_str(), Kind::StringValue(list))))
+}
+
+/// What turns `before` into `after`. The host and the framing are the proxy's own business.
+pub fn mutation(before: &HeaderMap, after: &HeaderMap) -> HeaderMutation {
+    let is_ours = |name: &&HeaderName| ![header::HOST, header::TRANSFER_ENCODING].contains(name);
+    let changed = after.keys().filter(is_ours).filter(|name| before.get_all(*name) != after.get_all(*name));
+    let set = |(at, (name, value)): (usize, (&HeaderName, &HeaderValue))| {
+        let [key, raw_value] = [name.as_ref(), value.as_bytes()].map(Bytes::copy_from_slice);
+        let header = Some(messages::HeaderValue { key, raw_value, value: Bytes::new() });
+        HeaderValueOption {
+            header,
+            append: (at > 0).then_some(true),
+            append_action: if at > 0 { APPEND } else { OVERWRITE },
+        }
+    };
+    HeaderMutation {
+        set_headers: changed
+            .flat_map(|name| after.get_all(name).iter().map(move |value| (name, value)).enumerate())
+            .map(set)
+            .collect(),
+        remove_headers: before
+            .keys()
+            .filter(is_ours)
+            .filter(|name| !after.contains_key(*name))
+            .map(ToString::to_string)
+            .collect(),
+    }
+}
+
+pub fn headers_part(mutation: HeaderMutation, clear_route_cache: bool) -> PartResponse {
+    PartResponse {
+        response: Some(CommonResponse { header_mutation: Some(mutation), body_mutation: None, clear_route_cache }),
+    }
+}
+
+pub fn body_part(body: HttpBody) -> PartResponse {
+    let body_mutation = Some(BodyMutation { streamed_response: Some(body) });
+    PartResponse { response: Some(CommonResponse { body_mutation, ..CommonResponse::default() }) }
+}
+
+pub async fn immediate(response: http::Response<Body>) -> Response {
+    let (mut head, body) = response.into_parts();
+    let body =
+        axum::body::to_bytes(body, MAX_ANSWER_BYTES).await.inspect_err(|_| head.status = StatusCode::BAD_GATEWAY);
+    head.headers.remove(header::CONTENT_LENGTH);
+    Response::Immediate(ImmediateResponse {
+        status: Some(HttpStatus { code: head.status.as_u16().into() }),
+        headers: Some(mutation(&HeaderMap::new(), &head.headers)),
+        body: body.unwrap_or_default(),
+    })
+}
+
+impl From<Response> for ProcessingResponse {
+    fn from(response: Response) -> Self {
+        Self { response: Some(response), dynamic_metadata: None }
+    }
+}

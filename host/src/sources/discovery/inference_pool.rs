@@ -1,0 +1,97 @@
+//! Follows an `InferencePool`: watches the pods that it selects, and starts again whenever it changes.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, Client};
+use pointsman_core::fleet::Pool;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::cluster::{UNAUTHORIZED, UNREACHABLE, connect};
+use super::findings::{Findings, Table, Trouble};
+use super::pod::Ports;
+use super::pods::PodWatch;
+use super::selector::Selector;
+
+/// It is one small object, so it is asked for and not watched.
+const INTERVAL: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_PORTS: usize = 8;
+const MISSING: &str =
+    "create the InferencePool, of inference.networking.k8s.io/v1, or name another with --inference-pool";
+const FORBIDDEN: &str = "let this account get inferencepools, as deploy/picker/rbac.yaml does";
+const UNUSABLE: &str = "give the InferencePool a selector with matchLabels, and 1 to 8 targetPorts";
+
+pub struct InferencePool {
+    pub name: String,
+    /// None for that of the kubeconfig or of this pod.
+    pub namespace: Option<String>,
+}
+
+fn pods_of(spec: &Value, namespace: &str) -> Option<PodWatch> {
+    let pair = |(key, value): (&String, &Value)| Some(format!("{key}={}", value.as_str()?));
+    let labels: Vec<_> = spec["selector"]["matchLabels"].as_object()?.iter().map(pair).collect::<Option<_>>()?;
+    let port = |it: &Value| Some(NonZeroU16::new(it["number"].as_u64()?.try_into().ok()?)?.get());
+    let ports: Vec<_> = spec["targetPorts"].as_array()?.iter().map(port).collect::<Option<_>>()?;
+    let (selector, namespace) = (Selector::parse(&labels).ok()?, Some(namespace.to_owned()));
+    (1..=MAX_PORTS).contains(&ports.len()).then_some(PodWatch {
+        selector,
+        namespace,
+        pool: Pool::Regular,
+        ports: Ports::Exactly(ports),
+    })
+}
+
+impl InferencePool {
+    pub fn follow(self, mut client: Client, findings: &Arc<Findings>) -> impl Future<Output = ()> + use<> {
+        let mut source = findings.source("kubernetes", Pool::Regular);
+        async move {
+            loop {
+                match self.read(&client).await {
+                    Ok(pods) => {
+                        let changed = async {
+                            // While the pool cannot be read, its pods are still followed.
+                            while self.read(&client).await.map_or_else(
+                                |it| ![MISSING, UNUSABLE, UNAUTHORIZED].contains(&it.mend),
+                                |now| now == pods,
+                            ) {
+                                sleep(INTERVAL).await;
+                            }
+                        };
+                        tokio::select! {
+                            () = pods.keep(client.clone(), &mut source) => {}
+                            () = changed => {}
+                        }
+                    }
+                    Err(trouble) => {
+                        match trouble.mend {
+                            MISSING => source.replace(Table::new()),
+                            UNAUTHORIZED => client = connect().await.unwrap_or(client),
+                            _ => {}
+                        }
+                        source.failed(trouble);
+                        sleep(INTERVAL).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn read(&self, client: &Client) -> Result<PodWatch, Trouble> {
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("inference.networking.k8s.io", "v1", "InferencePool"));
+        let namespace = self.namespace.as_deref().unwrap_or(client.default_namespace());
+        let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind);
+        let trouble =
+            |what: &str, mend| Trouble { cause: format!("the InferencePool {namespace}/{} {what}", self.name), mend };
+        match timeout(PATIENCE, api.get(&self.name)).await {
+            Ok(Ok(pool)) => pods_of(&pool.data["spec"], namespace).ok_or_else(|| trouble("names no pods", UNUSABLE)),
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Err(trouble("does not exist", MISSING)),
+            Ok(Err(kube::Error::Api(status))) if status.code == 403 => Err(trouble("may not be read", FORBIDDEN)),
+            Ok(Err(other)) => Err(other.into()),
+            Err(_) => Err(trouble("was not sent in time", UNREACHABLE)),
+        }
+    }
+}

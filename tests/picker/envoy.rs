@@ -1,0 +1,164 @@
+//! Behind a real Envoy.
+
+use std::process::Command;
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::PLAIN;
+use crate::engines::Engine;
+use crate::policies::rig::Rig;
+use crate::support::{CHAT, Gateway, MODEL, Reply, SCRIPTED_PATH, Server, Stub, chat, eventually, free_port, setting};
+
+const NEEDS_TLS: &str = include_str!("../../deploy/envoy.yaml");
+const WALKS_LISTS: &str = include_str!("../fixtures/envoy/override_host.json");
+
+/// From now on the gateway's helpers send their requests through it.
+async fn envoy(gateway: &mut Gateway, config: &str, workers: &[Stub]) -> Server {
+    let (port, picker) = (free_port(), gateway.picker_address("picker_address"));
+    let picker = picker.rsplit(':').next().unwrap().parse().unwrap();
+    let ports = [(10000, port), (9002, picker), (47102, port), (47100, picker)]
+        .into_iter()
+        .chain((47111..).zip(workers.iter().map(|it| it.port)));
+    let config = ports.fold(config.to_owned(), |config, (written, meant)| {
+        config.replace(&format!(": {written}"), &format!(":  {meant}"))
+    });
+    let mut command = Command::new(setting("POINTSMAN_TEST_ENVOY"));
+    gateway.address = format!("127.0.0.1:{port}");
+    Server::start(command.args(["--concurrency", "1", "--disable-hot-restart", "--config-yaml", &config]), port).await
+}
+
+async fn behind(config: &str, flags: &[&str]) -> (Rig, Server) {
+    let (mut gateway, stubs) = crate::support::fleet(3, flags).await;
+    let envoy = envoy(&mut gateway, config, &stubs).await;
+    (Rig::around(gateway, stubs), envoy)
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn over_tls_a_request_arrives_whole_with_its_rank_and_key_and_every_route_gets_an_answer() {
+    let flags = "--picker-port 0 --picker-only --intra-node-data-parallel-size 2 --api-key theirs --client-api-key ours --max-payload-size 1MiB";
+    let (rig, _envoy) =
+        behind(NEEDS_TLS, &[&flags.split(' ').collect::<Vec<_>>()[..], &["--policy", SCRIPTED_PATH]].concat()).await;
+    let body = format!(r#"{{ "model":"{MODEL}", "messages":[{{"content":"{}"}}] }}"#, "é".repeat(200_000));
+    let send = |body: String, script: &str| {
+        let request = rig
+            .request(Method::POST, CHAT)
+            .header("x-api-key", "ours")
+            .header("x-script", script)
+            .header("x-request-id", "mine");
+        Reply::of(
+            request.header("x-gateway-destination-endpoint", format!("127.0.0.1:{}", rig.stubs[0].port)).body(body),
+        )
+    };
+    assert_eq!(send(body.clone(), "route 3").await.served_by(), rig.stubs[1].port);
+    let seen = rig.stubs[1].posts().remove(0);
+    let headers = ["authorization", "x-api-key", "x-data-parallel-rank"].map(|name| seen.header(name));
+    assert_eq!((headers, seen.body == body.as_bytes()), ([Some("Bearer theirs"), None, Some("1")], true));
+    assert_eq!(rig.decisions("mine").await[0]["outcome"]["end"], "completed");
+
+    assert_eq!(send(body.clone(), "reject 429").await.error(), (429, "rejected_by_policy".into()));
+    assert_eq!(send(body.repeat(3), "").await.error(), (413, "payload_too_large".into()));
+    assert_eq!(rig.post(CHAT, &chat("a")).await.status, 401);
+    let call = async |method, path| Reply::of(rig.request(method, path).bearer_auth("ours")).await;
+    assert_eq!(call(Method::GET, "/v1/models").await.json()["data"][0]["id"], MODEL);
+    assert_eq!([call(Method::GET, "/health").await.status, call(Method::POST, "/sleep").await.status], [200, 403]);
+    call(Method::POST, "/tokenize").await.served_by();
+    rig.idle().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn a_stream_is_followed_a_hold_ends_and_load_goes_with_the_client_or_with_envoy() {
+    let (rig, envoy) = behind(NEEDS_TLS, &["--picker-port", "0", "--policy", SCRIPTED_PATH]).await;
+    let stream = rig.park("").await;
+    rig.metric_reaches("pointsman_time_to_first_token_seconds_count", 1.0).await;
+    let held = rig.hold(rig.scripted_chat("held", "hold 0 1")).await;
+    rig.release(stream).await;
+    held.await.unwrap().served_by();
+    rig.metric_reaches("pointsman_worker_reported_cached_tokens_total", 4.0).await;
+
+    drop(rig.park("").await);
+    rig.idle().await;
+    let _streams = (rig.park("").await, tokio::spawn(rig.scripted_chat("lost", "hold 0").send()));
+    rig.metric_reaches("pointsman_held_requests", 1.0).await;
+    drop(envoy);
+    rig.idle().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn a_worker_that_envoy_cannot_reach_is_soon_left_out() {
+    let (rig, _envoy) = behind(NEEDS_TLS, &["--picker-port", "0", "--health-check-interval-secs", "600"]).await;
+    rig.stubs[0].stop().await;
+    eventually("it is down", async || {
+        Reply::of(rig.chat(&chat(&fastrand::u64(..).to_string()))).await;
+        rig.metric("pointsman_worker_healthy").await == 2.0
+    })
+    .await;
+    rig.idle().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn when_a_fallback_serves_the_load_and_the_cache_move_there_and_no_filter_is_passed_by() {
+    let filter = ["--filter", "match_label", "--filter-set", "header=x-zone", "--filter-set", "label=zone"];
+    let flags = ["--picker-fallbacks", "2", "--health-check-interval-secs", "600", "--policy", SCRIPTED_PATH];
+    let (rig, _envoy) = behind(WALKS_LISTS, &[&PLAIN[..], &filter, &flags].concat()).await;
+    for at in [0, 2] {
+        rig.manage_with(&format!("PATCH /workers/{}", rig.stubs[at].url()), json!({"labels": {"zone": "a"}})).await;
+    }
+    rig.stubs[0].stop().await;
+    let mut body = chat(&"long ".repeat(500));
+    body["stream"] = true.into();
+    let request = |id| rig.chat(&body).header("x-zone", "a").header("x-script", "route 0").header("x-request-id", id);
+    let stream = request("first").header("x-park", "1").send().await.unwrap();
+    let list = rig.stubs[2].posts()[0].header("x-gateway-destination-endpoint").unwrap().to_owned();
+    assert_eq!(list, format!("127.0.0.1:{},127.0.0.1:{}", rig.stubs[0].port, rig.stubs[2].port));
+    rig.metric_reaches(&format!("pointsman_worker_in_flight{{worker=\"{}\"", rig.stubs[2].url()), 1.0).await;
+    assert_eq!(rig.metric("pointsman_worker_in_flight").await, 1.0);
+    rig.release(stream).await;
+    Reply::of(request("second")).await;
+    let decisions = rig.decisions("second").await;
+    let has_it: Vec<_> = decisions[0]["candidates"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["cached_tokens"].as_u64() > Some(0))
+        .collect();
+    assert_eq!((has_it, &decisions[1]["branch"]), (vec![false, true], &json!("served_instead")));
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn envoy_keeps_no_connection_to_an_engine_that_would_close_it_unannounced() {
+    for (engine, connection) in [("llamacpp", Some("close")), ("vllm", None)] {
+        let stubs = [Stub::start(MODEL).await];
+        stubs[0].page("/v1/models", 200, json!({"data": [{"id": MODEL, "owned_by": engine}]}));
+        let mut gateway = Gateway::over(&stubs, &["--picker-port", "0"]).await;
+        let _envoy = envoy(&mut gateway, NEEDS_TLS, &[]).await;
+        let reply = gateway.post(CHAT, &chat("a")).await;
+        assert_eq!((reply.served_by(), reply.header("connection")), (stubs[0].port, ""));
+        assert_eq!(stubs[0].posts()[0].header("connection"), connection, "{engine}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy, llama-server and a model"]
+async fn llama_cpp_streams_through_it_and_a_follow_up_finds_its_prompt_cached() {
+    let engines = [Engine::start(), Engine::start()];
+    let mut gateway = Gateway::start(&["--picker-port", "0", "--worker-urls", &engines[0].url, &engines[1].url]).await;
+    gateway.all_healthy().await;
+    let _envoy = envoy(&mut gateway, NEEDS_TLS, &[]).await;
+    for question in ["One?", "Two?", "Three?"] {
+        let messages = json!([{"role": "user", "content": "Answer with care. ".repeat(60) + question}]);
+        let body: Value =
+            json!({"messages": messages, "max_tokens": 4, "stream": true, "stream_options": {"include_usage": true}});
+        let reply = gateway.post(CHAT, &body).await;
+        let text = String::from_utf8_lossy(&reply.body);
+        assert!(text.ends_with("[DONE]\n\n"), "{question} got {}: {text}", reply.status);
+    }
+    gateway.idle().await;
+    assert!(gateway.metric("pointsman_worker_reported_cached_tokens_total").await > 400.0);
+    assert_eq!(gateway.metric("pointsman_time_to_first_token_seconds_count").await, 3.0);
+}

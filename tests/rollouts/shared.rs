@@ -1,0 +1,121 @@
+//! `--share-policy`, through a real Valkey.
+
+use futures_util::future::join_all;
+use http::Method;
+use serde_json::json;
+
+use super::BY_REGION;
+use super::trial::{slow_worker_live, try_worker_0, under_load};
+use crate::commands::pointsman;
+use crate::policies::rig::{Rig, accepted, tiny};
+use crate::replicas::valkey;
+use crate::support::{SCRIPTED_PATH, chat, eventually, free_port};
+
+async fn unready(port: u16, flags: &[&str]) -> Rig {
+    Rig::start(3, &[&["--share-state", &format!("redis://127.0.0.1:{port}"), "--share-policy"], flags].concat()).await
+}
+
+async fn replica(port: u16, flags: &[&str]) -> Rig {
+    let rig = unready(port, flags).await;
+    eventually("it is ready", async || rig.get("/readiness").await.status == 200).await;
+    rig
+}
+
+async fn all_run(rigs: &[&Rig], name: &str) {
+    join_all(rigs.iter().map(|rig| rig.status_becomes("name", name))).await;
+}
+
+#[tokio::test]
+async fn without_its_server_a_replica_serves_only_a_stored_revision_and_takes_no_push() {
+    pointsman(&["config", "check", "--share-policy"]).await.fails_with("--share-state");
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let kept = ["--state-dir", folder.path().to_str().unwrap()];
+    let blank = unready(port, &[]).await;
+    eventually("a warning", async || !blank.logged("the shared policy cannot be read").is_empty()).await;
+    assert_eq!(blank.get("/readiness").await.status, 503);
+    assert_eq!(blank.post("/v1/chat/completions", &chat("a")).await.error(), (503, "not_ready".into()));
+
+    Rig::start(3, &kept).await.pin_to(2).await;
+    let rig = replica(port, &kept).await;
+    assert_eq!(rig.push(&tiny(0, 0), &[]).await.status, 503);
+    assert_eq!(rig.choice().await, 2);
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn a_push_reaches_every_replica_and_later_ones_and_outlasts_the_server() {
+    let port = free_port();
+    let server = valkey(port, &[]).await;
+    let (first, second) = tokio::join!(replica(port, &[]), replica(port, &[]));
+    let apart = Rig::start(3, &["--share-state", &format!("redis://127.0.0.1:{port}")]).await;
+    first.pin_to(1).await;
+    second.pin_to(2).await;
+    second.typed(&[&BY_REGION[..], &["--wait"]].concat()).await.ok();
+    assert_eq!((first.choice().await, first.filters_by_region().await), (2, true));
+    assert_eq!(first.typed(&["policy", "status"]).await.ok().matches("revision 3").count(), 2);
+    assert_eq!(apart.policy_name().await, "least_wait");
+
+    drop(server);
+    let _empty = valkey(port, &[]).await;
+    let late = replica(port, &[]).await;
+    assert_eq!((late.choice().await, late.filters_by_region().await), (2, true));
+    assert_eq!(late.roll_back().await, "to_1");
+    all_run(&[&first, &second], "to_1").await;
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn pushes_at_once_end_the_same_way_everywhere_and_none_is_lost() {
+    let port = free_port();
+    let _server = valkey(port, &[]).await;
+    let rigs = join_all([0; 3].map(|_| replica(port, &[]))).await;
+    join_all(rigs.iter().zip(0..).map(|(rig, index)| rig.pin_to(index))).await;
+    let mut history = Vec::new();
+    for rig in &rigs {
+        let revision = 3.0 + history.len() as f64;
+        join_all(rigs.iter().map(|rig| rig.metric_reaches("pointsman_policy_revision", revision))).await;
+        let names = join_all(rigs.iter().map(Rig::policy_name)).await;
+        assert!(names.iter().all(|name| *name == names[0]), "{names:?}");
+        history.push(names[0].clone());
+        rig.roll_back().await;
+    }
+    history.sort();
+    assert_eq!(history, ["to_0", "to_1", "to_2"]);
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn waiting_names_a_replica_that_refuses_and_a_new_one_that_refuses_is_not_ready() {
+    let (port, small) = (free_port(), ["--policy-max-size", "10000"]);
+    let _server = valkey(port, &[]).await;
+    let (first, strict) = tokio::join!(replica(port, &[]), replica(port, &small));
+    let name = format!(":{} refused revision 1", strict.admin_address.split(':').next_back().unwrap());
+    first.typed(&["policy", "push", SCRIPTED_PATH, "--wait"]).await.fails_with(&name).fails_with("--policy-max-size");
+    assert_eq!([first.policy_name().await, strict.policy_name().await], ["scripted", "least_wait"]);
+
+    let late = unready(port, &small).await;
+    eventually("a refusal", async || !late.logged("this replica cannot run").is_empty()).await;
+    assert_eq!(late.get("/readiness").await.status, 503);
+    first.pin_to(1).await;
+    all_run(&[&strict, &late], "to_1").await;
+    eventually("it is ready", async || late.get("/readiness").await.status == 200).await;
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn replicas_switch_together_pool_their_figures_and_all_promote() {
+    let port = free_port();
+    let _server = valkey(port, &[]).await;
+    let (idle, busy) = tokio::join!(replica(port, &[]), replica(port, &[]));
+    slow_worker_live(&busy).await;
+    let report = under_load(&[&busy], try_worker_0(&idle, &["--promote", "--json"])).await.json();
+    assert_eq!([&report["verdict"], &report["replicas"]], [&json!("better"), &json!(2)]);
+    all_run(&[&idle, &busy], "to_0").await;
+
+    let endless = idle.admin(Method::PUT, "/admin/policy/trial").json(&json!({"policy": "random"}));
+    accepted(&crate::support::Reply::of(endless).await);
+    let verdict = async |rig: &Rig| rig.manage(Method::GET, "policy/trial").await.json()["verdict"].clone();
+    eventually("the other takes part", async || verdict(&busy).await == "running").await;
+    busy.manage(Method::DELETE, "policy/trial").await;
+    eventually("it ends for both", async || verdict(&idle).await == "aborted").await;
+}
