@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{quantile, table};
 use crate::tokenize::{Cache, Hub, Tokenizer};
-use pointsman_protocol::engines::{self, ToolLayout};
+use pointsman_protocol::engines::Conversion;
 use pointsman_protocol::prompt::{Prompt, Route};
 
 const SAMPLES: usize = 100;
@@ -32,8 +32,7 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
         let measure = |texts: &[String], cache: &Cache| {
             let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
             let started = Instant::now();
-            let tokens =
-                tokenizer.tokens(route, prompt.document().root(), (ToolLayout::default(), &engines::UNKNOWN), cache)?;
+            let tokens = tokenizer.tokens(route, prompt.document().root(), Conversion::PLAIN, cache)?;
             anyhow::Ok([
                 started.elapsed().as_secs_f64() * 1e3,
                 tokens.total as f64,

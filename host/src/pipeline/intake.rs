@@ -64,7 +64,9 @@ impl Exchange {
             })?;
         let (names_model, sent_tokens) = (named.is_some(), prompt.tokens().len());
         let worker = || pipeline.cluster().fleet().snapshot().typical_worker(&model);
-        if prompt.has_billing_line() && worker().is_some_and(|it| it.engine.dialect().keeps_billing_line) {
+        if prompt.has_billing_line()
+            && worker().is_some_and(|worker| worker.engine.state().conversion().keeps_billing_line)
+        {
             prompt.keep_billing_line();
         }
         if pipeline.settings.tokenizers.is_on() {

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use pointsman_protocol::engines::Dialect;
+use pointsman_protocol::engines::Conversion;
 use pointsman_protocol::prompt::{BILLING_LINE, Document, Route, Value};
 use serde_json::json;
 
@@ -24,14 +24,14 @@ struct Message {
     call_id: Option<String>,
 }
 
-struct Chat<'a> {
-    dialect: &'a Dialect,
+struct Chat {
+    engine: Conversion,
     messages: Vec<Message>,
     counter: Converter,
 }
 
-pub fn convert(route: Route, body: Value<'_>, dialect: &Dialect) -> Result<Document, Fallback> {
-    let mut chat = Chat { dialect, messages: Vec::new(), counter: Converter::default() };
+pub fn convert(route: Route, body: Value<'_>, engine: Conversion) -> Result<Document, Fallback> {
+    let mut chat = Chat { engine, messages: Vec::new(), counter: Converter::default() };
     let (effort, schema) = match route {
         Route::Messages => (chat.read_messages(body)?, "input_schema"),
         _ => (chat.read_responses(body)?, "parameters"),
@@ -52,15 +52,14 @@ pub fn convert(route: Route, body: Value<'_>, dialect: &Dialect) -> Result<Docum
     Document::parse(chat.into()).map_err(|_| Fallback::TooLarge)
 }
 
-impl Chat<'_> {
+impl Chat {
     /// Returns the reasoning effort.
     fn read_messages(&mut self, body: Value<'_>) -> Result<Option<String>, Fallback> {
         if let Some(system) = field(body, "system") {
-            let is_kept = |text: &Cow<'_, str>| self.dialect.keeps_billing_line || !text.starts_with(BILLING_LINE);
+            let is_kept = |text: &Cow<'_, str>| self.engine.keeps_billing_line || !text.starts_with(BILLING_LINE);
             let blocks = texts(system)?.into_iter().filter(|text| !text.is_empty() && is_kept(text));
-            let text = system
-                .string()
-                .unwrap_or_else(|| blocks.collect::<Vec<_>>().join(self.dialect.conversion.system_separator).into());
+            let text =
+                system.string().unwrap_or_else(|| blocks.collect::<Vec<_>>().join(self.engine.system_separator).into());
             self.messages.extend((!text.is_empty()).then(|| Message::of("system", json!(text).to_string())));
         }
         for message in list(body, "messages") {
@@ -85,7 +84,7 @@ impl Chat<'_> {
                 "tool_use" => message.calls.push(call(copy(block, "id"), block, "input")),
                 _ if role != "user" => return Err(UNKNOWN_ITEM),
                 _ => {
-                    if self.dialect.conversion.keeps_block_order && !parts.is_empty() {
+                    if self.engine.keeps_block_order && !parts.is_empty() {
                         self.messages.push(Message::of(role, array(parts.drain(..))));
                     }
                     let result = field(block, "content").map(texts).transpose()?.unwrap_or_default().join("\n");
@@ -154,7 +153,7 @@ impl Chat<'_> {
     fn kind(&mut self, item: Value<'_>, key: &str, known: &[&'static str]) -> Result<&'static str, Fallback> {
         self.counter.count()?;
         let kind = field(item, key).and_then(|kind| known.iter().find(|known| kind.is(known)));
-        kind.copied().filter(|kind| !self.dialect.conversion.unpredictable.contains(kind)).ok_or(UNKNOWN_ITEM)
+        kind.copied().filter(|kind| !self.engine.unpredictable.contains(kind)).ok_or(UNKNOWN_ITEM)
     }
 
     fn tool(&mut self, tool: Value<'_>, schema: &str) -> Result<String, Fallback> {
@@ -163,7 +162,7 @@ impl Chat<'_> {
         if parameters.is_none() || field(tool, "defer_loading").is_some() {
             return Err(Fallback::Request("a tool that is not a plain function"));
         }
-        let fills_in = self.dialect.conversion.fills_in_strict && schema == "parameters";
+        let fills_in = self.engine.fills_in_strict && schema == "parameters";
         let function = object([
             ("name", copy(tool, "name")),
             ("description", copy(tool, "description")),

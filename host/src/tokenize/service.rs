@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Model, ServedModel, Worker};
 use pointsman_core::types::Throttle;
-use pointsman_protocol::engines;
+use pointsman_protocol::engines::Conversion;
 use pointsman_protocol::prompt::{Prompt, Route};
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
 
@@ -91,9 +91,7 @@ impl Tokenizers {
 impl Service {
     async fn tokens(&self, route: Route, model: &ServedModel, prompt: &Prompt) -> Result<Tokens, Fallback> {
         let worker = self.cluster.fleet().snapshot().typical_worker(model);
-        let engine = worker.as_ref().map(|worker| worker.engine.state());
-        let (layout, dialect) =
-            engine.map_or((Default::default(), &engines::UNKNOWN), |it| (it.tool_layout(), it.dialect));
+        let conversion = worker.as_ref().map_or(Conversion::PLAIN, |worker| worker.engine.state().conversion());
         let tokenizer = self
             .own_tokenizer(model, worker.as_deref())
             .or(self.default.as_ref())
@@ -105,7 +103,7 @@ impl Service {
             return Err(Fallback::TooLarge);
         }
         let (document, cache) = (prompt.document().clone(), self.cache.clone());
-        self.pool.run(move || tokenizer.tokens(route, document.root(), (layout, dialect), &cache)).await?
+        self.pool.run(move || tokenizer.tokens(route, document.root(), conversion, &cache)).await?
     }
 
     /// The one given for any name of the model or of its weights, or for an adapter's base model.

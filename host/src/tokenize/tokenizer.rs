@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
-use pointsman_protocol::engines::{Dialect, ToolLayout};
+use pointsman_protocol::engines::Conversion;
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -85,15 +85,9 @@ impl Tokenizer {
         })
     }
 
-    pub fn tokens(
-        &self,
-        route: Route,
-        body: Value<'_>,
-        engine: (ToolLayout, &Dialect),
-        cache: &Cache,
-    ) -> Result<Tokens, Fallback> {
+    pub fn tokens(&self, route: Route, body: Value<'_>, engine: Conversion, cache: &Cache) -> Result<Tokens, Fallback> {
         if matches!(route, Route::Messages | Route::Responses) {
-            return self.tokens(Route::Chat, as_chat::convert(route, body, engine.1)?.root(), engine, cache);
+            return self.tokens(Route::Chat, as_chat::convert(route, body, engine)?.root(), engine, cache);
         }
         if field(body, "prompt_embeds").is_some() {
             return Err(Fallback::Media);
@@ -131,14 +125,15 @@ impl Tokenizer {
         if tokens.first.is_empty() { Err(Fallback::Request("an empty prompt")) } else { Ok(tokens) }
     }
 
-    fn render(&self, body: Value<'_>, (layout, dialect): (ToolLayout, &Dialect)) -> Result<String, Fallback> {
+    fn render(&self, body: Value<'_>, engine: Conversion) -> Result<String, Fallback> {
+        let layout = engine.tool_layout;
         let template = self.templates[usize::from(tools::offered(body, layout).is_some())].as_ref();
         chat::render(
             template.ok_or(Fallback::NoTemplate)?,
             &self.special_tokens,
             body,
             layout,
-            dialect.keeps_billing_line,
+            engine.keeps_billing_line,
         )
     }
 }

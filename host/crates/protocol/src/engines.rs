@@ -2,6 +2,7 @@
 //!
 //! To add an engine, write its file and list it in [`ALL`].
 
+mod conversion;
 mod dialect;
 mod llamacpp;
 mod logprobs;
@@ -11,7 +12,8 @@ mod tests;
 mod trtllm;
 pub mod vllm;
 
-pub use dialect::{Condition, Conditions, Control, Conversion, Description, Dialect, Page, ToolLayout};
+pub use conversion::{Conversion, ToolLayout};
+pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page};
 pub use logprobs::LogprobMerge;
 
 use crate::gauges::{LoadReport, Metric, samples};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pointsman_protocol::engines::{self, Condition, Conditions, Description, Dialect, ToolLayout};
+use pointsman_protocol::engines::{self, Condition, Conditions, Conversion, Description, Dialect};
 
 use super::address::BaseUrl;
 use super::health::Health;
@@ -47,8 +47,8 @@ impl EngineState {
         self.was_told_to_pause || self.control_calls > 0
     }
 
-    pub fn tool_layout(&self) -> ToolLayout {
-        self.description.as_ref().map_or(self.dialect.tool_layout, |description| description.tool_layout)
+    pub fn conversion(&self) -> Conversion {
+        self.description.as_ref().map_or(self.dialect.conversion, |description| description.conversion)
     }
 }
 

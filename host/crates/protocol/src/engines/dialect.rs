@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::conversion::Conversion;
 use crate::gauges::{LoadReport, Metric, Series};
 use crate::kv_events::EventSource;
 
@@ -40,36 +41,12 @@ impl Condition {
 /// By rank. The key `None` speaks for the whole engine.
 pub type Conditions = BTreeMap<Option<u32>, Condition>;
 
-/// How an engine hands a request's tools to the chat template, which may print them as JSON.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum ToolLayout {
-    /// `name`, `description`, `parameters`.
-    #[default]
-    NameFirst,
-    /// `description`, `name`, `parameters`, with `strict` and `defer_loading` even when they were not sent.
-    DescriptionFirst,
-    /// The client's order, and then the keys that it left out.
-    AsSent,
-}
-
-/// How an engine turns a request to `/v1/messages` or `/v1/responses` into a chat.
-pub struct Conversion {
-    /// Between the blocks of a system prompt.
-    pub system_separator: &'static str,
-    /// A user's text stays before the tool results that it precedes. Otherwise all of it follows them.
-    pub keeps_block_order: bool,
-    /// It gives a function's `strict` as false when the request leaves it out.
-    pub fills_in_strict: bool,
-    /// The roles and types of item that it writes in a way that depends on its version and flags.
-    pub unpredictable: &'static [&'static str],
-}
-
 /// What an engine tells of its own configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     /// The name that it was started under.
     pub launch_name: Option<String>,
-    pub tool_layout: ToolLayout,
+    pub conversion: Conversion,
     /// In tokens, for an engine of one rank.
     pub kv_capacity: Option<u64>,
 }
@@ -112,9 +89,6 @@ pub struct Dialect {
     pub names_adapters_by_base: bool,
     /// A weight update changes the name that it lists, and it still accepts the old one.
     pub renames_model: bool,
-    /// It shows the model the line of a system prompt that Claude Code changes with each request.
-    pub keeps_billing_line: bool,
-    pub tool_layout: ToolLayout,
     pub conversion: Conversion,
     pub description: &'static [Page<Description>],
 
@@ -162,14 +136,7 @@ impl Dialect {
         default_model: None,
         names_adapters_by_base: false,
         renames_model: false,
-        keeps_billing_line: false,
-        tool_layout: ToolLayout::NameFirst,
-        conversion: Conversion {
-            system_separator: "",
-            keeps_block_order: false,
-            fills_in_strict: false,
-            unpredictable: &[],
-        },
+        conversion: Conversion::PLAIN,
         description: &[],
         closes_after_stream: false,
         health_waits_for_token: false,

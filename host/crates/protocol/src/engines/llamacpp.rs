@@ -1,5 +1,6 @@
 //! llama.cpp's server.
 
+use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
 use crate::gauges::Metric;
 
@@ -8,6 +9,7 @@ const DEFAULT_SLOTS: u64 = 4;
 
 pub static LLAMACPP: Dialect = Dialect {
     name: "llamacpp",
+    conversion: Conversion::LLAMACPP,
     description: &[Page { route: "/props", read: description }],
     closes_after_stream: true,
     metric_prefix: "llamacpp",
@@ -24,5 +26,5 @@ fn description(body: &[u8]) -> Option<Description> {
     let props = json(body)?;
     let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
     let kv_capacity = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
-    Some(Description { launch_name: None, tool_layout: LLAMACPP.tool_layout, kv_capacity })
+    Some(Description { launch_name: None, conversion: Conversion::LLAMACPP, kv_capacity })
 }

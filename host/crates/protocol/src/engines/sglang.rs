@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use memchr::memmem;
 use serde_json::Value;
 
-use super::dialect::{Condition, Conditions, Control, Conversion, Description, Dialect, Page, ToolLayout, json};
+use super::conversion::Conversion;
+use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use crate::gauges::{Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
-
-/// The first release that keeps the order of a tool's keys.
-const KEEPS_TOOL_ORDER_SINCE: [u32; 3] = [0, 5, 23];
 
 /// Older releases have only the second.
 const fn server_info<T>(read: fn(&[u8]) -> Option<T>) -> [Page<T>; 2] {
@@ -23,14 +21,7 @@ pub static SGLANG: Dialect = Dialect {
     default_model: Some("default"),
     names_adapters_by_base: true,
     renames_model: true,
-    keeps_billing_line: true,
-    tool_layout: ToolLayout::AsSent,
-    conversion: Conversion {
-        system_separator: "\n",
-        keeps_block_order: true,
-        fills_in_strict: true,
-        unpredictable: &["thinking", "reasoning", "developer", "system"],
-    },
+    conversion: Conversion::SGLANG,
     description: &server_info(description),
     health_waits_for_token: true,
     conditions: &[("/ready", readiness)],
@@ -65,13 +56,10 @@ pub static SGLANG: Dialect = Dialect {
 
 fn description(body: &[u8]) -> Option<Description> {
     let info = json(body).filter(Value::is_object)?;
-    let version = info["version"].as_str().unwrap_or_default().split('.').map_while(|part| part.parse().ok());
-    // A build from source calls itself 0.0.0.
-    let is_old = (&[0, 1][..]..&KEEPS_TOOL_ORDER_SINCE[..]).contains(&&version.collect::<Vec<u32>>()[..]);
     Some(Description {
         launch_name: info["served_model_name"].as_str().map(str::to_owned),
         kv_capacity: info["max_total_num_tokens"].as_u64().filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
-        tool_layout: if is_old { ToolLayout::DescriptionFirst } else { ToolLayout::AsSent },
+        conversion: Conversion::of_sglang(&info),
     })
 }
 

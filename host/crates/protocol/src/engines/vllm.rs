@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use bytes::Bytes;
 use serde_json::Value;
 
+use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Dialect, Page, json};
 use crate::gauges::{MAX_ADAPTERS, Metric, Series, unescape};
 use crate::kv_events::{Endpoint, EventSource};
@@ -14,6 +15,7 @@ const MAX_ADAPTER_NAME_BYTES: usize = 512;
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
+    conversion: Conversion::VLLM,
     conditions: &[
         ("/is_sleeping", |_, body| whole_engine(body, "is_sleeping", Condition::Asleep)),
         ("/is_paused", |_, body| whole_engine(body, "is_paused", Condition::Paused)),
