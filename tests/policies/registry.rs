@@ -213,6 +213,10 @@ async fn a_real_registry_with_a_login_serves_what_was_pushed_by_tag_by_digest_an
     let published = publish(&tiny(0, 0)).await.ok().trim().split('@').next_back().unwrap().to_owned();
     assert_eq!(published, oras(format!("resolve --plain-http {host}/mine:live")));
     live_digest_becomes(&tagged, &published).await;
+    let config: serde_json::Value =
+        serde_json::from_str(&oras(format!("manifest fetch-config --plain-http {host}/mine:live"))).unwrap();
+    assert!(config["created"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok(), "{config}");
+    assert!(config["component"]["exports"][0].as_str().unwrap().starts_with("pointsman:routing/policy@"), "{config}");
     let entry: serde_json::Value =
         serde_json::from_str(&oras(format!("manifest fetch --descriptor --plain-http {host}/mine@{}", push(2))))
             .unwrap();

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError;
 use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
@@ -43,8 +44,13 @@ impl Registry {
     }
 
     /// Returns the manifest's digest.
-    pub async fn publish(&self, reference: &Reference, component: Vec<u8>) -> anyhow::Result<String> {
-        let (config, layer) = artifact::parts(component);
+    pub async fn publish(
+        &self,
+        reference: &Reference,
+        component: Vec<u8>,
+        created: Timestamp,
+    ) -> anyhow::Result<String> {
+        let (config, layer) = artifact::parts(component, created)?;
         let publish = |protocol| async {
             let (client, manifests) = self.log_in(protocol, reference, RegistryOperation::Push).await?;
             let layers = std::slice::from_ref(&layer);
@@ -83,7 +89,7 @@ impl Registry {
         let scheme = if protocol == ClientProtocol::Http { "http" } else { "https" };
         let http = reqwest::Client::builder().tls_backend_preconfigured(tls::client(&self.ca_files)?);
         let (client, http) = (self.client(protocol)?, http.connect_timeout(PATIENCE).read_timeout(PATIENCE).build()?);
-        let login = match credentials::for_registry(reference.registry())? {
+        let login = match credentials::for_repository(reference.registry(), reference.repository())? {
             Login::Direct(login) => login,
             Login::IdentityToken(token) => identity::exchange(&http, scheme, reference, operation, &token).await?,
         };

@@ -37,9 +37,12 @@ pub async fn run(args: PublishArgs) -> anyhow::Result<()> {
     let component = read_bounded(&args.file, max_bytes as u64)?;
     // Every gateway that follows the tag would refuse it.
     args.sandbox.runtime()?.load(&component).with_context(|| args.file.display().to_string())?;
+    // The file's own time, so that publishing it again gives the same digest, and no gateway swaps for nothing.
+    let modified = args.file.metadata().and_then(|file| file.modified());
+    let created = modified.with_context(|| args.file.display().to_string())?.try_into()?;
     let (plain_http, ca_files) = (args.oci_plain_http, args.ca_cert_path);
     let registry = Registry { refresh: Duration::ZERO, plain_http, ca_files, max_bytes, shelves: None };
-    let digest = registry.publish(reference, component).await.with_context(|| args.reference.to_string())?;
+    let digest = registry.publish(reference, component, created).await.with_context(|| args.reference.to_string())?;
     println!("{}@{digest}", args.reference);
     Ok(())
 }

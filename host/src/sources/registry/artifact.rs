@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
 use oci_client::Reference;
 use oci_client::client::{Config, ImageLayer};
 use oci_client::manifest::{OciDescriptor, OciImageManifest, WASM_LAYER_MEDIA_TYPE};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use wit_component::DecodedWasm;
 
 use crate::files::read_bounded;
 
@@ -29,11 +31,32 @@ pub fn digest_of(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
-/// What an artifact for that component is made of.
-pub fn parts(component: Vec<u8>) -> (Config, ImageLayer) {
-    let config = json!({"architecture": "wasm", "os": "wasip2", "layerDigests": [digest_of(&component)]});
+/// What an artifact for that policy is made of.
+pub fn parts(wasm: Vec<u8>, created: Timestamp) -> anyhow::Result<(Config, ImageLayer)> {
+    let mut config = json!({
+        "created": created.to_string(),
+        "architecture": "wasm",
+        "os": "wasip1",
+        "layerDigests": [digest_of(&wasm)],
+    });
+    // A core module, which the gateway wraps when it loads it, has no world to describe.
+    if wasmparser::Parser::is_component(&wasm) {
+        config["os"] = "wasip2".into();
+        config["component"] = world_of(&wasm)?;
+    }
     let config = Config::new(config.to_string(), "application/vnd.wasm.config.v0+json".to_owned(), None);
-    (config, ImageLayer::new(component, "application/wasm".to_owned(), None))
+    Ok((config, ImageLayer::new(wasm, "application/wasm".to_owned(), None)))
+}
+
+/// The names of a component's imports and exports.
+fn world_of(component: &[u8]) -> anyhow::Result<Value> {
+    let DecodedWasm::Component(resolve, world) = wit_component::decode(component)? else {
+        bail!("this is a WIT package, not a component");
+    };
+    let world = &resolve.worlds[world];
+    let imports: Vec<_> = world.imports.keys().map(|key| resolve.name_world_key(key)).collect();
+    let exports: Vec<_> = world.exports.keys().map(|key| resolve.name_world_key(key)).collect();
+    Ok(json!({"imports": imports, "exports": exports}))
 }
 
 /// If the last of these is an index: the digest of its entry for WebAssembly, or else of its only one.
@@ -118,5 +141,26 @@ impl<'a> Shelf<'a> {
         let parts = rest.split_at_checked(u32::from_le_bytes(*length) as usize).context("it is cut short")?;
         let chain: Vec<_> = parts.0.split(|&byte| byte == 0).map(Vec::from).collect();
         Artifact::verified(self.reference, &chain, parts.1.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config_of(wasm: &[u8]) -> Value {
+        serde_json::from_slice(&parts(wasm.into(), Timestamp::UNIX_EPOCH).unwrap().0.data).unwrap()
+    }
+
+    #[test]
+    fn the_config_has_what_the_layout_needs_for_a_component_and_for_a_module() {
+        let component = config_of(include_bytes!("../../../builtins/random.wasm"));
+        assert_eq!([&component["created"], &component["os"]], ["1970-01-01T00:00:00Z", "wasip2"]);
+        let names = |list: &str| component["component"][list].to_string();
+        assert!(names("imports").contains("\"pointsman:routing/host@1."), "{component}");
+        assert!(names("exports").contains("\"pointsman:routing/policy@1."), "{component}");
+
+        let module = config_of(&wat::parse_str("(module)").unwrap());
+        assert!(module["os"] == "wasip1" && module["component"].is_null(), "{module}");
     }
 }

@@ -1,5 +1,6 @@
 //! Finds a registry's login in Docker's config file, which is also what a Kubernetes pull secret holds.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -16,22 +17,33 @@ pub enum Login {
     IdentityToken(String),
 }
 
-pub fn for_registry(registry: &str) -> anyhow::Result<Login> {
+pub fn for_repository(registry: &str, repository: &str) -> anyhow::Result<Login> {
     let folder =
         std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")));
     let Some(path) = folder.map(|folder| folder.join("config.json")).filter(|path| path.exists()) else {
         return Ok(Login::Direct(RegistryAuth::Anonymous));
     };
     let config = serde_json::from_str(&read_file(&path)?).with_context(|| format!("{} is not JSON", path.display()))?;
-    Ok(login(&config, registry).unwrap_or(Login::Direct(RegistryAuth::Anonymous)))
+    Ok(login(&config, registry, repository).unwrap_or(Login::Direct(RegistryAuth::Anonymous)))
 }
 
-fn login(config: &Value, registry: &str) -> Option<Login> {
-    let is_for_it = |key: &str| {
-        let host = key.rsplit("://").next().unwrap_or(key).split('/').next().unwrap_or(key);
-        host.eq_ignore_ascii_case(registry) || (host, registry) == ("index.docker.io", "docker.io")
-    };
-    let (_, entry) = config["auths"].as_object()?.iter().find(|(key, _)| is_for_it(key))?;
+/// If a key of `auths` covers the repository, the length of the path that it names. A key may be `HOST/PATH`.
+fn covered_path_length(key: &str, registry: &str, repository: &str) -> Option<usize> {
+    let address = key.split_once("://").map_or(key, |(_, address)| address);
+    let mut segments = address.split('/').filter(|segment| !segment.is_empty()).peekable();
+    let host = segments.next()?;
+    // Docker writes the version of the registry's API after the host.
+    segments.next_if(|segment| ["v1", "v2"].contains(segment));
+    let path: Vec<_> = segments.collect();
+    let is_for_registry = host.eq_ignore_ascii_case(registry) || (host, registry) == ("index.docker.io", "docker.io");
+    (is_for_registry && repository.split('/').collect::<Vec<_>>().starts_with(&path)).then_some(path.len())
+}
+
+/// The login with the longest path that covers the repository, as a kubelet would choose first.
+fn login(config: &Value, registry: &str, repository: &str) -> Option<Login> {
+    let entries = config["auths"].as_object()?.iter();
+    let covering = entries.filter_map(|(key, entry)| Some((covered_path_length(key, registry, repository)?, entry)));
+    let (_, entry) = covering.min_by_key(|(length, _)| Reverse(*length))?;
     if let Some(token) = entry["identitytoken"].as_str().filter(|token| !token.is_empty()) {
         return Some(Login::IdentityToken(token.to_owned()));
     }
@@ -47,14 +59,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_login_goes_only_to_its_own_registry() {
+    fn a_login_goes_only_to_its_own_registry_and_path() {
         let config = serde_json::json!({"auths": {
             "https://index.docker.io/v1/": {"auth": "YTpiOmM="},
             "Registry.example:5000": {"username": "u", "password": "p"},
+            "registry.example:5000/team": {"username": "team", "password": "p"},
+            "https://registry.example:5000/v2/team/inner/": {"username": "inner", "password": "p"},
+            "other.example/team": {"username": "team", "password": "p"},
         }});
         let basic = |user: &str, password: &str| Some(Login::Direct(RegistryAuth::Basic(user.into(), password.into())));
-        assert_eq!(login(&config, "docker.io"), basic("a", "b:c"));
-        assert_eq!(login(&config, "registry.example:5000"), basic("u", "p"));
-        assert_eq!(login(&config, "registry.example"), None);
+        for (registry, repository, expected) in [
+            ("docker.io", "library/mine", basic("a", "b:c")),
+            ("registry.example:5000", "teams/mine", basic("u", "p")),
+            ("registry.example:5000", "team/mine", basic("team", "p")),
+            ("registry.example:5000", "team/inner", basic("inner", "p")),
+            ("registry.example", "mine", None),
+            ("other.example", "rivals/mine", None),
+        ] {
+            assert_eq!(login(&config, registry, repository), expected, "{registry}/{repository}");
+        }
     }
 }
