@@ -58,6 +58,14 @@ async fn the_workers_follow_the_pools_selector_and_ports_with_only_the_rights_of
     fleet_becomes(&gateway, &[&first]).await;
     change(json!({"targetPorts": [{"number": first.port}, {"number": second.port}]})).await;
     fleet_becomes(&gateway, &[&first, &second]).await;
+    let active_ports = "inference.networking.k8s.io/active-ports";
+    plane.kubectl(&format!("annotate pod engine {active_ports}={}", second.port), &Null).await;
+    fleet_becomes(&gateway, &[&second]).await;
+    plane.kubectl(&format!("annotate pod engine {active_ports}-"), &Null).await;
+    change(json!({"appProtocol": "kubernetes.io/h2c"})).await;
+    let warning = logs(&gateway, "the InferencePool's appProtocol", 1).await.remove(0);
+    assert_eq!(warning["app_protocol"], "kubernetes.io/h2c");
+    fleet_becomes(&gateway, &[&first, &second]).await;
     change(json!({"selector": {"matchLabels": {"app": "other"}}})).await;
     fleet_becomes(&gateway, &[]).await;
     plane.kubectl("label pod engine app=other --overwrite", &Null).await;

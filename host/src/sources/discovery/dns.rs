@@ -1,15 +1,25 @@
 //! Follows the addresses of a DNS name.
+//!
+//! A name with addresses of both families has each engine twice, and nothing says which two belong together. So only
+//! one family is used, or else every engine's load and cache would be split between two workers.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
 use super::findings::{Findings, Found, Source, Table, Trouble, address_of};
 use pointsman_core::fleet::{Address, Pool};
 
 /// The system's resolver tells no time to live. This is that of CoreDNS's records for a Service.
 const INTERVAL: Duration = Duration::from_secs(5);
+/// How many addresses of a family are tried, and for how long, to learn whether the engines listen on it.
+const TRIED_ADDRESSES: usize = 8;
+const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq)]
 pub struct DnsName {
@@ -18,14 +28,48 @@ pub struct DnsName {
     pub pool: Pool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    fn of(socket: &SocketAddr) -> Self {
+        if socket.ip().to_canonical().is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    /// The addresses of one family. It stays the family in use, unless only the other one takes connections.
+    async fn choose(&mut self, sockets: Vec<SocketAddr>) -> Vec<SocketAddr> {
+        let (in_use, others): (Vec<_>, Vec<_>) = sockets.into_iter().partition(|socket| Self::of(socket) == *self);
+        let Some(other_family) = others.first().map(Self::of) else { return in_use };
+        if in_use.is_empty() || (!takes_connections(&in_use).await && takes_connections(&others).await) {
+            *self = other_family;
+            return others;
+        }
+        in_use
+    }
+}
+
+async fn takes_connections(sockets: &[SocketAddr]) -> bool {
+    let tries =
+        sockets.iter().take(TRIED_ADDRESSES).map(|socket| timeout(CONNECT_PATIENCE, TcpStream::connect(*socket)));
+    join_all(tries).await.iter().any(|connected| matches!(connected, Ok(Ok(_))))
+}
+
 impl DnsName {
     pub fn follow(self, findings: &Arc<Findings>) -> impl Future<Output = ()> + use<> {
         let mut source = findings.source(self.address.base.as_str(), self.pool);
         async move {
+            let mut family = Family::V4;
             loop {
                 // The resolver has its own time limit. One of ours would only pile up blocked threads.
                 let answer = tokio::net::lookup_host((self.address.base.host.as_str(), self.address.base.port)).await;
-                self.record(answer.map(Iterator::collect), &mut source);
+                let answer = match answer.map(Iterator::collect) {
+                    Ok(sockets) => Ok(family.choose(sockets).await),
+                    Err(cause) => Err(cause),
+                };
+                self.record(answer, &mut source);
                 tokio::time::sleep(INTERVAL).await;
             }
         }
@@ -64,8 +108,28 @@ impl DnsName {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
+    use tokio::net::TcpSocket;
 
     use super::*;
+
+    #[tokio::test]
+    async fn an_engine_with_two_addresses_counts_once_by_the_family_that_it_listens_on() {
+        // A socket that is bound and does not listen refuses connections, and keeps its port from other tests.
+        let [four, six] =
+            [("127.0.0.1:0", TcpSocket::new_v4()), ("[::1]:0", TcpSocket::new_v6())].map(|(at, socket)| {
+                let socket = socket.unwrap();
+                socket.bind(at.parse().unwrap()).unwrap();
+                socket
+            });
+        let both = vec![six.local_addr().unwrap(), four.local_addr().unwrap()];
+        let mut family = Family::V4;
+        assert_eq!(family.choose(both.clone()).await, both[1..]);
+        let _six = six.listen(8).unwrap();
+        assert_eq!(family.choose(both.clone()).await, both[..1]);
+        let _four = four.listen(8).unwrap();
+        assert_eq!(family.choose(both.clone()).await, both[..1], "workers do not change without need");
+        assert_eq!(family.choose(both[1..].to_vec()).await, both[1..]);
+    }
 
     #[test]
     fn the_findings_follow_the_answers_and_outlast_failures() {

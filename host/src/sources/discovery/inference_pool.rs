@@ -31,6 +31,32 @@ pub struct InferencePool {
     pub namespace: Option<String>,
 }
 
+/// What an `InferencePool` says about its engines.
+#[derive(PartialEq)]
+struct Spec {
+    pods: PodWatch,
+    /// Its `appProtocol`, unless that is HTTP/1.1.
+    other_protocol: Option<String>,
+}
+
+impl Spec {
+    fn read(spec: &Value, namespace: &str) -> Option<Self> {
+        let other_protocol = spec["appProtocol"].as_str().filter(|name| *name != "http").map(str::to_owned);
+        Some(Self { pods: pods_of(spec, namespace)?, other_protocol })
+    }
+
+    /// An engine that speaks HTTP/1.1 as well works. One that does not fails its probes, and so gets no request.
+    fn warn_of_protocol(&self) {
+        if let Some(app_protocol) = &self.other_protocol {
+            tracing::warn!(
+                app_protocol,
+                "the InferencePool's appProtocol is not http; only engines that also answer HTTP/1.1 on those ports \
+                 get requests, and none is translated to gRPC"
+            );
+        }
+    }
+}
+
 fn pods_of(spec: &Value, namespace: &str) -> Option<PodWatch> {
     let pair = |(key, value): (&String, &Value)| Some(format!("{key}={}", value.as_str()?));
     let labels: Vec<_> = spec["selector"]["matchLabels"].as_object()?.iter().map(pair).collect::<Option<_>>()?;
@@ -41,7 +67,7 @@ fn pods_of(spec: &Value, namespace: &str) -> Option<PodWatch> {
         selector,
         namespace,
         pool: Pool::Regular,
-        ports: Ports::Exactly(ports),
+        ports: Ports::ActiveAmong(ports),
     })
 }
 
@@ -51,18 +77,19 @@ impl InferencePool {
         async move {
             loop {
                 match self.read(&client).await {
-                    Ok(pods) => {
+                    Ok(spec) => {
+                        spec.warn_of_protocol();
                         let changed = async {
                             // While the pool cannot be read, its pods are still followed.
                             while self.read(&client).await.map_or_else(
                                 |it| ![MISSING, UNUSABLE, UNAUTHORIZED].contains(&it.mend),
-                                |now| now == pods,
+                                |now| now == spec,
                             ) {
                                 sleep(INTERVAL).await;
                             }
                         };
                         tokio::select! {
-                            () = pods.keep(client.clone(), &mut source) => {}
+                            () = spec.pods.keep(client.clone(), &mut source) => {}
                             () = changed => {}
                         }
                     }
@@ -80,14 +107,14 @@ impl InferencePool {
         }
     }
 
-    async fn read(&self, client: &Client) -> Result<PodWatch, Trouble> {
+    async fn read(&self, client: &Client) -> Result<Spec, Trouble> {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("inference.networking.k8s.io", "v1", "InferencePool"));
         let namespace = self.namespace.as_deref().unwrap_or(client.default_namespace());
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind);
         let trouble =
             |what: &str, mend| Trouble { cause: format!("the InferencePool {namespace}/{} {what}", self.name), mend };
         match timeout(PATIENCE, api.get(&self.name)).await {
-            Ok(Ok(pool)) => pods_of(&pool.data["spec"], namespace).ok_or_else(|| trouble("names no pods", UNUSABLE)),
+            Ok(Ok(pool)) => Spec::read(&pool.data["spec"], namespace).ok_or_else(|| trouble("names no pods", UNUSABLE)),
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => Err(trouble("does not exist", MISSING)),
             Ok(Err(kube::Error::Api(status))) if status.code == 403 => Err(trouble("may not be read", FORBIDDEN)),
             Ok(Err(other)) => Err(other.into()),

@@ -15,6 +15,8 @@ use pointsman_core::fleet::Pool;
 const WORKER_PORTS: &str = "smg.ai/worker-ports";
 /// SMG's and vllm-router's.
 const BOOTSTRAP_PORTS: [&str; 2] = ["sglang.ai/bootstrap-port", "vllm.ai/bootstrap-port"];
+/// Says which of an `InferencePool`'s ports are in use in a pod: llm-d's name, and then the Inference Extension's.
+const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
 /// Far above one engine for each GPU of a node.
 const MAX_PORTS: usize = 128;
 
@@ -25,7 +27,8 @@ pub type Pod = Object<Option<NotUsed>, Value>;
 #[derive(PartialEq)]
 pub enum Ports {
     AnnotatedOr(u16),
-    Exactly(Vec<u16>),
+    /// An `InferencePool`'s ports, less those that the pod says are not in use.
+    ActiveAmong(Vec<u16>),
 }
 
 pub fn origin(pod: &Pod) -> String {
@@ -49,13 +52,20 @@ fn ports(pod: &Pod, annotation: &str, flaws: &mut Vec<String>) -> Option<Vec<u16
     ports
 }
 
+/// An annotation that names none of `targets`, such as an empty one, takes the pod out of use.
+fn active_ports(pod: &Pod, targets: &[u16]) -> Vec<u16> {
+    let Some(list) = ACTIVE_PORTS.iter().find_map(|name| pod.annotations().get(*name)) else { return targets.to_vec() };
+    let is_active = |port: &u16| list.split(',').any(|item| item.trim().parse() == Ok(*port));
+    targets.iter().copied().filter(is_active).collect()
+}
+
 /// Empty for a pod that should get no new requests.
 pub fn engines(pod: &Pod, pool: Pool, wanted: &Ports) -> Vec<Arc<Found>> {
     let Some(ip) = serving_ip(pod) else { return Vec::new() };
     let mut flaws = Vec::new();
     let worker_ports = match wanted {
         Ports::AnnotatedOr(port) => ports(pod, WORKER_PORTS, &mut flaws).unwrap_or_else(|| vec![*port]),
-        Ports::Exactly(ports) => ports.clone(),
+        Ports::ActiveAmong(ports) => active_ports(pod, ports),
     };
     let mut annotations = BOOTSTRAP_PORTS.iter().filter(|_| pool == Pool::Prefill);
     let mut bootstrap_ports = annotations.find_map(|name| ports(pod, name, &mut flaws)).unwrap_or_default();
@@ -91,6 +101,22 @@ mod tests {
         let found = engines(&pod, Pool::Prefill, &Ports::AnnotatedOr(80));
         let named = found.iter().map(|it| format!("{}+{}", it.address.base, it.bootstrap_port.unwrap_or_default()));
         (named.collect::<Vec<_>>().join(" "), found.first().map_or(0, |it| it.flaws.len()))
+    }
+
+    #[test]
+    fn a_pod_serves_on_those_of_a_pools_ports_that_it_calls_active() {
+        let [llm_d, extension] = ACTIVE_PORTS;
+        for (annotations, active) in [
+            (json!({WORKER_PORTS: "9"}), &[1, 2, 3][..]),
+            (json!({extension: "3, 1,9,x"}), &[1, 3]),
+            (json!({extension: ""}), &[]),
+            (json!({extension: "1", llm_d: "2"}), &[2]),
+        ] {
+            let status = json!({"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]});
+            let pod = serde_json::from_value(json!({"metadata": {"annotations": annotations}, "status": status}));
+            let found = engines(&pod.unwrap(), Pool::Regular, &Ports::ActiveAmong(vec![1, 2, 3]));
+            assert_eq!(found.iter().map(|engine| engine.address.base.port).collect::<Vec<_>>(), active);
+        }
     }
 
     #[test]
