@@ -17,6 +17,7 @@ mod explain;
 mod faults;
 mod filters;
 mod gauges;
+mod keys;
 mod kv_events;
 mod languages;
 mod management;

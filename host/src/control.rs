@@ -13,6 +13,7 @@ mod record;
 pub mod reload;
 mod state_dir;
 mod store;
+pub mod tenant_keys;
 pub mod trials;
 
 pub use lineup::{Change, ChangeError, Place};

@@ -2,6 +2,7 @@
 
 pub mod discovery;
 pub mod gauges;
+pub mod key_files;
 pub mod kv_events;
 mod miss;
 pub mod policy_server;

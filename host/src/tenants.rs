@@ -43,13 +43,13 @@ impl Tenants {
     }
 
     pub fn set(&self, entries: Vec<TenantEntry>) {
-        let mut directory = Directory::default();
+        let has_had_keys = self.have_keys() || entries.iter().any(TenantEntry::needs_key);
+        let mut directory = Directory { has_had_keys, ..Directory::default() };
         for entry in entries {
             let known = (Tenant::new(&entry.name, entry.weight.unwrap_or(1.0), entry.max_in_flight), entry.priority);
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
             directory.by_name.insert(entry.name, known);
         }
-        directory.has_had_keys = self.have_keys() || !directory.by_key.is_empty();
         self.directory.store(Arc::new(directory));
     }
 

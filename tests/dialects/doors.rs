@@ -111,8 +111,8 @@ async fn key_files_are_followed_and_an_emptied_one_opens_nothing() {
     let is_sent = || stubs[0].posts().pop().unwrap().header("authorization") == Some("Bearer next");
     eventually("the new keys are in use", async || status("new").await == 200 && is_sent()).await;
     write("clients", "");
-    eventually("a warning", async || !gateway.logged("a changed key file is refused").is_empty()).await;
-    assert_eq!([status("old").await, status("").await, status("new").await], [401, 401, 200]);
+    eventually("a warning", async || !gateway.logged("a key cannot be used").is_empty()).await;
+    assert_eq!([status("old").await, status("").await, status("new").await], [401, 401, 401]);
 }
 
 #[tokio::test]

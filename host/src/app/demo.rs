@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::gateway::Gateway;
 use super::logging::Log;
 use crate::config::resolved::Options;
+use crate::control::keys::Keyring;
 use crate::mock::{self, MockSettings};
 use crate::net::{ListenSettings, Listener, tls};
 use crate::pipeline::Pipeline;
@@ -29,7 +30,7 @@ pub async fn serve_mock(listener: Listener, settings: MockSettings) {
 
 /// Returns once all the workers are up.
 pub async fn start(mut options: Options, workers: u16, log: &Log) -> anyhow::Result<Gateway> {
-    let is_open = options.security.read_keys()?.client.is_empty() && options.security.tls_cert_path.is_none();
+    let is_open = Keyring::new(&options)?.clients.is_empty() && options.security.tls_cert_path.is_none();
     ensure!(is_open, "the demo's own requests use neither client keys nor TLS; leave those flags out");
     options.workers.worker_urls.clear();
     for _ in 0..workers {

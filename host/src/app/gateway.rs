@@ -73,7 +73,7 @@ impl Gateway {
         discovery::start(options, &members, &metrics, &tasks).await?;
         tasks.spawn(
             "config file",
-            reload::follow(options, members.clone(), prepared.pipeline.tenants.clone(), policies.files)?,
+            reload::follow(options, members.clone(), prepared.tenant_keys, policies.files)?,
         );
 
         let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &tasks);

@@ -10,9 +10,11 @@ use pointsman_wasm::Runtime;
 
 use super::{discovery, picker, settings};
 use crate::config::entry::WorkerDefaults;
+use crate::config::options::Flags;
 use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
 use crate::control::keys::Keyring;
+use crate::control::tenant_keys::TenantKeys;
 use crate::control::{self, Loader, PolicyFiles, PolicyStore};
 use crate::driver::Driver;
 use crate::metrics::Metrics;
@@ -28,6 +30,7 @@ use crate::{pipeline, proxy};
 pub struct Prepared {
     pub keys: Keyring,
     pub policies: Policies,
+    pub(super) tenant_keys: Arc<TenantKeys>,
     pub(super) tasks: Tasks,
     pub(super) metrics: Arc<Metrics>,
     pub(super) worker_defaults: WorkerDefaults,
@@ -59,10 +62,8 @@ impl Prepared {
                 "--worker-startup-check-interval is cut to {recheck:?}, so that a ready worker is soon used"
             );
         }
-        let (tasks, metrics, keys) = (Tasks::default(), Arc::new(Metrics::new()?), Keyring::default());
-        let following_keys = keys.follow(&options.security);
-        keys.read(&options.security)?;
-        tasks.spawn("key files", following_keys);
+        let (tasks, metrics, keys) = (Tasks::default(), Arc::new(Metrics::new()?), Keyring::new(options)?);
+        tasks.spawn("key files", keys.clone().follow(Flags::clone(options)));
 
         picker::check(options)?;
         let worker_defaults = options.worker_defaults()?;
@@ -71,7 +72,10 @@ impl Prepared {
         let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
-        let tenants = Tenants::new(&options.tenants, options.tenant_entries()?);
+        let tenants = Tenants::new(&options.tenants, Vec::new());
+        let tenant_keys = TenantKeys::new(tenants.clone());
+        tenant_keys.configure(options.tenant_entries()?).await;
+        tasks.spawn("tenants' key files", tenant_keys.clone().follow());
         let (mut pipeline, proxy) =
             (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
         let (upstream, public) = (settings::upstream(options)?, settings::listen(options)?);
@@ -91,6 +95,7 @@ impl Prepared {
         Ok(Self {
             keys,
             policies,
+            tenant_keys,
             tasks,
             metrics,
             worker_defaults,

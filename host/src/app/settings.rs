@@ -7,7 +7,7 @@ use pointsman_core::fleet::{BreakerSettings, Thresholds};
 use pointsman_core::settings::{OnFault, Settings};
 use pointsman_core::types::Tokens;
 
-use crate::config::keys::one_key;
+use crate::config::keys::read_one_key;
 use crate::config::options::{FaultAction, FaultOptions, Flags};
 use crate::config::values;
 use crate::control::keys::Keyring;
@@ -100,7 +100,8 @@ pub fn records(Flags { records, .. }: &Flags) -> anyhow::Result<RecordSettings> 
     if let Some(name) = records.record_headers.iter().find(|name| carries_credentials(name.as_str())) {
         bail!("--record-headers: {name} carries credentials, which are never recorded");
     }
-    let secret = match one_key("record-secret", None, records.record_secret_file.as_deref())? {
+    let secret = records.record_secret_file.as_deref().map(read_one_key).transpose();
+    let secret = match secret.context("--record-secret-file")? {
         Some(secret) if secret.len() < LEAST_SECRET_BYTES => {
             bail!("--record-secret-file: the secret needs at least {LEAST_SECRET_BYTES} characters")
         }

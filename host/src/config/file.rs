@@ -12,7 +12,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::entry::{WorkerEntry, pool_named};
-use super::keys::{one_key, read_key_file};
+use super::keys::{is_pipe, read_one_key};
 use super::layer::{self, Flag, Layer};
 use super::plan::PolicySpec;
 use super::source::{HubId, PolicySource};
@@ -46,24 +46,48 @@ pub struct ConfigFile {
     pub filters: Vec<PolicySpec>,
     /// The policies that it gives a name, without their settings.
     pub named_policies: Vec<PolicySpec>,
-    /// Those that its workers' and tenants' keys were read from.
+    /// The files that hold its workers' keys.
     pub key_files: Vec<PathBuf>,
+    /// Those of them that gave no key at a reload.
+    pub unread_keys: Vec<UnreadKey>,
+}
+
+pub struct UnreadKey {
+    /// The position in `workers`.
+    pub worker: usize,
+    /// Whether it is the `engine_admin_key`, and not the `api_key`.
+    pub is_admin_key: bool,
+    pub cause: String,
+}
+
+/// What a parse does about keys that are kept in files and variables.
+#[derive(Clone, Copy, PartialEq)]
+enum KeyReading {
+    Strict,
+    /// A worker's key file may fail.
+    Lenient,
+    Skipped,
 }
 
 impl ConfigFile {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(path, &read_file(path)?, true)
+        Self::parse(path, &read_file(path)?, KeyReading::Strict)
+    }
+
+    /// For a reload, which one worker's bad key file must not stop.
+    pub fn parse_again(path: &Path, text: &str) -> anyhow::Result<Self> {
+        Self::parse(path, text, KeyReading::Lenient)
     }
 
     /// For a command that calls no worker, and may run where the key files and variables are not.
     pub fn read_without_keys(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(path, &read_file(path)?, false)
+        Self::parse(path, &read_file(path)?, KeyReading::Skipped)
     }
 
-    fn parse(path: &Path, text: &str, reads_keys: bool) -> anyhow::Result<Self> {
+    fn parse(path: &Path, text: &str, key_reading: KeyReading) -> anyhow::Result<Self> {
         let file = Self { path: path.to_owned(), text: text.to_owned(), ..Self::default() };
         let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Reader { file, line_ends, first_lines: HashMap::new(), reads_keys };
+        let mut reader = Reader { file, line_ends, first_lines: HashMap::new(), key_reading };
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let line = text.split('\n').nth(reader.line(at) - 1).unwrap_or_default();
@@ -125,7 +149,7 @@ impl Key<'_> {
 struct Reader {
     file: ConfigFile,
     line_ends: Vec<usize>,
-    reads_keys: bool,
+    key_reading: KeyReading,
     /// Where each flag, and each model's policy and tokenizer, was set.
     first_lines: HashMap<String, usize>,
 }
@@ -244,12 +268,23 @@ impl Reader {
         for key in keys {
             let field = key.name.trim_end_matches("_file").trim_end_matches("_env");
             let taken = match key.name.as_str() {
-                name if KEY_SOURCES.contains(&name) && !self.reads_keys => Ok(()),
+                name if KEY_SOURCES.contains(&name) && self.key_reading == KeyReading::Skipped => Ok(()),
                 name if KEY_SOURCES.contains(&name) && name.ends_with("_file") => {
                     let path = self.beside(key.string()?);
-                    let value = one_key(&field.replace('_', "-"), None, Some(&path));
+                    let value = match self.key_reading == KeyReading::Lenient && is_pipe(&path) {
+                        true => Err(anyhow!("a pipe is read only at start-up")),
+                        false => read_one_key(&path),
+                    };
                     self.file.key_files.push(path);
-                    value.and_then(|value| entry.set(field, &value.into()))
+                    match value {
+                        Err(cause) if self.key_reading == KeyReading::Lenient => {
+                            let (worker, is_admin_key) = (self.file.workers.len(), field == "engine_admin_key");
+                            let cause = format!("{}: {cause:#}", key.place);
+                            self.file.unread_keys.push(UnreadKey { worker, is_admin_key, cause });
+                            Ok(())
+                        }
+                        value => value.and_then(|value| entry.set(field, &value.into())),
+                    }
                 }
                 name if KEY_SOURCES.contains(&name) => {
                     variable(key.string()?).and_then(|value| entry.set(field, &value))
@@ -267,11 +302,10 @@ impl Reader {
         let mut entry = TenantEntry::default();
         for key in keys {
             let taken = match key.name.as_str() {
-                "api_key_file" | "api_key_env" if !self.reads_keys => Ok(()),
+                "api_key_env" if self.key_reading == KeyReading::Skipped => Ok(()),
                 "api_key_file" => {
-                    let path = self.beside(key.string()?);
-                    self.file.key_files.push(path.clone());
-                    read_key_file(&path).and_then(|keys| entry.set("api_key", &keys.into()))
+                    entry.key_file = Some(self.beside(key.string()?));
+                    Ok(())
                 }
                 "api_key_env" => variable(key.string()?).and_then(|value| entry.set("api_key", &value)),
                 name if TenantEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
@@ -437,7 +471,7 @@ mod tests {
                 _ => format!("{} = {}\n", rng.choice(keys).unwrap(), rng.choice(values).unwrap()),
             };
             let text: String = (0..lines).map(line).collect();
-            let Err(error) = ConfigFile::parse(Path::new("f"), &text, true) else { continue };
+            let Err(error) = ConfigFile::parse(Path::new("f"), &text, KeyReading::Strict) else { continue };
             let error = format!("{error:#}");
             assert!(error.starts_with("f, line ") && !error.contains("S3CRET"), "{text}{error}");
             refused += 1;

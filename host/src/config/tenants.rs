@@ -1,6 +1,7 @@
 //! A tenant as the operator describes it. No error quotes a value, which could be a key.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use serde_json::Value;
@@ -14,6 +15,8 @@ const MAX_TENANTS: usize = 10_000;
 pub struct TenantEntry {
     pub name: String,
     pub keys: Vec<String>,
+    /// Holds more keys. It is not read with the config file, and need not exist yet.
+    pub key_file: Option<PathBuf>,
     pub weight: Option<f64>,
     pub priority: Option<i8>,
     pub max_in_flight: Option<u32>,
@@ -21,6 +24,11 @@ pub struct TenantEntry {
 
 impl TenantEntry {
     pub const FIELDS: [&str; 5] = ["name", "api_key", "weight", "priority", "max_in_flight"];
+
+    /// True even while its key file gives none.
+    pub fn needs_key(&self) -> bool {
+        !self.keys.is_empty() || self.key_file.is_some()
+    }
 
     pub fn set(&mut self, field: &str, value: &Value) -> anyhow::Result<()> {
         let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());

@@ -1,44 +1,68 @@
-//! The keys in force, which follow their files.
+//! The keys that flags give, which follow their files.
+//!
+//! When a file stops being usable, the keys that it held open nothing any more, and the port stays closed. A key that
+//! is sent to workers stays in use, since going without it could only fail requests.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::config::options::SecurityOptions;
+use crate::config::keys::KeyValues;
+use crate::config::options::Flags;
 use crate::net::{Keys, WorkerKeys};
-use crate::sources::watch::FileWatch;
+use crate::sources::key_files::KeyFiles;
 
 #[derive(Clone, Default)]
 pub struct Keyring {
     pub workers: Arc<WorkerKeys>,
     pub clients: Arc<Keys>,
     pub admins: Arc<Keys>,
+    /// The keys of the proxies in front of the picker.
+    pub proxies: Arc<Keys>,
+    files: KeyFiles,
 }
 
 impl Keyring {
-    /// On an error nothing has changed.
-    pub fn read(&self, options: &SecurityOptions) -> anyhow::Result<()> {
-        let values = options.read_keys()?;
-        self.workers.set(values.worker, values.engine_admin);
-        self.clients.set(&values.client);
-        self.admins.set(&values.admin);
-        Ok(())
+    /// At start-up, every flag that is given must have a key.
+    pub fn new(flags: &Flags) -> anyhow::Result<Self> {
+        let keyring = Self::default();
+        match keyring.update(flags).into_iter().next() {
+            Some(flaw) => Err(flaw),
+            None => Ok(keyring),
+        }
     }
 
-    /// Call it before the first [`Keyring::read`], so that no change falls between the two. It never returns.
-    pub fn follow(&self, options: &SecurityOptions) -> impl Future<Output = ()> + use<> {
-        // A pipe can be read only once.
-        let has_pipe = options.key_files().any(|path| !path.is_file());
-        let mut watch = FileWatch::new(options.key_files().filter(|_| !has_pipe));
-        let (keyring, options) = (self.clone(), options.clone());
-        async move {
-            loop {
-                watch.changed().await;
-                match keyring.read(&options) {
-                    Ok(()) => tracing::info!("the key files are reloaded"),
-                    Err(cause) => {
-                        tracing::warn!(cause = format!("{cause:#}"), "a changed key file is refused; nothing changes")
-                    }
-                }
-            }
+    /// It never returns.
+    pub async fn follow(self, flags: Flags) {
+        let mut log = FlawLog::default();
+        loop {
+            self.files.changed().await;
+            log.report(self.update(&flags));
+            tracing::info!("the key files are reloaded");
         }
+    }
+
+    /// Returns why some flags give no key.
+    fn update(&self, flags: &Flags) -> Vec<anyhow::Error> {
+        let values = KeyValues::read(flags, |path| self.files.keys(path));
+        self.workers.update(values.worker, values.engine_admin);
+        self.clients.set(&values.client);
+        self.admins.set(&values.admin);
+        self.proxies.set(&values.picker);
+        values.flaws
+    }
+}
+
+/// Warns of each flaw in the keys once, for as long as the flaw lasts.
+#[derive(Default)]
+pub(super) struct FlawLog(BTreeSet<String>);
+
+impl FlawLog {
+    /// Takes all the flaws that there are now.
+    pub fn report(&mut self, flaws: Vec<anyhow::Error>) {
+        let causes: BTreeSet<_> = flaws.iter().map(|flaw| format!("{flaw:#}")).collect();
+        for cause in causes.difference(&self.0) {
+            tracing::warn!(cause, "a key cannot be used; the other keys are in force");
+        }
+        self.0 = causes;
     }
 }

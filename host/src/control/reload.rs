@@ -2,51 +2,57 @@
 //!
 //! A new file is compared with the last good one, not with what is live, so whatever was done over the
 //! admin port stays until the file says something new about that same worker or policy.
+//!
+//! A key file never stops a reload. A worker whose key file is unusable keeps the key that it has, and a new worker
+//! joins only once its key can be read.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::members::Members;
+use super::keys::FlawLog;
+use super::members::{FleetChange, Members};
 use super::policy_files::PolicyFiles;
+use super::tenant_keys::TenantKeys;
 use crate::config::file::ConfigFile;
 use crate::config::layer::{Flag, Layer};
 use crate::config::plan::{PolicySpec, is_reloaded};
 use crate::config::resolved::Options;
+use crate::files::read_file;
 use crate::sources::watch::FileWatch;
-use crate::tenants::Tenants;
 use pointsman_core::fleet::WorkerSpec;
 
 /// The start of a file can be a valid file, so one that has shrunk must stay as it is for this long.
 const SHRUNK_PATIENCE: Duration = Duration::from_secs(2);
 
+/// By name.
+type Workers = HashMap<String, WorkerSpec>;
+
 struct Reloader {
     /// As at start-up.
     options: Options,
     members: Arc<Members>,
-    tenants: Arc<Tenants>,
+    tenants: Arc<TenantKeys>,
     policy_files: PolicyFiles,
     file: Arc<ConfigFile>,
-    workers: HashMap<String, WorkerSpec>,
+    workers: Workers,
     policies: Vec<PolicySpec>,
+    key_log: FlawLog,
 }
 
 /// Holds `policy_files` for as long as it runs, which is until it is dropped.
 pub fn follow(
     options: &Options,
     members: Arc<Members>,
-    tenants: Arc<Tenants>,
+    tenants: Arc<TenantKeys>,
     policy_files: PolicyFiles,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    // A pipe can be read only once.
-    let file = options.file.clone().filter(|file| file.path.is_file());
     // From the sources again, so that workers which a command adds by itself are not taken for the file's.
-    let start = file.map(|file| {
+    let start = options.file.clone().map(|file| {
         let options = options.with_file(file.clone())?;
         anyhow::Ok((by_name(options.worker_specs(&members.defaults)?), options.policy_specs()?, options, file))
     });
@@ -54,58 +60,127 @@ pub fn follow(
     Ok(async move {
         match start {
             Some((workers, policies, options, file)) => {
-                Reloader { options, members, tenants, policy_files, file, workers, policies }.run().await;
+                let key_log = FlawLog::default();
+                Reloader { options, members, tenants, policy_files, file, workers, policies, key_log }.run().await;
             }
             None => std::future::pending().await,
         }
     })
 }
 
-fn by_name(specs: Vec<WorkerSpec>) -> HashMap<String, WorkerSpec> {
+fn by_name(specs: Vec<WorkerSpec>) -> Workers {
     specs.into_iter().map(|spec| (spec.name(), spec)).collect()
-}
-
-async fn read(path: &Path) -> anyhow::Result<ConfigFile> {
-    let path = path.to_owned();
-    spawn_blocking(move || ConfigFile::read(&path)).await?
 }
 
 impl Reloader {
     async fn run(mut self) {
-        let path = self.file.path.clone();
-        let mut watch = self.watch();
-        // It may have changed while the policies were compiling.
-        let mut is_due = !read(&path).await.is_ok_and(|file| file.text == self.file.text);
+        // A pipe can be read only once.
+        let is_followed = self.file.path.is_file();
+        let mut watch = FileWatch::new(is_followed.then_some(&self.file.path));
+        // The file may have changed while the policies were compiling.
+        if is_followed && !self.read().await.is_ok_and(|text| text == self.file.text) {
+            self.reload(&mut watch).await;
+        }
         loop {
-            if !std::mem::take(&mut is_due) {
-                watch.changed().await;
-            }
-            let file = read(&path).await;
-            if file.as_ref().is_ok_and(|file| file.text.len() < self.file.text.len()) {
-                is_due = timeout(SHRUNK_PATIENCE, watch.changed()).await.is_ok()
-                    || read(&path).await.ok().map(|now| now.text).as_ref() != file.as_ref().ok().map(|file| &file.text);
-                if is_due {
-                    continue;
-                }
-            }
             let key_files = self.file.key_files.clone();
-            if let Err(cause) = async { self.apply(Arc::new(file?)).await }.await {
-                tracing::warn!(cause = format!("{cause:#}"), "the changed config file is refused; nothing changes");
-            }
-            if key_files != self.file.key_files {
-                // Read once more, for a change that fell between the two watches.
-                (watch, is_due) = (self.watch(), true);
+            let mut key_watch = FileWatch::new(&key_files);
+            // For a change that came before this watch.
+            self.reload_worker_keys().await;
+            while key_files == self.file.key_files {
+                tokio::select! {
+                    () = watch.changed() => self.reload(&mut watch).await,
+                    () = key_watch.changed() => self.reload_worker_keys().await,
+                }
             }
         }
     }
 
-    fn watch(&self) -> FileWatch {
-        FileWatch::new(self.file.key_files.iter().chain([&self.file.path]))
+    async fn read(&self) -> anyhow::Result<String> {
+        let path = self.file.path.clone();
+        spawn_blocking(move || read_file(&path)).await?
+    }
+
+    /// Reads the workers' key files too.
+    async fn parse(&self, text: String) -> anyhow::Result<Arc<ConfigFile>> {
+        let path = self.file.path.clone();
+        spawn_blocking(move || ConfigFile::parse_again(&path, &text).map(Arc::new)).await?
+    }
+
+    /// The file's text, once the file is not likely to be half written.
+    async fn read_whole(&self, watch: &mut FileWatch) -> anyhow::Result<String> {
+        loop {
+            let text = self.read().await?;
+            if text.len() >= self.file.text.len() {
+                return Ok(text);
+            }
+            let has_changed = timeout(SHRUNK_PATIENCE, watch.changed()).await.is_ok();
+            if !has_changed && self.read().await? == text {
+                return Ok(text);
+            }
+        }
+    }
+
+    async fn reload(&mut self, watch: &mut FileWatch) {
+        let reload = async {
+            let text = self.read_whole(watch).await?;
+            let file = self.parse(text).await?;
+            self.apply(file).await
+        };
+        if let Err(cause) = reload.await {
+            tracing::warn!(cause = format!("{cause:#}"), "the changed config file is refused; nothing changes");
+        }
+    }
+
+    /// Works from the last good file, so that keys change even while a newer file is refused.
+    async fn reload_worker_keys(&mut self) {
+        if self.file.key_files.is_empty() {
+            return;
+        }
+        let reload = async {
+            let file = self.parse(self.file.text.clone()).await?;
+            let workers = self.wanted_workers(&self.options.with_file(file.clone())?, &file)?;
+            let has_changed = by_name(workers.clone()) != self.workers;
+            plan(&self.members, &self.workers, &workers).await?.apply().await?;
+            self.adopt(file, workers);
+            anyhow::Ok(has_changed)
+        };
+        match reload.await {
+            Ok(true) => tracing::info!("the workers' key files are reloaded"),
+            Ok(false) => {}
+            Err(cause) => tracing::warn!(cause = format!("{cause:#}"), "the workers' key files cannot be applied"),
+        }
+    }
+
+    /// The workers that `options` list, with the keys in force in place of those that `file` could not read.
+    fn wanted_workers(&self, options: &Options, file: &ConfigFile) -> anyhow::Result<Vec<WorkerSpec>> {
+        let defaults = &self.members.defaults;
+        let mut unread = HashMap::<_, Vec<_>>::new();
+        for key in &file.unread_keys {
+            let (_, entry) = &file.workers[key.worker];
+            for spec in entry.specs(defaults).unwrap_or_default() {
+                unread.entry(spec.name()).or_default().push(key);
+            }
+        }
+
+        let mut workers = Vec::new();
+        for mut spec in options.worker_specs(defaults).map_err(|error| options.locate(error))? {
+            if let Some(keys) = unread.get(&spec.name()) {
+                let Some(running) = self.workers.get(&spec.name()) else { continue };
+                for key in keys {
+                    match key.is_admin_key {
+                        true => spec.admin_authorization.clone_from(&running.admin_authorization),
+                        false => spec.address.authorization.clone_from(&running.address.authorization),
+                    }
+                }
+            }
+            workers.push(spec);
+        }
+        Ok(workers)
     }
 
     async fn apply(&mut self, file: Arc<ConfigFile>) -> anyhow::Result<()> {
         let options = self.options.with_file(file.clone())?;
-        let workers = options.worker_specs(&self.members.defaults).map_err(|error| options.locate(error))?;
+        let workers = self.wanted_workers(&options, &file)?;
         ensure!(
             file.lists_workers || !workers.is_empty() || self.workers.is_empty(),
             "it has no workers, and may be cut short; to remove them all, write `workers = []`"
@@ -118,23 +193,36 @@ impl Reloader {
             changed.push(tried.map_err(|error| options.locate_policy(spec, error))?);
         }
 
-        let arriving: Vec<_> = workers.iter().filter(|it| self.workers.get(&it.name()) != Some(it)).cloned().collect();
-        let workers = by_name(workers);
-        let outdated = self.workers.iter().filter(|(name, spec)| workers.get(*name) != Some(spec));
-        let leaving: HashSet<_> = outdated.map(|(name, _)| name.as_str().into()).collect();
-        let change = self.members.turn().await.plan(leaving, arriving)?;
+        let change = plan(&self.members, &self.workers, &workers).await?;
         self.policy_files.deploy(changed, &policies).await?;
-        self.tenants.set(tenants);
+        self.tenants.configure(tenants).await;
         change.apply().await?;
 
         let keys = need_restart(&self.options.in_force, &options.in_force);
         if !keys.is_empty() {
             tracing::warn!(keys = Vec::from_iter(keys).join(","), "changed settings need a restart to take effect");
         }
-        tracing::info!(workers = workers.len(), policies = policies.len(), "the config file is reloaded");
-        (self.file, self.workers, self.policies) = (file, workers, policies);
+        self.adopt(file, workers);
+        self.policies = policies;
+        tracing::info!(workers = self.workers.len(), policies = self.policies.len(), "the config file is reloaded");
         Ok(())
     }
+
+    /// Notes what is in force now.
+    fn adopt(&mut self, file: Arc<ConfigFile>, workers: Vec<WorkerSpec>) {
+        self.key_log.report(file.unread_keys.iter().map(|key| anyhow!("{}", key.cause)).collect());
+        self.file = file;
+        self.workers = by_name(workers);
+    }
+}
+
+/// The change to the fleet that turns the file's workers from `running` into `wanted`.
+async fn plan<'a>(members: &'a Members, running: &Workers, wanted: &[WorkerSpec]) -> anyhow::Result<FleetChange<'a>> {
+    let arriving = wanted.iter().filter(|spec| running.get(&spec.name()) != Some(spec)).cloned().collect();
+    let wanted: HashMap<_, _> = wanted.iter().map(|spec| (spec.name(), spec)).collect();
+    let outdated = running.iter().filter(|(name, spec)| wanted.get(*name) != Some(spec));
+    let leaving: HashSet<_> = outdated.map(|(name, _)| name.as_str().into()).collect();
+    Ok(members.turn().await.plan(leaving, arriving)?)
 }
 
 fn need_restart(running: &Layer, wanted: &Layer) -> BTreeSet<String> {

@@ -2,30 +2,36 @@
 
 use std::sync::Arc;
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
 use http::{HeaderMap, HeaderValue, header};
 use pointsman_core::fleet::Worker;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
-/// Checked in constant time, and kept only as digests.
+/// The keys that open a port. They are checked in constant time, and kept only as digests.
 #[derive(Default)]
-pub struct Keys(ArcSwap<Vec<[u8; 32]>>);
+pub struct Keys(ArcSwapOption<Vec<[u8; 32]>>);
 
 impl Keys {
     pub fn set(&self, keys: &[String]) {
-        self.0.store(Arc::new(keys.iter().map(digest).collect()));
+        if !keys.is_empty() || !self.is_empty() {
+            self.0.store(Some(Arc::new(keys.iter().map(digest).collect())));
+        }
     }
 
+    /// Whether there has never been a key. Taking the last key away must not open a port, so that does not count.
     pub fn is_empty(&self) -> bool {
-        self.0.load().is_empty()
+        self.0.load().is_none()
     }
 
     /// Whether the request has one of the keys.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        offered_digests(headers).any(|digest| {
-            self.0.load().iter().fold(Choice::from(0), |found, known| found | known.ct_eq(digest.as_slice())).into()
-        })
+        offered_digests(headers).any(|digest| self.has(digest))
+    }
+
+    pub fn has(&self, digest: [u8; 32]) -> bool {
+        let Some(known) = &*self.0.load() else { return false };
+        known.iter().fold(Choice::from(0), |found, known| found | known.ct_eq(digest.as_slice())).into()
     }
 }
 
@@ -50,9 +56,14 @@ pub struct WorkerKeys {
 }
 
 impl WorkerKeys {
-    pub fn set(&self, inference: Option<HeaderValue>, admin: Option<HeaderValue>) {
-        self.inference.store(inference.map(Arc::new));
-        self.admin.store(admin.map(Arc::new));
+    /// A key that is not given stays as it was.
+    pub fn update(&self, inference: Option<HeaderValue>, admin: Option<HeaderValue>) {
+        if let Some(key) = inference {
+            self.inference.store(Some(Arc::new(key)));
+        }
+        if let Some(key) = admin {
+            self.admin.store(Some(Arc::new(key)));
+        }
     }
 
     pub fn has_default(&self) -> bool {

@@ -7,44 +7,71 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const POLL: Duration = Duration::from_millis(200);
+pub(super) const POLL: Duration = Duration::from_millis(200);
 
-/// Device, inode, size, and the times of the last write and the last change.
-type Stamp = Option<(u64, u64, u64, [i64; 4])>;
+/// Device, inode, size, and the times of the last write and the last change. None for a missing file.
+pub(super) type Stamp = Option<(u64, u64, u64, [i64; 4])>;
 
-fn stamp(path: &Path) -> Stamp {
+pub(super) fn stamp(path: &Path) -> Stamp {
     let file = path.metadata().ok()?;
     Some((file.dev(), file.ino(), file.size(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]))
 }
 
+/// What the polls have seen of one file.
+pub(super) struct History {
+    reported: Stamp,
+    last: Stamp,
+}
+
+impl History {
+    /// Make it before the file is first read, so that no change falls between the two.
+    pub fn of(path: &Path) -> Self {
+        let now = stamp(path);
+        Self { reported: now, last: now }
+    }
+
+    /// Takes the next poll's stamp. True once for each change, when the file has looked the same twice in a row.
+    pub fn has_changed(&mut self, now: Stamp) -> bool {
+        let has_changed = now == self.last && now != self.reported;
+        self.last = now;
+        if has_changed {
+            self.reported = now;
+        }
+        has_changed
+    }
+
+    /// False while a change is under way.
+    pub fn is_settled(&self) -> bool {
+        self.last == self.reported
+    }
+}
+
 pub struct FileWatch {
     paths: Vec<PathBuf>,
-    reported: Vec<Stamp>,
+    histories: Vec<History>,
 }
 
 impl FileWatch {
     /// Make it before the files are first read, so that no change falls between the two.
     pub fn new(paths: impl IntoIterator<Item: AsRef<Path>>) -> Self {
         let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
-        Self { reported: paths.iter().map(|path| stamp(path)).collect(), paths }
+        Self { histories: paths.iter().map(|path| History::of(path)).collect(), paths }
     }
 
-    /// Returns once a file differs from last time, and all have looked the same twice in a row.
+    /// Returns once any file has changed and settled, whatever the others do. A file that is deleted does not count.
     pub async fn changed(&mut self) {
         if self.paths.is_empty() {
             return std::future::pending().await;
         }
-        let mut last = self.reported.clone();
-        loop {
+        let mut has_changed = false;
+        while !has_changed {
             tokio::time::sleep(POLL).await;
             let paths = self.paths.clone();
             let look = move || paths.iter().map(|path| stamp(path)).collect();
-            let now: Vec<_> = tokio::task::spawn_blocking(look).await.unwrap_or_default();
-            if now == last && now.iter().zip(&self.reported).any(|(now, reported)| now.is_some() && now != reported) {
-                self.reported = now;
-                return;
+            let stamps: Vec<_> = tokio::task::spawn_blocking(look).await.unwrap_or_default();
+            for (history, now) in self.histories.iter_mut().zip(stamps) {
+                has_changed |= history.has_changed(now) && now.is_some();
             }
-            last = now;
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The flags for serving as an endpoint picker.
 
+use std::path::PathBuf;
+
 use clap::{Args, value_parser};
 
 #[derive(Args, Clone)]
@@ -14,6 +16,15 @@ pub struct PickerOptions {
     /// Serve it without TLS. Otherwise it has the certificate of --tls-cert-path, or a self-signed one
     #[arg(long, hide_short_help = true)]
     pub picker_plaintext: bool,
+    /// A key that the proxy must send, in x-pointsman-picker-key. Off loopback, workers' keys need this or --picker-client-ca
+    #[arg(long, hide_short_help = true, value_name = "KEY")]
+    pub picker_api_key: Option<String>,
+    /// A file of such keys, one on each line
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub picker_api_key_file: Option<PathBuf>,
+    /// The authorities, in PEM, whose client certificates prove a proxy
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub picker_client_ca: Option<PathBuf>,
     /// Serve gRPC health here too, without TLS, for Kubernetes' probes; 9003 is usual
     #[arg(long, hide_short_help = true, value_name = "PORT")]
     pub picker_health_port: Option<u16>,
