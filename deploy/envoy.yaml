@@ -26,6 +26,8 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service:
                         envoy_grpc: { cluster_name: picker }
+                        # For a picker with --picker-api-key, which it needs off loopback if the workers have keys:
+                        # initial_metadata: [{ key: x-pointsman-picker-key, value: "PICKER_KEY" }]
                       # Leave failure_mode_allow off. Without the picker, a client's own header would choose the destination.
                       message_timeout: 1800s
                       processing_mode:

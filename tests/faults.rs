@@ -1,6 +1,7 @@
 //! What the gateway does when workers fail, clients misbehave or there is too much to do.
 
 mod health;
+mod idle;
 mod limits;
 mod retries;
 mod streams;

@@ -2,11 +2,16 @@
 
 mod calls;
 mod envoy;
+mod trust;
 
 use crate::commands::pointsman;
 use crate::support::Gateway;
 
 const PLAIN: [&str; 3] = ["--picker-port", "0", "--picker-plaintext"];
+/// The gateway does not count this address as loopback, yet only this machine can reach it. Its callers come from
+/// 127.0.0.1, as they do behind a sidecar.
+const OFF_LOOPBACK: &str = "--picker-host=::ffff:127.0.0.1";
+const PICKER_KEY: &str = "x-pointsman-picker-key";
 
 impl Gateway {
     fn picker_address(&self, key: &str) -> String {

@@ -1,13 +1,17 @@
 //! HTTP plumbing that both ports and the sources share: listening, reaching workers, TLS, keys and errors.
 
+mod activity;
 mod body;
 mod client;
 mod error;
 mod failure;
+mod handshake;
 mod http2;
 mod keys;
 mod listener;
+mod occasional;
 mod pool;
+mod room;
 mod stream;
 pub mod tls;
 mod upstream;
@@ -16,6 +20,8 @@ pub use body::{ReadError, cut_short, discard, read_answer, read_limited, read_up
 pub use client::{Answer, EngineClient};
 pub use error::{ApiError, ErrorReply};
 pub use failure::Failure;
+pub use http2::Peer;
 pub use keys::{Keys, WorkerKeys, bearer, digest, offered_digests};
 pub use listener::{ListenSettings, Listener, raise_open_file_limit};
+pub use occasional::Occasional;
 pub use upstream::{ReplyBody, Upstream, UpstreamSettings};

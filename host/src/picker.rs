@@ -7,6 +7,8 @@ mod call;
 mod messages;
 mod routes;
 mod translate;
+mod trust;
 
 pub use call::Picker;
 pub use routes::{Health, serve};
+pub use trust::Trust;

@@ -34,13 +34,18 @@ fn subset(endpoints: &[String]) -> Vec<u8> {
     field(8, field(1, [field(1, "envoy.lb.subset_hint"), field(2, hint)].concat()))
 }
 
-struct Call {
+pub struct Call {
     sender: mpsc::UnboundedSender<Vec<u8>>,
     answers: Incoming,
 }
 
 impl Call {
     async fn open(address: &str, method: &str, first: Vec<u8>) -> Self {
+        Self::open_as(address, method, &[], first).await
+    }
+
+    /// `proof` is the call's gRPC metadata.
+    async fn open_as(address: &str, method: &str, proof: &[(&str, &str)], first: Vec<u8>) -> Self {
         let socket = TokioIo::new(tokio::net::TcpStream::connect(address).await.unwrap());
         let (mut client, connection) =
             hyper::client::conn::http2::handshake(TokioExecutor::new(), socket).await.unwrap();
@@ -54,23 +59,30 @@ impl Call {
         // A call with one message ends with it.
         let sender = Some(sender).filter(|_| !method.ends_with("Check")).unwrap_or_else(|| mpsc::unbounded_channel().0);
         let request = http::Request::post(format!("http://picker/{method}")).header("content-type", "application/grpc");
+        let request = proof.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         Self { sender, answers: client.send_request(request.body(body).unwrap()).await.unwrap().into_body() }
     }
 
     async fn chat(gateway: &Gateway, more: &[(&str, &str)], metadata: Vec<u8>) -> Self {
+        Self::chat_as(gateway, &[], more, metadata).await
+    }
+
+    pub async fn chat_as(gateway: &Gateway, proof: &[(&str, &str)], more: &[(&str, &str)], metadata: Vec<u8>) -> Self {
         let first = [headers(2, &[&[(":method", "POST"), (":path", CHAT)], more].concat()), metadata].concat();
-        let call = Self::open(
+        let call = Self::open_as(
             &gateway.picker_address("picker_address"),
             "envoy.service.ext_proc.v3.ExternalProcessor/Process",
+            proof,
             first,
         )
         .await;
-        call.sender.send(last_chunk(4, &chat("hello").to_string())).unwrap();
+        // A call that is refused for its headers may have ended already.
+        _ = call.sender.send(last_chunk(4, &chat("hello").to_string()));
         call
     }
 
     /// What comes next, as text. Empty at the end.
-    async fn next(&mut self) -> String {
+    pub async fn next(&mut self) -> String {
         let data = self.answers.frame().await.and_then(|frame| frame.ok()?.into_data().ok());
         String::from_utf8_lossy(&data.unwrap_or_default()).into_owned()
     }
@@ -88,9 +100,11 @@ async fn the_subset_is_binding_and_a_clients_header_chooses_nothing() {
                 .await;
         assert!(answer.matches(&third).count() == 2 && !answer.contains(&first), "{answer}");
     }
-    for none in [vec![], vec!["10.0.0.1:1".to_owned()], vec!["nonsense".to_owned()]] {
+    for none in [vec![], vec!["10.0.0.1:1".to_owned()], vec!["127.0.0.2".to_owned()], vec!["nonsense".to_owned()]] {
         assert!(Call::chat(&gateway, &[], subset(&none)).await.next().await.contains("no_healthy_worker"));
     }
+    let on_any_port = Call::chat(&gateway, &[], subset(&["127.0.0.1".to_owned()])).await.next().await;
+    assert!(on_any_port.contains("127.0.0.1:"), "{on_any_port}");
     gateway.idle().await;
 }
 

@@ -5,13 +5,14 @@ use std::process::Command;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::PLAIN;
+use super::{OFF_LOOPBACK, PICKER_KEY, PLAIN};
 use crate::engines::Engine;
 use crate::policies::rig::Rig;
 use crate::support::{CHAT, Gateway, MODEL, Reply, SCRIPTED_PATH, Server, Stub, chat, eventually, free_port, setting};
 
 const NEEDS_TLS: &str = include_str!("../../deploy/envoy.yaml");
 const WALKS_LISTS: &str = include_str!("../fixtures/envoy/override_host.json");
+const ISTIO_STRICT: &str = include_str!("../../deploy/picker/istio-strict.yaml");
 
 /// From now on the gateway's helpers send their requests through it.
 async fn envoy(gateway: &mut Gateway, config: &str, workers: &[Stub]) -> Server {
@@ -65,6 +66,78 @@ async fn over_tls_a_request_arrives_whole_with_its_rank_and_key_and_every_route_
     assert_eq!([call(Method::GET, "/health").await.status, call(Method::POST, "/sleep").await.status], [200, 403]);
     call(Method::POST, "/tokenize").await.served_by();
     rig.idle().await;
+}
+
+/// The end of `deploy/envoy.yaml` for a new client certificate, and the authority that has signed it.
+fn client_certificate() -> (String, String) {
+    let issued = crate::support::issue();
+    let [chain, key] = [issued.certificate.pem(), issued.key].map(|pem| json!({"inline_string": pem}));
+    let context = json!({"tls_certificates": [{"certificate_chain": chain, "private_key": key}]});
+    (format!("          common_tls_context: {context}\n"), issued.authority)
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn off_loopback_envoy_is_given_the_workers_key_for_a_certificate_or_for_the_pickers_key() {
+    let ((ours, authority), (foreign, _)) = (client_certificate(), client_certificate());
+    let ca = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&ca, authority).unwrap();
+    let proofs = ["--picker-api-key", "P", "--picker-client-ca", ca.path().to_str().unwrap()];
+    let flags = [&["--picker-port", "0", OFF_LOOPBACK, "--api-key", "theirs"][..], &proofs].concat();
+    let (mut gateway, stubs) = crate::support::fleet(1, &flags).await;
+    let with_key = NEEDS_TLS.replace("# initial_metadata", "initial_metadata").replace("PICKER_KEY", "P");
+    for (config, header, status) in [
+        (with_key, "", 200),
+        (format!("{NEEDS_TLS}{ours}"), "", 200),
+        (NEEDS_TLS.to_owned(), "P", 200),
+        (NEEDS_TLS.to_owned(), "wrong", 403),
+        (format!("{NEEDS_TLS}{foreign}"), "", 500),
+    ] {
+        let _envoy = envoy(&mut gateway, &config, &[]).await;
+        let reply = Reply::of(gateway.chat(&chat("a")).header(PICKER_KEY, header)).await;
+        assert_eq!(reply.status, status, "{reply:?}");
+    }
+    let posts = stubs[0].posts();
+    let headers: Vec<_> = posts.iter().map(|seen| (seen.header("authorization"), seen.header(PICKER_KEY))).collect();
+    assert_eq!(headers, [(Some("Bearer theirs"), None); 3]);
+    eventually("a warning", async || !gateway.logged("a TLS handshake failed").is_empty()).await;
+}
+
+/// The load balancer that Istio sets up, with the patch of `deploy/picker/istio-strict.yaml`.
+fn patched_for_istio() -> String {
+    let mut config: Value = serde_json::from_str(WALKS_LISTS).unwrap();
+    let [picker, mut pool] = [0, 1].map(|at| config["static_resources"]["clusters"][at].take());
+    pool.as_object_mut().unwrap().remove("load_balancing_policy");
+    let listeners = &config["static_resources"]["listeners"];
+    let mut text = format!("static_resources:\n  listeners: {listeners}\n  clusters:\n        - {picker}\n        -\n");
+    for (name, value) in pool.as_object().unwrap() {
+        text += &format!("          {name}: {value}\n");
+    }
+    text.replace("\"port_value\":", "\"port_value\": ") + ISTIO_STRICT.split_once("value:\n").unwrap().1
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn a_choice_that_the_proxy_does_not_know_yet_is_never_answered_by_a_worker_that_a_filter_removed() {
+    let filter = ["--filter", "match_label", "--filter-set", "header=x-zone", "--filter-set", "label=zone"];
+    for (config, is_strict) in [(patched_for_istio(), true), (WALKS_LISTS.to_owned(), false)] {
+        let (mut gateway, stubs) = crate::support::fleet(4, &[&PLAIN[..], &filter].concat()).await;
+        let (known, new) = stubs.split_at(3);
+        for (stub, zone) in [(&known[0], "old"), (&new[0], "new")] {
+            gateway.manage_with(&format!("PATCH /workers/{}", stub.url()), json!({"labels": {"zone": zone}})).await;
+        }
+        let _envoy = envoy(&mut gateway, &config, known).await;
+        let ask = async |zone| Reply::of(gateway.chat(&chat("a")).header("x-zone", zone)).await;
+
+        let reply = ask("new").await;
+        assert_eq!(reply.status, 503, "{reply:?}");
+        match is_strict {
+            true => assert!(known.iter().all(|stub| stub.posts().is_empty())),
+            false => assert_eq!(reply.error().1, "wrong_worker"),
+        }
+        assert_eq!(ask("old").await.served_by(), known[0].port);
+        gateway.idle().await;
+    }
 }
 
 #[tokio::test]

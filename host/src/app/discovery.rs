@@ -97,6 +97,12 @@ fn sources(options: &Options) -> anyhow::Result<(Vec<PodWatch>, Option<Inference
     ))
 }
 
+/// Whether the URL of a name gives its engines a password.
+pub fn has_passwords(options: &Options) -> anyhow::Result<bool> {
+    let (.., names) = sources(options)?;
+    Ok(names.iter().any(|name| name.address.authorization.is_some()))
+}
+
 /// Needs no cluster, so that a config can be checked anywhere.
 pub fn check(options: &Options) -> anyhow::Result<()> {
     let (watches, _, names) = sources(options)?;

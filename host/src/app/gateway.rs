@@ -59,11 +59,11 @@ impl Gateway {
         let public =
             OptionFuture::from((!options.picker.picker_only).then(|| Listener::bind(&listen.host, listen.port)));
         let public = public.await.transpose().context("--port")?;
-        let picker = picker::Ports::bind(&options.picker, &prepared.public).await?;
+        let picker = picker::Ports::bind(&options.picker, &prepared.public, &prepared.keys).await?;
         let picker_addresses = [picker.as_ref().map(|it| it.address), picker.as_ref().and_then(|it| it.health_address)];
         let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context("--admin-port")?;
         let (address, admin_address) = (public.as_ref().map(|it| it.address), private.address);
-        warn_of_open_ports(&prepared, [address, picker_addresses[0]], admin_address);
+        warn_of_open_ports(&prepared, address, admin_address);
         let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
         let cluster = prepared.policies.driver.router().cluster().clone();
         let prober = start_sources(options, &cluster, &mut prepared)?;
@@ -71,10 +71,7 @@ impl Gateway {
 
         let members = Members::new(cluster.clone(), prober.clone(), prepared.worker_defaults);
         discovery::start(options, &members, &metrics, &tasks).await?;
-        tasks.spawn(
-            "config file",
-            reload::follow(options, members.clone(), prepared.tenant_keys, policies.files)?,
-        );
+        tasks.spawn("config file", reload::follow(options, members.clone(), prepared.tenant_keys, policies.files)?);
 
         let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &tasks);
         prepared.pipeline.recorder = options.records.record_trace.as_deref().map(record).transpose()?;
@@ -170,13 +167,8 @@ impl Gateway {
     }
 }
 
-fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, doors: [Option<SocketAddr>; 2], admin: SocketAddr) {
-    let [is_public_open, is_picker_open] = doors.map(|it| it.is_some_and(|it| !it.ip().is_loopback()));
-    if is_picker_open && keys.workers.has_default() {
-        tracing::warn!(
-            "the picker's port is off loopback and gives its callers --api-key; let only your proxy reach it"
-        );
-    }
+fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: Option<SocketAddr>, admin: SocketAddr) {
+    let is_public_open = public.is_some_and(|address| !address.ip().is_loopback());
     if !admin.ip().is_loopback() && keys.admins.is_empty() {
         tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
     }

@@ -5,26 +5,62 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use futures_util::future::OptionFuture;
+use pointsman_core::fleet::WorkerSpec;
+use pointsman_protocol::host::is_loopback;
 use tokio_util::sync::CancellationToken;
 
+use super::discovery;
 use crate::config::options::PickerOptions;
 use crate::config::resolved::Options;
-use crate::net::{ListenSettings, Listener, tls};
-use crate::picker::{self, Health, Picker};
+use crate::control::keys::Keyring;
+use crate::net::{ListenSettings, Listener, Occasional, tls};
+use crate::picker::{self, Health, Picker, Trust};
 use crate::pipeline::Pipeline;
 use crate::proxy;
 use crate::tasks::Tasks;
 
 pub fn check(options: &Options) -> anyhow::Result<()> {
-    let PickerOptions { picker_port, picker_plaintext, picker_health_port, picker_fallbacks, picker_only, .. } =
-        options.picker;
-    let has_others = picker_plaintext || picker_only || picker_health_port.is_some() || picker_fallbacks > 0;
-    ensure!(picker_port.is_some() || !has_others, "--picker-port is needed with the other --picker flags");
+    let picker = &options.picker;
+    let has_others = picker.picker_plaintext
+        || picker.picker_only
+        || picker.picker_health_port.is_some()
+        || picker.picker_fallbacks > 0
+        || asks_for_proof(picker);
+    ensure!(picker.picker_port.is_some() || !has_others, "--picker-port is needed with the other --picker flags");
     ensure!(
-        picker_port.is_none() || options.workers.handoff()?.is_none(),
+        picker.picker_port.is_none() || options.workers.handoff()?.is_none(),
         "--picker-port cannot go with disaggregation: Envoy sends a request to one worker, and a handoff needs two"
     );
+    ensure!(
+        picker.picker_client_ca.is_none() || !picker.picker_plaintext,
+        "--picker-client-ca needs TLS; leave out --picker-plaintext, or give --picker-api-key"
+    );
+    client_check(picker).map(drop)
+}
+
+/// Stops a start whose requests the picker would refuse. For keys that come later, each call is checked too.
+pub fn check_worker_keys(options: &Options, keys: &Keyring, workers: &[WorkerSpec]) -> anyhow::Result<()> {
+    let picker = &options.picker;
+    if picker.picker_port.is_none() || is_loopback(&picker.picker_host) || asks_for_proof(picker) {
+        return Ok(());
+    }
+    let has_keys = keys.workers.has_default()
+        || workers.iter().any(|spec| spec.address.authorization.is_some())
+        || discovery::has_passwords(options)?;
+    ensure!(
+        !has_keys,
+        "--picker-host is off loopback, where the picker gives workers' keys only to a proxy that proves itself; give \
+         --picker-api-key or --picker-client-ca"
+    );
     Ok(())
+}
+
+fn asks_for_proof(options: &PickerOptions) -> bool {
+    options.picker_api_key.is_some() || options.picker_api_key_file.is_some() || options.picker_client_ca.is_some()
+}
+
+fn client_check(options: &PickerOptions) -> anyhow::Result<tls::ClientCheck> {
+    tls::client_check(options.picker_client_ca.as_deref()).context("--picker-client-ca")
 }
 
 pub struct Ports {
@@ -33,23 +69,34 @@ pub struct Ports {
     listeners: (Listener, Option<Listener>),
     settings: ListenSettings,
     fallbacks: usize,
+    trust: Trust,
 }
 
 impl Ports {
     /// None unless it is to be a picker. `public` has the public port's settings.
-    pub async fn bind(options: &PickerOptions, public: &ListenSettings) -> anyhow::Result<Option<Self>> {
+    pub async fn bind(
+        options: &PickerOptions,
+        public: &ListenSettings,
+        keys: &Keyring,
+    ) -> anyhow::Result<Option<Self>> {
         let Some(port) = options.picker_port else { return Ok(None) };
         let own = Listener::bind(&options.picker_host, port).await.context("--picker-port")?;
         let health =
             OptionFuture::from(options.picker_health_port.map(|port| Listener::bind(&options.picker_host, port)));
         let health = health.await.transpose().context("--picker-health-port")?;
-        let tls = (!options.picker_plaintext).then(|| tls::http2_server(public.tls.as_deref())).transpose()?;
+        let tls = match options.picker_plaintext {
+            true => None,
+            false => Some(tls::http2_server(public.tls.as_deref(), client_check(options)?)?),
+        };
+        let trust =
+            Trust::new(keys.proxies.clone(), options.picker_client_ca.is_some(), own.address.ip().is_loopback());
         Ok(Some(Self {
             address: own.address,
-            health_address: health.as_ref().map(|it| it.address),
+            health_address: health.as_ref().map(|listener| listener.address),
             listeners: (own, health),
             settings: ListenSettings { tls, is_http2: true, ..public.clone() },
             fallbacks: options.picker_fallbacks.into(),
+            trust,
         }))
     }
 
@@ -61,14 +108,21 @@ impl Ports {
         tasks: &Tasks,
         stop: CancellationToken,
     ) -> impl Future<Output = ()> + use<> {
-        let (Self { listeners: (own, for_probes), settings, fallbacks, .. }, health) = (self, Health::default());
+        let Self { listeners: (own, for_probes), settings, fallbacks, trust, .. } = self;
+        let health = Health::default();
         tasks.spawn("gRPC health", health.clone().follow(pipeline.clone()));
         if let Some(listener) = for_probes {
             let settings = ListenSettings { is_http2: true, ..ListenSettings::default() };
             tasks
                 .spawn("health port", listener.serve(picker::serve(None, &health), settings, CancellationToken::new()));
         }
-        let picker = Arc::new(Picker { service, fallbacks, client_timeout: settings.read_timeout });
+        let picker = Arc::new(Picker {
+            service,
+            fallbacks,
+            client_timeout: settings.read_timeout,
+            trust,
+            stray_warnings: Occasional::default(),
+        });
         own.serve(picker::serve(Some(picker), &health), settings, stop)
     }
 }

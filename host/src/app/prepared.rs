@@ -72,6 +72,7 @@ impl Prepared {
         let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
+        picker::check_worker_keys(options, &keys, &workers)?;
         let tenants = Tenants::new(&options.tenants, Vec::new());
         let tenant_keys = TenantKeys::new(tenants.clone());
         tenant_keys.configure(options.tenant_entries()?).await;

@@ -282,7 +282,7 @@ pub struct FaultOptions {
     /// For a pause within a reply, by the worker or by a client that stops reading
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "300", value_name = "SECS")]
     pub idle_timeout_secs: Duration,
-    /// For a request's headers, a pause in its body, and an idle client connection
+    /// For a request's headers, and for a pause in its body
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "30", value_name = "SECS")]
     pub client_timeout_secs: Duration,
     /// How long an idle connection to a worker is kept

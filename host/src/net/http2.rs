@@ -1,6 +1,7 @@
 //! Serves one HTTP/2 connection, on which a proxy in front has many requests at once.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -20,14 +21,26 @@ const MAX_STREAMS: u32 = 65_536;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 
+/// The other end of a connection. Every request has it among its extensions.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: SocketAddr,
+    /// Whether it has shown a client certificate, which the handshake has then verified.
+    pub has_certificate: bool,
+}
+
 /// A peer that has been silent for `patience` is pinged, and dropped after as long again.
 pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     transport: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
     handler: impl Fn(Request) -> F,
     patience: Duration,
     stop: CancellationToken,
 ) -> Option<()> {
-    let service = service_fn(move |request: http::Request<_>| handler(request.map(Body::new)).map(Ok::<_, Infallible>));
+    let service = service_fn(move |mut request: http::Request<_>| {
+        request.extensions_mut().insert(peer);
+        handler(request.map(Body::new)).map(Ok::<_, Infallible>)
+    });
     let mut http = Builder::new(TokioExecutor::new());
     http.timer(TokioTimer::new()).keep_alive_interval(patience).keep_alive_timeout(patience).auto_date_header(false);
     http.max_concurrent_streams(MAX_STREAMS).max_pending_accept_reset_streams(MAX_STREAMS as usize);

@@ -14,18 +14,20 @@ use futures_util::FutureExt;
 use http::{HeaderValue, StatusCode, Version, header};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
+use super::activity::{Activity, Overdue};
 use super::error::ApiError;
-use super::http2;
-use super::stream::WriteTimeout;
+use super::handshake::Handshakes;
+use super::http2::{self, Peer};
+use super::room::Room;
+use super::stream::{Transport, WriteTimeout};
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -38,10 +40,10 @@ const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct ListenSettings {
     pub tls: Option<Arc<rustls::ServerConfig>>,
-    /// For the TLS handshake, for a request's headers, and between the requests of a connection.
+    /// For the TLS handshake, and for a request's headers.
     pub read_timeout: Duration,
     pub write_timeout: Duration,
-    /// Past this, new connections wait in the kernel's backlog.
+    /// At this limit idle connections are closed. If none is idle, new ones wait in the kernel's backlog.
     pub max_connections: usize,
     /// For gRPC. Such a port speaks nothing else.
     pub is_http2: bool,
@@ -89,15 +91,23 @@ impl Listener {
     ) where
         F: Future<Output = Response> + Send + 'static,
     {
-        let room = Arc::new(Semaphore::new(settings.max_connections));
-        let start = |socket, place| {
-            let serve = connection(socket, handler.clone(), settings.clone(), room.clone(), stop.child_token());
-            tokio::spawn(serve.map(move |_| drop(place)));
+        let port = Arc::new(Port {
+            room: Room::new(settings.max_connections),
+            handshakes: settings.tls.clone().map(|tls| Handshakes::new(tls, settings.read_timeout)),
+            settings,
+        });
+        let start = |(socket, client), place| {
+            let serve = connection(socket, client, handler.clone(), port.clone(), stop.child_token());
+            tokio::spawn(async move {
+                serve.await;
+                drop(place);
+            });
         };
         let accept = async {
-            while let Ok(place) = room.clone().acquire_owned().await {
+            loop {
+                let place = port.room.reserve().await;
                 match self.socket.accept().await {
-                    Ok((socket, _)) => start(socket, place),
+                    Ok(accepted) => start(accepted, place),
                     Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
                     Err(cause) => {
                         tracing::warn!(%cause, "cannot accept a connection");
@@ -109,50 +119,58 @@ impl Listener {
         stop.run_until_cancelled(accept).await;
         // The kernel has accepted these already, and closing the port would reset them.
         let answer_backlog = async {
-            while let Some((place, Ok((socket, _)))) = room
-                .clone()
-                .acquire_owned()
-                .await
-                .ok()
-                .zip(tokio::task::unconstrained(self.socket.accept()).now_or_never())
-            {
-                start(socket, place);
+            loop {
+                let place = port.room.reserve().await;
+                let Some(Ok(accepted)) = tokio::task::unconstrained(self.socket.accept()).now_or_never() else { break };
+                start(accepted, place);
             }
         };
         _ = timeout(FIRST_REQUEST_PATIENCE, answer_backlog).await;
         drop(self.socket);
-        _ = room.acquire_many(settings.max_connections as u32).await;
+        port.room.emptied().await;
     }
 }
 
-/// A connection's errors are its client's to see, so they are not reported.
+/// What the connections of one port share.
+struct Port {
+    settings: ListenSettings,
+    room: Room,
+    /// None without TLS.
+    handshakes: Option<Handshakes>,
+}
+
+/// After the handshake, a connection's errors are its client's to see, so they are not reported.
 async fn connection<F: Future<Output = Response> + Send + 'static>(
     socket: TcpStream,
+    client: SocketAddr,
     handler: impl Fn(Request) -> F,
-    settings: ListenSettings,
-    room: Arc<Semaphore>,
+    port: Arc<Port>,
     stop: CancellationToken,
 ) -> Option<()> {
     socket.set_nodelay(true).ok()?;
-    let transport = match settings.tls {
+    let transport = match &port.handshakes {
         None => Either::Left(socket),
-        Some(tls) => {
-            let handshake =
-                Box::pin(timeout(settings.read_timeout, tokio_rustls::TlsAcceptor::from(tls).accept(socket)));
-            Either::Right(Box::new(handshake.await.ok()?.ok()?.into()))
-        }
+        Some(handshakes) => Either::Right(Box::pin(handshakes.accept(socket, client)).await?),
     };
-    if settings.is_http2 {
-        return Box::pin(http2::serve(
-            WriteTimeout::new(transport, settings.write_timeout),
-            handler,
-            settings.read_timeout,
-            stop,
-        ))
-        .await;
+    if !port.settings.is_http2 {
+        return serve_http1(transport, handler, &port, stop).await;
     }
+    let has_certificate = matches!(&transport, Either::Right(tls) if tls.get_ref().1.peer_certificates().is_some());
+    let peer = Peer { address: client, has_certificate };
+    let stream = WriteTimeout::new(transport, port.settings.write_timeout, None);
+    Box::pin(http2::serve(stream, peer, handler, port.settings.read_timeout, stop)).await
+}
+
+async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
+    transport: Transport,
+    handler: impl Fn(Request) -> F,
+    Port { settings, room, .. }: &Port,
+    stop: CancellationToken,
+) -> Option<()> {
+    let activity = Activity::start();
     let (lacks_chunks, has_request) = (AtomicBool::new(false), AtomicBool::new(false));
     let service = service_fn(|request: http::Request<_>| {
+        activity.request_arrived();
         has_request.store(true, Ordering::Relaxed);
         lacks_chunks.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
         let answer = match has_oversized_head(&request) {
@@ -164,34 +182,40 @@ async fn connection<F: Future<Output = Response> + Send + 'static>(
             }
         };
         answer.map(|mut response| {
-            // At the limit, a connection kept idle would keep a waiting one out.
-            if room.available_permits() == 0 {
+            // No idle connection has made room, so this one does.
+            if room.is_full() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
         })
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
+    // The timeout only makes hyper call the timer. The limits are those of `Activity::overdue`.
+    http.timer(activity.clone())
         .header_read_timeout(settings.read_timeout)
         .max_buf_size(MAX_BUFFER_BYTES)
         .max_headers(MAX_HEADERS);
     // A token's chunk is small, and costs less to copy than to send as three pieces.
     http.writev(false);
-    let mut serving =
-        http.serve_connection(TokioIo::new(WriteTimeout::new(transport, settings.write_timeout)), service);
-    let served = tokio::select! {
+    let stream = WriteTimeout::new(transport, settings.write_timeout, Some(activity.clone()));
+    let mut serving = http.serve_connection(TokioIo::new(stream), service);
+    let mut served = tokio::select! {
         biased;
-        served = &mut serving => served,
-        () = stop.cancelled() => {
-            let patience = if has_request.load(Ordering::Relaxed) { Duration::ZERO } else { FIRST_REQUEST_PATIENCE };
-            match timeout(patience, &mut serving).await {
-                Ok(served) => served,
-                Err(_) => {
-                    std::pin::Pin::new(&mut serving).graceful_shutdown();
-                    (&mut serving).await
-                }
-            }
+        served = &mut serving => Some(served),
+        () = stop.cancelled() => None,
+        overdue = activity.overdue(settings.read_timeout, room) => match overdue {
+            Overdue::Headers => return None,
+            Overdue::Idle => None,
+        },
+    };
+    if served.is_none() && !has_request.load(Ordering::Relaxed) {
+        served = timeout(FIRST_REQUEST_PATIENCE, &mut serving).await.ok();
+    }
+    let served = match served {
+        Some(served) => served,
+        None => {
+            std::pin::Pin::new(&mut serving).graceful_shutdown();
+            (&mut serving).await
         }
     };
     // To an HTTP/1.0 client an orderly close says that the reply is whole.

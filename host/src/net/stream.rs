@@ -11,6 +11,8 @@ use tokio::time::{Sleep, sleep};
 use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
 
+use super::activity::Activity;
+
 pub type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// Without this, a client that never reads would keep its worker's request open for ever.
@@ -18,11 +20,13 @@ pub struct WriteTimeout {
     inner: Transport,
     limit: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
+    /// Is told when bytes arrive.
+    activity: Option<Activity>,
 }
 
 impl WriteTimeout {
-    pub fn new(inner: Transport, limit: Duration) -> Self {
-        Self { inner, limit, stalled: None }
+    pub fn new(inner: Transport, limit: Duration, activity: Option<Activity>) -> Self {
+        Self { inner, limit, stalled: None, activity }
     }
 
     /// Closes with a reset, which the peer reads as an error.
@@ -46,7 +50,11 @@ impl WriteTimeout {
 
 impl AsyncRead for WriteTimeout {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.inner).poll_read(cx, buf)
+        let read = ready!(Pin::new(&mut self.inner).poll_read(cx, buf));
+        if let Some(activity) = &self.activity {
+            activity.bytes_arrived();
+        }
+        Poll::Ready(read)
     }
 }
 

@@ -7,6 +7,9 @@ use anyhow::{Context, ensure};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::files::read_file;
@@ -32,41 +35,69 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
 pub fn server(cert: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
     let private = PrivateKeyDer::from_pem_slice(read_file(key)?.as_bytes());
     let private = private.ok().with_context(|| format!("{} has no unencrypted PEM private key", key.display()))?;
-    let config = server_with(certificates(cert)?, private, "http/1.1");
-    config.with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))
+    let identity = identity(certificates(cert)?, private);
+    let identity = identity
+        .with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))?;
+    server_with(identity, WebPkiClientVerifier::no_client_auth(), "http/1.1")
 }
 
 /// For gRPC: with the certificate of `given`, or else a new self-signed one.
-pub fn http2_server(given: Option<&ServerConfig>) -> anyhow::Result<Arc<ServerConfig>> {
-    let Some(mut config) = given.cloned() else {
-        // By default Envoy takes no other curve.
-        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        let certificate = rcgen::CertificateParams::new(["pointsman".to_owned()])?.self_signed(&key)?;
-        return server_with(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()), "h2");
+pub fn http2_server(given: Option<&ServerConfig>, clients: ClientCheck) -> anyhow::Result<Arc<ServerConfig>> {
+    let identity = match given {
+        Some(config) => config.cert_resolver.clone(),
+        None => {
+            // By default Envoy takes no other curve.
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate = rcgen::CertificateParams::new(["pointsman".to_owned()])?.self_signed(&key)?;
+            identity(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?
+        }
     };
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok(Arc::new(config))
+    server_with(identity, clients, "h2")
+}
+
+pub type ClientCheck = Arc<dyn ClientCertVerifier>;
+
+/// Asks clients for a certificate from the authorities in `ca_file`, if there is one.
+///
+/// A wrong certificate fails the handshake. A client with none gets in, so that it can be told what it lacks.
+pub fn client_check(ca_file: Option<&Path>) -> anyhow::Result<ClientCheck> {
+    let Some(path) = ca_file else { return Ok(WebPkiClientVerifier::no_client_auth()) };
+    let mut roots = RootCertStore::empty();
+    add_authorities(&mut roots, path)?;
+    Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).allow_unauthenticated().build()?)
+}
+
+fn identity(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> anyhow::Result<Arc<dyn ResolvesServerCert>> {
+    Ok(Arc::new(SingleCertAndKey::from(CertifiedKey::from_der(chain, key, &provider())?)))
 }
 
 fn server_with(
-    chain: Vec<CertificateDer<'static>>,
-    key: PrivateKeyDer<'static>,
+    identity: Arc<dyn ResolvesServerCert>,
+    clients: ClientCheck,
     protocol: &str,
 ) -> anyhow::Result<Arc<ServerConfig>> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
+    let mut config = builder.with_client_cert_verifier(clients).with_cert_resolver(identity);
     config.alpn_protocols = vec![protocol.into()];
     Ok(Arc::new(config))
+}
+
+fn add_authorities(roots: &mut RootCertStore, path: &Path) -> anyhow::Result<()> {
+    for certificate in certificates(path)? {
+        roots.add(certificate).with_context(|| format!("{} has an unusable certificate", path.display()))?;
+    }
+    Ok(())
 }
 
 /// Trusts the system's authorities and those in `ca_files`.
 pub fn client(ca_files: &[impl AsRef<Path>]) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    for path in ca_files.iter().map(AsRef::as_ref) {
-        for certificate in certificates(path)? {
-            roots.add(certificate).with_context(|| format!("{} has an unusable certificate", path.display()))?;
-        }
+    for path in ca_files {
+        add_authorities(&mut roots, path.as_ref())?;
     }
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     Ok(builder?.with_root_certificates(roots).with_no_client_auth())

@@ -3,6 +3,7 @@
 //! The stream of answers owns all that the request holds. So however the call ends, dropping that stream frees it.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,8 @@ use super::messages::{
     FULL_DUPLEX_STREAMED, HttpBody, NO_BODY, ProcessingRequest, ProcessingResponse, Request, Response,
 };
 use super::translate::{self, DESTINATION, Head, malformed};
-use crate::net::ApiError;
+use super::trust::{Caller, PICKER_KEY, Trust};
+use crate::net::{ApiError, Occasional};
 use crate::proxy::{self, Delegated, Delegation, Following};
 
 /// What other pickers send, and so what proxies are known to take.
@@ -32,17 +34,37 @@ pub struct Picker {
     pub fallbacks: usize,
     /// For the first message.
     pub client_timeout: Duration,
+    pub trust: Trust,
+    pub stray_warnings: Occasional,
 }
 
 enum Stage {
-    Request(Arc<Picker>),
-    /// With the headers that the gateway adds to a reply.
-    Sent(Box<Delegated>, HeaderMap),
+    Request,
+    Sent(Sent),
     Reply(Box<Following>),
     Done,
 }
 
+/// A request that the proxy is sending to a worker.
+struct Sent {
+    delegated: Box<Delegated>,
+    /// The endpoints that the proxy was given.
+    named: Vec<SocketAddr>,
+    /// The headers that the gateway adds to the reply.
+    added: HeaderMap,
+}
+
+impl Sent {
+    /// Whether the filters left that endpoint for this request.
+    fn allows(&self, endpoint: SocketAddr) -> bool {
+        self.named.contains(&endpoint)
+            || self.delegated.fallbacks(usize::MAX).iter().any(|worker| worker.engine.base.socket() == Some(endpoint))
+    }
+}
+
 struct Call {
+    picker: Arc<Picker>,
+    caller: Caller,
     inbound: Streaming<ProcessingRequest>,
     stage: Stage,
     outbound: VecDeque<ProcessingResponse>,
@@ -52,11 +74,35 @@ struct Call {
 impl Picker {
     pub(super) fn process(
         self: Arc<Self>,
+        caller: Caller,
         inbound: Streaming<ProcessingRequest>,
     ) -> impl Stream<Item = Result<ProcessingResponse, Status>> {
-        let call =
-            Box::new(Call { inbound, stage: Stage::Request(self), outbound: VecDeque::new(), gets_reply_body: true });
+        let call = Box::new(Call {
+            picker: self,
+            caller,
+            inbound,
+            stage: Stage::Request,
+            outbound: VecDeque::new(),
+            gets_reply_body: true,
+        });
         stream::unfold(call, async |mut call| Some((call.next().await.transpose()?, call)))
+    }
+
+    /// A proxy that does not know the chosen endpoint yet may choose one by itself. The request cannot be called back,
+    /// but refusing the reply stops that worker, and keeps its output from the client.
+    async fn refuse_stray(&self, sent: Sent, served: SocketAddr) -> Response {
+        if self.stray_warnings.is_due() {
+            tracing::warn!(
+                %served,
+                named = ?sent.named,
+                "the proxy sent a request to a worker that it may not go to; take away the proxy's own fallback, as \
+                 deploy/picker/istio-strict.yaml does for Istio"
+            );
+        }
+        let message = "the proxy in front sent this request to a worker that may not serve it";
+        let mut response = ApiError::unavailable("wrong_worker", message).into_response();
+        response.headers_mut().extend(sent.added);
+        translate::immediate(response).await
     }
 }
 
@@ -67,17 +113,21 @@ impl Call {
         }
         let response = match std::mem::replace(&mut self.stage, Stage::Done) {
             Stage::Done => None,
-            Stage::Request(picker) => match Box::pin(self.request(&picker)).await {
+            Stage::Request => match Box::pin(self.request()).await {
                 Ok(first) => return Ok(first),
                 Err(error) => Some(Box::pin(translate::immediate(error.into_response())).await),
             },
-            stage => self.inbound.message().await?.map(|message| self.reply(stage, message)).transpose()?,
+            stage => match self.inbound.message().await? {
+                Some(message) => Some(self.reply(stage, message).await?),
+                None => None,
+            },
         };
         Ok(response.map(Into::into))
     }
 
     /// Returns the first answer, and queues the others. None if the proxy has given up.
-    async fn request(&mut self, picker: &Picker) -> Result<Option<ProcessingResponse>, ApiError> {
+    async fn request(&mut self) -> Result<Option<ProcessingResponse>, ApiError> {
+        let picker = &*self.picker;
         let first =
             timeout(picker.client_timeout, self.inbound.message()).await.map_err(|_| malformed("nothing in time"))?;
         let Some(first) = first.map_err(|_| malformed("a message that cannot be read"))? else { return Ok(None) };
@@ -94,6 +144,7 @@ impl Call {
         }
         let (has_body, Head { headers: before, method, path, .. }) =
             (!headers.end_of_stream, translate::head(headers.headers)?);
+        let standing = picker.trust.admit(&self.caller, &before)?;
         let (chunks, mut received) = mpsc::channel::<Result<Bytes, std::io::Error>>(1);
         let body =
             if has_body { Body::from_stream(stream::poll_fn(move |cx| received.poll_recv(cx))) } else { Body::empty() };
@@ -103,6 +154,7 @@ impl Call {
         let mut request = request.map_err(|_| malformed("an invalid method or path"))?;
         request.headers_mut().clone_from(&before);
         request.headers_mut().remove(DESTINATION);
+        request.headers_mut().remove(PICKER_KEY);
 
         let mut has_trailers = false;
         let response = tokio::select! {
@@ -114,17 +166,14 @@ impl Call {
         let Some(delegated) = delegated else { return Ok(Some(translate::immediate(response).await.into())) };
         let workers: Vec<_> =
             [delegated.worker().clone()].into_iter().chain(delegated.fallbacks(picker.fallbacks)).collect();
-        let list = workers
-            .iter()
-            .filter_map(|it| it.engine.base.socket())
-            .map(|it| it.to_string())
-            .collect::<Vec<_>>()
-            .join(",");
+        let named: Vec<_> = workers.iter().filter_map(|worker| worker.engine.base.socket()).collect();
+        let list = named.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(",");
         let (mut head, body) = delegated.request().into_parts();
+        picker.trust.permit(&self.caller, standing, &head.headers)?;
         let mut body = body.collect().now_or_never().and_then(Result::ok).unwrap_or_default().to_bytes();
         head.headers.extend(HeaderValue::try_from(&list).map(|list| (DESTINATION, list)));
         // Envoy would send its next request on the closing connection, and answer that one with 503.
-        if workers.iter().any(|it| it.engine.dialect().closes_after_stream) {
+        if workers.iter().any(|worker| worker.engine.dialect().closes_after_stream) {
             head.headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         let mut before = before;
@@ -141,25 +190,35 @@ impl Call {
             }
         }
         self.outbound.extend(has_trailers.then(|| Response::Trailers(()).into()));
-        self.stage = Stage::Sent(delegated, response.into_parts().0.headers);
+        self.stage = Stage::Sent(Sent { delegated, named, added: response.into_parts().0.headers });
         let response =
             Some(Response::Headers(translate::headers_part(translate::mutation(&before, &head.headers), true)));
         Ok(Some(ProcessingResponse { response, dynamic_metadata: Some(translate::destination(list)) }))
     }
 
-    fn reply(&mut self, stage: Stage, message: ProcessingRequest) -> Result<Response, Status> {
+    async fn reply(&mut self, stage: Stage, message: ProcessingRequest) -> Result<Response, Status> {
         let (mut following, has_ended, response) = match (stage, message.request) {
-            (Stage::Sent(mut delegated, added), Some(Request::ReplyHeaders(headers))) => {
+            (Stage::Sent(mut sent), Some(Request::ReplyHeaders(headers))) => {
                 let head = translate::head(headers.headers).ok();
                 let head = head.and_then(|head| Some((StatusCode::from_bytes(&head.status).ok()?, head.headers)));
                 let (status, reply) =
                     head.ok_or_else(|| Status::invalid_argument("the reply's headers are invalid"))?;
-                translate::served(message.metadata_context.as_ref()).inspect(|engine| delegated.served_by(*engine));
+                if let Some(served) = translate::served(message.metadata_context.as_ref()) {
+                    let is_stray = status.is_success() && !sent.allows(served);
+                    sent.delegated.served_by(served);
+                    if is_stray {
+                        return Ok(Box::pin(self.picker.refuse_stray(sent, served)).await);
+                    }
+                }
                 let response = Response::ReplyHeaders(translate::headers_part(
-                    translate::mutation(&HeaderMap::new(), &added),
+                    translate::mutation(&HeaderMap::new(), &sent.added),
                     false,
                 ));
-                (Box::new(delegated.answered(status, &reply)), headers.end_of_stream || !self.gets_reply_body, response)
+                (
+                    Box::new(sent.delegated.answered(status, &reply)),
+                    headers.end_of_stream || !self.gets_reply_body,
+                    response,
+                )
             }
             (Stage::Reply(mut following), Some(Request::ReplyBody(chunk))) => {
                 following.observe(&chunk.body);

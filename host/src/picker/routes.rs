@@ -1,6 +1,7 @@
 //! The gRPC services of the picker's ports.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ use tower::{ServiceExt, service_fn};
 
 use super::call::Picker;
 use super::messages::{ProcessingRequest, ProcessingResponse};
+use super::trust::Caller;
+use crate::net::Peer;
 use crate::pipeline::Pipeline;
 
 const SERVICE: &str = "envoy.service.ext_proc.v3.ExternalProcessor";
@@ -56,7 +59,12 @@ pub fn serve(
     move |request| match picker.clone().filter(|_| request.uri().path() == PROCESS) {
         Some(picker) => Box::pin(async move {
             let process = service_fn(move |call: tonic::Request<Streaming<ProcessingRequest>>| {
-                std::future::ready(Ok::<_, Status>(tonic::Response::new(picker.clone().process(call.into_inner()))))
+                let (metadata, extensions, messages) = call.into_parts();
+                let Some(&peer) = extensions.get::<Peer>() else {
+                    return ready(Err(Status::internal("the call has no peer")));
+                };
+                let caller = Caller { peer, metadata: metadata.into_headers() };
+                ready(Ok(tonic::Response::new(picker.clone().process(caller, messages))))
             });
             let mut grpc = Grpc::new(ProstCodec::<ProcessingResponse, ProcessingRequest>::default())
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);

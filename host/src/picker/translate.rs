@@ -58,22 +58,32 @@ fn lookup<'a>(metadata: Option<&'a Metadata>, namespace: &str, key: &str) -> Opt
     metadata?.filter_metadata.get(namespace)?.fields.get(key)
 }
 
-/// A list, or one string with commas. What is no address names no worker.
-fn endpoints(value: &Value) -> Vec<SocketAddr> {
+/// The items of a list, or of one string with commas.
+fn items(value: &Value) -> Vec<&str> {
     match &value.kind {
-        Some(Kind::StringValue(list)) => list.split(',').filter_map(|it| it.trim().parse().ok()).collect(),
-        Some(Kind::ListValue(list)) => list.values.iter().flat_map(endpoints).collect(),
+        Some(Kind::StringValue(list)) => list.split(',').map(str::trim).collect(),
+        Some(Kind::ListValue(list)) => list.values.iter().flat_map(items).collect(),
         _ => Vec::new(),
     }
 }
 
+/// An item is `IP:PORT`, or a bare IP for all of its ports. Anything else names no worker.
 pub fn subset(metadata: Option<&Metadata>) -> Option<Subset> {
-    lookup(metadata, "envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
-        .map(|it| Subset(endpoints(it).into_iter().collect()))
+    let hint = lookup(metadata, "envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")?;
+    let mut subset = Subset::default();
+    for item in items(hint) {
+        if let Ok(socket) = item.parse() {
+            subset.sockets.insert(socket);
+        } else if let Ok(host) = item.trim_matches(['[', ']']).parse() {
+            subset.hosts.insert(host);
+        }
+    }
+    Some(subset)
 }
 
 pub fn served(metadata: Option<&Metadata>) -> Option<SocketAddr> {
-    endpoints(lookup(metadata, BALANCER, "x-gateway-destination-endpoint-served")?).pop()
+    let served = lookup(metadata, BALANCER, "x-gateway-destination-endpoint-served")?;
+    items(served).into_iter().rev().find_map(|item| item.parse().ok())
 }
 
 pub fn destination(list: String) -> Struct {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use base64::Engine as _;
@@ -39,11 +39,16 @@ impl BaseUrl {
 }
 
 /// The only engines that a request may go to.
-pub struct Subset(pub HashSet<SocketAddr>);
+#[derive(Default)]
+pub struct Subset {
+    pub sockets: HashSet<SocketAddr>,
+    /// Each stands for all of its ports.
+    pub hosts: HashSet<IpAddr>,
+}
 
 impl Subset {
     pub fn has(&self, engine: &BaseUrl) -> bool {
-        engine.socket().is_some_and(|socket| self.0.contains(&socket))
+        engine.socket().is_some_and(|socket| self.sockets.contains(&socket) || self.hosts.contains(&socket.ip()))
     }
 }
 
