@@ -2,6 +2,7 @@
 
 pub mod broadcast;
 pub mod discovered;
+pub mod journal;
 pub mod keys;
 mod lineup;
 mod live;

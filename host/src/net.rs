@@ -17,7 +17,7 @@ pub mod tls;
 mod upstream;
 
 pub use body::{ReadError, cut_short, discard, read_answer, read_limited, read_up_to};
-pub use client::{Answer, EngineClient};
+pub use client::{Answer, Command, EngineClient};
 pub use error::{ApiError, ErrorReply};
 pub use failure::Failure;
 pub use http2::Peer;

@@ -10,6 +10,7 @@ mod intake;
 mod naming;
 mod spans;
 mod state;
+mod stored;
 
 pub use admission::AdmissionSettings;
 pub use exchange::Exchange;
@@ -18,3 +19,4 @@ pub use intake::Prepared;
 pub use naming::model_error;
 pub use spans::{Span, Tracer};
 pub use state::{Pipeline, Settings};
+pub use stored::{Owner, name_of};

@@ -5,8 +5,10 @@
 
 mod aborts;
 mod access;
+mod additions;
 mod attempt;
 mod body;
+mod commands;
 mod cors;
 mod delegated;
 mod disaggregated;
@@ -16,10 +18,12 @@ mod inbound;
 mod job;
 mod keepers;
 mod leg;
+mod opening;
 mod redaction;
 mod relay;
 mod routes;
 mod state;
+mod streams;
 
 pub use access::Access;
 pub use cors::Cors;

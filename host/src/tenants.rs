@@ -1,86 +1,172 @@
-//! Tells from a request's key and headers whose it is, and what priority it may have.
+//! Tells from a request's key and headers whose it is, what priority it may have, and whose prefix cache it uses.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, HeaderName};
 use pointsman_core::tenants::{Caller, Tenant};
+use pointsman_protocol::salt::CacheGroup;
 use pointsman_protocol::text::clip;
 
 use crate::config::options::TenantOptions;
 use crate::config::tenants::{MAX_NAME_BYTES, TenantEntry};
 use crate::config::values::priority;
-use crate::net::{digest, offered_digests};
+use crate::net::{Keys, digest, offered_digests};
 
 static TENANT_HEADERS: [HeaderName; 2] =
     [HeaderName::from_static("x-tenant-id"), HeaderName::from_static("x-smg-tenant-id")];
 static PRIORITY_HEADERS: [HeaderName; 2] =
     [HeaderName::from_static("x-priority"), HeaderName::from_static("x-smg-priority")];
 
-/// A tenant, and its priority if it has one.
-type Known = (Arc<Tenant>, Option<i8>);
+type Digest = [u8; 32];
+
+#[derive(Default)]
+pub struct Identity {
+    pub caller: Caller,
+    /// None while the operator has configured no tenants. Nobody is kept apart then.
+    pub cache_group: Option<CacheGroup>,
+}
+
+/// Those who share a prefix cache.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Sharers<'a> {
+    Group(&'a str),
+    /// The name is empty for the requests that have no tenant.
+    Tenant(&'a str),
+}
+
+impl<'a> Sharers<'a> {
+    fn of(entry: &'a TenantEntry) -> Self {
+        entry.cache_group.as_deref().map_or(Self::Tenant(&entry.name), Self::Group)
+    }
+}
+
+#[derive(Clone)]
+struct Known {
+    tenant: Arc<Tenant>,
+    priority: Option<i8>,
+    cache_group: CacheGroup,
+}
 
 #[derive(Default)]
 struct Directory {
     by_name: HashMap<String, Known>,
     /// By digest, so that the time of a lookup says nothing about a key.
-    by_key: HashMap<[u8; 32], Known>,
+    by_key: HashMap<Digest, Known>,
     /// It stays so when a reload takes the last key away, which must not open the port.
     has_had_keys: bool,
+    /// It stays so too, or what the tenants have stored would be anyone's.
+    keeps_apart: bool,
 }
 
 pub struct Tenants {
     directory: ArcSwap<Directory>,
     options: TenantOptions,
+    client_keys: Arc<Keys>,
+    salt_secret: Option<Digest>,
 }
 
 impl Tenants {
-    pub fn new(options: &TenantOptions, entries: Vec<TenantEntry>) -> Arc<Self> {
-        let tenants = Self { directory: ArcSwap::default(), options: options.clone() };
-        tenants.set(entries);
-        Arc::new(tenants)
+    pub fn new(options: &TenantOptions, client_keys: Arc<Keys>, salt_secret: Option<Digest>) -> Arc<Self> {
+        let keeps_apart = options.trust_tenant_header || options.tenant_header_name.is_some();
+        let directory = ArcSwap::from_pointee(Directory { keeps_apart, ..Directory::default() });
+        Arc::new(Self { directory, options: options.clone(), client_keys, salt_secret })
     }
 
     pub fn set(&self, entries: Vec<TenantEntry>) {
-        let has_had_keys = self.have_keys() || entries.iter().any(TenantEntry::needs_key);
-        let mut directory = Directory { has_had_keys, ..Directory::default() };
-        for entry in entries {
-            let known = (Tenant::new(&entry.name, entry.weight.unwrap_or(1.0), entry.max_in_flight), entry.priority);
+        let before = self.directory.load();
+        let mut directory = Directory {
+            has_had_keys: before.has_had_keys || entries.iter().any(TenantEntry::needs_key),
+            keeps_apart: before.keeps_apart || !entries.is_empty(),
+            ..Directory::default()
+        };
+        let mut keys: HashMap<Sharers, BTreeSet<Digest>> = HashMap::new();
+        for entry in &entries {
+            keys.entry(Sharers::of(entry)).or_default().extend(entry.keys.iter().map(digest));
+        }
+        let groups: HashMap<_, _> =
+            keys.into_iter().map(|(sharers, keys)| (sharers, self.cache_group(sharers, keys))).collect();
+        for entry in &entries {
+            let tenant = Tenant::with_separation(&entry.name, entry.weight.unwrap_or(1.0), entry.max_in_flight, true);
+            let known = Known { tenant, priority: entry.priority, cache_group: groups[&Sharers::of(entry)] };
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
-            directory.by_name.insert(entry.name, known);
+            directory.by_name.insert(entry.name.clone(), known);
         }
         self.directory.store(Arc::new(directory));
     }
 
-    pub fn have_keys(&self) -> bool {
-        self.directory.load().has_had_keys
+    /// Without a secret from the operator, the keys stand in for one: every replica has them, and no other tenant does.
+    fn cache_group(&self, sharers: Sharers, keys: BTreeSet<Digest>) -> CacheGroup {
+        let (kind, name) = match sharers {
+            Sharers::Group(name) => ("group", name),
+            Sharers::Tenant(name) => ("tenant", name),
+        };
+        let secrets = match self.salt_secret {
+            Some(secret) => [secret].into(),
+            None if keys.is_empty() => self.client_keys.digests(),
+            None => keys,
+        };
+        let secrets = secrets.iter().map(|secret| &secret[..]);
+        CacheGroup::from_parts([kind.as_bytes(), name.as_bytes()].into_iter().chain(secrets))
+    }
+
+    pub fn needs_key(&self) -> bool {
+        !self.client_keys.is_empty() || self.directory.load().has_had_keys
+    }
+
+    /// Whether clients are held to the operator's limits, and so may not steer an engine themselves.
+    pub fn restricts_clients(&self) -> bool {
+        let has_priority_limit = self.options.max_priority.is_some() || self.options.priority_scheduler_enabled;
+        has_priority_limit || self.directory.load().keeps_apart || !self.client_keys.is_empty()
     }
 
     pub fn is_configured(&self, name: &str) -> bool {
         self.directory.load().by_name.contains_key(name)
     }
 
-    /// Whether the request has a tenant's key.
+    /// Whether the request has a client key or a tenant's.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        self.directory.load().keyed(headers).is_some()
+        self.client_keys.admit(headers) || self.directory.load().keyed(headers).is_some()
     }
 
-    pub fn identify(&self, headers: &HeaderMap) -> Caller {
-        let (directory, options) = (self.directory.load(), &self.options);
-        let first_of =
-            |names: &[HeaderName]| names.iter().find_map(|name| str::from_utf8(headers.get(name)?.as_bytes()).ok());
-        let named = || {
-            let names = options.tenant_header_name.as_ref().map_or(&TENANT_HEADERS[..], std::slice::from_ref);
-            let name = clip(first_of(names).filter(|name| !name.is_empty())?, MAX_NAME_BYTES);
-            Some(directory.by_name.get(name).cloned().unwrap_or_else(|| (Tenant::new(name, 1.0, None), None)))
+    /// Takes the claims that it does not believe out of `headers`, so that no policy or worker believes them either.
+    pub fn identify(&self, headers: &mut HeaderMap) -> Identity {
+        let (directory, options, needs_key) = (self.directory.load(), &self.options, self.needs_key());
+        let tenant_headers = options.tenant_header_name.as_ref().map_or(&TENANT_HEADERS[..], std::slice::from_ref);
+        let keyed = directory.keyed(headers);
+        if keyed.is_some() || (needs_key && !options.trust_tenant_header) {
+            remove(headers, tenant_headers.iter().chain(&TENANT_HEADERS));
+        }
+        let named = first_of(headers, tenant_headers).filter(|name| !name.is_empty());
+        let named = named.map(|name| clip(name, MAX_NAME_BYTES));
+        let known = keyed.or_else(|| directory.by_name.get(named?));
+        let (tenant, cache_group) = match known {
+            Some(known) => (Some(known.tenant.clone()), Some(known.cache_group)),
+            None => (
+                named.map(|name| Tenant::with_separation(name, 1.0, None, directory.keeps_apart)),
+                directory.keeps_apart.then(|| self.cache_group(Sharers::Tenant(named.unwrap_or("")), BTreeSet::new())),
+            ),
         };
-        let trusts_header = options.trust_tenant_header || !directory.has_had_keys;
-        let (tenant, own) = directory.keyed(headers).cloned().or_else(|| trusts_header.then(named)?).unzip();
-        let is_guarded = directory.has_had_keys || options.priority_scheduler_enabled;
-        let highest = own.flatten().or(options.max_priority).unwrap_or(if is_guarded { 0 } else { i8::MAX });
-        let claimed = first_of(&PRIORITY_HEADERS).and_then(|text| priority(text).ok());
-        Caller { tenant, priority: claimed.or(own.flatten()).unwrap_or(0).min(highest) }
+
+        let own = known.and_then(|known| known.priority);
+        let is_capped = needs_key || options.priority_scheduler_enabled;
+        let highest = own.or(options.max_priority).unwrap_or(if is_capped { 0 } else { i8::MAX });
+        let claimed = first_of(headers, &PRIORITY_HEADERS).and_then(|text| priority(text).ok());
+        if highest < i8::MAX {
+            remove(headers, &PRIORITY_HEADERS);
+        }
+        Identity { caller: Caller { tenant, priority: claimed.or(own).unwrap_or(0).min(highest) }, cache_group }
+    }
+}
+
+fn first_of<'a>(headers: &'a HeaderMap, names: &[HeaderName]) -> Option<&'a str> {
+    names.iter().find_map(|name| str::from_utf8(headers.get(name)?.as_bytes()).ok())
+}
+
+fn remove<'a>(headers: &mut HeaderMap, names: impl IntoIterator<Item = &'a HeaderName>) {
+    for name in names {
+        headers.remove(name);
     }
 }
 

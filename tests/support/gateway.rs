@@ -22,6 +22,8 @@ const MANUAL: &str = concat!(
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pointsman"));
     command.env("POINTSMAN_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache")).stdin(Stdio::null());
+    // Ports are used again, and no gateway may find what another test's has kept.
+    command.env("XDG_STATE_HOME", format!("{}/state/{:016x}", env!("CARGO_TARGET_TMPDIR"), fastrand::u64(..)));
     command
 }
 

@@ -21,6 +21,7 @@ use super::problem::{Problem, read_body};
 use super::state::{Admin, MAX_BROADCASTS};
 use crate::config::entry::pool_named;
 use crate::control::broadcast::EngineOutcome;
+use crate::net::Command;
 
 pub const PREFIX: &str = "/admin/broadcast";
 const MAX_BODY_BYTES: usize = 64 << 20;
@@ -92,7 +93,7 @@ impl Round {
         let calls = self.engines.iter().map(|worker| (worker.clone(), targets(worker))).collect();
         let round = tokio::spawn(async move {
             let round = self;
-            round.admin.broadcaster.send(calls, body, round.timeout).await
+            round.admin.broadcaster.send(calls, Command::from_operator(body, round.timeout)).await
         });
         round.await.map_err(|cause| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", cause))
     }

@@ -27,7 +27,7 @@ pub struct Admin {
     pub policies: Arc<PolicyStore>,
     pub trials: Arc<Trials>,
     pub members: Arc<Members>,
-    pub broadcaster: Broadcaster,
+    pub broadcaster: Arc<Broadcaster>,
     pub guard: Arc<Guard>,
     pub dropped_log_lines: ErrorCounter,
     pub timeline: Arc<Timeline>,

@@ -1,6 +1,7 @@
 //! Opens the ports, starts the background tasks, and shuts down without losing a request.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use crate::config::options::ListenOptions;
 use crate::config::resolved::Options;
 use crate::control::broadcast::Broadcaster;
 use crate::control::trials::Trials;
-use crate::control::{Members, reload};
+use crate::control::{Members, journal, reload};
 use crate::net::{ListenSettings, Listener, Upstream};
 use crate::pipeline::Pipeline;
 use crate::proxy::{self, Proxy};
@@ -66,6 +67,9 @@ impl Gateway {
         warn_of_open_ports(&prepared, address, admin_address);
         let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
         let cluster = prepared.policies.driver.router().cluster().clone();
+        if let Some(folder) = options.replicas.state_dir.clone().or_else(|| default_state_dir(address)) {
+            journal::keep(&cluster, &folder, &prepared.tasks)?;
+        }
         let prober = start_sources(options, &cluster, &mut prepared)?;
         let Prepared { tasks, metrics, policies, client, .. } = prepared;
 
@@ -98,7 +102,7 @@ impl Gateway {
             policies: policies.store,
             trials,
             members,
-            broadcaster: Broadcaster { cluster, prober, client, default_timeout, concurrency },
+            broadcaster: Arc::new(Broadcaster { cluster, prober, client, default_timeout, concurrency }),
             guard: Arc::new(Guard { keys: prepared.keys.admins, on_loopback: admin_address.ip().is_loopback() }),
             dropped_log_lines: log.dropped_lines.clone(),
             timeline: Arc::default(),
@@ -111,7 +115,7 @@ impl Gateway {
         let admin_settings = ListenSettings { tls: admin_tls, ..ListenSettings::default() };
         tasks
             .spawn("admin port", private.serve_routes(admin::routes(&admin), admin_settings, CancellationToken::new()));
-        let proxy = Proxy::new(pipeline.clone(), upstream, prepared.proxy);
+        let proxy = Proxy::new(pipeline.clone(), upstream, admin.broadcaster.clone(), prepared.proxy);
         let service = proxy::service(proxy, prepared.cors, admin::public_routes(&admin));
         let picking = OptionFuture::from(picker.map(|it| it.serve(service.clone(), &pipeline, &tasks, stop.clone())));
         let serving = OptionFuture::from(
@@ -165,6 +169,12 @@ impl Gateway {
         _ = timeout(if is_late { ABORT_PATIENCE } else { FLUSH_PATIENCE }, self.public).await;
         pipeline.flush_traces();
     }
+}
+
+/// No two gateways on a machine can listen at the same address, so none shares this folder.
+fn default_state_dir(address: SocketAddr) -> Option<PathBuf> {
+    let base = dirs::state_dir().or_else(dirs::data_local_dir)?;
+    Some(base.join("pointsman").join(format!("{}-{}", address.ip(), address.port())))
 }
 
 fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: Option<SocketAddr>, admin: SocketAddr) {

@@ -24,7 +24,6 @@ use crate::recording::RecordSettings;
 use crate::sources::kv_events;
 use crate::sources::policy_server::PolicyServer;
 use crate::tasks::Tasks;
-use crate::tenants::Tenants;
 use crate::{pipeline, proxy};
 
 pub struct Prepared {
@@ -73,7 +72,7 @@ impl Prepared {
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
         picker::check_worker_keys(options, &keys, &workers)?;
-        let tenants = Tenants::new(&options.tenants, Vec::new());
+        let tenants = settings::tenants(options, &keys)?;
         let tenant_keys = TenantKeys::new(tenants.clone());
         tenant_keys.configure(options.tenant_entries()?).await;
         tasks.spawn("tenants' key files", tenant_keys.clone().follow());

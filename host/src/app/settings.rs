@@ -1,5 +1,6 @@
 //! Turns the flags into each part's own settings.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
@@ -87,7 +88,6 @@ pub fn proxy(
         request_id_headers: listen.request_id_headers.clone(),
         access: Access {
             tenants: tenants.clone(),
-            client_keys: keys.clients.clone(),
             allow_engine_control: security.allow_engine_control,
             allowed_routes: allowed_routes.collect::<Result<_, _>>().context("--allowed-routes")?,
         },
@@ -95,17 +95,25 @@ pub fn proxy(
     })
 }
 
+/// The digest of the secret in a file.
+fn secret_in(file: Option<&Path>) -> anyhow::Result<Option<[u8; 32]>> {
+    const LEAST_BYTES: usize = 16;
+    let Some(secret) = file.map(read_one_key).transpose()? else { return Ok(None) };
+    ensure!(secret.len() >= LEAST_BYTES, "the secret needs at least {LEAST_BYTES} characters");
+    Ok(Some(net::digest(&secret)))
+}
+
+pub fn tenants(Flags { tenants, .. }: &Flags, keys: &Keyring) -> anyhow::Result<Arc<Tenants>> {
+    let secret = secret_in(tenants.cache_salt_secret_file.as_deref()).context("--cache-salt-secret-file")?;
+    Ok(Tenants::new(tenants, keys.clients.clone(), secret))
+}
+
 pub fn records(Flags { records, .. }: &Flags) -> anyhow::Result<RecordSettings> {
-    const LEAST_SECRET_BYTES: usize = 16;
     if let Some(name) = records.record_headers.iter().find(|name| carries_credentials(name.as_str())) {
         bail!("--record-headers: {name} carries credentials, which are never recorded");
     }
-    let secret = records.record_secret_file.as_deref().map(read_one_key).transpose();
-    let secret = match secret.context("--record-secret-file")? {
-        Some(secret) if secret.len() < LEAST_SECRET_BYTES => {
-            bail!("--record-secret-file: the secret needs at least {LEAST_SECRET_BYTES} characters")
-        }
-        Some(secret) => net::digest(&secret),
+    let secret = match secret_in(records.record_secret_file.as_deref()).context("--record-secret-file")? {
+        Some(secret) => secret,
         None => {
             let mut secret = [0; 32];
             getrandom::fill(&mut secret).map_err(anyhow::Error::msg)?;

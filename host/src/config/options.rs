@@ -359,10 +359,10 @@ pub struct SecurityOptions {
     /// A file of such keys, one on each line
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub admin_api_key_file: Option<PathBuf>,
-    /// Forward routes that control an engine (weights, caches, sleep, profiling, adapters) from the public port
+    /// Send clients' control requests (weights, caches, sleep, profiling, adapters) to every engine
     #[arg(long, hide_short_help = true)]
     pub allow_engine_control: bool,
-    /// Beside inference, forward only these paths; one that ends in * is a prefix [default: all but control routes]
+    /// Forward these paths too, beside the engines' harmless routes; one that ends in * is a prefix
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "PATH")]
     pub allowed_routes: Vec<String>,
     /// Origins whose pages may call the public port, or * [default: as the engines say]

@@ -20,10 +20,12 @@ pub struct TenantEntry {
     pub weight: Option<f64>,
     pub priority: Option<i8>,
     pub max_in_flight: Option<u32>,
+    /// Tenants with the same one share a prefix cache.
+    pub cache_group: Option<String>,
 }
 
 impl TenantEntry {
-    pub const FIELDS: [&str; 5] = ["name", "api_key", "weight", "priority", "max_in_flight"];
+    pub const FIELDS: [&str; 6] = ["name", "api_key", "weight", "priority", "max_in_flight", "cache_group"];
 
     /// True even while its key file gives none.
     pub fn needs_key(&self) -> bool {
@@ -48,6 +50,11 @@ impl TenantEntry {
             "max_in_flight" => {
                 self.max_in_flight =
                     Some(text.parse().ok().filter(|&cap| cap > 0).context("expected a whole number above 0")?);
+            }
+            "cache_group" => {
+                let is_name = value.is_string() && (1..=MAX_NAME_BYTES).contains(&text.len());
+                ensure!(is_name, "expected a name in quotes, of up to {MAX_NAME_BYTES} bytes");
+                self.cache_group = Some(text);
             }
             _ => bail!("a tenant has no such field"),
         }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::cluster::Cluster;
@@ -12,7 +11,7 @@ use pointsman_protocol::engines;
 use pointsman_protocol::text::clip;
 use serde_json::Value;
 
-use crate::net::EngineClient;
+use crate::net::{Answer, Command, EngineClient};
 use crate::sources::probes::Prober;
 
 /// Of each engine's answer, in the report.
@@ -28,38 +27,33 @@ pub struct Broadcaster {
 }
 
 /// What one engine answered.
-#[derive(Clone, serde::Serialize, utoipa::ToSchema)]
+#[derive(Default, serde::Serialize, utoipa::ToSchema)]
 pub struct EngineOutcome {
     pub worker: String,
     pub ok: bool,
     status: Option<u16>,
     /// JSON if it can be, and otherwise text.
     body: Value,
-    error: Option<String>,
+    pub error: Option<String>,
+    #[serde(skip)]
+    pub answer: Option<Answer>,
 }
 
 impl Broadcaster {
     /// Each call is an engine and the routes to try on it, until it has one.
-    pub async fn send(
-        &self,
-        calls: Vec<(Arc<Worker>, Vec<String>)>,
-        body: Bytes,
-        timeout: Duration,
-    ) -> Vec<EngineOutcome> {
-        let calls: Vec<_> =
-            calls.iter().map(|(worker, targets)| self.call_any(worker, targets, &body, timeout)).collect();
+    pub async fn send(&self, calls: Vec<(Arc<Worker>, Vec<String>)>, command: Command) -> Vec<EngineOutcome> {
+        let calls: Vec<_> = calls.iter().map(|(worker, targets)| self.call_any(worker, targets, &command)).collect();
         let mut outcomes: Vec<_> = stream::iter(calls).buffer_unordered(self.concurrency).collect().await;
         outcomes.sort_by(|a, b| a.worker.cmp(&b.worker));
         outcomes
     }
 
-    async fn call_any(&self, worker: &Worker, targets: &[String], body: &Bytes, timeout: Duration) -> EngineOutcome {
-        let name = worker.engine.base.to_string();
-        let mut outcome = EngineOutcome { worker: name, ok: false, status: None, body: Value::Null, error: None };
+    async fn call_any(&self, worker: &Worker, targets: &[String], command: &Command) -> EngineOutcome {
+        let mut outcome = EngineOutcome { worker: worker.engine.base.to_string(), ..EngineOutcome::default() };
         self.cluster.fleet().update(&worker.engine, |state| state.control_calls += 1);
         for target in targets {
-            match self.client.control(worker, target, body, timeout).await {
-                Ok(answer) => outcome.record(answer.status, &answer.body),
+            match self.client.control(worker, target, command).await {
+                Ok(answer) => outcome.record(answer),
                 Err(failure) => outcome = EngineOutcome { status: None, error: Some(failure.to_string()), ..outcome },
             }
             if outcome.ok {
@@ -79,8 +73,8 @@ impl Broadcaster {
 }
 
 impl EngineOutcome {
-    fn record(&mut self, status: StatusCode, body: &[u8]) {
-        let text = String::from_utf8_lossy(body);
+    fn record(&mut self, answer: Answer) {
+        let (status, text) = (answer.status, String::from_utf8_lossy(&answer.body));
         let whole = serde_json::from_str::<Value>(&text).ok();
         self.error = match status {
             StatusCode::NOT_FOUND => {
@@ -99,5 +93,6 @@ impl EngineOutcome {
         (self.ok, self.status) = (self.error.is_none(), Some(status.as_u16()));
         let whole = whole.filter(|_| text.len() <= MAX_REPORTED_BYTES);
         self.body = whole.unwrap_or_else(|| clip(&text, MAX_REPORTED_BYTES).into());
+        self.answer = Some(answer);
     }
 }

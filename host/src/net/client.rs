@@ -29,7 +29,25 @@ pub struct EngineClient {
 
 pub struct Answer {
     pub status: StatusCode,
+    pub content_type: Option<HeaderValue>,
     pub body: Vec<u8>,
+}
+
+/// A request that controls an engine.
+pub struct Command {
+    pub method: Method,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub timeout: Duration,
+    /// It came with the gateway's admin key, and so may use the engine's.
+    pub is_operators: bool,
+}
+
+impl Command {
+    pub fn from_operator(json: Bytes, timeout: Duration) -> Self {
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        Self { method: Method::POST, headers, body: json, timeout, is_operators: true }
+    }
 }
 
 impl EngineClient {
@@ -41,21 +59,19 @@ impl EngineClient {
         Ok(Self { fresh: keeping(0)?, lasting: keeping(1)?, keys })
     }
 
-    /// Posts JSON to `target`, which is a path with its query if any. This alone uses the engine's admin key.
-    pub async fn control(
-        &self,
-        worker: &Worker,
-        target: &str,
-        body: &Bytes,
-        timeout: Duration,
-    ) -> Result<Answer, Failure> {
-        let post = |key| {
-            let request = self.fresh.post(format!("{}{target}", worker.engine.base));
-            let request =
-                request.header(header::CONTENT_TYPE, "application/json").header(header::CONTENT_LENGTH, body.len());
-            Self::send(request.body(body.clone()), key, timeout)
+    /// `target` is a path with its query if any. This alone uses the engine's admin key. No connection is kept, so
+    /// none can turn out to be closed, and the command never needs to be sent twice.
+    pub async fn control(&self, worker: &Worker, target: &str, command: &Command) -> Result<Answer, Failure> {
+        let post = |key: Option<HeaderValue>| {
+            let mut headers = command.headers.clone();
+            headers.remove(header::HOST);
+            headers.remove(header::ACCEPT_ENCODING);
+            headers.insert(header::CONTENT_LENGTH, command.body.len().into());
+            headers.extend(key.map(|key| (header::AUTHORIZATION, key)));
+            let request = self.fresh.request(command.method.clone(), format!("{}{target}", worker.engine.base));
+            Self::send(request.headers(headers).body(command.body.clone()), None, command.timeout)
         };
-        if let Some(admin_key) = self.keys.for_control(worker) {
+        if let Some(admin_key) = self.keys.for_control(worker).filter(|_| command.is_operators) {
             let answer = post(Some(admin_key)).await?;
             // An engine's admin key opens only its admin routes.
             if answer.status != StatusCode::UNAUTHORIZED {
@@ -95,8 +111,9 @@ impl EngineClient {
             request = request.header(header::AUTHORIZATION, key);
         }
         let response = request.timeout(timeout).send().await?;
+        let content_type = response.headers().get(header::CONTENT_TYPE).cloned();
         match (response.status(), read_answer(response, MAX_ANSWER_BYTES).await) {
-            (status, Ok(body)) => Ok(Answer { status, body }),
+            (status, Ok(body)) => Ok(Answer { status, content_type, body }),
             (_, Err(ReadError::TooLarge)) => {
                 Err(Failure::Broken(format!("its answer is over {MAX_ANSWER_BYTES} bytes")))
             }

@@ -1,8 +1,10 @@
-//! The gateway's own errors, in the shape that OpenAI clients read.
+//! The gateway's own errors, in the shape that OpenAI's clients read, or Anthropic's on its routes.
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
+use pointsman_protocol::paths::is_anthropic;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use utoipa::ToSchema;
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -27,11 +29,12 @@ pub struct ApiError {
     code: &'static str,
     message: String,
     retry_after_secs: Option<u64>,
+    is_anthropic: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), retry_after_secs: None }
+        Self { status, code, message: message.to_string(), retry_after_secs: None, is_anthropic: false }
     }
 
     pub fn bad_request(code: &'static str, message: impl ToString) -> Self {
@@ -49,22 +52,38 @@ impl ApiError {
     pub fn retry_after(self, secs: u64) -> Self {
         Self { retry_after_secs: Some(secs), ..self }
     }
+
+    /// Gives the error the shape of the API that the path belongs to.
+    pub fn at(self, path: &str) -> Self {
+        Self { is_anthropic: is_anthropic(path), ..self }
+    }
+
+    fn kind(&self) -> &'static str {
+        match (self.status.as_u16(), self.is_anthropic) {
+            (401, _) => "authentication_error",
+            (403, _) => "permission_error",
+            (404, _) => "not_found_error",
+            (413, true) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (400..500, _) => "invalid_request_error",
+            (503 | 529, true) => "overloaded_error",
+            (504, true) => "timeout_error",
+            (_, true) => "api_error",
+            (_, false) => "server_error",
+        }
+    }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            403 => "permission_error",
-            404 => "not_found_error",
-            429 => "rate_limit_error",
-            400..500 => "invalid_request_error",
-            _ => "server_error",
+        let (kind, code, message) = (self.kind(), self.code, self.message);
+        let mut response = if self.is_anthropic {
+            let body = json!({"type": "error", "error": {"type": kind, "message": message, "code": code}});
+            (self.status, axum::Json(body)).into_response()
+        } else {
+            let error = ErrorDetail { message, kind: kind.into(), param: None, code: code.into() };
+            (self.status, axum::Json(ErrorReply { error })).into_response()
         };
-        let body = ErrorReply {
-            error: ErrorDetail { message: self.message, kind: kind.into(), param: None, code: self.code.into() },
-        };
-        let mut response = (self.status, axum::Json(body)).into_response();
         if let Some(secs) = self.retry_after_secs {
             response.headers_mut().insert(header::RETRY_AFTER, secs.into());
         }

@@ -1,5 +1,6 @@
 //! API keys: those that open the gateway, and those that it sends to engines. Both can change while it serves.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
@@ -27,6 +28,10 @@ impl Keys {
     /// Whether the request has one of the keys.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
         offered_digests(headers).any(|digest| self.has(digest))
+    }
+
+    pub fn digests(&self) -> BTreeSet<[u8; 32]> {
+        self.0.load().iter().flat_map(|known| known.iter().copied()).collect()
     }
 
     pub fn has(&self, digest: [u8; 32]) -> bool {

@@ -47,12 +47,15 @@ impl Upstream {
         }
     }
 
-    /// `request` is called again if a kept connection turns out to be closed. That race is nobody's
-    /// fault, so it is settled here, on a fresh connection, unseen by retry budgets and breakers.
+    /// An engine may close a kept connection just as a request is written to it. That race is nobody's fault, so it is
+    /// settled here, unseen by retry budgets and breakers: `request` is called again, for a fresh connection. The race
+    /// looks the same as an engine that took the request and dropped it, so a request that has left is sent again only
+    /// with `may_repeat`.
     pub async fn send(
         &self,
         engine: &Arc<Engine>,
-        request: impl Fn() -> Request<Full<Bytes>>,
+        may_repeat: bool,
+        mut request: impl FnMut() -> Request<Full<Bytes>>,
     ) -> Result<Response<ReplyBody>, Failure> {
         let mut kept = self.pool.take(engine.base.as_str());
         let mut lost = None;
@@ -66,15 +69,19 @@ impl Upstream {
                     _ => failure,
                 })?,
             };
-            let mut reply = pin!(connection.sender.send_request(request()));
-            match poll_fn(|cx| connection.drive(cx, |cx| reply.as_mut().poll(cx))).await {
+            let mut reply = pin!(connection.sender.try_send_request(request()));
+            let mut error = match poll_fn(|cx| connection.drive(cx, |cx| reply.as_mut().poll(cx))).await {
                 Ok(reply) => {
-                    let (connection, pool, engine) = (Some(connection), self.pool.clone(), engine.clone());
+                    let (connection, pool, engine) = (Some(connection), Some(self.pool.clone()), engine.clone());
                     return Ok(reply.map(|incoming| ReplyBody { incoming, connection, pool, engine }));
                 }
-                Err(error) if reused && !error.is_parse() => lost = Some(Failure::broken(&error)),
-                Err(error) => return Err(Failure::broken(&error)),
+                Err(error) => error,
+            };
+            let (is_unsent, error) = (error.take_message().is_some(), error.into_error());
+            if !reused || error.is_parse() || !(may_repeat || is_unsent) {
+                return Err(Failure::broken(&error));
             }
+            lost = Some(Failure::broken(&error));
         }
     }
 
@@ -111,7 +118,8 @@ impl Upstream {
 pub struct ReplyBody {
     incoming: Incoming,
     connection: Option<Box<Connection>>,
-    pool: Arc<Pool>,
+    /// None if the connection is not to be used again.
+    pool: Option<Arc<Pool>>,
     engine: Arc<Engine>,
 }
 
@@ -122,8 +130,8 @@ impl ReplyBody {
             let Some(connection) = &mut self.connection else { return Poll::Ready(None) };
             let frame = ready!(connection.drive(cx, |cx| Pin::new(&mut self.incoming).poll_frame(cx)));
             let ended = frame.is_none() || self.incoming.is_end_stream();
-            if let Some(connection) = self.connection.take_if(|_| ended) {
-                self.pool.put(self.engine.base.as_str(), connection);
+            if let Some((connection, pool)) = self.connection.take_if(|_| ended).zip(self.pool.as_ref()) {
+                pool.put(self.engine.base.as_str(), connection);
             }
             match frame.map(|frame| frame.map(http_body::Frame::into_data)) {
                 Some(Ok(Ok(chunk))) => return Poll::Ready(Some(Ok(chunk))),
@@ -135,6 +143,10 @@ impl ReplyBody {
 
     pub async fn chunk(&mut self) -> Option<Result<Bytes, Failure>> {
         poll_fn(|cx| self.poll_chunk(cx)).await
+    }
+
+    pub fn close_at_end(&mut self) {
+        self.pool = None;
     }
 
     /// Whether the last chunk has been taken.

@@ -100,7 +100,7 @@ impl Picker {
             );
         }
         let message = "the proxy in front sent this request to a worker that may not serve it";
-        let mut response = ApiError::unavailable("wrong_worker", message).into_response();
+        let mut response = ApiError::unavailable("wrong_worker", message).at(sent.delegated.path()).into_response();
         response.headers_mut().extend(sent.added);
         translate::immediate(response).await
     }
@@ -144,7 +144,8 @@ impl Call {
         }
         let (has_body, Head { headers: before, method, path, .. }) =
             (!headers.end_of_stream, translate::head(headers.headers)?);
-        let standing = picker.trust.admit(&self.caller, &before)?;
+        let shaped = |error: ApiError| error.at(String::from_utf8_lossy(&path).split('?').next().unwrap_or_default());
+        let standing = picker.trust.admit(&self.caller, &before).map_err(shaped)?;
         let (chunks, mut received) = mpsc::channel::<Result<Bytes, std::io::Error>>(1);
         let body =
             if has_body { Body::from_stream(stream::poll_fn(move |cx| received.poll_recv(cx))) } else { Body::empty() };
@@ -169,7 +170,7 @@ impl Call {
         let named: Vec<_> = workers.iter().filter_map(|worker| worker.engine.base.socket()).collect();
         let list = named.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(",");
         let (mut head, body) = delegated.request().into_parts();
-        picker.trust.permit(&self.caller, standing, &head.headers)?;
+        picker.trust.permit(&self.caller, standing, &head.headers).map_err(shaped)?;
         let mut body = body.collect().now_or_never().and_then(Result::ok).unwrap_or_default().to_bytes();
         head.headers.extend(HeaderValue::try_from(&list).map(|list| (DESTINATION, list)));
         // Envoy would send its next request on the closing connection, and answer that one with 503.
@@ -221,7 +222,7 @@ impl Call {
                 )
             }
             (Stage::Reply(mut following), Some(Request::ReplyBody(chunk))) => {
-                following.observe(&chunk.body);
+                following.follower.observe(&chunk.body);
                 (following, chunk.end_of_stream, Response::ReplyBody(translate::body_part(chunk)))
             }
             (Stage::Reply(following), Some(Request::ReplyTrailers(()))) => {

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering;
 use http::{HeaderMap, Method, StatusCode};
 use pointsman_core::attempts::AttemptFailure;
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
-use pointsman_core::tenants::Caller;
 use pointsman_core::trial::{Fate, Observation};
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
@@ -17,9 +16,11 @@ use tokio::time::Instant;
 use super::admission::Entry;
 use super::spans::Span;
 use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
+use super::stored::{Effects, Owner};
 use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
 use crate::recording::Recording;
+use crate::tenants::Identity;
 
 /// nginx's code for a client that left.
 const CLIENT_LEFT: u16 = 499;
@@ -30,7 +31,8 @@ pub struct Exchange {
     pub(super) route: Route,
     pub(super) id: Arc<str>,
     pub(super) arrived: Instant,
-    pub(super) caller: Caller,
+    pub(super) identity: Identity,
+    pub(super) effects: Option<Box<Effects>>,
     pub(super) tenant_metrics: Option<Arc<TenantMetrics>>,
     pub(super) recording: Option<Box<Recording>>,
     /// While a trial is counting it.
@@ -53,14 +55,15 @@ impl Exchange {
         headers: &mut HeaderMap,
     ) -> Self {
         let span = pipeline.tracer().map(|tracer| tracer.request(method, route, &id, headers));
-        let (caller, tenant_metrics, recording, observation, status, permit, place_in_queue, _active) =
+        let (identity, effects, tenant_metrics, recording, observation, status, permit, place_in_queue, _active) =
             Default::default();
         Self {
             pipeline,
             route,
             id,
             arrived: Instant::now(),
-            caller,
+            identity,
+            effects,
             tenant_metrics,
             recording,
             observation,
@@ -73,10 +76,10 @@ impl Exchange {
     }
 
     /// Learns whose request it is, and takes a place among the concurrent requests, or else in their queue.
-    pub fn enter(&mut self, headers: &HeaderMap) -> Result<(), ApiError> {
+    pub fn enter(&mut self, headers: &mut HeaderMap) -> Result<(), ApiError> {
         let settings = &self.pipeline.settings;
-        self.caller = settings.tenants.identify(headers);
-        self.tenant_metrics = self.caller.tenant.as_ref().map(|tenant| {
+        self.identity = settings.tenants.identify(headers);
+        self.tenant_metrics = self.identity.caller.tenant.as_ref().map(|tenant| {
             let room =
                 |name: &str| if settings.tenants.is_configured(name) { usize::MAX } else { settings.max_tenant_labels };
             self.pipeline.metrics.tenants.of(&tenant.name, room)
@@ -91,6 +94,23 @@ impl Exchange {
             Entry::Queued(place) => self.place_in_queue = Some(place),
         }
         Ok(())
+    }
+
+    /// None while tenants are not kept apart.
+    pub fn owner(&self) -> Option<Owner> {
+        Owner::of(&self.identity)
+    }
+
+    /// Whether the reply will name something that its engine has stored, and so must be readable.
+    pub fn awaits_id(&self) -> bool {
+        self.effects.as_ref().is_some_and(|effects| effects.awaits_id())
+    }
+
+    /// The stream will not be resumable under the name that its client gave it.
+    pub fn forget_stream_name(&mut self) {
+        if let Some(effects) = &mut self.effects {
+            effects.stream = None;
+        }
     }
 
     pub fn is_queued(&self) -> bool {

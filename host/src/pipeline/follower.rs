@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::StatusCode;
+use pointsman_core::attempts::AttemptFailure;
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::End;
 use pointsman_core::reservation::Reservation;
 use pointsman_core::trial::Fate;
 use pointsman_core::types::Millis;
+use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Meter;
 
 use super::exchange::Exchange;
@@ -32,7 +34,7 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(
-        exchange: Exchange,
+        mut exchange: Exchange,
         (worker, reservation): (Arc<Worker>, Option<Reservation>),
         span: Option<Box<Span>>,
         status: StatusCode,
@@ -40,6 +42,10 @@ impl Follower {
         is_opaque: bool,
     ) -> Self {
         let (meter, awaits_opaque_token) = (Meter::new(is_stream), is_stream && is_opaque);
+        exchange.effects.take_if(|_| !status.is_success());
+        if let Some(effects) = &exchange.effects {
+            effects.accepted(exchange.pipeline.cluster(), &worker);
+        }
         Self {
             worker,
             reservation,
@@ -63,7 +69,11 @@ impl Follower {
 
     pub fn observe(&mut self, chunk: &Bytes) {
         let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
-        let (Some(exchange), Some(reservation)) = (&mut self.exchange, &mut self.reservation) else { return };
+        let Some(exchange) = &mut self.exchange else { return };
+        if let Some(effects) = &mut exchange.effects {
+            effects.observe(exchange.pipeline.cluster(), &self.worker, chunk);
+        }
+        let Some(reservation) = &mut self.reservation else { return };
         if is_first_token {
             self.has_first_token = true;
             reservation.first_token();
@@ -95,31 +105,57 @@ impl Follower {
 
     fn close(&mut self, is_whole: bool) {
         let Some(mut exchange) = self.exchange.take() else { return };
-        exchange.status = Some(if is_whole { self.status } else { StatusCode::BAD_GATEWAY });
-        let served = is_whole && self.status.is_success();
-        if served && !self.meter.has_error() {
-            exchange.observed(Fate::Served, self.meter.usage());
+        let error = self.error_inside(exchange.route).filter(|_| is_whole);
+        let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
+        exchange.status = Some(status);
+        let usage = self.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
+        let served = status.is_success();
+        if served {
+            exchange.observed(Fate::Served, usage);
         }
         if let Some(mut reservation) = self.reservation.take() {
             if let Some(recording) = exchange.recording.take().filter(|_| served) {
-                recording.served(&reservation, self.meter.usage());
+                recording.served(&reservation, usage);
             }
-            if served || !is_whole {
+            if let Some(error) = error {
+                reservation.answered(error.as_u16());
+                self.count_error(&exchange, error);
+            } else if served || !is_whole {
                 exchange.pipeline.cluster().record_result(&self.worker, served);
             }
             reservation.engine_timed_prefill(self.meter.prefill_ms().map(Millis));
-            // An engine that has already sent status 200 refuses a request with an event.
-            let was_refused = self.meter.has_error() && !self.has_first_token;
-            reservation.finish(if served && !was_refused { End::Completed } else { End::Failed }, self.meter.usage());
+            reservation.finish(if served { End::Completed } else { End::Failed }, usage);
         }
         self.span = None;
+    }
+
+    /// An engine that has already sent status 200 fails a request with an event. On other routes, an error in a reply
+    /// is only what the client asked about, such as a stored response that once failed.
+    fn error_inside(&self, route: Route) -> Option<StatusCode> {
+        let error = self.meter.error().filter(|_| self.status.is_success() && route != Route::Other)?;
+        StatusCode::from_u16(error).ok()
+    }
+
+    fn count_error(&mut self, exchange: &Exchange, error: StatusCode) {
+        if let Some(span) = &mut self.span {
+            span.failed("error_event");
+        }
+        let is_busy = AttemptFailure::of_status(error.as_u16()).is_some_and(AttemptFailure::is_backpressure);
+        if !is_busy && error.is_client_error() {
+            return;
+        }
+        self.worker.note_failure();
+        exchange.pipeline.metrics.worker_failures.with_label_values(&["error_event"]).inc();
+        if error.is_server_error() && (self.has_first_token || !is_busy) {
+            exchange.pipeline.cluster().record_result(&self.worker, false);
+        }
     }
 }
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        // Clients hang up as soon as they have read the last event.
-        if self.meter.done() {
+        // Clients hang up as soon as they have read the last event, or an error.
+        if self.meter.done() || self.meter.error().is_some() {
             self.close(true);
         }
     }

@@ -7,10 +7,12 @@ use http::{HeaderMap, StatusCode, Uri, header};
 use pointsman_core::fleet::ModelError;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::types::Share;
+use pointsman_protocol::paths;
 use pointsman_protocol::prompt::{Prompt, Route};
 
 use super::exchange::Exchange;
 use super::naming::{in_form, in_query, model_error};
+use super::stored::Effects;
 use crate::net::ApiError;
 
 /// A larger body is scanned and hashed on a thread of its own. This size takes about a millisecond.
@@ -22,6 +24,8 @@ pub struct Prepared {
     pub request: Arc<Request>,
     /// Whether the request itself said which model it is for.
     pub names_model: bool,
+    /// Why the gateway cannot see the body's fields, if it cannot.
+    pub unreadable: Option<String>,
     /// The tokens, hashes and indexes that were made from the body.
     pub _derived: Share,
 }
@@ -48,6 +52,9 @@ impl Exchange {
             Err(_) if body.is_empty() => (Prompt::empty(), Ok(None)),
             Err(_) => (Prompt::empty(), Box::pin(in_form(&headers, body)).await),
         };
+        if let Some(group) = self.identity.cache_group {
+            prompt.set_cache_group(group);
+        }
         let mut derived = pipeline.buffered.overdraw(prompt.derived_bytes(body.len()));
 
         let other_name = match &outside_json {
@@ -75,7 +82,7 @@ impl Exchange {
         }
 
         let parts = RequestParts {
-            caller: self.caller.clone(),
+            caller: self.identity.caller.clone(),
             id: self.id.clone(),
             uri,
             headers,
@@ -90,12 +97,15 @@ impl Exchange {
                 off_thread_if(true, move || cluster.prepare(parts)).await?
             }
         });
-        derived.overdraw(size_of_val(&*request.blocks.hashes) + size_of_val(&request.prompt.tokens()[sent_tokens..]));
+        let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
+        let hash_bytes: usize = blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum();
+        derived.overdraw(hash_bytes + size_of_val(&request.prompt.tokens()[sent_tokens..]));
+        self.effects = Effects::of(&self.identity, route, &paths::canonical(request.uri.path()), &request);
         let recorder = pipeline.settings.recorder.as_ref().filter(|_| route != Route::Other);
         self.recording = recorder.map(|recorder| recorder.begin(&request));
         self.observation =
             (route != Route::Other).then(|| pipeline.router().observe_for_trial(&request)).flatten().map(Box::new);
-        Ok(Prepared { request, names_model, _derived: derived })
+        Ok(Prepared { request, names_model, unreadable: outside_json.err(), _derived: derived })
     }
 }
 

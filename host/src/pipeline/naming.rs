@@ -71,6 +71,11 @@ async fn in_multipart(body: &Bytes, boundary: String) -> multer::Result<Vec<Stri
 }
 
 impl Pipeline {
+    /// A worker has denied having a model that it had listed, so others may have changed too.
+    pub async fn doubt_models(&self) {
+        self.prober.refresh_models().await;
+    }
+
     /// With `any_will_do`, a request that names no model gets a healthy worker's, as a route such as /version may.
     pub(super) async fn find_model(
         &self,

@@ -7,14 +7,13 @@ use http::{HeaderMap, Method, StatusCode};
 use pointsman_protocol::paths::{self, PathKind};
 use pointsman_protocol::prompt::Route;
 
-use crate::net::{ApiError, Keys};
+use crate::net::ApiError;
 use crate::tenants::Tenants;
 
 pub struct Access {
-    pub client_keys: Arc<Keys>,
     pub tenants: Arc<Tenants>,
     pub allow_engine_control: bool,
-    /// If any are given, they and the inference routes are all that is forwarded. One may end in `*`.
+    /// These are forwarded beside the harmless routes. One may end in `*`, which opens no control route.
     pub allowed_routes: Vec<String>,
 }
 
@@ -28,11 +27,11 @@ impl Access {
     }
 
     pub fn needs_key(&self) -> bool {
-        !self.client_keys.is_empty() || self.tenants.have_keys()
+        self.tenants.needs_key()
     }
 
     pub(super) fn authenticate(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        if !self.needs_key() || self.client_keys.admit(headers) || self.tenants.admit(headers) {
+        if !self.needs_key() || self.tenants.admit(headers) {
             return Ok(());
         }
         let message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`";
@@ -45,29 +44,38 @@ impl Access {
         if matches!(head.method, Method::TRACE | Method::CONNECT) {
             return Err(wrong_method());
         }
-        if route != Route::Other {
-            return Ok(PathKind::Use);
+        if !matches!(route, Route::Other | Route::OtherPrompt) {
+            return Ok(PathKind::Harmless);
         }
-        let (path, kind) = (head.uri.path(), paths::classify(head.uri.path(), !head.method.is_safe()));
+        let (path, writes) = (head.uri.path(), !head.method.is_safe());
+        // Only what is submitted gets the checks that inference needs.
+        if route != Route::of(path) {
+            return Err(wrong_method());
+        }
         let is_named =
             self.allowed_routes.iter().any(|allowed| allowed.trim_end_matches('/') == path.trim_end_matches('/'));
-        // A wildcard opens no control route, and no path that could lead out from under it.
         let mut starts = self.allowed_routes.iter().filter_map(|allowed| allowed.strip_suffix('*'));
-        let is_listed = is_named || (starts.any(|start| path.starts_with(start)) && !paths::is_ambiguous(path));
         let forbidden = |code, message| Err(ApiError::new(StatusCode::FORBIDDEN, code, message));
-        match kind {
-            PathKind::Ambiguous => {
-                Err(ApiError::bad_request("invalid_path", "the path has dot segments or control characters"))
-            }
+        match paths::classify(path, writes) {
+            PathKind::Ambiguous => Err(ApiError::bad_request(
+                "invalid_path",
+                "the path has dot segments or control characters, or is percent-encoded twice",
+            )),
             PathKind::Control if !self.allow_engine_control && !is_named => forbidden(
                 "engine_control_refused",
                 "this route controls an engine or the gateway. Use the admin port, or start the gateway with \
-                 --allow-engine-control",
+                 --allow-engine-control, or with the route's full name in --allowed-routes",
             ),
-            _ if !is_listed && !self.allowed_routes.is_empty() => {
-                forbidden("route_not_allowed", "this route is not among those that --allowed-routes names")
+            PathKind::Unknown if !is_named && !starts.any(|start| path.starts_with(start)) => {
+                if paths::classify(path, !writes) == PathKind::Harmless {
+                    return Err(wrong_method());
+                }
+                forbidden(
+                    "route_not_allowed",
+                    "this route is not known to be harmless. To forward it, start the gateway with it in --allowed-routes",
+                )
             }
-            _ => Ok(kind),
+            kind => Ok(kind),
         }
     }
 }

@@ -37,8 +37,8 @@ impl<'a> Attempt<'a> {
     pub async fn new(proxy: &'a Proxy, job: &'a Job, exchange: &'a mut Exchange) -> Result<Self, ApiError> {
         let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
         tries.subset.clone_from(&job.subset);
-        if let Some(stored) = &job.needs {
-            tries.keeper = Box::pin(keepers::find(proxy, job, stored)).await?;
+        if !job.needs.is_empty() {
+            tries.keeper = Box::pin(keepers::find(proxy, job)).await?;
         }
         Ok(Self { proxy, job, exchange, tries })
     }
@@ -79,7 +79,7 @@ impl<'a> Attempt<'a> {
     /// Has one worker of the pool serve the whole request.
     pub async fn single(&mut self, pool: Pool) -> Result<Reply, DispatchError> {
         let target = self.target(pool, None, None).await?;
-        let payload = self.job.payload_for(&target.worker, &self.proxy.pipeline.buffered);
+        let payload = self.job.payload(&target.worker, &self.proxy.pipeline.buffered);
         Ok(leg::send(self.proxy, self.job, target, payload).await?)
     }
 }

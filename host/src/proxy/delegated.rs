@@ -6,18 +6,18 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
 use http_body_util::Full;
 use parking_lot::Mutex;
-use pointsman_core::attempts::{AttemptFailure, Attempts, Delivery};
+use pointsman_core::attempts::{AttemptFailure, Attempts};
 use pointsman_core::cluster::Symptom;
 use pointsman_core::fleet::{Pool, Subset, Worker};
 use pointsman_core::policy::End;
 use pointsman_protocol::reply::Usage;
-use pointsman_protocol::stored::Stored;
 
+use super::additions::Additions;
 use super::attempt::Attempt;
+use super::dispatch;
 use super::job::Job;
 use super::leg::{self, Target, is_event_stream};
 use super::state::Proxy;
-use super::{dispatch, keepers};
 use crate::net::ApiError;
 use crate::pipeline::{Exchange, Follower, Span};
 
@@ -39,8 +39,6 @@ pub struct Delegated {
 /// Follows the reply. Dropped before [`Follower::completed`], the request was cancelled.
 pub struct Following {
     pub follower: Follower,
-    /// Until the first chunk, which may name something that the engine has stored.
-    maker: Option<(Arc<Proxy>, Job, Arc<Worker>)>,
     _target: Target,
 }
 
@@ -59,18 +57,21 @@ impl Delegated {
         &self.target.worker
     }
 
+    pub fn path(&self) -> &str {
+        self.job.request().uri.path()
+    }
+
     /// What the worker is to get.
     pub fn request(&self) -> http::Request<Full<Bytes>> {
-        let payload = self.job.payload_for(self.worker(), &self.proxy.pipeline.buffered);
+        let payload = self.job.payload(self.worker(), &self.proxy.pipeline.buffered);
         leg::request(&self.proxy, &self.job, self.worker(), &payload, self.span.as_deref())
     }
 
-    /// Other engines that the filters left, best first. Each must take the very same request, with its rank and its key.
+    /// Other engines that the filters left, best first. Each must take the very same request, with its rank, salt, priority and key.
     pub fn fallbacks(&self, most: usize) -> Vec<Arc<Worker>> {
         let decision = self.target.reservation.as_ref().filter(|_| most > 0).and_then(|it| it.decision.upgrade());
         let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
-        let needs =
-            |it: &Worker| (it.rank(), it.rank().map(|_| it.engine.dialect().rank_fields), keys.for_inference(it));
+        let needs = |worker: &Worker| (Additions::new(&self.job, worker), keys.for_inference(worker));
         let ranked = decision.iter().flat_map(|decision| decision.ranked());
         ranked.filter(|it| it.id != chosen.id && needs(it) == needs(chosen)).take(most).cloned().collect()
     }
@@ -100,20 +101,20 @@ impl Delegated {
         let Self { proxy, job, exchange, mut target, mut span } = self;
         span.iter_mut().for_each(|span| span.answered(status.as_u16()));
         target.reservation.iter_mut().for_each(|reservation| reservation.answered(status.as_u16()));
-        if let Some(failure) = AttemptFailure::of_status(status.as_u16()).filter(|_| job.delivery == Delivery::Routed) {
+        let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
+        if let Some(failure) = leg::failure_of(&job, status.as_u16(), &[]) {
             // Envoy's own answer for an endpoint that it cannot reach. An engine's errors are JSON.
             let is_unreachable = status == StatusCode::SERVICE_UNAVAILABLE
                 && headers.get(header::CONTENT_TYPE).is_some_and(|it| it == "text/plain")
                 && !headers.contains_key("x-envoy-upstream-service-time");
-            let (failure, name) = match failure.is_backpressure() {
-                _ if is_unreachable => (AttemptFailure::Unreachable(Symptom::Silent), "unreachable"),
-                true => (failure, "busy"),
-                false => (failure, "server_error"),
-            };
-            proxy.pipeline.metrics.worker_failures.with_label_values(&[name]).inc();
-            let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
+            let failure = if is_unreachable { AttemptFailure::Unreachable(Symptom::Silent) } else { failure };
+            if !failure.is_refusal() {
+                proxy.pipeline.metrics.worker_failures.with_label_values(&[failure.name()]).inc();
+            }
             tries.failed(&target.worker, failure, &"the proxy in front cannot reach it");
             tries.not_retried();
+        } else if status.is_success() {
+            tries.succeeded_at_once();
         }
         let (is_stream, is_opaque) = (is_event_stream(headers), headers.contains_key(header::CONTENT_ENCODING));
         let follower = Follower::new(
@@ -124,18 +125,6 @@ impl Delegated {
             is_stream,
             is_opaque,
         );
-        let maker =
-            (status.is_success() && keepers::may_make_something(&job)).then(|| (proxy, job, target.worker.clone()));
-        Following { follower, maker, _target: target }
-    }
-}
-
-impl Following {
-    pub fn observe(&mut self, chunk: &Bytes) {
-        if let Some((proxy, job, worker)) = self.maker.take_if(|_| !chunk.is_empty()) {
-            let made = Stored::made_by(job.route, job.request().uri.path(), &job.request().prompt, chunk);
-            made.inspect(|made| proxy.pipeline.cluster().note_stored(&made.name(), &worker));
-        }
-        self.follower.observe(chunk);
+        Following { follower, _target: target }
     }
 }

@@ -12,13 +12,13 @@ use http::header;
 use pointsman_core::fleet::Pool;
 use pointsman_core::policy::End;
 use pointsman_protocol::engines::{LogprobMerge, sglang, vllm};
-use pointsman_protocol::prompt::{Edit, Route};
+use pointsman_protocol::prompt::Edit;
 use pointsman_protocol::reply::{Meter, Usage};
 use tokio::sync::Notify;
 
 use super::attempt::{Attempt, DispatchError};
 use super::job::{Job, Payload};
-use super::leg::{self, LegError, Reply, Target};
+use super::leg::{self, Cause, LegError, Reply, Target};
 use super::state::Proxy;
 use crate::config::plan::Handoff;
 use crate::net::Failure;
@@ -41,10 +41,12 @@ impl<T: Into<DispatchError>> From<T> for Stop {
 
 pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply, DispatchError> {
     let (route, request) = (attempt.job.route, attempt.job.request());
-    let generates = !matches!(route, Route::Embeddings | Route::Rerank | Route::Other);
     // No field can be added to a compressed body.
     let is_opaque = request.headers.contains_key(header::CONTENT_ENCODING);
-    if !generates || is_opaque || (handoff == Handoff::Sequential && !vllm::handoff::is_possible(&request.prompt)) {
+    if !route.generates()
+        || is_opaque
+        || (handoff == Handoff::Sequential && !vllm::handoff::is_possible(&request.prompt))
+    {
         return attempt.single(Pool::Decode).await;
     }
     // No prefill is started that nobody could finish.
@@ -70,7 +72,8 @@ async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply,
     // Chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
     let decode = attempt.target(Pool::Decode, transfer.is_some().then_some(prefill_worker), None).await?;
     let edit = transfer.as_deref().map(vllm::handoff::decode_edit);
-    Ok(leg::send(proxy, job, decode, job.payload(&proxy.pipeline.buffered, edit.as_slice())).await?)
+    let payload = job.leg_payload(&decode.worker, &proxy.pipeline.buffered, edit.as_slice());
+    Ok(leg::send(proxy, job, decode, payload).await?)
 }
 
 async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Reply, Stop> {
@@ -81,8 +84,8 @@ async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Re
         sglang::Handoff::new(prompt, &worker.engine.base.host, worker.spec.bootstrap_port, ranks, || fastrand::u64(..));
 
     let wants_logprobs = sglang::Handoff::wants_logprobs(prompt);
-    let payload =
-        Payload { is_read_here: wants_logprobs, ..job.payload(&proxy.pipeline.buffered, &handoff.decode_edits()) };
+    let mut payload = job.leg_payload(&decode.worker, &proxy.pipeline.buffered, &handoff.decode_edits());
+    payload.is_read_here |= wants_logprobs;
     let (prefilled, edits) = (Notify::new(), handoff.prefill_edits());
     let prefilling = async { run_prefill(proxy, job, prefill, &edits).await.inspect(|_| prefilled.notify_one()) };
     // Decode's headers do not show that it is well, and prefill would wait minutes for a peer that has failed.
@@ -124,18 +127,28 @@ async fn read_leg(
     if let Err(failure) = read {
         return Err(LegError::failure(reply.target, failure).into());
     }
-    let has_failed = sglang::Handoff::has_failed(&whole, reply.is_event_stream());
-    reply.first = (!whole.is_empty()).then(|| whole.into());
-    if has_failed {
-        reply.target.finish(End::Failed, Usage::default());
-        return Err(Stop::Final(Box::new(reply)));
+    let (whole, is_stream) = (Bytes::from(whole), reply.is_event_stream());
+    reply.first = Some(whole.clone()).filter(|whole| !whole.is_empty());
+    if !sglang::Handoff::has_failed(&whole, is_stream) {
+        return Ok(reply);
     }
-    Ok(reply)
+    let mut meter = Meter::new(is_stream);
+    meter.feed(&whole);
+    if let Some((reservation, status)) = reply.target.reservation.as_mut().zip(meter.error()) {
+        reservation.answered(status);
+    }
+    reply.target.finish(End::Failed, Usage::default());
+    Err(match meter.error().and_then(|status| leg::failure_of(job, status, &whole)) {
+        Some(failure) => {
+            LegError { worker: reply.target.worker.clone(), cause: Cause::Reply(failure, Box::new(reply)) }.into()
+        }
+        None => Stop::Final(Box::new(reply)),
+    })
 }
 
 /// Sends the prefill leg, reads its whole reply and releases its worker.
 async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_>]) -> Result<Bytes, Stop> {
-    let payload = Payload { is_read_here: true, ..job.payload(&proxy.pipeline.buffered, edits) };
+    let payload = Payload { is_read_here: true, ..job.leg_payload(&prefill.worker, &proxy.pipeline.buffered, edits) };
     let reply = read_leg(proxy, job, prefill, payload, pending()).await?;
     let mut meter = Meter::new(reply.is_event_stream());
     let (answer, mut target) = (reply.first.unwrap_or_default(), reply.target);
@@ -144,6 +157,7 @@ async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_
         reservation.prefilled();
     }
     proxy.pipeline.cluster().record_result(&target.worker, true);
-    target.finish(End::Completed, meter.usage());
+    let cache_report = target.worker.engine.behaviour().1.cache_report;
+    target.finish(End::Completed, cache_report.interpret(job.route, meter.usage()));
     Ok(answer)
 }

@@ -1,20 +1,20 @@
 //! Tries workers until one answers. The core says when to try another; this says what the client hears.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
-use pointsman_core::attempts::{AttemptFailure, Delivery};
+use pointsman_core::attempts::AttemptFailure;
 use pointsman_core::cluster::Symptom;
-use pointsman_core::fleet::Pool;
+use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
-use pointsman_protocol::engines;
 
 use super::attempt::{Attempt, DispatchError};
+use super::disaggregated;
 use super::job::Job;
 use super::leg::{self, Cause, LegError, Reply, Target};
 use super::state::Proxy;
-use super::{disaggregated, keepers};
 use crate::net::{ApiError, Failure};
 use crate::pipeline::Exchange;
 
@@ -23,10 +23,6 @@ const CONCURRENT_ABORTS: usize = 32;
 
 pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ApiError> {
     let (pipeline, request) = (&*proxy.pipeline, job.request());
-    let control = (job.delivery != Delivery::Routed).then(|| engines::control(request.uri.path()));
-    if let Some(key) = control.and_then(|control| control.aborts) {
-        return Box::pin(abort(proxy, job, key)).await;
-    }
     let mut attempt = Attempt::new(proxy, job, exchange).await?;
     let (mut most_telling, kept_in) = (None, attempt.tries.keeper.as_ref().map(|keeper| keeper.spec.pool));
     loop {
@@ -36,12 +32,8 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
             Some(handoff) => Box::pin(disaggregated::serve(&mut attempt, handoff)).await,
         };
         let LegError { worker, cause } = match result {
-            Ok(mut reply) if reply.head.status.is_success() => {
-                if keepers::may_make_something(job) {
-                    Box::pin(keepers::note(proxy, job, &mut reply)).await;
-                }
+            Ok(reply) if reply.head.status.is_success() => {
                 attempt.tries.succeeded();
-                control.inspect(|control| pipeline.cluster().engine_obeyed(&reply.target.worker, *control));
                 return Ok(reply);
             }
             Ok(reply) => return Ok(reply),
@@ -56,9 +48,11 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
             Err(other) => return Err(refusal(other)),
         };
         let (failure, name, words) = match &cause {
-            Cause::Status(reply) => {
-                let failure = AttemptFailure::Status(reply.head.status.as_u16());
-                (failure, if failure.is_backpressure() { "busy" } else { "server_error" }, String::new())
+            Cause::Reply(failure, reply) => {
+                if reply.head.status == StatusCode::NOT_FOUND && request.model.adapter.is_some() {
+                    Box::pin(pipeline.doubt_models()).await;
+                }
+                (*failure, failure.name(), String::new())
             }
             Cause::Failure(failure) => {
                 pipeline.log_failure(&request.id, &worker, failure);
@@ -71,7 +65,9 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
                 (kind, failure.name(), failure.to_string())
             }
         };
-        pipeline.metrics.worker_failures.with_label_values(&[name]).inc();
+        if !failure.is_refusal() {
+            pipeline.metrics.worker_failures.with_label_values(&[name]).inc();
+        }
         let next = attempt.tries.failed(&worker, failure, &words);
         if next.is_most_telling {
             most_telling = Some(cause);
@@ -86,7 +82,7 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
 }
 
 /// Goes to the engines that have the named requests, or to all that might.
-async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
+pub async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
     let request = job.request();
     let mut workers = proxy.owners.as_ref().and_then(|owners| owners.of(&request.prompt, key)).unwrap_or_else(|| {
         let mut all = proxy.pipeline.cluster().fleet().engines();
@@ -97,7 +93,10 @@ async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
     workers.retain(|it| {
         job.subset.as_ref().is_none_or(|subset| subset.has(&it.engine.base)) && engines.insert(it.engine.base.clone())
     });
-    let send = |worker| leg::send(proxy, job, Target::unreserved(worker), job.payload(&proxy.pipeline.buffered, &[]));
+    let send = |worker: Arc<Worker>| {
+        let payload = job.payload(&worker, &proxy.pipeline.buffered);
+        leg::send(proxy, job, Target::unreserved(worker), payload)
+    };
     let mut results = stream::iter(workers).map(send).buffer_unordered(CONCURRENT_ABORTS);
     let mut answer = Err(refused(Refusal::NoWorker(Pool::Regular)));
     let mut has_failed = false;
@@ -113,7 +112,7 @@ async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
 
 fn answer_with(cause: Cause) -> Result<Reply, ApiError> {
     let failure = match cause {
-        Cause::Status(reply) => return Ok(*reply),
+        Cause::Reply(_, reply) => return Ok(*reply),
         Cause::Failure(failure) => failure,
     };
     Err(match failure {

@@ -7,24 +7,27 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
-use http::{Method, header};
+use http::{Method, StatusCode, header};
 use pointsman_core::attempts::Delivery;
 use pointsman_protocol::paths::{self, PathKind};
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::stored::Stored;
+use pointsman_protocol::stored::STREAM_LOOKUP_ROUTE;
+use pointsman_protocol::{engines, reserved};
 
 use super::delegated::{self, Delegated, Delegation};
 use super::headers::{REQUEST_ID, RequestId, strip_hop_by_hop};
 use super::job::Job;
 use super::leg::{Reply, Target};
 use super::state::Proxy;
-use super::{body, dispatch, redaction, relay};
+use super::{body, commands, dispatch, keepers, redaction, relay, streams};
 use crate::net::{ApiError, discard};
 use crate::pipeline::Exchange;
 
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Answer {
     Reply(Reply),
+    /// Made from the answers of several engines.
+    Merged(Response),
     Delegated(Box<(Job, Target)>),
 }
 
@@ -32,16 +35,17 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request) -> Respon
     let (mut head, incoming) = request.into_parts();
     let id = RequestId::of(&head.headers, &proxy.settings.request_id_headers);
     let mut exchange = Exchange::begin(proxy.pipeline.clone(), &head.method, route, id.text.clone(), &mut head.headers);
-    let delegation = head.extensions.remove::<Arc<Delegation>>();
+    let (delegation, uri) = (head.extensions.remove::<Arc<Delegation>>(), head.uri.clone());
     let answer = async {
         let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming).await?;
-        if let Some(delegation) = &delegation {
-            job.subset.clone_from(&delegation.subset);
-            // The gateway itself must see what an engine says of itself, and what it has been told to do.
-            if !job.inspects_reply && (job.delivery != Delivery::Control || job.needs.is_some()) {
-                let target = Box::pin(delegated::choose(&proxy, &mut exchange, &job)).await?;
-                return Ok(Answer::Delegated(Box::new((job, target))));
-            }
+        job.subset = delegation.as_ref().and_then(|delegation| delegation.subset.clone());
+        if job.is_command || (route == Route::Other && paths::canonical(uri.path()) == STREAM_LOOKUP_ROUTE) {
+            return Box::pin(ask_several(&proxy, &job)).await;
+        }
+        // The gateway itself must see what an engine says of itself.
+        if delegation.is_some() && !job.inspects_reply {
+            let target = Box::pin(delegated::choose(&proxy, &mut exchange, &job)).await?;
+            return Ok(Answer::Delegated(Box::new((job, target))));
         }
         let reply = dispatch::run(&proxy, &mut exchange, &job).await?;
         Ok(Answer::Reply(if job.inspects_reply { Box::pin(redaction::apply(&proxy, reply)).await? } else { reply }))
@@ -49,6 +53,10 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request) -> Respon
     let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
     let mut response = match answer {
         Ok(Answer::Reply(reply)) => relay::respond(reply, exchange, proxy.settings.idle_timeout),
+        Ok(Answer::Merged(response)) => {
+            exchange.status = Some(response.status());
+            response
+        }
         Ok(Answer::Delegated(chosen)) => {
             let delegated = Delegated::new(proxy.clone(), chosen.0, exchange, chosen.1);
             delegation.inspect(|delegation| *delegation.result.lock() = Some(delegated));
@@ -56,7 +64,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request) -> Respon
         }
         Err(error) => {
             exchange.status = Some(error.status);
-            error.into_response()
+            error.at(uri.path()).into_response()
         }
     };
     response.headers_mut().insert(REQUEST_ID, id.value);
@@ -77,7 +85,7 @@ async fn take_in(
     incoming: Body,
 ) -> Result<Job, ApiError> {
     let access = &proxy.settings.access;
-    let kind = match access.permit(&head, route).and_then(|kind| exchange.enter(&head.headers).map(|()| kind)) {
+    let kind = match access.permit(&head, route).and_then(|kind| exchange.enter(&mut head.headers).map(|()| kind)) {
         Ok(kind) => kind,
         Err(refusal) => {
             discard(incoming);
@@ -96,18 +104,56 @@ async fn take_in(
         head.headers.remove(header::AUTHORIZATION);
         head.headers.remove("x-api-key");
     }
-    let delivery = match route {
-        Route::Other if head.method.is_safe() => Delivery::Read,
-        Route::Other if !submits(&head.method) || kind == PathKind::Control => Delivery::Control,
-        _ => Delivery::Routed,
-    };
+    let is_restricted = access.tenants.restricts_clients();
+    if is_restricted {
+        reserved::remove_headers(&mut head.headers);
+    }
     let inspects_reply = route == Route::Other && paths::describes_engine(head.uri.path(), !head.method.is_safe());
     // Engines take this header as their own id, which must not repeat as a session's does.
     let upstream_id = if id.is_ours { id.value.clone() } else { RequestId::fresh().value };
     let prepared = exchange.prepare(head.uri, head.headers, &body).await?;
-    let needs = Stored::needed_by(route, prepared.request.uri.path(), &prepared.request.prompt).map(Box::new);
-    // Cancelling or closing something is no work for a policy to place.
-    let acts_on_stored = route == Route::Other && needs.is_some() && delivery == Delivery::Routed;
-    let delivery = if acts_on_stored { Delivery::Control } else { delivery };
-    Ok(Job { prepared, method: head.method, route, body, upstream_id, delivery, needs, inspects_reply, subset: None })
+    // A route that the operator has opened may take any format.
+    let must_be_read = is_restricted && (kind == PathKind::Harmless || route != Route::Other);
+    if let Some(cause) = prepared.unreadable.as_ref().filter(|_| must_be_read) {
+        let message = format!("the gateway must check the body's fields, and cannot: {cause}");
+        return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message));
+    }
+
+    let needs = keepers::needs(route, &prepared.request)?;
+    let is_command = kind == PathKind::Control && needs.is_empty();
+    let delivery = match route {
+        Route::Other if head.method.is_safe() && !is_command => Delivery::Read,
+        // Cancelling or closing something is no work for a policy to place.
+        Route::Other if is_command || !submits(&head.method) || !needs.is_empty() => Delivery::Control,
+        _ => Delivery::Routed,
+    };
+    let mut job = Job {
+        prepared,
+        method: head.method,
+        route,
+        body,
+        upstream_id,
+        delivery,
+        is_command,
+        needs,
+        owner: exchange.owner(),
+        is_restricted,
+        hides_stream_name: false,
+        inspects_reply,
+        reads_reply: inspects_reply || exchange.awaits_id(),
+        subset: None,
+    };
+    if job.owner.is_some() {
+        Box::pin(keepers::check_new_names(proxy, exchange, &mut job)).await?;
+    }
+    Ok(job)
+}
+
+/// For a request that no one engine can answer.
+async fn ask_several(proxy: &Proxy, job: &Job) -> Result<Answer, ApiError> {
+    Ok(match engines::control(job.request().uri.path()).aborts {
+        _ if !job.is_command => Answer::Merged(streams::look_up(proxy, job).await?),
+        Some(key) => Answer::Reply(dispatch::abort(proxy, job, key).await?),
+        None => Answer::Merged(commands::run(proxy, job).await?),
+    })
 }

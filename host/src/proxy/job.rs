@@ -8,11 +8,12 @@ use pointsman_core::attempts::Delivery;
 use pointsman_core::fleet::{Subset, Worker};
 use pointsman_core::request::Request;
 use pointsman_core::types::{Budget, Share};
-use pointsman_protocol::engines::sglang;
 use pointsman_protocol::prompt::{Edit, Route};
-use pointsman_protocol::stored::Stored;
+use pointsman_protocol::reserved;
+use pointsman_protocol::stored::{ID_FIELD, OWNER_FIELD, Stored};
 
-use crate::pipeline::Prepared;
+use super::additions::Additions;
+use crate::pipeline::{Owner, Prepared};
 
 /// It is dropped, body and all, once a reply is chosen.
 pub struct Job {
@@ -23,18 +24,30 @@ pub struct Job {
     /// Sent as `x-request-id` when the client sent none.
     pub upstream_id: HeaderValue,
     pub delivery: Delivery,
-    /// What its engine must have kept from an earlier request.
-    pub needs: Option<Box<Stored>>,
-    /// The gateway reads the reply before the client does.
+    /// It changes an engine as a whole, and so is for all of them.
+    pub is_command: bool,
+    /// What its engine must have kept from earlier requests.
+    pub needs: Vec<Stored>,
+    /// None while tenants are not kept apart.
+    pub owner: Option<Owner>,
+    /// Its client may not set what belongs to the gateway.
+    pub is_restricted: bool,
+    /// The name that it gives its stream is another tenant's.
+    pub hides_stream_name: bool,
+    /// The gateway looks for secrets in the whole reply before the client gets any of it.
     pub inspects_reply: bool,
+    /// The gateway needs something from the reply, so it must not be compressed.
+    pub reads_reply: bool,
     pub subset: Option<Arc<Subset>>,
 }
 
 /// What a worker is sent.
+#[derive(Default)]
 pub struct Payload {
     /// None for the client's own bytes.
     pub edited: Option<Bytes>,
-    /// The reply is for the gateway to read, so it must not be compressed.
+    pub additions: Additions,
+    /// See [`Job::reads_reply`].
     pub is_read_here: bool,
 }
 
@@ -43,24 +56,34 @@ impl Job {
         &self.prepared.request
     }
 
-    /// For a worker that serves the whole request, with its rank if it has one.
-    pub fn payload_for(&self, worker: &Worker, budget: &Arc<Budget>) -> Payload {
-        let rank = worker.rank().map(|rank| rank.to_string());
-        let edits = rank.as_deref().map_or_else(Vec::new, |rank| {
-            let fields = match self.route {
-                Route::Other => &[],
-                Route::Generate => sglang::SGLANG.rank_fields,
-                _ => worker.engine.dialect().rank_fields,
-            };
-            fields.iter().map(|field| Edit::Set(field, rank)).collect()
-        });
-        self.payload(budget, &edits)
+    /// For a worker that serves the whole request.
+    pub fn payload(&self, worker: &Worker, budget: &Arc<Budget>) -> Payload {
+        self.edit(Additions::new(self, worker), budget, &[])
     }
 
-    pub fn payload(&self, budget: &Arc<Budget>, edits: &[Edit<'_>]) -> Payload {
-        let edited = (!edits.is_empty()).then(|| self.request().prompt.splice(edits)).flatten();
+    /// For one leg of a handoff.
+    pub fn leg_payload(&self, worker: &Worker, budget: &Arc<Budget>, handoff: &[Edit<'_>]) -> Payload {
+        let mut additions = Additions::new(self, worker);
+        additions.rank_fields = &[];
+        self.edit(additions, budget, handoff)
+    }
+
+    fn edit(&self, additions: Additions, budget: &Arc<Budget>, handoff: &[Edit<'_>]) -> Payload {
+        let prompt = &self.request().prompt;
+        let mut edits = if self.is_restricted { reserved::removals(prompt) } else { Vec::new() };
+        let mut fields = additions.fields(prompt);
+        if let Some(owner) = self.owner.filter(|_| self.route == Route::Responses) {
+            // With an id of its own choosing, a tenant could write over another's response.
+            edits.push(Edit::Remove(ID_FIELD));
+            if prompt.stores_response() {
+                fields.push((OWNER_FIELD, format!("\"{}\"", owner.text())));
+            }
+        }
+        edits.extend(fields.iter().map(|(field, json)| Edit::Set(field, json)));
+        edits.extend(handoff);
+        let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();
         let counted = edited.map(|bytes| counted(budget.overdraw(bytes.len()), bytes));
-        Payload { edited: counted, is_read_here: self.inspects_reply }
+        Payload { edited: counted, additions, is_read_here: self.reads_reply }
     }
 }
 

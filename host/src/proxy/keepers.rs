@@ -1,73 +1,197 @@
-//! Finds the worker that keeps what a request refers to, such as a stored response.
+//! Finds the worker that keeps what a request refers to, such as a stored response, and checks that it is the caller's.
 //!
-//! The gateway notes it from the reply that made the thing. After a restart, or when another replica had that reply and
-//! does not share state, it asks the engines.
+//! The gateway notes both from the reply that made the thing. For a name that it does not know, it asks the other
+//! replicas, and then the engines.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{Method, header};
+use http::{HeaderValue, Method, StatusCode, header};
+use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Pool, Worker};
+use pointsman_core::peers::StoredEntry;
+use pointsman_core::request::Request;
+use pointsman_protocol::paths;
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::stored::{Stored, opens_session};
-use tokio::time::timeout;
+use pointsman_protocol::stored::{Kind, Stored, recorded_owner};
+use pointsman_protocol::text::clip;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::job::{Job, Payload};
-use super::leg::{self, Reply};
+use super::leg;
 use super::state::{CONCURRENT_QUESTIONS, Proxy};
-use crate::net::ApiError;
+use crate::net::{ApiError, ReplyBody, read_limited};
+use crate::pipeline::{Exchange, Owner, name_of};
 
 /// For one engine, and for the whole search.
 const PATIENCE: Duration = Duration::from_secs(3);
 const SEARCH_PATIENCE: Duration = Duration::from_secs(15);
+/// Replicas answer in milliseconds, and only those that know the name do.
+const REPLICA_PATIENCE: Duration = Duration::from_millis(300);
+const REPLICA_POLL: Duration = Duration::from_millis(2);
+/// Far above a stored response with the longest output.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+/// Different things that one request can refer to.
+pub const MAX_NEEDS: usize = 1024;
+
+/// What the request refers to, each once.
+pub fn needs(route: Route, request: &Request) -> Result<Vec<Stored>, ApiError> {
+    let (mut needs, path) = (Vec::new(), paths::canonical(request.uri.path()));
+    let mut seen = HashSet::new();
+    for stored in Stored::needed_by(route, &path, request.uri.query(), &request.prompt) {
+        if seen.insert(stored.clone()) {
+            needs.push(stored);
+        }
+        if needs.len() > MAX_NEEDS {
+            return Err(ApiError::bad_request(
+                "too_many_ids",
+                format!("a request can refer to at most {MAX_NEEDS} ids"),
+            ));
+        }
+    }
+    Ok(needs)
+}
+
+/// Keeps a tenant from taking over another's session or stream, by giving a new one the same name.
+pub async fn check_new_names(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<(), ApiError> {
+    let (cluster, request) = (proxy.pipeline.cluster(), job.request().clone());
+    // Every new conversation has an unknown name, so this cannot wait for the replicas.
+    let stream = Stored::stream_in(&request.headers);
+    if stream.is_some_and(|stream| is_taken(job, cluster.stored(name_of(&stream)))) {
+        job.hides_stream_name = true;
+        exchange.forget_stream_name();
+    }
+    let session = Stored::opened_by(&paths::canonical(request.uri.path()), &request.prompt);
+    if entries(cluster, session.as_slice()).await.into_iter().any(|entry| is_taken(job, entry)) {
+        let message = "that session_id is in use; choose another, or leave it out to get one from the engine";
+        return Err(ApiError::new(StatusCode::CONFLICT, "session_id_in_use", message));
+    }
+    Ok(())
+}
 
 /// None if no engine has it. Then any of them can tell the client so.
-pub async fn find(proxy: &Proxy, job: &Job, stored: &Stored) -> Result<Option<Arc<Worker>>, ApiError> {
+pub async fn find(proxy: &Proxy, job: &Job) -> Result<Option<Arc<Worker>>, ApiError> {
     let cluster = proxy.pipeline.cluster();
-    let known = cluster.keeper_of(&stored.name());
-    let Some(route) = stored.route().filter(|_| known.is_none()) else { return Ok(known) };
-    let mut engines = cluster.fleet().engines();
-    engines.retain(|it| it.engine.is_up() && it.spec.pool != Pool::Prefill);
-    engines.retain(|it| !job.prepared.names_model || it.serves(&job.request().model.id));
-    if engines.len() < 2 {
-        return Ok(engines.pop());
+    let known = entries(cluster, &job.needs).await;
+    let mut keeper = None;
+    for (stored, mut entry) in job.needs.iter().zip(known) {
+        let worker_of = |entry: Option<StoredEntry>| cluster.fleet().by_id(entry?.worker?);
+        if worker_of(entry).is_none() && entry.is_none_or(|entry| is_callers(job, entry)) {
+            entry = search(proxy, job, stored, entry).await?.or(entry);
+        }
+        let worker = worker_of(entry);
+        // Another tenant's thing and one that never was get the same answer. So does a batch whose things are on several
+        // workers, since the engine that it goes to may have someone else's under one of those names.
+        let is_elsewhere = keeper
+            .as_ref()
+            .zip(worker.as_ref())
+            .is_some_and(|(first, this): (&Arc<Worker>, _)| !Arc::ptr_eq(&first.engine, &this.engine));
+        if job.owner.is_some()
+            && (worker.is_none() || is_elsewhere || !entry.is_some_and(|entry| is_callers(job, entry)))
+        {
+            let message = format!("there is no {} with the id {:?}", stored.kind.name(), clip(&stored.id, 200));
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
+        }
+        keeper = keeper.or(worker);
     }
-    let answers =
-        stream::iter(engines).map(|worker| ask(proxy, job, worker, &route)).buffer_unordered(CONCURRENT_QUESTIONS);
+    Ok(keeper)
+}
+
+pub fn is_callers(job: &Job, entry: StoredEntry) -> bool {
+    job.owner.is_none_or(|owner| owner == Owner(entry.owner))
+}
+
+/// Whether another tenant has an open thing of that name.
+fn is_taken(job: &Job, entry: Option<StoredEntry>) -> bool {
+    entry.is_some_and(|entry| entry.worker.is_some() && !is_callers(job, entry))
+}
+
+/// What this replica or another knows of each.
+pub async fn entries(cluster: &Cluster, things: &[Stored]) -> Vec<Option<StoredEntry>> {
+    let names: Vec<_> = things.iter().map(name_of).collect();
+    let mut unknown: Vec<_> = names.iter().filter(|name| cluster.stored(**name).is_none()).collect();
+    if cluster.is_shared() {
+        for name in &unknown {
+            cluster.ask_replicas_for(**name);
+        }
+        let deadline = Instant::now() + REPLICA_PATIENCE;
+        while !unknown.is_empty() && Instant::now() < deadline {
+            sleep(REPLICA_POLL).await;
+            unknown.retain(|name| cluster.stored(**name).is_none());
+        }
+    }
+    names.iter().map(|name| cluster.stored(*name)).collect()
+}
+
+/// Asks the engines. `known` tells whose the thing is, though its worker has gone.
+async fn search(
+    proxy: &Proxy,
+    job: &Job,
+    stored: &Stored,
+    known: Option<StoredEntry>,
+) -> Result<Option<StoredEntry>, ApiError> {
+    let cluster = proxy.pipeline.cluster();
+    // Only a response says whose it is.
+    let tells_enough = job.owner.is_none() || known.is_some() || stored.kind == Kind::Response;
+    let Some(route) = stored.route().filter(|_| tells_enough) else { return Ok(None) };
+    let mut engines = cluster.fleet().engines();
+    engines.retain(|worker| worker.engine.is_up() && worker.spec.pool != Pool::Prefill);
+    engines.retain(|worker| !job.prepared.names_model || worker.serves(&job.request().model.id));
+    let entry = |worker: &Worker, Owner(owner)| StoredEntry {
+        name: name_of(stored),
+        owner,
+        worker: Some(worker.id),
+        must_outlast_restart: known.is_some_and(|known| known.must_outlast_restart),
+    };
+    if job.owner.is_none() && engines.len() < 2 {
+        return Ok(engines.first().map(|only| entry(only, Owner::default())));
+    }
+    let look_at = |worker: Arc<Worker>| {
+        let (route, entry) = (&route, &entry);
+        async move {
+            let answer = ask(proxy, job, &worker, route, None).await?;
+            let owner = match known {
+                Some(known) => Owner(known.owner),
+                None if stored.kind != Kind::Response => Owner::default(),
+                None => {
+                    recorded_owner(read(answer).await?).and_then(|text| Owner::from_text(&text)).unwrap_or_default()
+                }
+            };
+            Some(entry(&worker, owner))
+        }
+    };
+    let answers = stream::iter(engines).map(look_at).buffer_unordered(CONCURRENT_QUESTIONS);
     let found = timeout(SEARCH_PATIENCE, Box::pin(answers.filter_map(std::future::ready)).next()).await;
     let busy =
-        |_| ApiError::unavailable("gateway_overloaded", "the engines could not all be asked for that response in time");
-    Ok(found.map_err(busy)?.inspect(|worker| cluster.note_stored(&stored.name(), worker)))
+        |_| ApiError::unavailable("gateway_overloaded", "the engines could not all be asked for that id in time");
+    let found = found.map_err(busy)?;
+    if let Some(entry) = found {
+        cluster.note_stored(entry);
+    }
+    Ok(found)
 }
 
-/// With the client's own headers, since its key may be what the engine wants.
-async fn ask(proxy: &Proxy, job: &Job, worker: Arc<Worker>, route: &str) -> Option<Arc<Worker>> {
+/// Gets a route, or posts JSON to it. That is done with the client's own headers, since its key may be what the engine
+/// wants. None unless the engine answers with success.
+pub async fn ask(proxy: &Proxy, job: &Job, worker: &Worker, route: &str, json: Option<Bytes>) -> Option<ReplyBody> {
     let _turn = proxy.questions.acquire().await;
     let uri: http::Uri = format!("{}{route}", worker.engine.base.prefix).parse().ok()?;
+    let method = if json.is_some() { Method::POST } else { Method::GET };
+    let payload = Payload { edited: Some(json.unwrap_or_default()), is_read_here: true, ..Payload::default() };
     let question = || {
-        let mut request =
-            leg::request(proxy, job, &worker, &Payload { edited: Some(Default::default()), is_read_here: true }, None);
-        (*request.method_mut(), *request.uri_mut()) = (Method::GET, uri.clone());
-        request.headers_mut().remove(header::CONTENT_TYPE);
+        let mut request = leg::request(proxy, job, worker, &payload, None);
+        (*request.method_mut(), *request.uri_mut()) = (method.clone(), uri.clone());
+        request.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request
     };
-    let answer = timeout(PATIENCE, proxy.upstream.send(&worker.engine, question)).await;
-    answer.ok()?.ok()?.status().is_success().then_some(worker)
+    let answer = timeout(PATIENCE, proxy.upstream.send(&worker.engine, true, question)).await.ok()?.ok()?;
+    answer.status().is_success().then(|| answer.into_body())
 }
 
-/// Notes what a successful reply says that its engine has made.
-pub async fn note(proxy: &Proxy, job: &Job, reply: &mut Reply) {
-    let request = job.request();
-    // A stored response can be asked for later, but an opened session can be learned only now.
-    if reply.first.is_none() && job.route == Route::Other {
-        reply.first = timeout(PATIENCE, reply.body.chunk()).await.ok().flatten().and_then(Result::ok);
-    }
-    let made =
-        Stored::made_by(job.route, request.uri.path(), &request.prompt, reply.first.as_deref().unwrap_or_default());
-    made.inspect(|made| proxy.pipeline.cluster().note_stored(&made.name(), &reply.target.worker));
-}
-
-pub fn may_make_something(job: &Job) -> bool {
-    job.route == Route::Responses || (job.route == Route::Other && opens_session(job.request().uri.path()))
+pub async fn read(mut answer: ReplyBody) -> Option<Bytes> {
+    let chunks = stream::poll_fn(|cx| answer.poll_chunk(cx));
+    Some(timeout(PATIENCE, read_limited(chunks, MAX_ANSWER_BYTES)).await.ok()?.ok()?.into())
 }

@@ -6,26 +6,26 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue, Uri, header};
+use http::{HeaderMap, Uri, header};
 use http_body_util::Full;
 use pointsman_core::attempts::{AttemptFailure, Delivery};
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::End;
 use pointsman_core::reservation::Reservation;
 use pointsman_protocol::engines::LogprobMerge;
-use pointsman_protocol::reply::Usage;
-use tokio::time::{Instant, sleep_until, timeout};
+use pointsman_protocol::prompt::Route;
+use pointsman_protocol::reply::{Usage, says_too_long};
+use pointsman_protocol::stored::STREAM_HEADER;
+use tokio::time::{Instant, sleep_until};
 
 use super::aborts::Ownership;
-use super::headers::{RANK, REQUEST_ID};
+use super::headers::REQUEST_ID;
 use super::job::{Job, Payload};
+use super::opening::Opening;
 use super::state::Proxy;
 use crate::net::{Failure, ReplyBody};
 use crate::pipeline::Span;
 
-/// Headers wait this long for the first chunk. They then leave in one packet, and a worker that dies
-/// between the two can still be replaced.
-const FIRST_CHUNK_PATIENCE: Duration = Duration::from_millis(100);
 /// How often a waiting request checks whether its worker has gone silent.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -85,7 +85,7 @@ pub struct LegError {
 pub enum Cause {
     Failure(Failure),
     /// The client gets this reply if no other worker does better.
-    Status(Box<Reply>),
+    Reply(AttemptFailure, Box<Reply>),
 }
 
 impl LegError {
@@ -108,34 +108,71 @@ pub fn begin(proxy: &Proxy, job: &Job, target: &mut Target) -> Option<Box<Span>>
 pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
     let (mut span, worker) = (begin(proxy, job, &mut target), &target.worker);
     let deadline = Instant::now() + proxy.settings.first_byte_timeout;
-    let open = async {
-        let (head, mut body) = proxy
-            .upstream
-            .send(&worker.engine, || request(proxy, job, worker, &payload, span.as_deref()))
-            .await?
-            .into_parts();
-        let first = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
-        Ok((head, body, first))
-    };
-    let opened = watched(proxy, job, worker, deadline, pin!(open)).await;
-    let (head, body, first) = match opened {
+    let opened = watched(proxy, job, worker, deadline, pin!(open(proxy, job, worker, &payload, span.as_deref()))).await;
+    let (head, body, Opening { bytes: first, error }) = match opened {
         Ok(opened) => opened,
         Err(failure) => {
             span.iter_mut().for_each(|span| span.failed(failure.name()));
             return Err(LegError::failure(target, failure));
         }
     };
-    span.iter_mut().for_each(|span| span.answered(head.status.as_u16()));
+    let status = error.unwrap_or(head.status.as_u16());
+    span.iter_mut().for_each(|span| span.answered(status));
     if let Some(reservation) = &mut target.reservation {
-        reservation.answered(head.status.as_u16());
+        reservation.answered(status);
     }
     let mut reply = Reply { head, first, body, target, first_byte_deadline: deadline, rewrite: None, span };
-    if job.delivery == Delivery::Routed && AttemptFailure::of_status(reply.head.status.as_u16()).is_some() {
-        reply.target.finish(End::Failed, Usage::default());
-        reply.span = None;
-        return Err(LegError { worker: reply.target.worker.clone(), cause: Cause::Status(Box::new(reply)) });
+    let Some(failure) = failure_of(job, status, reply.first.as_deref().unwrap_or_default()) else { return Ok(reply) };
+    reply.target.finish(End::Failed, Usage::default());
+    reply.span = None;
+    Err(LegError { worker: reply.target.worker.clone(), cause: Cause::Reply(failure, Box::new(reply)) })
+}
+
+async fn open(
+    proxy: &Proxy,
+    job: &Job,
+    worker: &Worker,
+    payload: &Payload,
+    span: Option<&Span>,
+) -> Result<(Parts, ReplyBody, Opening), Failure> {
+    let mut is_resend = false;
+    let counted_request = || {
+        if std::mem::replace(&mut is_resend, true) {
+            proxy.pipeline.metrics.retries.with_label_values(&["closed_connection"]).inc();
+        }
+        request(proxy, job, worker, payload, span)
+    };
+    let may_repeat = proxy.settings.may_retry && job.delivery != Delivery::Control;
+    let (head, mut body) = proxy.upstream.send(&worker.engine, may_repeat, counted_request).await?.into_parts();
+    let is_stream = is_event_stream(&head.headers);
+    if is_stream && worker.engine.behaviour().0.closes_after_stream {
+        body.close_at_end();
     }
-    Ok(reply)
+    let is_readable = head.status.is_success() && !head.headers.contains_key(header::CONTENT_ENCODING);
+    let opening = if !is_readable || !proxy.settings.may_retry || job.route == Route::Other {
+        Opening::glimpse(&mut body).await
+    } else if is_stream {
+        Opening::of_stream(&mut body, || has_substitute(proxy, job, worker)).await
+    } else {
+        Opening::of_whole(&mut body).await
+    };
+    Ok((head, body, opening?))
+}
+
+/// None for an answer that is the client's to have, since no other worker would give a better one.
+pub fn failure_of(job: &Job, status: u16, start: &[u8]) -> Option<AttemptFailure> {
+    match status {
+        _ if job.delivery != Delivery::Routed => None,
+        400 | 413 if says_too_long(start) => Some(AttemptFailure::TooLong),
+        _ if job.needs.is_empty() => AttemptFailure::of_status(status).or(AttemptFailure::of_denial(status)),
+        _ => AttemptFailure::of_status(status),
+    }
+}
+
+fn has_substitute(proxy: &Proxy, job: &Job, worker: &Worker) -> bool {
+    let fleet = proxy.pipeline.cluster().fleet().snapshot();
+    let others = fleet.candidates(&job.request().model, worker.spec.pool, &[worker.id]);
+    proxy.settings.may_retry && job.needs.is_empty() && others.is_some()
 }
 
 /// Waits for `work` until the deadline. It gives up sooner on a worker that has stopped answering its
@@ -153,12 +190,7 @@ pub async fn watched<T>(
             result = &mut work => return result,
             () = sleep_until(deadline.min(Instant::now() + WATCH_INTERVAL)) => {}
         }
-        let has_substitute = || {
-            let others =
-                proxy.pipeline.cluster().fleet().snapshot().candidates(&job.request().model, worker.spec.pool, &[]);
-            proxy.settings.may_retry && job.needs.is_none() && others.is_some()
-        };
-        if Instant::now() >= deadline || (worker.engine.state().is_silent && has_substitute()) {
+        if Instant::now() >= deadline || (worker.engine.state().is_silent && has_substitute(proxy, job, worker)) {
             return Err(Failure::TimedOut);
         }
     }
@@ -185,9 +217,10 @@ pub fn request(
     if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
         headers.insert(header::AUTHORIZATION, authorization);
     }
-    if let Some(rank) = worker.rank() {
-        headers.insert(RANK, HeaderValue::from(rank));
+    if job.hides_stream_name {
+        headers.remove(STREAM_HEADER);
     }
+    payload.additions.set_headers(&mut headers);
     span.inspect(|span| span.continue_in(&mut headers));
     let target = job.request().uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     let mut request = http::Request::new(Full::new(payload.edited.as_ref().unwrap_or(&job.body).clone()));

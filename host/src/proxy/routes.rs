@@ -11,7 +11,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either};
-use http::{StatusCode, header};
+use http::{HeaderMap, StatusCode, header};
 use pointsman_core::fleet::ModelError;
 use pointsman_protocol::prompt::Route;
 use serde_json::{Value, json};
@@ -131,9 +131,11 @@ struct Session {
 async fn finish_session(
     State(proxy): State<Arc<Proxy>>,
     query: Result<Query<Session>, QueryRejection>,
+    mut headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let Query(Session { session_id }) =
         query.map_err(|_| ApiError::bad_request("missing_session_id", "name the session with ?session_id="))?;
-    proxy.pipeline.cluster().finish_session(&session_id);
+    let caller = proxy.settings.access.tenants.identify(&mut headers).caller;
+    proxy.pipeline.cluster().finish_session(&caller, &session_id);
     Ok(Json(json!({"status": "ok", "session_id": session_id})))
 }

@@ -9,11 +9,15 @@ use tokio::sync::Semaphore;
 use super::aborts::Owners;
 use super::access::Access;
 use crate::config::plan::Handoff;
+use crate::control::broadcast::Broadcaster;
 use crate::net::{Upstream, WorkerKeys};
 use crate::pipeline::Pipeline;
 
 /// Over all requests, since any client can name a response that does not exist.
 pub const CONCURRENT_QUESTIONS: usize = 64;
+
+/// Each goes on when its client leaves.
+pub const CONCURRENT_COMMANDS: usize = 64;
 
 pub struct Settings {
     /// Set when prefill and decode run on different workers.
@@ -36,16 +40,25 @@ pub struct Proxy {
     pub(super) owners: Option<Arc<Owners>>,
     /// Limits the questions to engines about what they have stored.
     pub(super) questions: Semaphore,
+    pub(super) broadcaster: Arc<Broadcaster>,
+    pub(super) commands: Arc<Semaphore>,
     pub(super) settings: Settings,
 }
 
 impl Proxy {
-    pub fn new(pipeline: Arc<Pipeline>, upstream: Arc<Upstream>, settings: Settings) -> Arc<Self> {
+    pub fn new(
+        pipeline: Arc<Pipeline>,
+        upstream: Arc<Upstream>,
+        broadcaster: Arc<Broadcaster>,
+        settings: Settings,
+    ) -> Arc<Self> {
         Arc::new(Self {
             pipeline,
             upstream,
             owners: settings.access.allows_some_control().then(Arc::default),
             questions: Semaphore::new(CONCURRENT_QUESTIONS),
+            broadcaster,
+            commands: Arc::new(Semaphore::new(CONCURRENT_COMMANDS)),
             settings,
         })
     }

@@ -89,7 +89,7 @@ impl Recorder {
             request_id: Some(request.id.clone()),
             model: Some(request.model.id.clone()),
             stream: request.prompt.streamed(),
-            session_id: request.session().map(|session| xxhash_rust::xxh3::xxh3_64(session.as_bytes())),
+            session_id: request.session_hash(),
             tenant: request.caller.tenant.as_ref().map(|tenant| tenant.name.clone()),
             priority: request.caller.priority,
             headers: self.0.settings.headers.iter().filter_map(header).collect(),

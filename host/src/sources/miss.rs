@@ -18,7 +18,7 @@ pub enum Miss {
 impl Miss {
     /// The body of a good answer.
     pub fn check(route: &str, answer: Result<Answer, Failure>) -> Result<Vec<u8>, Self> {
-        let Answer { status, body } = answer.map_err(|failure| Self::Failed(format!("{route}: {failure}")))?;
+        let Answer { status, body, .. } = answer.map_err(|failure| Self::Failed(format!("{route}: {failure}")))?;
         let may_pass = matches!(status.as_u16(), 408 | 429 | 500..) && status != StatusCode::NOT_IMPLEMENTED;
         match status.is_success() {
             true => Ok(body),

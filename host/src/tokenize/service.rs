@@ -73,7 +73,7 @@ impl Tokenizers {
 
     /// Gives the prompt its tokens, or leaves it as it is.
     pub async fn apply(&self, route: Route, model: &ServedModel, prompt: &mut Prompt) {
-        let generates = !matches!(route, Route::Embeddings | Route::Rerank | Route::TokenGenerate | Route::Other);
+        let generates = route.generates() && route != Route::TokenGenerate;
         let Some(service) = self.0.as_ref().filter(|_| generates && prompt.total_tokens() == 0) else { return };
         let started = Instant::now();
         match service.tokens(route, model, prompt).await {

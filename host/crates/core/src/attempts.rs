@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use pointsman_protocol::paths;
+
 use crate::cluster::Symptom;
 use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::{Placed, RouteRequest, Waited};
@@ -22,12 +24,37 @@ pub enum AttemptFailure {
     Transport,
     /// One for which [`AttemptFailure::of_status`] holds.
     Status(u16),
+    /// A 401, 403, 404 or 405. It is the request's fault, unless the worker has a wrong key or has lost its model.
+    Denied,
+    /// The worker's context cannot hold the request.
+    TooLong,
 }
 
 impl AttemptFailure {
     /// None for a status that another worker would answer too.
     pub fn of_status(status: u16) -> Option<Self> {
         matches!(status, 408 | 429 | 500 | 502 | 503 | 504).then_some(Self::Status(status))
+    }
+
+    pub fn of_denial(status: u16) -> Option<Self> {
+        matches!(status, 401 | 403..=405).then_some(Self::Denied)
+    }
+
+    /// The worker has turned the request away without running it, and may be right to.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::Denied | Self::TooLong)
+    }
+
+    /// Its label in metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unreachable(_) => "unreachable",
+            Self::Transport => "broken",
+            Self::Status(_) if self.is_backpressure() => "busy",
+            Self::Status(_) => "server_error",
+            Self::Denied => "denied",
+            Self::TooLong => "too_long",
+        }
     }
 
     /// A busy worker is not a broken one.
@@ -39,6 +66,7 @@ impl AttemptFailure {
         match self {
             Self::Unreachable(_) => None,
             Self::Transport => Some(RetryClass::Transport),
+            Self::Denied | Self::TooLong => Some(RetryClass::Refusal),
             _ if self.is_backpressure() => Some(RetryClass::Busy),
             Self::Status(_) => Some(RetryClass::Status),
         }
@@ -75,7 +103,9 @@ pub struct Attempts<'a> {
     tried: Vec<u64>,
     waited: Waited,
     /// Workers that failed in a way that may be the request's fault.
-    suspects: Vec<Arc<Worker>>,
+    suspects: Vec<(Arc<Worker>, AttemptFailure)>,
+    /// Some try has failed with more than a refusal.
+    has_failed: bool,
     /// The last failure of a worker that was reached.
     last: Option<AttemptFailure>,
     reached: usize,
@@ -94,6 +124,7 @@ impl<'a> Attempts<'a> {
             tried,
             waited,
             suspects,
+            has_failed: false,
             last: None,
             reached: 0,
             unreachable: 0,
@@ -131,7 +162,15 @@ impl<'a> Attempts<'a> {
         let cluster = self.router.cluster();
         let max_retries = cluster.settings.max_retries;
         self.tried.push(worker.id);
-        worker.note_failure();
+        if !failure.is_refusal() {
+            worker.note_failure();
+            self.has_failed = true;
+        }
+        if failure == AttemptFailure::TooLong {
+            let fleet = cluster.fleet().snapshot();
+            let no_longer = fleet.workers.iter().filter(|other| other.engine.context() <= worker.engine.context());
+            self.tried.extend(no_longer.map(|other| other.id));
+        }
         if let AttemptFailure::Unreachable(symptom) = failure {
             cluster.engine_failed(&worker.engine, symptom, cause);
             self.tried.extend(cluster.fleet().workers_at(&worker.engine.base).iter().map(|rank| rank.id));
@@ -143,25 +182,57 @@ impl<'a> Attempts<'a> {
             }
             Some(class) => {
                 (self.reached, self.last) = (self.reached + 1, Some(failure));
-                if self.delivery == Delivery::Routed && class != RetryClass::Busy {
-                    self.suspects.push(worker.clone());
+                if self.delivery == Delivery::Routed && self.casts_doubt(worker, failure) {
+                    self.suspects.push((worker.clone(), failure));
                 }
+                // A refusal costs an engine little, and no flood of bad requests may keep a broken worker from being found.
+                let is_free = failure.is_refusal() && self.reached == 1;
                 self.delivery != Delivery::Control
                     && self.reached <= max_retries
-                    && self.router.retry_budget.allows(class, cluster.now())
+                    && (is_free || self.router.retry_budget.allows(class, cluster.now()))
             }
         };
         Next {
             should_retry: may_retry && self.any_worker(worker.spec.pool).is_some(),
-            // A worker's own words say more than another's refused connection.
-            is_most_telling: failure.class().is_some() || self.last.is_none(),
+            is_most_telling: match failure {
+                // The worker that failed might have served what this one refuses.
+                AttemptFailure::Denied | AttemptFailure::TooLong => !self.has_failed,
+                // A worker's own words say more than another's refused connection.
+                AttemptFailure::Unreachable(_) => self.last.is_none_or(AttemptFailure::is_refusal),
+                AttemptFailure::Transport | AttemptFailure::Status(_) => true,
+            },
         }
+    }
+
+    /// Whether the failure is the worker's, if another serves the request.
+    fn casts_doubt(&self, worker: &Worker, failure: AttemptFailure) -> bool {
+        match failure {
+            // A worker is not broken because it has unloaded an adapter, or is of a kind that lacks the route.
+            AttemptFailure::Denied => {
+                let (dialect, _) = worker.engine.behaviour();
+                self.request.model.adapter.is_none() && dialect.should_serve(&paths::canonical(self.request.uri.path()))
+            }
+            AttemptFailure::TooLong => false,
+            _ => !failure.is_backpressure(),
+        }
+    }
+
+    fn blame(&self, worker: &Arc<Worker>, failure: AttemptFailure) {
+        if failure.is_refusal() {
+            worker.note_failure();
+        }
+        self.router.cluster().record_result(worker, false);
     }
 
     /// A worker has answered with success, which shows that the earlier failures were not the request's fault.
     pub fn succeeded(self) {
         let cluster = self.router.cluster();
-        self.suspects.iter().for_each(|worker| cluster.record_result(worker, false));
+        for (worker, failure) in &self.suspects {
+            self.blame(worker, *failure);
+        }
+        if cluster.settings.max_retries == 0 {
+            self.succeeded_at_once();
+        }
         if let Some(class) = self.last.and_then(AttemptFailure::class) {
             self.router.retry_budget.saved(class, cluster.now());
         }
@@ -178,10 +249,19 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    /// Without a second opinion all failures count but a 500, which is how llama.cpp answers bad input.
+    /// A request that would not have been retried has been served. That stands in for the second opinion on the next.
+    pub fn succeeded_at_once(&self) {
+        self.router.witnesses.served(self.request);
+    }
+
+    /// Without a second opinion, a denial or a 500, which is how llama.cpp answers bad input, counts only while
+    /// requests like this one are being served.
     pub fn not_retried(self) {
-        if self.last != Some(AttemptFailure::Status(500)) {
-            self.suspects.iter().for_each(|worker| self.router.cluster().record_result(worker, false));
+        for (worker, failure) in &self.suspects {
+            let may_be_requests_fault = matches!(failure, AttemptFailure::Denied | AttemptFailure::Status(500));
+            if !may_be_requests_fault || self.router.witnesses.take(self.request) {
+                self.blame(worker, *failure);
+            }
         }
     }
 }

@@ -10,4 +10,4 @@ pub use accuracy::Accuracy;
 pub(crate) use accuracy::Divergence;
 pub(crate) use horizon::Stamp;
 pub(crate) use index::{Fork, Insertion, PrefixIndex};
-pub(crate) use token_ratio::TokenRatio;
+pub(crate) use token_ratio::{PromptSize, TokenRatio};

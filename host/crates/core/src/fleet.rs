@@ -23,3 +23,4 @@ pub use names::ServedModel;
 pub use snapshot::{Candidates, FleetSnapshot, ModelError};
 pub use spec::{Pool, Ranks, WorkerSpec};
 pub use worker::Worker;
+pub(crate) use worker::dialect_of;

@@ -9,7 +9,7 @@ mod others;
 mod outbox;
 
 pub(crate) use contention::Contention;
-pub use message::Malformed;
+pub use message::{Malformed, StoredEntry};
 pub(crate) use message::{Message, PeerEvent, PeerLoad, WorkerLoad};
 pub(crate) use others::Others;
 pub(crate) use outbox::Outbox;

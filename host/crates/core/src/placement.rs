@@ -32,6 +32,8 @@ pub struct RouteRequest {
     /// The worker that keeps something which the request refers to. No other can serve it.
     pub keeper: Option<Arc<Worker>>,
     pub subset: Option<Arc<Subset>>,
+    /// Workers with a shorter context come last. It is 0 when that sets none apart.
+    pub(crate) least_context: u64,
     /// For a decode leg: the worker that computes the prompt.
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
@@ -43,7 +45,7 @@ pub struct RouteRequest {
 
 impl RouteRequest {
     pub(crate) fn new(ticket: u64, request: Arc<Request>, pool: Pool) -> Self {
-        let session = request.session().map(|session| SessionKey::new(session, &request.model.id, pool));
+        let session = request.session_hash().map(|session| SessionKey::new(session, &request.model.id, pool));
         let (events, tried, waited) = Default::default();
         Self {
             ticket,
@@ -54,6 +56,7 @@ impl RouteRequest {
             tried,
             keeper: None,
             subset: None,
+            least_context: 0,
             prefill_worker: None,
             waited,
             held_since: None,

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
+use pointsman_protocol::engines::Dialect;
 use pointsman_protocol::prompt::{Blocks, Prompt};
 use pointsman_protocol::session::SessionName;
 
@@ -11,6 +12,9 @@ use crate::fleet::ServedModel;
 use crate::tenants::{Caller, TenantShare};
 use crate::turn::Turn;
 use crate::types::{Millis, Tokens};
+
+/// An estimated prompt is taken to be this much longer, when the question is whether it fits.
+const ESTIMATE_MARGIN: f64 = 1.1;
 
 /// A header carries credentials if its name, less `-` and `_`, has one of these or ends in "token".
 const CREDENTIAL_WORDS: &[&str] = &[
@@ -51,11 +55,16 @@ pub struct Request {
     pub model: Arc<ServedModel>,
     pub prompt: Prompt,
     pub blocks: Arc<Blocks>,
+    /// For a prompt that the gateway has tokenized: the blocks by which a later turn finds it, if that one has only text.
+    pub blocks_as_text: Option<Arc<Blocks>>,
     pub body_bytes: usize,
     /// Over all the prompts of a batch; estimated when there is only text.
     pub prompt_tokens: Tokens,
     pub caller: Caller,
+    /// For each item of media: where it ends in the blocks, and its tokens with those of the items before.
+    pub(crate) media_tokens: Vec<(u32, f64)>,
     pub(crate) session: Option<SessionName>,
+    pub(crate) session_hash: Option<u64>,
     /// None for a prompt that is too short to be followed.
     pub(crate) turn: Option<Box<Turn>>,
     /// While any of its legs is in flight.
@@ -65,10 +74,11 @@ pub struct Request {
 impl Request {
     pub(crate) fn new(parts: RequestParts, prompt_tokens: Tokens, session: Option<SessionName>) -> Self {
         let RequestParts { id, uri, headers, model, prompt, body_bytes, caller } = parts;
-        let blocks = Arc::new(match model.added_adapter() {
-            Some(adapter) => prompt.blocks(&format!("{}\0{adapter}", model.id)),
-            None => prompt.blocks(&model.id),
-        });
+        let with_adapter = model.added_adapter().map(|adapter| format!("{}\0{adapter}", model.id));
+        let weights = with_adapter.as_deref().unwrap_or(&model.id);
+        let blocks = Arc::new(prompt.blocks(weights));
+        let blocks_as_text = prompt.blocks_as_text(weights).map(Arc::new);
+        let session_hash = session.as_ref().map(|session| caller.session_hash(&session.name));
         Self {
             id,
             uri,
@@ -76,10 +86,13 @@ impl Request {
             model,
             prompt,
             blocks,
+            blocks_as_text,
             body_bytes,
             prompt_tokens,
             caller,
+            media_tokens: Vec::new(),
             session,
+            session_hash,
             turn: None,
             tenant_share: Mutex::default(),
         }
@@ -88,6 +101,24 @@ impl Request {
     /// The client's name for its session.
     pub fn session(&self) -> Option<&str> {
         self.session.as_ref().map(|session| &*session.name)
+    }
+
+    /// The same for all of a tenant's requests that have one name for their session.
+    pub fn session_hash(&self) -> Option<u64> {
+        self.session_hash
+    }
+
+    /// The blocks by which sessions are followed. Every turn has text, but not every turn can be tokenized.
+    pub(crate) fn history(&self) -> &Blocks {
+        self.blocks_as_text.as_ref().unwrap_or(&self.blocks)
+    }
+
+    /// The context that its longest sequence needs on that kind of engine.
+    pub(crate) fn context_needed(&self, dialect: &Dialect) -> u64 {
+        let each = self.prompt_tokens.as_f64() / self.prompt.batch().unwrap_or(1).max(1) as f64;
+        let is_exact = !self.prompt.tokens().is_empty() && self.prompt.media().is_empty();
+        let prompt = if is_exact { each.max(self.prompt.tokens().len() as f64) } else { each * ESTIMATE_MARGIN };
+        (prompt + self.prompt.output_limit(dialect).unwrap_or(1.0)).ceil() as u64
     }
 
     /// The same for all the requests that extend each other's prompts.
@@ -110,9 +141,15 @@ impl Request {
     /// The tokens in this many leading blocks of the prompt.
     pub(crate) fn tokens_in(&self, blocks: u32) -> Tokens {
         let units = (blocks as usize * self.blocks.block).min(self.blocks.len);
-        if units == 0 || !self.prompt.tokens().is_empty() {
-            return units.into();
+        if units == 0 {
+            return Tokens::ZERO;
         }
-        Tokens::from_f64(units as f64 / self.blocks.len as f64 * self.prompt_tokens.as_f64())
+        let of_first = |items: usize| self.media_tokens[..items].last().map_or(0.0, |(_, tokens)| *tokens);
+        let media = of_first(self.media_tokens.partition_point(|(end, _)| *end as usize <= units));
+        if !self.prompt.tokens().is_empty() {
+            return Tokens::from_f64(units as f64 + media);
+        }
+        let all_text = (self.prompt_tokens.as_f64() - of_first(self.media_tokens.len())).max(0.0);
+        Tokens::from_f64(units as f64 / self.blocks.len as f64 * all_text + media)
     }
 }

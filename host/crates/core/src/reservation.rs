@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use pointsman_protocol::reply::Usage;
 
-use crate::accounting::{Booking, Reply};
+use crate::accounting::{Booking, Reply, Retracted};
 use crate::cache::Divergence;
 use crate::cluster::{Cluster, Wait};
 use crate::decisions::Decision;
@@ -166,14 +166,16 @@ impl Drop for Reservation {
         self.tenant_share = None;
         let was_served = outcome.status == Some(200) && end == End::Completed;
         let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
-        let was_refused = end == End::Failed || outcome.status.is_some_and(|status| status >= 400);
+        let status = outcome.status.unwrap_or(0);
+        let was_refused = !booking.is_confirmed() && (end == End::Failed || status >= 400 || !was_sent);
         let mut accounting = cluster.accounting.lock();
-        let retracted = (was_refused || !was_sent).then(|| accounting.retract(booking)).flatten();
+        // An engine that fails in mid-reply may well have lost its cache.
+        let retracted = if was_refused || status >= 500 { accounting.retract(booking) } else { Vec::new() };
         let divergence = accounting.release(booking, &reply, now);
         let (ticket, Usage { prompt, cached, completion }) = (booking.demand.ticket, outcome.usage);
         let (prompt, is_last) = (prompt.filter(|tokens| *tokens > 0.0), self.ends_session.is_some() && was_served);
         let ending = self.is_turn.then(|| Ending {
-            was_refused: retracted.is_some(),
+            was_refused,
             is_last,
             tokens: prompt.map(|prompt| (prompt + completion.unwrap_or(0.0)) as u32),
             cached_share: prompt.zip(cached).map(|(prompt, cached)| (cached / prompt) as f32),
@@ -182,9 +184,10 @@ impl Drop for Reservation {
         drop(accounting);
         ending.inspect(|&ending| cluster.tell_peers(|| PeerEvent::TurnEnded { ticket, ending }));
         self.ends_session.filter(|_| is_last).inspect(|name| cluster.end_session(*name));
-        if let Some((blocks, kept)) = retracted {
-            let (worker, session) = (self.worker.id, booking.demand.session);
-            cluster.tell_peers(|| PeerEvent::Retracted { worker, kept, session, hashes: blocks.hashes[..].into() });
+        let mut session = booking.demand.session.filter(|_| was_refused);
+        for Retracted { hashes, kept } in retracted {
+            let (worker, session) = (self.worker.id, session.take());
+            cluster.tell_peers(|| PeerEvent::Retracted { worker, kept, session, hashes: hashes.into() });
         }
         cluster.released();
         divergence.inspect(|gap| self.warn_of(gap));

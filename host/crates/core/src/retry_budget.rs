@@ -16,6 +16,7 @@ pub enum RetryClass {
     Busy,
     Status,
     Transport,
+    Refusal,
 }
 
 #[derive(Default)]
@@ -25,7 +26,7 @@ struct Debt {
 }
 
 #[derive(Default)]
-pub struct RetryBudget(Mutex<[Debt; 3]>);
+pub struct RetryBudget(Mutex<[Debt; 4]>);
 
 impl RetryBudget {
     pub fn allows(&self, class: RetryClass, now: Time) -> bool {

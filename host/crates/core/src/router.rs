@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::cluster::Cluster;
 use crate::decisions::DecisionLog;
 use crate::filters::{Filter, FilterError, Filters};
-use crate::fleet::{Pool, Worker};
+use crate::fleet::{Pool, Worker, dialect_of};
 use crate::placement::RouteRequest;
 use crate::policy::{Deployment, Kind, Policy, Scope, StartError, Telemetry};
 use crate::request::Request;
@@ -26,6 +26,7 @@ use crate::settings::OnFault;
 use crate::shadow::Shadows;
 use crate::supervisor::{Cause, PolicyStatus, State, Surroundings};
 use crate::types::Time;
+use crate::witnesses::Witnesses;
 use candidates::OnTrial;
 
 /// Each has an instance, and in the gateway a thread.
@@ -59,6 +60,7 @@ pub struct Router {
     /// Held while a scope is added or removed, and never while waiting for a policy.
     changing: Mutex<()>,
     pub(crate) retry_budget: RetryBudget,
+    pub(crate) witnesses: Witnesses,
 }
 
 fn start(surroundings: &Surroundings, policy: &Deployment) -> Result<Box<dyn Policy>, SwapError> {
@@ -89,8 +91,8 @@ impl Router {
             tickets: AtomicU64::new(1),
         });
         let default = Scheduler::new(context.clone(), Scope::Default, (is_gate, Cause::Start), (policy, instance));
-        let (schedulers, changing, retry_budget, on_trial) = Default::default();
-        let router = Self { on_trial, context, default, schedulers, changing, retry_budget };
+        let (schedulers, changing, retry_budget, witnesses, on_trial) = Default::default();
+        let router = Self { on_trial, context, default, schedulers, changing, retry_budget, witnesses };
         router.set_schedulers([(Scope::Default, router.default.clone())].into());
         Ok(router)
     }
@@ -144,6 +146,10 @@ impl Router {
     pub fn route_request(&self, request: Arc<Request>, pool: Pool) -> RouteRequest {
         let (mut route, cluster) = (RouteRequest::new(self.context.next_ticket(), request, pool), self.cluster());
         cluster.events.refresh(&mut route.events, &route.request, || cluster.now());
+        let (fleet, request) = (cluster.fleet().snapshot(), &route.request);
+        route.least_context = fleet.least_context(&request.model, || {
+            request.context_needed(dialect_of(fleet.typical_worker(&request.model).as_ref()))
+        });
         route
     }
 

@@ -2,7 +2,7 @@
 
 use lru::LruCache;
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fleet::Pool;
 use crate::types::{BySlot, Millis, Slot, Time};
@@ -20,12 +20,8 @@ pub struct SessionKey {
 }
 
 impl SessionKey {
-    pub fn new(session: &str, model: &str, pool: Pool) -> Self {
-        Self { session: Self::hash(session), scope: xxh3_64_with_seed(model.as_bytes(), pool as u64) }
-    }
-
-    pub fn hash(session: &str) -> u64 {
-        xxh3_64(session.as_bytes())
+    pub fn new(session: u64, model: &str, pool: Pool) -> Self {
+        Self { session, scope: xxh3_64_with_seed(model.as_bytes(), pool as u64) }
     }
 }
 
@@ -194,7 +190,7 @@ mod tests {
     }
 
     fn key(number: u8) -> SessionKey {
-        SessionKey::new(&(number / 2).to_string(), "m", Pool::ALL[usize::from(number % 2)])
+        SessionKey::new((number / 2).into(), "m", Pool::ALL[usize::from(number % 2)])
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use derive_more::{Add, Sub, Sum};
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::types::{Time, Tokens};
@@ -17,13 +18,19 @@ pub struct Tenant {
     pub name: Arc<str>,
     pub weight: f64,
     pub max_in_flight: Option<u32>,
+    /// Its sessions are its own, whatever names other tenants give theirs.
+    is_kept_apart: bool,
     /// The same on every replica.
     id: u64,
 }
 
 impl Tenant {
     pub fn new(name: &str, weight: f64, max_in_flight: Option<u32>) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), weight, max_in_flight, id: xxh3_64(name.as_bytes()) })
+        Self::with_separation(name, weight, max_in_flight, false)
+    }
+
+    pub fn with_separation(name: &str, weight: f64, max_in_flight: Option<u32>, is_kept_apart: bool) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), weight, max_in_flight, is_kept_apart, id: xxh3_64(name.as_bytes()) })
     }
 }
 
@@ -33,6 +40,17 @@ pub struct Caller {
     pub tenant: Option<Arc<Tenant>>,
     /// Higher goes first.
     pub priority: i8,
+}
+
+impl Caller {
+    /// What the gateway knows a session by. A tenant's is a digest, so that no other can make up a name that has the same.
+    pub fn session_hash(&self, name: &str) -> u64 {
+        let Some(tenant) = self.tenant.as_ref().filter(|tenant| tenant.is_kept_apart) else {
+            return xxh3_64(name.as_bytes());
+        };
+        let length = (tenant.name.len() as u64).to_le_bytes();
+        xxh3_64(&Sha256::new_with_prefix(length).chain_update(&*tenant.name).chain_update(name).finalize())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Add, Sub, Sum)]

@@ -4,8 +4,10 @@
 
 mod conversion;
 mod dialect;
+mod features;
 mod llamacpp;
 mod logprobs;
+mod routes;
 pub mod sglang;
 #[cfg(test)]
 mod tests;
@@ -14,7 +16,9 @@ pub mod vllm;
 
 pub use conversion::{Conversion, ToolLayout};
 pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page};
+pub use features::{CacheReport, Features, PriorityScale};
 pub use logprobs::LogprobMerge;
+pub use routes::{Inference, is_harmless, is_inference};
 
 use crate::gauges::{LoadReport, Metric, samples};
 use crate::paths;
@@ -39,8 +43,13 @@ pub fn control(path: &str) -> Control {
     let path = paths::decoded(path).unwrap_or_default();
     let last = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     let routes = ALL.into_iter().flat_map(|dialect| dialect.controls);
-    let mut known = routes.filter(|(name, _)| name.strip_suffix('*').map_or(*name == last, |it| last.starts_with(it)));
+    let mut known = routes.filter(|(pattern, _)| matches_name(pattern, last));
     known.next().map(|(_, control)| *control).unwrap_or_default()
+}
+
+/// A pattern that ends in `*` stands for all names that start so.
+pub(crate) fn matches_name(pattern: &str, name: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
 }
 
 /// Reads the answer to one of the dialects' `load_routes`. None if it is no engine's.

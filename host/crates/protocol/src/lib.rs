@@ -9,6 +9,8 @@ pub mod kv_events;
 pub mod paths;
 pub mod prompt;
 pub mod reply;
+pub mod reserved;
+pub mod salt;
 pub mod secrets;
 pub mod session;
 pub mod stored;

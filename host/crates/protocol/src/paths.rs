@@ -1,8 +1,13 @@
-//! Tells the routes that control an engine from those that only use it, however the path is spelled.
+//! Tells what a path does to an engine, however it is spelled.
 //!
-//! Engines add such routes with every release, so this goes by the words in a path, not by a list of paths.
+//! A path is harmless only if an engine's file lists it. Of the others, those that control an engine are known by their
+//! words, since engines and trainers add such routes with every release.
 
-use percent_encoding::percent_decode;
+use std::borrow::Cow;
+
+use percent_encoding::{percent_decode, percent_decode_str};
+
+use crate::engines;
 
 /// Parts of a word that mark control wherever they stand.
 const STEMS: &[&str] =
@@ -63,28 +68,34 @@ const WORDS: &[&str] = &[
 ];
 /// These only report when read, and change the engine when written to.
 const WORDS_WHEN_WRITTEN: &[&str] = &["load", "models", "props", "tools"];
-/// Reads that have such a word and change nothing. They are listed, since SGLang obeys some commands sent by GET.
-const PLAIN_READS: &[&str] = &[
-    "/is_sleeping",
-    "/is_paused",
-    "/weight_info",
-    "/get_weight_version",
-    "/weight_version",
-    "/v1/list_loras",
-    "/lora-adapters",
-    "/get_hicache_l3_cache_layout",
-    "/v1/fault_tolerance/status",
-];
 /// What is stored under these is a client's own data, and no description of the engine.
-const CLIENT_DATA: &[&str] =
-    &["responses", "conversations", "files", "batches", "images", "videos", "meshes", "audio", "chat", "actions"];
+const CLIENT_DATA: &[&str] = &[
+    "responses",
+    "conversations",
+    "files",
+    "batches",
+    "images",
+    "videos",
+    "meshes",
+    "audio",
+    "chat",
+    "actions",
+    "stream",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PathKind {
-    Use,
+    Harmless,
     Control,
-    /// It has dot segments or control characters, so servers disagree on where it leads.
+    Unknown,
+    /// It has dot segments, control characters or several layers of encoding, so servers disagree on where it leads.
     Ambiguous,
+}
+
+/// The path as an engine matches it against its routes: decoded once, and with no slash at its end.
+pub fn canonical(path: &str) -> Cow<'_, str> {
+    let trimmed = path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path);
+    percent_decode_str(trimmed).decode_utf8_lossy()
 }
 
 /// Undoes every layer of percent-encoding, since each proxy on the way to an engine may undo one.
@@ -100,34 +111,33 @@ pub fn decoded(path: &str) -> Option<String> {
     None
 }
 
-fn plain(path: &str) -> Option<String> {
-    decoded(path).filter(|path| path.starts_with('/') && !path.contains(char::is_control))
-}
-
-/// See [`PathKind::Ambiguous`]. A control route may be so too.
-pub fn is_ambiguous(path: &str) -> bool {
-    plain(path).is_none_or(|path| path.split(['/', '\\', ';']).any(|segment| matches!(segment.trim(), "." | "..")))
-}
-
 pub fn classify(path: &str, writes: bool) -> PathKind {
-    let Some(path) = plain(path) else {
-        return PathKind::Ambiguous;
+    let is_dots = |segment: &str| matches!(segment.trim(), "." | "..");
+    let is_plain = |path: &String| {
+        path.starts_with('/') && !path.contains(char::is_control) && !path.split(['/', '\\', ';']).any(is_dots)
     };
-    if !writes && PLAIN_READS.contains(&path.trim_end_matches('/')) {
-        return PathKind::Use;
-    }
-    let marks = |word: &str| {
+    let Some(plain) = decoded(path).filter(is_plain) else { return PathKind::Ambiguous };
+    let marks_control = |word: &str| {
         STEMS.iter().any(|stem| word.contains(stem))
             || WORDS.contains(&word)
             || (writes && WORDS_WHEN_WRITTEN.contains(&word))
     };
-    if path.split(|c: char| !c.is_ascii_alphanumeric()).any(marks) {
-        PathKind::Control
-    } else if is_ambiguous(&path) {
+    // A proxy on the way may undo a layer of encoding, and the engine would then see another route than we do.
+    let path = canonical(path);
+    if path.contains('%') {
         PathKind::Ambiguous
+    } else if engines::is_harmless(&path, writes) {
+        PathKind::Harmless
+    } else if plain.split(|c: char| !c.is_ascii_alphanumeric()).any(marks_control) {
+        PathKind::Control
     } else {
-        PathKind::Use
+        PathKind::Unknown
     }
+}
+
+/// Whether the path belongs to Anthropic's API.
+pub fn is_anthropic(path: &str) -> bool {
+    canonical(path).strip_prefix("/v1/messages").is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// Whether the answer may be an engine's description of itself, with its secrets.
@@ -157,13 +167,13 @@ mod tests {
     #[test]
     fn routes_that_only_use_an_engine_pass() {
         let paths = "/tokenize /detokenize /v1/score /pooling /classify /v1/audio/transcriptions /apply-template \
-            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render /invocations \
+            /infill /v1/messages/count_tokens /v1/responses/resp_1/cancel /v1/chat/completions/render \
             /v1/chat/completions/batch /v1/completions/derender /v1/messages/render /cohere/v2/chat /v2/embed /score \
             /generative_scoring /v1/decisions /v1/systemone /v1/audio/translations /encode /v1/classify /v1/tokenize \
             /open_session /close_session /parse_function_call /separate_reasoning /api/chat /api/generate /api/show \
-            /vertex_generate";
+            /v1/videos /v1/streams/lookup";
         for path in paths.split_whitespace() {
-            assert_eq!(classify(path, true), PathKind::Use, "{path}");
+            assert_eq!(classify(path, true), PathKind::Harmless, "{path}");
         }
         for path in [
             "/props",
@@ -175,7 +185,18 @@ mod tests {
             "/is_sleeping",
             "/weight_info",
         ] {
-            assert_eq!(classify(path, false), PathKind::Use, "{path}");
+            assert_eq!(classify(path, false), PathKind::Harmless, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_route_that_no_engine_lists_or_that_only_wraps_others_is_not_harmless() {
+        for path in ["/v2/apply_patch", "/invocations", "/vertex_generate", "/predict", "/v1/responses/a/b", "/version"]
+        {
+            assert_eq!(classify(path, true), PathKind::Unknown, "{path}");
+        }
+        for path in ["/metrics", "/prometheus/metrics", "/kv_event_sources", "/v1/videos", "/openapi.json"] {
+            assert_eq!(classify(path, false), PathKind::Unknown, "{path}");
         }
     }
 
@@ -192,7 +213,7 @@ mod tests {
             };
             let spelled =
                 path.chars().map(respell).collect::<String>() + rng.choice(["", "/", ";x", "%20", "%00"]).unwrap();
-            assert_ne!(classify(&spelled, true), PathKind::Use, "{spelled}");
+            assert!(matches!(classify(&spelled, true), PathKind::Control | PathKind::Ambiguous), "{spelled}");
         }
     }
 }

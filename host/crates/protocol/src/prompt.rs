@@ -7,6 +7,7 @@ mod blocks;
 mod encoding;
 mod ids;
 mod json;
+mod media;
 mod route;
 mod session;
 mod shapes;
@@ -21,22 +22,39 @@ mod validate;
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::blocks::Blocks;
 pub use self::json::{Document, Value};
+pub use self::media::{Media, MediaKind};
 pub use self::route::Route;
 use self::session::InBody;
+pub(crate) use self::session::key as session_key;
 pub use self::shapes::BILLING_LINE;
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;
 pub use self::validate::ParseError;
+use crate::engines::Dialect;
+use crate::salt::{CacheGroup, SALT_FIELD};
 
 /// The longest JSON text that [`Prompt::field`] returns, as the policy contract states.
 const MAX_FIELD_BYTES: usize = 64 * 1024;
 
 /// The members of a request that can have a client's text or secrets.
 const PROMPT_KEYS: &str = "system instructions tools functions messages prompt input content text input_ids token_ids query \
-    documents image_data audio_data video_data features suffix prediction cache_salt extra_key";
+    documents image_data audio_data video_data features suffix prediction cache_salt extra_key instances input_extra \
+    input_prefix input_suffix texts items state";
+
+/// Where the APIs have their limit on output. Of several in one request, the first counts.
+const OUTPUT_LIMITS: [&str; 7] = [
+    "/max_completion_tokens",
+    "/max_tokens",
+    "/max_output_tokens",
+    "/sampling_params/max_new_tokens",
+    "/sampling_params/max_tokens",
+    "/options/num_predict",
+    "/n_predict",
+];
 
 /// A request body, as routing sees it. It has no `Debug`, so that it cannot reach a log.
 #[derive(Default)]
@@ -49,6 +67,9 @@ pub struct Prompt {
     streamed: bool,
     samples: Option<u64>,
     content: Content,
+    /// The tokens come from the gateway's tokenizer.
+    is_tokenized: bool,
+    cache_group: Option<CacheGroup>,
 }
 
 impl Prompt {
@@ -67,6 +88,8 @@ impl Prompt {
             samples: body.n.or_else(nested_samples).and_then(Value::integer),
             content: Content::of(route, &body),
             document,
+            is_tokenized: false,
+            cache_group: None,
         })
     }
 
@@ -99,8 +122,33 @@ impl Prompt {
         &self.session_in_body
     }
 
-    pub(crate) fn opened_session(&self) -> Option<&str> {
-        self.session_in_body.opened.as_deref()
+    pub(crate) fn has_session_params(&self) -> bool {
+        self.session_in_body.has_params
+    }
+
+    /// From now on the prompt shares prefixes only with the group's other prompts.
+    pub fn set_cache_group(&mut self, group: CacheGroup) {
+        self.cache_group = Some(group);
+    }
+
+    pub fn cache_group(&self) -> Option<&CacheGroup> {
+        self.cache_group.as_ref()
+    }
+
+    /// The salt that an engine's KV events show for this prompt, empty if there is none. None if that cannot be told.
+    pub fn cache_salt(&self) -> Option<String> {
+        let own = self.document.root().at(SALT_FIELD).filter(|salt| !salt.is_null());
+        match (own, &self.cache_group) {
+            (Some(own), _) if !own.is_string() => None,
+            (own, Some(group)) => Some(group.salt(own)),
+            (own, None) => Some(own.and_then(Value::string).unwrap_or_default().into_owned()),
+        }
+    }
+
+    /// The limit that the request sets on its output, as that engine reads it. A negative number means no limit.
+    pub fn output_limit(&self, dialect: &Dialect) -> Option<f64> {
+        let number = |pointer| self.field(pointer)?.parse::<f64>().ok().filter(|limit| limit.is_finite());
+        dialect.output_limit.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
     }
 
     /// Whether it is a system prompt or tools with at most one message after them, and so has no history.
@@ -116,6 +164,11 @@ impl Prompt {
     /// For an engine that leaves the line in, where it sets the whole prompt apart.
     pub fn keep_billing_line(&mut self) {
         self.content.scope ^= self.content.billing_line.take().unwrap_or(0);
+    }
+
+    /// Whether a request to the Responses API asks its engine to keep the response, as it does by default.
+    pub fn stores_response(&self) -> bool {
+        self.field("/store").is_none_or(|store| store != "false")
     }
 
     pub fn streamed(&self) -> bool {
@@ -145,6 +198,7 @@ impl Prompt {
     /// Makes the prompt as if it had come with these ids, and keeps its text. `total` counts the whole batch.
     pub fn set_tokens(&mut self, first: Vec<u32>, total: usize) {
         (self.content.tokens, self.content.total_tokens) = (first, total);
+        self.is_tokenized = true;
     }
 
     /// The whole body, for a reader that needs more of it than routing does.
@@ -166,6 +220,11 @@ impl Prompt {
         self.content.has_media
     }
 
+    /// The media whose tokens are not among [`Prompt::tokens`], in the prompt's order.
+    pub fn media(&self) -> &[Media] {
+        &self.content.media
+    }
+
     /// The JSON text at a JSON Pointer; none when absent or over 64 KiB.
     pub fn field(&self, pointer: &str) -> Option<String> {
         self.document.root().pointer(pointer).filter(|value| value.raw().len() <= MAX_FIELD_BYTES).map(Value::json)
@@ -184,7 +243,20 @@ impl Prompt {
 
     /// The prompt's identity in a prefix cache of `model`, block by block.
     pub fn blocks(&self, model: &str) -> Blocks {
-        Blocks::of(&self.content, self.document.bytes(), model)
+        match self.tokens() {
+            [] => Blocks::of_text(&self.content, self.document.bytes(), self.seed(model)),
+            tokens => Blocks::of_tokens(tokens, self.seed(model)),
+        }
+    }
+
+    /// For a prompt that the gateway has tokenized: the identity that it would have had otherwise.
+    pub fn blocks_as_text(&self, model: &str) -> Option<Blocks> {
+        self.is_tokenized.then(|| Blocks::of_text(&self.content, self.document.bytes(), self.seed(model)))
+    }
+
+    fn seed(&self, model: &str) -> u64 {
+        let scope = self.cache_group.as_ref().map_or(self.content.scope, |group| group.seed(self.content.scope));
+        xxh3_64_with_seed(model.as_bytes(), scope)
     }
 
     /// The body in UTF-8 with `edits` applied in order and every other byte kept; none unless it is an object.

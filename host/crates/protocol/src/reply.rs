@@ -3,6 +3,7 @@
 //! Nothing is buffered: a small state machine reads the JSON as it comes, and knows at each value where in the
 //! reply it is, so generated text or tool arguments cannot pass for usage. Most events of a stream skip even that.
 
+mod error;
 mod facts;
 mod filter;
 mod scanner;
@@ -12,6 +13,7 @@ mod usage;
 
 use bytes::Bytes;
 
+pub use self::error::says_too_long;
 use self::facts::Facts;
 use self::scanner::{Scanner, Word};
 pub use self::usage::Usage;
@@ -64,9 +66,9 @@ impl Meter {
         self.facts.usage()
     }
 
-    /// Whether the reply, or an event of it, is an error object.
-    pub fn has_error(&self) -> bool {
-        self.facts.has_error()
+    /// If the reply or an event of it is an error, the status that the error stands for.
+    pub fn error(&self) -> Option<u16> {
+        self.facts.error()
     }
 
     /// The time of the prefill, from an engine that reports it.

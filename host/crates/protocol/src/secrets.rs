@@ -20,6 +20,8 @@ fn is_secret(name: &str) -> bool {
         _ if STEMS.iter().any(|stem| name.contains(stem)) => true,
         [.., "key" | "keys"] | [.., "key", "a" | "b" | "id"] | ["token"] | ["watermark", "config"] => true,
         [.., kind, "token"] => TOKENS.contains(&kind),
+        // llama.cpp's opens a tunnel straight to the engine.
+        [.., "connect" | "access" | "auth" | "invite" | "pairing", "code"] => true,
         // A command line holds them all, under any abbreviation of their flags.
         [.., "command" | "argv" | "cmdline"] => true,
         _ => false,
@@ -105,6 +107,7 @@ mod tests {
     fn secrets_go_wherever_they_are_repeated_and_the_rest_stays() {
         let info = json!({
             "api_key": "hush-1", "admin_api_key": "hush-2", "ssl_keyfile_password": "hush-3", "watermark_key_b": 77,
+            "connect_code": "hush-9",
             "launch_command": "serve --admin-api hush-4", "note": "started with hush-2 and hush-5",
             "hicache_storage_backend_extra_config": r#"{"secret_access_key": "hush-6", "bucket": "b"}"#,
             "internal_states": [{"api_key": "hush-7", "dp_size": 2}], "model_path": "s3://me:hush-8@bucket/m",

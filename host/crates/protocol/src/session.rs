@@ -5,8 +5,11 @@ use http::{HeaderMap, HeaderName};
 use crate::prompt::Prompt;
 
 /// These come before the body's `session_id`, and that before all else.
-static FIRST_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-session-id"), HeaderName::from_static("x-smg-routing-key")];
+static FIRST_HEADERS: [HeaderName; 3] = [
+    HeaderName::from_static("x-session-id"),
+    HeaderName::from_static("x-smg-routing-key"),
+    HeaderName::from_static("x-sgl-routing-key"),
+];
 static CLAUDE_SESSION: HeaderName = HeaderName::from_static("x-claude-code-session-id");
 static CLAUDE_AGENT: HeaderName = HeaderName::from_static("x-claude-code-agent-id");
 /// Codex's `session-id` names a whole tree of agents, so its `thread-id` comes first.
@@ -69,6 +72,7 @@ mod tests {
             (&[("x-claude-code-agent-id", "a")], claude.clone(), "s/a"),
             (&[], json!({"metadata": {"user_id": "user_1_account_2_session_3"}}), "3"),
             (&[("session-id", "tree"), ("thread-id", "t")], json!({"prompt_cache_key": "tree"}), "t"),
+            (&[("x-sgl-routing-key", "k")], json!({"session_id": 7}), "k"),
             (&[("session_id", "old")], json!({}), "old"),
             (&[("x-litellm-session-id", "l")], json!({"prompt_cache_key": "k"}), "l"),
             (&[], program, "p"),

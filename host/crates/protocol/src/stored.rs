@@ -1,107 +1,218 @@
-//! What an engine keeps for a client under a name: a stored response, or a session that SGLang has opened.
-//! A request that refers to such a thing can be served only there.
+//! What an engine keeps for a client under a name, such as a stored response or a video job.
+//! A request that refers to such a thing can be served only there, and only for the thing's owner.
 
+use http::{HeaderMap, HeaderName};
 use memchr::memmem;
 
-use crate::prompt::{Prompt, Route};
+use crate::prompt::{Document, Prompt, Route, Value, session_key};
 
-const MAX_NAME_BYTES: usize = 256;
-/// A response's id comes within so many bytes of the start of a reply.
-const ID_WITHIN: usize = 1024;
+const MAX_ID_BYTES: usize = 256;
+/// The id of a thing comes within so many bytes of the start of the reply that made it.
+pub const ID_WITHIN: usize = 4096;
+/// Where a stored response records its tenant. Engines keep a request's `metadata` with its response.
+pub const OWNER_FIELD: &[&str] = &["metadata", "pointsman_tenant"];
+/// Where a client can choose the id of its response.
+pub const ID_FIELD: &[&str] = &["request_id"];
+/// A client of llama.cpp names a stream with this, so that it can resume it.
+pub const STREAM_HEADER: HeaderName = HeaderName::from_static("x-conversation-id");
+pub const STREAM_ROUTE: &str = "/v1/stream";
+pub const STREAM_LOOKUP_ROUTE: &str = "/v1/streams/lookup";
+const OPEN_SESSION: &str = "/open_session";
+const CLOSE_SESSION: &str = "/close_session";
 
-#[derive(Debug, PartialEq)]
-pub enum Stored {
-    Response(String),
-    Session(String),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Response,
+    Video,
+    Mesh,
+    Image,
+    /// One that SGLang has opened.
+    Session,
+    /// One that llama.cpp can resume.
+    Stream,
 }
 
-impl Stored {
-    /// What a request needs its engine to have.
-    pub fn needed_by(route: Route, path: &str, prompt: &Prompt) -> Option<Self> {
-        let text = |key| prompt.document().root().get(key)?.string();
-        match route {
-            Route::Responses => plain(text("previous_response_id")?.as_bytes()).map(Self::Response),
-            Route::Other if path.trim_end_matches('/') == "/close_session" => {
-                Some(Self::Session(text("session_id")?.into()))
-            }
-            Route::Other => {
-                let rest = path.strip_prefix("/v1").unwrap_or(path).strip_prefix("/responses/")?;
-                let id = rest.split('/').next().filter(|id| !matches!(*id, "input_tokens" | "compact" | "render"))?;
-                plain(id.as_bytes()).map(Self::Response)
-            }
-            _ => prompt.opened_session().map(|id| Self::Session(id.to_owned())),
+/// The paths under which a thing's id comes next.
+const COLLECTIONS: [(&str, Kind); 6] = [
+    ("/v1/responses/", Kind::Response),
+    ("/responses/", Kind::Response),
+    ("/v1/videos/", Kind::Video),
+    ("/v1/meshes/", Kind::Mesh),
+    ("/v1/images/", Kind::Image),
+    ("/v1/stream/", Kind::Stream),
+];
+/// Routes that stand where an id could.
+const NOT_IDS: [&str; 5] = ["input_tokens", "compact", "render", "generations", "edits"];
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Response => "response",
+            Self::Video => "video",
+            Self::Mesh => "mesh",
+            Self::Image => "image",
+            Self::Session => "session",
+            Self::Stream => "stream",
         }
     }
 
-    /// What an engine has made for a request, given how its reply starts.
-    pub fn made_by(route: Route, path: &str, prompt: &Prompt, reply: &[u8]) -> Option<Self> {
-        match route {
-            Route::Responses if prompt.field("/store").is_none_or(|store| store != "false") => {
-                let reply = &reply[..reply.len().min(ID_WITHIN)];
-                let value = reply[memmem::find(reply, b"\"id\"")? + 4..].split(|&byte| byte == b'"').nth(1)?;
-                plain(value).map(Self::Response)
-            }
-            Route::Other if opens_session(path) => serde_json::from_slice(reply).ok().map(Self::Session),
+    /// What a request makes if it succeeds, with an id that its reply gives.
+    pub fn made_by(route: Route, path: &str, prompt: &Prompt) -> Option<Self> {
+        match (route, path) {
+            (Route::Responses, _) => prompt.stores_response().then_some(Self::Response),
+            (_, "/v1/videos") => Some(Self::Video),
+            (_, "/v1/meshes") => Some(Self::Mesh),
+            (_, "/v1/images/generations" | "/v1/images/edits") => Some(Self::Image),
+            (_, OPEN_SESSION) => Some(Self::Session),
             _ => None,
         }
     }
 
-    /// The two kinds do not share names.
-    pub fn name(&self) -> String {
-        match self {
-            Self::Response(id) => format!("response {id}"),
-            Self::Session(id) => format!("session {id}"),
-        }
+    /// The thing that a reply names, once enough of the reply has come.
+    pub fn read_reply(self, start: &[u8]) -> Option<Stored> {
+        let quoted = match self {
+            Self::Session => start,
+            _ => start[memmem::find(start, b"\"id\"")? + 4..].trim_ascii_start().strip_prefix(b":")?,
+        };
+        let id = serde_json::Deserializer::from_slice(quoted).into_iter().next()?.ok()?;
+        Some(Stored { kind: self, id })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stored {
+    pub kind: Kind,
+    pub id: String,
+}
+
+impl Stored {
+    fn new(kind: Kind, id: &str) -> Self {
+        // llama.cpp's web page adds `::MODEL` to a conversation's id, and a lookup finds all such streams by the id alone.
+        let id = if kind == Kind::Stream { id.split("::").next().unwrap_or(id) } else { id };
+        Self { kind, id: id.to_owned() }
     }
 
-    /// A route that only the engine which has it answers with success.
+    pub fn stream(id: &str) -> Self {
+        Self::new(Kind::Stream, id)
+    }
+
+    /// All that a request refers to, with repeats. `path` is canonical.
+    pub fn needed_by<'a>(
+        route: Route,
+        path: &'a str,
+        query: Option<&'a str>,
+        prompt: &'a Prompt,
+    ) -> impl Iterator<Item = Self> + 'a {
+        let root = prompt.document().root();
+        let is_other = route == Route::Other;
+        let id_in = |object: Value<'_>, key| session_key(object.get(key)?);
+
+        let in_path = is_other.then(|| Self::in_path(path)).flatten();
+        let pairs = query.filter(|_| path == STREAM_ROUTE).map(|query| form_urlencoded::parse(query.as_bytes()));
+        let streams =
+            pairs.into_iter().flatten().filter(|(name, _)| name == "conv_id").map(|(_, id)| Self::stream(&id));
+        let previous = (is_other || route == Route::Responses).then(|| id_in(root, "previous_response_id")).flatten();
+        // `/vertex_generate` has the fields of `/generate` under `parameters`.
+        let wrapped = (route == Route::OtherPrompt).then(|| root.pointer("/parameters/session_params")).flatten();
+        let params =
+            prompt.has_session_params().then(|| root.get("session_params")).flatten().into_iter().chain(wrapped);
+        let continued = params.flat_map(|params| params.elements().chain([params]));
+        let sessions = continued.filter_map(move |params| id_in(params, "id"));
+
+        let named = sessions.map(|id| Self { kind: Kind::Session, id });
+        let previous = previous.map(|id| Self { kind: Kind::Response, id });
+        in_path.into_iter().chain(streams).chain(previous).chain(named).chain(Self::closed_by(path, prompt))
+    }
+
+    fn in_path(path: &str) -> Option<Self> {
+        let (rest, kind) = COLLECTIONS.iter().find_map(|(start, kind)| Some((path.strip_prefix(start)?, *kind)))?;
+        rest.split('/').next().filter(|id| !NOT_IDS.contains(id)).map(|id| Self::new(kind, id))
+    }
+
+    /// The session that a request asks to open under a name of its own.
+    pub fn opened_by(path: &str, prompt: &Prompt) -> Option<Self> {
+        (path == OPEN_SESSION).then(|| Self::session_in(prompt))?
+    }
+
+    /// The session that a request ends, so that its name is free again.
+    pub fn closed_by(path: &str, prompt: &Prompt) -> Option<Self> {
+        (path == CLOSE_SESSION).then(|| Self::session_in(prompt))?
+    }
+
+    fn session_in(prompt: &Prompt) -> Option<Self> {
+        Some(Self { kind: Kind::Session, id: session_key(prompt.document().root().get("session_id")?)? })
+    }
+
+    /// The stream that a request names, for an engine that can resume it.
+    pub fn stream_in(headers: &HeaderMap) -> Option<Self> {
+        Some(Self::stream(&String::from_utf8_lossy(headers.get(STREAM_HEADER)?.as_bytes())))
+    }
+
+    /// A route that only the engine which has the thing answers with success.
     pub fn route(&self) -> Option<String> {
-        match self {
-            Self::Response(id) => Some(format!("/v1/responses/{id}")),
-            Self::Session(_) => None,
+        let id = Some(&self.id).filter(|id| is_plain(id))?;
+        match self.kind {
+            Kind::Response => Some(format!("/v1/responses/{id}")),
+            Kind::Video => Some(format!("/v1/videos/{id}")),
+            Kind::Mesh => Some(format!("/v1/meshes/{id}")),
+            Kind::Image => Some(format!("/v1/images/{id}/content")),
+            Kind::Session | Kind::Stream => None,
         }
     }
 }
 
-pub fn opens_session(path: &str) -> bool {
-    path.trim_end_matches('/') == "/open_session"
+/// The tenant that a stored response records.
+pub fn recorded_owner(response: bytes::Bytes) -> Option<String> {
+    let document = Document::parse(response).ok()?;
+    document.root().at(OWNER_FIELD)?.string().map(Into::into)
 }
 
 /// An id goes into a path, where it must not lead anywhere else.
-fn plain(id: &[u8]) -> Option<String> {
-    let is_plain = id.len() <= MAX_NAME_BYTES
-        && id.first().is_some_and(u8::is_ascii_alphanumeric)
-        && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte));
-    is_plain.then(|| String::from_utf8_lossy(id).into_owned())
+fn is_plain(id: &str) -> bool {
+    id.len() <= MAX_ID_BYTES
+        && id.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn needed(path: &str, body: &'static str) -> Option<String> {
+    fn needed(target: &str, body: &'static str) -> Vec<String> {
+        let (path, query) = target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
         let prompt = Prompt::parse(Route::of(path), body.into()).unwrap();
-        Stored::needed_by(Route::of(path), path, &prompt).map(|it| it.name())
+        let needed = Stored::needed_by(Route::of(path), path, query, &prompt);
+        needed.map(|stored| format!("{} {}", stored.kind.name(), stored.id)).collect()
     }
 
     #[test]
-    fn a_name_is_found_in_the_path_or_the_body_and_never_leads_to_another_route() {
-        assert_eq!(needed("/v1/responses/resp_1/cancel", "{}").unwrap(), "response resp_1");
-        assert_eq!(needed("/v1/responses", r#"{"previous_response_id":"resp_1"}"#).unwrap(), "response resp_1");
-        assert_eq!(needed("/generate", r#"{"session_params":{"id":"a b"}}"#).unwrap(), "session a b");
-        assert_eq!(needed("/close_session", r#"{"session_id":"a b"}"#).unwrap(), "session a b");
-        assert_eq!(needed("/v1/responses", r#"{"previous_response_id":"../../flush_cache"}"#), None);
-        assert_eq!(needed("/v1/responses/input_tokens", "{}"), None);
+    fn every_name_is_found_in_the_path_the_query_or_the_body() {
+        for (target, body, expected) in [
+            ("/v1/responses/resp_1/cancel", "{}", &["response resp_1"][..]),
+            ("/v1/responses", r#"{"previous_response_id":"resp_1"}"#, &["response resp_1"]),
+            ("/v1/responses/input_tokens", r#"{"previous_response_id":"resp_1"}"#, &["response resp_1"]),
+            ("/v1/videos/7/content", "{}", &["video 7"]),
+            ("/v1/images/generations", "{}", &[]),
+            ("/v1/stream?conv_id=a%3A%3Am&from=0&conv_id=b", "{}", &["stream a", "stream b"]),
+            ("/generate", r#"{"session_params":[{"id":"a b"},{"id":7}]}"#, &["session a b", "session 7"]),
+            ("/vertex_generate", r#"{"parameters":{"session_params":{"id":"a"}}}"#, &["session a"]),
+            ("/close_session", r#"{"session_id":"a b"}"#, &["session a b"]),
+        ] {
+            assert_eq!(needed(target, body), expected, "{target}");
+        }
     }
 
     #[test]
-    fn a_responses_id_is_read_from_a_reply_or_from_a_streams_first_event() {
-        let made = |body: &'static str, reply: &str| {
-            let prompt = Prompt::parse(Route::Responses, body.into()).unwrap();
-            Stored::made_by(Route::Responses, "/v1/responses", &prompt, reply.as_bytes())
-        };
-        let event = "event: response.created\ndata: {\"response\": {\"id\": \"resp_1\", \"output\": []}}";
-        assert_eq!(made("{}", event), Some(Stored::Response("resp_1".into())));
-        assert_eq!(made(r#"{"store":false}"#, r#"{"id":"resp_1"}"#), None);
+    fn an_id_never_leads_to_another_route() {
+        assert_eq!(Stored::new(Kind::Response, "../../flush_cache").route(), None);
+    }
+
+    #[test]
+    fn an_id_is_read_as_soon_as_all_of_it_has_come() {
+        let event = "event: response.created\ndata: {\"response\": {\"id\" : \"resp_1\"";
+        for (kind, reply) in [(Kind::Response, event), (Kind::Session, "\"resp_1\"")] {
+            assert!((0..reply.len()).all(|end| kind.read_reply(&reply.as_bytes()[..end]).is_none()));
+            assert_eq!(kind.read_reply(reply.as_bytes()), Some(Stored::new(kind, "resp_1")));
+        }
     }
 }

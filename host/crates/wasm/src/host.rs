@@ -36,13 +36,6 @@ wasmtime::component::bindgen!({
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
 /// Sums of penalties stay finite.
 const PENALTIES: std::ops::RangeInclusive<f64> = 0.0..=1e12;
-const OUTPUT_LIMITS: [&str; 5] = [
-    "/max_completion_tokens",
-    "/max_tokens",
-    "/max_output_tokens",
-    "/sampling_params/max_new_tokens",
-    "/sampling_params/max_tokens",
-];
 const MAX_ANNOTATIONS: usize = 32;
 pub(super) const MAX_NAME_BYTES: usize = 64;
 pub(super) const MAX_MESSAGE_BYTES: usize = 2048;
@@ -178,10 +171,7 @@ impl host::HostRequest for Sandbox {
     }
 
     fn max_output_tokens(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
-        let prompt = &self.noting(Input::OutputLimit).request()?.prompt;
-        let limit =
-            |pointer| prompt.field(pointer)?.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit >= 0.0);
-        let limit = OUTPUT_LIMITS.into_iter().find_map(limit);
+        let limit = self.noting(Input::OutputLimit).snapshot()?.output_limit();
         self.reads.output_limit = limit.map(|limit| limit as f32);
         Ok(limit)
     }

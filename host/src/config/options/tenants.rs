@@ -1,5 +1,7 @@
 //! The flags for tenants and priorities.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use http::HeaderName;
 
@@ -11,7 +13,7 @@ pub struct TenantOptions {
     /// A client key that also says whose request it is; repeatable
     #[arg(long, hide_short_help = true, value_parser = tenant_key, value_name = "TENANT:KEY")]
     pub tenant_api_key: Vec<(String, String)>,
-    /// Take the tenant from a header even when tenants have keys, unless the request has such a key
+    /// Take the tenant from a header even when clients need keys, unless the request has a tenant's key
     #[arg(long, hide_short_help = true)]
     pub trust_tenant_header: bool,
     /// That header, in place of x-tenant-id and x-smg-tenant-id
@@ -23,6 +25,9 @@ pub struct TenantOptions {
     /// Add the fair_share filter, and make --max-priority 0 by default
     #[arg(long, hide_short_help = true)]
     pub priority_scheduler_enabled: bool,
+    /// A file with the secret from which tenants' cache salts are made [default: their keys]
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub cache_salt_secret_file: Option<PathBuf>,
     /// Tenants from headers that get metrics of their own; further ones count as `other`
     #[arg(long, hide_short_help = true, default_value_t = 128, value_name = "N")]
     pub max_tenant_labels: u16,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::load::LoadTable;
 use super::pace::Pace;
-use crate::cache::TokenRatio;
-use crate::types::{BySlot, Millis, Slot, Tokens};
+use crate::cache::{PromptSize, TokenRatio};
+use crate::types::{BySlot, Millis, Slot};
 
 /// Models with a learned token ratio. Adapters come and go, so past this the table starts over.
 const MAX_MODELS: usize = 4096;
@@ -71,22 +71,18 @@ impl PrefillRates {
 pub struct TokenRatios(HashMap<Arc<str>, TokenRatio>);
 
 impl TokenRatios {
-    fn of(&self, model: &str) -> TokenRatio {
+    pub fn of(&self, model: &str) -> TokenRatio {
         self.0.get(model).copied().unwrap_or_default()
     }
 
-    pub fn tokens(&self, model: &str, text_bytes: usize) -> Tokens {
-        self.of(model).tokens(text_bytes)
-    }
-
     pub fn bytes_per_token(&self, model: &str) -> Estimate {
-        Estimate { value: self.of(model).bytes_per_token(), is_default: self.of(model) == TokenRatio::default() }
+        Estimate { value: self.of(model).bytes_per_token(), is_default: !self.of(model).has_learned_text() }
     }
 
-    pub fn learn(&mut self, model: Arc<str>, text_bytes: usize, tokens: f64) {
+    pub fn learn(&mut self, model: Arc<str>, size: &PromptSize, tokens: f64) {
         if self.0.len() >= MAX_MODELS {
             self.0.clear();
         }
-        self.0.entry(model).or_default().learn(text_bytes, tokens);
+        self.0.entry(model).or_default().learn(size, tokens);
     }
 }

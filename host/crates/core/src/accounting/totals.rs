@@ -12,7 +12,7 @@ use super::estimates::{PrefillRates, TokenRatios};
 use super::load::{Load, LoadCopy, LoadTable};
 use super::pace::{LEAST_TIMED, Pace};
 use crate::cache::events::{EventMatch, EventView};
-use crate::cache::{Accuracy, Divergence, Insertion, PrefixIndex, Stamp};
+use crate::cache::{Accuracy, Divergence, Insertion, PrefixIndex, PromptSize, Stamp};
 use crate::fleet::{Candidates, Worker};
 use crate::request::Request;
 use crate::residency::{Owner, Residency};
@@ -53,11 +53,25 @@ pub struct Booking {
     tokens_ahead: f64,
     /// The time of a prefill so short that only the reply's usage can tell its tokens.
     short_prefill: Option<Millis>,
+    indexed: Indexed,
+    /// See [`Request::blocks_as_text`].
+    indexed_as_text: Option<Box<Indexed>>,
+    /// For a prompt whose tokens were estimated: its model and size.
+    estimated_from: Option<(Arc<str>, PromptSize)>,
+}
+
+/// A prompt in the prefix index.
+struct Indexed {
     insertion: Insertion,
     /// The prompt's hashes, until the worker has begun to serve it.
     unconfirmed: Option<Arc<Blocks>>,
-    /// For a prompt whose tokens were estimated from text alone: its model and bytes.
-    estimated_from: Option<(Arc<str>, usize)>,
+}
+
+/// What was taken out of the index, for the other replicas to do likewise.
+pub struct Retracted {
+    pub hashes: Vec<u64>,
+    /// The worker had so many of them before.
+    pub kept: u32,
 }
 
 /// What came back, for learning from.
@@ -241,11 +255,14 @@ impl Accounting {
         if let Some(key) = demand.session {
             self.change_sessions(|sessions| sessions.place(key, slot, now, now));
         }
+        let indexed_as_text = request.blocks_as_text.as_ref().map(|blocks| {
+            let insertion = self.index.insert(&blocks.hashes, slot, Tokens::ZERO);
+            Box::new(Indexed { insertion, unconfirmed: Some(blocks.clone()) })
+        });
         let insertion = self.remember(&request.blocks.hashes, slot, uncached, now);
         if demand.cached.is_some() {
             self.events.expect(slot, insertion.stamp, request, found);
         }
-        let from_text = request.prompt.tokens().is_empty() && !request.prompt.has_media();
         let mut booking = Booking {
             demand,
             is_loaded: false,
@@ -253,9 +270,9 @@ impl Accounting {
             due: None,
             tokens_ahead: 0.0,
             short_prefill: None,
-            insertion,
-            unconfirmed: Some(request.blocks.clone()),
-            estimated_from: from_text.then(|| (request.model.id.clone(), request.prompt.text_bytes())),
+            indexed: Indexed { insertion, unconfirmed: Some(request.blocks.clone()) },
+            indexed_as_text,
+            estimated_from: PromptSize::of(&request.prompt).map(|size| (request.model.id.clone(), size)),
         };
         self.load(&mut booking, now);
         booking
@@ -335,23 +352,36 @@ impl Accounting {
     }
 
     fn confirm(&mut self, booking: &mut Booking) {
-        if let (Some(_), Some(key)) = (booking.unconfirmed.take(), booking.demand.session) {
+        if let Some(as_text) = &mut booking.indexed_as_text {
+            as_text.unconfirmed = None;
+        }
+        if let (Some(_), Some(key)) = (booking.indexed.unconfirmed.take(), booking.demand.session) {
             self.sessions.confirm(key, booking.demand.slot);
         }
     }
 
-    /// The worker never had the prompt, so it is neither cached there nor the session's home. Returns the prompt's
-    /// hashes and how many of them the worker had before, unless it had begun to serve it after all.
-    pub fn retract(&mut self, booking: &mut Booking) -> Option<(Arc<Blocks>, u32)> {
-        let (blocks, slot) = (booking.unconfirmed.take()?, booking.demand.slot);
-        self.index.retract(&blocks.hashes, slot, &booking.insertion);
-        if let Some(evidence) = self.events.evidence(slot) {
-            evidence.retract(booking.insertion.stamp);
+    /// The worker has refused or failed the request, so its prompt is not believed to be cached there. If the worker had
+    /// not begun to serve it, it is not the session's home either.
+    pub fn retract(&mut self, booking: &mut Booking) -> Vec<Retracted> {
+        let slot = booking.demand.slot;
+        if !booking.is_confirmed() {
+            if let Some(evidence) = self.events.evidence(slot) {
+                evidence.retract(booking.indexed.insertion.stamp);
+            }
+            if let Some(key) = booking.demand.session {
+                self.change_sessions(|sessions| sessions.retract(key, slot));
+            }
         }
-        if let Some(key) = booking.demand.session {
-            self.change_sessions(|sessions| sessions.retract(key, slot));
+        let mut retracted = Vec::new();
+        for indexed in [&mut booking.indexed].into_iter().chain(booking.indexed_as_text.as_deref_mut()) {
+            if let Some(blocks) = indexed.unconfirmed.take() {
+                self.index.retract(&blocks.hashes, slot, &indexed.insertion);
+                retracted.push(Retracted { hashes: blocks.hashes.clone(), kept: indexed.insertion.kept_blocks() });
+            } else if let Some(key) = self.index.retract_last_run(slot, &indexed.insertion) {
+                retracted.push(Retracted { hashes: vec![key], kept: 0 });
+            }
         }
-        Some((blocks, booking.insertion.kept_blocks()))
+        retracted
     }
 
     /// Takes back all that the booking still holds, and learns from the reply.
@@ -360,11 +390,11 @@ impl Accounting {
         self.confirm(booking);
         self.unload(booking);
         if let Some(evidence) = self.events.evidence(slot) {
-            evidence.ended(booking.insertion.stamp, reply.was_served, now);
+            evidence.ended(booking.indexed.insertion.stamp, reply.was_served, now);
         }
         let reported_prompt = reply.usage.prompt.filter(|&tokens| tokens > 0.0 && demand.prompt > Tokens::ZERO);
-        if let Some(((model, bytes), prompt)) = booking.estimated_from.take().zip(reported_prompt) {
-            self.ratios.learn(model, bytes, prompt);
+        if let Some(((model, size), prompt)) = booking.estimated_from.take().zip(reported_prompt) {
+            self.ratios.learn(model, &size, prompt);
         }
         let prompt = reported_prompt.unwrap_or(demand.prompt.as_f64());
         // As a share, so that an error in the token estimate does not pass for one about the cache.
@@ -387,12 +417,17 @@ impl Accounting {
                 self.rates.learn(slot, reply.total, &mut self.loads, |pace, time| pace.prefilled(computed, time));
             }
         }
-        self.index.confirm(slot, &booking.insertion, prompt, reported?);
+        self.index.confirm(slot, &booking.indexed.insertion, prompt, reported?);
         self.totals[slot].accuracy.add(prompt, predicted, reported?, now)
     }
 }
 
 impl Booking {
+    /// Whether the worker has begun to serve the prompt.
+    pub fn is_confirmed(&self) -> bool {
+        self.indexed.unconfirmed.is_none()
+    }
+
     pub fn is_loaded(&self) -> bool {
         self.is_loaded
     }

@@ -90,6 +90,8 @@ pub struct Insertion {
     guess: Guess,
     before: Stamp,
     replaced: Stamps,
+    /// The key of the prompt's last run, and the stamp that the worker had on that run before.
+    last_run: Option<(u64, Option<Stamp>)>,
 }
 
 /// Where a prompt leaves all the earlier ones.
@@ -227,7 +229,9 @@ impl PrefixIndex {
             self.runs.promote(key);
         }
         self.evict();
-        Insertion { stamp: holder.stamp, guess, before: before.now, replaced }
+        let was_there = replaced.last().filter(|_| replaced.len() == path.len()).and_then(|(_, earlier)| *earlier);
+        let last_run = path.last().map(|key| (*key, was_there));
+        Insertion { stamp: holder.stamp, guess, before: before.now, replaced, last_run }
     }
 
     /// Takes back a prompt that the worker refused or failed. What it held before, or was sent since, stays.
@@ -248,7 +252,14 @@ impl PrefixIndex {
         }
     }
 
-    /// The same for another replica's prompt, of which only the `kept` blocks are known to have been there before.
+    /// Takes back only a prompt's last run, which needs none of its hashes. Returns the run's key, if it was new there.
+    pub fn retract_last_run(&mut self, slot: Slot, insertion: &Insertion) -> Option<u64> {
+        let (key, earlier) = insertion.last_run?;
+        self.restamp(key, Holder { slot, stamp: insertion.stamp }, earlier);
+        earlier.is_none().then_some(key)
+    }
+
+    /// Takes back another replica's prompt, of which only the `kept` blocks are known to have been there before.
     pub fn retract_tail(&mut self, hashes: &[u64], slot: Slot, kept: usize) {
         let path = self.path(hashes);
         let Some(stamp) = path.last().and_then(|(key, _)| self.runs.peek(key)?.stamp(slot)) else { return };

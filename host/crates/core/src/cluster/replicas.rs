@@ -105,7 +105,7 @@ impl Replicas {
         let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
         let quiet = now - self.outbox.last_placement();
         for event in &message.events {
-            if let PeerEvent::Placed { uncached, .. } = event {
+            if let PeerEvent::Placed { uncached: uncached @ 1.., .. } = event {
                 peers.contention.heard(f64::from(*uncached), age, quiet);
             }
             self.enter(message.replica, event, now - age, now);
@@ -148,8 +148,9 @@ impl Replicas {
             PeerEvent::TurnEnded { ticket, ending } => {
                 cluster.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
-            PeerEvent::Stored { name, worker } => cluster.put_stored(*name, *worker),
-            PeerEvent::Tenant(..) => {}
+            PeerEvent::Stored(entry) => cluster.put_stored(*entry),
+            PeerEvent::StoredWanted(name) if now - sent < Self::SILENCE => cluster.answer_replicas(*name),
+            PeerEvent::Tenant(..) | PeerEvent::StoredWanted(_) => {}
             PeerEvent::Flushed { worker } => {
                 cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
             }

@@ -4,20 +4,20 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
-use lru::LruCache;
 use parking_lot::Mutex;
 use pointsman_protocol::session::SessionName;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::stalls::Stalls;
+use super::stored::StoredTable;
 use crate::accounting::{Accounting, Load};
+use crate::cache::PromptSize;
 use crate::cache::events::EventIndex;
 use crate::fleet::{Engine, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
 use crate::peers::{Outbox, PeerEvent};
 use crate::request::{Request, RequestParts};
-use crate::sessions::SessionKey;
 use crate::settings::Settings;
-use crate::tenants::TenantLoads;
+use crate::tenants::{Caller, TenantLoads};
 use crate::turn::Turn;
 use crate::types::{Budget, Clock, Signal, Time, Tokens};
 
@@ -30,8 +30,7 @@ pub struct Cluster {
     pub(crate) accounting: Mutex<Accounting>,
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
-    /// The id of the worker that keeps a thing, by the hash of its name.
-    pub(super) stored: Mutex<LruCache<u64, u64>>,
+    pub(super) stored: StoredTable,
     /// Some engine has reported its KV capacity.
     pub(crate) knows_capacity: AtomicBool,
     pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
@@ -54,7 +53,7 @@ impl Cluster {
             accounting: Mutex::new(Accounting::new(&settings)),
             events: EventIndex::default(),
             stalls: Stalls::default(),
-            stored: Mutex::new(LruCache::unbounded()),
+            stored: StoredTable::new(),
             knows_capacity: AtomicBool::new(false),
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),
@@ -100,15 +99,21 @@ impl Cluster {
 
     /// Hashes and measures a prompt. That costs in proportion to its length, so no lock is held for it.
     pub fn prepare(&self, parts: RequestParts) -> Request {
-        let prompt_tokens = match parts.prompt.total_tokens() {
-            0 => self.accounting.lock().ratios.tokens(&parts.model.id, parts.prompt.text_bytes()),
-            tokens => tokens.into(),
-        };
+        let size = PromptSize::of(&parts.prompt);
+        let ratio = size.map(|_| self.accounting.lock().ratios.of(&parts.model.id)).unwrap_or_default();
+        let prompt_tokens = size.map_or(parts.prompt.total_tokens().into(), |size| ratio.tokens(&size));
         let session = SessionName::of(&parts.headers, &parts.prompt, &self.settings.session_headers);
         let mut request = Request::new(parts, prompt_tokens, session);
-        let (model, name) = (xxh3_64(request.model.id.as_bytes()), request.session().map(SessionKey::hash));
-        if let Some(mut turn) = Turn::new(&request.blocks, prompt_tokens, model, name) {
-            self.accounting.lock().recognise(&mut turn, &request.blocks, request.prompt.is_opening(), self.now());
+
+        let mut so_far = 0.0;
+        for media in request.prompt.media() {
+            so_far += ratio.per_item(media.kind);
+            request.media_tokens.push((media.end, so_far));
+        }
+
+        let model = xxh3_64(request.model.id.as_bytes());
+        if let Some(mut turn) = Turn::new(request.history(), prompt_tokens, model, request.session_hash()) {
+            self.accounting.lock().recognise(&mut turn, request.history(), request.prompt.is_opening(), self.now());
             request.turn = Some(turn.into());
         }
         request
@@ -139,8 +144,8 @@ impl Cluster {
         self.tell_peers(|| PeerEvent::Flushed { worker: worker.id });
     }
 
-    pub fn finish_session(&self, session: &str) {
-        self.end_session(SessionKey::hash(session));
+    pub fn finish_session(&self, caller: &Caller, session: &str) {
+        self.end_session(caller.session_hash(session));
     }
 
     pub(crate) fn end_session(&self, name: u64) {

@@ -1,9 +1,10 @@
 //! One server. Each of its data-parallel ranks is a worker.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use pointsman_protocol::engines::{self, Condition, Conditions, Conversion, Description, Dialect};
+use pointsman_protocol::engines::{self, Condition, Conditions, Conversion, Description, Dialect, Features};
 
 use super::address::BaseUrl;
 use super::health::Health;
@@ -47,6 +48,25 @@ impl EngineState {
         self.was_told_to_pause || self.control_calls > 0
     }
 
+    /// Its dialect, or behind a proxy that hides that, the one that its gauges have.
+    pub fn likely_dialect(&self) -> &'static Dialect {
+        match self.gauge_format {
+            Some(format) if self.dialect.name == engines::UNKNOWN.name => engines::owned_by(format),
+            _ => self.dialect,
+        }
+    }
+
+    pub fn features(&self) -> Features {
+        self.description.as_ref().map_or(self.likely_dialect().features, |description| description.features)
+    }
+
+    /// See [`Engine::context`].
+    pub(super) fn context(&self) -> u64 {
+        let listed = self.models.iter().find_map(|model| model.card["max_model_len"].as_u64());
+        let described = || self.description.as_ref()?.context;
+        listed.or_else(described).filter(|&tokens| tokens > 0).unwrap_or(u64::MAX)
+    }
+
     pub fn conversion(&self) -> Conversion {
         self.description.as_ref().map_or(self.dialect.conversion, |description| description.conversion)
     }
@@ -56,6 +76,8 @@ impl EngineState {
 pub struct Engine {
     pub base: BaseUrl,
     pub(super) state: Mutex<EngineState>,
+    /// Follows the state, so that a decision can read it with no lock.
+    pub(super) context: AtomicU64,
 }
 
 impl Engine {
@@ -75,7 +97,7 @@ impl Engine {
             ranks: None,
             ranks_asked: None,
         };
-        Self { base, state: Mutex::new(state) }
+        Self { base, context: state.context().into(), state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> EngineState {
@@ -88,5 +110,16 @@ impl Engine {
 
     pub fn dialect(&self) -> &'static Dialect {
         self.state.lock().dialect
+    }
+
+    /// What it is believed to be, and to do with a request's fields.
+    pub fn behaviour(&self) -> (&'static Dialect, Features) {
+        let state = self.state.lock();
+        (state.likely_dialect(), state.features())
+    }
+
+    /// The most tokens that one request can have, with its output. An engine that does not tell is taken to hold any.
+    pub fn context(&self) -> u64 {
+        self.context.load(Ordering::Relaxed)
     }
 }

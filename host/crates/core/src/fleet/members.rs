@@ -181,6 +181,7 @@ impl Fleet {
             let mut state = engine.state.lock();
             let before = state.clone();
             change(&mut state);
+            engine.context.store(state.context(), Ordering::Relaxed);
             (before, state.clone())
         };
         let is_same =
@@ -188,6 +189,7 @@ impl Fleet {
         let serves_the_same = Arc::ptr_eq(&before.models, &after.models)
             || (before.models.len() == after.models.len() && before.models.iter().zip(&*after.models).all(is_same));
         if !serves_the_same
+            || before.context() != after.context()
             || before.health.is_up() != after.health.is_up()
             || (&before.conditions, before.dialect.name) != (&after.conditions, after.dialect.name)
         {

@@ -66,6 +66,8 @@ struct Entry {
     tiers: Tiers<Arc<Candidates>>,
     /// Some of its engines take an adapter after a colon.
     takes_adapters: bool,
+    /// The shortest and the longest context among its workers, if they differ.
+    contexts: Option<(u64, u64)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -118,7 +120,11 @@ impl FleetSnapshot {
             }
         }
         let finish = |(name, (model, tiers, takes_adapters)): (_, (_, Tiers<Candidates>, _))| {
-            (name, Entry { model: Arc::new(model), tiers: tiers.map(|pool| pool.map(Arc::new)), takes_adapters })
+            let contexts =
+                || tiers.iter().flatten().flat_map(|tier| &tier.workers).map(|worker| worker.engine.context());
+            let contexts = contexts().min().zip(contexts().max()).filter(|(shortest, longest)| shortest != longest);
+            let tiers = tiers.map(|pool| pool.map(Arc::new));
+            (name, Entry { model: Arc::new(model), tiers, takes_adapters, contexts })
         };
         Self { models: entries.into_iter().map(finish).collect(), only_model, workers }
     }
@@ -174,6 +180,33 @@ impl FleetSnapshot {
                 Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
             },
         )
+    }
+
+    /// The context that a request should be given, or 0 if all of the model's workers will do. If none can hold what
+    /// the request is thought to need, the longest has the best chance.
+    pub fn least_context(&self, model: &ServedModel, needed: impl FnOnce() -> u64) -> u64 {
+        let Some((shortest, longest)) = self.models.get(&model.name).and_then(|entry| entry.contexts) else { return 0 };
+        Some(needed().min(longest)).filter(|&needed| needed > shortest).unwrap_or(0)
+    }
+
+    /// [`FleetSnapshot::tiers`], but the workers with less than that context come after all the others.
+    pub fn tiers_by_context(
+        &self,
+        model: &ServedModel,
+        pool: Pool,
+        tried: &[u64],
+        least: u64,
+    ) -> impl Iterator<Item = Arc<Candidates>> {
+        let part = move |holds: bool| {
+            self.tiers(model, pool, tried).filter_map(move |tier| {
+                if least == 0 {
+                    return holds.then_some(tier);
+                }
+                let workers = tier.workers.iter().filter(|worker| (worker.engine.context() >= least) == holds);
+                Some(Arc::new(workers.cloned().collect::<Candidates>())).filter(|part| !part.is_empty())
+            })
+        };
+        [true, false].into_iter().flat_map(part)
     }
 
     /// Whether the pool has a worker that is up and whose models are known.

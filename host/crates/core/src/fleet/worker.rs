@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use pointsman_protocol::engines::Condition;
+use pointsman_protocol::engines::{self, Condition, Dialect};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::engine::Engine;
@@ -175,4 +175,9 @@ impl Worker {
         };
         self.spec.labels.get(name).map_or_else(|| self.label(name).is_some_and(|it| equals(&it)), |it| equals(it))
     }
+}
+
+/// The dialect of a worker that stands for its peers, if there is one.
+pub(crate) fn dialect_of(worker: Option<&Arc<Worker>>) -> &'static Dialect {
+    worker.map_or(&engines::UNKNOWN, |worker| worker.engine.behaviour().0)
 }

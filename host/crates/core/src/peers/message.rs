@@ -19,7 +19,8 @@ const RETRACTED: u8 = 4;
 const TENANT: u8 = 5;
 const TURN_BEGAN: u8 = 6;
 const TURN_ENDED: u8 = 7;
-const STORED: u8 = 8;
+const STORED: u8 = 9;
+const STORED_WANTED: u8 = 10;
 /// More than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
@@ -49,6 +50,19 @@ pub struct WorkerLoad {
     pub load: PeerLoad,
     /// How long ago the worker began on its present prefill, for all that the sender knows.
     pub prefilling_ms: f32,
+}
+
+/// Where a thing is that an engine keeps for a client.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StoredEntry {
+    /// A digest of its kind and its id.
+    pub name: u128,
+    /// A digest of its tenant's name, or 0 if no tenants were configured.
+    pub owner: u64,
+    /// The worker's id. None once the thing has been closed.
+    pub worker: Option<u64>,
+    /// The engines could not tell all this again.
+    pub must_outlast_restart: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,11 +95,9 @@ pub enum PeerEvent<'a> {
         ticket: u64,
         ending: Ending,
     },
-    /// The worker keeps the thing with this hash of a name.
-    Stored {
-        name: u64,
-        worker: u64,
-    },
+    Stored(StoredEntry),
+    /// The sender does not know this name.
+    StoredWanted(u128),
 }
 
 #[derive(Debug, PartialEq)]
@@ -125,9 +137,15 @@ impl PeerEvent<'_> {
             }
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
-            Self::Stored { name, worker } => {
-                [record(STORED, 16), [*name, *worker].map(u64::to_le_bytes).concat()].concat()
+            Self::Stored(entry) => {
+                let mut out = record(STORED, 33);
+                out.put_u128_le(entry.name);
+                out.put_u64_le(entry.owner);
+                out.put_u64_le(entry.worker.unwrap_or(0));
+                out.put_u8(entry.must_outlast_restart.into());
+                out
             }
+            Self::StoredWanted(name) => [record(STORED_WANTED, 16), name.to_le_bytes().into()].concat(),
             Self::TurnBegan { ticket, worker, turn } => {
                 let mut out = record(TURN_BEGAN, 72 + 12 * turn.marks.len());
                 [*ticket, *worker, turn.session, turn.model]
@@ -175,7 +193,13 @@ impl PeerEvent<'_> {
             }
             SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
             FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
-            STORED => PeerEvent::Stored { name: bytes.try_get_u64_le()?, worker: bytes.try_get_u64_le()? },
+            STORED => PeerEvent::Stored(StoredEntry {
+                name: bytes.try_get_u128_le()?,
+                owner: bytes.try_get_u64_le()?,
+                worker: Some(bytes.try_get_u64_le()?).filter(|worker| *worker != 0),
+                must_outlast_restart: bytes.try_get_u8()? != 0,
+            }),
+            STORED_WANTED => PeerEvent::StoredWanted(bytes.try_get_u128_le()?),
             TURN_BEGAN => PeerEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
@@ -272,7 +296,10 @@ mod tests {
                 PeerEvent::SessionFinished(ids[1]),
                 PeerEvent::Tenant(ids[0], TenantLoad { in_flight: 3, active_tokens: Tokens(9) }),
                 PeerEvent::Flushed { worker: ids[2] },
-                PeerEvent::Stored { name: ids[0], worker: ids[1] },
+                PeerEvent::Stored(StoredEntry {
+                    name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), must_outlast_restart: true,
+                }),
+                PeerEvent::StoredWanted(ids[2].into()),
                 PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
                 PeerEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },
             ];

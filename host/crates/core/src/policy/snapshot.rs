@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::accounting::{Column, LoadColumns, prefill_left};
-use crate::fleet::{Candidates, Gauges, Pool, Worker};
+use crate::fleet::{Candidates, Gauges, Pool, Worker, dialect_of};
 use crate::request::Request;
 use crate::residency::SessionView;
 use crate::tenants::TenantLoad;
@@ -45,6 +45,11 @@ impl Snapshot {
             Some(range) => all[range].into(),
             None => candidates.slots.iter().map(|slot| all[slot.index()]).collect(),
         }
+    }
+
+    /// The request's limit on its output, as the candidates' kind of engine reads it.
+    pub fn output_limit(&self) -> Option<f64> {
+        self.request.prompt.output_limit(dialect_of(self.candidates.workers.first()))
     }
 
     /// The time until each candidate has done its prefill tokens.

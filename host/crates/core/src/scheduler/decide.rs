@@ -180,7 +180,8 @@ impl Decider<'_> {
         let fleet = self.context.cluster.fleet().snapshot();
         let mut last: Option<Filtered> = None;
         for tier in 0.. {
-            let Some(candidates) = fleet.tiers(&route.request.model, route.pool, &route.tried).nth(tier) else { break };
+            let tiers = fleet.tiers_by_context(&route.request.model, route.pool, &route.tried, route.least_context);
+            let Some(candidates) = { tiers }.nth(tier) else { break };
             let candidates = match &route.keeper {
                 None => candidates,
                 Some(keeper) if candidates.ids.contains(&keeper.id) => Arc::new([keeper.clone()].into_iter().collect()),
@@ -387,6 +388,10 @@ impl Decider<'_> {
         let Load { sessions, resident_sessions, resident_tokens, .. } = after;
         self.loads.set(slot, Load { sessions, resident_sessions, resident_tokens, ..seen });
         worker.note_in_flight(after.in_flight);
+        if let Some(blocks) = &request.blocks_as_text {
+            let hashes = blocks.hashes[..].into();
+            cluster.tell_peers(|| PeerEvent::Placed { worker: worker.id, uncached: 0, session: None, hashes });
+        }
         cluster.tell_peers(|| PeerEvent::Placed {
             worker: worker.id,
             uncached: uncached.0 as u32,

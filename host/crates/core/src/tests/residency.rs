@@ -104,7 +104,7 @@ fn a_client_can_end_its_session_at_once() {
         resident(&rig).0
     };
     assert_eq!([turn(1, true), turn(2, true), turn(3, false), turn(4, true)], [0, 1, 0, 1]);
-    rig.cluster.finish_session("p");
+    rig.cluster.finish_session(&Default::default(), "p");
     assert_eq!(resident(&rig).0, 0);
 }
 

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::conversion::Conversion;
+use super::features::Features;
+use super::routes::Routes;
 use crate::gauges::{LoadReport, Metric, Series};
 use crate::kv_events::EventSource;
 
@@ -47,6 +49,9 @@ pub struct Description {
     /// The name that it was started under.
     pub launch_name: Option<String>,
     pub conversion: Conversion,
+    pub features: Features,
+    /// The most tokens that one request can have, if its model list does not tell.
+    pub context: Option<u64>,
     /// In tokens, for an engine of one rank.
     pub kv_capacity: Option<u64>,
 }
@@ -91,6 +96,18 @@ pub struct Dialect {
     pub renames_model: bool,
     pub conversion: Conversion,
     pub description: &'static [Page<Description>],
+
+    pub routes: Routes,
+    /// Until its description says otherwise.
+    pub features: Features,
+    /// A header that gives a request its priority, also on routes whose bodies have no field for it.
+    pub priority_header: Option<&'static str>,
+    /// The fields that are a router's to set. See [`crate::reserved`].
+    pub reserved_fields: &'static [&'static [&'static str]],
+    /// The same for headers. A `*` ends a name that is only its start.
+    pub reserved_headers: &'static [&'static str],
+    /// Its own field for the limit on output, as a JSON Pointer. That overrides the usual ones.
+    pub output_limit: Option<&'static str>,
 
     /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
     pub closes_after_stream: bool,
@@ -138,6 +155,12 @@ impl Dialect {
         renames_model: false,
         conversion: Conversion::PLAIN,
         description: &[],
+        routes: Routes::NONE,
+        features: Features::PLAIN,
+        priority_header: None,
+        reserved_fields: &[],
+        reserved_headers: &[],
+        output_limit: None,
         closes_after_stream: false,
         health_waits_for_token: false,
         conditions: &[],

@@ -2,15 +2,62 @@
 
 use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
+use super::features::Features;
+use super::routes::{Inference, Routes};
 use crate::gauges::Metric;
+use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
 
 /// Unless it is given `--parallel`, it has so many slots, and they share one cache.
 const DEFAULT_SLOTS: u64 = 4;
+
+/// It has no cache salt and no priorities. Its `/predict` wraps every route, so it is not listed.
+const ROUTES: Routes = Routes {
+    inference: &[
+        Inference::at("/v1/chat/completions"),
+        Inference::at("/chat/completions"),
+        Inference::at("/v1/completions"),
+        Inference::at("/completions"),
+        Inference::at("/completion"),
+        Inference::at("/v1/responses"),
+        Inference::at("/responses"),
+        Inference::at("/v1/messages"),
+        Inference::at("/infill"),
+        Inference::at("/v1/embeddings"),
+        Inference::at("/embeddings"),
+        Inference::at("/embedding"),
+        Inference::at("/v1/rerank"),
+        Inference::at("/v1/reranking"),
+        Inference::at("/rerank"),
+        Inference::at("/reranking"),
+        Inference::at("/v1/systemone"),
+    ],
+    utility: &[
+        "/tokenize",
+        "/detokenize",
+        "/apply-template",
+        "/v1/chat/completions/input_tokens",
+        "/chat/completions/input_tokens",
+        "/v1/responses/input_tokens",
+        "/responses/input_tokens",
+        "/v1/messages/count_tokens",
+        "/v1/audio/transcriptions",
+        "/audio/transcriptions",
+        "/v1/audio/speech",
+        "/audio/speech",
+        "/tts",
+        STREAM_LOOKUP_ROUTE,
+    ],
+    reads: &["/v1/health", "/models", "/props", "/lora-adapters"],
+    stored: &[STREAM_ROUTE, "/v1/stream/{id}"],
+};
 
 pub static LLAMACPP: Dialect = Dialect {
     name: "llamacpp",
     conversion: Conversion::LLAMACPP,
     description: &[Page { route: "/props", read: description }],
+    routes: ROUTES,
+    reserved_fields: &[&["id_slot"]],
+    output_limit: Some("/n_predict"),
     closes_after_stream: true,
     metric_prefix: "llamacpp",
     metrics: &[
@@ -26,5 +73,11 @@ fn description(body: &[u8]) -> Option<Description> {
     let props = json(body)?;
     let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
     let kv_capacity = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
-    Some(Description { launch_name: None, conversion: Conversion::LLAMACPP, kv_capacity })
+    Some(Description {
+        launch_name: None,
+        conversion: Conversion::LLAMACPP,
+        features: Features::PLAIN,
+        context: Some(context),
+        kv_capacity,
+    })
 }

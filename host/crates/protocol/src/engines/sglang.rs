@@ -7,9 +7,107 @@ use serde_json::Value;
 
 use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
+use super::features::{CacheReport, Features, PriorityScale};
+use super::routes::{Inference, Routes};
 use crate::gauges::{Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
+
+/// Before this release, `/generate` keeps prefixes apart only by `extra_key`.
+const GENERATE_TAKES_SALT_SINCE: [u32; 3] = [0, 5, 18];
+
+/// The lists of jobs, `GET /v1/videos` and `GET /v1/meshes`, show every client's, so they are no plain reads.
+const ROUTES: Routes = Routes {
+    inference: &[
+        Inference::at("/v1/chat/completions").salt().priority(),
+        Inference::at("/v1/completions").salt().priority(),
+        Inference::at("/v1/responses").salt().priority(),
+        Inference::at("/v1/messages").salt(),
+        Inference::at("/generate").salt().priority(),
+        Inference::at("/api/chat"),
+        Inference::at("/api/generate"),
+        Inference::at("/v1/embeddings").priority(),
+        Inference::at("/v2/embed").priority(),
+        Inference::at("/encode").priority(),
+        Inference::at("/v1/classify").priority(),
+        Inference::at("/classify").priority(),
+        Inference::at("/v1/rerank"),
+        Inference::at("/v1/score"),
+        Inference::at("/v1/decisions"),
+        Inference::at("/v1/systemone"),
+        Inference::at("/invocations").salt().priority().wrapper(),
+        Inference::at("/vertex_generate").salt_at(&["parameters", "cache_salt"]).wrapper(),
+    ],
+    utility: &[
+        "/v1/tokenize",
+        "/tokenize",
+        "/v1/detokenize",
+        "/detokenize",
+        "/v1/messages/count_tokens",
+        "/parse_function_call",
+        "/separate_reasoning",
+        "/api/show",
+        "/open_session",
+        "/close_session",
+        "/v1/audio/transcriptions",
+        "/v1/images/generations",
+        "/v1/images/edits",
+        "/v1/videos",
+        "/v1/meshes",
+    ],
+    reads: &[
+        "/",
+        "/ping",
+        "/ready",
+        "/health_generate",
+        "/model_info",
+        "/get_model_info",
+        "/v1/model_info",
+        "/server_info",
+        "/get_server_info",
+        "/v1/loads",
+        "/get_load",
+        "/weight_version",
+        "/get_weight_version",
+        "/get_hicache_l3_cache_layout",
+        "/v1/list_loras",
+        "/api/tags",
+    ],
+    stored: &[
+        "/v1/responses/{id}",
+        "/v1/responses/{id}/cancel",
+        "/v1/videos/{id}",
+        "/v1/videos/{id}/content",
+        "/v1/meshes/{id}",
+        "/v1/meshes/{id}/content",
+        "/v1/images/{id}/content",
+    ],
+};
+
+/// `/vertex_generate` has the fields of `/generate` under `parameters`.
+macro_rules! also_under_parameters {
+    ($(&[$($key:literal),+],)*) => { &[$(&[$($key),+], &["parameters", $($key),+],)*] };
+}
+
+const RESERVED_FIELDS: &[&[&str]] = also_under_parameters![
+    &["priority"],
+    &["routed_dp_rank"],
+    &["data_parallel_rank"],
+    &["bootstrap_host"],
+    &["bootstrap_port"],
+    &["bootstrap_room"],
+    &["bootstrap_pair_key"],
+    &["decode_tp_size"],
+    &["disagg_prefill_dp_rank"],
+    &["kv_hints"],
+    &["encoder_urls"],
+    &["encoder_handoff"],
+    &["need_wait_for_mm_inputs"],
+    &["num_items_assigned"],
+    &["http_worker_ipc"],
+    &["custom_params", "supernode_peer"],
+    &["sampling_params", "custom_params", "supernode_peer"],
+];
 
 /// Older releases have only the second.
 const fn server_info<T>(read: fn(&[u8]) -> Option<T>) -> [Page<T>; 2] {
@@ -23,6 +121,10 @@ pub static SGLANG: Dialect = Dialect {
     renames_model: true,
     conversion: Conversion::SGLANG,
     description: &server_info(description),
+    routes: ROUTES,
+    features: Features { cache_report: CacheReport::Off, ..Features::PLAIN },
+    reserved_fields: RESERVED_FIELDS,
+    reserved_headers: &["x-override-*", "x-sgl-supernode-peer", "x-data-parallel-rank"],
     health_waits_for_token: true,
     conditions: &[("/ready", readiness)],
     metric_prefix: "sglang",
@@ -60,7 +162,30 @@ fn description(body: &[u8]) -> Option<Description> {
         launch_name: info["served_model_name"].as_str().map(str::to_owned),
         kv_capacity: info["max_total_num_tokens"].as_u64().filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
         conversion: Conversion::of_sglang(&info),
+        features: features(&info),
+        context: None,
     })
+}
+
+fn features(info: &Value) -> Features {
+    let priorities = PriorityScale {
+        ordinary: info["default_priority_value"].as_i64().unwrap_or(0),
+        is_lowest_first: info["schedule_low_priority_values_first"] == true,
+        is_required: true,
+    };
+    Features {
+        cache_report: if info["enable_cache_report"] == true { CacheReport::On } else { CacheReport::Off },
+        priorities: (info["enable_priority_scheduling"] == true).then_some(priorities),
+        generate_salt_field: is_before(info, GENERATE_TAKES_SALT_SINCE).then_some(&["extra_key"]),
+    }
+}
+
+/// Whether the engine that gave this server info is older than a release.
+pub(super) fn is_before(info: &Value, release: [u32; 3]) -> bool {
+    let version = info["version"].as_str().unwrap_or_default();
+    let version: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    // A build from source calls itself 0.0.0.
+    (&[0, 1][..]..&release[..]).contains(&&version[..])
 }
 
 /// It does not say whether it is paused or has made no token lately. Either way, it queues requests.

@@ -1,10 +1,21 @@
 //! TensorRT-LLM, served by itself or by Triton.
 
 use super::dialect::Dialect;
+use super::routes::{Inference, Routes};
 use crate::gauges::{Metric, Series};
 
 pub static TRTLLM: Dialect = Dialect {
     name: "trtllm",
+    routes: Routes {
+        inference: &[
+            Inference::at("/v1/chat/completions"),
+            Inference::at("/v1/completions"),
+            Inference::at("/v1/responses"),
+        ],
+        reads: &["/version", "/health_generate"],
+        ..Routes::NONE
+    },
+    reserved_fields: &[&["disaggregated_params"]],
     metric_prefix: "trtllm",
     metrics: &[
         ("num_requests_running", |_| Some(Metric::Running)),

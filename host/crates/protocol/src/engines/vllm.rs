@@ -1,4 +1,4 @@
-//! vLLM, as of 0.35.
+//! vLLM, as of 0.36.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,15 +7,88 @@ use serde_json::Value;
 
 use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Dialect, Page, json};
+use super::features::{Features, PriorityScale};
+use super::routes::{Inference, Routes};
 use crate::gauges::{MAX_ADAPTERS, Metric, Series, unescape};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Edit, Prompt, Route, top_level_field};
 
 const MAX_ADAPTER_NAME_BYTES: usize = 512;
 
+const ROUTES: Routes = Routes {
+    inference: &[
+        Inference::at("/v1/chat/completions").salt().priority(),
+        Inference::at("/v1/completions").salt().priority(),
+        Inference::at("/v1/responses").salt().priority(),
+        Inference::at("/v1/messages").salt(),
+        Inference::at("/inference/v1/generate").salt().priority(),
+        Inference::at("/v1/chat/completions/batch").salt().priority(),
+        Inference::at("/cohere/v2/chat").priority(),
+        Inference::at("/v1/embeddings").salt().priority(),
+        Inference::at("/v2/embed").priority(),
+        Inference::at("/v1/rerank").salt().priority(),
+        Inference::at("/v2/rerank").salt().priority(),
+        Inference::at("/rerank").salt().priority(),
+        Inference::at("/v1/score").salt().priority(),
+        Inference::at("/score").salt().priority(),
+        Inference::at("/pooling").salt().priority(),
+        Inference::at("/classify").salt().priority(),
+        Inference::at("/generative_scoring").salt().priority(),
+        Inference::at("/v1/systemone").salt().priority(),
+        Inference::at("/v1/decisions").salt(),
+        Inference::at("/invocations").salt().priority().wrapper(),
+    ],
+    utility: &[
+        "/tokenize",
+        "/detokenize",
+        "/v1/messages/count_tokens",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+        "/v1/chat/completions/render",
+        "/v1/completions/render",
+        "/v1/messages/render",
+        "/v1/responses/render",
+        "/cohere/v2/chat/render",
+        "/v1/chat/completions/derender",
+        "/v1/completions/derender",
+        "/ping",
+    ],
+    reads: &[
+        "/ping",
+        "/health_generate",
+        "/version",
+        "/load",
+        "/tokenizer_info",
+        "/inference/v1/render_fingerprint",
+        "/is_sleeping",
+        "/is_paused",
+        "/weight_info",
+        "/get_world_size",
+        "/v1/fault_tolerance/status",
+    ],
+    stored: &["/v1/responses/{id}", "/v1/responses/{id}/cancel"],
+};
+
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
     conversion: Conversion::VLLM,
+    routes: ROUTES,
+    // It does not say whether it schedules by priority. If it does not, it ignores the number.
+    features: Features {
+        priorities: Some(PriorityScale { ordinary: 0, is_lowest_first: true, is_required: false }),
+        ..Features::PLAIN
+    },
+    priority_header: Some("x-vllm-priority"),
+    reserved_fields: &[
+        &["priority"],
+        &["kv_transfer_params"],
+        &["ec_transfer_params"],
+        &["vllm_xargs", "kv_transfer_params"],
+        &["vllm_xargs", "ec_transfer_params"],
+        &["sampling_params", "extra_args", "kv_transfer_params"],
+        &["sampling_params", "extra_args", "ec_transfer_params"],
+    ],
+    reserved_headers: &["x-vllm-priority", "x-data-parallel-rank"],
     conditions: &[
         ("/is_sleeping", |_, body| whole_engine(body, "is_sleeping", Condition::Asleep)),
         ("/is_paused", |_, body| whole_engine(body, "is_paused", Condition::Paused)),

@@ -1,6 +1,6 @@
 //! Hashes a prompt in chained blocks, so that equal hashes mean equal prefixes.
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::shapes::Content;
 
@@ -20,22 +20,19 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub(super) fn of(content: &Content, body: &[u8], model: &str) -> Blocks {
-        let seed = xxh3_64_with_seed(model.as_bytes(), content.scope);
-        if !content.tokens.is_empty() {
-            // The inverted seed keeps tokens apart from text that has the same bytes.
-            return Blocks::of_tokens(&content.tokens, !seed);
-        }
+    pub(super) fn of_text(content: &Content, body: &[u8], seed: u64) -> Blocks {
         if content.text.size() == 0 && !content.has_media {
             return Blocks { hashes: Vec::new(), len: 0, block: BLOCK_BYTES };
         }
-        let hashes = Vec::with_capacity(content.text.stream_bound().div_ceil(BLOCK_BYTES));
+        let hashes = Vec::with_capacity(content.text.stream_size().div_ceil(BLOCK_BYTES));
         let mut chain = Chain { hashes, last: seed, partial: [0; BLOCK_BYTES], filled: 0 };
         content.text.stream(body, |bytes| chain.write(bytes));
         chain.finish()
     }
 
-    fn of_tokens(tokens: &[u32], mut last: u64) -> Blocks {
+    pub(super) fn of_tokens(tokens: &[u32], seed: u64) -> Blocks {
+        // The inverted seed keeps tokens apart from text that has the same bytes.
+        let mut last = !seed;
         let hash = |block: &[u32]| {
             let mut words = [[0; 4]; BLOCK_TOKENS];
             words.iter_mut().zip(block).for_each(|(word, token)| *word = token.to_le_bytes());

@@ -143,6 +143,18 @@ impl<'a> Value<'a> {
         self.members().filter(|(key, _)| key.is(name)).last().map(|(_, value)| value)
     }
 
+    /// The member at a path of keys.
+    pub fn at(self, path: &[&str]) -> Option<Value<'a>> {
+        path.iter().try_fold(self, |object, key| object.get(key))
+    }
+
+    /// Whether a member is at this path of keys, under any duplicate of a key and in any element of a list.
+    pub fn has_path(self, path: &[&str]) -> bool {
+        let Some((name, rest)) = path.split_first() else { return true };
+        let has = |object: Value<'_>| object.members().any(|(key, value)| key.is(name) && value.has_path(rest));
+        has(self) || self.elements().any(has)
+    }
+
     /// For fields that hold one value, or a list with one for each prompt of a batch.
     pub fn first_or_self(self) -> Value<'a> {
         self.elements().next().unwrap_or(self)

@@ -1,5 +1,7 @@
 //! Tells from a request's path which API its body belongs to.
 
+use crate::{engines, paths};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
     Chat,
@@ -13,12 +15,14 @@ pub enum Route {
     Generate,
     /// vLLM's tokens-in, tokens-out API.
     TokenGenerate,
+    /// Any other route on which the model reads a prompt, such as `/infill` or `/v1/score`.
+    OtherPrompt,
     Other,
 }
 
 impl Route {
     /// In the order of declaration, so `route as usize` indexes it.
-    pub const ALL: [Route; 9] = [
+    pub const ALL: [Route; 10] = [
         Route::Chat,
         Route::Completions,
         Route::Responses,
@@ -27,6 +31,7 @@ impl Route {
         Route::Rerank,
         Route::Generate,
         Route::TokenGenerate,
+        Route::OtherPrompt,
         Route::Other,
     ];
 
@@ -41,13 +46,14 @@ impl Route {
             Route::Rerank => "/v1/rerank",
             Route::Generate => "/generate",
             Route::TokenGenerate => "/inference/v1/generate",
+            Route::OtherPrompt => "/v1/score",
             Route::Other => "/",
         }
     }
 
     /// `path` has no query. The spellings without `/v1` are llama.cpp's.
     pub fn of(path: &str) -> Route {
-        match path.strip_suffix('/').unwrap_or(path) {
+        match &*paths::canonical(path) {
             "/v1/chat/completions" | "/chat/completions" => Route::Chat,
             "/v1/completions" | "/completions" | "/completion" => Route::Completions,
             "/v1/responses" | "/responses" => Route::Responses,
@@ -56,8 +62,14 @@ impl Route {
             "/v1/rerank" | "/v2/rerank" | "/rerank" | "/v1/reranking" | "/reranking" => Route::Rerank,
             "/generate" => Route::Generate,
             "/inference/v1/generate" => Route::TokenGenerate,
+            other if engines::is_inference(other) => Route::OtherPrompt,
             _ => Route::Other,
         }
+    }
+
+    /// Whether it is one of the APIs that make tokens, of which the gateway knows every field that matters.
+    pub fn generates(self) -> bool {
+        !matches!(self, Route::Embeddings | Route::Rerank | Route::OtherPrompt | Route::Other)
     }
 
     /// The route's label in metrics.
@@ -71,6 +83,7 @@ impl Route {
             Route::Rerank => "rerank",
             Route::Generate => "generate",
             Route::TokenGenerate => "token_generate",
+            Route::OtherPrompt => "other_prompt",
             Route::Other => "other",
         }
     }

@@ -12,8 +12,7 @@ const MAX_NESTED_BYTES: usize = 64 << 10;
 pub struct InBody {
     pub claude: Option<String>,
     pub other: Option<String>,
-    /// The id of a session that SGLang has opened.
-    pub opened: Option<String>,
+    pub has_params: bool,
     pub is_last: bool,
 }
 
@@ -29,8 +28,8 @@ impl InBody {
         let is_last = inside(context, |context| Some(context.get("expected_resume")?.raw() == b"false"));
         Self {
             claude: claude.filter(|it| !it.is_empty()),
-            other: program.or_else(|| opened.clone()).or_else(|| key(prompt_cache_key?)),
-            opened,
+            other: program.or(opened).or_else(|| key(prompt_cache_key?)),
+            has_params: session_params.is_some(),
             is_last: is_last == Some(true),
         }
     }

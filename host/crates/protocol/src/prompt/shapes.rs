@@ -4,6 +4,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::ids;
 use super::json::Value;
+use super::media::{Media, MediaKind};
 use super::route::Route;
 use super::text::Text;
 
@@ -13,6 +14,9 @@ const MAX_PART_DEPTH: usize = 8;
 const DIGEST_DEPTH: usize = 3;
 /// Anthropic's cache marker moves from turn to turn, and never reaches the model.
 const CACHE_MARKER: &[u8] = b"cache_control";
+
+/// Further media in one prompt count as no tokens. No engine takes nearly so many.
+const MAX_MEDIA: usize = 16_384;
 
 /// How the line starts that Claude Code puts before its system prompt.
 pub const BILLING_LINE: &str = "x-anthropic-billing-header";
@@ -72,6 +76,13 @@ members! {
         audio_data: b"audio_data",
         video_data: b"video_data",
         features: b"features",
+        instances: b"instances",
+        input_extra: b"input_extra",
+        input_prefix: b"input_prefix",
+        input_suffix: b"input_suffix",
+        texts: b"texts",
+        items: b"items",
+        state: b"state",
     }
 }
 
@@ -96,9 +107,10 @@ members! {
         input: b"input",
         output: b"output",
         source: b"source",
-        // Only their presence matters, so these can share a slot.
-        media: b"image_url" | b"image" | b"image_embeds" | b"video_url" | b"video" | b"audio_url" | b"input_audio"
-            | b"audio_embeds" | b"file" | b"file_id" | b"file_data" | b"file_url",
+        // Only their presence matters, so several keys can share a slot.
+        picture: b"image_url" | b"image" | b"image_embeds" | b"file" | b"file_id" | b"file_data" | b"file_url",
+        sound: b"audio_url" | b"input_audio" | b"audio_embeds",
+        video: b"video_url" | b"video",
     }
 }
 
@@ -110,6 +122,8 @@ pub struct Content {
     pub total_tokens: usize,
     pub batch: Option<usize>,
     pub has_media: bool,
+    /// Those whose tokens are not among `tokens`, in the prompt's order.
+    pub media: Vec<Media>,
     /// A digest of what keeps equal prompts apart in an engine's cache.
     pub scope: u64,
     /// It has a system prompt or tools, and so many other messages.
@@ -124,6 +138,11 @@ pub struct Content {
 impl Content {
     pub fn of(route: Route, body: &Body<'_>) -> Content {
         let mut content = Content::default();
+        let beside = [body.image_data, body.audio_data, body.video_data];
+        for (kind, value) in [MediaKind::Picture, MediaKind::Sound, MediaKind::Video].into_iter().zip(beside) {
+            let count = value.map_or(0, |value| count_items(value, 2)).min(MAX_MEDIA);
+            content.media.extend(std::iter::repeat_n(Media { kind, end: 0 }, count));
+        }
         match route {
             Route::Chat => content.chat(body),
             Route::Completions => content.prompts(body.prompt),
@@ -137,6 +156,7 @@ impl Content {
                 content.prompts(body.input_ids);
             }
             Route::TokenGenerate => content.prompts(body.token_ids),
+            Route::OtherPrompt => content.any_prompt(body),
             Route::Other => {}
         }
         // Media beside the prompt has no known place in it, so it sets the whole prompt apart.
@@ -149,6 +169,27 @@ impl Content {
             content.scope ^= value.map_or(0, |value| digest(value, field, DIGEST_DEPTH));
         }
         content
+    }
+
+    /// The rarer APIs each have some of these fields.
+    fn any_prompt(&mut self, body: &Body<'_>) {
+        match body.messages {
+            Some(chats) if chats.first_or_self().is_array() => {
+                self.batch = Some(chats.elements().count());
+                for message in chats.elements().flat_map(Value::elements) {
+                    self.message(message, &Item::of(message));
+                }
+            }
+            Some(_) => self.chat(body),
+            None => {}
+        }
+        let parts = [body.system, body.input_extra, body.input_prefix, body.instances, body.state, body.query];
+        for part in parts.into_iter().chain([body.documents, body.items, body.texts]).flatten() {
+            self.part(part, 0);
+        }
+        for prompts in [body.prompt, body.input, body.text, body.input_ids, body.input_suffix] {
+            self.prompts(prompts);
+        }
     }
 
     /// A string, a list of ids, or a batch of either.
@@ -263,11 +304,15 @@ impl Content {
             // Anthropic's images and documents. A document may be plain text.
             return match (source.get("type"), source.get("data").or_else(|| source.get("content"))) {
                 (Some(kind), Some(data)) if kind.is("text") || kind.is("content") => self.part(data, depth + 1),
-                _ => self.media(value),
+                _ => self.media(value, MediaKind::Picture),
             };
         }
-        if item.media.is_some() && item.role.is_none() {
-            return self.media(value);
+        let kinds =
+            [(item.picture, MediaKind::Picture), (item.sound, MediaKind::Sound), (item.video, MediaKind::Video)];
+        if item.role.is_none()
+            && let Some((_, kind)) = kinds.into_iter().find(|(field, _)| field.is_some())
+        {
+            return self.media(value, kind);
         }
         // Clients send the same reasoning under both of its names.
         let reasoning = item.reasoning_content.or(item.reasoning);
@@ -286,9 +331,21 @@ impl Content {
         }
     }
 
-    fn media(&mut self, part: Value<'_>) {
+    fn media(&mut self, part: Value<'_>, kind: MediaKind) {
         self.has_media = true;
         self.text.push_digest(digest(part, 0, DIGEST_DEPTH));
+        if self.media.len() < MAX_MEDIA {
+            self.media.push(Media { kind, end: self.text.stream_size() as u32 });
+        }
+    }
+}
+
+/// SGLang takes one item, a list of them, or a list of such lists for a batch.
+fn count_items(value: Value<'_>, lists: usize) -> usize {
+    if value.is_array() && lists > 0 {
+        value.elements().map(|element| count_items(element, lists - 1)).sum()
+    } else {
+        usize::from(!value.is_null())
     }
 }
 

@@ -5,11 +5,12 @@ use bytes::Bytes;
 use super::json::{Document, Value};
 
 /// A change to the member at a path of keys.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit<'a> {
     /// Gives the member, and each duplicate of it, this JSON text, or appends it. A parent that is absent or null
     /// becomes an object; one of another type stays, for the engine to refuse.
     Set(&'a [&'a str], &'a str),
+    /// Where a parent is a list, this applies to each object in it.
     Remove(&'a [&'a str]),
 }
 
@@ -85,6 +86,18 @@ fn write_object(object: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>
     out.extend_from_slice(&raw[read..]);
 }
 
+/// Writes a list with the edits applied to each of its objects.
+fn write_each(list: Value<'_>, edits: &[Edit<'_>], out: &mut Vec<u8>) {
+    let (raw, base) = (list.raw(), list.range().start);
+    let mut read = 0;
+    for object in list.elements().filter(|element| element.is_object()) {
+        out.extend_from_slice(&raw[read..object.range().start - base]);
+        write_object(Some(object), edits, out);
+        read = object.range().end - base;
+    }
+    out.extend_from_slice(&raw[read..]);
+}
+
 /// Writes what the edits make of a member's value. Returns false when they leave none.
 fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) -> bool {
     // An edit of the whole value undoes those before it.
@@ -102,6 +115,7 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
     let sets = edits.iter().any(|edit| matches!(edit, Edit::Set(..)));
     match value {
         Some(object) if object.is_object() => write_object(value, edits, out),
+        Some(list) if list.is_array() && !sets => write_each(list, edits, out),
         Some(other) if !(sets && other.is_null()) => out.extend_from_slice(other.raw()),
         None if !sets => return false,
         _ => write_object(None, edits, out),

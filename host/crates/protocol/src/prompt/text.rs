@@ -38,6 +38,7 @@ pub struct Text {
     copies: Vec<u8>,
     /// Of the spans and the separators between them.
     size: usize,
+    digests: usize,
 }
 
 impl Text {
@@ -72,6 +73,7 @@ impl Text {
     pub fn push_digest(&mut self, digest: u64) {
         if self.pieces.len() < MAX_PIECES {
             self.pieces.push(Piece::Digest(digest));
+            self.digests += 1;
         }
     }
 
@@ -92,9 +94,9 @@ impl Text {
         self.size
     }
 
-    /// No less than the number of bytes that [`Text::stream`] gives.
-    pub fn stream_bound(&self) -> usize {
-        self.size + self.pieces.len() * size_of::<u64>()
+    /// The number of bytes that [`Text::stream`] gives.
+    pub fn stream_size(&self) -> usize {
+        self.size + self.digests * size_of::<u64>()
     }
 
     /// Gives `sink` the bytes that identify the prompt: its canonical text, with the digests in their places.

@@ -1,5 +1,6 @@
 //! Knows where each API's replies keep their tokens, their counts and their end.
 
+use super::error::Error;
 use super::usage::{Counts, Usage};
 
 /// The objects of a reply that are worth reading.
@@ -13,6 +14,9 @@ pub enum Place {
     Usage,
     PromptDetails,
     Timings,
+    Error,
+    /// Why SGLang's native API has stopped. It has a status if the engine gave the request up.
+    FinishReason,
     Choice,
     /// What an event adds to the output.
     Delta,
@@ -26,7 +30,10 @@ pub struct Facts {
     /// The event being read is the stream's last.
     ending: bool,
     done: bool,
-    has_error: bool,
+    /// Of the event being read.
+    error: Error,
+    /// The status of the first event that was an error.
+    failed: Option<u16>,
     /// The event being read has a key of an API that we know.
     familiar: bool,
     counts: Counts,
@@ -51,12 +58,17 @@ impl Facts {
         self.earlier.plus(self.counts.usage())
     }
 
-    pub fn has_error(&self) -> bool {
-        self.has_error
+    pub fn error(&self) -> Option<u16> {
+        self.failed
     }
 
     pub fn prefill_ms(&self) -> Option<f64> {
         self.counts.prefill_ms.get()
+    }
+
+    fn fail(&mut self) {
+        self.ending = true;
+        self.error.is_present = true;
     }
 
     fn notice(&mut self, place: Place, key: &[u8]) {
@@ -73,9 +85,10 @@ impl Facts {
             (Place::Top, b"message" | b"response") => Some(Place::Wrapped),
             (Place::Top, b"timings") => Some(Place::Timings),
             (Place::Usage, b"prompt_tokens_details" | b"input_tokens_details") => Some(Place::PromptDetails),
-            (Place::Top, b"error") => {
-                (self.ending, self.has_error) = (true, true);
-                None
+            (Place::Usage, b"finish_reason") => Some(Place::FinishReason),
+            (Place::Top | Place::Wrapped, b"error") => {
+                self.fail();
+                Some(Place::Error)
             }
             _ if !self.awaits_token => None,
             (Place::Top, b"choices") => Some(Place::Choice),
@@ -92,12 +105,11 @@ impl Facts {
         self.notice(place, key);
         match (place, key, value) {
             (_, _, b"") => {}
-            (Place::Top, b"error", _)
-            | (
-                Place::Top,
-                b"type",
-                b"message_stop" | b"response.completed" | b"response.incomplete" | b"response.failed" | b"error",
-            ) => self.ending = true,
+            (Place::Top, b"error", _) | (Place::Top, b"type" | b"object", b"error" | b"response.failed") => self.fail(),
+            (Place::Error, b"type" | b"code", _) | (Place::Top, b"code", _) => self.error.read_name(value),
+            (Place::Top, b"type", b"message_stop" | b"response.completed" | b"response.incomplete") => {
+                self.ending = true
+            }
             // A model may stop with its first token, which then has no text.
             (Place::Top, b"delta" | b"text" | b"content", _)
             | (Place::Choice, b"text", _)
@@ -127,6 +139,11 @@ impl Facts {
             (Place::Timings, b"prompt_n") => &mut counts.timed_prefill,
             (Place::Timings, b"prompt_ms") => &mut counts.prefill_ms,
             (Place::Timings, b"predicted_n") => &mut counts.timed_completion,
+            (Place::Error | Place::Top, b"code") => return self.error.read_code(value),
+            (Place::FinishReason, b"status_code") => {
+                self.error.read_code(value);
+                return self.error.is_present |= self.error.has_code();
+            }
             (Place::TokenIds, _) => return self.awaits_token = false,
             // `[DONE]` reads as an array with one word in it.
             (Place::Top, b"") => return self.done |= value == b"DONE",
@@ -140,6 +157,7 @@ impl Facts {
     /// The end of an event, of a reply, or of one reply in the array that SGLang answers a batch with.
     pub fn close_top(&mut self, in_array: bool) {
         self.done |= self.ending;
+        self.failed = self.failed.or(std::mem::take(&mut self.error).status());
         // What an unknown API streams is most likely its output.
         self.awaits_token &= std::mem::take(&mut self.familiar);
         if in_array {

@@ -49,6 +49,38 @@ fn events(events: &[&str]) -> String {
 const TOKEN: &str = r#"{"choices":[{"delta":{"content":"a"}}],"usage":null}"#;
 
 #[test]
+fn an_error_inside_a_reply_has_the_status_that_it_stands_for() {
+    for (event, expected) in [
+        (r#"{"error":{"object":"error","message":"full","type":"SERVICE_UNAVAILABLE","code":503}}"#, Some(503)),
+        (r#"{"error":{"code":400,"message":"long","type":"exceed_context_size_error"}}"#, Some(400)),
+        (r#"{"type":"error","error":{"type":"overloaded_error","message":"full"}}"#, Some(503)),
+        (r#"{"type":"response.failed","response":{"error":{"code":"rate_limit_exceeded"}}}"#, Some(429)),
+        (r#"{"type":"error","code":"server_error","message":"dead"}"#, Some(500)),
+        (r#"{"object":"error","message":"bad","code":404}"#, Some(404)),
+        (r#"{"error":"dead"}"#, Some(500)),
+        (
+            r#"{"text":"","meta_info":{"prompt_tokens":1,"finish_reason":{"type":"abort","status_code":503}}}"#,
+            Some(503),
+        ),
+        (r#"{"text":"","meta_info":{"prompt_tokens":1,"finish_reason":{"type":"abort","status_code":null}}}"#, None),
+        (r#"{"type":"response.completed","response":{"error":null}}"#, None),
+        (r#"{"choices":[{"delta":{"content":"{\"error\":{\"code\":500}}"}}],"error":null,"code":500}"#, None),
+    ] {
+        for (reply, is_stream) in [(event.to_owned(), false), (events(&[event]), true), (events(&[TOKEN, event]), true)]
+        {
+            let reply = Bytes::from(reply);
+            for cut in 0..reply.len() {
+                let mut meter = Meter::new(is_stream);
+                meter.feed(&reply.slice(..cut));
+                assert!(meter.error().is_none() || meter.error() == expected, "{event} cut at {cut}");
+                meter.feed(&reply.slice(cut..));
+                assert_eq!(meter.error(), expected, "{event} cut at {cut}");
+            }
+        }
+    }
+}
+
+#[test]
 fn reads_real_engines() {
     for (engine, cached) in [("llama", 139), ("vllm", 128)] {
         let unasked = if engine == "llama" { usage(140, cached, 8) } else { Usage::default() };

@@ -95,10 +95,6 @@ fn root(request: &Request) -> Option<Prefix> {
     if request.model.added_adapter().is_some() || prompt.field("/extra_key").is_some_and(|json| json != "null") {
         return None;
     }
-    let salt: Option<String> = match prompt.has_key("cache_salt") {
-        true => serde_json::from_str(&prompt.field("/cache_salt")?).ok()?,
-        false => None,
-    };
     let adapter = request.model.adapter.as_deref().unwrap_or_default();
-    Some(Prefix::root(adapter.as_bytes(), salt.unwrap_or_default().as_bytes()))
+    Some(Prefix::root(adapter.as_bytes(), prompt.cache_salt()?.as_bytes()))
 }

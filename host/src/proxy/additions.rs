@@ -1,0 +1,87 @@
+//! What the gateway adds to a request for one worker: its rank, its tenant's cache salt, and its priority.
+
+use http::{HeaderMap, HeaderValue};
+use pointsman_core::fleet::Worker;
+use pointsman_protocol::engines::sglang;
+use pointsman_protocol::paths;
+use pointsman_protocol::prompt::{Prompt, Route};
+use pointsman_protocol::salt::SALT_FIELD;
+
+use super::headers::RANK;
+use super::job::Job;
+
+type Field = &'static [&'static str];
+
+const PRIORITY_FIELD: Field = &["priority"];
+
+/// Two workers with equal additions can be sent the very same request.
+#[derive(Default, PartialEq)]
+pub struct Additions {
+    rank: Option<u32>,
+    /// Empty when a handoff sets the ranks.
+    pub rank_fields: &'static [Field],
+    salt_field: Option<Field>,
+    /// On the engine's own scale.
+    priority: Option<i64>,
+    priority_field: Option<Field>,
+    priority_header: Option<&'static str>,
+}
+
+impl Additions {
+    pub fn new(job: &Job, worker: &Worker) -> Self {
+        let (request, rank) = (job.request(), worker.rank());
+        if job.route == Route::Other {
+            return Self { rank, ..Self::default() };
+        }
+        let (dialect, features) = worker.engine.behaviour();
+        let rank_fields = match job.route {
+            _ if rank.is_none() => &[],
+            Route::Generate => sglang::SGLANG.rank_fields,
+            Route::OtherPrompt => &[],
+            _ => worker.engine.dialect().rank_fields,
+        };
+        let route = || dialect.routes.inference_at(&paths::canonical(request.uri.path()));
+
+        let salt_field = request.prompt.cache_group().and_then(|_| {
+            features.generate_salt_field.filter(|_| job.route == Route::Generate).or_else(|| route()?.salt_field)
+        });
+
+        let ours = request.caller.priority;
+        let keeps_its_own = || !job.is_restricted && request.prompt.has_key(PRIORITY_FIELD[0]);
+        let scale = features.priorities.filter(|scale| ours != 0 || (scale.is_required && !keeps_its_own()));
+        Self {
+            rank,
+            rank_fields,
+            salt_field,
+            priority: scale.map(|scale| scale.number(ours)),
+            priority_field: scale.and_then(|_| route()).filter(|route| route.takes_priority).map(|_| PRIORITY_FIELD),
+            priority_header: scale.and(dialect.priority_header),
+        }
+    }
+
+    /// Each with its JSON.
+    pub fn fields(&self, prompt: &Prompt) -> Vec<(Field, String)> {
+        let mut fields = Vec::new();
+        if let Some(rank) = self.rank {
+            fields.extend(self.rank_fields.iter().map(|field| (*field, rank.to_string())));
+        }
+        if let Some(group) = prompt.cache_group() {
+            let root = prompt.document().root();
+            // Even an engine that is not known to read a salt never gets one that a client chose.
+            let clients = root.at(SALT_FIELD).map(|_| SALT_FIELD).filter(|field| Some(*field) != self.salt_field);
+            let salted = self.salt_field.into_iter().chain(clients);
+            fields.extend(salted.map(|field| (field, group.salt_json(root.at(field).filter(|own| !own.is_null())))));
+        }
+        fields.extend(self.priority_field.zip(self.priority).map(|(field, number)| (field, number.to_string())));
+        fields
+    }
+
+    pub fn set_headers(&self, headers: &mut HeaderMap) {
+        if let Some(rank) = self.rank {
+            headers.insert(RANK, HeaderValue::from(rank));
+        }
+        if let Some((name, number)) = self.priority_header.zip(self.priority) {
+            headers.insert(name, HeaderValue::from(number));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Reads the start of a reply, for as long as another worker could still take the request over.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use memchr::memmem;
+use pointsman_protocol::reply::Meter;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::net::{Failure, ReplyBody};
+
+/// Headers wait this long for the first chunk. They then leave in one packet, and a worker that dies between the two
+/// can still be replaced. A stream's first events wait as long for a token or an error.
+const FIRST_CHUNK_PATIENCE: Duration = Duration::from_millis(100);
+/// An engine may turn a request away only once its running batch is done, long after its headers.
+const FIRST_EVENT_PATIENCE: Duration = Duration::from_secs(5);
+/// The Responses API repeats a request's tools and instructions in each of its first events.
+const MAX_GATHERED_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Opening {
+    pub bytes: Option<Bytes>,
+    /// The status of an error that came before any token.
+    pub error: Option<u16>,
+}
+
+impl Opening {
+    /// Only the first chunk, if it comes at once.
+    pub async fn glimpse(body: &mut ReplyBody) -> Result<Self, Failure> {
+        let bytes = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
+        Ok(Self { bytes, error: None })
+    }
+
+    /// Of a reply that is one JSON value.
+    pub async fn of_whole(body: &mut ReplyBody) -> Result<Self, Failure> {
+        let Self { bytes, .. } = Self::glimpse(body).await?;
+        // Hardly any reply has these words, and looking for them costs far less than reading it.
+        let may_be_error =
+            |chunk: &&Bytes| [&b"error\""[..], b"status_code"].iter().any(|word| memmem::find(chunk, word).is_some());
+        let mut meter = Meter::new(false);
+        if let Some(chunk) = bytes.as_ref().filter(may_be_error) {
+            meter.feed(chunk);
+        }
+        Ok(Self { bytes, error: meter.error() })
+    }
+
+    /// `has_substitute` tells whether waiting for an error could do any good.
+    pub async fn of_stream(body: &mut ReplyBody, has_substitute: impl Fn() -> bool) -> Result<Self, Failure> {
+        let mut next = match timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await {
+            Ok(chunk) => chunk,
+            Err(_) if has_substitute() => timeout(FIRST_EVENT_PATIENCE, body.chunk()).await.unwrap_or(None),
+            Err(_) => None,
+        };
+        let (mut meter, mut gathered) = (Meter::new(true), BytesMut::new());
+        let deadline = Instant::now() + FIRST_CHUNK_PATIENCE;
+        let mut has_token = false;
+        while let Some(chunk) = next.take().transpose()? {
+            has_token = meter.feed(&chunk);
+            if has_token && gathered.is_empty() {
+                return Ok(Self { bytes: Some(chunk), error: None });
+            }
+            gathered.extend_from_slice(&chunk);
+            if !has_token && !meter.done() && meter.error().is_none() && gathered.len() < MAX_GATHERED_BYTES {
+                next = timeout_at(deadline, body.chunk()).await.unwrap_or(None);
+            }
+        }
+        let bytes = Some(gathered.freeze()).filter(|bytes| !bytes.is_empty());
+        Ok(Self { bytes, error: meter.error().filter(|_| !has_token) })
+    }
+}

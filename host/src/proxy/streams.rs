@@ -1,0 +1,45 @@
+//! Answers llama.cpp's lookup of resumable streams, which may be on several engines and may be other tenants'.
+
+use std::collections::HashMap;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use futures_util::future::join_all;
+use http::StatusCode;
+use pointsman_protocol::stored::{STREAM_LOOKUP_ROUTE, Stored};
+use serde_json::{Value, json};
+
+use super::job::Job;
+use super::keepers::{self, MAX_NEEDS};
+use super::state::Proxy;
+use crate::net::ApiError;
+
+const IDS: &str = "conversation_ids";
+
+pub async fn look_up(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
+    let (cluster, list) = (proxy.pipeline.cluster(), job.request().prompt.document().root().get(IDS));
+    let ids: Vec<_> =
+        list.into_iter().flat_map(|list| list.elements()).filter_map(|id| id.string()).take(MAX_NEEDS + 1).collect();
+    if ids.len() > MAX_NEEDS {
+        return Err(ApiError::bad_request("too_many_ids", format!("{IDS} can have at most {MAX_NEEDS} ids")));
+    }
+    let streams: Vec<_> = ids.iter().map(|id| Stored::stream(id)).collect();
+    let mut by_worker: HashMap<u64, Vec<&str>> = HashMap::new();
+    for (id, entry) in ids.iter().zip(keepers::entries(cluster, &streams).await) {
+        if let Some(worker) = entry.filter(|entry| keepers::is_callers(job, *entry)).and_then(|entry| entry.worker) {
+            by_worker.entry(worker).or_default().push(id);
+        }
+    }
+    let ask = async |worker, ids| {
+        let Some(worker) = cluster.fleet().by_id(worker).filter(|worker| worker.engine.is_up()) else {
+            return Some(Vec::new());
+        };
+        let question = json!({IDS: ids}).to_string().into();
+        let answer = keepers::ask(proxy, job, &worker, STREAM_LOOKUP_ROUTE, Some(question)).await?;
+        serde_json::from_slice::<Vec<Value>>(&keepers::read(answer).await?).ok()
+    };
+    let found: Option<Vec<_>> =
+        join_all(by_worker.into_iter().map(|(worker, ids)| ask(worker, ids))).await.into_iter().collect();
+    let failed = || ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", "an engine did not list its streams");
+    Ok(Json(found.ok_or_else(failed)?.concat()).into_response())
+}
