@@ -1,8 +1,10 @@
-//! Engines as they really are. The stubs follow the sources of SGLang 0.5.16 to 1.0.1 and vLLM 0.35.
+//! Engines as they really are. The stubs follow the sources of SGLang 0.5.16 to 1.0.1 and vLLM 0.36.
 
 mod conditions;
 mod doors;
 mod names;
+mod routes;
+mod usage;
 
 use serde_json::{Value, json};
 
@@ -14,6 +16,21 @@ fn list_as_sglang(stub: &Stub, model: &str, adapters: &[&str]) {
     let adapters =
         adapters.iter().map(|name| json!({"id": name, "owned_by": "sglang", "root": "/lora", "parent": model}));
     stub.page("/v1/models", 200, json!({"data": Vec::from_iter([base].into_iter().chain(adapters))}));
+}
+
+/// With these settings in its server info.
+pub async fn sglang_with(info: Value) -> Stub {
+    let stub = sglang(&[]).await;
+    let mut all = json!({"version": "1.0.1", "model_path": MODEL, "served_model_name": MODEL});
+    all.as_object_mut().unwrap().extend(info.as_object().cloned().unwrap());
+    stub.page("/server_info", 200, all);
+    stub
+}
+
+pub async fn llamacpp() -> Stub {
+    let stub = Stub::start(MODEL).await;
+    stub.page("/v1/models", 200, json!({"data": [{"id": MODEL, "owned_by": "llamacpp"}]}));
+    stub
 }
 
 async fn sglang(adapters: &[&str]) -> Stub {

@@ -96,7 +96,7 @@ async fn the_buffer_of_decisions_is_bounded() {
 
 #[tokio::test]
 async fn nothing_that_a_client_sends_becomes_a_label() {
-    let (gateway, _stubs) = fleet(1, &[]).await;
+    let (gateway, _stubs) = fleet(1, &["--allowed-routes", "/marker"]).await;
     ask(&gateway, "marker", "/marker", &json!({"prompt": "marker"})).await.served_by();
     assert_eq!(ask(&gateway, "marker", "/v1/completions", &json!({"model": "marker"})).await.status, 404);
     gateway.idle().await;

@@ -1,8 +1,10 @@
 //! What the gateway does when workers fail, clients misbehave or there is too much to do.
 
+mod error_events;
 mod health;
 mod idle;
 mod limits;
+mod refusals;
 mod retries;
 mod streams;
 mod wire;

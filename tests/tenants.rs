@@ -1,11 +1,28 @@
 //! Whose a request is, and what `fair_share` makes of that.
 
-use serde_json::json;
+mod caches;
+mod steering;
+mod stored;
+
+use http::Method;
+use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 use crate::support::{Gateway, Reply, Stub, chat, eventually, fleet};
 
 const ONE_AT_A_TIME: &str = "--filter fair_share --filter-set max_in_flight=1";
+
+/// Each one's key is its name.
+const TWO_TENANTS: [&str; 4] = ["--tenant-api-key", "red:red", "--tenant-api-key", "blue:blue"];
+
+impl Gateway {
+    /// `line` is a method and a path. A null body is none.
+    async fn as_tenant(&self, key: &str, line: &str, body: &Value) -> Reply {
+        let (method, path) = line.split_once(' ').unwrap();
+        let request = self.request(Method::from_bytes(method.as_bytes()).unwrap(), path).bearer_auth(key);
+        Reply::of(if body.is_null() { request } else { request.json(body) }).await
+    }
+}
 
 async fn start(flags: &str, config: &str) -> (Gateway, Stub, tempfile::NamedTempFile) {
     let file = tempfile::NamedTempFile::new().unwrap();

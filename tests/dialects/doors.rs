@@ -41,23 +41,6 @@ async fn no_spelling_of_the_servers_description_gives_its_keys_away() {
 }
 
 #[tokio::test]
-async fn plain_reads_pass_admin_routes_do_not_and_an_allow_list_closes_the_rest() {
-    let (gateway, stubs) = fleet(1, &[]).await;
-    for path in ["/is_sleeping", "/weight_info", "/v1/list_loras"] {
-        stubs[0].page(path, 200, json!({}));
-        assert_eq!(gateway.get(path).await.status, 200, "{path}");
-    }
-    for path in ["/configure_logging", "/set_internal_state", "/freeze_gc", "/weights_checker", "/slow_down"] {
-        assert_eq!(gateway.post(path, &json!({})).await.status, 403, "{path}");
-    }
-    let listed = Gateway::over(&stubs, &["--allowed-routes", "/weight_info,/v1/list*"]).await;
-    for (path, status) in [("/weight_info", 200), ("/v1/list_loras", 200), ("/is_sleeping", 403)] {
-        assert_eq!(listed.get(path).await.status, status, "{path}");
-    }
-    Reply::of(listed.chat(&chat("a"))).await.served_by();
-}
-
-#[tokio::test]
 async fn the_engines_admin_key_goes_with_broadcasts_and_never_with_a_clients_request() {
     let stubs = [sglang(&[]).await, sglang(&[]).await];
     let gateway =
@@ -70,7 +53,7 @@ async fn the_engines_admin_key_goes_with_broadcasts_and_never_with_a_clients_req
     assert_eq!([keys(&stubs[0]), keys(&stubs[1])], [["Bearer admin"], ["Bearer own"]]);
     gateway.post("/pause_generation", &json!({})).await.served_by();
     let later: Vec<_> = stubs.iter().flat_map(|stub| keys(stub).split_off(1)).collect();
-    assert_eq!(later, ["Bearer user"]);
+    assert_eq!(later, ["Bearer user"; 2]);
     assert!(!gateway.manage("GET /workers").await.json().to_string().contains("Bearer"));
 }
 

@@ -81,18 +81,32 @@ async fn a_connection_is_reused_after_a_plain_reply_and_after_a_stream() {
 }
 
 #[tokio::test]
-async fn a_reused_connection_that_closes_unanswered_costs_no_retry() {
-    let flags = [&KEEP_CONNECTIONS[..], &["--disable-retries", "--cb-failure-threshold", "1"]].concat();
-    let (gateway, stubs) = fleet(1, &flags).await;
+async fn a_reused_connection_that_closes_unanswered_is_a_counted_resend_and_no_failure() {
+    let (gateway, stubs) = fleet(1, &[&KEEP_CONNECTIONS[..], &["--cb-failure-threshold", "1"]].concat()).await;
     stubs[0].on_post(async |call: Call| if call.seen.reuses > 0 { call.close() } else { call.complete().await });
     for _ in 0..10 {
         gateway.ask("a").await.served_by();
     }
     assert_eq!(posts(&stubs), 19);
-    for counter in ["retries_total", "worker_failures_total"] {
-        assert_eq!(gateway.counted(&format!("pointsman_{counter}")).await, 0.0, "{counter}");
-    }
+    assert_eq!(gateway.counted(r#"pointsman_retries_total{cause="closed_connection"}"#).await, 9.0);
+    assert_eq!(gateway.counted("pointsman_worker_failures_total").await, 0.0);
     assert_eq!(gateway.metric("pointsman_worker_breaker_open").await, 0.0);
+}
+
+#[tokio::test]
+async fn what_may_have_run_is_not_sent_again_without_retries_or_to_a_control_route() {
+    for (flag, path) in [
+        ("--disable-retries", crate::support::CHAT),
+        ("--allow-engine-control", "/update_weights_from_disk"),
+        ("--allow-engine-control", "/abort_request"),
+        ("--allow-engine-control", "/v1/responses/resp_1/cancel"),
+    ] {
+        let (gateway, stubs) = fleet(1, &[&KEEP_CONNECTIONS[..], &[flag]].concat()).await;
+        gateway.ask("leaves a connection open").await.served_by();
+        stubs[0].on_post(async |call: Call| call.close());
+        assert_eq!(gateway.post(path, &crate::support::chat("a")).await.status, 502, "{path}");
+        assert_eq!(posts(&stubs), 2, "{path}");
+    }
 }
 
 #[tokio::test]

@@ -82,6 +82,7 @@ async fn a_first_byte_that_never_comes_times_out() {
         call.start_stream().await;
         call.abandoned().await
     });
+    gateway.metric_reaches("pointsman_worker_healthy", 1.0).await;
     assert!(whole_stream(&gateway).await.is_err_and(|error| !error.is_timeout()), "headers are not a first byte");
     gateway.idle().await;
 }

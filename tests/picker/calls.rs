@@ -163,3 +163,25 @@ async fn health_has_the_usual_names_and_a_shutdown_withdraws_it_and_drains() {
     drop(call);
     eventually("it exits", async || gateway.process.try_wait().unwrap().is_some_and(|status| status.success())).await;
 }
+
+#[tokio::test]
+async fn the_proxy_is_given_the_tenants_salt_and_a_refusing_worker_loses_its_traffic() {
+    let flags = ["--tenant-api-key", "red:K", "--policy", "round_robin", "--cb-timeout-duration-secs", "3600"];
+    let (gateway, stubs) = fleet(2, &[&PLAIN[..], &flags].concat()).await;
+    let (refuser, mut refused) = (format!("127.0.0.1:{}", stubs[0].port), 0);
+    for _ in 0..30 {
+        let mut call = Call::chat(&gateway, &[("x-api-key", "K")], Vec::new()).await;
+        let mut answers = String::new();
+        while !answers.contains("hello") {
+            answers += &call.next().await;
+        }
+        assert!(answers.contains("cache_salt"), "{answers}");
+        refused += usize::from(answers.contains(&refuser));
+        let status = if answers.contains(&refuser) { "401" } else { "200" };
+        for message in [headers(3, &[(":status", status)]), last_chunk(5, "{}")] {
+            call.sender.send(message).unwrap();
+        }
+        while !call.next().await.is_empty() {}
+    }
+    assert!(refused <= 6, "{refused} of 30");
+}

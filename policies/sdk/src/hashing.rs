@@ -11,15 +11,17 @@ pub fn hash(bytes: &[u8]) -> u64 {
 }
 
 /// The hash of the prompt's first `token_count` tokens or, if it has no tokens, of four times as many
-/// characters. None for an empty prompt.
+/// characters. None for an empty prompt. Prompts with different cache salts, such as two tenants', share no
+/// prefix, so they get different keys.
 pub fn prompt_key(request: &Request, token_count: u32) -> Option<u64> {
+    let salt = request.field("/cache_salt").filter(|salt| salt != "null").map_or(0, |salt| hash(salt.as_bytes()));
     let tokens = request.tokens(token_count);
     if !tokens.is_empty() {
         let bytes: Vec<[u8; 4]> = tokens.into_iter().map(u32::to_le_bytes).collect();
-        return Some(hash(bytes.as_flattened()));
+        return Some(hash(bytes.as_flattened()) ^ salt);
     }
     let text = request.text(token_count.saturating_mul(CHARACTERS_PER_TOKEN));
-    (!text.is_empty()).then(|| hash(text.as_bytes()))
+    (!text.is_empty()).then(|| hash(text.as_bytes()) ^ salt)
 }
 
 /// Weighted rendezvous hashing: a score per worker, highest for the key's first choice.

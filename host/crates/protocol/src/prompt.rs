@@ -225,8 +225,13 @@ impl Prompt {
         &self.content.media
     }
 
-    /// The JSON text at a JSON Pointer; none when absent or over 64 KiB.
+    /// The JSON text at a JSON Pointer; none when absent or over 64 KiB. A tenant's `cache_salt` is the one that the
+    /// gateway gives it, so that a policy which hashes prompts can keep tenants apart as their caches do.
     pub fn field(&self, pointer: &str) -> Option<String> {
+        if let Some(group) = self.cache_group.as_ref().filter(|_| pointer.strip_prefix('/') == Some(SALT_FIELD[0])) {
+            let own = self.document.root().at(SALT_FIELD).filter(|salt| !salt.is_null());
+            return Some(format!("\"{}\"", group.salt(own)));
+        }
         self.document.root().pointer(pointer).filter(|value| value.raw().len() <= MAX_FIELD_BYTES).map(Value::json)
     }
 

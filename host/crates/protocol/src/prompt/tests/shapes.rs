@@ -10,7 +10,7 @@ use crate::prompt::Route;
 #[test]
 fn paths_name_their_routes() {
     let paths = "/v1/chat/completions /completion /responses /v1/messages/ /embeddings /v2/rerank /generate \
-                 /inference/v1/generate /v1/messages/count_tokens";
+                 /inference/v1/generate /infill /v1/messages/count_tokens";
     assert_eq!(Vec::from_iter(paths.split(' ').map(Route::of)), Route::ALL);
     assert_eq!(HashSet::from(Route::ALL.map(Route::name)).len(), Route::ALL.len());
 }
