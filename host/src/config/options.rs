@@ -324,7 +324,7 @@ pub struct FaultOptions {
     /// Other workers that one request may try
     #[arg(long, hide_short_help = true, default_value_t = 5, value_name = "N")]
     pub retry_max_retries: usize,
-    /// Never try a second worker
+    /// Never try a second worker, or send again what may have run
     #[arg(long, hide_short_help = true)]
     pub disable_retries: bool,
 }
