@@ -83,6 +83,21 @@ async fn the_salt_goes_where_each_engine_reads_it() {
 }
 
 #[tokio::test]
+async fn two_tenants_names_for_their_pictures_never_meet() {
+    let (gateway, stubs) = fleet(1, &TWO_TENANTS).await;
+    let linked = json!({"type": "image_url", "image_url": {"url": "http://a.invalid/1"}, "uuid": "1"});
+    let by_name_alone =
+        [json!({"type": "image_url", "image_url": null, "uuid": "1"}), json!({"image_url": null, "uuid": "1"})];
+    let mut names = Vec::new();
+    for (key, part) in [("red", &linked), ("red", &by_name_alone[0]), ("red", &by_name_alone[1]), ("blue", &linked)] {
+        let messages = json!([{"role": "system", "content": "a"}, {"role": "user", "content": [{"text": "b"}, part]}]);
+        gateway.as_tenant(key, POST_CHAT, &json!({"messages": messages})).await.served_by();
+        names.push(stubs[0].posts().pop().unwrap().json()["messages"][1]["content"][1]["uuid"].to_string());
+    }
+    assert!(names[0] == names[1] && names[1] == names[2] && names[2] != names[3] && names[0].len() > 32, "{names:?}");
+}
+
+#[tokio::test]
 async fn without_a_salt_no_policy_steers_a_tenant_to_anothers_prefix() {
     let stubs = join_all((0..4).map(|_| llamacpp())).await;
     let gateway = Gateway::over(&stubs, &TWO_TENANTS).await;

@@ -41,7 +41,7 @@ pub fn keep(cluster: &Arc<Cluster>, folder: &Path, tasks: &Tasks) -> anyhow::Res
     }
     let ((sender, queue), is_behind) = (sync_channel(MAX_QUEUED), Arc::<AtomicBool>::default());
     let writer = Writer { cluster: cluster.clone(), path, queue, is_behind: is_behind.clone(), open: None };
-    cluster.journal_stored(move |entry| {
+    cluster.stored.set_journal(move |entry| {
         if sender.try_send(entry).is_err() {
             is_behind.store(true, Ordering::Release);
         }
@@ -59,7 +59,7 @@ fn restore(cluster: &Cluster, path: &Path) -> anyhow::Result<()> {
     while let Some(line) = lines.next().transpose()? {
         number += 1;
         match parse(&line) {
-            Some(entry) => cluster.put_stored(entry),
+            Some(entry) => cluster.stored.put(entry),
             // A kill can cut the last line short.
             None if line.trim_ascii().is_empty() || lines.peek().is_none() => {}
             None => bail!("line {number} is damaged"),
@@ -126,7 +126,7 @@ impl Writer {
     }
 
     fn write_anew(&self) -> io::Result<(File, usize)> {
-        let all = self.cluster.lasting_stored();
+        let all = self.cluster.stored.lasting();
         fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
         write_atomically(&self.path, &[format!("{HEADING}{VERSION}\n").as_bytes(), lines(&all).as_bytes()])?;
         Ok((File::options().append(true).open(&self.path)?, all.len().max(LEAST_GROWTH)))

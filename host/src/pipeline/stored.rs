@@ -69,7 +69,7 @@ impl Effects {
         if let Some(closed) = &self.closes {
             self.note(cluster, closed, None);
         }
-        if let Some(stream) = self.stream.as_ref().filter(|_| worker.engine.behaviour().0.resumes_streams()) {
+        if let Some(stream) = self.stream.as_ref().filter(|_| worker.engine.behaviour().0.routes.resumes_streams()) {
             self.note(cluster, stream, Some(worker));
         }
     }

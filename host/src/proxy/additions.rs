@@ -2,13 +2,13 @@
 
 use http::{HeaderMap, HeaderValue};
 use pointsman_core::fleet::Worker;
+use pointsman_core::request::Request;
 use pointsman_protocol::engines::sglang;
 use pointsman_protocol::paths;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_protocol::salt::SALT_FIELD;
 
 use super::headers::RANK;
-use super::job::Job;
 
 type Field = &'static [&'static str];
 
@@ -28,13 +28,14 @@ pub struct Additions {
 }
 
 impl Additions {
-    pub fn new(job: &Job, worker: &Worker) -> Self {
-        let (request, rank) = (job.request(), worker.rank());
-        if job.route == Route::Other {
+    /// With `is_restricted`, the client's own priority does not reach the engine.
+    pub fn new(request: &Request, api: Route, is_restricted: bool, worker: &Worker) -> Self {
+        let rank = worker.rank();
+        if api == Route::Other {
             return Self { rank, ..Self::default() };
         }
         let (dialect, features) = worker.engine.behaviour();
-        let rank_fields = match job.route {
+        let rank_fields = match api {
             _ if rank.is_none() => &[],
             Route::Generate => sglang::SGLANG.rank_fields,
             Route::OtherPrompt => &[],
@@ -43,11 +44,11 @@ impl Additions {
         let route = || dialect.routes.inference_at(&paths::canonical(request.uri.path()));
 
         let salt_field = request.prompt.cache_group().and_then(|_| {
-            features.generate_salt_field.filter(|_| job.route == Route::Generate).or_else(|| route()?.salt_field)
+            features.generate_salt_field.filter(|_| api == Route::Generate).or_else(|| route()?.salt_field)
         });
 
         let ours = request.caller.priority;
-        let keeps_its_own = || !job.is_restricted && request.prompt.has_key(PRIORITY_FIELD[0]);
+        let keeps_its_own = || !is_restricted && request.prompt.has_key(PRIORITY_FIELD[0]);
         let scale = features.priorities.filter(|scale| ours != 0 || (scale.is_required && !keeps_its_own()));
         Self {
             rank,
@@ -65,12 +66,11 @@ impl Additions {
         if let Some(rank) = self.rank {
             fields.extend(self.rank_fields.iter().map(|field| (*field, rank.to_string())));
         }
-        if let Some(group) = prompt.cache_group() {
-            let root = prompt.document().root();
+        if prompt.cache_group().is_some() {
             // Even an engine that is not known to read a salt never gets one that a client chose.
-            let clients = root.at(SALT_FIELD).map(|_| SALT_FIELD).filter(|field| Some(*field) != self.salt_field);
+            let clients = Some(SALT_FIELD).filter(|field| Some(*field) != self.salt_field && prompt.has_key(field[0]));
             let salted = self.salt_field.into_iter().chain(clients);
-            fields.extend(salted.map(|field| (field, group.salt_json(root.at(field).filter(|own| !own.is_null())))));
+            fields.extend(salted.filter_map(|field| Some((field, prompt.salt_json(field)?))));
         }
         fields.extend(self.priority_field.zip(self.priority).map(|(field, number)| (field, number.to_string())));
         fields

@@ -12,7 +12,6 @@ use pointsman_core::fleet::{Pool, Subset, Worker};
 use pointsman_core::policy::End;
 use pointsman_protocol::reply::Usage;
 
-use super::additions::Additions;
 use super::attempt::Attempt;
 use super::dispatch;
 use super::job::Job;
@@ -71,7 +70,7 @@ impl Delegated {
     pub fn fallbacks(&self, most: usize) -> Vec<Arc<Worker>> {
         let decision = self.target.reservation.as_ref().filter(|_| most > 0).and_then(|it| it.decision.upgrade());
         let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
-        let needs = |worker: &Worker| (Additions::new(&self.job, worker), keys.for_inference(worker));
+        let needs = |worker: &Worker| (self.job.additions(worker), keys.for_inference(worker));
         let ranked = decision.iter().flat_map(|decision| decision.ranked());
         ranked.filter(|it| it.id != chosen.id && needs(it) == needs(chosen)).take(most).cloned().collect()
     }

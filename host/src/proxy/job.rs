@@ -10,6 +10,7 @@ use pointsman_core::request::Request;
 use pointsman_core::types::{Budget, Share};
 use pointsman_protocol::prompt::{Edit, Route};
 use pointsman_protocol::reserved;
+use pointsman_protocol::salt::MEDIA_NAME_FIELDS;
 use pointsman_protocol::stored::{ID_FIELD, OWNER_FIELD, Stored};
 
 use super::additions::Additions;
@@ -56,14 +57,18 @@ impl Job {
         &self.prepared.request
     }
 
+    pub fn additions(&self, worker: &Worker) -> Additions {
+        Additions::new(self.request(), self.route, self.is_restricted, worker)
+    }
+
     /// For a worker that serves the whole request.
     pub fn payload(&self, worker: &Worker, budget: &Arc<Budget>) -> Payload {
-        self.edit(Additions::new(self, worker), budget, &[])
+        self.edit(self.additions(worker), budget, &[])
     }
 
     /// For one leg of a handoff.
     pub fn leg_payload(&self, worker: &Worker, budget: &Arc<Budget>, handoff: &[Edit<'_>]) -> Payload {
-        let mut additions = Additions::new(self, worker);
+        let mut additions = self.additions(worker);
         additions.rank_fields = &[];
         self.edit(additions, budget, handoff)
     }
@@ -80,6 +85,8 @@ impl Job {
             }
         }
         edits.extend(fields.iter().map(|(field, json)| Edit::Set(field, json)));
+        let salt = prompt.cache_group().filter(|_| prompt.has_media()).map(|group| group.salt(b""));
+        edits.extend(salt.iter().flat_map(|salt| MEDIA_NAME_FIELDS.map(|field| Edit::Prefix(field, salt))));
         edits.extend(handoff);
         let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();
         let counted = edited.map(|bytes| counted(budget.overdraw(bytes.len()), bytes));

@@ -60,7 +60,7 @@ pub async fn check_new_names(proxy: &Proxy, exchange: &mut Exchange, job: &mut J
     let (cluster, request) = (proxy.pipeline.cluster(), job.request().clone());
     // Every new conversation has an unknown name, so this cannot wait for the replicas.
     let stream = Stored::stream_in(&request.headers);
-    if stream.is_some_and(|stream| is_taken(job, cluster.stored(name_of(&stream)))) {
+    if stream.is_some_and(|stream| is_taken(job, cluster.stored.get(name_of(&stream)))) {
         job.hides_stream_name = true;
         exchange.forget_stream_name();
     }
@@ -112,7 +112,7 @@ fn is_taken(job: &Job, entry: Option<StoredEntry>) -> bool {
 /// What this replica or another knows of each.
 pub async fn entries(cluster: &Cluster, things: &[Stored]) -> Vec<Option<StoredEntry>> {
     let names: Vec<_> = things.iter().map(name_of).collect();
-    let mut unknown: Vec<_> = names.iter().filter(|name| cluster.stored(**name).is_none()).collect();
+    let mut unknown: Vec<_> = names.iter().filter(|name| cluster.stored.get(**name).is_none()).collect();
     if cluster.is_shared() {
         for name in &unknown {
             cluster.ask_replicas_for(**name);
@@ -120,10 +120,10 @@ pub async fn entries(cluster: &Cluster, things: &[Stored]) -> Vec<Option<StoredE
         let deadline = Instant::now() + REPLICA_PATIENCE;
         while !unknown.is_empty() && Instant::now() < deadline {
             sleep(REPLICA_POLL).await;
-            unknown.retain(|name| cluster.stored(**name).is_none());
+            unknown.retain(|name| cluster.stored.get(**name).is_none());
         }
     }
-    names.iter().map(|name| cluster.stored(*name)).collect()
+    names.iter().map(|name| cluster.stored.get(*name)).collect()
 }
 
 /// Asks the engines. `known` tells whose the thing is, though its worker has gone.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pointsman_protocol::paths;
+use pointsman_protocol::{engines, paths};
 
 use crate::cluster::Symptom;
 use crate::fleet::{Pool, Subset, Worker};
@@ -210,7 +210,8 @@ impl<'a> Attempts<'a> {
             // A worker is not broken because it has unloaded an adapter, or is of a kind that lacks the route.
             AttemptFailure::Denied => {
                 let (dialect, _) = worker.engine.behaviour();
-                self.request.model.adapter.is_none() && dialect.should_serve(&paths::canonical(self.request.uri.path()))
+                self.request.model.adapter.is_none()
+                    && engines::should_serve(dialect, &paths::canonical(self.request.uri.path()))
             }
             AttemptFailure::TooLong => false,
             _ => !failure.is_backpressure(),

@@ -40,6 +40,7 @@ pub mod reservation;
 pub mod placement;
 
 mod queue;
+pub mod stored_table;
 pub mod supervisor;
 
 pub mod filters;

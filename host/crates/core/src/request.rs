@@ -118,7 +118,7 @@ impl Request {
         let each = self.prompt_tokens.as_f64() / self.prompt.batch().unwrap_or(1).max(1) as f64;
         let is_exact = !self.prompt.tokens().is_empty() && self.prompt.media().is_empty();
         let prompt = if is_exact { each.max(self.prompt.tokens().len() as f64) } else { each * ESTIMATE_MARGIN };
-        (prompt + self.prompt.output_limit(dialect).unwrap_or(1.0)).ceil() as u64
+        (prompt + self.prompt.output_limit(dialect.output_limit).unwrap_or(1.0)).ceil() as u64
     }
 
     /// The same for all the requests that extend each other's prompts.

@@ -18,10 +18,11 @@ pub use conversion::{Conversion, ToolLayout};
 pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page};
 pub use features::{CacheReport, Features, PriorityScale};
 pub use logprobs::LogprobMerge;
-pub use routes::{Inference, is_harmless, is_inference};
+pub use routes::Inference;
 
 use crate::gauges::{LoadReport, Metric, samples};
-use crate::paths;
+use crate::percent;
+use crate::prompt::Route;
 
 /// In the order in which an engine that does not say what it is gets asked.
 pub static ALL: [&Dialect; 5] = [&vllm::VLLM, &llamacpp::LLAMACPP, &trtllm::TRTLLM, &trtllm::TRITON, &sglang::SGLANG];
@@ -38,9 +39,41 @@ pub fn starting_with(own: &'static Dialect) -> impl Iterator<Item = &'static Dia
     [own].into_iter().chain(ALL.into_iter().filter(move |other| other.name != own.name))
 }
 
+/// Whether some engine lists the path for clients. Any engine will do, since a proxy in front can hide what one is.
+pub fn is_harmless(path: &str, writes: bool) -> bool {
+    ALL.iter().any(|dialect| dialect.routes.takes(path, writes))
+}
+
+fn is_inference(path: &str) -> bool {
+    ALL.iter().any(|dialect| dialect.routes.inference_at(path).is_some())
+}
+
+/// Whether the path is an inference route that this engine is expected to have. Of an unknown engine, all are.
+pub fn should_serve(dialect: &Dialect, path: &str) -> bool {
+    if dialect.name == UNKNOWN.name { is_inference(path) } else { dialect.routes.inference_at(path).is_some() }
+}
+
+impl Route {
+    /// `path` has no query. The spellings without `/v1` are llama.cpp's.
+    pub fn of(path: &str) -> Route {
+        match &*percent::canonical(path) {
+            "/v1/chat/completions" | "/chat/completions" => Route::Chat,
+            "/v1/completions" | "/completions" | "/completion" => Route::Completions,
+            "/v1/responses" | "/responses" => Route::Responses,
+            "/v1/messages" => Route::Messages,
+            "/v1/embeddings" | "/embeddings" | "/embedding" => Route::Embeddings,
+            "/v1/rerank" | "/v2/rerank" | "/rerank" | "/v1/reranking" | "/reranking" => Route::Rerank,
+            "/generate" => Route::Generate,
+            "/inference/v1/generate" => Route::TokenGenerate,
+            other if is_inference(other) => Route::OtherPrompt,
+            _ => Route::Other,
+        }
+    }
+}
+
 /// What a request to this path does to an engine that accepts it.
 pub fn control(path: &str) -> Control {
-    let path = paths::decoded(path).unwrap_or_default();
+    let path = percent::decoded(path).unwrap_or_default();
     let last = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     let routes = ALL.into_iter().flat_map(|dialect| dialect.controls);
     let mut known = routes.filter(|(pattern, _)| matches_name(pattern, last));

@@ -7,6 +7,7 @@ pub mod gauges;
 pub mod host;
 pub mod kv_events;
 pub mod paths;
+mod percent;
 pub mod prompt;
 pub mod reply;
 pub mod reserved;

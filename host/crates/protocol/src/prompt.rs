@@ -34,11 +34,13 @@ pub use self::shapes::BILLING_LINE;
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;
 pub use self::validate::ParseError;
-use crate::engines::Dialect;
 use crate::salt::{CacheGroup, SALT_FIELD};
 
 /// The longest JSON text that [`Prompt::field`] returns, as the policy contract states.
 const MAX_FIELD_BYTES: usize = 64 * 1024;
+
+/// Of one batch. A longer list is cut, and the engine then refuses it.
+const MAX_SALTS: usize = 65_536;
 
 /// The members of a request that can have a client's text or secrets.
 const PROMPT_KEYS: &str = "system instructions tools functions messages prompt input content text input_ids token_ids query \
@@ -135,20 +137,33 @@ impl Prompt {
         self.cache_group.as_ref()
     }
 
+    /// The JSON that takes the place of the client's own salt in that field. None without a cache group.
+    /// SGLang takes a list, with one salt for each prompt of a batch.
+    pub fn salt_json(&self, field: &[&str]) -> Option<String> {
+        let group = self.cache_group.as_ref()?;
+        let salt = |own: Value<'_>| group.salt(&own.spelling());
+        let json = match self.document.root().at(field).filter(|own| !own.is_null()) {
+            Some(list) if list.is_array() => serde_json::Value::from_iter(list.elements().take(MAX_SALTS).map(salt)),
+            Some(own) => salt(own).into(),
+            None => group.salt(b"").into(),
+        };
+        Some(json.to_string())
+    }
+
     /// The salt that an engine's KV events show for this prompt, empty if there is none. None if that cannot be told.
     pub fn cache_salt(&self) -> Option<String> {
         let own = self.document.root().at(SALT_FIELD).filter(|salt| !salt.is_null());
         match (own, &self.cache_group) {
             (Some(own), _) if !own.is_string() => None,
-            (own, Some(group)) => Some(group.salt(own)),
+            (own, Some(group)) => Some(group.salt(&own.map(Value::spelling).unwrap_or_default())),
             (own, None) => Some(own.and_then(Value::string).unwrap_or_default().into_owned()),
         }
     }
 
-    /// The limit that the request sets on its output, as that engine reads it. A negative number means no limit.
-    pub fn output_limit(&self, dialect: &Dialect) -> Option<f64> {
+    /// The limit that the request sets on its output, with an engine's `own` field first. A negative number means no limit.
+    pub fn output_limit(&self, own: Option<&str>) -> Option<f64> {
         let number = |pointer| self.field(pointer)?.parse::<f64>().ok().filter(|limit| limit.is_finite());
-        dialect.output_limit.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
+        own.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
     }
 
     /// Whether it is a system prompt or tools with at most one message after them, and so has no history.
@@ -228,9 +243,8 @@ impl Prompt {
     /// The JSON text at a JSON Pointer; none when absent or over 64 KiB. A tenant's `cache_salt` is the one that the
     /// gateway gives it, so that a policy which hashes prompts can keep tenants apart as their caches do.
     pub fn field(&self, pointer: &str) -> Option<String> {
-        if let Some(group) = self.cache_group.as_ref().filter(|_| pointer.strip_prefix('/') == Some(SALT_FIELD[0])) {
-            let own = self.document.root().at(SALT_FIELD).filter(|salt| !salt.is_null());
-            return Some(format!("\"{}\"", group.salt(own)));
+        if self.cache_group.is_some() && pointer.strip_prefix('/') == Some(SALT_FIELD[0]) {
+            return self.salt_json(SALT_FIELD).filter(|json| json.len() <= MAX_FIELD_BYTES);
         }
         self.document.root().pointer(pointer).filter(|value| value.raw().len() <= MAX_FIELD_BYTES).map(Value::json)
     }

@@ -3,9 +3,9 @@
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::prompt::Value;
-
 pub const SALT_FIELD: &[&str] = &["cache_salt"];
+/// Where a client names a picture or a sound. vLLM keeps what it has made of one under that name, whatever the salt.
+pub const MEDIA_NAME_FIELDS: [&[&str]; 2] = [&["messages", "content", "uuid"], &["input", "content", "uuid"]];
 /// Half of a digest is far beyond guessing, and short enough for every engine.
 const SALT_BYTES: usize = 16;
 
@@ -24,17 +24,9 @@ impl CacheGroup {
         Self(digest.finalize().into())
     }
 
-    /// The JSON that takes the place of a client's own salt. Different salts of the client's stay different, and none
-    /// leads out of the group. SGLang takes a list, with one salt for each prompt of a batch.
-    pub fn salt_json(&self, own: Option<Value<'_>>) -> String {
-        match own.filter(|own| own.is_array()) {
-            Some(list) => serde_json::Value::from_iter(list.elements().map(|own| self.salt(Some(own)))).to_string(),
-            None => format!("\"{}\"", self.salt(own)),
-        }
-    }
-
-    pub(crate) fn salt(&self, own: Option<Value<'_>>) -> String {
-        let own = own.map(Value::spelling).unwrap_or_default();
+    /// What takes the place of a client's own salt, which may be empty. Different salts of the client's stay different,
+    /// and none leads out of the group.
+    pub fn salt(&self, own: &[u8]) -> String {
         hex::encode(&Sha256::new_with_prefix(self.0).chain_update(own).finalize()[..SALT_BYTES])
     }
 

@@ -148,7 +148,7 @@ impl Replicas {
             PeerEvent::TurnEnded { ticket, ending } => {
                 cluster.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
-            PeerEvent::Stored(entry) => cluster.put_stored(*entry),
+            PeerEvent::Stored(entry) => cluster.stored.put(*entry),
             PeerEvent::StoredWanted(name) if now - sent < Self::SILENCE => cluster.answer_replicas(*name),
             PeerEvent::Tenant(..) | PeerEvent::StoredWanted(_) => {}
             PeerEvent::Flushed { worker } => {

@@ -9,7 +9,6 @@ use pointsman_protocol::session::SessionName;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::stalls::Stalls;
-use super::stored::StoredTable;
 use crate::accounting::{Accounting, Load};
 use crate::cache::PromptSize;
 use crate::cache::events::EventIndex;
@@ -17,6 +16,7 @@ use crate::fleet::{Engine, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
 use crate::peers::{Outbox, PeerEvent};
 use crate::request::{Request, RequestParts};
 use crate::settings::Settings;
+use crate::stored_table::StoredTable;
 use crate::tenants::{Caller, TenantLoads};
 use crate::turn::Turn;
 use crate::types::{Budget, Clock, Signal, Time, Tokens};
@@ -30,7 +30,7 @@ pub struct Cluster {
     pub(crate) accounting: Mutex<Accounting>,
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
-    pub(super) stored: StoredTable,
+    pub stored: StoredTable,
     /// Some engine has reported its KV capacity.
     pub(crate) knows_capacity: AtomicBool,
     pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
@@ -53,7 +53,7 @@ impl Cluster {
             accounting: Mutex::new(Accounting::new(&settings)),
             events: EventIndex::default(),
             stalls: Stalls::default(),
-            stored: StoredTable::new(),
+            stored: StoredTable::new(settings.max_sessions),
             knows_capacity: AtomicBool::new(false),
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),

@@ -49,7 +49,7 @@ impl Snapshot {
 
     /// The request's limit on its output, as the candidates' kind of engine reads it.
     pub fn output_limit(&self) -> Option<f64> {
-        self.request.prompt.output_limit(dialect_of(self.candidates.workers.first()))
+        self.request.prompt.output_limit(dialect_of(self.candidates.workers.first()).output_limit)
     }
 
     /// The time until each candidate has done its prefill tokens.

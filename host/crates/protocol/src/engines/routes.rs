@@ -1,7 +1,5 @@
 //! The routes that an engine's file lists. A route that no engine lists is closed to clients.
 
-use super::dialect::Dialect;
-use super::{ALL, UNKNOWN};
 use crate::salt::SALT_FIELD;
 use crate::stored::STREAM_ROUTE;
 
@@ -57,30 +55,14 @@ impl Routes {
         self.inference.iter().find(|route| route.path == path).copied()
     }
 
-    fn takes(&self, path: &str, writes: bool) -> bool {
+    pub fn resumes_streams(&self) -> bool {
+        self.stored.contains(&STREAM_ROUTE)
+    }
+
+    pub(super) fn takes(&self, path: &str, writes: bool) -> bool {
         let is_among = |patterns: &[&str]| patterns.iter().any(|pattern| matches(pattern, path));
         let is_inference = self.inference_at(path).is_some_and(|route| !route.is_wrapper);
         is_among(self.stored) || if writes { is_inference || is_among(self.utility) } else { is_among(self.reads) }
-    }
-}
-
-/// Whether some engine lists the path for clients. Any engine will do, since a proxy in front can hide what one is.
-pub fn is_harmless(path: &str, writes: bool) -> bool {
-    ALL.iter().any(|dialect| dialect.routes.takes(path, writes))
-}
-
-pub fn is_inference(path: &str) -> bool {
-    ALL.iter().any(|dialect| dialect.routes.inference_at(path).is_some())
-}
-
-impl Dialect {
-    pub fn resumes_streams(&self) -> bool {
-        self.routes.stored.contains(&STREAM_ROUTE)
-    }
-
-    /// Whether the path is an inference route that this engine is expected to have. Of an unknown engine, all are.
-    pub fn should_serve(&self, path: &str) -> bool {
-        if self.name == UNKNOWN.name { is_inference(path) } else { self.routes.inference_at(path).is_some() }
     }
 }
 

@@ -1,6 +1,4 @@
-//! Tells from a request's path which API its body belongs to.
-
-use crate::{engines, paths};
+//! The APIs that a request's body can belong to.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
@@ -48,22 +46,6 @@ impl Route {
             Route::TokenGenerate => "/inference/v1/generate",
             Route::OtherPrompt => "/v1/score",
             Route::Other => "/",
-        }
-    }
-
-    /// `path` has no query. The spellings without `/v1` are llama.cpp's.
-    pub fn of(path: &str) -> Route {
-        match &*paths::canonical(path) {
-            "/v1/chat/completions" | "/chat/completions" => Route::Chat,
-            "/v1/completions" | "/completions" | "/completion" => Route::Completions,
-            "/v1/responses" | "/responses" => Route::Responses,
-            "/v1/messages" => Route::Messages,
-            "/v1/embeddings" | "/embeddings" | "/embedding" => Route::Embeddings,
-            "/v1/rerank" | "/v2/rerank" | "/rerank" | "/v1/reranking" | "/reranking" => Route::Rerank,
-            "/generate" => Route::Generate,
-            "/inference/v1/generate" => Route::TokenGenerate,
-            other if engines::is_inference(other) => Route::OtherPrompt,
-            _ => Route::Other,
         }
     }
 

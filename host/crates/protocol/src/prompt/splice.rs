@@ -12,6 +12,8 @@ pub enum Edit<'a> {
     Set(&'a [&'a str], &'a str),
     /// Where a parent is a list, this applies to each object in it.
     Remove(&'a [&'a str]),
+    /// Puts this text, which needs no escapes, at the start of a string. Lists are as for `Remove`.
+    Prefix(&'a [&'a str], &'a str),
 }
 
 impl<'a> Edit<'a> {
@@ -20,6 +22,7 @@ impl<'a> Edit<'a> {
         match self {
             Edit::Set(path, json) => path.split_first().map(|(key, rest)| (*key, Edit::Set(rest, json))),
             Edit::Remove(path) => path.split_first().map(|(key, rest)| (*key, Edit::Remove(rest))),
+            Edit::Prefix(path, text) => path.split_first().map(|(key, rest)| (*key, Edit::Prefix(rest, text))),
         }
     }
 }
@@ -100,6 +103,13 @@ fn write_each(list: Value<'_>, edits: &[Edit<'_>], out: &mut Vec<u8>) {
 
 /// Writes what the edits make of a member's value. Returns false when they leave none.
 fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) -> bool {
+    if let ([Edit::Prefix([], text)], Some(value)) = (edits, value) {
+        match value.raw().strip_prefix(b"\"") {
+            Some(rest) => out.extend([b"\"", text.as_bytes(), rest].concat()),
+            None => out.extend_from_slice(value.raw()),
+        }
+        return true;
+    }
     // An edit of the whole value undoes those before it.
     if let Some(last) = edits.iter().rposition(|edit| edit.descend().is_none()) {
         let later = &edits[last + 1..];
