@@ -85,7 +85,8 @@ impl Job {
             }
         }
         edits.extend(fields.iter().map(|(field, json)| Edit::Set(field, json)));
-        let salt = prompt.cache_group().filter(|_| prompt.has_media()).map(|group| group.salt(b""));
+        let names_media = || MEDIA_NAME_FIELDS.iter().any(|field| prompt.document().root().has_path(field));
+        let salt = prompt.cache_group().filter(|_| names_media()).map(|group| group.salt(b""));
         edits.extend(salt.iter().flat_map(|salt| MEDIA_NAME_FIELDS.map(|field| Edit::Prefix(field, salt))));
         edits.extend(handoff);
         let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();

@@ -111,6 +111,8 @@ members! {
         picture: b"image_url" | b"image" | b"image_embeds" | b"file" | b"file_id" | b"file_data" | b"file_url",
         sound: b"audio_url" | b"input_audio" | b"audio_embeds",
         video: b"video_url" | b"video",
+        // vLLM takes this name alone for media that it has cached.
+        uuid: b"uuid",
     }
 }
 
@@ -307,8 +309,8 @@ impl Content {
                 _ => self.media(value, MediaKind::Picture),
             };
         }
-        let kinds =
-            [(item.picture, MediaKind::Picture), (item.sound, MediaKind::Sound), (item.video, MediaKind::Video)];
+        let picture = item.picture.or(item.uuid.filter(|_| item.text.is_none() && item.content.is_none()));
+        let kinds = [(item.sound, MediaKind::Sound), (item.video, MediaKind::Video), (picture, MediaKind::Picture)];
         if item.role.is_none()
             && let Some((_, kind)) = kinds.into_iter().find(|(field, _)| field.is_some())
         {
