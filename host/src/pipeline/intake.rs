@@ -72,9 +72,9 @@ impl Exchange {
         let (names_model, sent_tokens) = (named.is_some(), prompt.tokens().len());
         let worker = || pipeline.cluster().fleet().snapshot().typical_worker(&model);
         if prompt.has_billing_line()
-            && worker().is_some_and(|worker| worker.engine.state().conversion().keeps_billing_line)
+            && let Some(worker) = worker()
         {
-            prompt.keep_billing_line();
+            prompt.treat_billing_line(worker.engine.state().conversion().billing_line(route));
         }
         if pipeline.settings.tokenizers.is_on() {
             // Boxed, so that a request's future is no larger without a tokenizer.

@@ -1,166 +1,228 @@
-//! Shapes a chat request for its template, as the engine and then transformers do.
-
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+//! A conversation as chat messages, which is what engines make of every request that goes through a chat template.
 
 use minijinja::Value as Jinja;
+use pointsman_protocol::prompt::{Route, Value};
 
 use super::fallback::Fallback;
-use super::template::Template;
-use super::tools;
-use super::values::{Converter, field, flag};
-use pointsman_protocol::engines::ToolLayout;
-use pointsman_protocol::prompt::{BILLING_LINE, Value};
+use super::template::{Templates, Variables};
+use super::tools::{Call, Tool};
+use super::values::{Converter, Text, field, flag, text};
 
-/// Marks the end of a message that the model is to continue. Its space shows whether the template trims.
-const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+pub const UNKNOWN_ITEM: Fallback = Fallback::Request("an item whose place in the prompt only the engine knows");
 
-struct Message<'a> {
-    role: Cow<'a, str>,
-    parts: Vec<Cow<'a, str>>,
-    /// Whether the template gets the parts as a list, and not joined.
-    has_list: bool,
-    others: Vec<(&'static str, Jinja)>,
+/// A request, with what is needed to render it.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub route: Route,
+    pub body: Value<'a>,
+    pub templates: &'a Templates,
+    pub converter: &'a Converter,
 }
 
-pub fn render(
-    template: &Template,
-    special_tokens: &[(String, String)],
-    body: Value<'_>,
-    layout: ToolLayout,
-    keeps_billing_line: bool,
-) -> Result<String, Fallback> {
-    if field(body, "chat_template").is_some() {
-        return Err(Fallback::Request("a chat template of its own"));
-    }
-    let mut converter = Converter::default();
-    let listed = field(body, "messages").into_iter().flat_map(Value::elements);
-    let messages = listed.map(|message| Message::read(message, template, layout, &mut converter));
-    let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
-    for message in messages.iter_mut().filter(|message| message.role == "system" && !keeps_billing_line) {
-        message.parts = std::mem::take(&mut message.parts).into_iter().filter_map(without_billing_line).collect();
-    }
-    if !template.knows_developer && messages.iter().any(|message| message.role == "developer") {
-        messages = without_developer(messages);
-    }
-    let last = messages.last_mut().ok_or(Fallback::Request("no messages"))?;
-    let continues = flag(body, "continue_final_message").unwrap_or(false);
-    if continues {
-        last.parts.last_mut().ok_or(Fallback::Request("no text to continue"))?.to_mut().push_str(END_MARK);
-    }
-
-    let mut variables = variables(special_tokens, body, layout, &mut converter)?;
-    variables.insert("add_generation_prompt".into(), flag(body, "add_generation_prompt").unwrap_or(!continues).into());
-    variables.insert("messages".into(), messages.into_iter().map(Message::into_value).collect());
-    let mut text = template.render(Jinja::from_pairs(variables))?;
-    if continues {
-        let end =
-            text.rfind(END_MARK.trim_end()).ok_or(Fallback::Request("a last message that cannot be continued"))?;
-        text.truncate(if text[end..].starts_with(END_MARK) { end } else { text[..end].trim_end().len() });
-    }
-    Ok(text)
+pub struct Rendered {
+    pub text: String,
+    /// The start of the reply, where an engine tokenizes that apart from the text.
+    pub prefill: String,
 }
 
-/// Each source outranks those before it.
-fn variables<'a>(
-    special_tokens: &'a [(String, String)],
-    body: Value<'a>,
-    layout: ToolLayout,
-    converter: &mut Converter,
-) -> Result<BTreeMap<Cow<'a, str>, Jinja>, Fallback> {
-    let mut variables: BTreeMap<_, _> = special_tokens.iter().map(|(name, text)| (name.into(), text.into())).collect();
-    let tools =
-        tools::offered(body, layout).map(|all| all.into_iter().map(|it| tools::tool(it, layout, converter)).collect());
-    let tools: Option<Vec<_>> = tools.transpose()?;
-    variables.extend([("tools".into(), Jinja::from(tools)), ("documents".into(), ().into())]);
-    if let Some(effort) = field(body, "reasoning_effort") {
-        variables.insert("enable_thinking".into(), (!effort.is("none")).into());
-    }
-    for (name, value) in field(body, "chat_template_kwargs").into_iter().flat_map(Value::members) {
-        if !value.is_null() && !value.is("auto") {
-            variables.insert(name.string().unwrap_or_default(), converter.convert(value)?);
-        }
-    }
-    let own = converter.pick(body, &["documents", "reasoning_effort"])?;
-    variables.extend(own.into_iter().map(|(name, value)| (name.into(), value)));
-    Ok(variables)
+#[derive(Default)]
+pub struct Chat<'a> {
+    pub messages: Vec<Message<'a>>,
+    pub tools: Option<Vec<Tool<'a>>>,
+    /// For the template.
+    pub variables: Variables,
+    pub effort: Option<Text<'a>>,
+    /// The model is to go on with the last message.
+    pub continues: bool,
 }
 
-fn without_billing_line(text: Cow<'_, str>) -> Option<Cow<'_, str>> {
-    if !text.starts_with(BILLING_LINE) {
-        return Some(text);
-    }
-    text.split_once('\n').map(|(_, rest)| rest.to_owned().into()).filter(|rest: &Cow<'_, str>| !rest.is_empty())
+#[derive(Default)]
+pub struct Message<'a> {
+    pub role: Text<'a>,
+    pub content: Content<'a>,
+    pub reasoning: Option<Text<'a>>,
+    pub calls: Vec<Call<'a>>,
+    /// The call that a tool's message answers.
+    pub call_id: Option<Text<'a>>,
+    pub name: Option<Text<'a>>,
+    /// Whether a reply is commentary or a final answer.
+    pub phase: Option<Text<'a>>,
+    /// Those that the message itself declares.
+    pub tools: Option<Jinja>,
 }
 
-/// None for a part that is left out.
-fn part_text(part: Value<'_>) -> Result<Option<Cow<'_, str>>, Fallback> {
-    let key = match field(part, "type").and_then(Value::string).as_deref() {
-        _ if part.is_string() => return Ok(part.string()),
-        Some("text" | "input_text" | "output_text") => "text",
-        Some("refusal") => "refusal",
-        Some("thinking") => "thinking",
-        _ => return Err(Fallback::Request("a content part that is not text")),
-    };
-    Ok(field(part, key).and_then(Value::string))
+#[derive(Default)]
+pub enum Content<'a> {
+    #[default]
+    Absent,
+    Text(Text<'a>),
+    Parts(Vec<Part<'a>>),
+}
+
+pub enum Part<'a> {
+    Text(Text<'a>),
+    /// The name of a deferred tool that a search has found.
+    ToolReference(Text<'a>),
+}
+
+impl<'a> Chat<'a> {
+    /// Reads a request to `/v1/chat/completions`.
+    pub fn read(Request { body, converter, .. }: Request<'a>) -> Result<Self, Fallback> {
+        let tools = converter.list(body, "tools", |tool| Tool::of_chat(tool, converter))?;
+        Ok(Self {
+            messages: converter.list(body, "messages", |message| Message::read(message, converter))?,
+            tools: field(body, "tools").map(|_| tools),
+            variables: converter.template_arguments(body)?,
+            effort: text(body, "reasoning_effort"),
+            continues: flag(body, "continue_final_message") == Some(true),
+        })
+    }
 }
 
 impl<'a> Message<'a> {
-    fn read(
-        message: Value<'a>,
-        template: &Template,
-        layout: ToolLayout,
-        converter: &mut Converter,
-    ) -> Result<Self, Fallback> {
-        converter.count()?;
-        let role = field(message, "role").and_then(Value::string).ok_or(Fallback::Request("a message with no role"))?;
-        let content = field(message, "content").filter(|content| !content.is(""));
-        let refusal = || field(message, "refusal").filter(|_| role == "assistant");
-        let content = content.or_else(refusal).or_else(|| field(message, "content"));
-        let mut parts = Vec::new();
-        for part in content.into_iter().flat_map(|it| it.elements().chain((!it.is_array()).then_some(it))) {
-            converter.count()?;
-            parts.extend(part_text(part)?.filter(|text| template.takes_parts || !text.is_empty()));
-        }
-
-        let mut others = Vec::new();
-        if role == "assistant" {
-            let calls = field(message, "tool_calls").into_iter().flat_map(Value::elements);
-            let calls = calls.map(|it| tools::call(it, layout, converter)).collect::<Result<Vec<_>, _>>()?;
-            others.extend((!calls.is_empty()).then(|| ("tool_calls", calls.into())));
-            if let Some(reasoning) = field(message, "reasoning").or_else(|| field(message, "reasoning_content")) {
-                let reasoning = converter.convert(reasoning)?;
-                others.extend(["reasoning", "reasoning_content", "thinking"].map(|name| (name, reasoning.clone())));
-            }
-        }
-        let names: &[_] = match &*role {
-            "tool" => &["tool_call_id", "name"],
-            "developer" if template.knows_developer => &["name", "tools"],
-            _ => &["name"],
-        };
-        others.extend(converter.pick(message, names)?);
-        Ok(Self { has_list: template.takes_parts && role != "tool", role, parts, others })
+    pub fn new(role: &'static str, content: Content<'a>) -> Self {
+        Self { role: role.into(), content, ..Self::default() }
     }
 
-    fn into_value(self) -> Jinja {
-        let part = |text: &Cow<'_, str>| Jinja::from_pairs([("type", "text"), ("text", &**text)]);
-        let content = match &self.parts[..] {
-            parts if self.has_list => parts.iter().map(part).collect(),
-            [only] => Jinja::from(only),
-            parts => parts.join("\n").into(),
-        };
-        Jinja::from_pairs([("role", self.role.into()), ("content", content)].into_iter().chain(self.others))
+    pub fn of_text(role: &'static str, text: impl Into<Text<'a>>) -> Self {
+        Self::new(role, Content::Text(text.into()))
+    }
+
+    pub fn of_result(call_id: Option<Text<'a>>, content: Content<'a>) -> Self {
+        Self { call_id, ..Self::new("tool", content) }
+    }
+
+    pub fn of_reasoning(reasoning: Text<'a>) -> Self {
+        Self { reasoning: Some(reasoning), ..Self::new("assistant", Content::Absent) }
+    }
+
+    pub fn of_call(call: Call<'a>) -> Self {
+        Self { calls: vec![call], ..Self::new("assistant", Content::Absent) }
+    }
+
+    pub fn read(message: Value<'a>, converter: &Converter) -> Result<Self, Fallback> {
+        let role = text(message, "role").ok_or(Fallback::Request("a message with no role"))?;
+        let mut content = Content::read(message, "content", converter)?;
+        if let Some(refusal) = text(message, "refusal").filter(|_| role == "assistant" && content.is_empty()) {
+            content = Content::Text(refusal);
+        }
+        Ok(Self {
+            role,
+            content,
+            reasoning: text(message, "reasoning").or_else(|| text(message, "reasoning_content")),
+            calls: converter.list(message, "tool_calls", |call| Call::of_chat(call, converter))?,
+            call_id: text(message, "tool_call_id"),
+            name: text(message, "name"),
+            phase: text(message, "phase"),
+            tools: converter.member(message, "tools")?,
+        })
     }
 }
 
-/// Developer messages become system messages, and those become one, at the start.
-fn without_developer(mut messages: Vec<Message<'_>>) -> Vec<Message<'_>> {
-    messages.iter_mut().filter(|message| message.role == "developer").for_each(|it| it.role = "system".into());
-    if messages.iter().skip(1).all(|message| message.role != "system") {
-        return messages;
+impl<'a> Content<'a> {
+    pub fn read(object: Value<'a>, name: &str, converter: &Converter) -> Result<Self, Fallback> {
+        match field(object, name) {
+            None => Ok(Self::Absent),
+            Some(parts) if parts.is_array() => Ok(Self::Parts(converter.list(object, name, Part::read)?)),
+            Some(text) => text.string().map(Self::Text).ok_or(UNKNOWN_ITEM),
+        }
     }
-    let (system, rest): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message.role == "system");
-    let texts: Vec<_> = system.iter().map(|it| it.parts.join("\n")).filter(|text| !text.is_empty()).collect();
-    let parts = vec![texts.join("\n\n").into()];
-    [Message { role: "system".into(), parts, has_list: false, others: Vec::new() }].into_iter().chain(rest).collect()
+
+    /// One text is a string, and anything more is a list.
+    pub fn simplest(mut parts: Vec<Part<'a>>) -> Self {
+        match &mut parts[..] {
+            [] => Self::Absent,
+            [Part::Text(only)] => Self::Text(std::mem::take(only)),
+            _ => Self::Parts(parts),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Absent => true,
+            Self::Text(text) => text.is_empty(),
+            Self::Parts(parts) => parts.is_empty(),
+        }
+    }
+
+    pub fn has_references(&self) -> bool {
+        matches!(self, Self::Parts(parts) if parts.iter().any(Part::is_reference))
+    }
+
+    pub fn into_parts(self) -> Vec<Part<'a>> {
+        match self {
+            Self::Absent => Vec::new(),
+            Self::Text(text) => vec![Part::Text(text)],
+            Self::Parts(parts) => parts,
+        }
+    }
+
+    /// Without the references.
+    pub fn into_texts(self) -> impl Iterator<Item = Text<'a>> {
+        self.into_parts().into_iter().filter(|part| !part.is_reference()).map(Part::into_text)
+    }
+
+    pub fn joined(self, separator: &str) -> Text<'a> {
+        join(self.into_texts(), separator)
+    }
+
+    pub fn into_value(self) -> Jinja {
+        match self {
+            Self::Absent => "".into(),
+            Self::Text(text) => text.into(),
+            Self::Parts(parts) => parts.into_iter().map(Part::into_value).collect(),
+        }
+    }
+}
+
+impl<'a> Part<'a> {
+    fn read(part: Value<'a>) -> Result<Self, Fallback> {
+        let read = match text(part, "type").as_deref() {
+            _ if part.is_string() => part.string().map(Self::Text),
+            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
+                text(part, "text").map(Self::Text)
+            }
+            Some(key @ ("refusal" | "thinking" | "encrypted_content")) => text(part, key).map(Self::Text),
+            Some("tool_reference") => text(part, "tool_name").or_else(|| text(part, "name")).map(Self::ToolReference),
+            _ => None,
+        };
+        read.ok_or(Fallback::Request("a content part that is not text"))
+    }
+
+    pub fn is_reference(&self) -> bool {
+        matches!(self, Self::ToolReference(_))
+    }
+
+    pub fn into_text(self) -> Text<'a> {
+        let (Self::Text(text) | Self::ToolReference(text)) = self;
+        text
+    }
+
+    fn into_value(self) -> Jinja {
+        match self {
+            Self::Text(text) => Jinja::from_pairs([("type", "text"), ("text", &*text)]),
+            Self::ToolReference(name) => Jinja::from_pairs([("type", "tool_reference"), ("name", &*name)]),
+        }
+    }
+}
+
+impl From<String> for Rendered {
+    fn from(text: String) -> Self {
+        Self { text, prefill: String::new() }
+    }
+}
+
+/// A single text is not copied.
+pub fn join<'a>(texts: impl IntoIterator<Item = Text<'a>>, separator: &str) -> Text<'a> {
+    let mut texts = texts.into_iter();
+    let mut joined = texts.next().unwrap_or_default();
+    for text in texts {
+        joined.to_mut().extend([separator, &text]);
+    }
+    joined
+}
+
+/// Has those of the members that have a value.
+pub fn object<const N: usize>(members: [(&str, Option<Jinja>); N]) -> Jinja {
+    Jinja::from_pairs(members.into_iter().filter_map(|(name, value)| Some((name, value?))))
 }

@@ -58,6 +58,13 @@ pub fn to_json(value: &Value, only_ascii: Option<Value>, options: Kwargs) -> Res
     Ok(dump.out)
 }
 
+/// `json.dumps` with `ensure_ascii=False`.
+pub fn dumps(value: &Value) -> Result<String, Error> {
+    let mut dump = Dump { comma: ", ".to_owned(), colon: ": ".to_owned(), ..Dump::default() };
+    dump.value(value, 0)?;
+    Ok(dump.out)
+}
+
 /// What `str` makes of a float, a list or a dict. None for other values, which minijinja prints alike.
 pub fn printed(value: &Value) -> Result<Option<String>, Error> {
     if float(value).is_none() && !matches!(value.kind(), ValueKind::Seq | ValueKind::Map) {

@@ -1,6 +1,5 @@
 //! Gives templates what they have under Python: transformers' functions, and more of `str`.
 
-use k8s_openapi::jiff;
 use minijinja::value::from_args;
 use minijinja::{Environment, Error, State, Value};
 
@@ -30,7 +29,7 @@ pub fn imitate(environment: &mut Environment<'_>) {
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
 }
 
-fn is_space(c: char) -> bool {
+pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
 

@@ -1,4 +1,4 @@
-//! Reads a template's tags as words, for the two things that minijinja's stable interface cannot tell or do.
+//! Reads a template's tags as words, for the things that minijinja's stable interface cannot tell or do.
 
 use std::collections::{HashMap, HashSet};
 
@@ -107,6 +107,23 @@ pub fn loops_over_content(source: &str) -> bool {
             _ => {}
         }
         for_loop(words).is_some_and(|(_, over)| is_content(over) || matches!(over, [name] if names.contains(name)))
+    })
+}
+
+/// SGLang's sign of the same: the template names a kind of media, or loops over the content of a `message`.
+pub fn seems_to_take_parts(source: &str) -> bool {
+    let is_content = |name: String| matches!(&*name, "message.content" | "msg.content" | "m.content");
+    ["image", "audio", "video", "vision"].iter().any(|media| source.contains(media))
+        || tags(source).iter().filter_map(|tag| subject(for_loop(&tag.words)?.1)).any(is_content)
+}
+
+/// Whether the template asks a value for this member, as `.name`, `['name']` or `.get('name')`.
+pub fn reads_member(source: &str, name: &str) -> bool {
+    let is_quoted = |word: &str| word.len() == name.len() + 2 && word.trim_matches(['\'', '"']) == name;
+    tags(source).iter().flat_map(|tag| tag.words.windows(3)).any(|words| match *words {
+        [_, ".", word] => word == name,
+        ["[", word, "]"] | ["get", "(", word] => is_quoted(word),
+        _ => false,
     })
 }
 

@@ -1,5 +1,6 @@
 //! Renders a chat template as transformers does, within limits.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::ensure;
@@ -13,15 +14,43 @@ use super::{python, tags};
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "template";
 
+/// What a template is given, by name.
+pub type Variables = BTreeMap<String, Value>;
+
 pub struct Template {
     environment: Environment<'static>,
-    /// Whether a message's content is given as a list of parts, and not as one string.
+    source: String,
+    /// Whether vLLM gives it a message's content as a list of parts, and not as one string.
     pub takes_parts: bool,
+    /// Whether SGLang leaves a list of parts as it is.
+    pub seems_to_take_parts: bool,
     pub knows_developer: bool,
+    pub reads_reasoning_content: bool,
+    /// What vLLM and SGLang find at their start. Their trial lacks the special tokens and transformers' additions.
+    pub later_system_in_plain_jinja: LaterSystem,
+    pub later_system: LaterSystem,
+}
+
+/// What a template does with a system message that is not the first message.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LaterSystem {
+    Refused,
+    Dropped,
+    Shown,
+}
+
+/// A model's templates for a request without tools, and for one with them.
+pub struct Templates(pub [Option<Template>; 2]);
+
+impl Templates {
+    pub fn get(&self, has_tools: bool) -> Result<&Template, Fallback> {
+        self.0[usize::from(has_tools)].as_ref().ok_or(Fallback::NoTemplate)
+    }
 }
 
 impl Template {
-    pub fn new(source: &str) -> anyhow::Result<Self> {
+    /// `special_tokens` are `bos_token` and its like.
+    pub fn new(source: &str, special_tokens: &[(String, String)]) -> anyhow::Result<Self> {
         ensure!(!source.trim().is_empty(), "it is empty");
         // Jinja does this too, inside string literals as well.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
@@ -31,19 +60,64 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment.set_debug(false);
         python::imitate(&mut environment);
+
+        let mut plain = environment.clone();
+        plain.remove_global("strftime_now");
+        let compiles = plain.add_template_owned(NAME, source.clone()).is_ok();
         environment.add_template_owned(NAME, tags::without_generation(&source))?;
-        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        Ok(Self { environment, takes_parts: tags::loops_over_content(&source), knows_developer })
+        for (name, text) in special_tokens {
+            environment.add_global(name.clone(), text.clone());
+        }
+        Ok(Self {
+            takes_parts: tags::loops_over_content(&source),
+            seems_to_take_parts: tags::seems_to_take_parts(&source),
+            knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
+            reads_reasoning_content: tags::reads_member(&source, "reasoning_content"),
+            later_system_in_plain_jinja: if compiles { try_later_system(&plain) } else { LaterSystem::Refused },
+            later_system: try_later_system(&environment),
+            environment,
+            source,
+        })
     }
 
-    pub fn render(&self, variables: Value) -> Result<String, Fallback> {
-        let mut output = Bounded(Vec::new());
-        let template = self.environment.get_template(NAME);
-        match template.and_then(|template| template.render_captured_to(variables, &mut output)) {
-            Ok(_) => String::from_utf8(output.0).map_err(|_| Fallback::Tokenizer),
-            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(Fallback::TooLarge),
-            Err(error) => Err(Fallback::Template { kind: error.kind(), line: error.line().unwrap_or(0) }),
-        }
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
+    }
+
+    pub fn render(&self, variables: Variables) -> Result<String, Fallback> {
+        render(&self.environment, variables)
+    }
+
+    /// The prompt of a one-word chat, which shows whether the variables make a difference. None if they are refused.
+    pub fn sample<const N: usize>(&self, given: [(&str, Value); N]) -> Option<String> {
+        let mut variables = trial([("user", "Hi")], true);
+        variables.extend(given.map(|(name, value)| (name.to_owned(), value)));
+        variables.insert("tools".into(), ().into());
+        self.render(variables).ok()
+    }
+}
+
+fn try_later_system(environment: &Environment<'_>) -> LaterSystem {
+    const LATER: &str = "a later system message";
+    match render(environment, trial([("system", "t"), ("user", "t"), ("system", LATER), ("user", "t")], false)) {
+        Ok(text) if text.contains(LATER) => LaterSystem::Shown,
+        Ok(_) => LaterSystem::Dropped,
+        Err(_) => LaterSystem::Refused,
+    }
+}
+
+fn trial<const N: usize>(messages: [(&str, &str); N], starts_reply: bool) -> Variables {
+    let messages = messages.map(|(role, content)| Value::from_pairs([("role", role), ("content", content)]));
+    [("messages".into(), Value::from_iter(messages)), ("add_generation_prompt".into(), starts_reply.into())].into()
+}
+
+fn render(environment: &Environment<'_>, variables: Variables) -> Result<String, Fallback> {
+    let mut output = Bounded(Vec::new());
+    let template = environment.get_template(NAME);
+    match template.and_then(|template| template.render_captured_to(Value::from_pairs(variables), &mut output)) {
+        Ok(_) => String::from_utf8(output.0).map_err(|_| Fallback::Tokenizer),
+        Err(error) if error.kind() == ErrorKind::WriteFailure => Err(Fallback::TooLarge),
+        Err(error) => Err(Fallback::Template { kind: error.kind(), line: error.line().unwrap_or(0) }),
     }
 }
 

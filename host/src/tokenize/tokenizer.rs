@@ -8,14 +8,15 @@ use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache::Cache;
+use super::chat::{Rendered, Request};
 use super::encoder::{self, Encoded, Encoder};
 use super::fallback::Fallback;
 use super::files::{self, Files};
 use super::hub::{Hub, Snapshot};
 use super::pieces::Spacing;
-use super::template::Template;
-use super::values::{field, flag};
-use super::{as_chat, chat, tools};
+use super::template::{Template, Templates};
+use super::values::{Converter, field, flag, has};
+use super::{llamacpp, sglang, vllm};
 use crate::config::source::HubId;
 use crate::files::read_file;
 use pointsman_protocol::prompt::{Route, Value};
@@ -23,12 +24,26 @@ use pointsman_protocol::prompt::{Route, Value};
 /// Of prompts in one completions request.
 const MAX_BATCH: usize = 16_384;
 
+/// Starts of the names of architectures whose requests to `/v1/messages` and `/v1/responses` vLLM or SGLang converts
+/// with code for that model alone.
+const WITH_OWN_CONVERTER: [&str; 11] = [
+    "Beam",
+    "DeepseekV32",
+    "DeepseekV4",
+    "Ergo",
+    "Ernie5_5",
+    "GptOss",
+    "HYV4VL",
+    "Inkling",
+    "KimiK3",
+    "MiniCPM5Moe",
+    "Qwen4",
+];
+
 pub struct Tokenizer {
     encoder: Encoder,
-    /// For a request without tools, and for one with them.
-    templates: [Option<Template>; 2],
-    /// `bos_token` and its like, which templates use.
-    special_tokens: Vec<(String, String)>,
+    templates: Templates,
+    has_own_converter: bool,
 }
 
 #[derive(Default)]
@@ -64,7 +79,8 @@ impl Tokenizer {
     pub(super) fn new(files: &Files, template: Option<&str>, source: &str) -> anyhow::Result<Self> {
         let config = files.json(files::CONFIG)?;
         let mut tokenizer = files.parse(files::TOKENIZER)?;
-        let configured = encoder::configure(&mut tokenizer, &config, &files.json(files::MODEL_CONFIG)?);
+        let model = files.json(files::MODEL_CONFIG)?;
+        let configured = encoder::configure(&mut tokenizer, &config, &model);
         configured.map_err(|cause| anyhow!(cause)).context(files::CONFIG)?;
 
         let processor = files.json(files::PROCESSOR_TEMPLATE)?;
@@ -73,33 +89,34 @@ impl Tokenizer {
         let plain = template.or(of_file).or(of_processor).or(of_config);
         let with_tools =
             template.or(files.text(files::TOOL_TEMPLATE)).or(of_file).or(for_tools).or(of_config).or(plain);
-        let compiled = [plain, with_tools].map(|text| Template::new(text.context("the model has none")?));
+        let special_tokens = special_tokens(&config, &files.json(files::SPECIAL_TOKENS)?);
+        let compiled =
+            [plain, with_tools].map(|text| Template::new(text.context("the model has none")?, &special_tokens));
         if let Some(cause) = compiled.iter().find_map(|template| template.as_ref().err()) {
             let cause = format!("{cause:#}");
             tracing::warn!(source, cause, "there is no usable chat template, so chats are routed on their text");
         }
+        let architecture = model["architectures"][0].as_str().unwrap_or_default();
         Ok(Self {
             encoder: Encoder::new(tokenizer, Spacing::default())?,
-            templates: compiled.map(Result::ok),
-            special_tokens: special_tokens(config, files.json(files::SPECIAL_TOKENS)?),
+            templates: Templates(compiled.map(Result::ok)),
+            has_own_converter: WITH_OWN_CONVERTER.iter().any(|start| architecture.starts_with(start)),
         })
     }
 
     pub fn tokens(&self, route: Route, body: Value<'_>, engine: Conversion, cache: &Cache) -> Result<Tokens, Fallback> {
-        if matches!(route, Route::Messages | Route::Responses) {
-            return self.tokens(Route::Chat, as_chat::convert(route, body, engine)?.root(), engine, cache);
-        }
         if field(body, "prompt_embeds").is_some() {
             return Err(Fallback::Media);
         }
+        let is_chat = matches!(route, Route::Chat | Route::Messages | Route::Responses);
         // A chat template writes the special tokens itself.
-        let framed = flag(body, "add_special_tokens").unwrap_or(route != Route::Chat);
+        let framed = flag(body, "add_special_tokens").unwrap_or(!is_chat);
         let salt = field(body, "cache_salt").map_or(0, |salt| xxh3_64(&salt.spelling()));
-        let limit = field(body, "truncate_prompt_tokens").and_then(Value::integer).map_or(usize::MAX, |it| it as usize);
-        let keeps_start = field(body, "truncation_side").is_some_and(|side| side.is("right"));
+        let limit =
+            field(body, "truncate_prompt_tokens").and_then(Value::integer).map_or(usize::MAX, |limit| limit as usize);
+        let keeps_start = has(body, "truncation_side", "right");
         let mut tokens = Tokens::default();
-        let mut add = |index: usize, text: &str| {
-            let Encoded { mut ids, reused } = self.encoder.encode(text, framed, salt, cache)?;
+        let mut add = |index: usize, Encoded { mut ids, reused }| {
             let excess = ids.len().saturating_sub(limit);
             ids.drain(if keeps_start { ids.len() - excess..ids.len() } else { 0..excess });
             tokens.total += ids.len();
@@ -107,10 +124,14 @@ impl Tokenizer {
             if index == 0 {
                 tokens.first = ids;
             }
-            Ok(())
         };
-        if route == Route::Chat {
-            add(0, &self.render(body, engine)?)?;
+        if is_chat {
+            let Rendered { text, prefill } = self.render(route, body, engine)?;
+            let mut encoded = self.encoder.encode(&text, framed, salt, cache)?;
+            if !prefill.is_empty() {
+                encoded.ids.extend(self.encoder.encode(&prefill, false, salt, cache)?.ids);
+            }
+            add(0, encoded);
         } else {
             let native = field(body, "text").filter(|_| route == Route::Generate);
             let prompt = native.or_else(|| field(body, "prompt")).ok_or(Fallback::Request("no prompt"))?;
@@ -119,22 +140,25 @@ impl Tokenizer {
                 return Err(Fallback::TooLarge);
             }
             for (index, prompt) in prompts().enumerate() {
-                add(index, &prompt.string().ok_or(Fallback::Request("a prompt that is not text"))?)?;
+                let text = prompt.string().ok_or(Fallback::Request("a prompt that is not text"))?;
+                add(index, self.encoder.encode(&text, framed, salt, cache)?);
             }
         }
         if tokens.first.is_empty() { Err(Fallback::Request("an empty prompt")) } else { Ok(tokens) }
     }
 
-    fn render(&self, body: Value<'_>, engine: Conversion) -> Result<String, Fallback> {
-        let layout = engine.tool_layout;
-        let template = self.templates[usize::from(tools::offered(body, layout).is_some())].as_ref();
-        chat::render(
-            template.ok_or(Fallback::NoTemplate)?,
-            &self.special_tokens,
-            body,
-            layout,
-            engine.keeps_billing_line,
-        )
+    fn render(&self, route: Route, body: Value<'_>, engine: Conversion) -> Result<Rendered, Fallback> {
+        if field(body, "chat_template").is_some() {
+            return Err(Fallback::Request("a chat template of its own"));
+        } else if self.has_own_converter && route != Route::Chat {
+            return Err(Fallback::Request("a model for which engines have a converter of their own"));
+        }
+        let request = Request { route, body, templates: &self.templates, converter: &Converter::default() };
+        match engine {
+            Conversion::Vllm(frontend) => vllm::render(request, frontend),
+            Conversion::Sglang(settings) => sglang::render(request, settings),
+            Conversion::LlamaCpp(caps) => llamacpp::render(request, caps),
+        }
     }
 }
 
@@ -143,7 +167,7 @@ fn read_template(path: &Path) -> anyhow::Result<String> {
     let text = read_file(path)?;
     let json = serde_json::from_str(&text).unwrap_or(Json::Null);
     let text = named(&json, "default").unwrap_or(&text);
-    Template::new(text).with_context(|| format!("the chat template {}", path.display()))?;
+    Template::new(text, &[]).with_context(|| format!("the chat template {}", path.display()))?;
     Ok(text.to_owned())
 }
 
@@ -157,9 +181,9 @@ fn named<'a>(config: &'a Json, name: &str) -> Option<&'a str> {
 }
 
 /// Of two with one name, the later counts. transformers prefers the older file only if the config is as old.
-fn special_tokens(config: Json, older: Json) -> Vec<(String, String)> {
+fn special_tokens(config: &Json, older: &Json) -> Vec<(String, String)> {
     let files = if config.get("added_tokens_decoder").is_some() { [older, config] } else { [config, older] };
-    let tables = files.iter().flat_map(|file| [file, &file["extra_special_tokens"]]).filter_map(Json::as_object);
+    let tables = files.into_iter().flat_map(|file| [file, &file["extra_special_tokens"]]).filter_map(Json::as_object);
     let entries = tables.flatten().filter(|(name, _)| name.ends_with("_token"));
     let text = |token: &Json| token.as_str().or_else(|| token["content"].as_str()).map(str::to_owned);
     entries.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()

@@ -1,87 +1,145 @@
-//! Shapes tools and tool calls as each engine hands them to a template.
+//! Tools and tool calls, as each of the three APIs writes them.
 //!
-//! A template may print a whole tool or call as JSON, so which keys they have, and in what order, is part of the prompt.
+//! A template may print a whole tool or call as JSON, so which keys an engine gives them, and in what order, is part of
+//! the prompt. Each engine's module decides that.
 
 use bytes::Bytes;
 use minijinja::Value as Jinja;
-use pointsman_protocol::engines::ToolLayout;
 use pointsman_protocol::prompt::{Document, Value};
 
+use super::chat::object;
 use super::fallback::Fallback;
-use super::values::{Converter, field, flag};
+use super::values::{Converter, Text, field, flag, has, text};
 
-/// The tools that the template gets, if any.
-pub fn offered(body: Value<'_>, layout: ToolLayout) -> Option<Vec<Value<'_>>> {
-    let mut tools: Vec<_> = field(body, "tools")?.elements().collect();
-    if layout == ToolLayout::NameFirst {
-        return Some(tools);
-    }
-    // SGLang shows the model only what it may call.
-    let choice = field(body, "tool_choice");
-    if let Some(chosen) = choice.and_then(|choice| choice.pointer("/function/name")).and_then(Value::string) {
-        tools.retain(|tool| tool.pointer("/function/name").is_some_and(|name| name.is(&chosen)));
-    }
-    (!tools.is_empty() && !choice.is_some_and(|choice| choice.is("none"))).then_some(tools)
+#[derive(Clone, Default)]
+pub struct Tool<'a> {
+    pub name: Text<'a>,
+    pub description: Option<Text<'a>>,
+    pub parameters: Option<Jinja>,
+    pub strict: Option<bool>,
+    pub defer_loading: Option<bool>,
+    /// The `defer_loading` that stands beside the function, and not in it.
+    pub outer_defer_loading: Option<bool>,
+    /// The function as the client sent it.
+    pub sent: Option<Value<'a>>,
 }
 
-pub fn tool(tool: Value<'_>, layout: ToolLayout, converter: &mut Converter) -> Result<Jinja, Fallback> {
-    let function = field(tool, "function").ok_or(Fallback::Request("a tool that is not a function"))?;
-    let (is_older_sglang, outer_defers) = (layout == ToolLayout::DescriptionFirst, flag(tool, "defer_loading"));
-    let mut members = Vec::new();
-    for name in if layout == ToolLayout::NameFirst { ["name", "description"] } else { ["description", "name"] } {
-        members.push((name, function.get(name).map(|value| converter.convert(value)).transpose()?.into()));
+pub struct Call<'a> {
+    pub id: Option<Text<'a>>,
+    pub index: Option<u64>,
+    pub name: Text<'a>,
+    /// Always an object.
+    pub arguments: Jinja,
+    pub sent_arguments: Option<Value<'a>>,
+}
+
+impl<'a> Tool<'a> {
+    /// `schema` is the key of its parameters.
+    pub fn read(function: Value<'a>, schema: &str, converter: &Converter) -> Result<Self, Fallback> {
+        Ok(Self {
+            name: text(function, "name").unwrap_or_default(),
+            description: text(function, "description"),
+            parameters: converter.member(function, schema)?,
+            strict: flag(function, "strict"),
+            defer_loading: flag(function, "defer_loading"),
+            outer_defer_loading: None,
+            sent: Some(function),
+        })
     }
-    members.push(("parameters", function.get("parameters").map(|value| converter.convert(value)).transpose()?.into()));
-    members.extend(flag(function, "strict").or(is_older_sglang.then_some(false)).map(|it| ("strict", Jinja::from(it))));
-    members.extend(flag(function, "defer_loading").or(outer_defers).map(|defers| ("defer_loading", defers.into())));
-    if layout == ToolLayout::AsSent {
+
+    pub fn of_chat(tool: Value<'a>, converter: &Converter) -> Result<Self, Fallback> {
+        let function = field(tool, "function").ok_or(Fallback::Request("a tool that is not a function"))?;
+        Ok(Self { outer_defer_loading: flag(tool, "defer_loading"), ..Self::read(function, "parameters", converter)? })
+    }
+
+    /// vLLM and SGLang both add the schema's `type` where it is missing.
+    pub fn of_anthropic(tool: Value<'a>, converter: &Converter) -> Result<Self, Fallback> {
+        let schema = field(tool, "input_schema").ok_or(Fallback::Request("a tool that is not a function"))?;
+        let mut tool = Self::read(tool, "input_schema", converter)?;
+        if schema.get("type").is_none() {
+            let members = converter.members(schema)?.into_iter().chain([("type".into(), "object".into())]);
+            tool.parameters = Some(Jinja::from_pairs(members));
+        }
+        Ok(tool)
+    }
+
+    /// The function of one string that stands in for a tool of free text. `payload` describes that string.
+    pub fn of_custom(tool: Value<'a>, grammar: Option<String>, payload: &str) -> Self {
+        let description = match (text(tool, "description"), grammar) {
+            (Some(description), Some(grammar)) if !description.is_empty() => {
+                Some(format!("{description}\n\n{grammar}").into())
+            }
+            (description, grammar) => grammar.map(Text::from).or(description),
+        };
+        let mut schema = one_string("input", payload);
+        schema.push(("additionalProperties", false.into()));
+        Self {
+            name: text(tool, "name").unwrap_or_default(),
+            description,
+            parameters: Some(Jinja::from_pairs(schema)),
+            defer_loading: flag(tool, "defer_loading"),
+            ..Self::default()
+        }
+    }
+
+    /// The members of the function, in the usual order.
+    pub fn members(&self) -> Vec<(&'static str, Jinja)> {
+        let mut members = vec![
+            ("name", Jinja::from(&*self.name)),
+            ("description", self.description.as_deref().into()),
+            ("parameters", self.parameters.clone().into()),
+        ];
+        members.extend(self.strict.map(|strict| ("strict", strict.into())));
+        members.extend(self.defer_loading.or(self.outer_defer_loading).map(|defers| ("defer_loading", defers.into())));
         members
-            .sort_by_cached_key(|(name, _)| function.members().position(|(key, _)| key.is(name)).unwrap_or(usize::MAX));
     }
-    let mut outer = vec![("type", "function".into()), ("function", Jinja::from_pairs(members))];
-    outer.extend((outer_defers.is_some() || is_older_sglang).then(|| ("defer_loading", Jinja::from(outer_defers))));
-    Ok(Jinja::from_pairs(outer))
 }
 
-pub fn call(call: Value<'_>, layout: ToolLayout, converter: &mut Converter) -> Result<Jinja, Fallback> {
-    let function = field(call, "function").ok_or(Fallback::Request("a tool call that is not of a function"))?;
-    let given = field(function, "arguments");
-    let parsed = given.and_then(Value::string).and_then(|text| Document::parse(Bytes::from(text.into_owned())).ok());
-    // What is not an object counts as no arguments.
-    let arguments = match parsed.as_ref().map(Document::root).or(given).filter(|value| value.is_object()) {
-        Some(object) => ("arguments", converter.convert(object)?),
-        None => ("arguments", Jinja::from_pairs([] as [(&str, Jinja); 0])),
-    };
-    let (name, kind) = (converter.pick(function, &["name"])?, ("type", Jinja::from("function")));
-    let mut members = Vec::new();
-    if layout == ToolLayout::NameFirst {
-        members.extend(converter.pick(call, &["id"])?);
-        members.extend([("function", Jinja::from_pairs([arguments].into_iter().chain(name))), kind]);
-    } else {
-        for key in ["id", "index"] {
-            members.push((key, field(call, key).map(|value| converter.convert(value)).transpose()?.into()));
-        }
-        members.extend([kind, ("function", Jinja::from_pairs(name.into_iter().chain([arguments])))]);
-    }
-    Ok(Jinja::from_pairs(members))
+/// A tool as a template gets it.
+pub fn function(members: Vec<(&'static str, Jinja)>, defer_loading: Option<Jinja>) -> Jinja {
+    let function = Jinja::from_pairs(members);
+    object([("type", Some("function".into())), ("function", Some(function)), ("defer_loading", defer_loading)])
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The schema of a function whose one parameter is a string.
+pub fn one_string(name: &str, description: &str) -> Vec<(&'static str, Jinja)> {
+    let parameter = Jinja::from_pairs([("type", "string"), ("description", description)]);
+    vec![
+        ("type", "object".into()),
+        ("properties", Jinja::from_pairs([(name, parameter)])),
+        ("required", Jinja::from_iter([name])),
+    ]
+}
 
-    #[test]
-    fn a_tools_keys_are_in_the_order_that_its_engine_gives_them() {
-        let sent = r#"{"function": {"parameters": {}, "name": "f", "description": "d"}, "type": "function"}"#;
-        let document = Document::parse(sent.into()).unwrap();
-        for (layout, expected) in [
-            (ToolLayout::NameFirst, "name description parameters"),
-            (ToolLayout::DescriptionFirst, "description name parameters strict"),
-            (ToolLayout::AsSent, "parameters name description"),
-        ] {
-            let shaped = tool(document.root(), layout, &mut Converter::default()).ok().unwrap();
-            let keys = shaped.get_attr("function").unwrap().try_iter().unwrap().map(|key| key.to_string());
-            assert_eq!(keys.collect::<Vec<_>>().join(" "), expected);
-        }
+/// The syntax and the definition of the grammar that a custom tool's input must follow.
+pub fn grammar(tool: Value<'_>) -> Option<(Text<'_>, Text<'_>)> {
+    let format = field(tool, "format").filter(|format| has(*format, "type", "grammar"))?;
+    Some((text(format, "syntax")?, text(format, "definition")?))
+}
+
+impl<'a> Call<'a> {
+    /// `arguments` is the key of an object, or of a string that holds one. Anything else counts as no arguments.
+    pub fn read(
+        call: Value<'a>,
+        id: Option<Text<'a>>,
+        arguments: &str,
+        converter: &Converter,
+    ) -> Result<Self, Fallback> {
+        let sent_arguments = field(call, arguments);
+        let quoted = sent_arguments.and_then(Value::string);
+        let parsed = quoted.and_then(|json| Document::parse(Bytes::from(json.into_owned())).ok());
+        let members = parsed.as_ref().map(Document::root).or(sent_arguments).map(|given| converter.members(given));
+        let arguments = Jinja::from_pairs(members.transpose()?.unwrap_or_default());
+        Ok(Self { id, index: None, name: text(call, "name").unwrap_or_default(), arguments, sent_arguments })
+    }
+
+    pub fn of_chat(call: Value<'a>, converter: &Converter) -> Result<Self, Fallback> {
+        let function = field(call, "function").ok_or(Fallback::Request("a tool call that is not of a function"))?;
+        let index = field(call, "index").and_then(Value::integer);
+        Ok(Self { index, ..Self::read(function, text(call, "id"), "arguments", converter)? })
+    }
+
+    pub fn function(&self) -> Jinja {
+        Jinja::from_pairs([("name", Jinja::from(&*self.name)), ("arguments", self.arguments.clone())])
     }
 }

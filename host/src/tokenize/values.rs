@@ -1,14 +1,20 @@
 //! Reads the values of a request as Python does, for a template.
 
+use std::borrow::Cow;
+use std::cell::Cell;
+
 use minijinja::Value as Jinja;
 
-use super::fallback::Fallback;
+use super::fallback::{Fallback, MAX_PROMPT_BYTES};
+use super::template::Variables;
 use pointsman_protocol::prompt::Value;
 
 /// Of a tool's schema or a call's arguments.
 const MAX_DEPTH: usize = 64;
 /// Of messages, parts and values in one request. Each takes up to 300 bytes here, and as few as 2 in the body.
 const MAX_VALUES: usize = 500_000;
+
+pub type Text<'a> = Cow<'a, str>;
 
 /// Null counts as absent.
 pub fn field<'a>(object: Value<'a>, name: &str) -> Option<Value<'a>> {
@@ -23,29 +29,64 @@ pub fn flag(object: Value<'_>, name: &str) -> Option<bool> {
     }
 }
 
-/// Counts the values of one request.
+pub fn text<'a>(object: Value<'a>, name: &str) -> Option<Text<'a>> {
+    object.get(name)?.string()
+}
+
+pub fn has(object: Value<'_>, name: &str, text: &str) -> bool {
+    object.get(name).is_some_and(|value| value.is(text))
+}
+
+/// Counts what is read of one request, and stops at the limits.
 #[derive(Default)]
 pub struct Converter {
-    values: usize,
+    values: Cell<usize>,
+    copied_bytes: Cell<usize>,
 }
 
 impl Converter {
-    pub fn count(&mut self) -> Result<(), Fallback> {
-        self.values += 1;
-        if self.values > MAX_VALUES { Err(Fallback::TooLarge) } else { Ok(()) }
+    fn count(&self) -> Result<(), Fallback> {
+        self.values.set(self.values.get() + 1);
+        if self.values.get() > MAX_VALUES { Err(Fallback::TooLarge) } else { Ok(()) }
     }
 
-    pub fn convert(&mut self, value: Value<'_>) -> Result<Jinja, Fallback> {
-        self.nested(value, 0)
+    /// For text that a request has once and its prompt may have many times, such as the name of a namespace.
+    pub fn copied(&self, text: String) -> Result<Text<'static>, Fallback> {
+        self.copied_bytes.set(self.copied_bytes.get() + text.len());
+        if self.copied_bytes.get() > MAX_PROMPT_BYTES { Err(Fallback::TooLarge) } else { Ok(text.into()) }
     }
 
-    /// Those of the named members that the object has, in the order given.
-    pub fn pick(&mut self, object: Value<'_>, names: &[&'static str]) -> Result<Vec<(&'static str, Jinja)>, Fallback> {
-        let present = names.iter().filter_map(|&name| Some((name, field(object, name)?)));
-        present.map(|(name, value)| Ok((name, self.convert(value)?))).collect()
+    /// Reads each element of a list. A member that is missing or is no list has none.
+    pub fn list<'a, T>(
+        &self,
+        object: Value<'a>,
+        name: &str,
+        mut read: impl FnMut(Value<'a>) -> Result<T, Fallback>,
+    ) -> Result<Vec<T>, Fallback> {
+        let mut list = Vec::new();
+        for element in object.get(name).into_iter().flat_map(Value::elements) {
+            self.count()?;
+            list.push(read(element)?);
+        }
+        Ok(list)
     }
 
-    fn nested(&mut self, value: Value<'_>, depth: usize) -> Result<Jinja, Fallback> {
+    pub fn member(&self, object: Value<'_>, name: &str) -> Result<Option<Jinja>, Fallback> {
+        field(object, name).map(|value| self.nested(value, 0)).transpose()
+    }
+
+    /// A request's `chat_template_kwargs`.
+    pub fn template_arguments(&self, body: Value<'_>) -> Result<Variables, Fallback> {
+        let members = field(body, "chat_template_kwargs").map(|given| self.members(given)).transpose()?;
+        Ok(members.into_iter().flatten().collect())
+    }
+
+    pub fn members(&self, object: Value<'_>) -> Result<Vec<(String, Jinja)>, Fallback> {
+        let members = object.members();
+        members.map(|(name, value)| Ok((name.string().unwrap_or_default().into(), self.nested(value, 1)?))).collect()
+    }
+
+    fn nested(&self, value: Value<'_>, depth: usize) -> Result<Jinja, Fallback> {
         self.count()?;
         if depth > MAX_DEPTH {
             return Err(Fallback::TooLarge);

@@ -14,7 +14,7 @@ mod tests;
 mod trtllm;
 pub mod vllm;
 
-pub use conversion::{Conversion, ToolLayout};
+pub use conversion::{Conversion, ReasoningParser, SglangSettings, TemplateCaps, VllmFrontend};
 pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page};
 pub use features::{CacheReport, Features, PriorityScale};
 pub use logprobs::LogprobMerge;

@@ -30,7 +30,7 @@ pub use self::media::{Media, MediaKind};
 pub use self::route::Route;
 use self::session::InBody;
 pub(crate) use self::session::key as session_key;
-pub use self::shapes::BILLING_LINE;
+pub use self::shapes::{BILLING_LINE, BillingLine, without_billing_stamp};
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;
 pub use self::validate::ParseError;
@@ -171,14 +171,19 @@ impl Prompt {
         self.content.has_preamble && self.content.turns <= 1
     }
 
-    /// Whether Claude Code's billing line was left out of the text. That changes with each request.
+    /// Whether Claude Code's billing line was left out of the text.
     pub fn has_billing_line(&self) -> bool {
         self.content.billing_line.is_some()
     }
 
-    /// For an engine that leaves the line in, where it sets the whole prompt apart.
-    pub fn keep_billing_line(&mut self) {
-        self.content.scope ^= self.content.billing_line.take().unwrap_or(0);
+    /// Where an engine leaves the line in, the line sets the whole prompt apart.
+    pub fn treat_billing_line(&mut self, treatment: BillingLine) {
+        let [as_sent, without_stamp] = self.content.billing_line.take().unwrap_or_default();
+        self.content.scope ^= match treatment {
+            BillingLine::Dropped => 0,
+            BillingLine::Kept => as_sent,
+            BillingLine::KeptWithoutStamp => without_stamp,
+        };
     }
 
     /// Whether a request to the Responses API asks its engine to keep the response, as it does by default.

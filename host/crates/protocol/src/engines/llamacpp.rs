@@ -75,7 +75,7 @@ fn description(body: &[u8]) -> Option<Description> {
     let kv_capacity = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
     Some(Description {
         launch_name: None,
-        conversion: Conversion::LLAMACPP,
+        conversion: Conversion::of_llamacpp(&props),
         features: Features::PLAIN,
         context: Some(context),
         kv_capacity,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::conversion::Conversion;
-use super::dialect::{Condition, Conditions, Control, Dialect, Page, json};
+use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{Features, PriorityScale};
 use super::routes::{Inference, Routes};
 use crate::gauges::{MAX_ADAPTERS, Metric, Series, unescape};
@@ -72,6 +72,7 @@ const ROUTES: Routes = Routes {
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
     conversion: Conversion::VLLM,
+    description: &[Page { route: "/version", read: description }],
     routes: ROUTES,
     // It does not say whether it schedules by priority. If it does not, it ignores the number.
     features: Features {
@@ -125,6 +126,11 @@ pub static VLLM: Dialect = Dialect {
     ],
     ..Dialect::PLAIN
 };
+
+fn description(body: &[u8]) -> Option<Description> {
+    let conversion = Conversion::of_vllm(&json(body)?);
+    Some(Description { launch_name: None, conversion, features: VLLM.features, context: None, kv_capacity: None })
+}
 
 /// Without prefix caching, a session has nothing to keep there.
 fn capacity(config: &Series) -> Option<Metric> {

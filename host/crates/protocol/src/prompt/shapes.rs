@@ -131,8 +131,8 @@ pub struct Content {
     /// It has a system prompt or tools, and so many other messages.
     pub has_preamble: bool,
     pub turns: usize,
-    /// A digest of the billing line, which is not in the text.
-    pub billing_line: Option<u64>,
+    /// Digests of the billing line, which is not in the text: as it was sent, and without its stamp.
+    pub billing_line: Option<[u64; 2]>,
     /// A system prompt is being read.
     is_in_system: bool,
 }
@@ -290,7 +290,7 @@ impl Content {
         if self.is_in_system && value.inside().is_some_and(|text| text.starts_with(BILLING_LINE.as_bytes())) {
             let text = value.string().unwrap_or_default();
             let (line, rest) = text.split_once('\n').unwrap_or((&text, ""));
-            self.billing_line = Some(xxh3_64(line.as_bytes()));
+            self.billing_line = Some([line, &without_billing_stamp(line)].map(|line| xxh3_64(line.as_bytes())));
             self.text.push_decoded(rest);
         } else if value.is_string() {
             self.text.push_string(value);
@@ -348,6 +348,24 @@ fn count_items(value: Value<'_>, lists: usize) -> usize {
         value.elements().map(|element| count_items(element, lists - 1)).sum()
     } else {
         usize::from(!value.is_null())
+    }
+}
+
+/// What an engine does with the billing line that opens Claude Code's system prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BillingLine {
+    Dropped,
+    Kept,
+    /// It overwrites the `cch` stamp, which older releases of Claude Code change with each request.
+    KeptWithoutStamp,
+}
+
+/// A text that starts with the billing line, with the five characters of its `cch` stamp overwritten as llama.cpp does.
+pub fn without_billing_stamp(text: &str) -> String {
+    let stamped = text.split_once("cch=").filter(|_| text.starts_with(BILLING_LINE));
+    match stamped.and_then(|(before, stamp)| Some((before, stamp.get(5..)?.strip_prefix(';')?))) {
+        Some((before, after)) => format!("{before}cch=fffff;{after}"),
+        None => text.to_owned(),
     }
 }
 
