@@ -20,8 +20,9 @@ pub const MODEL: &str = "stub-model";
 pub const CHAT: &str = "/v1/chat/completions";
 
 /// What the gateway asks an engine by itself.
-pub const OWN_CALLS: [&str; 10] = [
+pub const OWN_CALLS: [&str; 11] = [
     "/health",
+    "/version",
     "/v1/models",
     "/is_sleeping",
     "/is_paused",

@@ -1,5 +1,6 @@
 //! Exact tokens from a tokenizer and a chat template.
 
+mod agents;
 mod hub;
 mod real;
 

@@ -17,6 +17,7 @@ mod hub;
 mod llamacpp;
 mod pieces;
 mod pool;
+mod probes;
 mod python;
 mod responses;
 mod service;

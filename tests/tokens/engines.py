@@ -1,6 +1,7 @@
 """Asks the engines' own code for the prompt that it makes of a request. Only llama.cpp needs a model's weights.
 
-Each function is a context manager. It gives `prompt(path, body)`, which is None for a request that the engine refuses.
+Each engine is a context manager. It gives `prompt(path, body)`, which is None for a request that the engine refuses.
+`prompt.page` is what the engine tells of itself.
 """
 
 import asyncio
@@ -37,13 +38,14 @@ def server(*command, log=subprocess.DEVNULL):
         process.wait()
 
 
-def rendered_by(client, model):
+def rendered_by(client, model, page):
     tokenizer = AutoTokenizer.from_pretrained(model)
 
     def prompt(path, body):
         reply = client.post(f"{path}/render", json=body)
         return tokenizer.decode(reply.json()["token_ids"]) if reply.is_success else None
 
+    prompt.page = page
     return prompt
 
 
@@ -52,7 +54,7 @@ def vllm_rs(model, template):
     program = os.environ["POINTSMAN_TEST_VLLM_RS"]
     flags = ["--served-model-name", "m", "--chat-template", template, "--tool-call-parser", "hermes"]
     with server(program, "render", model, *flags) as client:
-        yield rendered_by(client, model)
+        yield rendered_by(client, model, {"version": "0.36.0", "rust_frontend_version": "0.36.0"})
 
 
 @contextlib.contextmanager
@@ -73,12 +75,12 @@ def vllm(model, template):
     app = entry.build_app(args, ("render",))
     asyncio.run(entry.init_render_app_state(config, app.state, args))
     with TestClient(app, raise_server_exceptions=False) as client:
-        yield rendered_by(client, model)
+        yield rendered_by(client, model, {"version": "0.36.0"})
 
 
 @contextlib.contextmanager
 def sglang(model, template, **settings):
-    """SGLang's front end, with a mock for its scheduler. `settings` are its flags, and get what /server_info adds."""
+    """SGLang's front end, with a mock for its scheduler. `settings` are its flags."""
     from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
     from sglang.srt.entrypoints.anthropic.serving import AnthropicServing
     from sglang.srt.entrypoints.openai import protocol, serving_chat, serving_responses
@@ -125,7 +127,9 @@ def llamacpp(model, template):
             if path != "/v1/chat/completions":
                 log.seek(0, os.SEEK_END)
                 # The model does not run for a count, or for a format that is refused after the conversion.
-                client.post(path.replace("messages", "messages/count_tokens"), json={**body, "response_format": {"type": "?"}})
+                client.post(
+                    path.replace("messages", "messages/count_tokens"), json={**body, "response_format": {"type": "?"}}
+                )
                 time.sleep(0.02)
                 found = re.search(r"converted request: (.*)", log.read())
                 if not found:

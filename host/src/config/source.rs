@@ -88,27 +88,32 @@ impl fmt::Display for PolicySource {
     }
 }
 
-/// A model on a Hugging Face hub: `OWNER/NAME`, or `OWNER/NAME@REVISION`.
+/// A model on a Hugging Face hub: `OWNER/NAME` or just `NAME`, with or without `@REVISION`.
 pub struct HubId<'a> {
-    pub owner: &'a str,
-    pub name: &'a str,
+    pub repository: &'a str,
+    /// A branch, a tag, a commit, or a reference such as `refs/pr/1`.
     pub revision: &'a str,
 }
 
 impl<'a> HubId<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
         let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
-        let (owner, name) = repository.split_once('/')?;
-        let is_name = |part: &&str| {
+        // No name starts with a dot, so none leads out of a cache's folder.
+        let is_name = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        [owner, name, revision].iter().all(is_name).then_some(Self { owner, name, revision })
+        repository.splitn(2, '/').chain(revision.split('/')).all(is_name).then_some(Self { repository, revision })
+    }
+
+    /// As one segment of a URL or of a path.
+    pub fn escaped_revision(&self) -> String {
+        self.revision.replace('/', "%2F")
     }
 }
 
 impl fmt::Display for HubId<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}/{}", self.owner, self.name)
+        out.write_str(self.repository)
     }
 }

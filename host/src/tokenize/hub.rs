@@ -77,7 +77,8 @@ impl Hub {
 
     /// The hub is asked first, as an engine that starts now would ask it.
     pub async fn fetch(&self, id: &HubId<'_>) -> anyhow::Result<Snapshot> {
-        let path = self.our_cache.as_ref().map(|it| it.join(format!("{}+{}@{}.json", id.owner, id.name, id.revision)));
+        let name = format!("{}@{}.json", id.repository.replace('/', "+"), id.escaped_revision());
+        let path = self.our_cache.as_ref().map(|folder| folder.join(name));
         let bytes = path.as_ref().and_then(|path| read_bounded(path, 2 * MAX_FILE_BYTES as u64).ok());
         let kept = bytes.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok());
         let cause = match self.download(id, kept.as_ref().and_then(|kept| kept.commit.as_deref())).await {
@@ -95,7 +96,7 @@ impl Hub {
     }
 
     fn their_copy(&self, id: &HubId<'_>) -> Option<Files> {
-        let folder = self.their_cache.as_ref()?.join(format!("models--{}--{}", id.owner, id.name));
+        let folder = self.their_cache.as_ref()?.join(format!("models--{}", id.repository.replace('/', "--")));
         let commit = read_file(&folder.join("refs").join(id.revision)).unwrap_or_else(|_| id.revision.to_owned());
         Files::read(&folder.join("snapshots").join(commit.trim())).ok()
     }
@@ -137,7 +138,7 @@ impl Hub {
         id: &HubId<'_>,
         name: &str,
     ) -> anyhow::Result<reqwest::Response> {
-        let url = format!("{}/{id}/resolve/{}/{name}", self.endpoint.trim_end_matches('/'), id.revision);
+        let url = format!("{}/{id}/resolve/{}/{name}", self.endpoint.trim_end_matches('/'), id.escaped_revision());
         let url = url::Url::parse(&url).context("HF_ENDPOINT is not a URL")?;
         let origin = url.origin().ascii_serialization();
         let mut request = client.request(method, url);

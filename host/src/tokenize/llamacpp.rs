@@ -9,13 +9,13 @@ use super::chat::{Chat, Content, Message, Part, Rendered, Request, UNKNOWN_ITEM,
 use super::fallback::Fallback;
 use super::responses::{self, Item};
 use super::tools::{Call, Tool, function};
-use super::values::{flag, has};
+use super::values::{flag, has, text};
 
 pub fn render(request: Request<'_>, caps: TemplateCaps) -> Result<Rendered, Fallback> {
     let Chat { mut messages, tools, mut variables, .. } = match request.route {
         Route::Messages => of_messages(request)?,
         Route::Responses => of_responses(request)?,
-        _ => Chat::read(request)?,
+        _ => of_chat(request)?,
     };
     let tools = tools.filter(|tools| !tools.is_empty());
     let template = request.templates.get(tools.is_some())?;
@@ -38,6 +38,17 @@ pub fn render(request: Request<'_>, caps: TemplateCaps) -> Result<Rendered, Fall
         .insert("add_generation_prompt".into(), flag(request.body, "add_generation_prompt").unwrap_or(true).into());
     variables.insert("messages".into(), messages.into_iter().map(|message| message_value(message, caps)).collect());
     Ok(template.render(variables)?.into())
+}
+
+/// llama.cpp does not know `reasoning` as another name for `reasoning_content`.
+fn of_chat(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
+    let mut chat = Chat::read(request)?;
+    let reasonings =
+        request.converter.list(request.body, "messages", |message| Ok(text(message, "reasoning_content")))?;
+    for (message, reasoning) in chat.messages.iter_mut().zip(reasonings) {
+        message.reasoning = reasoning;
+    }
+    Ok(chat)
 }
 
 fn of_messages(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
@@ -83,7 +94,8 @@ fn of_responses(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
     }
     for item in responses::items(request)? {
         let message = match item {
-            Item::Message(message) => message,
+            Item::Text(message) => message,
+            Item::Message(message) => Message { content: Content::Parts(message.content.into_parts()), ..message },
             Item::Reasoning { content, .. } => Message::of_reasoning(content.into_texts().next().ok_or(UNKNOWN_ITEM)?),
             Item::Call { call, .. } => Message::of_call(call),
             Item::Output { call_id, content } => Message::of_result(call_id, content),

@@ -1,9 +1,13 @@
 //! Gives templates what they have under Python: transformers' functions, and more of `str`.
 
-use minijinja::value::from_args;
+use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error, State, Value};
 
 use super::dump::{invalid, printed, to_json};
+
+/// A variable for an engine that does not render with Python. It prints a list or a dict in a way of its own, so a
+/// template that prints one fails.
+pub const IS_NOT_PYTHON: &str = "is not Python";
 
 pub fn imitate(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
@@ -17,16 +21,23 @@ pub fn imitate(environment: &mut Environment<'_>) {
         let text = value.as_str().map_or_else(|| value.to_string().into(), std::borrow::Cow::Borrowed);
         Value::from(text.trim_matches(|c| set.map_or_else(|| is_space(c), |set| set.contains(c))))
     });
-    environment.add_filter("string", |state: &State, value: &Value| match printed(value)? {
+    environment.add_filter("string", |state: &State, value: &Value| match as_python_prints(state, value)? {
         Some(text) => Ok(text.into()),
         None => minijinja::filters::string(state, value),
     });
-    environment.set_formatter(|out, state, value| match printed(value)? {
+    environment.set_formatter(|out, state, value| match as_python_prints(state, value)? {
         Some(text) => Ok(out.write_str(&text)?),
         None => minijinja::escape_formatter(out, state, value),
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
+}
+
+fn as_python_prints(state: &State, value: &Value) -> Result<Option<String>, Error> {
+    if matches!(value.kind(), ValueKind::Seq | ValueKind::Map) && state.lookup(IS_NOT_PYTHON).is_some() {
+        return Err(invalid("only the engine knows how it prints this"));
+    }
+    printed(value)
 }
 
 pub fn is_space(c: char) -> bool {

@@ -9,6 +9,8 @@ use super::tools::Call;
 use super::values::{Converter, Text, field, text};
 
 pub enum Item<'a> {
+    /// The instructions, or an `input` that is one string.
+    Text(Message<'a>),
     Message(Message<'a>),
     Reasoning {
         summary: Content<'a>,
@@ -43,7 +45,7 @@ pub fn items<'a>(Request { body, converter, .. }: Request<'a>) -> Result<Vec<Ite
     let instructions = instructions.map(|text| Message::of_text("system", text));
     let question = text(body, "input").map(|text| Message::of_text("user", text));
     let listed = converter.list(body, "input", |item| Item::read(item, converter))?;
-    Ok(instructions.into_iter().chain(question).map(Item::Message).chain(listed).collect())
+    Ok(instructions.into_iter().chain(question).map(Item::Text).chain(listed).collect())
 }
 
 pub fn effort(body: Value<'_>) -> Option<Text<'_>> {

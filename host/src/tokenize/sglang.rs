@@ -9,7 +9,8 @@ use pointsman_protocol::prompt::{Route, Value};
 
 use super::chat::{Chat, Content, Message, Rendered, Request, object};
 use super::fallback::Fallback;
-use super::template::{LaterSystem, Template, Variables};
+use super::probes::LaterSystem;
+use super::template::{Template, Variables};
 use super::tools::{Call, Tool, function};
 use super::values::{field, flag, has, text};
 
@@ -64,7 +65,7 @@ fn default_thinking(variables: &mut Variables, thinks: bool) {
 }
 
 fn keeps_later_system(request: Request<'_>, settings: SglangSettings) -> Result<bool, Fallback> {
-    let is_shown = request.templates.get(false)?.later_system_in_plain_jinja == LaterSystem::Shown;
+    let is_shown = request.templates.get(false)?.later_system == LaterSystem::Shown;
     Ok(settings.supports_inline_system.unwrap_or(is_shown))
 }
 
@@ -110,16 +111,18 @@ fn add_defaults(
     for (name, value) in defaults.switches() {
         variables.entry(name.into()).or_insert(value.into());
     }
-    let Some(effort) = defaults.reasoning_effort.or(effort) else { return Ok(()) };
+    let argument = variables.remove("reasoning_effort").filter(|effort| !effort.is_none());
+    let Some(effort) = argument.or(defaults.reasoning_effort.or(effort).map(Jinja::from)) else { return Ok(()) };
     let reads_effort = template.mentions("reasoning_effort");
     if reads_effort && (settings.reasoning_parser == ReasoningParser::Unknown || template.mentions("[THINK]")) {
         return Err(UNKNOWN_REASONING);
     }
-    let effort = variables.entry("reasoning_effort".into()).or_insert(effort.into());
+
     // Nemotron's template has a switch for a low effort.
     if effort.as_str() == Some("low") && template.mentions("truncate_history_thinking") {
         variables.entry("low_effort".into()).or_insert(true.into());
     }
+    variables.insert("reasoning_effort".into(), effort);
     Ok(())
 }
 

@@ -8,6 +8,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use super::fallback::{Fallback, MAX_PROMPT_BYTES};
+use super::probes::{self, Abilities, LaterSystem};
 use super::{python, tags};
 
 /// One instruction, or 64 bytes made. Templates take 50 to 500 for a message, and some scan the chat for each.
@@ -27,16 +28,8 @@ pub struct Template {
     pub knows_developer: bool,
     pub reads_reasoning_content: bool,
     /// What vLLM and SGLang find at their start. Their trial lacks the special tokens and transformers' additions.
-    pub later_system_in_plain_jinja: LaterSystem,
     pub later_system: LaterSystem,
-}
-
-/// What a template does with a system message that is not the first message.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LaterSystem {
-    Refused,
-    Dropped,
-    Shown,
+    pub abilities: Abilities,
 }
 
 /// A model's templates for a request without tools, and for one with them.
@@ -63,7 +56,8 @@ impl Template {
 
         let mut plain = environment.clone();
         plain.remove_global("strftime_now");
-        let compiles = plain.add_template_owned(NAME, source.clone()).is_ok();
+        // A template with `{% generation %}` does not compile there, and so refuses every trial.
+        plain.add_template_owned(NAME, source.clone()).ok();
         environment.add_template_owned(NAME, tags::without_generation(&source))?;
         for (name, text) in special_tokens {
             environment.add_global(name.clone(), text.clone());
@@ -73,8 +67,8 @@ impl Template {
             seems_to_take_parts: tags::seems_to_take_parts(&source),
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
             reads_reasoning_content: tags::reads_member(&source, "reasoning_content"),
-            later_system_in_plain_jinja: if compiles { try_later_system(&plain) } else { LaterSystem::Refused },
-            later_system: try_later_system(&environment),
+            later_system: probes::later_system(&|variables| render(&plain, variables).ok()),
+            abilities: probes::abilities(&|variables| render(&environment, variables).ok()),
             environment,
             source,
         })
@@ -90,25 +84,11 @@ impl Template {
 
     /// The prompt of a one-word chat, which shows whether the variables make a difference. None if they are refused.
     pub fn sample<const N: usize>(&self, given: [(&str, Value); N]) -> Option<String> {
-        let mut variables = trial([("user", "Hi")], true);
+        let mut variables = probes::greeting();
         variables.extend(given.map(|(name, value)| (name.to_owned(), value)));
-        variables.insert("tools".into(), ().into());
+
         self.render(variables).ok()
     }
-}
-
-fn try_later_system(environment: &Environment<'_>) -> LaterSystem {
-    const LATER: &str = "a later system message";
-    match render(environment, trial([("system", "t"), ("user", "t"), ("system", LATER), ("user", "t")], false)) {
-        Ok(text) if text.contains(LATER) => LaterSystem::Shown,
-        Ok(_) => LaterSystem::Dropped,
-        Err(_) => LaterSystem::Refused,
-    }
-}
-
-fn trial<const N: usize>(messages: [(&str, &str); N], starts_reply: bool) -> Variables {
-    let messages = messages.map(|(role, content)| Value::from_pairs([("role", role), ("content", content)]));
-    [("messages".into(), Value::from_iter(messages)), ("add_generation_prompt".into(), starts_reply.into())].into()
 }
 
 fn render(environment: &Environment<'_>, variables: Variables) -> Result<String, Fallback> {

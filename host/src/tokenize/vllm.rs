@@ -2,6 +2,7 @@
 
 mod messages;
 mod responses;
+mod rust_frontend;
 mod tools;
 
 use minijinja::Value as Jinja;
@@ -10,7 +11,7 @@ use pointsman_protocol::prompt::{BILLING_LINE, Route};
 
 use super::chat::{Chat, Content, Message, Part, Rendered, Request, join, object};
 use super::fallback::Fallback;
-use super::template::Template;
+use super::python;
 use super::tools::{Call, Tool, function};
 use super::values::flag;
 
@@ -19,16 +20,25 @@ const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 pub fn render(request: Request<'_>, frontend: VllmFrontend) -> Result<Rendered, Fallback> {
     let Chat { mut messages, tools, mut variables, effort, continues } = match request.route {
+        Route::Messages if frontend == VllmFrontend::Rust => rust_frontend::convert_messages(request)?,
         Route::Messages => messages::convert(request, frontend)?,
         Route::Responses => responses::convert(request, frontend)?,
         _ => Chat::read(request)?,
     };
     let template = request.templates.get(tools.is_some())?;
-    for message in &mut messages {
-        message.content = shaped_content(std::mem::take(&mut message.content), &message.role, template);
-    }
-    if !template.knows_developer && messages.iter().any(|message| message.role == "developer") {
-        messages = without_developer(messages, frontend);
+    let hides_developer = !template.knows_developer && messages.iter().any(|message| message.role == "developer");
+    if frontend == VllmFrontend::Rust {
+        if hides_developer {
+            messages = rust_frontend::without_developer(messages, template);
+        }
+        let takes_parts = rust_frontend::takes_parts(&messages, template);
+        shape_contents(&mut messages, takes_parts, false);
+        variables.insert(python::IS_NOT_PYTHON.into(), true.into());
+    } else {
+        shape_contents(&mut messages, template.takes_parts, template.takes_parts);
+        if hides_developer {
+            messages = without_developer(messages);
+        }
     }
     let last = messages.last_mut().ok_or(Fallback::Request("no messages"))?;
     if continues {
@@ -59,17 +69,22 @@ pub fn render(request: Request<'_>, frontend: VllmFrontend) -> Result<Rendered, 
 }
 
 /// A list for a template that takes one, and else a string. A tool's result is a string unless it refers to tools.
-fn shaped_content<'a>(content: Content<'a>, role: &str, template: &Template) -> Content<'a> {
-    let is_list = template.takes_parts && (role != "tool" || content.has_references());
-    let mut parts = content.into_parts();
-    if role == "system" {
-        parts = parts.into_iter().filter_map(without_billing_line).collect();
+fn shape_contents(messages: &mut [Message<'_>], takes_parts: bool, joins_empty_parts: bool) {
+    for message in messages {
+        let is_list = takes_parts && (message.role != "tool" || message.content.has_references());
+        let mut parts = std::mem::take(&mut message.content).into_parts();
+        if message.role == "system" {
+            parts = parts.into_iter().filter_map(without_billing_line).collect();
+        }
+        message.content = if is_list {
+            Content::Parts(parts)
+        } else {
+            Content::Text(join(
+                parts.into_iter().map(Part::into_text).filter(|text| joins_empty_parts || !text.is_empty()),
+                "\n",
+            ))
+        };
     }
-    if is_list {
-        return Content::Parts(parts);
-    }
-    let texts = parts.into_iter().map(Part::into_text).filter(|text| template.takes_parts || !text.is_empty());
-    Content::Text(join(texts, "\n"))
 }
 
 fn without_billing_line(part: Part<'_>) -> Option<Part<'_>> {
@@ -83,14 +98,14 @@ fn without_billing_line(part: Part<'_>) -> Option<Part<'_>> {
 }
 
 /// Developer messages become system messages, and those become one, at the start.
-fn without_developer(mut messages: Vec<Message<'_>>, frontend: VllmFrontend) -> Vec<Message<'_>> {
+fn without_developer(mut messages: Vec<Message<'_>>) -> Vec<Message<'_>> {
     for message in messages.iter_mut().filter(|message| message.role == "developer") {
         message.role = "system".into();
     }
     if messages.iter().skip(1).all(|message| message.role != "system") {
         return messages;
     }
-    let _ = frontend;
+
     let (system, rest): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message.role == "system");
     let texts = system.into_iter().map(|message| message.content.joined("\n")).filter(|text| !text.is_empty());
     [Message::of_text("system", join(texts, "\n\n"))].into_iter().chain(rest).collect()

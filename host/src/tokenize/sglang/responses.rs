@@ -48,7 +48,7 @@ fn message(item: Item<'_>, settings: SglangSettings) -> Result<Option<Message<'_
     Ok(Some(match item {
         Item::Message(message) if message.role == "developer" && settings.is_old => return Err(OLD_RELEASE),
         Item::Message(message) if message.role == "developer" => Message::new("system", labelled(message.content)),
-        Item::Message(message) => message,
+        Item::Text(message) | Item::Message(message) => message,
         Item::Call { call, .. } => Message::of_call(call),
         Item::Output { call_id, content } => Message::of_result(call_id, Content::Text(content.joined(""))),
         Item::Reasoning { summary, content, encrypted } => {

@@ -1,13 +1,14 @@
 //! Converts a request to `/v1/messages` as `vllm/entrypoints/anthropic/serving.py` does.
 
 use pointsman_protocol::engines::VllmFrontend;
-use pointsman_protocol::prompt::BILLING_LINE;
+use pointsman_protocol::prompt::{BILLING_LINE, Value};
 
 use super::tools;
 use crate::tokenize::anthropic::{self, Block, Turn};
 use crate::tokenize::chat::{Chat, Content, Message, Part, Request, join};
 use crate::tokenize::fallback::Fallback;
-use crate::tokenize::template::{LaterSystem, Template};
+use crate::tokenize::probes::LaterSystem;
+use crate::tokenize::template::Template;
 use crate::tokenize::values::Text;
 
 const THINKING_EFFORTS: [&str; 5] = ["low", "medium", "high", "xhigh", "max"];
@@ -21,12 +22,8 @@ pub fn convert(request: Request<'_>, frontend: VllmFrontend) -> Result<Chat<'_>,
         return Err(Fallback::Request("the start of a reply, which some engines continue and others close"));
     }
 
-    let mut system = match anthropic::system(request)? {
-        Content::Text(text) => text,
-        blocks => system_text(blocks.into_texts()),
-    };
-    let gathers_system =
-        templates.0.iter().flatten().any(|template| template.later_system_in_plain_jinja == LaterSystem::Refused);
+    let mut system = system(request)?;
+    let gathers_system = templates.0.iter().flatten().any(|template| template.later_system == LaterSystem::Refused);
     let mut messages = Vec::new();
     for turn in turns {
         if turn.role != "system" {
@@ -44,11 +41,23 @@ pub fn convert(request: Request<'_>, frontend: VllmFrontend) -> Result<Chat<'_>,
         messages.insert(0, Message::of_text("system", system));
     }
 
-    let effort = match anthropic::thinking(body).as_deref() {
-        Some("disabled" | "between_tools") => Some(effort_without_thinking(templates.get(false)?).into()),
-        _ => anthropic::effort(body),
+    let effort = if is_thinking_off(body) {
+        Some(effort_without_thinking(templates.get(false)?).into())
+    } else {
+        anthropic::effort(body)
     };
     Ok(Chat { messages, tools, variables: converter.template_arguments(body)?, effort, continues: false })
+}
+
+pub fn is_thinking_off(body: Value<'_>) -> bool {
+    matches!(anthropic::thinking(body).as_deref(), Some("disabled" | "between_tools"))
+}
+
+pub fn system(request: Request<'_>) -> Result<Text<'_>, Fallback> {
+    Ok(match anthropic::system(request)? {
+        Content::Text(text) => text,
+        blocks => system_text(blocks.into_texts()),
+    })
 }
 
 fn system_text<'a>(blocks: impl Iterator<Item = Text<'a>>) -> Text<'a> {
@@ -73,7 +82,7 @@ fn add_turn<'a>(turn: Turn<'a>, messages: &mut Vec<Message<'a>>) {
 }
 
 /// The references, and then all the text as one part.
-fn result(content: Content<'_>) -> Content<'_> {
+pub fn result(content: Content<'_>) -> Content<'_> {
     let (mut parts, texts): (Vec<_>, Vec<_>) = content.into_parts().into_iter().partition(Part::is_reference);
     let text = Content::Parts(texts).joined("\n");
     parts.extend((!text.is_empty()).then_some(Part::Text(text)));

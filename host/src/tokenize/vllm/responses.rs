@@ -29,7 +29,7 @@ pub fn convert(request: Request<'_>, frontend: VllmFrontend) -> Result<Chat<'_>,
                 };
                 add_to_reply(&mut messages, Message::new("assistant", content));
             }
-            Item::Message(message) => messages.push(message),
+            Item::Text(message) | Item::Message(message) => messages.push(message),
             Item::Reasoning { summary, content, .. } => {
                 let text = content.into_texts().chain(summary.into_texts()).next().unwrap_or_default();
                 add_to_reply(&mut messages, Message::of_reasoning(text));
