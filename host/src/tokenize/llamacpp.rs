@@ -7,6 +7,7 @@ use pointsman_protocol::prompt::{Route, Value, without_billing_stamp};
 use super::anthropic::{self, Block};
 use super::chat::{Chat, Content, Message, Part, Rendered, Request, UNKNOWN_ITEM, join, object};
 use super::fallback::Fallback;
+use super::python;
 use super::responses::{self, Item};
 use super::tools::{Call, Tool, function};
 use super::values::{flag, has, text};
@@ -32,12 +33,21 @@ pub fn render(request: Request<'_>, caps: TemplateCaps) -> Result<Rendered, Fall
         return Err(Fallback::Request("a system message, for a template that has none"));
     }
 
+    let starts_reply = flag(request.body, "add_generation_prompt").unwrap_or(true);
     variables.entry("enable_thinking".into()).or_insert(true.into());
+    variables.insert(python::IS_NOT_PYTHON.into(), true.into());
+    for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
+        variables.entry(name.into()).or_insert_with(|| python::strftime_now(format).ok().into());
+    }
     variables.extend(tools.map(|tools| ("tools".into(), tools.into_iter().map(tool_value).collect())));
-    variables
-        .insert("add_generation_prompt".into(), flag(request.body, "add_generation_prompt").unwrap_or(true).into());
+    variables.insert("add_generation_prompt".into(), starts_reply.into());
     variables.insert("messages".into(), messages.into_iter().map(|message| message_value(message, caps)).collect());
-    Ok(template.render(variables)?.into())
+    let mut text = template.render(variables)?;
+    // Gemma 4's template may close the model's turn after a tool's result, and llama.cpp opens another.
+    if starts_reply && text.ends_with("<turn|>\n") {
+        text.push_str("<|turn>model\n");
+    }
+    Ok(text.into())
 }
 
 /// llama.cpp does not know `reasoning` as another name for `reasoning_content`.

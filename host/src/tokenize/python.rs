@@ -12,10 +12,7 @@ pub const IS_NOT_PYTHON: &str = "is not Python";
 pub fn imitate(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
     environment.add_function("raise_exception", |_: Value| Err::<Value, _>(invalid("the template refuses")));
-    environment.add_function("strftime_now", |format: &str| {
-        let now = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC);
-        jiff::fmt::strtime::format(format, &now).map_err(|_| invalid("not a format of time"))
-    });
+    environment.add_function("strftime_now", strftime_now);
     environment.add_filter("tojson", to_json);
     environment.add_filter("trim", |value: &Value, set: Option<&str>| {
         let text = value.as_str().map_or_else(|| value.to_string().into(), std::borrow::Cow::Borrowed);
@@ -31,6 +28,11 @@ pub fn imitate(environment: &mut Environment<'_>) {
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
+}
+
+pub fn strftime_now(format: &str) -> Result<String, Error> {
+    let now = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC);
+    jiff::fmt::strtime::format(format, &now).map_err(|_| invalid("not a format of time"))
 }
 
 fn as_python_prints(state: &State, value: &Value) -> Result<Option<String>, Error> {
