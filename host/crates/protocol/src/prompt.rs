@@ -176,10 +176,10 @@ impl Prompt {
         self.content.billing_line.is_some()
     }
 
-    /// Where an engine leaves the line in, the line sets the whole prompt apart.
+    /// Where an engine leaves the line in, the line sets the whole text apart. Exact tokens hold the line themselves.
     pub fn treat_billing_line(&mut self, treatment: BillingLine) {
         let [as_sent, without_stamp] = self.content.billing_line.take().unwrap_or_default();
-        self.content.scope ^= match treatment {
+        self.content.text_scope = match treatment {
             BillingLine::Dropped => 0,
             BillingLine::Kept => as_sent,
             BillingLine::KeptWithoutStamp => without_stamp,

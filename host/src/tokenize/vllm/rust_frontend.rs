@@ -70,8 +70,8 @@ fn with_schemas<'a>(
     let mut parts = result.into_parts();
     for part in &mut parts {
         if let Part::ToolReference(name) = part {
-            let tool = *tools.get(&**name).ok_or(UNKNOWN_ITEM)?;
-            *part = Part::Text(tools::schema_lines([tool], request.converter)?);
+            let tool = Tool { sent: None, ..(*tools.get(&**name).ok_or(UNKNOWN_ITEM)?).clone() };
+            *part = Part::Text(tools::schema_lines(&[tool], request.converter)?);
         }
     }
     Ok(Content::Parts(parts))
@@ -118,7 +118,7 @@ fn add_to_last<'a>(messages: &mut Vec<Message<'a>>, role: &'static str, content:
 /// The two texts that meet become one, with an empty line between them.
 fn append<'a>(content: &mut Content<'a>, more: Content<'a>) {
     let is_blank = |content: &Content<'_>| match content {
-        Content::Parts(parts) => parts.iter().all(|part| matches!(part, Part::Text(text) if text.is_empty())),
+        Content::Parts(parts) => parts.is_empty() || matches!(&parts[..], [Part::Text(only)] if only.is_empty()),
         other => other.is_empty(),
     };
     if is_blank(content) {

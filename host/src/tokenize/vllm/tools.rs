@@ -93,10 +93,7 @@ pub fn found<'a>(entries: &[Value<'a>], converter: &Converter) -> Result<Vec<Too
 }
 
 /// How loaded tools are shown when the template cannot refer to them.
-pub fn schema_lines<'a>(
-    tools: impl IntoIterator<Item = &'a Tool<'a>>,
-    converter: &Converter,
-) -> Result<Text<'static>, Fallback> {
+pub fn schema_lines(tools: &[Tool<'_>], converter: &Converter) -> Result<Text<'static>, Fallback> {
     let mut lines = Vec::new();
     for tool in tools {
         let output_schema = tool.sent.map(|sent| converter.member(sent, "output_schema")).transpose()?;

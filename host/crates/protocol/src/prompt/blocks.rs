@@ -25,7 +25,7 @@ impl Blocks {
             return Blocks { hashes: Vec::new(), len: 0, block: BLOCK_BYTES };
         }
         let hashes = Vec::with_capacity(content.text.stream_size().div_ceil(BLOCK_BYTES));
-        let mut chain = Chain { hashes, last: seed, partial: [0; BLOCK_BYTES], filled: 0 };
+        let mut chain = Chain { hashes, last: seed ^ content.text_scope, partial: [0; BLOCK_BYTES], filled: 0 };
         content.text.stream(body, |bytes| chain.write(bytes));
         chain.finish()
     }

@@ -133,6 +133,8 @@ pub struct Content {
     pub turns: usize,
     /// Digests of the billing line, which is not in the text: as it was sent, and without its stamp.
     pub billing_line: Option<[u64; 2]>,
+    /// The one of those that the engine goes by, or 0.
+    pub text_scope: u64,
     /// A system prompt is being read.
     is_in_system: bool,
 }
