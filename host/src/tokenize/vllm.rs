@@ -51,7 +51,8 @@ pub fn render(request: Request<'_>, frontend: VllmFrontend) -> Result<Rendered, 
         variables.insert("reasoning_effort".into(), effort.into());
     }
     let tool = |tool: &Tool<'_>| function(tool.members(), tool.outer_defer_loading.map(Jinja::from));
-    variables.entry("tools".into()).or_insert(tools.map(|tools| Jinja::from_iter(tools.iter().map(tool))).into());
+    let absent = if frontend == VllmFrontend::Rust { Jinja::UNDEFINED } else { ().into() };
+    variables.entry("tools".into()).or_insert(tools.map_or(absent, |tools| tools.iter().map(tool).collect()));
     variables.entry("documents".into()).or_insert(().into());
     variables.extend(request.converter.member(request.body, "documents")?.map(|given| ("documents".into(), given)));
     let starts_reply = flag(request.body, "add_generation_prompt").unwrap_or(!continues);
@@ -127,7 +128,8 @@ fn mark_end(content: &mut Content<'_>) -> Result<(), Fallback> {
 fn message_value(message: Message<'_>, route: Route, frontend: VllmFrontend) -> Jinja {
     let Message { role, content, reasoning, calls, call_id, name, tools, .. } = message;
     let is_reply = role == "assistant";
-    let reasoning = reasoning.filter(|_| is_reply).map(Jinja::from);
+    let reasoning =
+        reasoning.filter(|text| is_reply && (frontend != VllmFrontend::Rust || !text.is_empty())).map(Jinja::from);
     let calls =
         (is_reply && !calls.is_empty()).then(|| calls.iter().map(|call| call_value(call, route, frontend)).collect());
     object([
