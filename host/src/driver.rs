@@ -119,3 +119,7 @@ fn channels() -> (Notify, oneshot::Receiver<()>, oneshot::Receiver<Placement>) {
     };
     (Box::new(notify), on_held, on_decided)
 }
+
+pub fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

@@ -19,4 +19,4 @@ pub use intake::Prepared;
 pub use naming::model_error;
 pub use spans::{Span, Tracer};
 pub use state::{Pipeline, Settings};
-pub use stored::{Owner, name_of};
+pub use stored::{Owner, name_of, new_entry};

@@ -18,6 +18,7 @@ mod inbound;
 mod job;
 mod keepers;
 mod leg;
+mod names;
 mod opening;
 mod redaction;
 mod relay;

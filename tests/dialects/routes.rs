@@ -14,7 +14,7 @@ async fn only_routes_that_an_engine_lists_as_harmless_are_forwarded() {
         stubs[0].page(path, 200, json!({}));
         assert_eq!(gateway.get(path).await.status, 200, "{path}");
     }
-    for path in ["/metrics", "/%6detrics", "/kv_event_sources", "/docs"] {
+    for path in ["/metrics", "/%6detrics", "/kv_event_sources", "/docs", "/v1/videos"] {
         assert_eq!(gateway.get(path).await.error(), (403, "route_not_allowed".into()), "{path}");
     }
     for path in ["/v2/apply_patch", "/invocations", "/vertex_generate", "/predict", "/configure_logging", "/freeze_gc"]
@@ -22,9 +22,7 @@ async fn only_routes_that_an_engine_lists_as_harmless_are_forwarded() {
         let reply = gateway.post(path, &json!({})).await;
         assert!(reply.status == 403 && reply.json().to_string().contains("--allowed-routes"), "{path}");
     }
-    for (method, path) in
-        [(Method::GET, "/generate"), (Method::PATCH, "/v1/chat/completions"), (Method::POST, "/version")]
-    {
+    for (method, path) in [(Method::GET, "/generate"), (Method::PATCH, "/v1/chat/completions")] {
         assert_eq!(Reply::of(gateway.request(method, path)).await.status, 405, "{path}");
     }
     assert!(stubs[0].posts().is_empty());

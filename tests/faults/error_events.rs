@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{IN_TURN, posts};
-use crate::support::{CHAT, Call, Gateway, Stub, fleet, streamed_chat};
+use crate::support::{CHAT, Call, Gateway, Reply, Stub, fleet, streamed_chat};
 
 const FULL: &str = "data: {\"error\": {\"message\": \"The request queue is full.\", \"code\": 503}}\n\n";
 const DEAD: &str = "data: {\"error\": {\"message\": \"engine dead\", \"code\": 500}}\n\n";
@@ -102,6 +102,34 @@ async fn an_error_after_a_token_counts_for_metrics_breakers_outcomes_and_the_cac
     assert_eq!((requests(&gateway, "chat", 500).await, posts(&stubs)), (3.0, 3));
     assert_eq!(gateway.metric("pointsman_worker_failed_tries_total").await, 3.0);
     assert_eq!(gateway.metric("pointsman_worker_breaker_open").await, 1.0);
+}
+
+#[tokio::test]
+async fn a_tenant_whose_input_breaks_its_streams_ejects_nobody_and_a_worker_that_breaks_all_streams_goes() {
+    let flags = ["--tenant-api-key", "a:a", "--tenant-api-key", "b:b", "--cb-timeout-duration-secs", "3600"];
+    let (gateway, stubs) = fleet(2, &[&IN_TURN[..], &flags].concat()).await;
+    let ask = async |key, times| {
+        for _ in 0..times {
+            Reply::of(gateway.chat(&streamed_chat("a")).bearer_auth(key)).await;
+            gateway.metric_reaches("pointsman_active_requests", 0.0).await;
+        }
+        gateway.metric("pointsman_worker_breaker_open").await
+    };
+    stubs.iter().for_each(|stub| stub.stream(&[TOKEN]));
+    ask("a", 1).await;
+    stubs.iter().for_each(|stub| stub.stream(&[TOKEN, DEAD]));
+    assert_eq!(ask("b", 20).await, 0.0);
+    stubs[1].stream(&[TOKEN]);
+    assert_eq!(ask("a", 20).await, 1.0);
+}
+
+#[tokio::test]
+async fn a_retry_that_a_filter_leaves_no_worker_for_is_not_counted() {
+    let flags = ["--filter", "match_label", "--filter-set", "header=x-url", "--filter-set", "label=url"];
+    let (gateway, stubs) = fleet(2, &flags).await;
+    stubs[0].stream(&[FULL]);
+    Reply::of(gateway.chat(&streamed_chat("a")).header("x-url", stubs[0].url())).await;
+    assert_eq!((posts(&stubs), gateway.counted("pointsman_retries_total").await), (1, 0.0));
 }
 
 #[tokio::test]

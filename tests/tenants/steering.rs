@@ -32,7 +32,15 @@ async fn a_client_that_needs_a_key_steers_no_engine_and_names_no_tenant() {
     assert!(gateway.series("pointsman_tenant_requests_total").await.is_empty());
 
     let compressed = gateway.request(Method::POST, CHAT).header("content-encoding", "gzip").body(vec![0x1f, 0x8b]);
-    assert_eq!(Reply::of(compressed.bearer_auth("K")).await.error(), (415, "unreadable_body".into()));
+    let form = |field: &str| {
+        let request = gateway.request(Method::POST, "/v1/audio/transcriptions").bearer_auth("K");
+        let body = format!("--b\r\ncontent-disposition: form-data; name=\"{field}\"\r\n\r\n1\r\n--b--\r\n");
+        request.header("content-type", "multipart/form-data; boundary=b").body(body)
+    };
+    for request in [compressed.bearer_auth("K"), form("priority"), form("vllm_xargs")] {
+        assert_eq!(Reply::of(request).await.error(), (415, "unreadable_body".into()));
+    }
+    Reply::of(form("temperature")).await.served_by();
 }
 
 #[tokio::test]

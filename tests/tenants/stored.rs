@@ -9,9 +9,9 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::TWO_TENANTS;
-use crate::dialects::llamacpp;
+use crate::dialects::{llamacpp, sglang_with};
 use crate::replicas::valkey;
-use crate::support::{Call, Gateway, MODEL, Reply, Stub, command, eventually, free_port, streamed_chat};
+use crate::support::{Call, Gateway, MODEL, Reply, Stub, command, eventually, free_port};
 
 const KEPT_BY_VERSION_1: &str = include_str!("../fixtures/state/stored-v1");
 
@@ -125,22 +125,46 @@ async fn a_new_replica_asks_the_others_whose_a_thing_is() {
 }
 
 #[tokio::test]
-async fn no_tenant_takes_a_thing_over_by_choosing_its_name() {
+async fn no_tenant_takes_a_response_over_by_choosing_its_id() {
     let stubs = engines().await;
     let gateway = gateway(&stubs[..1], &[]).await;
     let id = gateway.as_tenant("red", "POST /v1/responses", &json!({})).await.json();
     let forged = json!({"request_id": id["id"], "metadata": id["metadata"]});
     let own = gateway.as_tenant("blue", "POST /v1/responses", &forged).await.json();
     assert!(own["id"] != id["id"] && own["metadata"] != id["metadata"], "{own}");
+}
 
-    let named = json!({"session_id": "rollout 17"});
-    let mut statuses = Vec::new();
-    for (key, route) in
-        [("red", "open"), ("blue", "open"), ("blue", "close"), ("red", "close"), ("blue", "open"), ("red", "close")]
-    {
-        statuses.push(gateway.as_tenant(key, &format!("POST /{route}_session"), &named).await.status);
+#[tokio::test]
+async fn two_tenants_can_open_one_name_also_through_replicas_that_share_nothing() {
+    let stubs = engines().await;
+    let (first, second) = (gateway(&stubs[..1], &[]).await, gateway(&stubs[..1], &[]).await);
+    for name in [json!("rollout 17"), json!(""), json!(17)] {
+        let (named, continued) = (json!({"session_id": name}), json!({"session_params": [{"id": name}]}));
+        let use_as = async |gateway: &Gateway, key| gateway.as_tenant(key, "POST /generate", &continued).await.status;
+        let opened = first.as_tenant("red", "POST /open_session", &named).await.json();
+        assert_eq!(opened.as_str().unwrap(), name.to_string().trim_matches('"'));
+        assert_eq!(use_as(&first, "blue").await, 404);
+        assert_eq!(first.as_tenant("blue", "POST /close_session", &named).await.status, 404);
+
+        for route in ["open", "close"] {
+            assert_eq!(second.as_tenant("blue", &format!("POST /{route}_session"), &named).await.status, 200);
+        }
+        assert_eq!([use_as(&first, "red").await, use_as(&second, "blue").await], [200, 404]);
+        assert_eq!(first.as_tenant("red", "POST /close_session", &named).await.status, 200, "the engine still had it");
     }
-    assert_eq!(statuses, [200, 409, 404, 200, 200, 404]);
+}
+
+#[tokio::test]
+async fn a_session_that_sglang_keeps_without_opening_is_closed_on_its_engine_and_only_by_its_tenant() {
+    let stubs = join_all((0..3).map(|_| sglang_with(json!({"enable_session_radix_cache": true})))).await;
+    let (gateway, named) = (gateway(&stubs, &[]).await, json!({"session_id": "R"}));
+    gateway.as_tenant("blue", "POST /generate", &json!({})).await.served_by();
+    let home = gateway.as_tenant("red", "POST /generate", &named).await.served_by();
+    assert_eq!(gateway.as_tenant("blue", "POST /close_session", &named).await.status, 404);
+    assert_eq!(gateway.as_tenant("red", "POST /close_session", &named).await.served_by(), home);
+    let seen = stubs.iter().find(|stub| stub.port == home).unwrap().posts();
+    let names: Vec<_> = seen.iter().map(|seen| seen.json()["session_id"].clone()).collect();
+    assert!(names[0] == names[1] && names[0] != "R", "{names:?}");
 }
 
 #[tokio::test]
@@ -160,31 +184,53 @@ async fn an_id_that_comes_late_and_in_pieces_is_noted() {
     only_red_can(&gateway, &[("GET /v1/responses/resp_1".into(), Value::Null)]).await;
 }
 
+/// Each stream is kept under its name, as its `user`. A new one takes the place of one with the same name.
+async fn resuming_engine() -> Stub {
+    let (stub, kept) = (llamacpp().await, Arc::new(Mutex::new(HashMap::<String, Value>::new())));
+    let serve = move |call: Call| {
+        let (mut kept, body) = (kept.lock().unwrap(), serde_json::from_slice(&call.seen.body).unwrap_or(Value::Null));
+        let target = url::Url::parse(&format!("http://engine{}", call.seen.target)).unwrap();
+        let (status, answer) = match (target.path(), call.seen.header("x-conversation-id")) {
+            ("/v1/models", _) => (200, json!({"data": [{"id": MODEL, "owned_by": "llamacpp"}]})),
+            ("/v1/stream", _) => {
+                let (_, id) = target.query_pairs().find(|(name, _)| name == "conv_id").unwrap();
+                kept.get(&*id).map_or((404, json!({})), |user| (200, user.clone()))
+            }
+            ("/v1/streams/lookup", _) => {
+                let is_asked =
+                    |id: &&String| body["conversation_ids"].as_array().unwrap().contains(&id.split("::").next().into());
+                (200, kept.keys().filter(is_asked).map(|id| json!({"conversation_id": id})).collect())
+            }
+            (_, Some(id)) => (200, kept.insert(id.to_owned(), body["user"].clone()).into()),
+            _ => (200, json!({})),
+        };
+        async move { call.reply(status, &answer).await }
+    };
+    stub.on_get(serve.clone());
+    stub.on_post(serve);
+    stub
+}
+
 #[tokio::test]
 async fn a_resumable_stream_is_found_on_its_engine_and_only_by_its_tenant() {
-    let stubs = join_all((0..3).map(|_| llamacpp())).await;
-    for stub in &stubs {
-        stub.page("/v1/stream", 200, json!({"served_by": stub.port}));
-        stub.on_post(async |call: Call| match call.seen.json()["conversation_ids"].clone() {
-            Value::Null => call.complete().await,
-            ids => call.reply(200, &ids).await,
-        });
+    let stubs = join_all((0..3).map(|_| resuming_engine())).await;
+    let (first, second) = (gateway(&stubs, &[]).await, gateway(&stubs, &[]).await);
+    for (gateway, key, id) in [(&first, "red", "a::m"), (&first, "red", "b"), (&second, "blue", "a::m")] {
+        let request = gateway.chat(&json!({"stream": true, "user": key})).bearer_auth(key);
+        assert_eq!(Reply::of(request.header("x-conversation-id", id)).await.status, 200);
     }
-    let gateway = gateway(&stubs, &[]).await;
-    let begin = async |key, id| {
-        Reply::of(gateway.chat(&streamed_chat("a")).bearer_auth(key).header("x-conversation-id", id)).await.served_by()
-    };
-    let (home, _, _) = (begin("red", "a::model").await, begin("red", "b").await, begin("blue", "a::model").await);
-    let named = stubs.iter().flat_map(Stub::posts).filter(|seen| seen.header("x-conversation-id").is_some());
-    assert_eq!(named.count(), 2, "the name of another's stream is not passed on");
-
-    let resume = "GET /v1/stream?conv_id=a%3A%3Amodel&from=0";
-    assert_eq!(gateway.as_tenant("red", resume, &Value::Null).await.served_by(), home);
-    assert_eq!(gateway.as_tenant("blue", resume, &Value::Null).await.status, 404);
-    for (key, count) in [("red", 2), ("blue", 0)] {
+    let resume = "GET /v1/stream?conv_id=a%3A%3Am&from=0";
+    assert_eq!(first.as_tenant("red", resume, &Value::Null).await.json(), "red");
+    assert_eq!(second.as_tenant("blue", resume, &Value::Null).await.json(), "blue");
+    assert_eq!(first.as_tenant("blue", resume, &Value::Null).await.status, 404);
+    for (key, expected) in [("red", &["a::m", "b"][..]), ("blue", &[])] {
         let found =
-            gateway.as_tenant(key, "POST /v1/streams/lookup", &json!({"conversation_ids": ["a", "b", "c"]})).await;
-        assert_eq!(found.json().as_array().unwrap().len(), count, "{key}");
+            first.as_tenant(key, "POST /v1/streams/lookup", &json!({"conversation_ids": ["a", "b", "c"]})).await;
+        let found = found.json();
+        let mut ids: Vec<_> =
+            found.as_array().unwrap().iter().map(|stream| stream["conversation_id"].as_str().unwrap()).collect();
+        ids.sort_unstable();
+        assert_eq!(ids, expected, "{key}");
     }
 }
 

@@ -1,8 +1,8 @@
 //! Keeps in a file whose each stored response, job and opened session is, and where, so that a restart forgets none.
 //!
-//! After a line with the version, each line has three numbers in hex: a digest of the thing's name, a digest of its
-//! tenant's name, and its worker's id, which is 0 once the thing is closed. Later lines override earlier ones. The file
-//! is made only when there is something to keep.
+//! After a line with the version, each line has four numbers in hex: a digest of the thing's name, a digest of its
+//! tenant's name, its worker's id, which is 0 once the thing is closed, and the time. Later entries override earlier ones.
+//! The file is made only when there is something to keep.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -70,21 +70,23 @@ fn restore(cluster: &Cluster, path: &Path) -> anyhow::Result<()> {
 
 fn parse(line: &[u8]) -> Option<StoredEntry> {
     let fields: Vec<&str> = str::from_utf8(line).ok()?.split_whitespace().collect();
-    let [name, owner, worker] = fields[..] else { return None };
-    if [name, owner, worker].map(str::len) != [32, 16, 16] {
+    let [name, owner, worker, time] = fields[..] else { return None };
+    if [name, owner, worker, time].map(str::len) != [32, 16, 16, 16] {
         return None;
     }
     Some(StoredEntry {
         name: u128::from_str_radix(name, 16).ok()?,
         owner: u64::from_str_radix(owner, 16).ok()?,
         worker: Some(u64::from_str_radix(worker, 16).ok()?).filter(|&id| id != 0),
+        noted_ms: u64::from_str_radix(time, 16).ok()?,
         must_outlast_restart: true,
     })
 }
 
 fn lines(entries: &[StoredEntry]) -> String {
-    let line =
-        |entry: &StoredEntry| format!("{:032x} {:016x} {:016x}\n", entry.name, entry.owner, entry.worker.unwrap_or(0));
+    let line = |StoredEntry { name, owner, worker, noted_ms, .. }: &StoredEntry| {
+        format!("{name:032x} {owner:016x} {:016x} {noted_ms:016x}\n", worker.unwrap_or(0))
+    };
     entries.iter().map(line).collect()
 }
 
@@ -144,8 +146,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_line_reads_back_whole_or_not_at_all(name: u128, owner: u64, worker in proptest::option::of(1u64..)) {
-            let entry = StoredEntry { name, owner, worker, must_outlast_restart: true };
+        fn a_line_reads_back_whole_or_not_at_all(name: u128, owner: u64, noted_ms: u64, worker in proptest::option::of(1u64..)) {
+            let entry = StoredEntry { name, owner, worker, noted_ms, must_outlast_restart: true };
             let line = lines(&[entry]);
             let line = line.trim_end().as_bytes();
             prop_assert_eq!(parse(line), Some(entry));

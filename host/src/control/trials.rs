@@ -4,7 +4,7 @@
 //! beside it. The first to see that all are complete, or that one has aborted, gives the verdict for all.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use utoipa::ToSchema;
 use super::lineup::Change;
 use super::record::{self, Components, Runs, VERSION};
 use super::store::PolicyStore;
+use crate::driver::unix_ms;
 use crate::sources::policy_server::PolicyServer;
 use crate::tasks::Tasks;
 
@@ -95,10 +96,6 @@ pub struct Trials {
     current: tokio::sync::Mutex<Option<Current>>,
     /// The last trial's id and status.
     last: Mutex<Option<(u64, TrialStatus)>>,
-}
-
-fn unix_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 impl Announcement {

@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering;
 use http::{HeaderMap, Method, StatusCode};
 use pointsman_core::attempts::AttemptFailure;
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
+use pointsman_core::request::Request;
 use pointsman_core::trial::{Fate, Observation};
 use pointsman_core::types::Share;
+use pointsman_core::witnesses::RequestKind;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;
 use tokio::sync::OwnedSemaphorePermit;
@@ -32,6 +34,7 @@ pub struct Exchange {
     pub(super) id: Arc<str>,
     pub(super) arrived: Instant,
     pub(super) identity: Identity,
+    pub(super) kind: RequestKind,
     pub(super) effects: Option<Box<Effects>>,
     pub(super) tenant_metrics: Option<Arc<TenantMetrics>>,
     pub(super) recording: Option<Box<Recording>>,
@@ -55,7 +58,7 @@ impl Exchange {
         headers: &mut HeaderMap,
     ) -> Self {
         let span = pipeline.tracer().map(|tracer| tracer.request(method, route, &id, headers));
-        let (identity, effects, tenant_metrics, recording, observation, status, permit, place_in_queue, _active) =
+        let (identity, kind, effects, tenant_metrics, recording, observation, status, permit, place_in_queue, _active) =
             Default::default();
         Self {
             pipeline,
@@ -63,6 +66,7 @@ impl Exchange {
             id,
             arrived: Instant::now(),
             identity,
+            kind,
             effects,
             tenant_metrics,
             recording,
@@ -101,16 +105,11 @@ impl Exchange {
         Owner::of(&self.identity)
     }
 
-    /// Whether the reply will name something that its engine has stored, and so must be readable.
-    pub fn awaits_id(&self) -> bool {
+    /// Has the reply watched for what the request leaves in its engine. Returns whether the reply will name such a thing,
+    /// and so must be readable.
+    pub fn expect_effects(&mut self, request: &Request, session_prefix: &str) -> bool {
+        self.effects = Effects::of(self.owner(), self.route, request, session_prefix);
         self.effects.as_ref().is_some_and(|effects| effects.awaits_id())
-    }
-
-    /// The stream will not be resumable under the name that its client gave it.
-    pub fn forget_stream_name(&mut self) {
-        if let Some(effects) = &mut self.effects {
-            effects.stream = None;
-        }
     }
 
     pub fn is_queued(&self) -> bool {

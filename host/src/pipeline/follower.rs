@@ -117,6 +117,9 @@ impl Follower {
             if let Some(recording) = exchange.recording.take().filter(|_| served) {
                 recording.served(&reservation, usage);
             }
+            if served {
+                exchange.pipeline.router().witnesses.served(exchange.kind);
+            }
             if let Some(error) = error {
                 reservation.answered(error.as_u16());
                 self.count_error(&exchange, error);
@@ -146,7 +149,9 @@ impl Follower {
         }
         self.worker.note_failure();
         exchange.pipeline.metrics.worker_failures.with_label_values(&["error_event"]).inc();
-        if error.is_server_error() && (self.has_first_token || !is_busy) {
+        // llama.cpp, for one, also fails a stream when it cannot parse what a client's settings have made it say.
+        let may_be_broken = error.is_server_error() && (self.has_first_token || !is_busy);
+        if may_be_broken && exchange.pipeline.router().witnesses.blames(exchange.kind, &self.worker) {
             exchange.pipeline.cluster().record_result(&self.worker, false);
         }
     }

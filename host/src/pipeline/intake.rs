@@ -7,12 +7,11 @@ use http::{HeaderMap, StatusCode, Uri, header};
 use pointsman_core::fleet::ModelError;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::types::Share;
-use pointsman_protocol::paths;
+use pointsman_core::witnesses::RequestKind;
 use pointsman_protocol::prompt::{Prompt, Route};
 
 use super::exchange::Exchange;
-use super::naming::{in_form, in_query, model_error};
-use super::stored::Effects;
+use super::naming::{Form, in_query, model_error, read_form};
 use crate::net::ApiError;
 
 /// A larger body is scanned and hashed on a thread of its own. This size takes about a millisecond.
@@ -24,8 +23,8 @@ pub struct Prepared {
     pub request: Arc<Request>,
     /// Whether the request itself said which model it is for.
     pub names_model: bool,
-    /// Why the gateway cannot see the body's fields, if it cannot.
-    pub unreadable: Option<String>,
+    /// Why the gateway cannot take reserved fields out of the body, if it cannot.
+    pub uneditable: Option<String>,
     /// The tokens, hashes and indexes that were made from the body.
     pub _derived: Share,
 }
@@ -44,13 +43,13 @@ impl Exchange {
         let (scanned, is_encoded) =
             (body.clone(), headers.get(header::CONTENT_ENCODING).is_some_and(|it| it != "identity"));
         let (mut prompt, outside_json) = match off_thread_if(is_large, move || Prompt::parse(route, scanned)).await? {
-            Ok(prompt) => (prompt, Ok(None)),
+            Ok(prompt) => (prompt, Ok(Form::default())),
             Err(_) if is_encoded => {
                 (Prompt::empty(), Err("it has a Content-Encoding; send it uncompressed".to_owned()))
             }
             Err(cause) if route != Route::Other => return Err(ApiError::bad_request("invalid_json", cause)),
-            Err(_) if body.is_empty() => (Prompt::empty(), Ok(None)),
-            Err(_) => (Prompt::empty(), Box::pin(in_form(&headers, body)).await),
+            Err(_) if body.is_empty() => (Prompt::empty(), Ok(Form::default())),
+            Err(_) => (Prompt::empty(), Box::pin(read_form(&headers, body)).await),
         };
         if let Some(group) = self.identity.cache_group {
             prompt.set_cache_group(group);
@@ -58,7 +57,7 @@ impl Exchange {
         let mut derived = pipeline.buffered.overdraw(prompt.derived_bytes(body.len()));
 
         let other_name = match &outside_json {
-            Ok(name) if prompt.model().is_none() => name.clone().or_else(|| in_query(&uri)),
+            Ok(form) if prompt.model().is_none() => form.models.first().cloned().or_else(|| in_query(&uri)),
             _ => None,
         };
         let named = prompt.model().or(other_name.as_deref());
@@ -100,12 +99,14 @@ impl Exchange {
         let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
         let hash_bytes: usize = blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum();
         derived.overdraw(hash_bytes + size_of_val(&request.prompt.tokens()[sent_tokens..]));
-        self.effects = Effects::of(&self.identity, route, &paths::canonical(request.uri.path()), &request);
+        self.kind = RequestKind::of(&request);
         let recorder = pipeline.settings.recorder.as_ref().filter(|_| route != Route::Other);
         self.recording = recorder.map(|recorder| recorder.begin(&request));
         self.observation =
             (route != Route::Other).then(|| pipeline.router().observe_for_trial(&request)).flatten().map(Box::new);
-        Ok(Prepared { request, names_model, unreadable: outside_json.err(), _derived: derived })
+        let in_form =
+            |form: Form| form.reserved.map(|name| format!("it is a form with the field `{name}`; leave that out"));
+        Ok(Prepared { request, names_model, uneditable: outside_json.map_or_else(Some, in_form), _derived: derived })
     }
 }
 

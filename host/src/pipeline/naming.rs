@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode, Uri, header};
 use pointsman_core::fleet::{ModelError, ServedModel};
+use pointsman_protocol::reserved;
 use pointsman_protocol::text::clip;
 
 use super::state::Pipeline;
@@ -16,20 +17,49 @@ use crate::net::ApiError;
 const PIECE_BYTES: usize = 64 << 10;
 const MAX_NAME_BYTES: usize = 4096;
 
-/// The `model` of a body that is not JSON, such as an audio upload. The error says why it cannot be read.
-pub async fn in_form(headers: &HeaderMap, body: &Bytes) -> Result<Option<String>, String> {
+/// A body that is not JSON, such as an audio upload.
+#[derive(Default)]
+pub struct Form {
+    /// Up to two different ones while it is being read, and then at most one.
+    pub models: Vec<String>,
+    /// A field that is a router's to set.
+    pub reserved: Option<String>,
+}
+
+impl Form {
+    fn see_field(&mut self, name: &str) {
+        if reserved::is_form_field(name) {
+            self.reserved = Some(name.to_owned());
+        }
+    }
+
+    fn see_model(&mut self, model: String) {
+        self.models.push(model);
+        self.models.dedup();
+        self.models.truncate(2);
+    }
+}
+
+/// The error says why it cannot be read.
+pub async fn read_form(headers: &HeaderMap, body: &Bytes) -> Result<Form, String> {
     let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-    let names = if kind.to_ascii_lowercase().starts_with("application/x-www-form-urlencoded") && !looks_like_json(body)
-    {
-        pairs(body).take(2).collect()
+    let mut form = Form::default();
+    if kind.to_ascii_lowercase().starts_with("application/x-www-form-urlencoded") && !looks_like_json(body) {
+        for (name, value) in url::form_urlencoded::parse(body) {
+            form.see_field(&name);
+            if name == "model" {
+                form.see_model(value.into_owned());
+            }
+        }
     } else {
         let boundary = multer::parse_boundary(kind).map_err(|_| "it is neither JSON nor a form")?;
-        in_multipart(body, boundary).await.map_err(|_| "it is not a valid multipart form")?
-    };
-    match &names[..] {
-        [first, others @ ..] if others.iter().any(|other| other != first) => Err("it names two models".to_owned()),
-        names => Ok(names.first().filter(|name| !name.is_empty()).cloned()),
+        read_multipart(body, boundary, &mut form).await.map_err(|_| "it is not a valid multipart form")?;
     }
+    if form.models.len() > 1 {
+        return Err("it names two models".to_owned());
+    }
+    form.models.retain(|name| !name.is_empty());
+    Ok(form)
 }
 
 /// curl labels any body as a form unless told otherwise.
@@ -37,15 +67,12 @@ fn looks_like_json(body: &[u8]) -> bool {
     matches!(body.trim_ascii_start().first(), Some(b'{' | b'['))
 }
 
-fn pairs(encoded: &[u8]) -> impl Iterator<Item = String> {
-    url::form_urlencoded::parse(encoded).filter(|(name, _)| name == "model").map(|(_, model)| model.into_owned())
-}
-
 pub fn in_query(uri: &Uri) -> Option<String> {
-    pairs(uri.query()?.as_bytes()).last()
+    let pairs = url::form_urlencoded::parse(uri.query()?.as_bytes());
+    pairs.filter(|(name, _)| name == "model").last().map(|(_, model)| model.into_owned())
 }
 
-async fn in_multipart(body: &Bytes, boundary: String) -> multer::Result<Vec<String>> {
+async fn read_multipart(body: &Bytes, boundary: String, form: &mut Form) -> multer::Result<()> {
     let body = body.clone();
     let pieces = stream::iter((0..body.len()).step_by(PIECE_BYTES)).then(move |start| {
         let piece = body.slice(start..body.len().min(start + PIECE_BYTES));
@@ -58,16 +85,15 @@ async fn in_multipart(body: &Bytes, boundary: String) -> multer::Result<Vec<Stri
         }
     });
     let limit = multer::SizeLimit::new().for_field("model", MAX_NAME_BYTES as u64);
-    let mut form = multer::Multipart::with_constraints(pieces, boundary, multer::Constraints::new().size_limit(limit));
-    let mut names = Vec::new();
-    while let Some(field) = form.next_field().await? {
+    let mut fields =
+        multer::Multipart::with_constraints(pieces, boundary, multer::Constraints::new().size_limit(limit));
+    while let Some(field) = fields.next_field().await? {
+        form.see_field(field.name().unwrap_or_default());
         if field.name() == Some("model") && field.file_name().is_none() {
-            names.push(field.text().await?);
-            names.dedup();
-            names.truncate(2);
+            form.see_model(field.text().await?);
         }
     }
-    Ok(names)
+    Ok(())
 }
 
 impl Pipeline {

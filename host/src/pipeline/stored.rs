@@ -4,9 +4,11 @@ use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::Worker;
 use pointsman_core::peers::StoredEntry;
 use pointsman_core::request::Request;
+use pointsman_protocol::paths;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::stored::{ID_WITHIN, Kind, Stored};
 
+use crate::driver::unix_ms;
 use crate::net::digest;
 use crate::tenants::Identity;
 
@@ -26,6 +28,11 @@ impl Owner {
         format!("{:016x}", self.0)
     }
 
+    /// What goes before a name that the tenant has chosen, so that an engine never takes it for another tenant's.
+    pub fn prefix(self) -> String {
+        self.text() + "-"
+    }
+
     pub fn from_text(text: &str) -> Option<Self> {
         u64::from_str_radix(text, 16).ok().map(Self)
     }
@@ -40,24 +47,46 @@ pub fn name_of(stored: &Stored) -> u128 {
     shortened(&format!("{} {}", stored.kind.name(), stored.id))
 }
 
-/// What a request does to the things that engines keep.
+/// It overrides what is known of the name, even if that came from a replica whose clock is ahead.
+pub fn new_entry(
+    cluster: &Cluster,
+    stored: &Stored,
+    owner: Owner,
+    worker: Option<&Worker>,
+    lasts: bool,
+) -> StoredEntry {
+    let name = name_of(stored);
+    let noted_ms = unix_ms().max(cluster.stored.get(name).map_or(0, |known| known.noted_ms.saturating_add(1)));
+    StoredEntry { name, owner: owner.0, worker: worker.map(|worker| worker.id), noted_ms, must_outlast_restart: lasts }
+}
+
+/// What a request does to the things that engines keep. Their ids are those that the engine sees.
 pub struct Effects {
     owner: Option<Owner>,
     /// Until the reply has named it.
     makes: Option<Kind>,
+    opens: Option<Stored>,
     closes: Option<Stored>,
-    pub(super) stream: Option<Stored>,
+    stream: Option<Stored>,
+    /// See [`Stored::tag_of`].
+    tag: Option<Stored>,
     reply_start: Vec<u8>,
 }
 
 impl Effects {
-    /// None for most requests. `path` is canonical.
-    pub(super) fn of(identity: &Identity, route: Route, path: &str, request: &Request) -> Option<Box<Self>> {
-        let makes = Kind::made_by(route, path, &request.prompt);
-        let closes = Stored::closed_by(path, &request.prompt);
-        let stream = Stored::stream_in(&request.headers).filter(|_| route != Route::Other && request.prompt.streamed());
-        (makes.is_some() || closes.is_some() || stream.is_some())
-            .then(|| Box::new(Self { owner: Owner::of(identity), makes, closes, stream, reply_start: Vec::new() }))
+    /// None for most requests.
+    pub(super) fn of(owner: Option<Owner>, route: Route, request: &Request, session_prefix: &str) -> Option<Box<Self>> {
+        let (path, prompt) = (paths::canonical(request.uri.path()), &request.prompt);
+        let makes = Kind::made_by(route, &path, prompt);
+        let sessions =
+            [Stored::opened_by(&path, prompt), Stored::closed_by(&path, prompt), Stored::tag_of(route, prompt)];
+        let stream = Stored::stream_in(&request.headers).filter(|_| route != Route::Other && prompt.streamed());
+        if makes.is_none() && stream.is_none() && sessions.iter().all(Option::is_none) {
+            return None;
+        }
+        let [opens, closes, tag] = sessions.map(|session| Some(session?.with_prefix(session_prefix)));
+        let stream = stream.map(|stream| stream.with_prefix(&owner.map(Owner::prefix).unwrap_or_default()));
+        Some(Box::new(Self { owner, makes, opens, closes, stream, tag, reply_start: Vec::new() }))
     }
 
     pub(super) fn awaits_id(&self) -> bool {
@@ -66,11 +95,20 @@ impl Effects {
 
     /// The worker has answered with success.
     pub(super) fn accepted(&self, cluster: &Cluster, worker: &Worker) {
+        let (dialect, features) = worker.engine.behaviour();
         if let Some(closed) = &self.closes {
             self.note(cluster, closed, None);
         }
-        if let Some(stream) = self.stream.as_ref().filter(|_| worker.engine.behaviour().0.routes.resumes_streams()) {
-            self.note(cluster, stream, Some(worker));
+        for begun in self.opens.iter().chain(self.stream.iter().filter(|_| dialect.routes.resumes_streams())) {
+            self.note(cluster, begun, Some(worker));
+        }
+        // The session's latest worker has its whole prefix. One that was opened stays with the worker that opened it.
+        if let Some(tag) = self.tag.as_ref().filter(|_| features.has_radix_sessions) {
+            let is_settled =
+                |known: StoredEntry| known.worker.is_some_and(|id| id == worker.id || known.must_outlast_restart);
+            if !cluster.stored.get(name_of(tag)).is_some_and(is_settled) {
+                cluster.note_stored(new_entry(cluster, tag, self.owner.unwrap_or_default(), Some(worker), false));
+            }
         }
     }
 
@@ -88,11 +126,7 @@ impl Effects {
     }
 
     fn note(&self, cluster: &Cluster, stored: &Stored, worker: Option<&Worker>) {
-        cluster.note_stored(StoredEntry {
-            name: name_of(stored),
-            owner: self.owner.unwrap_or_default().0,
-            worker: worker.map(|worker| worker.id),
-            must_outlast_restart: self.owner.is_some() || stored.route().is_none(),
-        });
+        let lasts = self.owner.is_some() || stored.route().is_none();
+        cluster.note_stored(new_entry(cluster, stored, self.owner.unwrap_or_default(), worker, lasts));
     }
 }

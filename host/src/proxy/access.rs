@@ -66,15 +66,10 @@ impl Access {
                 "this route controls an engine or the gateway. Use the admin port, or start the gateway with \
                  --allow-engine-control, or with the route's full name in --allowed-routes",
             ),
-            PathKind::Unknown if !is_named && !starts.any(|start| path.starts_with(start)) => {
-                if paths::classify(path, !writes) == PathKind::Harmless {
-                    return Err(wrong_method());
-                }
-                forbidden(
-                    "route_not_allowed",
-                    "this route is not known to be harmless. To forward it, start the gateway with it in --allowed-routes",
-                )
-            }
+            PathKind::Unknown if !is_named && !starts.any(|start| path.starts_with(start)) => forbidden(
+                "route_not_allowed",
+                "this route is not known to be harmless. To forward it, start the gateway with it in --allowed-routes",
+            ),
             kind => Ok(kind),
         }
     }

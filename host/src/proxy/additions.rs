@@ -7,6 +7,7 @@ use pointsman_protocol::engines::sglang;
 use pointsman_protocol::paths;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_protocol::salt::SALT_FIELD;
+use pointsman_protocol::stored::STREAM_HEADER;
 
 use super::headers::RANK;
 
@@ -25,6 +26,9 @@ pub struct Additions {
     priority: Option<i64>,
     priority_field: Option<Field>,
     priority_header: Option<&'static str>,
+    /// The request names a session, or a stream, and this engine would keep something under that name.
+    pub has_radix_sessions: bool,
+    pub resumes_stream: bool,
 }
 
 impl Additions {
@@ -57,6 +61,8 @@ impl Additions {
             priority: scale.map(|scale| scale.number(ours)),
             priority_field: scale.and_then(|_| route()).filter(|route| route.takes_priority).map(|_| PRIORITY_FIELD),
             priority_header: scale.and(dialect.priority_header),
+            has_radix_sessions: features.has_radix_sessions && request.prompt.session().is_some(),
+            resumes_stream: request.headers.contains_key(STREAM_HEADER) && dialect.routes.resumes_streams(),
         }
     }
 

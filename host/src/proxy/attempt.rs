@@ -31,6 +31,8 @@ pub struct Attempt<'a> {
     pub job: &'a Job,
     pub exchange: &'a mut Exchange,
     pub tries: Attempts<'a>,
+    /// Why the last try failed, until the next has a worker. Only then is it a retry.
+    pub retry_cause: Option<&'static str>,
 }
 
 impl<'a> Attempt<'a> {
@@ -40,7 +42,7 @@ impl<'a> Attempt<'a> {
         if !job.needs.is_empty() {
             tries.keeper = Box::pin(keepers::find(proxy, job)).await?;
         }
-        Ok(Self { proxy, job, exchange, tries })
+        Ok(Self { proxy, job, exchange, tries, retry_cause: None })
     }
 
     /// None when the policy skips the pool. `unsent` is a prefill leg that waits for this placement.
@@ -54,7 +56,17 @@ impl<'a> Attempt<'a> {
         request.prefill_worker = prefill_worker;
         let placement = self.exchange.place(request, || unsent.into_iter().for_each(Reservation::suspend)).await;
         let placed = placement.map_err(DispatchError::NotAdmitted)?.map_err(DispatchError::Refused)?;
-        Ok(self.tries.placed(placed).map(Target::reserved))
+        let target = self.tries.placed(placed).map(Target::reserved);
+        if target.is_some() {
+            self.count_retry();
+        }
+        Ok(target)
+    }
+
+    fn count_retry(&mut self) {
+        if let Some(cause) = self.retry_cause.take() {
+            self.proxy.pipeline.metrics.retries.with_label_values(&[cause]).inc();
+        }
     }
 
     /// For a pool that cannot be skipped.
@@ -68,7 +80,11 @@ impl<'a> Attempt<'a> {
             Delivery::Routed => {
                 self.place(pool, prefill_worker, unsent).await?.ok_or(DispatchError::Refused(Refusal::PolicyFailed))
             }
-            _ => self.any_worker(pool).map(Target::unreserved),
+            _ => {
+                let worker = self.any_worker(pool)?;
+                self.count_retry();
+                Ok(Target::unreserved(worker))
+            }
         }
     }
 

@@ -100,7 +100,6 @@ impl Delegated {
         let Self { proxy, job, exchange, mut target, mut span } = self;
         span.iter_mut().for_each(|span| span.answered(status.as_u16()));
         target.reservation.iter_mut().for_each(|reservation| reservation.answered(status.as_u16()));
-        let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
         if let Some(failure) = leg::failure_of(&job, status.as_u16(), &[]) {
             // Envoy's own answer for an endpoint that it cannot reach. An engine's errors are JSON.
             let is_unreachable = status == StatusCode::SERVICE_UNAVAILABLE
@@ -110,10 +109,9 @@ impl Delegated {
             if !failure.is_refusal() {
                 proxy.pipeline.metrics.worker_failures.with_label_values(&[failure.name()]).inc();
             }
+            let mut tries = Attempts::new(proxy.pipeline.router(), job.request(), job.delivery);
             tries.failed(&target.worker, failure, &"the proxy in front cannot reach it");
             tries.not_retried();
-        } else if status.is_success() {
-            tries.succeeded_at_once();
         }
         let (is_stream, is_opaque) = (is_event_stream(headers), headers.contains_key(header::CONTENT_ENCODING));
         let follower = Follower::new(

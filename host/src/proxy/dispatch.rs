@@ -75,7 +75,7 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
         if !next.should_retry {
             break;
         }
-        pipeline.metrics.retries.with_label_values(&[name]).inc();
+        attempt.retry_cause = Some(name);
     }
     attempt.tries.gave_up();
     most_telling.map_or(Err(refused(Refusal::NoWorker(Pool::Regular))), answer_with)

@@ -19,7 +19,7 @@ use super::headers::{REQUEST_ID, RequestId, strip_hop_by_hop};
 use super::job::Job;
 use super::leg::{Reply, Target};
 use super::state::Proxy;
-use super::{body, commands, dispatch, keepers, redaction, relay, streams};
+use super::{body, commands, dispatch, keepers, names, redaction, relay, streams};
 use crate::net::{ApiError, discard};
 use crate::pipeline::Exchange;
 
@@ -48,7 +48,11 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request) -> Respon
             return Ok(Answer::Delegated(Box::new((job, target))));
         }
         let reply = dispatch::run(&proxy, &mut exchange, &job).await?;
-        Ok(Answer::Reply(if job.inspects_reply { Box::pin(redaction::apply(&proxy, reply)).await? } else { reply }))
+        Ok(Answer::Reply(if job.inspects_reply {
+            Box::pin(redaction::apply(&proxy, &job, reply)).await?
+        } else {
+            reply
+        }))
     };
     let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
     let mut response = match answer {
@@ -114,8 +118,8 @@ async fn take_in(
     let prepared = exchange.prepare(head.uri, head.headers, &body).await?;
     // A route that the operator has opened may take any format.
     let must_be_read = is_restricted && (kind == PathKind::Harmless || route != Route::Other);
-    if let Some(cause) = prepared.unreadable.as_ref().filter(|_| must_be_read) {
-        let message = format!("the gateway must check the body's fields, and cannot: {cause}");
+    if let Some(cause) = prepared.uneditable.as_ref().filter(|_| must_be_read) {
+        let message = format!("the gateway cannot take the fields that clients may not set out of this body: {cause}");
         return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message));
     }
 
@@ -138,14 +142,16 @@ async fn take_in(
         needs,
         owner: exchange.owner(),
         is_restricted,
-        hides_stream_name: false,
+        session_prefix: String::new(),
+        target: None,
         inspects_reply,
-        reads_reply: inspects_reply || exchange.awaits_id(),
+        reads_reply: false,
         subset: None,
     };
-    if job.owner.is_some() {
-        Box::pin(keepers::check_new_names(proxy, exchange, &mut job)).await?;
+    if let Some(owner) = job.owner {
+        names::translate(proxy.pipeline.cluster(), &mut job, owner).await;
     }
+    job.reads_reply = exchange.expect_effects(job.request(), &job.session_prefix) || job.inspects_reply;
     Ok(job)
 }
 

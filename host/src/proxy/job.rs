@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method};
+use http::{HeaderValue, Method, Uri};
 use pointsman_core::attempts::Delivery;
 use pointsman_core::fleet::{Subset, Worker};
 use pointsman_core::request::Request;
 use pointsman_core::types::{Budget, Share};
 use pointsman_protocol::prompt::{Edit, Route};
-use pointsman_protocol::reserved;
 use pointsman_protocol::salt::MEDIA_NAME_FIELDS;
-use pointsman_protocol::stored::{ID_FIELD, OWNER_FIELD, Stored};
+use pointsman_protocol::stored::{ID_FIELD, OWNER_FIELD, SESSION_FIELD, Stored, session_fields};
+use pointsman_protocol::{paths, reserved};
 
 use super::additions::Additions;
 use crate::pipeline::{Owner, Prepared};
@@ -33,9 +33,11 @@ pub struct Job {
     pub owner: Option<Owner>,
     /// Its client may not set what belongs to the gateway.
     pub is_restricted: bool,
-    /// The name that it gives its stream is another tenant's.
-    pub hides_stream_name: bool,
-    /// The gateway looks for secrets in the whole reply before the client gets any of it.
+    /// What goes before the names of its sessions. It is empty unless a tenant has chosen them.
+    pub session_prefix: String,
+    /// The path and query, if they are not the client's.
+    pub target: Option<Uri>,
+    /// The gateway edits the whole reply before the client gets any of it.
     pub inspects_reply: bool,
     /// The gateway needs something from the reply, so it must not be compressed.
     pub reads_reply: bool,
@@ -88,6 +90,11 @@ impl Job {
         let names_media = || MEDIA_NAME_FIELDS.iter().any(|field| prompt.document().root().has_path(field));
         let salt = prompt.cache_group().filter(|_| names_media()).map(|group| group.salt(b""));
         edits.extend(salt.iter().flat_map(|salt| MEDIA_NAME_FIELDS.map(|field| Edit::Prefix(field, salt))));
+        if !self.session_prefix.is_empty() {
+            let named = session_fields(&paths::canonical(self.request().uri.path())).iter().copied();
+            let tag = additions.has_radix_sessions.then_some(SESSION_FIELD);
+            edits.extend(named.chain(tag).map(|field| Edit::Prefix(field, &self.session_prefix)));
+        }
         edits.extend(handoff);
         let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();
         let counted = edited.map(|bytes| counted(budget.overdraw(bytes.len()), bytes));

@@ -17,14 +17,13 @@ use pointsman_core::request::Request;
 use pointsman_protocol::paths;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::stored::{Kind, Stored, recorded_owner};
-use pointsman_protocol::text::clip;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::job::{Job, Payload};
 use super::leg;
 use super::state::{CONCURRENT_QUESTIONS, Proxy};
 use crate::net::{ApiError, ReplyBody, read_limited};
-use crate::pipeline::{Exchange, Owner, name_of};
+use crate::pipeline::{Owner, name_of, new_entry};
 
 /// For one engine, and for the whole search.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -55,23 +54,6 @@ pub fn needs(route: Route, request: &Request) -> Result<Vec<Stored>, ApiError> {
     Ok(needs)
 }
 
-/// Keeps a tenant from taking over another's session or stream, by giving a new one the same name.
-pub async fn check_new_names(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<(), ApiError> {
-    let (cluster, request) = (proxy.pipeline.cluster(), job.request().clone());
-    // Every new conversation has an unknown name, so this cannot wait for the replicas.
-    let stream = Stored::stream_in(&request.headers);
-    if stream.is_some_and(|stream| is_taken(job, cluster.stored.get(name_of(&stream)))) {
-        job.hides_stream_name = true;
-        exchange.forget_stream_name();
-    }
-    let session = Stored::opened_by(&paths::canonical(request.uri.path()), &request.prompt);
-    if entries(cluster, session.as_slice()).await.into_iter().any(|entry| is_taken(job, entry)) {
-        let message = "that session_id is in use; choose another, or leave it out to get one from the engine";
-        return Err(ApiError::new(StatusCode::CONFLICT, "session_id_in_use", message));
-    }
-    Ok(())
-}
-
 /// None if no engine has it. Then any of them can tell the client so.
 pub async fn find(proxy: &Proxy, job: &Job) -> Result<Option<Arc<Worker>>, ApiError> {
     let cluster = proxy.pipeline.cluster();
@@ -83,16 +65,9 @@ pub async fn find(proxy: &Proxy, job: &Job) -> Result<Option<Arc<Worker>>, ApiEr
             entry = search(proxy, job, stored, entry).await?.or(entry);
         }
         let worker = worker_of(entry);
-        // Another tenant's thing and one that never was get the same answer. So does a batch whose things are on several
-        // workers, since the engine that it goes to may have someone else's under one of those names.
-        let is_elsewhere = keeper
-            .as_ref()
-            .zip(worker.as_ref())
-            .is_some_and(|(first, this): (&Arc<Worker>, _)| !Arc::ptr_eq(&first.engine, &this.engine));
-        if job.owner.is_some()
-            && (worker.is_none() || is_elsewhere || !entry.is_some_and(|entry| is_callers(job, entry)))
-        {
-            let message = format!("there is no {} with the id {:?}", stored.kind.name(), clip(&stored.id, 200));
+        // Another tenant's thing and one that never was get the same answer.
+        if job.owner.is_some() && (worker.is_none() || !entry.is_some_and(|entry| is_callers(job, entry))) {
+            let message = format!("there is no {} with that id", stored.kind.name());
             return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
         }
         keeper = keeper.or(worker);
@@ -102,11 +77,6 @@ pub async fn find(proxy: &Proxy, job: &Job) -> Result<Option<Arc<Worker>>, ApiEr
 
 pub fn is_callers(job: &Job, entry: StoredEntry) -> bool {
     job.owner.is_none_or(|owner| owner == Owner(entry.owner))
-}
-
-/// Whether another tenant has an open thing of that name.
-fn is_taken(job: &Job, entry: Option<StoredEntry>) -> bool {
-    entry.is_some_and(|entry| entry.worker.is_some() && !is_callers(job, entry))
 }
 
 /// What this replica or another knows of each.
@@ -140,12 +110,8 @@ async fn search(
     let mut engines = cluster.fleet().engines();
     engines.retain(|worker| worker.engine.is_up() && worker.spec.pool != Pool::Prefill);
     engines.retain(|worker| !job.prepared.names_model || worker.serves(&job.request().model.id));
-    let entry = |worker: &Worker, Owner(owner)| StoredEntry {
-        name: name_of(stored),
-        owner,
-        worker: Some(worker.id),
-        must_outlast_restart: known.is_some_and(|known| known.must_outlast_restart),
-    };
+    let lasts = known.is_some_and(|known| known.must_outlast_restart);
+    let entry = |worker: &Worker, owner| new_entry(cluster, stored, owner, Some(worker), lasts);
     if job.owner.is_none() && engines.len() < 2 {
         return Ok(engines.first().map(|only| entry(only, Owner::default())));
     }

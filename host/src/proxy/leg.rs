@@ -217,12 +217,14 @@ pub fn request(
     if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
         headers.insert(header::AUTHORIZATION, authorization);
     }
-    if job.hides_stream_name {
-        headers.remove(STREAM_HEADER);
+    if let Some(owner) = job.owner.filter(|_| payload.additions.resumes_stream) {
+        let name = headers.remove(STREAM_HEADER).map(|name| [owner.prefix().as_bytes(), name.as_bytes()].concat());
+        headers.extend(name.and_then(|name| Some((STREAM_HEADER, name.try_into().ok()?))));
     }
     payload.additions.set_headers(&mut headers);
     span.inspect(|span| span.continue_in(&mut headers));
-    let target = job.request().uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    let target =
+        job.target.as_ref().unwrap_or(&job.request().uri).path_and_query().cloned().map(Uri::from).unwrap_or_default();
     let mut request = http::Request::new(Full::new(payload.edited.as_ref().unwrap_or(&job.body).clone()));
     *request.uri_mut() = match base.prefix.as_str() {
         "" => target,

@@ -1,10 +1,11 @@
-//! Reads an engine's description of itself whole, so that its secrets can be taken out.
+//! Reads a reply whole, to take out what is not for the client: an engine's secrets, or the prefix of a session's name.
 
 use futures_util::stream;
 use http::{StatusCode, header};
 use pointsman_protocol::secrets::redact;
 use tokio::time::timeout_at;
 
+use super::job::Job;
 use super::leg::Reply;
 use super::state::Proxy;
 use crate::net::{ApiError, read_limited};
@@ -13,7 +14,7 @@ use crate::net::{ApiError, read_limited};
 const MAX_BYTES: usize = 16 << 20;
 
 /// A reply that cannot be checked is not passed on.
-pub async fn apply(proxy: &Proxy, mut reply: Reply) -> Result<Reply, ApiError> {
+pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, ApiError> {
     let kind = reply.head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let is_media = ["image/", "audio/", "video/"].iter().any(|media| kind.starts_with(media));
     if is_media || reply.is_event_stream() {
@@ -31,7 +32,10 @@ pub async fn apply(proxy: &Proxy, mut reply: Reply) -> Result<Reply, ApiError> {
     let read = timeout_at(reply.first_byte_deadline, read_limited(chunks, MAX_BYTES)).await;
     let whole = read.map_err(|cause| unchecked(&cause))?.map_err(|cause| unchecked(&cause))?;
     let secrets = proxy.settings.worker_keys.secrets(&reply.target.worker);
-    let redacted = redact(&whole, &secrets.iter().map(String::as_str).collect::<Vec<_>>());
+    let redacted = match job.session_prefix.as_str() {
+        "" => redact(&whole, &secrets.iter().map(String::as_str).collect::<Vec<_>>()),
+        prefix => Some(String::from_utf8_lossy(&whole).replacen(prefix, "", 1).into_bytes()),
+    };
     if let Some(redacted) = &redacted {
         reply.head.headers.insert(header::CONTENT_LENGTH, redacted.len().into());
         reply.head.headers.remove(header::TRANSFER_ENCODING);

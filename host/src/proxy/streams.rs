@@ -13,13 +13,15 @@ use super::job::Job;
 use super::keepers::{self, MAX_NEEDS};
 use super::state::Proxy;
 use crate::net::ApiError;
+use crate::pipeline::Owner;
 
 const IDS: &str = "conversation_ids";
 
 pub async fn look_up(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
     let (cluster, list) = (proxy.pipeline.cluster(), job.request().prompt.document().root().get(IDS));
-    let ids: Vec<_> =
-        list.into_iter().flat_map(|list| list.elements()).filter_map(|id| id.string()).take(MAX_NEEDS + 1).collect();
+    let prefix = job.owner.map(Owner::prefix).unwrap_or_default();
+    let ids = list.into_iter().flat_map(|list| list.elements()).filter_map(|id| id.string());
+    let ids: Vec<_> = ids.take(MAX_NEEDS + 1).map(|id| format!("{prefix}{id}")).collect();
     if ids.len() > MAX_NEEDS {
         return Err(ApiError::bad_request("too_many_ids", format!("{IDS} can have at most {MAX_NEEDS} ids")));
     }
@@ -41,5 +43,11 @@ pub async fn look_up(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
     let found: Option<Vec<_>> =
         join_all(by_worker.into_iter().map(|(worker, ids)| ask(worker, ids))).await.into_iter().collect();
     let failed = || ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", "an engine did not list its streams");
-    Ok(Json(found.ok_or_else(failed)?.concat()).into_response())
+    let mut found = found.ok_or_else(failed)?.concat();
+    for id in found.iter_mut().filter_map(|stream| stream.get_mut("conversation_id")) {
+        if let Some(own) = id.as_str().and_then(|id| id.strip_prefix(&prefix)) {
+            *id = own.into();
+        }
+    }
+    Ok(Json(found).into_response())
 }

@@ -11,6 +11,7 @@ use crate::request::Request;
 use crate::reservation::Reservation;
 use crate::retry_budget::RetryClass;
 use crate::router::Router;
+use crate::witnesses::RequestKind;
 
 /// A connection that was never made costs a worker nothing, so these tries have their own, higher limit.
 const MAX_UNREACHABLE: usize = 64;
@@ -231,9 +232,6 @@ impl<'a> Attempts<'a> {
         for (worker, failure) in &self.suspects {
             self.blame(worker, *failure);
         }
-        if cluster.settings.max_retries == 0 {
-            self.succeeded_at_once();
-        }
         if let Some(class) = self.last.and_then(AttemptFailure::class) {
             self.router.retry_budget.saved(class, cluster.now());
         }
@@ -250,17 +248,12 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    /// A request that would not have been retried has been served. That stands in for the second opinion on the next.
-    pub fn succeeded_at_once(&self) {
-        self.router.witnesses.served(self.request);
-    }
-
     /// Without a second opinion, a denial or a 500, which is how llama.cpp answers bad input, counts only while
     /// requests like this one are being served.
     pub fn not_retried(self) {
         for (worker, failure) in &self.suspects {
             let may_be_requests_fault = matches!(failure, AttemptFailure::Denied | AttemptFailure::Status(500));
-            if !may_be_requests_fault || self.router.witnesses.take(self.request) {
+            if !may_be_requests_fault || self.router.witnesses.take(RequestKind::of(self.request)) {
                 self.blame(worker, *failure);
             }
         }

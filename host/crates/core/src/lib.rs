@@ -50,7 +50,7 @@ pub mod shadow;
 pub mod scheduler;
 
 mod retry_budget;
-mod witnesses;
+pub mod witnesses;
 
 pub mod trial;
 

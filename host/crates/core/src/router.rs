@@ -60,7 +60,7 @@ pub struct Router {
     /// Held while a scope is added or removed, and never while waiting for a policy.
     changing: Mutex<()>,
     pub(crate) retry_budget: RetryBudget,
-    pub(crate) witnesses: Witnesses,
+    pub witnesses: Witnesses,
 }
 
 fn start(surroundings: &Surroundings, policy: &Deployment) -> Result<Box<dyn Policy>, SwapError> {

@@ -24,13 +24,15 @@ impl StoredTable {
     /// Enters what another replica or an earlier run has seen.
     pub fn put(&self, entry: StoredEntry) {
         let mut entries = self.entries.lock();
-        let before = entries.put(entry.name, entry);
+        if entries.get(&entry.name).is_some_and(|known| *known == entry || known.noted_ms > entry.noted_ms) {
+            return;
+        }
+        entries.put(entry.name, entry);
         if entries.len() > self.limit {
             entries.pop_lru();
         }
         if let Some(journal) = self.journal.get()
             && entry.must_outlast_restart
-            && before != Some(entry)
         {
             journal(entry);
         }
@@ -48,5 +50,33 @@ impl StoredTable {
     /// All such entries, the least recently used first.
     pub fn lasting(&self) -> Vec<StoredEntry> {
         self.entries.lock().iter().rev().map(|(_, entry)| *entry).filter(|entry| entry.must_outlast_restart).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_entry_holds_in_any_order_and_the_table_is_bounded() {
+        let entry = |name, noted_ms| StoredEntry {
+            name,
+            owner: 1,
+            worker: Some(noted_ms),
+            noted_ms,
+            must_outlast_restart: true,
+        };
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..50 {
+            let (table, mut times) = (StoredTable::new(2), [1, 2, 3, 4]);
+            rng.shuffle(&mut times);
+            for time in times {
+                table.put(entry(7, time));
+            }
+            assert_eq!(table.get(7), Some(entry(7, 4)));
+            table.put(entry(8, 1));
+            table.put(entry(9, 1));
+            assert_eq!(table.lasting(), [entry(8, 1), entry(9, 1)]);
+        }
     }
 }

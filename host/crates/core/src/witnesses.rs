@@ -1,41 +1,95 @@
-//! Evidence that a kind of request can be served, for judging a worker's refusal when no second worker is tried.
+//! Evidence of whether a failure is the worker's or the request's, for when no second worker is tried.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use http::header::AUTHORIZATION;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::fleet::Worker;
 use crate::request::Request;
 
 /// Kinds that share a place overwrite each other, which only delays a judgement.
 const PLACES: usize = 1024;
+/// In place of a worker's id.
+const SEVERAL_WORKERS: u64 = u64::MAX;
 
-/// Requests are of one kind if they have the same model, route, tenant and key.
-pub struct Witnesses(Box<[AtomicU64; PLACES]>);
+/// Requests are of one kind if they have the same client, model and route.
+#[derive(Clone, Copy, Default)]
+pub struct RequestKind {
+    /// Of the tenant and the key.
+    client: u64,
+    all: u64,
+}
 
-impl Default for Witnesses {
-    fn default() -> Self {
-        Self(Box::new([const { AtomicU64::new(0) }; PLACES]))
+impl RequestKind {
+    pub fn of(request: &Request) -> Self {
+        let mix = |seed, part: &[u8]| xxh3_64_with_seed(part, seed);
+        let tenant = request.caller.tenant.as_ref().map_or("", |tenant| &tenant.name);
+        let keys = [AUTHORIZATION.as_str(), "x-api-key"].into_iter().filter_map(|name| request.headers.get(name));
+        let client = keys.map(|key| key.as_bytes()).fold(mix(1, tenant.as_bytes()), mix);
+        Self { client, all: [&request.model.name, request.uri.path()].map(str::as_bytes).into_iter().fold(client, mix) }
     }
 }
 
-fn kind(request: &Request) -> u64 {
-    let tenant = request.caller.tenant.as_ref().map_or("", |tenant| &tenant.name);
-    let names = [&request.model.name, request.uri.path(), tenant].map(str::as_bytes);
-    let keys = [AUTHORIZATION.as_str(), "x-api-key"].into_iter().filter_map(|name| request.headers.get(name));
-    names.into_iter().chain(keys.map(|key| key.as_bytes())).fold(1, |seed, part| xxh3_64_with_seed(part, seed))
+#[derive(Default)]
+struct Place {
+    /// The kind that was served last, until that success has been used to convict a worker.
+    served: AtomicU64,
+    /// The worker where the kind has failed since it was last served, or 0.
+    failed_at: AtomicU64,
+}
+
+pub struct Witnesses {
+    places: Box<[Place]>,
+    first_client: AtomicU64,
+    has_several_clients: AtomicBool,
+}
+
+impl Default for Witnesses {
+    fn default() -> Self {
+        let places = (0..PLACES).map(|_| Place::default()).collect();
+        Self { places, first_client: 0.into(), has_several_clients: false.into() }
+    }
+}
+
+/// Every request that is served comes here, and reading costs other cores nothing.
+fn set(cell: &AtomicU64, value: u64) {
+    if cell.load(Relaxed) != value {
+        cell.store(value, Relaxed);
+    }
 }
 
 impl Witnesses {
-    pub fn served(&self, request: &Request) {
-        let kind = kind(request);
-        self.0[kind as usize % PLACES].store(kind, Relaxed);
+    fn place(&self, kind: RequestKind) -> &Place {
+        &self.places[kind.all as usize % PLACES]
+    }
+
+    pub fn served(&self, kind: RequestKind) {
+        set(&self.place(kind).served, kind.all);
+        set(&self.place(kind).failed_at, 0);
+        match self.first_client.load(Relaxed) {
+            0 => self.first_client.store(kind.client, Relaxed),
+            first if first != kind.client && !self.has_several_clients.load(Relaxed) => {
+                self.has_several_clients.store(true, Relaxed);
+            }
+            _ => {}
+        }
     }
 
     /// Whether a request of this kind has been served since the last call. Each success convicts only once, so a client
     /// whose requests have begun to fail everywhere ejects nobody.
-    pub fn take(&self, request: &Request) -> bool {
-        let kind = kind(request);
-        self.0[kind as usize % PLACES].compare_exchange(kind, 0, Relaxed, Relaxed).is_ok()
+    pub(crate) fn take(&self, kind: RequestKind) -> bool {
+        self.place(kind).served.compare_exchange(kind.all, 0, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Whether an error inside a reply counts against its worker. A gateway's only client needs no witness, since
+    /// there is nobody whom its bad input could harm, until its requests fail on a second worker too.
+    pub fn blames(&self, kind: RequestKind, worker: &Worker) -> bool {
+        let failed_at = &self.place(kind).failed_at;
+        let fails_only_there = [0, worker.id].contains(&failed_at.load(Relaxed));
+        failed_at.store(if fails_only_there { worker.id } else { SEVERAL_WORKERS }, Relaxed);
+        let is_only_client =
+            !self.has_several_clients.load(Relaxed) && [0, kind.client].contains(&self.first_client.load(Relaxed));
+        self.take(kind) || (fails_only_there && is_only_client)
     }
 }

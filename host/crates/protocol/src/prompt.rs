@@ -29,7 +29,6 @@ pub use self::json::{Document, Value};
 pub use self::media::{Media, MediaKind};
 pub use self::route::Route;
 use self::session::InBody;
-pub(crate) use self::session::key as session_key;
 pub use self::shapes::{BILLING_LINE, BillingLine, without_billing_stamp};
 use self::shapes::{Body, Content};
 pub use self::splice::Edit;

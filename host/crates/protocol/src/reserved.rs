@@ -33,6 +33,11 @@ pub fn remove_headers(headers: &mut HeaderMap) {
     }
 }
 
+/// Whether a form's field is one of them, or can have one inside.
+pub fn is_form_field(name: &str) -> bool {
+    engines::ALL.iter().flat_map(|dialect| dialect.reserved_fields).any(|path| path[0] == name)
+}
+
 /// The edits that take them out of a body. An ordinary body needs none, and so is not copied.
 pub fn removals(prompt: &Prompt) -> Vec<Edit<'static>> {
     let mut edits = Vec::new();

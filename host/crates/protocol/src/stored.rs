@@ -3,8 +3,9 @@
 
 use http::{HeaderMap, HeaderName};
 use memchr::memmem;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::prompt::{Document, Prompt, Route, Value, session_key};
+use crate::prompt::{Document, Prompt, Route, Value};
 
 const MAX_ID_BYTES: usize = 256;
 /// The id of a thing comes within so many bytes of the start of the reply that made it.
@@ -17,6 +18,8 @@ pub const ID_FIELD: &[&str] = &["request_id"];
 pub const STREAM_HEADER: HeaderName = HeaderName::from_static("x-conversation-id");
 pub const STREAM_ROUTE: &str = "/v1/stream";
 pub const STREAM_LOOKUP_ROUTE: &str = "/v1/streams/lookup";
+pub const SESSION_FIELD: &[&str] = &["session_id"];
+const STREAM_PARAMETER: &str = "conv_id";
 const OPEN_SESSION: &str = "/open_session";
 const CLOSE_SESSION: &str = "/close_session";
 
@@ -63,7 +66,7 @@ impl Kind {
             (_, "/v1/videos") => Some(Self::Video),
             (_, "/v1/meshes") => Some(Self::Mesh),
             (_, "/v1/images/generations" | "/v1/images/edits") => Some(Self::Image),
-            (_, OPEN_SESSION) => Some(Self::Session),
+            (_, OPEN_SESSION) if Stored::session_in(prompt).is_none() => Some(Self::Session),
             _ => None,
         }
     }
@@ -105,12 +108,12 @@ impl Stored {
     ) -> impl Iterator<Item = Self> + 'a {
         let root = prompt.document().root();
         let is_other = route == Route::Other;
-        let id_in = |object: Value<'_>, key| session_key(object.get(key)?);
+        let id_in = |object: Value<'_>, key: &str| id_at(object, &[key]);
 
         let in_path = is_other.then(|| Self::in_path(path)).flatten();
         let pairs = query.filter(|_| path == STREAM_ROUTE).map(|query| form_urlencoded::parse(query.as_bytes()));
         let streams =
-            pairs.into_iter().flatten().filter(|(name, _)| name == "conv_id").map(|(_, id)| Self::stream(&id));
+            pairs.into_iter().flatten().filter(|(name, _)| name == STREAM_PARAMETER).map(|(_, id)| Self::stream(&id));
         let previous = (is_other || route == Route::Responses).then(|| id_in(root, "previous_response_id")).flatten();
         // `/vertex_generate` has the fields of `/generate` under `parameters`.
         let wrapped = (route == Route::OtherPrompt).then(|| root.pointer("/parameters/session_params")).flatten();
@@ -140,7 +143,16 @@ impl Stored {
     }
 
     fn session_in(prompt: &Prompt) -> Option<Self> {
-        Some(Self { kind: Kind::Session, id: session_key(prompt.document().root().get("session_id")?)? })
+        Some(Self { kind: Kind::Session, id: id_at(prompt.document().root(), SESSION_FIELD)? })
+    }
+
+    /// The session that an inference request belongs to without needing it, which SGLang can be told to close.
+    pub fn tag_of(route: Route, prompt: &Prompt) -> Option<Self> {
+        (route != Route::Other && prompt.session().is_some()).then(|| Self::session_in(prompt))?
+    }
+
+    pub fn with_prefix(&self, prefix: &str) -> Self {
+        Self { kind: self.kind, id: format!("{prefix}{}", self.id) }
     }
 
     /// The stream that a request names, for an engine that can resume it.
@@ -159,6 +171,31 @@ impl Stored {
             Kind::Session | Kind::Stream => None,
         }
     }
+}
+
+/// Any value but null is an id, however odd, since the engine may take it for one.
+fn id_at(object: Value<'_>, field: &[&str]) -> Option<String> {
+    let id = object.at(field).filter(|id| !id.is_null())?;
+    Some(id.string().map_or_else(|| id.json(), Into::into))
+}
+
+/// The fields in which a request to this path can name a session that it opens, continues or closes.
+pub fn session_fields(path: &str) -> &'static [&'static [&'static str]] {
+    const ALL: &[&[&str]] = &[SESSION_FIELD, &["session_params", "id"], &["parameters", "session_params", "id"]];
+    if [OPEN_SESSION, CLOSE_SESSION].contains(&path) { ALL } else { &ALL[1..] }
+}
+
+/// The path and query with a prefix before the name of each stream. None for a route that names none.
+pub fn with_stream_prefix(path: &str, query: Option<&str>, prefix: &str) -> Option<String> {
+    let path = match path.strip_prefix(STREAM_ROUTE)? {
+        "" => STREAM_ROUTE.to_owned(),
+        rest => format!("{STREAM_ROUTE}/{prefix}{}", utf8_percent_encode(rest.strip_prefix('/')?, NON_ALPHANUMERIC)),
+    };
+    let mut target = form_urlencoded::Serializer::for_suffix(format!("{path}?"), path.len() + 1);
+    for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        target.append_pair(&name, &if name == STREAM_PARAMETER { format!("{prefix}{value}").into() } else { value });
+    }
+    Some(target.finish())
 }
 
 /// The tenant that a stored response records.
@@ -196,10 +233,22 @@ mod tests {
             ("/v1/stream?conv_id=a%3A%3Am&from=0&conv_id=b", "{}", &["stream a", "stream b"]),
             ("/generate", r#"{"session_params":[{"id":"a b"},{"id":7}]}"#, &["session a b", "session 7"]),
             ("/vertex_generate", r#"{"parameters":{"session_params":{"id":"a"}}}"#, &["session a"]),
+            ("/generate", r#"{"session_params":{"id":""}}"#, &["session "]),
             ("/close_session", r#"{"session_id":"a b"}"#, &["session a b"]),
         ] {
             assert_eq!(needed(target, body), expected, "{target}");
         }
+    }
+
+    #[test]
+    fn a_prefix_goes_before_every_name_of_a_stream() {
+        let target = |path, query| with_stream_prefix(path, query, "p-");
+        assert_eq!(
+            target("/v1/stream", Some("conv%5Fid=a%26&from=0&conv_id=b")).unwrap(),
+            "/v1/stream?conv_id=p-a%26&from=0&conv_id=p-b"
+        );
+        assert_eq!(target("/v1/stream/a?b", None).unwrap(), "/v1/stream/p-a%3Fb?");
+        assert_eq!(target(STREAM_LOOKUP_ROUTE, None), None);
     }
 
     #[test]

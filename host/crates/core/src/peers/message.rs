@@ -61,6 +61,8 @@ pub struct StoredEntry {
     pub owner: u64,
     /// The worker's id. None once the thing has been closed.
     pub worker: Option<u64>,
+    /// Unix time in milliseconds. Of two entries for one name, the later holds, in whatever order they arrive.
+    pub noted_ms: u64,
     /// The engines could not tell all this again.
     pub must_outlast_restart: bool,
 }
@@ -138,10 +140,11 @@ impl PeerEvent<'_> {
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
             Self::Stored(entry) => {
-                let mut out = record(STORED, 33);
+                let mut out = record(STORED, 41);
                 out.put_u128_le(entry.name);
                 out.put_u64_le(entry.owner);
                 out.put_u64_le(entry.worker.unwrap_or(0));
+                out.put_u64_le(entry.noted_ms);
                 out.put_u8(entry.must_outlast_restart.into());
                 out
             }
@@ -197,6 +200,7 @@ impl PeerEvent<'_> {
                 name: bytes.try_get_u128_le()?,
                 owner: bytes.try_get_u64_le()?,
                 worker: Some(bytes.try_get_u64_le()?).filter(|worker| *worker != 0),
+                noted_ms: bytes.try_get_u64_le()?,
                 must_outlast_restart: bytes.try_get_u8()? != 0,
             }),
             STORED_WANTED => PeerEvent::StoredWanted(bytes.try_get_u128_le()?),
@@ -297,7 +301,7 @@ mod tests {
                 PeerEvent::Tenant(ids[0], TenantLoad { in_flight: 3, active_tokens: Tokens(9) }),
                 PeerEvent::Flushed { worker: ids[2] },
                 PeerEvent::Stored(StoredEntry {
-                    name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), must_outlast_restart: true,
+                    name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), noted_ms: ids[2], must_outlast_restart: true,
                 }),
                 PeerEvent::StoredWanted(ids[2].into()),
                 PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },

@@ -8,12 +8,19 @@ pub struct Features {
     pub cache_report: CacheReport,
     /// None for an engine that does not schedule by priority, and may refuse a request that has one.
     pub priorities: Option<PriorityScale>,
+    /// A request's `session_id` holds its prefix in the cache, until that session is closed.
+    pub has_radix_sessions: bool,
     /// A field that stands in for the cache salt on `/generate`.
     pub generate_salt_field: Option<&'static [&'static str]>,
 }
 
 impl Features {
-    pub const PLAIN: Self = Self { cache_report: CacheReport::Literal, priorities: None, generate_salt_field: None };
+    pub const PLAIN: Self = Self {
+        cache_report: CacheReport::Literal,
+        priorities: None,
+        has_radix_sessions: false,
+        generate_salt_field: None,
+    };
 }
 
 /// What the cached tokens in a reply to a chat, a completion or `/v1/messages` mean.

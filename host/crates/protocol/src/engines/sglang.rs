@@ -176,6 +176,7 @@ fn features(info: &Value) -> Features {
     Features {
         cache_report: if info["enable_cache_report"] == true { CacheReport::On } else { CacheReport::Off },
         priorities: (info["enable_priority_scheduling"] == true).then_some(priorities),
+        has_radix_sessions: info["enable_session_radix_cache"] == true,
         generate_salt_field: is_before(info, GENERATE_TAKES_SALT_SINCE).then_some(&["extra_key"]),
     }
 }

@@ -12,7 +12,7 @@ pub enum Edit<'a> {
     Set(&'a [&'a str], &'a str),
     /// Where a parent is a list, this applies to each object in it.
     Remove(&'a [&'a str]),
-    /// Puts this text, which needs no escapes, at the start of a string. Lists are as for `Remove`.
+    /// Puts this text, which needs no escapes, at the start of a string, or of a number, which becomes one. Lists are as for `Remove`.
     Prefix(&'a [&'a str], &'a str),
 }
 
@@ -104,9 +104,10 @@ fn write_each(list: Value<'_>, edits: &[Edit<'_>], out: &mut Vec<u8>) {
 /// Writes what the edits make of a member's value. Returns false when they leave none.
 fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) -> bool {
     if let ([Edit::Prefix([], text)], Some(value)) = (edits, value) {
-        match value.raw().strip_prefix(b"\"") {
-            Some(rest) => out.extend([b"\"", text.as_bytes(), rest].concat()),
-            None => out.extend_from_slice(value.raw()),
+        match value.raw() {
+            [b'"', rest @ ..] => out.extend([b"\"", text.as_bytes(), rest].concat()),
+            number @ [b'-' | b'0'..=b'9', ..] => out.extend([b"\"", text.as_bytes(), number, b"\""].concat()),
+            other => out.extend_from_slice(other),
         }
         return true;
     }
