@@ -177,3 +177,18 @@ fn a_tokenizer_that_cannot_be_used_stops_the_start_with_its_cause() {
         assert!(!output.status.success() && said.contains("--tokenizer-path") && said.contains(cause), "{said}");
     }
 }
+
+#[tokio::test]
+async fn a_tenant_never_gets_anothers_tokenized_text_from_the_cache() {
+    let folder = folder();
+    let tenants = ["--tenant-api-key", "a:a", "--tenant-api-key", "b:b"];
+    let (gateway, _stubs) =
+        fleet(1, &[&tenants[..], &["--tokenizer-path", folder.path().to_str().unwrap()]].concat()).await;
+    let plan: String = (0..500).map(|step| format!("step {step}\n")).collect();
+    let mut reused = Vec::new();
+    for key in ["a", "b", "a"] {
+        crate::support::Reply::of(gateway.chat(&chat(&plan)).bearer_auth(key)).await.served_by();
+        reused.push(gateway.counted(r#"pointsman_tokenize_tokens_total{source="cache"}"#).await);
+    }
+    assert!(reused[1] < 100.0 && reused[2] > 1000.0, "{reused:?}");
+}

@@ -32,7 +32,7 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
         let measure = |texts: &[String], cache: &Cache| {
             let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
             let started = Instant::now();
-            let tokens = tokenizer.tokens(route, prompt.document().root(), Conversion::PLAIN, cache)?;
+            let tokens = tokenizer.tokens(route, prompt.document().root(), Conversion::PLAIN, 0, cache)?;
             anyhow::Ok([
                 started.elapsed().as_secs_f64() * 1e3,
                 tokens.total as f64,

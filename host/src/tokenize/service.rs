@@ -11,6 +11,7 @@ use pointsman_core::types::Throttle;
 use pointsman_protocol::engines::Conversion;
 use pointsman_protocol::prompt::{Prompt, Route};
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache::Cache;
 use super::fallback::{Fallback, MAX_PROMPT_BYTES};
@@ -103,7 +104,9 @@ impl Service {
             return Err(Fallback::TooLarge);
         }
         let (document, cache) = (prompt.document().clone(), self.cache.clone());
-        self.pool.run(move || tokenizer.tokens(route, document.root(), conversion, &cache)).await?
+        let salt = prompt.cache_salt().or_else(|| Some(prompt.cache_group()?.salt(b"")));
+        let salt = xxh3_64(salt.unwrap_or_default().as_bytes());
+        self.pool.run(move || tokenizer.tokens(route, document.root(), conversion, salt, &cache)).await?
     }
 
     /// The one given for any name of the model or of its weights, or for an adapter's base model.

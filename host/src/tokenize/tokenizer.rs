@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use pointsman_protocol::engines::Conversion;
 use serde_json::Value as Json;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache::Cache;
 use super::chat::{Rendered, Request};
@@ -104,14 +103,21 @@ impl Tokenizer {
         })
     }
 
-    pub fn tokens(&self, route: Route, body: Value<'_>, engine: Conversion, cache: &Cache) -> Result<Tokens, Fallback> {
+    /// Pieces in the cache are shared only under one `salt`, or the time taken would give a prompt away.
+    pub fn tokens(
+        &self,
+        route: Route,
+        body: Value<'_>,
+        engine: Conversion,
+        salt: u64,
+        cache: &Cache,
+    ) -> Result<Tokens, Fallback> {
         if field(body, "prompt_embeds").is_some() {
             return Err(Fallback::Media);
         }
         let is_chat = matches!(route, Route::Chat | Route::Messages | Route::Responses);
         // A chat template writes the special tokens itself.
         let framed = flag(body, "add_special_tokens").unwrap_or(!is_chat);
-        let salt = field(body, "cache_salt").map_or(0, |salt| xxh3_64(&salt.spelling()));
         let limit =
             field(body, "truncate_prompt_tokens").and_then(Value::integer).map_or(usize::MAX, |limit| limit as usize);
         let keeps_start = has(body, "truncation_side", "right");

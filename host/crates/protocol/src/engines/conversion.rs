@@ -13,6 +13,14 @@ const SGLANG_IS_KNOWN_SINCE: [u32; 2] = [1, 0];
 const SWITCHES: [&str; 4] = ["enable_thinking", "thinking", "preserve_thinking", "clear_thinking"];
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
+/// Whether the SGLang that gave this server info is older than a release.
+pub(super) fn is_before(info: &Value, release: &[u32]) -> bool {
+    let version = info["version"].as_str().unwrap_or_default();
+    let version: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    // A build from source calls itself 0.0.0.
+    (&[0, 1][..]..release).contains(&&version[..])
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conversion {
     Vllm(VllmFrontend),
@@ -115,13 +123,9 @@ impl Conversion {
 
     /// Reads SGLang's `/server_info`.
     pub(super) fn of_sglang(info: &Value) -> Self {
-        let version = info["version"].as_str().unwrap_or_default();
-        let version: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
-        // A build from source calls itself 0.0.0.
-        let is_before = |release: &[u32]| (&[0, 1][..]..release).contains(&&version[..]);
         Self::Sglang(SglangSettings {
-            keeps_tool_order: !is_before(&SGLANG_KEEPS_TOOL_ORDER_SINCE),
-            is_old: is_before(&SGLANG_IS_KNOWN_SINCE),
+            keeps_tool_order: !is_before(info, &SGLANG_KEEPS_TOOL_ORDER_SINCE),
+            is_old: is_before(info, &SGLANG_IS_KNOWN_SINCE),
             supports_inline_system: info["supports_inline_system"].as_bool(),
             reasoning_parser: info["reasoning_parser"].as_str().map_or(ReasoningParser::Absent, ReasoningParser::named),
             has_own_tool_format: info["tool_call_parser"] == "muse",

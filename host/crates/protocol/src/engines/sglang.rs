@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memchr::memmem;
 use serde_json::Value;
 
-use super::conversion::Conversion;
+use super::conversion::{Conversion, is_before};
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{CacheReport, Features, PriorityScale};
 use super::routes::{Inference, Routes};
@@ -177,16 +177,8 @@ fn features(info: &Value) -> Features {
         cache_report: if info["enable_cache_report"] == true { CacheReport::On } else { CacheReport::Off },
         priorities: (info["enable_priority_scheduling"] == true).then_some(priorities),
         has_radix_sessions: info["enable_session_radix_cache"] == true,
-        generate_salt_field: is_before(info, GENERATE_TAKES_SALT_SINCE).then_some(&["extra_key"]),
+        generate_salt_field: is_before(info, &GENERATE_TAKES_SALT_SINCE).then_some(&["extra_key"]),
     }
-}
-
-/// Whether the engine that gave this server info is older than a release.
-pub(super) fn is_before(info: &Value, release: [u32; 3]) -> bool {
-    let version = info["version"].as_str().unwrap_or_default();
-    let version: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
-    // A build from source calls itself 0.0.0.
-    (&[0, 1][..]..&release[..]).contains(&&version[..])
 }
 
 /// It does not say whether it is paused or has made no token lately. Either way, it queues requests.
