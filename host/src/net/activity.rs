@@ -4,14 +4,14 @@
 //! limit: a request that is sent while the server closes the connection is lost.
 
 use std::future::{pending, poll_fn};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::rt::{Sleep, Timer};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::room::Room;
 
@@ -19,6 +19,8 @@ use super::room::Room;
 const KEEP_ALIVE: Duration = Duration::from_secs(620);
 /// A connection that was in use more recently is likely to have its next request on the way, so it keeps its place.
 const LEAST_IDLE: Duration = Duration::from_secs(1);
+/// A busy connection changes its phase thousands of times a second, which must not cost a timer each.
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -71,16 +73,16 @@ impl Activity {
 
     /// A change of phase wakes nothing, so poll this each time that the connection has been polled.
     pub async fn overdue(&self, header_timeout: Duration, room: &Room) -> Overdue {
-        let mut phase = self.phase();
-        let mut limit = pin!(limit_of(phase, header_timeout, room));
-        poll_fn(|cx| {
-            if self.phase() != phase {
-                phase = self.phase();
-                limit.set(limit_of(phase, header_timeout, room));
+        loop {
+            let phase = self.phase();
+            let changed = poll_fn(|_| if self.phase() == phase { Poll::Pending } else { Poll::Ready(()) });
+            tokio::select! {
+                biased;
+                () = changed => {}
+                overdue = limit_of(phase, header_timeout, room) => return overdue,
             }
-            limit.as_mut().poll(cx)
-        })
-        .await
+            sleep(LOOK_AGAIN).await;
+        }
     }
 }
 

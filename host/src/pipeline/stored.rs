@@ -80,7 +80,8 @@ impl Effects {
         let makes = Kind::made_by(route, &path, prompt);
         let sessions =
             [Stored::opened_by(&path, prompt), Stored::closed_by(&path, prompt), Stored::tag_of(route, prompt)];
-        let stream = Stored::stream_in(&request.headers).filter(|_| route != Route::Other && prompt.streamed());
+        let stream =
+            (route != Route::Other && prompt.streamed()).then(|| Stored::stream_in(&request.headers)).flatten();
         if makes.is_none() && stream.is_none() && sessions.iter().all(Option::is_none) {
             return None;
         }

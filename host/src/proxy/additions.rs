@@ -62,7 +62,9 @@ impl Additions {
             priority_field: scale.and_then(|_| route()).filter(|route| route.takes_priority).map(|_| PRIORITY_FIELD),
             priority_header: scale.and(dialect.priority_header),
             has_radix_sessions: features.has_radix_sessions && request.prompt.session().is_some(),
-            resumes_stream: request.headers.contains_key(STREAM_HEADER) && dialect.routes.resumes_streams(),
+            resumes_stream: request.prompt.cache_group().is_some()
+                && dialect.routes.resumes_streams()
+                && request.headers.contains_key(STREAM_HEADER),
         }
     }
 

@@ -1,9 +1,10 @@
 //! Reads the start of a reply, for as long as another worker could still take the request over.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use memchr::memmem;
+use memchr::memmem::Finder;
 use pointsman_protocol::reply::Meter;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -16,6 +17,8 @@ const FIRST_CHUNK_PATIENCE: Duration = Duration::from_millis(100);
 const FIRST_EVENT_PATIENCE: Duration = Duration::from_secs(5);
 /// The Responses API repeats a request's tools and instructions in each of its first events.
 const MAX_GATHERED_BYTES: usize = 1 << 20;
+
+static ERROR_WORDS: LazyLock<[Finder; 2]> = LazyLock::new(|| ["error\"", "status_code"].map(Finder::new));
 
 #[derive(Default)]
 pub struct Opening {
@@ -35,8 +38,7 @@ impl Opening {
     pub async fn of_whole(body: &mut ReplyBody) -> Result<Self, Failure> {
         let Self { bytes, .. } = Self::glimpse(body).await?;
         // Hardly any reply has these words, and looking for them costs far less than reading it.
-        let may_be_error =
-            |chunk: &&Bytes| [&b"error\""[..], b"status_code"].iter().any(|word| memmem::find(chunk, word).is_some());
+        let may_be_error = |chunk: &&Bytes| ERROR_WORDS.iter().any(|word| word.find(chunk).is_some());
         let mut meter = Meter::new(false);
         if let Some(chunk) = bytes.as_ref().filter(may_be_error) {
             meter.feed(chunk);

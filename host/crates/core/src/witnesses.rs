@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, HeaderName};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fleet::Worker;
@@ -10,6 +10,7 @@ use crate::request::Request;
 
 /// Kinds that share a place overwrite each other, which only delays a judgement.
 const PLACES: usize = 1024;
+static KEY_HEADERS: [HeaderName; 2] = [AUTHORIZATION, HeaderName::from_static("x-api-key")];
 /// In place of a worker's id.
 const SEVERAL_WORKERS: u64 = u64::MAX;
 
@@ -25,7 +26,7 @@ impl RequestKind {
     pub fn of(request: &Request) -> Self {
         let mix = |seed, part: &[u8]| xxh3_64_with_seed(part, seed);
         let tenant = request.caller.tenant.as_ref().map_or("", |tenant| &tenant.name);
-        let keys = [AUTHORIZATION.as_str(), "x-api-key"].into_iter().filter_map(|name| request.headers.get(name));
+        let keys = KEY_HEADERS.iter().filter_map(|name| request.headers.get(name));
         let client = keys.map(|key| key.as_bytes()).fold(mix(1, tenant.as_bytes()), mix);
         Self { client, all: [&request.model.name, request.uri.path()].map(str::as_bytes).into_iter().fold(client, mix) }
     }

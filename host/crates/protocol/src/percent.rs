@@ -7,7 +7,7 @@ use percent_encoding::{percent_decode, percent_decode_str};
 /// The path as an engine matches it against its routes: decoded once, and with no slash at its end.
 pub fn canonical(path: &str) -> Cow<'_, str> {
     let trimmed = path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path);
-    percent_decode_str(trimmed).decode_utf8_lossy()
+    if trimmed.contains('%') { percent_decode_str(trimmed).decode_utf8_lossy() } else { trimmed.into() }
 }
 
 /// Undoes every layer of percent-encoding, since each proxy on the way to an engine may undo one.
