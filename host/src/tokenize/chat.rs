@@ -4,9 +4,9 @@ use minijinja::Value as Jinja;
 use pointsman_protocol::prompt::{Route, Value};
 
 use super::fallback::Fallback;
-use super::template::{Templates, Variables};
+use super::template::Templates;
 use super::tools::{Call, Tool};
-use super::values::{Converter, Text, field, flag, text};
+use super::values::{Converter, Text, Variables, field, flag, text};
 
 pub const UNKNOWN_ITEM: Fallback = Fallback::Request("an item whose place in the prompt only the engine knows");
 
@@ -220,9 +220,4 @@ pub fn join<'a>(texts: impl IntoIterator<Item = Text<'a>>, separator: &str) -> T
         joined.to_mut().extend([separator, &text]);
     }
     joined
-}
-
-/// Has those of the members that have a value.
-pub fn object<const N: usize>(members: [(&str, Option<Jinja>); N]) -> Jinja {
-    Jinja::from_pairs(members.into_iter().filter_map(|(name, value)| Some((name, value?))))
 }

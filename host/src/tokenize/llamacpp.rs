@@ -5,12 +5,12 @@ use pointsman_protocol::engines::TemplateCaps;
 use pointsman_protocol::prompt::{Route, Value, without_billing_stamp};
 
 use super::anthropic::{self, Block};
-use super::chat::{Chat, Content, Message, Part, Rendered, Request, UNKNOWN_ITEM, join, object};
+use super::chat::{Chat, Content, Message, Part, Rendered, Request, UNKNOWN_ITEM, join};
 use super::fallback::Fallback;
 use super::python;
 use super::responses::{self, Item};
 use super::tools::{Call, Tool, function};
-use super::values::{flag, has, text};
+use super::values::{flag, has, object, text};
 
 pub fn render(request: Request<'_>, caps: TemplateCaps) -> Result<Rendered, Fallback> {
     let Chat { mut messages, tools, mut variables, .. } = match request.route {

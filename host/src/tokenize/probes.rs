@@ -2,9 +2,8 @@
 
 use minijinja::Value as Jinja;
 
-use super::chat::object;
-use super::template::Variables;
 use super::tools::{Tool, function, one_string};
+use super::values::{Variables, object};
 
 /// Gives None if the template refuses.
 pub type Render<'a> = &'a dyn Fn(Variables) -> Option<String>;

@@ -7,12 +7,12 @@ use minijinja::Value as Jinja;
 use pointsman_protocol::engines::{ReasoningParser, SglangSettings};
 use pointsman_protocol::prompt::{Route, Value};
 
-use super::chat::{Chat, Content, Message, Rendered, Request, object};
+use super::chat::{Chat, Content, Message, Rendered, Request};
 use super::fallback::Fallback;
 use super::probes::LaterSystem;
-use super::template::{Template, Variables};
+use super::template::Template;
 use super::tools::{Call, Tool, function};
-use super::values::{field, flag, has, text};
+use super::values::{Variables, field, flag, has, object, text};
 
 const OLD_RELEASE: Fallback = Fallback::Request("reasoning or a system turn, for a release of SGLang before 1.0");
 const UNKNOWN_REASONING: Fallback = Fallback::Request("reasoning that SGLang's parser treats in a way of its own");

@@ -1,6 +1,5 @@
 //! Renders a chat template as transformers does, within limits.
 
-use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::ensure;
@@ -9,14 +8,12 @@ use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use super::fallback::{Fallback, MAX_PROMPT_BYTES};
 use super::probes::{self, Abilities, LaterSystem};
+use super::values::Variables;
 use super::{python, tags};
 
 /// One instruction, or 64 bytes made. Templates take 50 to 500 for a message, and some scan the chat for each.
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "template";
-
-/// What a template is given, by name.
-pub type Variables = BTreeMap<String, Value>;
 
 pub struct Template {
     environment: Environment<'static>,

@@ -7,9 +7,8 @@ use bytes::Bytes;
 use minijinja::Value as Jinja;
 use pointsman_protocol::prompt::{Document, Value};
 
-use super::chat::object;
 use super::fallback::Fallback;
-use super::values::{Converter, Text, field, flag, has, text};
+use super::values::{Converter, Text, field, flag, has, object, text};
 
 #[derive(Clone, Default)]
 pub struct Tool<'a> {

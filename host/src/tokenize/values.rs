@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use minijinja::Value as Jinja;
 
 use super::fallback::{Fallback, MAX_PROMPT_BYTES};
-use super::template::Variables;
 use pointsman_protocol::prompt::Value;
 
 /// Of a tool's schema or a call's arguments.
@@ -15,6 +15,13 @@ const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 500_000;
 
 pub type Text<'a> = Cow<'a, str>;
+/// What a template is given, by name.
+pub type Variables = BTreeMap<String, Jinja>;
+
+/// Has those of the members that have a value.
+pub fn object<const N: usize>(members: [(&str, Option<Jinja>); N]) -> Jinja {
+    Jinja::from_pairs(members.into_iter().filter_map(|(name, value)| Some((name, value?))))
+}
 
 /// Null counts as absent.
 pub fn field<'a>(object: Value<'a>, name: &str) -> Option<Value<'a>> {

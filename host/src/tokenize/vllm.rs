@@ -9,11 +9,11 @@ use minijinja::Value as Jinja;
 use pointsman_protocol::engines::VllmFrontend;
 use pointsman_protocol::prompt::{BILLING_LINE, Route};
 
-use super::chat::{Chat, Content, Message, Part, Rendered, Request, join, object};
+use super::chat::{Chat, Content, Message, Part, Rendered, Request, join};
 use super::fallback::Fallback;
 use super::python;
 use super::tools::{Call, Tool, function};
-use super::values::flag;
+use super::values::{flag, object};
 
 /// Marks the end of a message that the model is to continue. Its space shows whether the template trims.
 const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";

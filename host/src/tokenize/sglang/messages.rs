@@ -7,9 +7,9 @@ use crate::tokenize::anthropic::{self, Block, Turn};
 use crate::tokenize::chat::{Chat, Content, Message, Part, Request, join};
 use crate::tokenize::fallback::Fallback;
 use crate::tokenize::python::is_space;
-use crate::tokenize::template::{Template, Variables};
+use crate::tokenize::template::Template;
 use crate::tokenize::tools::Tool;
-use crate::tokenize::values::{Text, field};
+use crate::tokenize::values::{Text, Variables, field};
 
 pub fn convert(request: Request<'_>, settings: SglangSettings) -> Result<Chat<'_>, Fallback> {
     let mut system: Vec<_> = match anthropic::system(request)? {

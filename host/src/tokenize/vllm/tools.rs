@@ -5,13 +5,13 @@ use std::collections::{HashMap, HashSet};
 use pointsman_protocol::prompt::Value;
 
 use crate::tokenize::anthropic::{Block, Turn};
-use crate::tokenize::chat::{Request, UNKNOWN_ITEM, join, object};
+use crate::tokenize::chat::{Request, UNKNOWN_ITEM, join};
 use crate::tokenize::dump::dumps;
 use crate::tokenize::fallback::Fallback;
 use crate::tokenize::responses::Item;
 use crate::tokenize::template::Template;
 use crate::tokenize::tools::{Tool, grammar, one_string};
-use crate::tokenize::values::{Converter, Text, field, has, text};
+use crate::tokenize::values::{Converter, Text, field, has, object, text};
 
 /// The function that stands in for a search that the client runs.
 pub const SEARCH: &str = "tool_search";
