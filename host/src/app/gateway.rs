@@ -182,7 +182,7 @@ fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: Option<So
     if !admin.ip().is_loopback() && keys.admins.is_empty() {
         tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
     }
-    if is_public_open && keys.workers.has_default() && !proxy.access.needs_key() {
+    if is_public_open && keys.workers.has_default() && !proxy.access.tenants.needs_key() {
         tracing::warn!(
             "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
              give --client-api-key"

@@ -4,7 +4,7 @@
 //! tenant's name, its worker's id, which is 0 once the thing is closed, and the time. Later entries override earlier ones.
 //! The file is made only when there is something to keep.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -129,7 +129,6 @@ impl Writer {
 
     fn write_anew(&self) -> io::Result<(File, usize)> {
         let all = self.cluster.stored.lasting();
-        fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
         write_atomically(&self.path, &[format!("{HEADING}{VERSION}\n").as_bytes(), lines(&all).as_bytes()])?;
         Ok((File::options().append(true).open(&self.path)?, all.len().max(LEAST_GROWTH)))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use oci_client::Reference;
 use pointsman_core::policy::{Deployment, Origin};
-use pointsman_core::types::{Clock, Throttle};
+use pointsman_core::types::Clock;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
@@ -15,6 +15,7 @@ use super::loader::Loader;
 use super::store::PolicyStore;
 use crate::config::plan::PolicySpec;
 use crate::metrics::Metrics;
+use crate::net::Occasional;
 use crate::sources::registry::{Artifact, Shelf};
 
 /// How soon a policy that faults is taken off the disk.
@@ -57,7 +58,7 @@ impl Pulled {
     }
 
     pub async fn follow(mut self, store: &Arc<PolicyStore>, metrics: &Metrics) {
-        let (mut warnings, clock, mut looked) = (Throttle::new(1.0 / 60.0, 1.0), Clock::real(), Instant::now());
+        let (warnings, mut looked) = (Occasional::default(), Instant::now());
         let (registry, policy) = (self.loader.registry.clone(), self.spec.source.to_string());
         while self.reference.digest().is_none() {
             sleep(REVIEW.min(registry.refresh)).await;
@@ -76,7 +77,7 @@ impl Pulled {
                 Ok(_) => {}
                 Err(cause) => {
                     metrics.pull_failures.inc();
-                    if warnings.admit(clock.now()).is_some() {
+                    if warnings.is_due() {
                         tracing::warn!(
                             policy,
                             cause = format!("{cause:#}"),

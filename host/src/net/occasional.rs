@@ -4,6 +4,7 @@ use parking_lot::Mutex;
 use pointsman_core::types::{Clock, Throttle};
 
 /// Lets one warning through each minute.
+#[derive(Debug)]
 pub struct Occasional {
     clock: Clock,
     throttle: Mutex<Throttle>,

@@ -107,8 +107,8 @@ impl Exchange {
 
     /// Has the reply watched for what the request leaves in its engine. Returns whether the reply will name such a thing,
     /// and so must be readable.
-    pub fn expect_effects(&mut self, request: &Request, session_prefix: &str) -> bool {
-        self.effects = Effects::of(self.owner(), self.route, request, session_prefix);
+    pub fn expect_effects(&mut self, owner: Option<Owner>, request: &Request, session_prefix: &str) -> bool {
+        self.effects = Effects::of(owner, self.route, request, session_prefix);
         self.effects.as_ref().is_some_and(|effects| effects.awaits_id())
     }
 

@@ -14,14 +14,12 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
-use parking_lot::Mutex;
 use pointsman_core::decisions::Decision;
 use pointsman_core::fleet::Worker;
-use pointsman_core::types::{Clock, Throttle};
 use pointsman_protocol::prompt::Route;
 use serde_json::Value;
 
-use crate::net::tls;
+use crate::net::{Occasional, tls};
 
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
@@ -39,8 +37,7 @@ impl Tracer {
     pub fn new(endpoint: Option<&str>) -> anyhow::Result<Self> {
         tls::serve_libraries();
         let inner = opentelemetry_otlp::SpanExporter::builder().with_http().with_endpoint(endpoint.unwrap_or_default());
-        let warnings = Mutex::new(Throttle::new(1.0 / 60.0, 1.0));
-        let exporter = Exporter { inner: inner.build()?, warnings, clock: Clock::real() };
+        let exporter = Exporter { inner: inner.build()?, warnings: Occasional::default() };
         let mut resource =
             Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
         let name = Resource::builder().build().get(&"service.name".into());
@@ -131,14 +128,13 @@ impl Span {
 #[derive(Debug)]
 struct Exporter {
     inner: opentelemetry_otlp::SpanExporter,
-    warnings: Mutex<Throttle>,
-    clock: Clock,
+    warnings: Occasional,
 }
 
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         self.inner.export(batch).await.inspect_err(|cause| {
-            if self.warnings.lock().admit(self.clock.now()).is_some() {
+            if self.warnings.is_due() {
                 tracing::warn!(%cause, "spans could not be sent; the collector must take OTLP over HTTP");
             }
         })

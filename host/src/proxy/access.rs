@@ -26,12 +26,8 @@ impl Access {
         self.allow_engine_control || !self.allowed_routes.is_empty()
     }
 
-    pub fn needs_key(&self) -> bool {
-        self.tenants.needs_key()
-    }
-
     pub(super) fn authenticate(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        if !self.needs_key() || self.tenants.admit(headers) {
+        if !self.tenants.needs_key() || self.tenants.admit(headers) {
             return Ok(());
         }
         let message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`";

@@ -51,7 +51,7 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
         round.await.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause))?;
 
     let Answer { status, content_type, body } = common_answer(outcomes)?;
-    let body = redact(&body, &secrets.iter().map(String::as_str).collect::<Vec<_>>()).unwrap_or(body);
+    let body = redact(&body, secrets).unwrap_or(body);
     Ok((status, content_type.map(|kind| [(header::CONTENT_TYPE, kind)]), body).into_response())
 }
 

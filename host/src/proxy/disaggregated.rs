@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 
 use super::attempt::{Attempt, DispatchError};
 use super::job::{Job, Payload};
-use super::leg::{self, Cause, LegError, Reply, Target};
+use super::leg::{self, LegError, Reply, Target};
 use super::state::Proxy;
 use crate::config::plan::Handoff;
 use crate::net::Failure;
@@ -139,9 +139,7 @@ async fn read_leg(
     }
     reply.target.finish(End::Failed, Usage::default());
     Err(match meter.error().and_then(|status| leg::failure_of(job, status, &whole)) {
-        Some(failure) => {
-            LegError { worker: reply.target.worker.clone(), cause: Cause::Reply(failure, Box::new(reply)) }.into()
-        }
+        Some(failure) => LegError::reply(failure, reply).into(),
         None => Stop::Final(Box::new(reply)),
     })
 }

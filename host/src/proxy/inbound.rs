@@ -103,7 +103,7 @@ async fn take_in(
     };
 
     strip_hop_by_hop(&mut head.headers);
-    if access.needs_key() {
+    if access.tenants.needs_key() {
         // That key opens the gateway, and is no business of a worker's.
         head.headers.remove(header::AUTHORIZATION);
         head.headers.remove("x-api-key");
@@ -151,7 +151,7 @@ async fn take_in(
     if let Some(owner) = job.owner {
         names::translate(proxy.pipeline.cluster(), &mut job, owner).await;
     }
-    job.reads_reply = exchange.expect_effects(job.request(), &job.session_prefix) || job.inspects_reply;
+    job.reads_reply = exchange.expect_effects(job.owner, job.request(), &job.session_prefix) || job.inspects_reply;
     Ok(job)
 }
 

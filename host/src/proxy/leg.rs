@@ -93,6 +93,10 @@ impl LegError {
         target.finish(End::Failed, Usage::default());
         Self { worker: target.worker, cause: Cause::Failure(failure) }
     }
+
+    pub fn reply(failure: AttemptFailure, reply: Reply) -> Self {
+        Self { worker: reply.target.worker.clone(), cause: Cause::Reply(failure, Box::new(reply)) }
+    }
 }
 
 /// Notes that the request is about to leave, and opens its span.
@@ -125,7 +129,7 @@ pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload
     let Some(failure) = failure_of(job, status, reply.first.as_deref().unwrap_or_default()) else { return Ok(reply) };
     reply.target.finish(End::Failed, Usage::default());
     reply.span = None;
-    Err(LegError { worker: reply.target.worker.clone(), cause: Cause::Reply(failure, Box::new(reply)) })
+    Err(LegError::reply(failure, reply))
 }
 
 async fn open(

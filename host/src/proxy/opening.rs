@@ -20,7 +20,6 @@ const MAX_GATHERED_BYTES: usize = 1 << 20;
 
 static ERROR_WORDS: LazyLock<[Finder; 2]> = LazyLock::new(|| ["error\"", "status_code"].map(Finder::new));
 
-#[derive(Default)]
 pub struct Opening {
     pub bytes: Option<Bytes>,
     /// The status of an error that came before any token.

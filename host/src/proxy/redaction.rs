@@ -31,9 +31,8 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
     let chunks = stream::poll_fn(|cx| first.take().map_or_else(|| body.poll_chunk(cx), |it| Some(it).into()));
     let read = timeout_at(reply.first_byte_deadline, read_limited(chunks, MAX_BYTES)).await;
     let whole = read.map_err(|cause| unchecked(&cause))?.map_err(|cause| unchecked(&cause))?;
-    let secrets = proxy.settings.worker_keys.secrets(&reply.target.worker);
     let redacted = match job.session_prefix.as_str() {
-        "" => redact(&whole, &secrets.iter().map(String::as_str).collect::<Vec<_>>()),
+        "" => redact(&whole, proxy.settings.worker_keys.secrets(&reply.target.worker)),
         prefix => Some(String::from_utf8_lossy(&whole).replacen(prefix, "", 1).into_bytes()),
     };
     if let Some(redacted) = &redacted {

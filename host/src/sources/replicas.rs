@@ -21,6 +21,7 @@ use redis::{AsyncConnectionConfig, Client, RedisResult};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::metrics::Metrics;
+use crate::net::Occasional;
 use history::{EntryId, History, KEPT_MS};
 
 /// The number changes if a message ever changes in a way that older replicas cannot skip.
@@ -90,12 +91,12 @@ impl Link {
 
     async fn keep_up(&self) {
         let server = self.client.get_connection_info().addr();
-        let mut warnings = Throttle::new(1.0 / 60.0, 1.0);
+        let warnings = Occasional::default();
         loop {
             let Err(cause) = self.exchange().await;
             let was_connected = self.connected.get() == 1;
             self.connected.set(0);
-            if warnings.admit(self.cluster.now()).is_some() || was_connected {
+            if warnings.is_due() || was_connected {
                 let cause = format!("{cause}");
                 tracing::warn!(%server, cause, "state is not being shared; this replica routes on what it knows");
             }

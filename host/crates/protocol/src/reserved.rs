@@ -6,13 +6,13 @@ use memchr::memmem;
 
 use crate::engines;
 use crate::prompt::{Edit, Prompt};
+use crate::stored::ID_FIELD;
 
 /// The routing sidecar that llm-d puts in front of an engine connects to the addresses in these.
 const SIDECAR_HEADERS: &[&str] = &["x-prefiller-*", "x-encoder-hosts-ports", "x-data-parallel-host-port"];
 /// vLLM's MoRIIO connector reads its peers' addresses from a request id that has these marks.
 const ADDRESS_MARKS: [&[u8]; 2] = [b"___prefill_addr_", b"___decode_addr_"];
 const REQUEST_ID_HEADER: &str = "x-request-id";
-const REQUEST_ID_FIELD: &[&str] = &["request_id"];
 
 fn names_address(request_id: &[u8]) -> bool {
     ADDRESS_MARKS.iter().any(|mark| memmem::find(request_id, mark).is_some())
@@ -45,7 +45,7 @@ pub fn removals(prompt: &Prompt) -> Vec<Edit<'static>> {
         let key = key.spelling();
         let is_under_key = |path: &&[&str]| path[0].as_bytes() == &*key;
         let reserved = engines::ALL.iter().flat_map(|dialect| dialect.reserved_fields).copied();
-        let id = names_address_in(&key, value).then_some(REQUEST_ID_FIELD);
+        let id = (is_under_key(&ID_FIELD) && names_address(&value.spelling())).then_some(ID_FIELD);
         for path in reserved.filter(is_under_key).filter(|path| value.has_path(&path[1..])).chain(id) {
             if !edits.contains(&Edit::Remove(path)) {
                 edits.push(Edit::Remove(path));
@@ -53,10 +53,6 @@ pub fn removals(prompt: &Prompt) -> Vec<Edit<'static>> {
         }
     }
     edits
-}
-
-fn names_address_in(key: &[u8], value: crate::prompt::Value<'_>) -> bool {
-    key == REQUEST_ID_FIELD[0].as_bytes() && names_address(&value.spelling())
 }
 
 #[cfg(test)]

@@ -28,10 +28,9 @@ fn is_secret(name: &str) -> bool {
     }
 }
 
-/// The body without its secrets, or none if it has none. `known` are the keys that the gateway sends to the engine.
+/// The body without its secrets, or none if it has none. `secrets` are the keys that the gateway sends to the engine.
 /// A body that is not JSON loses only those.
-pub fn redact(body: &[u8], known: &[&str]) -> Option<Vec<u8>> {
-    let mut secrets: Vec<String> = known.iter().map(|&key| key.to_owned()).collect();
+pub fn redact(body: &[u8], mut secrets: Vec<String>) -> Option<Vec<u8>> {
     let text = String::from_utf8_lossy(body);
     let parsed = serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}'));
     let is_json = parsed.is_ok();
@@ -113,7 +112,7 @@ mod tests {
             "internal_states": [{"api_key": "hush-7", "dp_size": 2}], "model_path": "s3://me:hush-8@bucket/m",
             "eos_token": "</s>", "max_total_tokens": 9, "hf_token": null,
         });
-        let shown = String::from_utf8(redact(info.to_string().as_bytes(), &["hush-5"]).unwrap()).unwrap();
+        let shown = String::from_utf8(redact(info.to_string().as_bytes(), vec!["hush-5".into()]).unwrap()).unwrap();
         assert!(!shown.contains("hush") && !shown.contains("77"), "{shown}");
         let shown: Value = serde_json::from_str(&shown).unwrap();
         assert_eq!(shown["hicache_storage_backend_extra_config"], r#"{"bucket":"b"}"#);
@@ -122,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_body_without_secrets_is_left_alone_and_plain_text_loses_known_keys() {
-        assert_eq!(redact(br#"{ "dp_size": 1.50, "api_key": null }"#, &["hush-1"]), None);
-        assert_eq!(redact(b"api_key='hush-1'", &["hush-1"]).unwrap(), b"api_key='<redacted>'");
+        assert_eq!(redact(br#"{ "dp_size": 1.50, "api_key": null }"#, vec!["hush-1".into()]), None);
+        assert_eq!(redact(b"api_key='hush-1'", vec!["hush-1".into()]).unwrap(), b"api_key='<redacted>'");
     }
 }

@@ -7,7 +7,6 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Context;
-use pointsman_core::types::{Clock, Throttle};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use utoipa::ToSchema;
@@ -15,6 +14,7 @@ use utoipa::ToSchema;
 use super::{PolicyStore, State};
 use crate::control::lineup::{Lineup, stamp_after};
 use crate::control::record::{self, Components, Record, Revision};
+use crate::net::Occasional;
 use crate::sources::policy_server::PolicyServer;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -54,7 +54,7 @@ impl PolicyStore {
     }
 
     async fn keep_up(&self, server: &PolicyServer, on_ready: impl FnOnce()) -> Infallible {
-        let (mut on_ready, mut warnings, clock) = (Some(on_ready), Throttle::new(1.0 / 60.0, 1.0), Clock::real());
+        let (mut on_ready, warnings) = (Some(on_ready), Occasional::default());
         let mut empty_since = None;
         loop {
             let mut guard = self.state.lock().await;
@@ -73,7 +73,7 @@ impl PolicyStore {
                     is_settled && !has_refused
                 }
                 Err(cause) => {
-                    if warnings.admit(clock.now()).is_some() {
+                    if warnings.is_due() {
                         tracing::warn!(cause = format!("{cause:#}"), "the shared policy cannot be read");
                     }
                     empty_since = None;
