@@ -6,7 +6,7 @@ use std::fmt;
 use super::conversion::Conversion;
 use super::features::Features;
 use super::routes::Routes;
-use crate::gauges::{LoadReport, Metric, Series};
+use crate::gauges::{CacheSize, LoadReport, Metric, Series};
 use crate::kv_events::EventSource;
 
 /// A route to GET, and how to read its answer.
@@ -52,8 +52,8 @@ pub struct Description {
     pub features: Features,
     /// The most tokens that one request can have, if its model list does not tell.
     pub context: Option<u64>,
-    /// In tokens, for an engine of one rank.
-    pub kv_capacity: Option<u64>,
+    /// Only what holds for each rank and for the whole engine alike. So an engine of several ranks has no token counts.
+    pub cache: CacheSize,
 }
 
 /// What a control request does to an engine.

@@ -4,7 +4,7 @@ use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
 use super::features::Features;
 use super::routes::{Inference, Routes};
-use crate::gauges::Metric;
+use crate::gauges::{CacheSize, Metric};
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
 
 /// Unless it is given `--parallel`, it has so many slots, and they share one cache.
@@ -72,12 +72,12 @@ pub static LLAMACPP: Dialect = Dialect {
 fn description(body: &[u8]) -> Option<Description> {
     let props = json(body)?;
     let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
-    let kv_capacity = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
+    let gpu_tokens = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
     Some(Description {
         launch_name: None,
         conversion: Conversion::of_llamacpp(&props),
         features: Features::PLAIN,
         context: Some(context),
-        kv_capacity,
+        cache: CacheSize { gpu_tokens, ..CacheSize::default() },
     })
 }

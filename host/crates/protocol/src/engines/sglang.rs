@@ -9,7 +9,7 @@ use super::conversion::{Conversion, is_before};
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{CacheReport, Features, PriorityScale};
 use super::routes::{Inference, Routes};
-use crate::gauges::{Figures, LoadReport, Metric, count, share};
+use crate::gauges::{CacheSize, Figures, LoadReport, Metric, count, share, tokens};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
 
@@ -132,7 +132,9 @@ pub static SGLANG: Dialect = Dialect {
         ("num_running_reqs", |_| Some(Metric::Running)),
         ("num_queue_reqs", |_| Some(Metric::Waiting)),
         ("token_usage", |_| Some(Metric::KvUsage)),
-        ("max_total_num_tokens", |_| Some(Metric::KvCapacity(None))),
+        ("max_total_num_tokens", |series| {
+            Some(Metric::Cache(CacheSize { gpu_tokens: tokens(series.value), ..CacheSize::default() }))
+        }),
     ],
     // Its own routes are current, while its metrics are set only now and then.
     load_routes: &["/v1/loads", "/get_load", "/metrics"],
@@ -160,7 +162,12 @@ fn description(body: &[u8]) -> Option<Description> {
     let info = json(body).filter(Value::is_object)?;
     Some(Description {
         launch_name: info["served_model_name"].as_str().map(str::to_owned),
-        kv_capacity: info["max_total_num_tokens"].as_u64().filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
+        cache: CacheSize {
+            gpu_tokens: info["max_total_num_tokens"]
+                .as_u64()
+                .filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
+            ..CacheSize::default()
+        },
         conversion: Conversion::of_sglang(&info),
         features: features(&info),
         context: None,
@@ -203,8 +210,8 @@ fn loads(body: &[u8]) -> Option<LoadReport> {
         let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
         let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
         let kv_usage = number("token_usage").or_else(used).and_then(share);
-        let figures = Figures { running: running.and_then(count), waiting, kv_usage, ..Figures::default() }
-            .with_kv_capacity(number("max_total_num_tokens"));
+        let cache = CacheSize { gpu_tokens: number("max_total_num_tokens").and_then(tokens), ..CacheSize::default() };
+        let figures = Figures { running: running.and_then(count), waiting, kv_usage, cache, ..Figures::default() };
         let rank = entry["dp_rank"].as_u64().and_then(|rank| rank.try_into().ok());
         if let Some(place) = (figures != Figures::default()).then(|| report.rank(rank)).flatten() {
             *place = figures;

@@ -22,19 +22,24 @@ fn figures(running: u32, waiting: u32, kv_usage: impl Into<Option<f64>>) -> Figu
     }
 }
 
+/// Without what they say of the cache.
+fn load_of(Figures { running, waiting, kv_usage, .. }: Figures) -> Figures {
+    Figures { running, waiting, kv_usage, ..Figures::default() }
+}
+
 #[test]
 fn each_engine_is_known_by_its_page() {
     let trtllm = "trtllm_num_requests_running{model_name=\"m\"} 4.0\ntrtllm_num_requests_waiting 2\ntrtllm_kv_cache_utilization 5e-1";
     let old_vllm = "vllm:num_requests_running 4\nvllm:num_requests_waiting 2\nvllm:gpu_cache_usage_perc 0.5";
     for (page, kind, whole) in [
-        (fixture("vllm.txt"), "vllm", figures(0, 0, 0.0).with_kv_capacity(Some(23_296.0))),
+        (fixture("vllm.txt"), "vllm", figures(0, 0, 0.0)),
         (old_vllm.into(), "vllm", figures(4, 2, 0.5)),
         (fixture("llama.txt").replace("deferred 0", "deferred 3"), "llamacpp", figures(0, 3, None)),
         (fixture("sglang.txt"), "sglang", figures(6, 3, 0.5)),
         (fixture("triton.txt"), "triton", figures(7, 2, 0.5)),
         (trtllm.into(), "trtllm", figures(4, 2, 0.5)),
     ] {
-        assert_eq!((read_metrics(page.as_bytes()).unwrap().0.name, metrics(&page).whole()), (kind, whole));
+        assert_eq!((read_metrics(page.as_bytes()).unwrap().0.name, load_of(metrics(&page).whole())), (kind, whole));
     }
     for foreign in ["", "<html>", "# vllm:num_requests_running 1\nprocess_open_fds 3", r#"[{"iter": 1}]"#, "[]", "{}"] {
         assert!(read_metrics(foreign.as_bytes()).is_none() && loads(foreign.as_bytes()).is_none());
@@ -47,7 +52,7 @@ fn all_of_sglangs_formats_agree_on_each_rank() {
     let underscores = page.replace("sglang:", "sglang_");
     let current = loads(fixture("loads.json").as_bytes()).unwrap();
     for report in [metrics(&page), metrics(&underscores), metrics(&(page.clone() + &underscores)), current] {
-        let loads = report.of_workers(&ranks).into_iter().map(|it| it.with_kv_capacity(None));
+        let loads = report.of_workers(&ranks).into_iter().map(load_of);
         assert_eq!(Vec::from_iter(loads), [figures(5, 3, 0.75), figures(1, 0, 0.25), Figures::default()]);
     }
     let old = loads(br#"[{"dp_rank": null, "num_reqs": 8, "num_waiting_reqs": 3}]"#).unwrap();
@@ -115,7 +120,7 @@ fn no_damage_to_an_answer_gives_a_figure_out_of_range() {
 
 #[test]
 fn each_engine_tells_its_kv_capacity() {
-    let of = |page: &str| read_load("/metrics", page.as_bytes()).unwrap().1.whole().kv_capacity();
+    let of = |page: &str| read_load("/metrics", page.as_bytes()).unwrap().1.whole().cache().tokens();
     let vllm =
         |labels: &str| of(&format!("vllm:cache_config_info{{block_size=\"16\",num_gpu_blocks=\"10\",{labels}}} 1"));
     assert_eq!(vllm(r#"kv_cache_size_tokens="100""#), Some(100));
@@ -128,7 +133,7 @@ fn each_engine_tells_its_kv_capacity() {
     );
     let llama = |slots: u32| {
         let props = format!(r#"{{"default_generation_settings": {{"n_ctx": 100}}, "total_slots": {slots}}}"#);
-        (owned_by("llamacpp").description[0].read)(props.as_bytes()).unwrap().kv_capacity
+        (owned_by("llamacpp").description[0].read)(props.as_bytes()).unwrap().cache.tokens()
     };
     assert_eq!([llama(2), llama(4)], [Some(200), Some(100)]);
 }

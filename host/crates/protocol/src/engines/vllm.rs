@@ -9,7 +9,7 @@ use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{Features, PriorityScale};
 use super::routes::{Inference, Routes};
-use crate::gauges::{MAX_ADAPTERS, Metric, Series, unescape};
+use crate::gauges::{CacheSize, MAX_ADAPTERS, Metric, Series, tokens, unescape};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Edit, Prompt, Route, top_level_field};
 
@@ -129,14 +129,21 @@ pub static VLLM: Dialect = Dialect {
 
 fn description(body: &[u8]) -> Option<Description> {
     let conversion = Conversion::of_vllm(&json(body)?);
-    Some(Description { launch_name: None, conversion, features: VLLM.features, context: None, kv_capacity: None })
+    Some(Description {
+        launch_name: None,
+        conversion,
+        features: VLLM.features,
+        context: None,
+        cache: CacheSize::default(),
+    })
 }
 
 /// Without prefix caching, a session has nothing to keep there.
 fn capacity(config: &Series) -> Option<Metric> {
     let number = |label| config.label(label)?.parse::<f64>().ok();
-    let tokens = number("kv_cache_size_tokens").or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?))?;
-    (config.label("enable_prefix_caching") != Some("False")).then_some(Metric::KvCapacity(Some(tokens)))
+    let size = number("kv_cache_size_tokens").or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?));
+    let is_off = config.label("enable_prefix_caching") == Some("False");
+    Some(Metric::Cache(CacheSize { gpu_tokens: size.and_then(tokens), is_off, ..CacheSize::default() }))
 }
 
 fn whole_engine(body: &[u8], key: &str, if_set: Condition) -> Option<Conditions> {

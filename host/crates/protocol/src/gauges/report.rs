@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::cache::{CacheHits, CacheSize, tokens};
+
 /// As many as a fleet allows one engine. Further ranks are left out.
 pub const MAX_RANKS: usize = 1024;
 /// A count is cut to this, so that sums and costs made from it stay exact.
@@ -16,19 +18,20 @@ pub struct Figures {
     pub waiting: Option<f64>,
     pub kv_usage: Option<f64>,
     pub is_asleep: bool,
-    /// The size of its KV cache, as a number of blocks and the tokens in each.
-    pub kv_blocks: Option<f64>,
-    pub block_tokens: Option<f64>,
+    pub(crate) cache: CacheSize,
+    /// For an engine that tells the size of its cache in two series.
+    pub(crate) kv_blocks: Option<f64>,
+    pub(crate) block_tokens: Option<f64>,
+    pub(crate) hits: Option<CacheHits>,
 }
 
 impl Figures {
-    /// In tokens.
-    pub fn kv_capacity(&self) -> Option<u64> {
-        Some(self.kv_blocks? * self.block_tokens?).filter(|tokens| (1.0..=1e12).contains(tokens)).map(|it| it as u64)
+    pub fn cache(&self) -> CacheSize {
+        self.cache
     }
 
-    pub(crate) fn with_kv_capacity(self, tokens: Option<f64>) -> Self {
-        Self { kv_blocks: tokens, block_tokens: tokens.and(Some(1.0)), ..self }
+    pub fn hits(&self) -> Option<CacheHits> {
+        self.hits
     }
 }
 
@@ -41,8 +44,7 @@ pub enum Metric {
     /// 0 while the engine has given up its GPU memory.
     Awake,
     Adapters,
-    /// In tokens: this many, or else the series' value.
-    KvCapacity(Option<f64>),
+    Cache(CacheSize),
     KvBlocks,
     BlockTokens,
 }
@@ -89,9 +91,12 @@ impl LoadReport {
             Metric::KvUsage => merge(&mut figures.kv_usage, share(value), f64::max),
             Metric::Awake => figures.is_asleep = value == 0.0,
             Metric::Adapters => {}
-            Metric::KvCapacity(tokens) => *figures = figures.with_kv_capacity(tokens.or(Some(value))),
+            Metric::Cache(size) => figures.cache = figures.cache.or(size),
             Metric::KvBlocks => figures.kv_blocks = Some(value),
             Metric::BlockTokens => figures.block_tokens = Some(value),
+        }
+        if let (Some(blocks), Some(each)) = (figures.kv_blocks, figures.block_tokens) {
+            figures.cache.gpu_tokens = tokens(blocks * each);
         }
     }
 
@@ -104,10 +109,9 @@ impl LoadReport {
             merge(&mut whole.kv_usage, figures.kv_usage, sum);
             shares += f64::from(u8::from(figures.kv_usage.is_some()));
             whole.is_asleep |= figures.is_asleep;
+            whole.cache = whole.cache.plus(figures.cache);
         }
-        let capacity = self.ranks.values().filter_map(Figures::kv_capacity).reduce(|a, b| a + b);
         Figures { kv_usage: whole.kv_usage.map(|total| total / shares), ..whole }
-            .with_kv_capacity(capacity.map(|it| it as f64))
     }
 
     /// The figures for each of an engine's workers, given their ranks.
@@ -127,7 +131,7 @@ impl LoadReport {
         let ranks: Vec<_> = self.ranks.keys().copied().collect();
         for (figures, other) in self.ranks.values_mut().zip(other.of_workers(&ranks)) {
             figures.kv_usage = figures.kv_usage.or(other.kv_usage);
-            *figures = figures.with_kv_capacity(figures.kv_capacity().or(other.kv_capacity()).map(|it| it as f64));
+            figures.cache = figures.cache.or(other.cache);
         }
     }
 }
