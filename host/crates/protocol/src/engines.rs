@@ -4,6 +4,7 @@
 
 mod conversion;
 mod dialect;
+mod dynamo;
 mod features;
 mod llamacpp;
 mod logprobs;
@@ -25,7 +26,8 @@ use crate::percent;
 use crate::prompt::Route;
 
 /// In the order in which an engine that does not say what it is gets asked.
-pub static ALL: [&Dialect; 5] = [&vllm::VLLM, &llamacpp::LLAMACPP, &trtllm::TRTLLM, &trtllm::TRITON, &sglang::SGLANG];
+pub static ALL: [&Dialect; 6] =
+    [&vllm::VLLM, &llamacpp::LLAMACPP, &trtllm::TRTLLM, &trtllm::TRITON, &sglang::SGLANG, &dynamo::DYNAMO];
 /// For an engine that is none of those.
 pub static UNKNOWN: Dialect = Dialect::PLAIN;
 
@@ -118,6 +120,9 @@ fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
         }
     }
     let dialect = found?;
+    if let Some(read) = dialect.read_metrics {
+        return Some((dialect, read(page)));
+    }
     report.adapters = dialect.read_adapters.map(|read| read(adapter_series));
     report.has_global_ranks = dialect.has_global_ranks;
     Some((dialect, report))

@@ -1,12 +1,14 @@
 //! What engines say of their own load.
 
 mod cache;
+mod hits;
 mod report;
 mod samples;
 
-pub(crate) use cache::tokens;
-pub use cache::{CacheHits, CacheSize, HostCache};
+pub use cache::{CacheSize, HostCache};
+pub use hits::{CacheHits, PromptTokens};
+pub(crate) use hits::{HitCounters, total};
 pub use report::{Figures, LoadReport, MAX_ADAPTERS, MAX_COUNT, MAX_RANKS, Metric};
 pub(crate) use report::{count, share};
 pub use samples::Series;
-pub(crate) use samples::{samples, unescape};
+pub(crate) use samples::{Sample, samples, unescape};

@@ -80,12 +80,13 @@ impl Control {
 
 /// A metric's name without the engine's prefix, and what a series of it measures.
 type MetricName = (&'static str, fn(&Series) -> Option<Metric>);
+type ReadMetrics = fn(&[u8]) -> LoadReport;
 type ReadAdapters = fn(Vec<Series>) -> Vec<String>;
 /// A route, and what its status and body say. None if they say nothing.
 type ConditionPage = (&'static str, fn(u16, &[u8]) -> Option<Conditions>);
 
 pub struct Dialect {
-    /// As in its models' `owned_by`.
+    /// As in its models' `owned_by`, unless only its metrics tell what it is.
     pub name: &'static str,
 
     /// A name that stands for whatever model it serves.
@@ -121,6 +122,8 @@ pub struct Dialect {
     /// Whether a rank's series are to be added up.
     pub has_series_per_model: bool,
     pub read_adapters: Option<ReadAdapters>,
+    /// In place of `metrics`, for an engine whose series mean something only together.
+    pub read_metrics: Option<ReadMetrics>,
     /// Best first.
     pub load_routes: &'static [&'static str],
     /// One of them that leaves KV usage to `/metrics`.
@@ -168,6 +171,7 @@ impl Dialect {
         metrics: &[],
         has_series_per_model: false,
         read_adapters: None,
+        read_metrics: None,
         load_routes: &["/metrics"],
         load_route_without_kv_usage: None,
         read_loads: |_| None,

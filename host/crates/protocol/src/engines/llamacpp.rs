@@ -4,11 +4,8 @@ use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
 use super::features::Features;
 use super::routes::{Inference, Routes};
-use crate::gauges::{CacheSize, Metric};
+use crate::gauges::{CacheSize, Metric, PromptTokens};
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
-
-/// Unless it is given `--parallel`, it has so many slots, and they share one cache.
-const DEFAULT_SLOTS: u64 = 4;
 
 /// It has no cache salt and no priorities. Its `/predict` wraps every route, so it is not listed.
 const ROUTES: Routes = Routes {
@@ -64,20 +61,24 @@ pub static LLAMACPP: Dialect = Dialect {
         ("requests_processing", |_| Some(Metric::Running)),
         ("requests_deferred", |_| Some(Metric::Waiting)),
         ("kv_cache_usage_ratio", |_| Some(Metric::KvUsage)),
+        ("prompt_tokens_total", |_| Some(Metric::Prompt(PromptTokens::Computed))),
+        // Only newer builds have it.
+        ("prompt_tokens_cached_total", |_| Some(Metric::Prompt(PromptTokens::Found))),
     ],
     ..Dialect::PLAIN
 };
 
-/// `n_ctx` is what one slot can use. It does not say whether its slots share that.
+/// `n_ctx` is what one slot can use. It does not say whether several slots share that (`--kv-unified`).
+/// Nor does it mention its prompt cache in host memory (`--cache-ram`), which has 8 GiB by default.
 fn description(body: &[u8]) -> Option<Description> {
     let props = json(body)?;
     let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
-    let gpu_tokens = context.checked_mul(if slots == DEFAULT_SLOTS { 1 } else { slots });
+    let on_gpu = CacheSize::on_gpu((slots == 1).then_some(context as f64));
     Some(Description {
         launch_name: None,
         conversion: Conversion::of_llamacpp(&props),
         features: Features::PLAIN,
         context: Some(context),
-        cache: CacheSize { gpu_tokens, ..CacheSize::default() },
+        cache: on_gpu.or(CacheSize::on_host(None)),
     })
 }

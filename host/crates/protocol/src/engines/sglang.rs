@@ -1,5 +1,7 @@
 //! SGLang, from 0.5.16 to 1.0.1.
 
+mod cache;
+
 use std::collections::BTreeMap;
 
 use memchr::memmem;
@@ -9,7 +11,7 @@ use super::conversion::{Conversion, is_before};
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{CacheReport, Features, PriorityScale};
 use super::routes::{Inference, Routes};
-use crate::gauges::{CacheSize, Figures, LoadReport, Metric, count, share, tokens};
+use crate::gauges::{CacheSize, Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
 
@@ -132,9 +134,9 @@ pub static SGLANG: Dialect = Dialect {
         ("num_running_reqs", |_| Some(Metric::Running)),
         ("num_queue_reqs", |_| Some(Metric::Waiting)),
         ("token_usage", |_| Some(Metric::KvUsage)),
-        ("max_total_num_tokens", |series| {
-            Some(Metric::Cache(CacheSize { gpu_tokens: tokens(series.value), ..CacheSize::default() }))
-        }),
+        ("max_total_num_tokens", |series| Some(Metric::Cache(CacheSize::on_gpu(Some(series.value))))),
+        ("hicache_host_total_tokens", |series| Some(Metric::Cache(CacheSize::on_host(Some(series.value))))),
+        ("realtime_tokens_total", cache::prompt_tokens),
     ],
     // Its own routes are current, while its metrics are set only now and then.
     load_routes: &["/v1/loads", "/get_load", "/metrics"],
@@ -162,12 +164,7 @@ fn description(body: &[u8]) -> Option<Description> {
     let info = json(body).filter(Value::is_object)?;
     Some(Description {
         launch_name: info["served_model_name"].as_str().map(str::to_owned),
-        cache: CacheSize {
-            gpu_tokens: info["max_total_num_tokens"]
-                .as_u64()
-                .filter(|_| rank_count(&info).is_none_or(|ranks| ranks == 1)),
-            ..CacheSize::default()
-        },
+        cache: cache::size(&info),
         conversion: Conversion::of_sglang(&info),
         features: features(&info),
         context: None,
@@ -210,8 +207,10 @@ fn loads(body: &[u8]) -> Option<LoadReport> {
         let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
         let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
         let kv_usage = number("token_usage").or_else(used).and_then(share);
-        let cache = CacheSize { gpu_tokens: number("max_total_num_tokens").and_then(tokens), ..CacheSize::default() };
-        let figures = Figures { running: running.and_then(count), waiting, kv_usage, cache, ..Figures::default() };
+        let cache = CacheSize::on_gpu(number("max_total_num_tokens"));
+        let hit_counters = cache::hits(entry);
+        let figures =
+            Figures { running: running.and_then(count), waiting, kv_usage, cache, hit_counters, ..Figures::default() };
         let rank = entry["dp_rank"].as_u64().and_then(|rank| rank.try_into().ok());
         if let Some(place) = (figures != Figures::default()).then(|| report.rank(rank)).flatten() {
             *place = figures;

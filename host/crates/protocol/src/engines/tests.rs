@@ -1,3 +1,6 @@
+mod cache;
+mod dynamo;
+
 use super::*;
 use crate::gauges::{Figures, MAX_COUNT, MAX_RANKS};
 
@@ -116,24 +119,4 @@ fn no_damage_to_an_answer_gives_a_figure_out_of_range() {
         }
     }
     assert!(read > 2000);
-}
-
-#[test]
-fn each_engine_tells_its_kv_capacity() {
-    let of = |page: &str| read_load("/metrics", page.as_bytes()).unwrap().1.whole().cache().tokens();
-    let vllm =
-        |labels: &str| of(&format!("vllm:cache_config_info{{block_size=\"16\",num_gpu_blocks=\"10\",{labels}}} 1"));
-    assert_eq!(vllm(r#"kv_cache_size_tokens="100""#), Some(100));
-    assert_eq!(vllm(r#"kv_cache_size_tokens="None""#), Some(160));
-    assert_eq!(vllm(r#"enable_prefix_caching="False""#), None);
-    assert_eq!(of("trtllm_kv_cache_max_blocks 10\ntrtllm_kv_cache_tokens_per_block 32"), Some(320));
-    assert_eq!(
-        of("sglang:max_total_num_tokens{dp_rank=\"0\"} 5\nsglang:max_total_num_tokens{dp_rank=\"1\"} 6"),
-        Some(11)
-    );
-    let llama = |slots: u32| {
-        let props = format!(r#"{{"default_generation_settings": {{"n_ctx": 100}}, "total_slots": {slots}}}"#);
-        (owned_by("llamacpp").description[0].read)(props.as_bytes()).unwrap().cache.tokens()
-    };
-    assert_eq!([llama(2), llama(4)], [Some(200), Some(100)]);
 }

@@ -9,11 +9,13 @@ use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{Features, PriorityScale};
 use super::routes::{Inference, Routes};
-use crate::gauges::{CacheSize, MAX_ADAPTERS, Metric, Series, tokens, unescape};
+use crate::gauges::{CacheSize, HostCache, MAX_ADAPTERS, Metric, PromptTokens, Series, unescape};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Edit, Prompt, Route, top_level_field};
 
 const MAX_ADAPTER_NAME_BYTES: usize = 512;
+/// Of several offloading tiers, the one in host memory.
+const HOST_TIER: &str = "0:primary";
 
 const ROUTES: Routes = Routes {
     inference: &[
@@ -102,7 +104,15 @@ pub static VLLM: Dialect = Dialect {
         ("kv_cache_usage_perc", |_| Some(Metric::KvUsage)),
         ("gpu_cache_usage_perc", |_| Some(Metric::KvUsage)),
         ("engine_sleep_state", |series| (series.label("sleep_state")? == "awake").then_some(Metric::Awake)),
-        ("cache_config_info", capacity),
+        ("cache_config_info", cache_config),
+        ("kv_offload_config_info", offload_config),
+        // A request counts when it is first scheduled, and not again after a preemption.
+        ("prefix_cache_queries_total", |_| Some(Metric::Prompt(PromptTokens::Asked))),
+        ("prefix_cache_queries", |_| Some(Metric::Prompt(PromptTokens::Asked))),
+        ("prefix_cache_hits_total", |_| Some(Metric::Prompt(PromptTokens::Found))),
+        ("prefix_cache_hits", |_| Some(Metric::Prompt(PromptTokens::Found))),
+        ("external_prefix_cache_hits_total", |_| Some(Metric::Prompt(PromptTokens::FoundOutside))),
+        ("external_prefix_cache_hits", |_| Some(Metric::Prompt(PromptTokens::FoundOutside))),
         ("lora_requests_info", |_| Some(Metric::Adapters)),
     ],
     read_adapters: Some(adapters),
@@ -138,12 +148,24 @@ fn description(body: &[u8]) -> Option<Description> {
     })
 }
 
-/// Without prefix caching, a session has nothing to keep there.
-fn capacity(config: &Series) -> Option<Metric> {
-    let number = |label| config.label(label)?.parse::<f64>().ok();
-    let size = number("kv_cache_size_tokens").or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?));
-    let is_off = config.label("enable_prefix_caching") == Some("False");
-    Some(Metric::Cache(CacheSize { gpu_tokens: size.and_then(tokens), is_off, ..CacheSize::default() }))
+/// The size of the host cache is in GiB here, so this tells only that there is one.
+fn cache_config(config: &Series) -> Option<Metric> {
+    let blocks = || Some(CacheSize::of_blocks(config.number("num_gpu_blocks")?, config.number("block_size")?));
+    let on_gpu = CacheSize::on_gpu(config.number("kv_cache_size_tokens")).or(blocks().unwrap_or_default());
+    let offloads = config.number("kv_offloading_size").is_some_and(|gib| gib > 0.0);
+    Some(Metric::Cache(CacheSize {
+        host: offloads.then_some(HostCache::UnknownSize),
+        is_off: config.label("enable_prefix_caching") == Some("False"),
+        ..on_gpu
+    }))
+}
+
+/// There is a series for each tier, from the rank's first step on.
+fn offload_config(config: &Series) -> Option<Metric> {
+    Some(Metric::Cache(match config.label("tier") {
+        None | Some(HOST_TIER) => CacheSize::on_host(config.number("cpu_kv_cache_size_tokens")),
+        Some(_) => CacheSize { has_storage: true, ..CacheSize::default() },
+    }))
 }
 
 fn whole_engine(body: &[u8], key: &str, if_set: Condition) -> Option<Conditions> {

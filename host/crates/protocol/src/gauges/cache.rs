@@ -1,4 +1,4 @@
-//! How much an engine can keep in its prefix cache, and how much of its prompts it finds there.
+//! How much an engine can keep in its prefix cache.
 
 /// No cache is larger, and sums of such sizes stay exact.
 const MAX_TOKENS: f64 = 1e12;
@@ -22,20 +22,25 @@ pub enum HostCache {
     UnknownSize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum CacheHits {
-    /// Prompt tokens since the engine started: those looked up, and those found in any tier.
-    Totals { asked: f64, found: f64 },
-    /// Only for an engine that has no totals without a flag.
-    RecentShare(f64),
-}
-
 /// The value as the size of a cache, if a cache can have that size.
-pub fn tokens(value: f64) -> Option<u64> {
+fn tokens(value: f64) -> Option<u64> {
     (1.0..=MAX_TOKENS).contains(&value).then_some(value as u64)
 }
 
 impl CacheSize {
+    pub(crate) fn on_gpu(size: Option<f64>) -> Self {
+        Self { gpu_tokens: size.and_then(tokens), ..Self::default() }
+    }
+
+    pub(crate) fn of_blocks(blocks: f64, block_tokens: f64) -> Self {
+        Self::on_gpu((blocks > 0.0).then_some(blocks * block_tokens))
+    }
+
+    /// A host cache, whatever its size.
+    pub(crate) fn on_host(size: Option<f64>) -> Self {
+        Self { host: Some(size.and_then(tokens).map_or(HostCache::UnknownSize, HostCache::Tokens)), ..Self::default() }
+    }
+
     /// What `self` says, and `other` where it says nothing. A host cache's size counts for more than the bare
     /// word that there is one.
     pub fn or(self, other: Self) -> Self {
@@ -71,12 +76,11 @@ impl CacheSize {
     /// The caches of two ranks as one.
     pub(super) fn plus(self, other: Self) -> Self {
         let host = match (self.host, other.host) {
-            (None, host) | (host, None) => host,
             (Some(HostCache::Tokens(a)), Some(HostCache::Tokens(b))) => Some(HostCache::Tokens(a + b)),
             (a, b) if a == b => a,
             _ => Some(HostCache::UnknownSize),
         };
-        let gpu_tokens = [self.gpu_tokens, other.gpu_tokens].into_iter().flatten().reduce(|a, b| a + b);
+        let gpu_tokens = self.gpu_tokens.zip(other.gpu_tokens).map(|(a, b)| a + b);
         Self { gpu_tokens, host, ..self.or(other) }
     }
 }

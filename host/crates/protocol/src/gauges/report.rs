@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::cache::{CacheHits, CacheSize, tokens};
+use super::cache::CacheSize;
+use super::hits::{CacheHits, HitCounters, PromptTokens};
 
 /// As many as a fleet allows one engine. Further ranks are left out.
 pub const MAX_RANKS: usize = 1024;
@@ -22,7 +23,7 @@ pub struct Figures {
     /// For an engine that tells the size of its cache in two series.
     pub(crate) kv_blocks: Option<f64>,
     pub(crate) block_tokens: Option<f64>,
-    pub(crate) hits: Option<CacheHits>,
+    pub(crate) hit_counters: HitCounters,
 }
 
 impl Figures {
@@ -31,7 +32,7 @@ impl Figures {
     }
 
     pub fn hits(&self) -> Option<CacheHits> {
-        self.hits
+        self.hit_counters.hits()
     }
 }
 
@@ -47,6 +48,7 @@ pub enum Metric {
     Cache(CacheSize),
     KvBlocks,
     BlockTokens,
+    Prompt(PromptTokens),
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -94,13 +96,14 @@ impl LoadReport {
             Metric::Cache(size) => figures.cache = figures.cache.or(size),
             Metric::KvBlocks => figures.kv_blocks = Some(value),
             Metric::BlockTokens => figures.block_tokens = Some(value),
+            Metric::Prompt(kind) => figures.hit_counters.add(kind, value),
         }
         if let (Some(blocks), Some(each)) = (figures.kv_blocks, figures.block_tokens) {
-            figures.cache.gpu_tokens = tokens(blocks * each);
+            figures.cache = CacheSize::of_blocks(blocks, each).or(figures.cache);
         }
     }
 
-    /// All ranks as one: their requests added up, and their mean KV usage.
+    /// All ranks as one: their requests, caches and hits added up, and their mean KV usage.
     pub fn whole(&self) -> Figures {
         let (mut whole, mut shares) = (Figures::default(), 0.0);
         for figures in self.ranks.values() {
@@ -109,8 +112,10 @@ impl LoadReport {
             merge(&mut whole.kv_usage, figures.kv_usage, sum);
             shares += f64::from(u8::from(figures.kv_usage.is_some()));
             whole.is_asleep |= figures.is_asleep;
-            whole.cache = whole.cache.plus(figures.cache);
         }
+        let caches = self.ranks.values().map(Figures::cache).filter(|cache| *cache != CacheSize::default());
+        whole.cache = caches.reduce(CacheSize::plus).unwrap_or_default();
+        whole.hit_counters = HitCounters::of_ranks(self.ranks.values().filter_map(Figures::hits));
         Figures { kv_usage: whole.kv_usage.map(|total| total / shares), ..whole }
     }
 
@@ -126,12 +131,15 @@ impl LoadReport {
         ranks.iter().map(|rank| of(rank).unwrap_or_default()).collect()
     }
 
-    /// Takes KV usage and capacity from `other` for the ranks that have none.
+    /// Takes KV usage, cache sizes and hits from `other` for the ranks that have none.
     pub fn take_kv_usage(&mut self, other: &Self) {
         let ranks: Vec<_> = self.ranks.keys().copied().collect();
         for (figures, other) in self.ranks.values_mut().zip(other.of_workers(&ranks)) {
             figures.kv_usage = figures.kv_usage.or(other.kv_usage);
             figures.cache = figures.cache.or(other.cache);
+            if figures.hits().is_none() {
+                figures.hit_counters = other.hit_counters;
+            }
         }
     }
 }

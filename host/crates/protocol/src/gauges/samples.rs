@@ -45,6 +45,10 @@ impl<'a> Series<'a> {
         let mut rest = self.labels;
         std::iter::from_fn(|| next_label(&mut rest)).find(|label| label.0 == name).map(|label| label.1)
     }
+
+    pub fn number(&self, label: &str) -> Option<f64> {
+        self.label(label)?.parse().ok()
+    }
 }
 
 fn next_label<'a>(rest: &mut &'a str) -> Option<(&'a str, &'a str)> {
