@@ -57,6 +57,7 @@ static void *adopt(void *items, size_t count, size_t size) {
 const char *request_id(Request r) { RETURN_LIST(String, host_method_request_id(r, &got)); }
 const char *request_path(Request r) { RETURN_LIST(String, host_method_request_path(r, &got)); }
 const char *request_model(Request r) { RETURN_OPTIONAL(host_method_request_model(r, &got)); }
+const char *request_adapter(Request r) { RETURN_OPTIONAL(host_method_request_adapter(r, &got)); }
 const char *request_tenant(Request r) { RETURN_OPTIONAL(host_method_request_tenant(r, &got)); }
 const char *request_inferred_session(Request r) { RETURN_OPTIONAL(host_method_request_inferred_session(r, &got)); }
 const char *request_session(Request r) { RETURN_OPTIONAL(host_method_request_session(r, &got)); }
@@ -88,7 +89,21 @@ COLUMN(sessions)
 COLUMN(kv_capacity)
 COLUMN(resident_sessions)
 COLUMN(resident_tokens)
+COLUMN(yielding_tokens)
+COLUMN(leaving_tokens)
 COLUMN(own_tokens)
+
+double *workers_waiting_tokens(Workers w, size_t *count) {
+    RETURN_LIST(bindings_list_f64_t, (host_method_workers_waiting_tokens(w, &got), *count = got.len));
+}
+
+double *workers_waiting_ms(Workers w, size_t *count) {
+    RETURN_LIST(bindings_list_f64_t, (host_method_workers_waiting_ms(w, &got), *count = got.len));
+}
+
+const uint32_t *workers_waiting_workers(Workers w, size_t *count) {
+    RETURN_LIST(bindings_list_u32_t, (host_method_workers_waiting_workers(w, &got), *count = got.len));
+}
 
 const char *workers_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
 const uint64_t *workers_ids(Workers w) { RETURN_LIST(bindings_list_u64_t, host_method_workers_ids(w, &got)); }

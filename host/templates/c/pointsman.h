@@ -1,6 +1,7 @@
 // What a policy or a filter can ask, under short names. wit/policy.wit says what each value means.
 //
-// Lists have an entry for each worker, and an absent string is NULL. Both are freed when the call ends.
+// A list has an entry for each worker unless it comes with a length, and an absent string is NULL.
+// Lists and strings are freed when the call ends.
 
 #pragma once
 
@@ -20,6 +21,7 @@ void *scratch(size_t count, size_t size);
 const char *request_id(Request request);
 const char *request_path(Request request);
 const char *request_model(Request request);
+const char *request_adapter(Request request);
 const char *request_session(Request request);
 const char *request_header(Request request, const char *name);
 const char *request_field(Request request, const char *pointer);
@@ -39,12 +41,15 @@ const char *request_tenant(Request request);
 #define request_tenant_max_in_flight host_method_request_tenant_max_in_flight
 #define request_tenant_in_flight host_method_request_tenant_in_flight
 #define request_tenant_active_tokens host_method_request_tenant_active_tokens
+#define request_tenant_held host_method_request_tenant_held
+#define request_cap_tenant host_method_request_cap_tenant
 const char *request_inferred_session(Request request);
 #define request_session_turns host_method_request_session_turns
 #define request_session_in_flight host_method_request_session_in_flight
 #define request_session_pause_ms host_method_request_session_pause_ms
 #define request_session_resident_ms host_method_request_session_resident_ms
 #define request_session_tokens host_method_request_session_tokens
+#define request_return_share host_method_request_return_share
 #define request_skip_outcome host_method_request_skip_outcome
 void request_wait_in_line(Request request, const char *name, double at_most_ms);
 
@@ -63,6 +68,8 @@ double *workers_sessions(Workers workers);
 double *workers_kv_capacity(Workers workers);
 double *workers_resident_sessions(Workers workers);
 double *workers_resident_tokens(Workers workers);
+double *workers_yielding_tokens(Workers workers);
+double *workers_leaving_tokens(Workers workers);
 double *workers_own_tokens(Workers workers);
 double *workers_gauge(Workers workers, const char *name, double unknown);
 double workers_highest_gauge(Workers workers, const char *name);
@@ -72,6 +79,10 @@ void workers_annotate(Workers workers, const char *name, const double *values);
 void workers_penalize(Workers workers, const double *ms);
 // NULL if no filter has given any.
 double *workers_penalty_ms(Workers workers);
+// These three have an entry for each waiting request, not for each worker, so they give a length.
+double *workers_waiting_tokens(Workers workers, size_t *count);
+double *workers_waiting_ms(Workers workers, size_t *count);
+const uint32_t *workers_waiting_workers(Workers workers, size_t *count);
 #define workers_count host_method_workers_count
 #define workers_session_home host_method_workers_session_home
 #define workers_inferred_home host_method_workers_inferred_home

@@ -1,13 +1,13 @@
 // What a policy imports: the gateway's types under short names, and the decisions.
 
-import { random } from "pointsman:routing/host@1.1.0";
+import { random } from "pointsman:routing/host@1.2.0";
 
-export { log, nowMs, random } from "pointsman:routing/host@1.1.0";
+export { log, nowMs, random } from "pointsman:routing/host@1.2.0";
 
-/** @typedef {import("pointsman:routing/host@1.1.0").Request} Request */
-/** @typedef {import("pointsman:routing/host@1.1.0").Workers} Workers */
-/** @typedef {import("pointsman:routing/host@1.1.0").Outcome} Outcome */
-/** @typedef {import("pointsman:routing/policy@1.1.0").Decision} Decision */
+/** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
+/** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */
+/** @typedef {import("pointsman:routing/host@1.2.0").Outcome} Outcome */
+/** @typedef {import("pointsman:routing/policy@1.2.0").Decision} Decision */
 
 /**
  * Sends the request to the worker at `index`. The `branch` says why, and is counted in the metrics.
@@ -22,7 +22,7 @@ export function route(index, branch) {
 }
 
 /**
- * Asks again when loads change. Held requests are offered lowest number first.
+ * Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
  * @param {number} order
  * @returns {Decision}
  */

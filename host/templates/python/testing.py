@@ -4,6 +4,8 @@ Each keyword is the name of a method, and gives what that method returns:
 
     Workers(2, in_flight=[0, 3], labels={"region": ["eu", None]})
     Request(prompt_tokens=4000, headers={"x-region": "eu"})
+
+The three `waiting_` lists have an entry for each waiting request, and are empty unless they are given.
 """
 
 import json
@@ -16,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 logged: list[str] = []
+declared: list[str] = []
 clock_ms = 0.0
 
 
@@ -41,18 +44,19 @@ class Request(_Given):
         tokens: Sequence[int] = (),
         **given: Any,
     ) -> None:
-        defaults: dict[str, Any] = dict.fromkeys(["model", "session", "max_output_tokens"])
+        defaults: dict[str, Any] = dict.fromkeys(["model", "adapter", "session", "max_output_tokens"])
         defaults |= {"id": "", "ticket": 0, "path": ""}
         holding = {"held_ms": 0.0, "can_hold": True, "others_held": 0, "hold_left_ms": 60_000.0}
         defaults |= {"tenant": None, "priority": 0.0, "tenant_weight": 1.0, "tenant_max_in_flight": None}
-        defaults |= {"tenant_in_flight": 0.0, "tenant_active_tokens": 0.0}
-        defaults |= dict.fromkeys(["inferred_session", "session_pause_ms", "session_resident_ms"])
+        defaults |= {"tenant_in_flight": 0.0, "tenant_active_tokens": 0.0, "tenant_held": 0.0}
+        defaults |= dict.fromkeys(["inferred_session", "session_pause_ms", "session_resident_ms", "return_share"])
         defaults |= dict.fromkeys(["session_turns", "session_in_flight", "session_tokens"], 0.0)
         super().__init__(defaults | holding | {"prompt_tokens": len(tokens) or math.ceil(len(text) / 4)}, given)
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._body, self._text, self._tokens = body, text, list(tokens)
         self.line: tuple[str, float] | None = None
         self.skips_outcome = False
+        self.tenant_cap: float | None = None
 
     def header(self, name: str) -> str | None:
         return self._headers.get(name.lower())
@@ -78,6 +82,13 @@ class Request(_Given):
     def skip_outcome(self) -> None:
         self.skips_outcome = True
 
+    def cap_tenant(self, max_in_flight: float) -> None:
+        """Keeps the lowest cap in `tenant_cap`."""
+        if math.isnan(max_in_flight) or max_in_flight < 1:
+            raise ValueError(f"a tenant's cap must be 1 or more, not {max_in_flight}")
+        if self.tenant_cap is None or max_in_flight < self.tenant_cap:
+            self.tenant_cap = max_in_flight
+
 
 class Workers(_Given):
     """Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault raises."""
@@ -93,9 +104,11 @@ class Workers(_Given):
         loads = "in_flight", "prefill_tokens", "active_tokens", "prefill_wait_ms", "cached_tokens", "sessions"
         each = dict.fromkeys(loads, 0.0) | {"weights": 1.0, "prefill_rate": 10.0, "adapter_loaded": False}
         each |= dict.fromkeys(["kv_capacity", "resident_sessions", "resident_tokens", "own_tokens"], 0.0)
+        each |= dict.fromkeys(["yielding_tokens", "leaving_tokens"], 0.0)
         defaults: dict[str, Any] = {name: [value] * count for name, value in each.items()}
         defaults |= {"count": count, "worker_type": "regular", "ids": list(range(1, count + 1))}
         defaults |= {"inferred_home": None, "residency_ms": 0.0, "eviction_share": None}
+        defaults |= {"waiting_tokens": [], "waiting_ms": [], "waiting_workers": []}
         super().__init__(defaults | dict.fromkeys(["session_home", "prefill_worker_id", "penalty_ms"]), given)
         self._count, self._labels, self._gauges = count, labels or {}, gauges or {}
         self._prefill_worker_labels = prefill_worker_labels or {}
@@ -135,6 +148,12 @@ class Outcome(_Given):
         self.usage = (usage or {}).get
 
 
+def _declare(kind: str) -> None:
+    if kind not in ("requirement", "room", "cache"):
+        raise ValueError(f'a filter can declare "requirement", "room" or "cache", not {kind!r}')
+    declared.append(kind)
+
+
 def _module(name: str, **members: Any) -> None:
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members)
@@ -158,6 +177,7 @@ def install() -> None:
         Workers=Workers,
         Outcome=Outcome,
         Level=type("Level", (), {name.upper(): name for name in ("debug", "info", "warn", "error")}),
+        declare=_declare,
         log=lambda _, message: logged.append(message),
         now_ms=lambda: clock_ms,
         random=Random(1).random,

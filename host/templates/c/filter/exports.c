@@ -7,6 +7,8 @@
 
 typedef bindings_string_t String;
 
+void declare(const char *kind) { host_declare(&(String){(uint8_t *)kind, strlen(kind)}); }
+
 // The bindings free the lists and strings of a verdict, so they are copies.
 Verdict keep(Workers workers, const bool *stays) {
     size_t count = workers_count(workers);
@@ -27,8 +29,13 @@ Verdict reject(uint16_t status, const char *message, double retry_after_ms) {
 
 Verdict keep_all(void) { return (Verdict){.tag = EXPORTS_POINTSMAN_ROUTING_FILTER_VERDICT_KEEP_ALL}; }
 
+__attribute__((weak)) void filter_configured(void) {}
+
 bool exports_pointsman_routing_filter_configure(String *settings, String *error) {
-    return configure(settings, error, filter_set);
+    if (!configure(settings, error, filter_set)) return false;
+    filter_configured();
+    end_call();
+    return true;
 }
 
 bool exports_pointsman_routing_filter_apply(Request request, Workers workers, Verdict *verdict, String *error) {

@@ -8,16 +8,22 @@ typedef exports_pointsman_routing_filter_verdict_t Verdict;
 
 // Takes one setting: a string without its quotes, or any other value as JSON. Returns NULL, or why it is refused.
 const char *filter_set(const char *key, const char *value);
+// Optional. Runs once the settings are taken, even if there are none.
+void filter_configured(void);
 // Judges one placement. There is always at least one worker.
 Verdict filter_apply(Request request, Workers workers);
 // Optional. Hears once of each ticket that was let through or held.
 void filter_finished(Outcome outcome);
 
+// Says what kind of filter this is: "requirement", which is the default, "room" or "cache".
+// Call it from `filter_configured`.
+void declare(const char *kind);
+
 // Lets the request go on, with all the workers.
 Verdict keep_all(void);
-// Takes a value for each worker. If none stays, the client gets a 503 that names the filter.
+// Takes a value for each worker. If a requirement keeps none, the client gets a 503 that names it.
 Verdict keep(Workers workers, const bool *stays);
-// Asks again when loads change. Held requests are offered lowest number first.
+// Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
 Verdict hold(double order);
 // Answers the client with a status from 400 to 599, and with Retry-After if `retry_after_ms` is above 0.
 Verdict reject(uint16_t status, const char *message, double retry_after_ms);

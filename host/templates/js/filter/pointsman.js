@@ -1,11 +1,11 @@
 // What a filter imports: the gateway's types under short names, and the verdicts.
 
-export { log, nowMs, random } from "pointsman:routing/host@1.1.0";
+export { declare, log, nowMs, random } from "pointsman:routing/host@1.2.0";
 
-/** @typedef {import("pointsman:routing/host@1.1.0").Request} Request */
-/** @typedef {import("pointsman:routing/host@1.1.0").Workers} Workers */
-/** @typedef {import("pointsman:routing/host@1.1.0").Outcome} Outcome */
-/** @typedef {import("pointsman:routing/filter@1.1.0").Verdict} Verdict */
+/** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
+/** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */
+/** @typedef {import("pointsman:routing/host@1.2.0").Outcome} Outcome */
+/** @typedef {import("pointsman:routing/filter@1.2.0").Verdict} Verdict */
 
 /**
  * Lets the request go on, with all the workers.
@@ -16,7 +16,7 @@ export function keepAll() {
 }
 
 /**
- * Takes true or false for each worker. If none stays, the client gets a 503 that names the filter.
+ * Takes true or false for each worker. If a requirement keeps none, the client gets a 503 that names it.
  * @param {Iterable<boolean>} stays
  * @returns {Verdict}
  */
@@ -28,7 +28,7 @@ export function keep(stays) {
 }
 
 /**
- * Asks again when loads change. Held requests are offered lowest number first.
+ * Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
  * @param {number} order
  * @returns {Verdict}
  */

@@ -4,8 +4,11 @@
 //
 //     workers(2, { inFlight: [0, 3], labels: { region: ["eu", undefined] } })
 //     request({ promptTokens: 4000, headers: { "x-region": "eu" } })
+//
+// The three `waiting` lists have an entry for each waiting request, and are empty unless they are given.
 
 export const logged = [];
+export const declared = [];
 export const clock = { ms: 0 };
 let seed = 1;
 
@@ -13,10 +16,22 @@ export const log = (_level, message) => void logged.push(message);
 export const nowMs = () => clock.ms;
 export const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
 
+export function declare(kind) {
+  if (!["requirement", "room", "cache"].includes(kind)) {
+    throw new RangeError(`a filter can declare "requirement", "room" or "cache", not ${JSON.stringify(kind)}`);
+  }
+  declared.push(kind);
+}
+
+// A list has the type that the gateway's bindings give it.
+function copy(name, value) {
+  if (!Array.isArray(value) || name === "ids" || name === "adapterLoaded") return value;
+  return name === "waitingWorkers" ? Uint32Array.from(value) : Float64Array.from(value);
+}
+
 function methods(defaults, given) {
   const unknown = Object.keys(given).find((name) => !(name in defaults));
   if (unknown) throw new TypeError(`there is no ${unknown}; give any of ${Object.keys(defaults).join(", ")}`);
-  const copy = (name, value) => (Array.isArray(value) && !["ids", "adapterLoaded"].includes(name) ? Float64Array.from(value) : value);
   return Object.fromEntries(Object.entries({ ...defaults, ...given }).map(([name, value]) => [name, () => copy(name, value)]));
 }
 
@@ -24,9 +39,10 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
   const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined };
   const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
   const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
-  Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0 });
+  Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0, tenantHeld: 0 });
   Object.assign(defaults, { inferredSession: undefined, sessionPauseMs: undefined, sessionResidentMs: undefined });
   Object.assign(defaults, { sessionTurns: 0, sessionInFlight: 0, sessionTokens: 0 });
+  Object.assign(defaults, { adapter: undefined, returnShare: undefined });
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
   return {
     ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
@@ -40,6 +56,11 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
     skipOutcome() {
       this.skipsOutcome = true;
     },
+    // Keeps the lowest cap in `tenantCap`.
+    capTenant(maxInFlight) {
+      if (!(maxInFlight >= 1)) throw new RangeError(`a tenant's cap must be 1 or more, not ${maxInFlight}`);
+      this.tenantCap = Math.min(maxInFlight, this.tenantCap ?? Infinity);
+    },
   };
 }
 
@@ -47,12 +68,13 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
 export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels = {}, ...given } = {}) {
   const all = (value) => Array(count).fill(value);
   const loads = ["inFlight", "prefillTokens", "activeTokens", "prefillWaitMs", "cachedTokens", "sessions"];
-  loads.push("kvCapacity", "residentSessions", "residentTokens", "ownTokens");
+  loads.push("kvCapacity", "residentSessions", "residentTokens", "ownTokens", "yieldingTokens", "leavingTokens");
   const defaults = {
     ...Object.fromEntries(loads.map((name) => [name, all(0)])),
     ...{ count, workerType: "regular", ids: all(0).map((_, at) => BigInt(at + 1)), adapterLoaded: all(false) },
     ...{ weights: all(1), prefillRate: all(10), sessionHome: undefined, prefillWorkerId: undefined, penaltyMs: undefined },
     ...{ inferredHome: undefined, residencyMs: 0, evictionShare: undefined },
+    ...{ waitingTokens: [], waitingMs: [], waitingWorkers: [] },
   };
   const column = (values, isFine) => {
     if (values.length !== count || !values.every(isFine)) throw new RangeError("each worker needs a number in range");

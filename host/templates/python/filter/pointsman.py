@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from wit_world.exports import filter as wit
 from wit_world.exports.filter import Verdict
-from wit_world.imports.host import Level, Outcome, Request, Workers, log, now_ms, random
+from wit_world.imports.host import Level, Outcome, Request, Workers, declare, log, now_ms, random
 
 __all__ = [
     "BaseFilter",
@@ -14,6 +14,7 @@ __all__ = [
     "Request",
     "Verdict",
     "Workers",
+    "declare",
     "hold",
     "keep",
     "keep_all",
@@ -42,7 +43,7 @@ def keep_all() -> Verdict:
 
 
 def keep(stays: Iterable[bool]) -> Verdict:
-    """Takes True or False for each worker. If none stays, the client gets a 503 that names the filter."""
+    """Takes True or False for each worker. If a requirement keeps none, the client gets a 503 that names it."""
     values = list(stays)
     # A list of positions would otherwise be taken for truth values.
     if not all(isinstance(value, bool) for value in values):
@@ -51,7 +52,7 @@ def keep(stays: Iterable[bool]) -> Verdict:
 
 
 def hold(order: float) -> Verdict:
-    """Asks again when loads change. Held requests are offered lowest number first."""
+    """Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`."""
     return wit.Verdict_Hold(float(order))
 
 

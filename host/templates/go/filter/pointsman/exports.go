@@ -3,6 +3,7 @@ package pointsman
 import (
 	hooks "policy/bindings/export_pointsman_routing_filter"
 	wit "policy/bindings/pointsman_routing_filter"
+	host "policy/bindings/pointsman_routing_host"
 	"policy/bindings/runtime"
 	"policy/bindings/types"
 )
@@ -30,17 +31,22 @@ func Export(rule Filter) {
 	observe(rule)
 }
 
+// Declare says what kind of filter this is: "requirement", which is the default, "room" or "cache". Call it from Check.
+func Declare(kind string) {
+	host.Declare(kind)
+}
+
 // KeepAll lets the request go on, with all the workers.
 func KeepAll() Verdict {
 	return wit.MakeVerdictKeepAll()
 }
 
-// Keep takes a value for each worker. If none stays, the client gets a 503 that names the filter.
+// Keep takes a value for each worker. If a requirement keeps none, the client gets a 503 that names it.
 func Keep(stays []bool) Verdict {
 	return wit.MakeVerdictKeep(stays)
 }
 
-// Hold asks again when loads change. Held requests are offered lowest number first.
+// Hold asks again when loads change. Held requests go by priority, then tenants' shares, then lowest order.
 func Hold(order float64) Verdict {
 	return wit.MakeVerdictHold(order)
 }
