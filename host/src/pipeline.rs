@@ -5,7 +5,7 @@
 //! exchange until the reply's last byte.
 
 mod aborts;
-mod admission;
+mod concurrency;
 mod exchange;
 mod follower;
 mod intake;
@@ -18,7 +18,7 @@ mod stored;
 mod tenant_names;
 
 pub use aborts::Owners;
-pub use admission::AdmissionSettings;
+pub use concurrency::ConcurrencySettings;
 pub use exchange::Exchange;
 pub use follower::{Follower, is_event_stream};
 pub use job::{Job, Target, submits};

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, HeaderName};
@@ -65,13 +66,21 @@ pub struct Tenants {
     options: TenantOptions,
     client_keys: Arc<Keys>,
     salt_secret: Option<Digest>,
+    /// Some request has named a tenant.
+    has_met_any: AtomicBool,
 }
 
 impl Tenants {
     pub fn new(options: &TenantOptions, client_keys: Arc<Keys>, salt_secret: Option<Digest>) -> Arc<Self> {
         let keeps_apart = options.trust_tenant_header || options.tenant_header_name.is_some();
         let directory = ArcSwap::from_pointee(Directory { keeps_apart, ..Directory::default() });
-        Arc::new(Self { directory, options: options.clone(), client_keys, salt_secret })
+        Arc::new(Self {
+            directory,
+            options: options.clone(),
+            client_keys,
+            salt_secret,
+            has_met_any: AtomicBool::new(false),
+        })
     }
 
     pub fn set(&self, entries: Vec<TenantEntry>) {
@@ -168,7 +177,13 @@ impl Tenants {
         if highest < i8::MAX {
             remove(headers, &PRIORITY_HEADERS);
         }
-        Identity { caller: Caller { tenant, priority: claimed.or(own).unwrap_or(0).min(highest) }, cache_group }
+        let has_met_any = self.has_met_any.load(Ordering::Relaxed);
+        if tenant.is_some() && !has_met_any {
+            self.has_met_any.store(true, Ordering::Relaxed);
+        }
+        let is_among_tenants = tenant.is_some() || has_met_any || directory.keeps_apart;
+        let priority = claimed.or(own).unwrap_or(0).min(highest);
+        Identity { caller: Caller { tenant, priority, is_among_tenants }, cache_group }
     }
 }
 

@@ -80,7 +80,7 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         ("pointsman_active_requests", "Requests admitted and not finished", admin.pipeline.active_requests()),
         ("pointsman_queued_requests", "Requests waiting to be admitted", admin.pipeline.queued_requests()),
         ("pointsman_buffered_bytes", "Request bodies in memory", admin.pipeline.buffered.used()),
-        ("pointsman_held_requests", "Requests that policies are holding", report.held_requests),
+        ("pointsman_held_requests", "Requests that are held, by a rule or for a tenant's cap", report.held_requests),
         ("pointsman_held_bytes", "The bodies of held requests", report.held_bytes),
         ("pointsman_prefix_index_bytes", "Memory of the prefix index", report.index_bytes),
         (

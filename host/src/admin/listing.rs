@@ -78,6 +78,7 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
         weight: spec.weight,
         labels: spec.labels.clone(),
         bootstrap_port: spec.bootstrap_port,
+        kv_capacity: Some(load.kv_capacity.0).filter(|tokens| *tokens > 0),
         priority: numeric_label("priority").unwrap_or_else(|| 50.into()),
         cost: numeric_label("cost").or_else(|| serde_json::Number::from_f64(1.0)).unwrap_or_else(|| 1.into()),
         connection_mode: "http".to_owned(),
@@ -105,7 +106,8 @@ pub async fn all(State(admin): State<Arc<Admin>>) -> Json<WorkerList> {
     let workers = admin.describe(&admin.cluster().fleet().snapshot().workers);
     let [regular_count, prefill_count, decode_count] =
         Pool::ALL.map(|pool| workers.iter().filter(|it| it.worker_type == pool).count());
-    Json(WorkerList { total: workers.len(), workers, stats: PoolSizes { prefill_count, decode_count, regular_count } })
+    let stats = PoolSizes { prefill_count, decode_count, regular_count };
+    Json(WorkerList { total: workers.len(), workers, stats, admission_gaps: admin.router().admission_gaps() })
 }
 
 /// For an engine with ranks: the first of them, and all of them under `workers`.

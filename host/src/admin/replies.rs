@@ -100,6 +100,8 @@ pub struct WorkerList {
     pub workers: Vec<WorkerInfo>,
     pub total: usize,
     pub stats: PoolSizes,
+    /// Why sessions do not take turns on some workers or on any, in a sentence for each cause.
+    pub admission_gaps: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -135,6 +137,8 @@ pub struct WorkerInfo {
     pub weight: f64,
     pub labels: BTreeMap<String, String>,
     pub bootstrap_port: Option<u16>,
+    /// The tokens that its cache holds, as it was given or as its engine says.
+    pub kv_capacity: Option<u64>,
     #[schema(value_type = f64)]
     pub priority: Number,
     #[schema(value_type = f64)]

@@ -35,7 +35,7 @@ impl utoipa::PartialSchema for Fields {
         let field = |kind: Type| Object::with_type(kind);
         let text =
             ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id"].map(|name| (name, Type::String));
-        let numbers = ["weight", "priority", "cost", "bootstrap_port"].map(|name| (name, Type::Number));
+        let numbers = ["weight", "priority", "cost", "bootstrap_port", "kv_capacity"].map(|name| (name, Type::Number));
         let object = text
             .into_iter()
             .chain(numbers)

@@ -10,11 +10,11 @@ use pointsman_core::types::Tokens;
 
 use crate::config::about::about;
 use crate::config::keys::read_one_key;
-use crate::config::options::{FaultAction, FaultOptions, Flags};
+use crate::config::options::{FaultAction, FaultOptions, Flags, LimitOptions};
 use crate::config::values;
 use crate::control::keys::Keyring;
 use crate::net::{self, ListenSettings, UpstreamSettings, tls};
-use crate::pipeline::{self, AdmissionSettings};
+use crate::pipeline::{self, ConcurrencySettings};
 use crate::proxy::{self, Access};
 use crate::recording::RecordSettings;
 use crate::sources::probes::ProbeSettings;
@@ -30,7 +30,20 @@ fn max_retries(faults: &FaultOptions) -> usize {
     if faults.disable_retries { 0 } else { faults.retry_max_retries }
 }
 
-pub fn routing(Flags { faults, limits, policy, workers, sessions, records, .. }: &Flags) -> Settings {
+fn max_buffered_bytes(limits: &LimitOptions) -> usize {
+    limits.max_buffered_bytes.max(limits.max_payload_size)
+}
+
+/// A client is accepted only if there is a descriptor left for each worker that it may need.
+fn max_connections(flags: &Flags) -> usize {
+    let files = net::raise_open_file_limit();
+    let usable = files.saturating_sub((files / RESERVED_FILES_DIVISOR).max(LEAST_RESERVED_FILES));
+    (usable / if flags.workers.pd_disaggregation { 3 } else { 2 }).max(1)
+}
+
+pub fn routing(flags: &Flags) -> Settings {
+    let Flags { faults, limits, policy, workers, sessions, records, .. } = flags;
+    let three_quarters = |limit: usize| limit - limit / 4;
     let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
     let breaker = BreakerSettings { thresholds, open_for: faults.cb_timeout_duration_secs.into() };
     Settings {
@@ -43,6 +56,8 @@ pub fn routing(Flags { faults, limits, policy, workers, sessions, records, .. }:
         is_disaggregated: workers.pd_disaggregation || workers.vllm_pd_disaggregation,
         max_held_requests: limits.max_held_requests,
         max_held_bytes: limits.max_held_bytes,
+        max_cache_waiters: three_quarters(limits.max_held_requests).min(max_connections(flags) / 2),
+        max_cache_waiter_bytes: three_quarters(limits.max_held_bytes).min(max_buffered_bytes(limits) / 4),
         max_hold: limits.max_hold_secs.into(),
         index_bytes: limits.prefix_index_size,
         worker_cache_tokens: Tokens(workers.worker_cache_tokens),
@@ -55,17 +70,16 @@ pub fn routing(Flags { faults, limits, policy, workers, sessions, records, .. }:
     }
 }
 
-pub fn pipeline(
-    Flags { limits, tenants: options, .. }: &Flags,
-    tenants: &Arc<Tenants>,
-) -> anyhow::Result<pipeline::Settings> {
+pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> anyhow::Result<pipeline::Settings> {
+    let Flags { limits, tenants: options, .. } = flags;
     Ok(pipeline::Settings {
-        admission: AdmissionSettings {
+        max_connections: max_connections(flags),
+        concurrency: ConcurrencySettings {
             max_concurrent: usize::try_from(limits.max_concurrent_requests).ok().filter(|&limit| limit > 0),
             queue_size: limits.queue_size,
             queue_timeout: limits.queue_timeout_secs,
         },
-        max_buffered_bytes: limits.max_buffered_bytes.max(limits.max_payload_size),
+        max_buffered_bytes: max_buffered_bytes(limits),
         tenants: tenants.clone(),
         max_tenant_labels: options.max_tenant_labels.into(),
         recorder: None,
@@ -154,7 +168,8 @@ pub fn probe(Flags { faults, gauges, .. }: &Flags) -> ProbeSettings {
     }
 }
 
-pub fn listen(Flags { workers, faults, security, .. }: &Flags) -> anyhow::Result<ListenSettings> {
+pub fn listen(flags: &Flags) -> anyhow::Result<ListenSettings> {
+    let Flags { faults, security, .. } = flags;
     let tls = match (&security.tls_cert_path, &security.tls_key_path) {
         (Some(cert), Some(key)) => {
             Some(tls::server(cert, key).context(about("--tls-cert-path").says("and --tls-key-path"))?)
@@ -166,10 +181,7 @@ pub fn listen(Flags { workers, faults, security, .. }: &Flags) -> anyhow::Result
         tls.is_some() || !security.admin_tls,
         about("--admin-tls").says("needs --tls-cert-path and --tls-key-path")
     );
-    // A client is accepted only if there is a descriptor left for each worker that it may need.
-    let files = net::raise_open_file_limit();
-    let usable = files.saturating_sub((files / RESERVED_FILES_DIVISOR).max(LEAST_RESERVED_FILES));
-    let max_connections = (usable / if workers.pd_disaggregation { 3 } else { 2 }).max(1);
+    let (files, max_connections) = (net::raise_open_file_limit(), max_connections(flags));
     if max_connections < 1024 {
         tracing::warn!(files, max_connections, "the limit on open files allows few clients at once; raise `ulimit -n`");
     }

@@ -52,11 +52,7 @@ fn beside(runtime: &Runtime, filter: &Arc<Deployment>, held: usize) -> anyhow::R
     let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?, Prompts::new(64, None));
     rig.router.change_rules(|rules| rules.add(Scope::Default, filter.clone()))?;
     let capped = || -> anyhow::Result<Arc<Request>> {
-        rig.prepare(
-            Route::Chat,
-            prompts.next(),
-            Caller { tenant: Some(Tenant::new("capped", 1.0, Some(1))), priority: 0 },
-        )
+        rig.prepare(Route::Chat, prompts.next(), Caller::new(Some(Tenant::new("capped", 1.0, Some(1))), 0))
     };
     let _running = rig.place(capped()?)?;
     let hold = |_| anyhow::Ok(rig.router.submit(rig.router.route_request(capped()?, Pool::Regular), || Box::new(drop)));

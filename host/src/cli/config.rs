@@ -39,6 +39,7 @@ pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result
 fn describe(spec: &WorkerSpec, has_key: bool) -> String {
     let mut words = vec![format!("worker {}: pool={} weight={}", spec.name(), spec.pool.name(), spec.weight)];
     words.extend(spec.bootstrap_port.map(|port| format!("bootstrap_port={port}")));
+    words.extend(spec.kv_capacity.map(|tokens| format!("kv_capacity={tokens}")));
     words.extend(has_key.then(|| "key=set".to_owned()));
     words.extend(spec.models.iter().map(|model| format!("model={model}")));
     words.extend(spec.labels.iter().map(|(name, value)| format!("labels.{name}={value}")));

@@ -72,12 +72,17 @@ pub async fn run(command: FilterCommand) -> anyhow::Result<()> {
 }
 
 fn describe(page: &mut Page, FilterList { live, overrides, rollout, .. }: FilterList) {
-    page.line(if live.is_empty() { "No filter is live." } else { "Live, in order:" });
-    let heading = ["scope", "name", "state", "origin", "settings", "on fault", "faults"].map(String::from);
+    page.line(if live.is_empty() {
+        "No filter is live."
+    } else {
+        "Live, in order within each kind. Requirements run first, then cache and then room filters:"
+    });
+    let heading = ["scope", "name", "kind", "state", "origin", "settings", "on fault", "faults"].map(String::from);
     let rows = live.iter().map(|it| {
         [
             plain(&it.scope),
             plain(&it.name),
+            plain(it.kind),
             plain(it.state),
             plain(&it.origin),
             plain(&it.settings),
@@ -85,7 +90,7 @@ fn describe(page: &mut Page, FilterList { live, overrides, rollout, .. }: Filter
             plain(it.faults),
         ]
     });
-    page.table(6, [heading].into_iter().filter(|_| !live.is_empty()).chain(rows));
+    page.table(7, [heading].into_iter().filter(|_| !live.is_empty()).chain(rows));
     for (filter, fault) in live.iter().filter_map(|filter| Some((filter, filter.last_fault.as_ref()?))) {
         page.line(format!("The last fault of {}:", filter.name));
         page.quote(fault);

@@ -12,8 +12,8 @@ use super::output::{Page, plain};
 use crate::admin::replies::{WorkerInfo, WorkerList};
 
 const TEXT_COLUMNS: [&str; 7] = ["WORKER", "POOL", "ENGINE", "MODEL", "RANKS", "HEALTH", "CACHE"];
-const NUMBER_COLUMNS: [&str; 9] =
-    ["IN FLIGHT", "RUNNING", "WAITING", "EXTERNAL", "KV", "PREDICTED", "REPORTED", "PREFILL/S", "CAPACITY"];
+const NUMBER_COLUMNS: [&str; 10] =
+    ["IN FLIGHT", "RUNNING", "WAITING", "EXTERNAL", "KV", "PREDICTED", "REPORTED", "PREFILL/S", "CAPACITY", "KV SIZE"];
 /// Engines choose their own names, and one long name would widen every row.
 const MAX_NAME_BYTES: usize = 60;
 
@@ -26,12 +26,16 @@ pub struct WorkersArgs {
 pub async fn run(WorkersArgs { admin }: WorkersArgs) -> anyhow::Result<()> {
     let client = admin.client()?;
     let answer = client.send(client.at(Method::GET, &["workers"])).await?;
-    admin.print(answer, |page, list: WorkerList| describe(page, &list.workers))
+    admin.print(answer, |page, list: WorkerList| describe(page, &list))
 }
 
-fn describe(page: &mut Page, workers: &[WorkerInfo]) {
+fn describe(page: &mut Page, WorkerList { workers, admission_gaps, .. }: &WorkerList) {
     if workers.is_empty() {
         return page.line("The gateway has no workers.");
+    }
+    if !admission_gaps.is_empty() {
+        admission_gaps.iter().for_each(|gap| page.line(gap));
+        page.line("");
     }
     let mut ranks = HashMap::new();
     workers.iter().for_each(|worker| *ranks.entry(engine_url(worker)).or_insert(0) += 1);
@@ -42,6 +46,9 @@ fn describe(page: &mut Page, workers: &[WorkerInfo]) {
     page.line("RUNNING, WAITING and KV are the engine's figures; EXTERNAL is the part that others sent.");
     page.line("PREDICTED and REPORTED are the cached share of prompt tokens, in replies that report it.");
     page.line("PREFILL/S and CAPACITY are in tokens; * marks a default, from which no reply has moved it yet.");
+    page.line(
+        "CAPACITY is how far back its cache is seen to reach; KV SIZE is what it was given or its engine reports.",
+    );
     if workers.iter().any(|worker| worker.cache.source == CacheSource::UnmatchedEvents) {
         page.line("unmatched_events: KV events arrive but do not match the requests; check --tokenizer-path.");
     }
@@ -80,5 +87,6 @@ fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
         percent(cached(cache.reported_tokens)),
         plain(estimates.map(|it| marked(it.prefill_tokens_per_second))),
         plain(estimates.map(|it| marked(it.cache_capacity_tokens))),
+        plain(worker.kv_capacity),
     ]
 }

@@ -15,6 +15,7 @@ use pointsman_core::fleet::{Address, MAX_RANKS, Pool, Ranks, WorkerSpec};
 
 /// Sums and quotients of weights stay finite.
 const WEIGHTS: RangeInclusive<f64> = 1e-9..=1e9;
+const MAX_KV_CAPACITY: f64 = 1e12;
 const MAX_LABELS: usize = 64;
 const MAX_MODELS: usize = 256;
 /// Of a label's name, a label's value and a model's name.
@@ -53,11 +54,23 @@ pub struct WorkerEntry {
     labels: BTreeMap<String, Option<String>>,
     models: Option<Vec<String>>,
     bootstrap_port: Option<u16>,
+    /// It is 0 to go by the engine again.
+    kv_capacity: Option<u64>,
 }
 
 impl WorkerEntry {
-    pub const FIELDS: [&str; 9] =
-        ["url", "pool", "ranks", "api_key", "engine_admin_key", "weight", "labels", "models", "bootstrap_port"];
+    pub const FIELDS: [&str; 10] = [
+        "url",
+        "pool",
+        "ranks",
+        "api_key",
+        "engine_admin_key",
+        "weight",
+        "labels",
+        "models",
+        "bootstrap_port",
+        "kv_capacity",
+    ];
 
     pub fn set(&mut self, field: &str, value: &Value) -> anyhow::Result<()> {
         let string = || value.as_str().context("expected a string");
@@ -90,6 +103,14 @@ impl WorkerEntry {
                 let port = number(value).filter(|port| port.fract() == 0.0 && (1.0..=65_535.0).contains(port));
                 self.bootstrap_port = Some(port.context("expected a port, from 1 to 65535")? as u16);
             }
+            "kv_capacity" => {
+                let tokens =
+                    number(value).filter(|tokens| tokens.fract() == 0.0 && (0.0..=MAX_KV_CAPACITY).contains(tokens));
+                self.kv_capacity = Some(
+                    tokens.context("expected a whole number of tokens up to 1e12, or 0 for what the engine says")?
+                        as u64,
+                );
+            }
             _ => bail!("a worker has no such field"),
         }
         Ok(())
@@ -105,6 +126,7 @@ impl WorkerEntry {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.models = self.models.clone().unwrap_or(spec.models);
         spec.bootstrap_port = self.bootstrap_port.or(spec.bootstrap_port);
+        spec.kv_capacity = self.kv_capacity.or(spec.kv_capacity).filter(|tokens| *tokens > 0);
         if self.ranks.as_ref().is_some_and(BTreeSet::is_empty) {
             spec.ranks = Ranks::Whole;
         }

@@ -249,19 +249,19 @@ pub struct LimitOptions {
     /// How long they may wait; past it, 429
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "60", value_name = "SECS")]
     pub queue_timeout_secs: Duration,
-    /// Requests that policies may hold; past it, 429
+    /// Requests that may be held, by a rule or for a tenant's cap; past it, 429
     #[arg(long, hide_short_help = true, default_value_t = 4096, value_name = "N")]
     pub max_held_requests: usize,
     /// Their bodies together; past it, 429
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_held_bytes: usize,
-    /// How long one may be held; past it, 503
+    /// How long one may be held; past it, 503. A wait for a cache ends then too, but never fails a request
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "240", value_name = "SECS")]
     pub max_hold_secs: Duration,
     /// Memory of the prefix index; past it, the least recently used prefixes go
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "128MiB", value_name = "SIZE")]
     pub prefix_index_size: usize,
-    /// Client sessions; past it, the least recently used goes
+    /// Client sessions; past it, the tenants that have most lose their least recently used
     #[arg(long, hide_short_help = true, default_value_t = 500_000, value_name = "N")]
     pub max_sessions: usize,
     /// How long an unused session is kept

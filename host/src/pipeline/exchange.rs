@@ -11,10 +11,9 @@ use pointsman_core::routing::trial::{Fate, Observation};
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
-use super::admission::Entry;
+use super::concurrency::{Entry, Permit, Queued};
 use super::spans::Span;
 use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
 use super::stored::Effects;
@@ -42,8 +41,9 @@ pub struct Exchange {
     /// Set once the client has its whole answer.
     pub status: Option<StatusCode>,
     span: Option<Box<Span>>,
-    permit: Option<OwnedSemaphorePermit>,
-    place_in_queue: Option<Share>,
+    permit: Option<Permit>,
+    place_in_queue: Option<Box<Queued>>,
+    _connection: Option<Share>,
     _active: Option<Share>,
 }
 
@@ -72,12 +72,14 @@ impl Exchange {
             span,
             permit: None,
             place_in_queue: None,
+            _connection: None,
             _active: None,
         }
     }
 
     /// Learns whose request it is, and takes a place among the concurrent requests, or else in their queue.
-    pub fn enter(&mut self, headers: &mut HeaderMap) -> Result<(), ApiError> {
+    /// `has_connection` if the request has one of the public port's to itself.
+    pub fn enter(&mut self, headers: &mut HeaderMap, has_connection: bool) -> Result<(), ApiError> {
         let settings = &self.pipeline.settings;
         self.identity = settings.tenants.identify(headers);
         self.tenant_metrics = self.identity.caller.tenant.as_ref().map(|tenant| {
@@ -90,11 +92,21 @@ impl Exchange {
         } else if self.pipeline.awaits_policy.load(Ordering::Relaxed) {
             return Err(ApiError::unavailable("not_ready", AWAITS_POLICY));
         }
-        match self.pipeline.admission.enter()? {
+        if let Some(account) = self.account().filter(|_| has_connection) {
+            let message = "this tenant has its share of the connections that the gateway's limit on open files allows";
+            let connection = self.pipeline.connections.take_for(Some(account), 1);
+            self._connection = Some(connection.ok_or_else(|| ApiError::too_many("too_many_connections", message))?);
+        }
+        match self.pipeline.concurrency.enter(&self.identity.caller)? {
             Entry::Admitted(permit) => self.admit(permit),
-            Entry::Queued(place) => self.place_in_queue = Some(place),
+            Entry::Queued(place) => self.place_in_queue = Some(Box::new(place)),
         }
         Ok(())
+    }
+
+    /// Whose part of the gateway's limits it takes.
+    pub fn account(&self) -> Option<u64> {
+        self.identity.caller.account()
     }
 
     pub fn is_queued(&self) -> bool {
@@ -102,24 +114,20 @@ impl Exchange {
     }
 
     pub async fn leave_queue(&mut self) -> Result<(), ApiError> {
-        let permit = self.pipeline.admission.wait().await?;
-        self.admit(permit);
-        self.place_in_queue = None;
+        if let Some(place) = self.place_in_queue.take() {
+            self.admit(place.wait().await?);
+        }
         Ok(())
     }
 
-    fn admit(&mut self, permit: OwnedSemaphorePermit) {
+    fn admit(&mut self, permit: Permit) {
         self.permit = Some(permit);
         self._active.get_or_insert_with(|| self.pipeline.active.overdraw(1));
     }
 
     /// A request that a policy holds gives up its place among the concurrent ones until it is placed, since held
     /// requests have limits of their own. `on_hold` runs at that moment.
-    pub async fn place(
-        &mut self,
-        request: RouteRequest,
-        on_hold: impl FnOnce(),
-    ) -> Result<Result<Placed, Refusal>, ApiError> {
+    pub async fn place(&mut self, request: RouteRequest, on_hold: impl FnOnce()) -> Result<Placed, Refusal> {
         let release = || {
             self.permit = None;
             on_hold();
@@ -129,9 +137,9 @@ impl Exchange {
             self.observed(Fate::Refused, Usage::default());
         }
         if placement.is_ok() && self.permit.is_none() {
-            Box::pin(self.leave_queue()).await?;
+            self.permit = Box::pin(self.pipeline.concurrency.enter_again(&self.identity.caller)).await;
         }
-        Ok(placement)
+        placement
     }
 
     pub(super) fn observed(&mut self, fate: Fate, usage: Usage) {

@@ -50,7 +50,8 @@ impl Exchange {
         if let Some(group) = self.identity.cache_group {
             prompt.set_cache_group(group);
         }
-        let mut derived = pipeline.buffered.overdraw(prompt.derived_bytes(body.len()));
+        let mut derived = pipeline.buffered.empty_share(self.account());
+        derived.overdraw(prompt.derived_bytes(body.len()));
 
         let other_name = match &outside_json {
             Ok(form) if prompt.model().is_none() => form.models.first().cloned().or_else(|| in_query(&head.uri)),

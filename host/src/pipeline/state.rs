@@ -12,7 +12,7 @@ use pointsman_core::fleet::Worker;
 use pointsman_core::router::Router;
 use pointsman_core::types::{Budget, Throttle};
 
-use super::admission::{Admission, AdmissionSettings};
+use super::concurrency::{Concurrency, ConcurrencySettings};
 use super::spans::Tracer;
 use crate::driver::Driver;
 use crate::metrics::Metrics;
@@ -25,7 +25,9 @@ use crate::tokenize::Tokenizers;
 pub const AWAITS_POLICY: &str = "this replica does not run the shared policy yet; its log says why";
 
 pub struct Settings {
-    pub admission: AdmissionSettings,
+    pub concurrency: ConcurrencySettings,
+    /// Of the public port.
+    pub max_connections: usize,
     pub max_buffered_bytes: usize,
     pub tenants: Arc<Tenants>,
     pub max_tenant_labels: usize,
@@ -40,7 +42,9 @@ pub struct Pipeline {
     pub buffered: Arc<Budget>,
     pub(super) driver: Driver,
     pub(super) prober: Arc<Prober>,
-    pub(super) admission: Admission,
+    pub(super) concurrency: Arc<Concurrency>,
+    /// Counts the connections of the public port on which tenants' requests are in progress.
+    pub(super) connections: Arc<Budget>,
     /// Counts the requests that have been admitted, held ones too.
     pub(super) active: Arc<Budget>,
     pub(super) settings: Settings,
@@ -63,7 +67,8 @@ impl Pipeline {
             buffered: Budget::new(settings.max_buffered_bytes),
             driver,
             prober,
-            admission: Admission::new(settings.admission),
+            concurrency: Concurrency::new(settings.concurrency),
+            connections: Budget::new(settings.max_connections),
             active: Budget::new(usize::MAX),
             settings,
             failure_log: Mutex::new(Throttle::new(5.0, 50.0)),
@@ -148,7 +153,7 @@ impl Pipeline {
     }
 
     pub fn queued_requests(&self) -> usize {
-        self.admission.queued()
+        self.concurrency.queued()
     }
 
     pub fn log_failure(&self, request_id: &str, worker: &Worker, cause: &Failure) {

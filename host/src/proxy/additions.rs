@@ -22,6 +22,8 @@ pub struct Additions {
     /// Empty when a handoff sets the ranks.
     pub rank_fields: &'static [Field],
     salt_field: Option<Field>,
+    /// It must not reach the engine, which would take it for the salt.
+    salt_header: Option<&'static str>,
     /// On the engine's own scale.
     priority: Option<i64>,
     priority_field: Option<Field>,
@@ -59,6 +61,7 @@ impl Additions {
             rank,
             rank_fields,
             salt_field,
+            salt_header: salt_field.and(dialect.salt_header),
             priority: scale.map(|scale| scale.number(ours)),
             priority_field: scale.and_then(|_| route()).filter(|route| route.takes_priority).map(|_| PRIORITY_FIELD),
             priority_header: scale.and(dialect.priority_header),
@@ -88,6 +91,9 @@ impl Additions {
     pub fn set_headers(&self, headers: &mut HeaderMap) {
         if let Some(rank) = self.rank {
             headers.insert(RANK, HeaderValue::from(rank));
+        }
+        if let Some(name) = self.salt_header {
+            headers.remove(name);
         }
         if let Some((name, number)) = self.priority_header.zip(self.priority) {
             headers.insert(name, HeaderValue::from(number));

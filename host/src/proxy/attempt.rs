@@ -1,5 +1,6 @@
 //! One try at a request: choosing its worker, and sending it there.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use pointsman_core::fleet::{Pool, Worker};
@@ -16,7 +17,6 @@ use crate::pipeline::{Exchange, Job, Target};
 
 pub enum DispatchError {
     Refused(Refusal),
-    NotAdmitted(ApiError),
     Failed(LegError),
 }
 
@@ -50,13 +50,20 @@ impl<'a> Attempt<'a> {
         &mut self,
         pool: Pool,
         prefill_worker: Option<Arc<Worker>>,
-        unsent: Option<&mut Reservation>,
+        mut unsent: Option<&mut Reservation>,
     ) -> Result<Option<Target>, DispatchError> {
-        let mut request = self.tries.route_request(pool);
-        request.prefill_worker = prefill_worker;
-        let placement = self.exchange.place(request, || unsent.into_iter().for_each(Reservation::suspend)).await;
-        let placed = placement.map_err(DispatchError::NotAdmitted)?.map_err(DispatchError::Refused)?;
-        let target = self.tries.placed(placed).map(Target::reserved);
+        let target = loop {
+            let mut request = self.tries.route_request(pool);
+            request.prefill_worker.clone_from(&prefill_worker);
+            let on_hold = || unsent.as_deref_mut().into_iter().for_each(Reservation::suspend);
+            let placed = self.exchange.place(request, on_hold).await.map_err(DispatchError::Refused)?;
+            let reservation = self.tries.placed(placed);
+            // Another replica may have taken the last place under the tenant's cap first.
+            match reservation.as_ref().and_then(Reservation::claim) {
+                Some(claim) if !poll_fn(|cx| claim.poll_granted(cx)).await => {}
+                _ => break reservation.map(Target::reserved),
+            }
+        };
         if target.is_some() {
             self.count_retry();
         }

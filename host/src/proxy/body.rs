@@ -19,28 +19,35 @@ const TIME_PER_BYTE: Duration = Duration::from_millis(1);
 const MAX_RESERVED_BYTES: usize = 16 << 20;
 
 /// The bytes keep their share of the budget until the last clone of them is gone.
-pub async fn read(proxy: &Proxy, mut body: Body) -> Result<Bytes, ApiError> {
-    let result = collect(proxy, &mut body).await;
+pub async fn read(proxy: &Proxy, account: Option<u64>, mut body: Body) -> Result<Bytes, ApiError> {
+    let result = collect(proxy, account, &mut body).await;
     if result.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
         discard(body);
     }
     result
 }
 
-async fn collect(proxy: &Proxy, body: &mut Body) -> Result<Bytes, ApiError> {
+async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result<Bytes, ApiError> {
     let (limit, budget) = (proxy.settings.max_payload_bytes, &proxy.pipeline.buffered);
     let too_large = || {
         let message = format!("the request body is over the limit of {limit} bytes set by --max-payload-size");
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", message)
     };
-    let no_room =
-        || ApiError::too_many("buffers_full", "request bodies fill the memory that --max-buffered-bytes allows");
+    let no_room = || {
+        ApiError::too_many(
+            "buffers_full",
+            "request bodies fill the memory that --max-buffered-bytes allows, in all or for this tenant",
+        )
+    };
     let too_slow =
         |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the request body came too slowly");
 
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|&bytes| bytes <= limit).ok_or_else(too_large)?;
-    let mut share = budget.take(0).filter(|_| budget.has_room(declared)).ok_or_else(no_room)?;
+    if !budget.has_room(account, declared) {
+        return Err(no_room());
+    }
+    let mut share = budget.empty_share(account);
     let mut whole = Vec::new();
     let mut deadline = Instant::now() + proxy.settings.client_timeout;
     while let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? {

@@ -116,7 +116,6 @@ fn answer_with(cause: Cause) -> Result<Reply, ApiError> {
 pub fn refusal(error: DispatchError) -> ApiError {
     match error {
         DispatchError::Refused(refusal) => refused(refusal),
-        DispatchError::NotAdmitted(error) => error,
         DispatchError::Failed(LegError { worker, .. }) => refused(Refusal::NoWorker(worker.spec.pool)),
     }
 }

@@ -56,7 +56,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let mut exchange = Exchange::begin(proxy.pipeline.clone(), &head.method, route, id.text.clone(), &mut head.headers);
     let uri = head.uri.clone();
     let answer = async {
-        let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming).await?;
+        let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;
         if let Sender::ProxyInFront { subset } = &sender {
             job.subset.clone_from(subset);
         }
@@ -99,19 +99,27 @@ async fn take_in(
     route: Route,
     mut head: Parts,
     incoming: Body,
+    sender: &Sender,
 ) -> Result<Job, ApiError> {
     let access = &proxy.settings.access;
-    let kind = match access.permit(&head, route).and_then(|kind| exchange.enter(&mut head.headers).map(|()| kind)) {
+    let has_connection = matches!(sender, Sender::Gateway);
+    let kind = match access
+        .permit(&head, route)
+        .and_then(|kind| exchange.enter(&mut head.headers, has_connection).map(|()| kind))
+    {
         Ok(kind) => kind,
         Err(refusal) => {
             discard(incoming);
             return Err(refusal);
         }
     };
+    let account = exchange.account();
     let body = match exchange.is_queued() {
-        false => body::read(proxy, incoming).await?,
+        false => body::read(proxy, account, incoming).await?,
         // Only a connection that is being read shows that its client has left.
-        true => Box::pin(async { tokio::try_join!(body::read(proxy, incoming), exchange.leave_queue()) }).await?.0,
+        true => {
+            Box::pin(async { tokio::try_join!(body::read(proxy, account, incoming), exchange.leave_queue()) }).await?.0
+        }
     };
 
     strip_hop_by_hop(&mut head.headers);

@@ -56,7 +56,11 @@ impl Payload {
         }
         edits.extend(handoff);
         let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();
-        let counted = edited.map(|bytes| counted(proxy.pipeline.buffered.overdraw(bytes.len()), bytes));
+        let counted = edited.map(|bytes| {
+            let mut share = proxy.pipeline.buffered.empty_share(job.request.caller.account());
+            share.overdraw(bytes.len());
+            counted(share, bytes)
+        });
         Self { edited: counted, additions, is_read_here: job.reads_reply }
     }
 }

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Fleet, Reading, Worker};
-use pointsman_core::types::Tokens;
-use pointsman_protocol::gauges::{Figures, LoadReport};
+use pointsman_protocol::gauges::{CacheSize, Figures, LoadReport};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -128,7 +127,13 @@ impl Polls {
         let adapters: Option<Arc<[String]>> = report.adapters.as_deref().map(Arc::from);
         let ranks: Vec<_> = workers.iter().map(|worker| worker.rank()).collect();
         for (worker, figures) in workers.iter().zip(report.of_workers(&ranks)) {
-            figures.kv_capacity().inspect(|tokens| self.cluster.worker_has_capacity(worker, Tokens(*tokens)));
+            // An engine that has not served yet may leave the size out of a report.
+            if figures.cache() != CacheSize::default() {
+                self.cluster.worker_has_cache(worker, figures.cache());
+            }
+            if let Some(hits) = figures.hits() {
+                self.cluster.worker_counted_hits(worker, hits);
+            }
             let Figures { running, waiting, kv_usage, is_asleep, .. } = figures;
             let reading = Reading { running, waiting, kv_usage, external: None, adapters: adapters.clone(), expires };
             self.cluster.worker_reported(worker, reading, is_asleep);

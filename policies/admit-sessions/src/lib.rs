@@ -1,13 +1,12 @@
 //! A filter: while the KV caches cannot hold all sessions, some wait, so that the others keep their histories cached.
 //!
-//! A resident session goes back to its worker. Any other waits in line for a worker with room. Room comes when a session
-//! ends, or when one gives up its turn: its next request is held, so it soon ceases to be resident. Letting those who
-//! have waited long in on top of the others would evict them all.
+//! A resident session goes back to its worker. Any other waits for a worker with room. Room comes when a session ends, or
+//! when one gives up its turn, by having its next request held. Letting those who have waited long in on top of the others
+//! would evict them all. The gateway keeps the queue and its order, and shows this filter who waits.
 
-mod line;
+mod turns;
 
-use line::{Leaving, Line, Waiter};
-use pointsman_sdk::{Filter, Outcome, Request, Verdict, Workers, fold, least, now_ms};
+use pointsman_sdk::{Filter, Kind, Request, Verdict, Workers, fold, least};
 use serde::Deserialize;
 
 /// With fewer evictions than this, the engines keep more than their GPU memory holds, and waiting would gain nothing.
@@ -16,20 +15,35 @@ const LEAST_EVICTION_SHARE: f64 = 0.2;
 const SMALL_SHARE: f64 = 1.0 / 64.0;
 /// Nor does one that adds no more than one step of a prefill.
 const SMALL_TOKENS: f64 = 2048.0;
+/// A request takes turns only if a later one is at least this likely to extend it. A first turn must be likelier, since
+/// letting a session's first turn pass costs only that one prefill.
+const FIRST_RETURN_SHARE: f64 = 0.6;
+const LATER_RETURN_SHARE: f64 = 0.3;
+/// Any other waits only while running requests fill the caches, when it would wait in an engine too, and only this long.
+const ONE_OFF_MS: f64 = 3000.0;
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
+#[serde(default)]
 struct AdmitSessions {
-    #[serde(skip)]
-    line: Line,
+    patience: f64,
+    slack: f64,
+    headroom: f64,
+    leaving: f64,
     /// How long the last few dozen sessions that came back had been resident.
     #[serde(skip)]
     mean_resident_ms: f64,
 }
 
+impl Default for AdmitSessions {
+    fn default() -> Self {
+        Self { patience: 12.0, slack: 0.0, headroom: 0.0, leaving: 1.0, mean_resident_ms: 0.0 }
+    }
+}
+
 /// The caches as one request finds them, in tokens for each worker.
 struct Caches {
-    ids: Vec<u64>,
-    /// What would be left without this session. Where the capacity is unknown, there is always room.
+    /// What would be left without this session, and without those that must make way for it. Where the capacity is
+    /// unknown, there is always room.
     room: Vec<f64>,
     /// A session that is larger than a cache needs an empty one.
     needs: Vec<f64>,
@@ -38,13 +52,17 @@ struct Caches {
 
 impl Caches {
     fn of(request: &Request, workers: &Workers) -> Self {
-        let capacity = workers.kv_capacity();
-        let (mut room, mut needs) = (workers.resident_tokens(), workers.own_tokens());
-        for ((room, needs), &all) in room.iter_mut().zip(&mut needs).zip(&capacity) {
-            (*room, *needs) = if all > 0.0 { (all - *room, needs.min(all)) } else { (f64::INFINITY, *needs) };
+        let (capacity, resident, yielding) =
+            (workers.kv_capacity(), workers.resident_tokens(), workers.yielding_tokens());
+        let (mut room, mut needs) = (vec![f64::INFINITY; capacity.len()], workers.own_tokens());
+        for at in (0..capacity.len()).filter(|&at| capacity[at] > 0.0) {
+            room[at] = capacity[at] - resident[at] + yielding[at];
+            needs[at] = needs[at].min(capacity[at]);
         }
-        workers.inferred_home().inspect(|&home| room[home as usize] += request.session_tokens());
-        Self { ids: workers.ids(), room, needs, capacity }
+        if let Some(home) = workers.inferred_home() {
+            room[home as usize] += request.session_tokens();
+        }
+        Self { room, needs, capacity }
     }
 
     fn is_small(&self) -> bool {
@@ -53,47 +71,40 @@ impl Caches {
 }
 
 impl Filter for AdmitSessions {
+    fn kind(&self) -> Kind {
+        Kind::Cache
+    }
+
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
-        let verdict = self.admit(request, workers);
-        if !matches!(verdict, Verdict::Hold(_)) {
-            request.skip_outcome();
-        }
-        verdict
-    }
-
-    fn finished(&mut self, outcome: &Outcome) {
-        self.line.leave(outcome.ticket());
-    }
-}
-
-impl AdmitSessions {
-    fn admit(&mut self, request: &Request, workers: &Workers) -> Verdict {
-        let (waited, residency_ms) = (self.line.leave(request.ticket()), workers.residency_ms());
-        if residency_ms == 0.0 || workers.eviction_share().is_some_and(|share| share < LEAST_EVICTION_SHARE) {
+        if workers.residency_ms() == 0.0 || workers.eviction_share().is_some_and(|share| share < LEAST_EVICTION_SHARE) {
             return Verdict::KeepAll;
         }
         let caches = Caches::of(request, workers);
         if caches.is_small() {
             return Verdict::KeepAll;
         }
-        let Caches { ids, room, needs, capacity } = &caches;
-        let since_ms = waited.as_ref().map_or(now_ms() - request.held_ms(), |it| it.since_ms);
-        let (is_behind, free) = self.line.after_those_before(since_ms, ids, room);
-        let mut fits: Vec<_> = free.iter().zip(needs).map(|(free, needs)| !is_behind && free >= needs).collect();
-        if !self.line.is_empty() && capacity.contains(&0.0) {
+        let Caches { room, needs, capacity } = &caches;
+        let least_share = if request.session_turns() == 0.0 { FIRST_RETURN_SHARE } else { LATER_RETURN_SHARE };
+        let will_return = request.return_share().is_some_and(|share| share >= least_share);
+
+        let wanted = turns::wanted(request, workers, request.held_ms(), self.patience);
+        let leaving = workers.leaving_tokens();
+        let free: Vec<_> = (0..room.len()).map(|at| room[at] - leaving[at] * self.leaving - wanted[at]).collect();
+        let mut fits: Vec<_> = (0..room.len())
+            .map(|at| free[at] >= (needs[at] + self.headroom * capacity[at]).min(capacity[at]))
+            .collect();
+        if request.held_ms() > 0.0 && capacity.contains(&0.0) {
             // A worker that has just joined must not get the whole line before it has told its capacity.
             let backlog = workers.prefill_tokens();
-            (0..ids.len()).filter(|&at| capacity[at] == 0.0).for_each(|at| fits[at] &= backlog[at] == 0.0);
+            (0..room.len()).filter(|&at| capacity[at] == 0.0).for_each(|at| fits[at] &= backlog[at] == 0.0);
         }
 
-        let mut leaving = waited.as_ref().and_then(|it| it.leaving);
-        if let Some(home) = workers.inferred_home().map(|home| home as usize).filter(|_| leaving.is_none()) {
-            if let Some(resident_ms) = request.session_resident_ms() {
-                fits[home] = self.keeps_turn(workers, &caches, home, resident_ms);
-                let until_ms = since_ms - request.session_pause_ms().unwrap_or(0.0) + residency_ms;
-                leaving =
-                    (!fits[home]).then(|| Leaving { worker: ids[home], tokens: request.session_tokens(), until_ms });
-            } else if waited.is_none() && request.prompt_tokens() - workers.cached_tokens()[home] < needs[home] / 2.0 {
+        let resident_ms = request.session_resident_ms();
+        if let Some(home) = workers.inferred_home().map(|home| home as usize) {
+            if let Some(resident_ms) = resident_ms {
+                let wanted = if self.has_had_turn(resident_ms) { wanted[home] } else { 0.0 };
+                fits[home] = !will_return || room[home] - wanted + self.slack * capacity[home] >= needs[home];
+            } else if request.held_ms() == 0.0 && has_history_at(request, workers, home, needs[home]) {
                 // It has come back late, but its history is still there, and would not be after a wait.
                 fits[home] = room[home] >= needs[home];
             }
@@ -107,34 +118,41 @@ impl AdmitSessions {
             return Verdict::Keep(fits);
         }
 
-        let shortfall: Vec<_> = needs.iter().zip(&free).map(|(needs, free)| needs - free).collect();
-        let best = least(&shortfall);
+        if !will_return {
+            return one_off(request, workers, &caches);
+        }
         if !request.can_hold() {
+            let shortfall: Vec<_> = needs.iter().zip(&free).map(|(needs, free)| needs - free).collect();
             return Verdict::Keep(least_harm(workers, &shortfall));
         }
-        let (ticket, deadline_ms, choices) = (request.ticket(), now_ms() + request.hold_left_ms(), line::digest(ids));
-        self.line.join(Waiter {
-            ticket,
-            since_ms,
-            deadline_ms,
-            tokens: needs[best],
-            choices,
-            best: ids[best],
-            leaving,
-        });
-        let reason = if leaving.is_some() { "another turn" } else { "room in a cache" };
-        request.wait_in_line(reason, residency_ms.max(request.hold_left_ms() / 16.0));
-        Verdict::Hold(since_ms)
+        let reason = if request.session_turns() > 0.0 { "another turn" } else { "room in a cache" };
+        request.wait_in_line(reason, f64::INFINITY);
+        Verdict::Hold(0.0)
     }
+}
 
-    /// A resident session gives up its turn if it has outgrown its worker. It does so too if its room is wanted, and it
-    /// has been there longer than most.
-    fn keeps_turn(&mut self, workers: &Workers, caches: &Caches, home: usize, resident_ms: f64) -> bool {
+impl AdmitSessions {
+    /// Whether a session has been resident for longer than most.
+    fn has_had_turn(&mut self, resident_ms: f64) -> bool {
         self.mean_resident_ms += (resident_ms - self.mean_resident_ms) / 32.0;
-        let outlook = self.line.outlook(workers, &caches.ids, &caches.room);
-        let has_had_turn = resident_ms >= self.mean_resident_ms;
-        outlook.room[home] - if has_had_turn { outlook.wanted[home] } else { 0.0 } >= caches.needs[home]
+        resident_ms >= self.mean_resident_ms
     }
+}
+
+fn has_history_at(request: &Request, workers: &Workers, worker: usize, needs: f64) -> bool {
+    request.prompt_tokens() - workers.cached_tokens()[worker] < needs / 2.0
+}
+
+/// For a request that is not expected back, and has no room.
+fn one_off(request: &Request, workers: &Workers, caches: &Caches) -> Verdict {
+    let running = workers.active_tokens();
+    let can_run = |at: usize| running[at] + caches.needs[at] <= caches.capacity[at];
+    let left_ms = ONE_OFF_MS - request.held_ms();
+    if left_ms <= 0.0 || (0..running.len()).any(can_run) {
+        return Verdict::KeepAll;
+    }
+    request.wait_in_line("running requests", left_ms);
+    Verdict::Hold(0.0)
 }
 
 /// For a request that can wait no longer: the worker where it evicts least, and has the shortest queue.
@@ -144,7 +162,7 @@ fn least_harm(workers: &Workers, shortfall: &[f64]) -> Vec<bool> {
     (0..rates.len()).map(|at| at == best).collect()
 }
 
-pointsman_sdk::export_filter!(AdmitSessions, observer);
+pointsman_sdk::export_filter!(AdmitSessions);
 
 #[cfg(test)]
 mod tests;

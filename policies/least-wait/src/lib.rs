@@ -33,6 +33,8 @@ struct LeastWait {
     home_weight: f64,
     /// Decoding beside one more request costs about as much as prefilling this many tokens.
     tokens_per_request: f64,
+    /// Loading a LoRA adapter costs about as much as prefilling this many tokens, and may push out another.
+    adapter_tokens: f64,
     /// A prompt yields for at most this many times its own prefill, so that a long one never starves.
     patience: f64,
     /// The first mean rate seen. Until replies move it, rates and waits may be mere guesses.
@@ -47,6 +49,7 @@ impl Default for LeastWait {
             hot_weight: 1.5,
             home_weight: 4.0,
             tokens_per_request: 1000.0,
+            adapter_tokens: 4000.0,
             patience: 10.0,
             first_rate: None,
         }
@@ -59,14 +62,16 @@ impl Policy for LeastWait {
         in_range("hot_weight", self.hot_weight, 0.0..=1e6)?;
         in_range("home_weight", self.home_weight, 0.0..=1e6)?;
         in_range("tokens_per_request", self.tokens_per_request, 1.0..=1e9)?;
+        in_range("adapter_tokens", self.adapter_tokens, 0.0..=1e9)?;
         in_range("patience", self.patience, 0.0..=1e6)
     }
 
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let Self { miss_weight, hot_weight, home_weight, tokens_per_request, patience, .. } = *self;
+        let adapter = request.adapter().map(|_| self.adapter_cost(workers));
         // Another worker has done the prefill, so only the batch is left to compare.
         if workers.worker_type() == "decode" {
-            return Decision::route(least(&decode_load(workers, tokens_per_request)), "decode_load");
+            return Decision::route(least(&decode_load(workers, adapter, tokens_per_request)), "decode_load");
         }
         let (prompt, home) = (request.prompt_tokens(), workers.session_home());
         let (cached, rates, queue_ms) = (workers.cached_tokens(), workers.prefill_rate(), workers.prefill_wait_ms());
@@ -93,11 +98,10 @@ impl Policy for LeastWait {
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
-        // Both are usually absent.
+        // All three are usually absent.
         let unheard = (workers.highest_gauge("unheard-tokens") > 0.0).then(|| workers.gauge("unheard-tokens", 0.0));
-        for (name, tokens) in
-            [("engine_ms", reported::tokens(workers, &weights, prompt, tokens_per_request)), ("unheard_ms", unheard)]
-        {
+        let engine = reported::tokens(workers, &weights, prompt, tokens_per_request);
+        for (name, tokens) in [("engine_ms", engine), ("unheard_ms", unheard), ("adapter_ms", adapter)] {
             let Some(tokens) = tokens else { continue };
             let ms: Vec<f64> = tokens.iter().zip(&per_token).map(|(tokens, ms)| tokens * ms).collect();
             cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
@@ -120,14 +124,23 @@ impl Policy for LeastWait {
     }
 }
 
-/// Requests for each unit of weight, with what the engines report and the filters' penalties counted as so many more.
-fn decode_load(workers: &Workers, tokens_per_request: f64) -> Vec<f64> {
+impl LeastWait {
+    /// In tokens, for each worker.
+    fn adapter_cost(&self, workers: &Workers) -> Vec<f64> {
+        workers
+            .adapter_loaded()
+            .into_iter()
+            .map(|is_loaded| if is_loaded { 0.0 } else { self.adapter_tokens })
+            .collect()
+    }
+}
+
+/// Requests for each unit of weight, with all other costs counted as so many more.
+fn decode_load(workers: &Workers, adapter: Option<Vec<f64>>, tokens_per_request: f64) -> Vec<f64> {
     let weights = workers.weights();
     let mut load = per_weight(workers.in_flight(), &weights);
-    for (load, tokens) in
-        load.iter_mut().zip(reported::tokens(workers, &weights, 0.0, tokens_per_request).unwrap_or_default())
-    {
-        *load += tokens / tokens_per_request;
+    for tokens in [reported::tokens(workers, &weights, 0.0, tokens_per_request), adapter].into_iter().flatten() {
+        load.iter_mut().zip(tokens).for_each(|(load, tokens)| *load += tokens / tokens_per_request);
     }
     if let Some(penalty_ms) = workers.penalty_ms() {
         let requests_per_ms = mean(&workers.prefill_rate()) / tokens_per_request;

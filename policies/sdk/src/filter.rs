@@ -31,6 +31,11 @@ pub trait Filter {
         Ok(())
     }
 
+    /// Asked once, after [`Filter::check`].
+    fn kind(&self) -> Kind {
+        Kind::Requirement
+    }
+
     /// Judges one placement. There is always at least one worker.
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict;
 
@@ -38,14 +43,25 @@ pub trait Filter {
     fn finished(&mut self, _outcome: &Outcome) {}
 }
 
+/// What a filter is for. Filters run in the order of their kinds, whatever the order in which they were added.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Says where a request may go. If it keeps no worker, the client gets a 503 that names the filter.
+    Requirement,
+    /// Has a request wait only because that saves work, so its wait never fails the request.
+    Cache,
+    /// Says which workers can take more. If it keeps none, the request waits.
+    Room,
+}
+
 /// What a filter makes of a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     /// Let it go on, with all the workers.
     KeepAll,
-    /// For each worker, whether it stays. If none does, the client gets a 503 that names the filter.
+    /// For each worker, whether it stays. See [`Kind`] for what happens if none does.
     Keep(Vec<bool>),
-    /// Ask again when loads change. Held requests are offered lowest number first.
+    /// Ask again when loads change. Among one tenant's held requests of one priority, the lowest number goes first.
     Hold(f64),
     /// Answer the client with a status from 400 to 599.
     Reject { status: u16, message: String, retry_after_ms: Option<f64> },

@@ -33,7 +33,7 @@ pub mod testing;
 pub mod wasm;
 
 pub use choose::{LoadBound, draw, fold, least, least_among, least_loaded, per_weight};
-pub use filter::{Filter, Verdict};
+pub use filter::{Filter, Kind, Verdict};
 pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, configure_filter, in_range};
 #[cfg(not(target_arch = "wasm32"))]
@@ -60,7 +60,7 @@ pub trait Policy {
 pub enum Decision {
     /// Send it to the worker at `index`. The `branch` says why, and is counted in the metrics.
     Route { index: usize, branch: &'static str },
-    /// Ask again when loads change. Held requests are offered lowest number first.
+    /// Ask again when loads change. Among one tenant's held requests of one priority, the lowest number goes first.
     Hold(f64),
     /// Answer the client with a status from 400 to 599.
     Reject { status: u16, message: String, retry_after_ms: Option<f64> },

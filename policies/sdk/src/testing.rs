@@ -45,6 +45,7 @@ pub struct Request {
     ticket: u64,
     path: String,
     model: Option<String>,
+    adapter: Option<String>,
     headers: BTreeMap<String, String>,
     body: serde_json::Value,
     session: Option<String>,
@@ -64,6 +65,9 @@ pub struct Request {
     tenant_max_in_flight: Option<f64>,
     tenant_in_flight: f64,
     tenant_active_tokens: f64,
+    tenant_held: f64,
+    tenant_cap: Cell<Option<f64>>,
+    return_share: Option<f64>,
     inferred_session: Option<String>,
     session_turns: f64,
     session_in_flight: f64,
@@ -84,6 +88,9 @@ impl Request {
         tenant_max_in_flight, with_tenant_max_in_flight: Option<f64>;
         tenant_in_flight, with_tenant_in_flight: f64;
         tenant_active_tokens, with_tenant_active_tokens: f64;
+        tenant_held, with_tenant_held: f64;
+        adapter, with_adapter: Option<String>;
+        return_share, with_return_share: Option<f64>;
         inferred_session, with_inferred_session: Option<String>;
         session_turns, with_session_turns: f64;
         session_in_flight, with_session_in_flight: f64;
@@ -156,6 +163,17 @@ impl Request {
         self.line.borrow().clone()
     }
 
+    /// Panics on what the gateway counts as a fault.
+    pub fn cap_tenant(&self, max_in_flight: f64) {
+        assert!(max_in_flight >= 1.0, "a cap must be 1 or more: {max_in_flight}");
+        self.tenant_cap.set(Some(self.tenant_cap.get().map_or(max_in_flight, |cap| cap.min(max_in_flight))));
+    }
+
+    /// The lowest that [`Request::cap_tenant`] was given.
+    pub fn tenant_cap(&self) -> Option<f64> {
+        self.tenant_cap.get()
+    }
+
     pub fn skip_outcome(&self) {
         self.skips_outcome.set(true);
     }
@@ -220,7 +238,12 @@ pub struct Workers {
     kv_capacity: Vec<f64>,
     resident_sessions: Vec<f64>,
     resident_tokens: Vec<f64>,
+    yielding_tokens: Vec<f64>,
+    leaving_tokens: Vec<f64>,
     own_tokens: Vec<f64>,
+    waiting_tokens: Vec<f64>,
+    waiting_ms: Vec<f64>,
+    waiting_workers: Vec<u32>,
     inferred_home: Option<u32>,
     residency_ms: f64,
     eviction_share: Option<f64>,
@@ -254,6 +277,8 @@ impl Workers {
             kv_capacity: all(0.0),
             resident_sessions: all(0.0),
             resident_tokens: all(0.0),
+            yielding_tokens: all(0.0),
+            leaving_tokens: all(0.0),
             own_tokens: all(0.0),
             ids,
             ..Self::default()
@@ -266,6 +291,9 @@ impl Workers {
         inferred_home, with_inferred_home: Option<u32>;
         residency_ms, with_residency_ms: f64;
         eviction_share, with_eviction_share: Option<f64>;
+        waiting_tokens, with_waiting_tokens: Vec<f64>;
+        waiting_ms, with_waiting_ms: Vec<f64>;
+        waiting_workers, with_waiting_workers: Vec<u32>;
         prefill_worker_id, with_prefill_worker_id: Option<u64>;
     }
 
@@ -281,6 +309,8 @@ impl Workers {
         kv_capacity, with_kv_capacity;
         resident_sessions, with_resident_sessions;
         resident_tokens, with_resident_tokens;
+        yielding_tokens, with_yielding_tokens;
+        leaving_tokens, with_leaving_tokens;
         own_tokens, with_own_tokens;
     }
 

@@ -9,7 +9,7 @@ use routing::exports::pointsman::routing::policy;
 pub use routing::pointsman::routing::host;
 use serde::de::DeserializeOwned;
 
-use crate::{Decision, Filter, Policy, Verdict};
+use crate::{Decision, Filter, Kind, Policy, Verdict};
 
 pub mod routing {
     wit_bindgen::generate!({
@@ -24,11 +24,11 @@ pub mod routing {
 pub mod observing {
     wit_bindgen::generate!({
         path: "wit",
-        inline: "package pointsman:sdk; world observing { export pointsman:routing/observer@1.1.0; }",
+        inline: "package pointsman:sdk; world observing { export pointsman:routing/observer@1.2.0; }",
         world: "pointsman:sdk/observing",
         with: {
-            "pointsman:routing/host@1.1.0": super::host,
-            "pointsman:routing/observer@1.1.0": generate,
+            "pointsman:routing/host@1.2.0": super::host,
+            "pointsman:routing/observer@1.2.0": generate,
         },
         pub_export_macro: true,
         export_macro_name: "export_observer",
@@ -39,7 +39,7 @@ pub mod filtering {
     wit_bindgen::generate!({
         path: "wit",
         world: "routing-filter",
-        with: { "pointsman:routing/host@1.1.0": super::host },
+        with: { "pointsman:routing/host@1.2.0": super::host },
         pub_export_macro: true,
         export_macro_name: "export_filter_world",
     });
@@ -97,7 +97,13 @@ pub struct FilterExports<F>(PhantomData<F>);
 impl<F: Filter + DeserializeOwned + 'static> filter::Guest for FilterExports<F> {
     fn configure(settings: String) -> Result<(), String> {
         log_panics();
-        FILTER.set(Some(Box::new(crate::configure_filter::<F>(&settings)?)));
+        let filter = crate::configure_filter::<F>(&settings)?;
+        host::declare(match filter.kind() {
+            Kind::Requirement => "requirement",
+            Kind::Cache => "cache",
+            Kind::Room => "room",
+        });
+        FILTER.set(Some(Box::new(filter)));
         Ok(())
     }
 

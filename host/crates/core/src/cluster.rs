@@ -2,6 +2,7 @@
 //! policy decides on what it finds here.
 
 pub mod accounting;
+mod caches;
 mod gauges;
 mod health;
 mod kv_events;

@@ -14,6 +14,8 @@ pub mod fleet;
 
 pub mod request;
 
+pub mod waiting;
+
 pub mod cache;
 
 pub mod sessions;

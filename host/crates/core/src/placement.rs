@@ -4,6 +4,8 @@ pub mod reservation;
 
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use crate::cache::events::EventMatch;
 use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::reservation::Reservation;
@@ -12,14 +14,23 @@ use crate::request::Request;
 use crate::request::turn::Turn;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Share, Time};
+use crate::waiting::Flow;
+
+/// Orders a request among its equals: when it began to wait, and its first ticket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Age {
+    pub since: Time,
+    pub ticket: u64,
+}
 
 /// What a request keeps from one placement to the next, so that a retry does not start its wait again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Waited {
-    /// Its first ticket, which orders it among equals.
-    pub(crate) order: Option<u64>,
+    pub(crate) age: Option<Age>,
     pub(crate) held: Millis,
-    /// The pool for which it was last held, and with what priority.
+    /// The part of that which can never fail it: what it waited for a cache, and before its client sent it again.
+    pub(crate) excused: Millis,
+    /// The pool for which it was last held, and with what number.
     pub(crate) last_hold: Option<(Pool, f64)>,
 }
 
@@ -40,6 +51,10 @@ pub struct RouteRequest {
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
     pub(crate) held_since: Option<Time>,
+    /// While its wait is a cache filter's doing.
+    pub(crate) excused_since: Option<Time>,
+    /// It has taken over the place of an earlier request of its client's.
+    pub(crate) has_kept_place: bool,
     /// Counts it for the filter that holds it.
     pub(crate) held_by: Option<Share>,
     pub(crate) observers: Observers,
@@ -47,21 +62,23 @@ pub struct RouteRequest {
 
 impl RouteRequest {
     pub(crate) fn new(ticket: u64, request: Arc<Request>, pool: Pool) -> Self {
-        let session = request.session_hash().map(|session| SessionKey::new(session, &request.model.id, pool));
-        let (events, tried, waited) = Default::default();
+        let key = |session| SessionKey::new(session, &request.model.id, pool, request.caller.tenant_id());
+        let session = request.session_hash().map(key);
         Self {
             ticket,
             request,
             pool,
             session,
-            events,
-            tried,
+            events: EventMatch::default(),
+            tried: Vec::new(),
             keeper: None,
             subset: None,
             least_context: 0,
             prefill_worker: None,
-            waited,
+            waited: Waited::default(),
             held_since: None,
+            excused_since: None,
+            has_kept_place: false,
             held_by: None,
             observers: Observers::default(),
         }
@@ -76,8 +93,23 @@ impl RouteRequest {
         self.request.turn.as_deref().filter(|_| self.pool != Pool::Decode)
     }
 
-    pub(crate) fn order(&self) -> u64 {
-        self.waited.order.unwrap_or(self.ticket)
+    /// It is fixed at the first call.
+    pub(crate) fn age(&mut self, now: Time) -> Age {
+        *self.waited.age.get_or_insert(Age { since: now, ticket: self.ticket })
+    }
+
+    /// An earlier request of its client's had waited since then.
+    pub(crate) fn take_place(&mut self, since: Time, now: Time) {
+        self.waited.age = Some(Age { since, ticket: self.ticket });
+        self.waited.held = now - since;
+        self.waited.excused = now - since;
+        self.has_kept_place = true;
+    }
+
+    /// Without the tenant's cap.
+    pub(crate) fn flow(&self) -> Flow {
+        let base_model = self.request.model.known_as.last().unwrap_or(&self.request.model.id);
+        Flow::of(&self.request.caller, xxh3_64_with_seed(base_model.as_bytes(), self.pool as u64))
     }
 
     /// Over all its placements.
@@ -85,8 +117,23 @@ impl RouteRequest {
         self.waited.held + self.held_since.map_or(Millis::ZERO, |since| now - since)
     }
 
-    pub(crate) fn placed(&self, reservation: Option<Reservation>, now: Time) -> Placed {
-        Placed { reservation, waited: Waited { order: Some(self.order()), held: self.held(now), ..self.waited } }
+    fn excused(&self, now: Time) -> Millis {
+        self.waited.excused + self.excused_since.map_or(Millis::ZERO, |since| now - since)
+    }
+
+    /// The part of its wait that counts towards a refusal.
+    pub(crate) fn held_strictly(&self, now: Time) -> Millis {
+        self.held(now) - self.excused(now)
+    }
+
+    pub(crate) fn set_excused(&mut self, is_excused: bool, now: Time) {
+        self.waited.excused = self.excused(now);
+        self.excused_since = is_excused.then_some(now);
+    }
+
+    pub(crate) fn placed(&mut self, reservation: Option<Reservation>, now: Time) -> Placed {
+        self.age(now);
+        Placed { reservation, waited: Waited { held: self.held(now), excused: self.excused(now), ..self.waited } }
     }
 }
 
@@ -118,8 +165,10 @@ pub enum Refusal {
     FilterFailed(Arc<str>),
     #[error("the filter {0} leaves no healthy worker for this request")]
     FilteredOut(Arc<str>),
-    #[error("the routing policy is holding as many requests as --max-held-requests and --max-held-bytes allow")]
+    #[error(
+        "the gateway is holding as many requests as --max-held-requests and --max-held-bytes allow, in all or of this tenant's"
+    )]
     HeldTooMany,
-    #[error("the routing policy held this request for longer than --max-hold-secs allows")]
+    #[error("the gateway held this request for longer than --max-hold-secs allows")]
     HeldTooLong,
 }

@@ -9,14 +9,16 @@ mod reads;
 mod snapshot;
 mod telemetry;
 mod verdict;
+mod waiters;
 
 pub use console::Console;
 pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, Scope};
 pub use fault::{Fault, FaultKind};
 pub use outcome::{End, Outcome};
 pub(crate) use outcome::{Observer, Observers, Outcomes};
-pub use program::{Environment, Kind, Policy, Program, Source, StartError};
+pub use program::{Environment, Kind, Policy, Program, Source, Stage, StartError};
 pub use reads::{Input, Inputs, Named, Reads};
-pub use snapshot::Snapshot;
+pub use snapshot::{HoldLeft, Snapshot};
 pub use telemetry::Telemetry;
 pub use verdict::{Annotation, Evaluation, Line, Rejection, Verdict};
+pub use waiters::{Waiter, WaiterView};

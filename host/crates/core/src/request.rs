@@ -1,5 +1,6 @@
 //! A client's request, as routing sees it.
 
+pub mod tenant_loads;
 pub mod tenants;
 pub(crate) mod turn;
 
@@ -10,9 +11,11 @@ use parking_lot::Mutex;
 use pointsman_protocol::engines::Dialect;
 use pointsman_protocol::prompt::{Blocks, Prompt};
 use pointsman_protocol::session::SessionName;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fleet::ServedModel;
-use crate::request::tenants::{Caller, TenantShare};
+use crate::request::tenant_loads::TenantShare;
+use crate::request::tenants::Caller;
 use crate::request::turn::Turn;
 use crate::types::{Millis, Tokens};
 
@@ -112,6 +115,19 @@ impl Request {
     /// The same for all of a tenant's requests that have one name for their session.
     pub fn session_hash(&self) -> Option<u64> {
         self.session_hash
+    }
+
+    /// Whether the client has said that no request of its session follows.
+    pub(crate) fn ends_session(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.is_last)
+    }
+
+    /// The same when a client sends this request again.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let blocks = self.history();
+        let parts = [self.caller.tenant_id(), self.session_hash.unwrap_or(0), blocks.len as u64];
+        let prompt = blocks.hashes.last().copied().unwrap_or(self.body_bytes as u64);
+        xxh3_64_with_seed(parts.map(u64::to_le_bytes).as_flattened(), prompt)
     }
 
     /// The blocks by which sessions are followed. Every turn has text, but not every turn can be tokenized.

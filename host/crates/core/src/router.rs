@@ -184,6 +184,11 @@ impl Router {
         waiting
     }
 
+    /// Why sessions do not take turns, in a sentence for each cause. It is empty where they do whenever they have to.
+    pub fn admission_gaps(&self) -> Vec<String> {
+        self.table().admission_gap().map_or_else(|| self.cluster().admission_gaps(), |gap| vec![gap])
+    }
+
     /// Looks the prompt up among the KV events, which takes time in proportion to it and so is done before any lock.
     pub fn route_request(&self, request: Arc<Request>, pool: Pool) -> RouteRequest {
         let (mut route, cluster) = (RouteRequest::new(self.context.next_ticket(), request, pool), self.cluster());
@@ -197,6 +202,13 @@ impl Router {
 
     /// `notify` is made only if the answer comes later. It is called under a scheduler's lock, and must not block.
     pub fn submit(&self, mut request: RouteRequest, mut notify: impl FnMut() -> Notify) -> Submitted {
+        let cluster = self.cluster();
+        if cluster.places.has_any()
+            && request.waited.age.is_none()
+            && let Some(since) = cluster.places.find(request.request.fingerprint(), cluster.now())
+        {
+            request.take_place(since, cluster.now());
+        }
         let table = self.context.table.load();
         let resolved = self.context.resolve(&table, &request);
         if let Some(scheduler) = self.schedulers.load().get(resolved.scope) {
@@ -235,7 +247,7 @@ impl Router {
 
     pub fn tick_scheduler(&self, scheduler: &Scheduler) -> Tick {
         let (tick, mut leaving) = scheduler.tick();
-        leaving.sort_by_key(|(_, waiting)| waiting.request.order());
+        leaving.sort_by_key(|(_, waiting)| (waiting.request.waited.age.is_none(), waiting.request.waited.age));
         for (cell, mut waiting) in leaving {
             waiting.queued = None;
             self.post(&cell, waiting);

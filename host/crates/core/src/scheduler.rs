@@ -3,6 +3,8 @@
 mod accepted;
 mod context;
 mod decide;
+mod filtering;
+mod holding;
 mod inbox;
 mod queue;
 mod rounds;

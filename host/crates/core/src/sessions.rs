@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fleet::Pool;
-use crate::types::{BySlot, Millis, Slot, Time};
+use crate::types::{BySlot, Millis, Occupancy, Slot, Time};
 
 /// Models and pools that one session may use; past it the least recent is dropped.
 const MAX_HOMES: usize = 16;
@@ -19,11 +19,12 @@ pub struct SessionKey {
     pub session: u64,
     /// Its model and pool.
     pub scope: u64,
+    pub tenant: u64,
 }
 
 impl SessionKey {
-    pub fn new(session: u64, model: &str, pool: Pool) -> Self {
-        Self { session, scope: xxh3_64_with_seed(model.as_bytes(), pool as u64) }
+    pub fn new(session: u64, model: &str, pool: Pool, tenant: u64) -> Self {
+        Self { session, tenant, scope: xxh3_64_with_seed(model.as_bytes(), pool as u64) }
     }
 }
 
@@ -45,6 +46,7 @@ struct Home {
 }
 
 struct Session {
+    tenant: u64,
     used: Time,
     homes: SmallVec<[Home; 1]>,
 }
@@ -55,6 +57,7 @@ struct Counts {
     /// The generation of the slot's worker, and its sessions.
     by_slot: BySlot<(u32, u32)>,
     changed: Vec<Slot>,
+    occupancy: Occupancy,
 }
 
 impl Counts {
@@ -70,7 +73,11 @@ impl Counts {
     }
 
     fn vacate(&mut self, session: Option<Session>) {
-        session.into_iter().flat_map(|session| session.homes).for_each(|home| self.add(home.worker, -1));
+        let Some(session) = session else { return };
+        self.occupancy.remove(session.tenant);
+        for home in session.homes {
+            self.add(home.worker, -1);
+        }
     }
 }
 
@@ -82,7 +89,7 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    /// Past `limit` sessions, the least recently used is dropped.
+    /// Past `limit` sessions, the tenants that have most lose their least recently used.
     pub fn new(limit: usize, max_idle: Millis) -> Self {
         Self { live: LruCache::unbounded(), counts: Counts::default(), limit, max_idle }
     }
@@ -100,7 +107,7 @@ impl Sessions {
 
     /// The workers whose number of live sessions may have changed since the last call, each with that number.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (Slot, u32)> {
-        let Counts { by_slot, changed } = &mut self.counts;
+        let Counts { by_slot, changed, .. } = &mut self.counts;
         changed.drain(..).map(|slot| (slot, by_slot[slot].1))
     }
 
@@ -118,7 +125,10 @@ impl Sessions {
         if self.live.peek(&key.session).is_some_and(|session| now - session.used > self.max_idle) {
             self.finish(key.session);
         }
-        let session = self.live.get_or_insert_mut(key.session, || Session { used: at, homes: SmallVec::new() });
+        let session = self.live.get_or_insert_mut(key.session, || {
+            self.counts.occupancy.add(key.tenant);
+            Session { tenant: key.tenant, used: at, homes: SmallVec::new() }
+        });
         session.used = session.used.max(at);
         let (worker, known) = (self.counts.occupant(slot), session.homes.iter().position(|it| it.scope == key.scope));
         let left = known.or((session.homes.len() == MAX_HOMES).then_some(0)).map(|at| session.homes.remove(at));
@@ -127,8 +137,10 @@ impl Sessions {
         session.homes.push(Home { scope: key.scope, worker, tries, served_by: before.and_then(|it| it.served_by) });
         self.counts.add(worker, 1);
         left.into_iter().for_each(|home| self.counts.add(home.worker, -1));
-        if self.live.len() > self.limit {
-            self.drop_oldest();
+        if self.live.len() > self.limit
+            && let Some(victim) = self.counts.occupancy.victim(&mut self.live, |session| session.tenant)
+        {
+            self.finish(victim);
         }
     }
 
@@ -159,7 +171,7 @@ impl Sessions {
             None => _ = session.homes.remove(at),
         }
         if session.homes.is_empty() {
-            self.live.pop(&key.session);
+            self.finish(key.session);
         }
     }
 
@@ -192,7 +204,7 @@ mod tests {
     }
 
     fn key(number: u8) -> SessionKey {
-        SessionKey::new((number / 2).into(), "m", Pool::ALL[usize::from(number % 2)])
+        SessionKey::new((number / 2).into(), "m", Pool::ALL[usize::from(number % 2)], 0)
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod budget;
 mod histogram;
 mod interval;
+mod occupancy;
 mod signal;
 mod slots;
 mod throttle;
@@ -12,6 +13,7 @@ mod tokens;
 pub use budget::{Budget, Share};
 pub use histogram::Histogram;
 pub use interval::interval;
+pub use occupancy::Occupancy;
 pub use signal::Signal;
 pub use slots::{BySlot, Position, Slot};
 pub use throttle::Throttle;

@@ -107,6 +107,6 @@ impl Routing {
         let known =
             |name: &String| self.tenants.get(name).cloned().unwrap_or_else(|| (Tenant::new(name, 1.0, None), None));
         let (tenant, own) = row.details().tenant.as_ref().map(known).unzip();
-        Caller { tenant, priority: row.details().priority.filter(|it| *it != 0).or(own.flatten()).unwrap_or(0) }
+        Caller::new(tenant, row.details().priority.filter(|it| *it != 0).or(own.flatten()).unwrap_or(0))
     }
 }

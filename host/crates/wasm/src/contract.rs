@@ -11,12 +11,12 @@ use wasmtime::component::Component;
 use wit_component::{ComponentEncoder, StringEncoding};
 
 /// The WIT that this gateway implements.
-const VERSION: (u64, u64) = (1, 1);
+const VERSION: (u64, u64) = (1, 2);
 const PACKAGE: &str = "pointsman:routing/";
 /// The runtime finds these under any version 1.x.
-pub(super) const POLICY: &str = "pointsman:routing/policy@1.1.0";
-pub(super) const FILTER: &str = "pointsman:routing/filter@1.1.0";
-pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.1.0";
+pub(super) const POLICY: &str = "pointsman:routing/policy@1.2.0";
+pub(super) const FILTER: &str = "pointsman:routing/filter@1.2.0";
+pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.2.0";
 
 const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway's WIT and a build command";
 
@@ -68,7 +68,7 @@ pub mod wit {
 
     pub const TEXT: &str = include_str!("../wit/policy.wit");
 
-    pub const VERSION: &str = "1.1.0";
+    pub const VERSION: &str = "1.2.0";
 
     /// Each version only adds to the last, so this text serves under an earlier version's number too.
     pub fn world(version: &str, kind: Kind, observes: bool) -> anyhow::Result<(Resolve, WorldId)> {

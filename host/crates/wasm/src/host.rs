@@ -3,11 +3,9 @@
 //! The three resources have no table. Each stands for the one request, candidate list or outcome of
 //! the call in progress, and the component model itself traps a handle kept past its call.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use pointsman_core::cluster::accounting::Column;
 use pointsman_core::fleet::Gauge;
-use pointsman_core::policy::{Annotation, Fault, Input, Line, Named, Snapshot};
+use pointsman_core::policy::{Annotation, Fault, HoldLeft, Input, Line, Named, Snapshot, Stage, WaiterView};
 use pointsman_core::types::Millis;
 use pointsman_protocol::text::{clip, printable};
 use tracing::Level;
@@ -25,8 +23,8 @@ wasmtime::component::bindgen!({
     path: "wit",
     inline: "package pointsman:gateway;
         world both {
-            include pointsman:routing/routing-policy@1.1.0;
-            export pointsman:routing/filter@1.1.0;
+            include pointsman:routing/routing-policy@1.2.0;
+            export pointsman:routing/filter@1.2.0;
         }",
     world: "pointsman:gateway/both",
     imports: { default: trappable },
@@ -58,6 +56,15 @@ impl Sandbox {
         Ok(self.snapshot()?.column(column).into())
     }
 
+    fn hold_left(&self) -> Result<HoldLeft> {
+        let snapshot = self.snapshot()?;
+        Ok(if self.stage == Stage::Cache { snapshot.cache_hold } else { snapshot.hold })
+    }
+
+    fn waiters<T>(&mut self, figure: impl Fn(WaiterView) -> T) -> Result<Vec<T>> {
+        Ok(self.noting(Input::Waiters).snapshot()?.waiters().into_iter().map(figure).collect())
+    }
+
     fn noting(&mut self, input: Input) -> &mut Self {
         self.reads.note(input, true);
         self
@@ -70,6 +77,20 @@ impl Sandbox {
 }
 
 impl host::Host for Sandbox {
+    fn declare(&mut self, kind: String) -> Result<()> {
+        if self.is_configured {
+            return Err(Fault::bad_output("it called `declare` outside `configure`").into());
+        }
+        let Some(stage) = Stage::ALL.into_iter().find(|stage| stage.to_string() == kind) else {
+            let kind = clip(&kind, MAX_NAME_BYTES);
+            return Err(
+                Fault::bad_output(format!("it declared {kind:?}, which is not requirement, cache or room")).into()
+            );
+        };
+        self.stage = stage;
+        Ok(())
+    }
+
     fn log(&mut self, level: host::Level, message: String) -> Result<()> {
         let level = match level {
             host::Level::Debug => Level::DEBUG,
@@ -110,6 +131,10 @@ impl host::HostRequest for Sandbox {
         Ok(Some(self.request()?.model.id.to_string()))
     }
 
+    fn adapter(&mut self, _: Resource<Request>) -> Result<Option<String>> {
+        Ok(self.request()?.model.adapter.as_deref().map(str::to_owned))
+    }
+
     fn header(&mut self, _: Resource<Request>, name: String) -> Result<Option<String>> {
         let value = self.request()?.header(&name);
         if value.is_none() && self.request()?.headers.contains_key(&*name) {
@@ -146,7 +171,7 @@ impl host::HostRequest for Sandbox {
     }
 
     fn can_hold(&mut self, _: Resource<Request>) -> Result<bool> {
-        Ok(self.snapshot()?.can_hold)
+        Ok(self.hold_left()?.can_hold)
     }
 
     fn others_held(&mut self, _: Resource<Request>) -> Result<u32> {
@@ -154,17 +179,15 @@ impl host::HostRequest for Sandbox {
     }
 
     fn hold_left_ms(&mut self, _: Resource<Request>) -> Result<f64> {
-        Ok(self.snapshot()?.hold_left.0)
+        Ok(self.hold_left()?.time.0)
     }
 
     fn wait_in_line(&mut self, _: Resource<Request>, name: String, at_most_ms: f64) -> Result<()> {
         if at_most_ms.is_nan() {
             return Err(Fault::bad_output("it gave `wait-in-line` a NaN").into());
         }
-        // A request must not stand behind one that waits for other workers, or for another component.
-        let line = (&name, &self.snapshot()?.candidates.ids, self.console.name());
-        let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(line);
-        self.line = Some((Line { id, at_most: Millis(at_most_ms) }, printable(clip(&name, MAX_NAME_BYTES)).into()));
+        let line = Line::new(&name, self.console.name(), &self.snapshot()?.candidates, Millis(at_most_ms));
+        self.line = Some((line, printable(clip(&name, MAX_NAME_BYTES)).into()));
         Ok(())
     }
 
@@ -189,11 +212,11 @@ impl host::HostRequest for Sandbox {
     }
 
     fn tenant_weight(&mut self, _: Resource<Request>) -> Result<f64> {
-        Ok(self.request()?.caller.tenant.as_ref().map_or(1.0, |tenant| tenant.weight))
+        Ok(self.request()?.caller.weight())
     }
 
     fn tenant_max_in_flight(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
-        Ok(self.request()?.caller.tenant.as_ref().and_then(|tenant| tenant.max_in_flight).map(f64::from))
+        Ok(self.request()?.caller.max_in_flight().map(f64::from))
     }
 
     fn tenant_in_flight(&mut self, _: Resource<Request>) -> Result<f64> {
@@ -204,6 +227,24 @@ impl host::HostRequest for Sandbox {
     fn tenant_active_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
         self.has_read_loads = true;
         Ok(self.snapshot()?.tenant_load.active_tokens.as_f64())
+    }
+
+    fn tenant_held(&mut self, _: Resource<Request>) -> Result<f64> {
+        Ok(self.snapshot()?.tenant_held.into())
+    }
+
+    fn cap_tenant(&mut self, _: Resource<Request>, max_in_flight: f64) -> Result<()> {
+        if max_in_flight.is_nan() || max_in_flight < 1.0 {
+            return Err(
+                Fault::bad_output(format!("it gave `cap-tenant` {max_in_flight}, which is not 1 or more")).into()
+            );
+        }
+        self.tenant_cap = self.tenant_cap.into_iter().chain([max_in_flight.ceil() as u32]).min();
+        Ok(())
+    }
+
+    fn return_share(&mut self, _: Resource<Request>) -> Result<Option<f64>> {
+        Ok(self.snapshot()?.session.return_share)
     }
 
     fn inferred_session(&mut self, _: Resource<Request>) -> Result<Option<String>> {
@@ -343,6 +384,26 @@ impl host::HostWorkers for Sandbox {
 
     fn resident_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
         self.noting(Input::ResidentTokens).column(Column::ResidentTokens)
+    }
+
+    fn yielding_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        Ok(self.noting(Input::YieldingTokens).snapshot()?.yielding_tokens())
+    }
+
+    fn leaving_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.noting(Input::LeavingTokens).column(Column::LeavingTokens)
+    }
+
+    fn waiting_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.waiters(|waiter| waiter.tokens)
+    }
+
+    fn waiting_ms(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        self.waiters(|waiter| waiter.waited.0)
+    }
+
+    fn waiting_workers(&mut self, _: Resource<Workers>) -> Result<Vec<u32>> {
+        self.waiters(|waiter| waiter.worker.0)
     }
 
     fn own_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {

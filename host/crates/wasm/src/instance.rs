@@ -7,7 +7,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, Source, StartError, Verdict,
+    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, Source, Stage, StartError,
+    Verdict,
 };
 use pointsman_protocol::text::clip;
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
@@ -91,6 +92,7 @@ impl Instance {
         let finished = program.observes.then(|| guest.export(instance, OBSERVER, "finished")).transpose()?;
         let (configured,) = guest.call(configure, (&environment.settings,), budget).map_err(LoadError::Start)?;
         configured.map_err(|reason| LoadError::Settings(clip(&reason, MAX_MESSAGE_BYTES).to_owned()))?;
+        guest.store.data_mut().is_configured = true;
         Ok(Self { guest, select, finished })
     }
 }
@@ -120,7 +122,12 @@ impl Policy for Instance {
         }
         let (penalty_ms, reads) = (sandbox.penalty_ms.take(), take(&mut sandbox.reads));
         let skips_outcome = take(&mut sandbox.skips_outcome);
-        Evaluation { verdict, annotations, penalty_ms, line_name, has_read_loads, skips_outcome, reads }
+        let tenant_cap = sandbox.tenant_cap.take();
+        Evaluation { verdict, annotations, penalty_ms, tenant_cap, line_name, has_read_loads, skips_outcome, reads }
+    }
+
+    fn stage(&self) -> Stage {
+        self.guest.store.data().stage
     }
 
     fn reseed(&mut self, seed: u64) {

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pointsman_core::policy::{Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Reads, Snapshot};
+use pointsman_core::policy::{
+    Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Reads, Snapshot, Stage,
+};
 use pointsman_core::types::Clock;
 use rustix::time::{ClockId, clock_gettime};
 use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
@@ -38,9 +40,13 @@ pub(super) struct Sandbox {
     pub skips_outcome: bool,
     pub reads: Reads,
     pub penalty_ms: Option<Vec<f64>>,
+    pub tenant_cap: Option<u32>,
     /// Where the request is to wait, if this call holds it, and that line's name.
     pub line: Option<(Line, String)>,
     pub outcome: Outcome,
+    pub stage: Stage,
+    /// It can declare nothing more.
+    pub is_configured: bool,
     pub clock: Clock,
     pub rng: fastrand::Rng,
     pub console: Arc<Console>,
@@ -81,7 +87,10 @@ impl Sandbox {
             skips_outcome: false,
             reads: Reads::default(),
             penalty_ms: None,
+            tenant_cap: None,
             line: None,
+            stage: Stage::default(),
+            is_configured: false,
             outcome: Outcome::default(),
             clock,
             rng,

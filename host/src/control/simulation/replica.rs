@@ -138,7 +138,7 @@ impl Replica {
             model: cluster.fleet().snapshot().model(Some(model), None).unwrap(),
             body_bytes: body.len(),
             prompt: Prompt::parse(Route::Completions, body.into()).unwrap(),
-            caller: Caller { tenant: Some(tenant), priority: 0 },
+            caller: Caller::new(Some(tenant), 0),
         }));
 
         self.sent += 1;

@@ -47,10 +47,19 @@ impl Horizon {
 
     /// Hits and misses pull equally hard, and one alone at most halves or doubles the capacity, so it
     /// settles at the age where both are as likely.
-    pub fn learn(&mut self, age: f64, hit: bool) {
-        let surprised = if hit { age > self.capacity } else { (LEAST_CAPACITY..self.capacity).contains(&age) };
-        if surprised {
-            self.capacity *= (age / self.capacity).sqrt().clamp(0.5, 2.0);
+    fn pull_to(&mut self, age: f64) {
+        self.capacity *= (age / self.capacity).sqrt().clamp(0.5, 2.0);
+    }
+
+    pub fn learn_hit(&mut self, age: f64) {
+        if age > self.capacity {
+            self.pull_to(age);
+        }
+    }
+
+    pub fn learn_miss(&mut self, age: f64) {
+        if (LEAST_CAPACITY..self.capacity).contains(&age) {
+            self.pull_to(age);
         }
     }
 }

@@ -94,6 +94,17 @@ pub struct Insertion {
     last_run: Option<(u64, Option<Stamp>)>,
 }
 
+/// What became of a prompt, in tokens.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub prompt: f64,
+    /// What was believed cached, and what the engine says was.
+    pub predicted: f64,
+    pub cached: f64,
+    /// The other requests that its worker had in flight when it was sent.
+    pub beside: f64,
+}
+
 /// Where a prompt leaves all the earlier ones.
 #[derive(Clone, Copy, Debug)]
 pub struct Fork {
@@ -342,12 +353,20 @@ impl PrefixIndex {
         }
     }
 
-    /// Learns from the engine's report that it had `cached` of the prompt's `prompt` tokens.
-    pub fn confirm(&mut self, slot: Slot, insertion: &Insertion, prompt: f64, cached: f64) {
-        let guess = insertion.guess;
-        let (from, to) = (guess.from * prompt, guess.to * prompt);
-        if to - from >= LEAST_TELLING_TOKENS {
-            self.horizons[slot].learn(guess.age, cached > from.midpoint(to));
+    /// Learns from an engine's report of a prompt's cached tokens.
+    pub fn confirm(&mut self, slot: Slot, insertion: &Insertion, found: Found) {
+        let (guess, horizon) = (insertion.guess, &mut self.horizons[slot]);
+        let (from, to) = (guess.from * found.prompt, guess.to * found.prompt);
+        if to - from < LEAST_TELLING_TOKENS {
+            return;
+        }
+        if found.cached > from.midpoint(to) {
+            horizon.learn_hit(guess.age);
+        } else {
+            // Requests in flight take their room whether or not their tokens were new.
+            horizon.learn_miss(guess.age.max(found.beside));
+            // What was wrongly believed cached has been computed again, and has pushed out as much.
+            horizon.now.0 += (found.predicted - found.cached).max(0.0) as u64;
         }
     }
 }

@@ -8,4 +8,4 @@ mod totals;
 pub use estimates::Estimate;
 pub use load::{Column, Load, LoadColumns};
 pub(crate) use load::{LoadCopy, LoadTable, prefill_left};
-pub(crate) use totals::{Accounting, Booking, Demand, Reply, Retracted};
+pub(crate) use totals::{Accounting, Booking, Demand, Reply, Retracted, WorkerTotals};

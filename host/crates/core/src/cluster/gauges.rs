@@ -19,7 +19,9 @@ impl Cluster {
     /// Records a reading, with its `external` filled in.
     pub fn worker_reported(&self, worker: &Worker, reading: Reading, is_asleep: bool) {
         let (in_flight, peak) = {
-            let accounting = self.accounting.lock();
+            let mut accounting = self.accounting.lock();
+            let has_queue = reading.waiting.is_some_and(|waiting| waiting > 0.0);
+            accounting.change_residency(|residency| residency.note_queue(worker.slot(), has_queue));
             let in_flight = accounting.loads.all()[worker.slot()].in_flight;
             (in_flight, worker.take_peak(in_flight))
         };

@@ -10,7 +10,6 @@ use serde_json::Value;
 use super::stalls::Wait;
 use super::state::Cluster;
 use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, Model, Worker};
-use crate::types::Tokens;
 
 /// How an engine failed to show that it is well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,8 +73,8 @@ impl Cluster {
     }
 
     pub fn engine_described(&self, engine: &Engine, description: Description) {
-        if let Some(tokens) = description.kv_capacity {
-            self.fleet().workers_at(&engine.base).iter().for_each(|it| self.worker_has_capacity(it, Tokens(tokens)));
+        for worker in self.fleet().workers_at(&engine.base) {
+            self.update_capacity(&worker, |totals| totals.described_cache = description.cache);
         }
         self.fleet().update(engine, |state| state.description = Some(Arc::new(description)));
     }

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use super::state::Cluster;
 use crate::cluster::accounting::Accounting;
 use crate::cluster::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
-use crate::request::tenants::ByTenant;
 use crate::request::turn::Ending;
 use crate::types::{BySlot, Millis, Signal, Time, Tokens};
 
@@ -28,7 +27,6 @@ struct PeerState {
     contention: Contention,
     /// This replica's own loads as the others last heard them.
     told: BySlot<PeerLoad>,
-    told_tenants: ByTenant,
     fleet_version: u64,
     next_heartbeat: Time,
 }
@@ -39,7 +37,9 @@ impl Replicas {
 
     /// From now on, the cluster keeps its events for other replicas. `id` is this replica's alone.
     pub fn new(cluster: Arc<Cluster>, id: u64) -> Self {
-        Self { id, outbox: cluster.outbox.get_or_init(Arc::default).clone(), cluster, peers: Mutex::default() }
+        let outbox = cluster.outbox.get_or_init(Arc::default).clone();
+        cluster.tenants.share(id, outbox.signal.clone(), cluster.now());
+        Self { id, outbox, cluster, peers: Mutex::default() }
     }
 
     /// Woken when there may be something to tell.
@@ -62,7 +62,6 @@ impl Replicas {
         accounting.settle(now);
         if is_whole {
             peers.told.clear();
-            peers.told_tenants.clear();
             peers.next_heartbeat = now + HEARTBEAT;
             peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
         }
@@ -84,8 +83,9 @@ impl Replicas {
 
         let mut message = Message::start(self.id, is_whole, &loads);
         let start = message.len();
-        let tenants = self.cluster.tenants.news(&mut peers.told_tenants);
-        message.extend(tenants.into_iter().flat_map(|(id, load)| PeerEvent::Tenant(id, load).encode()));
+        let (tenants, claims) = self.cluster.tenants.news(is_whole);
+        message.extend(tenants.into_iter().flat_map(|(id, state)| PeerEvent::Tenant(id, state).encode()));
+        message.extend(claims.into_iter().flat_map(|last| PeerEvent::Claims(last).encode()));
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -100,6 +100,11 @@ impl Replicas {
     pub fn receive(&self, message: &[u8], age: Millis) -> Result<(), Malformed> {
         let message = Message::decode(message)?;
         if message.replica == self.id {
+            for event in &message.events {
+                if let PeerEvent::Claims(last) = event {
+                    self.cluster.tenants.heard_own(*last, age, self.cluster.now());
+                }
+            }
             return Ok(());
         }
         let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
@@ -113,7 +118,7 @@ impl Replicas {
         if age < Self::SILENCE {
             let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
             let tenants = message.events.iter().filter_map(|event| match event {
-                PeerEvent::Tenant(id, load) => Some((*id, *load)),
+                PeerEvent::Tenant(id, state) => Some((*id, *state)),
                 _ => None,
             });
             let tenants_fell = self.cluster.tenants.hear(message.replica, message.is_whole, tenants, now - age);
@@ -150,7 +155,11 @@ impl Replicas {
             }
             PeerEvent::Stored(entry) => cluster.stored.put(*entry),
             PeerEvent::StoredWanted(name) if now - sent < Self::SILENCE => cluster.answer_replicas(*name),
-            PeerEvent::Tenant(..) | PeerEvent::StoredWanted(_) => {}
+            PeerEvent::Stays { session, time } => {
+                cluster.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
+            }
+            PeerEvent::PlaceKept { fingerprint, waited } => cluster.places.keep(*fingerprint, sent - *waited, sent),
+            PeerEvent::Tenant(..) | PeerEvent::Claims(_) | PeerEvent::StoredWanted(_) => {}
             PeerEvent::Flushed { worker } => {
                 cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
             }
@@ -159,7 +168,7 @@ impl Replicas {
 
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
     pub fn expire(&self) -> usize {
-        self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE);
+        self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE, self.cluster.now());
         let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
         let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);

@@ -59,8 +59,8 @@ impl Cluster {
             workers: workers.iter().zip(&models).map(of).collect(),
             index_bytes: accounting.index.bytes() + accounting.events.bytes(),
             sessions: accounting.sessions().total(),
-            held_requests: self.held_requests.used(),
-            held_bytes: self.held_bytes.used(),
+            held_requests: self.held.requests.used(),
+            held_bytes: self.held.bytes.used(),
         }
     }
 }

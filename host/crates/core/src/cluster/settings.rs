@@ -23,6 +23,9 @@ pub struct Settings {
     pub is_disaggregated: bool,
     pub max_held_requests: usize,
     pub max_held_bytes: usize,
+    /// The part of those that may wait for a cache. It must leave room in all that such requests take from the others.
+    pub max_cache_waiters: usize,
+    pub max_cache_waiter_bytes: usize,
     pub max_hold: Millis,
     pub index_bytes: usize,
     /// What a worker is taken to cache until its replies show otherwise.
@@ -54,6 +57,8 @@ impl Default for Settings {
             is_disaggregated: false,
             max_held_requests: 4096,
             max_held_bytes: 512 << 20,
+            max_cache_waiters: 3072,
+            max_cache_waiter_bytes: 384 << 20,
             max_hold: Millis(240_000.0),
             index_bytes: 128 << 20,
             // On the high side: a reported miss corrects it at once, while a hit on something that

@@ -15,11 +15,13 @@ use crate::cluster::accounting::{Accounting, Load};
 use crate::cluster::peers::{Outbox, PeerEvent};
 use crate::cluster::settings::Settings;
 use crate::cluster::stored_table::StoredTable;
-use crate::fleet::{Engine, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
-use crate::request::tenants::{Caller, TenantLoads};
-use crate::request::turn::Turn;
+use crate::fleet::{Fleet, FleetFull, Gauges, Worker, WorkerSpec};
+use crate::request::tenant_loads::TenantLoads;
+use crate::request::tenants::{Caller, Tenant};
+use crate::request::turn::{Holder, Turn};
 use crate::request::{Request, RequestParts};
-use crate::types::{Budget, Clock, Signal, Time, Tokens};
+use crate::types::{Clock, Signal, Time};
+use crate::waiting::{HoldLimits, Places, Shares};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
@@ -37,8 +39,11 @@ pub struct Cluster {
     pub(super) outbox: OnceLock<Arc<Outbox>>,
     /// Counts the engines' reports and the changes of the fleet.
     reports: AtomicU64,
-    pub(crate) held_requests: Arc<Budget>,
-    pub(crate) held_bytes: Arc<Budget>,
+    pub(crate) held: HoldLimits,
+    /// Those of them that wait for a cache.
+    pub(crate) held_for_cache: HoldLimits,
+    pub(crate) shares: Mutex<Shares>,
+    pub(crate) places: Places,
     /// The schedulers' signals.
     pub(crate) holders: ArcSwap<Vec<Arc<Signal>>>,
 }
@@ -58,8 +63,10 @@ impl Cluster {
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),
             reports: AtomicU64::new(0),
-            held_requests: Budget::new(settings.max_held_requests),
-            held_bytes: Budget::new(settings.max_held_bytes),
+            held: HoldLimits::new(settings.max_held_requests, settings.max_held_bytes),
+            held_for_cache: HoldLimits::new(settings.max_cache_waiters, settings.max_cache_waiter_bytes),
+            shares: Mutex::default(),
+            places: Places::default(),
             holders: ArcSwap::default(),
             settings,
         })
@@ -87,6 +94,7 @@ impl Cluster {
             self.gauges.set(worker.slot(), Default::default());
             self.accounting.lock().open(worker);
         })?;
+        self.update_capacity(&worker, |_| {});
         let Accounting { rates, loads, .. } = &mut *self.accounting.lock();
         rates.set_weight(worker.slot(), worker.spec.weight, loads);
         Ok(worker)
@@ -113,35 +121,24 @@ impl Cluster {
 
         let model = xxh3_64(request.model.id.as_bytes());
         if let Some(mut turn) = Turn::new(request.history(), prompt_tokens, model, request.session_hash()) {
+            turn.holder = Holder::of(&request.caller);
+            turn.is_last = request.ends_session();
             self.accounting.lock().recognise(&mut turn, request.history(), request.prompt.is_opening(), self.now());
             request.turn = Some(turn.into());
         }
         request
     }
 
-    /// The worker's engine has said how many tokens its KV cache holds.
-    pub fn worker_has_capacity(&self, worker: &Worker, tokens: Tokens) {
-        let loads = &mut self.accounting.lock().loads;
-        if loads.all()[worker.slot()].kv_capacity != tokens {
-            loads.change(worker.slot()).kv_capacity = tokens;
-            self.knows_capacity.store(true, Ordering::Relaxed);
-        }
+    /// The tenant's requests that this replica holds.
+    pub fn held_of(&self, tenant: &Tenant) -> usize {
+        self.held.requests.used_by(tenant.id)
     }
 
-    /// The engine has restarted or been flushed, so none of its ranks has anything cached.
-    pub(super) fn forget_cache(&self, engine: &Engine) {
-        let workers = self.fleet.workers_at(&engine.base);
-        let mut accounting = self.accounting.lock();
-        for slot in workers.iter().map(|worker| worker.slot()) {
-            accounting.index.forget(slot);
-            accounting.events.doubt(slot);
-        }
-    }
-
-    /// The engine was told to empty its cache. Unlike a restart, other replicas cannot see that for themselves.
-    pub fn flushed(&self, worker: &Worker) {
-        self.forget_cache(&worker.engine);
-        self.tell_peers(|| PeerEvent::Flushed { worker: worker.id });
+    /// The client of a request that had waited `since` then has left, and may send it again to any replica.
+    pub(crate) fn keep_place(&self, request: &Request, since: Time) {
+        let (fingerprint, now) = (request.fingerprint(), self.now());
+        self.places.keep(fingerprint, since, now);
+        self.tell_peers(|| PeerEvent::PlaceKept { fingerprint, waited: now - since });
     }
 
     pub fn finish_session(&self, caller: &Caller, session: &str) {
@@ -184,7 +181,7 @@ impl Cluster {
     }
 
     pub(crate) fn wake_holders(&self) {
-        if self.held_requests.used() > 0 {
+        if self.held.requests.used() > 0 {
             self.holders.load().iter().for_each(|signal| signal.wake());
         }
     }

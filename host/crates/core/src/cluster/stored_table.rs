@@ -6,30 +6,40 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::cluster::peers::StoredEntry;
+use crate::types::Occupancy;
 
 type Journal = Box<dyn Fn(StoredEntry) + Send + Sync>;
 
 pub struct StoredTable {
-    /// By name.
-    entries: Mutex<LruCache<u128, StoredEntry>>,
+    entries: Mutex<Entries>,
     limit: usize,
     journal: OnceLock<Journal>,
 }
 
+struct Entries {
+    by_name: LruCache<u128, StoredEntry>,
+    occupancy: Occupancy,
+}
+
 impl StoredTable {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { entries: Mutex::new(LruCache::unbounded()), limit, journal: OnceLock::new() }
+        let entries = Entries { by_name: LruCache::unbounded(), occupancy: Occupancy::default() };
+        Self { entries: Mutex::new(entries), limit, journal: OnceLock::new() }
     }
 
     /// Enters what another replica or an earlier run has seen.
     pub fn put(&self, entry: StoredEntry) {
-        let mut entries = self.entries.lock();
-        if entries.get(&entry.name).is_some_and(|known| *known == entry || known.noted_ms > entry.noted_ms) {
+        let Entries { by_name, occupancy } = &mut *self.entries.lock();
+        if by_name.get(&entry.name).is_some_and(|known| *known == entry || known.noted_ms > entry.noted_ms) {
             return;
         }
-        entries.put(entry.name, entry);
-        if entries.len() > self.limit {
-            entries.pop_lru();
+        occupancy.add(entry.owner);
+        let mut dropped = by_name.put(entry.name, entry);
+        if by_name.len() > self.limit {
+            dropped = occupancy.victim(by_name, |entry| entry.owner).and_then(|name| by_name.pop(&name));
+        }
+        if let Some(dropped) = dropped {
+            occupancy.remove(dropped.owner);
         }
         if let Some(journal) = self.journal.get()
             && entry.must_outlast_restart
@@ -39,7 +49,7 @@ impl StoredTable {
     }
 
     pub fn get(&self, name: u128) -> Option<StoredEntry> {
-        self.entries.lock().get(&name).copied()
+        self.entries.lock().by_name.get(&name).copied()
     }
 
     /// From now on, `journal` gets each new entry that must outlast a restart, in order. It must not block.
@@ -49,7 +59,14 @@ impl StoredTable {
 
     /// All such entries, the least recently used first.
     pub fn lasting(&self) -> Vec<StoredEntry> {
-        self.entries.lock().iter().rev().map(|(_, entry)| *entry).filter(|entry| entry.must_outlast_restart).collect()
+        self.entries
+            .lock()
+            .by_name
+            .iter()
+            .rev()
+            .map(|(_, entry)| *entry)
+            .filter(|entry| entry.must_outlast_restart)
+            .collect()
     }
 }
 

@@ -12,8 +12,9 @@ use crate::cluster::accounting::{Load, LoadColumns};
 use crate::cluster::settings::Settings;
 use crate::decisions::{Case, CaseWorker};
 use crate::fleet::{Reading, ServedModel, Worker, WorkerSpec};
-use crate::policy::{Deployment, Evaluation, Input, Kind, Named, Reads, Snapshot, StartError};
-use crate::request::tenants::{Caller, Tenant, TenantLoad};
+use crate::policy::{Deployment, Evaluation, HoldLeft, Input, Kind, Named, Reads, Snapshot, StartError};
+use crate::request::tenant_loads::TenantLoad;
+use crate::request::tenants::{Caller, Tenant};
 use crate::request::{Request, RequestParts};
 use crate::sessions::residency::SessionView;
 use crate::types::{Clock, Millis, Position, Time, Tokens};
@@ -89,7 +90,7 @@ fn request(cluster: &Cluster, case: &Case, supplied: &Supplied) -> Result<Reques
         model: ServedModel::plain(&case.model),
         body_bytes: body.len(),
         prompt: Prompt::parse(Route::of(&case.path), body)?,
-        caller: Caller { tenant, priority: facts.priority },
+        caller: Caller::new(tenant, facts.priority),
     };
     if facts.has_session && supplied.body.is_none() && supplied.headers.is_empty() {
         parts.headers.entry("x-session-id").or_insert(name(Named::Session).parse()?);
@@ -122,6 +123,7 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
             active_tokens: Tokens(rows.get(at).map_or(0, |row| row.active_tokens)),
             resident_sessions: count(Input::ResidentSessions) as u32,
             resident_tokens: Tokens::from_f64(count(Input::ResidentTokens)),
+            leaving_tokens: Tokens::from_f64(count(Input::LeavingTokens)),
             kv_capacity: Tokens::from_f64(count(Input::KvCapacity)),
             unheard_tokens: count(Input::UnheardTokens) as u32,
             reservations: 0,
@@ -143,7 +145,10 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
         own_tokens_there: facts.own_tokens_there,
         window: Millis(facts.residency_ms.into()),
         eviction_share: facts.eviction_share.map(f64::from),
+        return_share: facts.return_share.map(f64::from),
     };
+    let hold = HoldLeft { can_hold: facts.can_hold, time: Millis(facts.hold_left_ms.into()) };
+    let column = |input| shown.iter().map(|worker| worker.figures.get(&input).copied().map(f64::from)).collect();
     let tenant_load = facts.tenant.map(|it| TenantLoad {
         in_flight: it.in_flight.into(),
         active_tokens: Tokens::from_f64(it.active_tokens.into()),
@@ -153,15 +158,18 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
         ticket: facts.ticket,
         now,
         held: Millis(case.record.summary.held_ms),
-        can_hold: facts.can_hold,
-        hold_left: Millis(facts.hold_left_ms.into()),
+        hold,
+        cache_hold: hold,
+        waiters: None,
+        tenant_held: facts.tenant.map_or(0, |tenant| tenant.held),
         others_held: facts.others_held,
         tenant_load: tenant_load.unwrap_or_default(),
         pool: case.record.summary.worker_type,
         loads: LoadColumns::new(&loads),
         gauges: cluster.gauges().clone(),
         cached_tokens: (0..workers.len()).map(|at| rows.get(at).map_or(0.0, |row| row.cached_tokens as f64)).collect(),
-        penalty_ms: shown.iter().map(|it| it.figures.get(&Input::PenaltyMs).copied().map(f64::from)).collect(),
+        penalty_ms: column(Input::PenaltyMs),
+        yielding_tokens: column(Input::YieldingTokens),
         session_home: position(facts.session_home),
         session,
         prefill_worker: case.prefill_worker.as_ref().map(|it| add(cluster, case, it)).transpose()?,
@@ -178,6 +186,7 @@ fn lacks(case: &Case, reads: &Reads, supplied: &Supplied, request: &Request) -> 
         Input::Text => (!has_body).then(|| "the prompt's text, which --body gives".to_owned()),
         Input::InferredSession => Some("the inferred session's name and pause".to_owned()),
         Input::Adapters => Some("which workers had the adapter loaded".to_owned()),
+        Input::Waiters => Some("the other requests that waited for a cache".to_owned()),
         Input::OutputLimit if has_body => None,
         _ if case.asked.contains(&input) || case.workers[0].figures.contains_key(&input) => None,
         _ => Some(format!("{input}, which the live policy did not read")),
@@ -199,5 +208,10 @@ fn lacks(case: &Case, reads: &Reads, supplied: &Supplied, request: &Request) -> 
         };
         (!is_known && !is_supplied).then_some(what)
     };
-    reads.asked.iter().filter_map(of_input).chain(reads.names().filter_map(of_name)).collect()
+    // The request that is replayed has no adapter, so the rule does not come to ask where that was loaded.
+    let mut asked = reads.asked;
+    if case.asked.contains(&Input::Adapters) {
+        asked.add(Input::Adapters);
+    }
+    asked.iter().filter_map(of_input).chain(reads.names().filter_map(of_name)).collect()
 }

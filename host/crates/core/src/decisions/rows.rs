@@ -19,7 +19,7 @@ pub struct DecisionSummary {
     pub request_id: Arc<str>,
     pub worker_type: Pool,
     pub policy: Arc<str>,
-    /// The policy's own label, or `hold`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
+    /// The policy's own label, or `hold`, `tenant_cap`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
     pub branch: String,
     pub worker: Option<Arc<str>>,
     /// Why the policy did not decide.

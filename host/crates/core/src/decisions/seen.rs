@@ -38,6 +38,8 @@ pub struct Facts {
     pub own_tokens_there: u32,
     pub residency_ms: f32,
     pub eviction_share: Option<f32>,
+    /// A decision that was saved before WIT 1.2 lacks it.
+    pub return_share: Option<f32>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -46,6 +48,9 @@ pub struct TenantFacts {
     pub max_in_flight: Option<u32>,
     pub in_flight: u32,
     pub active_tokens: f32,
+    /// A decision that was saved before WIT 1.2 lacks it.
+    #[serde(default)]
+    pub held: u32,
 }
 
 pub struct Seen {
@@ -79,14 +84,15 @@ impl Seen {
             max_in_flight: tenant.max_in_flight,
             in_flight: tenant_load.in_flight as u32,
             active_tokens: tenant_load.active_tokens.0 as f32,
+            held: snapshot.tenant_held,
         });
         let facts = Facts {
             ticket: snapshot.ticket,
             now_ms: snapshot.now.as_ms(),
             is_streamed: request.prompt.streamed(),
             has_tokens: !request.prompt.tokens().is_empty(),
-            can_hold: snapshot.can_hold,
-            hold_left_ms: snapshot.hold_left.0 as f32,
+            can_hold: snapshot.hold.can_hold,
+            hold_left_ms: snapshot.hold.time.0 as f32,
             others_held: snapshot.others_held,
             priority: request.caller.priority,
             tenant,
@@ -98,6 +104,7 @@ impl Seen {
             own_tokens_there: session.own_tokens_there,
             residency_ms: session.window.0 as f32,
             eviction_share: session.eviction_share.map(|share| share as f32),
+            return_share: session.return_share.map(|share| share as f32),
         };
         let mut figures = reads.found & Input::FIGURES;
         if snapshot.candidates.len() <= MAX_KEPT_WHOLE {
@@ -120,6 +127,8 @@ impl Seen {
                 Input::ResidentSessions => snapshot.column(Column::ResidentSessions),
                 Input::ResidentTokens => snapshot.column(Column::ResidentTokens),
                 Input::KvCapacity => snapshot.column(Column::KvCapacity),
+                Input::LeavingTokens => snapshot.column(Column::LeavingTokens),
+                Input::YieldingTokens => snapshot.yielding_tokens().into(),
                 Input::UnheardTokens => snapshot.column(Column::UnheardTokens),
                 Input::Running => gauge(Gauge::Running),
                 Input::Waiting => gauge(Gauge::Waiting),

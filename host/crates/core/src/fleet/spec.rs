@@ -51,6 +51,8 @@ pub struct WorkerSpec {
     pub models: Vec<String>,
     /// SGLang's port for the KV handoff, on a prefill worker.
     pub bootstrap_port: Option<u16>,
+    /// The tokens that its cache holds, in place of what its engine says.
+    pub kv_capacity: Option<u64>,
     pub ranks: Ranks,
     /// The `Authorization` for control requests, if the engine wants another than for inference.
     pub admin_authorization: Option<HeaderValue>,
@@ -66,6 +68,7 @@ impl WorkerSpec {
             labels,
             models,
             bootstrap_port: None,
+            kv_capacity: None,
             ranks: Ranks::AsAddressed,
             admin_authorization: None,
         }

@@ -11,12 +11,17 @@ use crate::cluster::{Cluster, Wait};
 use crate::decisions::Decision;
 use crate::fleet::Worker;
 use crate::policy::{End, Observers, Outcome};
-use crate::request::tenants::TenantShare;
+use crate::request::Request;
+use crate::request::tenant_loads::{Claim, TenantShare};
 use crate::request::turn::Ending;
 use crate::types::{Millis, Time, Tokens};
+use crate::waiting::Flow;
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
 const LATE: Millis = Millis(50.0);
+
+/// Of a request that sets no limit on its output, or a higher one. The reply puts it right.
+const EXPECTED_OUTPUT: f64 = 256.0;
 
 /// Dropping it releases the load. Unless [`Reservation::finish`] said otherwise, the request was cancelled.
 pub struct Reservation {
@@ -41,6 +46,14 @@ struct State {
     reported_prefill: Option<Millis>,
     outcome: Outcome,
     observers: Observers,
+    charge: Option<Charge>,
+}
+
+/// What the tenant of a request that had to wait was charged for it.
+struct Charge {
+    flow: Flow,
+    tokens: f64,
+    weight: f64,
 }
 
 impl Reservation {
@@ -61,6 +74,7 @@ impl Reservation {
             reported_prefill: None,
             outcome,
             observers,
+            charge: None,
         };
         Self {
             worker,
@@ -70,6 +84,20 @@ impl Reservation {
             ends_session: None,
             state: Box::new(state),
         }
+    }
+
+    /// The request has had its turn in the queue, which its tenant pays for in tokens.
+    pub(crate) fn charge(&mut self, flow: Flow, request: &Request) {
+        let limit = request.prompt.output_limit(self.worker.engine.dialect().output_limit);
+        let tokens = request.prompt_tokens.as_f64() + limit.unwrap_or(EXPECTED_OUTPUT).clamp(1.0, EXPECTED_OUTPUT);
+        let weight = request.caller.weight();
+        self.state.cluster.shares.lock().charge(flow, tokens / weight);
+        self.state.charge = Some(Charge { flow, tokens, weight });
+    }
+
+    /// If there is one, the request may be sent only once it is granted. If it is refused, the request must be placed again.
+    pub fn claim(&self) -> Option<Arc<Claim>> {
+        self.tenant_share.as_ref()?.claim.clone()
     }
 
     /// Gives the load back until the request is sent, since it must wait for something else first.
@@ -158,12 +186,16 @@ impl Drop for Reservation {
             End::Cancelled => self.state.cluster.client_gave_up(&self.wait(now)),
             End::Failed => {}
         }
-        let State { cluster, booking, outcome, observers, sent, reported_prefill, .. } = &mut *self.state;
+        let State { cluster, booking, outcome, observers, sent, reported_prefill, charge, .. } = &mut *self.state;
         outcome.total = now - *sent;
         // First, so that a policy never sees load fall without having been told why.
         observers.tell(|told| *told = *outcome);
         self.decision.upgrade().inspect(|decision| decision.ended(*outcome));
         self.tenant_share = None;
+        let reported = outcome.usage.prompt.zip(outcome.usage.completion).map(|(prompt, output)| prompt + output);
+        if let Some((charge, used)) = charge.take().zip(if was_sent { reported } else { Some(0.0) }) {
+            cluster.shares.lock().correct(charge.flow, (used - charge.tokens) / charge.weight);
+        }
         let was_served = outcome.status == Some(200) && end == End::Completed;
         let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
         let status = outcome.status.unwrap_or(0);

@@ -33,6 +33,35 @@ pub enum Kind {
     Filter,
 }
 
+/// What kind of filter a component has declared itself to be, which decides when it runs.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    derive_more::Display,
+    serde::Serialize,
+    serde::Deserialize,
+    utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum Stage {
+    /// Says where a request may go.
+    #[default]
+    Requirement,
+    /// Has a request wait only because that saves work.
+    Cache,
+    /// Says which workers can take more.
+    Room,
+}
+
+impl Stage {
+    pub const ALL: [Self; 3] = [Self::Requirement, Self::Cache, Self::Room];
+}
+
 /// What a program was made from, by which it can be made again.
 #[derive(Clone)]
 pub enum Source {
@@ -76,6 +105,10 @@ pub trait Policy: Send {
     fn finished(&mut self, outcome: Outcome) -> Result<(), Fault>;
 
     fn memory_bytes(&self) -> usize;
+
+    fn stage(&self) -> Stage {
+        Stage::Requirement
+    }
 
     /// Makes its next random numbers those of an earlier call.
     fn reseed(&mut self, _seed: u64) {}

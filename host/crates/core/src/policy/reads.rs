@@ -21,50 +21,58 @@ pub enum Input {
     ResidentSessions,
     ResidentTokens,
     KvCapacity,
+    LeavingTokens,
     UnheardTokens,
     Running,
     Waiting,
     KvUsage,
     External,
+    YieldingTokens,
     PenaltyMs,
     Adapters,
     Tokens,
     Text,
     InferredSession,
     OutputLimit,
+    Waiters,
 }
 
 impl Input {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 20] = [
         Self::Sessions,
         Self::PrefillRate,
         Self::PrefillWaitMs,
         Self::ResidentSessions,
         Self::ResidentTokens,
         Self::KvCapacity,
+        Self::LeavingTokens,
         Self::UnheardTokens,
         Self::Running,
         Self::Waiting,
         Self::KvUsage,
         Self::External,
+        Self::YieldingTokens,
         Self::PenaltyMs,
         Self::Adapters,
         Self::Tokens,
         Self::Text,
         Self::InferredSession,
         Self::OutputLimit,
+        Self::Waiters,
     ];
     /// The gateway's own figures for each worker.
     pub const LOADS: Inputs = Inputs(Self::UnheardTokens.bit() - 1);
     /// All that have a number for each worker.
     pub const FIGURES: Inputs = Inputs(Self::Adapters.bit() - 1);
 
+    pub const GAUGES: [Self; 4] = [Self::Running, Self::Waiting, Self::KvUsage, Self::External];
+
     const fn bit(self) -> u32 {
         1 << self as u32
     }
 
     pub fn of_gauge(gauge: Gauge) -> Self {
-        [Self::Running, Self::Waiting, Self::KvUsage, Self::External][gauge as usize]
+        Self::GAUGES[gauge as usize]
     }
 }
 

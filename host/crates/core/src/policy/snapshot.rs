@@ -3,12 +3,20 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::waiters::Waiter;
 use crate::cluster::accounting::{Column, LoadColumns, prefill_left};
 use crate::fleet::{Candidates, Gauges, Pool, Worker, dialect_of};
 use crate::request::Request;
-use crate::request::tenants::TenantLoad;
+use crate::request::tenant_loads::TenantLoad;
 use crate::sessions::residency::SessionView;
 use crate::types::{Millis, Position, Time};
+
+/// Whether a request can be held, and for how much longer.
+#[derive(Clone, Copy)]
+pub struct HoldLeft {
+    pub can_hold: bool,
+    pub time: Millis,
+}
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -16,9 +24,14 @@ pub struct Snapshot {
     pub ticket: u64,
     pub now: Time,
     pub held: Millis,
-    pub can_hold: bool,
-    pub hold_left: Millis,
+    pub hold: HoldLeft,
+    /// A wait for a cache has limits of its own, so that it never uses up the others.
+    pub cache_hold: HoldLeft,
     pub others_held: u32,
+    /// The others that wait for a cache, oldest first.
+    pub waiters: Option<Arc<[Waiter]>>,
+    /// Its tenant's other held requests.
+    pub tenant_held: u32,
     /// Without this request.
     pub tenant_load: TenantLoad,
     pub pool: Pool,
@@ -30,6 +43,8 @@ pub struct Snapshot {
     pub cached_tokens: Vec<f64>,
     /// What the filters so far have asked to add to each candidate's cost.
     pub penalty_ms: Option<Vec<f64>>,
+    /// For each candidate, the resident tokens that have less right to be there than this request. None if all are 0.
+    pub yielding_tokens: Option<Vec<f64>>,
     pub session_home: Option<Position>,
     pub session: SessionView,
     pub prefill_worker: Option<Arc<Worker>>,
@@ -45,6 +60,10 @@ impl Snapshot {
             Some(range) => all[range].into(),
             None => candidates.slots.iter().map(|slot| all[slot.index()]).collect(),
         }
+    }
+
+    pub fn yielding_tokens(&self) -> Vec<f64> {
+        self.yielding_tokens.clone().unwrap_or_else(|| vec![0.0; self.candidates.len()])
     }
 
     /// The request's limit on its output, as the candidates' kind of engine reads it.
@@ -74,6 +93,8 @@ impl Snapshot {
             candidates: Arc::new(kept.iter().map(|&position| self.candidates.at(position).clone()).collect()),
             cached_tokens: Position::pick(kept, &self.cached_tokens),
             penalty_ms: self.penalty_ms.as_ref().map(|all| Position::pick(kept, all)),
+            yielding_tokens: self.yielding_tokens.as_ref().map(|all| Position::pick(kept, all)),
+            waiters: self.waiters.clone(),
             session_home: moved(self.session_home),
             session: SessionView { last_worker: moved(self.session.last_worker), ..self.session },
             request: self.request.clone(),

@@ -1,7 +1,12 @@
 //! What a policy answers.
 
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+
 use super::fault::Fault;
 use super::reads::Reads;
+use crate::fleet::Candidates;
 use crate::types::{Millis, Position};
 
 /// A policy's decision, checked: the position is a candidate's, and no number is NaN.
@@ -30,6 +35,13 @@ pub struct Line {
     pub at_most: Millis,
 }
 
+impl Line {
+    /// A request must not stand behind one that waits for other workers, or for another component.
+    pub fn new(name: &str, component: &str, candidates: &Candidates, at_most: Millis) -> Self {
+        Self { id: FixedState::default().hash_one((name, component, &candidates.ids)), at_most }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Rejection {
     pub status: u16,
@@ -49,6 +61,8 @@ pub struct Evaluation {
     pub annotations: Vec<Annotation>,
     /// A filter's preference, for each candidate.
     pub penalty_ms: Option<Vec<f64>>,
+    /// A filter's cap on the tenant's requests in flight.
+    pub tenant_cap: Option<u32>,
     /// For a hold: the name of its line, which says what the request waits for.
     pub line_name: Option<String>,
     /// If it did not, its choice stands whatever others have reserved meanwhile.
@@ -71,6 +85,7 @@ impl Evaluation {
             verdict,
             annotations: Vec::new(),
             penalty_ms: None,
+            tenant_cap: None,
             line_name: None,
             has_read_loads: false,
             skips_outcome: false,

@@ -1,7 +1,9 @@
 //! One request of a session.
 
 use pointsman_protocol::prompt::Blocks;
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::tenants::Caller;
 use crate::types::{Millis, Tokens};
 
 /// A shorter prompt has no history worth keeping, and is no turn of anything.
@@ -17,9 +19,34 @@ pub struct Mark {
     pub tokens: u32,
 }
 
+/// Whose a session is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Holder {
+    pub tenant: u64,
+    pub priority: i8,
+    pub weight: f32,
+}
+
+impl Default for Holder {
+    fn default() -> Self {
+        Self { tenant: 0, priority: 0, weight: 1.0 }
+    }
+}
+
+impl Holder {
+    pub fn of(caller: &Caller) -> Self {
+        Self { tenant: caller.tenant_id(), priority: caller.priority, weight: caller.weight() as f32 }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
     pub session: u64,
+    pub holder: Holder,
+    /// The same for sessions that are alike, and so likely to come back as often. See [`Turn::kind`].
+    pub kind: u64,
+    /// The client has said that no turn follows.
+    pub is_last: bool,
     /// The hash of its model.
     pub model: u64,
     pub tokens: u32,
@@ -69,6 +96,14 @@ impl Turn {
             marks: positions.take_while(|at| at * blocks.block <= blocks.len).map(mark).collect(),
             ..Self::default()
         })
+    }
+
+    /// Agents of one make open their prompts alike. A prompt that shares no opening with an earlier one is known by its size.
+    pub fn kind(&self, shared_blocks: usize) -> u64 {
+        let opening = self.marks.first().filter(|_| shared_blocks >= FIRST_MARK).map(|mark| mark.hash);
+        let is_named = self.anchors[2] != 0;
+        let parts = [self.model, self.holder.tenant, is_named.into(), opening.unwrap_or(self.tokens.ilog2().into())];
+        xxh3_64(parts.map(u64::to_le_bytes).as_flattened())
     }
 }
 

@@ -1,4 +1,8 @@
-//! Runs one request's filters in order, each on the workers that the last has left.
+//! Runs one request's filters, each on the workers that the last has left.
+//!
+//! Requirements come first, whatever the order of the pushes. Then the tenant's cap is checked, and then cache filters and
+//! room filters choose among what is left. Cache filters go before room filters, so that a session waits for a busy worker
+//! that has its history. Once the request can wait for a cache no longer, they go last, and can hold nothing.
 
 use std::sync::Arc;
 
@@ -8,9 +12,11 @@ use super::filter::Filter;
 use super::guest::Answer;
 use crate::decisions::{FilterStep, FilterVerdict};
 use crate::policy::{
-    Annotation, Evaluation, Fault, FaultKind, Line, Observer, Observers, Reads, Rejection, Snapshot, Verdict,
+    Annotation, Evaluation, Fault, FaultKind, Input, Line, Observer, Observers, Reads, Rejection, Snapshot, Stage,
+    Verdict,
 };
-use crate::types::{Position, Share, Signal};
+use crate::request::tenant_loads::CapWait;
+use crate::types::{Millis, Position, Share, Signal};
 
 #[derive(Default)]
 pub struct Chain<'t>(pub(super) SmallVec<[&'t Arc<Filter>; 4]>);
@@ -24,13 +30,19 @@ pub struct Run<'a> {
     pub keeps_inputs: bool,
     /// Of the scheduler that will hold the request if a filter says so.
     pub signal: &'a Arc<Signal>,
+    /// None if the request's tenant has a place under that cap.
+    pub wait_for_cap: &'a dyn Fn(u32) -> Option<CapWait>,
 }
 
 /// What the filters have made of a snapshot.
 pub struct Filtered {
     /// What the policy is to see, or what the filter that stopped the request saw.
     pub snapshot: Arc<Snapshot>,
-    pub stop: Option<(Arc<str>, Stop)>,
+    pub stop: Option<Stop>,
+    /// The lowest of the operator's and the filters' caps on the tenant's requests in flight.
+    pub tenant_cap: Option<u32>,
+    /// A cache filter has removed workers, so any wait may be that filter's doing.
+    pub is_narrowed_for_cache: bool,
     pub steps: Vec<FilterStep>,
     /// Each with its filter's name in front.
     pub annotations: Vec<Annotation>,
@@ -44,11 +56,20 @@ pub struct Filtered {
 
 /// Why a request does not reach the policy.
 pub enum Stop {
-    Hold { priority: f64, line: Option<Line> },
+    Hold {
+        priority: f64,
+        line: Option<Line>,
+        is_for_cache: bool,
+    },
+    AtCap(CapWait),
     Reject(Rejection),
-    Fault(FaultKind),
-    NoneLeft,
+    /// These two name the filter.
+    Fault(Arc<str>, FaultKind),
+    NoneLeft(Arc<str>),
 }
+
+/// Each filter with the stage at which it is to run.
+type Plan<'t> = SmallVec<[(Stage, &'t Arc<Filter>); 4]>;
 
 impl<'t> Chain<'t> {
     /// A candidate runs in place of the scope's filter of the same name, or after the others.
@@ -69,30 +90,61 @@ impl<'t> Chain<'t> {
         self.0.iter().all(|filter| filter.is_builtin())
     }
 
-    pub fn apply(&self, snapshot: Snapshot, run: Run<'_>, observers: &mut Observers) -> Filtered {
-        let mut so_far = Filtered {
-            snapshot: Arc::new(snapshot),
-            stop: None,
-            steps: Vec::new(),
-            annotations: Vec::new(),
-            has_read_loads: false,
-            reads: Reads::default(),
-            inputs: Vec::new(),
-            held_by: None,
-        };
-        for &filter in &self.0 {
-            if run.keeps_inputs {
-                so_far.inputs.push((filter.clone(), so_far.snapshot.clone()));
-            }
-            let step = so_far.take(filter, ask(filter, &so_far.snapshot, run, observers));
-            so_far.held_by = filter.count(&step);
-            so_far.steps.push(step);
-            if so_far.stop.is_some() {
-                break;
-            }
-        }
-        so_far
+    pub fn has_cache_filter(&self) -> bool {
+        self.0.iter().any(|filter| filter.stage() == Stage::Cache)
     }
+
+    pub fn apply(&self, snapshot: Snapshot, run: Run<'_>, observers: &mut Observers) -> Filtered {
+        let snapshot = Arc::new(snapshot);
+        let mut plan: Plan<'_> = self.0.iter().map(|&filter| (filter.stage(), filter)).collect();
+        if plan.len() < 2 {
+            return follow(&mut plan, snapshot, run, observers);
+        }
+        let planned = plan.clone();
+        let filtered = follow(&mut plan, snapshot.clone(), run, observers);
+        let has_demoted = plan.iter().filter(is_requirement).count() < planned.iter().filter(is_requirement).count();
+        match filtered.stop {
+            Some(Stop::NoneLeft(_)) if has_demoted => follow(&mut plan, snapshot, run, observers),
+            _ => filtered,
+        }
+    }
+}
+
+fn is_requirement((stage, _): &&(Stage, &Arc<Filter>)) -> bool {
+    *stage == Stage::Requirement
+}
+
+/// A requirement that turns out to have removed workers for their loads is moved to the room stage of the plan. If
+/// a later requirement has found none left, it may find some when the plan is followed again.
+fn follow(plan: &mut Plan<'_>, snapshot: Arc<Snapshot>, run: Run<'_>, observers: &mut Observers) -> Filtered {
+    let last = if snapshot.cache_hold.can_hold { Stage::Room } else { Stage::Cache };
+    plan.sort_by_key(|(stage, _)| (*stage != Stage::Requirement, *stage == last));
+    let mut so_far = Filtered::new(snapshot);
+    let mut checked_cap = None;
+    for (stage, filter) in plan {
+        if *stage != Stage::Requirement && so_far.stops_at_cap(&mut checked_cap, run) {
+            return so_far;
+        }
+        if run.keeps_inputs {
+            so_far.inputs.push(((*filter).clone(), so_far.snapshot.clone()));
+        }
+        let evaluation = ask(filter, &so_far.snapshot, run, observers);
+        let has_read_loads =
+            evaluation.has_read_loads || Input::GAUGES.iter().any(|it| evaluation.reads.asked.has(*it));
+        let step = so_far.take(filter, evaluation);
+        if *stage == Stage::Requirement && step.verdict == FilterVerdict::Narrowed && has_read_loads {
+            *stage = Stage::Room;
+        }
+        so_far.held_by = filter.count(&step);
+        so_far.steps.push(step);
+        if so_far.stop.is_some() {
+            break;
+        }
+    }
+    if matches!(so_far.stop, None | Some(Stop::Hold { .. })) {
+        so_far.stops_at_cap(&mut checked_cap, run);
+    }
+    so_far
 }
 
 fn ask(filter: &Filter, snapshot: &Arc<Snapshot>, run: Run<'_>, observers: &mut Observers) -> Evaluation {
@@ -118,38 +170,81 @@ fn ask(filter: &Filter, snapshot: &Arc<Snapshot>, run: Run<'_>, observers: &mut 
 }
 
 impl Filtered {
+    fn new(snapshot: Arc<Snapshot>) -> Self {
+        Self {
+            tenant_cap: snapshot.request.caller.max_in_flight(),
+            snapshot,
+            stop: None,
+            is_narrowed_for_cache: false,
+            steps: Vec::new(),
+            annotations: Vec::new(),
+            has_read_loads: false,
+            reads: Reads::default(),
+            inputs: Vec::new(),
+            held_by: None,
+        }
+    }
+
+    /// A filter may lower the cap, so it is checked whenever it is not the one that was `checked`.
+    fn stops_at_cap(&mut self, checked: &mut Option<u32>, run: Run<'_>) -> bool {
+        let is_new = std::mem::replace(checked, self.tenant_cap) != self.tenant_cap;
+        let Some(wait) = self.tenant_cap.filter(|_| is_new).and_then(run.wait_for_cap) else { return false };
+        self.stop = Some(Stop::AtCap(wait));
+        self.held_by = None;
+        true
+    }
+
     fn take(&mut self, filter: &Filter, evaluation: Evaluation) -> FilterStep {
-        let (name, mut kept) = (&filter.deployment().name, None);
+        let (name, stage) = (&filter.deployment().name, filter.stage());
         self.has_read_loads |= evaluation.has_read_loads;
         self.reads.merge(evaluation.reads);
         if evaluation.verdict.is_ok() {
-            let named = |it: Annotation| Annotation { name: format!("{name}.{}", it.name), ..it };
+            let named = |note: Annotation| Annotation { name: format!("{name}.{}", note.name), ..note };
             self.annotations.extend(evaluation.annotations.into_iter().map(named));
             evaluation.penalty_ms.into_iter().for_each(|penalty_ms| self.penalize(penalty_ms));
+            self.tenant_cap = self.tenant_cap.into_iter().chain(evaluation.tenant_cap).min();
         }
-        let (verdict, stop) = match evaluation.verdict {
+
+        let (mut answer, mut line_name) = (evaluation.verdict, evaluation.line_name);
+        if stage != Stage::Requirement && matches!(&answer, Ok(Verdict::Keep(Some(keeps))) if !keeps.contains(&true)) {
+            let reason = if stage == Stage::Cache { "room in a cache" } else { "room on a worker" };
+            let line = Line::new(reason, name, &self.snapshot.candidates, Millis(f64::INFINITY));
+            answer = Ok(Verdict::Hold { priority: 0.0, line: Some(line) });
+            line_name = Some(reason.to_owned());
+        }
+
+        let is_for_cache = stage == Stage::Cache;
+        let mut kept = None;
+        let (verdict, stop) = match answer {
             Ok(Verdict::Keep(Some(keeps))) if keeps.contains(&false) => {
                 let stay: Vec<_> =
-                    (0..).map(Position).zip(&keeps).filter(|(_, stays)| **stays).map(|it| it.0).collect();
+                    (0..).map(Position).zip(&keeps).filter_map(|(at, stays)| stays.then_some(at)).collect();
                 kept = Some((self.snapshot.candidates.clone(), keeps));
                 if stay.is_empty() {
-                    (FilterVerdict::Emptied, Some(Stop::NoneLeft))
+                    (FilterVerdict::Emptied, Some(Stop::NoneLeft(name.clone())))
                 } else {
+                    self.is_narrowed_for_cache |= is_for_cache && self.snapshot.cache_hold.can_hold;
                     self.narrow(&stay);
                     (FilterVerdict::Narrowed, None)
                 }
             }
             Ok(Verdict::Keep(_)) => (FilterVerdict::Passed, None),
-            Ok(Verdict::Hold { priority, line }) => (FilterVerdict::Held, Some(Stop::Hold { priority, line })),
+            Ok(Verdict::Hold { .. }) if is_for_cache && !self.snapshot.cache_hold.can_hold => {
+                (FilterVerdict::Passed, None)
+            }
+            Ok(Verdict::Hold { priority, line }) => {
+                (FilterVerdict::Held, Some(Stop::Hold { priority, line, is_for_cache }))
+            }
             Ok(Verdict::Reject(why)) => (FilterVerdict::Rejected, Some(Stop::Reject(why))),
             Err(_) if filter.skips_faults => (FilterVerdict::Skipped, None),
-            Err(fault) => (FilterVerdict::Failed, Some(Stop::Fault(fault.kind))),
+            Err(fault) => (FilterVerdict::Failed, Some(Stop::Fault(name.clone(), fault.kind))),
             Ok(Verdict::Route { .. } | Verdict::Skip) => {
-                (FilterVerdict::Failed, Some(Stop::Fault(FaultKind::BadOutput)))
+                (FilterVerdict::Failed, Some(Stop::Fault(name.clone(), FaultKind::BadOutput)))
             }
         };
-        self.stop = stop.map(|stop| (name.clone(), stop));
-        FilterStep { filter: filter.deployment().identity.clone(), verdict, line: evaluation.line_name, kept }
+        self.stop = stop;
+        let line = line_name.filter(|_| verdict == FilterVerdict::Held);
+        FilterStep { filter: filter.deployment().identity.clone(), verdict, line, kept }
     }
 
     fn penalize(&mut self, mut penalty_ms: Vec<f64>) {

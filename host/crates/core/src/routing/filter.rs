@@ -13,7 +13,7 @@ use super::status::State;
 use super::warnings::warnings;
 use crate::decisions::{FilterStep, FilterVerdict};
 use crate::fleet::Worker;
-use crate::policy::{Deployment, Scope};
+use crate::policy::{Deployment, Scope, Stage};
 use crate::types::{Budget, BySlot, Share};
 
 /// Of one filter. Further lines are counted as "other".
@@ -50,6 +50,8 @@ pub struct FilterStatus {
     pub name: Arc<str>,
     /// `default` for the whole gateway, `pool:NAME` or `model:NAME`.
     pub scope: String,
+    /// Requirements run first, then cache filters, and then room filters.
+    pub kind: Stage,
     pub sha256: String,
     pub origin: String,
     #[schema(value_type = Object)]
@@ -76,6 +78,10 @@ impl Filter {
 
     pub fn deployment(&self) -> &Arc<Deployment> {
         &self.guest.deployment
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.guest.stage()
     }
 
     pub(super) fn is_builtin(&self) -> bool {
@@ -116,6 +122,7 @@ impl Filter {
         FilterStatus {
             name: deployment.name.clone(),
             scope: self.scope.to_string(),
+            kind: self.stage(),
             sha256: deployment.program.sha256().to_owned(),
             origin: deployment.origin.to_string(),
             settings: deployment.settings.clone(),

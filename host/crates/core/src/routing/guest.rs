@@ -1,7 +1,7 @@
 //! One running policy, filter or shadow: its calls, the outcomes that it is owed, its faults and its restarts.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -9,7 +9,9 @@ use super::faults::RecentFaults;
 use super::status::State;
 use crate::cluster::Cluster;
 use crate::cluster::accounting::LoadCopy;
-use crate::policy::{Deployment, Evaluation, Fault, FaultKind, Outcomes, Policy, Snapshot, StartError, Telemetry};
+use crate::policy::{
+    Deployment, Evaluation, Fault, FaultKind, Outcomes, Policy, Snapshot, Stage, StartError, Telemetry,
+};
 use crate::types::{Millis, Signal, Time};
 
 const MAX_POLICY_BACKOFF: Millis = Millis(30_000.0);
@@ -71,6 +73,8 @@ pub struct Guest {
     /// It has an instance, and its last call was good. Then a call need not look at `health`.
     is_well: AtomicBool,
     generation: AtomicU64,
+    /// The position in [`Stage::ALL`] of what its last instance declared.
+    stage: AtomicU8,
     /// More instances of a stateless policy. There are never more than there are threads that submit requests.
     spares: Mutex<Vec<Spare>>,
 }
@@ -122,6 +126,7 @@ impl Guest {
             health: Mutex::default(),
             is_well: AtomicBool::new(false),
             generation: AtomicU64::new(0),
+            stage: AtomicU8::new(0),
             spares: Mutex::default(),
         })
     }
@@ -140,6 +145,7 @@ impl Guest {
         let instance = instance.inspect_err(|cause| {
             self.faulted(running, None, &Fault::new(FaultKind::Trap, cause.to_string()));
         })?;
+        self.stage.store(instance.stage() as u8, Ordering::Relaxed);
         running.instance = Some(instance);
         self.generation.store(self.host.generations.fetch_add(1, Ordering::Relaxed), Ordering::Release);
 
@@ -154,6 +160,10 @@ impl Guest {
     /// Changes with each instance, to which the last one's priorities and lines mean nothing. It is 0 before the first.
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::Acquire)
+    }
+
+    pub fn stage(&self) -> Stage {
+        Stage::ALL[usize::from(self.stage.load(Ordering::Relaxed))]
     }
 
     pub fn has_started(&self) -> bool {

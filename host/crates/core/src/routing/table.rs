@@ -12,7 +12,7 @@ use super::rules::{Builder, Prepared, RuleError, Rules, StartFailure};
 use super::shadow::Shadow;
 use super::status::{PolicyStatus, State};
 use crate::fleet::{Pool, ServedModel};
-use crate::policy::{Deployment, Kind, Scope};
+use crate::policy::{Deployment, Kind, Scope, Stage};
 use crate::routing::trial::Trial;
 use crate::types::Signal;
 
@@ -170,6 +170,21 @@ impl Table {
         if is_wanted && !resolved.filters.0.iter().any(|own| own.runs_same_program_as(filter)) {
             resolved.filters.0.push(filter);
         }
+    }
+
+    /// Why the rules admit no sessions at all, if they do not.
+    pub(crate) fn admission_gap(&self) -> Option<String> {
+        if self.filters().any(|filter| filter.stage() == Stage::Cache) {
+            return None;
+        }
+        let Some(admission) = &self.live.rules.admission else {
+            return Some("Session admission is off, by --session-admission.".to_owned());
+        };
+        let mut policies = self.live.routes.values().flat_map(Route::policies).filter_map(LivePolicy::active);
+        let is_wanted =
+            admission.is_for_any_policy || policies.any(|policy| policy.deployment.program.wants_admission());
+        let policy = &self.default.wanted.deployment.name;
+        (!is_wanted).then(|| format!("Session admission is off: the policy is {policy}; give --session-admission on."))
     }
 
     /// The scopes that have a scheduler, each with the signal that wakes it.

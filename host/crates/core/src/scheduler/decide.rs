@@ -10,28 +10,27 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::context::{Context, Record};
+use super::holding::{Cause, Hold};
 use crate::cluster::accounting::{Column, Demand, Load, LoadCopy};
 use crate::cluster::peers::PeerEvent;
 use crate::decisions::Decision;
-use crate::fleet::{Candidates, Pool, Subset};
+use crate::fleet::Pool;
 use crate::placement::reservation::Reservation;
 use crate::placement::{Placed, Placement, Refusal, RouteRequest};
 use crate::policy::{
-    Deployment, Evaluation, Fault, FaultKind, Kind, Line, Observer, Observers, Policy, Snapshot, Verdict,
+    Deployment, Evaluation, Fault, FaultKind, Kind, Observer, Observers, Policy, Snapshot, Verdict, Waiter,
 };
 use crate::request::Request;
-use crate::request::tenants::{TenantLoad, TenantShare};
-use crate::routing::{Answer, Filtered, Resolved, Role, Run, Shown, Stop, Table};
+use crate::request::tenant_loads::{CapWatcher, TenantLoad, TenantShare};
+use crate::routing::{Answer, Filtered, Resolved, Role, Shown, Stop, Table};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
-const MAX_QUEUED: Millis = Millis(10_000.0);
-/// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.
-const MAX_CLAIMS: usize = 3;
+pub(super) const MAX_QUEUED: Millis = Millis(10_000.0);
 
 pub enum Step {
     Done(Placement),
-    Hold { priority: f64, line: Option<Line> },
+    Hold(Hold),
 }
 
 impl Step {
@@ -47,8 +46,13 @@ impl Step {
 #[derive(Default)]
 pub struct Offer {
     pub now: Time,
+    /// Whether it is counted among the held requests already, and among those that wait for a cache.
     pub has_hold_permit: bool,
+    pub has_cache_permit: bool,
     pub others_held: u32,
+    pub cache_waiters: Option<Arc<[Waiter]>>,
+    /// Others of its tenant's wait for this cap, so any place under it is theirs.
+    pub reached_cap: Option<u32>,
     pub behind_arrivals: Millis,
     /// The policy generation that last sorted the held requests.
     pub generation: u64,
@@ -59,6 +63,8 @@ pub struct Decider<'a, 't> {
     pub table: &'a Table,
     pub resolved: &'a Resolved<'t>,
     pub signal: &'a Arc<Signal>,
+    /// None if the request has been sent already, so that no cap can stop it.
+    pub cap_watcher: Option<&'a Arc<CapWatcher>>,
     pub loads: &'a mut LoadCopy,
     /// The time so far under the lock that all decisions share.
     pub locked: Millis,
@@ -76,13 +82,19 @@ pub fn decides_in_parallel(resolved: &Resolved<'_>, held: u32) -> bool {
 }
 
 /// Room that is held for a request while its policy is asked again.
-type Claims = SmallVec<[Demand; 1]>;
+pub(super) type Claims = SmallVec<[Demand; 1]>;
+
+struct Choice {
+    position: Position,
+    /// It rests on loads, and so must be made again if they have grown.
+    is_checked: bool,
+    tenant_cap: Option<u32>,
+}
 
 impl Decider<'_, '_> {
     pub fn decide(&mut self, request: &mut RouteRequest, offer: &Offer) -> (Step, Option<Record>) {
         let (cluster, policy, now) = (&self.context.cluster, &self.resolved.policy, offer.now);
-        let has_room = || cluster.held_requests.has_room(1) && cluster.held_bytes.has_room(request.request.body_bytes);
-        let can_hold = request.held(now) < cluster.settings.max_hold && (offer.has_hold_permit || has_room());
+        let can_hold = self.hold_left(request, offer).can_hold;
         let held_since = request.held_since;
         let awaits_policy = || can_hold && policy.is_worth_waiting_for(held_since, now);
         // Another instance has come since this request's turn was settled.
@@ -92,16 +104,16 @@ impl Decider<'_, '_> {
         let mut claims = Claims::new();
         let decided = loop {
             if awaits_policy() || is_out_of_turn() {
-                break (Step::Hold { priority: 0.0, line: None }, None);
+                break (Step::Hold(Hold::polled(0.0)), None);
             }
-            let Some(mut filtered) = self.filter(request, offer, can_hold, &claims) else {
+            let Some(mut filtered) = self.filter(request, offer, &claims) else {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
             };
             request.held_by = filtered.held_by.take();
             let shown = self.show(request, &filtered);
             let reached_policy = filtered.stop.is_none();
             let committed = match filtered.stop.take() {
-                Some((filter, stop)) => Some(stopped(request, filtered, filter, stop, &policy.deployment)),
+                Some(stop) => Some(stopped(request, filtered, stop, &policy.deployment)),
                 None => match self.evaluate(request, &filtered.snapshot, offer) {
                     Some(evaluation) => self.commit(request, filtered, evaluation, &mut claims),
                     None if awaits_policy() => continue,
@@ -116,7 +128,7 @@ impl Decider<'_, '_> {
                 break (step, Some(Record { deployment, decision, reached_policy, took, locked, shown }));
             }
             // To the policy, that placement ended unsent, and this is another.
-            request.waited.order = Some(request.order());
+            request.age(now);
             request.observers = Observers::default();
             request.ticket = self.context.next_ticket();
         };
@@ -130,7 +142,7 @@ impl Decider<'_, '_> {
         let offer = Offer { now: cluster.now(), ..Offer::default() };
         cluster.accounting.lock().refresh(self.loads, offer.now);
         self.locked += cluster.now() - offer.now;
-        while let Some(filtered) = self.filter(request, &offer, true, &claims) {
+        while let Some(filtered) = self.filter(request, &offer, &claims) {
             let evaluation = instance.select(&filtered.snapshot);
             if !matches!(evaluation.verdict, Ok(Verdict::Route { .. })) {
                 break;
@@ -178,95 +190,6 @@ impl Decider<'_, '_> {
         }
     }
 
-    /// A snapshot of the fittest workers of which the filters leave any. None if there is no worker at all.
-    fn filter(&mut self, route: &mut RouteRequest, offer: &Offer, can_hold: bool, claims: &Claims) -> Option<Filtered> {
-        let fleet = self.context.cluster.fleet().snapshot();
-        let mut last: Option<Filtered> = None;
-        for tier in 0.. {
-            let tiers = fleet.tiers_by_context(&route.request.model, route.pool, &route.tried, route.least_context);
-            let Some(candidates) = { tiers }.nth(tier) else { break };
-            let candidates = match &route.keeper {
-                None => candidates,
-                Some(keeper) if candidates.ids.contains(&keeper.id) => Arc::new([keeper.clone()].into_iter().collect()),
-                Some(_) => continue,
-            };
-            let within = |subset: &Arc<Subset>| {
-                candidates.workers.iter().filter(|it| subset.has(&it.engine.base)).cloned().collect()
-            };
-            let candidates = route.subset.as_ref().map(within).map_or(candidates, Arc::new);
-            if candidates.is_empty() {
-                continue;
-            }
-            let snapshot = self.snapshot(route, candidates, offer, can_hold);
-            let run = Run {
-                is_overloaded: offer.behind_arrivals > MAX_QUEUED,
-                keeps_inputs: !self.resolved.shadows.is_empty(),
-                signal: self.signal,
-            };
-            let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers);
-            if let Some(earlier) = last.take() {
-                filtered.steps.splice(..0, earlier.steps);
-            }
-            if !matches!(last.insert(filtered).stop, Some((_, Stop::NoneLeft))) {
-                break;
-            }
-        }
-        let mut filtered = last?;
-        if claims.len() >= MAX_CLAIMS {
-            let mut claimed: Vec<_> =
-                claims.iter().filter_map(|claim| filtered.snapshot.candidates.position_of(claim.slot)).collect();
-            claimed.sort_unstable();
-            if !claimed.is_empty() {
-                filtered.narrow(&claimed);
-            }
-        }
-        Some(filtered)
-    }
-
-    fn snapshot(
-        &mut self,
-        route: &mut RouteRequest,
-        candidates: Arc<Candidates>,
-        offer: &Offer,
-        can_hold: bool,
-    ) -> Snapshot {
-        let (cluster, request, now) = (&self.context.cluster, &route.request, offer.now);
-        cluster.events.refresh(&mut route.events, request, || now);
-        let (mut accounting, began) = (cluster.accounting.lock(), cluster.now());
-        if self.loads.len() < accounting.loads.all().len() {
-            accounting.loads.update(self.loads);
-        }
-        let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
-        self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
-        let session = route.turn().map(|turn| accounting.residency().view(turn, |it| candidates.position_of(it), now));
-        drop(accounting);
-        self.locked += cluster.now() - began;
-        if let Some(tenant) = &request.caller.tenant {
-            let own = request.tenant_share.lock().upgrade();
-            self.tenant_load = cluster.tenants.of(tenant) - own.as_ref().map(|own| own.load).unwrap_or_default();
-        }
-        Snapshot {
-            request: request.clone(),
-            ticket: route.ticket,
-            now,
-            held: route.held(now),
-            can_hold,
-            hold_left: (cluster.settings.max_hold - route.held(now)).max(Millis::ZERO),
-            penalty_ms: None,
-            others_held: offer.others_held,
-            tenant_load: self.tenant_load,
-            pool: route.pool,
-            loads: self.loads.columns.clone(),
-            gauges: cluster.gauges().clone(),
-            cached_tokens,
-            session_home: self.home.and_then(|slot| candidates.position_of(slot)),
-            session: session.unwrap_or_default(),
-            candidates,
-            prefill_worker: route.prefill_worker.clone(),
-            keeps_client_values: cluster.settings.keeps_client_values,
-        }
-    }
-
     /// None while the policy has no instance.
     fn evaluate(&self, request: &mut RouteRequest, snapshot: &Arc<Snapshot>, offer: &Offer) -> Option<Evaluation> {
         let (policy, request_id) = (&self.resolved.policy, &snapshot.request.id);
@@ -294,10 +217,14 @@ impl Decider<'_, '_> {
     fn commit(
         &mut self,
         request: &mut RouteRequest,
-        Filtered { snapshot, steps, mut annotations, has_read_loads, mut reads, .. }: Filtered,
+        filtered: Filtered,
         evaluated: Evaluation,
         claims: &mut Claims,
     ) -> Option<(Step, Option<Decision>)> {
+        let Filtered { snapshot, steps, mut annotations, has_read_loads, mut reads, tenant_cap, .. } = filtered;
+        let hold = |number, line| {
+            Step::Hold(Hold { line, tenant_cap, is_excused: filtered.is_narrowed_for_cache, ..Hold::polled(number) })
+        };
         let deployment = &self.resolved.policy.deployment;
         let (fault, now) = (evaluated.verdict.as_ref().err().map(|fault| fault.kind.name()), snapshot.now);
         let (verdict, is_checked) = (evaluated.verdict.ok(), has_read_loads || evaluated.has_read_loads);
@@ -310,9 +237,9 @@ impl Decider<'_, '_> {
         let (chosen, branch) = match verdict {
             Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
             Some(Verdict::Hold { priority, line }) if request.held_since.is_some() => {
-                return Some((Step::Hold { priority, line }, None));
+                return Some((hold(priority, line), None));
             }
-            Some(Verdict::Hold { priority, line }) => (Err(Step::Hold { priority, line }), "hold".into()),
+            Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), "hold".into()),
             Some(Verdict::Reject(why)) => (Err(Step::Done(Err(Refusal::Rejected(why)))), "reject".into()),
             Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
             None | Some(Verdict::Keep(_)) if self.resolved.policy.role == Role::Gate => {
@@ -326,7 +253,8 @@ impl Decider<'_, '_> {
         decision.filters = steps;
         let step = match chosen {
             Ok(position) => {
-                let reservation = self.reserve(request, snapshot, position, is_checked, claims)?;
+                let reservation =
+                    self.reserve(request, snapshot, Choice { position, is_checked, tenant_cap }, claims)?;
                 Step::Done(Ok(request.placed(Some(reservation), now)))
             }
             Err(step) => step,
@@ -338,8 +266,7 @@ impl Decider<'_, '_> {
         &mut self,
         route: &mut RouteRequest,
         snapshot: Arc<Snapshot>,
-        position: Position,
-        is_checked: bool,
+        Choice { position, is_checked, tenant_cap }: Choice,
         claims: &mut Claims,
     ) -> Option<Reservation> {
         let (cluster, request) = (&self.context.cluster, &*route.request);
@@ -347,7 +274,8 @@ impl Decider<'_, '_> {
             (snapshot.candidates.at(position).clone(), Tokens::from_f64(snapshot.cached_tokens[position.index()]));
         // It shares the copy of the loads, which is about to change.
         drop(snapshot);
-        if self.count_for_tenant(request) && is_checked {
+        let has_tenant_grown = self.count_for_tenant(request, tenant_cap)?;
+        if has_tenant_grown && is_checked {
             return None;
         }
         let (slot, now) = (worker.slot(), cluster.now());
@@ -382,10 +310,11 @@ impl Decider<'_, '_> {
         }
         let after = accounting.loads.all()[slot];
         drop(accounting);
+        let frees_room = after.leaving_tokens < before.leaving_tokens;
         self.locked += cluster.now() - now;
         seen.reserve(demand.prompt, demand.prefill(), now);
-        let Load { sessions, resident_sessions, resident_tokens, .. } = after;
-        self.loads.set(slot, Load { sessions, resident_sessions, resident_tokens, ..seen });
+        let Load { sessions, resident_sessions, resident_tokens, leaving_tokens, .. } = after;
+        self.loads.set(slot, Load { sessions, resident_sessions, resident_tokens, leaving_tokens, ..seen });
         worker.note_in_flight(after.in_flight);
         if let Some(blocks) = &request.blocks_as_text {
             let hashes = blocks.hashes[..].into();
@@ -400,44 +329,58 @@ impl Decider<'_, '_> {
         if let Some(turn) = route.turn().map(Cow::Borrowed) {
             cluster.tell_peers(|| PeerEvent::TurnBegan { ticket: route.ticket, worker: worker.id, turn });
         }
-        let is_last = route.pool != Pool::Prefill && request.session.as_ref().is_some_and(|session| session.is_last);
+        let is_last = route.pool != Pool::Prefill && request.ends_session();
         let mut reservation =
             Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now);
         (reservation.is_turn, reservation.ends_session) =
             (route.turn().is_some(), route.session.filter(|_| is_last).map(|key| key.session));
         reservation.tenant_share = self.tenant_share.take();
+        if route.held_since.is_some() {
+            reservation.charge(route.flow(), request);
+        }
+        if route.has_kept_place {
+            cluster.places.forget(request.fingerprint());
+        }
+        if frees_room {
+            cluster.wake_holders();
+        }
         Some(reservation)
     }
 
-    /// Says whether the tenant has got more in flight since the snapshot. That is so at most once for a decision.
-    fn count_for_tenant(&mut self, request: &Request) -> bool {
-        let Some(tenant) = &request.caller.tenant else { return false };
+    /// Says whether the tenant has got more in flight since the snapshot, which is so at most once for a decision. None if
+    /// it has reached its cap meanwhile.
+    fn count_for_tenant(&mut self, request: &Request, cap: Option<u32>) -> Option<bool> {
+        let Some(tenant) = &request.caller.tenant else { return Some(false) };
         let mut counted = request.tenant_share.lock();
         self.tenant_share = counted.upgrade();
         if self.tenant_share.is_some() {
-            return false;
+            return Some(false);
         }
-        let (share, before) = self.context.cluster.tenants.enter(tenant, request.prompt_tokens);
-        (*counted, self.tenant_share) = (Arc::downgrade(&share), Some(share));
-        before.in_flight > self.tenant_load.in_flight
+        let (cluster, cap) = (&self.context.cluster, cap.filter(|_| self.cap_watcher.is_some()));
+        let (share, before) = cluster.tenants.enter(tenant, request.prompt_tokens, cap, cluster.now())?;
+        *counted = Arc::downgrade(&share);
+        self.tenant_share = Some(share);
+        Some(before.in_flight > self.tenant_load.in_flight)
     }
 }
 
-/// What becomes of a request that `filter` has kept from the policy.
-fn stopped(
-    request: &RouteRequest,
-    filtered: Filtered,
-    filter: Arc<str>,
-    stop: Stop,
-    policy: &Deployment,
-) -> (Step, Option<Decision>) {
+/// What becomes of a request that has been kept from the policy.
+fn stopped(request: &RouteRequest, filtered: Filtered, stop: Stop, policy: &Deployment) -> (Step, Option<Decision>) {
+    let tenant_cap = filtered.tenant_cap;
     let (step, branch, fault) = match stop {
-        Stop::Hold { priority, line } if request.held_since.is_some() => return (Step::Hold { priority, line }, None),
-        Stop::Hold { priority, line } => (Step::Hold { priority, line }, "hold", None),
+        Stop::Hold { priority, line, is_for_cache } => {
+            let cause = if is_for_cache { Cause::cache(&filtered.snapshot) } else { Cause::Rule };
+            let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
+            (Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }), "hold", None)
+        }
+        Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), "tenant_cap", None),
         Stop::Reject(why) => (Step::Done(Err(Refusal::Rejected(why))), "reject", None),
-        Stop::Fault(kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
-        Stop::NoneLeft => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
+        Stop::Fault(filter, kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
+        Stop::NoneLeft(filter) => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
     };
+    if matches!(step, Step::Hold(_)) && request.held_since.is_some() {
+        return (step, None);
+    }
     let mut decision = Decision::new(
         &filtered.snapshot,
         policy.identity.clone(),

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::placement::{Placement, RouteRequest, Update};
+use crate::cluster::Cluster;
+use crate::placement::{Age, Placement, RouteRequest, Update};
 use crate::policy::End;
-use crate::scheduler::queue::Place;
 use crate::types::{Millis, Share, Signal, Time};
+use crate::waiting::HoldPermit;
 
 /// A request whose answer will come later.
 pub struct Waiting {
@@ -16,24 +17,55 @@ pub struct Waiting {
     pub notify: Box<dyn FnMut(Update) + Send>,
     /// When it was posted, less the time that its scheduler had spent on held requests by then.
     pub posted: Time,
-    /// Its part of the limits on held requests, once it has been held.
-    pub hold_permit: Option<[Share; 2]>,
+    /// Once it has been held.
+    pub stay: Option<Stay>,
     /// While it is in a hold queue.
     pub queued: Option<Queued>,
 }
 
+/// What a request has from its first hold to its answer.
+pub struct Stay {
+    pub cluster: Arc<Cluster>,
+    pub _permit: HoldPermit,
+    /// While it waits for a cache.
+    pub cache_permit: Option<HoldPermit>,
+    /// Its session's room in a cache is being kept for it.
+    pub keeps_room: bool,
+}
+
 pub struct Queued {
     pub inbox: Arc<Inbox>,
-    pub place: Place,
-    /// Counts it among its scheduler's held requests.
-    pub _count: Share,
+    pub age: Age,
+    /// Counts it among the requests that its scheduler's rules hold.
+    pub _count: Option<Share>,
 }
 
 impl Waiting {
     pub fn answer(mut self, placement: Placement) {
-        (self.hold_permit, self.queued) = (None, None);
+        if placement.is_err() {
+            self.give_up_room();
+        }
+        (self.stay, self.queued) = (None, None);
         conclude(&mut self.request, &placement);
         (self.notify)(Update::Decided(placement));
+    }
+
+    fn give_up_room(&self) {
+        if let Some((stay, turn)) = self.stay.as_ref().filter(|stay| stay.keeps_room).zip(self.request.turn()) {
+            stay.cluster.give_up_room(turn);
+        }
+    }
+
+    /// Its client has left.
+    fn withdraw(self) {
+        self.give_up_room();
+        if let Some((stay, age)) = self.stay.as_ref().zip(self.request.waited.age) {
+            stay.cluster.keep_place(&self.request.request, age.since);
+        }
+        if let Some(Queued { inbox, age, .. }) = &self.queued {
+            inbox.mail.lock().withdrawn.push(*age);
+            inbox.signal.wake();
+        }
     }
 }
 
@@ -58,12 +90,16 @@ impl Cell {
     }
 
     /// False if the caller has withdrawn it meanwhile.
-    pub fn put(&self, waiting: Box<Waiting>) -> bool {
+    pub fn put(&self, mut waiting: Box<Waiting>) -> bool {
         let mut state = self.0.lock();
-        if !state.is_withdrawn {
-            state.waiting = Some(waiting);
+        if state.is_withdrawn {
+            drop(state);
+            waiting.queued = None;
+            waiting.withdraw();
+            return false;
         }
-        !state.is_withdrawn
+        state.waiting = Some(waiting);
+        true
     }
 }
 
@@ -83,9 +119,8 @@ impl Drop for PendingRequest {
         state.is_withdrawn = true;
         let waiting = state.waiting.take();
         drop(state);
-        if let Some(Queued { inbox, place, .. }) = waiting.and_then(|waiting| waiting.queued) {
-            inbox.mail.lock().withdrawn.push(place);
-            inbox.signal.wake();
+        if let Some(waiting) = waiting {
+            waiting.withdraw();
         }
     }
 }
@@ -98,7 +133,7 @@ pub struct Inbox {
 #[derive(Default)]
 struct Mail {
     arrivals: VecDeque<Arc<Cell>>,
-    withdrawn: Vec<Place>,
+    withdrawn: Vec<Age>,
     /// The time spent on offering held requests.
     time_on_held: Millis,
     is_closed: bool,
@@ -132,7 +167,7 @@ impl Inbox {
         self.mail.lock().arrivals.pop_front()
     }
 
-    pub fn take_withdrawn(&self) -> Vec<Place> {
+    pub fn take_withdrawn(&self) -> Vec<Age> {
         std::mem::take(&mut self.mail.lock().withdrawn)
     }
 

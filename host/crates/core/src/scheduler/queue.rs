@@ -1,50 +1,82 @@
-//! The requests that a policy holds, and which of them are worth offering to it again.
+//! The requests that one scheduler holds, and which of them are worth offering again.
 //!
 //! A request is either polled, and offered whenever anything may have changed, or it waits in a line. Of a line only
 //! the first is offered, and the next only once the first has left. So an event costs one decision for each line,
-//! however long the lines are.
+//! however long the lines are. A tenant at its cap is passed over in every line, and costs nothing until it gets below.
 
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
+
+use crate::placement::Age;
+use crate::policy::Waiter;
+use crate::request::tenant_loads::CapWait;
 use crate::types::Time;
+use crate::waiting::{Flow, Order, Shares};
 
-/// Where a request stands: lowest priority first, and the oldest first among equals.
+/// Orders the requests of one flow: lowest number first, and the oldest first among equals.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+struct Rank {
     /// Never NaN.
-    pub priority: f64,
-    pub order: u64,
+    number: f64,
+    age: Age,
 }
 
-impl Ord for Place {
+impl Ord for Rank {
     fn cmp(&self, other: &Self) -> Ordering {
-        self.priority.partial_cmp(&other.priority).unwrap_or(Ordering::Equal).then(self.order.cmp(&other.order))
+        self.number.partial_cmp(&other.number).unwrap_or(Ordering::Equal).then(self.age.cmp(&other.age))
     }
 }
 
-impl PartialOrd for Place {
+impl PartialOrd for Rank {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Place {
+impl PartialEq for Rank {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Place {}
+impl Eq for Rank {}
+
+/// Each priority has lines of its own, so that none stands behind a lower one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LineKey {
+    pub id: u64,
+    pub priority: i8,
+    /// In a wait for a cache, the logarithm of the tokens needed, so that a prompt that fits passes a larger one.
+    pub size: u32,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Waits {
     Polled,
     /// It is also offered at `until`, wherever it stands.
     InLine {
-        line: u64,
+        line: LineKey,
         until: Time,
     },
+}
+
+/// Where a request stands.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub flow: Flow,
+    /// What its rule gave to `hold`.
+    pub number: f64,
+    pub age: Age,
+    pub waits: Waits,
+}
+
+impl Place {
+    fn rank(&self) -> Rank {
+        Rank { number: self.number, age: self.age }
+    }
 }
 
 /// Who is offered in a round, besides those whose time has come.
@@ -56,27 +88,50 @@ pub struct Due {
 
 struct Entry<T> {
     item: T,
-    waits: Waits,
+    place: Place,
     /// The last round in which it was put in.
     round: u64,
 }
 
+/// A tenant that is at a cap, and so at all lower ones.
+struct Capped {
+    wait: CapWait,
+    set_aside: HashSet<(LineKey, Flow)>,
+}
+
 pub struct HoldQueue<T> {
-    entries: BTreeMap<Place, Entry<T>>,
-    polled: BTreeSet<Place>,
-    lines: HashMap<u64, BTreeSet<Place>>,
-    timers: BTreeSet<(Time, Place)>,
+    entries: BTreeMap<Age, Entry<T>>,
+    polled: BTreeSet<Age>,
+    lines: HashMap<LineKey, Order<Rank>>,
+    timers: BTreeSet<(Time, Age)>,
+    capped: HashMap<u64, Capped>,
+    /// Of tenants that may have got below their caps. They keep this replica's turn until they have been offered.
+    uncapped: Vec<CapWait>,
+    for_cache: BTreeMap<Age, (Flow, Waiter)>,
+    /// What rules are shown of those, until they change.
+    shown: Option<Arc<[Waiter]>>,
     round: u64,
     /// Those still to be offered in this round.
-    agenda: BTreeSet<Place>,
+    agenda: Order<Rank>,
     /// The line that the last request came from. Whoever is first in it now may be due.
-    vacated: Option<u64>,
+    vacated: Option<LineKey>,
 }
 
 impl<T> Default for HoldQueue<T> {
     fn default() -> Self {
-        let (entries, polled, lines, timers, agenda) = Default::default();
-        Self { entries, polled, lines, timers, round: 0, agenda, vacated: None }
+        Self {
+            entries: BTreeMap::new(),
+            polled: BTreeSet::new(),
+            lines: HashMap::default(),
+            timers: BTreeSet::new(),
+            capped: HashMap::default(),
+            uncapped: Vec::new(),
+            for_cache: BTreeMap::new(),
+            shown: None,
+            round: 0,
+            agenda: Order::default(),
+            vacated: None,
+        }
     }
 }
 
@@ -89,60 +144,156 @@ impl<T> HoldQueue<T> {
         !self.polled.is_empty()
     }
 
+    /// Whether any line has a request that a change of loads could let go.
+    pub fn has_open_line(&self) -> bool {
+        self.lines.values().any(Order::has_first)
+    }
+
     pub fn next_timer(&self) -> Option<Time> {
         self.timers.first().map(|(time, _)| *time)
     }
 
-    /// It is not offered again in the round that is going on.
-    pub fn insert(&mut self, place: Place, waits: Waits, item: T) {
-        match waits {
-            Waits::Polled => _ = self.polled.insert(place),
+    /// It is not offered again in the round that is going on. `waiter` is given if it waits for a cache.
+    pub fn insert(&mut self, place: Place, waiter: Option<Waiter>, item: T) {
+        match place.waits {
+            Waits::Polled => _ = self.polled.insert(place.age),
             Waits::InLine { line, until } => {
-                self.lines.entry(line).or_default().insert(place);
-                self.timers.insert((until, place));
+                self.lines.entry(line).or_default().insert(place.flow, place.rank());
+                self.timers.insert((until, place.age));
+                self.set_aside_if_capped(line, place.flow);
             }
         }
-        self.entries.insert(place, Entry { item, waits, round: self.round });
+        if let Some(waiter) = waiter {
+            self.for_cache.insert(place.age, (place.flow, waiter));
+            self.shown = None;
+        }
+        self.entries.insert(place.age, Entry { item, place, round: self.round });
     }
 
-    pub fn remove(&mut self, place: Place) -> Option<(T, Waits)> {
-        let Entry { item, waits, .. } = self.entries.remove(&place)?;
-        match waits {
-            Waits::Polled => _ = self.polled.remove(&place),
+    pub fn remove(&mut self, age: Age) -> Option<(T, Place)> {
+        let Entry { item, place, .. } = self.entries.remove(&age)?;
+        match place.waits {
+            Waits::Polled => _ = self.polled.remove(&age),
             Waits::InLine { line, until } => {
-                self.timers.remove(&(until, place));
-                if self.lines.get_mut(&line).is_some_and(|places| places.remove(&place) && places.is_empty()) {
+                self.timers.remove(&(until, age));
+                let order = self.lines.entry(line).or_default();
+                order.remove(place.flow, place.rank());
+                if order.is_empty() {
                     self.lines.remove(&line);
                 }
             }
         }
-        Some((item, waits))
-    }
-
-    /// Takes all of them out, in order.
-    pub fn drain(&mut self) -> impl Iterator<Item = (Place, T)> + use<T> {
-        std::mem::take(self).entries.into_iter().map(|(place, entry)| (place, entry.item))
-    }
-
-    pub fn begin_round(&mut self, due: Due, now: Time) {
-        self.round += 1;
-        self.agenda = if due.polled { self.polled.clone() } else { BTreeSet::new() };
-        if due.first_in_line {
-            self.agenda.extend(self.lines.values().filter_map(BTreeSet::first));
+        if self.for_cache.remove(&age).is_some() {
+            self.shown = None;
         }
-        self.agenda.extend(self.timers.iter().take_while(|(until, _)| *until <= now).map(|(_, place)| *place));
+        Some((item, place))
+    }
+
+    /// Takes all of them out, oldest first.
+    pub fn drain(&mut self) -> impl Iterator<Item = (Place, T)> + use<T> {
+        std::mem::take(self).entries.into_values().map(|entry| (entry.place, entry.item))
+    }
+
+    /// The cap that the tenant is known to be at.
+    pub fn reached_cap(&self, tenant: u64) -> Option<u32> {
+        self.capped.get(&tenant).map(|capped| capped.wait.cap)
+    }
+
+    fn is_capped(&self, flow: Flow) -> bool {
+        flow.cap.is_some_and(|cap| self.reached_cap(flow.tenant) >= Some(cap))
+    }
+
+    /// The tenant's requests under that cap are passed over until [`HoldQueue::uncap`].
+    pub fn cap(&mut self, wait: CapWait) {
+        match self.capped.get_mut(&wait.tenant) {
+            Some(capped) if capped.wait.cap >= wait.cap => return,
+            Some(capped) => capped.wait = wait,
+            None => _ = self.capped.insert(wait.tenant, Capped { wait, set_aside: HashSet::default() }),
+        }
+        self.shown = None;
+    }
+
+    /// Says whether the tenant was being passed over.
+    pub fn uncap(&mut self, tenant: u64) -> bool {
+        let Some(Capped { wait, set_aside }) = self.capped.remove(&tenant) else { return false };
+        for (line, flow) in set_aside {
+            if let Some(order) = self.lines.get_mut(&line) {
+                order.restore(flow);
+            }
+        }
+        self.uncapped.push(wait);
+        self.shown = None;
+        true
+    }
+
+    /// All that was due has been offered.
+    pub fn end_round(&mut self) {
+        self.uncapped.clear();
+    }
+
+    fn set_aside_if_capped(&mut self, line: LineKey, flow: Flow) -> bool {
+        let is_capped = self.is_capped(flow);
+        if is_capped && let Some((order, capped)) = self.lines.get_mut(&line).zip(self.capped.get_mut(&flow.tenant)) {
+            order.set_aside(flow);
+            capped.set_aside.insert((line, flow));
+        }
+        is_capped
+    }
+
+    /// Those that wait for a cache and could go if they had room, oldest first.
+    pub fn cache_waiters(&mut self) -> Option<Arc<[Waiter]>> {
+        if self.shown.is_none() && !self.for_cache.is_empty() {
+            let free = self.for_cache.values().filter(|(flow, _)| !self.is_capped(*flow));
+            self.shown = Some(free.map(|(_, waiter)| waiter.clone()).collect());
+        }
+        self.shown.clone()
+    }
+
+    fn first_in(&mut self, line: LineKey, shares: &Shares) -> Option<Age> {
+        loop {
+            let (flow, rank) = self.lines.get_mut(&line)?.first(shares)?;
+            if !self.set_aside_if_capped(line, flow) {
+                return Some(rank.age);
+            }
+        }
+    }
+
+    fn put_on_agenda(&mut self, age: Age) {
+        let place = self.entries[&age].place;
+        self.agenda.insert(place.flow, place.rank());
+    }
+
+    pub fn begin_round(&mut self, due: Due, now: Time, shares: &Shares) {
+        self.round += 1;
+        self.agenda = Order::default();
+        self.vacated = None;
+        let mut ages: Vec<_> = self.timers.iter().take_while(|(until, _)| *until <= now).map(|(_, age)| *age).collect();
+        if due.polled {
+            ages.extend(&self.polled);
+        }
+        if due.first_in_line {
+            let lines: Vec<_> = self.lines.keys().copied().collect();
+            ages.extend(lines.into_iter().filter_map(|line| self.first_in(line, shares)));
+        }
+        for age in ages {
+            self.put_on_agenda(age);
+        }
     }
 
     /// Takes out the next request of the round. If it is held again, it must be put back before the next call.
-    pub fn next_in_round(&mut self) -> Option<T> {
-        let first = self.vacated.take().and_then(|line| self.lines.get(&line)?.first());
-        self.agenda.extend(first.filter(|place| self.entries[place].round != self.round));
+    pub fn next_in_round(&mut self, shares: &Shares) -> Option<T> {
+        if let Some(line) = self.vacated.take()
+            && let Some(first) = self.first_in(line, shares)
+            && self.entries[&first].round != self.round
+        {
+            self.put_on_agenda(first);
+        }
         loop {
-            let place = self.agenda.pop_first()?;
-            let Some((item, waits)) = self.remove(place) else { continue };
-            if let Waits::InLine { line, .. } = waits {
-                let was_first = self.lines.get(&line).and_then(BTreeSet::first).is_some_and(|next| place < *next);
-                self.vacated = was_first.then_some(line);
+            let (flow, rank) = self.agenda.first(shares)?;
+            self.agenda.remove(flow, rank);
+            let Some((item, place)) = self.remove(rank.age) else { continue };
+            if let Waits::InLine { line, .. } = place.waits {
+                self.vacated = Some(line);
             }
             return Some(item);
         }
@@ -153,21 +304,24 @@ impl<T> HoldQueue<T> {
 mod tests {
     use super::*;
 
-    fn place(order: u64) -> Place {
-        Place { priority: 0.0, order }
+    fn place(ticket: u64, waits: Waits) -> Place {
+        let flow = Flow { resource: 0, priority: 0, tenant: 0, cap: None };
+        Place { flow, number: 0.0, age: Age { since: Time::START, ticket }, waits }
     }
 
-    fn in_line(line: u64, until_ms: f64) -> Waits {
-        Waits::InLine { line, until: Time::from_ms(until_ms) }
+    fn in_line(id: u64, until_ms: f64) -> Waits {
+        Waits::InLine { line: LineKey { id, priority: 0, size: 0 }, until: Time::from_ms(until_ms) }
     }
 
     /// Who is offered. Those that `stays` names a line for are held again there.
     fn round(queue: &mut HoldQueue<u64>, due: Due, now_ms: f64, stays: impl Fn(u64) -> Option<u64>) -> Vec<u64> {
-        queue.begin_round(due, Time::from_ms(now_ms));
-        let mut offered = Vec::new();
-        while let Some(order) = queue.next_in_round() {
-            offered.push(order);
-            stays(order).into_iter().for_each(|line| queue.insert(place(order), in_line(line, 1e9), order));
+        let (shares, mut offered) = (Shares::default(), Vec::new());
+        queue.begin_round(due, Time::from_ms(now_ms), &shares);
+        while let Some(ticket) = queue.next_in_round(&shares) {
+            offered.push(ticket);
+            if let Some(line) = stays(ticket) {
+                queue.insert(place(ticket, in_line(line, 1e9)), None, ticket);
+            }
         }
         offered
     }
@@ -175,11 +329,11 @@ mod tests {
     #[test]
     fn a_line_is_offered_from_its_front_until_one_stays() {
         let mut queue = HoldQueue::default();
-        (0..100).for_each(|order| queue.insert(place(order), in_line(order % 2, 1e9), order));
+        (0..100).for_each(|ticket| queue.insert(place(ticket, in_line(ticket % 2, 1e9)), None, ticket));
         let due = Due { first_in_line: true, polled: false };
-        assert_eq!(round(&mut queue, due, 0.0, |order| Some(order % 2)), [0, 1]);
+        assert_eq!(round(&mut queue, due, 0.0, |ticket| Some(ticket % 2)), [0, 1]);
         assert_eq!(
-            round(&mut queue, due, 0.0, |order| (order % 2 == 1 || order > 2).then_some(order % 2)),
+            round(&mut queue, due, 0.0, |ticket| (ticket % 2 == 1 || ticket > 2).then_some(ticket % 2)),
             [0, 1, 2, 4]
         );
     }
@@ -187,10 +341,10 @@ mod tests {
     #[test]
     fn polled_requests_and_timers_are_due_by_themselves_and_all_come_in_order() {
         let mut queue = HoldQueue::default();
-        queue.insert(place(0), in_line(7, 1e9), 0);
-        queue.insert(place(1), in_line(7, 50.0), 1);
-        queue.insert(place(2), Waits::Polled, 2);
-        queue.insert(Place { priority: -1.0, order: 3 }, Waits::Polled, 3);
+        queue.insert(place(0, in_line(7, 1e9)), None, 0);
+        queue.insert(place(1, in_line(8, 50.0)), None, 1);
+        queue.insert(place(2, Waits::Polled), None, 2);
+        queue.insert(Place { number: -1.0, ..place(3, Waits::Polled) }, None, 3);
         assert_eq!(round(&mut queue, Due::default(), 49.0, |_| None), [0; 0]);
         assert_eq!(round(&mut queue, Due { polled: true, first_in_line: false }, 50.0, |_| None), [3, 1, 2]);
         assert_eq!((queue.has_polled(), queue.next_timer()), (false, Some(Time::from_ms(1e9))));

@@ -13,11 +13,13 @@ use parking_lot::Mutex;
 use super::accepted::Accepted;
 use super::context::Context;
 use super::decide::{Decider, Offer, Step, decides_in_parallel};
+use super::holding::{Cause, Hold};
 use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
 use crate::cluster::accounting::LoadCopy;
 use crate::placement::reservation::Reservation;
 use crate::placement::{Placement, Refusal, RouteRequest, Update};
-use crate::policy::{Line, Scope};
+use crate::policy::Scope;
+use crate::request::tenant_loads::CapWatcher;
 use crate::routing::{Chain, Rebuild, Resolved, Table};
 use crate::scheduler::queue::{Due, HoldQueue, Place, Waits};
 use crate::types::{Budget, Millis, Signal, Time};
@@ -29,8 +31,6 @@ const POLL_EVERY: Millis = Millis(90.0);
 const HOLDS_BEFORE_RESTART: usize = 16;
 /// Several decisions long. A caller that would wait longer leaves its request to the scheduler's driver.
 const INLINE_PATIENCE: Duration = Duration::from_micros(200);
-/// A request in a line is not offered on its timer more often than this.
-const LEAST_TIMER: Millis = Millis(1.0);
 
 pub type Notify = Box<dyn FnMut(Update) + Send>;
 
@@ -56,8 +56,9 @@ pub struct Scheduler {
     scope: Scope,
     context: Arc<Context>,
     inbox: Arc<Inbox>,
-    /// Counts the held requests.
+    /// Counts the requests that its rules hold.
     held: Arc<Budget>,
+    cap_watcher: Arc<CapWatcher>,
     /// Whether requests must be offered before a new one is.
     is_backlogged: AtomicBool,
     /// The scopes have changed, so a held request may now belong to another.
@@ -81,8 +82,9 @@ struct State {
 
 impl State {
     fn has_round(&self, now: Time) -> bool {
-        let is_due = self.due.first_in_line || (self.queue.has_polled() && (self.due.polled || now >= self.next_poll));
-        !self.queue.is_empty() && (is_due || self.queue.next_timer().is_some_and(|timer| timer <= now))
+        (self.due.first_in_line && self.queue.has_open_line())
+            || (self.queue.has_polled() && (self.due.polled || now >= self.next_poll))
+            || self.queue.next_timer().is_some_and(|timer| timer <= now)
     }
 }
 
@@ -91,6 +93,7 @@ impl Scheduler {
         Arc::new(Self {
             scope,
             context,
+            cap_watcher: CapWatcher::new(signal.clone()),
             inbox: Arc::new(Inbox::new(signal)),
             held: Budget::new(usize::MAX),
             is_backlogged: AtomicBool::new(false),
@@ -150,14 +153,13 @@ impl Scheduler {
         if !is_free() || state.has_round(now) {
             return Err(Box::new(request));
         }
-        let offer =
-            Offer { now, others_held: self.held.used() as u32, generation: state.generation, ..Offer::default() };
+        let offer = self.offer_for(&mut state, &request, resolved, now);
         let (mut step, record) =
             Decider { locked, ..self.decider(table, resolved, &mut state.loads) }.decide(&mut request, &offer);
-        if let Step::Hold { priority, line } = step {
+        if let Step::Hold(hold) = step {
             self.context.record(record, None);
             let (pending, waiting) = Self::pending(request, notify());
-            self.hold(&mut state, pending.cell(), waiting, priority, line, now);
+            self.hold(&mut state, pending.cell(), waiting, hold, now);
             return Ok(Submitted::Pending(pending));
         }
         drop(state);
@@ -169,7 +171,7 @@ impl Scheduler {
 
     /// None if the request needs more than to be routed, or others are held. Then it takes its turn.
     fn decide_on_spare(&self, request: &mut RouteRequest, table: &Table, resolved: &Resolved<'_>) -> Option<Placement> {
-        if !decides_in_parallel(resolved, self.held.used() as u32) {
+        if !decides_in_parallel(resolved, self.held.used() as u32) || request.request.caller.max_in_flight().is_some() {
             return None;
         }
         let mut spare = resolved.policy.take_spare()?;
@@ -189,13 +191,14 @@ impl Scheduler {
     ) -> Option<Reservation> {
         let bare = Resolved { filters: Chain::default(), shadows: Default::default(), trial: None, ..resolved };
         let (mut placed, record) =
-            self.decider(table, &bare, &mut LoadCopy::default()).route(&mut request, &mut Accepted)?;
+            Decider { cap_watcher: None, ..self.decider(table, &bare, &mut LoadCopy::default()) }
+                .route(&mut request, &mut Accepted)?;
         self.context.record(Some(record), placed.reservation.as_mut());
         placed.reservation
     }
 
     pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
-        let waiting = Waiting { request, notify, posted: Time::START, hold_permit: None, queued: None };
+        let waiting = Waiting { request, notify, posted: Time::START, stay: None, queued: None };
         (PendingRequest(Arc::default()), Box::new(waiting))
     }
 
@@ -215,6 +218,7 @@ impl Scheduler {
             table,
             resolved,
             signal: self.signal(),
+            cap_watcher: Some(&self.cap_watcher),
             loads,
             locked: Millis::ZERO,
             home: None,
@@ -232,6 +236,9 @@ impl Scheduler {
         }
         let reports = cluster.reports();
         state.due.first_in_line |= std::mem::replace(&mut state.reports, reports) != reports;
+        for tenant in self.cap_watcher.take_freed() {
+            state.due.first_in_line |= state.queue.uncap(tenant);
+        }
         if state.queue.is_empty() {
             state.due = Due::default();
         }
@@ -261,6 +268,7 @@ impl Scheduler {
             is_unfinished = !self.offer_held(state, now);
         }
         if !is_unfinished {
+            state.queue.end_round();
             self.offer_arrivals(state);
         }
         self.is_backlogged.store(is_unfinished || state.queue.has_polled(), Ordering::Relaxed);
@@ -275,19 +283,16 @@ impl Scheduler {
     fn note_changes(&self, state: &mut State) {
         let table = self.context.table.load();
         let mut has_changed = table.deliver_outcomes(&self.scope);
-        for place in self.inbox.take_withdrawn() {
-            state.due.first_in_line |= matches!(state.queue.remove(place), Some((_, Waits::InLine { .. })));
+        for age in self.inbox.take_withdrawn() {
+            let place = state.queue.remove(age).map(|(_, place)| place);
+            state.due.first_in_line |= place.is_some_and(|place| matches!(place.waits, Waits::InLine { .. }));
         }
         let generation = table.generation_of(&self.scope);
         let is_new_instance = std::mem::replace(&mut state.generation, generation) != generation;
         if self.must_review.swap(false, Ordering::AcqRel) || is_new_instance {
             for (place, cell) in state.queue.drain() {
-                let Some(mut waiting) = cell.take() else { continue };
-                let place = if is_new_instance { Place { priority: 0.0, ..place } } else { place };
-                waiting.queued.iter_mut().for_each(|queued| queued.place = place);
-                if cell.put(waiting) {
-                    state.queue.insert(place, Waits::Polled, cell);
-                }
+                let number = if is_new_instance { 0.0 } else { place.number };
+                state.queue.insert(Place { number, waits: Waits::Polled, ..place }, None, cell);
             }
             has_changed = true;
         }
@@ -304,7 +309,8 @@ impl Scheduler {
             retry = retry.into_iter().chain(guest.retry_at()).min();
         }
         let poll = state.queue.has_polled().then_some(state.next_poll);
-        let release = (!state.queue.is_empty()).then(|| self.context.cluster.accounting.lock().next_due()).flatten();
+        let needs_release = state.queue.has_polled() || state.queue.has_open_line();
+        let release = needs_release.then(|| self.context.cluster.accounting.lock().next_due()).flatten();
         [poll, release, state.queue.next_timer(), retry].into_iter().flatten().min()
     }
 
@@ -320,9 +326,10 @@ impl Scheduler {
         let cluster = &self.context.cluster;
         let is_overdue = state.queue.has_polled() && began >= state.next_poll;
         let due = Due { polled: state.due.polled || is_overdue, ..std::mem::take(&mut state.due) };
-        state.queue.begin_round(due, began);
+        state.queue.begin_round(due, began, &cluster.shares.lock());
         let (mut holds, mut last) = (0, began);
-        while let Some(cell) = state.queue.next_in_round() {
+        loop {
+            let Some(cell) = state.queue.next_in_round(&cluster.shares.lock()) else { break };
             holds = if self.offer(state, &cell) { holds + 1 } else { 0 };
             let now = cluster.now();
             self.inbox.spent_on_held(now - std::mem::replace(&mut last, now));
@@ -358,6 +365,18 @@ impl Scheduler {
         }
     }
 
+    /// As for a request that has just arrived.
+    fn offer_for(&self, state: &mut State, request: &RouteRequest, resolved: &Resolved<'_>, now: Time) -> Offer {
+        Offer {
+            now,
+            others_held: self.held.used() as u32,
+            cache_waiters: resolved.filters.has_cache_filter().then(|| state.queue.cache_waiters()).flatten(),
+            reached_cap: state.queue.reached_cap(request.request.caller.tenant_id()),
+            generation: state.generation,
+            ..Offer::default()
+        }
+    }
+
     /// Answers the request, or keeps it and returns true.
     fn offer(&self, state: &mut State, cell: &Arc<Cell>) -> bool {
         let Some(mut waiting) = cell.take() else { return false };
@@ -370,33 +389,33 @@ impl Scheduler {
         }
         let (cluster, now) = (&self.context.cluster, self.context.cluster.now());
         let request = &waiting.request;
+        let has_time = request.held_strictly(now) < cluster.settings.max_hold;
         // It is offered once more, as one that can no longer be held.
-        let is_overdue = request.held_since.is_some() && request.held(now) >= cluster.settings.max_hold;
+        let is_overdue = request.held_since.is_some() && !has_time;
         let offer = Offer {
-            now,
-            has_hold_permit: waiting.hold_permit.is_some(),
-            others_held: self.held.used() as u32,
+            has_hold_permit: waiting.stay.is_some(),
+            has_cache_permit: waiting.stay.as_ref().is_some_and(|stay| stay.cache_permit.is_some()),
             behind_arrivals: if was_queued { Millis::ZERO } else { self.inbox.time_behind_arrivals(&waiting, now) },
-            generation: state.generation,
+            ..self.offer_for(state, request, &resolved, now)
         };
         // A retry goes back to where it stood, rather than behind all who are held now.
-        if let Some((pool, priority)) = request.waited.last_hold.filter(|_| request.held_since.is_none())
+        if let Some((pool, number)) = request.waited.last_hold.filter(|_| request.held_since.is_none())
             && pool == request.pool
             && offer.others_held > 0
-            && request.held(now) < cluster.settings.max_hold
-            && self.take_hold_permit(&mut waiting)
+            && has_time
+            && waiting.take_permit(cluster, &Hold::polled(number))
         {
             state.due.polled = true;
-            return self.hold(state, cell, waiting, priority, None, now);
+            return self.hold(state, cell, waiting, Hold::polled(number), now);
         }
         let (mut step, record) = self.decider(&table, &resolved, &mut state.loads).decide(&mut waiting.request, &offer);
         self.context.record(record, step.reservation());
         match step {
-            Step::Hold { .. } if is_overdue => {
+            Step::Hold(_) if is_overdue => {
                 waiting.answer(Err(Refusal::HeldTooLong));
                 false
             }
-            Step::Hold { priority, line } => self.hold(state, cell, waiting, priority, line, now),
+            Step::Hold(hold) => self.hold(state, cell, waiting, hold, now),
             Step::Done(placement) => {
                 waiting.answer(placement);
                 false
@@ -404,49 +423,35 @@ impl Scheduler {
         }
     }
 
-    fn take_hold_permit(&self, waiting: &mut Waiting) -> bool {
-        let (cluster, bytes) = (&self.context.cluster, waiting.request.request.body_bytes);
-        let fresh = || Some([cluster.held_requests.take(1)?, cluster.held_bytes.take(bytes)?]);
-        waiting.hold_permit = waiting.hold_permit.take().or_else(fresh);
-        waiting.hold_permit.is_some()
-    }
-
-    fn hold(
-        &self,
-        state: &mut State,
-        cell: &Arc<Cell>,
-        mut waiting: Box<Waiting>,
-        priority: f64,
-        line: Option<Line>,
-        now: Time,
-    ) -> bool {
-        if !self.take_hold_permit(&mut waiting) {
+    fn hold(&self, state: &mut State, cell: &Arc<Cell>, mut waiting: Box<Waiting>, hold: Hold, now: Time) -> bool {
+        let cluster = &self.context.cluster;
+        if !waiting.take_permit(cluster, &hold) {
             waiting.answer(Err(Refusal::HeldTooMany));
             return false;
         }
-        let request = &mut waiting.request;
-        request.waited.last_hold = Some((request.pool, priority));
-        let left = self.context.cluster.settings.max_hold - request.held(now);
-        let waits = line.map_or(Waits::Polled, |Line { id, at_most }| Waits::InLine {
-            line: id,
-            until: now + at_most.min(left).max(LEAST_TIMER),
-        });
-        let place = Place { priority, order: request.order() };
-        if request.held_since.is_none() {
-            request.held_since = Some(now);
+        let is_first_hold = waiting.request.held_since.is_none();
+        let place = waiting.wait(cluster, &hold, now);
+        let is_polled = hold.line.is_none();
+        if is_first_hold {
             (waiting.notify)(Update::Held);
-            if line.is_none() && !state.queue.has_polled() {
+            if is_polled && !state.queue.has_polled() {
                 state.next_poll = now + POLL_EVERY;
             }
             // A release since the last refresh found nothing held, and woke nobody. A timer may be new too.
             self.signal().wake();
         }
-        waiting.queued = Some(Queued { inbox: self.inbox.clone(), place, _count: self.held.overdraw(1) });
-        let is_kept = cell.put(waiting);
-        if is_kept {
-            state.queue.insert(place, waits, cell.clone());
-            self.is_backlogged.fetch_or(line.is_none(), Ordering::Relaxed);
+
+        let waiter = hold.waiter(&place, waiting.request.held(now), now);
+        let count = (!matches!(hold.cause, Cause::Cap(_))).then(|| self.held.overdraw(1));
+        waiting.queued = Some(Queued { inbox: self.inbox.clone(), age: place.age, _count: count });
+        if !cell.put(waiting) {
+            return false;
         }
-        is_kept
+        if let Cause::Cap(wait) = hold.cause {
+            state.queue.cap(wait);
+        }
+        state.queue.insert(place, waiter, cell.clone());
+        self.is_backlogged.fetch_or(is_polled, Ordering::Relaxed);
+        true
     }
 }

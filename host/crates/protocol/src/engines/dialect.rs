@@ -103,6 +103,8 @@ pub struct Dialect {
     pub features: Features,
     /// A header that gives a request its priority, also on routes whose bodies have no field for it.
     pub priority_header: Option<&'static str>,
+    /// A header that it takes as the cache salt, in place of the body's.
+    pub salt_header: Option<&'static str>,
     /// The fields that are a router's to set. See [`crate::reserved`].
     pub reserved_fields: &'static [&'static [&'static str]],
     /// The same for headers. A `*` ends a name that is only its start.
@@ -161,6 +163,7 @@ impl Dialect {
         routes: Routes::NONE,
         features: Features::PLAIN,
         priority_header: None,
+        salt_header: None,
         reserved_fields: &[],
         reserved_headers: &[],
         output_limit: None,

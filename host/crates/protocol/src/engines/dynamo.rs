@@ -42,6 +42,7 @@ pub static DYNAMO: Dialect = Dialect {
         priorities: Some(PriorityScale { ordinary: 0, is_lowest_first: false, is_required: false }),
         ..Features::PLAIN
     },
+    salt_header: Some("x-tenant-id"),
     priority_header: Some("x-dynamo-request-priority"),
     reserved_fields: &[
         &["nvext", "backend_instance_id"],

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, Source, StartError, Verdict,
+    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, Source, Stage, StartError, Verdict,
 };
 use rustix::time::{ClockId, clock_gettime};
 
@@ -78,6 +78,10 @@ impl Policy for Probe<Box<dyn Policy>> {
             is_filter: self.position > 0,
         });
         evaluation
+    }
+
+    fn stage(&self) -> Stage {
+        self.inner.stage()
     }
 
     fn observes(&self) -> bool {

@@ -111,14 +111,9 @@ impl Kind {
         let body_bytes = body.len();
         let prompt = Prompt::parse(Route::of(self.path), body.into())?;
         let (id, uri) = (format!("check-{number}").into(), Uri::from_static(self.path));
+        let tenant = headers.get("x-tenant-id").and_then(|name| name.to_str().ok());
         Ok(RequestParts {
-            caller: Caller {
-                tenant: headers
-                    .get("x-tenant-id")
-                    .and_then(|it| it.to_str().ok())
-                    .map(|name| Tenant::new(name, 1.0, None)),
-                priority: 0,
-            },
+            caller: Caller::new(tenant.map(|name| Tenant::new(name, 1.0, None)), 0),
             id,
             uri,
             headers,

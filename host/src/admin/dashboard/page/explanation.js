@@ -34,6 +34,7 @@ const TERMS = {
 /** @type {Record<string, string>} */
 const BRANCHES = {
   hold: "The request was held, to be decided later.",
+  tenant_cap: "The request was held, since its tenant had as many in flight as it may.",
   reject: "The request was rejected.",
   skip: "The prefill pool was skipped.",
   refused: "The request was refused, because a filter or a gate gave no decision.",

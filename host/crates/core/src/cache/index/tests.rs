@@ -84,7 +84,8 @@ fn the_capacity_is_learned_from_above_and_from_below() {
             let hashes = chain([prompt]);
             let new = if depths(&index, &hashes)[0] == 0 { 1000 } else { 0 };
             let insertion = index.insert(&hashes, Slot(0), Tokens(new));
-            index.confirm(Slot(0), &insertion, 1000.0, if engine.put(prompt, ()).is_some() { 1000.0 } else { 0.0 });
+            let cached = if engine.put(prompt, ()).is_some() { 1000.0 } else { 0.0 };
+            index.confirm(Slot(0), &insertion, Found { prompt: 1000.0, predicted: 0.0, cached, beside: 0.0 });
         }
         assert!((7e4..1.3e5).contains(&index.capacity(Slot(0))), "{}", index.capacity(Slot(0)));
     }

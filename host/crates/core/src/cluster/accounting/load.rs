@@ -13,7 +13,9 @@ pub struct Load {
     /// The sessions that are resident in its cache, and their tokens.
     pub resident_sessions: u32,
     pub resident_tokens: Tokens,
-    /// As its engine reports it, or zero.
+    /// Of sessions that have left, and that its engine would evict only after a resident one.
+    pub leaving_tokens: Tokens,
+    /// What its cache holds, or zero if that is unknown.
     pub kv_capacity: Tokens,
     /// What other replicas may be sending it at this moment. It is a guess, and no part of the counts.
     pub unheard_tokens: u32,
@@ -117,9 +119,10 @@ pub enum Column {
     ResidentSessions,
     ResidentTokens,
     KvCapacity,
+    LeavingTokens,
 }
 
-const COLUMNS: usize = 11;
+const COLUMNS: usize = 12;
 
 /// The loads by column, so that a policy gets each with one copy.
 #[derive(Clone, Default)]
@@ -178,6 +181,7 @@ impl LoadCopy {
             load.resident_sessions.into(),
             load.resident_tokens.as_f64(),
             load.kv_capacity.as_f64(),
+            load.leaving_tokens.as_f64(),
         ];
         self.rows[slot] = load;
         let cells = Arc::make_mut(&mut self.columns).0[slot.index()..].iter_mut().step_by(self.rows.len());

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use pointsman_protocol::gauges::CacheSize;
 use pointsman_protocol::prompt::Blocks;
 use pointsman_protocol::reply::Usage;
 
@@ -12,7 +13,7 @@ use super::estimates::{PrefillRates, TokenRatios};
 use super::load::{Load, LoadCopy, LoadTable};
 use super::pace::{LEAST_TIMED, Pace};
 use crate::cache::events::{EventMatch, EventView};
-use crate::cache::{Accuracy, Divergence, Insertion, PrefixIndex, PromptSize, Stamp};
+use crate::cache::{Accuracy, Divergence, Found, Insertion, PrefixIndex, PromptSize, Stamp};
 use crate::cluster::settings::Settings;
 use crate::fleet::{Candidates, Worker};
 use crate::request::Request;
@@ -51,6 +52,8 @@ pub struct Booking {
     due: Option<Time>,
     /// Estimated tokens that the worker had to prefill first.
     tokens_ahead: f64,
+    /// The tokens of the requests that the worker had in flight then.
+    tokens_beside: Tokens,
     /// The time of a prefill so short that only the reply's usage can tell its tokens.
     short_prefill: Option<Millis>,
     indexed: Indexed,
@@ -87,6 +90,9 @@ pub struct Reply {
 pub struct WorkerTotals {
     pub placements: u64,
     pub accuracy: Accuracy,
+    /// What its engine's gauges and its engine's description have said of its cache.
+    pub reported_cache: CacheSize,
+    pub described_cache: CacheSize,
 }
 
 pub struct Accounting {
@@ -130,10 +136,23 @@ impl Accounting {
         let slot = worker.slot();
         *self.totals.grow_to(slot, WorkerTotals::default) = WorkerTotals::default();
         self.index.reset(slot);
+        self.reset_residency(slot);
         self.loads.change(slot).kv_capacity = Tokens::ZERO;
         self.change_sessions(|sessions| sessions.reset(slot));
         self.rates.reset(slot);
         self.rates.set_weight(slot, worker.spec.weight, &mut self.loads);
+    }
+
+    /// The worker's cache is empty. Every table that knows what it holds hears that here.
+    pub fn reset_cache(&mut self, slot: Slot) {
+        self.index.forget(slot);
+        self.events.doubt(slot);
+        self.reset_residency(slot);
+    }
+
+    fn reset_residency(&mut self, slot: Slot) {
+        self.change_residency(|residency| residency.reset(slot));
+        self.releases += 1;
     }
 
     pub fn sessions(&self) -> &Sessions {
@@ -151,15 +170,37 @@ impl Accounting {
         &self.residency
     }
 
+    pub fn change_residency<T>(&mut self, change: impl FnOnce(&mut Residency) -> T) -> T {
+        let result = change(&mut self.residency);
+        self.publish_residency();
+        result
+    }
+
+    fn publish_residency(&mut self) {
+        for (slot, resident) in self.residency.take_changes() {
+            let load = self.loads.change(slot);
+            load.resident_sessions = resident.sessions;
+            load.resident_tokens = resident.tokens;
+            load.leaving_tokens = resident.leaving_tokens;
+        }
+    }
+
     /// Finds the session that a turn continues. One that opens a conversation continues none.
     pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, is_opening: bool, now: Time) {
-        let fork = (!is_opening).then(|| self.index.fork(&blocks.hashes)).flatten();
-        self.residency.recognise(turn, blocks, fork, now);
+        self.residency.recognise(turn, blocks, self.index.fork(&blocks.hashes), is_opening, now);
+    }
+
+    /// For each candidate, the resident tokens that must make way for the turn. None if all are 0.
+    pub fn yielding_tokens(&self, turn: &Turn, candidates: &Candidates) -> Option<Vec<f64>> {
+        let yielding = |&slot: &Slot| self.residency.yielding(turn, slot, self.loads.all()[slot].kv_capacity);
+        let tokens: Vec<_> = candidates.slots.iter().map(yielding).collect();
+        tokens.iter().any(|tokens| *tokens > 0.0).then_some(tokens)
     }
 
     pub fn begin_turn(&mut self, owner: Owner, turn: &Turn, slot: Slot, sent: Time) {
-        self.residency.begin(owner, turn, (slot, self.loads.all()[slot].kv_capacity), sent);
-        self.publish_residency();
+        let Load { kv_capacity, leaving_tokens, .. } = self.loads.all()[slot];
+        self.change_residency(|residency| residency.begin(owner, turn, (slot, kv_capacity), sent));
+        self.releases += u64::from(self.loads.all()[slot].leaving_tokens < leaving_tokens);
     }
 
     pub fn end_turn(&mut self, owner: Owner, ending: Ending, at: Time) {
@@ -176,16 +217,8 @@ impl Accounting {
     /// The client has ended the session with this hash of a name.
     pub fn finish_session(&mut self, name: u64) {
         self.change_sessions(|sessions| sessions.finish(name));
-        self.residency.finish(name);
-        self.publish_residency();
+        self.change_residency(|residency| residency.finish(name));
         self.releases += 1;
-    }
-
-    fn publish_residency(&mut self) {
-        for (slot, sessions, tokens) in self.residency.take_changes() {
-            let load = self.loads.change(slot);
-            (load.resident_sessions, load.resident_tokens) = (sessions, tokens);
-        }
     }
 
     /// Releases what time alone has ended.
@@ -198,8 +231,7 @@ impl Accounting {
             self.releases += 1;
         }
         self.change_sessions(|sessions| sessions.expire(now));
-        self.releases += u64::from(self.residency.expire(now));
-        self.publish_residency();
+        self.releases += u64::from(self.change_residency(|residency| residency.expire(now)));
     }
 
     pub fn next_due(&self) -> Option<Time> {
@@ -260,6 +292,9 @@ impl Accounting {
             Box::new(Indexed { insertion, unconfirmed: Some(blocks.clone()) })
         });
         let insertion = self.remember(&request.blocks.hashes, slot, uncached, now);
+        if request.turn.is_none() {
+            self.residency.expect_short(slot, demand.prompt, uncached);
+        }
         if demand.cached.is_some() {
             self.events.expect(slot, insertion.stamp, request, found);
         }
@@ -269,6 +304,7 @@ impl Accounting {
             prefill_tokens: Tokens::ZERO,
             due: None,
             tokens_ahead: 0.0,
+            tokens_beside: self.loads.all()[slot].active_tokens,
             short_prefill: None,
             indexed: Indexed { insertion, unconfirmed: Some(request.blocks.clone()) },
             indexed_as_text,
@@ -417,7 +453,8 @@ impl Accounting {
                 self.rates.learn(slot, reply.total, &mut self.loads, |pace, time| pace.prefilled(computed, time));
             }
         }
-        self.index.confirm(slot, &booking.indexed.insertion, prompt, reported?);
+        let found = Found { prompt, predicted, cached: reported?, beside: booking.tokens_beside.as_f64() };
+        self.index.confirm(slot, &booking.indexed.insertion, found);
         self.totals[slot].accuracy.add(prompt, predicted, reported?, now)
     }
 }

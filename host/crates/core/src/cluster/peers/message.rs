@@ -7,8 +7,8 @@ use std::borrow::Cow;
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use crate::request::tenants::TenantLoad;
-use crate::request::turn::{Ending, Mark, Turn};
+use crate::request::tenant_loads::{TenantLoad, TenantState};
+use crate::request::turn::{Ending, Holder, Mark, Turn};
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Tokens};
 
@@ -21,6 +21,11 @@ const TURN_BEGAN: u8 = 6;
 const TURN_ENDED: u8 = 7;
 const STORED: u8 = 9;
 const STORED_WANTED: u8 = 10;
+const CLAIMS: u8 = 11;
+/// Says whose session the next record is about. Those records end in a list, so they cannot grow.
+const HOLDER: u8 = 12;
+const STAYS: u8 = 13;
+const PLACE_KEPT: u8 = 14;
 /// More than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
@@ -84,7 +89,19 @@ pub enum PeerEvent<'a> {
     },
     SessionFinished(u64),
     /// A total, as a worker's load is, and likewise told again with each whole message.
-    Tenant(u64, TenantLoad),
+    Tenant(u64, TenantState),
+    /// For the sender itself: the tenants' totals so far include its claims up to this one.
+    Claims(u64),
+    /// A resident session that pauses keeps its room for that much longer.
+    Stays {
+        session: u64,
+        time: Millis,
+    },
+    /// The client of a request that had waited that long has left.
+    PlaceKept {
+        fingerprint: u64,
+        waited: Millis,
+    },
     Flushed {
         worker: u64,
     },
@@ -113,8 +130,23 @@ pub struct Message {
 
 impl PeerEvent<'_> {
     pub fn encode(&self) -> Vec<u8> {
+        let holder = match self {
+            Self::TurnBegan { turn, .. } => Some((turn.holder, turn.kind)),
+            Self::Placed { session: Some(key), .. } if key.tenant != 0 => {
+                Some((Holder { tenant: key.tenant, ..Holder::default() }, 0))
+            }
+            _ => None,
+        };
         let record = |kind, length: usize| {
-            let mut out = Vec::with_capacity(5 + length);
+            let mut out = Vec::with_capacity(32 + length);
+            if let Some((holder, session_kind)) = holder {
+                out.put_u8(HOLDER);
+                out.put_u32_le(21);
+                out.put_u64_le(holder.tenant);
+                out.put_i8(holder.priority);
+                out.put_f32_le(holder.weight);
+                out.put_u64_le(session_kind);
+            }
             out.put_u8(kind);
             out.put_u32_le(length as u32);
             out
@@ -133,9 +165,16 @@ impl PeerEvent<'_> {
                 session.chain(hashes.iter().copied()).for_each(|hash| out.put_u64_le(hash));
                 out
             }
-            Self::Tenant(id, load) => {
-                [record(TENANT, 24), [*id, load.in_flight, load.active_tokens.0].map(u64::to_le_bytes).concat()]
-                    .concat()
+            Self::Tenant(id, TenantState { load, number }) => {
+                let numbers = [*id, load.in_flight, load.active_tokens.0, *number];
+                [record(TENANT, 32), numbers.map(u64::to_le_bytes).concat()].concat()
+            }
+            Self::Claims(last) => of_one(CLAIMS, last),
+            Self::Stays { session: id, time } | Self::PlaceKept { fingerprint: id, waited: time } => {
+                let mut out = record(if matches!(self, Self::Stays { .. }) { STAYS } else { PLACE_KEPT }, 12);
+                out.put_u64_le(*id);
+                out.put_f32_le(time.0 as f32);
+                out
             }
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
@@ -174,13 +213,19 @@ impl PeerEvent<'_> {
         }
     }
 
-    fn decode(kind: u8, mut bytes: &[u8]) -> Result<Option<PeerEvent<'static>>, Malformed> {
+    /// `before` is the record before it, if that was a [`HOLDER`].
+    fn decode(kind: u8, mut bytes: &[u8], before: Option<&[u8]>) -> Result<Option<PeerEvent<'static>>, Malformed> {
+        let (holder, session_kind) = before.map(decode_holder).transpose()?.unwrap_or_default();
         Ok(Some(match kind {
             PLACED | RETRACTED => {
                 let (worker, count) = (bytes.try_get_u64_le()?, bytes.try_get_u32_le()?);
                 let session = match bytes.try_get_u8()? {
                     0 => None,
-                    _ => Some(SessionKey { session: bytes.try_get_u64_le()?, scope: bytes.try_get_u64_le()? }),
+                    _ => Some(SessionKey {
+                        session: bytes.try_get_u64_le()?,
+                        scope: bytes.try_get_u64_le()?,
+                        tenant: holder.tenant,
+                    }),
                 };
                 let hashes = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
                 match kind {
@@ -192,8 +237,13 @@ impl PeerEvent<'_> {
                 // Sums of them must not overflow, whatever a message says.
                 let (id, mut count) =
                     (bytes.try_get_u64_le()?, || bytes.try_get_u64_le().map(|count| count.min(1 << 48)));
-                PeerEvent::Tenant(id, TenantLoad { in_flight: count()?, active_tokens: Tokens(count()?) })
+                let load = TenantLoad { in_flight: count()?, active_tokens: Tokens(count()?) };
+                // During a rollout, an older replica sends no number.
+                PeerEvent::Tenant(id, TenantState { load, number: count().unwrap_or(0) })
             }
+            CLAIMS => PeerEvent::Claims(bytes.try_get_u64_le()?),
+            STAYS => PeerEvent::Stays { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
+            PLACE_KEPT => PeerEvent::PlaceKept { fingerprint: bytes.try_get_u64_le()?, waited: decode_time(bytes)? },
             SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
             FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
             STORED => PeerEvent::Stored(StoredEntry {
@@ -207,7 +257,7 @@ impl PeerEvent<'_> {
             TURN_BEGAN => PeerEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
-                turn: Cow::Owned(decode_turn(bytes)?),
+                turn: Cow::Owned(Turn { holder, kind: session_kind, ..decode_turn(bytes)? }),
             },
             TURN_ENDED => PeerEvent::TurnEnded {
                 ticket: bytes.try_get_u64_le()?,
@@ -221,6 +271,17 @@ impl PeerEvent<'_> {
             _ => return Ok(None),
         }))
     }
+}
+
+fn decode_time(mut bytes: &[u8]) -> Result<Millis, Malformed> {
+    let ms = bytes.try_get_f32_le()?;
+    (0.0..=f32::MAX).contains(&ms).then_some(Millis(ms.into())).ok_or(Malformed)
+}
+
+fn decode_holder(mut bytes: &[u8]) -> Result<(Holder, u64), Malformed> {
+    let (tenant, priority) = (bytes.try_get_u64_le()?, bytes.try_get_i8()?);
+    let weight = Some(bytes.try_get_f32_le()?).filter(|weight| weight.is_normal() && *weight > 0.0).ok_or(Malformed)?;
+    Ok((Holder { tenant, priority, weight }, bytes.try_get_u64_le()?))
 }
 
 fn decode_turn(mut bytes: &[u8]) -> Result<Turn, Malformed> {
@@ -269,9 +330,12 @@ impl Message {
                 prefilling_ms: bytes.try_get_f32_le()?.max(0.0),
             });
         }
+        let mut holder = None;
         while let Ok(kind) = bytes.try_get_u8() {
             let length = bytes.try_get_u32_le()? as usize;
-            events.extend(PeerEvent::decode(kind, bytes.split_off(..length).ok_or(Malformed)?)?);
+            let record = bytes.split_off(..length).ok_or(Malformed)?;
+            events.extend(PeerEvent::decode(kind, record, holder)?);
+            holder = (kind == HOLDER).then_some(record);
         }
         Ok(Self { replica, is_whole, loads, events })
     }
@@ -291,14 +355,18 @@ mod tests {
         fn a_message_reads_back_around_unknown_events_and_no_part_of_one_panics(
             ids: [u64; 3], hashes: Vec<u64>, has_session: bool, in_flight: u16, cut: prop::sample::Index, noise: Vec<u8>,
         ) {
-            let session = has_session.then_some(SessionKey { session: ids[1], scope: ids[2] });
+            let session = has_session.then_some(SessionKey { session: ids[1], scope: ids[2], tenant: 0 });
+            let holder = Holder { tenant: ids[0], priority: -3, weight: 0.5 };
             let marks = hashes.iter().map(|&hash| Mark { hash, tokens: 5 }).collect();
-            let turn = Turn { anchors: ids, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
+            let turn = Turn { holder, kind: ids[1], anchors: ids, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
             let events = vec![
-                PeerEvent::Placed { worker: ids[0], uncached: 9, session, hashes: hashes.clone().into() },
+                PeerEvent::Placed { worker: ids[0], uncached: 9, session: session.map(|key| SessionKey { tenant: ids[0], ..key }), hashes: hashes.clone().into() },
                 PeerEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
                 PeerEvent::SessionFinished(ids[1]),
-                PeerEvent::Tenant(ids[0], TenantLoad { in_flight: 3, active_tokens: Tokens(9) }),
+                PeerEvent::Tenant(ids[0], TenantState { load: TenantLoad { in_flight: 3, active_tokens: Tokens(9) }, number: 4 }),
+                PeerEvent::Claims(ids[1]),
+                PeerEvent::Stays { session: ids[0], time: Millis(2.5) },
+                PeerEvent::PlaceKept { fingerprint: ids[2], waited: Millis(8.0) },
                 PeerEvent::Flushed { worker: ids[2] },
                 PeerEvent::Stored(StoredEntry {
                     name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), noted_ms: ids[2], must_outlast_restart: true,

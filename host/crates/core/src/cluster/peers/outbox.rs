@@ -1,6 +1,7 @@
 //! Events that wait to be sent to the other replicas.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -16,7 +17,7 @@ const MESSAGE_BYTES: usize = 256 << 10;
 #[derive(Default)]
 pub struct Outbox {
     /// Woken when there may be something to tell.
-    pub signal: Signal,
+    pub signal: Arc<Signal>,
     waiting: Mutex<Waiting>,
     dropped: AtomicU64,
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use super::intake::{MAX_QUEUED, Shadow};
 use super::report::{Disagreement, MAX_DISAGREEMENTS};
 use crate::decisions::{Decision, FilterStep, FilterVerdict};
-use crate::policy::{Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Verdict};
+use crate::policy::{Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
 use crate::routing::guest::Answer;
 
 pub struct Evaluator {
@@ -85,8 +85,12 @@ impl Evaluator {
     ) -> Decision {
         let (identity, fault) =
             (&self.shadow.deployment().identity, verdict.as_ref().err().map(|fault| fault.kind.name()));
+        let stage = self.shadow.guest.stage();
         let (branch, chosen, as_filter, kept) = match verdict {
             Ok(Verdict::Route { position, branch }) => (branch, Some(position), FilterVerdict::Passed, None),
+            Ok(Verdict::Keep(Some(keeps))) if !keeps.contains(&true) && stage != Stage::Requirement => {
+                ("hold".into(), None, FilterVerdict::Held, None)
+            }
             Ok(Verdict::Keep(Some(keeps))) if keeps.contains(&false) => {
                 let verdict = if keeps.contains(&true) { FilterVerdict::Narrowed } else { FilterVerdict::Emptied };
                 (verdict.to_string(), None, verdict, Some((snapshot.candidates.clone(), keeps)))

@@ -1,6 +1,7 @@
-//! What is learned of one model's sessions: how long they pause, and whether its engines forget them.
+//! What is learned of one model's sessions: how long they pause, and so how long they stay resident.
 
-use crate::types::Millis;
+use super::evictions::Evictions;
+use crate::types::{Millis, Time};
 
 /// Pauses are counted in steps of 9%, from a millisecond to over two hours.
 const STEPS_PER_DOUBLING: f64 = 8.0;
@@ -11,8 +12,6 @@ const TURNS_PER_HALVING: u32 = 512;
 const TURNS_PER_UPDATE: u32 = 32;
 /// Where fewer sessions than this come back, those that do are chance.
 const LEAST_RETURNING: f64 = 1.0 / 3.0;
-/// The weight of one reply in the share of evictions.
-const EVICTION_STEP: f64 = 1.0 / 8.0;
 
 /// In tokens, since both the room that a session takes and the work that it saves go by its size.
 struct Pauses {
@@ -52,14 +51,15 @@ pub struct Habits {
     pauses: [Pauses; 2],
     /// The time that its workers take to prefill their whole cache.
     refill: Millis,
-    /// Of the turns that found out whether a full worker keeps a session, the share that found it gone. None until a
-    /// reply reports cached tokens.
-    pub eviction_share: Option<f64>,
+    pub evictions: Evictions,
 }
 
 impl Habits {
     /// How long a session stays resident after that many turns.
-    pub fn window(&self, turns: u32) -> Millis {
+    pub fn window(&self, turns: u32, now: Time) -> Millis {
+        if self.evictions.is_holding_useless(now) {
+            return Millis::ZERO;
+        }
         let [first, later] = self.pauses.each_ref().map(|it| it.window);
         if turns > 1 { first.max(later) } else { first }
     }
@@ -84,9 +84,7 @@ impl Habits {
         }
     }
 
-    /// A reply has reported cached tokens. `was_evicted` is none if that shows nothing.
-    pub fn reported(&mut self, was_evicted: Option<bool>) {
-        let share = self.eviction_share.get_or_insert(0.0);
-        *share += was_evicted.map_or(0.0, |it| (f64::from(u8::from(it)) - *share) * EVICTION_STEP);
+    pub fn refill(&self) -> Millis {
+        self.refill
     }
 }

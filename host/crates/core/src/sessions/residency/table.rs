@@ -1,19 +1,26 @@
 //! Follows sessions from turn to turn, and keeps each worker's footprint in step.
 
+mod evidence;
+
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use lru::LruCache;
 use pointsman_protocol::prompt::Blocks;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::footprint::Footprint;
+use super::counters::Counters;
+use super::evictions::Comeback;
+use super::footprint::{Footprint, Part};
 use super::habits::Habits;
+use super::leaving::Leaving;
+use super::returns::Returns;
+use super::session::{Session, SessionView, Stay};
 use crate::cache::Fork;
-use crate::request::turn::{Ending, Mark, Turn, name_anchor};
-use crate::types::{BySlot, Millis, Position, Slot, Time, Tokens};
+use crate::request::turn::{Ending, Turn, name_anchor};
+use crate::types::{BySlot, Millis, Occupancy, Position, Slot, Time, Tokens};
 
-/// Each takes about 300 bytes, and up to 1 KiB more while resident. Past it, the least recently used goes.
+/// Each takes about 300 bytes, and up to 1 KiB more while resident. Past it, the tenants that have most lose their oldest.
 const MAX_SESSIONS: usize = 131_072;
 /// Adapters come and go, so past this all is learned again.
 const MAX_MODELS: usize = 1024;
@@ -21,73 +28,50 @@ const MAX_MODELS: usize = 1024;
 const MAX_REWRITTEN_TOKENS: f64 = 1024.0;
 /// Another replica's turn is taken to have ended by then, in case word of that was lost.
 const LONGEST_FOREIGN_TURN: Millis = Millis(900_000.0);
-/// A worker with this many times its capacity resident cannot have all of it in GPU memory, by any error of ours.
-const OVERFULL: f64 = 1.5;
-/// A turn that finds less than this share of its history cached has been evicted.
-const KEPT_SHARE: f64 = 0.75;
+/// No room is kept for a kind of session that comes back less often.
+const LEAST_RETURN_SHARE: f64 = 0.2;
 
 /// The replica that has sent a turn, with none for this one, and its ticket there.
 pub type Owner = (Option<u64>, u64);
 
-/// What a decision is shown of its request's session.
-#[derive(Clone, Copy, Default)]
-pub struct SessionView {
-    /// Those before this one.
-    pub turns: u32,
-    pub in_flight: u32,
-    pub resident_for: Option<Millis>,
-    /// What would be freed if it were no longer resident.
-    pub tokens: u32,
-    pub last_worker: Option<Position>,
-    /// The part of this prompt that no other session has resident on that worker.
-    pub own_tokens_there: u32,
-    pub window: Millis,
-    pub eviction_share: Option<f64>,
+/// What one worker has resident.
+pub struct Resident {
+    pub sessions: u32,
+    pub tokens: Tokens,
+    pub leaving_tokens: Tokens,
 }
 
 #[derive(Default)]
-struct Session {
-    model: u64,
-    slot: Slot,
-    /// With the last reply, once that has ended.
-    tokens: u32,
-    length: u32,
-    anchors: [u64; 3],
-    turns: u32,
-    in_flight: u32,
-    /// When the last reply ended, until the next turn arrives.
-    paused: Option<Time>,
-    used: Time,
-    stay: Option<Stay>,
-    /// Its worker's [`Footprint::entered`] when it ceased to be resident.
-    left_at: u64,
-}
-
-struct Stay {
-    since: Time,
-    /// None while a turn is in flight.
-    until: Option<Time>,
-    marks: Box<[Mark]>,
+struct Cache {
+    footprint: Footprint,
+    residents: HashSet<u64>,
+    leaving: Leaving,
+    counters: Counters,
+    resets: u32,
+    /// How many turns have taken it past its capacity.
+    overflows: u32,
+    /// By its engine's last report.
+    has_queue: bool,
 }
 
 struct InFlight {
     session: u64,
     sent: Time,
-    /// For a turn that went back to its worker: the share of its prompt that was there before.
-    kept_share: Option<f64>,
-    /// By our count, the worker had no room to keep that.
-    was_displaced: bool,
+    slot: Slot,
+    comeback: Option<Comeback>,
 }
 
 pub struct Residency {
     sessions: LruCache<u64, Session>,
+    occupancy: Occupancy,
     by_anchor: HashMap<u64, u64>,
     in_flight: HashMap<Owner, InFlight>,
     /// Resident sessions that pause, by when they cease to be resident.
-    leaving: BTreeSet<(Time, u64)>,
-    footprints: BySlot<Footprint>,
+    deadlines: BTreeSet<(Time, u64)>,
+    caches: BySlot<Cache>,
     changed: Vec<Slot>,
     habits: HashMap<u64, Habits>,
+    returns: Returns,
     begun: u64,
     limit: usize,
     max_idle: Millis,
@@ -95,35 +79,73 @@ pub struct Residency {
 
 impl Residency {
     pub fn new(limit: usize, max_idle: Millis) -> Self {
-        let (by_anchor, in_flight, leaving, footprints, changed, habits) = Default::default();
-        let (sessions, limit) = (LruCache::unbounded(), limit.min(MAX_SESSIONS));
-        Self { sessions, by_anchor, in_flight, leaving, footprints, changed, habits, begun: 0, limit, max_idle }
+        Self {
+            sessions: LruCache::unbounded(),
+            occupancy: Occupancy::default(),
+            by_anchor: HashMap::default(),
+            in_flight: HashMap::default(),
+            deadlines: BTreeSet::new(),
+            caches: BySlot::default(),
+            changed: Vec::new(),
+            habits: HashMap::default(),
+            returns: Returns::default(),
+            begun: 0,
+            limit: limit.min(MAX_SESSIONS),
+            max_idle,
+        }
     }
 
-    /// The workers whose footprints may have changed since the last call, each with its sessions and their tokens.
-    pub fn take_changes(&mut self) -> impl Iterator<Item = (Slot, u32, Tokens)> {
-        self.changed.drain(..).map(|slot| (slot, self.footprints[slot].sessions, self.footprints[slot].tokens()))
+    /// The workers whose footprints may have changed since the last call.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (Slot, Resident)> {
+        self.changed.drain(..).map(|slot| {
+            let Cache { residents, footprint, leaving, .. } = &self.caches[slot];
+            let sessions = residents.len() as u32;
+            (slot, Resident { sessions, tokens: footprint.tokens(), leaving_tokens: leaving.tokens() })
+        })
     }
 
-    /// Finds the session that a turn continues, or begins one. `fork` is where its prompt leaves all earlier ones.
-    pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, fork: Option<Fork>, now: Time) {
+    /// The worker's cache is empty, so it is no session's home.
+    pub fn reset(&mut self, slot: Slot) {
+        let cache = self.caches.grow_to(slot, Cache::default);
+        cache.resets = cache.resets.wrapping_add(1);
+        for id in std::mem::take(&mut cache.residents) {
+            self.change(id, |table, session| table.vacate(id, session));
+        }
+    }
+
+    /// Has a session changed together with the rest of the table.
+    fn change(&mut self, id: u64, change: impl FnOnce(&mut Self, &mut Session)) {
+        if let Some(mut session) = self.sessions.pop(&id) {
+            change(self, &mut session);
+            self.sessions.put(id, session);
+        }
+    }
+
+    /// Finds the session that a turn continues, or begins one. `fork` is where its prompt leaves all earlier ones. A turn that
+    /// opens a conversation continues none.
+    pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, fork: Option<Fork>, is_opening: bool, now: Time) {
+        turn.kind = turn.kind(fork.map_or(0, |fork| fork.depth));
+        let fork = fork.filter(|_| !is_opening);
         let shared = fork.map_or(0, |fork| (fork.depth * blocks.block).min(blocks.len)) as f64;
         let tokens_per_unit = f64::from(turn.tokens) / blocks.len as f64;
         let idle = |anchor: u64| {
             let id = *self.by_anchor.get(&anchor)?;
-            self.sessions.peek(&id).filter(|it| it.in_flight == 0).map(|it| (id, f64::from(it.length)))
+            self.sessions.peek(&id).filter(|session| session.in_flight == 0).map(|session| (id, session))
         };
-        let extended = fork.and_then(|fork| idle(fork.branch_end)).filter(|&(_, length)| {
-            let rewritten = (MAX_REWRITTEN_TOKENS / tokens_per_unit).min(length / 4.0);
-            f64::from(turn.length) > length && shared >= length - rewritten
+        let extended = fork.and_then(|fork| idle(fork.branch_end)).filter(|(_, session)| {
+            let length = f64::from(session.length);
+            turn.length > session.length
+                && shared >= length - (MAX_REWRITTEN_TOKENS / tokens_per_unit).min(length / 4.0)
         });
-        let named = || idle(turn.anchors[2]).filter(|&(_, length)| shared >= length / 2.0);
-        match extended.or_else(named).and_then(|(id, _)| Some((id, self.sessions.peek(&id)?))) {
+        let named = || idle(turn.anchors[2]).filter(|(_, session)| shared >= f64::from(session.length) / 2.0);
+        match extended.or_else(named) {
             Some((id, session)) => {
-                (turn.session, turn.pause) = (id, session.paused.map(|paused| now - paused));
+                turn.session = id;
+                turn.kind = session.kind;
+                turn.pause = session.paused.map(|paused| now - paused);
                 turn.kept = (shared.min(session.length.into()) * tokens_per_unit) as u32;
                 turn.anchors[1] = fork.filter(|_| extended.is_some()).map_or(0, |fork| blocks.hashes[fork.depth - 1]);
-                self.came_back(turn);
+                self.came_back(turn, now);
             }
             None => {
                 self.begun += 1;
@@ -131,119 +153,184 @@ impl Residency {
                 turn.session = xxh3_64_with_seed(mix.as_flattened(), turn.anchors[0]);
             }
         }
-        turn.is_among_quick = self.window(turn.model) > Millis::ZERO;
+        turn.is_among_quick = self.window(turn.model, now) > Millis::ZERO;
     }
 
-    fn window(&self, model: u64) -> Millis {
-        self.habits.get(&model).map_or(Millis::ZERO, |habits| habits.window(u32::MAX))
+    fn window(&self, model: u64, now: Time) -> Millis {
+        self.habits.get(&model).map_or(Millis::ZERO, |habits| habits.window(u32::MAX, now))
     }
 
-    fn came_back(&mut self, turn: &Turn) {
+    fn came_back(&mut self, turn: &Turn, now: Time) {
         let Some(session) = self.sessions.peek_mut(&turn.session) else { return };
-        if let Some(((_, pause), habits)) = session.paused.take().zip(turn.pause).zip(self.habits.get_mut(&turn.model))
-        {
-            habits.came_back(session.turns, session.tokens, pause);
+        let (Some(_), Some(pause)) = (session.paused.take(), turn.pause) else { return };
+        let Some(habits) = self.habits.get_mut(&turn.model) else { return };
+        habits.came_back(session.turns, session.tokens, pause);
+        if std::mem::take(&mut session.is_uncounted) {
+            self.returns.count_turn(session.kind, session.turns);
+        }
+        // The window is only just being learned while the first sessions come back.
+        if pause <= habits.window(u32::MAX, now).max(habits.refill()) {
+            self.returns.count_return(session.kind, session.turns);
         }
     }
 
     /// `position` finds a worker among the candidates.
     pub fn view(&self, turn: &Turn, position: impl FnOnce(Slot) -> Option<Position>, now: Time) -> SessionView {
-        let eviction_share = self.habits.get(&turn.model).and_then(|habits| habits.eviction_share);
-        let new = SessionView { window: self.window(turn.model), eviction_share, ..SessionView::default() };
-        let Some(session) = self.sessions.peek(&turn.session) else { return new };
-        let (footprint, stay) = (&self.footprints[session.slot], session.stay.as_ref());
-        let own = stay.map_or(&[][..], |stay| &stay.marks);
+        let session = self.sessions.peek(&turn.session);
+        let turns = session.map_or(0, |session| session.turns);
+        let learned = || self.returns.share(turn.kind, turns + 1).or((turns > 0).then_some(1.0));
+        let new = SessionView {
+            window: self.window(turn.model, now),
+            eviction_share: self.habits.get(&turn.model).and_then(|habits| habits.evictions.share()),
+            return_share: if turn.is_last { Some(0.0) } else { learned() },
+            ..SessionView::default()
+        };
+        let Some(session) = session else { return new };
+        let (cache, own) = (&self.caches[session.slot], session.part());
         SessionView {
-            turns: session.turns,
+            turns,
             in_flight: session.in_flight,
-            resident_for: stay.map(|stay| now - stay.since),
-            tokens: stay.map_or(0, |_| session.tokens.saturating_sub(footprint.held_by_others(own, own))),
-            last_worker: position(session.slot),
-            own_tokens_there: turn.tokens.saturating_sub(footprint.held_by_others(&turn.marks, own)),
+            resident_for: session.stay.as_ref().map(|stay| now - stay.since),
+            tokens: own.tokens.saturating_sub(cache.footprint.held_by_others(own.marks, own.marks)),
+            last_worker: position(session.slot).filter(|_| session.resets == cache.resets),
+            own_tokens_there: turn.tokens.saturating_sub(cache.footprint.held_by_others(&turn.marks, own.marks)),
             ..new
         }
+    }
+
+    /// The tokens on that worker that must make way for the turn.
+    pub fn yielding(&self, turn: &Turn, slot: Slot, capacity: Tokens) -> f64 {
+        let footprint = &self.caches[slot].footprint;
+        if capacity == Tokens::ZERO || footprint.tokens() + Tokens(turn.tokens.into()) <= capacity {
+            return 0.0;
+        }
+        let there = self.sessions.peek(&turn.session).filter(|session| session.slot == slot);
+        let more = turn.tokens.saturating_sub(there.map_or(0, |session| session.part().tokens));
+        footprint.yielding(turn.holder, more.into(), capacity.as_f64())
     }
 
     /// A turn was sent to the worker, which can keep `capacity` tokens, or an unknown number if that is zero.
     pub fn begin(&mut self, owner: Owner, turn: &Turn, (slot, capacity): (Slot, Tokens), sent: Time) {
         // Another replica's arrival is heard of only now.
-        self.came_back(turn);
-        let mut session = self.sessions.pop(&turn.session).unwrap_or_default();
-        let (has_stayed, since) = (session.turns > 0 && session.slot == slot, session.stay.as_ref().map(|it| it.since));
-        let footprint = self.footprints.grow_to(slot, Footprint::default);
-        let is_overfull = footprint.tokens().as_f64() >= OVERFULL * capacity.as_f64();
-        let is_replaced = since.is_none() && footprint.entered.saturating_sub(session.left_at) >= capacity.0;
-        let kept_share = has_stayed.then(|| f64::from(turn.kept) / f64::from(turn.tokens.max(1)));
-        let was_displaced = capacity > Tokens::ZERO && (is_overfull || is_replaced);
-        self.in_flight.insert(owner, InFlight { session: turn.session, sent, kept_share, was_displaced });
+        self.came_back(turn, sent);
+        let known = self.sessions.pop(&turn.session);
+        if let Some(session) = &known {
+            self.occupancy.remove(session.holder.tenant);
+        }
+        let mut session = known.unwrap_or_default();
+        let has_stayed = session.turns > 0 && session.slot == slot && session.resets == self.caches[slot].resets;
+        let comeback = self.expect(turn, has_stayed.then_some(&session), slot, capacity);
+        self.in_flight.insert(owner, InFlight { session: turn.session, sent, slot, comeback });
 
+        let since = session.stay.as_ref().map_or(sent, |stay| stay.since);
         if !has_stayed {
             self.vacate(turn.session, &mut session);
         }
-        let (before, footprint) = (session.stay.take(), &mut self.footprints[slot]);
-        let old = before.as_ref().map_or((0, &[][..]), |stay| (session.tokens, &stay.marks));
-        footprint.replace(old, (turn.tokens, &turn.marks));
-        footprint.sessions += u32::from(before.is_none());
-        before.and_then(|stay| stay.until).inspect(|until| _ = self.leaving.remove(&(*until, turn.session)));
+        self.set_deadline(turn.session, &mut session, None);
+        let cache = &mut self.caches[slot];
+        cache.footprint.replace(session.part(), Part { holder: turn.holder, tokens: turn.tokens, marks: &turn.marks });
+        cache.residents.insert(turn.session);
+        cache.leaving.resumed((session.used, turn.session));
+        let overflows = cache.overflows;
+        if cache.footprint.tokens() + cache.leaving.tokens() > capacity {
+            cache.overflows = overflows.wrapping_add(1);
+        }
         self.changed.push(slot);
 
         self.drop_anchors(turn.session, &session);
-        self.by_anchor.extend(turn.anchors.iter().filter(|it| **it != 0).map(|anchor| (*anchor, turn.session)));
+        self.by_anchor.extend(turn.anchors.iter().filter(|anchor| **anchor != 0).map(|anchor| (*anchor, turn.session)));
         let session = Session {
             model: turn.model,
+            kind: turn.kind,
+            holder: turn.holder,
             slot,
+            resets: self.caches[slot].resets,
             tokens: turn.tokens,
             length: turn.length,
             anchors: turn.anchors,
             turns: session.turns.saturating_add(1),
             in_flight: session.in_flight + 1,
             paused: None,
+            is_uncounted: false,
             used: sent,
-            stay: Some(Stay { since: since.unwrap_or(sent), until: None, marks: turn.marks.clone() }),
+            stay: Some(Stay { since, until: None, marks: turn.marks.clone(), overflows }),
             left_at: 0,
         };
         self.sessions.put(turn.session, session);
-        if self.sessions.len() > self.limit {
-            self.sessions.peek_lru().map(|(id, _)| *id).into_iter().for_each(|oldest| self.forget(oldest));
+        self.occupancy.add(turn.holder.tenant);
+        if self.sessions.len() > self.limit
+            && let Some(victim) = self.occupancy.victim(&mut self.sessions, |session| session.holder.tenant)
+        {
+            self.forget(victim);
         }
     }
 
     /// `refill` gives the time that a worker takes to prefill its whole cache.
     pub fn end(&mut self, owner: Owner, ending: Ending, refill: impl FnOnce(Slot) -> Millis, at: Time) {
-        let Some(InFlight { session: id, kept_share, was_displaced, .. }) = self.in_flight.remove(&owner) else {
-            return;
-        };
-        let Some(mut session) = self.sessions.pop(&id) else { return };
-        (session.in_flight, session.used) = (session.in_flight.saturating_sub(1), at);
+        let Some(InFlight { session: id, slot, comeback, .. }) = self.in_flight.remove(&owner) else { return };
         if self.habits.len() >= MAX_MODELS {
             self.habits.clear();
         }
-        let habits = self.habits.entry(session.model).or_default();
-        if let Some(cached) = ending.cached_share {
-            let was_evicted = kept_share.map(|kept| f64::from(cached) < kept * KEPT_SHARE);
-            habits.reported(was_evicted.filter(|was_evicted| *was_evicted || was_displaced));
+        if let Some(comeback) = comeback {
+            self.judge(comeback, slot, ending, at);
         }
-        if let Some((tokens, stay)) = ending.tokens.zip(session.stay.as_ref()) {
-            self.footprints[session.slot].replace((session.tokens, &stay.marks), (tokens, &stay.marks));
-            self.changed.push(session.slot);
-            session.tokens = tokens;
-        }
-        session.turns -= u32::from(ending.was_refused).min(session.turns);
-        if session.in_flight == 0 {
+        self.change(id, |table, session| {
+            session.in_flight = session.in_flight.saturating_sub(1);
+            session.turns -= u32::from(ending.was_refused).min(session.turns);
+            session.used = at;
+            let cache = &mut table.caches[session.slot];
+            if let Some(tokens) = ending.tokens.filter(|_| session.stay.is_some()) {
+                cache.footprint.replace(session.part(), Part { tokens, ..session.part() });
+                session.tokens = tokens;
+                table.changed.push(session.slot);
+            }
+            let habits = table.habits.entry(session.model).or_default();
+            if ending.cached_share.is_some() || cache.counters.is_live() {
+                habits.evictions.can_be_seen();
+            }
+            if session.in_flight > 0 {
+                return;
+            }
+            session.is_uncounted = !ending.was_refused;
             if !ending.was_refused && !ending.is_last {
                 habits.turn_ended(session.turns, session.tokens, refill(session.slot));
                 session.paused = Some(at);
             }
-            let until = session.paused.map(|_| at + habits.window(session.turns)).filter(|until| *until > at);
-            match until.zip(session.stay.as_mut()) {
-                Some((until, stay)) => _ = self.leaving.insert((*stay.until.insert(until), id)),
-                None => self.vacate(id, &mut session),
+            let window = habits.window(session.turns, at);
+            let is_expected =
+                table.returns.share(session.kind, session.turns).is_none_or(|share| share >= LEAST_RETURN_SHARE);
+            if session.paused.is_some() && session.stay.is_some() && is_expected && window > Millis::ZERO {
+                cache.leaving.paused((at, id));
+                table.set_deadline(id, session, Some(at + window));
+            } else {
+                table.vacate(id, session);
             }
-        }
-        self.sessions.put(id, session);
+        });
         if ending.is_last {
             self.forget(id);
         }
+    }
+
+    /// The longest that it pays to keep room for a session whose next turn has arrived, and waits for something else.
+    pub fn patience(&self, model: u64) -> Millis {
+        self.habits.get(&model).map_or(Millis::ZERO, Habits::refill)
+    }
+
+    /// A resident session that pauses stays until then. Says whether there is one.
+    pub fn stay_until(&mut self, id: u64, until: Time) -> bool {
+        let is_paused = self.sessions.peek(&id).is_some_and(|session| session.in_flight == 0 && session.stay.is_some());
+        if is_paused {
+            self.change(id, |table, session| table.set_deadline(id, session, Some(until)));
+        }
+        is_paused
+    }
+
+    fn set_deadline(&mut self, id: u64, session: &mut Session, until: Option<Time>) {
+        let Some(stay) = &mut session.stay else { return };
+        if let Some(earlier) = std::mem::replace(&mut stay.until, until) {
+            self.deadlines.remove(&(earlier, id));
+        }
+        self.deadlines.extend(until.map(|until| (until, id)));
     }
 
     /// The turns of other replicas that will not be heard to end.
@@ -260,26 +347,28 @@ impl Residency {
     }
 
     pub fn next_due(&self) -> Option<Time> {
-        self.leaving.first().map(|(until, _)| *until)
+        self.deadlines.first().map(|(until, _)| *until)
     }
 
     /// Says whether any room has come free.
     pub fn expire(&mut self, now: Time) -> bool {
         let is_due = self.next_due().is_some_and(|until| until <= now);
-        while let Some(&(_, id)) = self.leaving.first().filter(|(until, _)| *until <= now) {
-            self.leaving.pop_first();
-            if let Some(mut session) = self.sessions.pop(&id) {
-                self.vacate(id, &mut session);
-                self.sessions.put(id, session);
-            }
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(until, _)| *until <= now) {
+            self.deadlines.pop_first();
+            self.change(id, |table, session| table.vacate(id, session));
         }
-        let oldest = self.sessions.peek_lru().filter(|(_, it)| it.in_flight == 0 && now - it.used > self.max_idle);
-        oldest.map(|(id, _)| *id).into_iter().for_each(|id| self.forget(id));
+        if let Some((&id, oldest)) = self.sessions.peek_lru()
+            && oldest.in_flight == 0
+            && now - oldest.used > self.max_idle
+        {
+            self.forget(id);
+        }
         is_due
     }
 
     fn forget(&mut self, id: u64) {
         if let Some(mut session) = self.sessions.pop(&id) {
+            self.occupancy.remove(session.holder.tenant);
             self.vacate(id, &mut session);
             self.drop_anchors(id, &session);
         }
@@ -295,11 +384,20 @@ impl Residency {
     }
 
     fn vacate(&mut self, id: u64, session: &mut Session) {
-        let Some(stay) = session.stay.take() else { return };
-        let footprint = &mut self.footprints[session.slot];
-        footprint.replace((session.tokens, &stay.marks), (0, &[]));
-        (footprint.sessions, session.left_at) = (footprint.sessions - 1, footprint.entered);
-        stay.until.inspect(|until| _ = self.leaving.remove(&(*until, id)));
+        if std::mem::take(&mut session.is_uncounted) {
+            self.returns.count_turn(session.kind, session.turns);
+        }
+        if session.stay.is_none() {
+            return;
+        }
+        self.set_deadline(id, session, None);
+        let cache = &mut self.caches[session.slot];
+        let before = cache.footprint.tokens();
+        cache.footprint.replace(session.part(), Part::default());
+        cache.residents.remove(&id);
+        cache.leaving.left((session.used, id), before.saturating_sub(cache.footprint.tokens()).0 as u32);
+        session.stay = None;
+        session.left_at = cache.footprint.entered;
         self.changed.push(session.slot);
     }
 }

@@ -1,0 +1,143 @@
+//! The first part of a decision: takes a snapshot, and has the filters and the tenant's cap narrow or stop it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::decide::{Claims, Decider, MAX_QUEUED, Offer};
+use crate::fleet::{Candidates, Subset};
+use crate::placement::RouteRequest;
+use crate::policy::{HoldLeft, Snapshot};
+use crate::request::Request;
+use crate::request::tenant_loads::CapWait;
+use crate::routing::{Filtered, Run, Stop};
+use crate::types::Millis;
+
+/// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.
+const MAX_CLAIMS: usize = 3;
+
+impl Decider<'_, '_> {
+    /// A snapshot of the fittest workers of which the filters leave any. None if there is no worker at all.
+    pub(super) fn filter(&mut self, route: &mut RouteRequest, offer: &Offer, claims: &Claims) -> Option<Filtered> {
+        let fleet = self.context.cluster.fleet().snapshot();
+        let mut last: Option<Filtered> = None;
+        for tier in 0.. {
+            let tiers = fleet.tiers_by_context(&route.request.model, route.pool, &route.tried, route.least_context);
+            let Some(candidates) = { tiers }.nth(tier) else { break };
+            let candidates = match &route.keeper {
+                None => candidates,
+                Some(keeper) if candidates.ids.contains(&keeper.id) => Arc::new([keeper.clone()].into_iter().collect()),
+                Some(_) => continue,
+            };
+            let within = |subset: &Arc<Subset>| {
+                candidates.workers.iter().filter(|worker| subset.has(&worker.engine.base)).cloned().collect()
+            };
+            let candidates = route.subset.as_ref().map(within).map_or(candidates, Arc::new);
+            if candidates.is_empty() {
+                continue;
+            }
+            let snapshot = self.snapshot(route, candidates, offer);
+            let run = Run {
+                is_overloaded: offer.behind_arrivals > MAX_QUEUED,
+                keeps_inputs: !self.resolved.shadows.is_empty(),
+                signal: self.signal,
+                wait_for_cap: &|cap| self.wait_for_cap(&route.request, cap, offer),
+            };
+            let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers);
+            if let Some(earlier) = last.take() {
+                filtered.steps.splice(..0, earlier.steps);
+            }
+            if !matches!(last.insert(filtered).stop, Some(Stop::NoneLeft(_))) {
+                break;
+            }
+        }
+        let mut filtered = last?;
+        if claims.len() >= MAX_CLAIMS {
+            let mut claimed: Vec<_> =
+                claims.iter().filter_map(|claim| filtered.snapshot.candidates.position_of(claim.slot)).collect();
+            claimed.sort_unstable();
+            if !claimed.is_empty() {
+                filtered.narrow(&claimed);
+            }
+        }
+        Some(filtered)
+    }
+
+    /// None if the request has a place under that cap, or is counted already.
+    fn wait_for_cap(&self, request: &Request, cap: u32, offer: &Offer) -> Option<CapWait> {
+        let (tenant, watcher) = request.caller.tenant.as_ref().zip(self.cap_watcher)?;
+        if request.tenant_share.lock().strong_count() > 0 {
+            return None;
+        }
+        self.context.cluster.tenants.wait_for_place(tenant, cap, offer.reached_cap >= Some(cap), watcher)
+    }
+
+    pub(super) fn hold_left(&self, route: &RouteRequest, offer: &Offer) -> HoldLeft {
+        let cluster = &self.context.cluster;
+        let time = (cluster.settings.max_hold - route.held_strictly(offer.now)).max(Millis::ZERO);
+        HoldLeft {
+            can_hold: time > Millis::ZERO && (offer.has_hold_permit || cluster.held.has_room(&route.request)),
+            time,
+        }
+    }
+
+    /// All that it has waited counts here, so that its turn comes within the limit whatever else has held it.
+    fn cache_hold_left(&self, route: &RouteRequest, offer: &Offer) -> HoldLeft {
+        let cluster = &self.context.cluster;
+        let time = (cluster.settings.max_hold - route.held(offer.now)).max(Millis::ZERO);
+        let has_room = offer.has_cache_permit || cluster.held_for_cache.has_room(&route.request);
+        HoldLeft {
+            can_hold: time > Millis::ZERO && has_room && self.context.admits_sessions.load(Ordering::Relaxed),
+            time,
+        }
+    }
+
+    fn snapshot(&mut self, route: &mut RouteRequest, candidates: Arc<Candidates>, offer: &Offer) -> Snapshot {
+        let (cluster, now) = (&self.context.cluster, offer.now);
+        cluster.events.refresh(&mut route.events, &route.request, || now);
+        let (request, has_cache_filter) = (&route.request, self.resolved.filters.has_cache_filter());
+
+        let (mut accounting, began) = (cluster.accounting.lock(), cluster.now());
+        if self.loads.len() < accounting.loads.all().len() {
+            accounting.loads.update(self.loads);
+        }
+        let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
+        self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
+        let session = route.turn().map(|turn| accounting.residency().view(turn, |it| candidates.position_of(it), now));
+        let yielding_tokens =
+            route.turn().filter(|_| has_cache_filter).and_then(|turn| accounting.yielding_tokens(turn, &candidates));
+        drop(accounting);
+        self.locked += cluster.now() - began;
+
+        let mut tenant_held = 0;
+        if let Some(tenant) = &request.caller.tenant {
+            let own = request.tenant_share.lock().upgrade();
+            self.tenant_load = cluster.tenants.of(tenant) - own.as_ref().map(|own| own.load).unwrap_or_default();
+            tenant_held = cluster.held_of(tenant).saturating_sub(offer.has_hold_permit.into()) as u32;
+        }
+        let hold = self.hold_left(route, offer);
+        let cache_hold = if has_cache_filter && hold.can_hold { self.cache_hold_left(route, offer) } else { hold };
+        Snapshot {
+            request: request.clone(),
+            ticket: route.ticket,
+            now,
+            held: route.held(now),
+            hold,
+            cache_hold,
+            penalty_ms: None,
+            others_held: offer.others_held,
+            waiters: offer.cache_waiters.clone(),
+            tenant_held,
+            tenant_load: self.tenant_load,
+            pool: route.pool,
+            loads: self.loads.columns.clone(),
+            gauges: cluster.gauges().clone(),
+            cached_tokens,
+            yielding_tokens,
+            session_home: self.home.and_then(|slot| candidates.position_of(slot)),
+            session: session.unwrap_or_default(),
+            candidates,
+            prefill_worker: route.prefill_worker.clone(),
+            keeps_client_values: cluster.settings.keeps_client_values,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Why a request is held, and what that takes: a part of the limits, a place in the queue, and its session's room.
+
+use std::sync::Arc;
+
+use super::inbox::{Stay, Waiting};
+use super::queue::{LineKey, Place, Waits};
+use crate::cluster::Cluster;
+use crate::fleet::Candidates;
+use crate::policy::{Line, Snapshot, Waiter};
+use crate::request::tenant_loads::CapWait;
+use crate::types::{Millis, Time};
+use crate::waiting::Flow;
+
+/// A request in a line is not offered on its timer more often than this.
+const LEAST_TIMER: Millis = Millis(1.0);
+/// All tenants at their caps share it.
+const CAP_LINE: Line = Line { id: 0, at_most: Millis(f64::INFINITY) };
+
+pub struct Hold {
+    pub number: f64,
+    /// Without one, the request is polled.
+    pub line: Option<Line>,
+    pub cause: Cause,
+    pub tenant_cap: Option<u32>,
+    /// A cache filter holds it, or has kept it from workers that might have taken it.
+    pub is_excused: bool,
+}
+
+pub enum Cause {
+    Rule,
+    Cache { tokens: f64, candidates: Arc<Candidates> },
+    Cap(CapWait),
+}
+
+impl Cause {
+    pub fn cache(snapshot: &Snapshot) -> Self {
+        let tokens = snapshot.own_tokens().into_iter().fold(f64::INFINITY, f64::min);
+        Self::Cache { tokens, candidates: snapshot.candidates.clone() }
+    }
+}
+
+impl Hold {
+    pub fn polled(number: f64) -> Self {
+        Self { number, line: None, cause: Cause::Rule, tenant_cap: None, is_excused: false }
+    }
+
+    pub fn at_cap(wait: CapWait) -> Self {
+        Self { line: Some(CAP_LINE), tenant_cap: Some(wait.cap), cause: Cause::Cap(wait), ..Self::polled(0.0) }
+    }
+
+    fn is_for_cache(&self) -> bool {
+        matches!(self.cause, Cause::Cache { .. })
+    }
+
+    /// What other requests' rules are shown of it, if it waits for a cache.
+    pub fn waiter(&self, place: &Place, waited: Millis, now: Time) -> Option<Waiter> {
+        let Cause::Cache { tokens, candidates } = &self.cause else { return None };
+        let choices = candidates.ids.iter().fold(0, |digest, id| digest ^ id);
+        let (since, priority) = (now - waited, place.flow.priority);
+        Some(Waiter { since, priority, tokens: *tokens, candidates: candidates.clone(), choices })
+    }
+}
+
+impl Waiting {
+    /// Counts it among the held requests, unless the limits have no room. A wait for a cache was found to have room
+    /// when it was decided, and is never refused.
+    pub fn take_permit(&mut self, cluster: &Arc<Cluster>, hold: &Hold) -> bool {
+        let request = &self.request.request;
+        if self.stay.is_none() {
+            let permit =
+                if hold.is_excused { Some(cluster.held.overdraw(request)) } else { cluster.held.take(request) };
+            let stay =
+                |permit| Stay { cluster: cluster.clone(), _permit: permit, cache_permit: None, keeps_room: false };
+            self.stay = permit.map(stay);
+        }
+        self.stay.is_some()
+    }
+
+    /// Begins or goes on with a wait for which it has a permit, and says where it is to stand.
+    pub fn wait(&mut self, cluster: &Cluster, hold: &Hold, now: Time) -> Place {
+        self.settle_room(cluster, hold);
+        let request = &mut self.request;
+        request.held_since.get_or_insert(now);
+        request.set_excused(hold.is_excused, now);
+        request.waited.last_hold = Some((request.pool, hold.number));
+
+        let held = if hold.is_excused { request.held(now) } else { request.held_strictly(now) };
+        let left = cluster.settings.max_hold - held;
+        let flow = Flow { cap: hold.tenant_cap, ..request.flow() };
+        let size = match hold.cause {
+            Cause::Cache { tokens, .. } => tokens.log2() as u32,
+            _ => 0,
+        };
+        let waits = hold.line.map_or(Waits::Polled, |Line { id, at_most }| Waits::InLine {
+            line: LineKey { id, priority: flow.priority, size },
+            until: now + at_most.min(left).max(LEAST_TIMER),
+        });
+        Place { flow, number: hold.number, age: request.age(now), waits }
+    }
+
+    /// A resident session keeps its room while its turn waits for a worker, and gives it up to wait for a cache. While its
+    /// tenant is at its cap, it stays only as long as any session that pauses.
+    fn settle_room(&mut self, cluster: &Cluster, hold: &Hold) {
+        let Some(stay) = &mut self.stay else { return };
+        let waited_for_cache = stay.cache_permit.is_some();
+        if !hold.is_for_cache() {
+            stay.cache_permit = None;
+        } else if !waited_for_cache {
+            stay.cache_permit = Some(cluster.held_for_cache.overdraw(&self.request.request));
+        }
+
+        let Some(turn) = self.request.turn().filter(|turn| turn.is_among_quick) else { return };
+        let keeps_room = matches!(hold.cause, Cause::Rule);
+        let kept_room = std::mem::replace(&mut stay.keeps_room, keeps_room);
+        if keeps_room && !kept_room {
+            cluster.keep_room(turn);
+        } else if (kept_room && !keeps_room) || (hold.is_for_cache() && !waited_for_cache) {
+            cluster.give_up_room(turn);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! How often each kind of session comes back in time, which tells an agent's first turn from a prompt that stands alone.
+
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
+
+/// Past it, the least recently used is forgotten.
+const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is above zero");
+/// One session says little of its kind.
+const LEAST_TURNS: f32 = 2.0;
+/// The counts are halved at so many turns.
+const MOST_TURNS: f32 = 64.0;
+
+#[derive(Default)]
+struct Counts {
+    turns: f32,
+    returned: f32,
+}
+
+/// By kind, and by whether the turn was a session's first.
+pub struct Returns(LruCache<(u64, bool), Counts>);
+
+impl Default for Returns {
+    fn default() -> Self {
+        Self(LruCache::sparse(MAX_KINDS))
+    }
+}
+
+impl Returns {
+    /// A session has come back or has ceased to be resident, whichever happened first.
+    pub fn count_turn(&mut self, kind: u64, turns: u32) {
+        let counts = self.0.get_or_insert_mut((kind, turns <= 1), Counts::default);
+        counts.turns += 1.0;
+        if counts.turns >= MOST_TURNS {
+            counts.turns /= 2.0;
+            counts.returned /= 2.0;
+        }
+    }
+
+    pub fn count_return(&mut self, kind: u64, turns: u32) {
+        self.0.get_or_insert_mut((kind, turns <= 1), Counts::default).returned += 1.0;
+    }
+
+    /// For a session that has had so many turns.
+    pub fn share(&self, kind: u64, turns: u32) -> Option<f64> {
+        let counts = self.0.peek(&(kind, turns <= 1)).filter(|counts| counts.turns >= LEAST_TURNS)?;
+        Some(f64::from(counts.returned / counts.turns).min(1.0))
+    }
+}

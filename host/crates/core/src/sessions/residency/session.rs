@@ -1,0 +1,62 @@
+//! What is kept of one session, and what a decision is shown of it.
+
+use super::footprint::Part;
+use crate::request::turn::{Holder, Mark};
+use crate::types::{Millis, Position, Slot, Time};
+
+#[derive(Clone, Copy, Default)]
+pub struct SessionView {
+    /// Those before this one.
+    pub turns: u32,
+    pub in_flight: u32,
+    pub resident_for: Option<Millis>,
+    /// What would be freed if it were no longer resident.
+    pub tokens: u32,
+    pub last_worker: Option<Position>,
+    /// The part of this prompt that no other session has resident on that worker.
+    pub own_tokens_there: u32,
+    pub window: Millis,
+    pub eviction_share: Option<f64>,
+    pub return_share: Option<f64>,
+}
+
+#[derive(Default)]
+pub struct Session {
+    pub model: u64,
+    pub kind: u64,
+    pub holder: Holder,
+    pub slot: Slot,
+    /// How often that worker's cache had been emptied when the session went there.
+    pub resets: u32,
+    /// With the last reply, once that has ended.
+    pub tokens: u32,
+    pub length: u32,
+    pub anchors: [u64; 3],
+    pub turns: u32,
+    pub in_flight: u32,
+    /// When the last reply ended, until the next turn arrives.
+    pub paused: Option<Time>,
+    /// Its last turn has yet to be counted among those of its kind.
+    pub is_uncounted: bool,
+    pub used: Time,
+    pub stay: Option<Stay>,
+    /// Its worker's [`Footprint::entered`](super::footprint::Footprint::entered) when it ceased to be resident.
+    pub left_at: u64,
+}
+
+pub struct Stay {
+    pub since: Time,
+    /// None while a turn is in flight.
+    pub until: Option<Time>,
+    pub marks: Box<[Mark]>,
+    /// Its worker's count of overflows when its last turn began.
+    pub overflows: u32,
+}
+
+impl Session {
+    /// Its part of its worker's footprint.
+    pub fn part(&self) -> Part<'_> {
+        let part = |stay| Part { holder: self.holder, tokens: self.tokens, marks: stay };
+        self.stay.as_ref().map(|stay| part(&stay.marks)).unwrap_or_default()
+    }
+}

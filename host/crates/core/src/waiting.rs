@@ -1,0 +1,12 @@
+//! The one order in which requests wait: by priority, then by the tenants' shares, then by age. Also the limits on
+//! waiting, and the places that are kept for clients that come again.
+
+mod limits;
+mod order;
+mod places;
+mod shares;
+
+pub(crate) use limits::{HoldLimits, HoldPermit};
+pub use order::Order;
+pub(crate) use places::Places;
+pub use shares::{Flow, Shares};
