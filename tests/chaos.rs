@@ -58,6 +58,7 @@ fn config(stubs: &[Stub], turn: usize) -> String {
     }
     for key in TENANT_KEYS {
         text += &format!("[[tenants]]\nname = '{key}'\napi_key = '{key}'\nweight = {}\n", 1 + turn % 3);
+        text += &format!("priority = {}\nmax_in_flight = {}\n", turn % key.len() % 2, CLIENTS / 2);
     }
     // It has the pushed filter's name, and no request has its header.
     let namesake = format!("{{ filter = 'match_label', settings = {{ header = 'x-{turn:03}', label = 'region' }} }}");

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::Method;
@@ -193,4 +195,41 @@ async fn the_server_is_reached_over_tls_with_a_password_and_each_mistake_is_name
         let said = gateway.logged(NOT_SHARED)[0]["cause"].clone();
         assert!(said.as_str().unwrap().to_lowercase().contains(cause), "{said}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs valkey-server"]
+async fn a_tenants_cap_holds_through_a_burst_on_three_replicas_and_each_keeps_to_its_part_without_the_server() {
+    let (stubs, port) = ([Stub::start(crate::support::MODEL).await], free_port());
+    let counts = Arc::new(Mutex::new((0, 0)));
+    let counted = counts.clone();
+    stubs[0].on_post(move |call| {
+        let counts = counted.clone();
+        async move {
+            let change = |step: i32| {
+                let (running, most) = &mut *counts.lock().unwrap();
+                *running += step;
+                *most = (*most).max(*running);
+            };
+            change(1);
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            change(-1);
+            call.complete().await
+        }
+    });
+    let server = valkey(port, &[]).await;
+    let url = format!("redis://127.0.0.1:{port}");
+    let flags = ["--share-state", &url, "--filter", "fair_share", "--filter-set", "tenant_max_in_flight=3"];
+    let replicas = join_all([(); 3].map(|()| Gateway::over(&stubs, &flags))).await;
+    let most_in_a_burst = async || {
+        let send = |number: usize| Reply::of(replicas[number % 3].chat(&chat("a")).header("x-tenant-id", "t"));
+        assert!(join_all((0..60).map(send)).await.iter().all(|reply| reply.status == 200));
+        std::mem::take(&mut counts.lock().unwrap().1)
+    };
+    for replica in &replicas {
+        replica.metric_reaches("pointsman_share_replicas", 2.0).await;
+    }
+    assert!(most_in_a_burst().await <= 3);
+    drop(server);
+    assert!(most_in_a_burst().await <= 3);
 }

@@ -39,12 +39,12 @@ fn number(value: &Value, pointer: &str) -> f64 {
 fn write_policy(path: PathBuf, select: &str) {
     let text = format!(
         r#"(module
-            (import "pointsman:routing/host@1.1.0" "[resource-drop]request" (func $request (param i32)))
-            (import "pointsman:routing/host@1.1.0" "[resource-drop]workers" (func $workers (param i32)))
+            (import "pointsman:routing/host@1.2.0" "[resource-drop]request" (func $request (param i32)))
+            (import "pointsman:routing/host@1.2.0" "[resource-drop]workers" (func $workers (param i32)))
             (memory (export "memory") 1)
             (func (export "cabi_realloc") (param i32 i32 i32 i32) (result i32) i32.const 1024)
-            (func (export "pointsman:routing/policy@1.1.0#configure") (param i32 i32) (result i32) i32.const 512)
-            (func (export "pointsman:routing/policy@1.1.0#select") (param i32 i32) (result i32)
+            (func (export "pointsman:routing/policy@1.2.0#configure") (param i32 i32) (result i32) i32.const 512)
+            (func (export "pointsman:routing/policy@1.2.0#select") (param i32 i32) (result i32)
                 (call $request (local.get 0)) (call $workers (local.get 1)) {select} i32.const 0))"#
     );
     let (mut module, mut wit) = (wat::parse_str(text).unwrap(), wit_parser::Resolve::new());

@@ -1,6 +1,7 @@
 //! Whose a request is, and what `fair_share` makes of that.
 
 mod caches;
+mod floods;
 mod steering;
 mod stored;
 
@@ -102,9 +103,9 @@ async fn a_key_says_whose_a_request_is_and_its_holder_can_claim_neither_another_
 }
 
 #[tokio::test]
-async fn a_tenants_cap_outlasts_a_push_follows_the_config_file_and_keeps_no_other_waiting() {
+async fn a_tenants_cap_needs_no_filter_outlasts_a_push_follows_the_config_file_and_keeps_no_other_waiting() {
     let capped = |cap| format!("version = 1\n[[tenants]]\nname = 'a'\nmax_in_flight = {cap}\n");
-    let (gateway, stub, file) = start("--filter fair_share --tenant-header-name x-team", &capped(1)[12..]).await;
+    let (gateway, stub, file) = start("--tenant-header-name x-team", &capped(1)[12..]).await;
     let _running = blocker(&gateway, &stub, &[("x-team", "a")]).await;
     let second = held(&gateway, &[("x-team", "a")]).await;
     assert_eq!(gateway.manage_with("PUT /admin/filter", json!({"filter": "fair_share"})).await.status, 200);
@@ -115,6 +116,23 @@ async fn a_tenants_cap_outlasts_a_push_follows_the_config_file_and_keeps_no_othe
     std::fs::write(&file, capped(20)).unwrap();
     eventually("a reload", async || !gateway.logged("the config file is reloaded").is_empty()).await;
     Reply::of(request(&gateway, &[("x-team", "a")])).await.served_by();
+}
+
+#[tokio::test]
+async fn a_request_waits_for_its_region_behind_a_filter_for_room_even_one_that_declares_no_kind() {
+    let older = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/policies/wit_1_1_0.wasm");
+    for (filter, kind) in [("fair_share", "room"), (older, "requirement")] {
+        let by_url = ["--filter", "match_label", "--filter-set", "header=x-worker", "--filter-set", "label=url"];
+        let (gateway, stubs) =
+            fleet(2, &[&["--filter", filter, "--filter-set", "max_in_flight=1"][..], &by_url].concat()).await;
+        assert_eq!(gateway.manage("GET /admin/filters").await.json()["live"][0]["kind"], kind);
+        let url = stubs[0].url();
+        let running = blocker(&gateway, &stubs[0], &[("x-worker", &url)]).await;
+        let waiting = held(&gateway, &[("x-worker", &url)]).await;
+        assert_eq!(Reply::of(request(&gateway, &[])).await.served_by(), stubs[1].port);
+        running.abort();
+        assert_eq!(waiting.await.unwrap().served_by(), stubs[0].port);
+    }
 }
 
 #[tokio::test]

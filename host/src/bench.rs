@@ -11,6 +11,7 @@ mod kv_events;
 mod latency;
 mod load;
 mod membership;
+mod mixed;
 mod replay;
 mod rig;
 mod slow_policy;
@@ -36,6 +37,7 @@ enum Section {
     Tokenize,
     KvEvents,
     Holding,
+    Admission,
     Picker,
     Membership,
     Cost,
@@ -75,9 +77,12 @@ pub fn main() -> ExitCode {
 
 fn run(args: &Args) -> anyhow::Result<()> {
     let wanted = |section| args.sections.is_empty() || args.sections.contains(&section);
-    // It measures no time, so it may use every core.
+    // These measure no time, so they may use every core.
     if wanted(Section::Trials) {
         trials::run(args.seeds)?;
+    }
+    if wanted(Section::Admission) {
+        mixed::print()?;
     }
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));

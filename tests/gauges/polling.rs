@@ -79,17 +79,16 @@ async fn the_workers_command_shows_what_was_found() {
         let ran = gateway.typed(&key).await;
         ran.ok().lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
     };
-    let busy = format!("{}@0 regular vllm {MODEL} +1 2 ready estimate 0 3 1 4 50% - - 8000* 2000000*", engine.url());
+    let busy = format!("{}@0 regular vllm {MODEL} +1 2 ready estimate 0 3 1 4 50% - - 8000* 2000000* -", engine.url());
     eventually(&busy, async || rows().await.contains(&busy)).await;
     gateway.post(crate::support::CHAT, &crate::support::chat("hello")).await;
-    let idle = format!("{}@1 regular vllm {MODEL} +1 2 ready estimate 0 0 0 0 0% 0% 25% 8000* 2000000*", engine.url());
+    let idle =
+        format!("{}@1 regular vllm {MODEL} +1 2 ready estimate 0 0 0 0 0% 0% 25% 8000* 2000000* -", engine.url());
     eventually(&idle, async || rows().await.contains(&idle)).await;
-    assert!(
-        rows().await.contains(&format!(
-            "{} regular a\\u{{1b}}[31m odd 1 ready estimate 0 - - - - - - 8000* 2000000*",
-            odd.url()
-        ))
-    );
+    assert!(rows().await.contains(&format!(
+        "{} regular a\\u{{1b}}[31m odd 1 ready estimate 0 - - - - - - 8000* 2000000* -",
+        odd.url()
+    )));
 
     assert_eq!(gateway.typed(&[&key[..], &["--json"]].concat()).await.json()["total"], 3);
     gateway.typed(&["workers"]).await.fails_with("--admin-api-key");

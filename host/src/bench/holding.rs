@@ -23,9 +23,9 @@ pub fn run() -> anyhow::Result<()> {
     let [policy, filter] =
         [builtins::DEFAULT, "fair_share"].map(|name| open(&runtime, &PolicySource::Builtin(name), Default::default()));
     let (policy, filter) = (policy?, filter?);
-    table("µs to place a request and release it, beside requests that wait in a line", &["Held", "p50", "p99"]);
-    for held in [0, 4095] {
-        beside(&runtime, &filter, held)?;
+    table("µs to place a request and release it, beside tenants at their caps", &["Tenants", "Held", "p50", "p99"]);
+    for (tenants, held) in [(1, 0), (1, 3000), (3000, 3000)] {
+        beside(&runtime, &filter, tenants, held)?;
     }
     let columns = [
         "Limited by",
@@ -47,15 +47,22 @@ pub fn run() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The held requests are those of a tenant at its cap.
-fn beside(runtime: &Runtime, filter: &Arc<Deployment>, held: usize) -> anyhow::Result<()> {
+fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usize) -> anyhow::Result<()> {
     let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?, Prompts::new(64, None));
     rig.router.change_rules(|rules| rules.add(Scope::Default, filter.clone()))?;
-    let capped = || -> anyhow::Result<Arc<Request>> {
-        rig.prepare(Route::Chat, prompts.next(), Caller::new(Some(Tenant::new("capped", 1.0, Some(1))), 0))
+    let capped = |number: usize| -> anyhow::Result<Arc<Request>> {
+        let tenant = Tenant::new(&(number % tenants).to_string(), 1.0, Some(1));
+        rig.prepare(Route::Chat, prompts.next(), Caller::new(Some(tenant), 0))
     };
-    let _running = rig.place(capped()?)?;
-    let hold = |_| anyhow::Ok(rig.router.submit(rig.router.route_request(capped()?, Pool::Regular), || Box::new(drop)));
+    let start = |number| {
+        let mut reservation = rig.place(capped(number)?)?;
+        reservation.first_token();
+        anyhow::Ok(reservation)
+    };
+    let _running = (0..tenants).map(start).collect::<Result<Vec<_>, _>>()?;
+    let hold = |number| {
+        anyhow::Ok(rig.router.submit(rig.router.route_request(capped(number)?, Pool::Regular), || Box::new(drop)))
+    };
     let _held = (0..held).map(hold).collect::<Result<Vec<_>, _>>()?;
     rig.router.tick();
     anyhow::ensure!(rig.router.cluster().report().held_requests == held, "the requests were not held");
@@ -63,8 +70,9 @@ fn beside(runtime: &Runtime, filter: &Arc<Deployment>, held: usize) -> anyhow::R
     for _ in 0..5000 {
         let (request, began) = (rig.prepare(Route::Chat, prompts.next(), Caller::default())?, Instant::now());
         drop(rig.place(request)?);
+        rig.router.tick();
         times.push(began.elapsed().as_secs_f64() * 1e6);
     }
-    println!("| {held} | {:.1} | {:.1} |", quantile(&mut times, 0.5), quantile(&mut times, 0.99));
+    println!("| {tenants} | {held} | {:.1} | {:.1} |", quantile(&mut times, 0.5), quantile(&mut times, 0.99));
     Ok(())
 }

@@ -4,8 +4,9 @@
 //! when one gives up its turn, by having its next request held. Letting those who have waited long in on top of the others
 //! would evict them all. The gateway keeps the queue and its order, and shows this filter who waits.
 
-mod turns;
+mod ahead;
 
+use ahead::Ahead;
 use pointsman_sdk::{Filter, Kind, Request, Verdict, Workers, fold, least};
 use serde::Deserialize;
 
@@ -21,23 +22,19 @@ const FIRST_RETURN_SHARE: f64 = 0.6;
 const LATER_RETURN_SHARE: f64 = 0.3;
 /// Any other waits only while running requests fill the caches, when it would wait in an engine too, and only this long.
 const ONE_OFF_MS: f64 = 3000.0;
+/// Sessions grow, so one is let in only if this share of the cache stays free.
+const HEADROOM: f64 = 0.04;
+/// To pass an older one it must leave more. Otherwise small sessions would take all room, and a large one would get its
+/// turn only by pushing others out.
+const PASSING_HEADROOM: f64 = 0.1;
+/// A cache that is overfull by this share loses only the ends of histories, which costs less than a change of turn.
+const SLACK: f64 = 0.015;
 
-#[derive(Deserialize)]
-#[serde(default)]
+#[derive(Default, Deserialize)]
 struct AdmitSessions {
-    patience: f64,
-    slack: f64,
-    headroom: f64,
-    leaving: f64,
     /// How long the last few dozen sessions that came back had been resident.
     #[serde(skip)]
     mean_resident_ms: f64,
-}
-
-impl Default for AdmitSessions {
-    fn default() -> Self {
-        Self { patience: 12.0, slack: 0.0, headroom: 0.0, leaving: 1.0, mean_resident_ms: 0.0 }
-    }
 }
 
 /// The caches as one request finds them, in tokens for each worker.
@@ -84,26 +81,28 @@ impl Filter for AdmitSessions {
             return Verdict::KeepAll;
         }
         let Caches { room, needs, capacity } = &caches;
-        let least_share = if request.session_turns() == 0.0 { FIRST_RETURN_SHARE } else { LATER_RETURN_SHARE };
-        let will_return = request.return_share().is_some_and(|share| share >= least_share);
-
-        let wanted = turns::wanted(request, workers, request.held_ms(), self.patience);
+        let will_return = will_return(request);
+        let Ahead { wanted, has_any } = Ahead::of(request, workers);
         let leaving = workers.leaving_tokens();
-        let free: Vec<_> = (0..room.len()).map(|at| room[at] - leaving[at] * self.leaving - wanted[at]).collect();
-        let mut fits: Vec<_> = (0..room.len())
-            .map(|at| free[at] >= (needs[at] + self.headroom * capacity[at]).min(capacity[at]))
-            .collect();
+        let free: Vec<_> = (0..room.len()).map(|at| room[at] - leaving[at] - wanted[at]).collect();
+        let headroom = match (will_return, has_any) {
+            (false, _) => 0.0,
+            (true, false) => HEADROOM,
+            (true, true) => PASSING_HEADROOM,
+        };
+        let has_room = |at: usize| free[at] >= capacity[at].min(needs[at] + headroom * capacity[at]);
+        let mut fits: Vec<_> = (0..room.len()).map(has_room).collect();
         if request.held_ms() > 0.0 && capacity.contains(&0.0) {
             // A worker that has just joined must not get the whole line before it has told its capacity.
             let backlog = workers.prefill_tokens();
             (0..room.len()).filter(|&at| capacity[at] == 0.0).for_each(|at| fits[at] &= backlog[at] == 0.0);
         }
 
-        let resident_ms = request.session_resident_ms();
         if let Some(home) = workers.inferred_home().map(|home| home as usize) {
-            if let Some(resident_ms) = resident_ms {
+            if let Some(resident_ms) = request.session_resident_ms() {
+                // It gives up its turn if it has outgrown its worker, or if its room is wanted and it has had it long enough.
                 let wanted = if self.has_had_turn(resident_ms) { wanted[home] } else { 0.0 };
-                fits[home] = !will_return || room[home] - wanted + self.slack * capacity[home] >= needs[home];
+                fits[home] = !will_return || room[home] - wanted + SLACK * capacity[home] >= needs[home];
             } else if request.held_ms() == 0.0 && has_history_at(request, workers, home, needs[home]) {
                 // It has come back late, but its history is still there, and would not be after a wait.
                 fits[home] = room[home] >= needs[home];
@@ -137,6 +136,11 @@ impl AdmitSessions {
         self.mean_resident_ms += (resident_ms - self.mean_resident_ms) / 32.0;
         resident_ms >= self.mean_resident_ms
     }
+}
+
+fn will_return(request: &Request) -> bool {
+    let least_share = if request.session_turns() == 0.0 { FIRST_RETURN_SHARE } else { LATER_RETURN_SHARE };
+    request.return_share().is_some_and(|share| share >= least_share)
 }
 
 fn has_history_at(request: &Request, workers: &Workers, worker: usize, needs: f64) -> bool {

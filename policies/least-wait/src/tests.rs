@@ -135,3 +135,15 @@ fn a_filters_penalty_is_weighed_against_the_wait_that_it_would_cost() {
         }
     }
 }
+
+#[test]
+fn an_adapter_goes_where_it_is_loaded_unless_that_worker_is_much_busier() {
+    let request = Request::default().with_prompt_tokens(100).with_adapter("tuned".to_owned());
+    for pool in ["regular", "decode"] {
+        let chosen = |in_flight: u32| {
+            let workers = Workers::new(2).with_worker_type(pool).with_adapter_loaded([false, true]);
+            pointsman_sdk::testing::routed(&mut LeastWait::default(), &request, &workers.with_in_flight([0, in_flight]))
+        };
+        assert_eq!([chosen(3), chosen(5)], [1, 0]);
+    }
+}

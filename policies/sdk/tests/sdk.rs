@@ -148,6 +148,10 @@ fn every_function_of_the_host_has_a_native_stand_in() {
     let functions: Vec<_> = host.lines().filter_map(|line| line.trim().split_once(": func(")).collect();
     assert!(!functions.is_empty());
     for name in functions.iter().map(|(name, _)| name.replace('-', "_")) {
+        // The SDK makes that call, with what `Filter::kind` says.
+        if name == "declare" {
+            continue;
+        }
         let found = [format!("pub fn {name}("), format!("{name}, with_{name}")].iter().any(|it| stand_ins.contains(it));
         assert!(found, "policies/sdk/src/testing.rs lacks `{name}`");
     }

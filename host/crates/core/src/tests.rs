@@ -1,5 +1,7 @@
 //! Tests of the whole core on a virtual clock, with policies that are plain closures.
 
+mod caps;
+mod evidence;
 mod filtering;
 mod properties;
 mod replicas;
@@ -7,4 +9,5 @@ mod residency;
 pub mod rig;
 mod scheduling;
 mod supervising;
+mod waiting;
 mod workers;

@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName, Uri};
 use pointsman_core::cluster::Cluster;
 use pointsman_core::cluster::settings::Settings;
 use pointsman_core::fleet::{Pool, WorkerSpec};
-use pointsman_core::placement::Update;
 use pointsman_core::placement::reservation::Reservation;
+use pointsman_core::placement::{Refusal, Update};
 use pointsman_core::policy::{Deployment, End, Scope};
 use pointsman_core::request::tenants::{Caller, Tenant};
 use pointsman_core::request::{Request, RequestParts};
@@ -138,9 +138,13 @@ impl Replica {
             model: cluster.fleet().snapshot().model(Some(model), None).unwrap(),
             body_bytes: body.len(),
             prompt: Prompt::parse(Route::Completions, body.into()).unwrap(),
-            caller: Caller::new(Some(tenant), 0),
+            caller: Caller::new(Some(tenant), rng.choice([0, 0, 0, 1]).unwrap()),
         }));
 
+        self.submit(request);
+    }
+
+    fn submit(&mut self, request: Arc<Request>) {
         self.sent += 1;
         let (number, observation) = (self.sent, self.router.observe_for_trial(&request));
         let notify = || {
@@ -165,6 +169,9 @@ impl Replica {
         for (number, update) in self.updates.try_iter() {
             let Update::Decided(placement) = update else { continue };
             let client = self.waiting.remove(&number).expect("a request was answered twice, or after it had left");
+            if let Err(refusal @ (Refusal::FilteredOut(_) | Refusal::HeldTooMany)) = &placement {
+                panic!("a request that should have waited was refused: {refusal}");
+            }
             let Some(mut reservation) = placement.ok().and_then(|placed| placed.reservation) else { continue };
             if reservation.worker.spec.labels["region"] != "eu" {
                 abroad.push(client.request.clone());
@@ -183,7 +190,7 @@ impl Replica {
         abroad
     }
 
-    /// Some requests end, and now and then a client that waits leaves.
+    /// Some requests end. Now and then a client that waits leaves, and may try again, or an engine is flushed.
     pub fn finish_some(&mut self, rng: &mut fastrand::Rng) {
         for (client, reservation) in self.running.extract_if(.., |_| rng.u8(..3) > 0) {
             reservation.finish(End::Completed, Usage::default());
@@ -191,7 +198,17 @@ impl Replica {
                 observation.finish(Fate::Served, Usage::default());
             }
         }
-        self.waiting.retain(|_, _| rng.u8(..20) > 0);
+        let left: Vec<_> =
+            self.waiting.extract_if(.., |_, _| rng.u8(..20) == 0).map(|(_, client)| client.request).collect();
+        for request in left {
+            if rng.bool() {
+                self.submit(request);
+            }
+        }
+        if rng.u8(..50) == 0 {
+            let cluster = self.router.cluster();
+            cluster.flushed(rng.choice(&cluster.fleet().snapshot().workers).unwrap());
+        }
     }
 
     /// All that run end.

@@ -266,7 +266,7 @@ impl<'a> World<'a> {
                 false => self.restart(at, true, true),
             }
         }
-        (0..5).for_each(|_| self.pass(MAX_HOLD));
+        (0..7).for_each(|_| self.pass(MAX_HOLD));
 
         let rules = |replica: &Replica| {
             let policies = [Scope::Default, Scope::Model("m".into())].map(|scope| replica.policy(&scope));

@@ -62,6 +62,11 @@ impl Cluster {
         self.tell_peers(|| PeerEvent::Flushed { worker: worker.id });
     }
 
+    /// For a turn that has been held: its model's sessions may have been seen to come back since it arrived.
+    pub(crate) fn has_quick_sessions(&self, turn: &Turn) -> bool {
+        self.accounting.lock().residency().window(turn.model, self.now()) > Millis::ZERO
+    }
+
     /// The turn waits for something other than a cache. If its session is resident, it keeps its room meanwhile.
     pub(crate) fn keep_room(&self, turn: &Turn) {
         let patience = self.accounting.lock().residency().patience(turn.model);

@@ -33,9 +33,11 @@ impl Context {
         let is_candidates_turn = table.trial().is_some_and(|trial| trial.is_candidates_turn(&route.request, is_held));
         let mut resolved = table.resolve(&route.request.model, route.pool, is_candidates_turn);
         // Admission is left out where there is nothing for it to go by, so that other traffic does not pay for it.
-        if route.turn().is_some_and(|turn| turn.is_among_quick)
-            && self.cluster.knows_capacity.load(Ordering::Relaxed)
+        if self.cluster.knows_capacity.load(Ordering::Relaxed)
             && self.admits_sessions.load(Ordering::Relaxed)
+            && route
+                .turn()
+                .is_some_and(|turn| turn.is_among_quick || (is_held && self.cluster.has_quick_sessions(turn)))
         {
             table.add_admission(&mut resolved);
         }

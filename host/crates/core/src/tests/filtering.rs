@@ -3,19 +3,12 @@ use std::sync::Arc;
 use pointsman_protocol::engines::Condition;
 use serde_json::json;
 
-use super::rig::{Rig, Script, one_at_a_time, route, trap};
+use super::rig::{Rig, Script, one_at_a_time, only, route, trap};
 use crate::fleet::Pool;
 use crate::placement::Refusal;
 use crate::policy::{End, Scope, Verdict};
 use crate::routing::State;
 use crate::routing::trial::{Measure, Plan, Trial};
-
-/// Keeps the workers whose number is among `numbers`.
-fn only(name: &str, numbers: &'static [u32]) -> Arc<Script> {
-    Script::new(name, |it| {
-        Ok(Verdict::Keep(Some(it.candidates.slots.iter().map(|slot| numbers.contains(&slot.0)).collect())))
-    })
-}
 
 fn worker_of(rig: &Rig, model: &str) -> u32 {
     rig.send(model).sent().unwrap().worker.slot().0

@@ -32,7 +32,8 @@ fn erratic(rng: &mut fastrand::Rng) -> Arc<Script> {
 }
 
 fn erratic_filter(rng: &mut fastrand::Rng) -> Arc<Script> {
-    let (name, rng) = (rng.choice(["slow filter", "quick filter"]).unwrap(), Mutex::new(rng.fork()));
+    let (name, rng) =
+        (rng.choice(["slow filter", "quick filter", "room filter", "cache filter"]).unwrap(), Mutex::new(rng.fork()));
     Script::new(name, move |snapshot| {
         let rng = &mut *rng.lock();
         match rng.u8(..20) {
@@ -93,8 +94,10 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
                 }
                 _ => {
                     let prompt = rng.alphabetic().to_string().repeat(rng.usize(1..3000));
-                    let request =
-                        rig.request(&json!({"model": rng.choice(["m", "n"]), "prompt": prompt, "stream": rng.bool(), "tenant": "t"}));
+                    let request = rig.request(&json!({
+                        "model": rng.choice(["m", "n"]), "prompt": prompt, "stream": rng.bool(),
+                        "tenant": "t", "cap": rng.choice([2, 4]), "priority": rng.i8(-1..2),
+                    }));
                     waiting.push(Rig::submit(&rig.router, rig.router.route_request(request, Pool::Regular)));
                 }
             }
@@ -110,9 +113,10 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
                 running.len(),
                 "seed {seed}"
             );
+            assert!(running.len() <= 4, "seed {seed}");
             ever_held += report.held_requests;
         }
-        rig.pass(2500.0);
+        rig.pass(4500.0);
         collect(&mut waiting, &mut answered, &mut running);
         assert!(waiting.is_empty() && answered.iter().all(|client| client.answer().is_none()), "seed {seed}");
         drop(running);

@@ -1,3 +1,6 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use pointsman_protocol::reply::Usage;
 use serde_json::{Value, json};
 
@@ -6,7 +9,7 @@ use crate::cluster::Replicas;
 use crate::cluster::settings::Settings;
 use crate::fleet::Pool;
 use crate::placement::reservation::Reservation;
-use crate::policy::End;
+use crate::policy::{End, Scope, Verdict};
 use crate::types::{Clock, Millis, Tokens};
 
 /// Its caches take 12.5 s to refill.
@@ -106,6 +109,55 @@ fn a_client_can_end_its_session_at_once() {
     assert_eq!([turn(1, true), turn(2, true), turn(3, false), turn(4, true)], [0, 1, 0, 1]);
     rig.cluster.finish_session(&Default::default(), "p");
     assert_eq!(resident(&rig).0, 0);
+}
+
+#[test]
+fn the_room_of_a_session_that_has_ended_is_free_only_once_those_that_paused_before_it_are_back() {
+    let rig = rig(&Clock::stopped());
+    let turn = |id: u32, number: usize| {
+        let mut body = prompt(&[(id, 2000 * number)]);
+        body["session_id"] = id.to_string().into();
+        rig.pass(100.0);
+        serve(&rig, &body);
+    };
+    for number in 1..4 {
+        turn(1, number);
+        turn(2, number);
+    }
+    let leaving = || rig.cluster.report().workers[0].load.leaving_tokens.0;
+    rig.cluster.finish_session(&Default::default(), "2");
+    assert_eq!((resident(&rig), leaving()), ((1, 6000), 6000));
+    turn(1, 4);
+    assert_eq!(leaving(), 0);
+}
+
+#[test]
+fn lower_priorities_and_tenants_beyond_their_shares_must_yield_their_room() {
+    let yielding = Arc::new(Mutex::new(0.0));
+    let noted = yielding.clone();
+    let rig = rig(&Clock::stopped());
+    let looking = Script::new("cache filter", move |snapshot| {
+        *noted.lock() = snapshot.yielding_tokens()[0];
+        Ok(Verdict::Keep(None))
+    });
+    rig.add(Scope::Default, &looking);
+    let send = |id, tokens, tenant: &str, priority: i8| {
+        let mut body = prompt(&[(id, tokens)]);
+        (body["tenant"], body["priority"]) = (tenant.into(), priority.into());
+        begin(&rig, &body)
+    };
+    let _resident = [send(1, 80_000, "a", 0), send(2, 10_000, "b", -1)];
+    let mut id = 2;
+    let mut shown_to = |tokens, tenant, priority| {
+        id += 1;
+        drop(send(id, tokens, tenant, priority));
+        *yielding.lock()
+    };
+    assert_eq!([shown_to(8000, "a", 1), shown_to(20_000, "a", 1), shown_to(20_000, "a", 0)], [0.0, 90_000.0, 10_000.0]);
+    assert_eq!(
+        [shown_to(20_000, "c", 0), shown_to(60_000, "c", 0), shown_to(20_000, "c", -1)],
+        [40_000.0, 10_000.0, 0.0]
+    );
 }
 
 #[test]

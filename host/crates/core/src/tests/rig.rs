@@ -14,7 +14,7 @@ use crate::placement::reservation::Reservation;
 use crate::placement::{Placement, RouteRequest, Update};
 use crate::policy::{
     Deployment, Environment, Evaluation, Fault, FaultKind, Kind, Line, Origin, Outcome, Policy, Program, Scope,
-    Snapshot, Source, StartError, Verdict,
+    Snapshot, Source, Stage, StartError, Verdict,
 };
 use crate::request::tenants::{Caller, Tenant};
 use crate::request::{Request, RequestParts};
@@ -89,6 +89,10 @@ impl Policy for Arc<Script> {
         Evaluation { has_read_loads: true, skips_outcome, ..Evaluation::of(verdict) }
     }
 
+    fn stage(&self) -> Stage {
+        Stage::ALL.into_iter().find(|stage| self.name.contains(&stage.to_string())).unwrap_or_default()
+    }
+
     fn observes(&self) -> bool {
         true
     }
@@ -107,6 +111,20 @@ pub fn route(position: usize) -> Result<Verdict, Fault> {
     Ok(Verdict::Route { position: Position(position as u32), branch: "test".into() })
 }
 
+/// Keeps the workers that have fewer than `most` in flight.
+pub fn below(name: &str, most: f64) -> Arc<Script> {
+    Script::new(name, move |snapshot| {
+        Ok(Verdict::Keep(Some(snapshot.column(Column::InFlight).iter().map(|count| *count < most).collect())))
+    })
+}
+
+/// Keeps the workers whose number is among `numbers`.
+pub fn only(name: &str, numbers: &'static [u32]) -> Arc<Script> {
+    Script::new(name, |snapshot| {
+        Ok(Verdict::Keep(Some(snapshot.candidates.slots.iter().map(|slot| numbers.contains(&slot.0)).collect())))
+    })
+}
+
 pub fn trap() -> Result<Verdict, Fault> {
     Err(Fault::new(FaultKind::Trap, "on purpose"))
 }
@@ -114,7 +132,7 @@ pub fn trap() -> Result<Verdict, Fault> {
 /// The first worker with nothing in flight. If there is none, it holds for as long as it can.
 pub fn one_at_a_time(snapshot: &Snapshot, line: Option<Line>) -> Result<Verdict, Fault> {
     match snapshot.column(Column::InFlight).iter().position(|&count| count == 0.0) {
-        None if snapshot.can_hold => Ok(Verdict::Hold { priority: 0.0, line }),
+        None if snapshot.hold.can_hold => Ok(Verdict::Hold { priority: 0.0, line }),
         free => route(free.unwrap_or(0)),
     }
 }
@@ -184,6 +202,8 @@ impl Rig {
     pub fn request(&self, body: &Value) -> Arc<Request> {
         let model = self.cluster.fleet().snapshot().model(body["model"].as_str(), None).ok().unwrap();
         let prompt = Prompt::parse(Route::Completions, body.to_string().into()).unwrap();
+        let cap = body["cap"].as_u64().map(|cap| cap as u32);
+        let tenant = body["tenant"].as_str().map(|name| Tenant::new(name, body["weight"].as_f64().unwrap_or(1.0), cap));
         let parts = RequestParts {
             id: "id".into(),
             uri: Uri::default(),
@@ -191,7 +211,7 @@ impl Rig {
             model,
             prompt,
             body_bytes: 100,
-            caller: Caller { tenant: body["tenant"].as_str().map(|name| Tenant::new(name, 1.0, None)), priority: 0 },
+            caller: Caller::new(tenant, body["priority"].as_i64().unwrap_or(0) as i8),
         };
         self.cluster.prepare(parts).into()
     }

@@ -156,7 +156,8 @@ impl Residency {
         turn.is_among_quick = self.window(turn.model, now) > Millis::ZERO;
     }
 
-    fn window(&self, model: u64, now: Time) -> Millis {
+    /// The longest that the model's sessions stay resident between turns.
+    pub fn window(&self, model: u64, now: Time) -> Millis {
         self.habits.get(&model).map_or(Millis::ZERO, |habits| habits.window(u32::MAX, now))
     }
 
