@@ -185,8 +185,11 @@ fn per_tenant(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
     };
     let in_flight = gauges("in_flight", "A tenant's requests in flight, on all replicas")?;
     let active_tokens = gauges("active_tokens", "Their prompt tokens")?;
+    let held = gauges("held_requests", "A tenant's requests that this replica holds")?;
     for (name, _) in admin.pipeline.metrics.tenants.all() {
-        let (load, label) = (admin.cluster().tenants.of(&Tenant::new(&name, 1.0, None)), [printable(&name)]);
+        let (tenant, label) = (Tenant::new(&name, 1.0, None), [printable(&name)]);
+        let load = admin.cluster().tenants.of(&tenant);
+        held.with_label_values(&label).set(admin.cluster().held_of(&tenant) as f64);
         in_flight.with_label_values(&label).set(load.in_flight as f64);
         active_tokens.with_label_values(&label).set(load.active_tokens.as_f64());
     }

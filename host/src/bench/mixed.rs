@@ -14,6 +14,8 @@ use crate::control::open;
 
 const SEEDS: u64 = 5;
 const ONE_OFFS_PER_SESSION: usize = 3;
+/// Admission lets a shorter prompt pass anyway.
+const LEAST_ONE_OFF_TOKENS: u32 = 10_000;
 
 struct Mix {
     setup: Setup,
@@ -49,7 +51,8 @@ pub fn print() -> anyhow::Result<()> {
 impl Mix {
     /// Nothing but its prompt tells a one-off from an agent's first turn.
     fn rows(&self, one_offs: usize, seed: u64) -> Vec<Row> {
-        let mut lone = Workload::NoSharing.rows(self.turns, 1, 1.0, seed).into_iter();
+        let lone = Workload::NoSharing.rows(self.turns, 1, 1.0, seed).into_iter();
+        let mut lone = lone.filter(|row| row.input_tokens >= LEAST_ONE_OFF_TOKENS);
         let (mut rows, mut sessions) = (Vec::new(), HashSet::new());
         for row in self.workload.rows(self.turns, self.setup.workers, 1.0, seed) {
             if sessions.insert(row.session) {

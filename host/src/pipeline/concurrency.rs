@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pointsman_core::request::tenants::Caller;
 use pointsman_core::types::{Budget, Share};
-use pointsman_core::waiting::{Flow, Order, Shares};
+use pointsman_core::waiting::{Flow, Order, Rank, Shares};
 use tokio::sync::oneshot;
 
 use crate::net::ApiError;
@@ -30,19 +30,12 @@ pub struct Concurrency {
     queue: Mutex<Queue>,
 }
 
-/// Orders the requests of one tenant and priority.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Age {
-    /// One that comes back from being held has waited longer than any other.
-    is_new: bool,
-    arrival: u64,
-}
-
 #[derive(Default)]
 struct Queue {
-    order: Order<Age>,
+    order: Order<u64>,
     shares: Shares,
-    requests: HashMap<Age, (Caller, oneshot::Sender<Permit>)>,
+    /// By the number of their arrival.
+    requests: HashMap<u64, (Caller, oneshot::Sender<Permit>)>,
     arrivals: u64,
 }
 
@@ -55,7 +48,7 @@ pub struct Permit {
 /// A place in the queue. Dropping it leaves the queue.
 pub struct Queued {
     flow: Flow,
-    age: Age,
+    rank: Rank<u64>,
     permit: oneshot::Receiver<Permit>,
     concurrency: Arc<Concurrency>,
     _place: Option<Share>,
@@ -103,14 +96,16 @@ impl Concurrency {
         let (sender, permit) = oneshot::channel();
         let mut queue = self.queue.lock();
         queue.arrivals += 1;
-        let (flow, age) = (Flow::of(caller, 0), Age { is_new: place.is_some(), arrival: queue.arrivals });
-        queue.order.insert(flow, age);
-        queue.requests.insert(age, (caller.clone(), sender));
+        // One that comes back from being held has waited longer than any other.
+        let number = if place.is_some() { 0.0 } else { -1.0 };
+        let (flow, rank) = (Flow::of(caller, 0), Rank::new(number, queue.arrivals));
+        queue.order.insert(flow, rank);
+        queue.requests.insert(rank.age, (caller.clone(), sender));
         self.queued.store(queue.requests.len(), Ordering::SeqCst);
         drop(queue);
         // A place may have come free since it was refused one.
         self.admit_queued();
-        Queued { flow, age, permit, concurrency: self.clone(), _place: place }
+        Queued { flow, rank, permit, concurrency: self.clone(), _place: place }
     }
 
     fn admit_queued(self: &Arc<Self>) {
@@ -118,15 +113,15 @@ impl Concurrency {
         let mut guard = self.queue.lock();
         let Queue { order, shares, requests, .. } = &mut *guard;
         while self.places.used() < self.limit
-            && let Some((flow, age)) = order.first(shares)
+            && let Some((flow, rank)) = order.first(shares)
         {
-            let Some(permit) = self.take(&requests[&age].0) else {
+            let Some(permit) = self.take(&requests[&rank.age].0) else {
                 order.set_aside(flow);
                 over_their_shares.push(flow);
                 continue;
             };
-            order.remove(flow, age);
-            if let Some((caller, sender)) = requests.remove(&age) {
+            order.remove(flow, rank);
+            if let Some((caller, sender)) = requests.remove(&rank.age) {
                 shares.charge(flow, 1.0 / caller.weight());
                 admitted.push((sender, permit));
             }
@@ -170,8 +165,8 @@ impl Queued {
 impl Drop for Queued {
     fn drop(&mut self) {
         let mut queue = self.concurrency.queue.lock();
-        queue.order.remove(self.flow, self.age);
-        queue.requests.remove(&self.age);
+        queue.order.remove(self.flow, self.rank);
+        queue.requests.remove(&self.rank.age);
         self.concurrency.queued.store(queue.requests.len(), Ordering::SeqCst);
     }
 }

@@ -15,7 +15,7 @@ void policy_finished(Outcome outcome);
 
 // Sends the request to the worker at `index`. The `branch` says why, and is counted in the metrics.
 Decision route(size_t index, const char *branch);
-// Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
+// Asks again when loads change. Held requests go by priority, then lowest `order`, then tenants' shares.
 Decision hold(double order);
 // Answers the client with a status from 400 to 599, and with Retry-After if `retry_after_ms` is above 0.
 Decision reject(uint16_t status, const char *message, double retry_after_ms);

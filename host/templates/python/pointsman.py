@@ -45,7 +45,7 @@ def route(index: int, branch: str) -> Decision:
 
 
 def hold(order: float) -> Decision:
-    """Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`."""
+    """Asks again when loads change. Held requests go by priority, then lowest `order`, then tenants' shares."""
     return wit.Decision_Hold(float(order))
 
 

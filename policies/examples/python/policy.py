@@ -1,9 +1,8 @@
 """Shares a busy fleet fairly between tenants, by start-time fair queueing.
 
 Each request is stamped with the work that its tenant has asked for before it. While every worker is
-full, requests are held. The gateway offers them by priority, then by the shares of the tenants that it
-knows, and then lowest stamp first. So a tenant that sends a flood waits behind its own requests, and a
-quiet one goes to the front.
+full, requests are held, and the gateway offers the lowest stamp first. So a tenant that sends a flood
+waits behind its own requests, and a quiet one goes to the front.
 """
 
 from collections import defaultdict

@@ -61,7 +61,7 @@ pub enum Verdict {
     KeepAll,
     /// For each worker, whether it stays. See [`Kind`] for what happens if none does.
     Keep(Vec<bool>),
-    /// Ask again when loads change. Among one tenant's held requests of one priority, the lowest number goes first.
+    /// Ask again when loads change. Within a priority the lowest number goes first; 0 leaves the order to the gateway.
     Hold(f64),
     /// Answer the client with a status from 400 to 599.
     Reject { status: u16, message: String, retry_after_ms: Option<f64> },

@@ -60,7 +60,7 @@ pub trait Policy {
 pub enum Decision {
     /// Send it to the worker at `index`. The `branch` says why, and is counted in the metrics.
     Route { index: usize, branch: &'static str },
-    /// Ask again when loads change. Among one tenant's held requests of one priority, the lowest number goes first.
+    /// Ask again when loads change. Within a priority the lowest number goes first; 0 leaves the order to the gateway.
     Hold(f64),
     /// Answer the client with a status from 400 to 599.
     Reject { status: u16, message: String, retry_after_ms: Option<f64> },

@@ -7,6 +7,6 @@ mod places;
 mod shares;
 
 pub(crate) use limits::{HoldLimits, HoldPermit};
-pub use order::Order;
+pub use order::{Order, Rank};
 pub(crate) use places::Places;
 pub use shares::{Flow, Shares};

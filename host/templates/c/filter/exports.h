@@ -23,7 +23,7 @@ void declare(const char *kind);
 Verdict keep_all(void);
 // Takes a value for each worker. If a requirement keeps none, the client gets a 503 that names it.
 Verdict keep(Workers workers, const bool *stays);
-// Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
+// Asks again when loads change. Held requests go by priority, then lowest `order`, then tenants' shares.
 Verdict hold(double order);
 // Answers the client with a status from 400 to 599, and with Retry-After if `retry_after_ms` is above 0.
 Verdict reject(uint16_t status, const char *message, double retry_after_ms);

@@ -35,7 +35,7 @@ func Route(index int, branch string) Decision {
 	return wit.MakeDecisionRoute(wit.Choice{Index: uint32(index), Branch: branch})
 }
 
-// Hold asks again when loads change. Held requests go by priority, then tenants' shares, then lowest order.
+// Hold asks again when loads change. Held requests go by priority, then lowest order, then tenants' shares.
 func Hold(order float64) Decision {
 	return wit.MakeDecisionHold(order)
 }

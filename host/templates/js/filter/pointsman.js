@@ -28,7 +28,7 @@ export function keep(stays) {
 }
 
 /**
- * Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`.
+ * Asks again when loads change. Held requests go by priority, then lowest `order`, then tenants' shares.
  * @param {number} order
  * @returns {Verdict}
  */

@@ -52,7 +52,7 @@ def keep(stays: Iterable[bool]) -> Verdict:
 
 
 def hold(order: float) -> Verdict:
-    """Asks again when loads change. Held requests go by priority, then tenants' shares, then lowest `order`."""
+    """Asks again when loads change. Held requests go by priority, then lowest `order`, then tenants' shares."""
     return wit.Verdict_Hold(float(order))
 
 

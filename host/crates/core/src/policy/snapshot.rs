@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::waiters::Waiter;
 use crate::cluster::accounting::{Column, LoadColumns, prefill_left};
 use crate::fleet::{Candidates, Gauges, Pool, Worker, dialect_of};
 use crate::request::Request;
@@ -16,6 +15,18 @@ use crate::types::{Millis, Position, Time};
 pub struct HoldLeft {
     pub can_hold: bool,
     pub time: Millis,
+}
+
+/// Another request, which waits for a cache.
+#[derive(Clone)]
+pub struct Waiter {
+    pub since: Time,
+    pub priority: i8,
+    /// What it would add to the cache that has most of it.
+    pub tokens: f64,
+    pub candidates: Arc<Candidates>,
+    /// The same for all that have those candidates.
+    pub choices: u64,
 }
 
 #[derive(Clone)]

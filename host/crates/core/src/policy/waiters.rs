@@ -2,25 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::snapshot::Snapshot;
 use crate::cluster::accounting::Column;
-use crate::fleet::Candidates;
-use crate::types::{Millis, Position, Time};
-
-#[derive(Clone)]
-pub struct Waiter {
-    pub since: Time,
-    pub priority: i8,
-    /// What it would add to the cache that has most of it.
-    pub tokens: f64,
-    pub candidates: Arc<Candidates>,
-    /// The same for all that have those candidates.
-    pub choices: u64,
-}
+use crate::types::{Millis, Position};
 
 pub struct WaiterView {
     pub tokens: f64,

@@ -4,7 +4,6 @@
 //! the first is offered, and the next only once the first has left. So an event costs one decision for each line,
 //! however long the lines are. A tenant at its cap is passed over in every line, and costs nothing until it gets below.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -14,35 +13,7 @@ use crate::placement::Age;
 use crate::policy::Waiter;
 use crate::request::tenant_loads::CapWait;
 use crate::types::Time;
-use crate::waiting::{Flow, Order, Shares};
-
-/// Orders the requests of one flow: lowest number first, and the oldest first among equals.
-#[derive(Clone, Copy, Debug)]
-struct Rank {
-    /// Never NaN.
-    number: f64,
-    age: Age,
-}
-
-impl Ord for Rank {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.number.partial_cmp(&other.number).unwrap_or(Ordering::Equal).then(self.age.cmp(&other.age))
-    }
-}
-
-impl PartialOrd for Rank {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Rank {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Rank {}
+use crate::waiting::{Flow, Order, Rank, Shares};
 
 /// Each priority has lines of its own, so that none stands behind a lower one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,8 +45,8 @@ pub struct Place {
 }
 
 impl Place {
-    fn rank(&self) -> Rank {
-        Rank { number: self.number, age: self.age }
+    fn rank(&self) -> Rank<Age> {
+        Rank::new(self.number, self.age)
     }
 }
 
@@ -102,7 +73,7 @@ struct Capped {
 pub struct HoldQueue<T> {
     entries: BTreeMap<Age, Entry<T>>,
     polled: BTreeSet<Age>,
-    lines: HashMap<LineKey, Order<Rank>>,
+    lines: HashMap<LineKey, Order<Age>>,
     timers: BTreeSet<(Time, Age)>,
     capped: HashMap<u64, Capped>,
     /// Of tenants that may have got below their caps. They keep this replica's turn until they have been offered.
@@ -112,7 +83,7 @@ pub struct HoldQueue<T> {
     shown: Option<Arc<[Waiter]>>,
     round: u64,
     /// Those still to be offered in this round.
-    agenda: Order<Rank>,
+    agenda: Order<Age>,
     /// The line that the last request came from. Whoever is first in it now may be due.
     vacated: Option<LineKey>,
 }

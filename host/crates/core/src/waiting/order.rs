@@ -7,10 +7,27 @@ use foldhash::HashMap;
 
 use super::shares::{Flow, Shares};
 
+/// A request within its flow: the lowest number is first, and the oldest among equals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank<T> {
+    /// The bits of a float, changed so that they sort as it does.
+    number: i64,
+    pub age: T,
+}
+
+impl<T> Rank<T> {
+    /// A number other than 0 asks for an order of the caller's own, which goes before the tenants' shares. It is never NaN.
+    pub fn new(number: f64, age: T) -> Self {
+        let magnitude = number.abs().to_bits().cast_signed();
+        Self { number: if number < 0.0 { -magnitude } else { magnitude }, age }
+    }
+}
+
 /// The first request of a flow. The fields are in the order in which they decide.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Head<T> {
     priority: Reverse<i8>,
+    number: i64,
     /// The bits of its tenant's account, which sort as that does. They may be too low until it comes to the front.
     account: u64,
     /// None only as the bound of a search.
@@ -18,12 +35,12 @@ struct Head<T> {
 }
 
 struct Requests<T> {
-    all: BTreeSet<T>,
+    all: BTreeSet<Rank<T>>,
     /// None while the flow is set aside.
     head: Option<Head<T>>,
 }
 
-/// Within a flow, the least `T` is first. Each operation takes time in the logarithm of the size.
+/// `T` is a request's age. Each operation takes time in the logarithm of the size.
 pub struct Order<T> {
     flows: HashMap<Flow, Requests<T>>,
     heads: BTreeSet<Head<T>>,
@@ -45,7 +62,7 @@ impl<T: Copy + Ord> Order<T> {
         !self.heads.is_empty()
     }
 
-    pub fn insert(&mut self, flow: Flow, request: T) {
+    pub fn insert(&mut self, flow: Flow, request: Rank<T>) {
         let requests = self.flows.entry(flow).or_insert_with(|| Requests { all: BTreeSet::new(), head: None });
         let is_set_aside = requests.head.is_none() && !requests.all.is_empty();
         requests.all.insert(request);
@@ -54,7 +71,7 @@ impl<T: Copy + Ord> Order<T> {
         }
     }
 
-    pub fn remove(&mut self, flow: Flow, request: T) {
+    pub fn remove(&mut self, flow: Flow, request: Rank<T>) {
         let Some(requests) = self.flows.get_mut(&flow) else { return };
         requests.all.remove(&request);
         if requests.all.is_empty() {
@@ -78,15 +95,15 @@ impl<T: Copy + Ord> Order<T> {
 
     fn put_head(&mut self, flow: Flow, account: u64) {
         let Some(requests) = self.flows.get_mut(&flow) else { return };
-        let request = requests.all.first().map(|first| (*first, flow));
-        let head = Head { priority: Reverse(flow.priority), account, request };
+        let Some(&Rank { number, age }) = requests.all.first() else { return };
+        let head = Head { priority: Reverse(flow.priority), number, account, request: Some((age, flow)) };
         if let Some(old) = requests.head.replace(head) {
             self.heads.remove(&old);
         }
         self.heads.insert(head);
     }
 
-    pub fn first(&mut self, shares: &Shares) -> Option<(Flow, T)> {
+    pub fn first(&mut self, shares: &Shares) -> Option<(Flow, Rank<T>)> {
         loop {
             let mut head = self.heads.first()?;
             while shares.must_yield(head.priority.0)
@@ -94,17 +111,18 @@ impl<T: Copy + Ord> Order<T> {
             {
                 head = lower;
             }
-            let (request, flow) = head.request?;
+            let (age, flow) = head.request?;
             let account = shares.account(flow).to_bits();
             if account == head.account {
-                return Some((flow, request));
+                return Some((flow, Rank { number: head.number, age }));
             }
             self.put_head(flow, account);
         }
     }
 
     fn first_below(&self, priority: i8) -> Option<&Head<T>> {
-        self.heads.range(Head { priority: Reverse(priority.checked_sub(1)?), account: 0, request: None }..).next()
+        let bound = Head { priority: Reverse(priority.checked_sub(1)?), number: i64::MIN, account: 0, request: None };
+        self.heads.range(bound..).next()
     }
 }
 
@@ -121,12 +139,12 @@ mod tests {
         let (mut order, mut shares) = (Order::default(), Shares::default());
         let all: Vec<_> = groups.iter().flat_map(|&(flow, cost, count)| vec![(flow, cost); count]).collect();
         for (age, (flow, _)) in all.iter().enumerate() {
-            order.insert(*flow, age);
+            order.insert(*flow, Rank::new(0.0, age));
         }
         let mut tenants = String::new();
-        while let Some((flow, age)) = order.first(&shares) {
-            order.remove(flow, age);
-            shares.charge(flow, all[age].1);
+        while let Some((flow, rank)) = order.first(&shares) {
+            order.remove(flow, rank);
+            shares.charge(flow, all[rank.age].1);
             tenants.push(flow.tenant as u8 as char);
         }
         assert!(order.is_empty());
@@ -149,21 +167,22 @@ mod tests {
     fn the_first_is_always_that_of_a_plain_sort() {
         let mut rng = fastrand::Rng::with_seed(25);
         let (mut order, mut shares) = (Order::default(), Shares::default());
-        let (mut all, mut aside) = (Vec::<(Flow, u32)>::new(), BTreeSet::new());
+        let (mut all, mut aside) = (Vec::<(Flow, i8, u32)>::new(), BTreeSet::new());
         for age in 0..5000 {
             let any = flow(rng.char('a'..'f'), 0);
             match rng.u8(..10) {
                 0..4 => {
-                    order.insert(any, age);
-                    all.push((any, age));
+                    let number = rng.i8(-2..3);
+                    order.insert(any, Rank::new(number.into(), age));
+                    all.push((any, number, age));
                 }
                 4..8 if !all.is_empty() => {
-                    let (flow, age) = all.swap_remove(rng.usize(..all.len()));
-                    order.remove(flow, age);
+                    let (flow, number, age) = all.swap_remove(rng.usize(..all.len()));
+                    order.remove(flow, Rank::new(number.into(), age));
                     shares.charge(flow, rng.f64());
-                    aside.retain(|flow| all.iter().any(|(other, _)| other == flow));
+                    aside.retain(|flow| all.iter().any(|(other, ..)| other == flow));
                 }
-                8 if all.iter().any(|(flow, _)| *flow == any) => {
+                8 if all.iter().any(|(flow, ..)| *flow == any) => {
                     order.set_aside(any);
                     aside.insert(any);
                 }
@@ -172,11 +191,9 @@ mod tests {
                     aside.remove(&any);
                 }
             }
-            let open = all.iter().filter(|(flow, _)| !aside.contains(flow));
-            assert_eq!(
-                order.first(&shares),
-                open.min_by_key(|(flow, age)| (shares.account(*flow).to_bits(), *age)).copied()
-            );
+            let open = all.iter().filter(|(flow, ..)| !aside.contains(flow));
+            let first = open.min_by_key(|(flow, number, age)| (*number, shares.account(*flow).to_bits(), *age));
+            assert_eq!(order.first(&shares).map(|(_, rank)| rank.age), first.map(|(.., age)| *age));
         }
     }
 }

@@ -46,7 +46,7 @@ func Keep(stays []bool) Verdict {
 	return wit.MakeVerdictKeep(stays)
 }
 
-// Hold asks again when loads change. Held requests go by priority, then tenants' shares, then lowest order.
+// Hold asks again when loads change. Held requests go by priority, then lowest order, then tenants' shares.
 func Hold(order float64) Verdict {
 	return wit.MakeVerdictHold(order)
 }

@@ -28,6 +28,8 @@ const MAX_MODELS: usize = 1024;
 const MAX_REWRITTEN_TOKENS: f64 = 1024.0;
 /// Another replica's turn is taken to have ended by then, in case word of that was lost.
 const LONGEST_FOREIGN_TURN: Millis = Millis(900_000.0);
+/// Up to this many times its capacity, a cache loses only the ends of histories.
+const OVERFLOW: f64 = 1.03;
 /// No room is kept for a kind of session that comes back less often.
 const LEAST_RETURN_SHARE: f64 = 0.2;
 
@@ -233,7 +235,7 @@ impl Residency {
         cache.residents.insert(turn.session);
         cache.leaving.resumed((session.used, turn.session));
         let overflows = cache.overflows;
-        if cache.footprint.tokens() + cache.leaving.tokens() > capacity {
+        if (cache.footprint.tokens() + cache.leaving.tokens()).as_f64() > OVERFLOW * capacity.as_f64() {
             cache.overflows = overflows.wrapping_add(1);
         }
         self.changed.push(slot);
