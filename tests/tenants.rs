@@ -114,8 +114,7 @@ async fn a_tenants_cap_needs_no_filter_outlasts_a_push_follows_the_config_file_a
     assert!(!second.is_finished());
 
     std::fs::write(&file, capped(20)).unwrap();
-    eventually("a reload", async || !gateway.logged("the config file is reloaded").is_empty()).await;
-    Reply::of(request(&gateway, &[("x-team", "a")])).await.served_by();
+    second.await.unwrap().served_by();
 }
 
 #[tokio::test]

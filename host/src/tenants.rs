@@ -97,10 +97,17 @@ impl Tenants {
         let groups: HashMap<_, _> =
             keys.into_iter().map(|(sharers, keys)| (sharers, self.cache_group(sharers, keys))).collect();
         for entry in &entries {
-            let tenant = Tenant::with_separation(&entry.name, entry.weight.unwrap_or(1.0), entry.max_in_flight, true);
+            let earlier = before.by_name.get(&entry.name).map(|known| known.tenant.clone());
+            let tenant = earlier.unwrap_or_else(|| Tenant::with_separation(&entry.name, 1.0, None, true));
+            tenant.amend(entry.weight.unwrap_or(1.0), entry.max_in_flight);
             let known = Known { tenant, priority: entry.priority, cache_group: groups[&Sharers::of(entry)] };
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
             directory.by_name.insert(entry.name.clone(), known);
+        }
+        // A header can still name a tenant that has been removed, which then has no cap.
+        if !self.needs_key() || self.options.trust_tenant_header {
+            let removed = before.by_name.iter().filter(|(name, _)| !directory.by_name.contains_key(*name));
+            removed.for_each(|(_, known)| known.tenant.amend(1.0, None));
         }
         self.directory.store(Arc::new(directory));
     }

@@ -78,7 +78,8 @@ impl Gateway {
         discovery::start(options, &members, &metrics, &tasks).await?;
         let mut files = PolicyFiles::new(store.clone(), policies.loader, metrics.clone(), tasks.clone());
         policies.loaded.into_iter().for_each(|loaded| files.watch(loaded));
-        tasks.spawn("config file", reload::follow(options, members.clone(), prepared.tenant_keys, files)?);
+        let router = policies.driver.router().clone();
+        tasks.spawn("config file", reload::follow(options, router, members.clone(), prepared.tenant_keys, files)?);
         tasks.spawn("trials", policies.driver.clone().time_trials());
 
         let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &tasks);

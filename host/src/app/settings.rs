@@ -31,7 +31,7 @@ fn max_retries(faults: &FaultOptions) -> usize {
 }
 
 fn max_buffered_bytes(limits: &LimitOptions) -> usize {
-    limits.max_buffered_bytes.max(limits.max_payload_size)
+    limits.max_buffered_bytes.unwrap_or(limits.max_payload_size.max(2 << 30))
 }
 
 /// A client is accepted only if there is a descriptor left for each worker that it may need.
@@ -96,7 +96,7 @@ pub fn proxy(
     let allowed_routes = security.allowed_routes.iter().map(|route| values::path(route).map_err(anyhow::Error::msg));
     Ok(proxy::Settings {
         handoff: workers.handoff()?,
-        max_payload_bytes: limits.max_payload_size,
+        max_payload_bytes: limits.max_payload_size.min(max_buffered_bytes(limits)),
         client_timeout: faults.client_timeout_secs,
         first_byte_timeout: faults.first_byte_timeout_secs,
         idle_timeout: faults.idle_timeout_secs,

@@ -237,9 +237,9 @@ pub struct LimitOptions {
     /// Size of one request's body; past it, 413
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_payload_size: usize,
-    /// Memory for all request bodies together, and at least --max-payload-size; past it, 429
-    #[arg(long, hide_short_help = true, value_parser = size, default_value = "2GiB", value_name = "SIZE")]
-    pub max_buffered_bytes: usize,
+    /// Memory for all request bodies together; past it, 429 [default: 2GiB, or --max-payload-size if that is more]
+    #[arg(long, hide_short_help = true, value_parser = size, value_name = "SIZE")]
+    pub max_buffered_bytes: Option<usize>,
     /// Requests in progress, each counted to its last byte; 0 or less for no limit
     #[arg(long, hide_short_help = true, default_value_t = 32_768, allow_negative_numbers = true, value_name = "N")]
     pub max_concurrent_requests: i64,
@@ -249,7 +249,7 @@ pub struct LimitOptions {
     /// How long they may wait; past it, 429
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "60", value_name = "SECS")]
     pub queue_timeout_secs: Duration,
-    /// Requests that may be held, by a rule or for a tenant's cap; past it, 429
+    /// Requests that may be held, by a rule or for a tenant's cap; past it, 429. With 0, none waits
     #[arg(long, hide_short_help = true, default_value_t = 4096, value_name = "N")]
     pub max_held_requests: usize,
     /// Their bodies together; past it, 429

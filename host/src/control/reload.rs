@@ -24,6 +24,7 @@ use crate::config::resolved::Options;
 use crate::files::read_file;
 use crate::sources::watch::FileWatch;
 use pointsman_core::fleet::WorkerSpec;
+use pointsman_core::router::Router;
 
 /// The start of a file can be a valid file, so one that has shrunk must stay as it is for this long.
 const SHRUNK_PATIENCE: Duration = Duration::from_secs(2);
@@ -34,6 +35,7 @@ type Workers = HashMap<String, WorkerSpec>;
 struct Reloader {
     /// As at start-up.
     options: Options,
+    router: Arc<Router>,
     members: Arc<Members>,
     tenants: Arc<TenantKeys>,
     policy_files: PolicyFiles,
@@ -46,6 +48,7 @@ struct Reloader {
 /// Holds `policy_files` for as long as it runs, which is until it is dropped.
 pub fn follow(
     options: &Options,
+    router: Arc<Router>,
     members: Arc<Members>,
     tenants: Arc<TenantKeys>,
     policy_files: PolicyFiles,
@@ -60,7 +63,9 @@ pub fn follow(
         match start {
             Some((workers, policies, options, file)) => {
                 let key_log = FlawLog::default();
-                Reloader { options, members, tenants, policy_files, file, workers, policies, key_log }.run().await;
+                Reloader { options, router, members, tenants, policy_files, file, workers, policies, key_log }
+                    .run()
+                    .await;
             }
             None => std::future::pending().await,
         }
@@ -195,6 +200,7 @@ impl Reloader {
         let change = plan(&self.members, &self.workers, &workers).await?;
         self.policy_files.deploy(changed, &policies).await?;
         self.tenants.configure(tenants).await;
+        self.router.review_held();
         change.apply().await?;
 
         let keys = self.options.need_restart(&options);

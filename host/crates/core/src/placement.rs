@@ -2,6 +2,7 @@
 
 pub mod reservation;
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -11,6 +12,7 @@ use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::reservation::Reservation;
 use crate::policy::{Observers, Rejection};
 use crate::request::Request;
+use crate::request::tenant_loads::Seniority;
 use crate::request::turn::Turn;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Share, Time};
@@ -96,6 +98,11 @@ impl RouteRequest {
     /// It is fixed at the first call.
     pub(crate) fn age(&mut self, now: Time) -> Age {
         *self.waited.age.get_or_insert(Age { since: now, ticket: self.ticket })
+    }
+
+    pub(crate) fn seniority(&self) -> Seniority {
+        let Age { since, ticket } = self.waited.age.unwrap_or(Age { since: Time::NEVER, ticket: self.ticket });
+        (Reverse(self.request.caller.priority), since, ticket)
     }
 
     /// An earlier request of its client's had waited since then.

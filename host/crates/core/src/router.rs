@@ -161,7 +161,8 @@ impl Router {
         }
     }
 
-    fn review_held(&self) {
+    /// Has every held request decided afresh.
+    pub fn review_held(&self) {
         self.schedulers.load().values().for_each(|scheduler| scheduler.review_held());
     }
 

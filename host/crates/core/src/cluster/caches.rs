@@ -67,10 +67,19 @@ impl Cluster {
         self.accounting.lock().residency().window(turn.model, self.now()) > Millis::ZERO
     }
 
-    /// The turn waits for something other than a cache. If its session is resident, it keeps its room meanwhile.
+    /// The turn waits for a worker. If its session is resident, it keeps its room meanwhile.
     pub(crate) fn keep_room(&self, turn: &Turn) {
         let patience = self.accounting.lock().residency().patience(turn.model);
         self.set_stay(turn.session, patience);
+    }
+
+    /// The turn waits for its tenant's cap. If its session is resident, the tenant's other sessions do not get its room
+    /// meanwhile, or all would evict each other in turn.
+    pub(crate) fn lend_room(&self, turn: &Turn) {
+        let (session, time) = (turn.session, self.settings.max_hold);
+        if self.accounting.lock().change_residency(|residency| residency.lend_until(session, self.now() + time)) {
+            self.tell_peers(|| PeerEvent::Lends { session, time });
+        }
     }
 
     /// The turn waits for a cache, or will not be sent. If its session is resident, it gives up its room.

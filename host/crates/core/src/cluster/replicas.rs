@@ -158,6 +158,9 @@ impl Replicas {
             PeerEvent::Stays { session, time } => {
                 cluster.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
             }
+            PeerEvent::Lends { session, time } => {
+                cluster.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
+            }
             PeerEvent::PlaceKept { fingerprint, waited } => cluster.places.keep(*fingerprint, sent - *waited, sent),
             PeerEvent::Tenant(..) | PeerEvent::Claims(_) | PeerEvent::StoredWanted(_) => {}
             PeerEvent::Flushed { worker } => {

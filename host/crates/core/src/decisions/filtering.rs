@@ -24,6 +24,8 @@ pub enum FilterVerdict {
     Failed,
     /// It faulted, and is set to be skipped then.
     Skipped,
+    /// A cache filter would have held a request that can wait for a cache no longer.
+    Overruled,
 }
 
 pub struct FilterStep {

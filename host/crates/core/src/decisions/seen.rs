@@ -80,8 +80,8 @@ impl Seen {
     pub fn new(snapshot: &Snapshot, reads: Reads) -> Self {
         let Snapshot { request, session, tenant_load, .. } = snapshot;
         let tenant = request.caller.tenant.as_ref().map(|tenant| TenantFacts {
-            weight: tenant.weight as f32,
-            max_in_flight: tenant.max_in_flight,
+            weight: tenant.weight() as f32,
+            max_in_flight: tenant.max_in_flight(),
             in_flight: tenant_load.in_flight as u32,
             active_tokens: tenant_load.active_tokens.0 as f32,
             held: snapshot.tenant_held,

@@ -92,8 +92,10 @@ impl Snapshot {
     /// For each candidate, the tokens of the prompt that no other resident session has there.
     pub fn own_tokens(&self) -> Vec<f64> {
         let prompt = self.request.prompt_tokens.as_f64();
-        let mut own: Vec<_> = self.cached_tokens.iter().map(|cached| prompt - cached).collect();
-        self.session.last_worker.inspect(|at| own[at.index()] = self.session.own_tokens_there.into());
+        // What another worker has beyond the shared part is the session's own history, from an earlier stay.
+        let at_home = f64::from(self.session.own_tokens_there);
+        let mut own: Vec<_> = self.cached_tokens.iter().map(|cached| (prompt - cached).max(at_home)).collect();
+        self.session.last_worker.inspect(|at| own[at.index()] = at_home);
         own
     }
 

@@ -5,8 +5,9 @@
 //! is its own. Replicas that have requests waiting take turns, by numbers that they draw as at a counter.
 
 mod claims;
+mod waits;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use derive_more::{Add, Sub, Sum};
@@ -15,6 +16,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 pub use claims::Claim;
+pub use waits::{CapWait, KeptPlace};
+pub(crate) use waits::{CapWatcher, Seniority};
 
 use super::tenants::Tenant;
 use crate::types::{Signal, Time, Tokens};
@@ -36,22 +39,6 @@ pub struct TenantState {
     pub number: u64,
 }
 
-/// Tells one scheduler which tenants may have got below their caps.
-pub(crate) struct CapWatcher {
-    freed: Mutex<Vec<u64>>,
-    signal: Arc<Signal>,
-}
-
-impl CapWatcher {
-    pub fn new(signal: Arc<Signal>) -> Arc<Self> {
-        Arc::new(Self { freed: Mutex::default(), signal })
-    }
-
-    pub fn take_freed(&self) -> Vec<u64> {
-        std::mem::take(&mut self.freed.lock())
-    }
-}
-
 #[derive(Default)]
 pub struct TenantLoads(Mutex<Counts>);
 
@@ -71,6 +58,7 @@ struct Own {
     /// Those of its requests in flight whose claims have not been granted.
     ungranted: u64,
     waits: u32,
+    kept_for: BTreeSet<Seniority>,
     watchers: SmallVec<[Arc<CapWatcher>; 1]>,
 }
 
@@ -97,13 +85,6 @@ pub(crate) struct TenantShare {
     id: u64,
     pub load: TenantLoad,
     pub claim: Option<Arc<Claim>>,
-}
-
-/// Keeps this replica in line for a tenant's places, until it is dropped.
-pub struct CapWait {
-    loads: Arc<TenantLoads>,
-    pub(crate) tenant: u64,
-    pub(crate) cap: u32,
 }
 
 impl Counts {
@@ -162,44 +143,9 @@ impl Counts {
     }
 }
 
-impl Own {
-    fn wake(&mut self, id: u64) {
-        for watcher in self.watchers.drain(..) {
-            watcher.freed.lock().push(id);
-            watcher.signal.wake();
-        }
-    }
-}
-
 impl TenantLoads {
     pub fn of(&self, tenant: &Tenant) -> TenantLoad {
         self.0.lock().total(tenant.id)
-    }
-
-    /// None if the tenant has a place under that cap, unless the request is to wait `anyway`. Otherwise the watcher
-    /// hears when that may have changed.
-    pub(crate) fn wait_for_place(
-        self: &Arc<Self>,
-        tenant: &Tenant,
-        cap: u32,
-        anyway: bool,
-        watcher: &Arc<CapWatcher>,
-    ) -> Option<CapWait> {
-        let mut counts = self.0.lock();
-        if !anyway && counts.has_place(tenant.id, cap) {
-            return None;
-        }
-        let number = counts.next_number(tenant.id);
-        counts.change(tenant.id, |own| {
-            if own.waits == 0 {
-                own.state.number = number;
-            }
-            own.waits += 1;
-            if !own.watchers.iter().any(|known| Arc::ptr_eq(known, watcher)) {
-                own.watchers.push(watcher.clone());
-            }
-        });
-        Some(CapWait { loads: self.clone(), tenant: tenant.id, cap })
     }
 
     /// Counts a request, and gives the tenant's load before it. None if the tenant is at its cap.
@@ -303,17 +249,6 @@ impl Drop for TenantShare {
         counts.change(self.id, |own| {
             own.state.load = own.state.load - self.load;
             own.ungranted -= u64::from(was_ungranted);
-        });
-    }
-}
-
-impl Drop for CapWait {
-    fn drop(&mut self) {
-        self.loads.0.lock().change(self.tenant, |own| {
-            own.waits -= 1;
-            if own.waits == 0 {
-                own.state.number = 0;
-            }
         });
     }
 }

@@ -1,6 +1,7 @@
 //! Whose a request is.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
@@ -8,8 +9,10 @@ use xxhash_rust::xxh3::xxh3_64;
 #[derive(Debug)]
 pub struct Tenant {
     pub name: Arc<str>,
-    pub weight: f64,
-    pub max_in_flight: Option<u32>,
+    /// The bits of a float.
+    weight: AtomicU64,
+    /// It is 0 without a cap.
+    max_in_flight: AtomicU32,
     /// Its sessions are its own, whatever names other tenants give theirs.
     is_kept_apart: bool,
     /// The same on every replica.
@@ -22,7 +25,27 @@ impl Tenant {
     }
 
     pub fn with_separation(name: &str, weight: f64, max_in_flight: Option<u32>, is_kept_apart: bool) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), weight, max_in_flight, is_kept_apart, id: xxh3_64(name.as_bytes()) })
+        Arc::new(Self {
+            name: name.into(),
+            weight: weight.to_bits().into(),
+            max_in_flight: max_in_flight.unwrap_or(0).into(),
+            is_kept_apart,
+            id: xxh3_64(name.as_bytes()),
+        })
+    }
+
+    /// It applies to the requests that wait too. Under an old, lower cap, newer ones would pass them for ever.
+    pub fn amend(&self, weight: f64, max_in_flight: Option<u32>) {
+        self.weight.store(weight.to_bits(), Ordering::Relaxed);
+        self.max_in_flight.store(max_in_flight.unwrap_or(0), Ordering::Relaxed);
+    }
+
+    pub fn weight(&self) -> f64 {
+        f64::from_bits(self.weight.load(Ordering::Relaxed))
+    }
+
+    pub fn max_in_flight(&self) -> Option<u32> {
+        Some(self.max_in_flight.load(Ordering::Relaxed)).filter(|cap| *cap > 0)
     }
 }
 
@@ -52,11 +75,11 @@ impl Caller {
     }
 
     pub fn weight(&self) -> f64 {
-        self.tenant.as_ref().map_or(1.0, |tenant| tenant.weight)
+        self.tenant.as_ref().map_or(1.0, |tenant| tenant.weight())
     }
 
     pub fn max_in_flight(&self) -> Option<u32> {
-        self.tenant.as_ref()?.max_in_flight
+        self.tenant.as_ref()?.max_in_flight()
     }
 
     /// What the gateway knows a session by. A tenant's is a digest, so that no other can make up a name that has the same.

@@ -230,7 +230,7 @@ impl Filtered {
             }
             Ok(Verdict::Keep(_)) => (FilterVerdict::Passed, None),
             Ok(Verdict::Hold { .. }) if is_for_cache && !self.snapshot.cache_hold.can_hold => {
-                (FilterVerdict::Passed, None)
+                (FilterVerdict::Overruled, None)
             }
             Ok(Verdict::Hold { priority, line }) => {
                 (FilterVerdict::Held, Some(Stop::Hold { priority, line, is_for_cache }))

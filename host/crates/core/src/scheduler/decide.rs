@@ -236,10 +236,10 @@ impl Decider<'_, '_> {
         }
         let (chosen, branch) = match verdict {
             Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
-            Some(Verdict::Hold { priority, line }) if request.held_since.is_some() => {
+            Some(Verdict::Hold { priority, line }) if is_held_on(request, &snapshot) => {
                 return Some((hold(priority, line), None));
             }
-            Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), "hold".into()),
+            Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), hold_branch(request, "hold").into()),
             Some(Verdict::Reject(why)) => (Err(Step::Done(Err(Refusal::Rejected(why)))), "reject".into()),
             Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
             None | Some(Verdict::Keep(_)) if self.resolved.policy.role == Role::Gate => {
@@ -364,6 +364,15 @@ impl Decider<'_, '_> {
     }
 }
 
+/// Whether one more hold only goes on with its wait. Only the first is recorded, and one that comes too late.
+fn is_held_on(request: &RouteRequest, snapshot: &Snapshot) -> bool {
+    request.held_since.is_some() && snapshot.hold.time > Millis::ZERO
+}
+
+fn hold_branch(request: &RouteRequest, first: &'static str) -> &'static str {
+    if request.held_since.is_some() { "held_too_long" } else { first }
+}
+
 /// What becomes of a request that has been kept from the policy.
 fn stopped(request: &RouteRequest, filtered: Filtered, stop: Stop, policy: &Deployment) -> (Step, Option<Decision>) {
     let tenant_cap = filtered.tenant_cap;
@@ -371,14 +380,18 @@ fn stopped(request: &RouteRequest, filtered: Filtered, stop: Stop, policy: &Depl
         Stop::Hold { priority, line, is_for_cache } => {
             let cause = if is_for_cache { Cause::cache(&filtered.snapshot) } else { Cause::Rule };
             let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
-            (Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }), "hold", None)
+            (
+                Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }),
+                hold_branch(request, "hold"),
+                None,
+            )
         }
-        Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), "tenant_cap", None),
+        Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), hold_branch(request, "tenant_cap"), None),
         Stop::Reject(why) => (Step::Done(Err(Refusal::Rejected(why))), "reject", None),
         Stop::Fault(filter, kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
         Stop::NoneLeft(filter) => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
     };
-    if matches!(step, Step::Hold(_)) && request.held_since.is_some() {
+    if matches!(step, Step::Hold(_)) && is_held_on(request, &filtered.snapshot) {
         return (step, None);
     }
     let mut decision = Decision::new(

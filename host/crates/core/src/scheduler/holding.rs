@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::inbox::{Stay, Waiting};
+use super::inbox::{Room, Stay, Waiting};
 use super::queue::{LineKey, Place, Waits};
 use crate::cluster::Cluster;
 use crate::fleet::Candidates;
 use crate::policy::{Line, Snapshot, Waiter};
 use crate::request::tenant_loads::CapWait;
+use crate::request::turn::Turn;
 use crate::types::{Millis, Time};
 use crate::waiting::Flow;
 
@@ -69,8 +70,13 @@ impl Waiting {
         if self.stay.is_none() {
             let permit =
                 if hold.is_excused { Some(cluster.held.overdraw(request)) } else { cluster.held.take(request) };
-            let stay =
-                |permit| Stay { cluster: cluster.clone(), _permit: permit, cache_permit: None, keeps_room: false };
+            let stay = |permit| Stay {
+                cluster: cluster.clone(),
+                _permit: permit,
+                cache_permit: None,
+                room: Room::Untouched,
+                under_cap: None,
+            };
             self.stay = permit.map(stay);
         }
         self.stay.is_some()
@@ -98,24 +104,34 @@ impl Waiting {
         Place { flow, number: hold.number, age: request.age(now), waits }
     }
 
-    /// A resident session keeps its room while its turn waits for a worker, and gives it up to wait for a cache. While its
-    /// tenant is at its cap, it stays only as long as any session that pauses.
+    /// `freed` gives a place that has just come free under its tenant's cap. A wait for a cache is too long to keep one.
+    pub fn keep_place_under_cap(&mut self, hold: &Hold, freed: impl FnOnce() -> Option<CapWait>) {
+        let Some(stay) = &mut self.stay else { return };
+        if hold.is_for_cache() {
+            stay.under_cap = None;
+        } else if matches!(hold.cause, Cause::Rule) && hold.tenant_cap.is_some() && stay.under_cap.is_none() {
+            stay.under_cap = freed().and_then(|place| place.keep_for(self.request.seniority()));
+        }
+    }
+
+    /// A resident session keeps its room while its turn waits for a worker, lends it while its tenant is at its cap, and
+    /// gives it up to wait for a cache.
     fn settle_room(&mut self, cluster: &Cluster, hold: &Hold) {
         let Some(stay) = &mut self.stay else { return };
-        let waited_for_cache = stay.cache_permit.is_some();
         if !hold.is_for_cache() {
             stay.cache_permit = None;
-        } else if !waited_for_cache {
+        } else if stay.cache_permit.is_none() {
             stay.cache_permit = Some(cluster.held_for_cache.overdraw(&self.request.request));
         }
 
         let Some(turn) = self.request.turn().filter(|turn| turn.is_among_quick) else { return };
-        let keeps_room = matches!(hold.cause, Cause::Rule);
-        let kept_room = std::mem::replace(&mut stay.keeps_room, keeps_room);
-        if keeps_room && !kept_room {
-            cluster.keep_room(turn);
-        } else if (kept_room && !keeps_room) || (hold.is_for_cache() && !waited_for_cache) {
-            cluster.give_up_room(turn);
+        let (room, settle): (_, fn(&Cluster, &Turn)) = match hold.cause {
+            Cause::Rule => (Room::Kept, Cluster::keep_room),
+            Cause::Cap(_) => (Room::Lent, Cluster::lend_room),
+            Cause::Cache { .. } => (Room::GivenUp, Cluster::give_up_room),
+        };
+        if std::mem::replace(&mut stay.room, room) != room {
+            settle(cluster, turn);
         }
     }
 }

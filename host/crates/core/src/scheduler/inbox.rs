@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use crate::cluster::Cluster;
 use crate::placement::{Age, Placement, RouteRequest, Update};
 use crate::policy::End;
+use crate::request::tenant_loads::KeptPlace;
 use crate::types::{Millis, Share, Signal, Time};
 use crate::waiting::HoldPermit;
 
@@ -29,8 +30,17 @@ pub struct Stay {
     pub _permit: HoldPermit,
     /// While it waits for a cache.
     pub cache_permit: Option<HoldPermit>,
-    /// Its session's room in a cache is being kept for it.
-    pub keeps_room: bool,
+    /// Its session's room in a cache.
+    pub room: Room,
+    pub under_cap: Option<KeptPlace>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Room {
+    Untouched,
+    Kept,
+    Lent,
+    GivenUp,
 }
 
 pub struct Queued {
@@ -51,7 +61,9 @@ impl Waiting {
     }
 
     fn give_up_room(&self) {
-        if let Some((stay, turn)) = self.stay.as_ref().filter(|stay| stay.keeps_room).zip(self.request.turn()) {
+        if let Some((stay, turn)) = self.stay.as_ref().zip(self.request.turn())
+            && matches!(stay.room, Room::Kept | Room::Lent)
+        {
             stay.cluster.give_up_room(turn);
         }
     }

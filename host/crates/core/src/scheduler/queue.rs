@@ -77,7 +77,7 @@ pub struct HoldQueue<T> {
     timers: BTreeSet<(Time, Age)>,
     capped: HashMap<u64, Capped>,
     /// Of tenants that may have got below their caps. They keep this replica's turn until they have been offered.
-    uncapped: Vec<CapWait>,
+    uncapped: HashMap<u64, CapWait>,
     for_cache: BTreeMap<Age, (Flow, Waiter)>,
     /// What rules are shown of those, until they change.
     shown: Option<Arc<[Waiter]>>,
@@ -96,7 +96,7 @@ impl<T> Default for HoldQueue<T> {
             lines: HashMap::default(),
             timers: BTreeSet::new(),
             capped: HashMap::default(),
-            uncapped: Vec::new(),
+            uncapped: HashMap::default(),
             for_cache: BTreeMap::new(),
             shown: None,
             round: 0,
@@ -192,9 +192,14 @@ impl<T> HoldQueue<T> {
                 order.restore(flow);
             }
         }
-        self.uncapped.push(wait);
+        self.uncapped.insert(tenant, wait);
         self.shown = None;
         true
+    }
+
+    /// This replica's turn at a place that has come free under the tenant's cap, if one has in this round.
+    pub fn take_uncapped(&mut self, tenant: u64) -> Option<CapWait> {
+        self.uncapped.remove(&tenant)
     }
 
     /// All that was due has been offered.

@@ -431,6 +431,7 @@ impl Scheduler {
         }
         let is_first_hold = waiting.request.held_since.is_none();
         let place = waiting.wait(cluster, &hold, now);
+        waiting.keep_place_under_cap(&hold, || state.queue.take_uncapped(place.flow.tenant));
         let is_polled = hold.line.is_none();
         if is_first_hold {
             (waiting.notify)(Update::Held);

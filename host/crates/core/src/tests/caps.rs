@@ -1,4 +1,6 @@
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
 
@@ -47,6 +49,37 @@ fn a_backlog_that_waits_for_both_a_cap_and_room_is_not_offered_again_at_each_rel
         assert!(running.is_some());
     }
     assert!(counting.take_calls() < 400 * 5);
+}
+
+#[test]
+fn a_request_that_waits_for_a_worker_keeps_the_place_that_came_free_under_its_cap() {
+    let rig = Rig::new(1, &Script::new("first", |_| route(0)));
+    let is_open = Arc::new(AtomicBool::new(false));
+    let seen = is_open.clone();
+    let room = Script::new("room filter", move |snapshot| {
+        let has_room = snapshot.request.prompt.text(4) != "busy" || seen.load(Ordering::Relaxed);
+        Ok(Verdict::Keep(Some(vec![has_room])))
+    });
+    rig.add(Scope::Default, &room);
+    let senior = rig.send_body(&json!({"model": "m", "tenant": "t", "cap": 2, "prompt": "busy"}));
+    let mut running: Vec<_> = (0..2).map(|_| send(&rig, "t", 2).sent().unwrap()).collect();
+    let juniors = [(); 3].map(|()| send(&rig, "t", 2));
+    let other = rig.send("m").sent();
+
+    running.pop();
+    rig.pass(1.0);
+    assert!(juniors[0].answer().is_none());
+    running.pop();
+    rig.pass(1.0);
+    running.push(juniors[0].sent().unwrap());
+    is_open.store(true, Ordering::Relaxed);
+    drop(other);
+    rig.pass(1.0);
+    let sent = senior.sent().unwrap();
+    assert!(juniors[1].answer().is_none());
+    drop(sent);
+    rig.pass(1.0);
+    assert!(juniors[1].sent().is_some());
 }
 
 const CAP: u32 = 3;

@@ -132,6 +132,54 @@ fn the_room_of_a_session_that_has_ended_is_free_only_once_those_that_paused_befo
 }
 
 #[test]
+fn a_history_that_a_session_left_on_another_worker_still_counts_as_its_own() {
+    let own = Arc::new(Mutex::new(Vec::new()));
+    let (noted, rig) = (own.clone(), rig(&Clock::stopped()));
+    let looking = Script::new("cache filter", move |snapshot| {
+        *noted.lock() = snapshot.own_tokens();
+        Ok(Verdict::Keep(None))
+    });
+    rig.add(Scope::Default, &looking);
+    for tokens in [8000, 8101, 8200] {
+        serve(&rig, &prompt(&[(1, tokens)]));
+    }
+    assert_eq!(*own.lock(), [8200.0; 2]);
+}
+
+#[test]
+fn a_session_that_waits_for_its_tenants_cap_keeps_its_room_from_that_tenant_alone() {
+    let yielding = Arc::new(Mutex::new(0.0));
+    let noted = yielding.clone();
+    let rig = rig(&Clock::stopped());
+    let looking = Script::new("cache filter", move |snapshot| {
+        *noted.lock() = snapshot.yielding_tokens()[0];
+        Ok(Verdict::Keep(None))
+    });
+    rig.add(Scope::Default, &looking);
+    let body = |id, tokens, tenant: &str, cap: u32| {
+        let mut body = prompt(&[(id, tokens)]);
+        (body["tenant"], body["cap"]) = (tenant.into(), cap.into());
+        body
+    };
+    for turn in 1..=4 {
+        rig.pass(100.0);
+        serve(&rig, &body(1, 10_000 * turn, "a", 1));
+    }
+    let _running = begin(&rig, &body(2, 100, "a", 1));
+    let waiting = rig.send_body(&body(1, 42_000, "a", 1));
+    rig.pass(60_000.0);
+    assert_eq!(resident(&rig), (1, 40_000));
+    let shown_to = |id, tenant| {
+        rig.send_body(&body(id, 70_000, tenant, 9)).sent().unwrap().finish(End::Failed, Usage::default());
+        *yielding.lock()
+    };
+    assert_eq!([shown_to(3, "a"), shown_to(4, "b")], [0.0, 40_000.0]);
+    drop(waiting);
+    rig.pass(1000.0);
+    assert_eq!(resident(&rig), (0, 0));
+}
+
+#[test]
 fn lower_priorities_and_tenants_beyond_their_shares_must_yield_their_room() {
     let yielding = Arc::new(Mutex::new(0.0));
     let noted = yielding.clone();

@@ -26,6 +26,7 @@ const CLAIMS: u8 = 11;
 const HOLDER: u8 = 12;
 const STAYS: u8 = 13;
 const PLACE_KEPT: u8 = 14;
+const LENDS: u8 = 15;
 /// More than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
@@ -97,6 +98,11 @@ pub enum PeerEvent<'a> {
         session: u64,
         time: Millis,
     },
+    /// Once its stay is over, a resident session lends its room to other tenants, up to that long from now.
+    Lends {
+        session: u64,
+        time: Millis,
+    },
     /// The client of a request that had waited that long has left.
     PlaceKept {
         fingerprint: u64,
@@ -151,6 +157,9 @@ impl PeerEvent<'_> {
             out.put_u32_le(length as u32);
             out
         };
+        let with_time = |kind, id: &u64, time: &Millis| {
+            [&record(kind, 12)[..], &id.to_le_bytes(), &(time.0 as f32).to_le_bytes()].concat()
+        };
         let of_one = |kind, id: &u64| [record(kind, 8), id.to_le_bytes().into()].concat();
         match self {
             Self::Placed { worker, uncached: count, session, hashes }
@@ -170,12 +179,9 @@ impl PeerEvent<'_> {
                 [record(TENANT, 32), numbers.map(u64::to_le_bytes).concat()].concat()
             }
             Self::Claims(last) => of_one(CLAIMS, last),
-            Self::Stays { session: id, time } | Self::PlaceKept { fingerprint: id, waited: time } => {
-                let mut out = record(if matches!(self, Self::Stays { .. }) { STAYS } else { PLACE_KEPT }, 12);
-                out.put_u64_le(*id);
-                out.put_f32_le(time.0 as f32);
-                out
-            }
+            Self::Stays { session, time } => with_time(STAYS, session, time),
+            Self::Lends { session, time } => with_time(LENDS, session, time),
+            Self::PlaceKept { fingerprint, waited } => with_time(PLACE_KEPT, fingerprint, waited),
             Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
             Self::Flushed { worker } => of_one(FLUSHED, worker),
             Self::Stored(entry) => {
@@ -243,6 +249,7 @@ impl PeerEvent<'_> {
             }
             CLAIMS => PeerEvent::Claims(bytes.try_get_u64_le()?),
             STAYS => PeerEvent::Stays { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
+            LENDS => PeerEvent::Lends { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
             PLACE_KEPT => PeerEvent::PlaceKept { fingerprint: bytes.try_get_u64_le()?, waited: decode_time(bytes)? },
             SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
             FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
@@ -366,6 +373,7 @@ mod tests {
                 PeerEvent::Tenant(ids[0], TenantState { load: TenantLoad { in_flight: 3, active_tokens: Tokens(9) }, number: 4 }),
                 PeerEvent::Claims(ids[1]),
                 PeerEvent::Stays { session: ids[0], time: Millis(2.5) },
+                PeerEvent::Lends { session: ids[0], time: Millis(0.5) },
                 PeerEvent::PlaceKept { fingerprint: ids[2], waited: Millis(8.0) },
                 PeerEvent::Flushed { worker: ids[2] },
                 PeerEvent::Stored(StoredEntry {

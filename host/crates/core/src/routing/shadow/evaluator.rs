@@ -124,7 +124,7 @@ fn verdicts_of(live: &Decision, own: &FilterStep) -> [String; 2] {
         return [describe(replaced), describe(own)];
     }
     let went = outcome_of(live);
-    let lets_it = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed)
+    let lets_it = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed | FilterVerdict::Overruled)
         && !own.row().removed.iter().any(|worker| **worker == went);
     [went.clone(), if lets_it { went } else { describe(own) }]
 }

@@ -1,6 +1,5 @@
 //! The KV memory that one worker's resident sessions take, with what they share counted once.
 
-use std::cmp::Ordering;
 use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
@@ -15,10 +14,18 @@ pub struct Footprint {
     shared: u64,
     /// How many of them have each mark, and its tokens.
     marks: HashMap<u64, (u32, u32)>,
-    /// By priority and tenant: their part of `gross`, and the tenant's weight.
-    holders: HashMap<(i8, u64), (u64, f32)>,
+    /// By priority and tenant.
+    holders: HashMap<(i8, u64), Holding>,
     /// All the tokens that have ever become resident.
     pub entered: u64,
+}
+
+#[derive(Default)]
+struct Holding {
+    /// Its part of the gross, and how much of that is lent.
+    tokens: u64,
+    lent: u64,
+    weight: f32,
 }
 
 /// One session's part of a footprint. The default is no part.
@@ -27,6 +34,14 @@ pub struct Part<'a> {
     pub holder: Holder,
     pub tokens: u32,
     pub marks: &'a [Mark],
+    /// Other tenants may take its room.
+    pub is_lent: bool,
+}
+
+impl Part<'_> {
+    fn lent(&self) -> u64 {
+        if self.is_lent { self.tokens.into() } else { 0 }
+    }
 }
 
 impl Footprint {
@@ -41,13 +56,15 @@ impl Footprint {
         self.entered += self.tokens().saturating_sub(before).0;
 
         if new.tokens > 0 {
-            let (tokens, weight) = self.holders.entry((new.holder.priority, new.holder.tenant)).or_default();
-            *tokens += u64::from(new.tokens);
-            *weight = new.holder.weight;
+            let holding = self.holders.entry((new.holder.priority, new.holder.tenant)).or_default();
+            holding.tokens += u64::from(new.tokens);
+            holding.lent += new.lent();
+            holding.weight = new.holder.weight;
         }
         if let Entry::Occupied(mut entry) = self.holders.entry((old.holder.priority, old.holder.tenant)) {
-            entry.get_mut().0 -= u64::from(old.tokens);
-            if entry.get().0 == 0 {
+            entry.get_mut().tokens -= u64::from(old.tokens);
+            entry.get_mut().lent -= old.lent();
+            if entry.get().tokens == 0 {
                 entry.remove();
             }
         }
@@ -70,29 +87,34 @@ impl Footprint {
     }
 
     /// The tokens that must make way if `holder` wants to add `more` to a cache of that capacity: all those of lower
-    /// priorities, and what other tenants have beyond their shares, as long as the holder stays within its own.
+    /// priorities, what other tenants lend, unless its own does too, and what they have beyond their shares, as long as
+    /// the holder stays within its own.
     pub fn yielding(&self, holder: Holder, more: f64, capacity: f64) -> f64 {
         let net = self.tokens().as_f64() / (self.gross as f64).max(1.0);
-        let (mut lower, mut to_share, mut own, mut weights) = (0.0, capacity, more, f64::from(holder.weight));
-        for (&(priority, tenant), &(tokens, weight)) in &self.holders {
-            let tokens = tokens as f64 * net;
-            match priority.cmp(&holder.priority) {
-                Ordering::Less => lower += tokens,
-                Ordering::Greater => to_share -= tokens,
-                Ordering::Equal if tenant == holder.tenant => own += tokens,
-                Ordering::Equal => weights += f64::from(weight),
+        let borrows = !self.holders.iter().any(|((_, tenant), holding)| *tenant == holder.tenant && holding.lent > 0);
+        let kept = |holding: &Holding| (holding.tokens - if borrows { holding.lent } else { 0 }) as f64 * net;
+        let (mut free, mut to_share, mut own, mut weights) = (0.0, capacity, more, f64::from(holder.weight));
+        for (&(priority, tenant), holding) in &self.holders {
+            let tokens = if priority < holder.priority { 0.0 } else { kept(holding) };
+            free += holding.tokens as f64 * net - tokens;
+            if priority > holder.priority {
+                to_share -= tokens;
+            } else if tenant == holder.tenant {
+                own += tokens;
+            } else if tokens > 0.0 {
+                weights += f64::from(holding.weight);
             }
         }
         let share = |weight: f32| to_share * f64::from(weight) / weights;
         if own > share(holder.weight) {
-            return lower.round();
+            return free.round();
         }
         let rivals = self
             .holders
             .iter()
             .filter(|((priority, tenant), _)| *priority == holder.priority && *tenant != holder.tenant);
-        let beyond: f64 = rivals.map(|(_, &(tokens, weight))| (tokens as f64 * net - share(weight)).max(0.0)).sum();
-        (lower + beyond).round()
+        let beyond: f64 = rivals.map(|(_, holding)| (kept(holding) - share(holding.weight)).max(0.0)).sum();
+        (free + beyond).round()
     }
 
     /// The leading tokens of a prompt that resident sessions have, other than one whose marks are `own`.

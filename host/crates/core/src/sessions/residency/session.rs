@@ -48,6 +48,9 @@ pub struct Stay {
     pub since: Time,
     /// None while a turn is in flight.
     pub until: Option<Time>,
+    /// If its next turn waits for its tenant's cap: until when it then lends its room to other tenants.
+    pub lends_until: Option<Time>,
+    pub is_lent: bool,
     pub marks: Box<[Mark]>,
     /// Its worker's count of overflows when its last turn began.
     pub overflows: u32,
@@ -56,7 +59,7 @@ pub struct Stay {
 impl Session {
     /// Its part of its worker's footprint.
     pub fn part(&self) -> Part<'_> {
-        let part = |stay| Part { holder: self.holder, tokens: self.tokens, marks: stay };
-        self.stay.as_ref().map(|stay| part(&stay.marks)).unwrap_or_default()
+        let Some(Stay { marks, is_lent, .. }) = &self.stay else { return Part::default() };
+        Part { holder: self.holder, tokens: self.tokens, marks, is_lent: *is_lent }
     }
 }

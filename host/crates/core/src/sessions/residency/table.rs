@@ -1,6 +1,7 @@
 //! Follows sessions from turn to turn, and keeps each worker's footprint in step.
 
 mod evidence;
+mod stays;
 
 use std::collections::BTreeSet;
 
@@ -231,7 +232,10 @@ impl Residency {
         }
         self.set_deadline(turn.session, &mut session, None);
         let cache = &mut self.caches[slot];
-        cache.footprint.replace(session.part(), Part { holder: turn.holder, tokens: turn.tokens, marks: &turn.marks });
+        cache.footprint.replace(
+            session.part(),
+            Part { holder: turn.holder, tokens: turn.tokens, marks: &turn.marks, is_lent: false },
+        );
         cache.residents.insert(turn.session);
         cache.leaving.resumed((session.used, turn.session));
         let overflows = cache.overflows;
@@ -256,7 +260,14 @@ impl Residency {
             paused: None,
             is_uncounted: false,
             used: sent,
-            stay: Some(Stay { since, until: None, marks: turn.marks.clone(), overflows }),
+            stay: Some(Stay {
+                since,
+                until: None,
+                lends_until: None,
+                is_lent: false,
+                marks: turn.marks.clone(),
+                overflows,
+            }),
             left_at: 0,
         };
         self.sessions.put(turn.session, session);
@@ -314,28 +325,6 @@ impl Residency {
         }
     }
 
-    /// The longest that it pays to keep room for a session whose next turn has arrived, and waits for something else.
-    pub fn patience(&self, model: u64) -> Millis {
-        self.habits.get(&model).map_or(Millis::ZERO, Habits::refill)
-    }
-
-    /// A resident session that pauses stays until then. Says whether there is one.
-    pub fn stay_until(&mut self, id: u64, until: Time) -> bool {
-        let is_paused = self.sessions.peek(&id).is_some_and(|session| session.in_flight == 0 && session.stay.is_some());
-        if is_paused {
-            self.change(id, |table, session| table.set_deadline(id, session, Some(until)));
-        }
-        is_paused
-    }
-
-    fn set_deadline(&mut self, id: u64, session: &mut Session, until: Option<Time>) {
-        let Some(stay) = &mut session.stay else { return };
-        if let Some(earlier) = std::mem::replace(&mut stay.until, until) {
-            self.deadlines.remove(&(earlier, id));
-        }
-        self.deadlines.extend(until.map(|until| (until, id)));
-    }
-
     /// The turns of other replicas that will not be heard to end.
     pub fn abandoned(&self, is_heard: impl Fn(u64) -> bool, now: Time) -> Vec<Owner> {
         let is_lost = |replica, turn: &InFlight| !is_heard(replica) || now - turn.sent > LONGEST_FOREIGN_TURN;
@@ -347,26 +336,6 @@ impl Residency {
     pub fn finish(&mut self, name: u64) {
         let named = self.habits.keys().filter_map(|model| self.by_anchor.get(&name_anchor(name, *model)));
         named.copied().collect::<Vec<_>>().into_iter().for_each(|id| self.forget(id));
-    }
-
-    pub fn next_due(&self) -> Option<Time> {
-        self.deadlines.first().map(|(until, _)| *until)
-    }
-
-    /// Says whether any room has come free.
-    pub fn expire(&mut self, now: Time) -> bool {
-        let is_due = self.next_due().is_some_and(|until| until <= now);
-        while let Some(&(_, id)) = self.deadlines.first().filter(|(until, _)| *until <= now) {
-            self.deadlines.pop_first();
-            self.change(id, |table, session| table.vacate(id, session));
-        }
-        if let Some((&id, oldest)) = self.sessions.peek_lru()
-            && oldest.in_flight == 0
-            && now - oldest.used > self.max_idle
-        {
-            self.forget(id);
-        }
-        is_due
     }
 
     fn forget(&mut self, id: u64) {
