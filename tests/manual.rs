@@ -23,7 +23,9 @@ pointsman() {
     esac
 }
 curl() { command curl --fail-with-body --noproxy '*' "$@"; }
-for outside in apt-get cargo docker envoy kubectl llama-server ln pip rustup vllm; do eval "$outside() { :; }"; done
+for outside in apt-get cargo docker envoy kubectl llama-server ln pip rustup vllm tests/mocker/{install,bench.py}; do
+    eval "$outside() { :; }"
+done
 openssl() { echo "$RANDOM$RANDOM"; }
 cd() { builtin cd "$1" && command ln -s "$REPOSITORY/policies" .; }
 cd .
