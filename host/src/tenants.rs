@@ -98,7 +98,7 @@ impl Tenants {
             keys.into_iter().map(|(sharers, keys)| (sharers, self.cache_group(sharers, keys))).collect();
         for entry in &entries {
             let earlier = before.by_name.get(&entry.name).map(|known| known.tenant.clone());
-            let tenant = earlier.unwrap_or_else(|| Tenant::with_separation(&entry.name, 1.0, None, true));
+            let tenant = earlier.unwrap_or_else(|| Tenant::with_separation(&entry.name, true));
             tenant.amend(entry.weight.unwrap_or(1.0), entry.max_in_flight);
             let known = Known { tenant, priority: entry.priority, cache_group: groups[&Sharers::of(entry)] };
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
@@ -173,7 +173,7 @@ impl Tenants {
         let (tenant, cache_group) = match known {
             Some(known) => (Some(known.tenant.clone()), Some(known.cache_group)),
             None => (
-                named.map(|name| Tenant::with_separation(name, 1.0, None, directory.keeps_apart)),
+                named.map(|name| Tenant::with_separation(name, directory.keeps_apart)),
                 directory.keeps_apart.then(|| self.cache_group(Sharers::Tenant(named.unwrap_or("")), BTreeSet::new())),
             ),
         };

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::task::JoinHandle;
 
-use crate::support::{Gateway, MODEL, Reply, Stub, chat, command, eventually, fleet, setting};
+use crate::support::{Gateway, MODEL, Reply, Stub, chat, eventually, fleet, setting};
 
 const WAITING: &str = "pointsman_waiting_sessions";
 
@@ -105,17 +105,14 @@ async fn a_flush_frees_the_room_at_once() {
 #[tokio::test]
 async fn the_list_of_workers_says_why_admission_is_off_until_a_capacity_is_given() {
     let (gateway, _stubs) = fleet(1, &[]).await;
-    let first_line = || {
-        let listed = command().args(["workers", "--admin-url", &format!("http://{}", gateway.admin_address)]).output();
-        String::from_utf8(listed.unwrap().stdout).unwrap().lines().next().unwrap().trim().to_owned()
-    };
-    assert!(first_line().starts_with("Session admission is off: the engine does not report its KV capacity"));
+    let first_line = async || gateway.typed(&["workers"]).await.ok().lines().next().unwrap().trim().to_owned();
+    assert!(first_line().await.starts_with("Session admission is off: the engine does not report its KV capacity"));
     let id = gateway.manage("GET /workers").await.json()["workers"][0]["id"].take();
     let patch = format!("PATCH /workers/{}", id.as_str().unwrap());
     assert_eq!(gateway.manage_with(&patch, json!({"kv_capacity": -1})).await.status, 400);
     assert!(gateway.manage_with(&patch, json!({"kv_capacity": 50_000})).await.status < 300);
     assert_eq!(gateway.metric("pointsman_worker_kv_capacity_tokens").await, 50_000.0);
-    assert!(first_line().starts_with("WORKER"), "{}", first_line());
+    assert!(first_line().await.starts_with("WORKER"), "{}", first_line().await);
 }
 
 #[tokio::test]

@@ -21,14 +21,17 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn new(name: &str, weight: f64, max_in_flight: Option<u32>) -> Arc<Self> {
-        Self::with_separation(name, weight, max_in_flight, false)
+        let tenant = Self::with_separation(name, false);
+        tenant.amend(weight, max_in_flight);
+        tenant
     }
 
-    pub fn with_separation(name: &str, weight: f64, max_in_flight: Option<u32>, is_kept_apart: bool) -> Arc<Self> {
+    /// Of weight 1, and with no cap.
+    pub fn with_separation(name: &str, is_kept_apart: bool) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
-            weight: weight.to_bits().into(),
-            max_in_flight: max_in_flight.unwrap_or(0).into(),
+            weight: 1.0_f64.to_bits().into(),
+            max_in_flight: 0.into(),
             is_kept_apart,
             id: xxh3_64(name.as_bytes()),
         })

@@ -41,7 +41,7 @@ impl Decider<'_, '_> {
                 is_overloaded: offer.behind_arrivals > MAX_QUEUED,
                 keeps_inputs: !self.resolved.shadows.is_empty(),
                 signal: self.signal,
-                wait_for_cap: &|cap| self.wait_for_cap(&route.request, (cap, seniority), offer),
+                wait_for_cap: &|cap| self.wait_for_cap(&route.request, cap, seniority, offer),
             };
             let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers);
             if let Some(earlier) = last.take() {
@@ -64,12 +64,12 @@ impl Decider<'_, '_> {
     }
 
     /// None if the request has a place under that cap, or is counted already.
-    fn wait_for_cap(&self, request: &Request, cap: (u32, Seniority), offer: &Offer) -> Option<CapWait> {
+    fn wait_for_cap(&self, request: &Request, cap: u32, seniority: Seniority, offer: &Offer) -> Option<CapWait> {
         let (tenant, watcher) = request.caller.tenant.as_ref().zip(self.cap_watcher)?;
         if request.tenant_share.lock().strong_count() > 0 {
             return None;
         }
-        self.context.cluster.tenants.wait_for_place(tenant, cap, offer.reached_cap, watcher)
+        self.context.cluster.tenants.wait_for_place(tenant, cap, seniority, offer.reached_cap, watcher)
     }
 
     pub(super) fn hold_left(&self, route: &RouteRequest, offer: &Offer) -> HoldLeft {

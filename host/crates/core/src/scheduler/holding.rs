@@ -8,7 +8,6 @@ use crate::cluster::Cluster;
 use crate::fleet::Candidates;
 use crate::policy::{Line, Snapshot, Waiter};
 use crate::request::tenant_loads::CapWait;
-use crate::request::turn::Turn;
 use crate::types::{Millis, Time};
 use crate::waiting::Flow;
 
@@ -74,7 +73,7 @@ impl Waiting {
                 cluster: cluster.clone(),
                 _permit: permit,
                 cache_permit: None,
-                room: Room::Untouched,
+                room: None,
                 under_cap: None,
             };
             self.stay = permit.map(stay);
@@ -125,13 +124,18 @@ impl Waiting {
         }
 
         let Some(turn) = self.request.turn().filter(|turn| turn.is_among_quick) else { return };
-        let (room, settle): (_, fn(&Cluster, &Turn)) = match hold.cause {
-            Cause::Rule => (Room::Kept, Cluster::keep_room),
-            Cause::Cap(_) => (Room::Lent, Cluster::lend_room),
-            Cause::Cache { .. } => (Room::GivenUp, Cluster::give_up_room),
+        let room = match hold.cause {
+            Cause::Rule => Room::Kept,
+            Cause::Cap(_) => Room::Lent,
+            Cause::Cache { .. } => Room::GivenUp,
         };
-        if std::mem::replace(&mut stay.room, room) != room {
-            settle(cluster, turn);
+        if stay.room.replace(room) == Some(room) {
+            return;
+        }
+        match room {
+            Room::Kept => cluster.keep_room(turn),
+            Room::Lent => cluster.lend_room(turn),
+            Room::GivenUp => cluster.give_up_room(turn),
         }
     }
 }

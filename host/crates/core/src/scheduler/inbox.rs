@@ -30,14 +30,13 @@ pub struct Stay {
     pub _permit: HoldPermit,
     /// While it waits for a cache.
     pub cache_permit: Option<HoldPermit>,
-    /// Its session's room in a cache.
-    pub room: Room,
+    /// What it has done with its session's room in a cache.
+    pub room: Option<Room>,
     pub under_cap: Option<KeptPlace>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Room {
-    Untouched,
     Kept,
     Lent,
     GivenUp,
@@ -62,7 +61,7 @@ impl Waiting {
 
     fn give_up_room(&self) {
         if let Some((stay, turn)) = self.stay.as_ref().zip(self.request.turn())
-            && matches!(stay.room, Room::Kept | Room::Lent)
+            && matches!(stay.room, Some(Room::Kept | Room::Lent))
         {
             stay.cluster.give_up_room(turn);
         }

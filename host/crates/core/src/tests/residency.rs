@@ -9,7 +9,7 @@ use crate::cluster::Replicas;
 use crate::cluster::settings::Settings;
 use crate::fleet::Pool;
 use crate::placement::reservation::Reservation;
-use crate::policy::{End, Scope, Verdict};
+use crate::policy::{End, Scope, Snapshot, Verdict};
 use crate::types::{Clock, Millis, Tokens};
 
 /// Its caches take 12.5 s to refill.
@@ -41,6 +41,18 @@ fn serve(rig: &Rig, body: &Value) -> Option<String> {
 fn resident(rig: &Rig) -> (u32, u64) {
     let workers = rig.cluster.report().workers.into_iter();
     workers.fold((0, 0), |sum, it| (sum.0 + it.load.resident_sessions, sum.1 + it.load.resident_tokens.0))
+}
+
+/// Adds a cache filter that lets every request pass, and notes what `read` finds in the last.
+fn last_shown<T: Default + Send + 'static>(rig: &Rig, read: fn(&Snapshot) -> T) -> Arc<Mutex<T>> {
+    let shown = Arc::new(Mutex::default());
+    let noted = shown.clone();
+    let looking = Script::new("cache filter", move |snapshot| {
+        *noted.lock() = read(snapshot);
+        Ok(Verdict::Keep(None))
+    });
+    rig.add(Scope::Default, &looking);
+    shown
 }
 
 #[test]
@@ -133,13 +145,8 @@ fn the_room_of_a_session_that_has_ended_is_free_only_once_those_that_paused_befo
 
 #[test]
 fn a_history_that_a_session_left_on_another_worker_still_counts_as_its_own() {
-    let own = Arc::new(Mutex::new(Vec::new()));
-    let (noted, rig) = (own.clone(), rig(&Clock::stopped()));
-    let looking = Script::new("cache filter", move |snapshot| {
-        *noted.lock() = snapshot.own_tokens();
-        Ok(Verdict::Keep(None))
-    });
-    rig.add(Scope::Default, &looking);
+    let rig = rig(&Clock::stopped());
+    let own = last_shown(&rig, Snapshot::own_tokens);
     for tokens in [8000, 8101, 8200] {
         serve(&rig, &prompt(&[(1, tokens)]));
     }
@@ -148,14 +155,8 @@ fn a_history_that_a_session_left_on_another_worker_still_counts_as_its_own() {
 
 #[test]
 fn a_session_that_waits_for_its_tenants_cap_keeps_its_room_from_that_tenant_alone() {
-    let yielding = Arc::new(Mutex::new(0.0));
-    let noted = yielding.clone();
     let rig = rig(&Clock::stopped());
-    let looking = Script::new("cache filter", move |snapshot| {
-        *noted.lock() = snapshot.yielding_tokens()[0];
-        Ok(Verdict::Keep(None))
-    });
-    rig.add(Scope::Default, &looking);
+    let yielding = last_shown(&rig, |snapshot| snapshot.yielding_tokens()[0]);
     let body = |id, tokens, tenant: &str, cap: u32| {
         let mut body = prompt(&[(id, tokens)]);
         (body["tenant"], body["cap"]) = (tenant.into(), cap.into());
@@ -181,14 +182,8 @@ fn a_session_that_waits_for_its_tenants_cap_keeps_its_room_from_that_tenant_alon
 
 #[test]
 fn lower_priorities_and_tenants_beyond_their_shares_must_yield_their_room() {
-    let yielding = Arc::new(Mutex::new(0.0));
-    let noted = yielding.clone();
     let rig = rig(&Clock::stopped());
-    let looking = Script::new("cache filter", move |snapshot| {
-        *noted.lock() = snapshot.yielding_tokens()[0];
-        Ok(Verdict::Keep(None))
-    });
-    rig.add(Scope::Default, &looking);
+    let yielding = last_shown(&rig, |snapshot| snapshot.yielding_tokens()[0]);
     let send = |id, tokens, tenant: &str, priority: i8| {
         let mut body = prompt(&[(id, tokens)]);
         (body["tenant"], body["priority"]) = (tenant.into(), priority.into());

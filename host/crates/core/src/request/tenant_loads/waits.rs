@@ -69,7 +69,8 @@ impl TenantLoads {
     pub(crate) fn wait_for_place(
         self: &Arc<Self>,
         tenant: &Tenant,
-        (cap, request): (u32, Seniority),
+        cap: u32,
+        request: Seniority,
         reached: Option<u32>,
         watcher: &Arc<CapWatcher>,
     ) -> Option<CapWait> {
