@@ -4,7 +4,6 @@
 //! that relay streams never wait for a slow one.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::SystemTime;
@@ -39,8 +38,6 @@ impl Wake for Unpark {
 
 impl Driver {
     pub fn new(router: Router, tasks: Tasks) -> Self {
-        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() * 1e3;
-        router.decisions().origin_ms.store((unix_ms - router.cluster().now().as_ms()) as u64, Relaxed);
         let driver = Self { router: Arc::new(router), tasks };
         driver.router.first_jobs().into_iter().for_each(|job| driver.start(job));
         driver
@@ -120,7 +117,7 @@ impl Driver {
     }
 }
 
-fn unpark_this_thread() -> Waker {
+pub fn unpark_this_thread() -> Waker {
     Waker::from(Arc::new(Unpark(thread::current())))
 }
 

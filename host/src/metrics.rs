@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
+use pointsman_core::counters::Spent;
 use pointsman_core::policy::{FaultKind, MAX_BRANCHES, Telemetry};
 use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;
@@ -41,6 +42,7 @@ pub struct Metrics {
     pub decision_seconds: Histogram,
     pub locked_seconds: Counter,
     requests: IntCounterVec,
+    tokens: IntCounterVec,
     duration: HistogramVec,
     first_token: HistogramVec,
     /// Handles for the common case, looked up once.
@@ -86,6 +88,11 @@ impl Metrics {
                 "pointsman_requests_total",
                 "Finished requests; status 499 means that the client left",
                 &["route", "status"],
+            )?,
+            tokens: counter(
+                "pointsman_tokens_total",
+                "Tokens of finished requests; the cached ones are among those of the prompt",
+                &["tenant", "model", "kind"],
             )?,
             duration: by_route("pointsman_request_duration_seconds", "Time from a request's arrival to its last byte")?,
             first_token: by_route(
@@ -145,6 +152,15 @@ impl Metrics {
         match status {
             200 => handles.ok.inc(),
             _ => self.requests.with_label_values(&[route.name(), &status.to_string()]).inc(),
+        }
+    }
+
+    pub fn tokens_spent(&self, tenant: Option<&TenantMetrics>, model: &str, spent: Spent) {
+        let (tenant, model) = (tenant.map_or("", |tenant| &tenant.label), printable(model));
+        for (kind, tokens) in
+            [("prompt", spent.prompt), ("cached", spent.cached.unwrap_or(0.0)), ("output", spent.output)]
+        {
+            self.tokens.with_label_values(&[tenant, &model, kind]).inc_by(tokens as u64);
         }
     }
 

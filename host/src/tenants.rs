@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, HeaderName};
-use pointsman_core::request::tenants::{Caller, Tenant};
+use pointsman_core::request::tenants::{Caller, Tenant, Terms};
 use pointsman_protocol::salt::CacheGroup;
 use pointsman_protocol::text::clip;
 
@@ -99,15 +99,15 @@ impl Tenants {
         for entry in &entries {
             let earlier = before.by_name.get(&entry.name).map(|known| known.tenant.clone());
             let tenant = earlier.unwrap_or_else(|| Tenant::with_separation(&entry.name, true));
-            tenant.amend(entry.weight.unwrap_or(1.0), entry.max_in_flight);
+            tenant.amend(entry.terms.clone());
             let known = Known { tenant, priority: entry.priority, cache_group: groups[&Sharers::of(entry)] };
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
             directory.by_name.insert(entry.name.clone(), known);
         }
-        // A header can still name a tenant that has been removed, which then has no cap.
+        // A header can still name a tenant that has been removed, which then has no limits.
         if !self.needs_key() || self.options.trust_tenant_header {
             let removed = before.by_name.iter().filter(|(name, _)| !directory.by_name.contains_key(*name));
-            removed.for_each(|(_, known)| known.tenant.amend(1.0, None));
+            removed.for_each(|(_, known)| known.tenant.amend(Terms::default()));
         }
         self.directory.store(Arc::new(directory));
     }

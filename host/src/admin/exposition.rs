@@ -5,11 +5,13 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use http::{StatusCode, header};
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::state::Admin;
 use crate::net::ApiError;
 use pointsman_core::cluster::{Cluster, Report, WorkerReport};
+use pointsman_core::counters::{MetricKind, Series};
 use pointsman_core::fleet::Reading;
 use pointsman_core::request::tenants::Tenant;
 use pointsman_core::routing::{self, Filter};
@@ -89,6 +91,11 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
             admin.router().waiting_sessions().values().sum(),
         ),
         ("pointsman_policy_revision", "The revision of the policies and filters", admin.store.revision() as usize),
+        (
+            "pointsman_counters",
+            "The counters that rules keep, one for each name, key and window",
+            admin.cluster().counters.count(),
+        ),
         ("pointsman_sessions", "Live client sessions", report.sessions),
     ] {
         let gauge = Gauge::new(name, help)?;
@@ -108,9 +115,50 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
     }
     now.register(Box::new(policies))?;
     per_tenant(&now, admin)?;
-    let filters: Vec<_> = table.filters().chain(table.admission()).cloned().collect();
+    let filters: Vec<_> = table.filters().chain(table.admission()).chain(table.limits()).cloned().collect();
     per_filter(&now, &filters, &report)?;
-    TextEncoder::new().encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather()].concat())
+    TextEncoder::new()
+        .encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather(), of_rules(admin.cluster())].concat())
+}
+
+/// The rules' own. One name's series can differ in their labels, which the library's collectors do not allow.
+fn of_rules(cluster: &Cluster) -> Vec<MetricFamily> {
+    let mut families: Vec<MetricFamily> = Vec::new();
+    for (Series { name, kind, labels }, value) in cluster.rule_metrics.all() {
+        let pair = |(name, text)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name);
+            pair.set_value(text);
+            pair
+        };
+        let mut metric = Metric::from_label(labels.into_iter().map(pair).collect());
+        let (name, kind) = match kind {
+            MetricKind::Counter => {
+                let mut counter = proto::Counter::default();
+                counter.set_value(value);
+                metric.set_counter(counter);
+                (format!("pointsman_rule_{name}_total"), MetricType::COUNTER)
+            }
+            MetricKind::Gauge => {
+                let mut gauge = proto::Gauge::default();
+                gauge.set_value(value);
+                metric.set_gauge(gauge);
+                (format!("pointsman_rule_{name}"), MetricType::GAUGE)
+            }
+        };
+        match families.last_mut().filter(|family| family.name() == name) {
+            Some(family) => family.mut_metric().push(metric),
+            None => {
+                let mut family = MetricFamily::default();
+                family.set_name(name);
+                family.set_help("A rule's own metric".to_owned());
+                family.set_field_type(kind);
+                family.set_metric(vec![metric]);
+                families.push(family);
+            }
+        }
+    }
+    families
 }
 
 /// Of a policy from a registry.

@@ -20,11 +20,12 @@ use crate::config::about::about;
 use crate::config::options::ListenOptions;
 use crate::config::resolved::Options;
 use crate::control::broadcast::Broadcaster;
+use crate::control::journal::CounterJournal;
 use crate::control::{Members, PolicyFiles, journal, reload};
 use crate::net::{ListenSettings, Listener, Upstream};
 use crate::pipeline::Pipeline;
 use crate::proxy::{self, Proxy};
-use crate::recording::Recorder;
+use crate::recording::{AccessLog, Recorder};
 use crate::sources::probes::{self, Prober};
 use crate::sources::{gauges, kv_events, replicas};
 use crate::tasks::Tasks;
@@ -41,6 +42,7 @@ pub struct Gateway {
     picker_addresses: [Option<SocketAddr>; 2],
     pub admin_address: SocketAddr,
     pub pipeline: Arc<Pipeline>,
+    counters: Option<Arc<CounterJournal>>,
     listen: ListenOptions,
     tasks: Tasks,
     stop: CancellationToken,
@@ -68,9 +70,7 @@ impl Gateway {
         let folder = state::folder(&options.replicas, address)?;
         let store = state::open(&options.replicas, folder.clone(), &prepared, admin_address.port()).await;
         let store = store.context(about("--state-dir"))?;
-        if let Some(folder) = folder {
-            journal::keep(&cluster, &folder, &prepared.tasks)?;
-        }
+        let counters = folder.map(|folder| journal::keep(&cluster, &folder, &prepared.tasks)).transpose()?;
         let prober = start_sources(options, &cluster, &mut prepared)?;
         let Prepared { tasks, metrics, policies, client, .. } = prepared;
 
@@ -82,8 +82,10 @@ impl Gateway {
         tasks.spawn("config file", reload::follow(options, router, members.clone(), prepared.tenant_keys, files)?);
         tasks.spawn("trials", policies.driver.clone().time_trials());
 
-        let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &tasks);
+        let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &metrics, &tasks);
         prepared.pipeline.recorder = options.records.record_trace.as_deref().map(record).transpose()?;
+        let access_log = options.records.access_log.as_deref().map(|path| AccessLog::start(path, &metrics, &tasks));
+        prepared.pipeline.access_log = access_log.transpose()?;
         prepared.pipeline.tracer = options.traces.tracer()?;
         let pipeline = Pipeline::new(policies.driver, prober.clone(), metrics, prepared.pipeline);
         let upstream = Upstream::new(prepared.upstream);
@@ -118,12 +120,14 @@ impl Gateway {
             public.map(|it| it.serve(move |request| service.call(request), prepared.public, stop.clone())),
         );
         let public = tasks.spawn_job("public ports", async { _ = tokio::join!(serving, picking) });
-        Ok(Self { address, picker_addresses, admin_address, pipeline, listen, tasks, stop, public })
+        Ok(Self { address, picker_addresses, admin_address, pipeline, counters, listen, tasks, stop, public })
     }
 
     /// Serves until SIGTERM or SIGINT, or until a background task dies. A second signal cuts the shutdown short.
     pub async fn run(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // Log rotation scripts send it. The files are opened again without it.
+        let _hangup = self.pipeline.writes_records().then(|| signal(SignalKind::hangup())).transpose()?;
         let mut signalled = async || {
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -163,7 +167,10 @@ impl Gateway {
         }
         self.stop.cancel();
         _ = timeout(if is_late { ABORT_PATIENCE } else { FLUSH_PATIENCE }, self.public).await;
-        pipeline.flush_traces();
+        pipeline.flush_records();
+        if let Some(counters) = &self.counters {
+            counters.flush();
+        }
     }
 }
 

@@ -85,7 +85,7 @@ impl Prepared {
         let cors = Cors::new(&options.security.cors_allowed_origins, client.clone())
             .context(about("--cors-allowed-origins"))?;
 
-        let routing = Settings { removed_headers: tenants.removed_headers(), ..settings::routing(options) };
+        let routing = Settings { removed_headers: tenants.removed_headers(), ..settings::routing(options)? };
         let policies = Policies::start(options, routing, specs, &metrics, &tasks).await?;
         let cluster = policies.driver.router().cluster();
         pipeline.tokenizers = options.tokens.load(cluster, &metrics, options.sandbox.cache_dir()).await?;
@@ -126,11 +126,13 @@ impl Policies {
         let runtime = Arc::new(options.sandbox.runtime()?);
         let loader = Loader { runtime: runtime.clone(), registry: Arc::new(settings::registry(options)) };
         let cluster = Cluster::new(routing, Clock::real());
+        cluster.counters.set_run(fastrand::u64(..));
+        cluster.set_aliases(options.aliases()?);
         let refusal =
             |spec: &PolicySpec, cause: String| options.locate_policy(spec, anyhow!(cause).context(spec.describe()));
 
         let admission = control::admission(&runtime, options.sessions.session_admission)?;
-        let mut rules = Rules { admission, ..Rules::default() };
+        let mut rules = Rules { admission, limits: Some(control::limits(&runtime)?), ..Rules::default() };
         let mut loaded = Vec::new();
         for spec in &specs {
             let rule = loader.load(spec.clone()).await.map_err(|error| options.locate_policy(spec, error))?;

@@ -7,10 +7,12 @@ use anyhow::{Context, bail, ensure};
 use pointsman_core::cluster::settings::{OnFault, Settings};
 use pointsman_core::fleet::{BreakerSettings, Thresholds};
 use pointsman_core::types::Tokens;
+use pointsman_protocol::editable::carries_credentials;
+use pointsman_protocol::gauges::Selector;
 
 use crate::config::about::about;
 use crate::config::keys::read_one_key;
-use crate::config::options::{FaultAction, FaultOptions, Flags, LimitOptions};
+use crate::config::options::{FaultAction, FaultOptions, Flags, GaugeOptions, LimitOptions};
 use crate::config::values;
 use crate::control::keys::Keyring;
 use crate::net::{self, ListenSettings, UpstreamSettings, tls};
@@ -20,7 +22,6 @@ use crate::recording::RecordSettings;
 use crate::sources::probes::ProbeSettings;
 use crate::sources::registry::Registry;
 use crate::tenants::Tenants;
-use pointsman_core::request::carries_credentials;
 
 /// File descriptors left for probes, the admin port, policies and logs, as a share of the limit.
 const RESERVED_FILES_DIVISOR: usize = 8;
@@ -41,12 +42,12 @@ fn max_connections(flags: &Flags) -> usize {
     (usable / if flags.workers.pd_disaggregation { 3 } else { 2 }).max(1)
 }
 
-pub fn routing(flags: &Flags) -> Settings {
+pub fn routing(flags: &Flags) -> anyhow::Result<Settings> {
     let Flags { faults, limits, policy, workers, sessions, records, .. } = flags;
     let three_quarters = |limit: usize| limit - limit / 4;
     let thresholds = Thresholds { failures: faults.cb_failure_threshold, successes: faults.cb_success_threshold };
     let breaker = BreakerSettings { thresholds, open_for: faults.cb_timeout_duration_secs.into() };
-    Settings {
+    Ok(Settings {
         health: Thresholds { failures: faults.health_failure_threshold, successes: faults.health_success_threshold },
         breaker: (!faults.disable_circuit_breaker).then_some(breaker),
         on_fault: match policy.policy_on_fault {
@@ -67,7 +68,19 @@ pub fn routing(flags: &Flags) -> Settings {
         removed_headers: Vec::new(),
         max_retries: max_retries(faults),
         keeps_client_values: records.keep_client_values,
+        engine_metrics: engine_metrics(&flags.gauges).context(about("--engine-metric"))?,
+    })
+}
+
+fn engine_metrics(options: &GaugeOptions) -> anyhow::Result<Vec<(String, Selector)>> {
+    const MAX_NAMES: usize = 64;
+    let named = &options.engine_metric;
+    ensure!(named.len() <= MAX_NAMES, "there can be at most {MAX_NAMES}");
+    ensure!(named.is_empty() || !options.disable_load_monitoring, "no metric is read with --disable-load-monitoring");
+    for (at, (name, _)) in named.iter().enumerate() {
+        ensure!(named[..at].iter().all(|(earlier, _)| earlier != name), "the name {name} is given twice");
     }
+    Ok(named.clone())
 }
 
 pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> anyhow::Result<pipeline::Settings> {
@@ -83,6 +96,7 @@ pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> anyhow::Result<pipelin
         tenants: tenants.clone(),
         max_tenant_labels: options.max_tenant_labels.into(),
         recorder: None,
+        access_log: None,
         tracer: None,
         tokenizers: Default::default(),
     })

@@ -97,7 +97,13 @@ async fn send(router: &Client, number: usize, row: &Row, clock: FastClock) -> Ou
             }
         }
         let cached_tokens = meter.usage().cached.map(|tokens| tokens as u32);
-        meter.done().then(|| Served { worker: 0, cached_tokens, ttft_ms, total_ms: clock.now_ms() - arrived_ms })
+        meter.done().then(|| Served {
+            worker: 0,
+            cached_tokens,
+            output_tokens: row.output_tokens,
+            ttft_ms,
+            total_ms: clock.now_ms() - arrived_ms,
+        })
     };
     Outcome { arrived_ms, served: served.await }
 }

@@ -7,7 +7,7 @@ use crate::app::{Prepared, logging};
 use crate::config::about::about;
 use crate::config::options::{LogLevel, LogOptions};
 use crate::config::resolved::{BARE_CONFIG, Options};
-use pointsman_core::fleet::WorkerSpec;
+use pointsman_core::fleet::{Alias, WorkerSpec};
 use pointsman_protocol::text::printable;
 
 #[derive(Subcommand)]
@@ -31,7 +31,12 @@ pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result
     let filters = filters
         .into_iter()
         .map(|it| format!("filter {}: {} {}", it.scope, it.name, serde_json::Value::from(it.settings)));
-    workers.chain(filters).chain(live).for_each(|line| println!("{}", printable(&line)));
+    let aliases = router.cluster().aliases();
+    workers
+        .chain(aliases.all().map(describe_model))
+        .chain(filters)
+        .chain(live)
+        .for_each(|line| println!("{}", printable(&line)));
     println!("ok: workers={} policies={}", fleet.workers.len(), policies.len());
     Ok(())
 }
@@ -43,5 +48,13 @@ fn describe(spec: &WorkerSpec, has_key: bool) -> String {
     words.extend(has_key.then(|| "key=set".to_owned()));
     words.extend(spec.models.iter().map(|model| format!("model={model}")));
     words.extend(spec.labels.iter().map(|(name, value)| format!("labels.{name}={value}")));
+    words.join(" ")
+}
+
+fn describe_model(Alias { name, split, fallback, fallback_after }: &Alias) -> String {
+    let mut words = vec![format!("model {name}:")];
+    words.extend(split.iter().map(|(side, weight)| format!("{side}={weight}")));
+    words.extend(fallback.iter().map(|model| format!("fallback={model}")));
+    words.extend((!fallback.is_empty()).then(|| format!("fallback_after_secs={}", fallback_after.as_secs())));
     words.join(" ")
 }

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use http::Method;
+use pointsman_core::counters::Recorded;
 use pointsman_core::decisions::{
-    CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, OutcomeRow, ReadRow, SessionRow,
+    CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, ModelRow, OutcomeRow, ReadRow, SessionRow,
 };
+use pointsman_core::policy::EffectRow;
 use serde_json::{Value, json};
 
 use super::client::AdminOptions;
@@ -45,8 +47,10 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
                 page.line("");
             }
             summary(page, &decision.summary, &decision.filters);
+            decision.model.iter().for_each(|row| model(page, row));
             decision.session.iter().for_each(|row| session(page, row));
             decision.filters.iter().for_each(|row| filter(page, row, args.all));
+            acts(page, decision);
             candidates(page, &decision.candidates, args.all);
             circumstances(page, decision);
         }
@@ -82,6 +86,25 @@ fn circumstances(page: &mut Page, DecisionDetail { summary, revision, settings, 
     };
     if !read.is_empty() {
         page.line(format!("Read: {}", read.iter().map(describe).collect::<Vec<_>>().join(", ")));
+    }
+}
+
+/// Only for a request that has come to its model by another name.
+fn model(page: &mut Page, ModelRow { name, alias, fallback_for, filter }: &ModelRow) {
+    let ways = [("sent by the filter", filter), ("asked for as", alias), ("the fallback for", fallback_for)];
+    let ways: String = ways.iter().filter_map(|(way, name)| Some(format!(", {way} {}", name.as_ref()?))).collect();
+    if !ways.is_empty() {
+        page.line(format!("Model {name}{ways}"));
+    }
+}
+
+fn acts(page: &mut Page, DecisionDetail { counters, effects, .. }: &DecisionDetail) {
+    for Recorded { name, window_ms, total, .. } in counters {
+        let total = total.map_or("no room for another key".to_owned(), plain);
+        page.line(format!("Counter {name}, over {} s: {total}", *window_ms as f64 / 1e3));
+    }
+    for EffectRow { rule, effect } in effects {
+        page.line(format!("Effect of {rule}: {effect}"));
     }
 }
 

@@ -1,37 +1,33 @@
-//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[policies]]`, `[[tenants]]` and `[[tokenizers]]`.
+//! Reads the TOML config file: flags as keys, `[[workers]]`, `[[models]]`, `[[policies]]`, `[[tenants]]` and
+//! `[[tokenizers]]`.
 //!
 //! Later releases must read what this one reads. An error names its line and never quotes it, since the
 //! line may hold a key.
+
+mod entries;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use pointsman_core::fleet::Alias;
+use pointsman_protocol::gauges::Selector;
+use pointsman_protocol::text::{clip, nearest};
 use serde_json::{Map, Value};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::entry::{WorkerEntry, pool_named};
-use super::keys::{is_pipe, read_one_key};
+use super::entry::WorkerEntry;
 use super::layer::{self, Flag, Layer};
-use super::plan::{PolicySpec, check_scope_count};
-use super::sections::{Sections, policy_flag};
+use super::sections::Sections;
 use super::source::{HubId, PolicySource, TokenizerSource};
 use super::tenants::TenantEntry;
-use super::values::Pair;
-use super::{filters, values};
+use super::values::{self, Pair};
 use crate::files::read_file;
-use pointsman_core::fleet::{MAX_WORKERS, Pool};
-use pointsman_core::policy::{Kind, ON_FAULT, Scope};
-use pointsman_protocol::text::{clip, nearest};
 
 /// Of the format. A file without a `version` has this one.
 const VERSION: u64 = 1;
-const SECTIONS: [&str; 5] = ["version", "workers", "policies", "tokenizers", "tenants"];
-const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
-const POLICY_FIELDS: [&str; 6] = ["policy", "settings", "pool", "model", "name", "filters"];
-const FILTER_FIELDS: [&str; 4] = ["filter", "settings", "name", ON_FAULT];
-const TOKENIZER_FIELDS: [&str; 3] = ["path", "chat_template", "model"];
+const SECTIONS: [&str; 6] = ["version", "workers", "models", "policies", "tokenizers", "tenants"];
 
 #[derive(Default)]
 pub struct ConfigFile {
@@ -43,6 +39,7 @@ pub struct ConfigFile {
     /// Whether it has a key for workers at all, though the list may be empty.
     pub lists_workers: bool,
     pub tenants: Vec<(String, TenantEntry)>,
+    pub models: Vec<(String, Alias)>,
     /// From `layer`, `[[policies]]` and `[[tokenizers]]` together.
     pub(super) sections: Sections,
     /// For each flag that `[[tokenizers]]` stands in for, the first key that does.
@@ -229,22 +226,6 @@ impl Reader {
         }
     }
 
-    /// Reads a list of tables, and passes over any other key.
-    fn entries(&mut self, key: &Key<'_>) -> anyhow::Result<()> {
-        let read = match key.name.as_str() {
-            "workers" => Self::worker,
-            "policies" => Self::policy,
-            "tokenizers" => Self::tokenizer,
-            "tenants" => Self::tenant,
-            _ => return Ok(()),
-        };
-        let tables = self.tables(key)?;
-        // Before any of their key files is read.
-        let is_too_many = key.name == "workers" && tables.len() > MAX_WORKERS;
-        ensure!(!is_too_many, "{}: there can be at most {MAX_WORKERS} workers", key.place);
-        tables.iter().try_for_each(|(at, keys)| read(self, *at, keys))
-    }
-
     fn claim(&mut self, flag: &'static str, model: Option<&str>, at: usize) -> anyhow::Result<()> {
         let Some(line) = self.first_lines.insert((flag, model.map(str::to_owned)), self.line(at)) else {
             return Ok(());
@@ -280,169 +261,11 @@ impl Reader {
         }
     }
 
-    fn source(&self, key: &Key<'_>, parse: fn(&str) -> Result<PolicySource, String>) -> anyhow::Result<PolicySource> {
-        parse(&self.policy_source(key.string()?)).map_err(|cause| anyhow!("{}: {cause}", key.place))
-    }
-
     fn tokenizer_source(&self, typed: &str) -> String {
         let path = self.beside(typed);
         let stays = typed.is_empty() || (HubId::parse(typed).is_some() && !path.exists());
         if stays { typed.to_owned() } else { path.to_string_lossy().into_owned() }
     }
-
-    fn worker(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
-        let mut entry = WorkerEntry::default();
-        for key in keys {
-            let field = key.name.trim_end_matches("_file").trim_end_matches("_env");
-            let taken = match key.name.as_str() {
-                name if KEY_SOURCES.contains(&name) && self.key_reading == KeyReading::Skipped => Ok(()),
-                name if KEY_SOURCES.contains(&name) && name.ends_with("_file") => {
-                    let path = self.beside(key.string()?);
-                    let value = match self.key_reading == KeyReading::Lenient && is_pipe(&path) {
-                        true => Err(anyhow!("a pipe is read only at start-up")),
-                        false => read_one_key(&path),
-                    };
-                    self.file.key_files.push(path);
-                    match value {
-                        Err(cause) if self.key_reading == KeyReading::Lenient => {
-                            let (worker, is_admin_key) = (self.file.workers.len(), field == "engine_admin_key");
-                            let cause = format!("{}: {cause:#}", key.place);
-                            self.file.unread_keys.push(UnreadKey { worker, is_admin_key, cause });
-                            Ok(())
-                        }
-                        value => value.and_then(|value| entry.set(field, &value.into())),
-                    }
-                }
-                name if KEY_SOURCES.contains(&name) => {
-                    variable(key.string()?).and_then(|value| entry.set(field, &value))
-                }
-                name if WorkerEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
-                _ => return Err(key.unknown_in_table(WorkerEntry::FIELDS.into_iter().chain(KEY_SOURCES))),
-            };
-            taken.with_context(|| key.place.clone())?;
-        }
-        self.file.workers.push((self.place(at), entry));
-        Ok(())
-    }
-
-    fn tenant(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
-        let mut entry = TenantEntry::default();
-        for key in keys {
-            let taken = match key.name.as_str() {
-                "api_key_env" if self.key_reading == KeyReading::Skipped => Ok(()),
-                "api_key_file" => {
-                    entry.key_file = Some(self.beside(key.string()?));
-                    Ok(())
-                }
-                "api_key_env" => variable(key.string()?).and_then(|value| entry.set("api_key", &value)),
-                name if TenantEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
-                _ => {
-                    return Err(
-                        key.unknown_in_table(TenantEntry::FIELDS.into_iter().chain(["api_key_file", "api_key_env"]))
-                    );
-                }
-            };
-            taken.with_context(|| key.place.clone())?;
-        }
-        self.file.tenants.push((self.place(at), entry));
-        Ok(())
-    }
-
-    fn policy(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
-        let [policy, settings, pool, model, name, filters] =
-            fields(keys, POLICY_FIELDS).map_err(|key| key.unknown_in_table(POLICY_FIELDS))?;
-        let pool = pool.map(|key| pool_named(key.string()?).with_context(|| key.place.clone())).transpose()?;
-        let scope = match (pool, model) {
-            (None | Some(Pool::Regular), None) => Scope::Default,
-            (Some(pool), None) => Scope::Pool(pool),
-            (None, Some(key)) => Scope::Model(key.model()?.into()),
-            (Some(_), Some(key)) => bail!("{}: a policy is for a model or for a pool, not for both", key.place),
-        };
-        if let Some(list) = filters {
-            self.filters(&scope, list)?;
-            if [policy, settings, name].iter().all(Option::is_none) {
-                return Ok(());
-            }
-        }
-
-        let policy = policy.with_context(|| format!("{}: this entry needs a `policy`", self.place(at)))?;
-        self.claim(policy_flag(&scope), model.map(Key::model).transpose()?, at)?;
-        let source = self.source(policy, values::policy)?;
-        let entry = self.file.sections.policies.entry(scope).or_default();
-        entry.source = Some(source);
-        entry.typed = policy.string()?.to_owned();
-        entry.place = Some(policy.place.clone());
-        entry.name = name.map(Key::model).transpose()?.map(str::to_owned);
-        if let Some(key) = settings {
-            entry.settings.extend(key.settings()?);
-        }
-        check_scope_count(self.file.sections.named("model-policy").len()).with_context(|| self.place(at))
-    }
-
-    /// Each is a name or a path, or a table with that under `filter`.
-    fn filters(&mut self, scope: &Scope, list: &Key<'_>) -> anyhow::Result<()> {
-        let items = list.value.get_ref().as_array().map_or(std::slice::from_ref(list.value), |items| &items[..]);
-        filters::check_count(self.file.sections.filters.len() + items.len()).with_context(|| list.place.clone())?;
-        for item in items {
-            let bare = Key { name: "filter".into(), at: list.at, place: list.place.clone(), value: item };
-            let keys = item.get_ref().as_table().map_or_else(|| Ok(vec![bare]), |table| self.keys(table))?;
-            let [filter, settings, name, on_fault] =
-                fields(&keys, FILTER_FIELDS).map_err(|key| key.unknown(FILTER_FIELDS, ""))?;
-            let filter = filter.with_context(|| format!("{}: each table needs a `filter`", list.place))?;
-            let mut spec = PolicySpec::new(Kind::Filter, scope.clone(), self.source(filter, values::filter)?);
-            if let Some(key) = settings {
-                spec.set(key.settings()?);
-            }
-            spec.set(on_fault.map(Key::json).transpose()?.map(|action| (ON_FAULT.to_owned(), action)));
-            self.file.sections.filters.push(match name {
-                Some(key) => spec.called(key.model()?),
-                None => spec,
-            });
-        }
-        Ok(())
-    }
-
-    fn tokenizer(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
-        let [path, template, model] =
-            fields(keys, TOKENIZER_FIELDS).map_err(|key| key.unknown_in_table(TOKENIZER_FIELDS))?;
-        let path = path.with_context(|| format!("{}: this entry needs a `path`", self.place(at)))?;
-        let model = model.map(Key::model).transpose()?;
-        let flags = model.map_or(["tokenizer-path", "chat-template"], |_| ["model-tokenizer", "model-chat-template"]);
-        for (flag, key) in flags.into_iter().zip([Some(path), template].into_iter().flatten()) {
-            self.claim(flag, model, at)?;
-            // An empty default means that there is none.
-            ensure!(flag == "tokenizer-path" || !key.string()?.is_empty(), "{}: expected a path", key.place);
-            self.file.tokenizer_places.entry(flag).or_insert_with(|| key.place.clone());
-        }
-
-        let source = TokenizerSource(self.tokenizer_source(path.string()?));
-        let template = template.map(Key::string).transpose()?.map(|path| self.beside(path));
-        let tokens = &mut self.file.sections.tokens;
-        if let Some(model) = model {
-            tokens.model_tokenizer.push((model.to_owned(), source));
-            tokens.model_chat_template.extend(template.map(|path| (model.to_owned(), path)));
-        } else {
-            tokens.tokenizer_path = Some(source);
-            tokens.chat_template = template.or(tokens.chat_template.take());
-        }
-        Ok(())
-    }
-}
-
-/// The key of each name, or else the first key that has none of them.
-fn fields<'k, 'a, const N: usize>(
-    keys: &'k [Key<'a>],
-    names: [&str; N],
-) -> Result<[Option<&'k Key<'a>>; N], &'k Key<'a>> {
-    match keys.iter().find(|key| !names.contains(&key.name.as_str())) {
-        Some(unknown) => Err(unknown),
-        None => Ok(names.map(|name| keys.iter().find(|key| key.name == name))),
-    }
-}
-
-fn variable(name: &str) -> anyhow::Result<Value> {
-    let value = std::env::var(name.trim()).ok().filter(|value| !value.trim().is_empty());
-    value.map(Value::from).context("that variable is not set, or is empty")
 }
 
 /// The values that would follow the flag on a command line.
@@ -453,6 +276,8 @@ fn flag_values(flag: Flag, value: Value) -> anyhow::Result<Vec<String>> {
         scalar(value)
     };
     let takes_pairs = flag.holds::<Pair>()
+        || flag.holds::<(String, String)>() && !flag.is_secret()
+        || flag.holds::<(String, Selector)>()
         || flag.holds::<(String, PathBuf)>()
         || flag.holds::<(String, PolicySource)>()
         || flag.holds::<(String, TokenizerSource)>();

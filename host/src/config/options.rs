@@ -23,7 +23,7 @@ pub use telemetry::{LogLevel, LogOptions, RecordOptions, TraceOptions};
 pub use tenants::TenantOptions;
 
 use super::source::PolicySource;
-use super::values::{model_policy, model_setting, path, policy, seconds, seconds_or_zero, setting, size};
+use super::values::{model_policy, model_setting, pair, path, policy, seconds, seconds_or_zero, setting, size};
 
 #[derive(Args, Clone)]
 pub struct Flags {
@@ -105,6 +105,9 @@ pub struct WorkerOptions {
     /// The engines, as http://HOST:PORT[@RANK]
     #[arg(long, num_args = 0.., value_name = "URL")]
     pub worker_urls: Vec<String>,
+    /// Another name for a model, in which * stands for any text; repeatable
+    #[arg(long, hide_short_help = true, value_parser = pair, value_name = "ALIAS=MODEL")]
+    pub model_alias: Vec<(String, String)>,
     /// Data-parallel ranks of each engine; each rank is a worker
     #[arg(long, hide_short_help = true, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)), value_name = "N")]
     pub intra_node_data_parallel_size: u32,

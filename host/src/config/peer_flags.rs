@@ -88,7 +88,7 @@ const TABLE: &[(&str, Verdict)] = &[
     ("mini-lb", Ignored("there is one load balancer")),
     ("wasm-middleware-sha256= wasm-middleware-route= encode-policy= \
       bucket-adjust-interval-secs= prefill-queue-size= prefill-queue-timeout-secs= priority-scheduler-config= \
-      tenant-rate-limit-config= mesh-server-name= mesh-host= mesh-advertise-host= mesh-port= mesh-peer-urls=* \
+      mesh-server-name= mesh-host= mesh-advertise-host= mesh-port= mesh-peer-urls=* \
       mesh-tls-ca-cert= mesh-tls-cert= mesh-tls-key=",
         Ignored("it tunes a feature that this gateway does not have")),
 
@@ -109,8 +109,6 @@ const TABLE: &[(&str, Verdict)] = &[
         Refused("there are no such thresholds; use --policy least_wait, which heeds engines' queues and KV usage")),
     ("prefill-max-inflight-requests-per-worker=-1|0",
         Refused("write a policy that holds requests, or use --max-concurrent-requests")),
-    ("rate-limit-tokens-per-second=0 tenant-rate-limit-enabled",
-        Refused("there is no rate limit; use --max-concurrent-requests, or a proxy in front")),
     ("wasm-middleware= enable-wasm storage-hook-wasm-path=",
         Refused("middleware is not run; a policy can reject requests, with --policy-on-fault reject to fail closed")),
     ("control-plane-api-keys=* jwt-issuer= jwt-audience= jwt-jwks-uri= jwt-role-mapping=*",
@@ -118,7 +116,6 @@ const TABLE: &[(&str, Verdict)] = &[
     ("client-cert-path= client-key-path=",
         Refused("no client certificate is shown to workers; use --api-key over https, or a sidecar")),
     ("health-check-port=", Refused("point probes at /liveness and /readiness on --port")),
-    ("model-alias=", Refused("requests are not rewritten; have the engine serve that name too")),
     ("history-backend=none|memory mcp-config-path=",
         Refused("the gateway stores no conversations and calls no tools; leave both to the engines")),
     ("enable-rl", Refused("there is no /v1/rl; leave it out and use POST /admin/broadcast/PATH")),

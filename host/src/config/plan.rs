@@ -33,7 +33,8 @@ pub fn pool_flag(pool: Pool) -> &'static str {
 /// Whether a flag only says which workers and policies there are, and so can change without a restart.
 pub fn is_reloaded(flag: &str) -> bool {
     ["policy", "filter"].iter().any(|kind| flag.trim_end_matches("-set").ends_with(kind))
-        || flag == "tenant-api-key"
+        || ["tenant-api-key", "model-alias", "rate-limit-tokens-per-second"].contains(&flag)
+        || flag.starts_with("tenant-rate-limit-")
         || Pool::ALL.map(pool_flag).contains(&flag)
         || TUNING.iter().any(|(tuning, ..)| *tuning == flag)
 }

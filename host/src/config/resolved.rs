@@ -15,13 +15,15 @@ use super::file::ConfigFile;
 use super::layer::{self, Flag, Layer, Setting};
 use super::options::Flags;
 use super::plan::{PolicySpec, is_reloaded, pool_flag};
+use super::rate_limits::RateLimits;
 use super::sections::{self, Sections, policy_flag};
 use super::source::PolicySource;
 use super::tenants::{self, TenantEntry};
-use super::{filters, peer_flags, peers};
-use pointsman_core::fleet::{Census, Pool, WorkerSpec};
+use super::{filters, models, peer_flags, peers};
+use pointsman_core::fleet::{Aliases, Census, Pool, WorkerSpec};
 use pointsman_core::policy::{Kind, Scope};
 use pointsman_protocol::text::printable;
+use pointsman_wasm::builtins;
 
 /// The argument of a command that takes the config file without its flag.
 pub const BARE_CONFIG: &str = "bare-config";
@@ -152,12 +154,29 @@ impl Options {
         if self.tenants.priority_scheduler_enabled && filters.iter().all(|spec| spec.source != fair_share) {
             filters.push(PolicySpec::new(Kind::Filter, Scope::Default, fair_share));
         }
+        let rate_limit = PolicySource::Builtin(builtins::LIMITS);
+        let settings = self.rate_limits()?.settings;
+        if !settings.is_empty() {
+            let mut spec = PolicySpec::new(Kind::Filter, Scope::Default, rate_limit);
+            spec.set(settings);
+            filters.insert(0, spec);
+        }
         specs.extend(filters::with_unique_names(filters)?);
         Ok(specs)
     }
 
     pub fn tenant_entries(&self) -> anyhow::Result<Vec<TenantEntry>> {
-        tenants::merged(self.file.as_ref().map_or(&[], |file| &file.tenants), &self.tenants.tenant_api_key)
+        let in_file = self.file.as_ref().map_or(&[][..], |file| &file.tenants);
+        tenants::merged(in_file, &self.tenants.tenant_api_key, self.rate_limits()?.by_tenant)
+    }
+
+    fn rate_limits(&self) -> anyhow::Result<RateLimits> {
+        let burst = layer::find(&self.in_force, "max-concurrent-requests").map(|_| self.limits.max_concurrent_requests);
+        RateLimits::new(&self.tenants, burst)
+    }
+
+    pub fn aliases(&self) -> anyhow::Result<Arc<Aliases>> {
+        models::merged(self.file.as_ref().map_or(&[], |file| &file.models), &self.workers.model_alias).map(Arc::new)
     }
 
     /// Adds to an error about a policy where that policy is named.

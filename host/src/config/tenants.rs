@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
+use pointsman_core::request::tenants::{Limits, Terms};
 use serde_json::Value;
 
 use super::about::about;
+use super::models;
 use super::values::priority;
 
 pub const MAX_NAME_BYTES: usize = 128;
 const MAX_TENANTS: usize = 10_000;
+const MAX_MODELS: usize = 1024;
 
 #[derive(Clone, Default)]
 pub struct TenantEntry {
@@ -18,15 +21,25 @@ pub struct TenantEntry {
     pub keys: Vec<String>,
     /// Holds more keys. It is not read with the config file, and need not exist yet.
     pub key_file: Option<PathBuf>,
-    pub weight: Option<f64>,
+    pub terms: Terms,
     pub priority: Option<i8>,
-    pub max_in_flight: Option<u32>,
     /// Tenants with the same one share a prefix cache.
     pub cache_group: Option<String>,
 }
 
 impl TenantEntry {
-    pub const FIELDS: [&str; 6] = ["name", "api_key", "weight", "priority", "max_in_flight", "cache_group"];
+    pub const FIELDS: [&str; 10] = [
+        "name",
+        "api_key",
+        "weight",
+        "priority",
+        "max_in_flight",
+        "cache_group",
+        "requests_per_minute",
+        "tokens_per_minute",
+        "tokens_per_day",
+        "models",
+    ];
 
     /// True even while its key file gives none.
     pub fn needs_key(&self) -> bool {
@@ -38,18 +51,18 @@ impl TenantEntry {
         match field {
             "name" => self.name = text,
             "api_key" => {
-                for key in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+                for key in models::items(value) {
                     let key = key.as_str().map(str::trim).filter(|key| !key.is_empty());
                     self.keys.push(key.context("expected a key, or a list of them")?.to_owned());
                 }
             }
             "weight" => {
                 let weight = text.parse().ok().filter(|weight| (1e-3..=1e6).contains(weight));
-                self.weight = Some(weight.context("expected a number from 0.001 to 1e6")?);
+                self.terms.weight = Some(weight.context("expected a number from 0.001 to 1e6")?);
             }
             "priority" => self.priority = Some(priority(&text).map_err(anyhow::Error::msg)?),
             "max_in_flight" => {
-                self.max_in_flight =
+                self.terms.max_in_flight =
                     Some(text.parse().ok().filter(|&cap| cap > 0).context("expected a whole number above 0")?);
             }
             "cache_group" => {
@@ -57,14 +70,29 @@ impl TenantEntry {
                 ensure!(is_name, "expected a name in quotes, of up to {MAX_NAME_BYTES} bytes");
                 self.cache_group = Some(text);
             }
-            _ => bail!("a tenant has no such field"),
+            "models" => {
+                let names = models::items(value);
+                ensure!(names.len() <= MAX_MODELS, "a tenant can be given at most {MAX_MODELS} models");
+                let names = names.iter().map(|name| models::name(name).map(str::to_owned));
+                self.terms.models = Some(names.collect::<anyhow::Result<_>>()?);
+            }
+            _ => {
+                let limit = self.terms.limits.named(field).context("a tenant has no such field")?;
+                let number =
+                    text.parse().ok().filter(|number: &f64| (1.0..=1e15).contains(number) && number.fract() == 0.0);
+                *limit = Some(number.context("expected a whole number from 1 to 1e15; for no limit, leave it out")?);
+            }
         }
         Ok(())
     }
 }
 
-/// The file's tenants, each with its place, and the keys that flags give them or others.
-pub fn merged(in_file: &[(String, TenantEntry)], keys: &[(String, String)]) -> anyhow::Result<Vec<TenantEntry>> {
+/// The file's tenants, each with its place, and the keys and limits that flags give them or others.
+pub fn merged(
+    in_file: &[(String, TenantEntry)],
+    keys: &[(String, String)],
+    limits: BTreeMap<String, Limits>,
+) -> anyhow::Result<Vec<TenantEntry>> {
     let mut all = BTreeMap::new();
     for (place, entry) in in_file {
         ensure!(all.insert(entry.name.clone(), entry.clone()).is_none(), "{place}: this tenant is listed twice");
@@ -82,6 +110,11 @@ pub fn merged(in_file: &[(String, TenantEntry)], keys: &[(String, String)]) -> a
             .or_insert_with(|| TenantEntry { name: name.clone(), ..Default::default() })
             .keys
             .push(key.clone());
+    }
+    for (name, given) in limits {
+        let own =
+            &mut all.entry(name.clone()).or_insert_with(|| TenantEntry { name, ..Default::default() }).terms.limits;
+        *own = Limits { tokens_per_day: own.tokens_per_day, ..given };
     }
     ensure!(all.len() <= MAX_TENANTS, "there can be at most {MAX_TENANTS} tenants");
     let mut owners = HashMap::new();

@@ -4,7 +4,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
+use pointsman_core::fleet::Gauge;
 use pointsman_core::policy::Kind;
+use pointsman_protocol::gauges::Selector;
 use serde_json::Value;
 
 use super::peer_flags;
@@ -88,6 +90,17 @@ pub fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
 pub fn model_filter(text: &str) -> Result<(String, PolicySource), String> {
     let (model, source) = pair(text).map_err(|_| "expected MODEL=FILTER")?;
     Ok((model, filter(&source)?))
+}
+
+pub fn engine_metric(text: &str) -> Result<(String, Selector), String> {
+    let (name, selector) = pair(text).map_err(|_| "expected NAME=METRIC")?;
+    if name.len() > 64 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+        return Err("expected NAME=METRIC, with a name of up to 64 letters, digits, _ and -".to_owned());
+    }
+    if Gauge::named(&name).is_some() || name == "unheard-tokens" {
+        return Err(format!("the gateway has a gauge called {name} already"));
+    }
+    Ok((name, selector.parse()?))
 }
 
 pub fn tenant_key(text: &str) -> Result<(String, String), String> {

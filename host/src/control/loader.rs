@@ -53,6 +53,11 @@ pub fn admission(runtime: &Runtime, when: SessionAdmission) -> anyhow::Result<Op
     Ok(Some(Admission::new(&filter, when == SessionAdmission::On)))
 }
 
+/// The filter that runs for a tenant that has a limit. Blocks while it compiles.
+pub fn limits(runtime: &Runtime) -> anyhow::Result<Arc<Deployment>> {
+    open(runtime, &PolicySource::Builtin(builtins::LIMITS), Map::new())
+}
+
 pub fn place_of(spec: &PolicySpec) -> Place {
     Place::new(spec.scope.clone(), spec.kind, &spec.name)
 }

@@ -113,7 +113,8 @@ impl Inputs {
         known.clone()
     }
 
-    /// Drops what the record no longer needs. Blocks while built-ins compile. The rules have no trial and no admission.
+    /// Drops what the record no longer needs. Blocks while built-ins compile. The rules have no trial, and none of
+    /// the filters that the gateway adds by itself.
     pub fn rules(&mut self, runtime: &Arc<Runtime>) -> Rules {
         let (configured, record) = (self.configured.clone(), self.record.clone());
         let needed = record.components();

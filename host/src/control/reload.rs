@@ -1,4 +1,4 @@
-//! Follows the config file. Its workers, policies, filters and tenants change while the gateway serves, all or not at all.
+//! Follows the config file. Its workers, models, policies, filters and tenants change while the gateway serves, all or not at all.
 //!
 //! A new file is compared with the last good one, not with what is live, so whatever was done over the
 //! admin port stays until the file says something new about that same worker or policy.
@@ -190,7 +190,7 @@ impl Reloader {
             "it has no workers, and may be cut short; to remove them all, write `workers = []`"
         );
         let policies = options.policy_specs().map_err(|error| options.locate(error))?;
-        let tenants = options.tenant_entries()?;
+        let (tenants, aliases) = (options.tenant_entries()?, options.aliases()?);
         let mut changed = Vec::new();
         for spec in policies.iter().filter(|spec| !self.policies.contains(spec)) {
             let tried = self.policy_files.try_out(spec.clone()).await;
@@ -202,6 +202,7 @@ impl Reloader {
         self.tenants.configure(tenants).await;
         self.router.review_held();
         change.apply().await?;
+        self.router.cluster().set_aliases(aliases);
 
         let keys = self.options.need_restart(&options);
         if !keys.is_empty() {

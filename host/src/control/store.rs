@@ -238,8 +238,9 @@ impl Store {
     }
 
     fn rules(&self, inputs: &mut Inputs) -> Rules {
-        let admission = self.router.table().rules().admission.clone();
-        Rules { admission, trial: self.trial_of(inputs), ..inputs.rules(&self.runtime) }
+        let table = self.router.table();
+        let (admission, limits) = (table.rules().admission.clone(), table.rules().limits.clone());
+        Rules { admission, limits, trial: self.trial_of(inputs), ..inputs.rules(&self.runtime) }
     }
 
     /// Refuses rules that fail to start, unless they have been failing already.

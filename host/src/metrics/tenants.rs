@@ -15,7 +15,7 @@ pub struct ByTenant {
 }
 
 pub struct TenantMetrics {
-    label: String,
+    pub(super) label: String,
     requests: IntCounterVec,
     pub first_token: Histogram,
     /// All that have finished, and those of them that failed or found no room.

@@ -1,7 +1,7 @@
 //! The gateway's own errors, in the shape that OpenAI's clients read, or Anthropic's on its routes.
 
 use axum::response::{IntoResponse, Response};
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderName, HeaderValue, StatusCode, header};
 use pointsman_protocol::paths::is_anthropic;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -26,15 +26,23 @@ pub struct ErrorDetail {
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    code: &'static str,
+    pub code: &'static str,
     message: String,
     retry_after_secs: Option<u64>,
     is_anthropic: bool,
+    headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), retry_after_secs: None, is_anthropic: false }
+        Self {
+            status,
+            code,
+            message: message.to_string(),
+            retry_after_secs: None,
+            is_anthropic: false,
+            headers: Vec::new(),
+        }
     }
 
     pub fn bad_request(code: &'static str, message: impl ToString) -> Self {
@@ -51,6 +59,10 @@ impl ApiError {
 
     pub fn retry_after(self, secs: u64) -> Self {
         Self { retry_after_secs: Some(secs), ..self }
+    }
+
+    pub fn with_headers(self, headers: Vec<(HeaderName, HeaderValue)>) -> Self {
+        Self { headers, ..self }
     }
 
     /// Gives the error the shape of the API that the path belongs to.
@@ -84,6 +96,9 @@ impl IntoResponse for ApiError {
             let error = ErrorDetail { message, kind: kind.into(), param: None, code: code.into() };
             (self.status, axum::Json(ErrorReply { error })).into_response()
         };
+        for (name, value) in self.headers {
+            response.headers_mut().insert(name, value);
+        }
         if let Some(secs) = self.retry_after_secs {
             response.headers_mut().insert(header::RETRY_AFTER, secs.into());
         }

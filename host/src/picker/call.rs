@@ -162,7 +162,7 @@ impl Call {
         let mut response = tokio::select! {
             biased;
             error = feed(&mut self.inbound, has_body.then_some(chunks), &mut has_trailers) => return Err(error),
-            response = picker.service.serve(request, Sender::ProxyInFront { subset }) => response,
+            response = picker.service.serve(request, Sender::ProxyInFront { subset, shows_reply: self.gets_reply_body }) => response,
         };
         let Some(delegated) = response.body_mut().delegated.take() else {
             return Ok(translate::immediate(response.map(|outcome| outcome.body)).await.into());
@@ -213,18 +213,14 @@ impl Call {
                         return Ok(Box::pin(self.picker.refuse_stray(sent, served)).await);
                     }
                 }
-                let response = Response::ReplyHeaders(translate::headers_part(
-                    translate::mutation(&HeaderMap::new(), &sent.added),
-                    false,
-                ));
-                (
-                    Box::new(sent.delegated.answered(status, &reply)),
-                    headers.end_of_stream || !self.gets_reply_body,
-                    response,
-                )
+                let follower = Box::new(sent.delegated.answered(status, &reply));
+                let mut mutation = translate::mutation(&HeaderMap::new(), &sent.added);
+                mutation.remove_headers.extend(follower.edits_reply().then(|| header::CONTENT_LENGTH.to_string()));
+                let response = Response::ReplyHeaders(translate::headers_part(mutation, false));
+                (follower, headers.end_of_stream || !self.gets_reply_body, response)
             }
-            (Stage::Reply(mut follower), Some(Request::ReplyBody(chunk))) => {
-                follower.observe(&chunk.body);
+            (Stage::Reply(mut follower), Some(Request::ReplyBody(mut chunk))) => {
+                chunk.body = follower.pass(chunk.body, chunk.end_of_stream);
                 (follower, chunk.end_of_stream, Response::ReplyBody(translate::body_part(chunk)))
             }
             (Stage::Reply(follower), Some(Request::ReplyTrailers(()))) => (follower, true, Response::ReplyTrailers(())),

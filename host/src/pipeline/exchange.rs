@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use pointsman_core::counters::Spent;
+use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::router::witnesses::RequestKind;
@@ -19,11 +21,8 @@ use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
 use super::stored::Effects;
 use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
-use crate::recording::Recording;
+use crate::recording::{Recording, Summary};
 use crate::tenants::Identity;
-
-/// nginx's code for a client that left.
-const CLIENT_LEFT: u16 = 499;
 
 /// Dropping it counts the request and frees its place.
 pub struct Exchange {
@@ -39,7 +38,10 @@ pub struct Exchange {
     /// While a trial is counting it.
     pub(super) observation: Option<Box<Observation>>,
     /// Set once the client has its whole answer.
-    pub status: Option<StatusCode>,
+    pub(super) status: Option<StatusCode>,
+    pub(super) summary: Summary,
+    /// Those that the rules have set in the last try.
+    reply_headers: Vec<(HeaderName, HeaderValue)>,
     span: Option<Box<Span>>,
     permit: Option<Permit>,
     place_in_queue: Option<Box<Queued>>,
@@ -69,6 +71,8 @@ impl Exchange {
             recording: None,
             observation: None,
             status: None,
+            summary: Summary::default(),
+            reply_headers: Vec::new(),
             span,
             permit: None,
             place_in_queue: None,
@@ -128,18 +132,47 @@ impl Exchange {
     /// A request that a policy holds gives up its place among the concurrent ones until it is placed, since held
     /// requests have limits of their own. `on_hold` runs at that moment.
     pub async fn place(&mut self, request: RouteRequest, on_hold: impl FnOnce()) -> Result<Placed, Refusal> {
+        self.summary.spent = Spent::default();
         let release = || {
             self.permit = None;
             on_hold();
         };
         let placement = self.pipeline.driver.place(request, release).await;
-        if placement.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::NoWorker(_))) {
+        if placement.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::NoWorker(_) | Refusal::Moved(_))) {
             self.observed(Fate::Refused, Usage::default());
         }
         if placement.is_ok() && self.permit.is_none() {
             self.permit = Box::pin(self.pipeline.concurrency.enter_again(&self.identity.caller)).await;
         }
         placement
+    }
+
+    /// The request is about to go to that worker. `is_second_leg` if a prefill worker has it too.
+    pub fn placed(&mut self, reservation: &Reservation, estimate: Option<Spent>, is_second_leg: bool) {
+        self.summary.worker = Some(reservation.worker.clone());
+        self.summary.spent = estimate.unwrap_or_default();
+        if !is_second_leg {
+            self.summary.wait = self.pipeline.writes_records().then(|| self.arrived.elapsed());
+            self.reply_headers.clear();
+        }
+        self.reply_headers.extend(reservation.effects().reply_headers());
+    }
+
+    /// Whether anything besides the rules goes by the request's token counts.
+    pub fn needs_usage(&self) -> bool {
+        let has_tenants = self.identity.cache_group.is_some();
+        has_tenants || self.pipeline.writes_records() || self.span.is_some() || self.observation.is_some()
+    }
+
+    pub fn take_reply_headers(&mut self) -> Vec<(HeaderName, HeaderValue)> {
+        std::mem::take(&mut self.reply_headers)
+    }
+
+    /// The gateway has made the answer, which may be an error with that code.
+    pub fn answered(&mut self, status: StatusCode, error: Option<&'static str>) {
+        self.status = Some(status);
+        self.summary.error = error;
+        self.summary.spent = Spent::default();
     }
 
     pub(super) fn observed(&mut self, fate: Fate, usage: Usage) {
@@ -155,11 +188,27 @@ impl Drop for Exchange {
             let is_clients_fault = status.is_client_error() && AttemptFailure::of_status(status.as_u16()).is_none();
             self.observed(if is_clients_fault { Fate::Invalid } else { Fate::Failed }, Usage::default());
         }
-        let status = self.status.map_or(CLIENT_LEFT, |status| status.as_u16());
-        let seconds = self.arrived.elapsed().as_secs_f64();
-        self.pipeline.metrics.request_finished(self.route, status, seconds);
-        self.tenant_metrics.iter().for_each(|tenant| tenant.request_finished(status));
-        self.span.iter_mut().for_each(|span| span.answered(status));
+        let mut summary = std::mem::take(&mut self.summary);
+        summary.status = self.status.map_or(Summary::CLIENT_LEFT, |status| status.as_u16());
+        summary.total = self.arrived.elapsed();
+        let (status, seconds) = (summary.status, summary.total.as_secs_f64());
+        let Pipeline { metrics, settings, .. } = &*self.pipeline;
+        metrics.request_finished(self.route, status, seconds);
+        if let Some(tenant) = &self.tenant_metrics {
+            tenant.request_finished(status);
+        }
+        if let Some(model) = summary.model.as_ref().filter(|_| summary.spent.prompt + summary.spent.output > 0.0) {
+            metrics.tokens_spent(self.tenant_metrics.as_deref(), &model.id, summary.spent);
+        }
+        if let Some(span) = &mut self.span {
+            span.request_finished(self.route, &summary);
+        }
+        if let Some((recorder, recording)) = settings.recorder.as_ref().zip(self.recording.take()) {
+            recorder.finished(recording, &summary);
+        }
+        if let Some(log) = &settings.access_log {
+            log.finished(self.id.clone(), self.route, std::mem::take(&mut self.identity.caller), summary);
+        }
         tracing::debug!(request_id = &*self.id, route = self.route.name(), status, seconds, "finished");
     }
 }

@@ -7,7 +7,7 @@ use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::routing::trial::Fate;
 use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::reply::Meter;
+use pointsman_protocol::reply::{Meter, Usage, UsageRemover, UsageRequest};
 
 use super::exchange::Exchange;
 use super::job::Target;
@@ -23,6 +23,8 @@ pub struct Follower {
     target: Target,
     status: StatusCode,
     meter: Meter,
+    /// Takes out of a stream the counts that only the gateway has asked for.
+    remover: Option<Box<UsageRemover>>,
     /// A compressed stream cannot be read, so its first chunk stands for its first token.
     awaits_opaque_token: bool,
     has_first_token: bool,
@@ -38,8 +40,9 @@ impl Follower {
         if let Some(effects) = &exchange.effects {
             effects.accepted(exchange.pipeline.cluster(), &target.worker);
         }
-        let meter = Meter::new(is_stream);
-        Self { target, status, meter, awaits_opaque_token, has_first_token: false, exchange: Some(exchange) }
+        let meter = Meter::new(is_stream).reading_every_event(target.usage.is_some());
+        let remover = target.usage.filter(|_| is_stream && !awaits_opaque_token).and_then(UsageRequest::remover);
+        Self { target, status, meter, remover, awaits_opaque_token, has_first_token: false, exchange: Some(exchange) }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -51,7 +54,23 @@ impl Follower {
         self.meter.done()
     }
 
-    pub fn observe(&mut self, chunk: &Bytes) {
+    /// Whether the client gets other bytes than the worker sends.
+    pub fn edits_reply(&self) -> bool {
+        self.remover.is_some()
+    }
+
+    /// Returns what the client is to get of the chunk.
+    pub fn pass(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
+        if !chunk.is_empty() {
+            self.observe(&chunk);
+        }
+        match &mut self.remover {
+            Some(remover) => remover.feed(chunk, is_last),
+            None => chunk,
+        }
+    }
+
+    fn observe(&mut self, chunk: &Bytes) {
         let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
         let Some(exchange) = &mut self.exchange else { return };
         if let Some(effects) = &mut exchange.effects {
@@ -62,9 +81,8 @@ impl Follower {
             self.has_first_token = true;
             reservation.first_token();
             exchange.observation.iter_mut().for_each(|observation| observation.first_token());
-            exchange.recording.iter_mut().for_each(|recording| recording.first_token());
             self.target.span.iter_mut().for_each(|span| span.first_token());
-            let seconds = exchange.arrived.elapsed().as_secs_f64();
+            let seconds = exchange.summary.first_token.insert(exchange.arrived.elapsed()).as_secs_f64();
             exchange.pipeline.metrics.first_token(exchange.route, seconds);
             exchange.tenant_metrics.iter().for_each(|tenant| tenant.first_token.observe(seconds));
         } else if self.has_first_token {
@@ -91,16 +109,13 @@ impl Follower {
         let Some(mut exchange) = self.exchange.take() else { return };
         let error = self.error_inside(exchange.route).filter(|_| is_whole);
         let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
-        exchange.status = Some(status);
+        exchange.answered(status, None);
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
         let served = status.is_success();
         if served {
             exchange.observed(Fate::Served, usage);
         }
         if let Some(mut reservation) = self.target.reservation.take() {
-            if let Some(recording) = exchange.recording.take().filter(|_| served) {
-                recording.served(&reservation, usage);
-            }
             if served {
                 exchange.pipeline.router().witnesses.served(exchange.kind);
             }
@@ -111,9 +126,23 @@ impl Follower {
                 exchange.pipeline.cluster().record_result(&self.target.worker, served);
             }
             reservation.engine_timed_prefill(self.meter.prefill_ms().map(Millis));
-            reservation.finish(if served { End::Completed } else { End::Failed }, usage);
+            reservation.delivered(self.meter.token_events());
+            exchange.summary.spent = reservation.finish(if served { End::Completed } else { End::Failed }, usage);
         }
         self.target.span = None;
+    }
+
+    /// The client has left before the end, and owes what it has been sent.
+    fn cancel(&mut self) {
+        let Some((mut exchange, mut reservation)) = self.exchange.take().zip(self.target.reservation.take()) else {
+            return;
+        };
+        let so_far = self.meter.usage();
+        let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, so_far);
+        reservation.delivered(self.meter.token_events());
+        // A figure that is missing so far may only have been due at the end.
+        exchange.summary.spent =
+            reservation.finish(End::Cancelled, Usage { cached: so_far.cached.and(usage.cached), ..usage });
     }
 
     /// An engine that has already sent status 200 fails a request with an event. On other routes, an error in a reply
@@ -146,6 +175,8 @@ impl Drop for Follower {
         // Clients hang up as soon as they have read the last event, or an error.
         if self.meter.done() || self.meter.error().is_some() {
             self.close(true);
+        } else {
+            self.cancel();
         }
     }
 }

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
-use pointsman_core::fleet::ModelError;
-use pointsman_core::request::RequestParts;
+use pointsman_core::fleet::{ModelError, ServedModel};
+use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::attempts::Delivery;
 use pointsman_core::router::witnesses::RequestKind;
+use pointsman_core::types::Share;
 use pointsman_protocol::paths::{self, PathKind};
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_protocol::reserved;
 
 use super::exchange::Exchange;
 use super::job::{Job, submits};
-use super::naming::{Form, in_query, model_error, read_form};
+use super::naming::{Form, Wanted, in_query, model_error, read_form};
 use super::owner::Owner;
 use super::stored::{self, Effects};
 use super::tenant_names;
@@ -46,38 +47,27 @@ impl Exchange {
         if is_restricted {
             reserved::remove_headers(&mut head.headers);
         }
-        let (mut prompt, outside_json) = parse(route, &head.headers, &body).await?;
-        if let Some(group) = self.identity.cache_group {
-            prompt.set_cache_group(group);
-        }
-        let mut derived = pipeline.buffered.empty_share(self.account());
-        derived.overdraw(prompt.derived_bytes(body.len()));
-
-        let other_name = match &outside_json {
-            Ok(form) if prompt.model().is_none() => form.models.first().cloned().or_else(|| in_query(&head.uri)),
-            _ => None,
+        let (prompt, outside_json) = parse(route, &head.headers, &body).await?;
+        self.summary.is_streamed = prompt.streamed();
+        let name_in_form = outside_json.as_ref().ok().and_then(|form| form.models.first().cloned());
+        let in_query = (outside_json.is_ok() && prompt.model().is_none()).then(|| in_query(&head.uri)).flatten();
+        let named = prompt.model().or(name_in_form.as_deref()).or(in_query.as_deref());
+        let wanted = Wanted {
+            named,
+            prompt: &prompt,
+            headers: &head.headers,
+            caller: &self.identity.caller,
+            // A body that cannot be read goes on only if there is no other model's worker that it could reach.
+            any_will_do: route == Route::Other && outside_json.is_ok(),
+            is_command: kind == PathKind::Control,
         };
-        let named = prompt.model().or(other_name.as_deref());
-        // A body that cannot be read goes on only if there is no other model's worker that it could reach.
-        let any_will_do = route == Route::Other && outside_json.is_ok();
-        let model =
-            pipeline.find_model(named, prompt.lora_path(), any_will_do).await.map_err(|error| match &outside_json {
-                Err(cause) if error == ModelError::Ambiguous => unreadable(cause),
-                _ => model_error(&error, named),
-            })?;
-        let (names_model, sent_tokens) = (named.is_some(), prompt.tokens().len());
-        let worker = || pipeline.cluster().fleet().snapshot().typical_worker(&model);
-        if prompt.has_billing_line()
-            && let Some(worker) = worker()
-        {
-            prompt.treat_billing_line(worker.engine.state().conversion().billing_line(route));
-        }
-        if pipeline.settings.tokenizers.is_on() {
-            // Boxed, so that a request's future is no larger without a tokenizer.
-            Box::pin(pipeline.settings.tokenizers.apply(route, &model, &mut prompt)).await;
-        }
-
-        let parts = RequestParts {
+        let (model, models) = pipeline.choose_model(wanted).await.map_err(|error| match &outside_json {
+            Err(cause) if error == ModelError::Ambiguous => unreadable(cause),
+            _ => model_error(&error, named),
+        })?;
+        let names_model = named.is_some();
+        self.summary.model = Some(model.clone());
+        let mut parts = RequestParts {
             caller: self.identity.caller.clone(),
             id: self.id.clone(),
             uri: take(&mut head.uri),
@@ -86,19 +76,15 @@ impl Exchange {
             prompt,
             body_bytes: body.len(),
         };
-        let request = Arc::new(match body.len() > MAX_INLINE_BYTES {
-            false => pipeline.cluster().prepare(parts),
-            true => {
-                let cluster = pipeline.router().cluster().clone();
-                off_thread_if(true, move || cluster.prepare(parts)).await?
-            }
-        });
-        let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
-        let hash_bytes: usize = blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum();
-        derived.overdraw(hash_bytes + size_of_val(&request.prompt.tokens()[sent_tokens..]));
+        let mut derived = self.read_for_model(&mut parts).await;
+        let request = Arc::new(self.hashed(parts, &mut derived).await?);
         self.kind = RequestKind::of(&request);
         if route != Route::Other {
-            self.recording = pipeline.settings.recorder.as_ref().map(|recorder| recorder.begin(&request));
+            self.recording = pipeline
+                .settings
+                .recorder
+                .as_ref()
+                .map(|recorder| recorder.begin(&request, self.arrived.elapsed().into()));
             self.observation = pipeline.router().observe_for_trial(&request).map(Box::new);
         }
         // A route that the operator has opened may take any format.
@@ -119,6 +105,8 @@ impl Exchange {
                 && paths::describes_engine(request.uri.path(), !head.method.is_safe()),
             request,
             names_model,
+            name_in_form,
+            models,
             method: head.method.clone(),
             route,
             body,
@@ -132,6 +120,7 @@ impl Exchange {
             target: None,
             reads_reply: false,
             subset: None,
+            sees_reply: true,
             _derived: derived,
         };
         if let Some(owner) = job.owner {
@@ -139,7 +128,83 @@ impl Exchange {
         }
         self.effects = Effects::of(&job);
         job.reads_reply = job.inspects_reply || self.effects.as_ref().is_some_and(|effects| effects.awaits_id());
+        if job.models.is_some() && !job.needs.is_empty() {
+            Box::pin(self.follow_keeper(&mut job)).await?;
+        }
         Ok(job)
+    }
+
+    /// Gives the prompt its tenant's salt, and its model's tokens. Returns the share of the budget for what that has made.
+    async fn read_for_model(&self, RequestParts { prompt, model, body_bytes, .. }: &mut RequestParts) -> Share {
+        let (pipeline, route) = (&*self.pipeline, self.route);
+        if let Some(group) = self.identity.cache_group {
+            prompt.set_cache_group(group);
+        }
+        let mut derived = pipeline.buffered.empty_share(self.account());
+        derived.overdraw(prompt.derived_bytes(*body_bytes));
+        if prompt.has_billing_line()
+            && let Some(worker) = pipeline.cluster().fleet().snapshot().typical_worker(model)
+        {
+            prompt.treat_billing_line(worker.engine.state().conversion().billing_line(route));
+        }
+        if pipeline.settings.tokenizers.is_on() {
+            let sent_tokens = prompt.tokens().len();
+            // Boxed, so that a request's future is no larger without a tokenizer.
+            Box::pin(pipeline.settings.tokenizers.apply(route, model, prompt)).await;
+            derived.overdraw(size_of_val(&prompt.tokens()[sent_tokens..]));
+        }
+        derived
+    }
+
+    async fn hashed(&self, parts: RequestParts, derived: &mut Share) -> Result<Request, ApiError> {
+        let request = match parts.body_bytes > MAX_INLINE_BYTES {
+            false => self.pipeline.cluster().prepare(parts),
+            true => {
+                let cluster = self.pipeline.router().cluster().clone();
+                Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
+            }
+        };
+        let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
+        derived.overdraw(blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum());
+        Ok(request)
+    }
+
+    /// Makes the job one for another model, which has its own tokens and caches.
+    pub async fn change_model(&mut self, job: &mut Job, model: Arc<ServedModel>) -> Result<(), ApiError> {
+        let earlier = job.request.clone();
+        if Arc::ptr_eq(&model, &earlier.model) {
+            return Ok(());
+        }
+        let mut parts = RequestParts {
+            caller: earlier.caller.clone(),
+            id: earlier.id.clone(),
+            uri: earlier.uri.clone(),
+            headers: earlier.headers.clone(),
+            model: model.clone(),
+            prompt: parse(self.route, &earlier.headers, &job.body).await?.0,
+            body_bytes: job.body.len(),
+        };
+        let mut derived = self.read_for_model(&mut parts).await;
+        let mut request = self.hashed(parts, &mut derived).await?;
+        request.follow(&earlier);
+        self.kind = RequestKind::of(&request);
+        self.summary.model = Some(model);
+        job.request = Arc::new(request);
+        job._derived = derived;
+        Ok(())
+    }
+
+    /// Of a name's models, only that of the worker which keeps what the request refers to can serve it.
+    async fn follow_keeper(&mut self, job: &mut Job) -> Result<(), ApiError> {
+        let cluster = self.pipeline.cluster();
+        let known = stored::entries(cluster, &job.needs).await.into_iter().flatten();
+        let keeper = known.filter(|entry| job.owns(*entry)).find_map(|entry| cluster.fleet().by_id(entry.worker?));
+        let model =
+            job.models.as_mut().and_then(|models| models.follow_keeper(cluster, &job.request.model, keeper.as_deref()));
+        match model {
+            Some(model) => self.change_model(job, model).await,
+            None => Ok(()),
+        }
     }
 }
 

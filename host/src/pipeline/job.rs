@@ -7,12 +7,13 @@ use http::{HeaderValue, Method, Uri};
 use pointsman_core::cluster::peers::StoredEntry;
 use pointsman_core::fleet::{Subset, Worker};
 use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::policy::End;
+use pointsman_core::policy::{Effects, End};
 use pointsman_core::request::Request;
 use pointsman_core::router::attempts::Delivery;
+use pointsman_core::router::models::ModelChoice;
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::reply::Usage;
+use pointsman_protocol::reply::{Usage, UsageRequest};
 use pointsman_protocol::stored::Stored;
 
 use super::aborts::{Owners, Ownership};
@@ -25,6 +26,10 @@ pub struct Job {
     pub request: Arc<Request>,
     /// Whether the request itself said which model it is for.
     pub names_model: bool,
+    /// The name that it gives in a form, which has no JSON to splice.
+    pub name_in_form: Option<String>,
+    /// None while it has no other model than the one that it names.
+    pub models: Option<Box<ModelChoice>>,
     pub method: Method,
     pub route: Route,
     pub body: Bytes,
@@ -49,6 +54,8 @@ pub struct Job {
     pub reads_reply: bool,
     /// The only engines that the proxy in front allows.
     pub subset: Option<Arc<Subset>>,
+    /// False behind a proxy that does not show the gateway the reply's body.
+    pub sees_reply: bool,
     /// Counts the tokens, hashes and indexes that were made from the body.
     pub(super) _derived: Share,
 }
@@ -66,15 +73,28 @@ pub struct Target {
     pub reservation: Option<Reservation>,
     ownership: Option<Box<Ownership>>,
     pub span: Option<Box<Span>>,
+    /// If the gateway needs the reply's token counts: what it asks this engine for.
+    pub usage: Option<UsageRequest>,
 }
 
 impl Target {
     pub fn reserved(reservation: Reservation) -> Self {
-        Self { worker: reservation.worker.clone(), reservation: Some(reservation), ownership: None, span: None }
+        Self {
+            worker: reservation.worker.clone(),
+            reservation: Some(reservation),
+            ownership: None,
+            span: None,
+            usage: None,
+        }
     }
 
     pub fn unreserved(worker: Arc<Worker>) -> Self {
-        Self { worker, reservation: None, ownership: None, span: None }
+        Self { worker, reservation: None, ownership: None, span: None, usage: None }
+    }
+
+    /// What the rules have asked for in this try, if anything.
+    pub fn effects(&self) -> Option<&Effects> {
+        self.reservation.as_ref().map(Reservation::effects).filter(|effects| !effects.is_empty())
     }
 
     /// Notes that the request is about to leave, and opens its span.

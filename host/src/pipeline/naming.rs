@@ -6,8 +6,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode, Uri, header};
+use memchr::memmem;
 use pointsman_core::fleet::{ModelError, ServedModel};
+use pointsman_core::request::tenants::Caller;
+use pointsman_core::router::models::ModelChoice;
+use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_protocol::reserved;
+use pointsman_protocol::session::SessionName;
 use pointsman_protocol::text::clip;
 
 use super::state::Pipeline;
@@ -96,24 +101,80 @@ async fn read_multipart(body: &Bytes, boundary: String, form: &mut Form) -> mult
     Ok(())
 }
 
+/// The multipart form with `new` in place of its model, `old`. None if it is no such form.
+pub fn renamed_form(headers: &HeaderMap, body: &[u8], old: &str, new: &str) -> Option<Vec<u8>> {
+    const BLANK_LINE: &str = "\r\n\r\n";
+    let boundary = format!("--{}", multer::parse_boundary(headers.get(header::CONTENT_TYPE)?.to_str().ok()?).ok()?);
+    let is_models = |at: &usize| {
+        let head = &body[memmem::rfind(&body[..*at], boundary.as_bytes()).unwrap_or(0)..*at];
+        ["name=\"model\"", "name=model"].iter().any(|name| memmem::find(head, name.as_bytes()).is_some())
+    };
+    let part = format!("{BLANK_LINE}{old}\r\n{boundary}");
+    let start = memmem::find_iter(body, &part).filter(is_models).last()? + BLANK_LINE.len();
+    Some([&body[..start], new.as_bytes(), &body[start + old.len()..]].concat())
+}
+
+/// What a request says of its model.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub named: Option<&'a str>,
+    pub prompt: &'a Prompt,
+    pub headers: &'a HeaderMap,
+    pub caller: &'a Caller,
+    /// If it names no model, it gets a healthy worker's, as a route such as /version may.
+    pub any_will_do: bool,
+    pub is_command: bool,
+}
+
 impl Pipeline {
     /// A worker has denied having a model that it had listed, so others may have changed too.
     pub async fn doubt_models(&self) {
         self.prober.refresh_models().await;
     }
 
-    /// With `any_will_do`, a request that names no model gets a healthy worker's, as a route such as /version may.
-    pub(super) async fn find_model(
+    /// The model for a request, and its way on from there if `[[models]]` has its name. To a tenant, a model that it may not
+    /// use does not exist.
+    pub(super) async fn choose_model(
         &self,
-        named: Option<&str>,
-        lora_path: Option<&str>,
-        any_will_do: bool,
-    ) -> Result<Arc<ServedModel>, ModelError> {
-        let fleet = self.cluster().fleet();
+        wanted: Wanted<'_>,
+    ) -> Result<(Arc<ServedModel>, Option<Box<ModelChoice>>), ModelError> {
+        let Wanted { named, prompt, headers, caller, is_command, .. } = wanted;
+        let by_alias = |name: &str| {
+            let session =
+                || SessionName::of(headers, prompt, &self.cluster().settings.session_headers).map(|it| it.name);
+            // A command is for the engines that it names, and never for a fallback.
+            let chosen = (!is_command).then(|| self.router().choose_model(name, caller, prompt, session))??;
+            Some(chosen.map(|(model, choice)| (model, Some(Box::new(choice)))))
+        };
+        if let Some(chosen) = named.and_then(by_alias) {
+            return chosen;
+        }
+        let model = self.find_model(wanted).await?;
+        if !caller.may_use(&model) {
+            let is_granted = named.is_none() && model.added_adapter().is_none() && self.may_reach(caller, &model.name);
+            return is_granted.then_some((model, None)).ok_or(ModelError::Unknown);
+        }
+        // The fleet's only model may have a fallback too.
+        let unnamed = Some(&*model.name).filter(|_| named.is_none() && prompt.route() != Route::Other);
+        unnamed.and_then(by_alias).unwrap_or(Ok((model, None)))
+    }
+
+    /// Whether the tenant may ask for that model, or for an alias that leads to it.
+    fn may_reach(&self, caller: &Caller, model: &str) -> bool {
+        let aliases = self.cluster().aliases();
+        let mut granted = aliases.all().filter(|alias| !alias.split.is_empty() && caller.may_ask_for(&alias.name));
+        caller.may_ask_for(model)
+            || granted.any(|alias| aliases.targets(alias, "", 0).iter().any(|it| *it.model == *model))
+    }
+
+    async fn find_model(&self, wanted: Wanted<'_>) -> Result<Arc<ServedModel>, ModelError> {
+        let (fleet, named, lora_path) = (self.cluster().fleet(), wanted.named, wanted.prompt.lora_path());
         match fleet.snapshot().model(named, lora_path) {
-            Err(ModelError::Ambiguous) if any_will_do => {
+            Err(ModelError::Ambiguous) if wanted.any_will_do => {
                 let fleet = fleet.snapshot();
-                let name = fleet.workers.iter().filter(|worker| worker.is_healthy()).find_map(|it| it.base_model());
+                let healthy = fleet.workers.iter().filter(|worker| worker.is_healthy());
+                let name =
+                    healthy.filter_map(|worker| worker.base_model()).find(|name| self.may_reach(wanted.caller, name));
                 return fleet.model(Some(&name.ok_or(ModelError::NoneKnown)?), lora_path);
             }
             Err(ModelError::Unknown) => {}

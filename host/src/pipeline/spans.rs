@@ -14,12 +14,13 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
-use pointsman_core::decisions::Decision;
+use pointsman_core::decisions::{Decision, ModelRow};
 use pointsman_core::fleet::Worker;
 use pointsman_protocol::prompt::Route;
 use serde_json::Value;
 
 use crate::net::{Occasional, tls};
+use crate::recording::Summary;
 
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
@@ -111,6 +112,33 @@ impl Span {
         self.0.set_attribute(KeyValue::new("http.response.status_code", i64::from(status)));
         if status >= 500 {
             self.0.set_status(Status::error(""));
+        }
+    }
+
+    /// With the attributes of OpenTelemetry's conventions for generative AI.
+    pub fn request_finished(&mut self, route: Route, summary: &Summary) {
+        self.answered(summary.status);
+        let operation = match route {
+            Route::Chat | Route::Responses | Route::Messages => "chat",
+            Route::Completions | Route::Generate | Route::TokenGenerate => "text_completion",
+            Route::Other => return,
+            other => other.name(),
+        };
+        self.0.set_attribute(KeyValue::new("gen_ai.operation.name", operation));
+        let Some(ModelRow { name, alias, fallback_for, .. }) = summary.model.as_deref().map(ModelRow::of) else {
+            return;
+        };
+        self.0.set_attribute(KeyValue::new("gen_ai.request.model", alias.or(fallback_for).unwrap_or(name.clone())));
+        let Some(worker) = &summary.worker else { return };
+        let provider = Some(worker.engine.dialect().name).filter(|name| !name.is_empty()).unwrap_or("openai");
+        self.0.set_attributes([
+            KeyValue::new("gen_ai.provider.name", provider),
+            KeyValue::new("gen_ai.response.model", name),
+            KeyValue::new("gen_ai.usage.input_tokens", summary.spent.prompt as i64),
+            KeyValue::new("gen_ai.usage.output_tokens", summary.spent.output as i64),
+        ]);
+        if let Some(cached) = summary.spent.cached {
+            self.0.set_attribute(KeyValue::new("gen_ai.usage.cache_read.input_tokens", cached as i64));
         }
     }
 

@@ -17,7 +17,7 @@ use super::spans::Tracer;
 use crate::driver::Driver;
 use crate::metrics::Metrics;
 use crate::net::{ApiError, Failure};
-use crate::recording::Recorder;
+use crate::recording::{AccessLog, Recorder};
 use crate::sources::probes::Prober;
 use crate::tenants::Tenants;
 use crate::tokenize::Tokenizers;
@@ -32,6 +32,7 @@ pub struct Settings {
     pub tenants: Arc<Tenants>,
     pub max_tenant_labels: usize,
     pub recorder: Option<Recorder>,
+    pub access_log: Option<AccessLog>,
     pub tracer: Option<Tracer>,
     pub tokenizers: Tokenizers,
 }
@@ -141,8 +142,13 @@ impl Pipeline {
         poll.await
     }
 
-    /// Writes out what is left of the recorded trace and of the spans.
-    pub fn flush_traces(&self) {
+    pub fn writes_records(&self) -> bool {
+        self.settings.recorder.is_some() || self.settings.access_log.is_some()
+    }
+
+    /// Writes out what is left of the access log, the recorded trace and the spans.
+    pub fn flush_records(&self) {
+        self.settings.access_log.iter().for_each(AccessLog::flush);
         self.settings.recorder.iter().for_each(Recorder::flush);
         self.settings.tracer.iter().for_each(Tracer::flush);
     }

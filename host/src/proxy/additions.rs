@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderValue};
 use pointsman_core::fleet::Worker;
+use pointsman_core::policy::Effects;
 use pointsman_protocol::engines::sglang;
 use pointsman_protocol::paths;
 use pointsman_protocol::prompt::{Prompt, Route};
@@ -72,7 +73,12 @@ impl Additions {
         }
     }
 
-    /// Each with its JSON.
+    /// With its JSON. A rule's edit overrides it, unlike the others.
+    pub fn priority_field(&self) -> Option<(Field, String)> {
+        self.priority_field.zip(self.priority).map(|(field, number)| (field, number.to_string()))
+    }
+
+    /// The rank and the salt, each with its JSON.
     pub fn fields(&self, prompt: &Prompt) -> Vec<(Field, String)> {
         let mut fields = Vec::new();
         if let Some(rank) = self.rank {
@@ -84,19 +90,21 @@ impl Additions {
             let salted = self.salt_field.into_iter().chain(clients);
             fields.extend(salted.filter_map(|field| Some((field, prompt.salt_json(field)?))));
         }
-        fields.extend(self.priority_field.zip(self.priority).map(|(field, number)| (field, number.to_string())));
         fields
     }
 
-    pub fn set_headers(&self, headers: &mut HeaderMap) {
+    pub fn set_headers(&self, effects: Option<&Effects>, headers: &mut HeaderMap) {
+        if let Some((name, number)) = self.priority_header.zip(self.priority) {
+            headers.insert(name, HeaderValue::from(number));
+        }
+        if let Some(effects) = effects {
+            effects.edit_headers(headers);
+        }
         if let Some(rank) = self.rank {
             headers.insert(RANK, HeaderValue::from(rank));
         }
         if let Some(name) = self.salt_header {
             headers.remove(name);
-        }
-        if let Some((name, number)) = self.priority_header.zip(self.priority) {
-            headers.insert(name, HeaderValue::from(number));
         }
     }
 }

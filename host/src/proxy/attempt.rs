@@ -7,17 +7,24 @@ use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
 use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::router::attempts::{Attempts, Delivery};
+use pointsman_protocol::prompt::Route;
+use pointsman_protocol::reply::UsageRequest;
+use tokio::sync::oneshot;
 
-use super::keepers;
 use super::leg::{self, LegError, Reply};
 use super::payload::Payload;
 use super::state::Proxy;
+use super::{disaggregated, keepers};
 use crate::net::ApiError;
 use crate::pipeline::{Exchange, Job, Target};
 
 pub enum DispatchError {
     Refused(Refusal),
     Failed(LegError),
+    /// The body cannot take the rules' edits.
+    Uneditable,
+    /// A stream has had no token in time, and there is a fallback.
+    TooSlow,
 }
 
 impl From<LegError> for DispatchError {
@@ -33,6 +40,8 @@ pub struct Attempt<'a> {
     pub tries: Attempts<'a>,
     /// Why the last try failed, until the next has a worker. Only then is it a retry.
     pub retry_cause: Option<&'static str>,
+    /// Told when the request first has a worker.
+    pub on_placed: Option<oneshot::Sender<()>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -42,7 +51,7 @@ impl<'a> Attempt<'a> {
         if !job.needs.is_empty() {
             tries.keeper = Box::pin(keepers::find(proxy, job)).await?;
         }
-        Ok(Self { proxy, job, exchange, tries, retry_cause: None })
+        Ok(Self { proxy, job, exchange, tries, retry_cause: None, on_placed: None })
     }
 
     /// None when the policy skips the pool. `unsent` is a prefill leg that waits for this placement.
@@ -52,21 +61,40 @@ impl<'a> Attempt<'a> {
         prefill_worker: Option<Arc<Worker>>,
         mut unsent: Option<&mut Reservation>,
     ) -> Result<Option<Target>, DispatchError> {
-        let target = loop {
+        let reservation = loop {
             let mut request = self.tries.route_request(pool);
             request.prefill_worker.clone_from(&prefill_worker);
+            if let Some(models) = &self.job.models {
+                models.amend(&mut request);
+            }
             let on_hold = || unsent.as_deref_mut().into_iter().for_each(Reservation::suspend);
             let placed = self.exchange.place(request, on_hold).await.map_err(DispatchError::Refused)?;
             let reservation = self.tries.placed(placed);
             // Another replica may have taken the last place under the tenant's cap first.
             match reservation.as_ref().and_then(Reservation::claim) {
                 Some(claim) if !poll_fn(|cx| claim.poll_granted(cx)).await => {}
-                _ => break reservation.map(Target::reserved),
+                _ => break reservation,
             }
         };
-        if target.is_some() {
-            self.count_retry();
+        reservation.map(|reservation| self.take(reservation, prefill_worker.is_some())).transpose()
+    }
+
+    fn take(&mut self, reservation: Reservation, is_second_leg: bool) -> Result<Target, DispatchError> {
+        let (request, worker) = (&self.job.request, &reservation.worker);
+        let is_inference = self.job.route != Route::Other;
+        if is_inference && reservation.effects().edits_body() && !request.prompt.document().root().is_object() {
+            return Err(DispatchError::Uneditable);
         }
+        self.count_retry();
+        self.exchange.placed(&reservation, request.estimate(), is_second_leg);
+        if let Some(on_placed) = self.on_placed.take() {
+            _ = on_placed.send(());
+        }
+        let has_usage = is_inference && self.job.sees_reply && worker.spec.pool != Pool::Prefill;
+        let needs_usage = has_usage && (self.exchange.needs_usage() || reservation.needs_usage());
+        let usage = needs_usage.then(|| UsageRequest::new(&request.prompt, worker.engine.behaviour().0.stream_usage));
+        let mut target = Target::reserved(reservation);
+        target.usage = usage;
         Ok(target)
     }
 
@@ -99,10 +127,20 @@ impl<'a> Attempt<'a> {
         self.tries.any_worker(pool).ok_or(DispatchError::Refused(Refusal::NoWorker(pool)))
     }
 
+    /// One try, with one worker or with a pair.
+    pub async fn once(&mut self) -> Result<Reply, DispatchError> {
+        let kept_in = self.tries.keeper.as_ref().map(|keeper| keeper.spec.pool);
+        // A prefill worker lacks the history that the keeper has, so that one does it all.
+        match self.proxy.settings.handoff.filter(|_| kept_in.is_none()) {
+            None => self.single(kept_in.unwrap_or(Pool::Regular)).await,
+            Some(handoff) => Box::pin(disaggregated::serve(self, handoff)).await,
+        }
+    }
+
     /// Has one worker of the pool serve the whole request.
     pub async fn single(&mut self, pool: Pool) -> Result<Reply, DispatchError> {
         let target = self.target(pool, None, None).await?;
-        let payload = Payload::whole(self.proxy, self.job, &target.worker);
+        let payload = Payload::whole(self.proxy, self.job, &target);
         Ok(leg::send(self.proxy, self.job, target, payload).await?)
     }
 }

@@ -8,14 +8,14 @@ use http_body_util::Full;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::policy::End;
 use pointsman_core::router::attempts::Attempts;
-use pointsman_protocol::reply::Usage;
+use pointsman_protocol::reply::{Usage, UsageRequest};
 
 use super::additions::Additions;
 use super::attempt::Attempt;
+use super::dispatch::Setback;
 use super::payload::Payload;
 use super::state::Proxy;
 use super::{dispatch, failures, leg};
-use crate::net::ApiError;
 use crate::pipeline::{Exchange, Follower, Job, Target};
 
 /// Dropping it cancels the request.
@@ -26,9 +26,15 @@ pub struct Delegated {
     target: Target,
 }
 
-pub(super) async fn choose(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Target, ApiError> {
-    let mut attempt = Attempt::new(proxy, job, exchange).await?;
-    attempt.target(Pool::Regular, None, None).await.map_err(dispatch::refusal)
+pub(super) async fn choose(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Target, Box<Setback>> {
+    loop {
+        let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(Setback::Final)?;
+        let setback = match attempt.target(Pool::Regular, None, None).await {
+            Ok(target) => return Ok(target),
+            Err(error) => error.into(),
+        };
+        Box::pin(dispatch::change_model(proxy, exchange, job, setback, &mut None)).await?;
+    }
 }
 
 impl Delegated {
@@ -47,20 +53,25 @@ impl Delegated {
 
     /// What the worker is to get.
     pub fn request(&self) -> http::Request<Full<Bytes>> {
-        let payload = Payload::whole(&self.proxy, &self.job, self.worker());
-        leg::request(&self.proxy, &self.job, self.worker(), &payload, self.target.span.as_deref())
+        let payload = Payload::whole(&self.proxy, &self.job, &self.target);
+        leg::request(&self.proxy, &self.job, &self.target, &payload)
     }
 
     /// Other engines that the filters left, best first. Each must take the very same request, with its rank, salt, priority and key.
+    /// There are none once the policy has edited it for the chosen one.
     pub fn fallbacks(&self, most: usize) -> Vec<Arc<Worker>> {
         let decision = self
             .target
             .reservation
             .as_ref()
-            .filter(|_| most > 0)
+            .filter(|reservation| most > 0 && !reservation.effects().is_for_one_worker())
             .and_then(|reservation| reservation.decision.upgrade());
         let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
-        let needs = |worker: &Worker| (Additions::new(&self.job, worker), keys.for_inference(worker));
+        let usage =
+            |worker: &Worker| UsageRequest::new(&self.job.request.prompt, worker.engine.behaviour().0.stream_usage);
+        let needs = |worker: &Worker| {
+            (Additions::new(&self.job, worker), keys.for_inference(worker), self.target.usage.map(|_| usage(worker)))
+        };
         let ranked = decision.iter().flat_map(|decision| decision.ranked());
         ranked.filter(|other| other.id != chosen.id && needs(other) == needs(chosen)).take(most).cloned().collect()
     }
@@ -80,7 +91,10 @@ impl Delegated {
             |other: &&Arc<Worker>| other.rank() == chosen.rank() && other.engine.base.socket() == Some(engine);
         let Some(worker) = fleet.workers.iter().find(is_there) else { return };
         if let Some(reservation) = pipeline.router().served_instead(self.job.request.clone(), worker.clone()) {
+            self.exchange.placed(&reservation, self.job.request.estimate(), true);
+            let usage = self.target.usage;
             self.target = Target::reserved(reservation);
+            self.target.usage = usage;
             self.target.begin(pipeline, self.proxy.owners.as_ref(), &self.job);
         }
     }

@@ -74,7 +74,7 @@ async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply,
     // Chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
     let decode = attempt.target(Pool::Decode, transfer.is_some().then_some(prefill_worker), None).await?;
     let edit = transfer.as_deref().map(vllm::handoff::decode_edit);
-    let payload = Payload::leg(proxy, job, &decode.worker, edit.as_slice());
+    let payload = Payload::leg(proxy, job, &decode, edit.as_slice());
     Ok(leg::send(proxy, job, decode, payload).await?)
 }
 
@@ -86,7 +86,7 @@ async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Re
         sglang::Handoff::new(prompt, &worker.engine.base.host, worker.spec.bootstrap_port, ranks, || fastrand::u64(..));
 
     let wants_logprobs = sglang::Handoff::wants_logprobs(prompt);
-    let mut payload = Payload::leg(proxy, job, &decode.worker, &handoff.decode_edits());
+    let mut payload = Payload::leg(proxy, job, &decode, &handoff.decode_edits());
     payload.is_read_here |= wants_logprobs;
     let (prefilled, edits) = (Notify::new(), handoff.prefill_edits());
     let prefilling = async { run_prefill(proxy, job, prefill, &edits).await.inspect(|_| prefilled.notify_one()) };
@@ -148,7 +148,7 @@ async fn read_leg(
 
 /// Sends the prefill leg, reads its whole reply and releases its worker.
 async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_>]) -> Result<Bytes, Stop> {
-    let payload = Payload { is_read_here: true, ..Payload::leg(proxy, job, &prefill.worker, edits) };
+    let payload = Payload { is_read_here: true, ..Payload::leg(proxy, job, &prefill, edits) };
     let reply = read_leg(proxy, job, prefill, payload, pending()).await?;
     let mut meter = Meter::new(reply.is_event_stream());
     let (answer, mut target) = (reply.first.unwrap_or_default(), reply.target);

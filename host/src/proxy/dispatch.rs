@@ -1,4 +1,4 @@
-//! Tries workers until one answers. The core says when to try another; this says what the client hears.
+//! Tries workers, and then other models, until one answers. The core says when to try another; this says what the client hears.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,27 +7,101 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
+use pointsman_core::router::attempts::Delivery;
 
 use super::attempt::{Attempt, DispatchError};
 use super::leg::{self, Cause, LegError, Reply};
 use super::payload::Payload;
 use super::state::Proxy;
-use super::{disaggregated, failures};
+use super::{failures, patience};
 use crate::net::{ApiError, Failure};
 use crate::pipeline::{Exchange, Job, Target};
 
 const MAX_RETRY_AFTER_SECS: f64 = 86_400.0;
 const CONCURRENT_ABORTS: usize = 32;
 
-pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ApiError> {
-    let (pipeline, request) = (&*proxy.pipeline, &job.request);
-    let mut attempt = Attempt::new(proxy, job, exchange).await?;
-    let (mut most_telling, kept_in) = (None, attempt.tries.keeper.as_ref().map(|keeper| keeper.spec.pool));
+/// Why one model has not served a request.
+pub enum Setback {
+    Refused(Refusal),
+    /// The most telling of its workers' failures.
+    Failed(Cause),
+    TooSlow,
+    /// No other model would do better.
+    Final(ApiError),
+}
+
+impl From<DispatchError> for Setback {
+    fn from(error: DispatchError) -> Self {
+        match error {
+            DispatchError::Refused(refusal) => Self::Refused(refusal),
+            DispatchError::Failed(error) => Self::Failed(error.cause),
+            DispatchError::TooSlow => Self::TooSlow,
+            DispatchError::Uneditable => {
+                let message = "a rule edits this request, so its body must be a JSON object, and not compressed";
+                Self::Final(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message))
+            }
+        }
+    }
+}
+
+pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Reply, ApiError> {
+    let mut first_failure = None;
     loop {
-        // A prefill worker lacks the history that the keeper has, so that one does it all.
-        let result = match proxy.settings.handoff.filter(|_| kept_in.is_none()) {
-            None => attempt.single(kept_in.unwrap_or(Pool::Regular)).await,
-            Some(handoff) => Box::pin(disaggregated::serve(&mut attempt, handoff)).await,
+        let setback = match try_workers(proxy, exchange, job).await {
+            Ok(reply) => return Ok(reply),
+            Err(setback) => setback,
+        };
+        if let Err(last) = Box::pin(change_model(proxy, exchange, job, setback, &mut first_failure)).await {
+            return answer(*last);
+        }
+    }
+}
+
+/// Makes the job one for the next model. The error is what the client is to hear of.
+pub async fn change_model(
+    proxy: &Proxy,
+    exchange: &mut Exchange,
+    job: &mut Job,
+    setback: Setback,
+    first_failure: &mut Option<Box<Cause>>,
+) -> Result<(), Box<Setback>> {
+    let (router, models) = (proxy.pipeline.router(), job.models.get_or_insert_default());
+    let may_send_again = proxy.settings.may_retry && job.delivery == Delivery::Routed;
+    let next = match setback {
+        Setback::Refused(refusal) => models.after(router, &job.request, refusal),
+        Setback::TooSlow => Ok(models.after_waiting(router.cluster(), &job.request)),
+        Setback::Failed(cause)
+            if may_send_again && !matches!(&cause, Cause::Reply(failure, _) if failure.is_refusal()) =>
+        {
+            first_failure.get_or_insert(Box::new(cause));
+            models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
+        }
+        last => return Err(Box::new(last)),
+    };
+    let model = next.map_err(|refusal| match (refusal, first_failure.take()) {
+        (Refusal::NoWorker(_) | Refusal::FilteredOut(_), Some(cause)) => Setback::Failed(*cause),
+        (refusal, _) => Setback::Refused(refusal),
+    })?;
+    exchange.change_model(job, model).await.map_err(|error| Box::new(Setback::Final(error)))
+}
+
+pub fn answer(setback: Setback) -> Result<Reply, ApiError> {
+    match setback {
+        Setback::Refused(refusal) => Err(refused(refusal)),
+        Setback::Failed(cause) => answer_with(cause),
+        Setback::TooSlow => answer_with(Cause::Failure(Failure::TimedOut)),
+        Setback::Final(error) => Err(error),
+    }
+}
+
+async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, Setback> {
+    let (pipeline, request) = (&*proxy.pipeline, &job.request);
+    let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(Setback::Final)?;
+    let mut most_telling = None;
+    loop {
+        let result = match patience::of(&attempt) {
+            None => attempt.once().await,
+            Some((models, patience)) => Box::pin(patience::run(&mut attempt, models, patience)).await,
         };
         let LegError { worker, cause } = match result {
             Ok(reply) if reply.head.status.is_success() => {
@@ -38,12 +112,12 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
             Err(DispatchError::Refused(Refusal::NoWorker(_) | Refusal::FilteredOut(_))) if most_telling.is_some() => {
                 break;
             }
-            Err(DispatchError::Refused(Refusal::NoWorker(_))) if kept_in.is_some() => {
+            Err(DispatchError::Refused(Refusal::NoWorker(_))) if attempt.tries.keeper.is_some() => {
                 let message = "the worker that keeps this response or session is down, or does not serve this model";
-                return Err(ApiError::unavailable("no_healthy_worker", message));
+                return Err(Setback::Final(ApiError::unavailable("no_healthy_worker", message)));
             }
             Err(DispatchError::Failed(error)) => error,
-            Err(other) => return Err(refusal(other)),
+            Err(other) => return Err(other.into()),
         };
         let (failure, name, words) = match &cause {
             Cause::Reply(failure, reply) => {
@@ -55,7 +129,7 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
             Cause::Failure(failure) => {
                 pipeline.log_failure(&request.id, &worker, failure);
                 let kind = failures::of_connection(failure)
-                    .ok_or_else(|| ApiError::unavailable("gateway_overloaded", failure))?;
+                    .ok_or_else(|| Setback::Final(ApiError::unavailable("gateway_overloaded", failure)))?;
                 (kind, failure.name(), failure.to_string())
             }
         };
@@ -69,7 +143,7 @@ pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Re
         attempt.retry_cause = Some(name);
     }
     attempt.tries.gave_up();
-    most_telling.map_or(Err(refused(Refusal::NoWorker(Pool::Regular))), answer_with)
+    Err(most_telling.map_or(Setback::Refused(Refusal::NoWorker(Pool::Regular)), Setback::Failed))
 }
 
 /// Goes to the engines that have the named requests, or to all that might.
@@ -85,8 +159,9 @@ pub async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiErro
         job.subset.as_ref().is_none_or(|subset| subset.has(&it.engine.base)) && engines.insert(it.engine.base.clone())
     });
     let send = |worker: Arc<Worker>| {
-        let payload = Payload::whole(proxy, job, &worker);
-        leg::send(proxy, job, Target::unreserved(worker), payload)
+        let target = Target::unreserved(worker);
+        let payload = Payload::whole(proxy, job, &target);
+        leg::send(proxy, job, target, payload)
     };
     let mut results = stream::iter(workers).map(send).buffer_unordered(CONCURRENT_ABORTS);
     let mut answer = Err(refused(Refusal::NoWorker(Pool::Regular)));
@@ -113,13 +188,6 @@ fn answer_with(cause: Cause) -> Result<Reply, ApiError> {
     })
 }
 
-pub fn refusal(error: DispatchError) -> ApiError {
-    match error {
-        DispatchError::Refused(refusal) => refused(refusal),
-        DispatchError::Failed(LegError { worker, .. }) => refused(Refusal::NoWorker(worker.spec.pool)),
-    }
-}
-
 fn refused(refusal: Refusal) -> ApiError {
     match refusal {
         Refusal::NoWorker(_) => ApiError::unavailable("no_healthy_worker", refusal),
@@ -127,10 +195,13 @@ fn refused(refusal: Refusal) -> ApiError {
         Refusal::FilterFailed(_) => ApiError::unavailable("filter_failed", refusal),
         Refusal::FilteredOut(_) => ApiError::unavailable("filtered_out", refusal),
         Refusal::HeldTooLong => ApiError::unavailable("held_too_long", refusal),
+        Refusal::Moved(_) | Refusal::ModelUnknown(_) => ApiError::unavailable("no_healthy_worker", refusal),
+        Refusal::ModelLoop(_) => ApiError::new(StatusCode::LOOP_DETECTED, "model_loop", refusal),
+        Refusal::ModelNotAllowed(_) => ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", refusal),
         Refusal::HeldTooMany => ApiError::too_many("too_many_held", refusal),
         Refusal::Rejected(rejection) => {
             let status = StatusCode::from_u16(rejection.status).unwrap_or(StatusCode::FORBIDDEN);
-            let error = ApiError::new(status, "rejected_by_policy", rejection.message);
+            let error = ApiError::new(status, "rejected_by_policy", rejection.message).with_headers(rejection.headers);
             match rejection.retry_after {
                 Some(wait) => error.retry_after(wait.as_secs().ceil().clamp(0.0, MAX_RETRY_AFTER_SECS) as u64),
                 None => error,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use pointsman_protocol::editable::is_hop_by_hop;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
@@ -12,14 +13,14 @@ const MAX_ID_BYTES: usize = 256;
 
 /// Removes the headers that concern one connection only (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let is_hop = |name: &&HeaderName| {
-        matches!(name.as_str(), "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade")
-            || matches!(name.as_str(), "proxy-connection" | "proxy-authenticate" | "proxy-authorization" | "expect")
-    };
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed = listed.flat_map(|names| names.split(',')).map(str::trim).filter(|name| headers.contains_key(*name));
-    let doomed: smallvec::SmallVec<[HeaderName; 4]> =
-        headers.keys().filter(is_hop).cloned().chain(listed.filter_map(|name| name.parse().ok())).collect();
+    let doomed: smallvec::SmallVec<[HeaderName; 4]> = headers
+        .keys()
+        .filter(|name| is_hop_by_hop(name.as_str()))
+        .cloned()
+        .chain(listed.filter_map(|name| name.parse().ok()))
+        .collect();
     for name in doomed {
         // Chunks override a stated length (RFC 9112, section 6.3), which may then be any number.
         if name == header::TRANSFER_ENCODING {

@@ -25,7 +25,7 @@ use crate::pipeline::{Exchange, Job, Target};
 #[derive(Clone)]
 pub enum Sender {
     Gateway,
-    ProxyInFront { subset: Option<Arc<Subset>> },
+    ProxyInFront { subset: Option<Arc<Subset>>, shows_reply: bool },
 }
 
 /// What goes with a response's status and headers.
@@ -45,7 +45,7 @@ impl Outcome {
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Answer {
     Reply(Reply),
-    /// The gateway has made it: an error, or the answers of several engines in one.
+    /// The gateway has made it from the answers of several engines.
     Own(Response),
     Placed(Box<Job>, Target),
 }
@@ -57,37 +57,47 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let uri = head.uri.clone();
     let answer = async {
         let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;
-        if let Sender::ProxyInFront { subset } = &sender {
+        if let Sender::ProxyInFront { subset, shows_reply } = &sender {
             job.subset.clone_from(subset);
+            job.sees_reply = *shows_reply;
         }
         if job.is_command || (route == Route::Other && paths::canonical(uri.path()) == STREAM_LOOKUP_ROUTE) {
             return Box::pin(ask_several(&proxy, &job)).await;
         }
         // The gateway must see such a reply whole, so it sends the request itself even behind a proxy.
         if job.inspects_reply {
-            let reply = dispatch::run(&proxy, &mut exchange, &job).await?;
+            let reply = dispatch::run(&proxy, &mut exchange, &mut job).await?;
             return Box::pin(redaction::apply(&proxy, &job, reply)).await.map(Answer::Reply);
         }
         match sender {
-            Sender::Gateway => dispatch::run(&proxy, &mut exchange, &job).await.map(Answer::Reply),
-            Sender::ProxyInFront { .. } => {
-                let target = delegated::choose(&proxy, &mut exchange, &job).await?;
-                Ok(Answer::Placed(Box::new(job), target))
-            }
+            Sender::Gateway => dispatch::run(&proxy, &mut exchange, &mut job).await.map(Answer::Reply),
+            Sender::ProxyInFront { .. } => match Box::pin(delegated::choose(&proxy, &mut exchange, &mut job)).await {
+                Ok(target) => Ok(Answer::Placed(Box::new(job), target)),
+                Err(setback) => dispatch::answer(*setback).map(Answer::Reply),
+            },
         }
     };
     let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
-    let mut response = match answer.unwrap_or_else(|error| Answer::Own(error.at(uri.path()).into_response())) {
-        Answer::Reply(reply) => relay::respond(reply, exchange, proxy.settings.idle_timeout).map(Outcome::answered),
-        Answer::Own(response) => {
-            exchange.status = Some(response.status());
+    let mut by_rules = exchange.take_reply_headers();
+    let mut response = match answer {
+        Ok(Answer::Reply(reply)) => relay::respond(reply, exchange, proxy.settings.idle_timeout).map(Outcome::answered),
+        Ok(Answer::Own(response)) => {
+            exchange.answered(response.status(), None);
             response.map(Outcome::answered)
         }
-        Answer::Placed(job, target) => {
+        Ok(Answer::Placed(job, target)) => {
             let delegated = Some(Delegated::new(proxy, *job, exchange, target));
             Response::new(Outcome { body: Body::empty(), delegated })
         }
+        Err(error) => {
+            by_rules.clear();
+            exchange.answered(error.status, Some(error.code));
+            error.at(uri.path()).into_response().map(Outcome::answered)
+        }
     };
+    for (name, value) in by_rules {
+        response.headers_mut().insert(name, value);
+    }
     response.headers_mut().insert(REQUEST_ID, id.value);
     response
 }

@@ -18,7 +18,7 @@ use super::leg;
 use super::payload::Payload;
 use super::state::{CONCURRENT_QUESTIONS, Proxy};
 use crate::net::{ApiError, ReplyBody, read_limited};
-use crate::pipeline::{Job, Owner, entries, new_entry};
+use crate::pipeline::{Job, Owner, Target, entries, new_entry};
 
 /// For one engine, and for the whole search.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -93,13 +93,19 @@ async fn search(
 
 /// Gets a route, or posts JSON to it. That is done with the client's own headers, since its key may be what the engine
 /// wants. None unless the engine answers with success.
-pub async fn ask(proxy: &Proxy, job: &Job, worker: &Worker, route: &str, json: Option<Bytes>) -> Option<ReplyBody> {
+pub async fn ask(
+    proxy: &Proxy,
+    job: &Job,
+    worker: &Arc<Worker>,
+    route: &str,
+    json: Option<Bytes>,
+) -> Option<ReplyBody> {
     let _turn = proxy.questions.acquire().await;
     let uri: http::Uri = format!("{}{route}", worker.engine.base.prefix).parse().ok()?;
     let method = if json.is_some() { Method::POST } else { Method::GET };
     let payload = Payload { edited: Some(json.unwrap_or_default()), is_read_here: true, ..Payload::default() };
     let question = || {
-        let mut request = leg::request(proxy, job, worker, &payload, None);
+        let mut request = leg::request(proxy, job, &Target::unreserved(worker.clone()), &payload);
         (*request.method_mut(), *request.uri_mut()) = (method.clone(), uri.clone());
         request.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request

@@ -23,7 +23,7 @@ use super::opening::Opening;
 use super::payload::Payload;
 use super::state::Proxy;
 use crate::net::{Failure, ReplyBody};
-use crate::pipeline::{Job, Span, Target, is_event_stream};
+use crate::pipeline::{Job, Target, is_event_stream};
 
 /// How often a waiting request checks whether its worker has gone silent.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,6 +42,10 @@ pub struct Reply {
 impl Reply {
     pub fn is_event_stream(&self) -> bool {
         is_event_stream(&self.head.headers)
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.head.headers.contains_key(header::CONTENT_ENCODING)
     }
 }
 
@@ -104,7 +108,7 @@ async fn open(
         if std::mem::replace(&mut is_resend, true) {
             proxy.pipeline.metrics.retries.with_label_values(&["closed_connection"]).inc();
         }
-        request(proxy, job, worker, payload, target.span.as_deref())
+        request(proxy, job, target, payload)
     };
     let may_repeat = proxy.settings.may_retry && job.delivery != Delivery::Control;
     let (head, mut body) = proxy.upstream.send(&worker.engine, may_repeat, counted_request).await?.into_parts();
@@ -150,14 +154,8 @@ pub async fn watched<T>(
     }
 }
 
-pub fn request(
-    proxy: &Proxy,
-    job: &Job,
-    worker: &Worker,
-    payload: &Payload,
-    span: Option<&Span>,
-) -> http::Request<Full<Bytes>> {
-    let base = &worker.engine.base;
+pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> http::Request<Full<Bytes>> {
+    let (worker, base) = (&target.worker, &target.worker.engine.base);
     let mut headers = job.request.headers.clone();
     if payload.edited.is_some() {
         headers.remove(header::CONTENT_LENGTH);
@@ -171,12 +169,16 @@ pub fn request(
     if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
         headers.insert(header::AUTHORIZATION, authorization);
     }
+    if worker.spec.address.authorization.is_some() {
+        // A worker with a key of its own may be someone else's, and has no business with the client's.
+        headers.remove("x-api-key");
+    }
     if let Some(owner) = job.owner.filter(|_| payload.additions.resumes_stream) {
         let name = headers.remove(STREAM_HEADER).map(|name| [owner.prefix().as_bytes(), name.as_bytes()].concat());
         headers.extend(name.and_then(|name| Some((STREAM_HEADER, name.try_into().ok()?))));
     }
-    payload.additions.set_headers(&mut headers);
-    if let Some(span) = span {
+    payload.additions.set_headers(target.effects(), &mut headers);
+    if let Some(span) = &target.span {
         span.continue_in(&mut headers);
     }
     let target =

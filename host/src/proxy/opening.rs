@@ -16,7 +16,7 @@ const FIRST_CHUNK_PATIENCE: Duration = Duration::from_millis(100);
 /// An engine may turn a request away only once its running batch is done, long after its headers.
 const FIRST_EVENT_PATIENCE: Duration = Duration::from_secs(5);
 /// The Responses API repeats a request's tools and instructions in each of its first events.
-const MAX_GATHERED_BYTES: usize = 1 << 20;
+pub const MAX_GATHERED_BYTES: usize = 1 << 20;
 
 static ERROR_WORDS: LazyLock<[Finder; 2]> = LazyLock::new(|| ["error\"", "status_code"].map(Finder::new));
 

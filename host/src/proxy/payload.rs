@@ -1,16 +1,16 @@
 //! The body that a worker is sent: the client's own, with the edits that this worker needs.
 
 use bytes::Bytes;
-use pointsman_core::fleet::Worker;
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::{Edit, Route};
+use pointsman_protocol::reply::UsageRequest;
 use pointsman_protocol::salt::MEDIA_NAME_FIELDS;
 use pointsman_protocol::stored::{ID_FIELD, OWNER_FIELD, SESSION_FIELD, session_fields};
 use pointsman_protocol::{paths, reserved};
 
 use super::additions::Additions;
 use super::state::Proxy;
-use crate::pipeline::Job;
+use crate::pipeline::{Job, Target, renamed_form};
 
 #[derive(Default)]
 pub struct Payload {
@@ -23,21 +23,33 @@ pub struct Payload {
 
 impl Payload {
     /// For a worker that serves the whole request.
-    pub fn whole(proxy: &Proxy, job: &Job, worker: &Worker) -> Self {
-        Self::new(proxy, job, Additions::new(job, worker), &[])
+    pub fn whole(proxy: &Proxy, job: &Job, target: &Target) -> Self {
+        Self::new(proxy, job, target, Additions::new(job, &target.worker), &[])
     }
 
     /// For one leg of a handoff.
-    pub fn leg(proxy: &Proxy, job: &Job, worker: &Worker, handoff: &[Edit<'_>]) -> Self {
-        let mut additions = Additions::new(job, worker);
+    pub fn leg(proxy: &Proxy, job: &Job, target: &Target, handoff: &[Edit<'_>]) -> Self {
+        let mut additions = Additions::new(job, &target.worker);
         additions.rank_fields = &[];
-        Self::new(proxy, job, additions, handoff)
+        Self::new(proxy, job, target, additions, handoff)
     }
 
-    fn new(proxy: &Proxy, job: &Job, additions: Additions, handoff: &[Edit<'_>]) -> Self {
+    fn new(proxy: &Proxy, job: &Job, target: &Target, additions: Additions, handoff: &[Edit<'_>]) -> Self {
         let prompt = &job.request.prompt;
-        let mut edits = if job.is_restricted { reserved::removals(prompt) } else { Vec::new() };
+        let mut before_rules = if job.is_restricted { reserved::removals(prompt) } else { Vec::new() };
+        let priority = additions.priority_field();
+        before_rules.extend(priority.iter().map(|(field, json)| Edit::Set(field, json)));
+
+        let mut edits: Vec<Edit<'_>> = target.usage.into_iter().flat_map(UsageRequest::edits).collect();
         let mut fields = additions.fields(prompt);
+        let model = &job.request.model;
+        let new_name = model.detour.as_ref().map(|detour| &*detour.target).filter(|name| prompt.model() != Some(name));
+        if let Some(name) = new_name {
+            fields.push((&["model"], serde_json::Value::from(name).to_string()));
+            if prompt.lora_path().is_some() && model.added_adapter().is_none() {
+                edits.push(Edit::Remove(&["lora_path"]));
+            }
+        }
         if let Some(owner) = job.owner.filter(|_| job.route == Route::Responses) {
             // With an id of its own choosing, a tenant could write over another's response.
             edits.push(Edit::Remove(ID_FIELD));
@@ -55,13 +67,22 @@ impl Payload {
             edits.extend(named.chain(tag).map(|field| Edit::Prefix(field, &job.session_prefix)));
         }
         edits.extend(handoff);
-        let edited = (!edits.is_empty()).then(|| prompt.splice(&edits)).flatten();
+
+        let splice = |by_rules: &[Edit<'_>]| {
+            let all = [&before_rules, by_rules, &edits];
+            all.iter().any(|edits| !edits.is_empty()).then(|| prompt.splice(&all.concat()))?
+        };
+        let edited = match (target.effects(), job.name_in_form.as_deref().zip(new_name)) {
+            (_, Some((old, new))) => renamed_form(&job.request.headers, &job.body, old, new).map(Bytes::from),
+            (Some(effects), None) => effects.with_body_edits(prompt, splice),
+            (None, None) => splice(&[]),
+        };
         let counted = edited.map(|bytes| {
             let mut share = proxy.pipeline.buffered.empty_share(job.request.caller.account());
             share.overdraw(bytes.len());
             counted(share, bytes)
         });
-        Self { edited: counted, additions, is_read_here: job.reads_reply }
+        Self { edited: counted, additions, is_read_here: job.reads_reply || target.usage.is_some() }
     }
 }
 

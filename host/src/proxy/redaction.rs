@@ -24,7 +24,7 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
         let message = format!("the worker's answer cannot be checked for secrets: {cause}");
         ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", message)
     };
-    if reply.head.headers.contains_key(header::CONTENT_ENCODING) {
+    if reply.is_compressed() {
         return Err(unchecked(&"it is compressed, though that was not asked for"));
     }
     let (mut first, body) = (reply.first.take().map(Ok), &mut reply.body);

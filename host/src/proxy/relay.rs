@@ -19,13 +19,12 @@ use crate::net::{Failure, ReplyBody};
 use crate::pipeline::{Exchange, Follower};
 
 pub fn respond(reply: Reply, exchange: Exchange, idle_timeout: Duration) -> Response {
-    let is_stream = reply.is_event_stream();
+    let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
     let Reply { mut head, first, body, target, first_byte_deadline, rewrite } = reply;
     let follower = Follower::new(exchange, target, head.status, &head.headers);
     let framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().any(|h| head.headers.contains_key(h));
-    let is_opaque = head.headers.contains_key(header::CONTENT_ENCODING);
     strip_hop_by_hop(&mut head.headers);
-    if rewrite.is_some() {
+    if rewrite.is_some() || follower.edits_reply() {
         head.headers.remove(header::CONTENT_LENGTH);
     }
     head.version = Version::HTTP_11;
@@ -102,11 +101,12 @@ impl Body for Relay {
             return Poll::Ready(Some(Err(failure)));
         }
         while !self.follower.has_ended() {
-            let mut chunk = match ready!(self.poll_chunk(cx)).transpose() {
-                Ok(chunk) => chunk.inspect(|chunk| self.follower.observe(chunk)).unwrap_or_default(),
+            let chunk = match ready!(self.poll_chunk(cx)).transpose() {
+                Ok(chunk) => chunk.unwrap_or_default(),
                 Err(failure) => return self.fail(failure, cx),
             };
             let is_last = self.body.is_finished();
+            let mut chunk = self.follower.pass(chunk, is_last);
             if is_last && self.needs_last_event && !self.follower.has_last_event() {
                 return self.fail(Failure::Broken("the stream stopped before its last event".to_owned()), cx);
             }

@@ -1,11 +1,10 @@
 //! The routes of the public port. Those that the gateway does not answer itself go to `inbound`.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, Request, State};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -13,7 +12,6 @@ use axum::{Json, Router};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either};
 use http::{HeaderMap, StatusCode, header};
-use pointsman_core::fleet::ModelError;
 use pointsman_protocol::prompt::Route;
 use serde_json::{Value, json};
 use tower::ServiceExt;
@@ -22,9 +20,10 @@ use super::access::wrong_method;
 use super::cors::Cors;
 use super::headers::{REQUEST_ID, RequestId};
 use super::inbound::{self, Outcome, Sender};
+use super::models;
 use super::state::Proxy;
 use crate::net::ApiError;
-use crate::pipeline::{model_error, submits};
+use crate::pipeline::submits;
 
 /// `management` has the routes that change the fleet, already guarded by the admin key.
 pub fn service(proxy: Arc<Proxy>, cors: Cors, management: Router) -> Service {
@@ -85,8 +84,8 @@ impl Service {
 
 fn routes(proxy: Arc<Proxy>, management: Router) -> Router {
     Router::new()
-        .route("/v1/models", get(models))
-        .route("/v1/models/{*id}", get(model))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::one))
         .route("/finish_session", post(finish_session))
         .route_layer(from_fn_with_state(proxy.clone(), require_client_key))
         .route("/health", get("OK"))
@@ -122,29 +121,6 @@ async fn readiness(State(proxy): State<Arc<Proxy>>) -> Response {
     let workers = &proxy.pipeline.cluster().fleet().snapshot().workers;
     let healthy = workers.iter().filter(|worker| worker.is_healthy()).count();
     Json(json!({"status": "ready", "healthy_workers": healthy, "total_workers": workers.len()})).into_response()
-}
-
-/// Each model once, as the first engine that serves it describes it.
-fn cards(proxy: &Proxy) -> Vec<Value> {
-    let mut seen = HashSet::new();
-    let mut cards = Vec::new();
-    for worker in &proxy.pipeline.cluster().fleet().snapshot().workers {
-        cards.extend(worker.models().iter().filter(|model| seen.insert(model.id.clone())).map(|m| m.card.clone()));
-    }
-    cards
-}
-
-async fn models(State(proxy): State<Arc<Proxy>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": cards(&proxy)}))
-}
-
-async fn model(
-    State(proxy): State<Arc<Proxy>>,
-    id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, ApiError> {
-    let Path(id) = id.map_err(|cause| ApiError::bad_request("invalid_path", cause))?;
-    let card = cards(&proxy).into_iter().find(|card| card["id"] == *id);
-    card.map(Json).ok_or_else(|| model_error(&ModelError::Unknown, Some(&id)))
 }
 
 #[derive(serde::Deserialize)]

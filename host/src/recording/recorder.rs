@@ -1,37 +1,33 @@
-//! Writes served requests to a trace, from a thread of its own so that no request waits for the disk.
+//! Writes the requests that were served, or whose clients left, to a trace.
 
 use std::path::Path;
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Context;
 use http::HeaderName;
-use parking_lot::Mutex;
 use pointsman_core::cluster::WorkerReport;
-use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::policy::Scope;
 use pointsman_core::request::Request;
 use pointsman_core::router::Router;
-use pointsman_core::types::{Budget, Millis, Share, Throttle, Time};
+use pointsman_core::types::{Millis, Time};
 use pointsman_protocol::prompt::Blocks;
-use pointsman_protocol::reply::Usage;
 use pointsman_protocol::text::clip;
 use pointsman_sim::trace::MAX_TOKENS;
-use pointsman_sim::trace::recorded::{self, Fleet, Line};
+use pointsman_sim::trace::recorded::{self, Fleet, Line, TORN_MARK};
 use sha2::{Digest, Sha256};
 
-use super::file::TraceFile;
+use super::file::Format;
+use super::summary::{Summary, ms};
+use super::writer::Writer;
 use crate::config::about::about;
+use crate::metrics::Metrics;
 use crate::tasks::Tasks;
 
-/// Requests waiting to be written, about 20,000 of ordinary size. Past it they are left out, with a warning.
-const MAX_QUEUED_BYTES: usize = 64 << 20;
-/// How long shutdown waits for a stuck disk.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
-/// The length given to a reply without usage, unless the request allowed less.
-const ASSUMED_OUTPUT_TOKENS: u32 = 256;
+const FORMAT: Format = Format { name: "a trace", starts_with: is_of_trace, torn_mark: Some(TORN_MARK) };
+/// The length given to a whole reply without usage, unless the request allowed less.
+const ASSUMED_OUTPUT_TOKENS: f64 = 256.0;
 const MAX_HEADER_BYTES: usize = 1024;
-/// The fleet is written with lines 1, 2, 4, 8 and so on, and at least this often.
+/// The fleet is written with lines 1, 2, 4, 8 and so on of each file, and at least this often.
 const FLEET_INTERVAL: Millis = Millis(60_000.0);
 
 pub struct RecordSettings {
@@ -40,107 +36,114 @@ pub struct RecordSettings {
     pub secret: [u8; 32],
 }
 
-pub struct Recorder(Arc<Shared>);
-
-struct Shared {
-    queue: mpsc::Sender<Message>,
-    room: Arc<Budget>,
+pub struct Recorder {
+    writer: Writer<Box<Recording>>,
     router: Arc<Router>,
-    settings: RecordSettings,
-    warnings: Mutex<Throttle>,
+    headers: Vec<HeaderName>,
 }
 
-enum Message {
-    Served { recording: Box<Recording>, _room: Share },
-    Flush(mpsc::Sender<()>),
-}
-
-/// One request on its way into the trace. If it is dropped, it failed or was cancelled, and is left out.
+/// One request on its way into the trace.
 pub struct Recording {
-    shared: Arc<Shared>,
-    arrived: Time,
     blocks: Arc<Blocks>,
     is_of_tokens: bool,
-    /// With estimated lengths until it is served, and no ids until it is written.
+    /// With estimated lengths until it ends, and no ids until it is written.
     line: Line,
 }
 
+/// True of an empty file too, and of one whose only line was cut short.
+fn is_of_trace(line: &str) -> bool {
+    line.contains("\"timestamp\"")
+        || line.contains("\"hash_ids\"")
+        || "{\"timestamp\"".starts_with(line.trim_end_matches(TORN_MARK))
+}
+
+fn length(tokens: f64) -> u32 {
+    (tokens.round() as u32).min(MAX_TOKENS)
+}
+
 impl Recorder {
-    /// Appends to the file if there is one.
-    pub fn start(path: &Path, settings: RecordSettings, router: Arc<Router>, tasks: &Tasks) -> anyhow::Result<Self> {
-        let file = TraceFile::open(path).with_context(|| about("--record-trace").says(path.display()))?;
-        let (queue, messages) = mpsc::channel();
-        tasks.spawn_thread("trace", move || write(file, messages))?;
-        let (room, warnings) = (Budget::new(MAX_QUEUED_BYTES), Mutex::new(Throttle::new(0.1, 1.0)));
-        Ok(Self(Arc::new(Shared { queue, room, router, settings, warnings })))
+    pub fn start(
+        path: &Path,
+        RecordSettings { headers, secret }: RecordSettings,
+        router: Arc<Router>,
+        metrics: &Metrics,
+        tasks: &Tasks,
+    ) -> anyhow::Result<Self> {
+        let lost = metrics.counter("pointsman_trace_dropped_total", "Requests that the recorded trace lacks")?;
+        let (its_router, mut lines, mut fleet_due) = (router.clone(), 0_u64, Time::START);
+        let write = move |mut recording: Box<Recording>, begins_file: bool, out: &mut Vec<u8>| {
+            recording.hash(&secret);
+            lines = if begins_file { 1 } else { lines + 1 };
+            let now = its_router.cluster().now();
+            if lines.is_power_of_two() || now >= fleet_due {
+                recording.line.fleet = Some(fleet(&its_router));
+                fleet_due = now + FLEET_INTERVAL;
+            }
+            serde_json::to_writer(out, &recording.line)
+        };
+        let writer = Writer::start(path, FORMAT, lost, tasks, write);
+        Ok(Self { writer: writer.with_context(|| about("--record-trace").says(path.display()))?, router, headers })
     }
 
-    pub fn begin(&self, request: &Request) -> Box<Recording> {
-        let limits = ["/max_tokens", "/max_completion_tokens", "/max_output_tokens", "/sampling_params/max_new_tokens"];
-        let limit = limits.iter().find_map(|pointer| request.prompt.field(pointer)?.parse::<u32>().ok());
+    /// `since_arrival` has passed since the request came.
+    pub fn begin(&self, request: &Request, since_arrival: Millis) -> Box<Recording> {
         let header = |name: &HeaderName| {
             Some((name.to_string(), clip(&request.header(name.as_str())?, MAX_HEADER_BYTES).to_owned()))
         };
-        let arrived = self.0.now();
+        let clock = self.router.cluster().clock();
         let line = Line {
-            timestamp: self.0.router.decisions().unix_ms(arrived),
+            timestamp: clock.unix_ms(clock.now() - since_arrival),
             version: recorded::VERSION,
             input_length: length(request.prompt_tokens.as_f64()),
-            output_length: limit.unwrap_or(u32::MAX).min(ASSUMED_OUTPUT_TOKENS),
+            output_length: length(request.prompt.output_limit(None).unwrap_or(f64::MAX).min(ASSUMED_OUTPUT_TOKENS)),
             request_id: Some(request.id.clone()),
             model: Some(request.model.id.clone()),
             stream: request.prompt.streamed(),
             session_id: request.session_hash(),
             tenant: request.caller.tenant.as_ref().map(|tenant| tenant.name.clone()),
             priority: request.caller.priority,
-            headers: self.0.settings.headers.iter().filter_map(header).collect(),
+            headers: self.headers.iter().filter_map(header).collect(),
             ..Line::default()
         };
-        let (blocks, is_of_tokens) = (request.blocks.clone(), !request.prompt.tokens().is_empty());
-        Box::new(Recording { shared: self.0.clone(), arrived, blocks, is_of_tokens, line })
+        Box::new(Recording { blocks: request.blocks.clone(), is_of_tokens: !request.prompt.tokens().is_empty(), line })
     }
 
-    /// Returns once all that has been served is written.
+    /// A request that was refused or has failed is left out.
+    pub fn finished(&self, mut recording: Box<Recording>, summary: &Summary) {
+        let (line, spent) = (&mut recording.line, summary.spent);
+        line.client_left = summary.status == Summary::CLIENT_LEFT;
+        if !line.client_left && !(200..300).contains(&summary.status) {
+            return;
+        }
+        if spent.prompt > 0.0 {
+            line.input_length = length(spent.prompt);
+        }
+        if line.client_left || spent.output > 0.0 || !spent.is_estimated {
+            line.output_length = length(spent.output);
+        }
+        line.estimated = spent.is_estimated || spent.prompt == 0.0;
+        line.cached_tokens = spent.cached.map(length);
+        line.held_ms = ms(summary.waited()) as f32;
+        line.ttft_ms = summary.first_token.map(|time| ms(time) as f32);
+        line.total_ms = ms(summary.total) as f32;
+        // The times of one that left with nothing say nothing about its worker.
+        let worker = summary.worker.as_ref().filter(|_| !line.client_left || line.ttft_ms.is_some());
+        line.worker = worker.map(|worker| worker.name.clone());
+        let headers: usize = line.headers.values().map(String::len).sum();
+        let bytes = size_of::<Recording>() + headers + size_of_val(&*recording.blocks.hashes);
+        self.writer.send(recording, bytes);
+    }
+
     pub fn flush(&self) {
-        let (done, written) = mpsc::channel();
-        _ = self.0.queue.send(Message::Flush(done));
-        _ = written.recv_timeout(FLUSH_PATIENCE);
+        self.writer.flush();
     }
-}
-
-fn length(tokens: f64) -> u32 {
-    (tokens as u32).min(MAX_TOKENS)
 }
 
 impl Recording {
-    fn ms_until(&self, time: Time) -> f32 {
-        (((time - self.arrived).0.max(0.0) * 10.0).round() / 10.0) as f32
-    }
-
-    pub fn first_token(&mut self) {
-        self.line.ttft_ms = Some(self.ms_until(self.shared.now()));
-    }
-
-    pub fn served(mut self: Box<Self>, reservation: &Reservation, usage: Usage) {
-        let (shared, reported) = (self.shared.clone(), usage.prompt.filter(|&tokens| tokens > 0.0));
-        (self.line.held_ms, self.line.total_ms) = (self.ms_until(reservation.sent()), self.ms_until(shared.now()));
-        let line = &mut self.line;
-        line.input_length = reported.map_or(line.input_length, length);
-        // Usage without a completion is that of a request that generates nothing, such as an embedding.
-        line.output_length = usage.completion.or(reported.map(|_| 0.0)).map_or(line.output_length, length);
-        (line.estimated, line.cached_tokens) = (reported.is_none(), usage.cached.map(length));
-        line.worker = Some(reservation.worker.name.clone());
-        let headers: usize = line.headers.values().map(String::len).sum();
-        match shared.room.take(size_of::<Self>() + headers + size_of_val(&*self.blocks.hashes)) {
-            Some(room) => _ = shared.queue.send(Message::Served { recording: self, _room: room }),
-            None => shared.lost("the disk is too slow"),
-        }
-    }
-
-    fn hash(&mut self) {
-        let Self { shared, blocks, line, .. } = self;
-        line.session_id = line.session_id.map(|session| shared.salted(session));
-        line.hash_ids = blocks.hashes.iter().take(MAX_TOKENS as usize / 16).map(|hash| shared.salted(*hash)).collect();
+    fn hash(&mut self, secret: &[u8; 32]) {
+        let Self { blocks, line, .. } = self;
+        line.session_id = line.session_id.map(|session| salted(secret, session));
+        line.hash_ids = blocks.hashes.iter().take(MAX_TOKENS as usize / 16).map(|hash| salted(secret, *hash)).collect();
         line.block_tokens = blocks.block as f32;
         if !self.is_of_tokens && blocks.len > 0 {
             line.block_tokens *= line.input_length.max(1) as f32 / blocks.len as f32;
@@ -149,56 +152,23 @@ impl Recording {
     }
 }
 
-impl Shared {
-    fn now(&self) -> Time {
-        self.router.cluster().now()
-    }
-
-    fn lost(&self, cause: &str) {
-        if let Some(unlogged) = self.warnings.lock().admit(self.now()) {
-            tracing::warn!(requests = unlogged + 1, cause, "requests are missing from the recorded trace");
-        }
-    }
-
-    /// 48 bits, which every JSON reader keeps exactly.
-    fn salted(&self, hash: u64) -> u64 {
-        let digest = Sha256::new_with_prefix(self.settings.secret).chain_update(hash.to_le_bytes()).finalize();
-        digest[..6].iter().fold(0, |id, &byte| id << 8 | u64::from(byte))
-    }
-
-    fn fleet(&self) -> Fleet {
-        let describe =
-            |WorkerReport { worker, load, prefill_rate, cache_capacity, .. }: &WorkerReport| recorded::Worker {
-                url: worker.name.to_string(),
-                pool: worker.spec.pool,
-                weight: worker.spec.weight,
-                labels: worker.spec.labels.clone(),
-                models: worker.models().iter().map(|model| model.primary.to_string()).collect(),
-                prefill_rate: (!prefill_rate.is_default).then_some(prefill_rate.value),
-                cache_tokens: (!cache_capacity.is_default).then_some(cache_capacity.value as u64),
-                kv_capacity: Some(load.kv_capacity.0).filter(|tokens| *tokens > 0),
-            };
-        let workers = self.router.cluster().report().workers.iter().map(describe).collect();
-        Fleet { policy: self.router.table().status(&Scope::Default).1.name.to_string(), workers }
-    }
+/// 48 bits, which every JSON reader keeps exactly.
+fn salted(secret: &[u8; 32], hash: u64) -> u64 {
+    let digest = Sha256::new_with_prefix(secret).chain_update(hash.to_le_bytes()).finalize();
+    digest[..6].iter().fold(0, |id, &byte| id << 8 | u64::from(byte))
 }
 
-fn write(mut file: TraceFile, messages: mpsc::Receiver<Message>) {
-    let (mut lines, mut fleet_due) = (0_u64, Time::START);
-    for message in messages {
-        match message {
-            Message::Served { mut recording, _room } => {
-                recording.hash();
-                lines += 1;
-                if lines.is_power_of_two() || recording.shared.now() >= fleet_due {
-                    (recording.line.fleet, fleet_due) =
-                        (Some(recording.shared.fleet()), recording.shared.now() + FLEET_INTERVAL);
-                }
-                if let Err(error) = file.append(&recording.line) {
-                    recording.shared.lost(&error.to_string());
-                }
-            }
-            Message::Flush(done) => _ = done.send(()),
-        }
-    }
+fn fleet(router: &Router) -> Fleet {
+    let describe = |WorkerReport { worker, load, prefill_rate, cache_capacity, .. }: &WorkerReport| recorded::Worker {
+        url: worker.name.to_string(),
+        pool: worker.spec.pool,
+        weight: worker.spec.weight,
+        labels: worker.spec.labels.clone(),
+        models: worker.models().iter().map(|model| model.primary.to_string()).collect(),
+        prefill_rate: (!prefill_rate.is_default).then_some(prefill_rate.value),
+        cache_tokens: (!cache_capacity.is_default).then_some(cache_capacity.value as u64),
+        kv_capacity: Some(load.kv_capacity.0).filter(|tokens| *tokens > 0),
+    };
+    let workers = router.cluster().report().workers.iter().map(describe).collect();
+    Fleet { policy: router.table().status(&Scope::Default).1.name.to_string(), workers }
 }

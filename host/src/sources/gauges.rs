@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Fleet, Reading, Worker};
-use pointsman_protocol::gauges::{CacheSize, Figures, LoadReport};
+use pointsman_protocol::engines::Dialect;
+use pointsman_protocol::gauges::{CacheSize, Figures, LoadReport, Selected};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -102,8 +103,13 @@ impl Polls {
         let engine = &workers[0].engine;
         self.cluster.poll_begins(&workers);
         let result = source.poll(&workers[0], keep_alive).await;
+        let named =
+            self.read_named(source, &workers[0], result.as_ref().ok().map(|(dialect, _)| *dialect), keep_alive).await;
+        if result.is_err() && !named.is_empty() {
+            self.record(&workers, &LoadReport::default(), &named);
+        }
         match &result {
-            Ok((_, report)) => self.record(&workers, report),
+            Ok((_, report)) => self.record(&workers, report, &named),
             Err(Miss::Absent) if source.misses == 1 => tracing::info!(
                 worker = %engine.base,
                 "the engine reports no load, so only the gateway's own counts are used; \
@@ -121,7 +127,24 @@ impl Polls {
         }
     }
 
-    fn record(&self, workers: &[Arc<Worker>], report: &LoadReport) {
+    /// The metrics that the operator has named. There are none if the engine has no page of metrics.
+    async fn read_named(
+        &self,
+        source: &mut Source,
+        worker: &Worker,
+        dialect: Option<&Dialect>,
+        keep_alive: bool,
+    ) -> Vec<Selected> {
+        let wanted = &self.cluster.settings.engine_metrics;
+        if wanted.is_empty() {
+            return Vec::new();
+        }
+        let Some(page) = source.page(worker, keep_alive).await else { return Vec::new() };
+        let rank_label = dialect.unwrap_or(worker.engine.dialect()).rank_label;
+        wanted.iter().map(|(_, selector)| selector.read(&page, rank_label)).collect()
+    }
+
+    fn record(&self, workers: &[Arc<Worker>], report: &LoadReport, named: &[Selected]) {
         let life = self.interval * LIFE_INTERVALS + LIFE_SLACK;
         let expires = self.cluster.now() + life.into();
         let adapters: Option<Arc<[String]>> = report.adapters.as_deref().map(Arc::from);
@@ -135,7 +158,9 @@ impl Polls {
                 self.cluster.worker_counted_hits(worker, hits);
             }
             let Figures { running, waiting, kv_usage, is_asleep, .. } = figures;
-            let reading = Reading { running, waiting, kv_usage, external: None, adapters: adapters.clone(), expires };
+            let named = named.iter().map(|metric| metric.of_rank(worker.rank())).collect();
+            let reading =
+                Reading { running, waiting, kv_usage, external: None, adapters: adapters.clone(), named, expires };
             self.cluster.worker_reported(worker, reading, is_asleep);
         }
     }

@@ -3,6 +3,7 @@
 //! Each replica appends its own and reads everyone's. What the stream still holds is the history from which a new
 //! replica warms up. No decision waits for any of this.
 
+mod counters;
 mod history;
 
 use std::convert::Infallible;
@@ -22,6 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::metrics::Metrics;
 use crate::net::Occasional;
+use counters::KeptCounters;
 use history::{EntryId, History, KEPT_MS};
 
 /// The number changes if a message ever changes in a way that older replicas cannot skip.
@@ -50,6 +52,7 @@ type Streams = Option<Vec<(String, Vec<Entry>)>>;
 pub struct Link {
     cluster: Arc<Cluster>,
     replicas: Replicas,
+    counters: KeptCounters,
     others: IntGauge,
     client: Client,
     history: Mutex<History>,
@@ -64,8 +67,10 @@ fn pace() -> Throttle {
 
 impl Link {
     pub fn new(cluster: Arc<Cluster>, client: Client, metrics: &Metrics) -> prometheus::Result<Self> {
+        let replicas = Replicas::new(cluster.clone(), fastrand::u64(..));
         Ok(Self {
-            replicas: Replicas::new(cluster.clone(), fastrand::u64(..)),
+            counters: KeptCounters::new(&cluster.counters, replicas.signal().clone()),
+            replicas,
             cluster,
             client,
             history: Mutex::default(),
@@ -130,6 +135,7 @@ impl Link {
         commands.cmd("XADD").arg(STREAM).arg(&["MINID", "~", &oldest, "*", "m"]).arg(&message);
         // A deployment that is gone leaves nothing behind.
         commands.cmd("PEXPIRE").arg(STREAM).arg(KEPT_MS).ignore();
+        self.counters.update(&mut commands, self.cluster.clock().unix_ms(self.cluster.now()));
         let (id,): (String,) = commands.query_async(writer).await.inspect_err(|_| self.dropped.inc())?;
         self.history.lock().wrote(id.parse()?, self.cluster.now().as_ms());
         self.sent_bytes.inc_by(message.len() as u64);
@@ -154,6 +160,7 @@ impl Link {
     }
 
     async fn read(&self, reader: &mut MultiplexedConnection) -> anyhow::Result<Infallible> {
+        self.counters.exchange(reader).await?;
         let (mut pace, mut count, mut current_at) = (pace(), 1, Instant::now());
         // History about workers that have not been found yet would be wasted.
         while !self.cluster.fleet().engines().iter().any(|worker| worker.engine.is_up()) {
@@ -180,6 +187,7 @@ impl Link {
                     "the link to the server is too slow to read all the shared history; the rest is skipped"
                 );
                 self.history.lock().skip_to_present();
+                self.counters.exchange(reader).await?;
             } else if !is_current {
                 continue;
             }

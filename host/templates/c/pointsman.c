@@ -84,6 +84,7 @@ COLUMN(prefill_tokens)
 COLUMN(active_tokens)
 COLUMN(prefill_rate)
 COLUMN(prefill_wait_ms)
+COLUMN(context_length)
 COLUMN(cached_tokens)
 COLUMN(sessions)
 COLUMN(kv_capacity)
@@ -152,6 +153,66 @@ bool *workers_label_equals(Workers w, const char *name, const char *value) {
 
 void request_wait_in_line(Request r, const char *name, double at_most_ms) {
     host_method_request_wait_in_line(r, LEND(name), at_most_ms);
+}
+
+double request_media(Request r, const char *kind) { return host_method_request_media(r, LEND(kind)); }
+bool request_may_use_model(Request r, const char *name) { return host_method_request_may_use_model(r, LEND(name)); }
+void request_remove_field(Request r, const char *pointer) { host_method_request_remove_field(r, LEND(pointer)); }
+void request_remove_header(Request r, const char *name) { host_method_request_remove_header(r, LEND(name)); }
+void request_send_to_model(Request r, const char *name) { host_method_request_send_to_model(r, LEND(name)); }
+
+bool request_tenant_limit(Request r, const char *name, double *limit) {
+    return host_method_request_tenant_limit(r, LEND(name), limit);
+}
+
+void request_set_field(Request r, const char *pointer, const char *json) {
+    host_method_request_set_field(r, LEND(pointer), LEND(json));
+}
+
+void request_set_header(Request r, const char *name, const char *value) {
+    host_method_request_set_header(r, LEND(name), LEND(value));
+}
+
+void request_set_reply_header(Request r, const char *name, const char *value) {
+    host_method_request_set_reply_header(r, LEND(name), LEND(value));
+}
+
+double request_counter(Request r, const char *name, const char *key, double window_ms) {
+    return host_method_request_counter(r, LEND(name), LEND(key), window_ms);
+}
+
+double request_counter_wait_ms(Request r, const char *name, const char *key, double window_ms, double at_most) {
+    return host_method_request_counter_wait_ms(r, LEND(name), LEND(key), window_ms, at_most);
+}
+
+void request_count(Request r, const char *name, const char *key, double window_ms, double amount) {
+    host_method_request_count(r, LEND(name), LEND(key), window_ms, amount);
+}
+
+void request_count_usage(Request r, const char *name, const char *key, double window_ms, double prompt, double cached,
+                         double output) {
+    host_method_request_count_usage(r, LEND(name), LEND(key), window_ms, prompt, cached, output);
+}
+
+static bindings_list_tuple2_string_string_t pairs(const char *const *labels) {
+    bindings_list_tuple2_string_string_t all = {0};
+    while (labels && labels[2 * all.len] && labels[2 * all.len + 1]) all.len++;
+    all.ptr = scratch(all.len, sizeof *all.ptr);
+    for (size_t i = 0; i < all.len; i++) {
+        all.ptr[i].f0 = *LEND(labels[2 * i]);
+        all.ptr[i].f1 = *LEND(labels[2 * i + 1]);
+    }
+    return all;
+}
+
+void add_metric(const char *name, const char *const *labels, double amount) {
+    bindings_list_tuple2_string_string_t all = pairs(labels);
+    host_add_metric(LEND(name), &all, amount);
+}
+
+void set_metric(const char *name, const char *const *labels, double value) {
+    bindings_list_tuple2_string_string_t all = pairs(labels);
+    host_set_metric(LEND(name), &all, value);
 }
 
 const char *outcome_end(Outcome o) { RETURN_LIST(String, host_method_outcome_end(o, &got)); }

@@ -52,6 +52,27 @@ const char *request_inferred_session(Request request);
 #define request_return_share host_method_request_return_share
 #define request_skip_outcome host_method_request_skip_outcome
 void request_wait_in_line(Request request, const char *name, double at_most_ms);
+double request_media(Request request, const char *kind);
+bool request_tenant_limit(Request request, const char *name, double *limit);
+bool request_may_use_model(Request request, const char *name);
+
+void request_set_field(Request request, const char *pointer, const char *json);
+void request_remove_field(Request request, const char *pointer);
+#define request_cap_output host_method_request_cap_output
+void request_set_header(Request request, const char *name, const char *value);
+void request_remove_header(Request request, const char *name);
+void request_set_reply_header(Request request, const char *name, const char *value);
+void request_send_to_model(Request request, const char *name);
+
+double request_counter(Request request, const char *name, const char *key, double window_ms);
+double request_counter_wait_ms(Request request, const char *name, const char *key, double window_ms, double at_most);
+void request_count(Request request, const char *name, const char *key, double window_ms, double amount);
+void request_count_usage(Request request, const char *name, const char *key, double window_ms, double prompt,
+                         double cached, double output);
+
+// `labels` has names and values in turn, and then NULL. It may be NULL itself.
+void add_metric(const char *name, const char *const *labels, double amount);
+void set_metric(const char *name, const char *const *labels, double value);
 
 const char *workers_type(Workers workers);
 const uint64_t *workers_ids(Workers workers);
@@ -63,6 +84,7 @@ double *workers_prefill_tokens(Workers workers);
 double *workers_active_tokens(Workers workers);
 double *workers_prefill_rate(Workers workers);
 double *workers_prefill_wait_ms(Workers workers);
+double *workers_context_length(Workers workers);
 double *workers_cached_tokens(Workers workers);
 double *workers_sessions(Workers workers);
 double *workers_kv_capacity(Workers workers);

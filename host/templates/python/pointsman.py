@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from wit_world.exports import policy as wit
 from wit_world.exports.policy import Decision
-from wit_world.imports.host import Level, Outcome, Request, Workers, log, now_ms, random
+from wit_world.imports.host import Level, Outcome, Request, Workers, add_metric, log, now_ms, random, set_metric
 
 __all__ = [
     "BasePolicy",
@@ -14,6 +14,7 @@ __all__ = [
     "Outcome",
     "Request",
     "Workers",
+    "add_metric",
     "hold",
     "least",
     "log",
@@ -21,6 +22,7 @@ __all__ = [
     "random",
     "reject",
     "route",
+    "set_metric",
     "skip",
 ]
 

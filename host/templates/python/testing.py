@@ -6,6 +6,10 @@ Each keyword is the name of a method, and gives what that method returns:
     Request(prompt_tokens=4000, headers={"x-region": "eu"})
 
 The three `waiting_` lists have an entry for each waiting request, and are empty unless they are given.
+
+What a rule has asked for is then in the request's `fields`, `output_cap`, `set_headers`, `reply_headers`, `sent_to` and
+`charges`, where a removal is None, and in this module's `metrics`. The gateway refuses some edits that these take, which
+`pointsman policy check` shows.
 """
 
 import json
@@ -19,6 +23,8 @@ from typing import Any
 
 logged: list[str] = []
 declared: list[str] = []
+# By a metric's name, followed by its labels' (name, value) in order.
+metrics: dict[tuple[Any, ...], float] = {}
 clock_ms = 0.0
 
 
@@ -42,6 +48,10 @@ class Request(_Given):
         body: Any = None,
         text: str = "",
         tokens: Sequence[int] = (),
+        media: dict[str, float] | None = None,
+        tenant_limits: dict[str, float] | None = None,
+        allowed_models: Sequence[str] | None = None,
+        counters: dict[tuple[str, str], float] | None = None,
         **given: Any,
     ) -> None:
         defaults: dict[str, Any] = dict.fromkeys(["model", "adapter", "session", "max_output_tokens"])
@@ -57,6 +67,15 @@ class Request(_Given):
         self.line: tuple[str, float] | None = None
         self.skips_outcome = False
         self.tenant_cap: float | None = None
+        self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
+        self._tenant_limits, self._allowed_models, self._counters = tenant_limits or {}, allowed_models, counters or {}
+        self.fields: dict[str, Any] = {}
+        self.output_cap: float | None = None
+        self.set_headers: dict[str, str | None] = {}
+        self.reply_headers: dict[str, str] = {}
+        self.sent_to: str | None = None
+        # By name and key: an amount, or one each for an uncached, a cached and an output token.
+        self.charges: dict[tuple[str, str], float | tuple[float, float, float]] = {}
 
     def header(self, name: str) -> str | None:
         return self._headers.get(name.lower())
@@ -89,6 +108,57 @@ class Request(_Given):
         if self.tenant_cap is None or max_in_flight < self.tenant_cap:
             self.tenant_cap = max_in_flight
 
+    def media(self, kind: str) -> float:
+        return self._media[kind]
+
+    def tenant_limit(self, name: str) -> float | None:
+        return self._tenant_limits.get(name)
+
+    def may_use_model(self, name: str) -> bool:
+        return self._allowed_models is None or name in self._allowed_models
+
+    def set_field(self, pointer: str, text: str) -> None:
+        self.fields[pointer] = json.loads(text)
+
+    def remove_field(self, pointer: str) -> None:
+        self.fields[pointer] = None
+
+    def cap_output(self, tokens: float) -> None:
+        if not tokens >= 1:
+            raise ValueError(f"a cap on output must be 1 or more, not {tokens}")
+        self.output_cap = min(tokens, self.output_cap or math.inf)
+
+    def set_header(self, name: str, value: str) -> None:
+        self.set_headers[name.lower()] = value
+
+    def remove_header(self, name: str) -> None:
+        self.set_headers[name.lower()] = None
+
+    def set_reply_header(self, name: str, value: str) -> None:
+        self.reply_headers[name.lower()] = value
+
+    def send_to_model(self, name: str) -> None:
+        self.sent_to = name
+
+    def counter(self, name: str, key: str, window_ms: float) -> float:
+        return self._counters.get(_counter(name, key, window_ms), 0.0)
+
+    def counter_wait_ms(self, name: str, key: str, window_ms: float, at_most: float) -> float:
+        """As if all of it had been added just now."""
+        return window_ms if self.counter(name, key, window_ms) > at_most else 0.0
+
+    def count(self, name: str, key: str, window_ms: float, amount: float) -> None:
+        self.charges[_counter(name, key, window_ms)] = amount
+
+    def count_usage(self, name: str, key: str, window_ms: float, prompt: float, cached: float, output: float) -> None:
+        self.charges[_counter(name, key, window_ms)] = (prompt, cached, output)
+
+
+def _counter(name: str, key: str, window_ms: float) -> tuple[str, str]:
+    if not 1000 <= window_ms <= 31 * 86_400_000:
+        raise ValueError(f"a counter's window is from 1 second to 31 days, not {window_ms} ms")
+    return name, key
+
 
 class Workers(_Given):
     """Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault raises."""
@@ -104,7 +174,7 @@ class Workers(_Given):
         loads = "in_flight", "prefill_tokens", "active_tokens", "prefill_wait_ms", "cached_tokens", "sessions"
         each = dict.fromkeys(loads, 0.0) | {"weights": 1.0, "prefill_rate": 10.0, "adapter_loaded": False}
         each |= dict.fromkeys(["kv_capacity", "resident_sessions", "resident_tokens", "own_tokens"], 0.0)
-        each |= dict.fromkeys(["yielding_tokens", "leaving_tokens"], 0.0)
+        each |= dict.fromkeys(["yielding_tokens", "leaving_tokens"], 0.0) | {"context_length": math.inf}
         defaults: dict[str, Any] = {name: [value] * count for name, value in each.items()}
         defaults |= {"count": count, "worker_type": "regular", "ids": list(range(1, count + 1))}
         defaults |= {"inferred_home": None, "residency_ms": 0.0, "eviction_share": None}
@@ -154,6 +224,15 @@ def _declare(kind: str) -> None:
     declared.append(kind)
 
 
+def _set_metric(name: str, labels: list[tuple[str, str]], value: float) -> None:
+    series = (name, *sorted(labels))
+    metrics[series] = value
+
+
+def _add_metric(name: str, labels: list[tuple[str, str]], amount: float) -> None:
+    _set_metric(name, labels, metrics.get((name, *sorted(labels)), 0.0) + amount)
+
+
 def _module(name: str, **members: Any) -> None:
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members)
@@ -178,6 +257,8 @@ def install() -> None:
         Outcome=Outcome,
         Level=type("Level", (), {name.upper(): name for name in ("debug", "info", "warn", "error")}),
         declare=_declare,
+        add_metric=_add_metric,
+        set_metric=_set_metric,
         log=lambda _, message: logged.append(message),
         now_ms=lambda: clock_ms,
         random=Random(1).random,

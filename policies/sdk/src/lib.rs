@@ -37,9 +37,11 @@ pub use filter::{Filter, Kind, Verdict};
 pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, configure_filter, in_range};
 #[cfg(not(target_arch = "wasm32"))]
-pub use testing::{Level, Outcome, Request, Workers, log, now_ms, random};
+pub use testing::{Level, Outcome, Request, Workers, add_metric, log, now_ms, random, set_metric};
 #[cfg(target_arch = "wasm32")]
 pub use wasm::host::{Level, Outcome, Request, Workers, log, now_ms, random};
+#[cfg(target_arch = "wasm32")]
+pub use wasm::{add_metric, set_metric};
 
 /// A routing rule. Calls come one at a time, and one instance serves every model and pool.
 pub trait Policy {

@@ -45,6 +45,20 @@ pub mod filtering {
     });
 }
 
+fn owned(labels: &[(&str, &str)]) -> Vec<(String, String)> {
+    labels.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+/// Adds to the rule's own counter in the gateway's metrics.
+pub fn add_metric(name: &str, labels: &[(&str, &str)], amount: f64) {
+    host::add_metric(name, &owned(labels), amount);
+}
+
+/// Likewise sets a gauge.
+pub fn set_metric(name: &str, labels: &[(&str, &str)], value: f64) {
+    host::set_metric(name, &owned(labels), value);
+}
+
 /// With no WASI there is no stderr, and a panic would be a trap with no message.
 fn log_panics() {
     std::panic::set_hook(Box::new(|panic| host::log(host::Level::Error, &panic.to_string())));

@@ -144,7 +144,11 @@ fn an_annotation_that_would_be_a_fault_fails_the_test() {
 #[test]
 fn every_function_of_the_host_has_a_native_stand_in() {
     let (host, _) = include_str!("../wit/policy.wit").split_once("interface policy").unwrap();
-    let stand_ins = include_str!("../src/testing.rs");
+    let stand_ins = concat!(
+        include_str!("../src/testing.rs"),
+        include_str!("../src/testing/request.rs"),
+        include_str!("../src/testing/workers.rs")
+    );
     let functions: Vec<_> = host.lines().filter_map(|line| line.trim().split_once(": func(")).collect();
     assert!(!functions.is_empty());
     for name in functions.iter().map(|(name, _)| name.replace('-', "_")) {
@@ -153,6 +157,6 @@ fn every_function_of_the_host_has_a_native_stand_in() {
             continue;
         }
         let found = [format!("pub fn {name}("), format!("{name}, with_{name}")].iter().any(|it| stand_ins.contains(it));
-        assert!(found, "policies/sdk/src/testing.rs lacks `{name}`");
+        assert!(found, "the SDK's `testing` lacks `{name}`");
     }
 }

@@ -7,6 +7,9 @@
 //! - `configure`, `finished`: scripts for those calls, of the steps in [`act`].
 //! - `text`: the branch, message or annotation name of the steps that need one.
 
+mod effects;
+#[cfg(feature = "filter")]
+mod filter;
 mod report;
 #[cfg(feature = "wasi")]
 mod wasi;
@@ -16,11 +19,19 @@ use std::hint::black_box;
 use std::str::FromStr;
 
 use exports::pointsman::routing::observer;
-use exports::pointsman::routing::policy::{self, Choice, Decision, Refusal};
+#[cfg(not(feature = "filter"))]
+use exports::pointsman::routing::policy::{Choice, Decision, Guest, Refusal};
+#[cfg(feature = "filter")]
+use filter::{Choice, Decision, Guest, Refusal};
 use pointsman::routing::host::{self, Level, Outcome, Request, Workers};
 use serde_json::{Value, json};
 
+#[cfg(not(feature = "filter"))]
 wit_bindgen::generate!({ path: "../../wit", world: "learning-policy" });
+#[cfg(feature = "filter")]
+wit_bindgen::generate!({ path: "../../wit", world: "learning-filter" });
+
+const SCRIPT_HEADER: &str = if cfg!(feature = "filter") { "x-filter-script" } else { "x-script" };
 
 /// Outcomes kept between two `recall` steps.
 const MAX_OUTCOMES: usize = 64;
@@ -63,6 +74,7 @@ fn act(step: &Step, text: &mut String) {
             std::mem::forget(black_box(Vec::<u8>::with_capacity(8 << 20)));
         },
         "recurse" => _ = recurse(0),
+        "gauge" => host::set_metric(step.0[1], &[], step.number(2)),
         "repeat" => *text = text.repeat(step.number(1)),
         "prefix" => text.insert_str(0, step.0[1]),
         "log" => (0..step.number(1)).for_each(|_: u32| host::log(Level::Info, text)),
@@ -109,7 +121,7 @@ impl State {
 
     fn select(&mut self, request: &Request, workers: &Workers) -> Result<Decision, String> {
         self.calls += 1;
-        let script = request.header("x-script").or_else(|| self.setting("select")).unwrap_or_default();
+        let script = request.header(SCRIPT_HEADER).or_else(|| self.setting("select")).unwrap_or_default();
         let (mut text, in_flight) = (self.text(), workers.in_flight());
         for step in steps(&script) {
             match step.0[0] {
@@ -130,7 +142,11 @@ impl State {
                 "names" => (0..step.number(1)).for_each(|name: u32| workers.annotate(&name.to_string(), &in_flight)),
                 "report" => return reject(418, report::view(request, workers, &step.0[1..]).to_string(), None),
                 "recall" => return reject(418, self.recall().to_string(), None),
-                _ => act(&step, &mut text),
+                _ => match effects::act(&step, request, workers) {
+                    Some(Some(decision)) => return Ok(decision),
+                    Some(None) => {}
+                    None => act(&step, &mut text),
+                },
             }
         }
         let least = (0..in_flight.len()).min_by(|&a, &b| in_flight[a].total_cmp(&in_flight[b]));
@@ -146,7 +162,7 @@ impl State {
 
 struct Scripted;
 
-impl policy::Guest for Scripted {
+impl Guest for Scripted {
     fn configure(settings: String) -> Result<(), String> {
         std::panic::set_hook(Box::new(|panic| host::log(Level::Error, &panic.to_string())));
         let settings: Value = serde_json::from_str(&settings).map_err(|cause| cause.to_string())?;

@@ -14,4 +14,4 @@ pub use decision::Decision;
 pub(crate) use filtering::FilterStep;
 pub use filtering::{FilterRow, FilterVerdict};
 pub use log::{DecisionLog, Totals};
-pub use rows::{CandidateRow, DecisionDetail, DecisionSummary, OutcomeRow, ReadRow, SessionRow};
+pub use rows::{CandidateRow, DecisionDetail, DecisionSummary, ModelRow, OutcomeRow, ReadRow, SessionRow};

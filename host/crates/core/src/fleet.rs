@@ -1,6 +1,7 @@
 //! The workers: where they are, what they serve and whether they can.
 
 mod address;
+mod aliases;
 mod census;
 mod engine;
 mod gauges;
@@ -13,13 +14,14 @@ mod spec;
 mod worker;
 
 pub use address::{Address, BaseUrl, MAX_RANKS, Subset};
+pub use aliases::{Alias, Aliases, MAX_ALIASES, MAX_TARGETS, Target};
 pub use census::{Census, Conflict, FleetFull, MAX_WORKERS};
 pub use engine::{Engine, EngineState};
 pub use gauges::{Gauge, Gauges, Reading};
 pub use health::{Breaker, BreakerSettings, Health, Thresholds};
 pub use members::Fleet;
 pub use model::Model;
-pub use names::ServedModel;
+pub use names::{Detour, ServedModel};
 pub use snapshot::{Candidates, FleetSnapshot, ModelError};
 pub use spec::{Pool, Ranks, WorkerSpec};
 pub use worker::Worker;

@@ -10,6 +10,8 @@
 // Each module imports only those above it.
 pub mod types;
 
+pub mod counters;
+
 pub mod fleet;
 
 pub mod request;

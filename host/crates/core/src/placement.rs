@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::cache::events::EventMatch;
 use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::reservation::Reservation;
-use crate::policy::{Observers, Rejection};
+use crate::policy::{Effects, Observers, Rejection};
 use crate::request::Request;
 use crate::request::tenant_loads::Seniority;
 use crate::request::turn::Turn;
@@ -52,6 +52,10 @@ pub struct RouteRequest {
     /// For a decode leg: the worker that computes the prompt.
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
+    /// Once it has been held for this long in all, it moves on to a fallback.
+    pub(crate) patience: Option<Millis>,
+    /// Those of the filters that have sent it to this model.
+    pub(crate) effects: Effects,
     pub(crate) held_since: Option<Time>,
     /// While its wait is a cache filter's doing.
     pub(crate) excused_since: Option<Time>,
@@ -78,6 +82,8 @@ impl RouteRequest {
             least_context: 0,
             prefill_worker: None,
             waited: Waited::default(),
+            patience: None,
+            effects: Effects::default(),
             held_since: None,
             excused_since: None,
             has_kept_place: false,
@@ -138,10 +144,34 @@ impl RouteRequest {
         self.excused_since = is_excused.then_some(now);
     }
 
-    pub(crate) fn placed(&mut self, reservation: Option<Reservation>, now: Time) -> Placed {
+    fn waited_until(&mut self, now: Time) -> Waited {
         self.age(now);
-        Placed { reservation, waited: Waited { held: self.held(now), excused: self.excused(now), ..self.waited } }
+        Waited { held: self.held(now), excused: self.excused(now), ..self.waited }
     }
+
+    pub(crate) fn placed(&mut self, reservation: Option<Reservation>, now: Time) -> Placed {
+        Placed { reservation, waited: self.waited_until(now) }
+    }
+
+    /// Without a redirect, its model has kept it waiting for too long.
+    pub(crate) fn moved(&mut self, redirect: Option<Redirect>, now: Time) -> Refusal {
+        Refusal::Moved(Box::new(Move { redirect, waited: Waited { last_hold: None, ..self.waited_until(now) } }))
+    }
+}
+
+/// A filter's call for another model.
+#[derive(Debug)]
+pub struct Redirect {
+    pub filter: Arc<str>,
+    pub model: Arc<str>,
+    /// What else it has asked for in that call.
+    pub(crate) effects: Effects,
+}
+
+#[derive(Debug)]
+pub struct Move {
+    pub redirect: Option<Redirect>,
+    pub(crate) waited: Waited,
 }
 
 pub struct Placed {
@@ -178,4 +208,13 @@ pub enum Refusal {
     HeldTooMany,
     #[error("the gateway held this request for longer than --max-hold-secs allows")]
     HeldTooLong,
+    /// It is for [`ModelChoice`](crate::router::models::ModelChoice) to follow.
+    #[error("the request is to go to another model")]
+    Moved(Box<Move>),
+    #[error("the filter {0} sends this request back to a model that has passed it on")]
+    ModelLoop(Arc<str>),
+    #[error("the filter {0} sends this request to a model that its tenant may not use")]
+    ModelNotAllowed(Arc<str>),
+    #[error("the filter {0} sends this request to a model that no worker serves")]
+    ModelUnknown(Arc<str>),
 }

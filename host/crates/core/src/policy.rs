@@ -2,6 +2,7 @@
 
 mod console;
 mod deployment;
+mod effects;
 mod fault;
 mod outcome;
 mod program;
@@ -13,6 +14,7 @@ mod waiters;
 
 pub use console::Console;
 pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, Scope};
+pub use effects::{Effect, EffectRow, Effects, MAX_VALUE_BYTES};
 pub use fault::{Fault, FaultKind};
 pub use outcome::{End, Outcome};
 pub(crate) use outcome::{Observer, Observers, Outcomes};

@@ -8,11 +8,13 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
+use pointsman_protocol::editable::carries_credentials;
 use pointsman_protocol::engines::Dialect;
-use pointsman_protocol::prompt::{Blocks, Prompt};
+use pointsman_protocol::prompt::{Blocks, MediaKind, Prompt, Route};
 use pointsman_protocol::session::SessionName;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::counters::{Ledger, Spent};
 use crate::fleet::ServedModel;
 use crate::request::tenant_loads::TenantShare;
 use crate::request::tenants::Caller;
@@ -21,26 +23,6 @@ use crate::types::{Millis, Tokens};
 
 /// An estimated prompt is taken to be this much longer, when the question is whether it fits.
 const ESTIMATE_MARGIN: f64 = 1.1;
-
-/// A header carries credentials if its name, less `-` and `_`, has one of these or ends in "token".
-const CREDENTIAL_WORDS: &[&str] = &[
-    "authorization",
-    "cookie",
-    "credential",
-    "password",
-    "secret",
-    "jwt",
-    "apikey",
-    "accesskey",
-    "adminkey",
-    "authkey",
-    "subscriptionkey",
-];
-
-pub fn carries_credentials(header: &str) -> bool {
-    let squeezed = header.to_ascii_lowercase().replace(['-', '_'], "");
-    CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token")
-}
 
 /// What a front door has read of a request.
 pub struct RequestParts {
@@ -67,6 +49,8 @@ pub struct Request {
     /// Over all the prompts of a batch; estimated when there is only text.
     pub prompt_tokens: Tokens,
     pub caller: Caller,
+    /// How many items of each [`MediaKind`] it has.
+    pub media: [u32; MediaKind::COUNT],
     /// For each item of media: where it ends in the blocks, and its tokens with those of the items before.
     pub(crate) media_tokens: Vec<(u32, f64)>,
     pub(crate) session: Option<SessionName>,
@@ -75,6 +59,8 @@ pub struct Request {
     pub(crate) turn: Option<Box<Turn>>,
     /// While any of its legs is in flight.
     pub(crate) tenant_share: Mutex<Weak<TenantShare>>,
+    /// Once a rule has had it counted.
+    pub(crate) ledger: OnceLock<Arc<Ledger>>,
     /// If a trial counts it: whether it arrived in one of the candidate's blocks.
     pub(crate) is_candidates: OnceLock<bool>,
 }
@@ -92,6 +78,7 @@ impl Request {
             uri,
             headers,
             model,
+            media: prompt.media_counts(),
             prompt,
             blocks,
             blocks_as_text,
@@ -103,8 +90,20 @@ impl Request {
             session_hash,
             turn: None,
             tenant_share: Mutex::default(),
+            ledger: OnceLock::new(),
             is_candidates: OnceLock::new(),
         }
+    }
+
+    /// Makes it the same request as `earlier`, which was for another model.
+    pub fn follow(&mut self, earlier: &Self) {
+        self.ledger.clone_from(&earlier.ledger);
+        self.is_candidates.clone_from(&earlier.is_candidates);
+    }
+
+    /// What it is taken to use until its engine says. None on a route such as `/tokenize`, where no model reads a prompt.
+    pub fn estimate(&self) -> Option<Spent> {
+        (self.prompt.route() != Route::Other).then(|| Spent::estimated(self.prompt_tokens.as_f64()))
     }
 
     /// The client's name for its session.

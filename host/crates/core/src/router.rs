@@ -3,6 +3,7 @@
 //! A driver with threads gives each [`Job`] one of its own. One without calls [`Router::tick`].
 
 pub mod attempts;
+pub mod models;
 pub(crate) mod retry_budget;
 pub mod witnesses;
 
@@ -19,6 +20,7 @@ use crate::placement::RouteRequest;
 use crate::placement::reservation::Reservation;
 use crate::policy::{Scope, Telemetry};
 use crate::request::Request;
+use crate::router::models::Draws;
 use crate::router::retry_budget::RetryBudget;
 use crate::router::witnesses::Witnesses;
 use crate::routing::trial::Observation;
@@ -40,6 +42,7 @@ pub struct Router {
     schedulers: ArcSwap<BTreeMap<Scope, Arc<Scheduler>>>,
     pub(crate) retry_budget: RetryBudget,
     pub witnesses: Witnesses,
+    draws: Draws,
 }
 
 impl Router {
@@ -64,6 +67,7 @@ impl Router {
             schedulers: ArcSwap::default(),
             retry_budget: RetryBudget::default(),
             witnesses: Witnesses::default(),
+            draws: Draws::new(seed),
         };
         router.add_schedulers(&router.table());
         Ok(router)

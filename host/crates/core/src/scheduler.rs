@@ -2,6 +2,7 @@
 
 mod accepted;
 mod context;
+mod counting;
 mod decide;
 mod filtering;
 mod holding;

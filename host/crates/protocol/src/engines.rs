@@ -24,6 +24,7 @@ pub use routes::Inference;
 use crate::gauges::{LoadReport, Metric, samples};
 use crate::percent;
 use crate::prompt::Route;
+use crate::text::matches_pattern;
 
 /// In the order in which an engine that does not say what it is gets asked.
 pub static ALL: [&Dialect; 6] =
@@ -78,13 +79,8 @@ pub fn control(path: &str) -> Control {
     let path = percent::decoded(path).unwrap_or_default();
     let last = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     let routes = ALL.into_iter().flat_map(|dialect| dialect.controls);
-    let mut known = routes.filter(|(pattern, _)| matches_name(pattern, last));
+    let mut known = routes.filter(|(pattern, _)| matches_pattern(pattern, last));
     known.next().map(|(_, control)| *control).unwrap_or_default()
-}
-
-/// A pattern that ends in `*` stands for all names that start so.
-pub(crate) fn matches_name(pattern: &str, name: &str) -> bool {
-    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
 }
 
 /// Reads the answer to one of the dialects' `load_routes`. None if it is no engine's.

@@ -8,6 +8,8 @@ mod encoding;
 mod ids;
 mod json;
 mod media;
+mod opening;
+mod output_limit;
 mod route;
 mod session;
 mod shapes;
@@ -27,6 +29,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub use self::blocks::Blocks;
 pub use self::json::{Document, Value};
 pub use self::media::{Media, MediaKind};
+pub use self::opening::Opening;
+pub use self::output_limit::OUTPUT_LIMITS;
 pub use self::route::Route;
 use self::session::InBody;
 pub use self::shapes::{BILLING_LINE, BillingLine, without_billing_stamp};
@@ -46,20 +50,15 @@ const PROMPT_KEYS: &str = "system instructions tools functions messages prompt i
     documents image_data audio_data video_data features suffix prediction cache_salt extra_key instances input_extra \
     input_prefix input_suffix texts items state";
 
-/// Where the APIs have their limit on output. Of several in one request, the first counts.
-const OUTPUT_LIMITS: [&str; 7] = [
-    "/max_completion_tokens",
-    "/max_tokens",
-    "/max_output_tokens",
-    "/sampling_params/max_new_tokens",
-    "/sampling_params/max_tokens",
-    "/options/num_predict",
-    "/n_predict",
-];
+/// Whether a request's member of that name can have a client's text or secrets.
+pub fn is_prompt_key(key: &str) -> bool {
+    PROMPT_KEYS.split(' ').any(|known| known.eq_ignore_ascii_case(key))
+}
 
 /// A request body, as routing sees it. It has no `Debug`, so that it cannot reach a log.
 #[derive(Default)]
 pub struct Prompt {
+    route: Route,
     document: Document,
     model: Option<String>,
     lora_path: Option<String>,
@@ -81,6 +80,7 @@ impl Prompt {
         let nested_session = body.session_params.and_then(|params| params.get("session_id"));
         let nested_samples = || body.sampling_params.and_then(|params| params.first_or_self().get("n"));
         Ok(Prompt {
+            route,
             model: body.model.and_then(name),
             lora_path: body.lora_path.and_then(|paths| paths.elements().chain([paths]).find_map(name)),
             session: nested_session.and_then(session::key).or_else(|| body.session_id.and_then(session::key)),
@@ -97,6 +97,10 @@ impl Prompt {
     /// The prompt of a request without a JSON body.
     pub fn empty() -> Prompt {
         Prompt::default()
+    }
+
+    pub fn route(&self) -> Route {
+        self.route
     }
 
     pub fn model(&self) -> Option<&str> {
@@ -157,12 +161,6 @@ impl Prompt {
             (own, Some(group)) => Some(group.salt(&own.map(Value::spelling).unwrap_or_default())),
             (own, None) => Some(own.and_then(Value::string).unwrap_or_default().into_owned()),
         }
-    }
-
-    /// The limit that the request sets on its output, with an engine's `own` field first. A negative number means no limit.
-    pub fn output_limit(&self, own: Option<&str>) -> Option<f64> {
-        let number = |pointer| self.field(pointer)?.parse::<f64>().ok().filter(|limit| limit.is_finite());
-        own.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
     }
 
     /// Whether it is a system prompt or tools with at most one message after them, and so has no history.
@@ -239,6 +237,15 @@ impl Prompt {
         self.content.has_media
     }
 
+    /// How many items of each [`MediaKind`] it has.
+    pub fn media_counts(&self) -> [u32; MediaKind::COUNT] {
+        let mut counts = [0; MediaKind::COUNT];
+        for media in self.media() {
+            counts[media.kind as usize] += 1;
+        }
+        counts
+    }
+
     /// The media whose tokens are not among [`Prompt::tokens`], in the prompt's order.
     pub fn media(&self) -> &[Media] {
         &self.content.media
@@ -256,7 +263,7 @@ impl Prompt {
     /// The same, but None for what is a part of the prompt, or has one.
     pub fn field_outside_prompt(&self, pointer: &str) -> Option<String> {
         let key = pointer.split('/').nth(1)?;
-        self.field(pointer).filter(|_| !PROMPT_KEYS.split(' ').any(|it| it == key))
+        self.field(pointer).filter(|_| !is_prompt_key(key))
     }
 
     /// Whether the body has this top-level key, whatever its value.
@@ -284,7 +291,7 @@ impl Prompt {
 
     /// The body in UTF-8 with `edits` applied in order and every other byte kept; none unless it is an object.
     pub fn splice(&self, edits: &[Edit<'_>]) -> Option<Bytes> {
-        splice::apply(&self.document, edits)
+        self.document.splice(edits)
     }
 }
 

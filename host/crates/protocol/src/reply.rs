@@ -3,6 +3,7 @@
 //! Nothing is buffered: a small state machine reads the JSON as it comes, and knows at each value where in the
 //! reply it is, so generated text or tool arguments cannot pass for usage. Most events of a stream skip even that.
 
+mod asking;
 mod error;
 mod facts;
 mod filter;
@@ -13,6 +14,7 @@ mod usage;
 
 use bytes::Bytes;
 
+pub use self::asking::{StreamUsage, UsageRemover, UsageRequest};
 pub use self::error::says_too_long;
 use self::facts::Facts;
 use self::scanner::{Scanner, Word};
@@ -25,6 +27,9 @@ pub struct Meter {
     line: Option<Line>,
     scanner: Scanner,
     facts: Facts,
+    reads_every_event: bool,
+    /// The events that were not read, and are taken to have a token each.
+    routine_events: u32,
 }
 
 /// Engines put each event's JSON on one `data` line, so each such line is read by itself.
@@ -42,15 +47,30 @@ impl Meter {
             line: event_stream.then(|| Line::Field(Word::default())),
             scanner: Scanner::default(),
             facts: Facts::new(event_stream),
+            reads_every_event: false,
+            routine_events: 0,
         }
+    }
+
+    /// For a meter whose [`Meter::token_events`] must leave out events such as pings.
+    pub fn reading_every_event(self, reads_every_event: bool) -> Meter {
+        Meter { reads_every_event, facts: self.facts.watching_every_token(reads_every_event), ..self }
+    }
+
+    /// How many of a stream's events have brought output.
+    pub fn token_events(&self) -> u32 {
+        self.facts.token_events().saturating_add(self.routine_events)
     }
 
     /// Returns true once for a stream: for the chunk that brings the first generated token.
     pub fn feed(&mut self, chunk: &Bytes) -> bool {
         let awaited = self.facts.awaits_token();
+        let may_skip = !awaited && !self.reads_every_event;
         match &self.line {
             None => self.scanner.feed(chunk, &mut self.facts),
-            Some(Line::Field(name)) if !awaited && name.is_empty() && filter::is_routine(chunk) => {}
+            Some(Line::Field(name)) if may_skip && name.is_empty() && filter::is_routine(chunk) => {
+                self.routine_events = self.routine_events.saturating_add(filter::events(chunk));
+            }
             Some(_) => self.feed_lines(chunk),
         }
         awaited && !self.facts.awaits_token()

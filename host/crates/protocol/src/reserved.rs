@@ -7,6 +7,7 @@ use memchr::memmem;
 use crate::engines;
 use crate::prompt::{Edit, Prompt};
 use crate::stored::ID_FIELD;
+use crate::text::matches_pattern;
 
 /// The routing sidecar that llm-d puts in front of an engine connects to the addresses in these.
 const SIDECAR_HEADERS: &[&str] = &["x-prefiller-*", "x-encoder-hosts-ports", "x-data-parallel-host-port"];
@@ -22,7 +23,7 @@ fn names_address(request_id: &[u8]) -> bool {
 pub fn remove_headers(headers: &mut HeaderMap) {
     let is_reserved = |name: &str| {
         let mut patterns = engines::ALL.iter().flat_map(|dialect| dialect.reserved_headers).chain(SIDECAR_HEADERS);
-        name.starts_with("x-") && patterns.any(|pattern| engines::matches_name(pattern, name))
+        name.starts_with("x-") && patterns.any(|pattern| matches_pattern(pattern, name))
     };
     let reserved: Vec<HeaderName> = headers.keys().filter(|name| is_reserved(name.as_str())).cloned().collect();
     for name in reserved {

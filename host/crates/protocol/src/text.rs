@@ -24,6 +24,14 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// Whether `name` is what the pattern says, in which each `*` stands for any text.
+pub fn matches_pattern(pattern: &str, name: &str) -> bool {
+    let Some((start, middle)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = middle.rsplit_once('*').unwrap_or(("", middle));
+    let inside = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+    inside.and_then(|inside| middle.split('*').try_fold(inside, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+}
+
 /// The candidate that `typed` is most likely a misspelling of.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
@@ -34,6 +42,13 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        let patterns = ["a-b-c", "a-*", "*", "*-b-*", "a*b*c*", "a-b", "a-b*b-c", "*b", "a*c*b*"];
+        let matched = patterns.map(|pattern| matches_pattern(pattern, "a-b-c"));
+        assert_eq!(matched, [true, true, true, true, true, false, false, false, false]);
+    }
 
     #[test]
     fn control_characters_are_escaped_and_other_text_is_kept() {

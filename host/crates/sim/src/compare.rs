@@ -118,8 +118,8 @@ impl Part {
         let all = || among.iter().map(|&at| (&rows[at], &outcomes[at]));
         let served = all().filter(|(_, it)| it.served.is_some()).count();
         let goodput = (!slo.is_empty()).then(|| {
-            let good = all().filter(|(row, outcome)| slo::is_good(slo, row, outcome)).count() as f64;
-            let meets_slo = slo.iter().all(|limit| limit.figure(all()) <= limit.ms);
+            let good = all().filter(|(_, outcome)| slo::is_good(slo, outcome)).count() as f64;
+            let meets_slo = slo.iter().all(|limit| limit.figure(all().map(|(_, outcome)| outcome)) <= limit.ms);
             Goodput { per_second: good * 1e3 / span_ms, share: good / among.len() as f64, meets_slo }
         });
         Self { figures: Figures::of(all()), served, refused: among.len() - served, goodput }
@@ -195,8 +195,7 @@ pub fn compare(
         })
         .collect();
     let judge = Judge::new(questions.objective, &questions.slo, policies.iter().flat_map(|it| &it.outcomes));
-    let ranking = judge.rank(rows, &Vec::from_iter(0..rows.len()), &entrants);
-    let group_rankings =
-        groups.iter().map(|(name, among)| (name.clone(), judge.rank(rows, among, &entrants))).collect();
+    let ranking = judge.rank(&Vec::from_iter(0..rows.len()), &entrants);
+    let group_rankings = groups.iter().map(|(name, among)| (name.clone(), judge.rank(among, &entrants))).collect();
     Ok(Comparison { questions: questions.clone(), policies, ranking, group_rankings })
 }

@@ -7,7 +7,7 @@
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use serde::Serialize;
 
@@ -91,6 +91,8 @@ pub struct Engine<'a> {
     memory: KvMemory,
     /// For each row, in place of what the memory has.
     known_hits: Option<&'a [u32]>,
+    /// The requests whose output a rule has cut short, and to how many tokens.
+    shortened: HashMap<usize, u32>,
     waiting: VecDeque<usize>,
     prefilling: VecDeque<Prefill>,
     /// By the step that gives their last token.
@@ -107,6 +109,7 @@ impl<'a> Engine<'a> {
             rows,
             memory: KvMemory::new(model.cache_tokens),
             known_hits: None,
+            shortened: HashMap::new(),
             waiting: VecDeque::new(),
             prefilling: VecDeque::new(),
             decoding: BinaryHeap::new(),
@@ -131,6 +134,13 @@ impl<'a> Engine<'a> {
         self.stretch.map(|stretch| stretch.start_ms + stretch.steps as f64 * stretch.step_ms)
     }
 
+    /// For a request that is about to be accepted.
+    pub fn limit_output(&mut self, request: usize, tokens: u32) {
+        if tokens < self.rows[request].output_tokens {
+            self.shortened.insert(request, tokens);
+        }
+    }
+
     /// The request is seen once the step in progress has ended.
     pub fn accept(&mut self, request: usize, now_ms: f64) {
         self.waiting.push_back(request);
@@ -148,7 +158,8 @@ impl<'a> Engine<'a> {
         self.steps_done += self.stretch.take().map_or(0, |stretch| stretch.steps);
         while let Some(Prefill { request, cached_tokens, .. }) = self.prefilling.pop_front_if(|p| p.tokens_left == 0) {
             events.push(Event::FirstToken { request, cached_tokens });
-            self.decoding.push(Reverse((self.steps_done + u64::from(self.rows[request].output_tokens - 1), request)));
+            let output_tokens = self.shortened.remove(&request).unwrap_or(self.rows[request].output_tokens);
+            self.decoding.push(Reverse((self.steps_done + u64::from(output_tokens - 1), request)));
             self.context_tokens += u64::from(self.rows[request].input_tokens);
         }
         while let Some(&Reverse((_, request))) = self.decoding.peek().filter(|next| next.0.0 <= self.steps_done) {

@@ -18,6 +18,8 @@ pub struct Outcome {
 pub struct Served {
     pub worker: u32,
     pub cached_tokens: Option<u32>,
+    /// Fewer than its row has, if a rule has capped them.
+    pub output_tokens: u32,
     pub ttft_ms: Option<f64>,
     pub total_ms: f64,
 }
@@ -65,7 +67,7 @@ impl Figures {
         let served: Vec<_> = all.filter_map(|(row, outcome)| Some((row, outcome.served?))).collect();
         let sum =
             |part: fn(&Row, &Served) -> Option<f64>| served.iter().filter_map(|(row, it)| part(row, it)).sum::<f64>();
-        let later_tokens = sum(|row, it| it.ttft_ms.map(|_| (row.output_tokens - 1).into()));
+        let later_tokens = sum(|_, it| it.ttft_ms.map(|_| (it.output_tokens - 1).into()));
         (!served.is_empty()).then(|| Self {
             hit_rate: sum(|_, it| it.cached_tokens.map(f64::from))
                 / sum(|row, it| it.cached_tokens.map(|_| row.input_tokens.into())),
@@ -82,7 +84,13 @@ pub fn limit(engine: EngineModel, rows: &[Row]) -> Vec<Outcome> {
     let serve = |row: &Row| {
         let cached = engine.cached_tokens(row, cache.pass(row));
         let (first_ms, total_ms) = engine.alone_ms(row, cached);
-        let served = Served { worker: 0, cached_tokens: Some(cached), ttft_ms: Some(first_ms), total_ms };
+        let served = Served {
+            worker: 0,
+            cached_tokens: Some(cached),
+            output_tokens: row.output_tokens,
+            ttft_ms: Some(first_ms),
+            total_ms,
+        };
         Outcome { arrived_ms: row.at_ms, served: Some(served) }
     };
     rows.iter().map(serve).collect()
@@ -95,6 +103,7 @@ pub fn measured(rows: &[Row]) -> Vec<Outcome> {
         let served = measured.map(|it| Served {
             worker: 0,
             cached_tokens: it.cached_tokens,
+            output_tokens: row.output_tokens,
             ttft_ms: it.ttft_ms,
             total_ms: it.total_ms,
         });

@@ -84,7 +84,13 @@ impl<'a> Sent<'a> {
                 (measured.ttft_ms.map(|_| first_ms - arrived_ms), measured.cached_tokens.map(|_| cached));
             Outcome {
                 arrived_ms,
-                served: Some(Served { worker: 0, cached_tokens, ttft_ms, total_ms: last_ms - arrived_ms }),
+                served: Some(Served {
+                    worker: 0,
+                    cached_tokens,
+                    output_tokens: row.output_tokens,
+                    ttft_ms,
+                    total_ms: last_ms - arrived_ms,
+                }),
             }
         };
         rows.iter().zip(&self.measured).zip(serve(model, rows, hits)).map(outcome).collect()

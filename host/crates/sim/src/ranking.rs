@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use crate::figures::{Outcome, rank};
 use crate::slo::{self, Limit};
-use crate::trace::Row;
 
 const STRETCHES: usize = 20;
 const DRAWS: usize = 200;
@@ -74,7 +73,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Of the rows at these positions, of which there is at least one.
-    pub fn cost(&self, rows: &[Row], outcomes: &[Outcome], among: &[usize]) -> f64 {
+    pub fn cost(&self, outcomes: &[Outcome], among: &[usize]) -> f64 {
         let ttft = |&at: &usize| outcomes[at].served.and_then(|it| it.ttft_ms).unwrap_or(self.penalty_ms);
         let total = |&at: &usize| outcomes[at].served.map_or(self.penalty_ms, |it| it.total_ms);
         let (count, mean_total) = (among.len() as f64, || among.iter().map(total).sum::<f64>() / among.len() as f64);
@@ -86,14 +85,13 @@ impl<'a> Judge<'a> {
                 mean_total() + TAIL_WEIGHT * *waits.select_nth_unstable_by(rank(among.len(), 99.0), f64::total_cmp).1
             }
             Objective::Goodput => {
-                (count + 1.0)
-                    / (among.iter().filter(|&&at| slo::is_good(self.slo, &rows[at], &outcomes[at])).count() + 1) as f64
+                (count + 1.0) / (among.iter().filter(|&&at| slo::is_good(self.slo, &outcomes[at])).count() + 1) as f64
             }
         }
     }
 
-    pub fn rank(&self, rows: &[Row], among: &[usize], entrants: &[Entrant]) -> Ranking {
-        let costs: Vec<_> = entrants.iter().map(|it| self.cost(rows, it.runs[0], among)).collect();
+    pub fn rank(&self, among: &[usize], entrants: &[Entrant]) -> Ranking {
+        let costs: Vec<_> = entrants.iter().map(|it| self.cost(it.runs[0], among)).collect();
         let mut order: Vec<_> = (0..entrants.len()).collect();
         order.sort_by(|&a, &b| {
             entrants[a].has_faulted.cmp(&entrants[b].has_faulted).then(costs[a].total_cmp(&costs[b]))
@@ -104,8 +102,7 @@ impl<'a> Judge<'a> {
         for draw in 0..if entrants.len() > 1 { DRAWS } else { 1 } {
             let drawn: Vec<_> =
                 stretches.iter().flat_map(|_| stretches[rng.usize(..stretches.len())]).copied().collect();
-            let costs: Vec<_> =
-                entrants.iter().map(|it| self.cost(rows, it.runs[draw % it.runs.len()], &drawn)).collect();
+            let costs: Vec<_> = entrants.iter().map(|it| self.cost(it.runs[draw % it.runs.len()], &drawn)).collect();
             draws.iter_mut().zip(&costs).for_each(|(draws, cost)| draws.push(cost / costs[best] - 1.0));
         }
         let standing = |position: usize| {

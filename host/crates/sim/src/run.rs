@@ -6,9 +6,10 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use pointsman_core::fleet::{Pool, Reading, WorkerSpec};
 use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::placement::{Placed, Update};
+use pointsman_core::placement::{Refusal, Update};
 use pointsman_core::policy::{Counts, End, Scope};
-use pointsman_core::request::RequestParts;
+use pointsman_core::request::{Request, RequestParts};
+use pointsman_core::router::models::ModelChoice;
 use pointsman_core::routing::PolicyStatus;
 use pointsman_core::routing::trial::{Fate, Observation};
 use pointsman_core::types::{Time, Tokens};
@@ -47,12 +48,17 @@ pub fn run(setup: &Setup, rows: &[Row], routing: &Routing, number: u64, progress
 /// Returns the model of the rows that name none.
 fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow::Result<&'a str> {
     let default = setup.fleet.iter().find_map(|it| it.models.first()).map_or(MODEL, String::as_str);
-    let named: BTreeSet<_> = rows.iter().map(|row| row.details().model.as_deref().unwrap_or(default)).collect();
-    ensure!(named.len() <= MAX_MODELS, "the trace names more than {MAX_MODELS} models");
-    let is_served =
-        |model: &&&str| setup.fleet.iter().any(|it| it.models.is_empty() || it.models.iter().any(|it| it == **model));
-    if let Some(model) = named.iter().find(|model| !is_served(model)) {
-        anyhow::bail!("the trace names the model {model:?}, which no worker serves");
+    let asked: BTreeSet<_> = rows.iter().map(|row| row.details().model.as_deref().unwrap_or(default)).collect();
+    ensure!(asked.len() <= MAX_MODELS, "the trace names more than {MAX_MODELS} models");
+    let is_listed = |name: &str| setup.fleet.iter().any(|worker| worker.models.iter().any(|model| model == name));
+    let has_any_model = setup.fleet.iter().any(|worker| worker.models.is_empty());
+    let (aliases, mut named) = (driver.cluster().aliases(), BTreeSet::new());
+    for name in asked {
+        let targets = aliases.find(name, || is_listed(name)).map(|alias| aliases.targets(alias, name, 0));
+        let models = targets.map_or(vec![name.into()], |all| all.into_iter().map(|target| target.model).collect());
+        let is_served = has_any_model || models.iter().any(|model| is_listed(model));
+        ensure!(is_served, "the trace names the model {name:?}, which no worker serves");
+        named.extend(models);
     }
     for number in 0..setup.workers {
         let (worker, url) = (setup.worker(number), setup.url(number));
@@ -92,6 +98,7 @@ pub fn play(
             Some(agents) => Arrivals::by_agents(rows, agents, setup.engine),
             None => Arrivals::as_recorded(rows),
         },
+        unplaced: HashMap::new(),
         sent: HashMap::new(),
         on_trial: HashMap::new(),
         outcomes: vec![Outcome::default(); rows.len()],
@@ -120,7 +127,7 @@ pub fn play(
             world.report(now_ms);
             report_ms = world.is_busy().then_some(now_ms + REPORT_MS);
         }
-        router_due_ms = world.settle(now_ms);
+        router_due_ms = world.settle(now_ms)?;
     }
     let World { driver, outcomes, arrivals, last_refusal, .. } = world;
     let (mut status, policy) = driver.router.table().status(&Scope::Default);
@@ -142,14 +149,22 @@ struct World<'a> {
     /// The bits of a time, which sort as it does, and the slot.
     engines_due: BTreeSet<(u64, usize)>,
     arrivals: Arrivals,
+    unplaced: HashMap<usize, Unplaced>,
     sent: HashMap<usize, Sent>,
     on_trial: HashMap<usize, Observation>,
     outcomes: Vec<Outcome>,
     last_refusal: Option<String>,
 }
 
+/// A request that the router has.
+struct Unplaced {
+    request: Arc<Request>,
+    models: ModelChoice,
+}
+
 struct Sent {
     reservation: Reservation,
+    output_tokens: u32,
     first_token_ms: f64,
     cached_tokens: u32,
 }
@@ -182,31 +197,87 @@ impl<'a> World<'a> {
         let Some(request) = self.arrivals.pop() else { return Ok(()) };
         let row = &self.rows[request];
         self.outcomes[request].arrived_ms = now_ms;
-        let model = row.details().model.as_deref().unwrap_or(self.model);
-        let parts = client::request(request, row, model, self.is_streamed(request))?;
-        let prepared = self.driver.cluster().prepare(RequestParts { caller: self.routing.caller(row), ..parts });
+        let (name, mut parts) = (row.details().model.as_deref().unwrap_or(self.model), self.parts(request)?);
+        let session = || row.session.map(|session| session.to_string());
+        let plain = || parts.caller.may_ask_for(name).then(|| (parts.model.clone(), ModelChoice::default()));
+        let chosen = self.driver.router.choose_model(name, &parts.caller, &parts.prompt, session);
+        let Some((model, models)) = chosen.map_or_else(plain, Result::ok) else {
+            self.refused(request, format!("the tenant may not use the model {name}"), now_ms);
+            return Ok(());
+        };
+        parts.model = model;
+        let prepared = self.driver.cluster().prepare(parts);
         self.on_trial.extend(self.driver.router.observe_for_trial(&prepared).map(|it| (request, it)));
-        self.driver.submit(request, self.driver.router.route_request(Arc::new(prepared), Pool::Regular));
+        self.submit(request, Unplaced { request: Arc::new(prepared), models });
         Ok(())
     }
 
+    fn parts(&self, request: usize) -> anyhow::Result<RequestParts> {
+        let row = &self.rows[request];
+        let model = row.details().model.as_deref().unwrap_or(self.model);
+        let parts = client::request(request, row, model, self.is_streamed(request))?;
+        Ok(RequestParts { caller: self.routing.caller(row), ..parts })
+    }
+
+    fn submit(&mut self, number: usize, unplaced: Unplaced) {
+        let mut route = self.driver.router.route_request(unplaced.request.clone(), Pool::Regular);
+        unplaced.models.amend(&mut route);
+        self.driver.submit(number, route);
+        self.unplaced.insert(number, unplaced);
+    }
+
     /// Lets the router do what is due, sends what it has placed, and returns when it is next due.
-    fn settle(&mut self, now_ms: f64) -> Option<f64> {
-        let (updates, next_due) = self.driver.settle();
-        for (request, update) in updates {
-            match update {
-                Update::Held => {}
-                Update::Decided(Ok(Placed { reservation: Some(mut reservation), .. })) => {
-                    self.with_engine(reservation.worker.slot().index(), |engine| engine.accept(request, now_ms));
-                    reservation.sending();
-                    reservation.answered(200);
-                    self.sent.insert(request, Sent { reservation, first_token_ms: 0.0, cached_tokens: 0 });
+    fn settle(&mut self, now_ms: f64) -> anyhow::Result<Option<f64>> {
+        loop {
+            let (updates, next_due) = self.driver.settle();
+            let mut has_resubmitted = false;
+            for (request, update) in updates {
+                let Update::Decided(placement) = update else { continue };
+                let Some(unplaced) = self.unplaced.remove(&request) else { continue };
+                match placement.map(|placed| placed.reservation) {
+                    Ok(Some(reservation)) => self.send(request, reservation, now_ms),
+                    Ok(None) => self.refused(request, "the policy chose no worker".to_owned(), now_ms),
+                    Err(refusal) => has_resubmitted |= self.change_model(request, unplaced, refusal, now_ms)?,
                 }
-                Update::Decided(Ok(_)) => self.refused(request, "the policy chose no worker".to_owned(), now_ms),
-                Update::Decided(Err(refusal)) => self.refused(request, refusal.to_string(), now_ms),
+            }
+            if !has_resubmitted {
+                return Ok(next_due.map(Time::as_ms));
             }
         }
-        next_due.map(Time::as_ms)
+    }
+
+    fn send(&mut self, request: usize, mut reservation: Reservation, now_ms: f64) {
+        let limit = reservation.effects().output_limit().unwrap_or(u64::MAX);
+        let output_tokens = limit.clamp(1, self.rows[request].output_tokens.into()) as u32;
+        self.with_engine(reservation.worker.slot().index(), |engine| {
+            engine.limit_output(request, output_tokens);
+            engine.accept(request, now_ms);
+        });
+        reservation.sending();
+        reservation.answered(200);
+        self.sent.insert(request, Sent { reservation, output_tokens, first_token_ms: 0.0, cached_tokens: 0 });
+    }
+
+    /// Says whether the request has another model to go to.
+    fn change_model(
+        &mut self,
+        number: usize,
+        unplaced: Unplaced,
+        refusal: Refusal,
+        now_ms: f64,
+    ) -> anyhow::Result<bool> {
+        let Unplaced { request: earlier, mut models } = unplaced;
+        let model = match models.after(&self.driver.router, &earlier, refusal) {
+            Ok(model) => model,
+            Err(refusal) => {
+                self.refused(number, refusal.to_string(), now_ms);
+                return Ok(false);
+            }
+        };
+        let mut request = self.driver.cluster().prepare(RequestParts { model, ..self.parts(number)? });
+        request.follow(&earlier);
+        self.submit(number, Unplaced { request: Arc::new(request), models });
+        Ok(true)
     }
 
     fn refused(&mut self, request: usize, cause: String, now_ms: f64) {
@@ -247,15 +318,19 @@ impl<'a> World<'a> {
     }
 
     fn finish(&mut self, request: usize, slot: usize, now_ms: f64) {
-        let Some(Sent { reservation, first_token_ms, cached_tokens }) = self.sent.remove(&request) else { return };
+        let Some(Sent { reservation, output_tokens, first_token_ms, cached_tokens }) = self.sent.remove(&request)
+        else {
+            return;
+        };
         let row = &self.rows[request];
-        let [prompt, cached, completion] = [row.input_tokens, cached_tokens, row.output_tokens].map(|n| Some(n.into()));
+        let [prompt, cached, completion] = [row.input_tokens, cached_tokens, output_tokens].map(|n| Some(n.into()));
         let usage = Usage { prompt, cached, completion };
         reservation.finish(End::Completed, usage);
         self.on_trial.remove(&request).into_iter().for_each(|it| it.finish(Fate::Served, usage));
         let (outcome, cached_tokens) = (&mut self.outcomes[request], Some(cached_tokens));
         let total_ms = now_ms - outcome.arrived_ms;
-        outcome.served = Some(Served { worker: slot as u32, cached_tokens, ttft_ms: Some(first_token_ms), total_ms });
+        outcome.served =
+            Some(Served { worker: slot as u32, cached_tokens, output_tokens, ttft_ms: Some(first_token_ms), total_ms });
         self.arrivals.answered(request, now_ms);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use pointsman_core::cluster::settings::Settings;
+use pointsman_core::fleet::Aliases;
 use pointsman_core::policy::{Deployment, Scope};
 use pointsman_core::request::tenants::{Caller, Tenant};
 use pointsman_core::routing::{Admission, Rules};
@@ -45,6 +46,9 @@ pub struct Routing {
     /// The filters in their order, and models' own policies.
     pub others: Vec<(Scope, Arc<Deployment>)>,
     pub admission: Option<Admission>,
+    /// The filter that enforces tenants' limits.
+    pub limits: Option<Arc<Deployment>>,
+    pub aliases: Arc<Aliases>,
     /// Those that the operator has described, each with its priority.
     pub tenants: HashMap<String, (Arc<Tenant>, Option<i8>)>,
 }
@@ -89,7 +93,15 @@ impl Setup {
 
 impl Routing {
     pub fn of(policy: Arc<Deployment>) -> Self {
-        Self { settings: Settings::default(), policy, others: Vec::new(), admission: None, tenants: HashMap::new() }
+        Self {
+            settings: Settings::default(),
+            policy,
+            others: Vec::new(),
+            admission: None,
+            limits: None,
+            aliases: Arc::default(),
+            tenants: HashMap::new(),
+        }
     }
 
     /// Each component gets a clean record.
@@ -99,7 +111,10 @@ impl Routing {
             rules.add(scope.clone(), other.fresh());
         }
         rules.admission = self.admission.as_ref().map(Admission::fresh);
-        Driver::new(self.settings.clone(), seed, rules)
+        rules.limits = self.limits.as_ref().map(|limits| limits.fresh());
+        let driver = Driver::new(self.settings.clone(), seed, rules)?;
+        driver.cluster().set_aliases(self.aliases.clone());
+        Ok(driver)
     }
 
     /// A priority of 0 is none of the client's choosing, so its tenant's stands.

@@ -34,7 +34,7 @@ pub fn find_workers(
     (slo, most): (&[Limit], usize),
     progress: &dyn Fn(),
 ) -> anyhow::Result<Sizing> {
-    let figures = |outcomes: &[Outcome]| slo.iter().map(|it| it.figure(rows.iter().zip(outcomes))).collect::<Vec<_>>();
+    let figures = |outcomes: &[Outcome]| slo.iter().map(|it| it.figure(outcomes.iter())).collect::<Vec<_>>();
     let unreachable = slo.iter().zip(figures(&limit(setup.ideal_engine(), rows))).find(|(it, least)| *least > it.ms);
     let (mut curve, mut too_few, mut enough) = (Vec::new(), 0, None);
     let mut workers = setup.workers.min(most);

@@ -5,7 +5,6 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use crate::figures::{Outcome, rank};
-use crate::trace::Row;
 
 const FORM: &str = "expected a limit such as ttft_p95=1s: ttft, tpot or total, then _p50 to _p99.9, _mean or _max, \
     and a time with ms, s or m";
@@ -64,19 +63,19 @@ impl FromStr for Limit {
 
 impl Limit {
     /// A refused request's is endless.
-    fn of_request(&self, row: &Row, outcome: &Outcome) -> f64 {
+    fn of_request(&self, outcome: &Outcome) -> f64 {
         let Some(served) = outcome.served else { return f64::INFINITY };
         let ttft_ms = served.ttft_ms.unwrap_or(served.total_ms);
         match self.metric {
             Metric::Ttft => ttft_ms,
-            Metric::Tpot => (served.total_ms - ttft_ms) / f64::from((row.output_tokens - 1).max(1)),
+            Metric::Tpot => (served.total_ms - ttft_ms) / f64::from((served.output_tokens - 1).max(1)),
             Metric::Total => served.total_ms,
         }
     }
 
     /// The figure that must be within it.
-    pub fn figure<'a>(&self, all: impl Iterator<Item = (&'a Row, &'a Outcome)>) -> f64 {
-        let mut values: Vec<_> = all.map(|(row, outcome)| self.of_request(row, outcome)).collect();
+    pub fn figure<'a>(&self, all: impl Iterator<Item = &'a Outcome>) -> f64 {
+        let mut values: Vec<_> = all.map(|outcome| self.of_request(outcome)).collect();
         match (self.percent, values.len()) {
             (Some(percent), count @ 1..) => *values.select_nth_unstable_by(rank(count, percent), f64::total_cmp).1,
             (_, count) => values.iter().sum::<f64>() / count as f64,
@@ -85,6 +84,6 @@ impl Limit {
 }
 
 /// Whether this one request is within every limit's time.
-pub fn is_good(slo: &[Limit], row: &Row, outcome: &Outcome) -> bool {
-    outcome.served.is_some() && slo.iter().all(|limit| limit.of_request(row, outcome) <= limit.ms)
+pub fn is_good(slo: &[Limit], outcome: &Outcome) -> bool {
+    outcome.served.is_some() && slo.iter().all(|limit| limit.of_request(outcome) <= limit.ms)
 }

@@ -162,7 +162,7 @@ pub fn tune(
             let run = run(setup, first, &turned(routing, knobs, &values), 0, &|| {})
                 .ok()
                 .filter(|run| run.status.faults == 0);
-            run.map_or(f64::INFINITY, |run| judge.cost(first, &run.outcomes, &all))
+            run.map_or(f64::INFINITY, |run| judge.cost(&run.outcomes, &all))
         });
         known.lock().insert(values, cost);
         progress();

@@ -22,6 +22,9 @@ pub const DEFAULT: &str = "least_wait";
 /// The filter that runs in front of it.
 pub const ADMISSION: &str = "admit_sessions";
 
+/// The filter that runs for a tenant that has a limit.
+pub const LIMITS: &str = "rate_limit";
+
 /// Their decisions rest on their earlier ones, so each scope has one instance of them.
 pub(crate) const STATEFUL: &[&str] = &["round_robin"];
 
@@ -42,6 +45,7 @@ pub const ALL: &[Builtin] = builtins! {
 pub const FILTERS: &[Builtin] = builtins! {
     "match_label": "Sends a request with a header only to the workers whose label equals it",
     "fair_share": "While the fleet is full, holds requests: by priority, and then by each tenant's share",
+    "rate_limit": "Refuses requests past a tenant's limits on requests and tokens, or past a rate for all",
     "admit_sessions": "While the caches cannot hold all sessions, has them take turns",
 };
 

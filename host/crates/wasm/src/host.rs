@@ -3,11 +3,13 @@
 //! The three resources have no table. Each stands for the one request, candidate list or outcome of
 //! the call in progress, and the component model itself traps a handle kept past its call.
 
+mod effects;
 mod request;
 mod workers;
 
 use pointsman_core::cluster::accounting::Column;
-use pointsman_core::policy::{Fault, HoldLeft, Input, Named, Snapshot, Stage, WaiterView};
+use pointsman_core::counters::MetricKind;
+use pointsman_core::policy::{Effect, Fault, HoldLeft, Input, Named, Snapshot, Stage, WaiterView};
 use pointsman_protocol::text::clip;
 use tracing::Level;
 use wasmtime::component::{HasSelf, Linker, Resource};
@@ -15,6 +17,7 @@ use wasmtime::{Result, format_err};
 
 use crate::sandbox::Sandbox;
 
+pub(super) use self::effects::Asked;
 pub(super) use self::exports::pointsman::routing::filter::Verdict as FilterAnswer;
 pub(super) use self::exports::pointsman::routing::policy::Decision;
 use self::pointsman::routing::host;
@@ -61,6 +64,11 @@ impl Sandbox {
         Ok(self.noting(Input::Waiters).snapshot()?.waiters().into_iter().map(figure).collect())
     }
 
+    fn ask(&mut self, function: &str, effect: Result<Effect, effects::Refused>) -> Result<()> {
+        self.asked.add(function, effect);
+        Ok(())
+    }
+
     fn noting(&mut self, input: Input) -> &mut Self {
         self.reads.note(input, true);
         self
@@ -85,6 +93,14 @@ impl host::Host for Sandbox {
         };
         self.stage = stage;
         Ok(())
+    }
+
+    fn add_metric(&mut self, name: String, labels: Vec<(String, String)>, amount: f64) -> Result<()> {
+        self.ask("add-metric", effects::metric(MetricKind::Counter, &name, &labels, amount))
+    }
+
+    fn set_metric(&mut self, name: String, labels: Vec<(String, String)>, value: f64) -> Result<()> {
+        self.ask("set-metric", effects::metric(MetricKind::Gauge, &name, &labels, value))
     }
 
     fn log(&mut self, level: host::Level, message: String) -> Result<()> {

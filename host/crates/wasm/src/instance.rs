@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use pointsman_core::counters::Sample;
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, Source, Stage, StartError,
-    Verdict,
+    Effect, Environment, Evaluation, Fault, FaultKind, Kind, Outcome, Policy, Program, Snapshot, Source, Stage,
+    StartError, Verdict,
 };
 use pointsman_protocol::text::clip;
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
@@ -74,7 +75,7 @@ impl Program for Compiled {
 
 impl Instance {
     fn start(program: &Arc<Compiled>, environment: &Environment) -> Result<Self, LoadError> {
-        let store = Sandbox::store(program.pre.engine(), program.limits, environment);
+        let store = Sandbox::store(program.pre.engine(), program.limits, program.kind, environment);
         let mut guest = Guest { store, program: program.clone() };
         let budget = START_BUDGET.max(program.limits.call_cpu);
         let instance = guest.enter(budget, |store| match program.uses_wasi {
@@ -92,7 +93,11 @@ impl Instance {
         let finished = program.observes.then(|| guest.export(instance, OBSERVER, "finished")).transpose()?;
         let (configured,) = guest.call(configure, (&environment.settings,), budget).map_err(LoadError::Start)?;
         configured.map_err(|reason| LoadError::Settings(clip(&reason, MAX_MESSAGE_BYTES).to_owned()))?;
-        guest.store.data_mut().is_configured = true;
+        let sandbox = guest.store.data_mut();
+        sandbox.is_configured = true;
+        if sandbox.asked.take().map_or(true, |metrics| !metrics.is_empty()) {
+            return Err(LoadError::Start(Fault::bad_output("it used a metric in `configure`, before it was live")));
+        }
         Ok(Self { guest, select, finished })
     }
 }
@@ -115,6 +120,14 @@ impl Policy for Instance {
         };
         let sandbox = self.guest.store.data_mut();
         sandbox.snapshot = None;
+        let effects = match sandbox.asked.take() {
+            Ok(effects) if verdict.is_ok() => effects,
+            Ok(_) => Vec::new(),
+            Err(refusal) => {
+                verdict = verdict.and(Err(refusal));
+                Vec::new()
+            }
+        };
         let (annotations, has_read_loads) = (take(&mut sandbox.annotations), take(&mut sandbox.has_read_loads));
         let mut line_name = None;
         if let (asked_for, Ok(Verdict::Hold { line, .. })) = (sandbox.line.take(), &mut verdict) {
@@ -123,7 +136,17 @@ impl Policy for Instance {
         let (penalty_ms, reads) = (sandbox.penalty_ms.take(), take(&mut sandbox.reads));
         let skips_outcome = take(&mut sandbox.skips_outcome);
         let tenant_cap = sandbox.tenant_cap.take();
-        Evaluation { verdict, annotations, penalty_ms, tenant_cap, line_name, has_read_loads, skips_outcome, reads }
+        Evaluation {
+            verdict,
+            annotations,
+            effects,
+            penalty_ms,
+            tenant_cap,
+            line_name,
+            has_read_loads,
+            skips_outcome,
+            reads,
+        }
     }
 
     fn stage(&self) -> Stage {
@@ -134,10 +157,12 @@ impl Policy for Instance {
         self.guest.store.data_mut().rng.seed(seed);
     }
 
-    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {
-        let Some(finished) = self.finished else { return Ok(()) };
+    fn finished(&mut self, outcome: Outcome) -> Result<Vec<Sample>, Fault> {
+        let Some(finished) = self.finished else { return Ok(Vec::new()) };
         self.guest.store.data_mut().outcome = outcome;
-        self.guest.call(finished, (Resource::new_borrow(0),), self.guest.program.limits.call_cpu)
+        self.guest.call(finished, (Resource::new_borrow(0),), self.guest.program.limits.call_cpu)?;
+        let sample = |effect| if let Effect::Metric(sample) = effect { Some(sample) } else { None };
+        Ok(self.guest.store.data_mut().asked.take()?.into_iter().filter_map(sample).collect())
     }
 }
 

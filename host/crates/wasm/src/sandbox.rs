@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pointsman_core::policy::{
-    Annotation, Console, Environment, Fault, FaultKind, Line, Outcome, Reads, Snapshot, Stage,
+    Annotation, Console, Environment, Fault, FaultKind, Kind, Line, Outcome, Reads, Snapshot, Stage,
 };
 use pointsman_core::types::Clock;
 use rustix::time::{ClockId, clock_gettime};
@@ -20,6 +20,7 @@ use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
 use wasmtime_wasi::p2::{DynPollable, OutputStream, Pollable, StreamResult};
 use wasmtime_wasi::{Deterministic, HostWallClock, WasiCtx, WasiCtxView, WasiView};
 
+use crate::host::Asked;
 use crate::limits::Limits;
 
 /// Bytes that a guest may hand over in one call, its result included.
@@ -41,9 +42,11 @@ pub(super) struct Sandbox {
     pub reads: Reads,
     pub penalty_ms: Option<Vec<f64>>,
     pub tenant_cap: Option<u32>,
+    pub asked: Asked,
     /// Where the request is to wait, if this call holds it, and that line's name.
     pub line: Option<(Line, String)>,
     pub outcome: Outcome,
+    pub kind: Kind,
     pub stage: Stage,
     /// It can declare nothing more.
     pub is_configured: bool,
@@ -62,7 +65,7 @@ pub(super) struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn store(engine: &Engine, limits: Limits, environment: &Environment) -> Store<Self> {
+    pub fn store(engine: &Engine, limits: Limits, kind: Kind, environment: &Environment) -> Store<Self> {
         let (console, clock, seed) = (environment.console.clone(), environment.clock.clone(), environment.seed);
         let (mut rng, printed) = (fastrand::Rng::with_seed(seed), Printed::default());
         let mut wasi = WasiCtx::builder();
@@ -88,6 +91,8 @@ impl Sandbox {
             reads: Reads::default(),
             penalty_ms: None,
             tenant_cap: None,
+            asked: Asked::default(),
+            kind,
             line: None,
             stage: Stage::default(),
             is_configured: false,

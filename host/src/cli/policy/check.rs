@@ -118,7 +118,10 @@ fn page(report: &Report) -> Page {
     if total(|counts| counts.filtered_out) > 0 {
         page.line(format!("Filtered  {} requests were left with no worker", total(|counts| counts.filtered_out)));
     }
-    if total(|counts| counts.routed) == 0 {
+    if total(|counts| counts.redirected) > 0 {
+        page.line(format!("Moved     {} requests were sent to another model", total(|counts| counts.redirected)));
+    }
+    if total(|counts| counts.routed + counts.redirected) == 0 {
         page.line(
             "Warning   No request was ever routed. If the rule needs them, give --header, and --label or --config.",
         );
@@ -157,6 +160,9 @@ fn describe_memory(memory: &Memory, page: &mut Page) {
 fn describe_findings(findings: &Findings, page: &mut Page) {
     let branches: Vec<_> = findings.branches.iter().map(|(branch, count)| format!("{branch} {count}")).collect();
     page.line(format!("Branches  {}", if branches.is_empty() { "none".to_owned() } else { branches.join(", ") }));
+    for (effect, count) in &findings.effects {
+        page.line(format!("Effect    {count} x {effect}"));
+    }
     for (status, (count, message)) in &findings.rejections {
         page.line(format!("Rejected  {count} with status {status}, first: {message}"));
     }

@@ -101,6 +101,11 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
     };
     page.line(format!("Replayed  {said}"));
     evaluation.verdict.as_ref().err().inspect(|fault| page.quote(&fault.output));
+    for effect in &evaluation.effects {
+        let mut words = String::new();
+        effect.describe(true, &mut words);
+        page.line(format!("Effect    {name} {words}"));
+    }
     if !evaluation.annotations.is_empty() {
         let head =
             ["worker"].into_iter().chain(evaluation.annotations.iter().map(|it| &*it.name)).map(String::from).collect();

@@ -1,11 +1,11 @@
 //! What `simulate` and `tune` share: the traffic, the fleet, the policies, and what is asked of them.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use pointsman_core::cluster::settings::Settings;
 use pointsman_core::policy::{Deployment, Scope};
 use pointsman_core::request::tenants::Tenant;
 use pointsman_core::types::Clock;
@@ -27,7 +27,7 @@ use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
 use crate::config::source::PolicySource;
 use crate::config::values::seconds;
-use crate::control::{admission, open};
+use crate::control::{admission, limits, open};
 
 const REQUESTS_PER_WORKER: usize = 500;
 
@@ -157,7 +157,7 @@ impl ScenarioArgs {
         let (runtime, specs) =
             (self.sandbox.runtime()?, config.map(Options::policy_specs).transpose()?.unwrap_or_default());
         // Started once here, so that a bad setting is refused before any policy has run.
-        let checked = |source: &PolicySource, settings| -> Result<std::sync::Arc<Deployment>> {
+        let checked = |source: &PolicySource, settings| -> Result<Arc<Deployment>> {
             let deployment = open(&runtime, source, settings)?;
             deployment.start(&Clock::stopped(), self.seed).map_err(anyhow::Error::from_boxed)?;
             Ok(deployment)
@@ -167,13 +167,20 @@ impl ScenarioArgs {
             Ok((spec.scope.clone(), deployment.renamed(&spec.name)))
         };
         let others: Vec<(Scope, _)> = specs.iter().skip(1).chain(&self.filters.0).map(other).collect::<Result<_>>()?;
-        let mut settings = config.map_or_else(Settings::default, |config| settings::routing(config));
+        let mut settings = config.map(|config| settings::routing(config)).transpose()?.unwrap_or_default();
+        if !settings.engine_metrics.is_empty() {
+            caveats.push("the modelled engines have none of the metrics that engine_metric names".to_owned());
+        }
+        let aliases = config.map(Options::aliases).transpose()?.unwrap_or_default();
+        let limits = Some(limits(&runtime)?);
         self.max_hold_secs.inspect(|limit| settings.max_hold = (*limit).into());
         let when = self.session_admission.or(config.map(|it| it.sessions.session_admission));
         let admission = admission(&runtime, when.unwrap_or(SessionAdmission::Auto))?;
         let tenants = config.map(Options::tenant_entries).transpose()?.unwrap_or_default().into_iter();
         let tenants = tenants.map(|it| {
-            (it.name.clone(), (Tenant::new(&it.name, it.weight.unwrap_or(1.0), it.max_in_flight), it.priority))
+            let tenant = Tenant::with_separation(&it.name, false);
+            tenant.amend(it.terms);
+            (it.name, (tenant, it.priority))
         });
         let tenants: std::collections::HashMap<_, _> = tenants.collect();
 
@@ -191,9 +198,16 @@ impl ScenarioArgs {
         let contender = |entry: Entry| {
             let label = entry.label();
             let policy = checked(&entry.source, entry.settings).with_context(|| format!("the policy {label}"))?;
-            let (settings, others, admission, tenants) =
-                (settings.clone(), others.clone(), admission.clone(), tenants.clone());
-            Ok((label, Routing { settings, policy, others, admission, tenants }))
+            let routing = Routing {
+                settings: settings.clone(),
+                policy,
+                others: others.clone(),
+                admission: admission.clone(),
+                limits: limits.clone(),
+                aliases: Arc::clone(&aliases),
+                tenants: tenants.clone(),
+            };
+            Ok((label, routing))
         };
         entries.into_iter().map(contender).collect()
     }

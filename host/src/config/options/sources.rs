@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
+use pointsman_protocol::gauges::Selector;
 
 use crate::config::source::TokenizerSource;
-use crate::config::values::{Pair, pair, seconds};
+use crate::config::values::{Pair, engine_metric, pair, seconds};
 
 #[derive(Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Tokens")]
@@ -37,6 +38,9 @@ pub struct GaugeOptions {
     /// Between polls of an engine's load
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "1", value_name = "SECS")]
     pub load_monitor_interval: Duration,
+    /// A name by which rules can read one of the engines' metrics as a gauge; repeatable
+    #[arg(long, hide_short_help = true, value_parser = engine_metric, value_name = "NAME=METRIC")]
+    pub engine_metric: Vec<(String, Selector)>,
     /// Never poll an engine's load
     #[arg(long, hide_short_help = true)]
     pub disable_load_monitoring: bool,

@@ -41,6 +41,9 @@ pub struct TraceOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Records")]
 pub struct RecordOptions {
+    /// Append a JSON line for every request to this file: its tenant, model, status, tokens and times, and no text
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub access_log: Option<PathBuf>,
     /// Append the traffic to this file as a trace for `pointsman simulate`: sizes and salted hashes, no text
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub record_trace: Option<PathBuf>,

@@ -25,6 +25,15 @@ pub struct TenantOptions {
     /// Add the fair_share filter, and make --max-priority 0 by default
     #[arg(long, hide_short_help = true)]
     pub priority_scheduler_enabled: bool,
+    /// Requests a second, of all tenants together, in bursts of up to --max-concurrent-requests if that is given; 0 for no limit
+    #[arg(long, hide_short_help = true, default_value_t = 0, allow_negative_numbers = true, value_name = "N")]
+    pub rate_limit_tokens_per_second: i64,
+    /// Take tenants' limits from --tenant-rate-limit-config
+    #[arg(long, hide_short_help = true)]
+    pub tenant_rate_limit_enabled: bool,
+    /// Tenants' requests and tokens per minute, in SMG's YAML
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
+    pub tenant_rate_limit_config: Option<PathBuf>,
     /// A file with the secret from which tenants' cache salts are made [default: their keys]
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub cache_salt_secret_file: Option<PathBuf>,

@@ -30,14 +30,20 @@ pub struct Source {
     absences: u32,
     /// KV usage that a route lacks is taken from the metrics, unless there are none.
     lacks_metrics: bool,
+    /// The engine's Prometheus page, if this poll has read it.
+    page: Option<Vec<u8>>,
+    /// The operator's own metrics were read from that.
+    has_page: bool,
 }
 
 impl Source {
     pub fn new(client: EngineClient) -> Self {
-        Self { client, route: None, misses: 0, absences: 0, lacks_metrics: false }
+        Self { client, route: None, misses: 0, absences: 0, lacks_metrics: false, page: None, has_page: false }
     }
 
     pub async fn poll(&mut self, worker: &Worker, keep_alive: bool) -> Result<Report, Miss> {
+        self.page = None;
+        self.has_page = false;
         self.route.take_if(|_| self.misses >= FAILURES_BEFORE_SEARCH);
         let mut result = match self.route {
             Some(route) => self.ask(worker, route, keep_alive).await.map_err(|miss| match miss {
@@ -60,10 +66,21 @@ impl Source {
         result
     }
 
+    /// The Prometheus page, after a poll. An engine that has one is polled on time, though it is of no known kind.
+    pub async fn page(&mut self, worker: &Worker, keep_alive: bool) -> Option<Vec<u8>> {
+        if self.page.is_none() {
+            _ = self.ask(worker, "/metrics", keep_alive).await;
+        }
+        let page = self.page.take()?;
+        self.has_page = true;
+        Some(page)
+    }
+
     /// How long to leave the engine alone after the last poll.
     pub fn pause(&self, interval: Duration) -> Duration {
         let doubled = |first: Duration, times: u32| first.saturating_mul(1 << times.saturating_sub(1).min(20));
         interval.max(match self.absences {
+            _ if self.has_page => interval,
             0 => doubled(interval, self.misses).min(LONGEST_AFTER_FAILURE),
             absences => doubled(FIRST_AFTER_ABSENCE, absences).min(LONGEST_AFTER_ABSENCE),
         })
@@ -87,8 +104,12 @@ impl Source {
         Err(outcome)
     }
 
-    async fn ask(&self, worker: &Worker, route: &str, keep_alive: bool) -> Result<Report, Miss> {
+    async fn ask(&mut self, worker: &Worker, route: &str, keep_alive: bool) -> Result<Report, Miss> {
         let body = Miss::check(route, self.client.get(worker, route, TIMEOUT, keep_alive).await)?;
-        engines::read_load(route, &body).ok_or(Miss::Absent)
+        let report = engines::read_load(route, &body).ok_or(Miss::Absent);
+        if route.ends_with("/metrics") {
+            self.page = Some(body);
+        }
+        report
     }
 }

@@ -24,6 +24,23 @@ var (
 	Random = host.Random
 )
 
+// AddMetric adds to the rule's own counter in the gateway's metrics.
+func AddMetric(name string, labels map[string]string, amount float64) {
+	host.AddMetric(name, pairs(labels), amount)
+}
+
+// SetMetric likewise sets a gauge.
+func SetMetric(name string, labels map[string]string, value float64) {
+	host.SetMetric(name, pairs(labels), value)
+}
+
+func pairs(labels map[string]string) (all []types.Tuple2[string, string]) {
+	for name, value := range labels {
+		all = append(all, types.Tuple2[string, string]{F0: name, F1: value})
+	}
+	return all
+}
+
 // An Observer hears once of each ticket that it routed, let through or held.
 type Observer interface {
 	Finished(*Outcome)

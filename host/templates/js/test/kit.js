@@ -6,9 +6,14 @@
 //     request({ promptTokens: 4000, headers: { "x-region": "eu" } })
 //
 // The three `waiting` lists have an entry for each waiting request, and are empty unless they are given.
+//
+// What a rule has asked for is then in the request's `fields`, `outputCap`, `setHeaders`, `replyHeaders`, `sentTo` and `charges`,
+// where a removal is null, and in `metrics`. The gateway refuses some edits that these take, which `pointsman policy check` shows.
 
 export const logged = [];
 export const declared = [];
+// By series, as in `long{tenant=blue}`.
+export const metrics = {};
 export const clock = { ms: 0 };
 let seed = 1;
 
@@ -23,6 +28,41 @@ export function declare(kind) {
   declared.push(kind);
 }
 
+const series = (name, labels) => `${name}{${labels.map((pair) => pair.join("=")).sort()}}`;
+export const setMetric = (name, labels, value) => void (metrics[series(name, labels)] = value);
+export const addMetric = (name, labels, amount) => setMetric(name, labels, (metrics[series(name, labels)] ?? 0) + amount);
+
+// `counters` and `charges` go by this, as in "requests/blue".
+function counterOf(name, key, windowMs) {
+  const isWindow = windowMs >= 1000 && windowMs <= 31 * 86400000;
+  if (!isWindow) throw new RangeError(`a counter's window is from 1 second to 31 days, not ${windowMs} ms`);
+  return `${name}/${key}`;
+}
+
+function effects(counters) {
+  const counter = (name, key, windowMs) => counters[counterOf(name, key, windowMs)] ?? 0;
+  const [fields, setHeaders, replyHeaders, charges] = [{}, {}, {}, {}];
+  return {
+    ...{ fields, setHeaders, replyHeaders, charges, counter },
+    setField: (pointer, json) => void (fields[pointer] = JSON.parse(json)),
+    removeField: (pointer) => void (fields[pointer] = null),
+    setHeader: (name, value) => void (setHeaders[name.toLowerCase()] = value),
+    removeHeader: (name) => void (setHeaders[name.toLowerCase()] = null),
+    setReplyHeader: (name, value) => void (replyHeaders[name.toLowerCase()] = value),
+    capOutput(tokens) {
+      if (!(tokens >= 1)) throw new RangeError(`a cap on output must be 1 or more, not ${tokens}`);
+      this.outputCap = Math.min(tokens, this.outputCap ?? Infinity);
+    },
+    sendToModel(name) {
+      this.sentTo = name;
+    },
+    // As if all of it had been added just now.
+    counterWaitMs: (name, key, windowMs, atMost) => (counter(name, key, windowMs) > atMost ? windowMs : 0),
+    count: (name, key, windowMs, amount) => void (charges[counterOf(name, key, windowMs)] = amount),
+    countUsage: (name, key, windowMs, ...each) => void (charges[counterOf(name, key, windowMs)] = each),
+  };
+}
+
 // A list has the type that the gateway's bindings give it.
 function copy(name, value) {
   if (!Array.isArray(value) || name === "ids" || name === "adapterLoaded") return value;
@@ -35,7 +75,8 @@ function methods(defaults, given) {
   return Object.fromEntries(Object.entries({ ...defaults, ...given }).map(([name, value]) => [name, () => copy(name, value)]));
 }
 
-export function request({ headers = {}, body, text = "", tokens = [], ...given } = {}) {
+export function request({ headers = {}, body, text = "", tokens = [], ...more } = {}) {
+  const { media = {}, tenantLimits = {}, allowedModels, counters = {}, ...given } = more;
   const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined };
   const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
   const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
@@ -46,6 +87,10 @@ export function request({ headers = {}, body, text = "", tokens = [], ...given }
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
   return {
     ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
+    ...effects(counters),
+    media: (kind) => media[kind] ?? 0,
+    tenantLimit: (name) => tenantLimits[name],
+    mayUseModel: (name) => allowedModels?.includes(name) ?? true,
     header: (name) => Object.entries(headers).find(([key]) => key.toLowerCase() === name.toLowerCase())?.[1],
     field: (pointer) => JSON.stringify(pointer.split("/").slice(1).reduce(step, body)),
     text: (limit) => [...text].slice(0, limit).join(""),
@@ -73,7 +118,7 @@ export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels =
     ...Object.fromEntries(loads.map((name) => [name, all(0)])),
     ...{ count, workerType: "regular", ids: all(0).map((_, at) => BigInt(at + 1)), adapterLoaded: all(false) },
     ...{ weights: all(1), prefillRate: all(10), sessionHome: undefined, prefillWorkerId: undefined, penaltyMs: undefined },
-    ...{ inferredHome: undefined, residencyMs: 0, evictionShare: undefined },
+    ...{ inferredHome: undefined, residencyMs: 0, evictionShare: undefined, contextLength: all(Infinity) },
     ...{ waitingTokens: [], waitingMs: [], waitingWorkers: [] },
   };
   const column = (values, isFine) => {

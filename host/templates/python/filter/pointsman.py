@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from wit_world.exports import filter as wit
 from wit_world.exports.filter import Verdict
-from wit_world.imports.host import Level, Outcome, Request, Workers, declare, log, now_ms, random
+from wit_world.imports.host import Level, Outcome, Request, Workers, add_metric, declare, log, now_ms, random, set_metric
 
 __all__ = [
     "BaseFilter",
@@ -14,6 +14,7 @@ __all__ = [
     "Request",
     "Verdict",
     "Workers",
+    "add_metric",
     "declare",
     "hold",
     "keep",
@@ -22,6 +23,7 @@ __all__ = [
     "now_ms",
     "random",
     "reject",
+    "set_metric",
 ]
 
 

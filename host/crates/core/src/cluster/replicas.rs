@@ -7,16 +7,20 @@ use parking_lot::Mutex;
 use super::state::Cluster;
 use crate::cluster::accounting::Accounting;
 use crate::cluster::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
+use crate::counters::Feed;
 use crate::request::turn::Ending;
 use crate::types::{BySlot, Millis, Signal, Time, Tokens};
 
 /// Every load is told again this often, which also shows that the replica lives.
 const HEARTBEAT: Millis = Millis(1000.0);
+/// Of counters, in one message.
+const MAX_SLICES: usize = 4096;
 
 pub struct Replicas {
     id: u64,
     cluster: Arc<Cluster>,
     outbox: Arc<Outbox>,
+    counted: Feed,
     /// Locked before the accounting.
     peers: Mutex<PeerState>,
 }
@@ -39,11 +43,13 @@ impl Replicas {
     pub fn new(cluster: Arc<Cluster>, id: u64) -> Self {
         let outbox = cluster.outbox.get_or_init(Arc::default).clone();
         cluster.tenants.share(id, outbox.signal.clone(), cluster.now());
-        Self { id, outbox, cluster, peers: Mutex::default() }
+        cluster.counters.set_run(id);
+        let counted = cluster.counters.feed(outbox.signal.clone(), false);
+        Self { id, outbox, counted, cluster, peers: Mutex::default() }
     }
 
     /// Woken when there may be something to tell.
-    pub fn signal(&self) -> &Signal {
+    pub fn signal(&self) -> &Arc<Signal> {
         &self.outbox.signal
     }
 
@@ -86,6 +92,7 @@ impl Replicas {
         let (tenants, claims) = self.cluster.tenants.news(is_whole);
         message.extend(tenants.into_iter().flat_map(|(id, state)| PeerEvent::Tenant(id, state).encode()));
         message.extend(claims.into_iter().flat_map(|last| PeerEvent::Claims(last).encode()));
+        message.extend(self.counted.take(MAX_SLICES).into_iter().flat_map(|slice| PeerEvent::Counted(slice).encode()));
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -153,6 +160,7 @@ impl Replicas {
             PeerEvent::TurnEnded { ticket, ending } => {
                 cluster.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
+            PeerEvent::Counted(slice) => cluster.counters.merge(*slice),
             PeerEvent::Stored(entry) => cluster.stored.put(*entry),
             PeerEvent::StoredWanted(name) if now - sent < Self::SILENCE => cluster.answer_replicas(*name),
             PeerEvent::Stays { session, time } => {

@@ -1,6 +1,7 @@
 //! The limits and choices that routing runs with.
 
 use http::HeaderName;
+use pointsman_protocol::gauges::Selector;
 
 use crate::fleet::{BreakerSettings, Pool, Thresholds};
 use crate::types::{Millis, Tokens};
@@ -39,6 +40,8 @@ pub struct Settings {
     /// Other workers that one request may try.
     pub max_retries: usize,
     pub keeps_client_values: bool,
+    /// Those that rules can read as gauges, by these names.
+    pub engine_metrics: Vec<(String, Selector)>,
 }
 
 impl Settings {
@@ -70,6 +73,7 @@ impl Default for Settings {
             removed_headers: Vec::new(),
             max_retries: 5,
             keeps_client_values: false,
+            engine_metrics: Vec::new(),
         }
     }
 }

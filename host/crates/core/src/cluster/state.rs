@@ -15,7 +15,8 @@ use crate::cluster::accounting::{Accounting, Load};
 use crate::cluster::peers::{Outbox, PeerEvent};
 use crate::cluster::settings::Settings;
 use crate::cluster::stored_table::StoredTable;
-use crate::fleet::{Fleet, FleetFull, Gauges, Worker, WorkerSpec};
+use crate::counters::{Counters, RuleMetrics};
+use crate::fleet::{Aliases, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
 use crate::request::tenant_loads::TenantLoads;
 use crate::request::tenants::{Caller, Tenant};
 use crate::request::turn::{Holder, Turn};
@@ -25,7 +26,10 @@ use crate::waiting::{HoldLimits, Places, Shares};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
+    pub counters: Arc<Counters>,
+    pub rule_metrics: RuleMetrics,
     fleet: Fleet,
+    aliases: ArcSwap<Aliases>,
     gauges: Arc<Gauges>,
     clock: Clock,
     pub settings: Settings,
@@ -52,8 +56,11 @@ impl Cluster {
     pub fn new(settings: Settings, clock: Clock) -> Arc<Self> {
         Arc::new(Self {
             tenants: Arc::default(),
+            counters: Counters::new(clock.clone()),
+            rule_metrics: RuleMetrics::default(),
             fleet: Fleet::default(),
-            gauges: Arc::default(),
+            aliases: ArcSwap::default(),
+            gauges: Arc::new(Gauges::new(settings.engine_metrics.iter().map(|(name, _)| name.clone()).collect())),
             clock,
             accounting: Mutex::new(Accounting::new(&settings)),
             events: EventIndex::default(),
@@ -74,6 +81,15 @@ impl Cluster {
 
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
+    }
+
+    pub fn aliases(&self) -> arc_swap::Guard<Arc<Aliases>> {
+        self.aliases.load()
+    }
+
+    /// Requests that have arrived keep the models that their names stood for.
+    pub fn set_aliases(&self, aliases: Arc<Aliases>) {
+        self.aliases.store(aliases);
     }
 
     pub fn gauges(&self) -> &Arc<Gauges> {

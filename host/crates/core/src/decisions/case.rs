@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::decision::Decision;
 use super::rows::DecisionDetail;
-use super::seen::Facts;
+use super::seen::{Facts, Seen};
 use crate::fleet::Worker;
 use crate::policy::{Identity, Input};
 
@@ -37,12 +37,24 @@ pub struct CaseWorker {
     pub labels: BTreeMap<String, String>,
     #[schema(value_type = BTreeMap<String, f32>)]
     pub figures: BTreeMap<Input, f32>,
+    /// None if its engine does not tell.
+    pub context_length: Option<u64>,
+    /// The engine metrics that were read. A decision that was saved before WIT 1.2 lacks them.
+    #[serde(default)]
+    pub gauges: BTreeMap<String, Option<f64>>,
 }
 
 impl CaseWorker {
-    fn of(worker: &Arc<Worker>) -> Self {
-        let (weight, labels) = (worker.spec.weight, worker.spec.labels.clone());
-        Self { url: worker.name.clone(), model: worker.base_model(), weight, labels, figures: BTreeMap::new() }
+    fn of(worker: &Worker, seen: &Seen) -> Self {
+        Self {
+            url: worker.name.clone(),
+            model: worker.base_model(),
+            weight: worker.spec.weight,
+            labels: worker.spec.labels.clone(),
+            figures: BTreeMap::new(),
+            context_length: worker.engine.known_context(),
+            gauges: seen.gauges_of(worker),
+        }
     }
 }
 
@@ -50,7 +62,7 @@ impl Case {
     pub fn of(decision: &Decision) -> Self {
         let (seen, candidates) = (&decision.seen, &decision.candidates.workers);
         let removed = decision.filters.iter().flat_map(|step| step.removed());
-        let mut workers: Vec<_> = candidates.iter().chain(removed).map(CaseWorker::of).collect();
+        let mut workers: Vec<_> = candidates.iter().chain(removed).map(|worker| CaseWorker::of(worker, seen)).collect();
         for (figure, column) in seen.figures.iter().zip(decision.loads.chunks(candidates.len()).skip(4)) {
             let known = workers.iter_mut().zip(column).filter(|(_, value)| value.is_finite());
             known.for_each(|(worker, value)| _ = worker.figures.insert(figure, *value));
@@ -65,7 +77,7 @@ impl Case {
             asked: seen.reads.asked.iter().collect(),
             filters: decision.filters.iter().map(|step| Identity::clone(&step.filter)).collect(),
             workers,
-            prefill_worker: seen.prefill_worker.as_ref().map(CaseWorker::of),
+            prefill_worker: seen.prefill_worker.as_ref().map(|worker| CaseWorker::of(worker, seen)),
         }
     }
 }

@@ -6,11 +6,11 @@ use serde_json::{Map, Value};
 use smallvec::SmallVec;
 
 use super::filtering::FilterStep;
-use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, OutcomeRow, SessionRow};
+use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, ModelRow, OutcomeRow, SessionRow};
 use super::seen::Seen;
 use crate::cluster::accounting::Column;
 use crate::fleet::{Candidates, Pool, Worker};
-use crate::policy::{Annotation, Identity, Named, Outcome, Reads, Snapshot};
+use crate::policy::{Annotation, EffectRow, Identity, Named, Outcome, Reads, Snapshot};
 use crate::types::{Millis, Position, Tokens};
 
 /// Names that a row has anyway, here or in the log. An annotation with one of them is prefixed with `policy_`.
@@ -18,6 +18,7 @@ const RESERVED: &[&str] = &[
     "worker",
     "chosen",
     "labels",
+    "gauges",
     "in_flight",
     "prefill_tokens",
     "active_tokens",
@@ -55,6 +56,8 @@ pub struct Decision {
     /// The annotations' columns, one or more in each list.
     terms: SmallVec<[Vec<f64>; 1]>,
     pub(crate) filters: Vec<FilterStep>,
+    /// As [`Effects::describe`](crate::policy::Effects::describe) writes them.
+    pub(crate) effects: String,
     pub(super) seen: Seen,
     pub(super) stamp: Stamp,
     outcome: OnceLock<Outcome>,
@@ -118,6 +121,7 @@ impl Decision {
             loads,
             terms,
             filters: Vec::new(),
+            effects: String::new(),
             seen,
             stamp: Stamp::default(),
             outcome: OnceLock::new(),
@@ -155,6 +159,7 @@ impl Decision {
             + size_of_val(&*self.loads)
             + self.filters.iter().map(FilterStep::bytes).sum::<usize>()
             + self.text.len()
+            + self.effects.capacity()
             + self.candidates.len() * (own_list + 8 * (self.ends.len() - 2))
     }
 
@@ -171,6 +176,7 @@ impl Decision {
         CandidateRow {
             worker: worker.name.clone(),
             labels: labels.map(|(_, name, _)| (name.to_owned(), worker.label(name))).collect(),
+            gauges: self.seen.gauges_of(worker),
             chosen: self.chosen.is_some_and(|chosen| chosen.index() == index),
             in_flight,
             prefill_tokens,
@@ -225,6 +231,9 @@ impl Decision {
             sha256: self.policy.sha256.clone(),
             settings: self.policy.settings.clone(),
             read: self.seen.rows(),
+            model: Some(ModelRow::of(&self.seen.model)),
+            counters: self.seen.reads.counters.iter().map(|(_, read)| read.clone()).collect(),
+            effects: EffectRow::all_in(&self.effects),
             session: self.session,
             filters: self.filters.iter().map(FilterStep::row).collect(),
             candidates: (0..self.candidates.len()).map(|it| self.candidate(it)).collect(),
@@ -238,7 +247,7 @@ impl Decision {
         for part in [serde_json::json!(winner), serde_json::json!(self.summary())] {
             facts.extend(part.as_object().cloned().unwrap_or_default());
         }
-        facts.retain(|name, _| !["number", "unix_ms", "outcome", "labels"].contains(&name.as_str()));
+        facts.retain(|name, _| !["number", "unix_ms", "outcome", "labels", "gauges"].contains(&name.as_str()));
         facts.insert("candidates".into(), self.candidates.len().into());
         facts
     }

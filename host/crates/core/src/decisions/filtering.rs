@@ -20,6 +20,8 @@ pub enum FilterVerdict {
     Emptied,
     Held,
     Rejected,
+    /// It sent the request to another model.
+    Redirected,
     /// It faulted, and the request was refused.
     Failed,
     /// It faulted, and is set to be skipped then.

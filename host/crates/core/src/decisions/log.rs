@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::decision::{Decision, Stamp};
-use crate::types::Time;
+use crate::types::{Clock, Time};
 
 /// The oldest decisions go when either is reached. The bytes hold about 300 at 1,024 workers.
 const MAX_DECISIONS: usize = 10_000;
@@ -40,16 +40,15 @@ pub struct Totals {
 pub struct DecisionLog {
     recent: Mutex<Recent>,
     written: AtomicU64,
-    /// The Unix time at which the clock began. The driver sets both of these.
-    pub origin_ms: AtomicU64,
+    /// The driver sets it.
     pub revision: AtomicU64,
 }
 
 impl DecisionLog {
-    pub(crate) fn write(&self, mut decision: Decision) -> Arc<Decision> {
+    pub(crate) fn write(&self, mut decision: Decision, clock: &Clock) -> Arc<Decision> {
         decision.stamp = Stamp {
             number: self.written.fetch_add(1, Relaxed),
-            unix_ms: self.unix_ms(Time::from_ms(decision.seen.facts.now_ms)),
+            unix_ms: clock.unix_ms(Time::from_ms(decision.seen.facts.now_ms)),
             revision: self.revision.load(Relaxed),
         };
         if tracing::enabled!(tracing::Level::DEBUG) {
@@ -70,10 +69,6 @@ impl DecisionLog {
         }
         recent.entries.push_back(Entry { id_hash, bytes, decision: decision.clone() });
         decision
-    }
-
-    pub fn unix_ms(&self, time: Time) -> u64 {
-        self.origin_ms.load(Relaxed) + time.as_ms() as u64
     }
 
     pub fn totals(&self) -> Totals {

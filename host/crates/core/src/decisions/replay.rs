@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
+use pointsman_protocol::gauges::Selector;
 use pointsman_protocol::prompt::{Prompt, Route};
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::cluster::accounting::{Load, LoadColumns};
 use crate::cluster::settings::Settings;
+use crate::counters::{Counters, Recorded};
+use crate::decisions::seen::TenantFacts;
 use crate::decisions::{Case, CaseWorker};
 use crate::fleet::{Reading, ServedModel, Worker, WorkerSpec};
 use crate::policy::{Deployment, Evaluation, HoldLeft, Input, Kind, Named, Reads, Snapshot, StartError};
 use crate::request::tenant_loads::TenantLoad;
-use crate::request::tenants::{Caller, Tenant};
+use crate::request::tenants::{Caller, Tenant, Terms};
 use crate::request::{Request, RequestParts};
 use crate::sessions::residency::SessionView;
 use crate::types::{Clock, Millis, Position, Time, Tokens};
@@ -39,8 +42,10 @@ pub struct Replayed {
 }
 
 pub fn replay(case: &Case, deployment: &Deployment, supplied: &Supplied) -> Result<Replayed, StartError> {
-    let (cluster, is_filter) =
-        (Cluster::new(Settings::default(), Clock::stopped()), deployment.program.kind() == Kind::Filter);
+    let names = case.workers.iter().take(1).flat_map(|worker| worker.gauges.keys());
+    let engine_metrics = names.map(|name| (name.clone(), Selector::default())).collect();
+    let cluster = Cluster::new(Settings { engine_metrics, ..Settings::default() }, Clock::stopped());
+    let is_filter = deployment.program.kind() == Kind::Filter;
     cluster.clock().advance_to(Time::from_ms(case.facts.now_ms));
     let shown = case.workers.get(..if is_filter { case.workers.len() } else { case.record.candidates.len() });
     let shown = shown.filter(|it| !it.is_empty()).ok_or("the case lacks its workers")?;
@@ -82,7 +87,14 @@ fn request(cluster: &Cluster, case: &Case, supplied: &Supplied) -> Result<Reques
     }
     let body = supplied.body.clone().unwrap_or_else(|| body.to_string().into());
     let name = |kind| kept(kind).next().map_or(WITHHELD, |(_, value)| value);
-    let tenant = facts.tenant.map(|it| Tenant::new(name(Named::Tenant), it.weight.into(), it.max_in_flight));
+    let asked_models = || record.read.iter().filter(|read| read.kind == Named::Model);
+    let allowed = asked_models().filter(|read| read.is_present).map(|read| read.name.clone()).collect();
+    let models = asked_models().any(|read| !read.is_present).then_some(allowed);
+    let tenant = facts.tenant.map(|TenantFacts { weight, max_in_flight, limits, .. }| {
+        let tenant = Tenant::with_separation(name(Named::Tenant), false);
+        tenant.amend(Terms { weight: Some(weight.into()), max_in_flight, limits, models });
+        tenant
+    });
     let mut parts = RequestParts {
         id: record.summary.request_id.clone(),
         uri: case.path.parse()?,
@@ -95,14 +107,20 @@ fn request(cluster: &Cluster, case: &Case, supplied: &Supplied) -> Result<Reques
     if facts.has_session && supplied.body.is_none() && supplied.headers.is_empty() {
         parts.headers.entry("x-session-id").or_insert(name(Named::Session).parse()?);
     }
-    Ok(Request { prompt_tokens: Tokens(record.summary.prompt_tokens), ..cluster.prepare(parts) })
+    let request = cluster.prepare(parts);
+    let media = facts.media.unwrap_or(request.media);
+    Ok(Request { prompt_tokens: Tokens(record.summary.prompt_tokens), media, ..request })
 }
 
 fn add(cluster: &Cluster, case: &Case, worker: &CaseWorker) -> Result<Arc<Worker>, StartError> {
     let (weight, labels, models) =
         (worker.weight, worker.labels.clone(), worker.model.iter().map(|it| it.to_string()).collect());
     let spec = WorkerSpec::new(worker.url.parse()?, case.record.summary.worker_type);
-    Ok(cluster.add_worker(WorkerSpec { weight, labels, models, ..spec })?)
+    let added = cluster.add_worker(WorkerSpec { weight, labels, models, ..spec })?;
+    if let Some(tokens) = worker.context_length {
+        cluster.engine_listed(&added.engine, vec![json!({"id": case.model, "max_model_len": tokens})]);
+    }
+    Ok(added)
 }
 
 fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Request) -> Result<Snapshot, StartError> {
@@ -110,7 +128,7 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
     let workers: Vec<_> =
         cluster.fleet().change(|| shown.iter().map(|it| add(cluster, case, it)).collect::<Result<_, _>>())?;
     let mut loads = vec![Load::default(); workers.len()];
-    for (at, (worker, CaseWorker { figures, .. })) in workers.iter().zip(shown).enumerate() {
+    for (at, (worker, CaseWorker { figures, gauges, .. })) in workers.iter().zip(shown).enumerate() {
         let figure = |input| figures.get(&input).copied().map(f64::from);
         let count = |input| figure(input).unwrap_or(0.0);
         let prefill_tokens = Tokens(rows.get(at).map_or(0, |row| row.prefill_tokens));
@@ -132,7 +150,8 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
         };
         let [running, waiting, kv_usage, external] =
             [Input::Running, Input::Waiting, Input::KvUsage, Input::External].map(figure);
-        let reading = Reading { running, waiting, kv_usage, external, adapters: None, expires: now + Millis(1.0) };
+        let (named, expires) = (gauges.values().copied().collect(), now + Millis(1.0));
+        let reading = Reading { running, waiting, kv_usage, external, adapters: None, named, expires };
         cluster.gauges().set(worker.slot(), reading);
     }
     let position = |at: Option<u32>| at.filter(|at| (*at as usize) < workers.len()).map(Position);
@@ -167,6 +186,7 @@ fn snapshot(cluster: &Cluster, case: &Case, shown: &[CaseWorker], request: Reque
         pool: case.record.summary.worker_type,
         loads: LoadColumns::new(&loads),
         gauges: cluster.gauges().clone(),
+        counters: Counters::recorded(cluster.clock().clone(), case.record.counters.clone()),
         cached_tokens: (0..workers.len()).map(|at| rows.get(at).map_or(0.0, |row| row.cached_tokens as f64)).collect(),
         penalty_ms: column(Input::PenaltyMs),
         yielding_tokens: column(Input::YieldingTokens),
@@ -200,6 +220,7 @@ fn lacks(case: &Case, reads: &Reads, supplied: &Supplied, request: &Request) -> 
                 (has_body || ["/stream", "/model"].contains(&name), format!("the field {name}, which --body gives"))
             }
             Named::Label => return None,
+            Named::Model => (recorded.is_some(), format!("whether the tenant may use the model {name}")),
             Named::Session => (
                 !case.facts.has_session || request.session().is_some_and(|it| it != WITHHELD),
                 "the session's name".to_owned(),
@@ -213,5 +234,15 @@ fn lacks(case: &Case, reads: &Reads, supplied: &Supplied, request: &Request) -> 
     if case.asked.contains(&Input::Adapters) {
         asked.add(Input::Adapters);
     }
-    asked.iter().filter_map(of_input).chain(reads.names().filter_map(of_name)).collect()
+    let of_counter = |(_, read): &(_, Recorded)| {
+        let is_known =
+            case.record.counters.iter().any(|known| known.name == read.name && known.window_ms == read.window_ms);
+        (!is_known).then(|| format!("the counter {}, which the live rules did not read", read.name))
+    };
+    let of_gauge = |(name, _): &(String, _)| {
+        let is_known = case.workers[0].gauges.contains_key(name);
+        (!is_known).then(|| format!("the gauge {name}, which the live rules did not read"))
+    };
+    let lacks = asked.iter().filter_map(of_input).chain(reads.names().filter_map(of_name));
+    lacks.chain(reads.counters.iter().filter_map(of_counter)).chain(reads.gauges.iter().filter_map(of_gauge)).collect()
 }

@@ -8,8 +8,9 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::filtering::FilterRow;
-use crate::fleet::Pool;
-use crate::policy::Named;
+use crate::counters::Recorded;
+use crate::fleet::{Pool, ServedModel};
+use crate::policy::{EffectRow, Named};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct DecisionSummary {
@@ -19,7 +20,8 @@ pub struct DecisionSummary {
     pub request_id: Arc<str>,
     pub worker_type: Pool,
     pub policy: Arc<str>,
-    /// The policy's own label, or `hold`, `tenant_cap`, `reject`, `skip`, `fallback`, `refused` or `filtered_out`.
+    /// The policy's own label, or `hold`, `tenant_cap`, `reject`, `skip`, `fallback`, `refused`, `filtered_out` or
+    /// `other_model`.
     pub branch: String,
     pub worker: Option<Arc<str>>,
     /// Why the policy did not decide.
@@ -53,6 +55,29 @@ pub struct ReadRow {
     pub value: Option<String>,
 }
 
+/// The model that a decision is for, and how the request came to it.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ModelRow {
+    pub name: Arc<str>,
+    /// The entry of `[[models]]` that was asked for, if it stands for other names.
+    pub alias: Option<Arc<str>>,
+    pub fallback_for: Option<Arc<str>>,
+    /// The filter that sent it here.
+    pub filter: Option<Arc<str>>,
+}
+
+impl ModelRow {
+    pub fn of(model: &ServedModel) -> Self {
+        let detour = model.detour.as_deref();
+        Self {
+            name: model.id.clone(),
+            alias: detour.and_then(|detour| detour.aliases.last().cloned()),
+            fallback_for: detour.and_then(|detour| detour.stands_in_for.first().cloned()),
+            filter: detour.and_then(|detour| detour.filter.clone()),
+        }
+    }
+}
+
 /// The history that the request's prompt continues or begins.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct SessionRow {
@@ -75,6 +100,9 @@ pub struct CandidateRow {
     /// Those that were read.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Option<String>>,
+    /// The engine metrics that were read, by the operator's names for them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub gauges: BTreeMap<String, Option<f64>>,
     /// The policy's annotations.
     #[serde(flatten)]
     #[schema(value_type = std::collections::HashMap<String, Option<f64>>)]
@@ -91,6 +119,13 @@ pub struct DecisionDetail {
     pub sha256: String,
     #[schema(value_type = Object)]
     pub settings: Map<String, Value>,
+    /// A decision that was saved before WIT 1.2 lacks this and the next two.
+    pub model: Option<ModelRow>,
+    /// Those that were read.
+    #[serde(default)]
+    pub counters: Vec<Recorded>,
+    #[serde(default)]
+    pub effects: Vec<EffectRow>,
     pub read: Vec<ReadRow>,
     /// In the order in which they ran. The candidates are those that they left.
     pub filters: Vec<FilterRow>,

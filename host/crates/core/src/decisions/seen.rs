@@ -1,5 +1,6 @@
 //! What a decision rested on besides the usual loads, kept so that it can be replayed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pointsman_protocol::prompt::Route;
@@ -9,13 +10,12 @@ use utoipa::ToSchema;
 use super::rows::ReadRow;
 use crate::cluster::accounting::Column;
 use crate::fleet::{Gauge, ServedModel, Worker};
-use crate::policy::{Input, Inputs, Named, Reads, Snapshot};
+use crate::policy::{Input, Inputs, MAX_VALUE_BYTES, Named, Reads, Snapshot};
 use crate::request::Request;
+use crate::request::tenants::Limits;
 
 /// Up to this many candidates, all loads are kept, so that another policy can be replayed on them too.
 const MAX_KEPT_WHOLE: usize = 32;
-/// A longer value may be a part of a prompt.
-const MAX_VALUE_BYTES: usize = 256;
 
 /// The answers to a policy's questions that are one number for the whole request.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -38,8 +38,10 @@ pub struct Facts {
     pub own_tokens_there: u32,
     pub residency_ms: f32,
     pub eviction_share: Option<f32>,
-    /// A decision that was saved before WIT 1.2 lacks it.
+    /// A decision that was saved before WIT 1.2 lacks these two.
     pub return_share: Option<f32>,
+    /// Pictures, sounds and videos.
+    pub media: Option<[u32; 3]>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -48,9 +50,11 @@ pub struct TenantFacts {
     pub max_in_flight: Option<u32>,
     pub in_flight: u32,
     pub active_tokens: f32,
-    /// A decision that was saved before WIT 1.2 lacks it.
+    /// A decision that was saved before WIT 1.2 lacks these two.
     #[serde(default)]
     pub held: u32,
+    #[serde(default)]
+    pub limits: Limits,
 }
 
 pub struct Seen {
@@ -71,7 +75,7 @@ fn value(request: &Request, (kind, name, _): (Named, &str, bool)) -> Option<Stri
         Named::Field => request.prompt.field_outside_prompt(name),
         Named::Session => request.session().map(str::to_owned),
         Named::Tenant => request.caller.tenant.as_ref().map(|tenant| tenant.name.to_string()),
-        Named::Label => None,
+        Named::Label | Named::Model => None,
     };
     value.filter(|value| value.len() <= MAX_VALUE_BYTES)
 }
@@ -85,6 +89,7 @@ impl Seen {
             in_flight: tenant_load.in_flight as u32,
             active_tokens: tenant_load.active_tokens.0 as f32,
             held: snapshot.tenant_held,
+            limits: tenant.limits(),
         });
         let facts = Facts {
             ticket: snapshot.ticket,
@@ -105,6 +110,7 @@ impl Seen {
             residency_ms: session.window.0 as f32,
             eviction_share: session.eviction_share.map(|share| share as f32),
             return_share: session.return_share.map(|share| share as f32),
+            media: Some(request.media),
         };
         let mut figures = reads.found & Input::FIGURES;
         if snapshot.candidates.len() <= MAX_KEPT_WHOLE {
@@ -138,6 +144,12 @@ impl Seen {
             };
             into.extend(column.iter().map(|&value| value as f32));
         }
+    }
+
+    /// The operator's engine metrics that were read.
+    pub fn gauges_of(&self, worker: &Worker) -> BTreeMap<String, Option<f64>> {
+        let value = |values: &[(u64, f64)]| values.iter().find(|(id, _)| *id == worker.id).map(|(_, value)| *value);
+        self.reads.gauges.iter().map(|(name, values)| (name.clone(), value(values))).collect()
     }
 
     pub fn rows(&self) -> Vec<ReadRow> {

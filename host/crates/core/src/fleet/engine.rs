@@ -122,4 +122,8 @@ impl Engine {
     pub fn context(&self) -> u64 {
         self.context.load(Ordering::Relaxed)
     }
+
+    pub fn known_context(&self) -> Option<u64> {
+        Some(self.context()).filter(|tokens| *tokens != u64::MAX)
+    }
 }

@@ -19,6 +19,8 @@ pub struct Reading {
     pub external: Option<f64>,
     /// The LoRA adapters in GPU memory, if the engine tells.
     pub adapters: Option<Arc<[String]>>,
+    /// One for each of [`Settings::engine_metrics`](crate::cluster::settings::Settings::engine_metrics).
+    pub named: Vec<Option<f64>>,
     pub expires: Time,
 }
 
@@ -46,7 +48,11 @@ impl Gauge {
 }
 
 #[derive(Default)]
-pub struct Gauges(RwLock<Table>);
+pub struct Gauges {
+    /// Of the engine metrics that the operator has named.
+    names: Vec<String>,
+    table: RwLock<Table>,
+}
 
 #[derive(Default)]
 struct Table {
@@ -57,16 +63,27 @@ struct Table {
 }
 
 impl Gauges {
+    pub(crate) fn new(names: Vec<String>) -> Self {
+        Self { names, table: RwLock::default() }
+    }
+
+    /// One of the metrics that the operator has named, for each slot. None if there is no such name.
+    pub fn named(&self, name: &str, slots: &[Slot], now: Time) -> Option<Vec<Option<f64>>> {
+        let (at, table) = (self.names.iter().position(|known| known == name)?, self.table.read());
+        let value = |&slot: &Slot| *table.readings.get(slot).filter(|reading| now < reading.expires)?.named.get(at)?;
+        Some(slots.iter().map(value).collect())
+    }
+
     /// 0 where none is known.
     pub fn highest(&self, gauge: Gauge, slots: &[Slot], now: Time) -> f64 {
-        let column = &self.0.read().columns[gauge as usize];
+        let column = &self.table.read().columns[gauge as usize];
         let slots = if column.is_empty() { &[] } else { slots };
         let fresh = slots.iter().filter_map(|&slot| column.get(slot)).filter(|(_, until)| now.as_ms() < *until);
         fresh.fold(0.0, |highest, &(value, _)| if value > highest { value } else { highest })
     }
 
     pub(crate) fn set(&self, slot: Slot, reading: Reading) {
-        let table = &mut *self.0.write();
+        let table = &mut *self.table.write();
         let values = [reading.running, reading.waiting, reading.kv_usage, reading.external];
         for (column, value) in table.columns.iter_mut().zip(values) {
             match value {
@@ -79,11 +96,11 @@ impl Gauges {
 
     /// None once it has expired.
     pub fn get(&self, slot: Slot, now: Time) -> Option<Reading> {
-        self.0.read().readings.get(slot).filter(|reading| now < reading.expires).cloned()
+        self.table.read().readings.get(slot).filter(|reading| now < reading.expires).cloned()
     }
 
     pub fn column(&self, gauge: Gauge, slots: &[Slot], unknown: f64, now: Time) -> Vec<f64> {
-        let column = &self.0.read().columns[gauge as usize];
+        let column = &self.table.read().columns[gauge as usize];
         if column.is_empty() {
             return vec![unknown; slots.len()];
         }

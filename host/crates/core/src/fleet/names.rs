@@ -19,12 +19,29 @@ pub struct ServedModel {
     /// The names under which it may have been given a policy or filters, the most specific first. An adapter has its
     /// base model's too.
     pub known_as: Arc<[Arc<str>]>,
+    /// None if the client has named it, and the operator has said nothing of that name.
+    pub detour: Option<Arc<Detour>>,
+}
+
+/// How a request has come to its model.
+#[derive(Debug, Default, PartialEq)]
+pub struct Detour {
+    /// The name that the client or a filter has asked for.
+    pub asked: Arc<str>,
+    /// The name that the engine is to get.
+    pub target: Arc<str>,
+    /// The entries of `[[models]]` that lead to it, the innermost first. Their filters and policies apply too.
+    pub aliases: Vec<Arc<str>>,
+    /// For a fallback, the names of the model that it stands in for. That model's requirements still hold.
+    pub stands_in_for: Arc<[Arc<str>]>,
+    /// The filter that has asked for it.
+    pub filter: Option<Arc<str>>,
 }
 
 impl ServedModel {
     pub fn plain(name: &str) -> Arc<Self> {
         let name: Arc<str> = name.into();
-        Arc::new(Self { id: name.clone(), adapter: None, known_as: [name.clone()].into(), name })
+        Arc::new(Self { id: name.clone(), adapter: None, known_as: [name.clone()].into(), name, detour: None })
     }
 
     /// This model with an adapter that is named beside it. `name` finds the workers that have both.
@@ -34,7 +51,22 @@ impl ServedModel {
         let wider = self.known_as.iter().filter(|base| **base != adapter).cloned();
         let known_as =
             [with_colon(&self.id, &adapter)].into_iter().chain(paired).chain([adapter.clone()]).chain(wider).collect();
-        Self { name, id: self.id.clone(), adapter: Some(adapter), known_as }
+        Self { name, id: self.id.clone(), adapter: Some(adapter), known_as, detour: None }
+    }
+
+    /// The names that stand for these very weights. An adapter does not have its base model's.
+    pub fn own_names(&self) -> impl Iterator<Item = &str> {
+        let count = match &self.adapter {
+            Some(adapter) => self.known_as.iter().position(|name| name == adapter).map_or(0, |at| at + 1),
+            None => self.known_as.len(),
+        };
+        self.known_as[..count].iter().map(|name| &**name)
+    }
+
+    /// Whether a request for that name is where it should be.
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
+        let by_detour = |detour: &Detour| *detour.asked == *name || detour.aliases.iter().any(|alias| **alias == *name);
+        self.own_names().any(|own| own == name) || self.detour.as_deref().is_some_and(by_detour)
     }
 
     /// An adapter that is named beside its base model.
@@ -100,7 +132,8 @@ impl Names {
         }
         let mut seen = BTreeSet::new();
         known_as.retain(|name| seen.insert(name.clone()));
-        ServedModel { name: name.clone(), adapter: adapter.map(|(id, _)| id.clone()), known_as: known_as.into(), id }
+        let adapter = adapter.map(|(id, _)| id.clone());
+        ServedModel { name: name.clone(), adapter, known_as: known_as.into(), id, detour: None }
     }
 
     fn all_names(&self, name: &Arc<str>) -> Vec<Arc<str>> {

@@ -214,6 +214,14 @@ impl FleetSnapshot {
         [true, false].into_iter().flat_map(part)
     }
 
+    /// Whether the model has a worker in that pool that is expected to serve.
+    pub fn has_healthy(&self, model: &ServedModel, pool: Pool) -> bool {
+        let is_there = |entry: &Entry| {
+            entry.tiers[pool as usize][..Preference::Failing as usize].iter().any(|tier| !tier.is_empty())
+        };
+        self.models.get(&model.name).is_some_and(is_there)
+    }
+
     /// Whether the pool has a worker that is up and whose models are known.
     pub fn serves(&self, pool: Pool) -> bool {
         self.models.values().flat_map(|entry| &entry.tiers[pool as usize]).any(|tier| !tier.is_empty())

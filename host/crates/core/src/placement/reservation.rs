@@ -8,9 +8,10 @@ use crate::cache::Divergence;
 use crate::cluster::accounting::{Booking, Reply, Retracted};
 use crate::cluster::peers::PeerEvent;
 use crate::cluster::{Cluster, Wait};
+use crate::counters::{Ledger, Spent};
 use crate::decisions::Decision;
-use crate::fleet::Worker;
-use crate::policy::{End, Observers, Outcome};
+use crate::fleet::{Pool, Worker};
+use crate::policy::{Effects, End, Observers, Outcome};
 use crate::request::Request;
 use crate::request::tenant_loads::{Claim, TenantShare};
 use crate::request::turn::Ending;
@@ -47,6 +48,11 @@ struct State {
     outcome: Outcome,
     observers: Observers,
     charge: Option<Charge>,
+    effects: Effects,
+    ledger: Option<Arc<Ledger>>,
+    /// See [`Request::estimate`].
+    estimate: Option<Spent>,
+    token_events: u32,
 }
 
 /// What the tenant of a request that had to wait was charged for it.
@@ -62,6 +68,8 @@ impl Reservation {
         worker: Arc<Worker>,
         booking: Booking,
         observers: Observers,
+        effects: Effects,
+        request: &Request,
         now: Time,
     ) -> Self {
         let outcome = Outcome { ticket: booking.demand.ticket, ..Outcome::default() };
@@ -75,6 +83,10 @@ impl Reservation {
             outcome,
             observers,
             charge: None,
+            effects,
+            ledger: request.ledger.get().cloned(),
+            estimate: request.estimate(),
+            token_events: 0,
         };
         Self {
             worker,
@@ -100,6 +112,16 @@ impl Reservation {
         self.tenant_share.as_ref()?.claim.clone()
     }
 
+    /// What the rules have asked for in this try.
+    pub fn effects(&self) -> &Effects {
+        &self.state.effects
+    }
+
+    /// Whether a rule will be told of the request's usage, or has it counted.
+    pub fn needs_usage(&self) -> bool {
+        !self.state.observers.is_empty() || self.state.ledger.as_ref().is_some_and(|ledger| ledger.needs_usage())
+    }
+
     /// Gives the load back until the request is sent, since it must wait for something else first.
     pub fn suspend(&mut self) {
         let State { cluster, booking, .. } = &mut *self.state;
@@ -114,6 +136,9 @@ impl Reservation {
             let mut accounting = state.cluster.accounting.lock();
             accounting.unload(&mut state.booking);
             accounting.load(&mut state.booking, now);
+        }
+        if let Some(ledger) = &state.ledger {
+            ledger.sending();
         }
         (state.sent, state.progress, state.outcome.worker_id) = (now, self.worker.progress(), Some(self.worker.id));
     }
@@ -151,8 +176,27 @@ impl Reservation {
         self.state.reported_prefill = time;
     }
 
-    pub fn finish(mut self, end: End, usage: Usage) {
+    /// So many of a stream's events have brought output.
+    pub fn delivered(&mut self, token_events: u32) {
+        self.state.token_events = token_events;
+    }
+
+    /// `usage` is what the engine has reported.
+    pub fn finish(mut self, end: End, usage: Usage) -> Spent {
         (self.state.outcome.end, self.state.outcome.usage) = (end, usage);
+        self.spent()
+    }
+
+    /// A try that fails before any output costs nothing.
+    fn spent(&self) -> Spent {
+        let State { outcome, estimate, token_events, .. } = &*self.state;
+        let has_failed = outcome.end == End::Failed || outcome.status.is_some_and(|status| status >= 400);
+        if outcome.worker_id.is_none() || (has_failed && *token_events == 0) {
+            return Spent::default();
+        }
+        let prompt = estimate.map_or(0.0, |estimate| estimate.prompt);
+        let spent = Spent::of(outcome.usage, prompt, *token_events, outcome.end == End::Completed);
+        Spent { is_estimated: spent.is_estimated && estimate.is_some(), ..spent }
     }
 
     fn wait(&self, now: Time) -> Wait<'_> {
@@ -185,6 +229,12 @@ impl Drop for Reservation {
             End::Completed => self.state.cluster.client_was_served(&self.wait(now)),
             End::Cancelled => self.state.cluster.client_gave_up(&self.wait(now)),
             End::Failed => {}
+        }
+        // The decode leg has the whole request's usage.
+        if let Some(ledger) = &self.state.ledger
+            && (self.worker.spec.pool != Pool::Prefill || end != End::Completed)
+        {
+            ledger.settle(self.spent());
         }
         let State { cluster, booking, outcome, observers, sent, reported_prefill, charge, .. } = &mut *self.state;
         outcome.total = now - *sent;

@@ -90,6 +90,10 @@ pub struct Observers {
 }
 
 impl Observers {
+    pub fn is_empty(&self) -> bool {
+        self.policy.is_none() && self.filters.is_empty()
+    }
+
     /// Pays them now, with what `fill` makes of their outcome.
     pub fn tell(&mut self, fill: impl Fn(&mut Outcome)) {
         self.policy.take().into_iter().chain(self.filters.drain(..)).for_each(|mut it| fill(&mut it.outcome));

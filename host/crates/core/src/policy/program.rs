@@ -9,6 +9,7 @@ use super::fault::Fault;
 use super::outcome::Outcome;
 use super::snapshot::Snapshot;
 use super::verdict::Evaluation;
+use crate::counters::Sample;
 use crate::types::Clock;
 
 pub type StartError = Box<dyn std::error::Error + Send + Sync>;
@@ -102,7 +103,8 @@ pub trait Policy: Send {
     /// Whether it wants to be told how placements end.
     fn observes(&self) -> bool;
 
-    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault>;
+    /// Returns what it has put in its metrics.
+    fn finished(&mut self, outcome: Outcome) -> Result<Vec<Sample>, Fault>;
 
     fn memory_bytes(&self) -> usize;
 

@@ -3,10 +3,13 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::counters::{Counter, Recorded};
 use crate::fleet::Gauge;
 
 /// Further names are not noted.
 const MAX_NAME_BYTES: usize = 1024;
+/// Nor are further counters and gauges of one call.
+const MAX_OF_A_KIND: usize = 64;
 
 /// What a record does not keep unless it was read, or cannot keep at all.
 #[derive(
@@ -103,6 +106,8 @@ pub enum Named {
     Label,
     Session,
     Tenant,
+    /// Whether the tenant may use a model.
+    Model,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -113,6 +118,9 @@ pub struct Reads {
     /// The state of its random numbers at the start of the call.
     pub seed: u64,
     pub output_limit: Option<f32>,
+    pub counters: Vec<(Counter, Recorded)>,
+    /// The operator's engine metrics by their names, each with the ids and values of the workers that had one.
+    pub gauges: Vec<(String, Vec<(u64, f64)>)>,
     /// For each name a byte for its kind and its presence, the name, and a zero.
     names: String,
 }
@@ -131,9 +139,26 @@ impl Reads {
         }
     }
 
+    /// The record of that counter, to be filled in. None if too many have been read to keep another.
+    pub fn note_counter(&mut self, counter: Counter) -> Option<&mut Recorded> {
+        let at = self.counters.iter().position(|(known, _)| known.is(&counter)).unwrap_or(self.counters.len());
+        if at == self.counters.len() && at < MAX_OF_A_KIND {
+            let row = Recorded { name: counter.name.clone(), window_ms: counter.window_ms, total: None, wait_ms: None };
+            self.counters.push((counter, row));
+        }
+        self.counters.get_mut(at).map(|(_, row)| row)
+    }
+
+    pub fn note_gauge(&mut self, name: &str, values: impl Iterator<Item = (u64, f64)>) {
+        if self.gauges.len() < MAX_OF_A_KIND && self.gauges.iter().all(|(known, _)| known != name) {
+            self.gauges.push((name.to_owned(), values.collect()));
+        }
+    }
+
     /// Each with whether the request had it.
     pub fn names(&self) -> impl Iterator<Item = (Named, &str, bool)> {
-        const KINDS: [Named; 5] = [Named::Header, Named::Field, Named::Label, Named::Session, Named::Tenant];
+        const KINDS: [Named; 6] =
+            [Named::Header, Named::Field, Named::Label, Named::Session, Named::Tenant, Named::Model];
         self.names.split_terminator('\0').map(|entry| {
             let tag = usize::from(entry.as_bytes()[0] - b'0');
             (KINDS[tag / 2], &entry[1..], tag % 2 == 1)
@@ -141,9 +166,13 @@ impl Reads {
     }
 
     /// Adds what the next in a chain has read.
-    pub fn merge(&mut self, next: Self) {
+    pub fn merge(&mut self, mut next: Self) {
         (self.asked, self.found, self.seed) = (self.asked | next.asked, self.found | next.found, next.seed);
         self.output_limit = self.output_limit.or(next.output_limit);
+        self.counters.append(&mut next.counters);
+        for (name, values) in next.gauges.drain(..) {
+            self.note_gauge(&name, values.into_iter());
+        }
         if self.names.is_empty() {
             self.names = next.names;
         } else {
@@ -152,6 +181,7 @@ impl Reads {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.names.capacity()
+        let gauges: usize = self.gauges.iter().map(|(_, values)| 128 + size_of_val(&values[..])).sum();
+        self.names.capacity() + self.counters.len() * 256 + gauges
     }
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::cluster::accounting::{Column, LoadColumns, prefill_left};
+use crate::counters::{Counter, Counters};
 use crate::fleet::{Candidates, Gauges, Pool, Worker, dialect_of};
 use crate::request::Request;
 use crate::request::tenant_loads::TenantLoad;
@@ -50,6 +51,7 @@ pub struct Snapshot {
     /// The whole fleet's.
     pub loads: Arc<LoadColumns>,
     pub gauges: Arc<Gauges>,
+    pub counters: Arc<Counters>,
     /// One for each candidate.
     pub cached_tokens: Vec<f64>,
     /// What the filters so far have asked to add to each candidate's cost.
@@ -71,6 +73,17 @@ impl Snapshot {
             Some(range) => all[range].into(),
             None => candidates.slots.iter().map(|slot| all[slot.index()]).collect(),
         }
+    }
+
+    /// Whether a filter could send the request there.
+    pub fn may_use_model(&self, name: &str) -> bool {
+        self.request.model.answers_to(name) || self.request.caller.may_ask_for(name)
+    }
+
+    /// The counter's total without this request.
+    pub fn counted(&self, counter: &Counter) -> f64 {
+        let before = self.request.ledger.get().and_then(|ledger| ledger.before(counter));
+        before.unwrap_or_else(|| self.counters.total(counter, self.request.caller.account()))
     }
 
     pub fn yielding_tokens(&self) -> Vec<f64> {
@@ -113,6 +126,7 @@ impl Snapshot {
             request: self.request.clone(),
             loads: self.loads.clone(),
             gauges: self.gauges.clone(),
+            counters: self.counters.clone(),
             prefill_worker: self.prefill_worker.clone(),
             ..*self
         }

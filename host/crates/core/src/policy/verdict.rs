@@ -1,12 +1,15 @@
 //! What a policy answers.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use foldhash::quality::FixedState;
+use http::{HeaderName, HeaderValue};
 
+use super::effects::Effect;
 use super::fault::Fault;
 use super::reads::Reads;
-use crate::fleet::Candidates;
+use crate::fleet::{Candidates, ServedModel};
 use crate::types::{Millis, Position};
 
 /// A policy's decision, checked: the position is a candidate's, and no number is NaN.
@@ -47,6 +50,8 @@ pub struct Rejection {
     pub status: u16,
     pub message: String,
     pub retry_after: Option<Millis>,
+    /// Those that the rules have set on the reply.
+    pub headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 #[derive(Debug)]
@@ -59,6 +64,8 @@ pub struct Annotation {
 pub struct Evaluation {
     pub verdict: Result<Verdict, Fault>,
     pub annotations: Vec<Annotation>,
+    /// There are none with a fault.
+    pub effects: Vec<Effect>,
     /// A filter's preference, for each candidate.
     pub penalty_ms: Option<Vec<f64>>,
     /// A filter's cap on the tenant's requests in flight.
@@ -79,11 +86,21 @@ impl Evaluation {
             && matches!(self.verdict, Ok(Verdict::Route { .. } | Verdict::Keep(_) | Verdict::Hold { .. }))
     }
 
+    /// The model that a filter sends the request to, unless it rejects the request or that is there already.
+    pub fn other_model(&self, model: &ServedModel) -> Option<&Arc<str>> {
+        let name = self.effects.iter().rev().find_map(|effect| match effect {
+            Effect::Model(name) => Some(name),
+            _ => None,
+        })?;
+        (!matches!(self.verdict, Ok(Verdict::Reject(_))) && !model.answers_to(name)).then_some(name)
+    }
+
     /// With nothing besides.
     pub fn of(verdict: Result<Verdict, Fault>) -> Self {
         Self {
             verdict,
             annotations: Vec::new(),
+            effects: Vec::new(),
             penalty_ms: None,
             tenant_cap: None,
             line_name: None,

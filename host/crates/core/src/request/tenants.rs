@@ -1,18 +1,50 @@
 //! Whose a request is.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use arc_swap::ArcSwapOption;
+use pointsman_protocol::text::matches_pattern;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
+
+use crate::fleet::ServedModel;
+
+/// What a tenant may use, on all replicas together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Limits {
+    pub requests_per_minute: Option<f64>,
+    pub tokens_per_minute: Option<f64>,
+    pub tokens_per_day: Option<f64>,
+}
+
+impl Limits {
+    /// By its name in the config file and in the WIT.
+    pub fn named(&mut self, name: &str) -> Option<&mut Option<f64>> {
+        match name {
+            "requests_per_minute" => Some(&mut self.requests_per_minute),
+            "tokens_per_minute" => Some(&mut self.tokens_per_minute),
+            "tokens_per_day" => Some(&mut self.tokens_per_day),
+            _ => None,
+        }
+    }
+}
+
+/// All that the operator says of a tenant's use of the fleet.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    pub weight: Option<f64>,
+    pub max_in_flight: Option<u32>,
+    pub limits: Limits,
+    /// The names and patterns of the models that it may ask for, unless it may ask for all.
+    pub models: Option<Vec<String>>,
+}
 
 #[derive(Debug)]
 pub struct Tenant {
     pub name: Arc<str>,
-    /// The bits of a float.
-    weight: AtomicU64,
-    /// It is 0 without a cap.
-    max_in_flight: AtomicU32,
+    /// None for the defaults.
+    terms: ArcSwapOption<Terms>,
     /// Its sessions are its own, whatever names other tenants give theirs.
     is_kept_apart: bool,
     /// The same on every replica.
@@ -22,33 +54,34 @@ pub struct Tenant {
 impl Tenant {
     pub fn new(name: &str, weight: f64, max_in_flight: Option<u32>) -> Arc<Self> {
         let tenant = Self::with_separation(name, false);
-        tenant.amend(weight, max_in_flight);
+        tenant.amend(Terms { weight: Some(weight), max_in_flight, ..Terms::default() });
         tenant
     }
 
-    /// Of weight 1, and with no cap.
+    /// Of weight 1, and with no limits.
     pub fn with_separation(name: &str, is_kept_apart: bool) -> Arc<Self> {
-        Arc::new(Self {
-            name: name.into(),
-            weight: 1.0_f64.to_bits().into(),
-            max_in_flight: 0.into(),
-            is_kept_apart,
-            id: xxh3_64(name.as_bytes()),
-        })
+        Arc::new(Self { name: name.into(), terms: ArcSwapOption::empty(), is_kept_apart, id: xxh3_64(name.as_bytes()) })
     }
 
     /// It applies to the requests that wait too. Under an old, lower cap, newer ones would pass them for ever.
-    pub fn amend(&self, weight: f64, max_in_flight: Option<u32>) {
-        self.weight.store(weight.to_bits(), Ordering::Relaxed);
-        self.max_in_flight.store(max_in_flight.unwrap_or(0), Ordering::Relaxed);
+    pub fn amend(&self, terms: Terms) {
+        self.terms.store(Some(Arc::new(terms)));
+    }
+
+    fn term<T>(&self, read: impl FnOnce(&Terms) -> Option<T>) -> Option<T> {
+        self.terms.load().as_deref().and_then(read)
     }
 
     pub fn weight(&self) -> f64 {
-        f64::from_bits(self.weight.load(Ordering::Relaxed))
+        self.term(|terms| terms.weight).unwrap_or(1.0)
     }
 
     pub fn max_in_flight(&self) -> Option<u32> {
-        Some(self.max_in_flight.load(Ordering::Relaxed)).filter(|cap| *cap > 0)
+        self.term(|terms| terms.max_in_flight)
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.term(|terms| Some(terms.limits)).unwrap_or_default()
     }
 }
 
@@ -83,6 +116,30 @@ impl Caller {
 
     pub fn max_in_flight(&self) -> Option<u32> {
         self.tenant.as_ref()?.max_in_flight()
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.tenant.as_ref().map(|tenant| tenant.limits()).unwrap_or_default()
+    }
+
+    fn has_listed(&self, fits: impl Fn(&str) -> bool) -> bool {
+        let is_listed = |terms: &Terms| Some(terms.models.as_ref()?.iter().any(|pattern| fits(pattern)));
+        self.tenant.as_ref().and_then(|tenant| tenant.term(is_listed)).unwrap_or(true)
+    }
+
+    /// Whether its tenant's `models` have that name, or it has no such list.
+    pub fn may_ask_for(&self, name: &str) -> bool {
+        self.has_listed(|pattern| matches_pattern(pattern, name))
+    }
+
+    /// The same under any of the model's names.
+    pub fn may_use(&self, model: &ServedModel) -> bool {
+        self.has_listed(|pattern| {
+            // A client can make up the name of an adapter, and its engine may then run the base model.
+            let covers_base =
+                model.added_adapter().is_none() || pattern.contains(':') || matches_pattern(pattern, &model.id);
+            covers_base && model.own_names().any(|name| matches_pattern(pattern, name))
+        })
     }
 
     /// What the gateway knows a session by. A tenant's is a digest, so that no other can make up a name that has the same.

@@ -11,9 +11,10 @@ use smallvec::SmallVec;
 use super::filter::Filter;
 use super::guest::Answer;
 use crate::decisions::{FilterStep, FilterVerdict};
+use crate::placement::Redirect;
 use crate::policy::{
-    Annotation, Evaluation, Fault, FaultKind, Input, Line, Observer, Observers, Reads, Rejection, Snapshot, Stage,
-    Verdict,
+    Annotation, Effects, Evaluation, Fault, FaultKind, Input, Kind, Line, Observer, Observers, Reads, Rejection,
+    Snapshot, Stage, Verdict,
 };
 use crate::request::tenant_loads::CapWait;
 use crate::types::{Millis, Position, Share, Signal};
@@ -46,6 +47,7 @@ pub struct Filtered {
     pub steps: Vec<FilterStep>,
     /// Each with its filter's name in front.
     pub annotations: Vec<Annotation>,
+    pub effects: Effects,
     pub has_read_loads: bool,
     pub reads: Reads,
     /// What each filter was shown, if a shadow wants to know.
@@ -63,6 +65,7 @@ pub enum Stop {
     },
     AtCap(CapWait),
     Reject(Rejection),
+    Redirect(Redirect),
     /// These two name the filter.
     Fault(Arc<str>, FaultKind),
     NoneLeft(Arc<str>),
@@ -79,6 +82,11 @@ impl<'t> Chain<'t> {
             self.0.push(replacement.unwrap_or(filter));
         }
         self.0.extend(candidate);
+    }
+
+    /// For a fallback: those of the model that it stands in for.
+    pub(super) fn add_requirements(&mut self, filters: &'t [Arc<Filter>]) {
+        self.0.extend(filters.iter().filter(|filter| filter.stage() == Stage::Requirement));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -178,6 +186,7 @@ impl Filtered {
             is_narrowed_for_cache: false,
             steps: Vec::new(),
             annotations: Vec::new(),
+            effects: Effects::default(),
             has_read_loads: false,
             reads: Reads::default(),
             inputs: Vec::new(),
@@ -196,8 +205,19 @@ impl Filtered {
 
     fn take(&mut self, filter: &Filter, evaluation: Evaluation) -> FilterStep {
         let (name, stage) = (&filter.deployment().name, filter.stage());
+        let other_model = evaluation.other_model(&self.snapshot.request.model).cloned();
         self.has_read_loads |= evaluation.has_read_loads;
         self.reads.merge(evaluation.reads);
+        if let Some(model) = other_model {
+            let mut effects = Effects::default();
+            effects.add(name, Kind::Filter, evaluation.effects);
+            // The other filters that matter to the new model run again.
+            self.effects = effects.clone();
+            self.stop = Some(Stop::Redirect(Redirect { filter: name.clone(), model, effects }));
+            let filter = filter.deployment().identity.clone();
+            return FilterStep { filter, verdict: FilterVerdict::Redirected, line: None, kept: None };
+        }
+        self.effects.add(name, Kind::Filter, evaluation.effects);
         if evaluation.verdict.is_ok() {
             let named = |note: Annotation| Annotation { name: format!("{name}.{}", note.name), ..note };
             self.annotations.extend(evaluation.annotations.into_iter().map(named));

@@ -65,6 +65,8 @@ pub struct Guest {
     pub signal: Arc<Signal>,
     /// Another policy can take over from it, so it need not back off.
     pub has_successor: AtomicBool,
+    /// Its metrics are not kept.
+    pub is_shadow: AtomicBool,
     host: Arc<GuestHost>,
     /// Held during a call, and locked before `health`.
     running: Mutex<Running>,
@@ -121,6 +123,7 @@ impl Guest {
             role,
             signal,
             has_successor: AtomicBool::new(false),
+            is_shadow: AtomicBool::new(false),
             host,
             running: Mutex::default(),
             health: Mutex::default(),
@@ -219,8 +222,14 @@ impl Guest {
     fn deliver(&self, running: &mut Running) -> bool {
         let outcomes = running.outcomes.take();
         for (request_id, outcome) in &outcomes {
-            if let Some(Err(fault)) = running.instance.as_mut().map(|instance| instance.finished(*outcome)) {
-                self.faulted(running, Some(request_id), &fault);
+            match running.instance.as_mut().map(|instance| instance.finished(*outcome)) {
+                Some(Err(fault)) => self.faulted(running, Some(request_id), &fault),
+                Some(Ok(samples)) if !self.is_shadow.load(Ordering::Relaxed) => {
+                    for sample in &samples {
+                        self.host.cluster.rule_metrics.record(&self.deployment.name, sample);
+                    }
+                }
+                _ => {}
             }
         }
         !outcomes.is_empty()

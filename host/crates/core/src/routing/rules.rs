@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::filter::Filter;
 use super::guest::{Guest, GuestHost, Role};
@@ -54,6 +55,8 @@ pub struct Rules {
     /// Those of one scope are in the order in which they run.
     pub filters: Vec<Rule>,
     pub admission: Option<Admission>,
+    /// The filter that runs for a tenant that has a limit.
+    pub limits: Option<Arc<Deployment>>,
     pub trial: Option<Arc<Trial>>,
     pub shadows: Vec<Rule>,
 }
@@ -121,6 +124,7 @@ pub struct Prepared {
     pub(super) rules: Rules,
     pub(super) routes: BTreeMap<Scope, Route>,
     pub(super) admission: Option<Arc<Filter>>,
+    pub(super) limits: Option<Arc<Filter>>,
     pub failures: Vec<StartFailure>,
 }
 
@@ -151,6 +155,9 @@ impl Builder<'_> {
         if let Some(admission) = &rules.admission {
             let rule = Rule { scope: Scope::Default, deployment: admission.filter.clone() };
             self.next.admission = Some(self.filter(&rule));
+        }
+        if let Some(limits) = &rules.limits {
+            self.next.limits = Some(self.filter(&Rule { scope: Scope::Default, deployment: limits.clone() }));
         }
         if let Some(trial) = &rules.trial {
             self.candidate(&Rule { scope: trial.scope.clone(), deployment: trial.candidate.clone() });
@@ -195,7 +202,8 @@ impl Builder<'_> {
     fn filter(&mut self, rule: &Rule) -> Arc<Filter> {
         let route = self.live.routes.get(&rule.scope).into_iter();
         let running = route.flat_map(|route| route.filters.iter().chain(&route.candidate_filter));
-        let mut running = running.chain(&self.live.admission).filter(|filter| filter.guest.has_started());
+        let mut running =
+            running.chain(&self.live.admission).chain(&self.live.limits).filter(|filter| filter.guest.has_started());
         if let Some(same) = running.find(|filter| Arc::ptr_eq(filter.deployment(), &rule.deployment)) {
             return same.clone();
         }
@@ -210,6 +218,7 @@ impl Builder<'_> {
             return Some(same.clone());
         }
         let guest = self.inline_guest(rule);
+        guest.is_shadow.store(true, Ordering::Relaxed);
         self.note(rule, guest.start())?;
         Some(Shadow::new(rule.scope.clone(), guest))
     }

@@ -1,5 +1,6 @@
 //! The routes of all scopes at one moment.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -114,6 +115,11 @@ impl Table {
             }
         }
         self.live.routes.values().flat_map(Route::policies).for_each(LivePolicy::note_successor);
+        let rules = &self.live.rules;
+        let candidate = rules.trial.iter().map(|trial| &trial.candidate);
+        let live = rules.live().map(|(_, deployment)| deployment).chain(candidate).chain(&rules.limits);
+        let names: HashSet<&str> = live.map(|deployment| &*deployment.name).collect();
+        self.host().cluster.rule_metrics.retain(|rule| names.contains(rule));
     }
 
     /// The routes that cover a placement, the most specific first. This is the only rule for scopes.
@@ -122,7 +128,9 @@ impl Table {
         if routes.len() == 1 {
             return routes.iter().collect();
         }
-        let models = model.known_as.iter().map(|name| Scope::Model(name.clone()));
+        let aliases =
+            model.detour.iter().flat_map(|detour| &detour.aliases).filter(|name| !model.known_as.contains(name));
+        let models = model.known_as.iter().chain(aliases).map(|name| Scope::Model(name.clone()));
         models.chain([Scope::Pool(pool), Scope::Default]).filter_map(|scope| routes.get_key_value(&scope)).collect()
     }
 
@@ -153,6 +161,12 @@ impl Table {
             has_candidate |= candidate.is_some();
             filters.add_scope(&route.filters, candidate);
         }
+        for name in model.detour.iter().flat_map(|detour| detour.stands_in_for.iter()) {
+            let scope = Scope::Model(name.clone());
+            if let Some(route) = self.live.routes.get(&scope).filter(|_| routes.iter().all(|(own, _)| **own != scope)) {
+                filters.add_requirements(&route.filters);
+            }
+        }
         let policy = policy.unwrap_or_else(|| self.default.wanted.clone());
         Resolved {
             scope: scope.unwrap_or(&DEFAULT),
@@ -169,6 +183,15 @@ impl Table {
         let is_wanted = admission.is_for_any_policy || resolved.policy.deployment.program.wants_admission();
         if is_wanted && !resolved.filters.0.iter().any(|own| own.runs_same_program_as(filter)) {
             resolved.filters.0.push(filter);
+        }
+    }
+
+    /// Puts the filter that enforces a tenant's limits before all others, unless the operator has it among their own.
+    pub(crate) fn add_limits<'t>(&'t self, resolved: &mut Resolved<'t>) {
+        if let Some(filter) = &self.live.limits
+            && !resolved.filters.0.iter().any(|own| own.runs_same_program_as(filter))
+        {
+            resolved.filters.0.insert(0, filter);
         }
     }
 
@@ -246,6 +269,11 @@ impl Table {
     /// The filter that admits sessions, unless that is off.
     pub fn admission(&self) -> Option<&Arc<Filter>> {
         self.live.admission.as_ref()
+    }
+
+    /// The filter that enforces tenants' limits.
+    pub fn limits(&self) -> Option<&Arc<Filter>> {
+        self.live.limits.as_ref()
     }
 
     pub fn shadows(&self) -> impl Iterator<Item = &Arc<Shadow>> {

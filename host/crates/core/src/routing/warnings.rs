@@ -1,10 +1,10 @@
 //! Finds the rules that can never apply, however they came in.
 
+use pointsman_protocol::editable::carries_credentials;
 use pointsman_protocol::text::{nearest, printable};
 
 use crate::cluster::Cluster;
 use crate::policy::{Deployment, Scope};
-use crate::request::carries_credentials;
 
 /// Why no request can ever be in that scope, if the gateway's flags settle that.
 pub fn unused_pool(scope: &Scope, cluster: &Cluster) -> Option<String> {
@@ -16,7 +16,8 @@ pub fn unused_pool(scope: &Scope, cluster: &Cluster) -> Option<String> {
 fn unserved_model(scope: &Scope, cluster: &Cluster) -> Option<String> {
     let Scope::Model(name) = scope else { return None };
     let fleet = cluster.fleet().snapshot();
-    if fleet.model(Some(name), None).is_ok_and(|model| model.known_as.contains(name))
+    if cluster.aliases().has(name)
+        || fleet.model(Some(name), None).is_ok_and(|model| model.known_as.contains(name))
         || fleet.served_models().any(|model| model.known_as.contains(name))
     {
         return None;

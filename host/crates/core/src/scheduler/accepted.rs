@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::counters::Sample;
 use crate::policy::{Evaluation, Fault, Outcome, Policy, Snapshot, Verdict};
 use crate::types::Position;
 
@@ -17,8 +18,8 @@ impl Policy for Accepted {
         false
     }
 
-    fn finished(&mut self, _: Outcome) -> Result<(), Fault> {
-        Ok(())
+    fn finished(&mut self, _: Outcome) -> Result<Vec<Sample>, Fault> {
+        Ok(Vec::new())
     }
 
     fn memory_bytes(&self) -> usize {

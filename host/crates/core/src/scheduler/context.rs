@@ -10,6 +10,7 @@ use crate::decisions::{Decision, DecisionLog};
 use crate::placement::RouteRequest;
 use crate::placement::reservation::Reservation;
 use crate::policy::{Deployment, Telemetry};
+use crate::request::tenants::Limits;
 use crate::routing::{Resolved, Shown, Table};
 use crate::types::Millis;
 
@@ -32,6 +33,9 @@ impl Context {
         let is_held = route.held_since.is_some();
         let is_candidates_turn = table.trial().is_some_and(|trial| trial.is_candidates_turn(&route.request, is_held));
         let mut resolved = table.resolve(&route.request.model, route.pool, is_candidates_turn);
+        if route.request.caller.limits() != Limits::default() {
+            table.add_limits(&mut resolved);
+        }
         // Admission is left out where there is nothing for it to go by, so that other traffic does not pay for it.
         if self.cluster.knows_capacity.load(Ordering::Relaxed)
             && self.admits_sessions.load(Ordering::Relaxed)
@@ -52,7 +56,7 @@ impl Context {
             deployment.count_branch(branch);
         }
         self.telemetry.decided(&deployment.name, branch, took, locked);
-        let Some(written) = decision.map(|decision| self.log.write(decision)) else { return };
+        let Some(written) = decision.map(|decision| self.log.write(decision, self.cluster.clock())) else { return };
         if let Some(reservation) = reservation {
             reservation.decision = Arc::downgrade(&written);
         }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::context::{Context, Record};
+use super::counting;
 use super::holding::{Cause, Hold};
 use crate::cluster::accounting::{Column, Demand, Load, LoadCopy};
 use crate::cluster::peers::PeerEvent;
@@ -18,7 +19,7 @@ use crate::fleet::Pool;
 use crate::placement::reservation::Reservation;
 use crate::placement::{Placed, Placement, Refusal, RouteRequest};
 use crate::policy::{
-    Deployment, Evaluation, Fault, FaultKind, Kind, Observer, Observers, Policy, Snapshot, Verdict, Waiter,
+    Effects, Evaluation, Fault, FaultKind, Kind, Observer, Observers, Policy, Rejection, Snapshot, Verdict, Waiter,
 };
 use crate::request::Request;
 use crate::request::tenant_loads::{CapWatcher, TenantLoad, TenantShare};
@@ -89,6 +90,7 @@ struct Choice {
     /// It rests on loads, and so must be made again if they have grown.
     is_checked: bool,
     tenant_cap: Option<u32>,
+    effects: Effects,
 }
 
 impl Decider<'_, '_> {
@@ -113,7 +115,7 @@ impl Decider<'_, '_> {
             let shown = self.show(request, &filtered);
             let reached_policy = filtered.stop.is_none();
             let committed = match filtered.stop.take() {
-                Some(stop) => Some(stopped(request, filtered, stop, &policy.deployment)),
+                Some(stop) => Some(self.stopped(request, filtered, stop)),
                 None => match self.evaluate(request, &filtered.snapshot, offer) {
                     Some(evaluation) => self.commit(request, filtered, evaluation, &mut claims),
                     None if awaits_policy() => continue,
@@ -132,7 +134,7 @@ impl Decider<'_, '_> {
             request.observers = Observers::default();
             request.ticket = self.context.next_ticket();
         };
-        self.give_up(&claims);
+        self.give_up(&request.request, &claims);
         decided
     }
 
@@ -161,7 +163,7 @@ impl Decider<'_, '_> {
                 return Some((placed, record));
             }
         }
-        self.give_up(&claims);
+        self.give_up(&request.request, &claims);
         None
     }
 
@@ -180,7 +182,10 @@ impl Decider<'_, '_> {
         }
     }
 
-    fn give_up(&mut self, claims: &Claims) {
+    fn give_up(&mut self, request: &Request, claims: &Claims) {
+        if let Some(ledger) = request.ledger.get() {
+            ledger.drop_claims();
+        }
         if self.tenant_share.take().is_some() || !claims.is_empty() {
             let mut accounting = self.context.cluster.accounting.lock();
             accounting.releases += 1;
@@ -221,7 +226,8 @@ impl Decider<'_, '_> {
         evaluated: Evaluation,
         claims: &mut Claims,
     ) -> Option<(Step, Option<Decision>)> {
-        let Filtered { snapshot, steps, mut annotations, has_read_loads, mut reads, tenant_cap, .. } = filtered;
+        let Filtered { snapshot, steps, mut annotations, mut effects, has_read_loads, mut reads, tenant_cap, .. } =
+            filtered;
         let hold = |number, line| {
             Step::Hold(Hold { line, tenant_cap, is_excused: filtered.is_narrowed_for_cache, ..Hold::polled(number) })
         };
@@ -229,6 +235,7 @@ impl Decider<'_, '_> {
         let (fault, now) = (evaluated.verdict.as_ref().err().map(|fault| fault.kind.name()), snapshot.now);
         let (verdict, is_checked) = (evaluated.verdict.ok(), has_read_loads || evaluated.has_read_loads);
         reads.merge(evaluated.reads);
+        effects.add(&deployment.name, Kind::Policy, evaluated.effects);
         if annotations.is_empty() {
             annotations = evaluated.annotations;
         } else {
@@ -240,7 +247,7 @@ impl Decider<'_, '_> {
                 return Some((hold(priority, line), None));
             }
             Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), hold_branch(request, "hold").into()),
-            Some(Verdict::Reject(why)) => (Err(Step::Done(Err(Refusal::Rejected(why)))), "reject".into()),
+            Some(Verdict::Reject(why)) => (Err(rejected(why, &effects)), "reject".into()),
             Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
             None | Some(Verdict::Keep(_)) if self.resolved.policy.role == Role::Gate => {
                 (Err(Step::Done(Err(Refusal::PolicyFailed))), "refused".into())
@@ -248,16 +255,24 @@ impl Decider<'_, '_> {
             None | Some(Verdict::Keep(_)) => (Ok(least_in_flight(&snapshot)), "fallback".into()),
         };
         let position = chosen.as_ref().ok().copied();
+        if position.is_some() && !counting::claim(&self.context.cluster, &request.request, &effects, &reads) {
+            return None;
+        }
         let mut decision =
             Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, (annotations, reads));
         decision.filters = steps;
+        decision.effects = effects.describe(snapshot.keeps_client_values);
         let step = match chosen {
             Ok(position) => {
                 let reservation =
-                    self.reserve(request, snapshot, Choice { position, is_checked, tenant_cap }, claims)?;
+                    self.reserve(request, snapshot, Choice { position, is_checked, tenant_cap, effects }, claims)?;
                 Step::Done(Ok(request.placed(Some(reservation), now)))
             }
-            Err(step) => step,
+            Err(step @ Step::Hold(_)) => step,
+            Err(step) => {
+                counting::record_metrics(&self.context.cluster, &request.request, &effects);
+                step
+            }
         };
         Some((step, Some(decision)))
     }
@@ -266,7 +281,7 @@ impl Decider<'_, '_> {
         &mut self,
         route: &mut RouteRequest,
         snapshot: Arc<Snapshot>,
-        Choice { position, is_checked, tenant_cap }: Choice,
+        Choice { position, is_checked, tenant_cap, effects }: Choice,
         claims: &mut Claims,
     ) -> Option<Reservation> {
         let (cluster, request) = (&self.context.cluster, &*route.request);
@@ -330,8 +345,12 @@ impl Decider<'_, '_> {
             cluster.tell_peers(|| PeerEvent::TurnBegan { ticket: route.ticket, worker: worker.id, turn });
         }
         let is_last = route.pool != Pool::Prefill && request.ends_session();
-        let mut reservation =
-            Reservation::new(cluster.clone(), worker, booking, std::mem::take(&mut route.observers), now);
+        counting::record_metrics(cluster, request, &effects);
+        if let Some(ledger) = request.ledger.get() {
+            ledger.confirm(request.estimate().unwrap_or_default());
+        }
+        let observers = std::mem::take(&mut route.observers);
+        let mut reservation = Reservation::new(cluster.clone(), worker, booking, observers, effects, request, now);
         (reservation.is_turn, reservation.ends_session) =
             (route.turn().is_some(), route.session.filter(|_| is_last).map(|key| key.session));
         reservation.tenant_share = self.tenant_share.take();
@@ -345,6 +364,41 @@ impl Decider<'_, '_> {
             cluster.wake_holders();
         }
         Some(reservation)
+    }
+
+    /// What becomes of a request that has been kept from the policy.
+    fn stopped(&self, request: &mut RouteRequest, filtered: Filtered, stop: Stop) -> (Step, Option<Decision>) {
+        let Filtered { snapshot, steps, annotations, effects, reads, tenant_cap, .. } = filtered;
+        let refused = |refusal| Step::Done(Err(refusal));
+        let mut fault = None;
+        let (step, branch) = match stop {
+            Stop::Hold { priority, line, is_for_cache } => {
+                let cause = if is_for_cache { Cause::cache(&snapshot) } else { Cause::Rule };
+                let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
+                (
+                    Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }),
+                    hold_branch(request, "hold"),
+                )
+            }
+            Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), hold_branch(request, "tenant_cap")),
+            Stop::Reject(why) => (rejected(why, &effects), "reject"),
+            Stop::Redirect(redirect) => (refused(request.moved(Some(redirect), snapshot.now)), "other_model"),
+            Stop::Fault(filter, kind) => {
+                fault = Some(kind.name());
+                (refused(Refusal::FilterFailed(filter)), "refused")
+            }
+            Stop::NoneLeft(filter) => (refused(Refusal::FilteredOut(filter)), "filtered_out"),
+        };
+        match step {
+            Step::Hold(_) if is_held_on(request, &snapshot) => return (step, None),
+            Step::Hold(_) => {}
+            Step::Done(_) => counting::record_metrics(&self.context.cluster, &request.request, &effects),
+        }
+        let policy = self.resolved.policy.deployment.identity.clone();
+        let mut decision = Decision::new(&snapshot, policy, branch, None, fault, (annotations, reads));
+        decision.filters = steps;
+        decision.effects = effects.describe(snapshot.keeps_client_values);
+        (step, Some(decision))
     }
 
     /// Says whether the tenant has got more in flight since the snapshot, which is so at most once for a decision. None if
@@ -373,37 +427,8 @@ fn hold_branch(request: &RouteRequest, first: &'static str) -> &'static str {
     if request.held_since.is_some() { "held_too_long" } else { first }
 }
 
-/// What becomes of a request that has been kept from the policy.
-fn stopped(request: &RouteRequest, filtered: Filtered, stop: Stop, policy: &Deployment) -> (Step, Option<Decision>) {
-    let tenant_cap = filtered.tenant_cap;
-    let (step, branch, fault) = match stop {
-        Stop::Hold { priority, line, is_for_cache } => {
-            let cause = if is_for_cache { Cause::cache(&filtered.snapshot) } else { Cause::Rule };
-            let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
-            (
-                Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }),
-                hold_branch(request, "hold"),
-                None,
-            )
-        }
-        Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), hold_branch(request, "tenant_cap"), None),
-        Stop::Reject(why) => (Step::Done(Err(Refusal::Rejected(why))), "reject", None),
-        Stop::Fault(filter, kind) => (Step::Done(Err(Refusal::FilterFailed(filter))), "refused", Some(kind.name())),
-        Stop::NoneLeft(filter) => (Step::Done(Err(Refusal::FilteredOut(filter))), "filtered_out", None),
-    };
-    if matches!(step, Step::Hold(_)) && is_held_on(request, &filtered.snapshot) {
-        return (step, None);
-    }
-    let mut decision = Decision::new(
-        &filtered.snapshot,
-        policy.identity.clone(),
-        branch,
-        None,
-        fault,
-        (filtered.annotations, filtered.reads),
-    );
-    decision.filters = filtered.steps;
-    (step, Some(decision))
+fn rejected(why: Rejection, effects: &Effects) -> Step {
+    Step::Done(Err(Refusal::Rejected(Rejection { headers: effects.reply_headers().collect(), ..why })))
 }
 
 /// The host's only rule of its own. Ties rotate with the ticket.

@@ -52,6 +52,10 @@ impl Decider<'_, '_> {
             }
         }
         let mut filtered = last?;
+        if !route.effects.is_empty() {
+            let later = std::mem::replace(&mut filtered.effects, route.effects.clone());
+            filtered.effects.append(later);
+        }
         if claims.len() >= MAX_CLAIMS {
             let mut claimed: Vec<_> =
                 claims.iter().filter_map(|claim| filtered.snapshot.candidates.position_of(claim.slot)).collect();
@@ -132,6 +136,7 @@ impl Decider<'_, '_> {
             pool: route.pool,
             loads: self.loads.columns.clone(),
             gauges: cluster.gauges().clone(),
+            counters: cluster.counters.clone(),
             cached_tokens,
             yielding_tokens,
             session_home: self.home.and_then(|slot| candidates.position_of(slot)),

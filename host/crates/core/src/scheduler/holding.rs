@@ -48,6 +48,11 @@ impl Hold {
         Self { line: Some(CAP_LINE), tenant_cap: Some(wait.cap), cause: Cause::Cap(wait), ..Self::polled(0.0) }
     }
 
+    /// Whether another model might serve the request sooner. A tenant's cap holds for all of them.
+    pub fn is_for_model(&self) -> bool {
+        !matches!(self.cause, Cause::Cap(_))
+    }
+
     fn is_for_cache(&self) -> bool {
         matches!(self.cause, Cause::Cache { .. })
     }
@@ -90,7 +95,10 @@ impl Waiting {
         request.waited.last_hold = Some((request.pool, hold.number));
 
         let held = if hold.is_excused { request.held(now) } else { request.held_strictly(now) };
-        let left = cluster.settings.max_hold - held;
+        let mut left = cluster.settings.max_hold - held;
+        if let Some(patience) = request.patience.filter(|_| hold.is_for_model()) {
+            left = left.min(patience - request.held(now));
+        }
         let flow = Flow { cap: hold.tenant_cap, ..request.flow() };
         let size = match hold.cause {
             Cause::Cache { tokens, .. } => tokens.log2() as u32,

@@ -410,7 +410,14 @@ impl Scheduler {
         }
         let (mut step, record) = self.decider(&table, &resolved, &mut state.loads).decide(&mut waiting.request, &offer);
         self.context.record(record, step.reservation());
+        let request = &mut waiting.request;
+        let has_lost_patience = request.patience.is_some_and(|patience| is_overdue || request.held(now) >= patience);
         match step {
+            Step::Hold(hold) if has_lost_patience && hold.is_for_model() => {
+                let moved = request.moved(None, now);
+                waiting.answer(Err(moved));
+                false
+            }
             Step::Hold(_) if is_overdue => {
                 waiting.answer(Err(Refusal::HeldTooLong));
                 false

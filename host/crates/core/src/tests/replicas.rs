@@ -57,7 +57,7 @@ fn whatever_is_lost_one_heartbeat_makes_the_loads_agree_and_silence_leaves_none(
             let (replica, at) = (&all[rng.usize(..3)], rng.usize(..running.len().max(1)));
             match rng.u8(..4) {
                 0 if !running.is_empty() => {
-                    Reservation::finish(running.swap_remove(at), crate::policy::End::Completed, Default::default())
+                    Reservation::finish(running.swap_remove(at), crate::policy::End::Completed, Default::default());
                 }
                 1 if !running.is_empty() => running[at].first_token(),
                 _ => running.push(place(

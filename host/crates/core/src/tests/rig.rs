@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::cluster::Cluster;
 use crate::cluster::accounting::Column;
 use crate::cluster::settings::Settings;
+use crate::counters::Sample;
 use crate::fleet::{Pool, Worker, WorkerSpec};
 use crate::placement::reservation::Reservation;
 use crate::placement::{Placement, RouteRequest, Update};
@@ -97,9 +98,9 @@ impl Policy for Arc<Script> {
         true
     }
 
-    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {
+    fn finished(&mut self, outcome: Outcome) -> Result<Vec<Sample>, Fault> {
         self.outcomes.lock().push(outcome);
-        Ok(())
+        Ok(Vec::new())
     }
 
     fn memory_bytes(&self) -> usize {

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul, Sub};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// A span of time, which may be negative. The WIT counts in fractions of milliseconds, and so does this.
 #[derive(
@@ -117,13 +117,14 @@ impl Sub for Time {
 /// A monotonic clock that starts at its creation. Clones show the same time.
 #[derive(Clone, Debug)]
 pub enum Clock {
-    Real(Instant),
+    Real { start: Instant, unix_ms: u64 },
     Virtual(Arc<AtomicU64>),
 }
 
 impl Clock {
     pub fn real() -> Self {
-        Self::Real(Instant::now())
+        let unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        Self::Real { start: Instant::now(), unix_ms }
     }
 
     /// A clock that stands at its start until it is advanced.
@@ -133,9 +134,15 @@ impl Clock {
 
     pub fn now(&self) -> Time {
         match self {
-            Self::Real(origin) => Time::START + origin.elapsed().into(),
+            Self::Real { start, .. } => Time::START + start.elapsed().into(),
             Self::Virtual(bits) => Time(f64::from_bits(bits.load(Relaxed))),
         }
+    }
+
+    /// That moment in Unix time. A virtual clock starts at 0.
+    pub fn unix_ms(&self, time: Time) -> u64 {
+        let start = if let Self::Real { unix_ms, .. } = self { *unix_ms } else { 0 };
+        start + time.as_ms() as u64
     }
 
     /// Moves a virtual clock forward. A real clock moves by itself.

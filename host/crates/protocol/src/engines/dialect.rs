@@ -8,6 +8,7 @@ use super::features::Features;
 use super::routes::Routes;
 use crate::gauges::{CacheSize, LoadReport, Metric, Series};
 use crate::kv_events::EventSource;
+use crate::reply::StreamUsage;
 
 /// A route to GET, and how to read its answer.
 pub struct Page<T> {
@@ -109,8 +110,9 @@ pub struct Dialect {
     pub reserved_fields: &'static [&'static [&'static str]],
     /// The same for headers. A `*` ends a name that is only its start.
     pub reserved_headers: &'static [&'static str],
-    /// Its own field for the limit on output, as a JSON Pointer. That overrides the usual ones.
-    pub output_limit: Option<&'static str>,
+    /// Its own field for the limit on output. That overrides the usual ones.
+    pub output_limit: Option<&'static [&'static str]>,
+    pub stream_usage: StreamUsage,
 
     /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
     pub closes_after_stream: bool,
@@ -167,6 +169,7 @@ impl Dialect {
         reserved_fields: &[],
         reserved_headers: &[],
         output_limit: None,
+        stream_usage: StreamUsage::AtEnd,
         closes_after_stream: false,
         health_waits_for_token: false,
         conditions: &[],

@@ -5,6 +5,7 @@ use super::dialect::{Description, Dialect, Page, json};
 use super::features::Features;
 use super::routes::{Inference, Routes};
 use crate::gauges::{CacheSize, Metric, PromptTokens};
+use crate::reply::StreamUsage;
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
 
 /// It has no cache salt and no priorities. Its `/predict` wraps every route, so it is not listed.
@@ -54,7 +55,8 @@ pub static LLAMACPP: Dialect = Dialect {
     description: &[Page { route: "/props", read: description }],
     routes: ROUTES,
     reserved_fields: &[&["id_slot"]],
-    output_limit: Some("/n_predict"),
+    output_limit: Some(&["n_predict"]),
+    stream_usage: StreamUsage::Timings,
     closes_after_stream: true,
     metric_prefix: "llamacpp",
     metrics: &[

@@ -14,6 +14,7 @@ use super::routes::{Inference, Routes};
 use crate::gauges::{CacheSize, Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
+use crate::reply::StreamUsage;
 
 /// Before this release, `/generate` keeps prefixes apart only by `extra_key`.
 const GENERATE_TAKES_SALT_SINCE: [u32; 3] = [0, 5, 18];
@@ -126,6 +127,7 @@ pub static SGLANG: Dialect = Dialect {
     routes: ROUTES,
     features: Features { cache_report: CacheReport::Off, ..Features::PLAIN },
     reserved_fields: RESERVED_FIELDS,
+    stream_usage: StreamUsage::Continuous,
     reserved_headers: &["x-override-*", "x-sgl-supernode-peer", "x-data-parallel-rank"],
     health_waits_for_token: true,
     conditions: &[("/ready", readiness)],

@@ -12,6 +12,7 @@ use super::routes::{Inference, Routes};
 use crate::gauges::{CacheSize, HostCache, MAX_ADAPTERS, Metric, PromptTokens, Series, unescape};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Edit, Prompt, Route, top_level_field};
+use crate::reply::StreamUsage;
 
 const MAX_ADAPTER_NAME_BYTES: usize = 512;
 /// Of several offloading tiers, the one in host memory.
@@ -91,6 +92,7 @@ pub static VLLM: Dialect = Dialect {
         &["sampling_params", "extra_args", "kv_transfer_params"],
         &["sampling_params", "extra_args", "ec_transfer_params"],
     ],
+    stream_usage: StreamUsage::Continuous,
     reserved_headers: &["x-vllm-priority", "x-data-parallel-rank"],
     conditions: &[
         ("/is_sleeping", |_, body| whole_engine(body, "is_sleeping", Condition::Asleep)),

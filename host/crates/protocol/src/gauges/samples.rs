@@ -42,8 +42,12 @@ pub struct Series<'a> {
 impl<'a> Series<'a> {
     /// The value as written, with its escapes.
     pub fn label(&self, name: &str) -> Option<&'a str> {
+        self.labels().find(|(its_name, _)| *its_name == name).map(|(_, value)| value)
+    }
+
+    pub(super) fn labels(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
         let mut rest = self.labels;
-        std::iter::from_fn(|| next_label(&mut rest)).find(|label| label.0 == name).map(|label| label.1)
+        std::iter::from_fn(move || next_label(&mut rest))
     }
 
     pub fn number(&self, label: &str) -> Option<f64> {

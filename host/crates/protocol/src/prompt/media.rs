@@ -10,6 +10,16 @@ pub enum MediaKind {
 
 impl MediaKind {
     pub const COUNT: usize = 3;
+
+    /// By its name in the WIT.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "image" => Some(Self::Picture),
+            "audio" => Some(Self::Sound),
+            "video" => Some(Self::Video),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! The APIs that a request's body can belong to.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Route {
     Chat,
     Completions,
@@ -15,6 +15,7 @@ pub enum Route {
     TokenGenerate,
     /// Any other route on which the model reads a prompt, such as `/infill` or `/v1/score`.
     OtherPrompt,
+    #[default]
     Other,
 }
 

@@ -4,16 +4,22 @@ use bytes::Bytes;
 
 use super::json::{Document, Value};
 
-/// A change to the member at a path of keys.
+/// A change to the member at a path of keys. Where a parent is a list, it applies to each object in that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit<'a> {
     /// Gives the member, and each duplicate of it, this JSON text, or appends it. A parent that is absent or null
-    /// becomes an object; one of another type stays, for the engine to refuse.
+    /// becomes an object; a scalar stays, for the engine to refuse.
     Set(&'a [&'a str], &'a str),
-    /// Where a parent is a list, this applies to each object in it.
     Remove(&'a [&'a str]),
-    /// Puts this text, which needs no escapes, at the start of a string, or of a number, which becomes one. Lists are as for `Remove`.
+    /// Puts this text, which needs no escapes, at the start of a string, or of a number, which becomes one.
     Prefix(&'a [&'a str], &'a str),
+    /// Puts `most` in place of any value but a number from 0 to that. Only with `adds` does that include null and absence.
+    /// It must come after all other edits of the member.
+    Cap {
+        path: &'a [&'a str],
+        most: u64,
+        adds: bool,
+    },
 }
 
 impl<'a> Edit<'a> {
@@ -23,6 +29,9 @@ impl<'a> Edit<'a> {
             Edit::Set(path, json) => path.split_first().map(|(key, rest)| (*key, Edit::Set(rest, json))),
             Edit::Remove(path) => path.split_first().map(|(key, rest)| (*key, Edit::Remove(rest))),
             Edit::Prefix(path, text) => path.split_first().map(|(key, rest)| (*key, Edit::Prefix(rest, text))),
+            Edit::Cap { path, most, adds } => {
+                path.split_first().map(|(key, path)| (*key, Edit::Cap { path, most, adds }))
+            }
         }
     }
 }
@@ -111,6 +120,20 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
         }
         return true;
     }
+    if let [earlier @ .., Edit::Cap { path: [], most, adds }] = edits {
+        let start = out.len();
+        let is_present = write_value(value, earlier, out);
+        let written = str::from_utf8(&out[start..]).unwrap_or_default();
+        let stays = match written.trim_matches('"').parse::<f64>() {
+            Ok(number) => (0.0..=*most as f64).contains(&number),
+            Err(_) => !adds && matches!(written, "" | "null"),
+        };
+        if !stays {
+            out.truncate(start);
+            out.extend_from_slice(most.to_string().as_bytes());
+        }
+        return is_present || !stays;
+    }
     // An edit of the whole value undoes those before it.
     if let Some(last) = edits.iter().rposition(|edit| edit.descend().is_none()) {
         let later = &edits[last + 1..];
@@ -123,10 +146,10 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
         out.extend_from_slice(json.as_bytes());
         return true;
     }
-    let sets = edits.iter().any(|edit| matches!(edit, Edit::Set(..)));
+    let sets = edits.iter().any(|edit| matches!(edit, Edit::Set(..) | Edit::Cap { adds: true, .. }));
     match value {
         Some(object) if object.is_object() => write_object(value, edits, out),
-        Some(list) if list.is_array() && !sets => write_each(list, edits, out),
+        Some(list) if list.is_array() => write_each(list, edits, out),
         Some(other) if !(sets && other.is_null()) => out.extend_from_slice(other.raw()),
         None if !sets => return false,
         _ => write_object(None, edits, out),

@@ -27,6 +27,11 @@ pub enum Place {
 #[derive(Default)]
 pub struct Facts {
     awaits_token: bool,
+    /// Output is looked for after the first token too.
+    watches_every_token: bool,
+    /// The event being read has output.
+    has_output: bool,
+    token_events: u32,
     /// The event being read is the stream's last.
     ending: bool,
     done: bool,
@@ -44,6 +49,19 @@ pub struct Facts {
 impl Facts {
     pub fn new(awaits_token: bool) -> Facts {
         Facts { awaits_token, ..Facts::default() }
+    }
+
+    pub fn watching_every_token(self, watches_every_token: bool) -> Facts {
+        Facts { watches_every_token: watches_every_token && self.awaits_token, ..self }
+    }
+
+    pub fn token_events(&self) -> u32 {
+        self.token_events
+    }
+
+    fn output(&mut self) {
+        self.has_output = self.awaits_token || self.watches_every_token;
+        self.awaits_token = false;
     }
 
     pub fn awaits_token(&self) -> bool {
@@ -90,7 +108,7 @@ impl Facts {
                 self.fail();
                 Some(Place::Error)
             }
-            _ if !self.awaits_token => None,
+            _ if !self.awaits_token && !self.watches_every_token => None,
             (Place::Top, b"choices") => Some(Place::Choice),
             (Place::Top, b"delta" | b"content_block" | b"item")
             | (Place::Choice, b"delta")
@@ -111,15 +129,17 @@ impl Facts {
                 self.ending = true
             }
             // A model may stop with its first token, which then has no text.
+            (Place::Choice, b"finish_reason", b"stop" | b"length") | (Place::Delta, b"stop_reason", _) => {
+                self.awaits_token = false;
+            }
             (Place::Top, b"delta" | b"text" | b"content", _)
             | (Place::Choice, b"text", _)
-            | (Place::Choice, b"finish_reason", b"stop" | b"length")
             | (
                 Place::Delta,
                 b"content" | b"text" | b"refusal" | b"reasoning" | b"reasoning_content" | b"thinking" | b"name"
-                | b"arguments" | b"partial_json" | b"data" | b"stop_reason",
+                | b"arguments" | b"partial_json" | b"data",
                 _,
-            ) => self.awaits_token = false,
+            ) => self.output(),
             _ => {}
         }
     }
@@ -144,7 +164,7 @@ impl Facts {
                 self.error.read_code(value);
                 return self.error.is_present |= self.error.has_code();
             }
-            (Place::TokenIds, _) => return self.awaits_token = false,
+            (Place::TokenIds, _) => return self.output(),
             // `[DONE]` reads as an array with one word in it.
             (Place::Top, b"") => return self.done |= value == b"DONE",
             // llama.cpp's native stream.
@@ -157,6 +177,7 @@ impl Facts {
     /// The end of an event, of a reply, or of one reply in the array that SGLang answers a batch with.
     pub fn close_top(&mut self, in_array: bool) {
         self.done |= self.ending;
+        self.token_events = self.token_events.saturating_add(std::mem::take(&mut self.has_output).into());
         self.failed = self.failed.or(std::mem::take(&mut self.error).status());
         // What an unknown API streams is most likely its output.
         self.awaits_token &= std::mem::take(&mut self.familiar);

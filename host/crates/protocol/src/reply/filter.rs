@@ -24,6 +24,12 @@ pub fn is_routine(chunk: &[u8]) -> bool {
     !sign_ends_in(chunk, last)
 }
 
+/// The lines of data in a chunk that starts a line.
+pub fn events(chunk: &[u8]) -> u32 {
+    let starts = [0].into_iter().chain(memchr::memchr_iter(b'\n', chunk).map(|end| end + 1));
+    starts.filter(|start| chunk[*start..].starts_with(b"data:")).count() as u32
+}
+
 #[inline(always)]
 fn sign_ends_in(chunk: &[u8], at: usize) -> bool {
     let window = &chunk[at..at + WINDOW];

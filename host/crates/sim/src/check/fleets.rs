@@ -8,6 +8,7 @@ use pointsman_core::fleet::Pool::{Decode, Prefill, Regular};
 use pointsman_core::fleet::{Pool, Reading, Worker, WorkerSpec};
 use pointsman_core::types::{Time, Tokens};
 use serde::Serialize;
+use serde_json::json;
 
 use super::requests::MODEL;
 use crate::driver::Driver;
@@ -54,6 +55,11 @@ impl Shape {
             }
             spec.labels.extend(labels.get(number % labels.len().max(1)).cloned().unwrap_or_default());
             let worker = driver.add_worker(spec)?;
+            // Some tell a context, which holds the longest prompt, and the others none.
+            if self.uneven && number % 4 < 2 {
+                let card = json!({"id": MODEL, "max_model_len": 4 << 20});
+                driver.cluster().engine_listed(&worker.engine, vec![card]);
+            }
             self.burden(driver, &worker, number, rng);
             workers.push(worker);
         }
@@ -77,7 +83,15 @@ impl Shape {
             reports.get(number % 4).filter(|_| self.uneven).map(|it| it.map(Some))
         {
             let adapters = Some(Arc::from_iter((number % 4 == 1).then(|| MODEL.to_owned())));
-            let reading = Reading { running, waiting, kv_usage, external: None, adapters, expires: Time::NEVER };
+            let reading = Reading {
+                running,
+                waiting,
+                kv_usage,
+                external: None,
+                adapters,
+                named: Vec::new(),
+                expires: Time::NEVER,
+            };
             driver.cluster().worker_reported(worker, reading, false);
         }
     }

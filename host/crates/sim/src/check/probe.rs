@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pointsman_core::counters::Sample;
 use pointsman_core::policy::{
-    Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, Source, Stage, StartError, Verdict,
+    Effect, Environment, Evaluation, Fault, Kind, Outcome, Policy, Program, Snapshot, Source, Stage, StartError,
+    Verdict,
 };
 use rustix::time::{ClockId, clock_gettime};
 
 pub enum Call {
-    Select { ticket: u64, time: Duration, verdict: Result<Verdict, Fault>, is_filter: bool },
+    Select { ticket: u64, time: Duration, verdict: Result<Verdict, Fault>, is_filter: bool, effects: Vec<Effect> },
     Finished { ticket: u64, fault: Option<Fault> },
 }
 
@@ -76,6 +78,7 @@ impl Policy for Probe<Box<dyn Policy>> {
             time,
             verdict: evaluation.verdict.clone(),
             is_filter: self.position > 0,
+            effects: evaluation.effects.clone(),
         });
         evaluation
     }
@@ -88,7 +91,7 @@ impl Policy for Probe<Box<dyn Policy>> {
         self.inner.observes()
     }
 
-    fn finished(&mut self, outcome: Outcome) -> Result<(), Fault> {
+    fn finished(&mut self, outcome: Outcome) -> Result<Vec<Sample>, Fault> {
         let result = self.inner.finished(outcome);
         self.note(Call::Finished { ticket: outcome.ticket, fault: result.clone().err() });
         result

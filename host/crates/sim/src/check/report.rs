@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pointsman_core::policy::{Fault, MAX_BRANCHES, Rejection};
+use pointsman_core::policy::{Effect, Fault, MAX_BRANCHES, Rejection};
 use serde::Serialize;
 
 use super::fleets::Shape;
@@ -35,6 +35,8 @@ pub struct Counts {
     pub skipped: usize,
     /// A filter left no worker.
     pub filtered_out: usize,
+    /// A filter sent it to another model, which a check does not have.
+    pub redirected: usize,
     pub faults: usize,
 }
 
@@ -102,6 +104,8 @@ pub struct Findings {
     /// Calls of `finished`.
     pub outcomes: usize,
     pub branches: BTreeMap<String, usize>,
+    /// How many calls asked for each.
+    pub effects: BTreeMap<String, usize>,
     /// By status: how many, and the first message.
     pub rejections: BTreeMap<u16, (usize, String)>,
     pub faults: Vec<SeenFault>,
@@ -118,10 +122,20 @@ pub struct SeenFault {
     pub first_fleet: Shape,
 }
 
+fn tally(counts: &mut BTreeMap<String, usize>, name: String) {
+    let fits = counts.len() < MAX_BRANCHES || counts.contains_key(&name);
+    *counts.entry(if fits { name } else { "other".to_owned() }).or_default() += 1;
+}
+
 impl Findings {
     pub fn branch(&mut self, branch: String) {
-        let fits = self.branches.len() < MAX_BRANCHES || self.branches.contains_key(&branch);
-        *self.branches.entry(if fits { branch } else { "other".to_owned() }).or_default() += 1;
+        tally(&mut self.branches, branch);
+    }
+
+    pub fn effect(&mut self, effect: &Effect) {
+        let mut words = String::new();
+        effect.describe(false, &mut words);
+        tally(&mut self.effects, words);
     }
 
     pub fn rejection(&mut self, rejection: &Rejection) {

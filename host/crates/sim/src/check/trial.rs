@@ -166,7 +166,10 @@ impl Trial {
         let usage = Usage { prompt, cached: Some(0.0), completion: Some(50.0) };
         let (status, end, usage) = match self.rng.u8(..40) {
             0 => return,
-            1 => return reservation.finish(End::Failed, Usage::default()),
+            1 => {
+                reservation.finish(End::Failed, Usage::default());
+                return;
+            }
             2 => (503, End::Failed, Usage::default()),
             3..8 => (200, End::Completed, Usage::default()),
             8..16 => (200, End::Completed, Usage { cached: None, ..usage }),
@@ -191,6 +194,7 @@ impl Trial {
                     scene.running.insert((end, number), reservation);
                 }
                 Update::Decided(Err(Refusal::FilteredOut(_))) => scene.counts.filtered_out += 1,
+                Update::Decided(Err(Refusal::Moved(_))) => scene.counts.redirected += 1,
                 Update::Decided(_) => {}
             }
         }
@@ -211,7 +215,10 @@ impl Trial {
                 self.findings.outcomes += 1;
                 ("finished", ticket, fault)
             }
-            Call::Select { ticket, time, verdict, is_filter } => {
+            Call::Select { ticket, time, verdict, is_filter, effects } => {
+                for effect in &effects {
+                    self.findings.effect(effect);
+                }
                 scene.times.push(time);
                 (
                     if is_filter { "apply" } else { "select" },

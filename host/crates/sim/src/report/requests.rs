@@ -45,7 +45,7 @@ pub fn write_requests(report: &Report, rows: &[Row], out: impl Write) -> std::io
                 priority: result.priorities[request],
                 arrival_ms: short(outcome.arrived_ms),
                 input_tokens: row.input_tokens,
-                output_tokens: row.output_tokens,
+                output_tokens: outcome.served.map_or(row.output_tokens, |served| served.output_tokens),
                 outcome: if served.is_some() { "served" } else { "refused" },
                 worker: served.map(|it| report.setup.url(it.worker as usize)),
                 cached_tokens: served.and_then(|it| it.cached_tokens),

@@ -20,6 +20,9 @@ pub struct Line {
     pub output_length: u32,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub estimated: bool,
+    /// Its output is what had been delivered by then.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub client_left: bool,
     pub request_id: Option<Arc<str>>,
     pub model: Option<Arc<str>>,
     pub stream: bool,

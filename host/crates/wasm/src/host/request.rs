@@ -1,16 +1,25 @@
 //! The WIT's `request`.
 
-use pointsman_core::policy::{Fault, Input, Line, Named};
+use pointsman_core::counters::{Amount, Counter};
+use pointsman_core::policy::{Fault, Input, Kind, Line, Named};
 use pointsman_core::types::Millis;
+use pointsman_protocol::prompt::MediaKind;
 use pointsman_protocol::text::{clip, printable};
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use super::{MAX_NAME_BYTES, Request, host};
+use super::{MAX_NAME_BYTES, Request, effects, host};
 use crate::sandbox::Sandbox;
 
 /// Epochs cannot interrupt a host call, so one call copies at most this many characters or tokens.
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
+
+impl Sandbox {
+    /// None if there can be no such counter, which makes the call end in an error.
+    fn checked_counter(&mut self, function: &str, name: String, key: &str, window_ms: f64) -> Option<Counter> {
+        Counter::new(name, key, Millis(window_ms)).inspect_err(|cause| self.asked.refuse(function, cause)).ok()
+    }
+}
 
 impl host::HostRequest for Sandbox {
     fn id(&mut self, _: Resource<Request>) -> Result<String> {
@@ -167,6 +176,96 @@ impl host::HostRequest for Sandbox {
 
     fn session_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
         Ok(self.snapshot()?.session.tokens.into())
+    }
+
+    fn media(&mut self, _: Resource<Request>, kind: String) -> Result<f64> {
+        let Some(kind) = MediaKind::named(&kind) else {
+            self.asked.refuse("media", "the kinds are image, audio and video");
+            return Ok(0.0);
+        };
+        Ok(self.request()?.media[kind as usize].into())
+    }
+
+    fn tenant_limit(&mut self, _: Resource<Request>, name: String) -> Result<Option<f64>> {
+        Ok(self.request()?.caller.limits().named(&name).and_then(|limit| *limit))
+    }
+
+    fn may_use_model(&mut self, _: Resource<Request>, name: String) -> Result<bool> {
+        let may_use = self.snapshot()?.may_use_model(&name);
+        self.reads.note_name(Named::Model, &name, may_use);
+        Ok(may_use)
+    }
+
+    fn set_field(&mut self, _: Resource<Request>, pointer: String, json: String) -> Result<()> {
+        self.ask("set-field", effects::field(&pointer, Some(json)))
+    }
+
+    fn remove_field(&mut self, _: Resource<Request>, pointer: String) -> Result<()> {
+        self.ask("remove-field", effects::field(&pointer, None))
+    }
+
+    fn cap_output(&mut self, _: Resource<Request>, tokens: f64) -> Result<()> {
+        self.ask("cap-output", effects::output_cap(tokens))
+    }
+
+    fn set_header(&mut self, _: Resource<Request>, name: String, value: String) -> Result<()> {
+        self.ask("set-header", effects::header(&name, Some(value)))
+    }
+
+    fn remove_header(&mut self, _: Resource<Request>, name: String) -> Result<()> {
+        self.ask("remove-header", effects::header(&name, None))
+    }
+
+    fn set_reply_header(&mut self, _: Resource<Request>, name: String, value: String) -> Result<()> {
+        self.ask("set-reply-header", effects::reply_header(&name, value))
+    }
+
+    fn send_to_model(&mut self, _: Resource<Request>, name: String) -> Result<()> {
+        self.ask("send-to-model", effects::model(&name, self.kind == Kind::Filter))
+    }
+
+    fn counter(&mut self, _: Resource<Request>, name: String, key: String, window_ms: f64) -> Result<f64> {
+        let Some(counter) = self.checked_counter("counter", name, &key, window_ms) else { return Ok(0.0) };
+        let total = self.snapshot()?.counted(&counter);
+        if let Some(read) = self.reads.note_counter(counter) {
+            read.total = total.is_finite().then_some(total);
+        }
+        Ok(total)
+    }
+
+    fn counter_wait_ms(
+        &mut self,
+        _: Resource<Request>,
+        name: String,
+        key: String,
+        window_ms: f64,
+        at_most: f64,
+    ) -> Result<f64> {
+        let Some(counter) = self.checked_counter("counter-wait-ms", name, &key, window_ms) else { return Ok(0.0) };
+        let snapshot = self.snapshot()?;
+        let (total, Millis(wait_ms)) = (snapshot.counted(&counter), snapshot.counters.wait(&counter, at_most));
+        if let Some(read) = self.reads.note_counter(counter) {
+            read.total = read.total.or(total.is_finite().then_some(total));
+            read.wait_ms = Some(wait_ms);
+        }
+        Ok(wait_ms)
+    }
+
+    fn count(&mut self, _: Resource<Request>, name: String, key: String, window_ms: f64, amount: f64) -> Result<()> {
+        self.ask("count", effects::charge(name, &key, window_ms, Amount::Fixed(amount)))
+    }
+
+    fn count_usage(
+        &mut self,
+        _: Resource<Request>,
+        name: String,
+        key: String,
+        window_ms: f64,
+        prompt: f64,
+        cached: f64,
+        output: f64,
+    ) -> Result<()> {
+        self.ask("count-usage", effects::charge(name, &key, window_ms, Amount::ByUsage { prompt, cached, output }))
     }
 
     fn drop(&mut self, _: Resource<Request>) -> Result<()> {

@@ -14,6 +14,19 @@ use crate::sandbox::Sandbox;
 const PENALTIES: std::ops::RangeInclusive<f64> = 0.0..=1e12;
 const MAX_ANNOTATIONS: usize = 32;
 
+impl Sandbox {
+    /// By the operator's name for it.
+    fn engine_metric(&mut self, name: &str) -> Result<Vec<Option<f64>>> {
+        let snapshot = self.snapshot()?;
+        let candidates = snapshot.candidates.clone();
+        let values = snapshot.gauges.named(name, &candidates.slots, snapshot.now);
+        let values = values.unwrap_or_else(|| vec![None; candidates.len()]);
+        let known = candidates.ids.iter().zip(&values).filter_map(|(id, value)| Some((*id, (*value)?)));
+        self.reads.note_gauge(clip(name, MAX_NAME_BYTES), known);
+        Ok(values)
+    }
+}
+
 impl host::HostWorkers for Sandbox {
     fn count(&mut self, _: Resource<Workers>) -> Result<u32> {
         Ok(self.snapshot()?.candidates.ids.len() as u32)
@@ -66,11 +79,11 @@ impl host::HostWorkers for Sandbox {
         if name == "unheard-tokens" {
             return Ok(self.noting(Input::UnheardTokens).snapshot()?.column(Column::UnheardTokens).into());
         }
-        Gauge::named(&name).inspect(|gauge| self.reads.note(Input::of_gauge(*gauge), true));
-        let snapshot = self.snapshot()?;
-        let known = Gauge::named(&name)
-            .map(|gauge| snapshot.gauges.column(gauge, &snapshot.candidates.slots, unknown, snapshot.now));
-        Ok(known.unwrap_or_else(|| vec![unknown; snapshot.candidates.len()]))
+        let Some(gauge) = Gauge::named(&name) else {
+            return Ok(self.engine_metric(&name)?.into_iter().map(|value| value.unwrap_or(unknown)).collect());
+        };
+        let snapshot = self.noting(Input::of_gauge(gauge)).snapshot()?;
+        Ok(snapshot.gauges.column(gauge, &snapshot.candidates.slots, unknown, snapshot.now))
     }
 
     fn highest_gauge(&mut self, _: Resource<Workers>, name: String) -> Result<f64> {
@@ -83,7 +96,7 @@ impl host::HostWorkers for Sandbox {
                 let has_any = tokens.iter().fold(0, |bits, tokens| bits | tokens.to_bits()) != 0;
                 (Input::UnheardTokens, if has_any { tokens.iter().copied().fold(0.0, f64::max) } else { 0.0 })
             }
-            None => return Ok(0.0),
+            None => return Ok(self.engine_metric(&name)?.into_iter().flatten().fold(0.0, f64::max)),
         };
         self.reads.note(input, highest > 0.0);
         Ok(highest)
@@ -98,6 +111,11 @@ impl host::HostWorkers for Sandbox {
             .iter()
             .map(|worker| snapshot.gauges.has_adapter(worker, adapter, snapshot.now))
             .collect())
+    }
+
+    fn context_length(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
+        let contexts = self.snapshot()?.candidates.workers.iter().map(|worker| worker.engine.known_context());
+        Ok(contexts.map(|tokens| tokens.map_or(f64::INFINITY, |tokens| tokens as f64)).collect())
     }
 
     fn cached_tokens(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {

@@ -1,4 +1,4 @@
-// Package types has the WIT's option and result, under the names that the generated bindings use.
+// Package types has the WIT's option, result and tuple, under the names that the generated bindings use.
 package types
 
 const (
@@ -12,6 +12,11 @@ const (
 )
 
 type Unit struct{}
+
+type Tuple2[T0, T1 any] struct {
+	F0 T0
+	F1 T1
+}
 
 // The zero Option is none.
 type Option[T any] struct {

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use bytes::{Buf, BufMut, TryGetError};
 
+use crate::counters::Slice;
 use crate::request::tenant_loads::{TenantLoad, TenantState};
 use crate::request::turn::{Ending, Holder, Mark, Turn};
 use crate::sessions::SessionKey;
@@ -27,6 +28,7 @@ const HOLDER: u8 = 12;
 const STAYS: u8 = 13;
 const PLACE_KEPT: u8 = 14;
 const LENDS: u8 = 15;
+const COUNTED: u8 = 16;
 /// More than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
@@ -123,6 +125,7 @@ pub enum PeerEvent<'a> {
     Stored(StoredEntry),
     /// The sender does not know this name.
     StoredWanted(u128),
+    Counted(Slice),
 }
 
 #[derive(Debug, PartialEq)]
@@ -194,6 +197,7 @@ impl PeerEvent<'_> {
                 out
             }
             Self::StoredWanted(name) => [record(STORED_WANTED, 16), name.to_le_bytes().into()].concat(),
+            Self::Counted(slice) => [record(COUNTED, Slice::BYTES), slice.to_bytes()].concat(),
             Self::TurnBegan { ticket, worker, turn } => {
                 let mut out = record(TURN_BEGAN, 72 + 12 * turn.marks.len());
                 [*ticket, *worker, turn.session, turn.model]
@@ -261,6 +265,7 @@ impl PeerEvent<'_> {
                 must_outlast_restart: bytes.try_get_u8()? != 0,
             }),
             STORED_WANTED => PeerEvent::StoredWanted(bytes.try_get_u128_le()?),
+            COUNTED => PeerEvent::Counted(Slice::from_bytes(bytes).ok_or(Malformed)?),
             TURN_BEGAN => PeerEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
@@ -354,6 +359,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::counters::SliceKey;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() })]
@@ -380,6 +386,7 @@ mod tests {
                     name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), noted_ms: ids[2], must_outlast_restart: true,
                 }),
                 PeerEvent::StoredWanted(ids[2].into()),
+                PeerEvent::Counted(Slice { key: SliceKey { expires_ms: ids[0], counter: ids[1].into(), run: ids[2] }, added: 2.5, returned: 1.0 }),
                 PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
                 PeerEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },
             ];

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use super::intake::{MAX_QUEUED, Shadow};
 use super::report::{Disagreement, MAX_DISAGREEMENTS};
 use crate::decisions::{Decision, FilterStep, FilterVerdict};
-use crate::policy::{Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
+use crate::policy::{EffectRow, Effects, Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
 use crate::routing::guest::Answer;
 
 pub struct Evaluator {
@@ -64,7 +64,7 @@ impl Evaluator {
         let own = self.record(snapshot, evaluation);
         let said = match self.shadow.kind() {
             Kind::Policy => [&*live, &own].map(outcome_of),
-            Kind::Filter => verdicts_of(&live, &own.filters[0]),
+            Kind::Filter => verdicts_of(&live, &own),
         };
         let mut tally = self.shadow.tally.lock();
         tally.decisions += 1;
@@ -78,15 +78,14 @@ impl Evaluator {
         tally.disagreements.push_front((disagreement, [live.clone(), own.beside(&live).into()]));
     }
 
-    fn record(
-        &self,
-        snapshot: &Snapshot,
-        Evaluation { verdict, annotations, line_name, reads, .. }: Evaluation,
-    ) -> Decision {
+    fn record(&self, snapshot: &Snapshot, evaluation: Evaluation) -> Decision {
+        let redirects = evaluation.other_model(&snapshot.request.model).is_some();
+        let Evaluation { verdict, annotations, effects: asked, line_name, reads, .. } = evaluation;
         let (identity, fault) =
             (&self.shadow.deployment().identity, verdict.as_ref().err().map(|fault| fault.kind.name()));
         let stage = self.shadow.guest.stage();
         let (branch, chosen, as_filter, kept) = match verdict {
+            _ if redirects => ("other_model".into(), None, FilterVerdict::Redirected, None),
             Ok(Verdict::Route { position, branch }) => (branch, Some(position), FilterVerdict::Passed, None),
             Ok(Verdict::Keep(Some(keeps))) if !keeps.contains(&true) && stage != Stage::Requirement => {
                 ("hold".into(), None, FilterVerdict::Held, None)
@@ -103,6 +102,9 @@ impl Evaluator {
         };
         let policy = Identity { name: format!("{} (shadow)", identity.name).into(), ..Identity::clone(identity) };
         let mut decision = Decision::new(snapshot, policy.into(), &branch, chosen, fault, (annotations, reads));
+        let mut effects = Effects::default();
+        effects.add(&identity.name, self.shadow.kind(), asked);
+        decision.effects = effects.describe(snapshot.keeps_client_values);
         let step = FilterStep { filter: identity.clone(), verdict: as_filter, line: line_name, kept };
         decision.filters.extend((self.shadow.kind() == Kind::Filter).then_some(step));
         decision
@@ -115,16 +117,21 @@ fn outcome_of(decision: &Decision) -> String {
 }
 
 /// A filter that would replace one must do as that did. A new one must leave the request the worker that it got.
-fn verdicts_of(live: &Decision, own: &FilterStep) -> [String; 2] {
-    let describe = |step: &FilterStep| match step.row().removed {
-        removed if removed.is_empty() => step.verdict.to_string(),
-        removed => format!("removed {}", removed.join(", ")),
+fn verdicts_of(live: &Decision, shadows: &Decision) -> [String; 2] {
+    let own = &shadows.filters[0];
+    let describe = |step: &FilterStep, decision: &Decision| {
+        let verdict = match step.row().removed {
+            removed if removed.is_empty() => step.verdict.to_string(),
+            removed => format!("removed {}", removed.join(", ")),
+        };
+        let effects = EffectRow::all_in(&decision.effects).into_iter().filter(|row| *row.rule == *step.filter.name);
+        effects.fold(verdict, |words, row| format!("{words}; {}", row.effect))
     };
     if let Some(replaced) = live.filters.iter().rfind(|step| step.filter.name == own.filter.name) {
-        return [describe(replaced), describe(own)];
+        return [describe(replaced, live), describe(own, shadows)];
     }
     let went = outcome_of(live);
     let lets_it = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed | FilterVerdict::Overruled)
         && !own.row().removed.iter().any(|worker| **worker == went);
-    [went.clone(), if lets_it { went } else { describe(own) }]
+    [went.clone(), if lets_it { went } else { describe(own, shadows) }]
 }

@@ -1,0 +1,27 @@
+//! The slices that have changed since a reader last took them, for the disk, the other replicas or their server.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Counters, Slice, SliceKey};
+use crate::types::Signal;
+
+pub(super) struct Pending {
+    /// Those that were merged count too, and not only this gateway's own.
+    pub has_merged: bool,
+    pub signal: Arc<Signal>,
+    /// It never has more than the table has slices.
+    pub changed: BTreeSet<SliceKey>,
+}
+
+pub struct Feed {
+    pub(super) counters: Arc<Counters>,
+    pub(super) number: usize,
+}
+
+impl Feed {
+    /// If there are more than `most`, the signal is woken again.
+    pub fn take(&self, most: usize) -> Vec<Slice> {
+        self.counters.take_changed(self.number, most)
+    }
+}

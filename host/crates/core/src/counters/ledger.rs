@@ -1,0 +1,183 @@
+//! What one request has added to counters, so that no retry, pool or other model adds it again.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pointsman_protocol::reply::Usage;
+
+use super::{Counter, Counters, SliceKey};
+
+/// The tokens that a request has used.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Spent {
+    /// The whole prompt, cached or not.
+    pub prompt: f64,
+    /// None if the engine does not tell.
+    pub cached: Option<f64>,
+    pub output: f64,
+    /// The engine has not reported all of it.
+    pub is_estimated: bool,
+}
+
+impl Spent {
+    /// Of a request that has had no reply yet.
+    pub fn estimated(prompt: f64) -> Self {
+        Self { prompt, is_estimated: true, ..Self::default() }
+    }
+
+    /// `events` have brought output. Unless the reply `is_whole`, some may have come after the engine's last count.
+    pub fn of(usage: Usage, estimated_prompt: f64, events: u32, is_whole: bool) -> Self {
+        let events = f64::from(events);
+        let reported = usage.completion.filter(|output| is_whole || *output >= events);
+        Self {
+            prompt: usage.prompt.unwrap_or(estimated_prompt),
+            cached: usage.cached,
+            output: reported.unwrap_or(events),
+            is_estimated: usage.prompt.is_none() || (reported.is_none() && events > 0.0),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Amount {
+    Fixed(f64),
+    /// For each token. `prompt` is for those that were not cached.
+    ByUsage {
+        prompt: f64,
+        cached: f64,
+        output: f64,
+    },
+}
+
+impl Amount {
+    fn of(self, spent: Spent) -> f64 {
+        match self {
+            Self::Fixed(amount) => amount,
+            Self::ByUsage { prompt, cached, output } => {
+                let hits = spent.cached.unwrap_or(0.0).min(spent.prompt);
+                (spent.prompt - hits) * prompt + hits * cached + spent.output * output
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Charge {
+    pub counter: Counter,
+    pub amount: Amount,
+}
+
+struct Entry {
+    charge: Charge,
+    /// The counter's total when the request first added to it.
+    before: f64,
+    /// What the counter has of this request now, and in which slice.
+    charged: f64,
+    slice: SliceKey,
+    /// A worker has been reserved with it. Until then the decision may still change.
+    is_confirmed: bool,
+}
+
+pub struct Ledger {
+    counters: Arc<Counters>,
+    account: Option<u64>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    entries: Vec<Entry>,
+    /// The hashes of the metrics' series that it has been counted in.
+    series: Vec<u64>,
+    was_sent: bool,
+}
+
+impl Ledger {
+    pub(crate) fn new(counters: Arc<Counters>, account: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { counters, account, state: Mutex::default() })
+    }
+
+    /// The total that the request found, if it has added to that counter. So a limit that let it in does so at each retry.
+    pub(crate) fn before(&self, counter: &Counter) -> Option<f64> {
+        self.state.lock().entries.iter().find(|entry| entry.charge.counter.is(counter)).map(|entry| entry.before)
+    }
+
+    /// Adds those charges that the request has not paid yet, with an estimate of its usage. Of two for one counter, the
+    /// later stands.
+    pub(crate) fn claim(&self, charges: &[&Charge], estimate: Spent) {
+        let entries = &mut self.state.lock().entries;
+        let is_wanted = |own: &Charge| {
+            charges.iter().rfind(|it| it.counter.is(&own.counter)).is_some_and(|it| it.amount == own.amount)
+        };
+        self.take_back(entries, |entry| !entry.is_confirmed && !is_wanted(&entry.charge));
+        for &charge in charges.iter().rev() {
+            if entries.iter().any(|entry| entry.charge.counter.is(&charge.counter)) {
+                continue;
+            }
+            let charged = charge.amount.of(estimate);
+            if let Some((before, slice)) = self.counters.add(&charge.counter, charged, self.account) {
+                entries.push(Entry { charge: charge.clone(), before, charged, slice, is_confirmed: false });
+            }
+        }
+    }
+
+    /// A worker has been reserved.
+    pub(crate) fn confirm(&self, estimate: Spent) {
+        for entry in &mut self.state.lock().entries {
+            entry.is_confirmed = true;
+            self.correct(entry, estimate);
+        }
+    }
+
+    /// A decision has ended. Unless it reserved a worker, what it has claimed goes back.
+    pub(crate) fn drop_claims(&self) {
+        self.take_back(&mut self.state.lock().entries, |entry| !entry.is_confirmed);
+    }
+
+    pub(crate) fn sending(&self) {
+        self.state.lock().was_sent = true;
+    }
+
+    /// A try has ended. A request that has never left the gateway owes nothing.
+    pub(crate) fn settle(&self, spent: Spent) {
+        let State { entries, was_sent, .. } = &mut *self.state.lock();
+        self.take_back(entries, |_| !*was_sent);
+        for entry in entries {
+            self.correct(entry, spent);
+        }
+    }
+
+    pub(crate) fn needs_usage(&self) -> bool {
+        self.state.lock().entries.iter().any(|entry| matches!(entry.charge.amount, Amount::ByUsage { .. }))
+    }
+
+    /// Whether the request has not been counted in that series yet. It has from now on.
+    pub(crate) fn is_first_in(&self, series: u64) -> bool {
+        let counted = &mut self.state.lock().series;
+        let is_first = !counted.contains(&series);
+        if is_first {
+            counted.push(series);
+        }
+        is_first
+    }
+
+    fn take_back(&self, entries: &mut Vec<Entry>, is_void: impl Fn(&Entry) -> bool) {
+        for entry in entries.extract_if(.., |entry| is_void(entry)) {
+            self.counters.give_back(entry.slice, entry.charged);
+        }
+    }
+
+    /// What it owes beyond the estimate counts from now, and what it has paid too much goes back where it was added.
+    fn correct(&self, entry: &mut Entry, spent: Spent) {
+        let owed = entry.charge.amount.of(spent);
+        if owed < entry.charged {
+            self.counters.give_back(entry.slice, entry.charged - owed);
+        } else if owed > entry.charged
+            && let Some((_, slice)) = self.counters.add(&entry.charge.counter, owed - entry.charged, None)
+            && entry.charged == 0.0
+        {
+            entry.slice = slice;
+        }
+        entry.charged = owed;
+    }
+}

@@ -1,0 +1,220 @@
+//! The operator's names for models: aliases, splits and fallbacks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pointsman_protocol::text::matches_pattern;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::types::Millis;
+
+pub const MAX_ALIASES: usize = 4096;
+/// The models that one name can lead to, and the names on the way to one of them.
+pub const MAX_TARGETS: usize = 64;
+const MAX_DEPTH: usize = 8;
+/// Longer than a healthy engine takes to begin on a long prompt.
+const FALLBACK_AFTER: Millis = Millis(30_000.0);
+
+/// One entry of `[[models]]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alias {
+    /// Each `*` in it stands for any text.
+    pub name: Arc<str>,
+    /// The names that it stands for, with their weights. With none, it is a model's own name.
+    pub split: Vec<(Arc<str>, f64)>,
+    pub fallback: Vec<Arc<str>>,
+    pub fallback_after: Millis,
+}
+
+impl Alias {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), split: Vec::new(), fallback: Vec::new(), fallback_after: FALLBACK_AFTER }
+    }
+
+    pub fn is_pattern(&self) -> bool {
+        self.name.contains('*')
+    }
+
+    /// The sides that take requests, with the one for `draw` first. Changing a weight moves as few draws as it must.
+    fn sides(&self, draw: u64) -> Vec<&Arc<str>> {
+        let score = |(side, weight): &(Arc<str>, f64)| {
+            let hash = xxh3_64_with_seed(side.as_bytes(), xxh3_64_with_seed(self.name.as_bytes(), draw));
+            -(((hash >> 11) as f64 + 0.5) / (1_u64 << 53) as f64).ln() / weight
+        };
+        let mut sides: Vec<_> = self.split.iter().filter(|(_, weight)| *weight > 0.0).collect();
+        sides.sort_by(|a, b| score(a).total_cmp(&score(b)));
+        sides.into_iter().map(|(side, _)| side).collect()
+    }
+}
+
+/// A model that may serve a name.
+#[derive(Clone, Debug, Default)]
+pub struct Target {
+    pub model: Arc<str>,
+    /// The splits that lead to it, the innermost first.
+    pub aliases: Vec<Arc<str>>,
+    pub is_fallback: bool,
+}
+
+#[derive(Default)]
+pub struct Aliases {
+    exact: BTreeMap<Arc<str>, Alias>,
+    /// The one with the most text besides its stars first.
+    patterns: Vec<Alias>,
+}
+
+impl Aliases {
+    /// Of two entries with one name, the later stands. The error names an entry that cannot be followed to its end.
+    pub fn new(entries: impl IntoIterator<Item = Alias>) -> Result<Self, String> {
+        let all: BTreeMap<_, _> = entries.into_iter().map(|alias| (alias.name.clone(), alias)).collect();
+        if all.len() > MAX_ALIASES {
+            return Err(format!("there can be at most {MAX_ALIASES} names for models"));
+        }
+        let (patterns, exact): (BTreeMap<_, _>, _) = all.into_iter().partition(|(_, alias)| alias.is_pattern());
+        let mut patterns: Vec<_> = patterns.into_values().collect();
+        patterns.sort_by_key(|alias| std::cmp::Reverse(alias.name.replace('*', "").len()));
+        let aliases = Self { exact, patterns };
+        for alias in aliases.all() {
+            let mut walk = Walk::new(&aliases, 0);
+            walk.entry(alias, &alias.name, &[], false);
+            if let Some(flaw) = walk.flaw {
+                return Err(format!("the model name {} {flaw}", alias.name));
+            }
+        }
+        Ok(aliases)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Alias> {
+        self.exact.values().chain(&self.patterns)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.all().any(|alias| *alias.name == *name)
+    }
+
+    /// A pattern never hides a model that `is_served` under that very name, though it can give it a fallback.
+    pub fn find(&self, name: &str, is_served: impl Fn() -> bool) -> Option<&Alias> {
+        let fits = |alias: &&Alias| matches_pattern(&alias.name, name) && alias.split.is_empty() == is_served();
+        self.exact.get(name).or_else(|| self.patterns.iter().find(fits))
+    }
+
+    /// In the order in which they are tried: the side for `draw`, the other sides, and then the fallbacks.
+    pub fn targets(&self, alias: &Alias, asked: &str, draw: u64) -> Vec<Target> {
+        let mut walk = Walk::new(self, draw);
+        walk.entry(alias, &asked.into(), &[], false);
+        walk.targets.sort_by_key(|target| target.is_fallback);
+        walk.targets
+    }
+}
+
+/// Follows a name through the entries that it leads to.
+struct Walk<'a> {
+    aliases: &'a Aliases,
+    draw: u64,
+    targets: Vec<Target>,
+    /// The entries that have been followed. Two models may be each other's fallback.
+    seen: Vec<Arc<str>>,
+    flaw: Option<String>,
+}
+
+impl<'a> Walk<'a> {
+    fn new(aliases: &'a Aliases, draw: u64) -> Self {
+        Self { aliases, draw, targets: Vec::new(), seen: Vec::new(), flaw: None }
+    }
+
+    fn entry(&mut self, alias: &Alias, name: &Arc<str>, outer: &[Arc<str>], is_fallback: bool) {
+        if outer.len() >= MAX_DEPTH || self.seen.len() >= MAX_TARGETS {
+            self.flaw = Some(format!("leads through more than {MAX_DEPTH} splits, or {MAX_TARGETS} names"));
+            return;
+        }
+        self.seen.push(alias.name.clone());
+        let mut aliases = outer.to_vec();
+        if alias.split.is_empty() {
+            self.model(name, &aliases, is_fallback);
+        } else {
+            aliases.insert(0, alias.name.clone());
+        }
+        for side in alias.sides(self.draw) {
+            if *side == alias.name {
+                self.model(side, &aliases, is_fallback);
+            } else if !is_fallback && self.aliases.exact.get(side).is_some_and(|_| outer.contains(side)) {
+                self.flaw = Some(format!("is in a loop: {side} stands for {0}, and {0} for {side}", alias.name));
+            } else {
+                self.name(side, &aliases, is_fallback);
+            }
+        }
+        for fallback in &alias.fallback {
+            self.name(fallback, &aliases, true);
+        }
+    }
+
+    fn name(&mut self, name: &Arc<str>, aliases: &[Arc<str>], is_fallback: bool) {
+        match self.aliases.exact.get(name) {
+            Some(alias) if !self.seen.contains(name) => self.entry(alias, name, aliases, is_fallback),
+            Some(alias) if !alias.split.is_empty() => {}
+            _ => self.model(name, aliases, is_fallback),
+        }
+    }
+
+    /// A side of a split stays one, though it is also another side's fallback.
+    fn model(&mut self, name: &Arc<str>, aliases: &[Arc<str>], is_fallback: bool) {
+        if let Some(known) = self.targets.iter_mut().find(|target| target.model == *name) {
+            known.is_fallback &= is_fallback;
+        } else if self.targets.len() < MAX_TARGETS {
+            self.targets.push(Target { model: name.clone(), aliases: aliases.to_vec(), is_fallback });
+        } else {
+            self.flaw = Some(format!("leads to more than {MAX_TARGETS} models"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn alias(name: &str, split: &[(&str, f64)], fallback: &[&str]) -> Alias {
+        let split = split.iter().map(|&(side, weight)| (side.into(), weight)).collect();
+        Alias { split, fallback: fallback.iter().map(|&name| name.into()).collect(), ..Alias::new(name) }
+    }
+
+    fn models(aliases: &Aliases, name: &str, draw: u64) -> Vec<String> {
+        let found = aliases.find(name, || name.starts_with("served"));
+        found.iter().flat_map(|alias| aliases.targets(alias, name, draw)).map(|it| it.model.to_string()).collect()
+    }
+
+    #[test]
+    fn a_split_follows_its_weights_and_a_larger_canary_keeps_its_sessions() {
+        let on_canary = |weight| {
+            let aliases = Aliases::new([alias("chat", &[("old", 10.0 - weight), ("new", weight)], &[])]).unwrap();
+            (0..10_000).filter(|draw| models(&aliases, "chat", *draw)[0] == "new").collect::<Vec<_>>()
+        };
+        let [none, tenth, half] = [0.0, 1.0, 5.0].map(on_canary);
+        assert!(none.is_empty() && (900..1100).contains(&tenth.len()) && (4800..5200).contains(&half.len()));
+        assert!(tenth.iter().all(|draw| half.binary_search(draw).is_ok()));
+    }
+
+    #[test]
+    fn names_lead_through_other_entries_and_the_closest_pattern_counts() {
+        let aliases = Aliases::new([
+            alias("*", &[("chat", 1.0)], &[]),
+            alias("c-*-mini", &[("small", 1.0)], &[]),
+            alias("served-*", &[], &["outside"]),
+            alias("chat", &[("big", 1.0)], &["outside"]),
+            alias("big", &[], &["small"]),
+            alias("small", &[], &["big"]),
+        ])
+        .unwrap();
+        assert_eq!(models(&aliases, "anything", 0), ["big", "small", "outside"]);
+        assert_eq!(models(&aliases, "c-4-mini", 0), ["small", "big"]);
+        assert_eq!(models(&aliases, "served-1", 0), ["served-1", "outside"]);
+        assert_eq!(models(&aliases, "served", 0), [""; 0]);
+    }
+
+    #[test]
+    fn a_loop_is_refused_but_a_split_may_name_its_own_model() {
+        let looped = Aliases::new([alias("a", &[("b", 1.0)], &[]), alias("b", &[("a", 1.0)], &[])]);
+        assert!(looped.err().unwrap().contains("loop"));
+        let own = Aliases::new([alias("a", &[("a", 1.0), ("b", 0.0)], &[])]).unwrap();
+        assert_eq!(models(&own, "a", 0), ["a"]);
+    }
+}

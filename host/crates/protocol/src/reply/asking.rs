@@ -1,0 +1,191 @@
+//! Asks an engine for the token counts of a stream, and takes them out again of what the client gets.
+
+use bytes::{Bytes, BytesMut};
+use memchr::{memchr, memmem};
+
+use crate::prompt::{Document, Edit, Prompt, Route, Value};
+
+const INCLUDE_USAGE: &[&str] = &["stream_options", "include_usage"];
+const CONTINUOUS_USAGE: &[&str] = &["stream_options", "continuous_usage_stats"];
+const TIMINGS_PER_TOKEN: &[&str] = &["timings_per_token"];
+/// A longer line is passed on as it is.
+const MAX_LINE_BYTES: usize = 16 << 20;
+
+/// How an engine counts the tokens of a streamed chat or completion. The other APIs' streams always have their counts.
+#[derive(Clone, Copy)]
+pub enum StreamUsage {
+    /// As OpenAI does: on request, in an event of its own at the end.
+    AtEnd,
+    /// Also in each event on request, so that the counts are known whenever the client leaves.
+    Continuous,
+    /// llama.cpp's `timings`: always in the last event, and on request in each.
+    Timings,
+}
+
+/// What the gateway asks for beyond what the client has.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct UsageRequest {
+    last_event: bool,
+    continuous: bool,
+    timings: bool,
+}
+
+impl UsageRequest {
+    pub fn new(prompt: &Prompt, engine: StreamUsage) -> Self {
+        if !prompt.streamed() || !matches!(prompt.route(), Route::Chat | Route::Completions) {
+            return Self::default();
+        }
+        let lacks = |field| prompt.document().root().at(field).is_none_or(|value| value.raw() != b"true");
+        let last_event = lacks(INCLUDE_USAGE);
+        match engine {
+            StreamUsage::AtEnd => Self { last_event, ..Self::default() },
+            // vLLM sends continuous counts only if both are asked for.
+            StreamUsage::Continuous => {
+                Self { last_event, continuous: last_event || lacks(CONTINUOUS_USAGE), timings: false }
+            }
+            StreamUsage::Timings => Self { timings: lacks(TIMINGS_PER_TOKEN), ..Self::default() },
+        }
+    }
+
+    pub fn edits(self) -> impl Iterator<Item = Edit<'static>> {
+        let fields =
+            [(self.last_event, INCLUDE_USAGE), (self.continuous, CONTINUOUS_USAGE), (self.timings, TIMINGS_PER_TOKEN)];
+        fields.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, field)| Edit::Set(field, "true"))
+    }
+
+    /// None if the stream is as the client asked for it.
+    pub fn remover(self) -> Option<Box<UsageRemover>> {
+        let key = if self.timings { "timings" } else { "usage" };
+        let finder = || memmem::Finder::new(&format!("\"{key}\"")).into_owned();
+        let remover = || UsageRemover { asked: self, key, finder: finder(), line: BytesMut::new(), drops_blank: false };
+        (self != Self::default()).then(|| Box::new(remover()))
+    }
+}
+
+pub struct UsageRemover {
+    asked: UsageRequest,
+    key: &'static str,
+    finder: memmem::Finder<'static>,
+    /// The start of a line whose end has not come.
+    line: BytesMut,
+    /// The last line was dropped, so the blank one that ends its event goes too.
+    drops_blank: bool,
+}
+
+/// What becomes of one event.
+enum Fate {
+    Kept,
+    Dropped,
+    Edited(Bytes),
+}
+
+impl UsageRemover {
+    /// Returns the whole lines so far.
+    pub fn feed(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
+        let is_plain = self.line.is_empty() && !self.drops_blank && chunk.ends_with(b"\n");
+        if is_plain && self.finder.find(&chunk).is_none() {
+            return chunk;
+        }
+        let (mut out, mut rest) = (Vec::with_capacity(chunk.len()), chunk);
+        while let Some(end) = memchr(b'\n', &rest) {
+            let mut line = rest.split_to(end + 1);
+            if !self.line.is_empty() {
+                self.line.extend_from_slice(&line);
+                line = self.line.split().freeze();
+            }
+            self.write_line(&line, &mut out);
+        }
+        self.line.extend_from_slice(&rest);
+        if is_last || self.line.len() > MAX_LINE_BYTES {
+            let line = self.line.split().freeze();
+            self.write_line(&line, &mut out);
+        }
+        out.into()
+    }
+
+    fn write_line(&mut self, line: &Bytes, out: &mut Vec<u8>) {
+        if std::mem::take(&mut self.drops_blank) && line.trim_ascii().is_empty() {
+            return;
+        }
+        let Some(data) = line.strip_prefix(b"data:").filter(|data| self.finder.find(data).is_some()) else {
+            return out.extend_from_slice(line);
+        };
+        let start = line.len() - data.trim_ascii_start().len();
+        let end = start + data.trim_ascii().len();
+        match Document::parse(line.slice(start..end)).map_or(Fate::Kept, |event| self.fate(&event)) {
+            Fate::Kept => out.extend_from_slice(line),
+            Fate::Dropped => self.drops_blank = true,
+            Fate::Edited(event) => {
+                for part in [&line[..start], &event, &line[end..]] {
+                    out.extend_from_slice(part);
+                }
+            }
+        }
+    }
+
+    fn fate(&self, event: &Document) -> Fate {
+        let root = event.root();
+        let choice = root.get("choices").and_then(|choices| choices.elements().next());
+        let has_counts = root.get(self.key).is_some_and(Value::is_object);
+        let is_ours = match choice {
+            Some(choice) if self.asked.timings => choice.get("finish_reason").is_none_or(Value::is_null),
+            Some(_) => has_counts && (self.asked.continuous || self.asked.last_event),
+            // llama.cpp's native stream.
+            None if self.asked.timings => root.get("stop").is_some_and(|stop| stop.raw() == b"false"),
+            None if has_counts && self.asked.last_event && root.get("error").is_none() => return Fate::Dropped,
+            None => false,
+        };
+        is_ours.then(|| event.splice(&[Edit::Remove(&[self.key])])).flatten().map_or(Fate::Kept, Fate::Edited)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TOKEN: &str = r#"data: {"choices":[{"delta":{"content":"\"usage\""},"finish_reason":null}]"#;
+    const FINISH: &str = r#"data: {"choices":[{"delta":{},"finish_reason":"stop"}]"#;
+    const USAGE: &str = r#","usage":{"prompt_tokens":3,"completion_tokens":1}"#;
+    const TIMINGS: &str = r#","timings":{"prompt_n":3,"predicted_n":1}"#;
+
+    /// However the stream is cut into chunks, and whichever line ending it has.
+    fn assert_becomes(body: &'static str, engine: StreamUsage, sent: &[String], expected: &[String]) {
+        let request = UsageRequest::new(&Prompt::parse(Route::Chat, body.into()).unwrap(), engine);
+        let mut rng = fastrand::Rng::with_seed(1);
+        for end in ["\n\n", "\r\n\r\n"].repeat(100) {
+            let stream = |events: &[String]| {
+                events.iter().map(|event| format!("{event}}}{end}")).collect::<String>() + "data: [DONE]" + end
+            };
+            let (mut remover, mut left, mut got) = (request.remover().unwrap(), Bytes::from(stream(sent)), Vec::new());
+            while !left.is_empty() {
+                let chunk = left.split_to(rng.usize(1..200).min(left.len()));
+                got.extend(remover.feed(chunk, left.is_empty()));
+            }
+            assert_eq!(String::from_utf8(got).unwrap(), stream(expected));
+        }
+    }
+
+    #[test]
+    fn the_client_gets_only_the_counts_that_it_asked_for() {
+        let last = format!(r#"data: {{"choices":[]{USAGE}"#);
+        let sent = [format!("{TOKEN}{USAGE}"), format!("{FINISH}{USAGE}"), last.clone()];
+        assert_becomes(r#"{"stream":true}"#, StreamUsage::Continuous, &sent, &[TOKEN.into(), FINISH.into()]);
+        let asks = r#"{"stream":true,"stream_options":{"include_usage":true}}"#;
+        assert_becomes(asks, StreamUsage::Continuous, &sent, &[TOKEN.into(), FINISH.into(), last]);
+    }
+
+    #[test]
+    fn llamacpps_last_timings_stay() {
+        let sent = [format!("{TOKEN}{TIMINGS}"), format!("{FINISH}{TIMINGS}")];
+        assert_becomes(r#"{"stream":true}"#, StreamUsage::Timings, &sent, &[TOKEN.into(), sent[1].clone()]);
+    }
+
+    #[test]
+    fn nothing_is_asked_of_a_reply_that_has_its_counts_anyway() {
+        let asks = r#"{"stream":true,"stream_options":{"include_usage":true}}"#;
+        for (route, body) in [(Route::Chat, "{}"), (Route::Messages, r#"{"stream":true}"#), (Route::Chat, asks)] {
+            let request = UsageRequest::new(&Prompt::parse(route, body.into()).unwrap(), StreamUsage::AtEnd);
+            assert!(request.edits().next().is_none() && request.remover().is_none());
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Keeps the rules' counters in a file. Each line is one slice, in hex, and has no name or key.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pointsman_core::counters::{Counters, Feed, Slice};
+use pointsman_core::types::Signal;
+
+use super::file::{Format, Journal};
+use crate::driver::unpark_this_thread;
+use crate::tasks::Tasks;
+
+const FORMAT: Format = Format { name: "counters", version: 1, content: "what the rules have counted" };
+/// After a write, so that steady traffic wakes the writer seldom. It is the most that a kill loses.
+const PAUSE: Duration = Duration::from_millis(20);
+/// No request waits for longer than it takes to copy these.
+const SLICES_AT_ONCE: usize = 4096;
+/// How long a shutdown waits for a stuck disk.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct CounterJournal {
+    counters: Arc<Counters>,
+    changes: Feed,
+    journal: Mutex<Journal>,
+}
+
+fn lines(slices: impl Iterator<Item = Slice>) -> String {
+    slices.map(|slice| hex::encode(slice.to_bytes()) + "\n").collect()
+}
+
+impl CounterJournal {
+    pub(super) fn start(counters: &Arc<Counters>, folder: &Path, tasks: &Tasks) -> anyhow::Result<Arc<Self>> {
+        let parse = |line: &[u8]| Slice::from_bytes(&hex::decode(line.trim_ascii()).ok()?);
+        let journal = Journal::open(folder, FORMAT, |line| parse(line).map(|slice| counters.merge(slice)))?;
+        let signal = Arc::<Signal>::default();
+        let changes = counters.feed(signal.clone(), true);
+        let kept = Arc::new(Self { counters: counters.clone(), changes, journal: Mutex::new(journal) });
+        let writer = kept.clone();
+        tasks.spawn_thread("counters", move || writer.run(&signal))?;
+        Ok(kept)
+    }
+
+    fn run(&self, signal: &Signal) {
+        signal.set_waker(&unpark_this_thread());
+        loop {
+            while !signal.take() {
+                thread::park();
+            }
+            while !self.write(&mut self.journal.lock()) {
+                thread::sleep(Journal::RETRY_AFTER);
+            }
+            thread::sleep(PAUSE);
+        }
+    }
+
+    fn write(&self, journal: &mut Journal) -> bool {
+        let mut changes = Vec::new();
+        loop {
+            let (before, taken) = (changes.len(), self.changes.take(SLICES_AT_ONCE));
+            changes.extend(taken);
+            if changes.len() - before < SLICES_AT_ONCE {
+                break;
+            }
+        }
+        journal.write(&lines(changes.into_iter()), || lines(self.counters.slices()))
+    }
+
+    /// Writes what is left, at a shutdown.
+    pub fn flush(&self) {
+        if self.counters.count() > 0
+            && let Some(mut journal) = self.journal.try_lock_for(FLUSH_PATIENCE)
+        {
+            self.write(&mut journal);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `/v1/models`: the engines' models and the operator's names for them, as far as the caller may use them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use http::HeaderMap;
+use pointsman_core::cluster::Cluster;
+use pointsman_core::fleet::{Alias, ModelError};
+use pointsman_core::request::tenants::Caller;
+use serde_json::{Value, json};
+
+use super::state::Proxy;
+use crate::net::ApiError;
+use crate::pipeline::model_error;
+
+/// What clients go by when they size their requests.
+const CONTEXT_FIELD: &str = "max_model_len";
+
+/// It tells the shortest context of its sides, and nothing that names them.
+fn card_of(cluster: &Cluster, alias: &Alias, name: &str) -> Value {
+    let mut targets = cluster.aliases().targets(alias, name, 0);
+    targets.retain(|target| !target.is_fallback);
+    let fleet = cluster.fleet().snapshot();
+    let serving = fleet.workers.iter().filter(|worker| targets.iter().any(|target| worker.serves(&target.model)));
+    let mut card = json!({"id": name, "object": "model", "created": 0, "owned_by": "pointsman"});
+    if let Some(context) = serving.filter_map(|worker| worker.engine.known_context()).min() {
+        card[CONTEXT_FIELD] = context.into();
+    }
+    card
+}
+
+/// Each model once, as the first engine that serves it describes it. Patterns are not listed.
+fn cards(cluster: &Cluster, caller: &Caller) -> Vec<Value> {
+    let (fleet, aliases) = (cluster.fleet().snapshot(), cluster.aliases());
+    let (mut seen, mut cards) = (HashSet::new(), Vec::new());
+    for worker in &fleet.workers {
+        for model in worker.models().iter().filter(|model| seen.insert(model.id.clone())) {
+            let is_allowed = fleet.model(Some(&model.id), None).is_ok_and(|served| caller.may_use(&served));
+            if is_allowed || caller.may_ask_for(&model.id) {
+                cards.push(model.card.clone());
+            }
+        }
+    }
+    let named = aliases.all().filter(|alias| !alias.is_pattern() && !seen.contains(&alias.name));
+    cards.extend(
+        named.filter(|alias| caller.may_ask_for(&alias.name)).map(|alias| card_of(cluster, alias, &alias.name)),
+    );
+    cards
+}
+
+pub async fn list(State(proxy): State<Arc<Proxy>>, mut headers: HeaderMap) -> Json<Value> {
+    let caller = proxy.settings.access.tenants.identify(&mut headers).caller;
+    Json(json!({"object": "list", "data": cards(proxy.pipeline.cluster(), &caller)}))
+}
+
+pub async fn one(
+    State(proxy): State<Arc<Proxy>>,
+    id: Result<Path<String>, PathRejection>,
+    mut headers: HeaderMap,
+) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id.map_err(|cause| ApiError::bad_request("invalid_path", cause))?;
+    let (cluster, caller) = (proxy.pipeline.cluster(), proxy.settings.access.tenants.identify(&mut headers).caller);
+    let by_pattern =
+        || Some(card_of(cluster, cluster.aliases().find(&id, || false).filter(|_| caller.may_ask_for(&id))?, &id));
+    let card = cards(cluster, &caller).into_iter().find(|card| card["id"] == *id).or_else(by_pattern);
+    card.map(Json).ok_or_else(|| model_error(&ModelError::Unknown, Some(&id)))
+}
