@@ -5,37 +5,11 @@ mod limits;
 mod peers;
 mod reload;
 
-use std::path::PathBuf;
 use std::process::Command;
 
-use tempfile::TempDir;
-
-use crate::support::command;
-
-/// A config file in a folder of its own.
-struct Config(TempDir);
+use crate::support::{Config, command};
 
 impl Config {
-    fn new(text: impl AsRef<[u8]>) -> Self {
-        let config = Self(tempfile::tempdir().unwrap());
-        config.write(text);
-        config
-    }
-
-    fn beside(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn path(&self) -> String {
-        self.beside("gateway.toml").to_str().unwrap().to_owned()
-    }
-
-    /// By a rename, so that the gateway sees just the versions that a test means it to.
-    fn write(&self, text: impl AsRef<[u8]>) {
-        std::fs::write(self.beside("next"), text).unwrap();
-        std::fs::rename(self.beside("next"), self.path()).unwrap();
-    }
-
     fn check(&self) -> Ran {
         run(check().arg(self.path()))
     }
@@ -160,6 +134,7 @@ fn the_reference_has_every_flag_of_the_help_with_its_default() {
         include_str!("../docs/tokens.md"),
         include_str!("../docs/gauges.md"),
         include_str!("../docs/tenants.md"),
+        include_str!("../docs/models.md"),
         include_str!("../docs/kv-events.md"),
         include_str!("../docs/kubernetes.md"),
         include_str!("../docs/replicas.md"),

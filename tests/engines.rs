@@ -19,7 +19,7 @@ impl Engine {
         let port = free_port();
         let mut command = Command::new(setting("POINTSMAN_TEST_LLAMA_SERVER"));
         command.args(["-m", &setting("POINTSMAN_TEST_GGUF"), "--port", &port.to_string()]);
-        command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui".split(' '));
+        command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui --metrics".split(' '));
         let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         Self { process, url: format!("http://127.0.0.1:{port}") }
     }

@@ -40,6 +40,15 @@ impl Project {
         Self { folder, _parent: parent }
     }
 
+    /// Before the line that sets that variable.
+    fn insert(&self, source: &str, variable: &str, code: &str) {
+        let text = fs::read_to_string(self.folder.join(source)).unwrap();
+        let mut lines: Vec<_> = text.lines().collect();
+        let sets = |line: &&str| line.replace(":=", "=").contains(&format!("{variable} ="));
+        lines.insert(lines.iter().position(sets).unwrap(), code);
+        fs::write(self.folder.join(source), lines.join("\n") + "\n").unwrap();
+    }
+
     async fn run(&self, script: &str) -> Ran {
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(&self.folder).env("PATH", toolchains());
@@ -59,13 +68,7 @@ impl Project {
 /// `failure` goes in at the start of the rule, so that one build also shows what a fault looks like.
 async fn template_works(language: &str, source: &str, failure: &str) -> Project {
     let project = Project::new(language).await;
-    let text = fs::read_to_string(project.folder.join(source)).unwrap();
-    let mut lines: Vec<_> = text.lines().collect();
-    lines.insert(
-        lines.iter().position(|line| line.contains("prompt =") || line.contains("prompt :=")).unwrap(),
-        failure,
-    );
-    fs::write(project.folder.join(source), lines.join("\n")).unwrap();
+    project.insert(source, "prompt", failure);
     let file = project.built(&["--set", "avoid=http://regular-0.invalid:8000"]).await;
 
     let failed = pointsman(&["policy", "check", &file, "--max-secs=0.1", "--header", "x-fail=1"]).await;
@@ -129,21 +132,81 @@ async fn the_go_template_builds_and_steers() {
     .await;
 }
 
+/// A language, its filter's source, the command for its tests, and lines that use each kind of effect.
+const FILTERS: [[&str; 4]; 5] = [
+    [
+        "rust",
+        "src/lib.rs",
+        "cargo test",
+        r#"request.set_field("/seed", &(request.media("image") + workers.context_length()[0].min(1.0)).to_string());
+        request.set_reply_header("x-seen", &request.counter("rust", "key", 6e4).to_string());
+        request.count("rust", "key", 6e4, 1.0);
+        pointsman_sdk::add_metric("seen", &[("language", "rust")], 1.0);"#,
+    ],
+    [
+        "c",
+        "filter.c",
+        ":",
+        r#"request_set_field(request, "/seed", request_media(request, "image") < workers_context_length(workers)[0] ? "1" : "0");
+        request_set_reply_header(request, "x-seen", (char[]){'0' + request_counter(request, "c", "key", 6e4), 0});
+        request_count(request, "c", "key", 6e4, 1);
+        add_metric("seen", (const char *[]){"language", "c", NULL}, 1);"#,
+    ],
+    [
+        "go",
+        "filter.go",
+        ":",
+        r#"if request.Media("image") < workers.ContextLength()[0] { request.SetField("/seed", "1") }
+        request.SetReplyHeader("x-seen", string(rune('0' + request.Counter("go", "key", 6e4))))
+        request.Count("go", "key", 6e4, 1)
+        pointsman.AddMetric("seen", map[string]string{"language": "go"}, 1)"#,
+    ],
+    [
+        "python",
+        "rule.py",
+        "pytest",
+        r#"        request.set_field("/seed", str(int(request.media("image") < workers.context_length()[0])))
+        request.set_reply_header("x-seen", f"{request.counter('python', 'key', 6e4):.0f}")
+        request.count("python", "key", 6e4, 1.0)
+        __import__("pointsman").add_metric("seen", [("language", "python")], 1.0)"#,
+    ],
+    [
+        "js",
+        "filter.js",
+        "npm test",
+        r#"request.setField("/seed", String(Number(request.media("image") < workers.contextLength()[0])));
+        request.setReplyHeader("x-seen", String(request.counter("js", "key", 6e4)));
+        request.count("js", "key", 6e4, 1);
+        addMetric("seen", [["language", "js"]], 1);"#,
+    ],
+];
+
 #[tokio::test]
 #[ignore = "needs every language's toolchain"]
-async fn each_filter_template_builds_keeps_its_region_apart_and_passes_its_own_tests() {
+async fn each_filter_template_builds_keeps_its_region_apart_acts_and_passes_its_own_tests() {
     let (gateway, stubs) = fleet(2, &[]).await;
     gateway.manage_with("POST /workers", json!({"url": stubs[1].url(), "labels": {"region": "north"}})).await;
-    for (language, test) in [("rust", "cargo test"), ("c", ":"), ("go", ":"), ("python", "pytest"), ("js", "npm test")]
-    {
+    for [language, source, test, acts] in FILTERS {
         let project = Project::of_kind(language, "filter").await;
+        project.insert(source, "wanted", acts);
+        project
+            .run(r#"[ ! -e filter.js ] || echo 'import { addMetric } from "./pointsman.js";' >>filter.js"#)
+            .await
+            .ok();
         project.run(&format!("{test} && sh build.sh")).await.ok();
         let file = project.folder.join("filter.wasm");
         gateway.typed(&["filter", "push", file.to_str().unwrap(), "--set", "region=north"]).await.ok();
         for turn in 0..10 {
             let request = gateway.chat(&chat(&format!("prompt {turn}"))).header("x-region", "North");
-            assert_eq!(Reply::of(request).await.served_by(), stubs[1].port, "{language}");
+            let reply = Reply::of(request).await;
+            assert_eq!((reply.served_by(), reply.header("x-seen")), (stubs[1].port, &*turn.to_string()), "{language}");
+            assert_eq!(stubs[1].posts().pop().unwrap().json()["seed"], 1, "{language}");
         }
+        let series = gateway.series("pointsman_rule_seen_total").await;
+        assert!(
+            series.iter().any(|(name, count)| name.contains(&format!("{language:?}")) && *count == 10.0),
+            "{series:?}"
+        );
         Reply::of(gateway.chat(&chat("anywhere"))).await.served_by();
         let live = gateway.manage("GET /admin/filters").await.json()["live"][0].take();
         assert_eq!(live["verdicts"], json!({"passed": 1, "narrowed": 10}), "{language}: {live}");

@@ -4,6 +4,7 @@
 
 mod support;
 
+mod acting;
 mod cache;
 mod chaos;
 mod commands;
@@ -22,6 +23,7 @@ mod kv_events;
 mod languages;
 mod management;
 mod manual;
+mod models;
 mod picker;
 mod policies;
 mod proxy;
@@ -33,4 +35,5 @@ mod simulate;
 mod stress;
 mod tenants;
 mod tokens;
+mod usage;
 mod watching;

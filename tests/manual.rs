@@ -72,7 +72,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
 }
 
 #[tokio::test]
-#[ignore = "needs curl, valkey-server, componentize-py and the openai Python package, and downloads a tokenizer"]
+#[ignore = "needs curl, jq, valkey-server, componentize-py and the openai Python package, and downloads a tokenizer"]
 async fn the_commands_of_every_page_work() {
     for (path, text) in pages().into_iter().filter(|(_, text)| blocks(text, "sh").next().is_some()) {
         let stubs = [Stub::start("demo").await, Stub::start("demo").await];
@@ -80,9 +80,11 @@ async fn the_commands_of_every_page_work() {
         let is_shared = blocks(&text, "sh").any(|block| block.contains("--share-policy"));
         let (_valkey, sharing) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"));
         let (mut gateways, trace) = (Vec::new(), folder.path().join("traffic.jsonl"));
+        let log = folder.path().join("access.jsonl");
         for _ in 0..if is_shared { 3 } else { 1 } {
-            let flags = ["--record-trace", trace.to_str().unwrap(), "--share-state", &sharing, "--share-policy"];
-            let gateway = Gateway::over(&stubs, if is_shared { &flags } else { &flags[..2] }).await;
+            let records = ["--record-trace", trace.to_str().unwrap(), "--access-log", log.to_str().unwrap()];
+            let shared = if is_shared { &["--share-state", &sharing, "--share-policy"][..] } else { &[] };
+            let gateway = Gateway::over(&stubs, &[&records, shared].concat()).await;
             eventually("it is ready", async || gateway.get("/readiness").await.status == 200).await;
             gateways.push(gateway);
         }

@@ -1,6 +1,7 @@
 //! What the tests share: the gateway as a process, stub workers, and waiting for things to happen.
 
 mod certificates;
+mod config;
 mod gateway;
 mod probe;
 mod server;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 pub use certificates::{Issued, issue};
+pub use config::{Config, RELOADED};
 pub use gateway::{Gateway, Reply, client, command};
 pub use probe::{COMPLETIONS, SCRIPTED_PATH, with_ids};
 pub use server::{Server, free_port, setting};
@@ -49,6 +51,13 @@ pub fn streamed_chat(text: &str) -> Value {
 pub fn json_lines(name: &str) -> Vec<Value> {
     let text = std::fs::read_to_string(format!("{}/../tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The whole lines of a file that the gateway writes, once there are that many.
+pub async fn written_lines(path: impl AsRef<std::path::Path>, count: usize) -> Vec<Value> {
+    let read = || std::fs::read_to_string(&path).unwrap_or_default();
+    eventually(&format!("{count} lines are written"), async || read().matches('\n').count() >= count).await;
+    read().lines().take(count).map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// Returns once `check` holds, and fails the test if it never does.

@@ -2,6 +2,7 @@
 
 mod caches;
 mod floods;
+mod limits;
 mod steering;
 mod stored;
 

@@ -3,9 +3,8 @@
 use serde_json::{Value, json};
 
 use super::Config;
-use crate::support::{Gateway, MODEL, Stub, eventually};
+use crate::support::{Gateway, MODEL, RELOADED, Stub};
 
-const RELOADED: &str = "the config file is reloaded";
 const REFUSED: &str = "the changed config file is refused";
 
 fn worker(stub: &Stub) -> String {
@@ -16,14 +15,6 @@ async fn start(config: &Config) -> Gateway {
     let gateway = Gateway::start(&["--config", &config.path()]).await;
     gateway.all_healthy().await;
     gateway
-}
-
-/// Returns the row of the log that the change leads to.
-async fn change(gateway: &Gateway, config: &Config, text: &str, message: &str) -> Value {
-    let before = gateway.logged(message).len();
-    config.write(text);
-    eventually(message, async || gateway.logged(message).len() > before).await;
-    gateway.logged(message).remove(before)
 }
 
 async fn live(gateway: &Gateway) -> Value {
@@ -38,14 +29,14 @@ async fn workers_follow_the_file_and_those_added_by_hand_stay() {
     let stream = gateway.held_stream(&old).await;
     gateway.manage(&format!("POST /add_worker?url={}", by_hand.url())).await;
 
-    change(&gateway, &config, &format!("{}weight = 3\n", worker(&new)), RELOADED).await;
+    config.change(&gateway, &format!("{}weight = 3\n", worker(&new)), RELOADED).await;
     assert_eq!(gateway.worker_urls().await, [by_hand.url(), new.url()]);
     assert_eq!(gateway.manage(&format!("GET /workers/{}", new.url())).await.json()["weight"], 3.0);
     stream.finishes().await;
 
-    change(&gateway, &config, &format!("{}ranks = '0-1'\n", worker(&new)), RELOADED).await;
+    config.change(&gateway, &format!("{}ranks = '0-1'\n", worker(&new)), RELOADED).await;
     assert_eq!(gateway.worker_urls().await, [by_hand.url(), format!("{}@0", new.url()), format!("{}@1", new.url())]);
-    change(&gateway, &config, "workers = []", RELOADED).await;
+    config.change(&gateway, "workers = []", RELOADED).await;
     assert_eq!(gateway.worker_urls().await, [by_hand.url()]);
 }
 
@@ -58,7 +49,7 @@ async fn only_the_policies_that_changed_are_touched() {
 
     let settings = "settings.load_factor = 2\n";
     let text = format!("queue_size = 7\npolicy = 'random'\n{}{settings}", of_model("a", "prefix_hash"));
-    change(&gateway, &config, &text, RELOADED).await;
+    config.change(&gateway, &text, RELOADED).await;
     let live = live(&gateway).await;
     let live: Vec<_> =
         live.as_array().unwrap().iter().map(|it| json!([it["scope"], it["name"], it["settings"]])).collect();
@@ -83,11 +74,11 @@ async fn a_bad_file_changes_nothing_at_all() {
         (format!("{good}[[policies]]\nmodel = 'm'\npolicy = 'kv_cost'\nsettings.nope = 1"), "nope"),
         (format!("{good}{}ranks = '0-1'", worker(&by_hand)), "with and without ranks"),
     ] {
-        let row = change(&gateway, &config, &text, REFUSED).await;
+        let row = config.change(&gateway, &text, REFUSED).await;
         assert!(row["cause"].as_str().unwrap().contains(cause), "{row}");
         assert_eq!((gateway.worker_urls().await, live(&gateway).await), before);
     }
-    change(&gateway, &config, &good, RELOADED).await;
+    config.change(&gateway, &good, RELOADED).await;
     assert_eq!(gateway.worker_urls().await, [by_hand.url(), new.url()]);
     assert_eq!(live(&gateway).await[0]["name"], "round_robin");
 }

@@ -10,7 +10,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::mpsc;
 
 use super::PLAIN;
-use crate::support::{CHAT, Gateway, SCRIPTED_PATH, chat, eventually, fleet};
+use crate::acting::FILTER_PATH;
+use crate::support::{CHAT, Gateway, MODEL, SCRIPTED_PATH, Stub, chat, eventually, fleet};
 
 /// A field with a length.
 fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
@@ -184,4 +185,21 @@ async fn the_proxy_is_given_the_tenants_salt_and_a_refusing_worker_loses_its_tra
         while !call.next().await.is_empty() {}
     }
     assert!(refused <= 6, "{refused} of 30");
+}
+
+#[tokio::test]
+async fn the_proxy_is_given_a_rules_edits_its_other_model_and_its_refusal() {
+    let stubs = [Stub::start(MODEL).await, Stub::start("small").await];
+    let gateway = Gateway::over(&stubs, &[&PLAIN[..], &["--filter", FILTER_PATH]].concat()).await;
+    let script = [("x-filter-script", "limit calls 1; cap 7; set-header x-up 1; reply-header x-down 1; send * small")];
+    let (mut call, mut answers) = (Call::chat(&gateway, &script, Vec::new()).await, String::new());
+    while !answers.contains("hello") {
+        answers += &call.next().await;
+    }
+    for words in [&format!("127.0.0.1:{}", stubs[1].port), "x-up", r#""model":"small""#, r#""max_tokens":7"#] {
+        assert!(answers.contains(words), "{words} in {answers}");
+    }
+    call.sender.send(headers(3, &[(":status", "200")])).unwrap();
+    assert!(call.next().await.contains("x-down"));
+    assert!(Call::chat(&gateway, &script, Vec::new()).await.next().await.contains("retry-after"));
 }

@@ -2,7 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{CHAT, Reply, Stub, chat, eventually, fleet};
+use crate::support::{CHAT, MODEL, Reply, Stub, chat, eventually, fleet};
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const PARENT: &str = "00f067aa0ba902b7";
@@ -65,6 +65,12 @@ async fn a_trace_goes_on_to_the_worker_and_has_the_decision() {
     let ([trace, request_id, _], [_, leg_id, leg_parent]) = (ids(request), ids(leg));
     assert_eq!((&*trace, leg_parent), (TRACE, request_id));
     assert_eq!(stubs[0].posts()[0].header("traceparent").unwrap(), format!("00-{TRACE}-{leg_id}-01"));
+    for (name, value) in [("operation.name", "chat"), ("provider.name", "vllm"), ("request.model", MODEL)] {
+        assert_eq!(attribute(request, &format!("gen_ai.{name}")), Some(value.as_bytes()));
+    }
+    assert!(
+        ["input", "output"].iter().all(|kind| attribute(request, &format!("gen_ai.usage.{kind}_tokens")).is_some())
+    );
     assert_eq!(attribute(leg, "pointsman.policy"), Some(&b"least_wait"[..]));
     assert_eq!(attribute(leg, "pointsman.worker"), Some(stubs[0].url().as_bytes()));
     assert!(

@@ -16,6 +16,7 @@ use crate::config::entry::WorkerDefaults;
 use crate::config::options::Flags;
 use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
+use crate::config::tenants::TenantEntry;
 use crate::control::keys::Keyring;
 use crate::control::tenant_keys::TenantKeys;
 use crate::control::{self, Loaded, Loader};
@@ -132,7 +133,9 @@ impl Policies {
             |spec: &PolicySpec, cause: String| options.locate_policy(spec, anyhow!(cause).context(spec.describe()));
 
         let admission = control::admission(&runtime, options.sessions.session_admission)?;
-        let mut rules = Rules { admission, limits: Some(control::limits(&runtime)?), ..Rules::default() };
+        let has_limits = options.tenant_entries()?.iter().any(TenantEntry::has_limit);
+        let limits = has_limits.then(|| control::limits(&runtime)).transpose()?;
+        let mut rules = Rules { admission, limits, ..Rules::default() };
         let mut loaded = Vec::new();
         for spec in &specs {
             let rule = loader.load(spec.clone()).await.map_err(|error| options.locate_policy(spec, error))?;

@@ -46,6 +46,10 @@ impl TenantEntry {
         !self.keys.is_empty() || self.key_file.is_some()
     }
 
+    pub fn has_limit(&self) -> bool {
+        self.terms.limits != Limits::default()
+    }
+
     pub fn set(&mut self, field: &str, value: &Value) -> anyhow::Result<()> {
         let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
         match field {

@@ -91,6 +91,11 @@ impl PolicyFiles {
         Ok(())
     }
 
+    pub async fn enforce_limits(&self) -> anyhow::Result<()> {
+        let store = self.store.clone();
+        spawn_blocking(move || store.enforce_limits()).await?
+    }
+
     /// For a policy that is live already.
     pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
         let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());

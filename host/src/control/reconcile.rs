@@ -40,6 +40,8 @@ pub struct Inputs {
     pub record: Record,
     pub components: Components,
     pub shadows: Vec<Rule>,
+    /// The filter that enforces tenants' limits, once a tenant has had one.
+    pub limits: Option<Arc<Deployment>>,
     /// A rule stays the same deployment for as long as it is needed, so that it is not started again.
     configured_deployments: BTreeMap<Place, Arc<Deployment>>,
     pushed_deployments: BTreeMap<Id, Arc<Deployment>>,
@@ -113,8 +115,7 @@ impl Inputs {
         known.clone()
     }
 
-    /// Drops what the record no longer needs. Blocks while built-ins compile. The rules have no trial, and none of
-    /// the filters that the gateway adds by itself.
+    /// Drops what the record no longer needs. Blocks while built-ins compile. The rules have no trial and no admission.
     pub fn rules(&mut self, runtime: &Arc<Runtime>) -> Rules {
         let (configured, record) = (self.configured.clone(), self.record.clone());
         let needed = record.components();
@@ -122,7 +123,7 @@ impl Inputs {
         let is_on_trial = |id: Id| record.running_trial().is_some_and(|trial| trial.id == id);
         self.pushed_deployments.retain(|id, _| record.get(*id).is_some() || is_on_trial(*id));
 
-        let mut rules = Rules { shadows: self.shadows.clone(), ..Rules::default() };
+        let mut rules = Rules { shadows: self.shadows.clone(), limits: self.limits.clone(), ..Rules::default() };
         let mut deployment = |source: Source<'_>, name: &str| match source {
             Source::Configured(own) => self.configured_deployments.get(&own.place).cloned(),
             Source::Pushed(push, spec) => Some(self.deployment(push.id, spec, name, push.place.kind(), runtime)),

@@ -21,6 +21,7 @@ use super::tenant_keys::TenantKeys;
 use crate::config::file::ConfigFile;
 use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
+use crate::config::tenants::TenantEntry;
 use crate::files::read_file;
 use crate::sources::watch::FileWatch;
 use pointsman_core::fleet::WorkerSpec;
@@ -195,6 +196,10 @@ impl Reloader {
         for spec in policies.iter().filter(|spec| !self.policies.contains(spec)) {
             let tried = self.policy_files.try_out(spec.clone()).await;
             changed.push(tried.map_err(|error| options.locate_policy(spec, error))?);
+        }
+
+        if tenants.iter().any(TenantEntry::has_limit) {
+            self.policy_files.enforce_limits().await?;
         }
 
         let change = plan(&self.members, &self.workers, &workers).await?;

@@ -22,6 +22,7 @@ use pointsman_core::types::{Millis, Throttle, Time};
 use pointsman_wasm::Runtime;
 
 use super::changes::{ChangeError, Editor, Fingerprints};
+use super::loader;
 use super::reconcile::{Inputs, validate};
 use super::record::{Place, Writer};
 use super::spec::{Spec, component_of};
@@ -110,6 +111,7 @@ impl Store {
         inputs.set_configured(
             router.table().rules().live().map(|(scope, rule)| (place(scope, rule), rule.clone())).collect(),
         );
+        inputs.limits.clone_from(&router.table().rules().limits);
         let status = Status::new(id, name, &inputs, storage.server.is_none());
         let state = State {
             inputs,
@@ -180,6 +182,18 @@ impl Store {
         Ok(())
     }
 
+    /// Starts the filter that enforces tenants' limits, unless it runs already.
+    pub fn enforce_limits(&self) -> anyhow::Result<()> {
+        let state = &mut *self.state.lock();
+        if state.inputs.limits.is_none() {
+            let mut inputs = state.inputs.clone();
+            inputs.limits = Some(loader::limits(&self.runtime)?);
+            let prepared = self.prepare_strictly(&mut inputs)?;
+            self.publish(state, inputs, prepared);
+        }
+        Ok(())
+    }
+
     /// Nothing is written down while the other replicas' configurations are unknown. The new one wins all the same.
     fn reconfigure(
         &self,
@@ -238,9 +252,8 @@ impl Store {
     }
 
     fn rules(&self, inputs: &mut Inputs) -> Rules {
-        let table = self.router.table();
-        let (admission, limits) = (table.rules().admission.clone(), table.rules().limits.clone());
-        Rules { admission, limits, trial: self.trial_of(inputs), ..inputs.rules(&self.runtime) }
+        let admission = self.router.table().rules().admission.clone();
+        Rules { admission, trial: self.trial_of(inputs), ..inputs.rules(&self.runtime) }
     }
 
     /// Refuses rules that fail to start, unless they have been failing already.

@@ -31,10 +31,14 @@ fn lines(slices: impl Iterator<Item = Slice>) -> String {
     slices.map(|slice| hex::encode(slice.to_bytes()) + "\n").collect()
 }
 
+fn restore(counters: &Counters, folder: &Path) -> anyhow::Result<Journal> {
+    let parse = |line: &[u8]| Slice::from_bytes(&hex::decode(line.trim_ascii()).ok()?);
+    Journal::open(folder, FORMAT, |line| parse(line).map(|slice| counters.merge(slice)))
+}
+
 impl CounterJournal {
     pub(super) fn start(counters: &Arc<Counters>, folder: &Path, tasks: &Tasks) -> anyhow::Result<Arc<Self>> {
-        let parse = |line: &[u8]| Slice::from_bytes(&hex::decode(line.trim_ascii()).ok()?);
-        let journal = Journal::open(folder, FORMAT, |line| parse(line).map(|slice| counters.merge(slice)))?;
+        let journal = restore(counters, folder)?;
         let signal = Arc::<Signal>::default();
         let changes = counters.feed(signal.clone(), true);
         let kept = Arc::new(Self { counters: counters.clone(), changes, journal: Mutex::new(journal) });
@@ -75,5 +79,35 @@ impl CounterJournal {
         {
             self.write(&mut journal);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pointsman_core::counters::Counter;
+    use pointsman_core::types::{Clock, Millis, Time};
+
+    use super::*;
+
+    /// Tenant `red` has sent three requests, just before `WRITTEN_MS` in Unix time.
+    const FIXTURE: &str = include_str!("../../../../tests/fixtures/state/counters-v1/counters");
+    const WRITTEN_MS: f64 = 1_798_775_415_287.0;
+
+    #[test]
+    fn a_file_of_version_1_opens_however_it_was_saved_and_a_damaged_one_is_named() {
+        let total = |text: &str| {
+            let (folder, clock) = (tempfile::tempdir().unwrap(), Clock::stopped());
+            std::fs::write(folder.path().join("counters"), text).unwrap();
+            clock.advance_to(Time::from_ms(WRITTEN_MS));
+            let counters = Counters::new(clock);
+            restore(&counters, folder.path())?;
+            let counter = Counter::new("requests_per_minute".into(), "red", Millis(60_000.0)).unwrap();
+            anyhow::Ok(counters.total(&counter, None))
+        };
+        for text in [FIXTURE.to_owned(), format!("\u{feff}{}\n00ff", FIXTURE.replace('\n', "\r\n"))] {
+            assert_eq!(total(&text).unwrap(), 3.0);
+        }
+        let damaged = total(&FIXTURE.replacen('\n', "\nzz\n", 1)).unwrap_err();
+        assert!(format!("{damaged:#}").contains("line 2 is damaged"));
     }
 }
