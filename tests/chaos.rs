@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::support::{CHAT, Call, Gateway, MODEL, Reply, Stub, eventually};
+use crate::support::{CHAT, Call, Gateway, MODEL, Reply, Stub, chat, eventually};
 
 const SEED: u64 = 6;
 const REQUESTS: usize = 50_000;
@@ -21,6 +21,7 @@ const CLIENTS: usize = 32;
 /// The first never fails. A request may try six, so it can always reach that one.
 const WORKERS: usize = 6;
 const TENANT_KEYS: [&str; 2] = ["search", "batch"];
+const TOKENS_PER_DAY: usize = 1_000_000_000;
 const REQUESTS_PER_MISHAP: usize = 250;
 const POLICIES: [&str; 6] = ["prefix_hash", "round_robin", "cache_aware", "least_load", "random", "power_of_two"];
 /// By this request, the bounded tables and the allocator's pools have filled.
@@ -58,6 +59,7 @@ fn config(stubs: &[Stub], turn: usize) -> String {
     }
     for key in TENANT_KEYS {
         text += &format!("[[tenants]]\nname = '{key}'\napi_key = '{key}'\nweight = {}\n", 1 + turn % 3);
+        text += &format!("tokens_per_day = {}\n", TOKENS_PER_DAY + turn);
         text += &format!("priority = {}\nmax_in_flight = {}\n", turn % key.len() % 2, CLIENTS / 2);
     }
     // It has the pushed filter's name, and no request has its header.
@@ -188,6 +190,20 @@ async fn add(gateway: &Gateway, stub: &Stub, number: usize) {
     Reply::of(gateway.admin(Method::POST, "/workers").json(&worker)).await;
 }
 
+/// What a tenant's limit has counted is what the access log has, to the token.
+async fn assert_accounts_agree(gateway: &Gateway, log: &Path, key: &str) {
+    let last = Reply::of(gateway.chat(&chat("a")).bearer_auth(key)).await;
+    let [limit, left] = ["limit", "remaining"].map(|name| last.header(&format!("x-ratelimit-{name}-tokens")));
+    let read = || std::fs::read_to_string(log).unwrap();
+    eventually("it is logged", async || read().contains(last.header("x-request-id")) && read().ends_with('\n')).await;
+    let logged = |line: &str| {
+        let line: Value = serde_json::from_str(line).unwrap();
+        let tokens = ["prompt_tokens", "output_tokens"].map(|name| line[name].as_u64().unwrap());
+        if line["tenant"] == key { tokens.iter().sum() } else { 0 }
+    };
+    assert_eq!(read().lines().map(logged).sum::<u64>(), limit.parse::<u64>().unwrap() - left.parse::<u64>().unwrap());
+}
+
 fn resident_kib(gateway: &Gateway) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.process.id())).unwrap();
     status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
@@ -200,7 +216,9 @@ async fn every_request_ends_whole_or_visibly_cut_and_nothing_leaks() {
         --cb-timeout-duration-secs 0.5 --prefix-index-size 1MiB --session-admission on --config";
     let (stubs, file) = (join_all([MODEL; WORKERS].map(Stub::start)).await, tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, config(&stubs, 0)).unwrap();
-    let gateway = Gateway::start(&flags.split_whitespace().chain(file.path().to_str()).collect::<Vec<_>>()).await;
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let files = [file.path().to_str().unwrap(), "--access-log", log.path().to_str().unwrap()];
+    let gateway = Gateway::start(&flags.split_whitespace().chain(files).collect::<Vec<_>>()).await;
     gateway.all_healthy().await;
     let by_region = json!({"filter": "match_label", "settings": {"header": "x-region", "label": "region"}});
     assert_eq!(gateway.manage_with("PUT /admin/filter", by_region).await.status, 200);
@@ -240,6 +258,9 @@ async fn every_request_ends_whole_or_visibly_cut_and_nothing_leaks() {
     }
     assert_eq!(gateway.series("pointsman_worker_in_flight").await.len(), WORKERS);
     gateway.idle().await;
+    for key in TENANT_KEYS {
+        assert_accounts_agree(&gateway, log.path(), key).await;
+    }
 
     let mut memory = memory.concat();
     memory.sort_unstable();

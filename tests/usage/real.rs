@@ -61,7 +61,9 @@ async fn the_logs_totals_are_llamacpps_own_on_every_api() {
 #[ignore = "needs llama-server, a model and Claude Code"]
 async fn claude_code_gets_an_answer_with_its_default_model() {
     let (engine, folder) = (Engine::start(), Config::new(""));
-    let filter = ["--filter", crate::acting::FILTER_PATH, "--filter-set", "select=cap 16"];
+    // This model would never stop by itself.
+    let script = r#"select=set-field /temperature 0; set-field /stop_sequences [".","!","?","\n"]; cap 200"#;
+    let filter = ["--filter", crate::acting::FILTER_PATH, "--filter-set", script];
     let names = ["--model-alias", "claude-*=smol", "--tenant-api-key", "red:K"];
     let gateway = over(&engine, &folder, &[filter, names].concat()).await;
     let mut claude = Command::new(setting("POINTSMAN_TEST_CLAUDE_CODE"));

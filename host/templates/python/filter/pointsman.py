@@ -5,7 +5,18 @@ from collections.abc import Iterable
 
 from wit_world.exports import filter as wit
 from wit_world.exports.filter import Verdict
-from wit_world.imports.host import Level, Outcome, Request, Workers, add_metric, declare, log, now_ms, random, set_metric
+from wit_world.imports.host import (
+    Level,
+    Outcome,
+    Request,
+    Workers,
+    add_metric,
+    declare,
+    log,
+    now_ms,
+    random,
+    set_metric,
+)
 
 __all__ = [
     "BaseFilter",
