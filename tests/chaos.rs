@@ -198,8 +198,10 @@ async fn assert_accounts_agree(gateway: &Gateway, log: &Path, key: &str) {
     eventually("it is logged", async || read().contains(last.header("x-request-id")) && read().ends_with('\n')).await;
     let logged = |line: &str| {
         let line: Value = serde_json::from_str(line).unwrap();
-        let tokens = ["prompt_tokens", "output_tokens"].map(|name| line[name].as_u64().unwrap());
-        if line["tenant"] == key { tokens.iter().sum() } else { 0 }
+        let [prompt, output] = ["prompt_tokens", "output_tokens"].map(|name| line[name].as_u64().unwrap());
+        // A reply's headers cannot have its own output.
+        let counted = if line["request_id"] == last.header("x-request-id") { prompt } else { prompt + output };
+        if line["tenant"] == key { counted } else { 0 }
     };
     assert_eq!(read().lines().map(logged).sum::<u64>(), limit.parse::<u64>().unwrap() - left.parse::<u64>().unwrap());
 }

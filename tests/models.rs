@@ -10,7 +10,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use crate::commands::pointsman;
-use crate::support::{Config, Gateway, RELOADED, Reply, Stub};
+use crate::support::{Config, Gateway, RELOADED, Reply, Stub, eventually, written_lines};
 
 fn ask(gateway: &Gateway, model: &str) -> RequestBuilder {
     gateway.chat(&json!({"model": model, "messages": [{"role": "user", "content": "hello"}]}))
@@ -82,4 +82,28 @@ async fn a_bad_entry_is_refused_with_its_cause() {
     ] {
         pointsman(&["config", "check", &Config::new(format!("[[models]]\n{entries}")).path()]).await.fails_with(cause);
     }
+}
+
+#[tokio::test]
+async fn a_mistyped_model_gets_a_warning_with_the_nearest_name() {
+    let gateway = Gateway::over(&[Stub::start("small").await], &["--model-alias", "chat=smoll"]).await;
+    let warnings = || gateway.logged("a model's name leads nowhere");
+    eventually("a warning", async || !warnings().is_empty()).await;
+    assert_eq!(warnings()[0]["cause"], "chat: no worker serves the model smoll; the nearest is small");
+}
+
+#[tokio::test]
+async fn a_simulation_of_a_recording_keeps_each_requests_name_and_side() {
+    let config = Config::new(
+        "[[models]]\nname = 'chat'\nsplit = ['old', 'new']\n[[tenants]]\nname = 'red'\napi_key = 'K'\nmodels = ['chat']",
+    );
+    let (stubs, trace) = (join_all(["old", "new"].map(Stub::start)).await, config.beside("trace.jsonl"));
+    let trace = trace.to_str().unwrap();
+    let gateway = config.serve(&stubs, &["--record-trace", trace]).await;
+    for _ in 0..40 {
+        Reply::of(ask(&gateway, "chat").bearer_auth("K")).await.served_by();
+    }
+    written_lines(trace, 40).await;
+    let report = pointsman(&["simulate", "--config", &config.path(), "--trace", trace, "--json", "-"]).await.json();
+    assert_eq!(report["policies"][0]["requests_by_worker"], json!([stubs[0].posts().len(), stubs[1].posts().len()]));
 }

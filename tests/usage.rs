@@ -60,6 +60,7 @@ async fn the_engine_is_asked_for_the_counts_and_the_client_gets_the_stream_that_
     let Logging { gateway, stubs, log, trace, _config } = start().await;
     for options in [json!(null), json!({"include_usage": true}), json!({"continuous_usage_stats": true})] {
         let mut body = streamed_chat("S3CRET");
+        body["stream"] = if options.is_null() { json!("True") } else { json!(true) };
         body["stream_options"] = options;
         let direct = Reply::of(gateway.client.post(stubs[0].url() + CHAT).json(&body)).await;
         assert_eq!(Reply::of(gateway.chat(&body).bearer_auth("S3CRET")).await.body, direct.body);
@@ -101,10 +102,12 @@ async fn a_client_that_leaves_owes_what_it_was_sent_and_a_refused_one_nothing() 
 
     gateway.post(CHAT, &chat("a")).await;
     Reply::of(gateway.chat(&json!({"model": "S3CRET"})).bearer_auth("S3CRET")).await;
-    let refused = written_lines(&log, 3).await;
+    Reply::of(gateway.request(http::Method::POST, "/pause").bearer_auth("S3CRET")).await;
+    let refused = written_lines(&log, 4).await;
     let names = "status tenant model prompt_tokens worker";
     assert_eq!(columns(&refused[1], names), json!([401, null, null, 0, null]));
     assert_eq!(columns(&refused[2], names), json!([404, "red", null, 0, null]));
+    assert_eq!(columns(&refused[3], names), json!([403, "red", null, 0, null]));
 }
 
 #[tokio::test]
@@ -137,5 +140,8 @@ async fn a_log_of_version_1_is_continued_with_all_its_fields_and_another_file_is
     assert!(earlier[0].as_object().unwrap().keys().all(|field| lines[earlier.len()].get(field).is_some()));
 
     let other = Config::new("port = 1\n");
-    pointsman(&["--port", "0", "--admin-port", "0", "--access-log", &other.path()]).await.fails_with("an access log");
+    let check = async |flags: &[&str]| pointsman(&[&["config", "check", "--access-log"], flags].concat()).await;
+    check(&[&other.path()]).await.fails_with("an access log");
+    check(&["absent/access.log"]).await.fails_with("No such file");
+    check(&["both", "--record-trace", "./both"]).await.fails_with("--record-trace too");
 }

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use pointsman_core::counters::Spent;
+use pointsman_core::decisions::ModelRow;
 use pointsman_core::policy::{FaultKind, MAX_BRANCHES, Telemetry};
 use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;
@@ -43,6 +44,7 @@ pub struct Metrics {
     pub locked_seconds: Counter,
     requests: IntCounterVec,
     tokens: IntCounterVec,
+    fallbacks: IntCounterVec,
     duration: HistogramVec,
     first_token: HistogramVec,
     /// Handles for the common case, looked up once.
@@ -93,6 +95,11 @@ impl Metrics {
                 "pointsman_tokens_total",
                 "Tokens of finished requests; the cached ones are among those of the prompt",
                 &["tenant", "model", "kind"],
+            )?,
+            fallbacks: counter(
+                "pointsman_fallbacks_total",
+                "Requests that went to a fallback",
+                &["model", "fallback"],
             )?,
             duration: by_route("pointsman_request_duration_seconds", "Time from a request's arrival to its last byte")?,
             first_token: by_route(
@@ -162,6 +169,11 @@ impl Metrics {
         {
             self.tokens.with_label_values(&[tenant, &model, kind]).inc_by(tokens as u64);
         }
+    }
+
+    pub fn fell_back(&self, ModelRow { name, fallback_for, .. }: &ModelRow) {
+        let model = fallback_for.as_deref().unwrap_or_default();
+        self.fallbacks.with_label_values(&[printable(model), printable(name)]).inc();
     }
 
     pub fn first_token(&self, route: Route, seconds: f64) {

@@ -1,7 +1,10 @@
 //! When another model serves.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
 use serde_json::json;
+use tokio::sync::Notify;
 
 use super::ask;
 use crate::support::{Call, Config, Gateway, Reply, SCRIPTED_PATH, Stub, eventually};
@@ -68,11 +71,48 @@ async fn an_outside_fallback_gets_its_own_key_and_nothing_that_a_filter_keeps_in
     let gateway = Gateway::start(&["--config", &config.path()]).await;
     gateway.all_healthy().await;
     own.stop().await;
-    let request = || ask(&gateway, "big").header("x-api-key", "OURS");
+    outside.on_post(async |mut call| {
+        call.write("HTTP/1.1 200 OK\r\nx-ratelimit-limit-tokens: 9\r\ncontent-length: 2\r\n\r\n{}").await;
+        call
+    });
+    let request = || ask(&gateway, "big").header("x-api-key", "OURS").header("cookie", "OURS");
     assert_eq!(Reply::of(request().header("x-region", "eu")).await.status, 503);
     assert!(outside.posts().is_empty());
-    assert_eq!(Reply::of(request()).await.served_by(), outside.port);
+    let reply = Reply::of(request()).await;
+    assert_eq!((reply.status, reply.header("x-ratelimit-limit-tokens")), (200, ""));
     let seen = outside.posts().remove(0);
-    assert_eq!((seen.header("authorization"), seen.header("x-api-key")), (Some("Bearer THEIRS"), None));
+    assert_eq!(
+        (seen.header("authorization"), seen.header("x-api-key").or(seen.header("cookie"))),
+        (Some("Bearer THEIRS"), None)
+    );
     assert_eq!(seen.json(), json!({"model": "gpt", "messages": [{"role": "user", "content": "hello"}]}));
+    assert_eq!(gateway.counted(r#"pointsman_fallbacks_total{fallback="gpt",model="big"}"#).await, 1.0);
+    outside.fail_with(401);
+    assert_eq!(Reply::of(request()).await.status, 503);
+}
+
+#[tokio::test]
+async fn a_slow_stream_is_not_given_up_for_a_fallback_that_a_filter_forbids() {
+    let (gateway, stubs, _config) = start(
+        "fallback_after_secs = 0.02",
+        &["--filter", "match_label", "--filter-set", "header=x-model", "--filter-set", "label=model"],
+    )
+    .await;
+    let gate = Arc::new(Notify::new());
+    let opened = gate.clone();
+    stubs[0].on_post(move |call| {
+        let opened = opened.clone();
+        async move {
+            opened.notified().await;
+            call.complete().await
+        }
+    });
+    let request = gateway.chat(&json!({"model": "chat", "stream": true, "messages": []})).header("x-model", "big");
+    let reply = tokio::spawn(Reply::of(request));
+    let refusals =
+        async || gateway.manage("GET /admin/filters").await.json()["live"][0]["verdicts"]["emptied"].as_u64();
+    eventually("the fallback is ruled out more than once", async || refusals().await > Some(2)).await;
+    gate.notify_one();
+    assert_eq!((reply.await.unwrap().served_by(), stubs[0].posts().len()), (stubs[0].port, 1));
+    gateway.idle().await;
 }

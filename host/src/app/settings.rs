@@ -139,6 +139,7 @@ pub fn tenants(Flags { tenants, .. }: &Flags, keys: &Keyring) -> anyhow::Result<
 }
 
 pub fn records(Flags { records, .. }: &Flags) -> anyhow::Result<RecordSettings> {
+    crate::recording::check_paths(records.access_log.as_deref(), records.record_trace.as_deref())?;
     if let Some(name) = records.record_headers.iter().find(|name| carries_credentials(name.as_str())) {
         bail!(about("--record-headers").because(format!("{name} carries credentials, which are never recorded")));
     }

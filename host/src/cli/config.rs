@@ -7,7 +7,9 @@ use crate::app::{Prepared, logging};
 use crate::config::about::about;
 use crate::config::options::{LogLevel, LogOptions};
 use crate::config::resolved::{BARE_CONFIG, Options};
+use crate::config::tenants::TenantEntry;
 use pointsman_core::fleet::{Alias, WorkerSpec};
+use pointsman_core::request::tenants::Limits;
 use pointsman_protocol::text::printable;
 
 #[derive(Subcommand)]
@@ -34,6 +36,7 @@ pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result
     let aliases = router.cluster().aliases();
     workers
         .chain(aliases.all().map(describe_model))
+        .chain(options.tenant_entries()?.iter().map(describe_tenant))
         .chain(filters)
         .chain(live)
         .for_each(|line| println!("{}", printable(&line)));
@@ -56,5 +59,16 @@ fn describe_model(Alias { name, split, fallback, fallback_after }: &Alias) -> St
     words.extend(split.iter().map(|(side, weight)| format!("{side}={weight}")));
     words.extend(fallback.iter().map(|model| format!("fallback={model}")));
     words.extend((!fallback.is_empty()).then(|| format!("fallback_after_secs={}", fallback_after.as_secs())));
+    words.join(" ")
+}
+
+fn describe_tenant(TenantEntry { name, terms, .. }: &TenantEntry) -> String {
+    let Limits { requests_per_minute, tokens_per_minute, tokens_per_day } = terms.limits;
+    let mut words = vec![format!("tenant {name}:")];
+    words.extend(terms.max_in_flight.map(|cap| format!("max_in_flight={cap}")));
+    words.extend(requests_per_minute.map(|limit| format!("requests_per_minute={limit}")));
+    words.extend(tokens_per_minute.map(|limit| format!("tokens_per_minute={limit}")));
+    words.extend(tokens_per_day.map(|limit| format!("tokens_per_day={limit}")));
+    words.push(format!("models={}", terms.models.as_ref().map_or("*".to_owned(), |models| models.join(","))));
     words.join(" ")
 }

@@ -9,7 +9,7 @@ use pointsman_core::types::Clock;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::loader::{Loader, open, place_of, replace_configured};
+use super::loader::{Loader, limits, open, place_of, replace_configured};
 use super::pulled::Pulled;
 use super::record::Place;
 use super::store::Store;
@@ -93,7 +93,7 @@ impl PolicyFiles {
 
     pub async fn enforce_limits(&self) -> anyhow::Result<()> {
         let store = self.store.clone();
-        spawn_blocking(move || store.enforce_limits()).await?
+        spawn_blocking(move || store.enforce_limits(limits)).await?
     }
 
     /// For a policy that is live already.

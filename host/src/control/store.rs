@@ -17,12 +17,11 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::router::{Job, Router};
-use pointsman_core::routing::{Prepared, Rule, RuleError, Rules, warnings};
+use pointsman_core::routing::{Prepared, Rule, RuleError, Rules, unserved_targets, warnings};
 use pointsman_core::types::{Millis, Throttle, Time};
 use pointsman_wasm::Runtime;
 
 use super::changes::{ChangeError, Editor, Fingerprints};
-use super::loader;
 use super::reconcile::{Inputs, validate};
 use super::record::{Place, Writer};
 use super::spec::{Spec, component_of};
@@ -182,12 +181,12 @@ impl Store {
         Ok(())
     }
 
-    /// Starts the filter that enforces tenants' limits, unless it runs already.
-    pub fn enforce_limits(&self) -> anyhow::Result<()> {
+    /// Starts the filter that enforces tenants' limits, unless it runs already. Only then is it opened.
+    pub fn enforce_limits(&self, open: fn(&Runtime) -> anyhow::Result<Arc<Deployment>>) -> anyhow::Result<()> {
         let state = &mut *self.state.lock();
         if state.inputs.limits.is_none() {
             let mut inputs = state.inputs.clone();
-            inputs.limits = Some(loader::limits(&self.runtime)?);
+            inputs.limits = Some(open(&self.runtime)?);
             let prepared = self.prepare_strictly(&mut inputs)?;
             self.publish(state, inputs, prepared);
         }
@@ -350,6 +349,12 @@ impl Store {
                 }
                 holding.insert(key);
             }
+        }
+        for cause in unserved_targets(self.router.cluster()) {
+            if !state.warned.contains(&cause) {
+                tracing::warn!(cause, "a model's name leads nowhere");
+            }
+            holding.insert(cause);
         }
         state.warned = holding;
     }

@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use pointsman_core::counters::Spent;
+use pointsman_core::decisions::ModelRow;
 use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::placement::{Placed, Refusal, RouteRequest};
+use pointsman_core::request::Request;
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::router::witnesses::RequestKind;
 use pointsman_core::routing::trial::{Fate, Observation};
@@ -81,9 +83,8 @@ impl Exchange {
         }
     }
 
-    /// Learns whose request it is, and takes a place among the concurrent requests, or else in their queue.
-    /// `has_connection` if the request has one of the public port's to itself.
-    pub fn enter(&mut self, headers: &mut HeaderMap, has_connection: bool) -> Result<(), ApiError> {
+    /// Learns whose request it is.
+    pub fn identify(&mut self, headers: &mut HeaderMap) {
         let settings = &self.pipeline.settings;
         self.identity = settings.tenants.identify(headers);
         self.tenant_metrics = self.identity.caller.tenant.as_ref().map(|tenant| {
@@ -91,6 +92,11 @@ impl Exchange {
                 |name: &str| if settings.tenants.is_configured(name) { usize::MAX } else { settings.max_tenant_labels };
             self.pipeline.metrics.tenants.of(&tenant.name, room)
         });
+    }
+
+    /// Takes a place among the concurrent requests, or else in their queue. `has_connection` if the request has one of
+    /// the public port's to itself.
+    pub fn enter(&mut self, has_connection: bool) -> Result<(), ApiError> {
         if self.pipeline.is_closed.load(Ordering::Relaxed) {
             return Err(shutting_down());
         } else if self.pipeline.awaits_policy.load(Ordering::Relaxed) {
@@ -148,9 +154,10 @@ impl Exchange {
     }
 
     /// The request is about to go to that worker. `is_second_leg` if a prefill worker has it too.
-    pub fn placed(&mut self, reservation: &Reservation, estimate: Option<Spent>, is_second_leg: bool) {
+    pub fn placed(&mut self, reservation: &Reservation, request: &Request, is_second_leg: bool) {
         self.summary.worker = Some(reservation.worker.clone());
-        self.summary.spent = estimate.unwrap_or_default();
+        self.summary.model = Some(request.model.clone());
+        self.summary.spent = request.estimate().unwrap_or_default();
         if !is_second_leg {
             self.summary.wait = self.pipeline.writes_records().then(|| self.arrived.elapsed());
             self.reply_headers.clear();
@@ -199,6 +206,9 @@ impl Drop for Exchange {
         }
         if let Some(model) = summary.model.as_ref().filter(|_| summary.spent.prompt + summary.spent.output > 0.0) {
             metrics.tokens_spent(self.tenant_metrics.as_deref(), &model.id, summary.spent);
+        }
+        if let Some(model) = summary.model.as_ref().filter(|model| model.is_fallback() && summary.worker.is_some()) {
+            metrics.fell_back(&ModelRow::of(model));
         }
         if let Some(span) = &mut self.span {
             span.request_finished(self.route, &summary);

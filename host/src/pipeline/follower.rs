@@ -112,6 +112,7 @@ impl Follower {
         exchange.answered(status, None);
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
         let served = status.is_success();
+        let (usage, output) = self.target.expected.complete(usage, &self.meter);
         if served {
             exchange.observed(Fate::Served, usage);
         }
@@ -126,7 +127,7 @@ impl Follower {
                 exchange.pipeline.cluster().record_result(&self.target.worker, served);
             }
             reservation.engine_timed_prefill(self.meter.prefill_ms().map(Millis));
-            reservation.delivered(self.meter.token_events());
+            reservation.delivered(if served { output } else { self.meter.token_events() });
             exchange.summary.spent = reservation.finish(if served { End::Completed } else { End::Failed }, usage);
         }
         self.target.span = None;
@@ -139,7 +140,8 @@ impl Follower {
         };
         let so_far = self.meter.usage();
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, so_far);
-        reservation.delivered(self.meter.token_events());
+        let (usage, output) = self.target.expected.complete(usage, &self.meter);
+        reservation.delivered(output);
         // A figure that is missing so far may only have been due at the end.
         exchange.summary.spent =
             reservation.finish(End::Cancelled, Usage { cached: so_far.cached.and(usage.cached), ..usage });

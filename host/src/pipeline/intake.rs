@@ -19,6 +19,7 @@ use super::exchange::Exchange;
 use super::job::{Job, submits};
 use super::naming::{Form, Wanted, in_query, model_error, read_form};
 use super::owner::Owner;
+use super::state::Pipeline;
 use super::stored::{self, Effects};
 use super::tenant_names;
 use crate::net::ApiError;
@@ -47,7 +48,7 @@ impl Exchange {
         if is_restricted {
             reserved::remove_headers(&mut head.headers);
         }
-        let (prompt, outside_json) = parse(route, &head.headers, &body).await?;
+        let (mut prompt, outside_json) = parse(route, &head.headers, &body).await?;
         self.summary.is_streamed = prompt.streamed();
         let name_in_form = outside_json.as_ref().ok().and_then(|form| form.models.first().cloned());
         let in_query = (outside_json.is_ok() && prompt.model().is_none()).then(|| in_query(&head.uri)).flatten();
@@ -67,7 +68,10 @@ impl Exchange {
         })?;
         let names_model = named.is_some();
         self.summary.model = Some(model.clone());
-        let mut parts = RequestParts {
+        if let Some(group) = self.identity.cache_group {
+            prompt.set_cache_group(group);
+        }
+        let parts = RequestParts {
             caller: self.identity.caller.clone(),
             id: self.id.clone(),
             uri: take(&mut head.uri),
@@ -76,8 +80,8 @@ impl Exchange {
             prompt,
             body_bytes: body.len(),
         };
-        let mut derived = self.read_for_model(&mut parts).await;
-        let request = Arc::new(self.hashed(parts, &mut derived).await?);
+        let (request, derived) = pipeline.request_of(route, parts).await?;
+        let request = Arc::new(request);
         self.kind = RequestKind::of(&request);
         if route != Route::Other {
             self.recording = pipeline
@@ -134,61 +138,15 @@ impl Exchange {
         Ok(job)
     }
 
-    /// Gives the prompt its tenant's salt, and its model's tokens. Returns the share of the budget for what that has made.
-    async fn read_for_model(&self, RequestParts { prompt, model, body_bytes, .. }: &mut RequestParts) -> Share {
-        let (pipeline, route) = (&*self.pipeline, self.route);
-        if let Some(group) = self.identity.cache_group {
-            prompt.set_cache_group(group);
-        }
-        let mut derived = pipeline.buffered.empty_share(self.account());
-        derived.overdraw(prompt.derived_bytes(*body_bytes));
-        if prompt.has_billing_line()
-            && let Some(worker) = pipeline.cluster().fleet().snapshot().typical_worker(model)
-        {
-            prompt.treat_billing_line(worker.engine.state().conversion().billing_line(route));
-        }
-        if pipeline.settings.tokenizers.is_on() {
-            let sent_tokens = prompt.tokens().len();
-            // Boxed, so that a request's future is no larger without a tokenizer.
-            Box::pin(pipeline.settings.tokenizers.apply(route, model, prompt)).await;
-            derived.overdraw(size_of_val(&prompt.tokens()[sent_tokens..]));
-        }
-        derived
-    }
-
-    async fn hashed(&self, parts: RequestParts, derived: &mut Share) -> Result<Request, ApiError> {
-        let request = match parts.body_bytes > MAX_INLINE_BYTES {
-            false => self.pipeline.cluster().prepare(parts),
-            true => {
-                let cluster = self.pipeline.router().cluster().clone();
-                Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
-            }
-        };
-        let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
-        derived.overdraw(blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum());
-        Ok(request)
-    }
-
-    /// Makes the job one for another model, which has its own tokens and caches.
     pub async fn change_model(&mut self, job: &mut Job, model: Arc<ServedModel>) -> Result<(), ApiError> {
-        let earlier = job.request.clone();
-        if Arc::ptr_eq(&model, &earlier.model) {
+        if Arc::ptr_eq(&model, &job.request.model) {
             return Ok(());
         }
-        let mut parts = RequestParts {
-            caller: earlier.caller.clone(),
-            id: earlier.id.clone(),
-            uri: earlier.uri.clone(),
-            headers: earlier.headers.clone(),
-            model: model.clone(),
-            prompt: parse(self.route, &earlier.headers, &job.body).await?.0,
-            body_bytes: job.body.len(),
-        };
-        let mut derived = self.read_for_model(&mut parts).await;
-        let mut request = self.hashed(parts, &mut derived).await?;
-        request.follow(&earlier);
+        let (request, derived) = self.pipeline.request_for(job, model.clone()).await?;
         self.kind = RequestKind::of(&request);
-        self.summary.model = Some(model);
+        if self.summary.worker.is_none() {
+            self.summary.model = Some(model);
+        }
         job.request = Arc::new(request);
         job._derived = derived;
         Ok(())
@@ -205,6 +163,65 @@ impl Exchange {
             Some(model) => self.change_model(job, model).await,
             None => Ok(()),
         }
+    }
+}
+
+impl Pipeline {
+    /// Gives the prompt its model's tokens, and hashes it. The share is of the budget for what that has made.
+    async fn request_of(&self, route: Route, mut parts: RequestParts) -> Result<(Request, Share), ApiError> {
+        let RequestParts { prompt, model, body_bytes, caller, .. } = &mut parts;
+        let mut derived = self.buffered.empty_share(caller.account());
+        derived.overdraw(prompt.derived_bytes(*body_bytes));
+        if prompt.has_billing_line()
+            && let Some(worker) = self.cluster().fleet().snapshot().typical_worker(model)
+        {
+            prompt.treat_billing_line(worker.engine.state().conversion().billing_line(route));
+        }
+        if self.settings.tokenizers.is_on() {
+            let sent_tokens = prompt.tokens().len();
+            // Boxed, so that a request's future is no larger without a tokenizer.
+            Box::pin(self.settings.tokenizers.apply(route, model, prompt)).await;
+            derived.overdraw(size_of_val(&prompt.tokens()[sent_tokens..]));
+        }
+        let request = match parts.body_bytes > MAX_INLINE_BYTES {
+            false => self.cluster().prepare(parts),
+            true => {
+                let cluster = self.router().cluster().clone();
+                Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
+            }
+        };
+        let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
+        derived.overdraw(blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum());
+        Ok((request, derived))
+    }
+
+    /// Whether the filters would let the job go to that model now.
+    pub async fn would_take(&self, job: &Job, model: Arc<ServedModel>) -> bool {
+        let Ok((request, _derived)) = self.request_for(job, model).await else { return false };
+        let mut route = self.router().route_request(Arc::new(request), self.cluster().settings.pools()[0]);
+        route.is_dry_run = true;
+        self.driver.place(route, || {}).await.is_ok()
+    }
+
+    /// The job's request for another model, which has its own tokens and caches.
+    async fn request_for(&self, job: &Job, model: Arc<ServedModel>) -> Result<(Request, Share), ApiError> {
+        let earlier = &job.request;
+        let (mut prompt, _) = parse(job.route, &earlier.headers, &job.body).await?;
+        if let Some(group) = earlier.prompt.cache_group() {
+            prompt.set_cache_group(*group);
+        }
+        let parts = RequestParts {
+            caller: earlier.caller.clone(),
+            id: earlier.id.clone(),
+            uri: earlier.uri.clone(),
+            headers: earlier.headers.clone(),
+            model,
+            prompt,
+            body_bytes: job.body.len(),
+        };
+        let (mut request, derived) = self.request_of(job.route, parts).await?;
+        request.follow(earlier);
+        Ok((request, derived))
     }
 }
 

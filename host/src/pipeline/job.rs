@@ -13,7 +13,7 @@ use pointsman_core::router::attempts::Delivery;
 use pointsman_core::router::models::ModelChoice;
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::reply::{Usage, UsageRequest};
+use pointsman_protocol::reply::{Expected, Usage, UsageRequest};
 use pointsman_protocol::stored::Stored;
 
 use super::aborts::{Owners, Ownership};
@@ -75,21 +75,17 @@ pub struct Target {
     pub span: Option<Box<Span>>,
     /// If the gateway needs the reply's token counts: what it asks this engine for.
     pub usage: Option<UsageRequest>,
+    pub expected: Expected,
 }
 
 impl Target {
     pub fn reserved(reservation: Reservation) -> Self {
-        Self {
-            worker: reservation.worker.clone(),
-            reservation: Some(reservation),
-            ownership: None,
-            span: None,
-            usage: None,
-        }
+        let worker = reservation.worker.clone();
+        Self { reservation: Some(reservation), ..Self::unreserved(worker) }
     }
 
     pub fn unreserved(worker: Arc<Worker>) -> Self {
-        Self { worker, reservation: None, ownership: None, span: None, usage: None }
+        Self { worker, reservation: None, ownership: None, span: None, usage: None, expected: Expected::default() }
     }
 
     /// What the rules have asked for in this try, if anything.

@@ -8,7 +8,7 @@ use pointsman_core::placement::Refusal;
 use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::router::attempts::{Attempts, Delivery};
 use pointsman_protocol::prompt::Route;
-use pointsman_protocol::reply::UsageRequest;
+use pointsman_protocol::reply::{Expected, UsageRequest};
 use tokio::sync::oneshot;
 
 use super::leg::{self, LegError, Reply};
@@ -86,15 +86,18 @@ impl<'a> Attempt<'a> {
             return Err(DispatchError::Uneditable);
         }
         self.count_retry();
-        self.exchange.placed(&reservation, request.estimate(), is_second_leg);
+        self.exchange.placed(&reservation, request, is_second_leg);
         if let Some(on_placed) = self.on_placed.take() {
             _ = on_placed.send(());
         }
         let has_usage = is_inference && self.job.sees_reply && worker.spec.pool != Pool::Prefill;
         let needs_usage = has_usage && (self.exchange.needs_usage() || reservation.needs_usage());
-        let usage = needs_usage.then(|| UsageRequest::new(&request.prompt, worker.engine.behaviour().0.stream_usage));
         let mut target = Target::reserved(reservation);
-        target.usage = usage;
+        if needs_usage {
+            let (dialect, _) = target.worker.engine.behaviour();
+            target.usage = Some(UsageRequest::new(&request.prompt, dialect.stream_usage));
+            target.expected = Expected::new(&request.prompt, dialect);
+        }
         Ok(target)
     }
 

@@ -91,10 +91,10 @@ impl Delegated {
             |other: &&Arc<Worker>| other.rank() == chosen.rank() && other.engine.base.socket() == Some(engine);
         let Some(worker) = fleet.workers.iter().find(is_there) else { return };
         if let Some(reservation) = pipeline.router().served_instead(self.job.request.clone(), worker.clone()) {
-            self.exchange.placed(&reservation, self.job.request.estimate(), true);
-            let usage = self.target.usage;
+            self.exchange.placed(&reservation, &self.job.request, true);
+            let Target { usage, expected, .. } = self.target;
             self.target = Target::reserved(reservation);
-            self.target.usage = usage;
+            (self.target.usage, self.target.expected) = (usage, expected);
             self.target.begin(pipeline, self.proxy.owners.as_ref(), &self.job);
         }
     }

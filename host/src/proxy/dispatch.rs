@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
-use pointsman_core::router::attempts::Delivery;
+use pointsman_core::router::attempts::{AttemptFailure, Delivery};
 
 use super::attempt::{Attempt, DispatchError};
 use super::leg::{self, Cause, LegError, Reply};
@@ -67,13 +67,16 @@ pub async fn change_model(
 ) -> Result<(), Box<Setback>> {
     let (router, models) = (proxy.pipeline.router(), job.models.get_or_insert_default());
     let may_send_again = proxy.settings.may_retry && job.delivery == Delivery::Routed;
+    let is_refusal = |cause: &Cause| matches!(cause, Cause::Reply(failure, _) if failure.is_refusal());
     let next = match setback {
         Setback::Refused(refusal) => models.after(router, &job.request, refusal),
         Setback::TooSlow => Ok(models.after_waiting(router.cluster(), &job.request)),
-        Setback::Failed(cause)
-            if may_send_again && !matches!(&cause, Cause::Reply(failure, _) if failure.is_refusal()) =>
-        {
+        Setback::Failed(cause) if may_send_again && !is_refusal(&cause) => {
             first_failure.get_or_insert(Box::new(cause));
+            models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
+        }
+        // A fallback's 401 or 404 says nothing about the client's key or model.
+        Setback::Failed(Cause::Reply(AttemptFailure::Denied, _)) if job.request.model.is_fallback() => {
             models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
         }
         last => return Err(Box::new(last)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use pointsman_protocol::editable::is_hop_by_hop;
+use pointsman_protocol::editable::{carries_credentials, is_hop_by_hop};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
@@ -26,6 +26,16 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
         if name == header::TRANSFER_ENCODING {
             headers.remove(header::CONTENT_LENGTH);
         }
+        headers.remove(name);
+    }
+}
+
+/// For a worker that may be another company's. A request loses the client's credentials, and a reply what it says of the
+/// operator's account.
+pub fn strip_private(headers: &mut HeaderMap) {
+    const ACCOUNT: [&str; 3] = ["x-ratelimit-", "openai-organization", "openai-project"];
+    let is_private = |name: &str| carries_credentials(name) || ACCOUNT.iter().any(|start| name.starts_with(start));
+    for name in Vec::from_iter(headers.keys().filter(|name| is_private(name.as_str())).cloned()) {
         headers.remove(name);
     }
 }

@@ -113,10 +113,13 @@ async fn take_in(
 ) -> Result<Job, ApiError> {
     let access = &proxy.settings.access;
     let has_connection = matches!(sender, Sender::Gateway);
-    let kind = match access
-        .permit(&head, route)
-        .and_then(|kind| exchange.enter(&mut head.headers, has_connection).map(|()| kind))
-    {
+    let mut admit = || {
+        access.authenticate(&head.headers)?;
+        exchange.identify(&mut head.headers);
+        let kind = access.permit(&head, route)?;
+        exchange.enter(has_connection).map(|()| kind)
+    };
+    let kind = match admit() {
         Ok(kind) => kind,
         Err(refusal) => {
             discard(incoming);

@@ -18,7 +18,7 @@ use pointsman_protocol::stored::STREAM_HEADER;
 use tokio::time::{Instant, sleep_until};
 
 use super::failures;
-use super::headers::REQUEST_ID;
+use super::headers::{REQUEST_ID, strip_private};
 use super::opening::Opening;
 use super::payload::Payload;
 use super::state::Proxy;
@@ -111,7 +111,10 @@ async fn open(
         request(proxy, job, target, payload)
     };
     let may_repeat = proxy.settings.may_retry && job.delivery != Delivery::Control;
-    let (head, mut body) = proxy.upstream.send(&worker.engine, may_repeat, counted_request).await?.into_parts();
+    let (mut head, mut body) = proxy.upstream.send(&worker.engine, may_repeat, counted_request).await?.into_parts();
+    if may_be_outside(job, worker) {
+        strip_private(&mut head.headers);
+    }
     let is_stream = is_event_stream(&head.headers);
     if is_stream && worker.engine.behaviour().0.closes_after_stream {
         body.close_at_end();
@@ -125,6 +128,11 @@ async fn open(
         Opening::of_whole(&mut body).await
     };
     Ok((head, body, opening?))
+}
+
+/// The worker has a key of its own, and the client has not asked for its model.
+fn may_be_outside(job: &Job, worker: &Worker) -> bool {
+    job.request.model.detour.is_some() && worker.spec.address.authorization.is_some()
 }
 
 fn has_substitute(proxy: &Proxy, job: &Job, worker: &Worker) -> bool {
@@ -157,6 +165,9 @@ pub async fn watched<T>(
 pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> http::Request<Full<Bytes>> {
     let (worker, base) = (&target.worker, &target.worker.engine.base);
     let mut headers = job.request.headers.clone();
+    if may_be_outside(job, worker) {
+        strip_private(&mut headers);
+    }
     if payload.edited.is_some() {
         headers.remove(header::CONTENT_LENGTH);
     }
@@ -168,10 +179,6 @@ pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> 
     headers.entry(REQUEST_ID).or_insert_with(|| job.upstream_id.clone());
     if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
         headers.insert(header::AUTHORIZATION, authorization);
-    }
-    if worker.spec.address.authorization.is_some() {
-        // A worker with a key of its own may be someone else's, and has no business with the client's.
-        headers.remove("x-api-key");
     }
     if let Some(owner) = job.owner.filter(|_| payload.additions.resumes_stream) {
         let name = headers.remove(STREAM_HEADER).map(|name| [owner.prefix().as_bytes(), name.as_bytes()].concat());

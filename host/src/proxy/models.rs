@@ -22,7 +22,7 @@ const CONTEXT_FIELD: &str = "max_model_len";
 /// It tells the shortest context of its sides, and nothing that names them.
 fn card_of(cluster: &Cluster, alias: &Alias, name: &str) -> Value {
     let mut targets = cluster.aliases().targets(alias, name, 0);
-    targets.retain(|target| !target.is_fallback);
+    targets.retain(|target| !target.is_fallback());
     let fleet = cluster.fleet().snapshot();
     let serving = fleet.workers.iter().filter(|worker| targets.iter().any(|target| worker.serves(&target.model)));
     let mut card = json!({"id": name, "object": "model", "created": 0, "owned_by": "pointsman"});

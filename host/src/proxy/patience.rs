@@ -25,7 +25,8 @@ pub fn of<'a>(attempt: &Attempt<'a>) -> Option<(&'a ModelChoice, Duration)> {
 
 /// One try, whose reply the client gets only with its first token.
 pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Duration) -> Result<Reply, DispatchError> {
-    let (cluster, (on_placed, placed)) = (attempt.proxy.pipeline.cluster(), oneshot::channel());
+    let (pipeline, job) = (&*attempt.proxy.pipeline, attempt.job);
+    let (on_placed, placed) = oneshot::channel();
     attempt.on_placed = Some(on_placed);
     let runs_out = async {
         if placed.await.is_err() {
@@ -33,8 +34,10 @@ pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Dura
         }
         loop {
             sleep(patience).await;
-            if models.has_healthy_fallback(cluster) {
-                return;
+            for fallback in models.healthy_fallbacks(pipeline.cluster()) {
+                if pipeline.would_take(job, fallback).await {
+                    return;
+                }
             }
         }
     };

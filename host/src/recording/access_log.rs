@@ -20,7 +20,7 @@ use crate::tasks::Tasks;
 /// Fields may be added within a version.
 const VERSION: u32 = 1;
 const START: &str = r#"{"version":"#;
-const FORMAT: Format = Format {
+pub(super) const FORMAT: Format = Format {
     name: "an access log",
     starts_with: |line| line.starts_with(START) || START.starts_with(line),
     torn_mark: None,

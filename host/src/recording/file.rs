@@ -33,6 +33,15 @@ fn open(path: &Path) -> io::Result<File> {
     File::options().read(is_file).append(true).create(true).open(path)
 }
 
+/// As far as that shows without making the file, or opening a pipe.
+pub(super) fn check_path(path: &Path, format: Format) -> anyhow::Result<()> {
+    match path.metadata() {
+        Ok(found) if found.is_file() || found.is_dir() => LineFile::open(path, format).map(drop),
+        Ok(_) => Ok(()),
+        Err(_) => Ok(Path::new(".").join(path).with_file_name(".").metadata().map(drop)?),
+    }
+}
+
 impl LineFile {
     pub fn open(path: &Path, format: Format) -> anyhow::Result<Self> {
         let opened = Self { path: path.to_owned(), format, file: open(path)?, may_be_torn: true };

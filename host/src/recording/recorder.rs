@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use http::HeaderName;
 use pointsman_core::cluster::WorkerReport;
+use pointsman_core::decisions::ModelRow;
 use pointsman_core::policy::Scope;
 use pointsman_core::request::Request;
 use pointsman_core::router::Router;
@@ -23,7 +24,7 @@ use crate::config::about::about;
 use crate::metrics::Metrics;
 use crate::tasks::Tasks;
 
-const FORMAT: Format = Format { name: "a trace", starts_with: is_of_trace, torn_mark: Some(TORN_MARK) };
+pub(super) const FORMAT: Format = Format { name: "a trace", starts_with: is_of_trace, torn_mark: Some(TORN_MARK) };
 /// The length given to a whole reply without usage, unless the request allowed less.
 const ASSUMED_OUTPUT_TOKENS: f64 = 256.0;
 const MAX_HEADER_BYTES: usize = 1024;
@@ -98,6 +99,7 @@ impl Recorder {
             output_length: length(request.prompt.output_limit(None).unwrap_or(f64::MAX).min(ASSUMED_OUTPUT_TOKENS)),
             request_id: Some(request.id.clone()),
             model: Some(request.model.id.clone()),
+            alias: ModelRow::of(&request.model).alias,
             stream: request.prompt.streamed(),
             session_id: request.session_hash(),
             tenant: request.caller.tenant.as_ref().map(|tenant| tenant.name.clone()),

@@ -9,7 +9,7 @@ use pointsman_core::fleet::{ServedModel, Worker};
 /// Times count from its arrival.
 #[derive(Default)]
 pub struct Summary {
-    /// The last that it was for. None until its body has been read, and if it names none that it can have.
+    /// That of its last try, or else the last that it was for. None until its body has been read, and if it names none that it can have.
     pub model: Option<Arc<ServedModel>>,
     pub is_streamed: bool,
     /// That of its last try.

@@ -7,9 +7,11 @@ Each keyword is the name of a method, and gives what that method returns:
 
 The three `waiting_` lists have an entry for each waiting request, and are empty unless they are given.
 
-What a rule has asked for is then in the request's `fields`, `output_cap`, `set_headers`, `reply_headers`, `sent_to` and
-`charges`, where a removal is None, and in this module's `metrics`. The gateway refuses some edits that these take, which
-`pointsman policy check` shows.
+What a rule has asked for is then in the request's `fields`, `removed_fields`, `output_cap`, `set_headers` (where a
+removal is None), `reply_headers`, `sent_to` and `charges`, and in this module's `metrics`. The gateway refuses some edits
+that these take, which `pointsman policy check` shows.
+
+`counters` go by a name and a key, and perhaps a window too.
 """
 
 import json
@@ -51,7 +53,7 @@ class Request(_Given):
         media: dict[str, float] | None = None,
         tenant_limits: dict[str, float] | None = None,
         allowed_models: Sequence[str] | None = None,
-        counters: dict[tuple[str, str], float] | None = None,
+        counters: dict[tuple[Any, ...], float] | None = None,
         **given: Any,
     ) -> None:
         defaults: dict[str, Any] = dict.fromkeys(["model", "adapter", "session", "max_output_tokens"])
@@ -70,12 +72,13 @@ class Request(_Given):
         self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
         self._tenant_limits, self._allowed_models, self._counters = tenant_limits or {}, allowed_models, counters or {}
         self.fields: dict[str, Any] = {}
+        self.removed_fields: set[str] = set()
         self.output_cap: float | None = None
         self.set_headers: dict[str, str | None] = {}
         self.reply_headers: dict[str, str] = {}
         self.sent_to: str | None = None
-        # By name and key: an amount, or one each for an uncached, a cached and an output token.
-        self.charges: dict[tuple[str, str], float | tuple[float, float, float]] = {}
+        # By name, key and window: an amount, or one each for an uncached, a cached and an output token.
+        self.charges: dict[tuple[str, str, float], float | tuple[float, float, float]] = {}
 
     def header(self, name: str) -> str | None:
         return self._headers.get(name.lower())
@@ -119,9 +122,11 @@ class Request(_Given):
 
     def set_field(self, pointer: str, text: str) -> None:
         self.fields[pointer] = json.loads(text)
+        self.removed_fields.discard(pointer)
 
     def remove_field(self, pointer: str) -> None:
-        self.fields[pointer] = None
+        self.fields.pop(pointer, None)
+        self.removed_fields.add(pointer)
 
     def cap_output(self, tokens: float) -> None:
         if not tokens >= 1:
@@ -141,7 +146,7 @@ class Request(_Given):
         self.sent_to = name
 
     def counter(self, name: str, key: str, window_ms: float) -> float:
-        return self._counters.get(_counter(name, key, window_ms), 0.0)
+        return self._counters.get(_counter(name, key, window_ms), self._counters.get((name, key), 0.0))
 
     def counter_wait_ms(self, name: str, key: str, window_ms: float, at_most: float) -> float:
         """As if all of it had been added just now."""
@@ -154,10 +159,10 @@ class Request(_Given):
         self.charges[_counter(name, key, window_ms)] = (prompt, cached, output)
 
 
-def _counter(name: str, key: str, window_ms: float) -> tuple[str, str]:
+def _counter(name: str, key: str, window_ms: float) -> tuple[str, str, float]:
     if not 1000 <= window_ms <= 31 * 86_400_000:
         raise ValueError(f"a counter's window is from 1 second to 31 days, not {window_ms} ms")
-    return name, key
+    return name, key, window_ms
 
 
 class Workers(_Given):

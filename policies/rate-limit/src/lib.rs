@@ -8,6 +8,8 @@ use serde::Deserialize;
 const MINUTE_MS: f64 = 60_000.0;
 const DAY_MS: f64 = 86_400_000.0;
 const MOST: f64 = 1e15;
+/// Before each counter's name, so that no other rule adds to one by chance.
+const PREFIX: &str = "rate_limit.";
 
 /// The first three are for each tenant that has no such limit of its own. The requests that have no tenant count as one.
 #[derive(Deserialize)]
@@ -29,8 +31,7 @@ enum Unit {
 
 /// One limit, as it stands for one request.
 struct Standing<'a> {
-    /// The counter's.
-    name: &'static str,
+    counter: &'static str,
     key: &'a str,
     window_ms: f64,
     unit: Unit,
@@ -41,9 +42,9 @@ struct Standing<'a> {
 }
 
 impl<'a> Standing<'a> {
-    fn new(request: &Request, name: &'static str, key: &'a str, window_ms: f64, unit: Unit, limit: f64) -> Self {
+    fn new(request: &Request, counter: &'static str, key: &'a str, window_ms: f64, unit: Unit, limit: f64) -> Self {
         let needed = if unit == Unit::Tokens { request.prompt_tokens().max(1.0) } else { 1.0 };
-        Self { name, key, window_ms, unit, limit, used: request.counter(name, key, window_ms), needed }
+        Self { counter, key, window_ms, unit, limit, used: request.counter(counter, key, window_ms), needed }
     }
 
     fn left(&self) -> f64 {
@@ -51,13 +52,13 @@ impl<'a> Standing<'a> {
     }
 
     fn wait_ms(&self, request: &Request, at_most: f64) -> f64 {
-        request.counter_wait_ms(self.name, self.key, self.window_ms, at_most)
+        request.counter_wait_ms(self.counter, self.key, self.window_ms, at_most)
     }
 
     fn charge(&self, request: &Request) {
         match self.unit {
-            Unit::Requests => request.count(self.name, self.key, self.window_ms, 1.0),
-            Unit::Tokens => request.count_usage(self.name, self.key, self.window_ms, 1.0, 1.0, 1.0),
+            Unit::Requests => request.count(self.counter, self.key, self.window_ms, 1.0),
+            Unit::Tokens => request.count_usage(self.counter, self.key, self.window_ms, 1.0, 1.0, 1.0),
         }
     }
 
@@ -75,7 +76,7 @@ impl<'a> Standing<'a> {
     }
 
     fn refusal(&self) -> String {
-        let Self { name, limit, used, needed, .. } = self;
+        let (Self { limit, used, needed, .. }, name) = (self, &self.counter[PREFIX.len()..]);
         if name.starts_with("total") {
             "the gateway is at its limit on requests per second".to_owned()
         } else if needed > limit {
@@ -99,20 +100,20 @@ fn duration(ms: f64) -> String {
 impl RateLimit {
     fn standings<'a>(&self, request: &Request, tenant: &'a str) -> Vec<Standing<'a>> {
         let mut all = Vec::new();
-        for (name, window_ms, unit, default) in [
-            ("requests_per_minute", MINUTE_MS, Unit::Requests, self.requests_per_minute),
-            ("tokens_per_minute", MINUTE_MS, Unit::Tokens, self.tokens_per_minute),
-            ("tokens_per_day", DAY_MS, Unit::Tokens, self.tokens_per_day),
+        for (counter, window_ms, unit, default) in [
+            ("rate_limit.requests_per_minute", MINUTE_MS, Unit::Requests, self.requests_per_minute),
+            ("rate_limit.tokens_per_minute", MINUTE_MS, Unit::Tokens, self.tokens_per_minute),
+            ("rate_limit.tokens_per_day", DAY_MS, Unit::Tokens, self.tokens_per_day),
         ] {
-            if let Some(limit) = request.tenant_limit(name).or(default) {
-                all.push(Standing::new(request, name, tenant, window_ms, unit, limit));
+            if let Some(limit) = request.tenant_limit(&counter[PREFIX.len()..]).or(default) {
+                all.push(Standing::new(request, counter, tenant, window_ms, unit, limit));
             }
         }
         if let Some(rate) = self.total_per_second {
             let burst = self.total_burst.unwrap_or(1.0).max(rate).ceil();
             all.push(Standing::new(
                 request,
-                "total_requests",
+                "rate_limit.total_requests",
                 "",
                 (burst / rate * 1e3).min(DAY_MS),
                 Unit::Requests,

@@ -14,7 +14,7 @@ fn tenant() -> Request {
 #[test]
 fn a_request_that_fits_is_counted_and_told_what_is_left_of_the_tightest_limit() {
     let request = tenant().with_tenant_limit("tokens_per_minute", 1000).with_tenant_limit("tokens_per_day", 5000);
-    let request = request.with_counter("tokens_per_day", "blue", 4900);
+    let request = request.with_counter("rate_limit.tokens_per_day", "blue", 4900);
     assert_eq!(apply("{}", &request), Verdict::KeepAll);
     let effects = request.effects();
     assert_eq!(effects.charges.values().collect::<Vec<_>>(), [&Charge::ByUsage([1.0; 3]); 2]);
@@ -24,7 +24,11 @@ fn a_request_that_fits_is_counted_and_told_what_is_left_of_the_tightest_limit() 
 #[test]
 fn the_last_request_passes_and_the_next_is_refused_and_not_counted() {
     let after = |used: u32| {
-        tenant().with_tenant_limit("requests_per_minute", 10).with_counter("requests_per_minute", "blue", used)
+        tenant().with_tenant_limit("requests_per_minute", 10).with_counter(
+            "rate_limit.requests_per_minute",
+            "blue",
+            used,
+        )
     };
     assert_eq!(apply("{}", &after(9)), Verdict::KeepAll);
     let refused = after(10);
@@ -42,7 +46,7 @@ fn a_tenants_own_limit_outranks_the_default() {
 
 #[test]
 fn a_burst_lengthens_the_window_of_the_total() {
-    let full = tenant().with_counter("total_requests", "", 10);
+    let full = tenant().with_counter("rate_limit.total_requests", "", 10);
     let verdict = apply(r#"{"total_per_second": 2, "total_burst": 10}"#, &full);
     assert!(matches!(verdict, Verdict::Reject { retry_after_ms: Some(5000.0), .. }));
     assert!(configure_filter::<RateLimit>(r#"{"requests_per_minute": 0}"#).is_err());

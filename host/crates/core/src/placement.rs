@@ -52,6 +52,8 @@ pub struct RouteRequest {
     /// For a decode leg: the worker that computes the prompt.
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
+    /// It only asks whether the filters would let the request go on now. If so, it is placed with no reservation.
+    pub is_dry_run: bool,
     /// Once it has been held for this long in all, it moves on to a fallback.
     pub(crate) patience: Option<Millis>,
     /// Those of the filters that have sent it to this model.
@@ -82,6 +84,7 @@ impl RouteRequest {
             least_context: 0,
             prefill_worker: None,
             waited: Waited::default(),
+            is_dry_run: false,
             patience: None,
             effects: Effects::default(),
             held_since: None,
@@ -175,7 +178,7 @@ pub struct Move {
 }
 
 pub struct Placed {
-    /// None when the policy skipped the prefill pool.
+    /// None when the policy skipped the prefill pool, and for a dry run.
     pub reservation: Option<Reservation>,
     pub waited: Waited,
 }

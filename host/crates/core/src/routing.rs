@@ -26,4 +26,4 @@ pub use shadow::{Disagreement, Evaluator, Shadow, ShadowReport};
 pub use status::{Displaced, PolicyStatus, State, Summary};
 pub(crate) use table::Resolved;
 pub use table::Table;
-pub use warnings::{unused_pool, warnings};
+pub use warnings::{unserved_targets, unused_pool, warnings};

@@ -58,6 +58,10 @@ pub fn field(pointer: &str) -> Result<Vec<String>, &'static str> {
 
 /// For a header of the reply.
 pub fn reply_header(name: &str) -> Result<HeaderName, &'static str> {
+    Some(any_header(name)?).filter(|name| name != "x-request-id").ok_or("it names the request in the gateway's records")
+}
+
+fn any_header(name: &str) -> Result<HeaderName, &'static str> {
     let name: HeaderName =
         name.parse().ok().filter(|_| name.len() <= MAX_NAME_BYTES).ok_or("it is no header's name")?;
     match name.as_str() {
@@ -72,7 +76,7 @@ pub fn reply_header(name: &str) -> Result<HeaderName, &'static str> {
 
 /// For a header that the engine gets.
 pub fn header(name: &str) -> Result<HeaderName, &'static str> {
-    let name = reply_header(name)?;
+    let name = any_header(name)?;
     match name.as_str() {
         "accept-encoding" | "range" | "x-body-compressed" => Err("it frames the message"),
         _ if name == STREAM_HEADER => Err("it names something that a tenant has stored"),

@@ -85,7 +85,7 @@ impl Prompt {
             lora_path: body.lora_path.and_then(|paths| paths.elements().chain([paths]).find_map(name)),
             session: nested_session.and_then(session::key).or_else(|| body.session_id.and_then(session::key)),
             session_in_body: InBody::of([body.metadata, body.vllm_xargs, body.session_params, body.prompt_cache_key]),
-            streamed: body.stream.is_some_and(|stream| stream.raw() == b"true"),
+            streamed: body.stream.is_some_and(Value::is_true),
             samples: body.n.or_else(nested_samples).and_then(Value::integer),
             content: Content::of(route, &body),
             document,

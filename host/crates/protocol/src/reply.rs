@@ -5,6 +5,7 @@
 
 mod asking;
 mod error;
+mod expected;
 mod facts;
 mod filter;
 mod scanner;
@@ -16,6 +17,7 @@ use bytes::Bytes;
 
 pub use self::asking::{StreamUsage, UsageRemover, UsageRequest};
 pub use self::error::says_too_long;
+pub use self::expected::Expected;
 use self::facts::Facts;
 use self::scanner::{Scanner, Word};
 pub use self::usage::Usage;
@@ -30,6 +32,8 @@ pub struct Meter {
     reads_every_event: bool,
     /// The events that were not read, and are taken to have a token each.
     routine_events: u32,
+    /// Of a reply that is not a stream.
+    bytes: usize,
 }
 
 /// Engines put each event's JSON on one `data` line, so each such line is read by itself.
@@ -49,6 +53,7 @@ impl Meter {
             facts: Facts::new(event_stream),
             reads_every_event: false,
             routine_events: 0,
+            bytes: 0,
         }
     }
 
@@ -67,7 +72,10 @@ impl Meter {
         let awaited = self.facts.awaits_token();
         let may_skip = !awaited && !self.reads_every_event;
         match &self.line {
-            None => self.scanner.feed(chunk, &mut self.facts),
+            None => {
+                self.bytes += chunk.len();
+                self.scanner.feed(chunk, &mut self.facts);
+            }
             Some(Line::Field(name)) if may_skip && name.is_empty() && filter::is_routine(chunk) => {
                 self.routine_events = self.routine_events.saturating_add(filter::events(chunk));
             }

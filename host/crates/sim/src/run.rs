@@ -48,11 +48,16 @@ pub fn run(setup: &Setup, rows: &[Row], routing: &Routing, number: u64, progress
 /// Returns the model of the rows that name none.
 fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow::Result<&'a str> {
     let default = setup.fleet.iter().find_map(|it| it.models.first()).map_or(MODEL, String::as_str);
-    let asked: BTreeSet<_> = rows.iter().map(|row| row.details().model.as_deref().unwrap_or(default)).collect();
+    let aliases = driver.cluster().aliases();
+    let name = |row: &'a Row| {
+        let alias = row.details().alias.as_deref().filter(|alias| aliases.has(alias));
+        alias.or(row.details().model.as_deref()).unwrap_or(default)
+    };
+    let asked: BTreeSet<_> = rows.iter().map(name).collect();
     ensure!(asked.len() <= MAX_MODELS, "the trace names more than {MAX_MODELS} models");
     let is_listed = |name: &str| setup.fleet.iter().any(|worker| worker.models.iter().any(|model| model == name));
     let has_any_model = setup.fleet.iter().any(|worker| worker.models.is_empty());
-    let (aliases, mut named) = (driver.cluster().aliases(), BTreeSet::new());
+    let mut named = BTreeSet::new();
     for name in asked {
         let targets = aliases.find(name, || is_listed(name)).map(|alias| aliases.targets(alias, name, 0));
         let models = targets.map_or(vec![name.into()], |all| all.into_iter().map(|target| target.model).collect());
@@ -200,8 +205,12 @@ impl<'a> World<'a> {
         let (name, mut parts) = (row.details().model.as_deref().unwrap_or(self.model), self.parts(request)?);
         let session = || row.session.map(|session| session.to_string());
         let plain = || parts.caller.may_ask_for(name).then(|| (parts.model.clone(), ModelChoice::default()));
-        let chosen = self.driver.router.choose_model(name, &parts.caller, &parts.prompt, session);
-        let Some((model, models)) = chosen.map_or_else(plain, Result::ok) else {
+        let router = &self.driver.router;
+        let choose = |name| router.choose_model(name, &parts.caller, &parts.prompt, session);
+        let alias = row.details().alias.as_deref();
+        let as_recorded = alias.and_then(|alias| router.choose_model_again(alias, name, &parts.caller));
+        let afresh = || alias.and_then(choose).or_else(|| choose(name)).map_or_else(plain, Result::ok);
+        let Some((model, models)) = as_recorded.or_else(afresh) else {
             self.refused(request, format!("the tenant may not use the model {name}"), now_ms);
             return Ok(());
         };

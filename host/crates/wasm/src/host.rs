@@ -3,7 +3,6 @@
 //! The three resources have no table. Each stands for the one request, candidate list or outcome of
 //! the call in progress, and the component model itself traps a handle kept past its call.
 
-mod effects;
 mod request;
 mod workers;
 
@@ -15,9 +14,9 @@ use tracing::Level;
 use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime::{Result, format_err};
 
+use crate::effects;
 use crate::sandbox::Sandbox;
 
-pub(super) use self::effects::Asked;
 pub(super) use self::exports::pointsman::routing::filter::Verdict as FilterAnswer;
 pub(super) use self::exports::pointsman::routing::policy::Decision;
 use self::pointsman::routing::host;

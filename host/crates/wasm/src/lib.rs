@@ -10,6 +10,7 @@ pub mod builtins;
 mod compiled;
 mod contract;
 mod disk_cache;
+mod effects;
 mod host;
 mod instance;
 mod limits;

@@ -20,7 +20,7 @@ use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
 use wasmtime_wasi::p2::{DynPollable, OutputStream, Pollable, StreamResult};
 use wasmtime_wasi::{Deterministic, HostWallClock, WasiCtx, WasiCtxView, WasiView};
 
-use crate::host::Asked;
+use crate::effects::Asked;
 use crate::limits::Limits;
 
 /// Bytes that a guest may hand over in one call, its result included.

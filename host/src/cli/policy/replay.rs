@@ -7,7 +7,7 @@ use clap::Args;
 use http::{HeaderName, HeaderValue};
 use pointsman_core::decisions::Case;
 use pointsman_core::decisions::replay::{Replayed, Supplied, replay};
-use pointsman_core::policy::{Deployment, Kind, Source, Verdict};
+use pointsman_core::policy::{Deployment, Effect, Kind, Source, Verdict};
 use serde_json::{Map, Value};
 
 use crate::admin::replies::Cases;
@@ -92,6 +92,9 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
         Ok(Verdict::Hold { priority, .. }) => format!("{name} holds it, with the number {}", plain(priority)),
         Ok(Verdict::Reject(why)) => format!("{name} rejects it with status {}: {}", why.status, why.message),
         Ok(Verdict::Skip) => format!("{name} skips the pool"),
+        Ok(Verdict::Keep(_)) if evaluation.effects.iter().any(|effect| matches!(effect, Effect::Model(_))) => {
+            format!("{name} chooses its model")
+        }
         Ok(Verdict::Keep(keeps)) => {
             let removed: Vec<_> =
                 workers.iter().zip(keeps.iter().flatten()).filter(|it| !it.1).map(|it| &**it.0).collect();

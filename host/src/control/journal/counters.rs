@@ -91,7 +91,7 @@ mod tests {
 
     /// Tenant `red` has sent three requests, just before `WRITTEN_MS` in Unix time.
     const FIXTURE: &str = include_str!("../../../../tests/fixtures/state/counters-v1/counters");
-    const WRITTEN_MS: f64 = 1_798_775_415_287.0;
+    const WRITTEN_MS: f64 = 1_798_777_299_312.0;
 
     #[test]
     fn a_file_of_version_1_opens_however_it_was_saved_and_a_damaged_one_is_named() {
@@ -101,7 +101,7 @@ mod tests {
             clock.advance_to(Time::from_ms(WRITTEN_MS));
             let counters = Counters::new(clock);
             restore(&counters, folder.path())?;
-            let counter = Counter::new("requests_per_minute".into(), "red", Millis(60_000.0)).unwrap();
+            let counter = Counter::new("rate_limit.requests_per_minute".into(), "red", Millis(60_000.0)).unwrap();
             anyhow::Ok(counters.total(&counter, None))
         };
         for text in [FIXTURE.to_owned(), format!("\u{feff}{}\n00ff", FIXTURE.replace('\n', "\r\n"))] {

@@ -8,7 +8,7 @@
 // The three `waiting` lists have an entry for each waiting request, and are empty unless they are given.
 //
 // What a rule has asked for is then in the request's `fields`, `outputCap`, `setHeaders`, `replyHeaders`, `sentTo` and `charges`,
-// where a removal is null, and in `metrics`. The gateway refuses some edits that these take, which `pointsman policy check` shows.
+// where a removal is undefined, and in `metrics`. The gateway refuses some edits that these take, which `pointsman policy check` shows.
 
 export const logged = [];
 export const declared = [];
@@ -32,22 +32,22 @@ const series = (name, labels) => `${name}{${labels.map((pair) => pair.join("="))
 export const setMetric = (name, labels, value) => void (metrics[series(name, labels)] = value);
 export const addMetric = (name, labels, amount) => setMetric(name, labels, (metrics[series(name, labels)] ?? 0) + amount);
 
-// `counters` and `charges` go by this, as in "requests/blue".
+// `counters` and `charges` go by this, as in "requests/blue/60000". `counters` may leave out the window.
 function counterOf(name, key, windowMs) {
   const isWindow = windowMs >= 1000 && windowMs <= 31 * 86400000;
   if (!isWindow) throw new RangeError(`a counter's window is from 1 second to 31 days, not ${windowMs} ms`);
-  return `${name}/${key}`;
+  return `${name}/${key}/${windowMs}`;
 }
 
 function effects(counters) {
-  const counter = (name, key, windowMs) => counters[counterOf(name, key, windowMs)] ?? 0;
+  const counter = (name, key, windowMs) => counters[counterOf(name, key, windowMs)] ?? counters[`${name}/${key}`] ?? 0;
   const [fields, setHeaders, replyHeaders, charges] = [{}, {}, {}, {}];
   return {
     ...{ fields, setHeaders, replyHeaders, charges, counter },
     setField: (pointer, json) => void (fields[pointer] = JSON.parse(json)),
-    removeField: (pointer) => void (fields[pointer] = null),
+    removeField: (pointer) => void (fields[pointer] = undefined),
     setHeader: (name, value) => void (setHeaders[name.toLowerCase()] = value),
-    removeHeader: (name) => void (setHeaders[name.toLowerCase()] = null),
+    removeHeader: (name) => void (setHeaders[name.toLowerCase()] = undefined),
     setReplyHeader: (name, value) => void (replyHeaders[name.toLowerCase()] = value),
     capOutput(tokens) {
       if (!(tokens >= 1)) throw new RangeError(`a cap on output must be 1 or more, not ${tokens}`);

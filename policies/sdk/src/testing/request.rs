@@ -12,8 +12,8 @@ pub struct Effects {
     pub headers: BTreeMap<String, Option<String>>,
     pub reply_headers: BTreeMap<String, String>,
     pub model: Option<String>,
-    /// By the counter's name and key.
-    pub charges: BTreeMap<(String, String), Charge>,
+    /// By the counter's name, key and window.
+    pub charges: BTreeMap<(String, String, u64), Charge>,
 }
 
 /// What is added to a counter.
@@ -271,7 +271,8 @@ impl Request {
     }
 
     pub fn counter(&self, name: &str, key: &str, window_ms: f64) -> f64 {
-        self.counters.get(&counter(name, key, window_ms)).copied().unwrap_or(0.0)
+        let (name, key, _) = counter(name, key, window_ms);
+        self.counters.get(&(name, key)).copied().unwrap_or(0.0)
     }
 
     /// As if all of it had been added just now.
@@ -300,7 +301,7 @@ impl Request {
     }
 }
 
-fn counter(name: &str, key: &str, window_ms: f64) -> (String, String) {
+fn counter(name: &str, key: &str, window_ms: f64) -> (String, String, u64) {
     assert!((1e3..=31.0 * 86_400e3).contains(&window_ms), "a window is from 1 second to 31 days: {window_ms} ms");
-    (name.into(), key.into())
+    (name.into(), key.into(), window_ms as u64)
 }

@@ -25,15 +25,15 @@ impl Spent {
         Self { prompt, is_estimated: true, ..Self::default() }
     }
 
-    /// `events` have brought output. Unless the reply `is_whole`, some may have come after the engine's last count.
-    pub fn of(usage: Usage, estimated_prompt: f64, events: u32, is_whole: bool) -> Self {
-        let events = f64::from(events);
-        let reported = usage.completion.filter(|output| is_whole || *output >= events);
+    /// The reply itself shows the `delivered` output. Unless it `is_whole`, some may have come after the engine's last count.
+    pub fn of(usage: Usage, estimated_prompt: f64, delivered: u32, is_whole: bool) -> Self {
+        let delivered = f64::from(delivered);
+        let reported = usage.completion.filter(|output| is_whole || *output >= delivered);
         Self {
             prompt: usage.prompt.unwrap_or(estimated_prompt),
             cached: usage.cached,
-            output: reported.unwrap_or(events),
-            is_estimated: usage.prompt.is_none() || (reported.is_none() && events > 0.0),
+            output: reported.unwrap_or(delivered),
+            is_estimated: usage.prompt.is_none() || (reported.is_none() && delivered > 0.0),
         }
     }
 }

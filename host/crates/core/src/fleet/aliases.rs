@@ -53,7 +53,18 @@ pub struct Target {
     pub model: Arc<str>,
     /// The splits that lead to it, the innermost first.
     pub aliases: Vec<Arc<str>>,
-    pub is_fallback: bool,
+    /// For a fallback, the models whose fallbacks have led to it. Their requirements bind it.
+    pub stands_in_for: Vec<Arc<str>>,
+}
+
+impl Target {
+    pub fn named(model: &str) -> Self {
+        Self { model: model.into(), ..Self::default() }
+    }
+
+    pub fn is_fallback(&self) -> bool {
+        !self.stands_in_for.is_empty()
+    }
 }
 
 #[derive(Default)]
@@ -76,7 +87,7 @@ impl Aliases {
         let aliases = Self { exact, patterns };
         for alias in aliases.all() {
             let mut walk = Walk::new(&aliases, 0);
-            walk.entry(alias, &alias.name, &[], false);
+            walk.entry(alias, &Target::named(&alias.name), true);
             if let Some(flaw) = walk.flaw {
                 return Err(format!("the model name {} {flaw}", alias.name));
             }
@@ -89,7 +100,7 @@ impl Aliases {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.all().any(|alias| *alias.name == *name)
+        self.exact.contains_key(name) || self.patterns.iter().any(|alias| *alias.name == *name)
     }
 
     /// A pattern never hides a model that `is_served` under that very name, though it can give it a fallback.
@@ -98,11 +109,11 @@ impl Aliases {
         self.exact.get(name).or_else(|| self.patterns.iter().find(fits))
     }
 
-    /// In the order in which they are tried: the side for `draw`, the other sides, and then the fallbacks.
+    /// In the order in which they are tried: the side for `draw`, the other sides, that side's fallbacks, and the name's own.
     pub fn targets(&self, alias: &Alias, asked: &str, draw: u64) -> Vec<Target> {
         let mut walk = Walk::new(self, draw);
-        walk.entry(alias, &asked.into(), &[], false);
-        walk.targets.sort_by_key(|target| target.is_fallback);
+        walk.entry(alias, &Target::named(asked), true);
+        walk.targets.sort_by_key(Target::is_fallback);
         walk.targets
     }
 }
@@ -122,48 +133,52 @@ impl<'a> Walk<'a> {
         Self { aliases, draw, targets: Vec::new(), seen: Vec::new(), flaw: None }
     }
 
-    fn entry(&mut self, alias: &Alias, name: &Arc<str>, outer: &[Arc<str>], is_fallback: bool) {
-        if outer.len() >= MAX_DEPTH || self.seen.len() >= MAX_TARGETS {
+    /// `way` has the name that was looked up, and how it was reached.
+    fn entry(&mut self, alias: &Alias, way: &Target, has_fallbacks: bool) {
+        if way.aliases.len() >= MAX_DEPTH || self.seen.len() >= MAX_TARGETS {
             self.flaw = Some(format!("leads through more than {MAX_DEPTH} splits, or {MAX_TARGETS} names"));
             return;
         }
         self.seen.push(alias.name.clone());
-        let mut aliases = outer.to_vec();
+        let mut next = way.clone();
         if alias.split.is_empty() {
-            self.model(name, &aliases, is_fallback);
+            self.model(way);
         } else {
-            aliases.insert(0, alias.name.clone());
+            next.aliases.insert(0, alias.name.clone());
         }
-        for side in alias.sides(self.draw) {
+        let sides = alias.sides(self.draw);
+        for (rank, &side) in sides.iter().enumerate() {
+            next.model = side.clone();
             if *side == alias.name {
-                self.model(side, &aliases, is_fallback);
-            } else if !is_fallback && self.aliases.exact.get(side).is_some_and(|_| outer.contains(side)) {
+                self.model(&next);
+            } else if !way.is_fallback() && self.aliases.exact.contains_key(side) && way.aliases.contains(side) {
                 self.flaw = Some(format!("is in a loop: {side} stands for {0}, and {0} for {side}", alias.name));
             } else {
-                self.name(side, &aliases, is_fallback);
+                self.name(&next, has_fallbacks && rank == 0);
             }
         }
-        for fallback in &alias.fallback {
-            self.name(fallback, &aliases, true);
+        next.stands_in_for.push(sides.first().map_or(&way.model, |side| side).clone());
+        for fallback in alias.fallback.iter().filter(|_| has_fallbacks) {
+            next.model = fallback.clone();
+            self.name(&next, true);
         }
     }
 
-    fn name(&mut self, name: &Arc<str>, aliases: &[Arc<str>], is_fallback: bool) {
-        match self.aliases.exact.get(name) {
-            Some(alias) if !self.seen.contains(name) => self.entry(alias, name, aliases, is_fallback),
+    fn name(&mut self, way: &Target, has_fallbacks: bool) {
+        match self.aliases.exact.get(&way.model) {
+            Some(alias) if !self.seen.contains(&way.model) => self.entry(alias, way, has_fallbacks),
             Some(alias) if !alias.split.is_empty() => {}
-            _ => self.model(name, aliases, is_fallback),
+            _ => self.model(way),
         }
     }
 
     /// A side of a split stays one, though it is also another side's fallback.
-    fn model(&mut self, name: &Arc<str>, aliases: &[Arc<str>], is_fallback: bool) {
-        if let Some(known) = self.targets.iter_mut().find(|target| target.model == *name) {
-            known.is_fallback &= is_fallback;
-        } else if self.targets.len() < MAX_TARGETS {
-            self.targets.push(Target { model: name.clone(), aliases: aliases.to_vec(), is_fallback });
-        } else {
-            self.flaw = Some(format!("leads to more than {MAX_TARGETS} models"));
+    fn model(&mut self, target: &Target) {
+        match self.targets.iter().position(|known| known.model == target.model) {
+            Some(at) if !target.is_fallback() => self.targets[at].stands_in_for.clear(),
+            Some(_) => {}
+            None if self.targets.len() < MAX_TARGETS => self.targets.push(target.clone()),
+            None => self.flaw = Some(format!("leads to more than {MAX_TARGETS} models")),
         }
     }
 }
@@ -208,6 +223,20 @@ mod tests {
         assert_eq!(models(&aliases, "c-4-mini", 0), ["small", "big"]);
         assert_eq!(models(&aliases, "served-1", 0), ["served-1", "outside"]);
         assert_eq!(models(&aliases, "served", 0), [""; 0]);
+    }
+
+    #[test]
+    fn a_request_gets_only_its_own_sides_fallbacks_and_each_is_bound_by_those_before_it() {
+        let entries = [
+            alias("chat", &[("old", 1.0), ("new", 1.0)], &["small"]),
+            alias("old", &[], &["spare"]),
+            alias("spare", &[], &["outside"]),
+        ];
+        let aliases = Aliases::new(entries.clone()).unwrap();
+        let ways: std::collections::BTreeSet<_> =
+            (0..64).map(|draw| models(&aliases, "chat", draw).join(" ")).collect();
+        assert_eq!(Vec::from_iter(ways), ["new old small", "old new spare outside small"]);
+        assert_eq!(aliases.targets(&entries[1], "old", 0)[2].stands_in_for, ["old".into(), "spare".into()]);
     }
 
     #[test]

@@ -32,7 +32,7 @@ pub struct Detour {
     pub target: Arc<str>,
     /// The entries of `[[models]]` that lead to it, the innermost first. Their filters and policies apply too.
     pub aliases: Vec<Arc<str>>,
-    /// For a fallback, the names of the model that it stands in for. That model's requirements still hold.
+    /// For a fallback, the names of the models that it stands in for, whose requirements still hold.
     pub stands_in_for: Arc<[Arc<str>]>,
     /// The filter that has asked for it.
     pub filter: Option<Arc<str>>,
@@ -42,6 +42,10 @@ impl ServedModel {
     pub fn plain(name: &str) -> Arc<Self> {
         let name: Arc<str> = name.into();
         Arc::new(Self { id: name.clone(), adapter: None, known_as: [name.clone()].into(), name, detour: None })
+    }
+
+    pub fn is_fallback(&self) -> bool {
+        self.detour.as_ref().is_some_and(|detour| !detour.stands_in_for.is_empty())
     }
 
     /// This model with an adapter that is named beside it. `name` finds the workers that have both.

@@ -52,7 +52,7 @@ struct State {
     ledger: Option<Arc<Ledger>>,
     /// See [`Request::estimate`].
     estimate: Option<Spent>,
-    token_events: u32,
+    delivered: u32,
 }
 
 /// What the tenant of a request that had to wait was charged for it.
@@ -86,7 +86,7 @@ impl Reservation {
             effects,
             ledger: request.ledger.get().cloned(),
             estimate: request.estimate(),
-            token_events: 0,
+            delivered: 0,
         };
         Self {
             worker,
@@ -176,9 +176,9 @@ impl Reservation {
         self.state.reported_prefill = time;
     }
 
-    /// So many of a stream's events have brought output.
-    pub fn delivered(&mut self, token_events: u32) {
-        self.state.token_events = token_events;
+    /// The output that the reply itself shows, in case its engine counts none.
+    pub fn delivered(&mut self, delivered: u32) {
+        self.state.delivered = delivered;
     }
 
     /// `usage` is what the engine has reported.
@@ -189,13 +189,13 @@ impl Reservation {
 
     /// A try that fails before any output costs nothing.
     fn spent(&self) -> Spent {
-        let State { outcome, estimate, token_events, .. } = &*self.state;
+        let State { outcome, estimate, delivered, .. } = &*self.state;
         let has_failed = outcome.end == End::Failed || outcome.status.is_some_and(|status| status >= 400);
-        if outcome.worker_id.is_none() || (has_failed && *token_events == 0) {
+        if outcome.worker_id.is_none() || (has_failed && *delivered == 0) {
             return Spent::default();
         }
         let prompt = estimate.map_or(0.0, |estimate| estimate.prompt);
-        let spent = Spent::of(outcome.usage, prompt, *token_events, outcome.end == End::Completed);
+        let spent = Spent::of(outcome.usage, prompt, *delivered, outcome.end == End::Completed);
         Spent { is_estimated: spent.is_estimated && estimate.is_some(), ..spent }
     }
 

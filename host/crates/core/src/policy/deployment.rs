@@ -13,7 +13,8 @@ use serde_json::{Map, Value};
 
 use super::console::Console;
 use super::fault::FaultKind;
-use super::program::{Environment, Kind, Policy, Program, StartError};
+use super::kind::Kind;
+use super::program::{Environment, Policy, Program, StartError};
 use crate::fleet::Pool;
 use crate::types::Clock;
 

@@ -9,7 +9,7 @@ use pointsman_protocol::text::{clip, printable};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::program::Kind;
+use super::kind::Kind;
 use crate::counters::{Amount, Charge, Sample};
 
 /// Of a value that a record shows. A longer one may be a part of a prompt.
@@ -184,9 +184,14 @@ impl Effects {
     pub(crate) fn describe(&self, with_values: bool) -> String {
         let mut text = String::with_capacity(self.0.len() * 64);
         for Asked { rule, effect, .. } in &self.0 {
+            let start = text.len();
             text.extend([rule, "\t"]);
             effect.describe(with_values, &mut text);
             text.push('\n');
+            // A filter that has sent the request to another model runs again there.
+            if text[..start].split_inclusive('\n').any(|earlier| *earlier == text[start..]) {
+                text.truncate(start);
+            }
         }
         text
     }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::console::Console;
 use super::fault::Fault;
+use super::kind::Kind;
 use super::outcome::Outcome;
 use super::snapshot::Snapshot;
 use super::verdict::Evaluation;
@@ -21,17 +22,6 @@ pub struct Environment {
     pub console: Arc<Console>,
     pub clock: Clock,
     pub seed: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
-pub enum Kind {
-    /// Chooses the worker.
-    #[default]
-    #[display("policy")]
-    Policy,
-    /// Runs before the policy, and may narrow its choice.
-    #[display("filter")]
-    Filter,
 }
 
 /// What kind of filter a component has declared itself to be, which decides when it runs.

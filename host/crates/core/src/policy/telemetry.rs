@@ -2,7 +2,7 @@
 
 use super::deployment::Scope;
 use super::fault::FaultKind;
-use super::program::Kind;
+use super::kind::Kind;
 use crate::types::Millis;
 
 /// `()` counts nothing.

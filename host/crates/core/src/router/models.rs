@@ -55,8 +55,8 @@ pub struct ModelChoice {
     filter: Option<Arc<str>>,
     /// The client's, for as long as no filter has chosen another model.
     lora_path: Option<String>,
-    /// The names of the model that it should have had.
-    first_choice: Arc<[Arc<str>]>,
+    /// The names of the model that it should have had, and of any other side that it has gone to.
+    sides: Vec<Arc<str>>,
     /// Those not yet tried, in order.
     left: VecDeque<Target>,
     fallback_after: Millis,
@@ -86,6 +86,21 @@ impl Router {
         let model = choice.begin(self.cluster(), caller, name, aliases.targets(alias, name, draw), Some(alias));
         Some(model.map(|model| (model, choice)).ok_or(ModelError::Unknown))
     }
+
+    /// The same for a recorded request, which keeps its `side`. None if the name no longer has that side.
+    pub fn choose_model_again(
+        &self,
+        name: &str,
+        side: &str,
+        caller: &Caller,
+    ) -> Option<(Arc<ServedModel>, ModelChoice)> {
+        let (aliases, mut choice) = (self.cluster().aliases(), ModelChoice::default());
+        let alias = aliases.find(name, || false)?;
+        let mut targets = aliases.targets(alias, name, 0);
+        let at = targets.iter().position(|target| !target.is_fallback() && *target.model == *side)?;
+        targets[..=at].rotate_right(1);
+        Some((choice.begin(self.cluster(), caller, name, targets, Some(alias))?, choice))
+    }
 }
 
 impl ModelChoice {
@@ -107,7 +122,7 @@ impl ModelChoice {
         if (is_alias && !caller.may_ask_for(name)) || (!is_granted && !caller.may_use(&first)) {
             return None;
         }
-        self.first_choice = first.known_as.clone();
+        self.sides = first.known_as.to_vec();
         // An alias grants all that it stands for, and a model's own name only that model.
         targets.retain(|target| is_granted || caller.may_use(&self.model(cluster, target)));
         self.left = targets.into();
@@ -119,30 +134,39 @@ impl ModelChoice {
 
     /// A model that no worker has listed is one without workers.
     fn model(&self, cluster: &Cluster, target: &Target) -> Arc<ServedModel> {
-        let lora_path = self.lora_path.as_deref().filter(|_| !target.is_fallback);
-        let served = cluster.fleet().snapshot().model(Some(&target.model), lora_path);
-        let served = served.unwrap_or_else(|_| ServedModel::plain(&target.model));
+        let fleet = cluster.fleet().snapshot();
+        let find =
+            |name: &str, lora_path| fleet.model(Some(name), lora_path).unwrap_or_else(|_| ServedModel::plain(name));
+        let served = find(&target.model, self.lora_path.as_deref().filter(|_| !target.is_fallback()));
+        let mut stands_in_for = if target.is_fallback() { self.sides.clone() } else { Vec::new() };
+        for earlier in &target.stands_in_for {
+            let mut names = find(earlier, None).known_as.to_vec();
+            names.retain(|name| !stands_in_for.contains(name));
+            stands_in_for.extend(names);
+        }
         let detour = Detour {
             asked: self.asked.clone(),
             target: target.model.clone(),
             aliases: target.aliases.clone(),
-            stands_in_for: if target.is_fallback { self.first_choice.clone() } else { Arc::default() },
+            stands_in_for: stands_in_for.into(),
             filter: self.filter.clone(),
         };
         Arc::new(ServedModel { detour: Some(Arc::new(detour)), ..ServedModel::clone(&served) })
     }
 
-    /// The first of those left that has healthy workers, and its position.
-    fn find(&self, cluster: &Cluster, only_fallbacks: bool) -> Option<(usize, Arc<ServedModel>)> {
+    /// Those left that have healthy workers, each with its position.
+    fn healthy(&self, cluster: &Cluster, only_fallbacks: bool) -> impl Iterator<Item = (usize, Arc<ServedModel>)> {
         let fleet = cluster.fleet().snapshot();
-        let wanted = self.left.iter().enumerate().filter(|(_, target)| target.is_fallback || !only_fallbacks);
-        let mut models = wanted.map(|(at, target)| (at, self.model(cluster, target)));
-        models.find(|(_, model)| cluster.settings.pools().iter().all(|pool| fleet.has_healthy(model, *pool)))
+        let wanted = self.left.iter().enumerate().filter(move |(_, target)| target.is_fallback() || !only_fallbacks);
+        let models = wanted.map(|(at, target)| (at, self.model(cluster, target)));
+        models.filter(move |(_, model)| cluster.settings.pools().iter().all(|pool| fleet.has_healthy(model, *pool)))
     }
 
     fn next(&mut self, cluster: &Cluster, only_fallbacks: bool) -> Option<Arc<ServedModel>> {
-        let (at, model) = self.find(cluster, only_fallbacks)?;
-        self.left.remove(at);
+        let (at, model) = self.healthy(cluster, only_fallbacks).next()?;
+        if !self.left.remove(at)?.is_fallback() && !self.sides.contains(&model.id) {
+            self.sides.extend_from_slice(&model.known_as);
+        }
         Some(model)
     }
 
@@ -161,11 +185,11 @@ impl ModelChoice {
 
     /// How long the model may keep the request waiting, if there is a fallback to go to.
     pub fn patience(&self) -> Option<Millis> {
-        self.left.iter().any(|target| target.is_fallback).then_some(self.fallback_after)
+        self.left.iter().any(|target| target.is_fallback()).then_some(self.fallback_after)
     }
 
-    pub fn has_healthy_fallback(&self, cluster: &Cluster) -> bool {
-        self.find(cluster, true).is_some()
+    pub fn healthy_fallbacks(&self, cluster: &Cluster) -> Vec<Arc<ServedModel>> {
+        self.healthy(cluster, true).map(|(_, model)| model).collect()
     }
 
     /// Gives a placement what the request brings from earlier models.
@@ -230,7 +254,7 @@ impl ModelChoice {
         let alias = aliases.find(&name, || is_served);
         let targets = match alias {
             Some(alias) => aliases.targets(alias, &name, router.draws.of(caller, request.session(), &request.prompt)),
-            None if is_served => vec![Target { model: name.clone(), ..Target::default() }],
+            None if is_served => vec![Target::named(&name)],
             None => return Err(Refusal::ModelUnknown(filter)),
         };
         self.filter = Some(filter.clone());

@@ -1,5 +1,7 @@
 //! Finds the rules that can never apply, however they came in.
 
+use std::sync::Arc;
+
 use pointsman_protocol::editable::carries_credentials;
 use pointsman_protocol::text::{nearest, printable};
 
@@ -13,11 +15,30 @@ pub fn unused_pool(scope: &Scope, cluster: &Cluster) -> Option<String> {
     is_unused.then(|| format!("it is for the {} pool, and would never run without disaggregation", pool.name()))
 }
 
+/// For each side and each fallback in `[[models]]` that no worker serves.
+pub fn unserved_targets(cluster: &Cluster) -> Vec<String> {
+    let (aliases, fleet) = (cluster.aliases(), cluster.fleet().snapshot());
+    let mut causes = Vec::new();
+    for alias in aliases.all() {
+        let own = Some(&alias.name).filter(|_| alias.split.is_empty() && !alias.is_pattern());
+        let others = alias.split.iter().map(|(side, _)| side).chain(&alias.fallback);
+        let models = others.filter(|name| **name == alias.name || !aliases.has(name)).chain(own);
+        let missing = models.filter(|name| fleet.model(Some(name), None).is_err());
+        causes.extend(
+            missing.filter_map(|name| Some(format!("{}: {}", printable(&alias.name), unserved(name, cluster)?))),
+        );
+    }
+    causes
+}
+
 fn unserved_model(scope: &Scope, cluster: &Cluster) -> Option<String> {
     let Scope::Model(name) = scope else { return None };
+    if cluster.aliases().has(name) { None } else { unserved(name, cluster) }
+}
+
+fn unserved(name: &Arc<str>, cluster: &Cluster) -> Option<String> {
     let fleet = cluster.fleet().snapshot();
-    if cluster.aliases().has(name)
-        || fleet.model(Some(name), None).is_ok_and(|model| model.known_as.contains(name))
+    if fleet.model(Some(name), None).is_ok_and(|model| model.known_as.contains(name))
         || fleet.served_models().any(|model| model.known_as.contains(name))
     {
         return None;

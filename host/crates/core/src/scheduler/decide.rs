@@ -111,6 +111,12 @@ impl Decider<'_, '_> {
             let Some(mut filtered) = self.filter(request, offer, &claims) else {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
             };
+            if request.is_dry_run {
+                // Its tenant's cap has a place for it, which is the one that it would give up.
+                let passes = matches!(filtered.stop, None | Some(Stop::AtCap(_) | Stop::Redirect(_)));
+                let answer = passes.then(|| request.placed(None, now)).ok_or(Refusal::NoWorker(request.pool));
+                break (Step::Done(answer), None);
+            }
             request.held_by = filtered.held_by.take();
             let shown = self.show(request, &filtered);
             let reached_policy = filtered.stop.is_none();
@@ -140,6 +146,9 @@ impl Decider<'_, '_> {
 
     /// The same steps with a spare instance, which may only route.
     pub fn route(&mut self, request: &mut RouteRequest, instance: &mut dyn Policy) -> Option<(Placed, Record)> {
+        if request.is_dry_run {
+            return None;
+        }
         let (cluster, mut claims) = (&self.context.cluster, Claims::new());
         let offer = Offer { now: cluster.now(), ..Offer::default() };
         cluster.accounting.lock().refresh(self.loads, offer.now);

@@ -113,6 +113,8 @@ pub struct Dialect {
     /// Its own field for the limit on output. That overrides the usual ones.
     pub output_limit: Option<&'static [&'static str]>,
     pub stream_usage: StreamUsage,
+    /// With several choices or prompts, the usage in its reply is that of only one.
+    pub counts_one_choice: bool,
 
     /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
     pub closes_after_stream: bool,
@@ -170,6 +172,7 @@ impl Dialect {
         reserved_headers: &[],
         output_limit: None,
         stream_usage: StreamUsage::AtEnd,
+        counts_one_choice: false,
         closes_after_stream: false,
         health_waits_for_token: false,
         conditions: &[],

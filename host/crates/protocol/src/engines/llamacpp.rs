@@ -57,6 +57,7 @@ pub static LLAMACPP: Dialect = Dialect {
     reserved_fields: &[&["id_slot"]],
     output_limit: Some(&["n_predict"]),
     stream_usage: StreamUsage::Timings,
+    counts_one_choice: true,
     closes_after_stream: true,
     metric_prefix: "llamacpp",
     metrics: &[

@@ -90,6 +90,13 @@ impl<'a> Value<'a> {
         self.starts_with(b'n')
     }
 
+    /// Also in the other spellings that vLLM and SGLang take for a flag.
+    pub fn is_true(self) -> bool {
+        const WORDS: [&str; 7] = ["true", "1", "1.0", "t", "yes", "y", "on"];
+        let word = self.raw().strip_prefix(b"\"").and_then(|word| word.strip_suffix(b"\"")).unwrap_or(self.raw());
+        WORDS.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(word))
+    }
+
     /// Whether this is a string that is known to have its canonical spelling.
     pub fn is_canonical(self) -> bool {
         self.canonical

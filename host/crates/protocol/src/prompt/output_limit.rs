@@ -32,6 +32,16 @@ impl Prompt {
         own.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
     }
 
+    /// Whether its reply has output tokens, as far as that is known.
+    pub fn generates(&self) -> bool {
+        match self.route {
+            Route::Embeddings | Route::Rerank | Route::Other => false,
+            // llama.cpp's `/infill`.
+            Route::OtherPrompt => self.has_key("input_prefix"),
+            _ => true,
+        }
+    }
+
     /// The edits that keep the output to `most` tokens, whichever field the client has used. They follow the `earlier` ones.
     pub fn output_cap(&self, most: u64, earlier: &[Edit<'_>]) -> Vec<Edit<'static>> {
         let given = self.document.root().at(MAX_COMPLETION_TOKENS).is_some_and(|limit| !limit.is_null());
@@ -44,8 +54,7 @@ impl Prompt {
             Route::Responses => Some(MAX_OUTPUT_TOKENS),
             Route::Generate => Some(MAX_NEW_TOKENS),
             Route::TokenGenerate => Some(SAMPLING_MAX_TOKENS),
-            // llama.cpp's `/infill`.
-            Route::OtherPrompt if self.has_key("input_prefix") => Some(N_PREDICT),
+            Route::OtherPrompt if self.generates() => Some(N_PREDICT),
             Route::OtherPrompt => None,
             Route::Embeddings | Route::Rerank | Route::Other => return Vec::new(),
         };

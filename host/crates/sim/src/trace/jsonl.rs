@@ -73,6 +73,7 @@ impl Fields {
         Ok(Details {
             request_id: self.text("request_id")?,
             model: self.text("model")?,
+            alias: self.text("alias")?,
             tenant: self.text("tenant")?,
             priority: self.get("priority", "a whole number from -100 to 100", priority)?,
             is_streamed: self.get("stream", "true or false", Value::as_bool)?,

@@ -25,6 +25,9 @@ pub struct Line {
     pub client_left: bool,
     pub request_id: Option<Arc<str>>,
     pub model: Option<Arc<str>>,
+    /// The entry of `[[models]]` by which it came there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<Arc<str>>,
     pub stream: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_id: Option<u64>,

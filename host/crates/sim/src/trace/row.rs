@@ -39,6 +39,7 @@ pub struct Block {
 pub struct Details {
     pub request_id: Option<String>,
     pub model: Option<String>,
+    pub alias: Option<String>,
     pub tenant: Option<String>,
     pub priority: Option<i8>,
     pub is_streamed: Option<bool>,
@@ -78,6 +79,7 @@ impl Row {
         static NONE: Details = Details {
             request_id: None,
             model: None,
+            alias: None,
             tenant: None,
             priority: None,
             is_streamed: None,

@@ -8,7 +8,8 @@ use pointsman_protocol::text::{clip, printable};
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use super::{MAX_NAME_BYTES, Request, effects, host};
+use super::{MAX_NAME_BYTES, Request, host};
+use crate::effects;
 use crate::sandbox::Sandbox;
 
 /// Epochs cannot interrupt a host call, so one call copies at most this many characters or tokens.

@@ -10,12 +10,12 @@ use pointsman_protocol::editable;
 use pointsman_protocol::prompt::Document;
 use pointsman_protocol::text::clip;
 
-use super::MAX_NAME_BYTES;
-
 /// Of one call.
 const MAX_EFFECTS: usize = 64;
 const MAX_JSON_BYTES: usize = 64 << 10;
 const MAX_HEADER_BYTES: usize = 8 << 10;
+/// Of a pointer or a header's name, in a refusal.
+const MAX_QUOTED_BYTES: usize = 64;
 const MAX_MODEL_BYTES: usize = 512;
 /// Sums of them stay finite.
 const AMOUNTS: std::ops::RangeInclusive<f64> = 0.0..=1e15;
@@ -51,7 +51,7 @@ impl Asked {
 }
 
 fn closed(name: &str, cause: &str) -> Refused {
-    format!("{:?} cannot be edited, since {cause}", clip(name, MAX_NAME_BYTES))
+    format!("{:?} cannot be edited, since {cause}", clip(name, MAX_QUOTED_BYTES))
 }
 
 pub fn field(pointer: &str, json: Option<String>) -> Result<Effect, Refused> {
