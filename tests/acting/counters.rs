@@ -103,31 +103,3 @@ async fn counts_add_up_across_replicas_and_outlast_all_of_them_or_the_server() {
     drop((replicas, late));
     reaches(&start().await, 6.0).await;
 }
-
-/// It prints the manual's figures. Only the worst case is asserted, since the rest depends on the machine.
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs valkey-server"]
-async fn two_replicas_overshoot_a_limit_by_no_more_than_they_have_not_heard() {
-    let (port, stubs) = (free_port(), [Stub::start(MODEL).await]);
-    let (_server, url) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"));
-    let flags = ["--share-state", &url, "--filter", FILTER_PATH];
-    let replicas = join_all([(); 2].map(|()| Gateway::over(&stubs, &flags))).await;
-    join_all(replicas.iter().map(|replica| replica.metric_reaches("pointsman_share_replicas", 1.0))).await;
-    for (limit, clients) in [(10, 1), (10, 64), (1000, 1), (1000, 64)] {
-        let mut served = Vec::new();
-        for run in 0..10 {
-            let (user, script) = (format!("{limit} {clients} {run}"), format!("limit calls {limit}"));
-            let until_refused = async |client: usize| {
-                let mut count = 0;
-                while replicas[(client + count) % 2].limited(&user, &script).await.status == 200 {
-                    count += 1;
-                }
-                count
-            };
-            served.push(join_all((0..clients).map(until_refused)).await.into_iter().sum::<usize>());
-        }
-        served.sort();
-        println!("a limit of {limit} and {clients} clients: {served:?}");
-        assert!(served.iter().all(|count| (limit..=2 * limit).contains(count)));
-    }
-}

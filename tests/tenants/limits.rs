@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::commands::pointsman;
 use crate::models::listed;
-use crate::support::{Config, Gateway, MODEL, RELOADED, Reply, Stub, chat, fleet};
+use crate::replicas::valkey;
+use crate::support::{Config, Gateway, MODEL, RELOADED, Reply, Stub, chat, fleet, free_port};
 
 /// Each one's key is its name.
 fn tenants(red: &str, blue: &str) -> String {
@@ -99,4 +100,34 @@ tenants:
 
     let (gateway, _stubs) = fleet(1, &["--rate-limit-tokens-per-second", "1", "--max-concurrent-requests", "60"]).await;
     assert_eq!(send(&gateway, "any").await.header("x-ratelimit-remaining-requests"), "59");
+}
+
+/// It prints the manual's figures. Only the worst case is asserted, since the rest depends on the machine.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs valkey-server"]
+async fn two_replicas_let_in_all_of_a_limit_and_at_most_twice_that() {
+    const RUNS: usize = 10;
+    let (port, stubs) = (free_port(), [Stub::start(MODEL).await]);
+    let (_server, url) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"));
+    for (limit, clients) in [(10, 1), (10, 64), (1000, 64)] {
+        let names: Vec<_> = (0..RUNS).map(|run| format!("{limit}-{clients}-{run}")).collect();
+        let entry = |name| format!("[[tenants]]\nname = '{name}'\napi_key = '{name}'\nrequests_per_minute = {limit}\n");
+        let (config, flags) = (Config::new(names.iter().map(entry).collect::<String>()), ["--share-state", &url]);
+        let replicas = join_all([(); 2].map(|()| config.serve(&stubs, &flags))).await;
+        join_all(replicas.iter().map(|replica| replica.metric_reaches("pointsman_share_replicas", 1.0))).await;
+        let mut served = Vec::new();
+        for key in &names {
+            let until_refused = async |client: usize| {
+                let mut count = 0;
+                while send(&replicas[(client + count) % 2], key).await.status == 200 {
+                    count += 1;
+                }
+                count
+            };
+            served.push(join_all((0..clients).map(until_refused)).await.into_iter().sum::<usize>());
+        }
+        served.sort();
+        println!("a limit of {limit} and {clients} clients: {served:?}");
+        assert!(served.iter().all(|count| (limit..=2 * limit).contains(count)));
+    }
 }

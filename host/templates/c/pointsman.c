@@ -185,6 +185,10 @@ double request_counter_wait_ms(Request r, const char *name, const char *key, dou
     return host_method_request_counter_wait_ms(r, LEND(name), LEND(key), window_ms, at_most);
 }
 
+double request_counter_unheard(Request r, const char *name, const char *key, double window_ms) {
+    return host_method_request_counter_unheard(r, LEND(name), LEND(key), window_ms);
+}
+
 void request_count(Request r, const char *name, const char *key, double window_ms, double amount) {
     host_method_request_count(r, LEND(name), LEND(key), window_ms, amount);
 }

@@ -66,6 +66,7 @@ void request_send_to_model(Request request, const char *name);
 
 double request_counter(Request request, const char *name, const char *key, double window_ms);
 double request_counter_wait_ms(Request request, const char *name, const char *key, double window_ms, double at_most);
+double request_counter_unheard(Request request, const char *name, const char *key, double window_ms);
 void request_count(Request request, const char *name, const char *key, double window_ms, double amount);
 void request_count_usage(Request request, const char *name, const char *key, double window_ms, double prompt,
                          double cached, double output);

@@ -54,6 +54,7 @@ class Request(_Given):
         tenant_limits: dict[str, float] | None = None,
         allowed_models: Sequence[str] | None = None,
         counters: dict[tuple[Any, ...], float] | None = None,
+        counter_unheard: float = 0.0,
         **given: Any,
     ) -> None:
         defaults: dict[str, Any] = dict.fromkeys(["model", "adapter", "session", "max_output_tokens"])
@@ -71,6 +72,7 @@ class Request(_Given):
         self.tenant_cap: float | None = None
         self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
         self._tenant_limits, self._allowed_models, self._counters = tenant_limits or {}, allowed_models, counters or {}
+        self._counter_unheard = counter_unheard
         self.fields: dict[str, Any] = {}
         self.removed_fields: set[str] = set()
         self.output_cap: float | None = None
@@ -151,6 +153,10 @@ class Request(_Given):
     def counter_wait_ms(self, name: str, key: str, window_ms: float, at_most: float) -> float:
         """As if all of it had been added just now."""
         return window_ms if self.counter(name, key, window_ms) > at_most else 0.0
+
+    def counter_unheard(self, name: str, key: str, window_ms: float) -> float:
+        _counter(name, key, window_ms)
+        return self._counter_unheard
 
     def count(self, name: str, key: str, window_ms: float, amount: float) -> None:
         self.charges[_counter(name, key, window_ms)] = amount

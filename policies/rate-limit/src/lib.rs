@@ -7,6 +7,9 @@ use serde::Deserialize;
 
 const MINUTE_MS: f64 = 60_000.0;
 const DAY_MS: f64 = 86_400_000.0;
+/// Near a limit, a request waits in such steps for the other replicas' counts, unless it has waited this long already.
+const PAUSE_MS: f64 = 10.0;
+const LONGEST_WAIT_MS: f64 = 1000.0;
 const MOST: f64 = 1e15;
 /// Before each counter's name, so that no other rule adds to one by chance.
 const PREFIX: &str = "rate_limit.";
@@ -49,6 +52,11 @@ impl<'a> Standing<'a> {
 
     fn left(&self) -> f64 {
         self.limit - self.used
+    }
+
+    /// Whether the other replicas may have just taken what the request needs.
+    fn is_contested(&self, request: &Request) -> bool {
+        self.needed + request.counter_unheard(self.counter, self.key, self.window_ms) > self.left()
     }
 
     fn wait_ms(&self, request: &Request, at_most: f64) -> f64 {
@@ -144,6 +152,14 @@ impl Filter for RateLimit {
         let passed = standings.iter().filter(|standing| standing.needed > standing.left());
         let waits = passed.map(|standing| (standing, standing.wait_ms(request, standing.limit - standing.needed)));
         let longest = waits.max_by(|a, b| a.1.total_cmp(&b.1));
+        if longest.is_none()
+            && standings.iter().any(|standing| standing.is_contested(request))
+            && request.can_hold()
+            && request.held_ms() < LONGEST_WAIT_MS
+        {
+            request.wait_in_line("other replicas' counts", PAUSE_MS);
+            return Verdict::Hold(0.0);
+        }
 
         for unit in [Unit::Requests, Unit::Tokens] {
             let of_unit = standings.iter().filter(|standing| standing.unit == unit);

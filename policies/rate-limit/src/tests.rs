@@ -51,3 +51,14 @@ fn a_burst_lengthens_the_window_of_the_total() {
     assert!(matches!(verdict, Verdict::Reject { retry_after_ms: Some(5000.0), .. }));
     assert!(configure_filter::<RateLimit>(r#"{"requests_per_minute": 0}"#).is_err());
 }
+
+#[test]
+fn a_request_waits_a_moment_for_what_other_replicas_may_have_taken() {
+    let with_unheard = |unheard: u32| {
+        let request = tenant().with_tenant_limit("requests_per_minute", 10).with_counter_unheard(unheard);
+        request.with_counter("rate_limit.requests_per_minute", "blue", 5)
+    };
+    assert_eq!(apply("{}", &with_unheard(4)), Verdict::KeepAll);
+    assert_eq!(apply("{}", &with_unheard(5)), Verdict::Hold(0.0));
+    assert_eq!(apply("{}", &with_unheard(5).with_held_ms(LONGEST_WAIT_MS)), Verdict::KeepAll);
+}

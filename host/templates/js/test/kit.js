@@ -77,7 +77,7 @@ function methods(defaults, given) {
 
 export function request({ headers = {}, body, text = "", tokens = [], ...more } = {}) {
   const { media = {}, tenantLimits = {}, allowedModels, counters = {}, ...given } = more;
-  const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined };
+  const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined, counterUnheard: 0 };
   const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
   const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
   Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0, tenantHeld: 0 });

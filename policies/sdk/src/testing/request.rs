@@ -65,6 +65,7 @@ pub struct Request {
     tenant_limits: BTreeMap<String, f64>,
     allowed_models: Option<Vec<String>>,
     counters: BTreeMap<(String, String), f64>,
+    counter_unheard: f64,
     effects: RefCell<Effects>,
 }
 
@@ -284,6 +285,16 @@ impl Request {
     pub fn with_counter(mut self, name: &str, key: &str, total: impl Into<f64>) -> Self {
         self.counters.insert((name.into(), key.into()), total.into());
         self
+    }
+
+    pub fn counter_unheard(&self, name: &str, key: &str, window_ms: f64) -> f64 {
+        counter(name, key, window_ms);
+        self.counter_unheard
+    }
+
+    /// Of every counter.
+    pub fn with_counter_unheard(self, amount: impl Into<f64>) -> Self {
+        Self { counter_unheard: amount.into(), ..self }
     }
 
     pub fn count(&self, name: &str, key: &str, window_ms: f64, amount: f64) {

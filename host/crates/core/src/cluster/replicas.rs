@@ -132,6 +132,7 @@ impl Replicas {
             let mut accounting = self.cluster.accounting.lock();
             let fell = peers.others.hear(&message, loads, &mut accounting.loads, now - age);
             accounting.releases += u64::from(fell || tenants_fell);
+            self.cluster.counters.set_other_replicas(peers.others.count());
         }
         self.cluster.wake_holders();
         Ok(())
@@ -189,6 +190,7 @@ impl Replicas {
         if fell || !abandoned.is_empty() {
             self.cluster.wake_holders();
         }
+        self.cluster.counters.set_other_replicas(peers.others.count());
         peers.others.count()
     }
 }

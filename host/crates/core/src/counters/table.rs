@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap, VecDeque, hash_map};
 use std::ops::Bound;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -19,6 +21,8 @@ const MAX_MERGED_COUNTERS: usize = 4 * MAX_COUNTERS;
 /// So that no one call pays for all the slices that expire at the same moment.
 const SWEPT_AT_ONCE: usize = 128;
 const COPIED_AT_ONCE: usize = 1024;
+/// An amount may be on its way to other replicas for the rest of its period, and for the next.
+const PERIOD_MS: u64 = 20;
 
 /// What a rule has read of a counter in one decision.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -35,6 +39,7 @@ pub struct Counters {
     clock: Clock,
     room: Arc<Budget>,
     table: Mutex<Table>,
+    other_replicas: AtomicUsize,
     /// For a replay, which knows no keys.
     recorded: Vec<Recorded>,
 }
@@ -52,7 +57,27 @@ struct Table {
 struct Entry {
     /// In the order of their keys.
     slices: VecDeque<Slice>,
+    recent: Recent,
     _room: Share,
+}
+
+/// What this gateway has added in one period, and in the period before.
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    period: u64,
+    amount: f64,
+    before: f64,
+}
+
+impl Recent {
+    fn at(self, now_ms: u64) -> Self {
+        let period = now_ms / PERIOD_MS;
+        match period.saturating_sub(self.period) {
+            0 => self,
+            1 => Self { period, amount: 0.0, before: self.amount },
+            _ => Self { period, ..Self::default() },
+        }
+    }
 }
 
 impl Entry {
@@ -90,7 +115,9 @@ impl Table {
     fn slice(&mut self, key: SliceKey, room: impl FnOnce() -> Option<Share>) -> Option<&mut Slice> {
         let entry = match self.by_id.entry(key.counter) {
             hash_map::Entry::Occupied(known) => known.into_mut(),
-            hash_map::Entry::Vacant(new) => new.insert(Entry { slices: VecDeque::with_capacity(1), _room: room()? }),
+            hash_map::Entry::Vacant(new) => {
+                new.insert(Entry { slices: VecDeque::with_capacity(1), recent: Recent::default(), _room: room()? })
+            }
         };
         let at = entry.position(key).unwrap_or_else(|at| {
             entry.slices.insert(at, Slice { key, added: 0.0, returned: 0.0 });
@@ -120,12 +147,22 @@ impl Counters {
 
     /// A counter of one of those names reads as it did then.
     pub(crate) fn recorded(clock: Clock, recorded: Vec<Recorded>) -> Arc<Self> {
-        Arc::new(Self { clock, room: Budget::new(MAX_COUNTERS), table: Mutex::default(), recorded })
+        Arc::new(Self {
+            clock,
+            room: Budget::new(MAX_COUNTERS),
+            table: Mutex::default(),
+            other_replicas: 0.into(),
+            recorded,
+        })
     }
 
     /// Before anything is added. No other gateway, and no other run of this one, may have the same number.
     pub fn set_run(&self, run: u64) {
         self.table.lock().run = run;
+    }
+
+    pub(crate) fn set_other_replicas(&self, count: usize) {
+        self.other_replicas.store(count, Relaxed);
     }
 
     pub fn count(&self) -> usize {
@@ -154,6 +191,17 @@ impl Counters {
         if self.room.has_room(account, 1) { 0.0 } else { f64::INFINITY }
     }
 
+    /// Takes each other replica to be adding as fast as this one.
+    pub fn unheard(&self, counter: &Counter) -> f64 {
+        let others = self.other_replicas.load(Relaxed);
+        if others == 0 {
+            return 0.0;
+        }
+        let (table, now_ms) = self.lock();
+        let recent = table.by_id.get(&counter.id).map(|entry| entry.recent.at(now_ms)).unwrap_or_default();
+        others as f64 * (recent.amount + recent.before)
+    }
+
     /// The time until the total is at most that, if no more is added. It is the whole window if that can never be.
     pub fn wait(&self, counter: &Counter, at_most: f64) -> Millis {
         if let Some(wait_ms) = self.as_recorded(counter).and_then(|recorded| recorded.wait_ms) {
@@ -177,9 +225,12 @@ impl Counters {
     pub(super) fn add(&self, counter: &Counter, amount: f64, account: Option<u64>) -> Option<(f64, SliceKey)> {
         let (mut table, now_ms) = self.lock();
         table.sweep(now_ms);
-        let before = table.by_id.get(&counter.id).map_or(0.0, |entry| entry.total(now_ms));
         let key = SliceKey { expires_ms: counter.expiry(now_ms), counter: counter.id, run: table.run };
+        let before = table.by_id.get(&counter.id).map_or(0.0, |entry| entry.total(now_ms));
         table.slice(key, || self.room.take_for(account, 1))?.added += amount;
+        let recent = &mut table.by_id.get_mut(&counter.id)?.recent;
+        *recent = recent.at(now_ms);
+        recent.amount += amount;
         table.note_change(key, false);
         Some((before, key))
     }

@@ -120,3 +120,16 @@ fn a_rules_series_are_bounded_and_none_of_its_counts_is_lost() {
     let all = metrics.all();
     assert!(all.len() <= 2049 && all.values().sum::<f64>() == 5000.0);
 }
+
+#[test]
+fn only_what_was_just_added_here_is_guessed_of_each_other_replica() {
+    let clock = Clock::stopped();
+    let (counters, calls) = (replica(&clock, 1), counter("a"));
+    counters.add(&calls, 5.0, None);
+    assert_eq!(counters.unheard(&calls), 0.0);
+    counters.set_other_replicas(2);
+    for unheard in [10.0, 10.0, 0.0] {
+        assert_eq!(counters.unheard(&calls), unheard);
+        clock.advance_by(Millis(20.0));
+    }
+}

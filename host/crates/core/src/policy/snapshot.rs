@@ -86,6 +86,12 @@ impl Snapshot {
         before.unwrap_or_else(|| self.counters.total(counter, self.request.caller.account()))
     }
 
+    /// Once the request has added to the counter, nothing that comes later matters to it.
+    pub fn unheard(&self, counter: &Counter) -> f64 {
+        let has_added = self.request.ledger.get().is_some_and(|ledger| ledger.before(counter).is_some());
+        if has_added { 0.0 } else { self.counters.unheard(counter) }
+    }
+
     pub fn yielding_tokens(&self) -> Vec<f64> {
         self.yielding_tokens.clone().unwrap_or_else(|| vec![0.0; self.candidates.len()])
     }

@@ -252,6 +252,11 @@ impl host::HostRequest for Sandbox {
         Ok(wait_ms)
     }
 
+    fn counter_unheard(&mut self, _: Resource<Request>, name: String, key: String, window_ms: f64) -> Result<f64> {
+        let Some(counter) = self.checked_counter("counter-unheard", name, &key, window_ms) else { return Ok(0.0) };
+        Ok(self.snapshot()?.unheard(&counter))
+    }
+
     fn count(&mut self, _: Resource<Request>, name: String, key: String, window_ms: f64, amount: f64) -> Result<()> {
         self.ask("count", effects::charge(name, &key, window_ms, Amount::Fixed(amount)))
     }
