@@ -1,4 +1,4 @@
-//! Everything goes wrong at once, for 50,000 requests. The seed fixes what each client asks and the
+//! Everything goes wrong at once, for 70,000 requests. The seed fixes what each client asks and the
 //! order of the mishaps; how they interleave is up to the machine.
 
 mod replicas;
@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use crate::support::{CHAT, Call, Gateway, MODEL, Reply, Stub, chat, eventually};
 
 const SEED: u64 = 6;
-const REQUESTS: usize = 50_000;
+const REQUESTS: usize = 70_000;
 const CLIENTS: usize = 32;
 /// The first never fails. A request may try six, so it can always reach that one.
 const WORKERS: usize = 6;
@@ -26,8 +26,8 @@ const REQUESTS_PER_MISHAP: usize = 250;
 const POLICIES: [&str; 6] = ["prefix_hash", "round_robin", "cache_aware", "least_load", "random", "power_of_two"];
 /// By this request, the bounded tables and the allocator's pools have filled.
 const WARM: usize = 20_000;
-/// A leak of 200 bytes a request would exceed it.
-const MAX_GROWTH_KIB: u64 = 4 << 10;
+/// A leak of 200 bytes a request would exceed it. With no leak, the readings swing by up to 5 MiB.
+const MAX_GROWTH_KIB: u64 = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mood {
@@ -191,8 +191,7 @@ async fn add(gateway: &Gateway, stub: &Stub, number: usize) {
 }
 
 /// What a tenant's limit has counted is what the access log has, to the token.
-async fn assert_accounts_agree(gateway: &Gateway, log: &Path, key: &str) {
-    let last = Reply::of(gateway.chat(&chat("a")).bearer_auth(key)).await;
+async fn assert_accounts_agree(log: &Path, key: &str, last: &Reply) {
     let [limit, left] = ["limit", "remaining"].map(|name| last.header(&format!("x-ratelimit-{name}-tokens")));
     let read = || std::fs::read_to_string(log).unwrap();
     eventually("it is logged", async || read().contains(last.header("x-request-id")) && read().ends_with('\n')).await;
@@ -260,8 +259,10 @@ async fn every_request_ends_whole_or_visibly_cut_and_nothing_leaks() {
     }
     assert_eq!(gateway.series("pointsman_worker_in_flight").await.len(), WORKERS);
     gateway.idle().await;
-    for key in TENANT_KEYS {
-        assert_accounts_agree(&gateway, log.path(), key).await;
+    // Both are sent first, since the stubs answer no probe while this thread reads the log.
+    let last = join_all(TENANT_KEYS.map(|key| Reply::of(gateway.chat(&chat("a")).bearer_auth(key)))).await;
+    for (key, last) in TENANT_KEYS.iter().zip(&last) {
+        assert_accounts_agree(log.path(), key, last).await;
     }
 
     let mut memory = memory.concat();
