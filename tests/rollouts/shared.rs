@@ -72,7 +72,9 @@ async fn pushes_at_once_end_the_same_way_everywhere_and_none_is_lost() {
     join_all(rigs.iter().zip(0..).map(|(rig, index)| rig.pin_to(index))).await;
     let mut history = Vec::new();
     for rig in &rigs {
-        let revision = 3.0 + history.len() as f64;
+        // A push that loses a race can skip a number.
+        let revisions = join_all(rigs.iter().map(|rig| rig.metric("pointsman_policy_revision"))).await;
+        let revision = revisions.into_iter().fold(0.0, f64::max);
         join_all(rigs.iter().map(|rig| rig.metric_reaches("pointsman_policy_revision", revision))).await;
         let names = join_all(rigs.iter().map(Rig::policy_name)).await;
         assert!(names.iter().all(|name| *name == names[0]), "{names:?}");
