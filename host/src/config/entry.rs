@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use http::HeaderValue;
 use serde_json::Value;
 
+use super::values::items;
 use crate::net::bearer;
 use pointsman_core::fleet::{Address, MAX_RANKS, Pool, Ranks, WorkerSpec};
 
@@ -92,7 +93,7 @@ impl WorkerEntry {
                 ensure!(!self.labels.contains_key(""), "a label needs a name");
             }
             "models" => {
-                let models = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let models = items(value);
                 ensure!(models.len() <= MAX_MODELS, "a worker can be given at most {MAX_MODELS} models");
                 // SMG describes each model with an object.
                 let models: Vec<_> = models.iter().map(|m| text(m.get("id").unwrap_or(m))).collect::<Result<_, _>>()?;

@@ -9,7 +9,7 @@ use pointsman_core::types::Millis;
 use serde_json::Value;
 
 use super::about::about;
-use super::values::seconds_or_zero;
+use super::values::{items, seconds_or_zero};
 
 pub const FIELDS: [&str; 4] = ["name", "split", "fallback", "fallback_after_secs"];
 const MAX_NAME_BYTES: usize = 512;
@@ -19,11 +19,6 @@ const MAX_WEIGHT: f64 = 1e9;
 pub fn name(value: &Value) -> anyhow::Result<&str> {
     let name = value.as_str().map(str::trim).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()));
     name.with_context(|| format!("expected a model's name in quotes, of up to {MAX_NAME_BYTES} bytes"))
-}
-
-/// A list, or one value by itself.
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 fn target(value: &Value) -> anyhow::Result<Arc<str>> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::about::about;
 use super::models;
-use super::values::priority;
+use super::values::{items, priority};
 
 pub const MAX_NAME_BYTES: usize = 128;
 const MAX_TENANTS: usize = 10_000;
@@ -55,7 +55,7 @@ impl TenantEntry {
         match field {
             "name" => self.name = text,
             "api_key" => {
-                for key in models::items(value) {
+                for key in items(value) {
                     let key = key.as_str().map(str::trim).filter(|key| !key.is_empty());
                     self.keys.push(key.context("expected a key, or a list of them")?.to_owned());
                 }
@@ -75,7 +75,7 @@ impl TenantEntry {
                 self.cache_group = Some(text);
             }
             "models" => {
-                let names = models::items(value);
+                let names = items(value);
                 ensure!(names.len() <= MAX_MODELS, "a tenant can be given at most {MAX_MODELS} models");
                 let names = names.iter().map(|name| models::name(name).map(str::to_owned));
                 self.terms.models = Some(names.collect::<anyhow::Result<_>>()?);

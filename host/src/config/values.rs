@@ -92,6 +92,11 @@ pub fn model_filter(text: &str) -> Result<(String, PolicySource), String> {
     Ok((model, filter(&source)?))
 }
 
+/// A list, or one value by itself.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 pub fn engine_metric(text: &str) -> Result<(String, Selector), String> {
     let (name, selector) = pair(text).map_err(|_| "expected NAME=METRIC")?;
     if name.len() > 64 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {

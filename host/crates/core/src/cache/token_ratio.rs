@@ -34,10 +34,7 @@ pub struct PromptSize {
 impl PromptSize {
     /// None if all of the prompt's tokens are known.
     pub fn of(prompt: &Prompt) -> Option<Self> {
-        let mut size = Self { ids: prompt.total_tokens(), text_bytes: prompt.text_bytes(), ..Self::default() };
-        for media in prompt.media() {
-            size.media[media.kind as usize] += 1;
-        }
+        let size = Self { ids: prompt.total_tokens(), text_bytes: prompt.text_bytes(), media: prompt.media_counts() };
         (size.ids == 0 || !prompt.media().is_empty()).then_some(size)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::validate::{Mark, ParseError, is_space, skip_space, validate};
-use super::{Edit, encoding, simd, splice, strings};
+use super::{encoding, simd, strings};
 
 /// Each step of a pointer below the marked depth scans its value again, so their number is bounded.
 const MAX_POINTER_STEPS: usize = 64;
@@ -28,11 +28,6 @@ impl Document {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
-    }
-
-    /// The JSON with `edits` applied in order and every other byte kept; none unless it is an object.
-    pub fn splice(&self, edits: &[Edit<'_>]) -> Option<Bytes> {
-        splice::apply(self, edits)
     }
 
     pub(super) fn index_bytes(&self) -> usize {

@@ -36,14 +36,17 @@ impl<'a> Edit<'a> {
     }
 }
 
-pub fn apply(document: &Document, edits: &[Edit<'_>]) -> Option<Bytes> {
-    // Room for the usual additions, so that a large body is copied once.
-    const HEADROOM: usize = 512;
-    let root = Some(document.root()).filter(|root| root.is_object())?;
-    let added: usize = edits.iter().map(|edit| if let Edit::Set(_, json) = edit { json.len() } else { 0 }).sum();
-    let mut out = Vec::with_capacity(root.raw().len() + added + HEADROOM);
-    write_object(Some(root), edits, &mut out);
-    Some(out.into())
+impl Document {
+    /// The JSON with `edits` applied in order and every other byte kept; none unless it is an object.
+    pub fn splice(&self, edits: &[Edit<'_>]) -> Option<Bytes> {
+        // Room for the usual additions, so that a large body is copied once.
+        const HEADROOM: usize = 512;
+        let root = Some(self.root()).filter(|root| root.is_object())?;
+        let added: usize = edits.iter().map(|edit| if let Edit::Set(_, json) = edit { json.len() } else { 0 }).sum();
+        let mut out = Vec::with_capacity(root.raw().len() + added + HEADROOM);
+        write_object(Some(root), edits, &mut out);
+        Some(out.into())
+    }
 }
 
 /// The edits of one key, as seen from its value.
