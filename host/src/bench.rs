@@ -2,6 +2,7 @@
 //!
 //! The router under test has one core. The load and the stub workers, both in this process, have another.
 
+mod cel;
 mod cost;
 mod decisions;
 mod engines;
@@ -41,6 +42,7 @@ enum Section {
     Picker,
     Membership,
     Cost,
+    Cel,
     Latency,
     Streams,
     SlowPolicy,
@@ -109,6 +111,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {
             cost::run(&subjects, &workers).await?;
+        }
+        if wanted(Section::Cel) {
+            cel::run(&subjects[0], &workers).await?;
         }
         let with_envoy = subjects[0].with_envoy();
         if let Some(both) = with_envoy.as_ref().filter(|_| wanted(Section::Picker)) {

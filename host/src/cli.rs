@@ -1,5 +1,6 @@
 //! The command line: reads it, and runs the command that it names.
 
+mod check;
 mod client;
 mod config;
 mod demo;
@@ -7,6 +8,7 @@ mod explain;
 mod filter;
 mod output;
 mod policy;
+mod project;
 mod push;
 mod rollout;
 mod settings;
@@ -19,7 +21,6 @@ mod workers;
 use std::process::ExitCode;
 
 use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
-use pointsman_protocol::text::printable;
 
 use crate::app::{Gateway, block_on, logging};
 use crate::config::resolved::Options;
@@ -85,9 +86,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(ref error) if let Some(output::Exit(status)) = error.downcast_ref() => ExitCode::from(*status),
         Err(error) => {
-            // A policy's traceback keeps its lines; nothing else of a terminal is at its command.
-            let message = format!("error: {error:#}");
-            message.lines().for_each(|line| eprintln!("{}", printable(line)));
+            output::print_error(&error);
             ExitCode::FAILURE
         }
     }

@@ -15,6 +15,7 @@ mod rate_limits;
 pub mod resolved;
 pub mod secrets;
 mod sections;
+pub mod settings;
 pub mod source;
 pub mod tenants;
 pub mod values;

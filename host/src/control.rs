@@ -21,7 +21,7 @@ mod store;
 pub mod tenant_keys;
 
 pub use changes::ChangeError;
-pub use loader::{Loader, admission, limits, open};
+pub use loader::{Loader, admission, limits, open, open_spec};
 pub use members::Members;
 pub use policy_files::{Loaded, PolicyFiles};
 pub use reconcile::validate;

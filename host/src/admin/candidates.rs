@@ -16,7 +16,7 @@ use utoipa::IntoParams;
 
 use super::replies::TrialStatus;
 use super::state::Admin;
-use super::upload::{MaybeParams, Named, Params, receive};
+use super::upload::{Form, MaybeParams, Named, Params, receive};
 use crate::control::Store;
 use crate::net::ApiError;
 
@@ -54,7 +54,7 @@ fn report(admin: &Admin, scope: &Scope, kind: Kind) -> Result<Json<ShadowReport>
 /// Ask a candidate about live requests, in place of any earlier shadow
 #[utoipa::path(
     put, path = "/admin/policy/shadow", operation_id = "startShadow", params(Params),
-    request_body(content(("application/wasm"), (Named = "application/json"))),
+    request_body(content(("application/wasm"), (Named = "application/json"), (Form = "multipart/form-data"))),
     responses((status = 200, description = "Done", body = ShadowReport))
 )]
 pub async fn start_shadow(
@@ -116,7 +116,7 @@ fn part(query: &str, is_trials: bool) -> Uri {
 /// Alternate between what is live and a candidate, and compare them
 #[utoipa::path(
     put, path = "/admin/policy/trial", operation_id = "startTrial", params(Params, TrialParams),
-    request_body(content(("application/wasm"), (Named = "application/json"))),
+    request_body(content(("application/wasm"), (Named = "application/json"), (Form = "multipart/form-data"))),
     responses((status = 200, description = "Done", body = TrialStatus))
 )]
 pub async fn start_trial(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, RawQuery, State};
 use http::StatusCode;
-use pointsman_core::decisions::{Case, Decision};
+use pointsman_core::decisions::Decision;
 
 use super::replies::{Cases, Decisions};
 use super::state::Admin;
@@ -31,8 +31,7 @@ pub async fn by_query(admin: State<Arc<Admin>>, query: RawQuery) -> Result<Json<
     responses((status = 200, description = "Done", body = Cases))
 )]
 pub async fn cases(State(admin): State<Arc<Admin>>, query: RawQuery) -> Result<Json<Cases>, ApiError> {
-    let decisions = find(&admin, &request_id(query)?)?.iter().map(|decision| Case::of(decision)).collect();
-    Ok(Json(Cases { version: Cases::VERSION, decisions }))
+    Ok(Json(Cases::of(&find(&admin, &request_id(query)?)?)))
 }
 
 fn request_id(RawQuery(query): RawQuery) -> Result<String, ApiError> {

@@ -10,7 +10,7 @@ use pointsman_core::policy::Kind;
 
 use super::replies::FilterList;
 use super::state::Admin;
-use super::upload::{MaybeParams, Named, Params, Upload, receive, refused};
+use super::upload::{Form, MaybeParams, Named, Params, Upload, receive, refused};
 use crate::control::{Change, Place};
 use crate::net::ApiError;
 
@@ -34,7 +34,7 @@ pub async fn list(State(admin): State<Arc<Admin>>) -> Answer {
 /// Replace the scope's filter of that name, or add one after the others or `before` one of them
 #[utoipa::path(
     put, path = "/admin/filter", operation_id = "pushFilter", params(Params),
-    request_body(content(("application/wasm"), (Named = "application/json"))),
+    request_body(content(("application/wasm"), (Named = "application/json"), (Form = "multipart/form-data"))),
     responses((status = 200, description = "Done", body = FilterList))
 )]
 pub async fn push(State(admin): State<Arc<Admin>>, query: MaybeParams, headers: HeaderMap, body: Body) -> Answer {

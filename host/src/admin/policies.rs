@@ -10,7 +10,7 @@ use pointsman_core::policy::{Kind, Scope};
 
 use super::replies::{PolicyList, PolicyReply};
 use super::state::Admin;
-use super::upload::{MaybeParams, Named, Params, receive, refused};
+use super::upload::{Form, MaybeParams, Named, Params, receive, refused};
 use crate::control::{Change, Place};
 use crate::net::ApiError;
 
@@ -65,7 +65,7 @@ pub async fn withdraw(State(admin): State<Arc<Admin>>, query: MaybeParams) -> An
 /// Put a policy live; on 422 the old one keeps routing
 #[utoipa::path(
     put, path = "/admin/policy", operation_id = "pushPolicy",
-    params(Params), request_body(content(("application/wasm"), (Named = "application/json"))),
+    params(Params), request_body(content(("application/wasm"), (Named = "application/json"), (Form = "multipart/form-data"))),
     responses((status = 200, description = "Done", body = PolicyReply))
 )]
 pub async fn push(State(admin): State<Arc<Admin>>, query: MaybeParams, headers: HeaderMap, body: Body) -> Answer {

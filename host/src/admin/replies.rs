@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use pointsman_core::cache::events::CacheSource;
 use pointsman_core::cluster::accounting::Estimate;
-use pointsman_core::decisions::{Case, DecisionDetail};
+use pointsman_core::decisions::{Case, Decision, DecisionDetail};
 use pointsman_core::fleet::Pool;
-use pointsman_core::policy::Kind;
+use pointsman_core::policy::{Kind, PolicySettings};
 use pointsman_core::routing::{FilterStatus, PolicyStatus};
 use pointsman_wasm::builtins;
 use serde::{Deserialize, Serialize};
-use serde_json::Number;
+use serde_json::{Map, Number, Value};
 use utoipa::ToSchema;
 
 pub use crate::control::{Replica, TrialStatus};
@@ -89,10 +89,36 @@ pub struct Decisions {
 pub struct Cases {
     pub version: u32,
     pub decisions: Vec<Case>,
+    /// Each long setting once, under the text that stands for it in the decisions.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    #[schema(value_type = Object)]
+    pub long_settings: Map<String, Value>,
 }
 
 impl Cases {
     pub const VERSION: u32 = 1;
+
+    pub fn of(decisions: &[Arc<Decision>]) -> Self {
+        let mut long_settings = Map::new();
+        for settings in decisions.iter().flat_map(|decision| decision.settings()) {
+            for (key, long) in settings.long() {
+                let shown = settings.shown()[key].as_str().unwrap_or_default();
+                long_settings.entry(shown).or_insert_with(|| long.value());
+            }
+        }
+        Self {
+            version: Self::VERSION,
+            decisions: decisions.iter().map(|decision| Case::of(decision)).collect(),
+            long_settings,
+        }
+    }
+
+    /// The settings of one of its decisions, with the long ones in full.
+    pub fn whole(&self, shown: &Map<String, Value>) -> PolicySettings {
+        let whole =
+            |value: &Value| value.as_str().and_then(|text| self.long_settings.get(text)).unwrap_or(value).clone();
+        PolicySettings::default().with(shown.iter().map(|(key, value)| (key.clone(), whole(value))))
+    }
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

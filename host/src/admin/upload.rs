@@ -1,17 +1,18 @@
 //! Reads what is pushed as a policy or a filter, and for which scope.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::Body;
+use anyhow::{Context, ensure};
+use axum::body::{Body, Bytes};
 use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use http::{HeaderMap, StatusCode, header};
 use pointsman_core::fleet::Pool;
-use pointsman_core::policy::{Deployment, Kind, Origin, Scope};
+use pointsman_core::policy::{Deployment, Kind, Origin, PolicySettings, Scope};
 use pointsman_core::routing::Rule;
 use pointsman_wasm::LoadError;
 use serde::Deserialize;
-use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
 
 use super::problem::UPLOAD_TIMEOUT;
@@ -20,7 +21,8 @@ use crate::config::source::PolicySource;
 use crate::control::{ChangeError, StoreError, open};
 use crate::net::ApiError;
 
-const MAX_JSON_BYTES: usize = 1 << 20;
+/// As much as a file of settings can have, and as much again.
+const MAX_JSON_BYTES: usize = 32 << 20;
 const MAX_MODEL_NAME_BYTES: usize = 512;
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -51,11 +53,21 @@ pub struct Named {
     name: Option<String>,
     #[serde(default)]
     #[schema(value_type = Option<Object>)]
-    settings: Option<Map<String, Value>>,
+    settings: Option<PolicySettings>,
     model: Option<String>,
     pool: Option<Pool>,
     /// For a filter: the scope's filter that it is to run before.
     before: Option<String>,
+}
+
+/// For settings that are too long for a query.
+#[derive(ToSchema)]
+pub struct Form {
+    #[schema(value_type = String, format = Binary)]
+    component: Bytes,
+    /// A JSON object
+    #[schema(value_type = Option<String>)]
+    settings: Option<Bytes>,
 }
 
 pub struct Upload {
@@ -116,27 +128,55 @@ pub async fn receive(
     body: Body,
 ) -> Result<Upload, ApiError> {
     let params = Params::of(query)?;
-    let says_wasm =
-        headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/wasm"));
+    let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let turn = admin.turns.pushes.clone().acquire_owned().await.map_err(refused)?;
     let limit = admin.runtime.limits().component_bytes;
-    let bytes = tokio::time::timeout(UPLOAD_TIMEOUT, crate::net::read_up_to(body, limit.max(MAX_JSON_BYTES))).await;
-    let bytes = bytes.map_err(|_| refused("the upload took too long"))??;
-    let bytes = bytes.ok_or_else(|| refused(LoadError::TooLarge(limit)))?;
-    // curl labels a body as a form unless told otherwise, so the bytes have the last word.
-    let (is_wasm, admin) = (says_wasm || bytes.starts_with(b"\0asm"), admin.clone());
+    let reading = crate::net::read_up_to(body, limit.saturating_add(MAX_JSON_BYTES));
+    let bytes =
+        tokio::time::timeout(UPLOAD_TIMEOUT, reading).await.map_err(|_| refused("the upload took too long"))??;
+    let bytes = Bytes::from(bytes.ok_or_else(|| refused(LoadError::TooLarge(limit)))?);
+    let form = match multer::parse_boundary(content_type) {
+        Ok(boundary) => Some(read_form(bytes.clone(), boundary).await.map_err(|cause| refused(format!("{cause:#}")))?),
+        // curl labels a body as a form unless told otherwise, so the bytes have the last word.
+        Err(_) if content_type.starts_with("application/wasm") || bytes.starts_with(b"\0asm") => {
+            Some(Form { component: bytes.clone(), settings: None })
+        }
+        Err(_) => None,
+    };
+    let admin = admin.clone();
     let load = move || {
         let _turn = turn;
-        if is_wasm { component(&admin, &params, &bytes) } else { named(&admin, kind, params, &bytes) }
+        match form {
+            Some(form) => component(&admin, kind, &params, &form),
+            None => named(&admin, kind, params, &bytes),
+        }
     };
     tokio::task::spawn_blocking(load).await.map_err(refused)?
 }
 
-fn component(admin: &Admin, params: &Params, bytes: &[u8]) -> Result<Upload, ApiError> {
+async fn read_form(body: Bytes, boundary: String) -> anyhow::Result<Form> {
+    let limit = multer::SizeLimit::new().for_field("settings", MAX_JSON_BYTES as u64);
+    let constraints = multer::Constraints::new().allowed_fields(vec!["component", "settings"]).size_limit(limit);
+    let body = futures_util::stream::iter([Ok::<_, Infallible>(body)]);
+    let mut parts = multer::Multipart::with_constraints(body, boundary, constraints);
+    let (mut component, mut settings) = (None, None);
+    while let Some(part) = parts.next_field().await? {
+        let field = if part.name() == Some("component") { &mut component } else { &mut settings };
+        ensure!(field.replace(part.bytes().await?).is_none(), "the form has a field twice");
+    }
+    Ok(Form { component: component.context("the form needs the field `component`")?, settings })
+}
+
+fn component(admin: &Admin, kind: Kind, params: &Params, form: &Form) -> Result<Upload, ApiError> {
     let scope = params.scope()?;
-    let settings = serde_json::from_str(params.settings.as_deref().unwrap_or("{}"));
+    let settings = match (&form.settings, &params.settings) {
+        (Some(_), Some(_)) => return Err(refused("give `settings` in the form or in the query, not in both")),
+        (Some(bytes), None) => encoding_rs::UTF_8.decode(bytes).0,
+        (None, text) => text.as_deref().unwrap_or("{}").into(),
+    };
+    let settings = serde_json::from_str(&settings);
     let settings = settings.map_err(|cause| refused(format!("`settings` must be a JSON object: {cause}")))?;
-    let program = admin.runtime.load(bytes).map_err(refused)?;
+    let program = admin.runtime.load(kind, &form.component).map_err(refused)?;
     let name = params.name.as_deref().filter(|name| !name.is_empty()).unwrap_or("custom");
     let deployment = Deployment::new(name, Origin::Pushed, program, settings);
     Ok(Upload { rule: Rule { scope, deployment }, before: params.before.clone() })
@@ -158,7 +198,7 @@ fn named(admin: &Admin, kind: Kind, params: Params, bytes: &[u8]) -> Result<Uplo
     let scope = Params { model: named.model.or(params.model), pool: named.pool.or(params.pool), ..params }.scope()?;
     let settings = named.settings.unwrap_or_default();
     let deployment = match (PolicySource::builtin(kind, &named.policy), admin.store.live(kind, &named.policy, &scope)) {
-        (Ok(source), _) => open(&admin.runtime, &source, settings).map_err(refused)?,
+        (Ok(source), _) => open(&admin.runtime, kind, &source, settings).map_err(refused)?,
         (Err(_), Some(live)) => live.with_settings(settings),
         (Err(unknown), None) => return Err(refused(unknown)),
     };

@@ -12,8 +12,8 @@ use super::workers::{Stream, Workers};
 const SIZES: [usize; 4] = [1 << 10, 48 << 10, 480 << 10, 4800 << 10];
 const CONNECTIONS: usize = 32;
 /// Short, since a shared machine's speed can halve from one second to the next.
-const RUN: Duration = Duration::from_millis(200);
-const RUNS: usize = 40;
+pub const RUN: Duration = Duration::from_millis(200);
+pub const RUNS: usize = 40;
 /// For figures that are all taken at the same time.
 const LONG_RUN: Duration = Duration::from_secs(5);
 const STREAMS: usize = 200;
@@ -33,14 +33,12 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
         // In turn, so that a slow spell of the machine falls on all of them. With the longest prompts a run takes seconds.
         for _ in 0..if size > 1 << 20 { RUNS / 8 } else { RUNS } {
             for (_, router, totals) in &mut routers {
-                let spent = saturate(router, &prompts, RUN).await?;
-                totals[column].cpu_us += spent.cpu_us;
-                totals[column].served += spent.served;
+                totals[column] += saturate(router, &prompts, RUN).await?;
             }
         }
     }
     for (subject, (idle_mib, router, totals)) in compared().zip(routers) {
-        let cells = totals.map(|spent| format!("{:.0}", spent.cpu_us / spent.served)).join(" | ");
+        let cells = totals.map(|spent| format!("{:.0}", spent.per_request())).join(" | ");
         println!("| {} | {cells} | {:.1} | {idle_mib:.0} |", subject.name, cpu_us_per_chunk(&router).await?);
     }
 
@@ -75,13 +73,19 @@ pub async fn behind_envoy(subjects: &[Subject; 2], workers: &Workers) -> anyhow:
     Ok(())
 }
 
-#[derive(Clone, Copy, Default)]
-struct Spent {
+#[derive(Clone, Copy, Default, derive_more::AddAssign)]
+pub struct Spent {
     cpu_us: f64,
     served: f64,
 }
 
-async fn saturate(router: &Running, prompts: &Prompts, time: Duration) -> anyhow::Result<Spent> {
+impl Spent {
+    pub fn per_request(self) -> f64 {
+        self.cpu_us / self.served
+    }
+}
+
+pub async fn saturate(router: &Running, prompts: &Prompts, time: Duration) -> anyhow::Result<Spent> {
     let before = router.process.cpu_us()?;
     let served = router.client.saturate(prompts, CONNECTIONS, time).await?;
     Ok(Spent { cpu_us: router.process.cpu_us()? - before, served })

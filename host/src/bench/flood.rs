@@ -93,7 +93,7 @@ fn measure(
 
 #[cfg(test)]
 mod tests {
-    use pointsman_core::policy::Origin;
+    use pointsman_core::policy::{Kind, Origin};
     use pointsman_wasm::{Limits, Runtime};
 
     use super::*;
@@ -101,8 +101,9 @@ mod tests {
     #[test]
     fn behind_fair_share_a_light_tenant_does_not_wait_for_a_flood_and_the_fleet_stays_busy() {
         let runtime = Runtime::new(Limits::default(), None).unwrap();
-        let [policy, filter] = ["least_wait", "fair_share"]
-            .map(|name| Deployment::new(name, Origin::Builtin, runtime.builtin(name).unwrap(), Default::default()));
+        let [policy, filter] = ["least_wait", "fair_share"].map(|name| {
+            Deployment::new(name, Origin::Builtin, runtime.builtin(Kind::Policy, name).unwrap(), Default::default())
+        });
         // The benchmark's fleets would take minutes without optimization.
         let shapes = [Shape { workers: 2, max_batch: 4, ..SHAPES[0] }, Shape { workers: 1, ..SHAPES[1] }];
         for shape in shapes {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use pointsman_core::cluster::settings::Settings;
 use pointsman_core::fleet::Pool;
-use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::request::Request;
 use pointsman_core::request::tenants::{Caller, Tenant};
 use pointsman_protocol::prompt::Route;
@@ -20,8 +20,8 @@ use crate::control::open;
 
 pub fn run() -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
-    let [policy, filter] =
-        [builtins::DEFAULT, "fair_share"].map(|name| open(&runtime, &PolicySource::Builtin(name), Default::default()));
+    let [policy, filter] = [builtins::DEFAULT, "fair_share"]
+        .map(|name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
     let (policy, filter) = (policy?, filter?);
     table("µs to place a request and release it, beside tenants at their caps", &["Tenants", "Held", "p50", "p99"]);
     for (tenants, held) in [(1, 0), (1, 3000), (3000, 3000)] {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use pointsman_core::policy::Kind;
 use pointsman_core::routing::Admission;
 use pointsman_sim::run::run;
 use pointsman_sim::trace::Row;
@@ -66,7 +67,7 @@ impl Mix {
     /// Without admission and with it.
     fn compare(&self, runtime: &Runtime, one_offs: usize, seed: u64) -> anyhow::Result<[Figures; 2]> {
         let [policy, filter] = [builtins::DEFAULT, builtins::ADMISSION]
-            .map(|name| open(runtime, &PolicySource::Builtin(name), Default::default()));
+            .map(|name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
         let (policy, filter, rows) = (policy?, filter?, self.rows(one_offs, seed));
         let measure = |admission| {
             let played = run(&self.setup, &rows, &Routing { admission, ..Routing::of(policy.clone()) }, 0, &|| {})?;

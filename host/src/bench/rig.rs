@@ -9,6 +9,7 @@ use pointsman_core::cluster::settings::Settings;
 use pointsman_core::fleet::{Pool, Worker, WorkerSpec};
 use pointsman_core::placement::Update;
 use pointsman_core::placement::reservation::Reservation;
+use pointsman_core::policy::Kind;
 use pointsman_core::request::tenants::Caller;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::Router;
@@ -17,7 +18,7 @@ use pointsman_core::scheduler::Submitted;
 use pointsman_core::types::Clock;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_wasm::Runtime;
-use serde_json::{Map, json};
+use serde_json::json;
 
 use super::workers::MODEL;
 use crate::config::source::PolicySource;
@@ -41,7 +42,7 @@ impl Rig {
             anyhow::Ok(worker)
         };
         let workers = (0..size).map(add).collect::<Result<_, _>>()?;
-        let deployment = open(runtime, &policy.parse::<PolicySource>()?, Map::new())?;
+        let deployment = open(runtime, Kind::Policy, &policy.parse::<PolicySource>()?, Default::default())?;
         Ok(Self { router: Router::new(cluster, metrics.clone(), 1, Rules::with_policy(deployment))?, workers, metrics })
     }
 

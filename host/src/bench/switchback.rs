@@ -51,7 +51,7 @@ fn drifting(workers: usize, duration_ms: f64, seed: u64) -> Vec<Row> {
 
 #[cfg(test)]
 mod tests {
-    use pointsman_core::policy::Origin;
+    use pointsman_core::policy::{Kind, Origin};
     use pointsman_core::routing::trial::{Measure, TrialVerdict};
     use pointsman_wasm::{Limits, Runtime};
 
@@ -61,8 +61,9 @@ mod tests {
     #[test]
     fn under_a_drifting_load_a_trial_finds_round_robin_worse_and_a_policy_no_different_from_itself() {
         let runtime = Runtime::new(Limits::default(), None).unwrap();
-        let [least_wait, round_robin] = ["least_wait", "round_robin"]
-            .map(|name| Deployment::new(name, Origin::Builtin, runtime.builtin(name).unwrap(), Default::default()));
+        let [least_wait, round_robin] = ["least_wait", "round_robin"].map(|name| {
+            Deployment::new(name, Origin::Builtin, runtime.builtin(Kind::Policy, name).unwrap(), Default::default())
+        });
         let plan = Plan::new(Plan::DEFAULT_BLOCK_SECS, Plan::DEFAULT_BLOCKS, Measure::Total, 1).unwrap();
         let verdict = |candidate| trial(2, [&least_wait, candidate], plan).unwrap().verdict;
         assert_eq!([verdict(&round_robin), verdict(&least_wait)], [TrialVerdict::Worse, TrialVerdict::Inconclusive]);

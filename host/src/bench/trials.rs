@@ -1,5 +1,6 @@
 //! How often a trial's verdict is right, in simulation.
 
+use pointsman_core::policy::Kind;
 use pointsman_core::routing::trial::{Measure, Plan, TrialVerdict};
 use pointsman_wasm::{Limits, Runtime, builtins};
 use rayon::prelude::*;
@@ -14,7 +15,7 @@ const VERDICTS: [TrialVerdict; 4] =
 
 pub fn run(seeds: u64) -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
-    let builtin = |name| open(&runtime, &PolicySource::Builtin(name), Default::default());
+    let builtin = |name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
     let live = builtin(builtins::DEFAULT)?;
     let columns = ["Candidate", "Blocks", "Better", "Inconclusive", "Worse", "Aborted"];
     table(&format!("Verdicts of {seeds} trials against `least_wait`, in simulation"), &columns);

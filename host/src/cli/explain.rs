@@ -47,6 +47,7 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
                 page.line("");
             }
             summary(page, &decision.summary, &decision.filters);
+            page.quote(decision.reason.as_deref().unwrap_or_default());
             decision.model.iter().for_each(|row| model(page, row));
             decision.session.iter().for_each(|row| session(page, row));
             decision.filters.iter().for_each(|row| filter(page, row, args.all));
@@ -114,12 +115,13 @@ fn session(page: &mut Page, SessionRow { earlier_turns, pause_ms, resident_ms }:
     page.line(format!("Session: turn {}{pause}; {resident}", earlier_turns + 1));
 }
 
-fn filter(page: &mut Page, FilterRow { filter, verdict, line, removed }: &FilterRow, all: bool) {
+fn filter(page: &mut Page, FilterRow { filter, verdict, reason, line, removed }: &FilterRow, all: bool) {
     let shown = if all { removed.len() } else { removed.len().min(SHOWN_CANDIDATES) };
     let which = if removed.is_empty() { String::new() } else { format!("; removed {}", removed[..shown].join(", ")) };
     let more = if shown < removed.len() { format!(" and {} more", removed.len() - shown) } else { String::new() };
     let why = line.as_ref().map(|line| format!(", waiting for {line}")).unwrap_or_default();
     page.line(format!("Filter {filter}: {verdict}{why}{which}{more}"));
+    page.quote(reason.as_deref().unwrap_or_default());
 }
 
 fn candidates(page: &mut Page, candidates: &[CandidateRow], all: bool) {

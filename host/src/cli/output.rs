@@ -6,7 +6,7 @@ use pointsman_protocol::text::printable;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-#[derive(Default)]
+#[derive(Default, derive_more::Display)]
 pub struct Page(String);
 
 impl Page {
@@ -48,6 +48,11 @@ impl Page {
             _ => Ok(()),
         }
     }
+}
+
+/// A policy's traceback keeps its lines; nothing else of a terminal is at its command.
+pub fn print_error(error: &anyhow::Error) {
+    format!("error: {error:#}").lines().for_each(|line| eprintln!("{}", printable(line)));
 }
 
 /// A value for people: a string bare, a number short, and nothing as a dash.

@@ -1,6 +1,5 @@
 //! `pointsman policy`: write a policy, try it, and change what a running gateway routes with.
 
-mod check;
 mod live;
 mod new;
 mod publish;
@@ -9,6 +8,7 @@ mod replay;
 use clap::Subcommand;
 use pointsman_core::policy::Kind;
 
+use super::check;
 use super::client::AdminOptions;
 use super::push::{PushArgs, ShadowArgs, Target, UndoArgs};
 use super::trial::{self, TrialArgs};

@@ -1,19 +1,24 @@
 //! What the commands for policies and for filters share: naming a scope, and uploading a component.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::Args;
-use http::{Method, header};
+use http::Method;
 use pointsman_core::policy::Kind;
+use pointsman_protocol::text::printable;
 use reqwest::RequestBuilder;
+use reqwest::multipart::{Form, Part};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::{AdminOptions, Client};
-use super::output::Page;
+use super::output::{Page, print_error};
+use super::project::{self, Sources};
 use super::settings::Settings;
-use super::{rollout, shadow};
+use super::{check, rollout, shadow};
+use crate::config::options::SandboxOptions;
 use crate::config::source::PolicySource;
 use crate::files::read_bounded;
 
@@ -51,12 +56,15 @@ pub struct PushArgs {
     /// Return only when every replica that shares the policy runs it, or name those that do not
     #[arg(long, conflicts_with = "shadow")]
     wait: bool,
+    /// Push again whenever the project, the file or a setting's file is saved, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
 }
 
 #[derive(Args)]
 pub struct Upload {
-    /// A built-in, a .wasm file, or the name of a live one to start again with these settings
-    #[arg(value_name = "NAME|FILE")]
+    /// A built-in, a .wasm file, a project to build and check, or the name of a live one to start again with these settings
+    #[arg(value_name = "NAME|FILE|DIR")]
     policy: String,
     #[command(flatten)]
     settings: Settings,
@@ -65,6 +73,8 @@ pub struct Upload {
     name: Option<String>,
     #[command(flatten)]
     pub target: Target,
+    #[command(flatten, next_help_heading = "Checking a project")]
+    sandbox: SandboxOptions,
 }
 
 impl Target {
@@ -76,6 +86,25 @@ impl Target {
 impl PushArgs {
     /// `describe` lays out the answer to a push that goes live.
     pub async fn run<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        query: &[(&str, String)],
+        describe: fn(&mut Page, T),
+    ) -> anyhow::Result<()> {
+        if !self.watch {
+            return self.push(kind, query, describe).await;
+        }
+        let mut sources = self.upload.sources(kind)?;
+        loop {
+            if let Err(error) = self.push(kind, query, describe).await {
+                print_error(&error);
+            }
+            eprintln!("Watching for changes. Ctrl-C ends this, and leaves the {kind} as it is.");
+            eprintln!("\n{} has changed.", printable(&sources.changed().await?.to_string_lossy()));
+        }
+    }
+
+    async fn push<T: DeserializeOwned>(
         &self,
         kind: Kind,
         query: &[(&str, String)],
@@ -125,23 +154,43 @@ async fn report<T: DeserializeOwned>(
 }
 
 impl Upload {
+    /// The file or the project that it names. A built-in's name comes first.
+    fn path(&self, kind: Kind) -> Option<PathBuf> {
+        match PolicySource::parse(kind, &self.policy) {
+            Ok(source) => source.file().map(Path::to_owned),
+            Err(_) => Some(PathBuf::from(&self.policy)).filter(|path| project::is_project(path)),
+        }
+    }
+
+    fn sources(&self, kind: Kind) -> anyhow::Result<Sources> {
+        let roots: Vec<_> = self.settings.given().files().map(Path::to_owned).chain(self.path(kind)).collect();
+        ensure!(!roots.is_empty(), "--watch needs a project, a .wasm file or --set KEY=@FILE");
+        Sources::new(roots)
+    }
+
     /// Sends it to the route for its kind, or to one under that. Returns the gateway's answer.
     pub async fn send(&self, kind: Kind, under: Option<&str>, query: &[(&str, String)]) -> anyhow::Result<Value> {
         let Self { policy, name, target, .. } = self;
-        let (client, settings) = (target.admin.client()?, Value::Object(self.settings.object()));
+        let (client, settings) = (target.admin.client()?, self.settings.given().read()?);
+        // A refusal in mid-upload would show only as a broken connection, and a build would have been for nothing.
+        client.send(target.request(&client, Method::GET, &["policy"])).await?;
+
         let top = kind.to_string();
         let route: Vec<_> = [&*top].into_iter().chain(under).collect();
         let request = target.request(&client, Method::PUT, &route).query(query).timeout(PUSH_TIMEOUT);
-        let request = if let Ok(source @ PolicySource::File(_)) = PolicySource::parse(kind, policy) {
-            let bytes = read_bounded(Path::new(policy), MAX_FILE_BYTES)?;
-            // A refusal in mid-upload would show only as a broken connection.
-            client.send(target.request(&client, Method::GET, &["policy"])).await?;
-            let query = [("name", name.clone().unwrap_or_else(|| source.name())), ("settings", settings.to_string())];
-            request.query(&query).header(header::CONTENT_TYPE, "application/wasm").body(bytes)
-        } else {
-            request.json(&json!({"policy": policy, "name": name, "settings": settings}))
+        let Some(mut file) = self.path(kind) else {
+            return client
+                .send(request.json(&json!({"policy": policy, "name": name, "settings": settings.whole()})))
+                .await;
         };
-        client.send(request).await
+        if file.is_dir() {
+            file = project::build(&file, kind)?;
+            check::briefly(&self.sandbox, kind, &file, settings.clone())?;
+        }
+        let component = Part::bytes(read_bounded(&file, MAX_FILE_BYTES)?);
+        let form = Form::new().part("component", component).text("settings", settings.json());
+        let name = name.clone().unwrap_or_else(|| PolicySource::File(file).name());
+        client.send(request.query(&[("name", name)]).multipart(form)).await
     }
 }
 

@@ -15,13 +15,14 @@ use serde_json::{Map, Value, json};
 use super::simulate::scenario::{Scenario, ScenarioArgs};
 use super::simulate::{RUNS, outputs};
 use crate::app::logging;
+use crate::config::settings::Given;
 
 const TRIALS_PER_SETTING: usize = 24;
 const MAX_SETTINGS: usize = 32;
 
 #[derive(Args)]
 pub struct TuneArgs {
-    /// A setting to search, as KEY=LOW..HIGH or KEY=A,B,C; a filter's is FILTER.KEY; repeatable
+    /// A setting to search, as KEY=LOW..HIGH or KEY=A,B,C; a filter's is FILTER.KEY, and a member of one KEY.MEMBER; repeatable
     #[arg(long, required = true, num_args = 1.., value_name = "KEY=LOW..HIGH")]
     vary: Vec<Vary>,
     /// How many simulations the search may run [default: 24, and 24 more for each setting]
@@ -101,17 +102,23 @@ fn flags(routing: &Routing) -> String {
             _ => [format!("--{kind}"), source(it)],
         });
         let text = |value: &Value| {
-            value.as_str().filter(|it| it.parse::<Value>().is_err()).map_or_else(|| value.to_string(), str::to_owned)
+            value
+                .as_str()
+                .filter(|text| Given::parse(text) == Given::Value(value.clone()))
+                .map_or_else(|| value.to_string(), str::to_owned)
         };
         words.extend(
-            it.settings.iter().flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
+            it.settings
+                .whole()
+                .iter()
+                .flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
         );
     }
     words.into_iter().map(|word| shell_escape::unix::escape(word.into())).collect::<Vec<_>>().join(" ")
 }
 
 fn toml(routing: &Routing) -> Result<String> {
-    let mut entries = vec![json!({"policy": source(&routing.policy), "settings": routing.policy.settings})];
+    let mut entries = vec![json!({"policy": source(&routing.policy), "settings": routing.policy.settings.whole()})];
     for (scope, it) in filters(routing) {
         let model = if let Scope::Model(model) = scope { json!(model) } else { Value::Null };
         let at = entries.iter().position(|entry| entry["model"] == model).unwrap_or_else(|| {
@@ -119,7 +126,7 @@ fn toml(routing: &Routing) -> Result<String> {
             entries.len() - 1
         });
         let mut all = entries[at]["filters"].as_array().cloned().unwrap_or_default();
-        all.push(json!({"filter": source(it), "name": it.name, "settings": it.settings}));
+        all.push(json!({"filter": source(it), "name": it.name, "settings": it.settings.whole()}));
         entries[at]["filters"] = all.into();
     }
     let line = |(key, value): (&String, &Value)| Ok(format!("{key} = {}\n", toml::Value::try_from(value)?));

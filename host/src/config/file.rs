@@ -13,13 +13,14 @@ use anyhow::{Context, anyhow, bail, ensure};
 use pointsman_core::fleet::Alias;
 use pointsman_protocol::gauges::Selector;
 use pointsman_protocol::text::{clip, nearest};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::entry::WorkerEntry;
 use super::layer::{self, Flag, Layer};
 use super::sections::Sections;
+use super::settings::{Given, json_or_text};
 use super::source::{HubId, PolicySource, TokenizerSource};
 use super::tenants::TenantEntry;
 use super::values::{self, Pair};
@@ -129,11 +130,6 @@ impl Key<'_> {
         self.value.get_ref().as_str().with_context(|| format!("{}: expected a string", self.place))
     }
 
-    fn settings(&self) -> anyhow::Result<Map<String, Value>> {
-        let Value::Object(settings) = self.json()? else { bail!("{}: expected a table", self.place) };
-        Ok(settings)
-    }
-
     fn model(&self) -> anyhow::Result<&str> {
         let model = self.string()?.trim();
         ensure!(!model.is_empty() && !model.contains('='), "{}: expected a name without `=`", self.place);
@@ -172,6 +168,11 @@ impl Reader {
     /// Not through symlinks, whose targets change with each version of a Kubernetes ConfigMap.
     fn beside(&self, path: &str) -> PathBuf {
         self.file.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    fn settings(&self, key: &Key<'_>) -> anyhow::Result<Vec<(String, Given)>> {
+        let Value::Object(settings) = key.json()? else { bail!("{}: expected a table", key.place) };
+        Ok(settings.into_iter().map(|(name, value)| (name, Given::in_config(value, &self.beside("")))).collect())
     }
 
     /// In the order of the file.
@@ -248,6 +249,9 @@ impl Reader {
             Some((model, source)) if flag.holds::<(String, TokenizerSource)>() => {
                 format!("{model}={}", self.tokenizer_source(source))
             }
+            Some((key, text)) if takes_settings(flag) => {
+                format!("{key}={}", Given::in_config(json_or_text(text), &self.beside("")))
+            }
             _ => value.to_owned(),
         }
     }
@@ -268,6 +272,10 @@ impl Reader {
     }
 }
 
+fn takes_settings(flag: Flag) -> bool {
+    flag.holds::<(String, Given)>() || flag.holds::<(String, String, Given)>()
+}
+
 /// The values that would follow the flag on a command line.
 fn flag_values(flag: Flag, value: Value) -> anyhow::Result<Vec<String>> {
     let item = |value: &Value| {
@@ -283,7 +291,7 @@ fn flag_values(flag: Flag, value: Value) -> anyhow::Result<Vec<String>> {
         || flag.holds::<(String, TokenizerSource)>();
     match value {
         Value::Array(items) if flag.takes_many() => items.iter().map(item).collect(),
-        Value::Object(pairs) if flag.holds::<(String, Value)>() || flag.holds::<(String, String, Value)>() => {
+        Value::Object(pairs) if takes_settings(flag) => {
             Ok(pairs.iter().map(|(name, value)| format!("{name}={value}")).collect())
         }
         Value::Object(pairs) if takes_pairs => {

@@ -16,12 +16,12 @@ use http::HeaderName;
 pub use picker::PickerOptions;
 use pointsman_core::fleet::MAX_RANKS;
 use pointsman_wasm::{Limits, Runtime, builtins};
-use serde_json::Value;
 pub use sessions::{SessionAdmission, SessionOptions};
 pub use sources::{DiscoveryOptions, GaugeOptions, KvEventOptions, RegistryOptions, ReplicaOptions, TokenOptions};
 pub use telemetry::{LogLevel, LogOptions, RecordOptions, TraceOptions};
 pub use tenants::TenantOptions;
 
+use super::settings::Given;
 use super::source::PolicySource;
 use super::values::{model_policy, model_setting, pair, path, policy, seconds, seconds_or_zero, setting, size};
 
@@ -142,25 +142,25 @@ pub struct PolicyOptions {
     pub policy: PolicySource,
     /// A setting for that policy; repeatable
     #[arg(long, value_parser = setting, value_name = "KEY=VALUE")]
-    pub policy_set: Vec<(String, Value)>,
+    pub policy_set: Vec<(String, Given)>,
     /// The policy of one model; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_policy, value_name = "MODEL=POLICY")]
     pub model_policy: Vec<(String, PolicySource)>,
     /// A setting for such a policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_setting, value_name = "MODEL:KEY=VALUE")]
-    pub model_policy_set: Vec<(String, String, Value)>,
+    pub model_policy_set: Vec<(String, String, Given)>,
     /// The policy of the prefill pool, if not --policy
     #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub prefill_policy: Option<PolicySource>,
     /// A setting for that policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
-    pub prefill_policy_set: Vec<(String, Value)>,
+    pub prefill_policy_set: Vec<(String, Given)>,
     /// The policy of the decode pool, if not --policy
     #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub decode_policy: Option<PolicySource>,
     /// A setting for that policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
-    pub decode_policy_set: Vec<(String, Value)>,
+    pub decode_policy_set: Vec<(String, Given)>,
     /// What becomes of a request when the policy fails
     #[arg(
         long,

@@ -7,11 +7,12 @@ use pointsman_core::fleet::{Address, Census, Pool, WorkerSpec};
 use pointsman_core::policy::{Kind, Scope};
 use pointsman_core::routing::MAX_SCOPES;
 use pointsman_protocol::text::{clip, printable};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::about::about;
 use super::entry::{WorkerDefaults, check_pool};
 use super::options::{FaultOptions, PolicyOptions, WorkerOptions};
+use super::settings::{Given, GivenSettings};
 use super::source::PolicySource;
 
 /// The flags that stand for a built-in's setting: flag, policy and key.
@@ -52,12 +53,13 @@ pub struct PolicySpec {
     pub name: String,
     pub scope: Scope,
     pub source: PolicySource,
-    pub settings: Map<String, Value>,
+    pub settings: GivenSettings,
 }
 
 impl PolicySpec {
     pub fn new(kind: Kind, scope: Scope, source: PolicySource) -> Self {
-        Self { kind, name: String::new(), scope, source: source.clone(), settings: Map::new() }.called(&source.name())
+        Self { kind, name: String::new(), scope, source: source.clone(), settings: GivenSettings::default() }
+            .called(&source.name())
     }
 
     /// Short enough that a number can be added, and the name stay its own.
@@ -65,7 +67,7 @@ impl PolicySpec {
         Self { name: clip(&printable(name), 56).to_owned(), ..self }
     }
 
-    pub fn set(&mut self, settings: impl IntoIterator<Item = (String, Value)>) {
+    pub fn set(&mut self, settings: impl IntoIterator<Item = (String, Given)>) {
         // Only a built-in's keys are known to be in lower case with underscores.
         let is_builtin = matches!(self.source, PolicySource::Builtin(_));
         let spell = |key: String| if is_builtin { key.to_lowercase().replace('-', "_") } else { key };

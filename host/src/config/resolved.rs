@@ -17,6 +17,7 @@ use super::options::Flags;
 use super::plan::{PolicySpec, is_reloaded, pool_flag};
 use super::rate_limits::RateLimits;
 use super::sections::{self, Sections, policy_flag};
+use super::settings::Given;
 use super::source::PolicySource;
 use super::tenants::{self, TenantEntry};
 use super::{filters, models, peer_flags, peers};
@@ -158,7 +159,7 @@ impl Options {
         let settings = self.rate_limits()?.settings;
         if !settings.is_empty() {
             let mut spec = PolicySpec::new(Kind::Filter, Scope::Default, rate_limit);
-            spec.set(settings);
+            spec.set(settings.into_iter().map(|(key, value)| (key, Given::Value(value))));
             filters.insert(0, spec);
         }
         specs.extend(filters::with_unique_names(filters)?);

@@ -6,13 +6,13 @@ use anyhow::bail;
 use clap::{ArgMatches, FromArgMatches};
 use pointsman_core::fleet::Pool;
 use pointsman_core::policy::{Kind, Scope};
-use serde_json::Value;
 
 use super::about::about;
 use super::filters;
 use super::layer::{self, Setting};
 use super::options::{PolicyOptions, TokenOptions};
 use super::plan::{PolicySpec, Tuning, check_scope_count};
+use super::settings::Given;
 use super::source::PolicySource;
 
 #[derive(Clone, Default)]
@@ -32,7 +32,7 @@ pub struct PolicyEntry {
     /// The variable, or the file and line, that gives `source`.
     pub place: Option<String>,
     pub name: Option<String>,
-    pub settings: Vec<(String, Value)>,
+    pub settings: Vec<(String, Given)>,
 }
 
 /// The flag that names a scope's policy. All models share one.
@@ -87,7 +87,7 @@ impl Sections {
     fn amend(&self, mut spec: PolicySpec) -> PolicySpec {
         for tuning in &self.tuning {
             if spec.source == PolicySource::Builtin(tuning.policy) {
-                spec.set([(tuning.key.to_owned(), tuning.value.clone())]);
+                spec.set([(tuning.key.to_owned(), Given::Value(tuning.value.clone()))]);
             }
         }
         let Some(entry) = self.policies.get(&spec.scope) else { return spec };

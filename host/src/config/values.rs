@@ -10,6 +10,7 @@ use pointsman_protocol::gauges::Selector;
 use serde_json::Value;
 
 use super::peer_flags;
+use super::settings::Given;
 use super::source::PolicySource;
 
 /// About 30 years: as good as no limit, and safe to add to the present.
@@ -46,19 +47,13 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
     Ok((key.trim().to_owned(), value.to_owned()))
 }
 
-/// A policy's setting. The value is JSON when it reads as JSON, and otherwise a string.
-pub fn setting(text: &str) -> Result<(String, Value), String> {
-    let (key, value) = pair(text)?;
-    let value = match value.trim() {
-        "True" | "TRUE" => true.into(),
-        "False" | "FALSE" => false.into(),
-        trimmed => serde_json::from_str(trimmed).unwrap_or(Value::String(value)),
-    };
-    Ok((key, value))
+/// A policy's setting. The value is JSON when it reads as JSON, a file after `@`, and otherwise a string.
+pub fn setting(text: &str) -> Result<(String, Given), String> {
+    pair(text).map(|(key, value)| (key, Given::parse(&value)))
 }
 
 /// A setting for one model's policy. Models' names have colons more often than settings' do.
-pub fn model_setting(text: &str) -> Result<(String, String, Value), String> {
+pub fn model_setting(text: &str) -> Result<(String, String, Given), String> {
     let (name, value) = setting(text)?;
     let (model, key) = name.rsplit_once(':').ok_or("expected MODEL:KEY=VALUE")?;
     Ok((model.to_owned(), key.to_owned(), value))

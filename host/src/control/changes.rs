@@ -125,7 +125,7 @@ impl Editor<'_> {
         let siblings =
             self.configured.iter().filter(|own| own.place.scope == place.scope && own.place.kind() == Kind::Filter);
         let siblings = siblings.filter(|own| place.instead_of.is_some() && !own.is_subject_of(&place));
-        let beside = siblings.filter(|_| matches!(action, Action::Run(_))).map(|own| own.spec.content()).collect();
+        let beside = siblings.filter(|_| matches!(action, Action::Run(_))).map(|own| own.content.clone()).collect();
         self.record.pushes.push(Push { id, place, action, over, replaces, position, beside, is_brought: false });
         self.forget_old_removals();
         id

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pointsman_core::policy::{Kind, Scope};
+use pointsman_core::policy::{Deployment, Kind, PolicySettings, Scope};
 
 use super::record::{Action, Anchor, Place, Push, Record};
 use super::spec::{Fingerprint, Spec};
@@ -18,17 +18,26 @@ pub struct Configured {
     pub place: Place,
     pub spec: Arc<Spec>,
     pub fingerprint: Fingerprint,
+    /// The same for all that run the same.
+    pub content: Fingerprint,
+    settings: PolicySettings,
 }
 
 impl Configured {
-    pub fn new(place: Place, spec: Arc<Spec>) -> Self {
-        Self { fingerprint: spec.fingerprint(&spec.name), place, spec }
+    pub fn new(place: Place, deployment: &Deployment) -> Self {
+        let (spec, settings) = (Spec::of(deployment), deployment.settings.clone());
+        let [fingerprint, content] = [&spec.name, ""].map(|name| spec.fingerprint(name, &settings));
+        Self { place, spec, fingerprint, content, settings }
+    }
+
+    fn fingerprint_as(&self, name: &str) -> Fingerprint {
+        if *self.spec.name == *name { self.fingerprint.clone() } else { self.spec.fingerprint(name, &self.settings) }
     }
 
     /// Whether it is the filter that the pushes of that place replace or remove.
     pub fn is_subject_of(&self, place: &Place) -> bool {
         let is_namesake = self.place.scope == place.scope && stem(&self.place) == stem(place);
-        is_namesake && place.instead_of.as_ref().is_some_and(|old| *old == self.spec.fingerprint(place.name()))
+        is_namesake && place.instead_of.as_ref().is_some_and(|old| *old == self.fingerprint_as(place.name()))
     }
 }
 
@@ -180,7 +189,7 @@ impl<'a> View<'a> {
             None => namesake.filter(|_| place.kind() == Kind::Policy),
             Some(_) => namesake.into_iter().chain(configured).find(|own| own.is_subject_of(place)),
         };
-        let was_there = |other: &Configured| pushes.iter().any(|push| push.beside.contains(&other.spec.content()));
+        let was_there = |other: &Configured| pushes.iter().any(|push| push.beside.contains(&other.content));
         let is_vacated = place.instead_of.is_some() && own.is_none() && namesake.is_none_or(was_there);
         Self { place, pushes, own, is_vacated }
     }

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::bail;
-use pointsman_core::policy::{Deployment, Origin};
+use anyhow::{Context, bail};
+use pointsman_core::policy::{Deployment, Kind, Origin, PolicySettings};
 use pointsman_core::routing::Admission;
 use pointsman_wasm::{LoadError, Runtime, builtins};
-use serde_json::{Map, Value};
 use tokio::task::spawn_blocking;
 
 use super::record::Place;
@@ -24,16 +23,21 @@ pub struct Loader {
     pub registry: Arc<Registry>,
 }
 
-/// For a built-in or a file. Blocks while it reads and compiles.
-pub fn open(runtime: &Runtime, source: &PolicySource, settings: Map<String, Value>) -> anyhow::Result<Arc<Deployment>> {
+/// For a built-in or a file. `kind` matters only if that is of both kinds. Blocks while it reads and compiles.
+pub fn open(
+    runtime: &Runtime,
+    kind: Kind,
+    source: &PolicySource,
+    settings: PolicySettings,
+) -> anyhow::Result<Arc<Deployment>> {
     let (origin, program) = match source {
-        PolicySource::Builtin(name) => (Origin::Builtin, runtime.builtin(name)?),
+        PolicySource::Builtin(name) => (Origin::Builtin, runtime.builtin(kind, name)?),
         PolicySource::File(path) => {
             let limit = runtime.limits().component_bytes;
             if path.metadata().is_ok_and(|file| file.len() > limit as u64) {
                 bail!(LoadError::TooLarge(limit));
             }
-            (Origin::File(path.clone()), runtime.load(&read_bounded(path, limit as u64)?)?)
+            (Origin::File(path.clone()), runtime.load(kind, &read_bounded(path, limit as u64)?)?)
         }
         PolicySource::Oci(_) => {
             bail!(
@@ -44,25 +48,31 @@ pub fn open(runtime: &Runtime, source: &PolicySource, settings: Map<String, Valu
     Ok(Deployment::new(&source.name(), origin, program, settings))
 }
 
+/// Likewise, with the settings' files.
+pub fn open_spec(runtime: &Runtime, spec: &PolicySpec) -> anyhow::Result<Arc<Deployment>> {
+    let opened = spec.settings.read().and_then(|settings| open(runtime, spec.kind, &spec.source, settings));
+    Ok(opened.with_context(|| spec.describe())?.renamed(&spec.name))
+}
+
 /// None if it is off. Blocks while it compiles.
 pub fn admission(runtime: &Runtime, when: SessionAdmission) -> anyhow::Result<Option<Admission>> {
     if when == SessionAdmission::Off {
         return Ok(None);
     }
-    let filter = open(runtime, &PolicySource::Builtin(builtins::ADMISSION), Map::new())?;
+    let filter = open(runtime, Kind::Filter, &PolicySource::Builtin(builtins::ADMISSION), PolicySettings::default())?;
     Ok(Some(Admission::new(&filter, when == SessionAdmission::On)))
 }
 
 /// The filter that runs for a tenant that has a limit. Blocks while it compiles.
 pub fn limits(runtime: &Runtime) -> anyhow::Result<Arc<Deployment>> {
-    open(runtime, &PolicySource::Builtin(builtins::LIMITS), Map::new())
+    open(runtime, Kind::Filter, &PolicySource::Builtin(builtins::LIMITS), PolicySettings::default())
 }
 
 pub fn place_of(spec: &PolicySpec) -> Place {
     Place::new(spec.scope.clone(), spec.kind, &spec.name)
 }
 
-/// The file or the tag that the spec names has changed.
+/// A file or the tag that the spec names has changed.
 pub async fn replace_configured(
     store: &Arc<Store>,
     spec: &PolicySpec,

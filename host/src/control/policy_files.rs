@@ -9,7 +9,7 @@ use pointsman_core::types::Clock;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::loader::{Loader, limits, open, place_of, replace_configured};
+use super::loader::{Loader, limits, open_spec, place_of, replace_configured};
 use super::pulled::Pulled;
 use super::record::Place;
 use super::store::Store;
@@ -23,33 +23,44 @@ use crate::tasks::Tasks;
 pub struct Loaded {
     pub spec: PolicySpec,
     pub deployment: Arc<Deployment>,
-    follow: Follow,
-}
-
-enum Follow {
-    Nothing,
-    /// Watched since before it was read.
-    File(FileWatch),
-    Registry(Box<Pulled>),
+    /// Its own file and those of its settings, watched since before they were read.
+    files: FileWatch,
+    pulled: Option<Box<Pulled>>,
 }
 
 impl Loader {
     pub async fn load(&self, spec: PolicySpec) -> anyhow::Result<Loaded> {
-        let follow = match &spec.source {
-            PolicySource::Builtin(_) => Follow::Nothing,
-            PolicySource::File(path) => Follow::File(FileWatch::new([path])),
-            PolicySource::Oci(reference) => {
-                let pulled = Pulled::pull(self, &spec, reference).await.with_context(|| spec.describe())?;
-                return Ok(Loaded {
-                    deployment: pulled.deployment.clone(),
-                    follow: Follow::Registry(pulled.into()),
-                    spec,
-                });
-            }
-        };
-        let (runtime, source, settings) = (self.runtime.clone(), spec.source.clone(), spec.settings.clone());
-        let deployment = spawn_blocking(move || open(&runtime, &source, settings)).await?;
-        Ok(Loaded { deployment: deployment.with_context(|| spec.describe())?.renamed(&spec.name), spec, follow })
+        // A pipe can be read only once.
+        let files = FileWatch::new(spec.settings.files().filter(|path| path.is_file()).chain(spec.source.file()));
+        if let PolicySource::Oci(reference) = &spec.source {
+            let pulled = Pulled::pull(self, &spec, reference).await.with_context(|| spec.describe())?;
+            return Ok(Loaded { spec, deployment: pulled.deployment.clone(), files, pulled: Some(pulled.into()) });
+        }
+        let runtime = self.runtime.clone();
+        spawn_blocking(move || Ok(Loaded { deployment: open_spec(&runtime, &spec)?, spec, files, pulled: None }))
+            .await?
+    }
+}
+
+impl Loaded {
+    /// Returns when one of its files has changed, and follows its tag meanwhile.
+    async fn changed(&mut self, store: &Arc<Store>, metrics: &Metrics) {
+        let Some(pulled) = &mut self.pulled else { return self.files.changed().await };
+        tokio::select! {
+            () = self.files.changed() => {}
+            () = pulled.follow(store, metrics) => {}
+        }
+        self.deployment = pulled.deployment.clone();
+    }
+
+    async fn reload(&mut self, loader: &Loader, store: &Arc<Store>) -> anyhow::Result<()> {
+        let new = loader.load(self.spec.clone()).await?;
+        // A ConfigMap is replaced whole when any one of its files changes.
+        if !new.deployment.is_same_as(&self.deployment) {
+            replace_configured(store, &new.spec, new.deployment.clone()).await.with_context(|| new.spec.describe())?;
+            *self = new;
+        }
+        Ok(())
     }
 }
 
@@ -97,34 +108,17 @@ impl PolicyFiles {
     }
 
     /// For a policy that is live already.
-    pub fn watch(&mut self, Loaded { spec, deployment, follow }: Loaded) {
+    pub fn watch(&mut self, mut loaded: Loaded) {
         let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
-        let (place, sha256) = (place_of(&spec), deployment.program.sha256().to_owned());
+        let place = place_of(&loaded.spec);
         let follow = async move {
-            match follow {
-                Follow::Nothing => {}
-                Follow::File(watch) => follow_file(&loader, &store, &spec, watch, sha256).await,
-                Follow::Registry(pulled) => pulled.follow(&store, &metrics).await,
+            loop {
+                loaded.changed(&store, &metrics).await;
+                if let Err(cause) = loaded.reload(&loader, &store).await {
+                    tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
+                }
             }
         };
         self.watchers.insert(place, self.tasks.spawn_job("policy source", follow));
-    }
-}
-
-async fn follow_file(loader: &Loader, store: &Arc<Store>, spec: &PolicySpec, mut watch: FileWatch, mut sha256: String) {
-    loop {
-        watch.changed().await;
-        let reload = async {
-            let deployment = loader.load(spec.clone()).await?.deployment;
-            // A ConfigMap is replaced whole when any one of its files changes.
-            if deployment.program.sha256() != sha256 {
-                replace_configured(store, spec, deployment.clone()).await.with_context(|| spec.describe())?;
-                deployment.program.sha256().clone_into(&mut sha256);
-            }
-            anyhow::Ok(())
-        };
-        if let Err(cause) = reload.await {
-            tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
-        }
     }
 }

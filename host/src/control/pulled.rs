@@ -56,7 +56,8 @@ impl Pulled {
         Ok(Self { loader, spec, reference, deployment, tried, is_shelved: true })
     }
 
-    pub async fn follow(mut self, store: &Arc<Store>, metrics: &Metrics) {
+    /// Never returns.
+    pub async fn follow(&mut self, store: &Arc<Store>, metrics: &Metrics) {
         let (warnings, mut looked) = (Occasional::default(), Instant::now());
         let (registry, policy) = (self.loader.registry.clone(), self.spec.source.to_string());
         while self.reference.digest().is_none() {
@@ -87,6 +88,7 @@ impl Pulled {
             }
             looked = Instant::now();
         }
+        std::future::pending().await
     }
 
     async fn swap(&mut self, store: &Arc<Store>, artifact: Artifact) -> anyhow::Result<()> {
@@ -120,7 +122,8 @@ async fn admit(
     let admit = move || {
         let named = reference.whole().split('@').next().unwrap_or_default().to_owned();
         let origin = Origin::Registry { reference: named, digest: artifact.digest.clone() };
-        let deployment = Deployment::new(&spec.name, origin, loader.runtime.load(&artifact.component)?, spec.settings);
+        let program = loader.runtime.load(spec.kind, &artifact.component)?;
+        let deployment = Deployment::new(&spec.name, origin, program, spec.settings.read()?);
         deployment.start(&Clock::real(), 0).map_err(anyhow::Error::from_boxed)?;
         if let Some(Err(cause)) =
             loader.registry.shelf(&reference).map(|it| it.put(&artifact, loader.registry.max_bytes))

@@ -49,7 +49,7 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn set_configured(&mut self, rules: Vec<(Place, Arc<Deployment>)>) {
-        self.configured = rules.iter().map(|(place, rule)| Configured::new(place.clone(), Spec::of(rule))).collect();
+        self.configured = rules.iter().map(|(place, rule)| Configured::new(place.clone(), rule)).collect();
         self.configured_deployments = rules.into_iter().collect();
     }
 
@@ -119,7 +119,7 @@ impl Inputs {
     pub fn rules(&mut self, runtime: &Arc<Runtime>) -> Rules {
         let (configured, record) = (self.configured.clone(), self.record.clone());
         let needed = record.components();
-        self.components.retain(|sha256, _| needed.contains(&**sha256));
+        self.components.retain(|name, _| needed.contains(name));
         let is_on_trial = |id: Id| record.running_trial().is_some_and(|trial| trial.id == id);
         self.pushed_deployments.retain(|id, _| record.get(*id).is_some() || is_on_trial(*id));
 

@@ -71,7 +71,7 @@ pub struct Push {
     /// Its history, as far as that was still kept.
     pub replaces: BTreeSet<Id>,
     pub position: Position,
-    /// For one that replaces a configured filter: the [contents](Spec::content) of the scope's other configured filters. If
+    /// For one that replaces a configured filter: the contents of the scope's other configured filters. If
     /// one of those comes to have the replaced filter's name, it is no new version of that.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub beside: BTreeSet<Fingerprint>,
@@ -200,10 +200,10 @@ impl Record {
         self.trial.as_ref().filter(|trial| trial.result.is_none())
     }
 
-    /// The digests of those that it needs.
-    pub fn components(&self) -> BTreeSet<&str> {
+    /// The names of those that it needs.
+    pub fn components(&self) -> BTreeSet<String> {
         let specs = self.pushes.iter().filter_map(Push::spec).chain(self.running_trial().map(|trial| &trial.candidate));
-        specs.filter_map(|spec| spec.component()).collect()
+        specs.flat_map(|spec| spec.components()).collect()
     }
 
     /// Has all that either has, except what the other has seen and removed. Where they conflict, `shared` stands.

@@ -1,18 +1,22 @@
-//! A deployment as it is written down. Components are kept apart from it, by their digests.
+//! A deployment as it is written down. Its component and its long settings are kept apart from it, by their digests.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::ensure;
 use bytes::Bytes;
-use pointsman_core::policy::{Deployment, Environment, Kind, Origin, Policy, Program, Source, StartError};
+use pointsman_core::policy::{
+    Deployment, Environment, Kind, LongValue, Origin, Policy, PolicySettings, Program, Source, StartError,
+};
 use pointsman_wasm::{Runtime, builtins};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-/// By their SHA-256.
+/// A component is under its SHA-256, and a long setting under that with [`SETTING_SUFFIX`].
 pub type Components = BTreeMap<String, Bytes>;
+
+pub const SETTING_SUFFIX: &str = ".json";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(String);
@@ -22,7 +26,11 @@ pub struct Spec {
     pub name: Arc<str>,
     origin: Origin,
     program: ProgramName,
+    /// As they are shown.
     settings: Map<String, Value>,
+    /// The digests of those that are long.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    long_settings: BTreeMap<String, String>,
 }
 
 /// A built-in goes by its name, so that an upgrade of the gateway brings its new version and changes no rule.
@@ -33,15 +41,24 @@ enum ProgramName {
     Sha256(String),
 }
 
-pub fn verified(sha256: &str, bytes: Vec<u8>) -> anyhow::Result<Bytes> {
+pub fn verified(name: &str, bytes: Vec<u8>) -> anyhow::Result<Bytes> {
+    let sha256 = name.trim_end_matches(SETTING_SUFFIX);
     ensure!(hex::encode(Sha256::digest(&bytes)) == sha256, "it does not match its digest");
     Ok(bytes.into())
 }
 
-/// The component that a deployment's spec refers to, if any.
-pub fn component_of(deployment: &Deployment) -> Option<(String, Bytes)> {
-    let Source::Bytes(bytes) = deployment.program.source() else { return None };
-    Some((deployment.program.sha256().to_owned(), bytes))
+fn setting_name(sha256: &str) -> String {
+    format!("{sha256}{SETTING_SUFFIX}")
+}
+
+/// All that a deployment's spec refers to.
+pub fn components_of(deployment: &Deployment) -> Components {
+    let long = deployment.settings.long().values();
+    let mut components: Components = long.map(|value| (setting_name(&value.sha256), value.json.clone())).collect();
+    if let Source::Bytes(bytes) = deployment.program.source() {
+        components.insert(deployment.program.sha256().to_owned(), bytes);
+    }
+    components
 }
 
 impl Spec {
@@ -51,29 +68,32 @@ impl Spec {
             Source::Bytes(_) => ProgramName::Sha256(deployment.program.sha256().to_owned()),
         };
         let Deployment { name, origin, settings, .. } = deployment;
-        Arc::new(Self { name: name.clone(), origin: origin.clone(), program, settings: settings.clone() })
+        Arc::new(Self {
+            name: name.clone(),
+            origin: origin.clone(),
+            program,
+            settings: settings.shown().clone(),
+            long_settings: settings.long().iter().map(|(key, value)| (key.clone(), value.sha256.clone())).collect(),
+        })
     }
 
-    pub fn component(&self) -> Option<&str> {
-        if let ProgramName::Sha256(sha256) = &self.program { Some(sha256) } else { None }
+    /// The names of those that it refers to.
+    pub fn components(&self) -> impl Iterator<Item = String> {
+        let program = if let ProgramName::Sha256(sha256) = &self.program { Some(sha256.clone()) } else { None };
+        self.long_settings.values().map(|sha256| setting_name(sha256)).chain(program)
     }
 
     pub fn runs_same_as(&self, other: &Self) -> bool {
         self.program == other.program && self.settings == other.settings
     }
 
-    /// The same for all that run the same.
-    pub fn content(&self) -> Fingerprint {
-        self.fingerprint("")
-    }
-
-    /// As if it had that name. Stored pushes have these, so the formula cannot change.
-    pub fn fingerprint(&self, name: &str) -> Fingerprint {
+    /// As if it had that name. `settings` are its own. Stored pushes have these, so the formula cannot change.
+    pub fn fingerprint(&self, name: &str, settings: &PolicySettings) -> Fingerprint {
         let program: &str = match &self.program {
             ProgramName::Builtin(name) => name,
             ProgramName::Sha256(sha256) => sha256,
         };
-        let settings: BTreeMap<_, _> = self.settings.iter().collect();
+        let settings: BTreeMap<_, _> = settings.whole().into_iter().collect();
         Fingerprint(hex::encode(Sha256::digest(serde_json::json!([name, program, settings]).to_string())))
     }
 
@@ -97,11 +117,18 @@ impl Spec {
         };
         let program = match &self.program {
             ProgramName::Sha256(sha256) => uncompiled(sha256),
-            ProgramName::Builtin(name) => {
-                builtins::find(kind, name).and_then(|_| runtime.builtin(name).ok()).unwrap_or_else(|| uncompiled(name))
-            }
+            ProgramName::Builtin(name) => builtins::find(kind, name)
+                .and_then(|_| runtime.builtin(kind, name).ok())
+                .unwrap_or_else(|| uncompiled(name)),
         };
-        Deployment::new(name, self.origin.clone(), program, self.settings.clone())
+        let long_value = |(key, sha256): (&String, &String)| {
+            // No rule accepts the broken JSON that a missing one would leave.
+            let json = components.get(&setting_name(sha256)).cloned().unwrap_or_default();
+            (key.clone(), LongValue { sha256: sha256.clone(), json })
+        };
+        let settings =
+            PolicySettings::from_parts(self.settings.clone(), self.long_settings.iter().map(long_value).collect());
+        Deployment::new(name, self.origin.clone(), program, settings)
     }
 }
 
@@ -134,7 +161,7 @@ impl Program for Uncompiled {
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
         let bytes =
             self.bytes.as_ref().ok_or_else(|| format!("this gateway has no {} {:?}", self.kind, self.sha256))?;
-        let compiled = self.compiled.get().cloned().map_or_else(|| self.runtime.load(bytes), Ok)?;
+        let compiled = self.compiled.get().cloned().map_or_else(|| self.runtime.load(self.kind, bytes), Ok)?;
         if compiled.kind() != self.kind {
             return Err(format!("it is not a {}", self.kind).into());
         }

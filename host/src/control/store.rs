@@ -24,7 +24,7 @@ use pointsman_wasm::Runtime;
 use super::changes::{ChangeError, Editor, Fingerprints};
 use super::reconcile::{Inputs, validate};
 use super::record::{Place, Writer};
-use super::spec::{Spec, component_of};
+use super::spec::{Spec, components_of};
 use super::storage::{Commit, Disk, Kept, Server};
 pub use commands::{Applied, Change};
 pub use sharing::Replica;
@@ -172,7 +172,7 @@ impl Store {
 
         let mut inputs = state.inputs.clone();
         inputs.set_configured(rules);
-        inputs.components.extend(former.iter().filter_map(|(_, deployment)| component_of(deployment)));
+        inputs.components.extend(former.iter().flat_map(|(_, deployment)| components_of(deployment)));
         let former = former.into_iter().map(|(place, deployment)| (place, Spec::of(&deployment))).collect();
         self.reconfigure(&mut inputs, &mut state.writer, &state.inputs.fingerprints(), &former);
         let prepared = self.prepare_strictly(&mut inputs)?;

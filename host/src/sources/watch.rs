@@ -7,12 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(super) const POLL: Duration = Duration::from_millis(200);
+pub const POLL: Duration = Duration::from_millis(200);
 
 /// Device, inode, size, and the times of the last write and the last change. None for a missing file.
-pub(super) type Stamp = Option<(u64, u64, u64, [i64; 4])>;
+pub type Stamp = Option<(u64, u64, u64, [i64; 4])>;
 
-pub(super) fn stamp(path: &Path) -> Stamp {
+pub fn stamp(path: &Path) -> Stamp {
     let file = path.metadata().ok()?;
     Some((file.dev(), file.ino(), file.size(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]))
 }

@@ -60,5 +60,5 @@ fn a_request_waits_a_moment_for_what_other_replicas_may_have_taken() {
     };
     assert_eq!(apply("{}", &with_unheard(4)), Verdict::KeepAll);
     assert_eq!(apply("{}", &with_unheard(5)), Verdict::Hold(0.0));
-    assert_eq!(apply("{}", &with_unheard(5).with_held_ms(LONGEST_WAIT_MS)), Verdict::KeepAll);
+    assert_eq!(apply("{}", &with_unheard(5).with_held_ms(1000.0)), Verdict::KeepAll);
 }

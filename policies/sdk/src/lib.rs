@@ -25,6 +25,7 @@
 mod choose;
 mod filter;
 mod hashing;
+pub mod limit;
 mod settings;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
@@ -37,9 +38,11 @@ pub use filter::{Filter, Kind, Verdict};
 pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, configure_filter, in_range};
 #[cfg(not(target_arch = "wasm32"))]
-pub use testing::{Level, Outcome, Request, Workers, add_metric, log, now_ms, random, set_metric};
+pub use testing::{
+    Level, Outcome, Request, Workers, add_metric, check_pointer, log, now_ms, random, rule_id, set_metric,
+};
 #[cfg(target_arch = "wasm32")]
-pub use wasm::host::{Level, Outcome, Request, Workers, log, now_ms, random};
+pub use wasm::host::{Level, Outcome, Request, Workers, check_pointer, log, now_ms, random, rule_id};
 #[cfg(target_arch = "wasm32")]
 pub use wasm::{add_metric, set_metric};
 

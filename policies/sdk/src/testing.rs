@@ -91,6 +91,16 @@ pub fn random() -> f64 {
     uniform(hash(&DRAWS.replace(DRAWS.get() + 1).to_le_bytes()))
 }
 
+/// The rule's scope and name.
+pub fn rule_id() -> String {
+    "default/test".to_owned()
+}
+
+/// Why the gateway would refuse to edit that field. Natively, only the pointer's form is checked.
+pub fn check_pointer(pointer: &str) -> Option<String> {
+    (!pointer.starts_with('/')).then(|| format!("{pointer:?} cannot be edited, since a pointer starts with `/`"))
+}
+
 fn series(name: &str, labels: &[(&str, &str)]) -> String {
     let is_name = |text: &str| text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_')) && !text.is_empty();
     assert!(is_name(name) && labels.iter().all(|(label, _)| is_name(label)), "a name is of a-z, 0-9 and _: {name}");

@@ -251,13 +251,19 @@ impl Prompt {
         &self.content.media
     }
 
-    /// The JSON text at a JSON Pointer; none when absent or over 64 KiB. A tenant's `cache_salt` is the one that the
+    /// Up to `limit` bytes of the JSON text at a JSON Pointer. A tenant's `cache_salt` is the one that the
     /// gateway gives it, so that a policy which hashes prompts can keep tenants apart as their caches do.
-    pub fn field(&self, pointer: &str) -> Option<String> {
+    pub fn long_field(&self, pointer: &str, limit: usize) -> Option<String> {
         if self.cache_group.is_some() && pointer.strip_prefix('/') == Some(SALT_FIELD[0]) {
-            return self.salt_json(SALT_FIELD).filter(|json| json.len() <= MAX_FIELD_BYTES);
+            return self.salt_json(SALT_FIELD).map(|json| crate::text::clip(&json, limit).to_owned());
         }
-        self.document.root().pointer(pointer).filter(|value| value.raw().len() <= MAX_FIELD_BYTES).map(Value::json)
+        let raw = self.document.root().pointer(pointer)?.raw();
+        Some(strings::lossy(&raw[..raw.len().min(limit)]).into_owned())
+    }
+
+    /// All of that text; none if it is over 64 KiB.
+    pub fn field(&self, pointer: &str) -> Option<String> {
+        self.long_field(pointer, MAX_FIELD_BYTES + 1).filter(|json| json.len() <= MAX_FIELD_BYTES)
     }
 
     /// The same, but None for what is a part of the prompt, or has one.

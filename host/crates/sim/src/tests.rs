@@ -1,7 +1,7 @@
 //! Session admission, in virtual time and with the gateway's own constants.
 
 use pointsman_core::cluster::settings::Settings;
-use pointsman_core::policy::{Deployment, Origin};
+use pointsman_core::policy::{Deployment, Kind, Origin};
 use pointsman_core::types::Millis;
 use pointsman_wasm::{Limits, Runtime, builtins};
 
@@ -22,8 +22,9 @@ const ENGINE: EngineModel = EngineModel {
 /// With admission and without.
 fn compare(workload: Workload, agents: Option<usize>, engine: EngineModel, max_hold: Millis) -> [PolicyResult; 2] {
     let runtime = Runtime::new(Limits::default(), None).unwrap();
-    let [policy, filter] = [builtins::DEFAULT, builtins::ADMISSION]
-        .map(|name| Deployment::new(name, Origin::Builtin, runtime.builtin(name).unwrap(), Default::default()));
+    let [policy, filter] = [builtins::DEFAULT, builtins::ADMISSION].map(|name| {
+        Deployment::new(name, Origin::Builtin, runtime.builtin(Kind::Policy, name).unwrap(), Default::default())
+    });
     let (setup, rows) = (Setup { agents, ..Setup::alike(1, engine) }, workload.rows(400, 1, 0.1, 1));
     [Some(pointsman_core::routing::Admission::new(&filter, false)), None].map(|admission| {
         let settings = Settings { max_hold, ..Settings::default() };

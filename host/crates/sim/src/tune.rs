@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
 use pointsman_core::policy::{Deployment, Kind};
 use pointsman_core::types::Clock;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::compare::{Comparison, Questions, compare};
 use crate::ranking::Judge;
@@ -105,7 +105,7 @@ impl Knob {
         let named = vary.key.split_once(['.', ':']).filter(|(name, _)| all.iter().any(|(_, it)| *it.name == **name));
         let setting = named.map_or(&*vary.key, |(_, key)| key).to_owned();
         let takes =
-            |deployment: &Deployment, value| with(deployment, &setting, value).start(&Clock::stopped(), 0).map(drop);
+            |deployment: &Deployment, value| with(deployment, &setting, value)?.start(&Clock::stopped(), 0).map(drop);
         let mut refusal = None;
         for (owner, deployment) in all.into_iter().filter(|(_, it)| named.is_none_or(|(name, _)| *it.name == *name)) {
             if let Err(cause) = [0.0, 1.0].into_iter().try_for_each(|end| takes(deployment, vary.values.at(end))) {
@@ -125,18 +125,26 @@ impl Knob {
     }
 }
 
-fn with(deployment: &Deployment, key: &str, value: Value) -> Arc<Deployment> {
-    deployment
-        .with_settings(deployment.settings.clone().into_iter().chain([(key.to_owned(), value)]).collect::<Map<_, _>>())
+/// `data.weight` is a member of the setting `data`, if there is such a setting. That member must exist.
+fn with(deployment: &Deployment, key: &str, value: Value) -> anyhow::Result<Arc<Deployment>> {
+    let mut settings = deployment.settings.whole();
+    let outer = key.split_once('.').filter(|_| !settings.contains_key(key));
+    if let Some((outer, path)) = outer.and_then(|(name, path)| Some((settings.get_mut(name)?, path))) {
+        let member = outer.pointer_mut(&format!("/{}", path.replace('.', "/")));
+        *member.with_context(|| format!("its settings have no {key}"))? = value;
+    } else {
+        settings.insert(key.to_owned(), value);
+    }
+    Ok(deployment.with_settings(settings.into()))
 }
 
-fn turned(routing: &Routing, knobs: &[Knob], values: &[Value]) -> Routing {
+fn turned(routing: &Routing, knobs: &[Knob], values: &[Value]) -> anyhow::Result<Routing> {
     let mut routing = routing.clone();
     for (knob, value) in knobs.iter().zip(values) {
         let owner = knob.owner.map_or(&mut routing.policy, |at| &mut routing.others[at].1);
-        *owner = with(owner, &knob.setting, value.clone());
+        *owner = with(owner, &knob.setting, value.clone())?;
     }
-    routing
+    Ok(routing)
 }
 
 /// `progress` is called after each of the `trials`.
@@ -159,7 +167,8 @@ pub fn tune(
         let (values, earlier) = (values(point), |values: &Vec<Value>| known.lock().get(values).copied());
         let cost = earlier(&values).unwrap_or_else(|| {
             // Settings that it refuses together, or with which it faults, are no candidates.
-            let run = run(setup, first, &turned(routing, knobs, &values), 0, &|| {})
+            let run = turned(routing, knobs, &values)
+                .and_then(|routing| run(setup, first, &routing, 0, &|| {}))
                 .ok()
                 .filter(|run| run.status.faults == 0);
             run.map_or(f64::INFINITY, |run| judge.cost(&run.outcomes, &all))
@@ -172,7 +181,7 @@ pub fn tune(
     let (point, least) = minimize(knobs.len(), (trials, batch), setup.seed, cost)?;
     let values =
         (least < f64::MAX).then(|| values(&point)).context("the policy faults with every setting that was tried")?;
-    let (tuned, mut rest) = (turned(routing, knobs, &values), rest.to_vec());
+    let (tuned, mut rest) = (turned(routing, knobs, &values)?, rest.to_vec());
     order(&mut rest);
     let contenders = [("baseline".to_owned(), routing.clone()), ("tuned".to_owned(), tuned.clone())];
     let validation = compare(setup, &rest, &contenders, questions, &|| {})?;

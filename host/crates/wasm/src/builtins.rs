@@ -8,15 +8,20 @@ pub struct Builtin {
     pub(crate) wasm: &'static [u8],
 }
 
+/// Each list ends with `cel`, with the summary that comes after `..`.
 macro_rules! builtins {
-    ($($name:literal: $summary:literal,)*) => {
-        &[$(Builtin {
-            name: $name,
-            summary: $summary,
-            wasm: include_bytes!(concat!("../builtins/", $name, ".wasm")),
-        }),*]
+    ($($name:literal: $summary:literal,)* ..$cel:literal) => {
+        &[
+            $(Builtin { name: $name, summary: $summary, wasm: include_bytes!(concat!("../builtins/", $name, ".wasm")) },)*
+            Builtin { name: CEL, summary: $cel, wasm: CEL_WASM },
+        ]
     };
 }
+
+/// It is both a policy and a filter, and does nothing without settings.
+pub const CEL: &str = "cel";
+/// One copy for both lists.
+static CEL_WASM: &[u8] = include_bytes!("../builtins/cel.wasm");
 
 pub const DEFAULT: &str = "least_wait";
 /// The filter that runs in front of it.
@@ -28,7 +33,7 @@ pub const LIMITS: &str = "rate_limit";
 /// Their decisions rest on their earlier ones, so each scope has one instance of them.
 pub(crate) const STATEFUL: &[&str] = &["round_robin"];
 
-pub const ALL: &[Builtin] = builtins! {
+pub static ALL: &[Builtin] = builtins! {
     "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
     "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",
     "cache_aware": "The least loaded worker that has the prefix, unless it is overloaded",
@@ -40,13 +45,15 @@ pub const ALL: &[Builtin] = builtins! {
     "power_of_two": "The less loaded of two workers drawn at random",
     "round_robin": "Each worker in turn",
     "random": "A worker drawn at random",
+    .."The least cost, by a CEL expression of yours"
 };
 
-pub const FILTERS: &[Builtin] = builtins! {
+pub static FILTERS: &[Builtin] = builtins! {
     "match_label": "Sends a request with a header only to the workers whose label equals it",
     "fair_share": "While the fleet is full, holds requests: by priority, and then by each tenant's share",
     "rate_limit": "Refuses requests past a tenant's limits on requests and tokens, or past a rate for all",
     "admit_sessions": "While the caches cannot hold all sessions, has them take turns",
+    .."Keeps workers, rejects, edits, limits or moves requests, by CEL expressions of yours"
 };
 
 pub fn of(kind: Kind) -> &'static [Builtin] {

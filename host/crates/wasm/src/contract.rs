@@ -155,12 +155,14 @@ pub(super) struct Shape {
     pub kind: Kind,
 }
 
-pub(super) fn inspect(component: &Component) -> Result<Shape, LoadError> {
+/// A component that is both a policy and a filter is taken as `wanted`.
+pub(super) fn inspect(component: &Component, wanted: Kind) -> Result<Shape, LoadError> {
     let (engine, ty) = (component.engine(), component.component_type());
     let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
     let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
     refuse_too_new(imports.iter().chain(&exports).copied())?;
-    let kinds = [(POLICY, Kind::Policy), (FILTER, Kind::Filter)];
+    let mut kinds = [(POLICY, Kind::Policy), (FILTER, Kind::Filter)];
+    kinds.sort_by_key(|(_, kind)| *kind != wanted);
     let Some((_, kind)) = kinds.into_iter().find(|(name, _)| component.get_export_index(None, *name).is_some()) else {
         let some = exports[..exports.len().min(8)].join(", ");
         return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));

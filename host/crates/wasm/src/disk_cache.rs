@@ -1,18 +1,18 @@
-//! Keeps compiled policies on disk, since compiling one written in Python takes many seconds.
+//! Keeps compiled policies and their functions on disk, since compiling one written in Python takes many seconds.
 //!
 //! What is read back runs as native code. So the folder is used only if it belongs to this user and
 //! nobody else can enter it, and a file only if its checksum holds.
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::{Hash, Hasher};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::ensure;
+use bytes::Bytes;
 use wasmtime::Engine;
-use wasmtime::component::Component;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 /// About 25 policies written in Python. Past it, the least recently used are deleted.
@@ -20,7 +20,6 @@ const MAX_BYTES: u64 = 1 << 30;
 
 pub(super) struct DiskCache {
     folder: PathBuf,
-    engine: Engine,
     /// Changes with wasmtime's version, its settings and the processor's features.
     compiler: u64,
 }
@@ -31,7 +30,7 @@ impl DiskCache {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let mut compiler = Xxh3::new();
         engine.precompile_compatibility_hash().hash(&mut compiler);
-        let cache = Self { folder, engine: engine.clone(), compiler: compiler.finish() };
+        let cache = Self { folder, compiler: compiler.finish() };
         // Not through a link, which could point `prune` at any private folder of this user's.
         let metadata = fs::symlink_metadata(&cache.folder)?;
         let private = metadata.is_dir() && is_private(&metadata);
@@ -43,32 +42,38 @@ impl DiskCache {
         Ok(cache)
     }
 
-    fn path(&self, sha256: &str) -> PathBuf {
-        self.folder.join(format!("{sha256}-{:016x}", self.compiler))
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}-{:016x}", self.compiler))
     }
 
-    pub fn get(&self, sha256: &str) -> Option<Component> {
-        let mut file = File::open(self.path(sha256)).ok()?;
+    pub fn get(&self, name: &str) -> Option<Bytes> {
+        let mut file = File::open(self.path(name)).ok()?;
         // Asked of the open file, so that swapping the folder after `open` gains nothing.
         file.metadata().ok().filter(is_private)?;
         let mut bytes = Vec::new();
-        std::io::Read::read_to_end(&mut file, &mut bytes).ok()?;
-        let (code, checksum) = bytes.split_last_chunk()?;
-        if xxh3_128(code) != u128::from_le_bytes(*checksum) {
+        file.read_to_end(&mut bytes).ok()?;
+        let (content, checksum) = bytes.split_last_chunk()?;
+        if xxh3_128(content) != u128::from_le_bytes(*checksum) {
             return None;
         }
         _ = file.set_modified(SystemTime::now());
-        #[allow(unsafe_code, reason = "only `put` writes these files, and the checks above show that it wrote this")]
-        unsafe { Component::deserialize(&self.engine, code) }.ok()
+        bytes.truncate(content.len());
+        Some(bytes.into())
     }
 
-    pub fn put(&self, sha256: &str, component: &Component) -> anyhow::Result<()> {
-        let code = component.serialize()?;
+    /// A failure costs only time, so it is logged.
+    pub fn put(&self, name: &str, content: &[u8]) {
+        if let Err(cause) = self.write(name, content).and_then(|()| self.prune()) {
+            tracing::warn!(%cause, "the compiled policy could not be kept on disk");
+        }
+    }
+
+    fn write(&self, name: &str, content: &[u8]) -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        file.write_all(&code)?;
-        file.write_all(&xxh3_128(&code).to_le_bytes())?;
-        file.persist(self.path(sha256))?;
-        Ok(self.prune()?)
+        file.write_all(content)?;
+        file.write_all(&xxh3_128(content).to_le_bytes())?;
+        file.persist(self.path(name))?;
+        Ok(())
     }
 
     fn prune(&self) -> std::io::Result<()> {

@@ -94,6 +94,14 @@ impl host::Host for Sandbox {
         Ok(())
     }
 
+    fn rule_id(&mut self) -> Result<String> {
+        Ok(self.rule_id.clone())
+    }
+
+    fn check_pointer(&mut self, pointer: String) -> Result<Option<String>> {
+        Ok(effects::field(&pointer, None).err())
+    }
+
     fn add_metric(&mut self, name: String, labels: Vec<(String, String)>, amount: f64) -> Result<()> {
         self.ask("add-metric", effects::metric(MetricKind::Counter, &name, &labels, amount))
     }

@@ -13,10 +13,11 @@ use pointsman_core::policy::{
 };
 use pointsman_protocol::text::clip;
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource, TypedFunc};
-use wasmtime::{Store, Trap, WasmBacktrace, format_err};
+use wasmtime::{Store, format_err};
 
 use crate::compiled::Compiled;
 use crate::contract::{FILTER, LoadError, OBSERVER, POLICY};
+use crate::diagnosis::diagnose;
 use crate::host::{self, Decision, FilterAnswer, MAX_MESSAGE_BYTES};
 use crate::sandbox::Sandbox;
 use crate::{answers, builtins};
@@ -139,6 +140,7 @@ impl Policy for Instance {
         Evaluation {
             verdict,
             annotations,
+            reason: sandbox.reason.take(),
             effects,
             penalty_ms,
             tenant_cap,
@@ -212,10 +214,7 @@ impl Guest {
         let result = self.program.ticker.during(|| run(&mut self.store));
         let sandbox = self.store.data();
         let printed = if self.program.uses_wasi { sandbox.printed.take() } else { String::new() };
-        let value = result.map_err(|error| {
-            let output = format!("{printed}{}", sandbox.last_error).trim().to_owned();
-            Fault { output, ..diagnose(&error, sandbox) }
-        })?;
+        let value = result.map_err(|error| diagnose(&error, sandbox, &printed))?;
         for line in printed.lines().filter(|line| !line.is_empty()) {
             sandbox.console.line(tracing::Level::INFO, sandbox.request_id(), line, sandbox.clock.now());
         }
@@ -228,25 +227,4 @@ fn at_once<T>(call: impl Future<Output = wasmtime::Result<T>>) -> wasmtime::Resu
         Poll::Ready(result) => result,
         Poll::Pending => Err(format_err!("the policy tried to wait")),
     }
-}
-
-fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox) -> Fault {
-    if sandbox.memory.denied {
-        let limit = sandbox.memory.limit >> 20;
-        return Fault::new(FaultKind::Memory, format!("the policy needed more than its {limit} MiB of memory"));
-    }
-    if let Some(fault) = error.downcast_ref::<Fault>() {
-        return fault.clone();
-    }
-    let kind = match error.downcast_ref::<Trap>() {
-        Some(Trap::StackOverflow) => FaultKind::StackOverflow,
-        _ => FaultKind::Trap,
-    };
-    let mut message = error.root_cause().to_string();
-    let frames = error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::frames).unwrap_or_default();
-    for name in frames.iter().filter_map(|frame| frame.func_name()).take(6) {
-        message += ", in ";
-        message += clip(name, 120);
-    }
-    Fault::new(kind, clip(&message, MAX_MESSAGE_BYTES))
 }

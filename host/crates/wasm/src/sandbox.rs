@@ -37,6 +37,7 @@ pub(super) struct Sandbox {
     /// Down to `line`, these belong to the call of `select` in progress.
     pub snapshot: Option<Arc<Snapshot>>,
     pub annotations: Vec<Annotation>,
+    pub reason: Option<String>,
     pub has_read_loads: bool,
     pub skips_outcome: bool,
     pub reads: Reads,
@@ -46,6 +47,7 @@ pub(super) struct Sandbox {
     /// Where the request is to wait, if this call holds it, and that line's name.
     pub line: Option<(Line, String)>,
     pub outcome: Outcome,
+    pub rule_id: String,
     pub kind: Kind,
     pub stage: Stage,
     /// It can declare nothing more.
@@ -86,12 +88,14 @@ impl Sandbox {
         let sandbox = Self {
             snapshot: None,
             annotations: Vec::new(),
+            reason: None,
             has_read_loads: false,
             skips_outcome: false,
             reads: Reads::default(),
             penalty_ms: None,
             tenant_cap: None,
             asked: Asked::default(),
+            rule_id: environment.rule_id.clone(),
             kind,
             line: None,
             stage: Stage::default(),

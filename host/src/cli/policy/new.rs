@@ -72,7 +72,7 @@ impl Language {
                 "Rust, after `rustup target add wasm32-unknown-unknown`",
                 "/target/\n",
                 files!("rust": "build.sh", "Cargo.toml.in", "sdk/Cargo.toml.in", "sdk/src/lib.rs", "sdk/src/choose.rs",
-                    "sdk/src/filter.rs", "sdk/src/hashing.rs", "sdk/src/settings.rs", "sdk/src/testing.rs",
+                    "sdk/src/filter.rs", "sdk/src/hashing.rs", "sdk/src/limit.rs", "sdk/src/settings.rs", "sdk/src/testing.rs",
                     "sdk/src/testing/request.rs", "sdk/src/testing/workers.rs", "sdk/src/wasm.rs"),
                 of_kind(
                     ("src/lib.rs", files!("rust": "README.md", "src/lib.rs")),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::Args;
+use pointsman_core::policy::Kind;
 
 use crate::config::options::SandboxOptions;
 use crate::config::source::PolicySource;
@@ -36,7 +37,7 @@ pub async fn run(args: PublishArgs) -> anyhow::Result<()> {
     let max_bytes = args.sandbox.policy_max_size;
     let component = read_bounded(&args.file, max_bytes as u64)?;
     // Every gateway that follows the tag would refuse it.
-    args.sandbox.runtime()?.load(&component).with_context(|| args.file.display().to_string())?;
+    args.sandbox.runtime()?.load(Kind::Policy, &component).with_context(|| args.file.display().to_string())?;
     // The file's own time, so that publishing it again gives the same digest, and no gateway swaps for nothing.
     let modified = args.file.metadata().and_then(|file| file.modified());
     let created = modified.with_context(|| args.file.display().to_string())?.try_into()?;

@@ -7,7 +7,7 @@ use clap::Args;
 use http::{HeaderName, HeaderValue};
 use pointsman_core::decisions::Case;
 use pointsman_core::decisions::replay::{Replayed, Supplied, replay};
-use pointsman_core::policy::{Deployment, Effect, Kind, Source, Verdict};
+use pointsman_core::policy::{Deployment, Effect, Kind, PolicySettings, Source, Verdict};
 use serde_json::{Map, Value};
 
 use crate::admin::replies::Cases;
@@ -32,6 +32,9 @@ pub struct ReplayArgs {
     policy: PolicySource,
     #[command(flatten)]
     settings: Settings,
+    /// Which of the recorded filters it stands in for [default: the first of the same name or component]
+    #[arg(long)]
+    name: Option<String>,
     /// A header of the request that the case lacks; repeatable
     #[arg(long, value_parser = header, value_name = "NAME=VALUE")]
     header: Vec<(HeaderName, HeaderValue)>,
@@ -55,10 +58,19 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
     let cases = read(&read_bounded(&args.case, MAX_FILE_BYTES)?).with_context(|| args.case.display().to_string())?;
     let body = args.body.as_ref().map(|path| read_bounded(path, MAX_FILE_BYTES)).transpose()?;
     let supplied = Supplied { headers: args.header.iter().cloned().collect(), body: body.map(Into::into) };
-    let given = open(&args.sandbox.runtime()?, &args.policy, Map::new())?;
+    let (runtime, changes) = (args.sandbox.runtime()?, args.settings.given().read()?);
+    let as_policy = open(&runtime, Kind::Policy, &args.policy, PolicySettings::default())?;
+    let was_policy = cases.decisions.iter().any(|case| case.record.sha256 == as_policy.program.sha256());
+    let kind = if was_policy && args.name.is_none() { Kind::Policy } else { args.settings.kind() };
+    let mut given = open(&runtime, kind, &args.policy, PolicySettings::default())?;
+    if let Some(name) = &args.name {
+        let has_run = cases.decisions.iter().flat_map(|case| &case.filters).any(|filter| *filter.name == **name);
+        ensure!(has_run, "no filter called {name} has run in these decisions");
+        given = given.renamed(name);
+    }
     for case in &cases.decisions {
-        let mut settings = recorded_settings(case, &given).cloned().unwrap_or_default();
-        settings.extend(args.settings.object());
+        let recorded = recorded_settings(case, &given).map(|shown| cases.whole(shown));
+        let settings = recorded.unwrap_or_default().with(changes.whole());
         let deployment = given.with_settings(settings);
         let replayed = replay(case, &deployment, &supplied).map_err(anyhow::Error::from_boxed)?;
         describe(case, &deployment, replayed).print()?;
@@ -69,7 +81,8 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
 fn recorded_settings<'a>(case: &'a Case, given: &Deployment) -> Option<&'a Map<String, Value>> {
     let is_it = |name: &str, sha256: &str| *name == *given.name || sha256 == given.program.sha256();
     if given.program.kind() == Kind::Filter {
-        return case.filters.iter().find(|it| is_it(&it.name, &it.sha256)).map(|it| &it.settings);
+        let candidates = case.filters.iter().filter(|filter| is_it(&filter.name, &filter.sha256));
+        return candidates.min_by_key(|filter| filter.name != given.name).map(|filter| filter.settings.shown());
     }
     let is_other = matches!(given.program.source(), Source::Builtin(_))
         && !is_it(&case.record.summary.policy, &case.record.sha256);
@@ -103,6 +116,9 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
         Err(fault) => format!("{name} faults ({}): {}", fault.kind.name(), fault.message),
     };
     page.line(format!("Replayed  {said}"));
+    if let Some(reason) = &evaluation.reason {
+        page.line(format!("Reason    {reason}"));
+    }
     evaluation.verdict.as_ref().err().inspect(|fault| page.quote(&fault.output));
     for effect in &evaluation.effects {
         let mut words = String::new();

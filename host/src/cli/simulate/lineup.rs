@@ -2,8 +2,8 @@
 //! be compared with itself under other settings.
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use serde_json::{Map, Value};
 
+use crate::config::settings::{Given, GivenSettings};
 use crate::config::source::PolicySource;
 use crate::config::values::setting;
 
@@ -14,18 +14,18 @@ struct Flags {
     policy: Vec<PolicySource>,
     /// A setting for the --policy before it; repeatable
     #[arg(long, value_parser = setting, requires = "policy", value_name = "KEY=VALUE")]
-    policy_set: Vec<(String, Value)>,
+    policy_set: Vec<(String, Given)>,
 }
 
 #[derive(Clone)]
 pub struct Entry {
     pub source: PolicySource,
-    pub settings: Map<String, Value>,
+    pub settings: GivenSettings,
 }
 
 impl Entry {
     pub fn new(source: PolicySource) -> Self {
-        Self { source, settings: Map::new() }
+        Self { source, settings: GivenSettings::default() }
     }
 
     pub fn label(&self) -> String {
@@ -42,9 +42,9 @@ impl FromArgMatches for Lineup {
         let flags = Flags::from_arg_matches(matches)?;
         let positions = |id| matches.indices_of(id).into_iter().flatten();
         let mut entries: Vec<_> = flags.policy.into_iter().map(Entry::new).collect();
-        for ((key, value), position) in flags.policy_set.into_iter().zip(positions("policy_set")) {
+        for (setting, position) in flags.policy_set.into_iter().zip(positions("policy_set")) {
             let before = positions("policy").filter(|&policy| policy < position).count();
-            entries[before.saturating_sub(1)].settings.insert(key, value);
+            entries[before.saturating_sub(1)].settings.extend([setting]);
         }
         Ok(Self(entries))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use pointsman_core::policy::{Deployment, Scope};
+use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::request::tenants::Tenant;
 use pointsman_core::types::Clock;
 use pointsman_sim::compare::Questions;
@@ -25,6 +25,7 @@ use crate::config::filters::FilterFlags;
 use crate::config::options::{LogOptions, SandboxOptions, SessionAdmission};
 use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
+use crate::config::settings::GivenSettings;
 use crate::config::source::PolicySource;
 use crate::config::values::seconds;
 use crate::control::{admission, limits, open};
@@ -157,13 +158,13 @@ impl ScenarioArgs {
         let (runtime, specs) =
             (self.sandbox.runtime()?, config.map(Options::policy_specs).transpose()?.unwrap_or_default());
         // Started once here, so that a bad setting is refused before any policy has run.
-        let checked = |source: &PolicySource, settings| -> Result<Arc<Deployment>> {
-            let deployment = open(&runtime, source, settings)?;
+        let checked = |kind, source: &PolicySource, settings: &GivenSettings| -> Result<Arc<Deployment>> {
+            let deployment = open(&runtime, kind, source, settings.read()?)?;
             deployment.start(&Clock::stopped(), self.seed).map_err(anyhow::Error::from_boxed)?;
             Ok(deployment)
         };
         let other = |spec: &PolicySpec| {
-            let deployment = checked(&spec.source, spec.settings.clone()).with_context(|| spec.describe())?;
+            let deployment = checked(spec.kind, &spec.source, &spec.settings).with_context(|| spec.describe())?;
             Ok((spec.scope.clone(), deployment.renamed(&spec.name)))
         };
         let others: Vec<(Scope, _)> = specs.iter().skip(1).chain(&self.filters.0).map(other).collect::<Result<_>>()?;
@@ -187,7 +188,8 @@ impl ScenarioArgs {
         let entries = match (&self.lineup.0[..], specs.first()) {
             ([], Some(spec)) => vec![Entry { source: spec.source.clone(), settings: spec.settings.clone() }],
             ([], None) if wants_all => {
-                builtins::ALL.iter().map(|it| Entry::new(PolicySource::Builtin(it.name))).collect()
+                let names = builtins::ALL.iter().map(|builtin| builtin.name).filter(|name| *name != builtins::CEL);
+                names.map(|name| Entry::new(PolicySource::Builtin(name))).collect()
             }
             ([], None) => vec![Entry::new(PolicySource::Builtin(builtins::DEFAULT))],
             (named, _) => named.to_vec(),
@@ -197,7 +199,8 @@ impl ScenarioArgs {
         }
         let contender = |entry: Entry| {
             let label = entry.label();
-            let policy = checked(&entry.source, entry.settings).with_context(|| format!("the policy {label}"))?;
+            let policy =
+                checked(Kind::Policy, &entry.source, &entry.settings).with_context(|| format!("the policy {label}"))?;
             let routing = Routing {
                 settings: settings.clone(),
                 policy,

@@ -10,6 +10,7 @@ use crate::config::entry::{WorkerEntry, pool_named};
 use crate::config::keys::{is_pipe, read_one_key};
 use crate::config::plan::{PolicySpec, check_scope_count};
 use crate::config::sections::policy_flag;
+use crate::config::settings::Given;
 use crate::config::source::{PolicySource, TokenizerSource};
 use crate::config::tenants::TenantEntry;
 use crate::config::{filters, models, values};
@@ -129,14 +130,13 @@ impl Reader {
         let policy = policy.with_context(|| format!("{}: this entry needs a `policy`", self.place(at)))?;
         self.claim(policy_flag(&scope), model.map(Key::model).transpose()?, at)?;
         let source = self.source(policy, values::policy)?;
+        let settings = settings.map(|key| self.settings(key)).transpose()?;
         let entry = self.file.sections.policies.entry(scope).or_default();
         entry.source = Some(source);
         entry.typed = policy.string()?.to_owned();
         entry.place = Some(policy.place.clone());
         entry.name = name.map(Key::model).transpose()?.map(str::to_owned);
-        if let Some(key) = settings {
-            entry.settings.extend(key.settings()?);
-        }
+        entry.settings.extend(settings.into_iter().flatten());
         check_scope_count(self.file.sections.named("model-policy").len()).with_context(|| self.place(at))
     }
 
@@ -152,9 +152,9 @@ impl Reader {
             let filter = filter.with_context(|| format!("{}: each table needs a `filter`", list.place))?;
             let mut spec = PolicySpec::new(Kind::Filter, scope.clone(), self.source(filter, values::filter)?);
             if let Some(key) = settings {
-                spec.set(key.settings()?);
+                spec.set(self.settings(key)?);
             }
-            spec.set(on_fault.map(Key::json).transpose()?.map(|action| (ON_FAULT.to_owned(), action)));
+            spec.set(on_fault.map(Key::json).transpose()?.map(|action| (ON_FAULT.to_owned(), Given::Value(action))));
             self.file.sections.filters.push(match name {
                 Some(key) => spec.called(key.model()?),
                 None => spec,

@@ -1,8 +1,8 @@
 //! The flags for filters.
 
 use clap::Args;
-use serde_json::Value;
 
+use crate::config::settings::Given;
 use crate::config::source::PolicySource;
 use crate::config::values::{filter, model_filter, setting};
 
@@ -14,7 +14,7 @@ pub struct FilterOptions {
     pub filter: Vec<PolicySource>,
     /// A setting for the filter before it, or on_fault=skip; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
-    pub filter_set: Vec<(String, Value)>,
+    pub filter_set: Vec<(String, Given)>,
     /// A further filter for one model; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_filter, value_name = "MODEL=FILTER")]
     pub model_filter: Vec<(String, PolicySource)>,

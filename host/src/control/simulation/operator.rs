@@ -218,7 +218,7 @@ impl World<'_> {
         self.note(format!("{at} is pushed a faulty policy in {scope}"));
         let before = self.replica(at).policy(&scope);
         let settings = json!({"number": self.next_number()}).as_object().unwrap().clone();
-        let faulty = Deployment::new("faulty", Origin::Pushed, self.guests.faulty.clone(), settings);
+        let faulty = Deployment::new("faulty", Origin::Pushed, self.guests.faulty.clone(), settings.into());
         self.flag_is_newest = false;
         let Some(()) = self.apply(at, &push(&scope, faulty, None), &[]) else { return };
         (0..self.rng.usize(..12)).for_each(|_| self.send(at));

@@ -53,7 +53,7 @@ pub struct Replica {
 }
 
 fn number_of(filter: &Deployment) -> Option<u32> {
-    filter.settings.get("header")?.as_str()?.rsplit('-').next()?.parse().ok()
+    filter.settings.shown().get("header")?.as_str()?.rsplit('-').next()?.parse().ok()
 }
 
 impl Replica {

@@ -24,13 +24,18 @@ pub struct Guests {
 impl Guests {
     pub fn load(runtime: Runtime) -> Self {
         let names = ["prefix_hash", "match_label", "fair_share", "admit_sessions"];
-        let builtins = names.map(|name| (name, runtime.builtin(name).unwrap())).into();
-        let faulty = runtime.load(&wat::parse_str(FAULTY).unwrap()).unwrap();
+        let builtins = names.map(|name| (name, runtime.builtin(Kind::Policy, name).unwrap())).into();
+        let faulty = runtime.load(Kind::Policy, &wat::parse_str(FAULTY).unwrap()).unwrap();
         Self { runtime: Arc::new(runtime), builtins, faulty }
     }
 
     pub fn builtin(&self, name: &str, settings: Value) -> Arc<Deployment> {
-        Deployment::new(name, Origin::Builtin, self.builtins[name].clone(), settings.as_object().unwrap().clone())
+        Deployment::new(
+            name,
+            Origin::Builtin,
+            self.builtins[name].clone(),
+            settings.as_object().unwrap().clone().into(),
+        )
     }
 
     pub fn filter(&self, name: &str, number: u32) -> Arc<Deployment> {

@@ -1,4 +1,4 @@
-//! A state folder: `state.json`, and each component in `components/` under its digest.
+//! A state folder: `state.json`, and each component and long setting in `components/` under its digest.
 //!
 //! Components are written first and the state last, each by a rename, so a kill at any moment leaves the old state or
 //! the new one.
@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use super::{Commit, Disk, Kept, MAX_BYTES, VERSION, migrate, version_1, within_limit};
-use crate::control::spec::{Components, verified};
+use crate::control::spec::{Components, SETTING_SUFFIX, verified};
 use crate::files::{StagedFile, read_bounded, write_atomically};
 
 /// The gateway's own limit on a component applies when it is compiled.
@@ -47,8 +47,9 @@ fn digest(text: &str) -> String {
     hex::encode(Sha256::digest(text.replace('\r', "")))
 }
 
-fn component_path(folder: &Path, sha256: &str) -> PathBuf {
-    folder.join("components").join(sha256).with_extension("wasm")
+fn component_path(folder: &Path, name: &str) -> PathBuf {
+    let path = folder.join("components").join(name);
+    if name.ends_with(SETTING_SUFFIX) { path } else { path.with_extension("wasm") }
 }
 
 impl Folder {
@@ -95,10 +96,10 @@ impl Disk for Folder {
         let kept = read().with_context(|| damaged(&path))?;
 
         let mut components = Components::new();
-        for sha256 in kept.record.components() {
-            let path = component_path(&self.path, sha256);
-            let bytes = read_bounded(&path, MAX_COMPONENT_BYTES).and_then(|bytes| verified(sha256, bytes));
-            components.insert(sha256.to_owned(), bytes.with_context(|| damaged(&path))?);
+        for name in kept.record.components() {
+            let path = component_path(&self.path, &name);
+            let bytes = read_bounded(&path, MAX_COMPONENT_BYTES).and_then(|bytes| verified(&name, bytes));
+            components.insert(name, bytes.with_context(|| damaged(&path))?);
         }
         Ok(Some((kept, components)))
     }
@@ -112,15 +113,15 @@ impl Disk for Folder {
             write_atomically(&path, &[state_text(&Kept::default())?.as_bytes()])
                 .with_context(|| cannot_write(&path))?;
         }
-        for (sha256, bytes) in components {
-            let path = component_path(&folder, sha256);
+        for (name, bytes) in components {
+            let path = component_path(&folder, name);
             if !path.metadata().is_ok_and(|file| file.len() == bytes.len() as u64) {
                 write_atomically(&path, &[bytes]).with_context(|| cannot_write(&path))?;
             }
         }
         let staged = StagedFile::write(&path, &[state_text(kept)?.as_bytes()]).with_context(|| cannot_write(&path))?;
 
-        let needed = components.keys().cloned().collect();
+        let needed = components.keys().map(|name| component_path(&folder, name)).collect();
         Ok(Box::new(move || {
             staged.put_in_place().with_context(|| cannot_write(&path))?;
             tidy(&folder, &needed);
@@ -141,11 +142,12 @@ fn state_text(kept: &Kept) -> anyhow::Result<String> {
 }
 
 /// Removes the components that the state no longer names, and what a kill has left half written.
-fn tidy(folder: &Path, needed: &BTreeSet<String>) {
+fn tidy(folder: &Path, needed: &BTreeSet<PathBuf>) {
     let components = folder.join("components");
     for entry in [&components, folder].into_iter().flat_map(fs::read_dir).flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_unused = name.strip_suffix(".wasm").is_some_and(|sha256| sha256.len() == 64 && !needed.contains(sha256));
+        let sha256 = name.strip_suffix(".wasm").or(name.strip_suffix(SETTING_SUFFIX));
+        let is_unused = sha256.is_some_and(|sha256| sha256.len() == 64) && !needed.contains(&entry.path());
         let is_temporary = name.starts_with(".tmp") && name.len() == 10;
         if is_temporary || (is_unused && entry.path().starts_with(&components)) {
             _ = fs::remove_file(entry.path());

@@ -10,7 +10,7 @@ use super::{Store, StoreError, editor};
 use crate::control::changes::{Fingerprints, configured_for};
 use crate::control::reconcile::Inputs;
 use crate::control::record::{Place, Writer};
-use crate::control::spec::{Spec, component_of};
+use crate::control::spec::{Spec, components_of};
 
 /// Of a replaced filter's settings, in the answer.
 const MAX_QUOTED_BYTES: usize = 200;
@@ -95,7 +95,7 @@ impl Store {
                     Kind::Policy => editor.push_policy(scope, Spec::of(deployment)),
                     Kind::Filter => editor.push_filter(scope, Spec::of(deployment), before.as_deref())?,
                 };
-                inputs.components.extend(component_of(deployment));
+                inputs.components.extend(components_of(deployment));
                 inputs.set_deployment(id, deployment.clone());
             }
             Change::Remove(Place { scope, filter: Some(name), .. }) => editor.remove_filter(scope, name)?,
@@ -142,7 +142,7 @@ fn replacement_notice(change: &Change, table: &Table) -> Option<String> {
     let Change::Push { rule, kind: Kind::Filter, .. } = change else { return None };
     let name = &rule.deployment.name;
     let old = filters_of(&rule.scope, table).find(|old| old.name == *name)?;
-    let settings = serde_json::Value::from(old.settings.clone()).to_string();
+    let settings = serde_json::json!(old.settings).to_string();
     Some(format!(
         "this has replaced the filter {name}, which had the settings {}. To have both, roll back and push under another name",
         clip(&settings, MAX_QUOTED_BYTES)

@@ -3,6 +3,8 @@
 //! The server has one record, which is replaced only by a replica that has read the last. So two pushes at once are made
 //! one after the other. Every replica merges that record into its own, and writes back whatever the server lacks.
 
+use std::collections::btree_map::Entry;
+
 use anyhow::{Context, ensure};
 use pointsman_core::types::{Millis, Time};
 use serde::{Deserialize, Serialize};
@@ -231,11 +233,10 @@ impl Store {
                 None => *editor.record = editor.record.merge(&shared),
             }
             editor.prefer_policies_of(&shared);
-            for sha256 in inputs.record.components() {
-                if !inputs.components.contains_key(sha256) {
-                    inputs
-                        .components
-                        .insert(sha256.to_owned(), server.component(sha256).context("a component on the server")?);
+            for name in inputs.record.components() {
+                if let Entry::Vacant(lacking) = inputs.components.entry(name) {
+                    let bytes = server.component(lacking.key()).context("a component on the server")?;
+                    lacking.insert(bytes);
                 }
             }
             if joins_since.is_some() {

@@ -14,7 +14,7 @@ use pointsman_core::types::{Millis, Time};
 use super::{Change, Store, StoreError};
 use crate::control::reconcile::Inputs;
 use crate::control::record::{Id, Place, Record, TrialEntry, TrialStatus};
-use crate::control::spec::{Spec, component_of};
+use crate::control::spec::{Spec, components_of};
 
 /// For the other replicas to fetch the candidate and start it.
 const SHARED_LEAD: Millis = Millis(2000.0);
@@ -91,7 +91,7 @@ impl Store {
                 promote,
                 result: None,
             });
-            inputs.components.extend(component_of(&rule.deployment));
+            inputs.components.extend(components_of(&rule.deployment));
             inputs.set_deployment(id, rule.deployment.clone());
             Ok(())
         })?;

@@ -45,6 +45,7 @@ pub struct Request {
     hold_left_ms: Option<f64>,
     max_output_tokens: Option<f64>,
     line: RefCell<Option<(String, f64)>>,
+    reason: RefCell<Option<String>>,
     skips_outcome: Cell<bool>,
     tenant: Option<String>,
     priority: f64,
@@ -102,6 +103,10 @@ impl Request {
 
     pub fn field(&self, pointer: &str) -> Option<String> {
         self.body.pointer(pointer).map(ToString::to_string)
+    }
+
+    pub fn long_field(&self, pointer: &str, limit: u32) -> Option<String> {
+        self.field(pointer).map(|json| json[..json.floor_char_boundary(limit as usize)].to_owned())
     }
 
     pub fn session(&self) -> Option<String> {
@@ -165,6 +170,15 @@ impl Request {
     /// The lowest that [`Request::cap_tenant`] was given.
     pub fn tenant_cap(&self) -> Option<f64> {
         self.tenant_cap.get()
+    }
+
+    pub fn explain(&self, reason: &str) {
+        self.reason.replace(Some(reason.into()));
+    }
+
+    /// What was last given to [`Self::explain`].
+    pub fn reason(&self) -> Option<String> {
+        self.reason.borrow().clone()
     }
 
     pub fn skip_outcome(&self) {

@@ -10,7 +10,7 @@ use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, ModelRow, Outco
 use super::seen::Seen;
 use crate::cluster::accounting::Column;
 use crate::fleet::{Candidates, Pool, Worker};
-use crate::policy::{Annotation, EffectRow, Identity, Named, Outcome, Reads, Snapshot};
+use crate::policy::{Annotation, EffectRow, Identity, Named, Outcome, PolicySettings, Reads, Snapshot};
 use crate::types::{Millis, Position, Tokens};
 
 /// Names that a row has anyway, here or in the log. An annotation with one of them is prefixed with `policy_`.
@@ -44,6 +44,8 @@ pub struct Decision {
     ends: SmallVec<[u32; 8]>,
     pool: Pool,
     pub(super) policy: Arc<Identity>,
+    /// The policy's own account of its choice.
+    pub(crate) reason: Option<String>,
     /// Why the policy did not decide.
     fault: Option<&'static str>,
     held: Millis,
@@ -109,6 +111,7 @@ impl Decision {
             ends,
             pool: snapshot.pool,
             policy,
+            reason: None,
             fault,
             held: snapshot.held,
             session: snapshot.request.turn.as_ref().map(|turn| SessionRow {
@@ -159,6 +162,7 @@ impl Decision {
             + size_of_val(&*self.loads)
             + self.filters.iter().map(FilterStep::bytes).sum::<usize>()
             + self.text.len()
+            + self.reason.as_ref().map_or(0, String::len)
             + self.effects.capacity()
             + self.candidates.len() * (own_list + 8 * (self.ends.len() - 2))
     }
@@ -201,6 +205,11 @@ impl Decision {
         order.into_iter().map(|at| &self.candidates.workers[at]).collect()
     }
 
+    /// Those of the policy and of each filter.
+    pub fn settings(&self) -> impl Iterator<Item = &PolicySettings> {
+        self.filters.iter().map(|step| &step.filter.settings).chain([&self.policy.settings])
+    }
+
     pub fn summary(&self) -> DecisionSummary {
         DecisionSummary {
             request_id: self.request_id().into(),
@@ -229,7 +238,8 @@ impl Decision {
             summary: self.summary(),
             revision: self.stamp.revision,
             sha256: self.policy.sha256.clone(),
-            settings: self.policy.settings.clone(),
+            settings: self.policy.settings.shown().clone(),
+            reason: self.reason.clone(),
             read: self.seen.rows(),
             model: Some(ModelRow::of(&self.seen.model)),
             counters: self.seen.reads.counters.iter().map(|(_, read)| read.clone()).collect(),

@@ -33,6 +33,7 @@ pub enum FilterVerdict {
 pub struct FilterStep {
     pub filter: Arc<Identity>,
     pub verdict: FilterVerdict,
+    pub reason: Option<String>,
     pub line: Option<String>,
     /// The workers that it was shown and which of them it kept, if it did not keep them all.
     pub kept: Option<(Arc<Candidates>, Vec<bool>)>,
@@ -42,6 +43,8 @@ pub struct FilterStep {
 pub struct FilterRow {
     pub filter: Arc<str>,
     pub verdict: FilterVerdict,
+    /// The filter's own account of it.
+    pub reason: Option<String>,
     /// The line in which it holds the request, which says what that waits for.
     pub line: Option<String>,
     pub removed: Vec<Arc<str>>,
@@ -50,10 +53,11 @@ pub struct FilterRow {
 impl FilterStep {
     /// It may be all that keeps its list of candidates alive.
     pub(super) fn bytes(&self) -> usize {
-        64 + self
-            .kept
-            .as_ref()
-            .map_or(0, |(shown, kept)| kept.len() * if Arc::strong_count(shown) == 1 { 33 } else { 1 })
+        64 + self.reason.as_ref().map_or(0, String::len)
+            + self
+                .kept
+                .as_ref()
+                .map_or(0, |(shown, kept)| kept.len() * if Arc::strong_count(shown) == 1 { 33 } else { 1 })
     }
 
     pub(super) fn removed(&self) -> impl Iterator<Item = &Arc<Worker>> {
@@ -65,6 +69,7 @@ impl FilterStep {
         FilterRow {
             filter: self.filter.name.clone(),
             verdict: self.verdict,
+            reason: self.reason.clone(),
             line: self.line.clone(),
             removed: self.removed().map(|worker| worker.name.clone()).collect(),
         }

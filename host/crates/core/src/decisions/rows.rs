@@ -119,7 +119,8 @@ pub struct DecisionDetail {
     pub sha256: String,
     #[schema(value_type = Object)]
     pub settings: Map<String, Value>,
-    /// A decision that was saved before WIT 1.2 lacks this and the next two.
+    /// The policy's own account of its choice. A decision that was saved before WIT 1.2 lacks this and the next three.
+    pub reason: Option<String>,
     pub model: Option<ModelRow>,
     /// Those that were read.
     #[serde(default)]

@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use pointsman_protocol::text::{clip, printable};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use super::console::Console;
 use super::fault::FaultKind;
 use super::kind::Kind;
 use super::program::{Environment, Policy, Program, StartError};
+use super::settings::PolicySettings;
 use crate::fleet::Pool;
 use crate::types::Clock;
 
@@ -81,14 +81,14 @@ pub struct Identity {
     pub name: Arc<str>,
     pub sha256: String,
     #[schema(value_type = Object)]
-    pub settings: Map<String, Value>,
+    pub settings: PolicySettings,
 }
 
 pub struct Deployment {
     pub name: Arc<str>,
     pub origin: Origin,
     pub program: Arc<dyn Program>,
-    pub settings: Map<String, Value>,
+    pub settings: PolicySettings,
     pub(crate) identity: Arc<Identity>,
     pub(crate) console: Arc<Console>,
     counts: Mutex<Counts>,
@@ -103,7 +103,7 @@ impl fmt::Debug for Deployment {
 }
 
 impl Deployment {
-    pub fn new(name: &str, origin: Origin, program: Arc<dyn Program>, settings: Map<String, Value>) -> Arc<Self> {
+    pub fn new(name: &str, origin: Origin, program: Arc<dyn Program>, settings: PolicySettings) -> Arc<Self> {
         let name: Arc<str> = printable(clip(name, MAX_NAME_BYTES)).into();
         Arc::new(Self {
             identity: Arc::new(Identity {
@@ -122,7 +122,7 @@ impl Deployment {
     }
 
     /// A new revision of the same program.
-    pub fn with_settings(&self, settings: Map<String, Value>) -> Arc<Self> {
+    pub fn with_settings(&self, settings: PolicySettings) -> Arc<Self> {
         Self::new(&self.name, self.origin.clone(), self.program.clone(), settings)
     }
 
@@ -137,18 +137,27 @@ impl Deployment {
 
     /// Blocks while the policy configures itself.
     pub fn start(&self, clock: &Clock, seed: u64) -> Result<Box<dyn Policy>, StartError> {
+        self.start_for(&Scope::Default, clock, seed)
+    }
+
+    pub(crate) fn start_for(&self, scope: &Scope, clock: &Clock, seed: u64) -> Result<Box<dyn Policy>, StartError> {
         let mut settings = self.settings.clone();
         if self.program.kind() == Kind::Filter {
             self.skips_faults().ok_or_else(|| format!("`{ON_FAULT}` must be reject or skip"))?;
-            settings.shift_remove(ON_FAULT);
+            settings = settings.without(ON_FAULT);
         }
-        let settings = Value::Object(settings).to_string();
-        self.program.clone().start(Environment { settings, console: self.console.clone(), clock: clock.clone(), seed })
+        self.program.clone().start(Environment {
+            settings: settings.json(),
+            rule_id: format!("{scope}/{}", self.name),
+            console: self.console.clone(),
+            clock: clock.clone(),
+            seed,
+        })
     }
 
     /// For a filter: whether a request goes on when it faults. None if the setting cannot be read.
     pub(crate) fn skips_faults(&self) -> Option<bool> {
-        let Some(action) = self.settings.get(ON_FAULT) else { return Some(false) };
+        let Some(action) = self.settings.shown().get(ON_FAULT) else { return Some(false) };
         match action.as_str()?.trim().to_lowercase().as_str() {
             "reject" => Some(false),
             "skip" => Some(true),

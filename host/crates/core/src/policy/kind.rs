@@ -1,6 +1,6 @@
 //! The two kinds of rule.
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
 pub enum Kind {
     /// Chooses the worker.
     #[default]

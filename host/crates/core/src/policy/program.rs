@@ -19,6 +19,8 @@ pub type StartError = Box<dyn std::error::Error + Send + Sync>;
 pub struct Environment {
     /// A JSON object.
     pub settings: String,
+    /// Its scope and name.
+    pub rule_id: String,
     pub console: Arc<Console>,
     pub clock: Clock,
     pub seed: u64,

@@ -64,6 +64,8 @@ pub struct Annotation {
 pub struct Evaluation {
     pub verdict: Result<Verdict, Fault>,
     pub annotations: Vec<Annotation>,
+    /// Why it has decided so, in its own words.
+    pub reason: Option<String>,
     /// There are none with a fault.
     pub effects: Vec<Effect>,
     /// A filter's preference, for each candidate.
@@ -100,6 +102,7 @@ impl Evaluation {
         Self {
             verdict,
             annotations: Vec::new(),
+            reason: None,
             effects: Vec::new(),
             penalty_ms: None,
             tenant_cap: None,

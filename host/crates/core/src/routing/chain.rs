@@ -215,7 +215,13 @@ impl Filtered {
             self.effects = effects.clone();
             self.stop = Some(Stop::Redirect(Redirect { filter: name.clone(), model, effects }));
             let filter = filter.deployment().identity.clone();
-            return FilterStep { filter, verdict: FilterVerdict::Redirected, line: None, kept: None };
+            return FilterStep {
+                filter,
+                verdict: FilterVerdict::Redirected,
+                reason: evaluation.reason,
+                line: None,
+                kept: None,
+            };
         }
         self.effects.add(name, Kind::Filter, evaluation.effects);
         if evaluation.verdict.is_ok() {
@@ -264,7 +270,7 @@ impl Filtered {
         };
         self.stop = stop;
         let line = line_name.filter(|_| verdict == FilterVerdict::Held);
-        FilterStep { filter: filter.deployment().identity.clone(), verdict, line, kept }
+        FilterStep { filter: filter.deployment().identity.clone(), verdict, reason: evaluation.reason, line, kept }
     }
 
     fn penalize(&mut self, mut penalty_ms: Vec<f64>) {

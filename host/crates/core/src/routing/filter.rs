@@ -125,7 +125,7 @@ impl Filter {
             kind: self.stage(),
             sha256: deployment.program.sha256().to_owned(),
             origin: deployment.origin.to_string(),
-            settings: deployment.settings.clone(),
+            settings: deployment.settings.shown().clone(),
             on_fault: if self.skips_faults { "skip" } else { "reject" }.to_owned(),
             verdicts: tally.verdicts.clone(),
             held: tally.held.iter().map(|(line, count)| (line.clone(), count.used())).collect(),

@@ -10,7 +10,7 @@ use super::status::State;
 use crate::cluster::Cluster;
 use crate::cluster::accounting::LoadCopy;
 use crate::policy::{
-    Deployment, Evaluation, Fault, FaultKind, Outcomes, Policy, Snapshot, Stage, StartError, Telemetry,
+    Deployment, Evaluation, Fault, FaultKind, Outcomes, Policy, Scope, Snapshot, Stage, StartError, Telemetry,
 };
 use crate::types::{Millis, Signal, Time};
 
@@ -40,12 +40,6 @@ impl GuestHost {
         let rng = Mutex::new(fastrand::Rng::with_seed(seed));
         Arc::new(Self { cluster, telemetry, rng, generations: AtomicU64::new(1) })
     }
-
-    /// Blocks while the instance configures itself.
-    fn instantiate(&self, deployment: &Deployment) -> Result<Box<dyn Policy>, StartError> {
-        let seed = self.rng.lock().u64(..);
-        deployment.start(self.cluster.clock(), seed)
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +54,7 @@ pub enum Role {
 
 pub struct Guest {
     pub deployment: Arc<Deployment>,
+    scope: Scope,
     pub role: Role,
     /// Wakes the scheduler that rebuilds it and tells it of outcomes.
     pub signal: Arc<Signal>,
@@ -117,9 +112,16 @@ pub struct Answer {
 
 impl Guest {
     /// It has no instance until it is started.
-    pub fn new(deployment: Arc<Deployment>, role: Role, signal: Arc<Signal>, host: Arc<GuestHost>) -> Arc<Self> {
+    pub fn new(
+        scope: Scope,
+        deployment: Arc<Deployment>,
+        role: Role,
+        signal: Arc<Signal>,
+        host: Arc<GuestHost>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             deployment,
+            scope,
             role,
             signal,
             has_successor: AtomicBool::new(false),
@@ -138,9 +140,15 @@ impl Guest {
         &self.host
     }
 
+    /// Blocks while the instance configures itself.
+    fn instantiate(&self) -> Result<Box<dyn Policy>, StartError> {
+        let seed = self.host.rng.lock().u64(..);
+        self.deployment.start_for(&self.scope, self.host.cluster.clock(), seed)
+    }
+
     /// Gives it a fresh instance, and blocks while that configures itself. A failure counts as a fault.
     pub fn start(&self) -> Result<(), StartError> {
-        let instance = self.host.instantiate(&self.deployment);
+        let instance = self.instantiate();
         self.install(&mut self.running.lock(), instance)
     }
 
@@ -187,7 +195,7 @@ impl Guest {
                 return None;
             }
             if running.instance.is_none() {
-                self.install(running, self.host.instantiate(&self.deployment)).ok()?;
+                self.install(running, self.instantiate()).ok()?;
             }
         }
 
@@ -375,7 +383,7 @@ impl Guest {
         if kept.is_some() || self.state() != State::Live {
             return kept;
         }
-        Some(Spare { instance: self.host.instantiate(&self.deployment).ok()?, loads: LoadCopy::default() })
+        Some(Spare { instance: self.instantiate().ok()?, loads: LoadCopy::default() })
     }
 
     pub fn put_spare(&self, spare: Spare) {

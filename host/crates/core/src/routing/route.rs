@@ -76,7 +76,13 @@ impl Rebuild {
         match successor {
             None => _ = faulty.start(),
             Some(successor) => {
-                let guest = Guest::new(successor, faulty.role, faulty.signal.clone(), faulty.host().clone());
+                let guest = Guest::new(
+                    policy.scope.clone(),
+                    successor,
+                    faulty.role,
+                    faulty.signal.clone(),
+                    faulty.host().clone(),
+                );
                 if guest.start().is_err() {
                     guest.deployment.set_sound(false);
                     return faulty.retry_now();
@@ -160,7 +166,7 @@ impl LivePolicy {
         let previous = self.earlier.first().or(self.can_stand_aside.then_some(wider));
         let status = PolicyStatus {
             policy: Summary::of(live),
-            settings: live.settings.clone(),
+            settings: live.settings.shown().clone(),
             state,
             scope: self.scope.to_string(),
             origin: live.origin.to_string(),

@@ -37,8 +37,7 @@ pub struct Admission {
 impl Admission {
     /// A fault of that filter never refuses a request.
     pub fn new(filter: &Deployment, is_for_any_policy: bool) -> Self {
-        let mut settings = filter.settings.clone();
-        settings.insert(ON_FAULT.to_owned(), "skip".into());
+        let settings = filter.settings.clone().with([(ON_FAULT.to_owned(), "skip".into())]);
         Self { filter: filter.with_settings(settings), is_for_any_policy }
     }
 
@@ -188,7 +187,7 @@ impl Builder<'_> {
         }
         let role = if self.host.cluster.settings.on_fault == OnFault::Reject { Role::Gate } else { Role::Policy };
         let signal = self.route(&rule.scope).signal.clone();
-        let guest = Guest::new(rule.deployment.clone(), role, signal, self.host.clone());
+        let guest = Guest::new(rule.scope.clone(), rule.deployment.clone(), role, signal, self.host.clone());
         self.note(rule, guest.start())?;
         Some(LivePolicy {
             scope: rule.scope.clone(),
@@ -224,7 +223,13 @@ impl Builder<'_> {
     }
 
     fn inline_guest(&self, rule: &Rule) -> Arc<Guest> {
-        Guest::new(rule.deployment.clone(), Role::Inline, Arc::<Signal>::default(), self.host.clone())
+        Guest::new(
+            rule.scope.clone(),
+            rule.deployment.clone(),
+            Role::Inline,
+            Arc::<Signal>::default(),
+            self.host.clone(),
+        )
     }
 
     /// None for a failure.

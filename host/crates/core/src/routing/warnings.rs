@@ -50,7 +50,7 @@ fn unserved(name: &Arc<str>, cluster: &Cluster) -> Option<String> {
 
 /// A setting called `header` shows it from the start. Otherwise it shows when the guest first misses such a header.
 fn hidden_header(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
-    let named = deployment.settings.get("header").and_then(|header| header.as_str());
+    let named = deployment.settings.shown().get("header").and_then(|header| header.as_str());
     let mut removed = cluster.settings.removed_headers.iter();
     if let Some(header) = removed.find(|removed| named.is_some_and(|named| *removed == named)) {
         return Some(format!(
@@ -63,7 +63,7 @@ fn hidden_header(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
 
 /// For the setting called `label`, once there are workers.
 fn missing_label(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
-    let label = deployment.settings.get("label")?.as_str()?;
+    let label = deployment.settings.shown().get("label")?.as_str()?;
     let workers = &cluster.fleet().snapshot().workers;
     let is_missing = !workers.is_empty() && workers.iter().all(|worker| worker.label(label).is_none());
     is_missing.then(|| format!("no worker has the label {}", printable(label)))

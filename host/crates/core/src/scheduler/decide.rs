@@ -269,6 +269,7 @@ impl Decider<'_, '_> {
         }
         let mut decision =
             Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, (annotations, reads));
+        decision.reason = evaluated.reason;
         decision.filters = steps;
         decision.effects = effects.describe(snapshot.keeps_client_values);
         let step = match chosen {

@@ -56,7 +56,8 @@ fn a_filter_that_faults_on_some_requests_refuses_only_those_unless_it_is_set_to_
         assert!((0..50).all(|_| is_refused(&rig, "m")));
         rig.pass(1500.0);
     }
-    let skipped = faulty_filter().deployment().with_settings(json!({"on_fault": "Skip"}).as_object().unwrap().clone());
+    let skipped =
+        faulty_filter().deployment().with_settings(json!({"on_fault": "Skip"}).as_object().unwrap().clone().into());
     rig.router.change_rules(|rules| rules.filters[0].deployment = skipped).unwrap();
     assert!((0..50).all(|_| worker_of(&rig, "m") == 0));
     assert_eq!(rig.router.table().outage(), None);

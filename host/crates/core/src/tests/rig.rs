@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
 use pointsman_protocol::prompt::{Prompt, Route};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::cluster::accounting::Column;
@@ -48,7 +48,7 @@ impl Script {
     }
 
     pub fn deployment(self: &Arc<Self>) -> Arc<Deployment> {
-        Deployment::new(&self.name, Origin::Pushed, self.clone(), Map::new())
+        Deployment::new(&self.name, Origin::Pushed, self.clone(), Default::default())
     }
 
     pub fn take_calls(&self) -> usize {

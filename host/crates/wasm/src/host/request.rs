@@ -12,8 +12,9 @@ use super::{MAX_NAME_BYTES, Request, host};
 use crate::effects;
 use crate::sandbox::Sandbox;
 
-/// Epochs cannot interrupt a host call, so one call copies at most this many characters or tokens.
+/// Epochs cannot interrupt a host call, so one call copies at most this many bytes, characters or tokens.
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
+const MAX_REASON_BYTES: usize = 1024;
 
 impl Sandbox {
     /// None if there can be no such counter, which makes the call end in an error.
@@ -53,6 +54,11 @@ impl host::HostRequest for Sandbox {
 
     fn field(&mut self, _: Resource<Request>, pointer: String) -> Result<Option<String>> {
         let value = self.request()?.prompt.field(&pointer);
+        self.noted(Named::Field, &pointer, value)
+    }
+
+    fn long_field(&mut self, _: Resource<Request>, pointer: String, limit: u32) -> Result<Option<String>> {
+        let value = self.request()?.prompt.long_field(&pointer, limit.min(MAX_PROMPT_ITEMS) as usize);
         self.noted(Named::Field, &pointer, value)
     }
 
@@ -177,6 +183,14 @@ impl host::HostRequest for Sandbox {
 
     fn session_tokens(&mut self, _: Resource<Request>) -> Result<f64> {
         Ok(self.snapshot()?.session.tokens.into())
+    }
+
+    fn explain(&mut self, _: Resource<Request>, mut reason: String) -> Result<()> {
+        if reason.len() > MAX_REASON_BYTES {
+            reason = clip(&reason, MAX_REASON_BYTES).to_owned();
+        }
+        self.reason = Some(reason);
+        Ok(())
     }
 
     fn media(&mut self, _: Resource<Request>, kind: String) -> Result<f64> {

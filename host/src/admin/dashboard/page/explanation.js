@@ -89,14 +89,14 @@ export function explanation(decision) {
     end?.first_token_ms && `first token after ${duration(end.first_token_ms)}`,
     fault && `fault: ${fault}`,
   ];
-  const filters = decision.filters.map(({ filter, verdict, line, removed }) => {
+  const filters = decision.filters.map(({ filter, verdict, reason, line, removed }) => {
     const why = line ? `, waiting for ${line}` : "";
-    return element("p", "faint", `Filter ${filter}: ${verdict}${why}${removed.length > 0 ? `; removed ${removed.join(", ")}` : ""}`);
+    return element("p", "faint", `Filter ${filter}: ${verdict}${why}${removed.length > 0 ? `; removed ${removed.join(", ")}` : ""}${reason ? ` (${reason})` : ""}`);
   });
   const meaning = (/** @type {string} */ name) => (Object.hasOwn(TERMS, name) ? TERMS[name] : "a term of the policy or a filter itself");
   return [
     element("p", "reason", `${worker ? `${worker} won. ` : ""}${reason(decision, ranked, terms)}`),
-    element("p", "faint", facts.filter(Boolean).join(" · ")),
+    element("p", "faint", [...facts, decision.reason].filter(Boolean).join(" · ")),
     ...filters,
     element("div", "scroll", table(["worker", ...terms], rows, "")),
     element("ul", "faint", ...terms.map((name) => element("li", "", `${name}: ${meaning(name)}`))),

@@ -80,7 +80,7 @@ impl Evaluator {
 
     fn record(&self, snapshot: &Snapshot, evaluation: Evaluation) -> Decision {
         let redirects = evaluation.other_model(&snapshot.request.model).is_some();
-        let Evaluation { verdict, annotations, effects: asked, line_name, reads, .. } = evaluation;
+        let Evaluation { verdict, annotations, reason, effects: asked, line_name, reads, .. } = evaluation;
         let (identity, fault) =
             (&self.shadow.deployment().identity, verdict.as_ref().err().map(|fault| fault.kind.name()));
         let stage = self.shadow.guest.stage();
@@ -105,8 +105,17 @@ impl Evaluator {
         let mut effects = Effects::default();
         effects.add(&identity.name, self.shadow.kind(), asked);
         decision.effects = effects.describe(snapshot.keeps_client_values);
-        let step = FilterStep { filter: identity.clone(), verdict: as_filter, line: line_name, kept };
-        decision.filters.extend((self.shadow.kind() == Kind::Filter).then_some(step));
+        if self.shadow.kind() == Kind::Filter {
+            decision.filters.push(FilterStep {
+                filter: identity.clone(),
+                verdict: as_filter,
+                reason,
+                line: line_name,
+                kept,
+            });
+        } else {
+            decision.reason = reason;
+        }
         decision
     }
 }

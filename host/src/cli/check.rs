@@ -1,15 +1,16 @@
 //! `pointsman policy check`: runs a policy or a filter in the gateway's sandbox, on made-up traffic in virtual time.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use http::{HeaderName, HeaderValue};
-use pointsman_core::policy::Kind;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use pointsman_core::policy::{Deployment, Kind, PolicySettings};
 use pointsman_sim::check::{self, Counts, Findings, Memory, Report, Row, SeenFault, Subject};
-use pointsman_wasm::builtins;
+use pointsman_wasm::{Runtime, builtins};
 
 use crate::app::logging;
 use crate::cli::output::Page;
@@ -17,10 +18,12 @@ use crate::cli::settings::Settings;
 use crate::config::file::ConfigFile;
 use crate::config::filters::FilterFlags;
 use crate::config::options::{LogLevel, LogOptions, SandboxOptions};
-use crate::config::plan::PolicySpec;
 use crate::config::source::PolicySource;
 use crate::config::values::{header, pair, policy_or_filter, seconds};
-use crate::control::open;
+use crate::control::{open, open_spec};
+
+/// Enough for each kind of request to meet a rule in Python.
+const BRIEF_CHECK: Duration = Duration::from_millis(600);
 
 #[derive(Args)]
 pub struct CheckArgs {
@@ -73,24 +76,37 @@ pub fn run(args: &CheckArgs) -> anyhow::Result<()> {
     let _log =
         args.verbose.then(|| logging::start_lossless(&LogOptions { log_level: LogLevel::Debug, log_json: false }));
     let runtime = args.sandbox.runtime()?;
-    let given = open(&runtime, &args.policy, args.settings.object())?;
-    let open_spec =
-        |spec: &PolicySpec| anyhow::Ok(open(&runtime, &spec.source, spec.settings.clone())?.renamed(&spec.name));
-    let mut filters = args
-        .filters
-        .0
-        .iter()
-        .map(|spec| open_spec(spec).with_context(|| spec.describe()))
-        .collect::<Result<Vec<_>, _>>()?;
+    let given = open(&runtime, args.settings.kind(), &args.policy, args.settings.given().read()?)?;
+    let filters = args.filters.0.iter().map(|spec| open_spec(&runtime, spec)).collect::<Result<_, _>>()?;
+    let (headers, labels) = (args.header.iter().cloned().collect(), args.labels()?);
+    let subject = Subject { headers, labels, ..subject(&runtime, given, filters)? };
+    let report = check::run(&subject, args.max_secs, runtime.limits().memory_bytes)?;
+    if args.json { Page::json(&report)? } else { page(&report) }.print()?;
+    judge(&report)
+}
+
+/// For a project that is about to be pushed. It prints only the faults.
+pub fn briefly(sandbox: &SandboxOptions, kind: Kind, file: &Path, settings: PolicySettings) -> anyhow::Result<()> {
+    let runtime = sandbox.runtime()?;
+    let given = open(&runtime, kind, &PolicySource::File(file.to_owned()), settings)?;
+    let report = check::run(&subject(&runtime, given, Vec::new())?, BRIEF_CHECK, runtime.limits().memory_bytes)?;
+    let mut page = Page::default();
+    describe_faults(&report.findings, &mut page);
+    eprint!("{page}");
+    judge(&report).context("the check has failed, so nothing is pushed")
+}
+
+fn subject(runtime: &Runtime, given: Arc<Deployment>, mut filters: Vec<Arc<Deployment>>) -> anyhow::Result<Subject> {
     let policy = if given.program.kind() == Kind::Filter {
         filters.push(given);
-        open(&runtime, &PolicySource::Builtin(builtins::DEFAULT), Default::default())?
+        open(runtime, Kind::Policy, &PolicySource::Builtin(builtins::DEFAULT), PolicySettings::default())?
     } else {
         given
     };
-    let subject = Subject { policy, filters, headers: args.header.iter().cloned().collect(), labels: args.labels()? };
-    let report = check::run(&subject, args.max_secs, runtime.limits().memory_bytes)?;
-    if args.json { Page::json(&report)? } else { page(&report) }.print()?;
+    Ok(Subject { policy, filters, headers: HeaderMap::new(), labels: Vec::new() })
+}
+
+fn judge(report: &Report) -> anyhow::Result<()> {
     let faults: usize = report.fleets.iter().map(|fleet| fleet.counts.faults).sum();
     ensure!(
         faults == 0,
@@ -172,6 +188,10 @@ fn describe_findings(findings: &Findings, page: &mut Page) {
     if findings.faults.is_empty() {
         page.line("Faults    none");
     }
+    describe_faults(findings, page);
+}
+
+fn describe_faults(findings: &Findings, page: &mut Page) {
     for SeenFault { count, call, kind, message, output, first_request, first_fleet } in &findings.faults {
         page.line("");
         page.line(format!("Fault     {count} x {kind} in `{call}`, first on {first_request} (fleet: {first_fleet})"));

@@ -1,0 +1,168 @@
+//! The functions that an expression can call, and the few that the `cel` crate does not have.
+
+use std::any::Any;
+
+use cel::common::functions::Function as Implementation;
+use cel::common::types::{self, CelBool, CelDouble, CelNull, Kind};
+use cel::common::value::{CowVal, StaticVal, Val};
+use cel::{DeclarationError, Env, ExecutionError};
+use regex::Regex;
+
+use crate::types::Type;
+use crate::values::{as_number, as_text, is_null, to_json};
+
+/// A member of a list or a map, or null if there is none.
+pub const AT: &str = "@at";
+pub const MODULO: &str = "@modulo";
+/// Takes a [`Pattern`], where the crate's own would compile one at every call.
+pub const MATCHES: &str = "@matches";
+
+/// What a function takes or gives.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Bool,
+    Number,
+    /// A number that the crate has as an `int`.
+    Whole,
+    Text,
+    Texts,
+    Any,
+}
+
+impl Shape {
+    pub fn ty(self) -> Type {
+        match self {
+            Self::Bool => Type::Bool,
+            Self::Number | Self::Whole => Type::Number,
+            Self::Text => Type::Text,
+            Self::Texts => Type::list(Type::Text),
+            Self::Any => Type::Any,
+        }
+    }
+}
+
+pub struct Function {
+    pub name: &'static str,
+    /// Its name in the [`environment`].
+    pub runs: &'static str,
+    /// Its first parameter stands before the dot.
+    pub is_method: bool,
+    pub params: &'static [Shape],
+    /// The other parameters can be left out.
+    pub required: usize,
+    pub result: Shape,
+}
+
+const fn function(name: &'static str, params: &'static [Shape], result: Shape) -> Function {
+    Function { name, runs: name, is_method: false, params, required: params.len(), result }
+}
+
+const fn method(name: &'static str, params: &'static [Shape], result: Shape) -> Function {
+    Function { is_method: true, ..function(name, params, result) }
+}
+
+pub const ALL: &[Function] = {
+    use Shape::{Any, Bool, Number, Text, Texts, Whole};
+    &[
+        function("size", &[Any], Whole),
+        method("size", &[Any], Whole),
+        method("contains", &[Text, Text], Bool),
+        method("startsWith", &[Text, Text], Bool),
+        method("endsWith", &[Text, Text], Bool),
+        method("lowerAscii", &[Text], Text),
+        method("upperAscii", &[Text], Text),
+        method("trim", &[Text], Text),
+        method("split", &[Text, Text], Texts),
+        method("replace", &[Text, Text, Text], Text),
+        method("indexOf", &[Text, Text], Whole),
+        method("lastIndexOf", &[Text, Text], Whole),
+        Function { required: 2, ..method("substring", &[Text, Whole, Whole], Text) },
+        Function { required: 1, ..method("join", &[Texts, Text], Text) },
+        function("string", &[Any], Text),
+        function("double", &[Any], Number),
+        function("int", &[Any], Whole),
+        function("bool", &[Any], Bool),
+        function("type", &[Any], Any),
+        function("hash", &[Any], Number),
+        // The macros `math.least` and `math.greatest` call these too.
+        Function { runs: "math.@min", required: 1, ..function("min", &[Any, Number], Number) },
+        Function { runs: "math.@max", required: 1, ..function("max", &[Any, Number], Number) },
+        function("math.abs", &[Number], Number),
+        function("math.ceil", &[Number], Number),
+        function("math.floor", &[Number], Number),
+        function("math.round", &[Number], Number),
+        function("math.sqrt", &[Number], Number),
+    ]
+};
+
+pub fn environment() -> Result<Env, DeclarationError> {
+    let mut env = Env::stdlib();
+    env.add_extension(cel::extensions::strings)?;
+    env.add_extension(cel::extensions::math)?;
+    let own: [(&str, usize, Implementation); 4] =
+        [(AT, 2, at), (MODULO, 2, modulo), (MATCHES, 2, matches), ("hash", 1, hash)];
+    for (name, params, implementation) in own {
+        env.add_overload(name, name, Vec::from_iter((0..params).map(|_| types::DYN_TYPE)), implementation)?;
+    }
+    Ok(env)
+}
+
+type Answer<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
+
+fn wrong_types(function: &str, args: &[CowVal<'_, '_>]) -> ExecutionError {
+    ExecutionError::no_such_overload(function, args.iter().map(|arg| arg.get_type().name().to_owned()).collect())
+}
+
+/// Copies nothing of `data`, however large.
+fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
+    let key = &*args[1];
+    let member = match &args[0] {
+        _ if is_null(key) => None,
+        CowVal::Borrowed(whole) => whole.as_indexer().and_then(|whole| whole.get(key).ok()),
+        CowVal::Owned(whole) => whole.as_indexer().and_then(|whole| Some(whole.get(key).ok()?.into_owned().into())),
+    };
+    Ok(member.unwrap_or(CowVal::Borrowed(&CelNull)))
+}
+
+fn modulo<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
+    let (number, divisor) = as_number(&*args[0]).zip(as_number(&*args[1])).ok_or_else(|| wrong_types("%", &args))?;
+    Ok(CowVal::owned(CelDouble::from(number % divisor)))
+}
+
+fn matches<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
+    let (text, Pattern(pattern)) =
+        as_text(&*args[0]).zip(args[1].downcast_ref()).ok_or_else(|| wrong_types("matches", &args))?;
+    Ok(CowVal::owned(CelBool::from(pattern.is_match(text))))
+}
+
+/// From 0 up to but not including 1.
+fn hash<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
+    let json = to_json(&*args[0]).map_err(|_| wrong_types("hash", &args))?;
+    let bits = pointsman_sdk::hash(json.to_string().as_bytes()) >> 11;
+    Ok(CowVal::owned(CelDouble::from(bits as f64 / (1_u64 << 53) as f64)))
+}
+
+#[derive(Clone, Debug)]
+pub struct Pattern(pub Regex);
+
+static PATTERN_TYPE: types::Type = types::Type::simple_type(Kind::Opaque, "pattern");
+
+impl StaticVal for Pattern {}
+
+impl Val for Pattern {
+    fn get_type(&self) -> &types::Type {
+        &PATTERN_TYPE
+    }
+
+    fn cel_type() -> &'static types::Type {
+        &PATTERN_TYPE
+    }
+
+    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v> {
+        Box::new(self.clone())
+    }
+
+    fn as_any(&self) -> Option<&dyn Any> {
+        Some(self)
+    }
+}

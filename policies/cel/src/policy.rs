@@ -1,0 +1,46 @@
+//! The policy: the worker with the least `cost`.
+
+use pointsman_sdk::{Decision, Policy, Request, Workers, least};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use crate::compile::{Compiler, Per};
+use crate::expression::{Expression, number};
+use crate::types::Type;
+
+#[derive(Deserialize)]
+struct Settings {
+    cost: Json,
+    #[serde(default)]
+    data: Json,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "Settings")]
+pub struct CelPolicy {
+    cost: Expression,
+    reason: String,
+}
+
+impl TryFrom<Settings> for CelPolicy {
+    type Error = String;
+
+    fn try_from(Settings { cost, data }: Settings) -> Result<Self, String> {
+        let cost = Compiler::new(data)?.compile("cost", &cost, Per::Worker, &Type::Number)?;
+        Ok(Self { reason: format!("cost: {}", cost.source), cost })
+    }
+}
+
+impl Policy for CelPolicy {
+    fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
+        request.explain(&self.reason);
+        // A worker whose cost is absent comes last.
+        match self.cost.for_each_worker(request, workers, |cost| Ok(number(cost)?.unwrap_or(f64::INFINITY))) {
+            Ok(costs) => {
+                workers.annotate("cost", &costs);
+                Decision::route(least(&costs), "least_cost")
+            }
+            Err(cause) => Decision::Error(cause),
+        }
+    }
+}
