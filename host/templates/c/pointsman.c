@@ -70,6 +70,10 @@ const char *request_field(Request r, const char *pointer) {
     RETURN_OPTIONAL(host_method_request_field(r, LEND(pointer), &got));
 }
 
+const char *request_long_field(Request r, const char *pointer, uint32_t limit) {
+    RETURN_OPTIONAL(host_method_request_long_field(r, LEND(pointer), limit, &got));
+}
+
 const char *request_text(Request r, uint32_t limit, size_t *bytes) {
     RETURN_LIST(String, (host_method_request_text(r, limit, &got), *bytes = got.len));
 }
@@ -106,7 +110,7 @@ const uint32_t *workers_waiting_workers(Workers w, size_t *count) {
     RETURN_LIST(bindings_list_u32_t, (host_method_workers_waiting_workers(w, &got), *count = got.len));
 }
 
-const char *workers_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
+const char *workers_worker_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
 const uint64_t *workers_ids(Workers w) { RETURN_LIST(bindings_list_u64_t, host_method_workers_ids(w, &got)); }
 
 double *workers_gauge(Workers w, const char *name, double unknown) {
@@ -155,6 +159,7 @@ void request_wait_in_line(Request r, const char *name, double at_most_ms) {
     host_method_request_wait_in_line(r, LEND(name), at_most_ms);
 }
 
+void request_explain(Request r, const char *reason) { host_method_request_explain(r, LEND(reason)); }
 double request_media(Request r, const char *kind) { return host_method_request_media(r, LEND(kind)); }
 bool request_may_use_model(Request r, const char *name) { return host_method_request_may_use_model(r, LEND(name)); }
 void request_remove_field(Request r, const char *pointer) { host_method_request_remove_field(r, LEND(pointer)); }
@@ -197,6 +202,10 @@ void request_count_usage(Request r, const char *name, const char *key, double wi
                          double output) {
     host_method_request_count_usage(r, LEND(name), LEND(key), window_ms, prompt, cached, output);
 }
+
+const char *rule_id(void) { RETURN_LIST(String, host_rule_id(&got)); }
+const char *check_pointer(const char *pointer) { RETURN_OPTIONAL(host_check_pointer(LEND(pointer), &got)); }
+void log_message(host_level_t level, const char *message) { host_log(level, LEND(message)); }
 
 static bindings_list_tuple2_string_string_t pairs(const char *const *labels) {
     bindings_list_tuple2_string_string_t all = {0};

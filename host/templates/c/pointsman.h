@@ -25,6 +25,7 @@ const char *request_adapter(Request request);
 const char *request_session(Request request);
 const char *request_header(Request request, const char *name);
 const char *request_field(Request request, const char *pointer);
+const char *request_long_field(Request request, const char *pointer, uint32_t limit);
 // A prompt can hold NUL, so these two give a length.
 const char *request_text(Request request, uint32_t limit, size_t *bytes);
 const uint32_t *request_tokens(Request request, uint32_t limit, size_t *count);
@@ -52,6 +53,7 @@ const char *request_inferred_session(Request request);
 #define request_return_share host_method_request_return_share
 #define request_skip_outcome host_method_request_skip_outcome
 void request_wait_in_line(Request request, const char *name, double at_most_ms);
+void request_explain(Request request, const char *reason);
 double request_media(Request request, const char *kind);
 bool request_tenant_limit(Request request, const char *name, double *limit);
 bool request_may_use_model(Request request, const char *name);
@@ -71,11 +73,18 @@ void request_count(Request request, const char *name, const char *key, double wi
 void request_count_usage(Request request, const char *name, const char *key, double window_ms, double prompt,
                          double cached, double output);
 
+const char *rule_id(void);
+// NULL if `request_set_field` would take that pointer, or else why it would not.
+const char *check_pointer(const char *pointer);
+// libc has taken the names `log` and `random`. For the clock and random numbers, call `host_now_ms` and `host_random`.
+// The levels are HOST_LEVEL_DEBUG, HOST_LEVEL_INFO, HOST_LEVEL_WARN and HOST_LEVEL_ERROR.
+void log_message(host_level_t level, const char *message);
+
 // `labels` has names and values in turn, and then NULL. It may be NULL itself.
 void add_metric(const char *name, const char *const *labels, double amount);
 void set_metric(const char *name, const char *const *labels, double value);
 
-const char *workers_type(Workers workers);
+const char *workers_worker_type(Workers workers);
 const uint64_t *workers_ids(Workers workers);
 const char **workers_label(Workers workers, const char *name);
 bool *workers_label_equals(Workers workers, const char *name, const char *value);

@@ -5,7 +5,19 @@ from collections.abc import Sequence
 
 from wit_world.exports import policy as wit
 from wit_world.exports.policy import Decision
-from wit_world.imports.host import Level, Outcome, Request, Workers, add_metric, log, now_ms, random, set_metric
+from wit_world.imports.host import (
+    Level,
+    Outcome,
+    Request,
+    Workers,
+    add_metric,
+    check_pointer,
+    log,
+    now_ms,
+    random,
+    rule_id,
+    set_metric,
+)
 
 __all__ = [
     "BasePolicy",
@@ -15,6 +27,7 @@ __all__ = [
     "Request",
     "Workers",
     "add_metric",
+    "check_pointer",
     "hold",
     "least",
     "log",
@@ -22,6 +35,7 @@ __all__ = [
     "random",
     "reject",
     "route",
+    "rule_id",
     "set_metric",
     "skip",
 ]

@@ -8,8 +8,8 @@ Each keyword is the name of a method, and gives what that method returns:
 The three `waiting_` lists have an entry for each waiting request, and are empty unless they are given.
 
 What a rule has asked for is then in the request's `fields`, `removed_fields`, `output_cap`, `set_headers` (where a
-removal is None), `reply_headers`, `sent_to` and `charges`, and in this module's `metrics`. The gateway refuses some edits
-that these take, which `pointsman policy check` shows.
+removal is None), `reply_headers`, `sent_to`, `charges` and `reason`, and in this module's `metrics`. The gateway
+refuses some edits that these take, which `pointsman policy check` shows.
 
 `counters` go by a name and a key, and perhaps a window too.
 """
@@ -22,6 +22,8 @@ from dataclasses import make_dataclass
 from random import Random
 from types import ModuleType
 from typing import Any
+
+_MAX_FIELD_BYTES = 64 * 1024
 
 logged: list[str] = []
 declared: list[str] = []
@@ -68,6 +70,7 @@ class Request(_Given):
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._body, self._text, self._tokens = body, text, list(tokens)
         self.line: tuple[str, float] | None = None
+        self.reason: str | None = None
         self.skips_outcome = False
         self.tenant_cap: float | None = None
         self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
@@ -86,13 +89,18 @@ class Request(_Given):
         return self._headers.get(name.lower())
 
     def field(self, pointer: str) -> str | None:
+        text = self.long_field(pointer, _MAX_FIELD_BYTES + 1)
+        return None if text is None or len(text) > _MAX_FIELD_BYTES else text
+
+    def long_field(self, pointer: str, limit: int) -> str | None:
         value = self._body
         try:
             for step in pointer.split("/")[1:]:
                 value = value[int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
             return None
-        return json.dumps(value)
+        # The text is ASCII, so a character is a byte.
+        return json.dumps(value)[:limit]
 
     def text(self, limit: int) -> str:
         return self._text[:limit]
@@ -102,6 +110,9 @@ class Request(_Given):
 
     def wait_in_line(self, name: str, at_most_ms: float) -> None:
         self.line = (name, at_most_ms)
+
+    def explain(self, reason: str) -> None:
+        self.reason = reason
 
     def skip_outcome(self) -> None:
         self.skips_outcome = True
@@ -235,6 +246,11 @@ def _declare(kind: str) -> None:
     declared.append(kind)
 
 
+def _check_pointer(pointer: str) -> str | None:
+    """Checks only the pointer's form. The gateway also refuses members such as the prompt and the model."""
+    return None if pointer.startswith("/") else f'"{pointer}" cannot be edited, since a pointer starts with `/`'
+
+
 def _set_metric(name: str, labels: list[tuple[str, str]], value: float) -> None:
     series = (name, *sorted(labels))
     metrics[series] = value
@@ -268,6 +284,8 @@ def install() -> None:
         Outcome=Outcome,
         Level=type("Level", (), {name.upper(): name for name in ("debug", "info", "warn", "error")}),
         declare=_declare,
+        rule_id=lambda: "default/test",
+        check_pointer=_check_pointer,
         add_metric=_add_metric,
         set_metric=_set_metric,
         log=lambda _, message: logged.append(message),

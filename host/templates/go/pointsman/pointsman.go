@@ -3,6 +3,7 @@ package pointsman
 
 import (
 	"encoding/json"
+	"errors"
 	"slices"
 	"strings"
 
@@ -17,12 +18,38 @@ type (
 	Request = host.Request
 	Workers = host.Workers
 	Outcome = host.Outcome
+	Level   = host.Level
+)
+
+const (
+	LevelDebug = host.LevelDebug
+	LevelInfo  = host.LevelInfo
+	LevelWarn  = host.LevelWarn
+	LevelError = host.LevelError
 )
 
 var (
 	NowMs  = host.NowMs
 	Random = host.Random
 )
+
+// Log writes to the gateway's log.
+func Log(level Level, message string) {
+	host.Log(level, message)
+}
+
+// RuleId returns the rule's scope and name, such as "model:llama/quota".
+func RuleId() string {
+	return host.RuleId()
+}
+
+// CheckPointer returns why SetField would refuse that pointer, or nil. With it, Check can refuse a setting.
+func CheckPointer(pointer string) error {
+	if refusal, isRefused := host.CheckPointer(pointer).Get(); isRefused {
+		return errors.New(refusal)
+	}
+	return nil
+}
 
 // AddMetric adds to the rule's own counter in the gateway's metrics.
 func AddMetric(name string, labels map[string]string, amount float64) {

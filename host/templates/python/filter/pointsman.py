@@ -11,10 +11,12 @@ from wit_world.imports.host import (
     Request,
     Workers,
     add_metric,
+    check_pointer,
     declare,
     log,
     now_ms,
     random,
+    rule_id,
     set_metric,
 )
 
@@ -26,6 +28,7 @@ __all__ = [
     "Verdict",
     "Workers",
     "add_metric",
+    "check_pointer",
     "declare",
     "hold",
     "keep",
@@ -34,6 +37,7 @@ __all__ = [
     "now_ms",
     "random",
     "reject",
+    "rule_id",
     "set_metric",
 ]
 
