@@ -3,6 +3,7 @@
 mod check;
 mod live;
 mod new;
+mod project;
 mod replay;
 
 use std::process::Command;

@@ -4,6 +4,7 @@ mod file;
 mod limits;
 mod peers;
 mod reload;
+mod settings_files;
 
 use std::process::Command;
 

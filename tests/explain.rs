@@ -53,7 +53,10 @@ async fn each_branch_of_prefix_hash_has_its_rows_and_its_count() {
 async fn every_builtin_writes_whole_rows_and_so_does_the_decode_affinity_branch() {
     let (gateway, _stubs) = fleet(2, &["--log-level", "debug"]).await;
     let listed = Reply::of(gateway.admin(Method::GET, "/admin/policies")).await.json();
-    let plain = listed["builtins"].as_array().unwrap().iter().map(|builtin| json!({"policy": builtin["name"]}));
+    let plain = listed["builtins"].as_array().unwrap().iter().map(|builtin| match builtin["name"].as_str() {
+        Some("cel") => json!({"policy": "cel", "settings": {"cost": "worker.in_flight"}}),
+        name => json!({"policy": name}),
+    });
     let affinity = json!({"policy": "kv_cost", "settings": {"track_prefill_tokens": false}});
     let mut branches = BTreeSet::new();
     for (number, policy) in plain.chain([affinity]).enumerate() {

@@ -73,6 +73,8 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
 
     let failed = pointsman(&["policy", "check", &file, "--max-secs=0.1", "--header", "x-fail=1"]).await;
     assert!(failed.fails_with("the policy faulted").stdout.contains("points are frozen"), "{failed:?}");
+    let has_rust_text = ["panic", "rust", "RUST"].iter().any(|word| failed.stdout.contains(word));
+    assert!(!has_rust_text || !["python", "js"].contains(&language), "{failed:?}");
 
     let (gateway, stubs) = fleet(2, &[]).await;
     for (avoided, other) in [(&stubs[0], &stubs[1]), (&stubs[1], &stubs[0])] {
@@ -193,9 +195,9 @@ async fn each_filter_template_builds_keeps_its_region_apart_acts_and_passes_its_
             .run(r#"[ ! -e filter.js ] || echo 'import { addMetric } from "./pointsman.js";' >>filter.js"#)
             .await
             .ok();
-        project.run(&format!("{test} && sh build.sh")).await.ok();
-        let file = project.folder.join("filter.wasm");
-        gateway.typed(&["filter", "push", file.to_str().unwrap(), "--set", "region=north"]).await.ok();
+        let (binary, cache) = (env!("CARGO_BIN_EXE_pointsman"), concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
+        let flags = format!("--set region=north --admin-url {} --cache-dir '{cache}'", gateway.admin_address);
+        project.run(&format!("{test} && '{binary}' filter push . {flags}")).await.ok();
         for turn in 0..10 {
             let request = gateway.chat(&chat(&format!("prompt {turn}"))).header("x-region", "North");
             let reply = Reply::of(request).await;

@@ -6,6 +6,7 @@ mod support;
 
 mod acting;
 mod cache;
+mod cel;
 mod chaos;
 mod commands;
 mod config;

@@ -71,6 +71,18 @@ fn every_link_leads_to_a_file_and_a_heading() {
     assert!(followed > 50);
 }
 
+#[test]
+fn each_languages_page_has_every_function_of_the_wit_in_its_own_spelling() {
+    let wit = pointsman_wasm::wit::TEXT.split("interface policy").next().unwrap();
+    let functions: Vec<_> = wit.lines().filter_map(|line| Some(line.trim().split_once(": func(")?.0)).collect();
+    assert!(functions.len() > 80);
+    for (page, joint) in [("python", "_"), ("rust", "_"), ("c", "_"), ("javascript", ""), ("go", "")] {
+        let text = fs::read_to_string(format!("{REPOSITORY}/docs/{page}.md")).unwrap().to_lowercase();
+        let lacking = Vec::from_iter(functions.iter().filter(|name| !text.contains(&name.replace('-', joint))));
+        assert!(lacking.is_empty(), "{page}.md lacks {lacking:?}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs curl, jq, valkey-server, componentize-py and the openai Python package, and downloads a tokenizer"]
 async fn the_commands_of_every_page_work() {

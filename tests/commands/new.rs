@@ -12,7 +12,7 @@ async fn every_project_has_a_readme_a_build_script_and_the_wit() {
     for language in ["rust", "python", "js", "c", "go"] {
         let project = folder.path().join("a b").join(language);
         let ran = pointsman(&["policy", "new", "--lang", language, project.to_str().unwrap()]).await;
-        assert!(ran.ok().contains(&format!("cd '{}'\n  sh build.sh", project.display())), "{ran:?}");
+        assert!(ran.ok().contains(&format!("cd '{}'\n  pointsman policy push .", project.display())), "{ran:?}");
         assert!(project.join("README.md").is_file() && project.join("build.sh").is_file());
         let copy = if language == "rust" { "sdk/wit/policy.wit" } else { "wit/policy.wit" };
         assert_eq!(fs::read(project.join(copy)).unwrap(), wit);

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::rig::{Rig, assert_has, tiny};
+use super::rig::{Rig, accepted, assert_has, tiny};
 
 /// Starts a gateway with a policy that routes to worker 1, and checks that it does.
 async fn start(home: &Path) -> Rig {
@@ -49,6 +49,26 @@ async fn a_cached_policy_is_reused_only_while_it_is_private_and_intact() {
     }
     fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
     assert!(is_compiled_again().await);
+}
+
+#[tokio::test]
+async fn an_edit_of_a_large_component_reuses_its_other_functions_and_runs_the_changed_one() {
+    let home = tempfile::tempdir().unwrap();
+    let rig = Rig::start(3, &["--cache-dir", home.path().to_str().unwrap()]).await;
+    let mut versions = Vec::new();
+    for index in [1, 2] {
+        let others: String =
+            (0..200).map(|n| format!("(func (export \"f{n}\") (result i32) (i32.const {n}))")).collect();
+        let padding = format!("(@custom \"padding\" \"{}\")", "x".repeat(3 << 20));
+        let module = include_str!("../guests/tiny.wat").replace("INDEX", &index.to_string()).replace("MARK", "0");
+        let module = module.replace(";; Zeroed", &format!("{others} {padding}\n;;"));
+        accepted(&rig.push(&wat::parse_str(module).unwrap(), &[]).await);
+        assert_eq!(rig.choice().await, index);
+        let all = files(&home.path().join("compiled"));
+        let functions = all.iter().find(|file| file.to_str().unwrap().contains("/functions-")).unwrap();
+        versions.push(fs::read(functions).unwrap());
+    }
+    assert!(versions[0] == versions[1], "they are written again only if many are new");
 }
 
 #[tokio::test]

@@ -193,13 +193,11 @@ pub fn run(NewArgs { lang, kind, dir }: &NewArgs) -> anyhow::Result<()> {
     page.line(format!("The rule is in {}. Building it needs {needs}.", dir.join(source).display()));
     page.line("");
     let enter = format!("cd {}", shell_word(&dir.to_string_lossy()));
-    let steps = [
-        enter,
-        "sh build.sh".into(),
-        format!("pointsman policy check {kind}.wasm"),
-        format!("pointsman {kind} push {kind}.wasm"),
-    ];
-    page.table(1, steps.map(|step| [step]));
+    page.table(1, [[enter], [format!("pointsman {kind} push . --watch")]]);
+    page.line("");
+    page.line(format!(
+        "That builds it, checks it and puts it live, at each save. `sh build.sh` only writes {kind}.wasm."
+    ));
     page.print()
 }
 
