@@ -1,25 +1,12 @@
 // Joins policy.js to the component's exports.
 
+import { random } from "./pointsman.js";
 import Policy from "./policy.js";
 
 /** @import { Outcome, Request, Workers } from "./pointsman.js" */
 
 /** @type {Policy & { finished?: (outcome: Outcome) => void }} */
 let instance;
-
-/**
- * The engine traps on an exception without saying what it was, so it is printed first.
- * @template T
- * @param {() => T} call
- */
-function traced(call) {
-  try {
-    return call();
-  } catch (error) {
-    if (error instanceof Error) console.error(`${error}\n${error.stack}`);
-    throw error;
-  }
-}
 
 export const policy = {
   /** @param {string} settings */
@@ -36,10 +23,113 @@ export const policy = {
    * @param {Request} request
    * @param {Workers} workers
    */
-  select: (request, workers) => traced(() => instance.select(request, workers)),
+  select(request, workers) {
+    try {
+      const answer = instance.select(request, workers);
+      return answer instanceof Promise ? answer.then(checked).catch(fail) : checked(answer);
+    } catch (error) {
+      fail(error);
+    }
+  },
 };
 
 export const observer = {
   /** @param {Outcome} outcome */
-  finished: (outcome) => traced(() => instance.finished?.(outcome)),
+  async finished(outcome) {
+    try {
+      await instance.finished?.(outcome);
+    } catch (error) {
+      trap(error);
+    }
+  },
 };
+
+const TAGS = ["route", "hold", "reject", "skip"];
+
+/** @param {any} answer */
+function checked(answer) {
+  if (TAGS.includes(answer?.tag)) return answer;
+  throw new TypeError(`select must return route(), hold(), reject() or skip(), not ${shown(answer)}`);
+}
+
+/**
+ * The generated bindings have globals of their own, which only their functions lead to.
+ * @param {string} expression
+ */
+const inBindings = (expression) => random.constructor(`return ${expression}`)();
+
+const BindingsError = inBindings("Error");
+const MAX_FRAMES = 16;
+const MAX_CAUSES = 4;
+
+/**
+ * A thrown string is the call's error, which keeps the rule's state.
+ * @param {unknown} error
+ */
+function fail(error) {
+  if (typeof error === "string") throw error;
+  trap(error);
+}
+
+/**
+ * Ends the instance. The bindings let only their own errors through, and the engine then prints what `toSource` gives.
+ * @param {unknown} error
+ */
+function trap(error) {
+  const text = traceback(error, MAX_CAUSES);
+  throw { __proto__: BindingsError.prototype, toSource: () => text };
+}
+
+/**
+ * @param {any} error
+ * @param {number} causes
+ * @returns {string}
+ */
+function traceback(error, causes) {
+  if (typeof error?.stack !== "string") return `Uncaught ${shown(error)}`;
+  // bundle.config.mjs fills this in.
+  const origins = "ORIGINS OF LINES".split("\n");
+  const frames = [...error.stack.matchAll(/^(.*)@exports\.js:(\d+):\d+$/gm)]
+    .filter(([, , line]) => origins[line - 1])
+    .map(([, name, line]) => `  at ${name || "<anonymous>"} (${origins[line - 1]})`);
+  if (frames.length > MAX_FRAMES) frames.splice(MAX_FRAMES, Infinity, "  ...");
+  if (error.cause !== undefined && causes > 0) frames.push(`Caused by ${traceback(error.cause, causes - 1)}`);
+  return [String(error), ...frames].join("\n");
+}
+
+/** @param {unknown} value */
+function shown(value) {
+  try {
+    return (JSON.stringify(value) ?? String(value)).slice(0, 200);
+  } catch {
+    return `a value of type ${typeof value}`;
+  }
+}
+
+/**
+ * Makes collections frequent and short. As it comes, the engine lets tens of MiB of garbage gather, and one call then
+ * pays for it all. It has no setting for that, so this finds SpiderMonkey's `GCSchedulingTunables` by their defaults
+ * and edits them. It runs once, during the build.
+ */
+function tuneCollector() {
+  // The bindings register each handle for finalization, though they give it back when the call ends.
+  Object.assign(inBindings("FinalizationRegistry.prototype"), { register() {}, unregister() {} });
+
+  const MIB = 2 ** 20;
+  const memory = inBindings("$memory.buffer");
+  const [words, floats] = [new Uint32Array(memory), new Float64Array(memory, 0, memory.byteLength >>> 3)];
+  for (let at = words.indexOf(27 * MIB); at >= 0; at = words.indexOf(27 * MIB, at + 1)) {
+    const [maxNursery, heapBase, growth, mallocBase] = [at - 1, at, (at + 11) / 2, at + 15];
+    if (words[maxNursery] !== 64 * MIB || floats[growth] !== 3 || words[mallocBase] !== 38 * MIB) continue;
+    // A collection starts at `growth` times the base, or times what the last one kept if that is more.
+    [words[maxNursery], words[heapBase], floats[growth], words[mallocBase]] = [MIB, 2 * MIB, 1.5, 4 * MIB];
+    return;
+  }
+  throw new Error("its settings were not found");
+}
+
+try {
+  tuneCollector();
+} catch (error) {
+  console.log(`warning: the garbage collector may pause for long (${error}). Build with the versions in package.json.`);
+}

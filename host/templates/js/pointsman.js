@@ -2,7 +2,7 @@
 
 import { random } from "pointsman:routing/host@1.2.0";
 
-export { addMetric, log, nowMs, random, setMetric } from "pointsman:routing/host@1.2.0";
+export { addMetric, checkPointer, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
 
 /** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
 /** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */
@@ -18,6 +18,7 @@ export { addMetric, log, nowMs, random, setMetric } from "pointsman:routing/host
 export function route(index, branch) {
   // The bindings would silently take undefined or NaN for worker 0.
   if (!Number.isInteger(index) || index < 0) throw new RangeError(`a worker's index cannot be ${index}`);
+  if (typeof branch !== "string") throw new TypeError("route() takes an index and the name of a branch");
   return { tag: "route", val: { index, branch } };
 }
 
@@ -38,6 +39,7 @@ export function hold(order) {
  * @returns {Decision}
  */
 export function reject(status, message, retryAfterMs) {
+  if (typeof message !== "string") throw new TypeError("reject() takes a status and a message");
   return { tag: "reject", val: { status, message, retryAfterMs } };
 }
 

@@ -1,6 +1,6 @@
 // What a filter imports: the gateway's types under short names, and the verdicts.
 
-export { addMetric, declare, log, nowMs, random, setMetric } from "pointsman:routing/host@1.2.0";
+export { addMetric, checkPointer, declare, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
 
 /** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
 /** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */
@@ -44,6 +44,7 @@ export function hold(order) {
  * @returns {Verdict}
  */
 export function reject(status, message, retryAfterMs) {
+  if (typeof message !== "string") throw new TypeError("reject() takes a status and a message");
   return { tag: "reject", val: { status, message, retryAfterMs } };
 }
 

@@ -9,6 +9,9 @@
 //
 // What a rule has asked for is then in the request's `fields`, `outputCap`, `setHeaders`, `replyHeaders`, `sentTo` and `charges`,
 // where a removal is undefined, and in `metrics`. The gateway refuses some edits that these take, which `pointsman policy check` shows.
+// What it last gave to `explain` is in the request's `reason`.
+
+import { TextEncoder } from "node:util";
 
 export const logged = [];
 export const declared = [];
@@ -20,6 +23,11 @@ let seed = 1;
 export const log = (_level, message) => void logged.push(message);
 export const nowMs = () => clock.ms;
 export const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
+export const ruleId = () => "default/test";
+
+// Only the pointer's form is checked here.
+export const checkPointer = (pointer) =>
+  pointer.startsWith("/") ? undefined : `${JSON.stringify(pointer)} cannot be edited, since a pointer starts with \`/\``;
 
 export function declare(kind) {
   if (!["requirement", "room", "cache"].includes(kind)) {
@@ -69,6 +77,10 @@ function copy(name, value) {
   return name === "waitingWorkers" ? Uint32Array.from(value) : Float64Array.from(value);
 }
 
+// Up to `limit` bytes of UTF-8, in whole characters.
+const leadingBytes = (text, limit) =>
+  text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(Math.min(limit >>> 0, 3 * text.length))).read);
+
 function methods(defaults, given) {
   const unknown = Object.keys(given).find((name) => !(name in defaults));
   if (unknown) throw new TypeError(`there is no ${unknown}; give any of ${Object.keys(defaults).join(", ")}`);
@@ -85,6 +97,7 @@ export function request({ headers = {}, body, text = "", tokens = [], ...more } 
   Object.assign(defaults, { sessionTurns: 0, sessionInFlight: 0, sessionTokens: 0 });
   Object.assign(defaults, { adapter: undefined, returnShare: undefined });
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
+  const field = (pointer) => JSON.stringify(pointer.split("/").slice(1).reduce(step, body));
   return {
     ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
     ...effects(counters),
@@ -92,11 +105,15 @@ export function request({ headers = {}, body, text = "", tokens = [], ...more } 
     tenantLimit: (name) => tenantLimits[name],
     mayUseModel: (name) => allowedModels?.includes(name) ?? true,
     header: (name) => Object.entries(headers).find(([key]) => key.toLowerCase() === name.toLowerCase())?.[1],
-    field: (pointer) => JSON.stringify(pointer.split("/").slice(1).reduce(step, body)),
+    field,
+    longField: (pointer, limit) => field(pointer) && leadingBytes(field(pointer), limit),
     text: (limit) => [...text].slice(0, limit).join(""),
     tokens: (limit) => Uint32Array.from(tokens.slice(0, limit)),
     waitInLine(name, atMostMs) {
       this.line = { name, atMostMs };
+    },
+    explain(reason) {
+      this.reason = reason;
     },
     skipOutcome() {
       this.skipsOutcome = true;
