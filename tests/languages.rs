@@ -58,7 +58,8 @@ impl Project {
 
     /// Builds the policy and sees it pass a short check. Returns the file's path.
     async fn built(&self, check_flags: &[&str]) -> String {
-        self.run("sh build.sh").await.ok();
+        let build = self.run("sh build.sh").await;
+        assert!(![build.ok(), &build.stderr].concat().contains("garbage collector"), "{build:?}");
         let file = self.folder.join("policy.wasm").to_str().unwrap().to_owned();
         pointsman(&[&["policy", "check", &file, "--max-secs=3"], check_flags].concat()).await.ok();
         file
@@ -73,7 +74,7 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
 
     let failed = pointsman(&["policy", "check", &file, "--max-secs=0.1", "--header", "x-fail=1"]).await;
     assert!(failed.fails_with("the policy faulted").stdout.contains("points are frozen"), "{failed:?}");
-    let has_rust_text = ["panic", "rust", "RUST"].iter().any(|word| failed.stdout.contains(word));
+    let has_rust_text = ["panic", "abort", "RUST"].iter().any(|word| failed.stdout.contains(word));
     assert!(!has_rust_text || !["python", "js"].contains(&language), "{failed:?}");
 
     let (gateway, stubs) = fleet(2, &[]).await;
@@ -113,7 +114,11 @@ async fn the_python_template_builds_and_steers() {
 #[ignore = "needs jco"]
 async fn the_javascript_template_builds_and_steers() {
     let failure = r#"if (request.header("x-fail")) throw new Error("points are frozen");"#;
-    template_works("js", "policy.js", failure).await.run("npm test").await.ok();
+    let project = template_works("js", "policy.js", failure).await;
+    project.run("npm test").await.ok();
+    // A collection takes as long as there is garbage, and the engine's own settings let 80 MiB gather.
+    let file = project.folder.join("policy.wasm");
+    pointsman(&["policy", "check", file.to_str().unwrap(), "--policy-max-memory=48MiB"]).await.ok();
 }
 
 #[tokio::test]

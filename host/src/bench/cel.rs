@@ -10,10 +10,10 @@ use super::workers::Workers;
 
 pub async fn run(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
-    let deny_list = |count: usize| {
+    let deny_list = |sought: &str, count: usize| {
         let path = folder.path().join(format!("{count}.json"));
         std::fs::write(&path, json!({"banned": Vec::from_iter((0..count).map(|id| format!("id-{id}")))}).to_string())?;
-        anyhow::Ok(format!("--filter cel;when=request.body.model in data.banned;reject=no;data=@{}", path.display()))
+        anyhow::Ok(format!("--filter cel;when={sought} in data.banned;reject=no;data=@{}", path.display()))
     };
     let long_prompts = |tokens: usize| {
         let first = workers.addresses[0];
@@ -25,8 +25,10 @@ pub async fn run(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
         ("`match_label`, which passes", "--filter match_label;header=x-region;label=region".to_owned()),
         ("`when` is false", long_prompts(8000)),
         ("`when` is true, and `keep` removes a worker by its label", long_prompts(0)),
-        ("A deny list of 5 ids", deny_list(5)?),
-        ("A deny list of 50,000", deny_list(50_000)?),
+        ("A header among 5 ids", deny_list("request.headers.host", 5)?),
+        ("A header among 50,000", deny_list("request.headers.host", 50_000)?),
+        ("A member of the body among 50,000", deny_list("request.body.model", 50_000)?),
+        ("A loop over the workers", "--filter cel;when=workers.all(w, w.in_flight >= 1000);model=other".to_owned()),
         ("A limit by a key", "--filter cel;key=request.body.model;requests_per_minute=1e9".to_owned()),
         ("`cost`, as the policy", "--policy cel;cost=worker.in_flight * 1000 - worker.cached_tokens".to_owned()),
     ];

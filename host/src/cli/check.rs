@@ -167,7 +167,7 @@ fn describe_memory(memory: &Memory, page: &mut Page) {
             let left = memory.limit_bytes.saturating_sub(memory.end_bytes) as f64 / bytes;
             page.line(format!("Warning   Memory was still growing, by {bytes:.0} bytes a request."));
             page.line(format!("          If that is a leak, it reaches the limit in {left:.0} more requests."));
-            page.line("          A collected heap, as JavaScript's, can grow for 50,000 requests and then stop.");
+            page.line("          A collected heap can grow for a while and then stop.");
         }
         Some(_) => {}
     }

@@ -1,36 +1,21 @@
-// Joins policy.js to the component's exports.
+// Joins the rule to the component's exports. The bindings take `policy` or `filter`, as the world says.
 
 import { random } from "./pointsman.js";
-import Policy from "./policy.js";
+import Rule from "./policy.js";
 
 /** @import { Outcome, Request, Workers } from "./pointsman.js" */
 
-/** @type {Policy & { finished?: (outcome: Outcome) => void }} */
+/** @type {any} */
 let instance;
 
 export const policy = {
-  /** @param {string} settings */
-  configure(settings) {
-    try {
-      instance = new Policy(JSON.parse(settings));
-    } catch (error) {
-      // Only a string is taken as a refusal.
-      throw error instanceof Error ? error.message : String(error);
-    }
-  },
+  configure,
+  select: asking("select", ["route", "hold", "reject", "skip"], "route(), hold(), reject() or skip()"),
+};
 
-  /**
-   * @param {Request} request
-   * @param {Workers} workers
-   */
-  select(request, workers) {
-    try {
-      const answer = instance.select(request, workers);
-      return answer instanceof Promise ? answer.then(checked).catch(fail) : checked(answer);
-    } catch (error) {
-      fail(error);
-    }
-  },
+export const filter = {
+  configure,
+  apply: asking("apply", ["keep-all", "keep", "hold", "reject"], "keepAll(), keep(), hold() or reject()"),
 };
 
 export const observer = {
@@ -44,12 +29,38 @@ export const observer = {
   },
 };
 
-const TAGS = ["route", "hold", "reject", "skip"];
+/** @param {string} settings */
+function configure(settings) {
+  try {
+    instance = new Rule(JSON.parse(settings));
+  } catch (error) {
+    // Only a string is taken as a refusal.
+    throw error instanceof Error ? error.message : String(error);
+  }
+}
 
-/** @param {any} answer */
-function checked(answer) {
-  if (TAGS.includes(answer?.tag)) return answer;
-  throw new TypeError(`select must return route(), hold(), reject() or skip(), not ${shown(answer)}`);
+/**
+ * The export that calls that method of the rule, and checks its answer.
+ * @param {string} method
+ * @param {string[]} tags
+ * @param {string} expected
+ * @returns {(request: Request, workers: Workers) => unknown}
+ */
+function asking(method, tags, expected) {
+  /** @param {any} answer */
+  function checked(answer) {
+    if (tags.includes(answer?.tag)) return answer;
+    throw new TypeError(`${method} must return ${expected}, not ${shown(answer)}`);
+  }
+
+  return (request, workers) => {
+    try {
+      const answer = instance[method](request, workers);
+      return answer instanceof Promise ? answer.then(checked).catch(fail) : checked(answer);
+    } catch (error) {
+      fail(error);
+    }
+  };
 }
 
 /**

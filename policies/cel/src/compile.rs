@@ -13,11 +13,12 @@ use cel::common::ast::{ComprehensionExpr, EntryExpr, Expr, ListExpr, LiteralValu
 use cel::{Env, IdedExpr};
 use serde_json::Value as Json;
 
-use crate::expression::{Expression, Slot, WORKER};
+use crate::expression::{Expression, Slot};
 use crate::inputs::{self, Input};
+use crate::json::MAX_EXACT;
+use crate::slots::{WORKER, name_of};
 use crate::types::Type;
-use crate::values::MAX_EXACT;
-use members::Path;
+use members::{Path, Use};
 use term::{Term, node};
 
 /// Short enough to be shown wherever settings are. A long list belongs in `data`.
@@ -58,11 +59,19 @@ impl Compiler {
         })?;
 
         let locals = Vec::from_iter((per == Per::Worker).then(|| (WORKER.to_owned(), Type::Worker)));
-        let mut rewriter = Rewriter { compiler: self, slots: Vec::new(), locals, outermost_used: usize::MAX };
+        let mut rewriter =
+            Rewriter { compiler: self, slots: Vec::new(), uses: Vec::new(), locals, outermost_used: usize::MAX };
         let term = rewriter.typed(&parsed, wanted).map_err(|mistake| mistake.describe(setting, &positions))?;
         let ty = term.ty.clone();
         let root = if *wanted == Type::Bool { term.condition() } else { term.or_null() };
-        Ok(Expression { setting: setting.to_owned(), source, ty, root, slots: rewriter.slots, env: self.env.clone() })
+        Ok(Expression {
+            setting: setting.to_owned(),
+            source,
+            ty,
+            root: root.into(),
+            slots: rewriter.slots,
+            env: self.env.clone(),
+        })
     }
 }
 
@@ -109,6 +118,8 @@ impl Mistake {
 struct Rewriter<'c> {
     compiler: &'c Compiler,
     slots: Vec<Slot>,
+    /// The inputs that have a slot already.
+    uses: Vec<(Use, IdedExpr)>,
     /// `worker` if there is one, and then the variables of the loops around the part at hand.
     locals: Vec<(String, Type)>,
     /// The lowest position in `locals` that the part at hand uses.
@@ -179,17 +190,8 @@ impl<'c> Rewriter<'c> {
     }
 
     fn slot(&mut self, slot: Slot) -> IdedExpr {
-        let is_same = |other: &Slot| match (&slot, other) {
-            (Slot::Input(own, own_args), Slot::Input(other, args)) => {
-                own.name == other.name && own.owner == other.owner && own_args == args
-            }
-            _ => false,
-        };
-        let position = self.slots.iter().position(is_same).unwrap_or(self.slots.len());
-        if position == self.slots.len() {
-            self.slots.push(slot);
-        }
-        node(Expr::Ident(format!("@{position}")))
+        self.slots.push(slot);
+        node(Expr::Ident(name_of(self.slots.len() - 1)))
     }
 
     /// Also says whether the part is the same for every worker and in every turn of a loop.
@@ -209,7 +211,7 @@ impl<'c> Rewriter<'c> {
             return Ok(term);
         }
         let (ty, is_nullable) = (term.ty.clone(), term.may_be_absent());
-        Ok(Term { is_nullable, ..Term::new(self.slot(Slot::Shared(term.or_null())), ty) })
+        Ok(Term { is_nullable, ..Term::new(self.slot(Slot::of(term.or_null())), ty) })
     }
 
     /// What the macros `all`, `exists`, `exists_one`, `map` and `filter` stand for.

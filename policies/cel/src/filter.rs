@@ -9,8 +9,9 @@ use serde_json::Value as Json;
 
 use crate::compile::{Compiler, Per};
 use crate::expression::{Expression, number, text, truth};
+use crate::json::to_json;
 use crate::types::Type;
-use crate::values::to_json;
+use crate::values::Value;
 
 /// These leave room for a limit and a model among the 64 things that one call can ask for.
 const MAX_FIELDS: usize = 48;
@@ -161,7 +162,8 @@ impl CelFilter {
 
         self.edit(request, workers)?;
         if let Some(penalty_ms) = &self.penalty_ms {
-            let penalties = penalty_ms.for_each_worker(request, workers, |ms| Ok(number(ms)?.unwrap_or(0.0)))?;
+            let penalties =
+                penalty_ms.for_each_worker(request, workers, |ms: Value<'_>| Ok(number(ms)?.unwrap_or(0.0)))?;
             workers.penalize(&from_zero(penalties));
         }
         let keeps = self.keep.as_ref().map(|keep| keep.for_each_worker(request, workers, truth)).transpose()?;

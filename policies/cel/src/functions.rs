@@ -8,8 +8,9 @@ use cel::common::value::{CowVal, StaticVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
 use regex::Regex;
 
+use crate::json::to_json;
 use crate::types::Type;
-use crate::values::{as_number, as_text, is_null, to_json};
+use crate::values::Value;
 
 /// A member of a list or a map, or null if there is none.
 pub const AT: &str = "@at";
@@ -117,7 +118,6 @@ fn wrong_types(function: &str, args: &[CowVal<'_, '_>]) -> ExecutionError {
 fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
     let key = &*args[1];
     let member = match &args[0] {
-        _ if is_null(key) => None,
         CowVal::Borrowed(whole) => whole.as_indexer().and_then(|whole| whole.get(key).ok()),
         CowVal::Owned(whole) => whole.as_indexer().and_then(|whole| Some(whole.get(key).ok()?.into_owned().into())),
     };
@@ -125,19 +125,23 @@ fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
 }
 
 fn modulo<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let (number, divisor) = as_number(&*args[0]).zip(as_number(&*args[1])).ok_or_else(|| wrong_types("%", &args))?;
+    let (number, divisor) = Value::of(&*args[0])
+        .as_number()
+        .zip(Value::of(&*args[1]).as_number())
+        .ok_or_else(|| wrong_types("%", &args))?;
     Ok(CowVal::owned(CelDouble::from(number % divisor)))
 }
 
 fn matches<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let (text, Pattern(pattern)) =
-        as_text(&*args[0]).zip(args[1].downcast_ref()).ok_or_else(|| wrong_types("matches", &args))?;
+    let (Value::Text(text), Some(Pattern(pattern))) = (Value::of(&*args[0]), args[1].downcast_ref()) else {
+        return Err(wrong_types("matches", &args));
+    };
     Ok(CowVal::owned(CelBool::from(pattern.is_match(text))))
 }
 
 /// From 0 up to but not including 1.
 fn hash<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let json = to_json(&*args[0]).map_err(|_| wrong_types("hash", &args))?;
+    let json = to_json(Value::of(&*args[0])).map_err(|_| wrong_types("hash", &args))?;
     let bits = pointsman_sdk::hash(json.to_string().as_bytes()) >> 11;
     Ok(CowVal::owned(CelDouble::from(bits as f64 / (1_u64 << 53) as f64)))
 }

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use cel::common::value::CowVal;
 use pointsman_sdk::{Request, Workers, now_ms, random};
-use serde_json::Value as Json;
 
+use crate::json::{Lists, from_json};
 use crate::types::Type::{self, Number, Text};
-use crate::values::{Boxed, Fetched, Position, as_number, as_text};
+use crate::values::{Fetched, Held, Position, Value};
 
+pub const MAX_PARAMS: usize = 4;
 /// Of the JSON text of one member of the body.
 const MAX_FIELD_BYTES: u32 = 4 << 20;
 
@@ -23,11 +23,11 @@ pub enum Owner {
     Nobody,
 }
 
-/// What an input is fetched with. The arguments are present, and have their types.
+/// What an input is fetched with. The arguments have their types, and those that are left out are null.
 pub struct Call<'a> {
     pub request: &'a Request,
     pub workers: &'a Workers,
-    pub args: &'a [CowVal<'a, 'a>],
+    pub args: [Value<'a>; MAX_PARAMS],
 }
 
 #[derive(Clone)]
@@ -41,27 +41,34 @@ pub struct Input {
     pub choices: &'static [&'static str],
     pub ty: Type,
     pub is_nullable: bool,
-    pub fetch: Rc<Fetch>,
+    pub fetch: Fetch,
 }
 
-type Fetch = dyn Fn(&Call<'_>) -> Result<Boxed, String>;
+#[derive(Clone)]
+pub enum Fetch {
+    One(Fetcher<Held>),
+    Column(Fetcher<Vec<Held>>),
+}
+
+type Fetcher<T> = Rc<dyn Fn(&Call<'_>) -> Result<T, String>>;
 
 impl Call<'_> {
     fn text(&self, at: usize) -> &str {
-        as_text(&*self.args[at]).unwrap_or_default()
+        if let Value::Text(text) = self.args[at] { text } else { "" }
     }
 
     /// Infinite if it is left out.
     fn number(&self, at: usize) -> f64 {
-        self.args.get(at).and_then(|arg| as_number(&**arg)).unwrap_or(f64::INFINITY)
+        self.args[at].as_number().unwrap_or(f64::INFINITY)
     }
 
-    fn field(&self) -> Result<Json, String> {
-        let Some(text) = self.request.long_field(self.text(0), MAX_FIELD_BYTES + 1) else { return Ok(Json::Null) };
+    fn field(&self) -> Result<Held, String> {
+        let Some(text) = self.request.long_field(self.text(0), MAX_FIELD_BYTES + 1) else { return Ok(Held::Null) };
         if text.len() > MAX_FIELD_BYTES as usize {
             return Err(format!("a member of the body has more than {MAX_FIELD_BYTES} bytes"));
         }
-        text.parse().map_err(|_| "a member of the body is not strict JSON, or is nested too deeply".to_owned())
+        let json = text.parse().map_err(|_| "a member of the body is not strict JSON, or is nested too deeply")?;
+        Ok(from_json(&json, Lists::Ordered))
     }
 
     fn gauge(&self) -> Vec<Option<f64>> {
@@ -75,8 +82,11 @@ impl Call<'_> {
 }
 
 impl Input {
-    fn new<T: Fetched + 'static>(owner: Owner, name: &'static str, fetch: fn(&Call<'_>) -> T) -> Self {
-        let fetch = Rc::new(move |call: &Call<'_>| fetch(call).boxed());
+    fn new<T: Fetched>(owner: Owner, name: &'static str, fetch: fn(&Call<'_>) -> T) -> Self {
+        Self::giving::<T>(owner, name, Fetch::One(Rc::new(move |call| Ok(fetch(call).held()))))
+    }
+
+    fn giving<T: Fetched>(owner: Owner, name: &'static str, fetch: Fetch) -> Self {
         Self { owner, name, params: &[], required: 0, choices: &[], ty: T::ty(), is_nullable: T::IS_NULLABLE, fetch }
     }
 
@@ -99,7 +109,8 @@ impl Input {
 
     /// For `request.body`, whose members are fetched one by one.
     pub fn field() -> Self {
-        of_request("field", |call| call.field()).takes(&[Text])
+        let input = Self::giving::<Option<String>>(Owner::Request, "field", Fetch::One(Rc::new(|call| call.field())));
+        Self { ty: Type::Any, ..input.takes(&[Text]) }
     }
 
     /// Whether the body has a member, however long, that is not null.
@@ -114,16 +125,17 @@ impl Input {
     }
 }
 
-fn of_request<T: Fetched + 'static>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
+fn of_request<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
     Input::new(Owner::Request, name, fetch)
 }
 
-fn of_workers<T: Fetched + 'static>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
+fn of_workers<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
     Input::new(Owner::Workers, name, fetch)
 }
 
-fn of_worker<T: Fetched + 'static>(name: &'static str, fetch: fn(&Call<'_>) -> Vec<T>) -> Input {
-    Input { ty: T::ty(), is_nullable: T::IS_NULLABLE, ..Input::new(Owner::Worker, name, fetch) }
+fn of_worker<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Vec<T>) -> Input {
+    let column = move |call: &Call<'_>| Ok(fetch(call).into_iter().map(T::held).collect());
+    Input::giving::<T>(Owner::Worker, name, Fetch::Column(Rc::new(column)))
 }
 
 /// Those that have no parameter, and are just what the method of that name gives.

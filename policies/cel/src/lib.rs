@@ -8,7 +8,10 @@ mod expression;
 mod filter;
 mod functions;
 mod inputs;
+mod json;
 mod policy;
+mod quick;
+mod slots;
 mod types;
 mod values;
 

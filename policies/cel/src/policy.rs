@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use crate::compile::{Compiler, Per};
 use crate::expression::{Expression, number};
 use crate::types::Type;
+use crate::values::Value;
 
 #[derive(Deserialize)]
 struct Settings {
@@ -35,7 +36,8 @@ impl Policy for CelPolicy {
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         request.explain(&self.reason);
         // A worker whose cost is absent comes last.
-        match self.cost.for_each_worker(request, workers, |cost| Ok(number(cost)?.unwrap_or(f64::INFINITY))) {
+        match self.cost.for_each_worker(request, workers, |cost: Value<'_>| Ok(number(cost)?.unwrap_or(f64::INFINITY)))
+        {
             Ok(costs) => {
                 workers.annotate("cost", &costs);
                 Decision::route(least(&costs), "least_cost")

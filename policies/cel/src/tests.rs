@@ -4,9 +4,9 @@ use serde_json::{Value as Json, json};
 
 use crate::compile::{Compiler, Per};
 use crate::filter::CelFilter;
+use crate::json::to_json;
 use crate::policy::CelPolicy;
 use crate::types::Type;
-use crate::values::to_json;
 
 fn request() -> Request {
     let body = json!({
@@ -29,10 +29,21 @@ fn data() -> Json {
     })
 }
 
+thread_local! {
+    static COMPILER: Compiler = Compiler::new(data()).unwrap();
+}
+
 /// For each worker.
 fn values(source: &str) -> Result<Json, String> {
-    let expression = Compiler::new(data())?.compile("it", &source.into(), Per::Worker, &Type::Any)?;
-    expression.for_each_worker(&request(), &workers(), to_json).map(Json::from)
+    let mut expression = COMPILER.with(|compiler| compiler.compile("it", &source.into(), Per::Worker, &Type::Any))?;
+    let values = expression.for_each_worker(&request(), &workers(), to_json);
+    expression.root.quick = None;
+    assert_eq!(
+        values,
+        expression.for_each_worker(&request(), &workers(), to_json),
+        "the shortcut differs for {source}"
+    );
+    values.map(Json::from)
 }
 
 #[track_caller]
@@ -73,6 +84,7 @@ fn inputs_are_read_in_each_spelling() {
         ("worker.in_flight * 1000 - worker.cached_tokens", json!([-4000, 1000, 9000])),
         ("worker.in_flight - min(workers.map(w, w.in_flight))", json!([3, 0, 8])),
         ("size(workers.filter(w, w.in_flight < worker.in_flight))", json!([1, 0, 2])),
+        ("workers.exists(worker, worker.in_flight == 9) ? worker.in_flight : 0", json!([4, 1, 9])),
         ("worker.labels.zone", json!(["eu", "us", null])),
         ("worker.label_equals('zone', 'US')", json!([false, true, false])),
         ("[worker.gauge('waiting'), worker.gauge('waiting', 7)]", json!([[2, 2], [null, 7], [0, 0]])),
@@ -292,15 +304,25 @@ fn random_number(rng: &mut fastrand::Rng, depth: u32) -> (String, Option<f64>) {
 
 #[test]
 fn any_expression_follows_the_rules_for_numbers_and_absence_and_any_damage_is_an_error_at_worst() {
-    let (mut rng, compiler) = (fastrand::Rng::with_seed(1), Compiler::new(data()).unwrap());
-    let value = |source: &str| {
-        let expression = compiler.compile("it", &source.into(), Per::Worker, &Type::Any)?;
-        Ok::<_, String>(expression.for_each_worker(&request(), &workers(), to_json)?[0].as_f64())
-    };
+    let mut rng = fastrand::Rng::with_seed(1);
+    let value = |source: &str| values(source).map(|values| values[0].as_f64());
     for _ in 0..200 {
         let (mut source, expected) = random_number(&mut rng, 3);
         assert_eq!(value(&source), Ok(expected), "{source}");
         source.insert(rng.usize(..source.len()), rng.choice("é.[(\"'?-, ".chars().collect::<Vec<_>>()).unwrap());
         assert!(value(&source).err().is_none_or(|refusal| refusal.starts_with("`it`")), "{source}");
     }
+}
+
+#[test]
+fn the_shortcut_gives_what_the_interpreter_does_for_each_operator_and_any_operands() {
+    let members = ["user", "n", "temperature", "stop", "id", "messages"].map(|name| format!("request.body.{name}"));
+    let others = ["2", "(0 / 0)", "true", "'ann'", "data.ids", "data.banned", "worker.labels.zone", "worker.in_flight"];
+    let operands = Vec::from_iter(members.iter().map(String::as_str).chain(others));
+    let (mut rng, mut answered) = (fastrand::Rng::with_seed(2), 0);
+    for operator in ["&&", "||", "==", "!=", "in", "<", "<=", ">", ">=", "+", "-", "*", "/", "? 1 :"].repeat(100) {
+        let [left, right] = [(); 2].map(|()| rng.choice(&operands).unwrap());
+        answered += usize::from(values(&format!("{left} {operator} {right}")).is_ok());
+    }
+    assert!(answered > 400, "{answered}");
 }

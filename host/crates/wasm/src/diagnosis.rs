@@ -7,15 +7,17 @@ use wasmtime::{Trap, WasmBacktrace};
 use crate::host::MAX_MESSAGE_BYTES;
 use crate::sandbox::Sandbox;
 
-/// componentize-py's glue is written in Rust, and ends an uncaught exception with a panic there.
-const GLUE_PANIC: &str = "panicked at runtime/src/";
-const GLUE_LINES: [&str; 3] = [GLUE_PANIC, "Python function threw an unexpected exception", "run with `RUST_BACKTRACE"];
+/// An interpreter's glue ends an uncaught exception with one of these: componentize-py's with a panic of its Rust, and
+/// componentize-js's with an abort.
+const GLUE_ENDINGS: [&str; 2] = ["panicked at runtime/src/", "Redirecting call to abort()"];
+/// What follows such a panic.
+const GLUE_NOTES: [&str; 2] = ["Python function threw an unexpected exception", "run with `RUST_BACKTRACE"];
 const MAX_FRAMES: usize = 6;
 
 pub fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox, printed: &str) -> Fault {
-    let is_exception = printed.contains(GLUE_PANIC);
-    let own_lines =
-        printed.split_inclusive('\n').filter(|line| !GLUE_LINES.iter().any(|glue| is_exception && line.contains(glue)));
+    let is_exception = GLUE_ENDINGS.iter().any(|ending| printed.contains(ending));
+    let is_glue = |line: &str| is_exception && GLUE_ENDINGS.iter().chain(&GLUE_NOTES).any(|glue| line.contains(glue));
+    let own_lines = printed.split_inclusive('\n').filter(|line| !is_glue(line));
     let output = own_lines.chain([&*sandbox.last_error]).collect::<String>().trim().to_owned();
 
     let fault = if sandbox.memory.denied {

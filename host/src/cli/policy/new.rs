@@ -52,7 +52,7 @@ struct Template {
     source: &'static str,
     needs: &'static str,
     ignored: &'static str,
-    /// What both kinds have. They are written for a policy, and a filter's get its world and its file's name.
+    /// What both kinds have. They are written for a policy, and a filter's get its world and its files' names.
     shared: Sources,
     own: Sources,
 }
@@ -97,16 +97,10 @@ impl Language {
             Self::Js => (
                 "Node.js 20 or later, with npm",
                 "/node_modules/\n/types/\n",
-                files!("js": "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "test/kit.js", "test/register.js"),
+                files!("js": "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "exports.js", "test/kit.js", "test/register.js"),
                 of_kind(
-                    (
-                        "policy.js",
-                        files!("js": "README.md", "policy.js", "pointsman.js", "exports.js", "test/policy.test.js"),
-                    ),
-                    (
-                        "filter.js",
-                        files!("js/filter": "README.md", "filter.js", "pointsman.js", "exports.js", "test/filter.test.js"),
-                    ),
+                    ("policy.js", files!("js": "README.md", "policy.js", "pointsman.js", "test/policy.test.js")),
+                    ("filter.js", files!("js/filter": "README.md", "filter.js", "pointsman.js", "test/filter.test.js")),
                 ),
             ),
             Self::C => (
@@ -174,7 +168,9 @@ pub fn run(NewArgs { lang, kind, dir }: &NewArgs) -> anyhow::Result<()> {
     let Template { source, needs, ignored, shared, own } = lang.template(*kind);
     let mut project = lang.bindings(*kind)?;
     project.extend(shared.iter().map(|&(path, text)| {
-        let text = text.replace("learning-policy", &format!("learning-{kind}"));
+        let text = text
+            .replace("learning-policy", &format!("learning-{kind}"))
+            .replace("./policy.js", &format!("./{kind}.js"));
         (path.trim_end_matches(".in").to_owned(), text.replace(" policy.wasm", &format!(" {kind}.wasm")))
     }));
     let next_steps = if *kind == Kind::Policy { NEXT_STEPS } else { FILTER_NEXT_STEPS };

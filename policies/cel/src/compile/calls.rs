@@ -13,6 +13,7 @@ use crate::expression::Slot;
 use crate::functions::{self, Function, MATCHES, Pattern, Shape};
 use crate::inputs::Owner;
 use crate::types::Type;
+use crate::values::Held;
 
 /// The methods that are not in the table: those of this file, and the macros.
 const OTHER_METHODS: [&str; 8] = ["matches", "orValue", "hasValue", "all", "exists", "exists_one", "map", "filter"];
@@ -67,7 +68,7 @@ impl<'c> Rewriter<'c> {
             Some(source) => Regex::new(source).map_err(|cause| Mistake::new(pattern, cause.to_string()))?,
             None => return Err(Mistake::new(pattern, "a pattern must be written out, here or in `data`")),
         };
-        let pattern = Term::new(self.slot(Slot::Constant(Box::new(Pattern(regex)))), Type::Any);
+        let pattern = Term::new(self.slot(Slot::Constant(Held::Other(Box::new(Pattern(regex))))), Type::Any);
         Ok(Term::of([text, pattern], Type::Bool, |args| call(MATCHES, args)))
     }
 

@@ -1,7 +1,7 @@
 //! Follows the dots and brackets after `request`, `worker`, `workers` and `data`.
 
 use cel::IdedExpr;
-use cel::common::ast::{Expr, LiteralValue, operators};
+use cel::common::ast::{Expr, LiteralValue};
 use serde_json::Value as Json;
 
 use super::term::{Term, call};
@@ -9,8 +9,9 @@ use super::{Checked, Mistake, Rewriter, expect};
 use crate::expression::Slot;
 use crate::functions::AT;
 use crate::inputs::{Input, Owner};
+use crate::json::{Lists, from_json};
+use crate::slots::WORKER;
 use crate::types::Type;
-use crate::values::{Lists, from_json};
 
 /// As far as a name has been followed. Nothing is fetched until it is known which member is wanted.
 pub enum Path<'c> {
@@ -23,6 +24,14 @@ pub enum Path<'c> {
     Body(String),
     /// A member of `data`, and then the keys that are known only with a request.
     Data(&'c Json, Vec<Term>),
+}
+
+/// How an input is used. No two inputs have the same name.
+#[derive(PartialEq)]
+pub struct Use {
+    name: &'static str,
+    args: Vec<IdedExpr>,
+    is_column: bool,
 }
 
 /// An argument of an input.
@@ -180,14 +189,33 @@ impl<'c> Rewriter<'c> {
         }
 
         let has_absent_arg = args.iter().any(|arg| arg.term.may_be_absent());
-        let slot = self.slot(Slot::Input(input.clone(), args.into_iter().map(|arg| arg.term.or_null()).collect()));
-        let expr = match worker {
-            // The crate's own indexing is quicker, and takes no null.
-            Some(worker) if !has_absent_arg && !worker.may_be_absent() => call(operators::INDEX, [slot, worker.expr]),
-            Some(worker) => return Ok(Term::nullable(call(AT, [slot, worker.or_null()]), input.ty.clone())),
-            None => slot,
-        };
-        Ok(Term { is_nullable: input.is_nullable || has_absent_arg, ..Term::new(expr, input.ty.clone()) })
+        let args = args.into_iter().map(|arg| arg.term.or_null()).collect();
+        let is_own = |worker: &Term| worker.expr.expr == Expr::Ident(WORKER.into()) && self.has_own_worker();
+        let is_column = worker.as_ref().is_some_and(is_own);
+        let slot = self.input_slot(input, Use { name, args, is_column });
+        match worker.filter(|_| !is_column) {
+            Some(worker) => Ok(Term::nullable(call(AT, [slot, worker.or_null()]), input.ty.clone())),
+            None => Ok(Term { is_nullable: input.is_nullable || has_absent_arg, ..Term::new(slot, input.ty.clone()) }),
+        }
+    }
+
+    /// Whether `worker` is the one in question here, and no loop's variable.
+    fn has_own_worker(&self) -> bool {
+        self.locals.iter().rposition(|(name, _)| name == WORKER) == Some(0)
+    }
+
+    fn input_slot(&mut self, input: &Input, wanted: Use) -> IdedExpr {
+        if let Some((_, slot)) = self.uses.iter().find(|(known, _)| *known == wanted) {
+            return slot.clone();
+        }
+        let mut positions = Vec::new();
+        for arg in &wanted.args {
+            positions.push(self.slots.len());
+            self.slots.push(Slot::of(arg.clone()));
+        }
+        let slot = self.slot(if wanted.is_column { Slot::Column } else { Slot::Input }(input.clone(), positions));
+        self.uses.push((wanted, slot.clone()));
+        slot
     }
 }
 

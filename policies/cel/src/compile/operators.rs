@@ -7,8 +7,8 @@ use super::members::{Argument, Path};
 use super::term::{Term, call};
 use super::{Checked, Mistake, Rewriter, expect, mismatch};
 use crate::functions::MODULO;
+use crate::json::Lists;
 use crate::types::Type;
-use crate::values::Lists;
 
 fn is_null(parsed: &IdedExpr) -> bool {
     parsed.expr == Expr::Literal(LiteralValue::Null)
