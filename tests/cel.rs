@@ -56,6 +56,7 @@ async fn a_mistake_is_refused_at_the_push_and_another_error_refuses_only_its_req
             "when=request.promt_tokens > 1",
             "column 9: the request has no `promt_tokens`; the nearest is `prompt_tokens`",
         ),
+        ("key=request.headers['x-api-key']", "its name marks a credential"),
         (r#"set={"/model": "'big'"}"#, "\"/model\" cannot be edited"),
         (&format!("when={}1{} > 0", "(".repeat(1500), ")".repeat(1500)), "refused its settings: `when`"),
     ] {
@@ -65,6 +66,10 @@ async fn a_mistake_is_refused_at_the_push_and_another_error_refuses_only_its_req
     for (temperature, expected) in [(json!(2), 400), (json!("S3CRET"), 503), (json!(0.5), 200), (json!(null), 200)] {
         assert_eq!(status(&gateway, &json!({"messages": [], "temperature": temperature})).await, expected);
     }
+    for _ in 0..10 {
+        assert_eq!(status(&gateway, &json!({"messages": [], "temperature": "S3CRET"})).await, 503);
+    }
+    assert_eq!((gateway.get("/readiness").await.status, status(&gateway, &chat("hi")).await), (200, 200));
     let listed = gateway.typed(&["filter", "list"]).await;
     assert!(listed.ok().contains("`when`: found no matching overload"), "{listed:?}");
     assert!(!listed.stdout.contains("S3CRET") && !gateway.log().contains("S3CRET"));
@@ -99,6 +104,29 @@ async fn each_filter_has_counts_of_its_own_which_outlast_new_settings() {
     assert_eq!(served("bob").await, first);
     push(&gateway, "limit", &limit("ann", 9).each_ref().map(String::as_str)).await;
     assert_eq!(served("ann").await, 0);
+}
+
+#[tokio::test]
+async fn the_client_is_told_of_the_tightest_limit() {
+    let (gateway, _stubs) = fleet(1, &[]).await;
+    push(&gateway, "first", &["requests_per_minute=5", "tokens_per_minute=9000"]).await;
+    push(&gateway, "second", &["requests_per_minute=900", "tokens_per_minute=800"]).await;
+    let reply = Reply::of(gateway.chat(&chat("hi"))).await;
+    let told = ["limit-requests", "remaining-requests", "limit-tokens"]
+        .map(|name| reply.header(&format!("x-ratelimit-{name}")));
+    assert_eq!(told, ["5", "4", "800"]);
+}
+
+#[tokio::test]
+async fn a_label_that_no_worker_has_and_a_header_that_is_removed_get_warnings() {
+    let (gateway, _stubs) = fleet(1, &["--client-api-key", "key"]).await;
+    push(&gateway, "typo", &["when=request.headers['x-tenant-id'] != 'a'", "keep=worker.labels.zoen == 'a'"]).await;
+    assert_eq!(Reply::of(gateway.chat(&chat("hi")).bearer_auth("key")).await.status, 503);
+    let listed = gateway.typed(&["filter", "list"]).await;
+    assert!(
+        listed.ok().contains("no worker has the label zoen") && listed.ok().contains("x-tenant-id is removed"),
+        "{listed:?}"
+    );
 }
 
 #[tokio::test]

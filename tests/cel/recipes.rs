@@ -38,7 +38,13 @@ impl Rig {
     /// In place of the last.
     async fn follow(&mut self, recipe: &str) {
         assert!(self.untried.remove(recipe));
-        self.gateway.manage("POST /admin/filter/rollback").await;
+        for scope in ["", "?model=big"] {
+            self.gateway.manage(&format!("POST /admin/filter/rollback{scope}")).await;
+        }
+        self.add(recipe).await;
+    }
+
+    async fn add(&self, recipe: &str) {
         let script = PAGE.split(&format!("## {recipe}\n")).nth(1).unwrap().split("```").nth(1).unwrap();
         let mut shell = Command::new("sh");
         shell.args(["-ec", &format!("pointsman() {{ \"$BINARY\" \"$@\"; }}{}", script.strip_prefix("sh").unwrap())]);
@@ -129,4 +135,18 @@ async fn every_recipe_does_what_it_says() {
     assert_eq!(rig.worker(rig.ask("one more")).await, 3);
 
     assert_eq!(rig.untried, [].into());
+}
+
+#[tokio::test]
+async fn together_and_in_the_other_order_the_recipes_leave_every_request_a_worker() {
+    let rig = Rig::new().await;
+    for recipe in PAGE.lines().rev().filter_map(|line| line.strip_prefix("## ")) {
+        rig.add(recipe).await;
+    }
+    let long = |number: usize| {
+        rig.ask("long words ".repeat(4000)).header("x-session-id", number).header("x-tenant-id", number)
+    };
+    assert_eq!(rig.workers(long).await, [1]);
+    let picture = json!([{"type": "text", "text": "long words ".repeat(4000)}, {"type": "image_url", "image_url": {"url": "data:,"}}]);
+    assert_eq!(rig.worker(rig.ask(picture)).await, 4);
 }

@@ -68,7 +68,7 @@ async fn a_refused_push_says_why_and_the_old_instance_keeps_routing() {
         (json!({"policy": super::rig::SCRIPTED_PATH}), "no built-in policy"),
         (json!({"policy": "prefix_hash", "settings": {"load_factor": "high"}}), "load_factor"),
         (json!({"polciy": "random"}), "unknown field `polciy`"),
-        (json!({"policy": "old", "settings": {"text": "x".repeat(1 << 20)}}), "at most 1048576 bytes"),
+        (json!({"policy": "old", "settings": {"text": "x".repeat(32 << 20)}}), "at most 33554432 bytes"),
     ] {
         assert_refused(&rig.choose(body).await, reason);
     }

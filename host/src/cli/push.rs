@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::Args;
 use http::Method;
 use pointsman_core::policy::Kind;
@@ -95,9 +95,11 @@ impl PushArgs {
             return self.push(kind, query, describe).await;
         }
         let mut sources = self.upload.sources(kind)?;
+        let mut describe = describe;
         loop {
-            if let Err(error) = self.push(kind, query, describe).await {
-                print_error(&error);
+            match self.push(kind, query, describe).await {
+                Ok(()) => describe = |page, _| page.line("It is live."),
+                Err(error) => print_error(&error),
             }
             eprintln!("Watching for changes. Ctrl-C ends this, and leaves the {kind} as it is.");
             eprintln!("\n{} has changed.", printable(&sources.changed().await?.to_string_lossy()));
@@ -179,9 +181,14 @@ impl Upload {
         let route: Vec<_> = [&*top].into_iter().chain(under).collect();
         let request = target.request(&client, Method::PUT, &route).query(query).timeout(PUSH_TIMEOUT);
         let Some(mut file) = self.path(kind) else {
-            return client
-                .send(request.json(&json!({"policy": policy, "name": name, "settings": settings.whole()})))
-                .await;
+            let answer =
+                client.send(request.json(&json!({"policy": policy, "name": name, "settings": settings.whole()}))).await;
+            let is_folder = PolicySource::builtin(kind, policy).is_err() && Path::new(policy).is_dir();
+            return if is_folder {
+                answer.with_context(|| format!("the folder {policy} has no build.sh"))
+            } else {
+                answer
+            };
         };
         if file.is_dir() {
             file = project::build(&file, kind)?;

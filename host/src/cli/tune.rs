@@ -65,8 +65,17 @@ pub fn run(args: TuneArgs) -> Result<()> {
             .iter()
             .flat_map(|it| it.warnings())
             .chain(traffic.caveats.iter().map(|it| format!("Note: {it}")));
+        let mut in_files = String::new();
+        if filters(&tuned)
+            .map(|(_, filter)| filter)
+            .chain([&*tuned.policy])
+            .any(|rule| !rule.settings.long().is_empty())
+        {
+            in_files =
+                format!("A name after @ stands for your own file. Put these values in it: {}\n\n", json!(settings));
+        }
         let text = format!(
-            "Tuned {label} on the first {first} requests of {}, in {trials} trials. On the other {rest}:\n\n{}\n{advice}\n\n    {flags}\n\n\
+            "Tuned {label} on the first {first} requests of {}, in {trials} trials. On the other {rest}:\n\n{}\n{advice}\n\n    {flags}\n\n{in_files}\
              Or in the config file:\n\n{toml}{}",
             traffic.source,
             validation.table(None),
@@ -93,6 +102,13 @@ fn filters(routing: &Routing) -> impl Iterator<Item = (&Scope, &Deployment)> {
     routing.others.iter().map(|(scope, it)| (scope, &**it)).filter(|(_, it)| it.program.kind() == Kind::Filter)
 }
 
+/// A long setting is left to a file of its name.
+fn pasteable(deployment: &Deployment) -> Map<String, Value> {
+    let mut settings = deployment.settings.shown().clone();
+    settings.extend(deployment.settings.long().keys().map(|key| (key.clone(), format!("@{key}.json").into())));
+    settings
+}
+
 fn flags(routing: &Routing) -> String {
     let mut words = Vec::new();
     for (scope, it) in [(&Scope::Default, &*routing.policy)].into_iter().chain(filters(routing)) {
@@ -104,21 +120,18 @@ fn flags(routing: &Routing) -> String {
         let text = |value: &Value| {
             value
                 .as_str()
-                .filter(|text| Given::parse(text) == Given::Value(value.clone()))
+                .filter(|text| Given::parse(text) == Given::in_config(value.clone(), Path::new("")))
                 .map_or_else(|| value.to_string(), str::to_owned)
         };
         words.extend(
-            it.settings
-                .whole()
-                .iter()
-                .flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
+            pasteable(it).iter().flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
         );
     }
     words.into_iter().map(|word| shell_escape::unix::escape(word.into())).collect::<Vec<_>>().join(" ")
 }
 
 fn toml(routing: &Routing) -> Result<String> {
-    let mut entries = vec![json!({"policy": source(&routing.policy), "settings": routing.policy.settings.whole()})];
+    let mut entries = vec![json!({"policy": source(&routing.policy), "settings": pasteable(&routing.policy)})];
     for (scope, it) in filters(routing) {
         let model = if let Scope::Model(model) = scope { json!(model) } else { Value::Null };
         let at = entries.iter().position(|entry| entry["model"] == model).unwrap_or_else(|| {
@@ -126,7 +139,7 @@ fn toml(routing: &Routing) -> Result<String> {
             entries.len() - 1
         });
         let mut all = entries[at]["filters"].as_array().cloned().unwrap_or_default();
-        all.push(json!({"filter": source(it), "name": it.name, "settings": it.settings.whole()}));
+        all.push(json!({"filter": source(it), "name": it.name, "settings": pasteable(it)}));
         entries[at]["filters"] = all.into();
     }
     let line = |(key, value): (&String, &Value)| Ok(format!("{key} = {}\n", toml::Value::try_from(value)?));

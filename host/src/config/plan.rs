@@ -83,7 +83,7 @@ impl PolicySpec {
     pub fn describe(&self) -> String {
         let kind = self.kind;
         match &self.source {
-            PolicySource::Builtin(name) => format!("the {kind} {name}"),
+            PolicySource::Builtin(_) => format!("the {kind} {}", self.name),
             other => format!("the {kind} {other}"),
         }
     }

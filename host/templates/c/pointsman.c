@@ -151,6 +151,9 @@ double *workers_penalty_ms(Workers w) {
     return host_method_workers_penalty_ms(w, &got) ? ADOPT(got) : NULL;
 }
 
+bool *workers_label_is(Workers w, const char *name, const char *value) {
+    RETURN_LIST(bindings_list_bool_t, host_method_workers_label_is(w, LEND(name), LEND(value), &got));
+}
 bool *workers_label_equals(Workers w, const char *name, const char *value) {
     RETURN_LIST(bindings_list_bool_t, host_method_workers_label_equals(w, LEND(name), LEND(value), &got));
 }
@@ -204,6 +207,7 @@ void request_count_usage(Request r, const char *name, const char *key, double wi
 }
 
 const char *rule_id(void) { RETURN_LIST(String, host_rule_id(&got)); }
+const char *check_header(const char *name) { RETURN_OPTIONAL(host_check_header(LEND(name), &got)); }
 const char *check_pointer(const char *pointer) { RETURN_OPTIONAL(host_check_pointer(LEND(pointer), &got)); }
 void log_message(host_level_t level, const char *message) { host_log(level, LEND(message)); }
 

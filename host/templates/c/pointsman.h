@@ -76,6 +76,8 @@ void request_count_usage(Request request, const char *name, const char *key, dou
 const char *rule_id(void);
 // NULL if `request_set_field` would take that pointer, or else why it would not.
 const char *check_pointer(const char *pointer);
+// NULL if `request_header` can read that header, or else why it cannot.
+const char *check_header(const char *name);
 // libc has taken the names `log` and `random`. For the clock and random numbers, call `host_now_ms` and `host_random`.
 // The levels are HOST_LEVEL_DEBUG, HOST_LEVEL_INFO, HOST_LEVEL_WARN and HOST_LEVEL_ERROR.
 void log_message(host_level_t level, const char *message);
@@ -88,6 +90,7 @@ const char *workers_worker_type(Workers workers);
 const uint64_t *workers_ids(Workers workers);
 const char **workers_label(Workers workers, const char *name);
 bool *workers_label_equals(Workers workers, const char *name, const char *value);
+bool *workers_label_is(Workers workers, const char *name, const char *value);
 double *workers_weights(Workers workers);
 double *workers_in_flight(Workers workers);
 double *workers_prefill_tokens(Workers workers);

@@ -210,6 +210,9 @@ class Workers(_Given):
     def label(self, name: str) -> list[str | None]:
         return list(self._labels.get(name, [None] * self._count))
 
+    def label_is(self, name: str, value: str) -> list[bool]:
+        return [label == value for label in self.label(name)]
+
     def label_equals(self, name: str, value: str) -> list[bool]:
         return [label is not None and label.lower() == value.lower() for label in self.label(name)]
 
@@ -244,6 +247,11 @@ def _declare(kind: str) -> None:
     if kind not in ("requirement", "room", "cache"):
         raise ValueError(f'a filter can declare "requirement", "room" or "cache", not {kind!r}')
     declared.append(kind)
+
+
+def _check_header(name: str) -> str | None:
+    """The gateway hides other credentials too."""
+    return f'the header "{name}" always reads as absent' if name.lower() == "authorization" else None
 
 
 def _check_pointer(pointer: str) -> str | None:
@@ -285,6 +293,7 @@ def install() -> None:
         Level=type("Level", (), {name.upper(): name for name in ("debug", "info", "warn", "error")}),
         declare=_declare,
         rule_id=lambda: "default/test",
+        check_header=_check_header,
         check_pointer=_check_pointer,
         add_metric=_add_metric,
         set_metric=_set_metric,

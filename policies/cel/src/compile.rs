@@ -4,12 +4,13 @@
 
 mod calls;
 mod members;
+mod mistake;
 mod operators;
 mod term;
 
 use std::sync::Arc;
 
-use cel::common::ast::{ComprehensionExpr, EntryExpr, Expr, ListExpr, LiteralValue, MapExpr, SourceInfo};
+use cel::common::ast::{ComprehensionExpr, EntryExpr, Expr, ListExpr, LiteralValue, MapExpr};
 use cel::{Env, IdedExpr};
 use serde_json::Value as Json;
 
@@ -19,6 +20,7 @@ use crate::json::MAX_EXACT;
 use crate::slots::{WORKER, name_of};
 use crate::types::Type;
 use members::{Path, Use};
+use mistake::{Checked, Mistake, expect, mismatch, place};
 use term::{Term, node};
 
 /// Short enough to be shown wherever settings are. A long list belongs in `data`.
@@ -55,7 +57,12 @@ impl Compiler {
         let (parsed, positions) = self.env.parser().parse_with_source_info(&source).map_err(|errors| {
             let first = errors.errors.first().map(|error| (error.pos, error.msg.as_str()));
             let ((line, column), cause) = first.unwrap_or_default();
-            format!("`{setting}`, {}: {cause}", place(line as usize, column as usize))
+            let hint = if cause.contains("has()") {
+                ", which takes has(a.b); for a name in quotes, write 'b' in a"
+            } else {
+                ""
+            };
+            format!("`{setting}`, {}: {cause}{hint}", place(line as usize, column as usize))
         })?;
 
         let locals = Vec::from_iter((per == Per::Worker).then(|| (WORKER.to_owned(), Type::Worker)));
@@ -72,45 +79,6 @@ impl Compiler {
             slots: rewriter.slots,
             env: self.env.clone(),
         })
-    }
-}
-
-fn place(line: usize, column: usize) -> String {
-    if line > 1 { format!("line {line}, column {column}") } else { format!("column {column}") }
-}
-
-struct Mistake {
-    /// Of the part of the expression that it is in.
-    id: u64,
-    /// The name that is wrong, if any. It stands near that part's operator.
-    name: Option<String>,
-    cause: String,
-}
-
-type Checked<T> = Result<T, Mistake>;
-
-impl Mistake {
-    fn new(at: &IdedExpr, cause: impl Into<String>) -> Self {
-        Self { id: at.id, name: None, cause: cause.into() }
-    }
-
-    fn unknown<'a>(at: &IdedExpr, lack: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
-        let typed = name.to_lowercase();
-        let likeness = |known: &&str| (strsim::jaro_winkler(&typed, &known.to_lowercase()) * 1e6) as u32;
-        let hint = known.into_iter().max_by_key(likeness).map(|nearest| format!("; the nearest is `{nearest}`"));
-        Self { name: Some(name.to_owned()), ..Self::new(at, format!("{lack} `{name}`{}", hint.unwrap_or_default())) }
-    }
-
-    fn describe(&self, setting: &str, positions: &SourceInfo) -> String {
-        let (source, operator) =
-            (&positions.source, positions.offset_for(self.id).map_or(0, |(start, _)| start as usize));
-        let names = self.name.iter().flat_map(|name| source.match_indices(name.as_str()));
-        let start =
-            names.min_by_key(|(start, name)| start.abs_diff(operator).min((start + name.len()).abs_diff(operator)));
-        let before = source.get(..start.map_or(operator, |(start, _)| start)).unwrap_or_default();
-        let (line, column) =
-            (before.matches('\n').count() + 1, before.chars().rev().take_while(|c| *c != '\n').count() + 1);
-        format!("`{setting}`, {}: {}", place(line, column), self.cause)
     }
 }
 
@@ -270,17 +238,4 @@ fn literal(literal: &LiteralValue) -> Term {
         LiteralValue::Bytes(_) => (literal.clone(), Type::Any),
     };
     Term::new(node(Expr::Literal(value)), ty)
-}
-
-fn expect(at: &IdedExpr, found: &Type, wanted: &Type) -> Checked<()> {
-    if found.fits(wanted) { Ok(()) } else { Err(mismatch(at, found, wanted)) }
-}
-
-fn mismatch(at: &IdedExpr, found: &Type, wanted: &Type) -> Mistake {
-    let hint = match (found, wanted) {
-        (Type::Text, Type::Number) | (Type::Number, Type::Text) => "; double() and string() convert",
-        (Type::List(_), Type::List(_)) => " of other things",
-        _ => "",
-    };
-    Mistake::new(at, format!("this is {found}, and must be {wanted}{hint}"))
 }

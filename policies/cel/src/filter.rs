@@ -98,6 +98,9 @@ impl TryFrom<Settings> for CelFilter {
         let mut limits = Vec::new();
         let amounts = [settings.requests_per_minute, settings.tokens_per_minute, settings.tokens_per_day];
         for (rate, given) in RATES.into_iter().zip(amounts) {
+            if given.as_ref().and_then(Json::as_f64).is_some_and(|most| most < 0.0) {
+                return Err(format!("`{}` cannot be below 0; leave it out for no limit", setting_of(&rate)));
+            }
             limits.extend(compile(setting_of(&rate), given, Per::Request, Type::Number)?.map(|most| (rate, most)));
         }
         let kind = match settings.kind.map(|kind| kind.trim().to_lowercase()).as_deref() {

@@ -3,18 +3,23 @@
 use std::any::Any;
 
 use cel::common::functions::Function as Implementation;
-use cel::common::types::{self, CelBool, CelDouble, CelNull, Kind};
+use cel::common::types::{self, CelBool, CelDouble, CelList, CelNull, Kind};
 use cel::common::value::{CowVal, StaticVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
 use regex::Regex;
 
-use crate::json::to_json;
+use crate::json::{MAX_EXACT, to_json};
 use crate::types::Type;
 use crate::values::Value;
 
 /// A member of a list or a map, or null if there is none.
 pub const AT: &str = "@at";
+/// An `int` as a `double`, unless it is too large to stay exact.
+pub const NUMBER: &str = "@number";
 pub const MODULO: &str = "@modulo";
+/// These two take a list, and pass over its nulls.
+pub const LEAST: &str = "@least";
+pub const GREATEST: &str = "@greatest";
 /// Takes a [`Pattern`], where the crate's own would compile one at every call.
 pub const MATCHES: &str = "@matches";
 
@@ -44,8 +49,6 @@ impl Shape {
 
 pub struct Function {
     pub name: &'static str,
-    /// Its name in the [`environment`].
-    pub runs: &'static str,
     /// Its first parameter stands before the dot.
     pub is_method: bool,
     pub params: &'static [Shape],
@@ -55,7 +58,7 @@ pub struct Function {
 }
 
 const fn function(name: &'static str, params: &'static [Shape], result: Shape) -> Function {
-    Function { name, runs: name, is_method: false, params, required: params.len(), result }
+    Function { name, is_method: false, params, required: params.len(), result }
 }
 
 const fn method(name: &'static str, params: &'static [Shape], result: Shape) -> Function {
@@ -85,9 +88,6 @@ pub const ALL: &[Function] = {
         function("bool", &[Any], Bool),
         function("type", &[Any], Any),
         function("hash", &[Any], Number),
-        // The macros `math.least` and `math.greatest` call these too.
-        Function { runs: "math.@min", required: 1, ..function("min", &[Any, Number], Number) },
-        Function { runs: "math.@max", required: 1, ..function("max", &[Any, Number], Number) },
         function("math.abs", &[Number], Number),
         function("math.ceil", &[Number], Number),
         function("math.floor", &[Number], Number),
@@ -100,8 +100,15 @@ pub fn environment() -> Result<Env, DeclarationError> {
     let mut env = Env::stdlib();
     env.add_extension(cel::extensions::strings)?;
     env.add_extension(cel::extensions::math)?;
-    let own: [(&str, usize, Implementation); 4] =
-        [(AT, 2, at), (MODULO, 2, modulo), (MATCHES, 2, matches), ("hash", 1, hash)];
+    let own: [(&str, usize, Implementation); 7] = [
+        (AT, 2, at),
+        (NUMBER, 1, number),
+        (MODULO, 2, modulo),
+        (LEAST, 1, |args| extreme("min", &args, f64::min)),
+        (GREATEST, 1, |args| extreme("max", &args, f64::max)),
+        (MATCHES, 2, matches),
+        ("hash", 1, hash),
+    ];
     for (name, params, implementation) in own {
         env.add_overload(name, name, Vec::from_iter((0..params).map(|_| types::DYN_TYPE)), implementation)?;
     }
@@ -122,6 +129,19 @@ fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
         CowVal::Owned(whole) => whole.as_indexer().and_then(|whole| Some(whole.get(key).ok()?.into_owned().into())),
     };
     Ok(member.unwrap_or(CowVal::Borrowed(&CelNull)))
+}
+
+fn number<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
+    let exact = Value::of(&*args[0]).as_number().filter(|number| number.abs() <= MAX_EXACT as f64);
+    Ok(exact.map_or_else(|| args.remove(0), |number| CowVal::owned(CelDouble::from(number))))
+}
+
+fn extreme<'b, 'v>(name: &str, args: &[CowVal<'b, 'v>], choose: fn(f64, f64) -> f64) -> Answer<'b, 'v> {
+    let list = args[0].downcast_ref::<CelList<'_>>().ok_or_else(|| wrong_types(name, args))?;
+    let present = list.inner().iter().map(|item| Value::of(&**item)).filter(|item| !matches!(item, Value::Null));
+    let numbers = present.map(Value::as_number).collect::<Option<Vec<_>>>().ok_or_else(|| wrong_types(name, args))?;
+    let chosen = numbers.into_iter().reduce(choose);
+    Ok(chosen.map_or(CowVal::Borrowed(&CelNull), |number| CowVal::owned(CelDouble::from(number))))
 }
 
 fn modulo<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {

@@ -9,8 +9,8 @@ use crate::types::Type::{self, Number, Text};
 use crate::values::{Fetched, Held, Position, Value};
 
 pub const MAX_PARAMS: usize = 4;
-/// Of the JSON text of one member of the body.
-const MAX_FIELD_BYTES: u32 = 4 << 20;
+/// The gateway cuts a member of the body or a prompt short at this many bytes, characters or tokens.
+const CUT_AT: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
@@ -63,12 +63,20 @@ impl Call<'_> {
     }
 
     fn field(&self) -> Result<Held, String> {
-        let Some(text) = self.request.long_field(self.text(0), MAX_FIELD_BYTES + 1) else { return Ok(Held::Null) };
-        if text.len() > MAX_FIELD_BYTES as usize {
-            return Err(format!("a member of the body has more than {MAX_FIELD_BYTES} bytes"));
+        let Some(text) = self.request.long_field(self.text(0), u32::MAX) else { return Ok(Held::Null) };
+        if text.len() >= CUT_AT {
+            return Err("a member of the body has 16 MiB or more".to_owned());
         }
         let json = text.parse().map_err(|_| "a member of the body is not strict JSON, or is nested too deeply")?;
         Ok(from_json(&json, Lists::Ordered))
+    }
+
+    /// The start of the prompt must not pass for more of it.
+    fn uncut<T: Fetched>(&self, prompt: T, length: fn(&T) -> usize) -> Result<Held, String> {
+        if self.number(0) > CUT_AT as f64 && length(&prompt) >= CUT_AT {
+            return Err("the prompt has 16 MiB or more; ask for its start, as in request.text(1000)".to_owned());
+        }
+        Ok(prompt.held())
     }
 
     fn gauge(&self) -> Vec<Option<f64>> {
@@ -109,14 +117,18 @@ impl Input {
 
     /// For `request.body`, whose members are fetched one by one.
     pub fn field() -> Self {
-        let input = Self::giving::<Option<String>>(Owner::Request, "field", Fetch::One(Rc::new(|call| call.field())));
-        Self { ty: Type::Any, ..input.takes(&[Text]) }
+        Self { ty: Type::Any, ..fallible::<Option<String>>("field", |call| call.field()).takes(&[Text]) }
     }
 
     /// Whether the body has a member, however long, that is not null.
     pub fn has_field() -> Self {
         let has = |call: &Call<'_>| call.request.long_field(call.text(0), 4).is_some_and(|start| start != "null");
         of_request("has", has).takes(&[Text])
+    }
+
+    /// What `worker.labels.zone == "a"` becomes, since that needs no copy of each worker's label.
+    pub fn label_is() -> Self {
+        of_worker("label_is", |call| call.workers.label_is(call.text(0), call.text(1))).takes(&[Text, Text])
     }
 
     /// `workers` as a list.
@@ -127,6 +139,11 @@ impl Input {
 
 fn of_request<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
     Input::new(Owner::Request, name, fetch)
+}
+
+/// One of the request's, which gives a `T`.
+fn fallible<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Result<Held, String>) -> Input {
+    Input::giving::<T>(Owner::Request, name, Fetch::One(Rc::new(fetch)))
 }
 
 fn of_workers<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
@@ -150,8 +167,12 @@ pub fn all() -> Vec<Input> {
         of_request("header", |call| call.request.header(call.text(0))).takes(&[Text]),
         of_request("headers", |call| call.request.header(call.text(0))).takes(&[Text]),
         Input::field(),
-        of_request("text", |call| call.request.text(call.number(0) as u32)).takes(&[Number]).last_is_optional(),
-        of_request("tokens", |call| call.request.tokens(call.number(0) as u32)).takes(&[Number]).last_is_optional(),
+        fallible::<String>("text", |call| call.uncut(call.request.text(call.number(0) as u32), String::len))
+            .takes(&[Number])
+            .last_is_optional(),
+        fallible::<Vec<u32>>("tokens", |call| call.uncut(call.request.tokens(call.number(0) as u32), Vec::len))
+            .takes(&[Number])
+            .last_is_optional(),
         of_request("media", |call| call.request.media(call.text(0))).takes_one_of(&["image", "audio", "video"]),
         of_request("tenant_limit", |call| call.request.tenant_limit(call.text(0))).takes_one_of(&[
             "requests_per_minute",
@@ -174,6 +195,7 @@ pub fn all() -> Vec<Input> {
         of_worker("weight", |call| call.workers.weights()),
         of_worker("label", |call| call.workers.label(call.text(0))).takes(&[Text]),
         of_worker("labels", |call| call.workers.label(call.text(0))).takes(&[Text]),
+        Input::label_is(),
         of_worker("label_equals", |call| call.workers.label_equals(call.text(0), call.text(1))).takes(&[Text, Text]),
         of_worker("gauge", |call| call.gauge()).takes(&[Text, Number]).last_is_optional(),
         of_worker("session_home", |call| call.is_at(call.workers.session_home())),

@@ -7,8 +7,8 @@ use serde_json::Value as Json;
 
 use crate::values::{Held, Value};
 
-/// Up to here, a `double` holds every whole number.
-pub const MAX_EXACT: u64 = 1 << 53;
+/// Up to here, a `double` holds every whole number, and no larger one is rounded to it.
+pub const MAX_EXACT: u64 = (1 << 53) - 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lists {

@@ -76,6 +76,9 @@ fn inputs_are_read_in_each_spelling() {
             "workers.filter(w, w.in_flight > 1).map(w, w.in_flight) == [4, 9]",
             "data.tenants[request.tenant].limit == 5 && request.body.user in data.tenants[request.tenant].users",
             "request.body.id in data.ids && 7.0 in data.ids && !(9007199254740992 in data.ids) && data.banned[1] == 'ann'",
+            "9007199254740993 != 9007199254740992 && request.body.id > 9007199254740992 && int('9007199254740993') in data.ids",
+            "string(int('1234567890123456789')) == '1234567890123456789' && matches(request.tenant, 'cm')",
+            "min(request.max_output_tokens, 100) == 100 && max(workers.map(w, w.gauge('waiting'))) == 2 && min([]) == null",
             "hash('a') >= 0 && hash('a') < 1 && hash('a') != hash('b') && hash([1]) == hash([1.0])",
             "{1: 'a'}[1] == 'a' && {'k': 2}.k == 2 && 'a,b'.split(',').join('-') == 'a-b'",
         ],
@@ -85,6 +88,12 @@ fn inputs_are_read_in_each_spelling() {
         ("worker.in_flight - min(workers.map(w, w.in_flight))", json!([3, 0, 8])),
         ("size(workers.filter(w, w.in_flight < worker.in_flight))", json!([1, 0, 2])),
         ("workers.exists(worker, worker.in_flight == 9) ? worker.in_flight : 0", json!([4, 1, 9])),
+        (
+            "[worker.labels.zone == 'eu', worker.labels.zone == 'EU']",
+            json!([[true, false], [false, false], [false, false]]),
+        ),
+        ("worker.labels.zone == worker.labels.zone", json!([true, true, false])),
+        ("worker.labels.zone != request.session", json!([true, true, true])),
         ("worker.labels.zone", json!(["eu", "us", null])),
         ("worker.label_equals('zone', 'US')", json!([false, true, false])),
         ("[worker.gauge('waiting'), worker.gauge('waiting', 7)]", json!([[2, 2], [null, 7], [0, 0]])),
@@ -159,6 +168,9 @@ fn a_mistake_is_refused_with_its_column_and_the_nearest_name() {
         ("'a' in data.baned", "column 13: the data has no `baned`; the nearest is `banned`"),
         ("request.id.startswith('a')", "column 12: there is no method `startswith`; the nearest is `startsWith`"),
         ("request.media('imgae') > 0", "column 16: `media` has no `imgae`; the nearest is `image`"),
+        ("request.url_path == ''", "the nearest is `path`"),
+        ("has(request.headers['x-a'])", "write 'b' in a"),
+        ("'Authorization' in request.headers", "always reads as absent"),
         ("request.tenant == acme", "Text needs quotes"),
         ("worker.in_flight > 1", "column 1: only `keep`"),
         ("request.prompt_tokens", "this is a number, and must be true or false"),
@@ -191,6 +203,7 @@ fn settings_that_could_not_work_are_refused() {
         (json!({"keep": true, "key": "request.id"}), "`key` needs"),
         (json!({"set": {"seed": 1}}), "starts with `/`"),
         (json!({"keep": true, "kind": "wait"}), "requirement, room or cache"),
+        (json!({"requests_per_minute": -1}), "cannot be below 0"),
         (json!({"cost": 1}), "unknown setting `cost`"),
     ] {
         let refusal = filter(settings).err().expect(expected);
@@ -225,9 +238,13 @@ fn a_long_member_of_the_body_is_read_or_is_an_error_and_never_absent() {
         filter(json!({"when": when, "reject": "no"})).unwrap().apply(&request, &workers())
     };
     assert!(matches!(verdict("size(request.body.tools) > 0", 100_000), Verdict::Reject { status: 403, .. }));
-    assert!(matches!(verdict("size(request.body.tools) > 0", 5 << 20), Verdict::Error(_)));
-    assert!(matches!(verdict("has(request.body.tools)", 5 << 20), Verdict::Reject { .. }));
-    assert_eq!(verdict("false && size(request.body.tools) > 0", 5 << 20), Verdict::KeepAll);
+    assert!(matches!(verdict("size(request.body.tools) > 0", 16 << 20), Verdict::Error(_)));
+    assert!(matches!(verdict("has(request.body.tools)", 16 << 20), Verdict::Reject { .. }));
+    assert_eq!(verdict("false && size(request.body.tools) > 0", 16 << 20), Verdict::KeepAll);
+
+    let (long, settings) =
+        (Request::default().with_text("a".repeat(16 << 20)), json!({"when": "request.text == ''", "reject": "no"}));
+    assert!(matches!(filter(settings).unwrap().apply(&long, &workers()), Verdict::Error(_)));
 }
 
 #[test]
@@ -294,7 +311,7 @@ fn random_number(rng: &mut fastrand::Rng, depth: u32) -> (String, Option<f64>) {
     });
     match rng.u8(..6) {
         0 => (format!("({a} - {b})"), x.zip(y).map(|(x, y)| x - y)),
-        1 => (format!("max({a}, {b})"), x.zip(y).map(|(x, y)| x.max(y))),
+        1 => (format!("max({a}, {b})"), x.into_iter().chain(y).reduce(f64::max)),
         2 => (format!("({a}).orValue({b})"), x.or(y)),
         3 => (format!("({a} < {b} ? {c} : 1)"), if x.zip(y).is_some_and(|(x, y)| x < y) { z } else { Some(1.0) }),
         4 => (format!("({a} != {b} ? 1 : {c})"), if x.is_some() && x == y { z } else { Some(1.0) }),

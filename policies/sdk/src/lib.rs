@@ -39,10 +39,10 @@ pub use hashing::{first_choice, hash, highest, prompt_key, rendezvous};
 pub use settings::{configure, configure_filter, in_range};
 #[cfg(not(target_arch = "wasm32"))]
 pub use testing::{
-    Level, Outcome, Request, Workers, add_metric, check_pointer, log, now_ms, random, rule_id, set_metric,
+    Level, Outcome, Request, Workers, add_metric, check_header, check_pointer, log, now_ms, random, rule_id, set_metric,
 };
 #[cfg(target_arch = "wasm32")]
-pub use wasm::host::{Level, Outcome, Request, Workers, check_pointer, log, now_ms, random, rule_id};
+pub use wasm::host::{Level, Outcome, Request, Workers, check_header, check_pointer, log, now_ms, random, rule_id};
 #[cfg(target_arch = "wasm32")]
 pub use wasm::{add_metric, set_metric};
 

@@ -101,6 +101,11 @@ pub fn check_pointer(pointer: &str) -> Option<String> {
     (!pointer.starts_with('/')).then(|| format!("{pointer:?} cannot be edited, since a pointer starts with `/`"))
 }
 
+/// Why that header would always read as absent. Natively, only `authorization` does.
+pub fn check_header(name: &str) -> Option<String> {
+    name.eq_ignore_ascii_case("authorization").then(|| format!("the header {name:?} always reads as absent"))
+}
+
 fn series(name: &str, labels: &[(&str, &str)]) -> String {
     let is_name = |text: &str| text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_')) && !text.is_empty();
     assert!(is_name(name) && labels.iter().all(|(label, _)| is_name(label)), "a name is of a-z, 0-9 and _: {name}");

@@ -6,9 +6,11 @@
 mod request;
 mod workers;
 
+use http::HeaderName;
 use pointsman_core::cluster::accounting::Column;
 use pointsman_core::counters::MetricKind;
 use pointsman_core::policy::{Effect, Fault, HoldLeft, Input, Named, Snapshot, Stage, WaiterView};
+use pointsman_protocol::editable::carries_credentials;
 use pointsman_protocol::text::clip;
 use tracing::Level;
 use wasmtime::component::{HasSelf, Linker, Resource};
@@ -100,6 +102,15 @@ impl host::Host for Sandbox {
 
     fn check_pointer(&mut self, pointer: String) -> Result<Option<String>> {
         Ok(effects::field(&pointer, None).err())
+    }
+
+    fn check_header(&mut self, name: String) -> Result<Option<String>> {
+        let cause = match HeaderName::try_from(&name) {
+            Err(_) => "no header can have that name",
+            Ok(_) if carries_credentials(&name) => "its name marks a credential; a rule can ask for the tenant instead",
+            Ok(_) => return Ok(None),
+        };
+        Ok(Some(format!("the header {:?} always reads as absent, since {cause}", clip(&name, MAX_NAME_BYTES))))
     }
 
     fn add_metric(&mut self, name: String, labels: Vec<(String, String)>, amount: f64) -> Result<()> {

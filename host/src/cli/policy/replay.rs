@@ -1,5 +1,6 @@
 //! `pointsman policy replay`: puts the decisions that `explain --save` wrote to a policy or a filter again.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
@@ -32,7 +33,7 @@ pub struct ReplayArgs {
     policy: PolicySource,
     #[command(flatten)]
     settings: Settings,
-    /// Which of the recorded filters it stands in for [default: the first of the same name or component]
+    /// Which of the recorded filters it stands in for, if several run the same component
     #[arg(long)]
     name: Option<String>,
     /// A header of the request that the case lacks; repeatable
@@ -67,6 +68,12 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
         let has_run = cases.decisions.iter().flat_map(|case| &case.filters).any(|filter| *filter.name == **name);
         ensure!(has_run, "no filter called {name} has run in these decisions");
         given = given.renamed(name);
+    } else if given.program.kind() == Kind::Filter {
+        let all = cases.decisions.iter().flat_map(|case| &case.filters);
+        let names: BTreeSet<_> =
+            all.filter(|filter| filter.sha256 == given.program.sha256()).map(|filter| &*filter.name).collect();
+        let is_clear = names.len() < 2 || names.contains(&*given.name);
+        ensure!(is_clear, "say with --name which filter to replay: {}", Vec::from_iter(names).join(", "));
     }
     for case in &cases.decisions {
         let recorded = recorded_settings(case, &given).map(|shown| cases.whole(shown));
@@ -117,7 +124,7 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
     };
     page.line(format!("Replayed  {said}"));
     if let Some(reason) = &evaluation.reason {
-        page.line(format!("Reason    {reason}"));
+        page.quote(reason);
     }
     evaluation.verdict.as_ref().err().inspect(|fault| page.quote(&fault.output));
     for effect in &evaluation.effects {

@@ -45,7 +45,16 @@ func RuleId() string {
 
 // CheckPointer returns why SetField would refuse that pointer, or nil. With it, Check can refuse a setting.
 func CheckPointer(pointer string) error {
-	if refusal, isRefused := host.CheckPointer(pointer).Get(); isRefused {
+	return asError(host.CheckPointer(pointer).Get())
+}
+
+// CheckHeader returns why Header would never give a value for that name, or nil.
+func CheckHeader(name string) error {
+	return asError(host.CheckHeader(name).Get())
+}
+
+func asError(refusal string, isRefused bool) error {
+	if isRefused {
 		return errors.New(refusal)
 	}
 	return nil

@@ -1,6 +1,6 @@
 // What a filter imports: the gateway's types under short names, and the verdicts.
 
-export { addMetric, checkPointer, declare, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
+export { addMetric, checkHeader, checkPointer, declare, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
 
 /** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
 /** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */

@@ -29,6 +29,10 @@ export const ruleId = () => "default/test";
 export const checkPointer = (pointer) =>
   pointer.startsWith("/") ? undefined : `${JSON.stringify(pointer)} cannot be edited, since a pointer starts with \`/\``;
 
+// The gateway hides other credentials too.
+export const checkHeader = (name) =>
+  name.toLowerCase() === "authorization" ? `the header "${name}" always reads as absent` : undefined;
+
 export function declare(kind) {
   if (!["requirement", "room", "cache"].includes(kind)) {
     throw new RangeError(`a filter can declare "requirement", "room" or "cache", not ${JSON.stringify(kind)}`);
@@ -148,6 +152,7 @@ export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels =
     annotations: {},
     penalties: all(0),
     label,
+    labelIs: (name, value) => label(name).map((it) => it === value),
     labelEquals: (name, value) => label(name).map((it) => it?.toLowerCase() === value.toLowerCase()),
     gauge: (name, unknown) => Float64Array.from(all(0), (_, at) => gauges[name]?.[at] ?? unknown),
     highestGauge: (name) => Math.max(0, ...(gauges[name] ?? []).map((value) => value ?? 0)),

@@ -1,16 +1,15 @@
 //! Checks and rewrites calls of functions and methods.
 
-use std::ops::RangeInclusive;
-
 use cel::IdedExpr;
-use cel::common::ast::{CallExpr, Expr};
+use cel::common::ast::{CallExpr, Expr, ListExpr};
 use regex::Regex;
 
+use super::Rewriter;
 use super::members::Path;
+use super::mistake::{Checked, Mistake, check_count, expect};
 use super::term::{Term, call, node};
-use super::{Checked, Mistake, Rewriter, expect};
 use crate::expression::Slot;
-use crate::functions::{self, Function, MATCHES, Pattern, Shape};
+use crate::functions::{self, Function, GREATEST, LEAST, MATCHES, NUMBER, Pattern, Shape};
 use crate::inputs::Owner;
 use crate::types::Type;
 use crate::values::Held;
@@ -18,25 +17,24 @@ use crate::values::Held;
 /// The methods that are not in the table: those of this file, and the macros.
 const OTHER_METHODS: [&str; 8] = ["matches", "orValue", "hasValue", "all", "exists", "exists_one", "map", "filter"];
 
-pub fn check_count(at: &IdedExpr, name: &str, given: usize, taken: RangeInclusive<usize>) -> Checked<()> {
-    let (least, most) = (*taken.start(), *taken.end());
-    let count = match most {
-        _ if taken.contains(&given) => return Ok(()),
-        0 => "no arguments".to_owned(),
-        1 if least == 1 => "1 argument".to_owned(),
-        _ if least == most => format!("{most} arguments"),
-        _ => format!("{least} or {most} arguments"),
-    };
-    Err(Mistake::new(at, format!("`{name}` takes {count}")))
-}
-
 impl<'c> Rewriter<'c> {
     pub(super) fn call(
         &mut self,
         parsed: &IdedExpr,
         CallExpr { func_name: name, target, args }: &CallExpr,
     ) -> Checked<Term> {
-        let Some(target) = target else { return self.function(parsed, name, None, args) };
+        let Some(target) = target else {
+            return match (name.as_str(), &args[..]) {
+                // The macros `math.least` and `math.greatest` have left the longer names.
+                ("min" | "math.@min", _) => self.extreme(LEAST, args),
+                ("max" | "math.@max", _) => self.extreme(GREATEST, args),
+                ("matches", [text, pattern]) => {
+                    let owner = self.path(text)?;
+                    self.matches(text, owner, pattern)
+                }
+                _ => self.function(parsed, name, None, args),
+            };
+        };
         if matches!(&target.expr, Expr::Ident(namespace) if namespace == "math") {
             return self.function(parsed, &format!("math.{name}"), None, args);
         }
@@ -61,6 +59,18 @@ impl<'c> Rewriter<'c> {
         }
     }
 
+    /// Of several numbers, or of one list.
+    fn extreme(&mut self, function: &str, args: &[IdedExpr]) -> Checked<Term> {
+        let numbers = match args {
+            [list] => self.typed(list, &Type::list(Type::Number))?,
+            _ => {
+                let numbers = args.iter().map(|arg| Ok(self.typed(arg, &Type::Number)?.or_null()));
+                Term::new(node(Expr::List(ListExpr::new(numbers.collect::<Checked<_>>()?))), Type::Any)
+            }
+        };
+        Ok(Term { is_nullable: true, ..Term::of([numbers], Type::Number, |args| call(function, args)) })
+    }
+
     fn matches(&mut self, target: &IdedExpr, owner: Path<'c>, pattern: &IdedExpr) -> Checked<Term> {
         let text = self.value_of(target, owner)?;
         expect(target, &text.ty, &Type::Text)?;
@@ -80,11 +90,11 @@ impl<'c> Rewriter<'c> {
             return self.input(parsed, input, None, Vec::new());
         }
         let functions = functions::ALL.iter().filter(|function| function.is_method == is_method);
-        let Some(function) = functions.clone().find(|function| [function.name, function.runs].contains(&name)) else {
+        let Some(function) = functions.clone().find(|function| function.name == name) else {
             if is_method && OTHER_METHODS.contains(&name) {
                 return Err(Mistake::new(parsed, format!("`{name}` has the wrong number of arguments")));
             }
-            let others = if is_method { &OTHER_METHODS[..] } else { &["has"] };
+            let others = if is_method { &OTHER_METHODS[..] } else { &["has", "min", "max"] };
             let known = functions.map(|function| function.name).chain(inputs.map(|input| input.name));
             let lack = if is_method { "there is no method" } else { "there is no function" };
             return Err(Mistake::unknown(parsed, lack, name, known.chain(others.iter().copied())));
@@ -108,6 +118,6 @@ fn apply(function: &Function, args: Vec<IdedExpr>) -> IdedExpr {
     let convert = |(arg, param): (IdedExpr, &Shape)| if *param == Shape::Whole { call("int", [arg]) } else { arg };
     let mut args = args.into_iter().zip(function.params).map(convert);
     let target = if function.is_method { args.next().map(Box::new) } else { None };
-    let result = node(Expr::Call(CallExpr { func_name: function.runs.to_owned(), target, args: args.collect() }));
-    if function.result == Shape::Whole { call("double", [result]) } else { result }
+    let result = node(Expr::Call(CallExpr { func_name: function.name.to_owned(), target, args: args.collect() }));
+    if function.result == Shape::Whole { call(NUMBER, [result]) } else { result }
 }

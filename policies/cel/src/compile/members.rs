@@ -4,8 +4,9 @@ use cel::IdedExpr;
 use cel::common::ast::{Expr, LiteralValue};
 use serde_json::Value as Json;
 
+use super::Rewriter;
+use super::mistake::{Checked, Mistake, check_count, expect};
 use super::term::{Term, call};
-use super::{Checked, Mistake, Rewriter, expect};
 use crate::expression::Slot;
 use crate::functions::AT;
 use crate::inputs::{Input, Owner};
@@ -20,6 +21,8 @@ pub enum Path<'c> {
     Workers,
     /// An input that lacks its key, such as `request.headers`, and the worker that it is of.
     Keyed(&'c Input, Option<Term>),
+    /// A label of that worker, by its name.
+    Label(&'c Input, Term, Argument),
     /// A member of the body, by its JSON Pointer.
     Body(String),
     /// A member of `data`, and then the keys that are known only with a request.
@@ -81,6 +84,9 @@ impl<'c> Rewriter<'c> {
                     Path::Value(self.input(parsed, input, worker, Vec::new())?)
                 }
             }
+            Path::Keyed(input, Some(worker)) if matches!(input.name, "label" | "labels") => {
+                Path::Label(input, worker, key)
+            }
             Path::Keyed(input, worker) => Path::Value(self.input(parsed, input, worker, vec![key])?),
             Path::Body(pointer) if let Some(step) = step(&key.term) => Path::Body(format!("{pointer}/{step}")),
             Path::Data(json, keys) if let Some(step) = step(&key.term).filter(|_| keys.is_empty()) => {
@@ -123,6 +129,7 @@ impl<'c> Rewriter<'c> {
     pub(super) fn value_of(&mut self, parsed: &IdedExpr, path: Path<'c>) -> Checked<Term> {
         match path {
             Path::Value(term) => Ok(term),
+            Path::Label(input, worker, name) => self.input(parsed, input, Some(worker), vec![name]),
             Path::Workers => self.input(parsed, &Input::positions(), None, Vec::new()),
             Path::Body(pointer) => self.of_body(parsed, &Input::field(), &pointer),
             Path::Data(json, keys) => Ok(self.of_data(json, keys, Lists::Ordered)),
@@ -174,7 +181,7 @@ impl<'c> Rewriter<'c> {
         args: Vec<Argument>,
     ) -> Checked<Term> {
         let Input { name, params, required, choices, .. } = input;
-        super::calls::check_count(parsed, name, args.len(), *required..=params.len())?;
+        check_count(parsed, name, args.len(), *required..=params.len())?;
         for (Argument { term, is_steady }, param) in args.iter().zip(*params) {
             expect(parsed, &term.ty, param)?;
             if !is_steady {
@@ -186,6 +193,12 @@ impl<'c> Rewriter<'c> {
             if let Some(choice) = term.as_literal().filter(|choice| !choices.is_empty() && !choices.contains(choice)) {
                 return Err(Mistake::unknown(parsed, &format!("`{name}` has no"), choice, choices.iter().copied()));
             }
+        }
+
+        let header =
+            args.first().and_then(|arg| arg.term.as_literal()).filter(|_| matches!(*name, "header" | "headers"));
+        if let Some(refusal) = header.and_then(pointsman_sdk::check_header) {
+            return Err(Mistake::new(parsed, refusal));
         }
 
         let has_absent_arg = args.iter().any(|arg| arg.term.may_be_absent());

@@ -3,10 +3,12 @@
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, Expr, LiteralValue, operators as op};
 
+use super::Rewriter;
 use super::members::{Argument, Path};
+use super::mistake::{Checked, Mistake, expect, mismatch};
 use super::term::{Term, call};
-use super::{Checked, Mistake, Rewriter, expect, mismatch};
 use crate::functions::MODULO;
+use crate::inputs::Input;
 use crate::json::Lists;
 use crate::types::Type;
 
@@ -74,8 +76,18 @@ impl<'c> Rewriter<'c> {
     }
 
     fn equality(&mut self, name: &str, left: &IdedExpr, right: &IdedExpr) -> Checked<Term> {
-        let mut first = self.term(left)?;
-        let mut second = self.typed(right, &first.ty)?;
+        let first = self.path(left)?;
+        let (second, is_steady) = self.tracking(|this| this.path(right))?;
+        let (mut first, mut second) = match (first, second) {
+            (Path::Label(_, worker, label), Path::Value(text)) if text.ty == Type::Text && is_steady => {
+                let args = vec![label, Argument { term: text, is_steady: true }];
+                let is_equal =
+                    Term::new(self.input(left, &Input::label_is(), Some(worker), args)?.condition(), Type::Bool);
+                return Ok(if name == op::EQUALS { is_equal } else { not(is_equal) });
+            }
+            (first, second) => (self.value_of(left, first)?, self.value_of(right, second)?),
+        };
+        expect(right, &second.ty, &first.ty)?;
         // A null equals nothing but another, so one guard is enough, and mostly none is needed.
         first.is_nullable &= second.is_nullable;
         second.is_nullable = false;

@@ -132,6 +132,10 @@ impl Workers {
         self.labels.get(name).cloned().unwrap_or_else(|| vec![None; self.ids.len()])
     }
 
+    pub fn label_is(&self, name: &str, value: &str) -> Vec<bool> {
+        self.label(name).iter().map(|label| label.as_deref() == Some(value)).collect()
+    }
+
     pub fn label_equals(&self, name: &str, value: &str) -> Vec<bool> {
         self.label(name)
             .iter()

@@ -1,5 +1,6 @@
 //! A worker: an engine, or one of its data-parallel ranks.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -160,10 +161,15 @@ impl Worker {
 
     /// An operator's label, or one of those that every worker has.
     pub fn label(&self, name: &str) -> Option<String> {
-        self.spec.labels.get(name).cloned().or_else(|| match name {
-            "url" => Some(self.engine.base.to_string()),
-            "rank" => self.rank().map(|rank| rank.to_string()),
-            "model" => self.base_model().map(|id| id.to_string()),
+        self.label_text(name).map(Cow::into_owned)
+    }
+
+    /// The same, without a copy where that can be avoided.
+    pub fn label_text(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.spec.labels.get(name).map(Cow::from).or_else(|| match name {
+            "url" => Some(self.engine.base.as_str().into()),
+            "rank" => self.rank().map(|rank| rank.to_string().into()),
+            "model" => self.base_model().map(|id| id.to_string().into()),
             _ => None,
         })
     }
@@ -173,7 +179,7 @@ impl Worker {
         let equals = |label: &str| {
             label.eq_ignore_ascii_case(value) || (!label.is_ascii() && label.to_lowercase() == value.to_lowercase())
         };
-        self.spec.labels.get(name).map_or_else(|| self.label(name).is_some_and(|it| equals(&it)), |it| equals(it))
+        self.label_text(name).is_some_and(|label| equals(&label))
     }
 }
 

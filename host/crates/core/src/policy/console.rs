@@ -10,7 +10,7 @@ use super::fault::Fault;
 use crate::types::{Throttle, Time};
 
 const MAX_LINE_BYTES: usize = 2048;
-const MAX_HEADER_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
 
 /// Shared by every instance of one deployed policy, so that a rebuild does not refill the allowance.
 pub struct Console {
@@ -19,6 +19,7 @@ pub struct Console {
     /// Apart from `lines`, so that a chatty policy cannot hide its own traceback.
     faults: Mutex<Throttle>,
     hidden_header: OnceLock<String>,
+    missing_label: OnceLock<String>,
 }
 
 impl Console {
@@ -33,12 +34,22 @@ impl Console {
             lines: throttle(20.0, 100.0),
             faults: throttle(1.0, 20.0),
             hidden_header: OnceLock::new(),
+            missing_label: OnceLock::new(),
         })
     }
 
-    /// The guest has asked for a header that the request has, and that no guest may read. The first is kept.
+    /// The guest has asked for a header that may have been kept from it. The first is kept.
     pub fn note_hidden_header(&self, name: &str) {
-        self.hidden_header.get_or_init(|| clip(name, MAX_HEADER_BYTES).to_owned());
+        self.hidden_header.get_or_init(|| clip(name, MAX_NAME_BYTES).to_owned());
+    }
+
+    /// Likewise, for a label that none of its candidates has.
+    pub fn note_missing_label(&self, name: &str) {
+        self.missing_label.get_or_init(|| clip(name, MAX_NAME_BYTES).to_owned());
+    }
+
+    pub(crate) fn missing_label(&self) -> Option<&str> {
+        self.missing_label.get().map(String::as_str)
     }
 
     pub(crate) fn hidden_header(&self) -> Option<&str> {

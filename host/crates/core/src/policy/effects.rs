@@ -173,11 +173,30 @@ impl Effects {
         }
     }
 
+    /// Of several rules that report a rate limit in one unit, only the one that leaves the least is heard.
     pub fn reply_headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
-        self.all().filter_map(|effect| match effect {
-            Effect::ReplyHeader { name, value } => Some((name.clone(), value.clone())),
+        let is_heard = |rule: &Arc<str>, name: &HeaderName| {
+            let unit = name.as_str().strip_prefix("x-ratelimit-").and_then(|rest| rest.rsplit_once('-'));
+            unit.and_then(|(_, unit)| self.tightest_limit(unit)).is_none_or(|tightest| Arc::ptr_eq(tightest, rule))
+        };
+        let heard = self.asked_reply_headers().filter(move |(rule, name, _)| is_heard(rule, name));
+        heard.map(|(_, name, value)| (name.clone(), value.clone()))
+    }
+
+    /// Each with its rule's name.
+    fn asked_reply_headers(&self) -> impl Iterator<Item = (&Arc<str>, &HeaderName, &HeaderValue)> {
+        self.0.iter().filter_map(|asked| match &asked.effect {
+            Effect::ReplyHeader { name, value } => Some((&asked.rule, name, value)),
             _ => None,
         })
+    }
+
+    fn tightest_limit(&self, unit: &str) -> Option<&Arc<str>> {
+        let headers = self.asked_reply_headers();
+        let remaining =
+            headers.filter(|(_, name, _)| name.as_str().strip_prefix("x-ratelimit-remaining-") == Some(unit));
+        let amounts = remaining.filter_map(|(rule, _, value)| Some((rule, value.to_str().ok()?.parse::<u64>().ok()?)));
+        amounts.min_by_key(|(_, amount)| *amount).map(|(rule, _)| rule)
     }
 
     /// For a record, in one allocation: a line for each, of the rule's name, a tab and the effect.

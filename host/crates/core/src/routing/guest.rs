@@ -260,23 +260,23 @@ impl Guest {
 
     fn faulted(&self, running: &mut Running, request_id: Option<&str>, fault: &Fault) {
         self.note_fault(request_id, fault);
-        // A policy's error costs nothing, since the request goes on without it.
-        if !fault.kind.is_fatal() && self.role != Role::Inline {
+        // An error keeps the instance, so the next request loses nothing by it.
+        if !fault.kind.is_fatal() {
             return;
         }
-        if fault.kind.is_fatal() {
-            running.instance = None;
-            running.outcomes = Arc::default();
-        }
+        running.instance = None;
+        running.outcomes = Arc::default();
 
         let now = self.host.cluster.now();
         let health = &mut *self.health.lock();
         self.forget_quiet_faults(health, now);
         self.is_well.store(false, Ordering::Release);
-        health.has_instance = running.instance.is_some();
+        health.has_instance = false;
         health.recent.add(now);
         let keeps_faulting = match self.role {
             _ if !self.has_started() => true,
+            // Only what a client has sent can make one fault, and others must not be refused for that.
+            Role::Inline if self.deployment.program.is_builtin() => false,
             Role::Inline => health.recent.always_faults() && running.answered_at.is_none_or(|at| now - at > RECENTLY),
             Role::Policy | Role::Gate => health.recent.keeps_faulting(),
         };

@@ -51,19 +51,21 @@ fn unserved(name: &Arc<str>, cluster: &Cluster) -> Option<String> {
 /// A setting called `header` shows it from the start. Otherwise it shows when the guest first misses such a header.
 fn hidden_header(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
     let named = deployment.settings.shown().get("header").and_then(|header| header.as_str());
+    let mut wanted = named.into_iter().chain(deployment.console.hidden_header());
     let mut removed = cluster.settings.removed_headers.iter();
-    if let Some(header) = removed.find(|removed| named.is_some_and(|named| *removed == named)) {
+    if let Some(header) = removed.find(|removed| wanted.clone().any(|wanted| *removed == wanted)) {
         return Some(format!(
             "the header {header} is removed before any rule sees it; a rule can ask for the tenant and the priority"
         ));
     }
-    let header = named.filter(|header| carries_credentials(header)).or(deployment.console.hidden_header())?;
+    let header = wanted.find(|header| carries_credentials(header))?;
     Some(format!("the header {} always reads as absent, since its name marks a credential", printable(header)))
 }
 
-/// For the setting called `label`, once there are workers.
+/// For the setting called `label`, or the first that the guest has missed, once there are workers.
 fn missing_label(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
-    let label = deployment.settings.shown().get("label")?.as_str()?;
+    let named = deployment.settings.shown().get("label").and_then(|label| label.as_str());
+    let label = named.or(deployment.console.missing_label())?;
     let workers = &cluster.fleet().snapshot().workers;
     let is_missing = !workers.is_empty() && workers.iter().all(|worker| worker.label(label).is_none());
     is_missing.then(|| format!("no worker has the label {}", printable(label)))

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::rig::{Rig, Script, one_at_a_time, only, route, trap};
 use crate::fleet::Pool;
 use crate::placement::Refusal;
-use crate::policy::{End, Scope, Verdict};
+use crate::policy::{End, Fault, FaultKind, Scope, Snapshot, Verdict};
 use crate::routing::State;
 use crate::routing::trial::{Measure, Plan, Trial};
 
@@ -40,7 +40,10 @@ fn neither_a_fallback_nor_a_takeover_uses_a_worker_that_a_filter_removed() {
 
 /// Faults on the requests for the model `m`.
 fn faulty_filter() -> Arc<Script> {
-    Script::new("filter", |snapshot| if &*snapshot.request.model.id == "m" { trap() } else { Ok(Verdict::Keep(None)) })
+    Script::new(
+        "slow filter",
+        |snapshot| if &*snapshot.request.model.id == "m" { trap() } else { Ok(Verdict::Keep(None)) },
+    )
 }
 
 fn is_refused(rig: &Rig, model: &str) -> bool {
@@ -79,6 +82,20 @@ fn a_filter_that_always_faults_backs_off_and_is_an_outage_only_if_it_covers_ever
         // With no traffic, only time can end it.
         rig.pass(11_000.0);
         assert_eq!((state(), rig.router.table().outage()), (State::Live, None));
+    }
+}
+
+#[test]
+fn errors_and_the_faults_of_a_built_in_never_refuse_another_request() {
+    let error = || Err(Fault::new(FaultKind::Error, "bad input"));
+    for (name, fault) in [("slow filter", error as fn() -> _), ("built-in filter", trap)] {
+        let rig = Rig::new(1, &Script::new("first", |_| route(0)));
+        let judge = move |snapshot: &Snapshot| {
+            if &*snapshot.request.model.id == "m" { fault() } else { Ok(Verdict::Keep(None)) }
+        };
+        rig.add(Scope::Default, &Script::new(name, judge));
+        assert!((0..50).all(|_| is_refused(&rig, "m")));
+        assert_eq!((rig.router.table().outage(), worker_of(&rig, "n")), (None, 0), "{name}");
     }
 }
 

@@ -15,6 +15,8 @@ use crate::sandbox::Sandbox;
 /// Epochs cannot interrupt a host call, so one call copies at most this many bytes, characters or tokens.
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
 const MAX_REASON_BYTES: usize = 1024;
+/// A gateway that has keys takes these out of the request.
+const REMOVED_HEADERS: [&str; 4] = ["authorization", "x-api-key", "x-tenant-id", "x-priority"];
 
 impl Sandbox {
     /// None if there can be no such counter, which makes the call end in an error.
@@ -46,7 +48,8 @@ impl host::HostRequest for Sandbox {
 
     fn header(&mut self, _: Resource<Request>, name: String) -> Result<Option<String>> {
         let value = self.request()?.header(&name);
-        if value.is_none() && self.request()?.headers.contains_key(&*name) {
+        let may_be_removed = || REMOVED_HEADERS.iter().any(|removed| removed.eq_ignore_ascii_case(&name));
+        if value.is_none() && (may_be_removed() || self.request()?.headers.contains_key(&*name)) {
             self.console.note_hidden_header(&name);
         }
         self.noted(Named::Header, &name, value)

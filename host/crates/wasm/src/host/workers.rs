@@ -1,7 +1,7 @@
 //! The WIT's `workers`.
 
 use pointsman_core::cluster::accounting::Column;
-use pointsman_core::fleet::Gauge;
+use pointsman_core::fleet::{Gauge, Worker};
 use pointsman_core::policy::{Annotation, Fault, Input, Named};
 use pointsman_protocol::text::clip;
 use wasmtime::Result;
@@ -15,6 +15,15 @@ const PENALTIES: std::ops::RangeInclusive<f64> = 0.0..=1e12;
 const MAX_ANNOTATIONS: usize = 32;
 
 impl Sandbox {
+    fn by_label<T>(&mut self, name: &str, read: impl Fn(&Worker) -> T) -> Result<Vec<T>> {
+        self.reads.note_name(Named::Label, name, true);
+        let workers = &self.snapshot()?.candidates.workers;
+        if workers.iter().all(|worker| worker.label_text(name).is_none()) {
+            self.console.note_missing_label(name);
+        }
+        Ok(workers.iter().map(|worker| read(worker)).collect())
+    }
+
     /// By the operator's name for it.
     fn engine_metric(&mut self, name: &str) -> Result<Vec<Option<f64>>> {
         let snapshot = self.snapshot()?;
@@ -45,13 +54,15 @@ impl host::HostWorkers for Sandbox {
     }
 
     fn label(&mut self, _: Resource<Workers>, name: String) -> Result<Vec<Option<String>>> {
-        self.reads.note_name(Named::Label, &name, true);
-        Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.label(&name)).collect())
+        self.by_label(&name, |worker| worker.label(&name))
     }
 
     fn label_equals(&mut self, _: Resource<Workers>, name: String, value: String) -> Result<Vec<bool>> {
-        self.reads.note_name(Named::Label, &name, true);
-        Ok(self.snapshot()?.candidates.workers.iter().map(|worker| worker.has_label(&name, &value)).collect())
+        self.by_label(&name, |worker| worker.has_label(&name, &value))
+    }
+
+    fn label_is(&mut self, _: Resource<Workers>, name: String, value: String) -> Result<Vec<bool>> {
+        self.by_label(&name, |worker| worker.label_text(&name).is_some_and(|label| label == value))
     }
 
     fn in_flight(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
