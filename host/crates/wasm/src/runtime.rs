@@ -31,6 +31,8 @@ pub struct Runtime {
 fn config() -> Config {
     let mut config = Config::new();
     config.epoch_interruption(true).wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
+    // A fault names only functions, and these two tables take time and memory.
+    config.generate_address_map(false).native_unwind_info(false);
     config
 }
 
@@ -120,10 +122,13 @@ impl Runtime {
             .map_err(|cause| LoadError::Threads(cause.to_string()))?;
         let invalid = |cause| LoadError::Invalid(format!("{cause:#}"));
         let code = code.map_err(invalid)?;
-        if let Some(disk) = &self.disk {
-            disk.put(sha256, &code);
-        }
-        self.read_code(&code).map_err(invalid)
+        std::thread::scope(|threads| {
+            if let Some(disk) = &self.disk {
+                // Without a thread it is not kept, which costs only time.
+                _ = std::thread::Builder::new().spawn_scoped(threads, || disk.put(sha256, &code));
+            }
+            self.read_code(&code).map_err(invalid)
+        })
     }
 
     fn read_code(&self, code: &[u8]) -> wasmtime::Result<Component> {
