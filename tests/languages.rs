@@ -95,6 +95,16 @@ async fn template_works(language: &str, source: &str, failure: &str) -> Project 
     project
 }
 
+async fn an_edit_compiles_no_interpreter(project: &Project, source: &str) {
+    let cache = || fs::read_dir(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache/compiled")).unwrap().flatten();
+    let before: Vec<_> = cache().map(|file| file.file_name()).collect();
+    project.run(&format!("sed -i s/x-fail/x-stop/ {source}")).await.ok();
+    project.built(&[]).await;
+    let new = cache().filter(|file| !before.contains(&file.file_name()));
+    let bytes: u64 = new.map(|file| file.metadata().unwrap().len()).sum();
+    assert!((1..20 << 20).contains(&bytes), "with its interpreter it has over 30 MB, and this has {bytes}");
+}
+
 #[tokio::test]
 #[ignore = "needs Rust's wasm32-unknown-unknown target"]
 async fn the_rust_template_builds_steers_and_passes_its_own_tests() {
@@ -107,7 +117,9 @@ async fn the_rust_template_builds_steers_and_passes_its_own_tests() {
 #[ignore = "needs componentize-py"]
 async fn the_python_template_builds_and_steers() {
     let failure = r#"        if request.header("x-fail"): raise RuntimeError("points are frozen")"#;
-    template_works("python", "policy.py", failure).await.run("pytest").await.ok();
+    let project = template_works("python", "policy.py", failure).await;
+    project.run("pytest").await.ok();
+    an_edit_compiles_no_interpreter(&project, "policy.py").await;
 }
 
 #[tokio::test]
@@ -116,6 +128,7 @@ async fn the_javascript_template_builds_and_steers() {
     let failure = r#"if (request.header("x-fail")) throw new Error("points are frozen");"#;
     let project = template_works("js", "policy.js", failure).await;
     project.run("npm test").await.ok();
+    an_edit_compiles_no_interpreter(&project, "policy.js").await;
     // A collection takes as long as there is garbage, and the engine's own settings let 80 MiB gather.
     let file = project.folder.join("policy.wasm");
     pointsman(&["policy", "check", file.to_str().unwrap(), "--policy-max-memory=48MiB"]).await.ok();

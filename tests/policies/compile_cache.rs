@@ -52,23 +52,31 @@ async fn a_cached_policy_is_reused_only_while_it_is_private_and_intact() {
 }
 
 #[tokio::test]
-async fn an_edit_of_a_large_component_reuses_its_other_functions_and_runs_the_changed_one() {
+async fn an_edit_of_a_large_components_data_reuses_its_code_and_routes_by_the_new_data() {
     let home = tempfile::tempdir().unwrap();
-    let rig = Rig::start(3, &["--cache-dir", home.path().to_str().unwrap()]).await;
-    let mut versions = Vec::new();
-    for index in [1, 2] {
-        let others: String =
-            (0..200).map(|n| format!("(func (export \"f{n}\") (result i32) (i32.const {n}))")).collect();
-        let padding = format!("(@custom \"padding\" \"{}\")", "x".repeat(3 << 20));
-        let module = include_str!("../guests/tiny.wat").replace("INDEX", &index.to_string()).replace("MARK", "0");
-        let module = module.replace(";; Zeroed", &format!("{others} {padding}\n;;"));
-        accepted(&rig.push(&wat::parse_str(module).unwrap(), &[]).await);
-        assert_eq!(rig.choice().await, index);
+    let flags = ["--no-state", "--cache-dir", home.path().to_str().unwrap()];
+    let with_data = |index: usize| {
+        let padding = format!("(func {}) (@custom \"padding\" \"{}\")", "nop ".repeat(200_000), "x".repeat(3 << 20));
+        let module = include_str!("../guests/tiny.wat")
+            .replace("(i32.const INDEX)", "(i32.load8_u (i32.const 4096))")
+            .replace("MARK", "0")
+            .replace(r#""memory") 1)"#, &format!(r#""memory") {index}) {padding} (data (i32.const 4096) "\0{index}")"#))
+            .replace("(component", r#"(component (@producers (processed-by "wit-component" "1"))"#);
+        wat::parse_str(module).unwrap()
+    };
+    let libraries = || {
         let all = files(&home.path().join("compiled"));
-        let functions = all.iter().find(|file| file.to_str().unwrap().contains("/functions-")).unwrap();
-        versions.push(fs::read(functions).unwrap());
+        Vec::from_iter(all.into_iter().filter(|file| file.to_str().unwrap().contains("/library-")))
+    };
+    // The third finds all on disk, and the last lacks the library.
+    for (turn, index) in [1, 2, 2, 1].into_iter().enumerate() {
+        if turn == 3 {
+            fs::remove_file(&libraries()[0]).unwrap();
+        }
+        let rig = Rig::start(3, &flags).await;
+        accepted(&rig.push(&with_data(index), &[]).await);
+        assert_eq!((rig.choice().await, libraries().len()), (index, 1));
     }
-    assert!(versions[0] == versions[1], "they are written again only if many are new");
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pointsman_core::policy::{Kind, Source};
+use wasmtime::Module;
 use wasmtime::component::InstancePre;
 
 use crate::limits::Limits;
@@ -17,6 +18,8 @@ pub struct Compiled {
     pub is_stateless: bool,
     pub ticker: Arc<Ticker>,
     pub pre: InstancePre<Sandbox>,
+    /// Kept, so that another version of the rule finds them.
+    pub _libraries: Vec<(String, Arc<Module>)>,
     pub limits: Limits,
     pub uses_wasi: bool,
     pub observes: bool,

@@ -1,4 +1,4 @@
-//! Keeps compiled policies and their functions on disk, since compiling one written in Python takes many seconds.
+//! Keeps compiled policies and their libraries on disk, since compiling one written in Python takes many seconds.
 //!
 //! What is read back runs as native code. So the folder is used only if it belongs to this user and
 //! nobody else can enter it, and a file only if its checksum holds.
@@ -11,11 +11,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::ensure;
-use bytes::Bytes;
 use wasmtime::Engine;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-/// About 25 policies written in Python. Past it, the least recently used are deleted.
+/// About 70 policies written in Python. Past it, the least recently used are deleted.
 const MAX_BYTES: u64 = 1 << 30;
 
 pub(super) struct DiskCache {
@@ -46,7 +45,7 @@ impl DiskCache {
         self.folder.join(format!("{name}-{:016x}", self.compiler))
     }
 
-    pub fn get(&self, name: &str) -> Option<Bytes> {
+    pub fn get(&self, name: &str) -> Option<Vec<u8>> {
         let mut file = File::open(self.path(name)).ok()?;
         // Asked of the open file, so that swapping the folder after `open` gains nothing.
         file.metadata().ok().filter(is_private)?;
@@ -58,22 +57,15 @@ impl DiskCache {
         }
         _ = file.set_modified(SystemTime::now());
         bytes.truncate(content.len());
-        Some(bytes.into())
+        Some(bytes)
     }
 
-    /// A failure costs only time, so it is logged.
-    pub fn put(&self, name: &str, content: &[u8]) {
-        if let Err(cause) = self.write(name, content).and_then(|()| self.prune()) {
-            tracing::warn!(%cause, "the compiled policy could not be kept on disk");
-        }
-    }
-
-    fn write(&self, name: &str, content: &[u8]) -> std::io::Result<()> {
+    pub fn put(&self, name: &str, content: &[u8]) -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
         file.write_all(content)?;
         file.write_all(&xxh3_128(content).to_le_bytes())?;
         file.persist(self.path(name))?;
-        Ok(())
+        self.prune()
     }
 
     fn prune(&self) -> std::io::Result<()> {

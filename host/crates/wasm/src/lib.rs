@@ -8,18 +8,21 @@
 mod answers;
 pub mod builtins;
 mod compiled;
+mod compiler;
 mod contract;
 mod diagnosis;
 mod disk_cache;
 mod effects;
-mod function_cache;
 mod host;
 mod instance;
+mod libraries;
 mod limits;
+mod module_type;
 mod runtime;
 mod sandbox;
 mod ticker;
 
+pub use compiler::lower_priority;
 pub use contract::{LoadError, wit};
 pub use limits::Limits;
-pub use runtime::{Runtime, lower_priority};
+pub use runtime::Runtime;
