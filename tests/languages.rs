@@ -168,7 +168,7 @@ const FILTERS: [[&str; 4]; 5] = [
         "filter.c",
         ":",
         r#"request_set_field(request, "/seed", request_media(request, "image") < workers_context_length(workers)[0] ? "1" : "0");
-        request_set_reply_header(request, "x-seen", (char[]){'0' + request_counter(request, "c", "key", 6e4), 0});
+        request_set_reply_header(request, "x-seen", (char[]){'0' + (int)request_counter(request, "c", "key", 6e4) % 10, 0});
         request_count(request, "c", "key", 6e4, 1);
         add_metric("seen", (const char *[]){"language", "c", NULL}, 1);"#,
     ],
@@ -177,7 +177,7 @@ const FILTERS: [[&str; 4]; 5] = [
         "filter.go",
         ":",
         r#"if request.Media("image") < workers.ContextLength()[0] { request.SetField("/seed", "1") }
-        request.SetReplyHeader("x-seen", string(rune('0' + request.Counter("go", "key", 6e4))))
+        request.SetReplyHeader("x-seen", string(rune('0' + int(request.Counter("go", "key", 6e4))%10)))
         request.Count("go", "key", 6e4, 1)
         pointsman.AddMetric("seen", map[string]string{"language": "go"}, 1)"#,
     ],

@@ -119,6 +119,15 @@ async fn damage_or_a_second_gateway_stops_the_start_and_names_the_file() {
     start().await.fails_with(component.to_str().unwrap());
 }
 
+#[tokio::test]
+async fn a_folder_of_version_2_with_a_long_setting_opens_whole() {
+    let folder = copy_of("long-setting-v2");
+    let rig = keeping(&folder, &[]).await;
+    for (customer, status) in [("customer-599", 403), ("customer-600", 200)] {
+        assert_eq!(Reply::of(rig.chat(&chat("a")).header("x-customer", customer)).await.status, status);
+    }
+}
+
 fn copy_of(fixture: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let from = format!("{REPOSITORY}/tests/fixtures/state/{fixture}/.");

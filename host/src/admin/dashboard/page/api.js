@@ -44,7 +44,8 @@
  * @property {number | null} cached_tokens
  * @property {number} held_ms
  * @property {{end: string, status: number | null, first_token_ms: number | null, total_ms: number} | null} outcome
- * @property {{filter: string, verdict: string, line: string | null, removed: string[]}[]} filters
+ * @property {{filter: string, verdict: string, reason: string | null, line: string | null, removed: string[]}[]} filters
+ * @property {string | null} reason
  * @property {Candidate[]} candidates
  *
  * @typedef {object} Overview
