@@ -13,6 +13,7 @@ static_resources:
                 stream_idle_timeout: 1800s
                 # A client's own id is then the one that `pointsman explain` takes.
                 preserve_external_request_id: true
+                upgrade_configs: [{ upgrade_type: websocket }]
                 route_config:
                   virtual_hosts:
                     - name: all

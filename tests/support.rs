@@ -22,12 +22,13 @@ pub const MODEL: &str = "stub-model";
 pub const CHAT: &str = "/v1/chat/completions";
 
 /// What the gateway asks an engine by itself.
-pub const OWN_CALLS: [&str; 11] = [
+pub const OWN_CALLS: [&str; 12] = [
     "/health",
     "/version",
     "/v1/models",
     "/is_sleeping",
     "/is_paused",
+    "/weight_info",
     "/v1/fault_tolerance/status",
     "/metrics",
     "/prometheus/metrics",

@@ -8,10 +8,12 @@ pub mod logging;
 mod picker;
 mod prepared;
 mod replicas;
+mod running;
 pub mod settings;
 mod state;
 mod tokenizers;
 mod traces;
+mod upgrade;
 
-pub use gateway::{Gateway, block_on};
+pub use gateway::{Gateway, block_on, reload_at_hangup};
 pub use prepared::Prepared;

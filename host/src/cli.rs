@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
 
-use crate::app::{Gateway, block_on, logging};
+use crate::app::{Gateway, block_on, logging, reload_at_hangup};
 use crate::config::resolved::Options;
 use crate::config::secrets;
 
@@ -41,7 +41,7 @@ enum Command {
     /// Push, list and remove filters
     #[command(subcommand)]
     Filter(filter::FilterCommand),
-    /// Show what a running gateway has found out about its workers
+    /// Show what a running gateway has found out about its workers, or drain one
     Workers(workers::WorkersArgs),
     /// Show why a recent request went where it did
     Explain(explain::ExplainArgs),
@@ -114,5 +114,6 @@ fn run(command: Command) -> anyhow::Result<()> {
 
 async fn serve(options: &Options) -> anyhow::Result<()> {
     let log = logging::start(&options.log);
+    reload_at_hangup()?;
     Gateway::start(options, &log).await?.run().await
 }

@@ -9,10 +9,13 @@ use std::thread::{self, Thread};
 use std::time::SystemTime;
 
 use pointsman_core::placement::{Placement, Refusal, RouteRequest, Update};
+use pointsman_core::request::Request;
 use pointsman_core::router::{Job, Router};
 use pointsman_core::routing::{Evaluator, Rebuild, Shadow};
 use pointsman_core::scheduler::{Notify, Scheduler, Submitted};
 use pointsman_core::types::Millis;
+use pointsman_core::waiting::Abort;
+use pointsman_protocol::engines::aborts;
 use tokio::sync::oneshot;
 
 use crate::tasks::Tasks;
@@ -98,7 +101,7 @@ impl Driver {
 
     /// `on_hold` runs if a policy holds the request. Dropping the future withdraws it.
     pub async fn place(&self, request: RouteRequest, on_hold: impl FnOnce()) -> Placement {
-        let mut receivers = None;
+        let (mut receivers, client_request) = (None, request.request().clone());
         let submitted = self.router.submit(request, || {
             let (notify, held, decided) = channels();
             receivers = Some((held, decided));
@@ -109,10 +112,22 @@ impl Driver {
             (Submitted::Pending(_pending), Some((held, decided))) => {
                 if held.await.is_ok() {
                     on_hold();
+                    return Box::pin(self.unless_aborted(client_request, decided)).await;
                 }
                 decided.await.unwrap_or(Err(Refusal::PolicyFailed))
             }
             (Submitted::Pending(_), None) => Err(Refusal::PolicyFailed),
+        }
+    }
+
+    async fn unless_aborted(&self, request: Arc<Request>, decided: oneshot::Receiver<Placement>) -> Placement {
+        let names = aborts::names_of(&request.prompt, &request.id).iter().map(|name| Abort::hash(name)).collect();
+        let (abort, aborted) = oneshot::channel();
+        let _listed = self.router.cluster().abortable.list(request, names, move || _ = abort.send(()));
+        tokio::select! {
+            biased;
+            _ = aborted => Err(Refusal::Aborted),
+            placement = decided => placement.unwrap_or(Err(Refusal::PolicyFailed)),
         }
     }
 }

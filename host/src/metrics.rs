@@ -36,6 +36,7 @@ pub struct Metrics {
     pub registry: Registry,
     pub tenants: tenants::ByTenant,
     pub retries: IntCounterVec,
+    pub continued_streams: IntCounter,
     pub worker_failures: IntCounterVec,
     swaps: IntCounterVec,
     pub changes: changes::Changes,
@@ -107,6 +108,13 @@ impl Metrics {
                 "Time from a streamed request's arrival to its first token",
             )?,
             retries: counter("pointsman_retries_total", "Requests sent again, by what went wrong", &["cause"])?,
+            continued_streams: registered(
+                &registry,
+                IntCounter::new(
+                    "pointsman_continued_streams_total",
+                    "Broken streams that were sent on to another worker",
+                )?,
+            )?,
             worker_failures: counter("pointsman_worker_failures_total", "Attempts that failed", &["cause"])?,
             swaps: counter("pointsman_policy_swaps_total", "Policies put live, by cause", &["cause"])?,
             pull_failures: counter(

@@ -1,11 +1,12 @@
 //! What happens to a request whichever front door it came through.
 //!
 //! A front door begins an [`Exchange`], which admits the request, turns it into a [`Job`] and places it. The door
-//! moves the bytes itself, and shows the reply to a [`Follower`]. The job lasts until a reply is chosen, and the
+//! moves the bytes itself, and shows the reply to a [`Follower`]. The job lasts for as long as the request could be sent again, and the
 //! exchange until the reply's last byte.
 
 mod aborts;
 mod concurrency;
+mod demand;
 mod exchange;
 mod follower;
 mod intake;

@@ -20,7 +20,8 @@ use utoipa::{IntoParams, PartialSchema, ToSchema};
 use super::problem::{Problem, read_body};
 use super::state::{Admin, MAX_BROADCASTS};
 use crate::config::entry::pool_named;
-use crate::control::broadcast::EngineOutcome;
+use crate::control::Notice;
+use crate::control::broadcast::{Audience, EngineOutcome};
 use crate::net::Command;
 
 pub const PREFIX: &str = "/admin/broadcast";
@@ -30,12 +31,14 @@ const MAX_TIMEOUT_SECS: f64 = 1e9;
 /// Options are headers, because the query and the body belong to the engines.
 const MODEL: &str = "x-pointsman-model";
 const POOL: &str = "x-pointsman-pool";
+const WORKERS: &str = "x-pointsman-workers";
 const TIMEOUT: &str = "x-pointsman-timeout-secs";
 
 /// Whom to call and for how long.
 struct Round {
     admin: Arc<Admin>,
     engines: Vec<Arc<Worker>>,
+    audience: Audience,
     timeout: Duration,
     _turn: OwnedSemaphorePermit,
 }
@@ -45,6 +48,7 @@ impl IntoParams for Round {
         let options = [
             (MODEL, "Only the engines of this model"),
             (POOL, "Only the engines of this pool"),
+            (WORKERS, "Only the engines of these workers: their ids or URLs, with commas between"),
             (TIMEOUT, "The time for each engine"),
         ];
         let header = |(name, meaning)| {
@@ -58,8 +62,10 @@ impl Round {
     fn new(admin: Arc<Admin>, headers: &HeaderMap) -> Result<Self, Problem> {
         let ours = headers.keys().map(|name| name.as_str()).filter(|name| name.starts_with("x-pointsman-"));
         // A misspelled filter would otherwise widen the call to the whole fleet.
-        if let Some(name) = ours.into_iter().find(|name| ![MODEL, POOL, TIMEOUT].contains(name)) {
-            return Err(Problem::invalid(format!("{name} is unknown; the options are {MODEL}, {POOL} and {TIMEOUT}")));
+        if let Some(name) = ours.into_iter().find(|name| ![MODEL, POOL, WORKERS, TIMEOUT].contains(name)) {
+            return Err(Problem::invalid(format!(
+                "{name} is unknown; the options are {MODEL}, {POOL}, {WORKERS} and {TIMEOUT}"
+            )));
         }
         let option = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
         let (model, pool) = (option(MODEL), option(POOL).map(|name| pool_named(&name)).transpose().context(POOL)?);
@@ -70,7 +76,16 @@ impl Round {
         });
         let timeout = timeout.transpose()?.unwrap_or(admin.broadcaster.default_timeout);
 
-        let mut engines = admin.cluster().fleet().snapshot().workers.clone();
+        let audience = Audience {
+            model: model.as_deref().map(str::to_owned),
+            is_named: headers.contains_key(WORKERS),
+            is_one_pool: pool.is_some(),
+        };
+        let mut engines = if audience.is_named {
+            named_workers(&admin, headers)?
+        } else {
+            admin.cluster().fleet().snapshot().workers.clone()
+        };
         let mut seen = HashSet::new();
         engines.retain(|worker| {
             pool.is_none_or(|pool| worker.spec.pool == pool)
@@ -84,19 +99,38 @@ impl Round {
             let message = format!("{MAX_BROADCASTS} broadcasts are in progress already");
             Problem::new(StatusCode::TOO_MANY_REQUESTS, "TOO_MANY_BROADCASTS", message)
         })?;
-        Ok(Self { admin, engines, timeout, _turn: turn })
+        Ok(Self { admin, engines, audience, timeout, _turn: turn })
     }
 
     /// `targets` gives the routes to try on an engine, until it has one. The round is a task of its own,
     /// so that a caller who hangs up does not leave half the fleet paused.
-    async fn run(self, targets: impl Fn(&Worker) -> Vec<String>, body: Bytes) -> Result<Vec<EngineOutcome>, Problem> {
+    async fn run(
+        self,
+        targets: impl Fn(&Worker) -> Vec<String>,
+        body: Bytes,
+    ) -> Result<(Vec<EngineOutcome>, Notice), Problem> {
         let calls = self.engines.iter().map(|worker| (worker.clone(), targets(worker))).collect();
         let round = tokio::spawn(async move {
             let round = self;
-            round.admin.broadcaster.send(calls, Command::from_operator(body, round.timeout)).await
+            round.admin.broadcaster.send(calls, Command::from_operator(body, round.timeout), round.audience).await
         });
         round.await.map_err(|cause| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", cause))
     }
+}
+
+/// A name that matches nothing is an error, or a trainer would take an engine for updated that was never called.
+fn named_workers(admin: &Admin, headers: &HeaderMap) -> Result<Vec<Arc<Worker>>, Problem> {
+    let mut workers = Vec::new();
+    for list in headers.get_all(WORKERS) {
+        for (at, name) in String::from_utf8_lossy(list.as_bytes()).split(',').enumerate() {
+            let found = admin.find(name.trim());
+            if found.is_empty() {
+                return Err(Problem::no_worker(&format!("{WORKERS}: no worker has the id or URL in place {}", at + 1)));
+            }
+            workers.extend(found);
+        }
+    }
+    Ok(workers)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -105,6 +139,9 @@ pub struct Broadcast {
     total: usize,
     failed: usize,
     workers: Vec<EngineOutcome>,
+    /// If a pause or a weight update could not be stored, or another replica does not know of it yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notice: Notice,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -135,11 +172,11 @@ pub async fn send(State(admin): State<Arc<Admin>>, request: Request) -> Result<(
     if round.engines.is_empty() {
         return Err(Problem::no_worker("there are no workers"));
     }
-    let outcomes = round.run(move |_| vec![target.clone()], body.into()).await?;
+    let (outcomes, notice) = round.run(move |_| vec![target.clone()], body.into()).await?;
     let (total, failed) = (outcomes.len(), outcomes.iter().filter(|outcome| !outcome.ok).count());
     tracing::info!(path = clip(head.uri.path(), 200), total, failed, "a control request was broadcast");
     let status = if failed == 0 { StatusCode::OK } else { StatusCode::BAD_GATEWAY };
-    Ok((status, Json(Broadcast { success: failed == 0, total, failed, workers: outcomes })))
+    Ok((status, Json(Broadcast { success: failed == 0, total, failed, workers: outcomes, notice })))
 }
 
 /// Empty the engines' caches
@@ -160,7 +197,7 @@ pub async fn flush_cache(
         let routes = engines::starting_with(worker.engine.dialect()).filter_map(|dialect| dialect.flush_route);
         routes.filter(|route| tried.insert(*route)).map(|route| format!("{route}{query}")).collect()
     };
-    let outcomes = Round::new(admin, request.headers())?.run(targets, Bytes::new()).await?;
+    let (outcomes, _) = Round::new(admin, request.headers())?.run(targets, Bytes::new()).await?;
     let total = outcomes.len();
     let (flushed, failed): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(|outcome| outcome.ok);
     let (status, word) = match (flushed.len(), failed.len()) {

@@ -185,6 +185,8 @@ fn describe(
     let state = match worker.condition() {
         _ if !worker.engine.is_up() => "down",
         _ if worker.breaker().is_open() => "breaker open",
+        _ if worker.is_draining() => "draining",
+        Condition::Stale => "stale",
         Condition::Faulted => "faulted",
         Condition::Asleep => "asleep",
         Condition::Paused => "paused",

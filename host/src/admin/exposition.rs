@@ -1,6 +1,7 @@
 //! `GET /metrics`: the counters, and gauges read at this moment so that none outlives its worker.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::extract::State;
 use axum::response::IntoResponse;
@@ -22,6 +23,10 @@ type PerWorker = (&'static str, &'static str, fn(&WorkerReport) -> f64);
 
 const WORKER_GAUGES: &[PerWorker] = &[
     ("healthy", "1 when the worker is up and its breaker is not open", |w| u8::from(w.worker.is_healthy()).into()),
+    ("draining", "1 while the worker is drained", |w| u8::from(w.worker.is_draining()).into()),
+    ("stale", "1 while the engine lacks a weight update", |w| {
+        u8::from(w.worker.condition() == Condition::Stale).into()
+    }),
     ("breaker_open", "1 while the worker's breaker is open", |w| u8::from(w.worker.breaker().is_open()).into()),
     ("in_flight", "Requests sent and not finished", |w| w.load.in_flight.into()),
     ("prefill_tokens", "Uncached prompt tokens still to be prefilled", |w| w.load.prefill_tokens.as_f64()),
@@ -38,7 +43,7 @@ const WORKER_GAUGES: &[PerWorker] = &[
     ("cache_capacity_is_default", "1 until that reach has been learned", |w| {
         u8::from(w.cache_capacity.is_default).into()
     }),
-    ("serving", "0 while the engine is busy, paused, asleep or faulted", |w| {
+    ("serving", "0 while the engine is busy, paused, asleep, faulted or stale", |w| {
         u8::from(w.worker.condition() == Condition::Serving).into()
     }),
 ];
@@ -115,6 +120,7 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
     }
     now.register(Box::new(policies))?;
     per_tenant(&now, admin)?;
+    per_model(&now, admin)?;
     let filters: Vec<_> = table.filters().chain(table.admission()).chain(table.limits()).cloned().collect();
     per_filter(&now, &filters, &report)?;
     TextEncoder::new()
@@ -222,6 +228,28 @@ fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prome
         filter.deployment().counts().faults.into_iter().for_each(|(kind, count)| add(&faults, kind, count));
         let workers = report.workers.iter().map(|it| (&it.worker.name, filter.removals(&it.worker)));
         workers.filter(|(_, count)| *count > 0).for_each(|(worker, count)| add(&removals, worker, count));
+    }
+    Ok(())
+}
+
+fn per_model(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
+    let opts = |name: &str, help: &str| Opts::new(format!("pointsman_model_{name}"), help);
+    let gauges = |name, help| {
+        let gauges = GaugeVec::new(opts(name, help), &["model"])?;
+        now.register(Box::new(gauges.clone())).map(|()| gauges)
+    };
+    let active = gauges("active_requests", "This replica's requests for the model, waiting or running")?;
+    let waiting = gauges("waiting_requests", "Those that wait for the model to have a worker")?;
+    let workers = gauges("workers", "The workers that take its new requests")?;
+    let total = CounterVec::new(opts("requests_total", "Requests that have arrived for the model"), &["model"])?;
+    now.register(Box::new(total.clone()))?;
+    let fleet = admin.cluster().fleet().snapshot();
+    for (name, demand) in admin.pipeline.demand.all(admin.cluster()) {
+        let label = [printable(&name)];
+        active.with_label_values(&label).add(demand.active.used() as f64);
+        waiting.with_label_values(&label).add(demand.waiting.used() as f64);
+        workers.with_label_values(&label).add(fleet.worker_count(&name) as f64);
+        total.with_label_values(&label).inc_by(demand.total.load(Relaxed) as f64);
     }
     Ok(())
 }

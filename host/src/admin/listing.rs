@@ -20,6 +20,15 @@ pub fn id(worker: &Worker) -> String {
     format!("{:016x}", worker.id)
 }
 
+pub fn named(target: Target) -> Result<String, Problem> {
+    target.map(|Path(named)| named).map_err(|_| Problem::invalid("the path is not UTF-8"))
+}
+
+fn some(workers: Vec<Arc<Worker>>) -> Result<Vec<Arc<Worker>>, Problem> {
+    let found = Some(workers).filter(|workers| !workers.is_empty());
+    found.ok_or_else(|| Problem::no_worker("no worker has that id or URL; GET /workers lists them"))
+}
+
 impl Admin {
     /// The worker with this id or URL. A URL without a rank means all the ranks of its engine.
     pub(super) fn find(&self, named: &str) -> Vec<Arc<Worker>> {
@@ -32,14 +41,24 @@ impl Admin {
         fleet.workers_at(&base).into_iter().filter(|worker| rank.is_none() || worker.rank() == rank).collect()
     }
 
+    /// The same among the workers that have been removed, and still have requests.
+    fn find_leaving(&self, named: &str) -> Vec<Arc<Worker>> {
+        let address = named.parse::<Address>().ok();
+        let is_at = |worker: &Worker, Address { base, rank, .. }: &Address| {
+            worker.engine.base == *base && (rank.is_none() || worker.rank() == *rank)
+        };
+        let mut leaving = self.cluster().fleet().leaving();
+        leaving.retain(|worker| id(worker) == named || address.as_ref().is_some_and(|address| is_at(worker, address)));
+        leaving
+    }
+
     /// Never an empty list.
     pub(super) fn targets(&self, target: Target) -> Result<Vec<Arc<Worker>>, Problem> {
-        let Path(named) = target.map_err(|_| Problem::invalid("the path is not UTF-8"))?;
-        let found = Some(self.find(&named)).filter(|workers| !workers.is_empty());
-        found.ok_or_else(|| Problem::no_worker("no worker has that id or URL; GET /workers lists them"))
+        some(self.find(&named(target)?))
     }
 
     pub(super) fn describe(&self, workers: &[Arc<Worker>]) -> Vec<WorkerInfo> {
+        self.cluster().fleet().apply_marks();
         self.cluster().report_on(workers).workers.iter().map(|report| describe(self.cluster(), report)).collect()
     }
 }
@@ -56,7 +75,9 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
         kv_usage: reading.kv_usage,
         adapters: reading.adapters.map(|names| names.to_vec()),
     });
+    let is_removed = cluster.fleet().by_id(worker.id).is_none();
     let status = match state.health {
+        _ if is_removed => "removed",
         Health::Starting => "pending",
         _ if worker.is_healthy() => "ready",
         _ => "not_ready",
@@ -71,7 +92,9 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
         model_id: worker.base_model().unwrap_or_else(|| "unknown".into()),
         models: spec.models.clone(),
         served_models: models.iter().map(|model| model.id.clone()).collect(),
-        is_healthy: worker.is_healthy(),
+        is_healthy: worker.is_healthy() && !is_removed,
+        draining: worker.is_draining() || is_removed,
+        weight_version: state.weight_version(),
         status: status.to_owned(),
         condition: worker.condition().name().to_owned(),
         load: load.in_flight,
@@ -103,7 +126,7 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
 /// The fleet
 #[utoipa::path(get, path = "/workers", operation_id = "listWorkers", responses((status = 200, description = "Done", body = WorkerList)))]
 pub async fn all(State(admin): State<Arc<Admin>>) -> Json<WorkerList> {
-    let workers = admin.describe(&admin.cluster().fleet().snapshot().workers);
+    let workers = admin.describe(&admin.cluster().fleet().listed());
     let [regular_count, prefill_count, decode_count] =
         Pool::ALL.map(|pool| workers.iter().filter(|it| it.worker_type == pool).count());
     let stats = PoolSizes { prefill_count, decode_count, regular_count };
@@ -124,7 +147,8 @@ pub struct WorkerWithRanks {
     responses((status = 200, description = "Done", body = WorkerWithRanks))
 )]
 pub async fn one(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<WorkerWithRanks>, Problem> {
-    let workers = admin.describe(&admin.targets(target)?);
+    let named = named(target)?;
+    let workers = admin.describe(&some([admin.find(&named), admin.find_leaving(&named)].concat())?);
     Ok(Json(WorkerWithRanks { first: workers[0].clone(), workers }))
 }
 

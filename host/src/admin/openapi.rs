@@ -24,6 +24,7 @@ use super::{broadcast, candidates, dashboard, decisions, exposition, filters, li
         decisions::of_request, decisions::by_query, decisions::cases, dashboard::overview,
         listing::all, listing::one, listing::urls, listing::loads,
         workers::create, workers::replace, workers::amend, workers::delete, workers::add_by_query, workers::remove_by_query,
+        workers::forget_model,
         broadcast::flush_cache, broadcast::send, exposition::metrics, description
     ),
     components(schemas(crate::net::ErrorReply, super::problem::Problem))

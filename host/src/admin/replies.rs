@@ -154,9 +154,13 @@ pub struct WorkerInfo {
     pub models: Vec<String>,
     pub served_models: Vec<Arc<str>>,
     pub is_healthy: bool,
-    /// `pending`, `ready` or `not_ready`.
+    /// It gets no new requests, since it has been drained or removed.
+    pub draining: bool,
+    /// What its engine reports, or what its last weight update was called.
+    pub weight_version: Option<Arc<str>>,
+    /// `pending`, `ready`, `not_ready`, or `removed` until its last request ends.
     pub status: String,
-    /// What the engine shows of itself: `serving`, `busy`, `paused`, `asleep` or `faulted`.
+    /// What the engine shows of itself: `serving`, `busy`, `paused`, `asleep`, `faulted` or `stale`.
     pub condition: String,
     /// Requests in flight.
     pub load: u32,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{MethodRouter, any, get, post, put};
+use axum::routing::{MethodRouter, any, delete, get, post, put};
 use http::StatusCode;
 use pointsman_core::policy::Kind;
 
@@ -27,6 +27,7 @@ pub fn routes(admin: &Arc<Admin>) -> Router {
         .route("/admin/policy/trial", candidates::trial_route(Kind::Policy))
         .route("/admin/filter/shadow", candidates::shadow_route(Kind::Filter))
         .route("/admin/filter/trial", candidates::trial_route(Kind::Filter))
+        .route("/admin/models/{*name}", delete(workers::forget_model))
         .route("/admin/overview", get(dashboard::overview))
         .route("/admin/cases", get(decisions::cases))
         .route("/admin/decisions", get(decisions::by_query))

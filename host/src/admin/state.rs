@@ -13,7 +13,7 @@ use super::guard::Guard;
 use super::replies::{REPLICAS_UNLISTED, Rollout};
 use super::timeline::Timeline;
 use crate::control::broadcast::Broadcaster;
-use crate::control::{Applied, Change, Members, Store, StoreError};
+use crate::control::{Applied, Change, Members, Store, StoreError, Upkeep};
 use crate::net::ApiError;
 use crate::pipeline::{AWAITS_POLICY, Pipeline};
 
@@ -27,6 +27,7 @@ pub struct Admin {
     pub runtime: Arc<Runtime>,
     pub store: Arc<Store>,
     pub members: Arc<Members>,
+    pub upkeep: Arc<Upkeep>,
     pub broadcaster: Arc<Broadcaster>,
     pub guard: Arc<Guard>,
     pub dropped_log_lines: ErrorCounter,

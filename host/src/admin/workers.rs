@@ -1,31 +1,37 @@
 //! The routes that add, change and remove workers.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{RawQuery, State};
 use axum::response::IntoResponse;
-use http::header;
+use http::{StatusCode, header};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 use utoipa::openapi::schema::SchemaType;
 use utoipa::openapi::{Array, Object, RefOr, Schema, Type};
 
-use super::listing::{Target, id};
+use super::listing::{Target, id, named};
 use super::problem::{Problem, read_body};
 use super::replies::WorkerInfo;
 use super::state::Admin;
 use crate::config::entry::WorkerEntry;
-use pointsman_core::fleet::{Worker, WorkerSpec};
+use crate::control::Notice;
+use pointsman_core::fleet::{Address, Worker, WorkerSpec};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
+const MAX_VERSION_BYTES: usize = 512;
 
 /// A request's fields. Other routers take many more, so those without a meaning here are named, not refused.
+#[derive(Default)]
 struct Fields {
     entry: WorkerEntry,
+    /// Any of the entry's fields is given.
+    has_settings: bool,
+    draining: Option<bool>,
+    weight_version: Option<Arc<str>>,
     ignored: Vec<String>,
 }
 
@@ -33,8 +39,8 @@ struct Fields {
 impl utoipa::PartialSchema for Fields {
     fn schema() -> RefOr<Schema> {
         let field = |kind: Type| Object::with_type(kind);
-        let text =
-            ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id"].map(|name| (name, Type::String));
+        let text = ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id", "weight_version"]
+            .map(|name| (name, Type::String));
         let numbers = ["weight", "priority", "cost", "bootstrap_port", "kv_capacity"].map(|name| (name, Type::Number));
         let object = text
             .into_iter()
@@ -45,6 +51,7 @@ impl utoipa::PartialSchema for Fields {
             .description(Some(r#"Such as "0-3", a list, or "none""#));
         object
             .property("ranks", ranks)
+            .property("draining", field(Type::Boolean))
             .property("labels", field(Type::Object))
             .property("models", Array::new(field(Type::String)))
             .into()
@@ -73,10 +80,14 @@ impl Fields {
     }
 
     fn of(fields: &Map<String, Value>) -> Result<Self, Problem> {
-        let (mut entry, mut ignored) = (WorkerEntry::default(), Vec::new());
+        let mut read = Self::default();
+        let Self { entry, has_settings, draining, weight_version, ignored } = &mut read;
         for (name, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+            *has_settings |= !matches!(name.as_str(), "draining" | "weight_version");
             let starts_with = |word| value.as_str().is_some_and(|text| text.to_lowercase().starts_with(word));
             let taken = match name.as_str() {
+                "draining" => flag(value).map(|flag| *draining = Some(flag)),
+                "weight_version" => version(value).map(|version| *weight_version = Some(version)),
                 "worker_type" => entry.set("pool", value),
                 "admin_key" | "admin_api_key" => entry.set("engine_admin_key", value),
                 "model_id" if value == "unknown" || fields.get("models").is_some_and(|list| !list.is_null()) => Ok(()),
@@ -93,12 +104,18 @@ impl Fields {
             };
             taken.with_context(|| format!("`{name}`"))?;
         }
-        Ok(Self { entry, ignored })
+        Ok(read)
     }
 }
 
-fn names(workers: &[Arc<Worker>]) -> HashSet<Arc<str>> {
-    workers.iter().map(|worker| worker.name.clone()).collect()
+fn flag(value: &Value) -> anyhow::Result<bool> {
+    value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok()).context("expected true or false")
+}
+
+fn version(value: &Value) -> anyhow::Result<Arc<str>> {
+    let text = value.as_str().map(str::to_owned).or_else(|| Some(value.as_u64()?.to_string())).unwrap_or_default();
+    ensure!((1..=MAX_VERSION_BYTES).contains(&text.len()), "expected text of up to {MAX_VERSION_BYTES} bytes");
+    Ok(text.into())
 }
 
 /// What the operator would call these workers, which share an engine.
@@ -123,10 +140,13 @@ pub struct Changed {
     workers: Option<Vec<WorkerInfo>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ignored_fields: Option<Vec<String>>,
+    /// If the change could not be stored, or has not reached every replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notice: Notice,
 }
 
 impl Changed {
-    fn new(workers: &[Arc<Worker>], message: String) -> Self {
+    fn new(workers: &[Arc<Worker>], message: String, notice: Notice) -> Self {
         let (worker_id, url) = (workers.first().map(|worker| id(worker)).unwrap_or_default(), url(workers).to_owned());
         Self {
             status: "accepted",
@@ -137,14 +157,20 @@ impl Changed {
             location: None,
             workers: None,
             ignored_fields: None,
+            notice,
         }
     }
 }
 
 /// A worker that is already there keeps the settings that the entry does not give.
-async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, String), Problem> {
-    let defaults = &admin.members.defaults;
+async fn add(admin: &Admin, fields: Fields) -> Result<Changed, Problem> {
+    let (entry, defaults) = (&fields.entry, &admin.members.defaults);
     let specs = entry.specs(defaults)?;
+    // Before the worker is there to be given a request.
+    let mut notice = None;
+    if let Some((Address { base, rank, .. }, is_draining)) = entry.address.as_ref().zip(fields.draining) {
+        notice = admin.upkeep.drain(base, *rank, is_draining).await;
+    }
     let turn = admin.members.turn().await;
     let present = specs.first().map(|spec| admin.find(spec.address.base.as_str())).unwrap_or_default();
     let merge = |spec: WorkerSpec| match present.iter().find(|worker| worker.spec.address.rank == spec.address.rank) {
@@ -153,7 +179,11 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
     };
     let specs = specs.into_iter().flat_map(|spec| admin.cluster().fleet().resolve(spec));
     let specs = specs.map(merge).collect::<Result<_, _>>()?;
-    let mut workers = turn.plan(HashSet::new(), specs)?.apply().await?;
+    let (mut workers, of_change) = admin.upkeep.change_workers(turn, &[], specs).await?;
+    notice = notice.or(of_change);
+    if let Some((worker, version)) = workers.first().zip(fields.weight_version) {
+        notice = admin.upkeep.declare_weights(worker, version).await.or(notice);
+    }
     tracing::info!(worker = url(&workers), "the worker is added");
     let note = admin.members.probe(&workers).await.map(|cause| format!(" (it gets no requests yet: {cause})"));
     // The probe may have found ranks.
@@ -161,7 +191,8 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
         workers = Some(admin.find(&whole.name)).filter(|found| !found.is_empty()).unwrap_or(workers);
     }
     let message = format!("Successfully added worker: {}{}", url(&workers), note.unwrap_or_default());
-    Ok((workers, message))
+    let answer = Changed::new(&workers, message, notice);
+    Ok(Changed { workers: Some(admin.describe(&workers)), ignored_fields: Some(fields.ignored), ..answer })
 }
 
 /// Add an engine, or change one that is there
@@ -171,12 +202,9 @@ async fn add(admin: &Admin, entry: &WorkerEntry) -> Result<(Vec<Arc<Worker>>, St
     responses((status = 200, description = "Done", body = Changed))
 )]
 pub async fn create(State(admin): State<Arc<Admin>>, body: Body) -> Result<impl IntoResponse, Problem> {
-    let Fields { entry, ignored } = Fields::of_body(body).await?;
-    let (workers, message) = add(&admin, &entry).await?;
-    let mut answer = Changed::new(&workers, message);
+    let mut answer = add(&admin, Fields::of_body(body).await?).await?;
     let location = format!("/workers/{}", answer.worker_id);
-    (answer.location, answer.workers, answer.ignored_fields) =
-        (Some(location.clone()), Some(admin.describe(&workers)), Some(ignored));
+    answer.location = Some(location.clone());
     Ok(([(header::LOCATION, location)], Json(answer)))
 }
 
@@ -187,7 +215,7 @@ pub async fn create(State(admin): State<Arc<Admin>>, body: Body) -> Result<impl 
     responses((status = 200, description = "Done", body = String))
 )]
 pub async fn add_by_query(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Result<String, Problem> {
-    Ok(add(&admin, &Fields::of_query(query)?.entry).await?.1)
+    Ok(add(&admin, Fields::of_query(query)?).await?.message)
 }
 
 /// Set its fields; the others go back to their defaults
@@ -203,7 +231,7 @@ pub async fn replace(State(admin): State<Arc<Admin>>, target: Target, body: Body
         admin_authorization,
         ..WorkerSpec::new(address, pool)
     };
-    update(&admin, target, body, reset).await
+    update(&admin, target, Fields { has_settings: true, ..Fields::of_body(body).await? }, reset).await
 }
 
 /// Change the given fields
@@ -213,27 +241,38 @@ pub async fn replace(State(admin): State<Arc<Admin>>, target: Target, body: Body
     responses((status = 200, description = "Done", body = Changed))
 )]
 pub async fn amend(State(admin): State<Arc<Admin>>, target: Target, body: Body) -> Result<Json<Changed>, Problem> {
-    update(&admin, target, body, |spec| spec).await
+    update(&admin, target, Fields::of_body(body).await?, |spec| spec).await
 }
 
 async fn update(
     admin: &Admin,
     target: Target,
-    body: Body,
+    Fields { entry, has_settings, draining, weight_version, ignored }: Fields,
     start_from: fn(WorkerSpec) -> WorkerSpec,
 ) -> Result<Json<Changed>, Problem> {
-    let Fields { entry, ignored } = Fields::of_body(body).await?;
     let turn = admin.members.turn().await;
-    let workers = admin.targets(target)?;
+    let mut workers = admin.targets(target)?;
     let moves = |worker: &Arc<Worker>| entry.address.as_ref().is_some_and(|to| to.base != worker.engine.base);
     if entry.ranks.is_some() || workers.iter().any(moves) {
         return Err(Problem::invalid("a worker's URL and ranks do not change; add the new one and remove this one"));
     }
     let amend = |worker: &Arc<Worker>| entry.amend(start_from(worker.spec.clone()), &admin.members.defaults);
     let specs = workers.iter().map(amend).collect::<Result<_, _>>()?;
-    let workers = turn.plan(names(&workers), specs)?.apply().await?;
-    tracing::info!(worker = url(&workers), "the worker's settings are changed");
-    let answer = Changed::new(&workers, format!("Successfully updated worker: {}", url(&workers)));
+    let mut notice = None;
+    if has_settings {
+        (workers, notice) = admin.upkeep.change_workers(turn, &workers, specs).await?;
+        tracing::info!(worker = url(&workers), "the worker's settings are changed");
+    } else {
+        drop(turn);
+    }
+    if let Some((worker, version)) = workers.first().zip(weight_version) {
+        notice = admin.upkeep.declare_weights(worker, version).await.or(notice);
+    }
+    if let Some((worker, is_draining)) = workers.first().zip(draining) {
+        let rank = worker.rank().filter(|_| workers.len() == 1);
+        notice = admin.upkeep.drain(&worker.engine.base, rank, is_draining).await.or(notice);
+    }
+    let answer = Changed::new(&workers, format!("Successfully updated worker: {}", url(&workers)), notice);
     Ok(Json(Changed { workers: Some(admin.describe(&workers)), ignored_fields: Some(ignored), ..answer }))
 }
 
@@ -246,8 +285,33 @@ async fn update(
 pub async fn delete(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<Changed>, Problem> {
     let turn = admin.members.turn().await;
     let workers = admin.targets(target)?;
-    turn.plan(names(&workers), Vec::new())?.apply().await?;
-    Ok(Json(Changed::new(&workers, format!("Successfully removed worker: {}", url(&workers)))))
+    let (_, notice) = admin.upkeep.change_workers(turn, &workers, Vec::new()).await?;
+    Ok(Json(Changed::new(&workers, format!("Successfully removed worker: {}", url(&workers)), notice)))
+}
+
+/// Forget a model that has no workers, so that its requests get 404
+#[utoipa::path(
+    delete, path = "/admin/models/{model}", operation_id = "forgetModel",
+    params(("model" = String, Path)),
+    responses((status = 200, description = "Done", body = serde_json::Value))
+)]
+pub async fn forget_model(State(admin): State<Arc<Admin>>, name: Target) -> Result<Json<Value>, Problem> {
+    let name = named(name)?;
+    if admin.cluster().fleet().snapshot().workers.iter().any(|worker| worker.serves(&name)) {
+        return Err(Problem::new(
+            StatusCode::CONFLICT,
+            "WORKER_CONFLICT",
+            "a worker lists that model; remove it first",
+        ));
+    }
+    if !admin.upkeep.forget_model(&name).await {
+        return Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            "MODEL_NOT_FOUND",
+            "no model of that name has lost its workers",
+        ));
+    }
+    Ok(Json(json!({"success": true, "model": name})))
 }
 
 /// Remove an engine; an unknown one is no error, as in vllm-router
@@ -261,7 +325,7 @@ pub async fn remove_by_query(State(admin): State<Arc<Admin>>, RawQuery(query): R
     let name = WorkerSpec::new(address, Default::default()).name();
     let turn = admin.members.turn().await;
     let workers = admin.find(&name);
-    turn.plan(names(&workers), Vec::new())?.apply().await?;
+    admin.upkeep.change_workers(turn, &workers, Vec::new()).await?;
     Ok(if workers.is_empty() {
         format!("No such worker: {name}")
     } else {

@@ -1,39 +1,32 @@
-//! Opens the ports, starts the background tasks, and shuts down without losing a request.
+//! Opens the ports, starts the background tasks, and runs until it is told to stop.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures_util::future::OptionFuture;
 use pointsman_core::cluster::Cluster;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::logging::Log;
 use super::prepared::Prepared;
+use super::running::Running;
+use super::upgrade::{self, Door, Predecessor};
 use super::{discovery, picker, settings, state};
 use crate::admin::{self, Admin, Guard};
 use crate::config::about::about;
-use crate::config::options::ListenOptions;
 use crate::config::resolved::Options;
 use crate::control::broadcast::Broadcaster;
-use crate::control::journal::CounterJournal;
-use crate::control::{Members, PolicyFiles, journal, reload};
-use crate::net::{ListenSettings, Listener, Upstream};
+use crate::control::storage::Folder;
+use crate::control::{Members, PolicyFiles, Upkeep, journal, reload};
+use crate::net::{ListenSettings, Sockets, Upstream, resolve};
 use crate::pipeline::Pipeline;
 use crate::proxy::{self, Proxy};
 use crate::recording::{AccessLog, Recorder};
 use crate::sources::probes::{self, Prober};
-use crate::sources::{gauges, kv_events, replicas};
+use crate::sources::{gauges, kv_events, replicas, watch};
 use crate::tasks::Tasks;
-
-/// After the last request has ended, the time for its last bytes to leave.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
-/// After the grace period, the time for the errors of the requests that are left.
-const ABORT_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Gateway {
     /// The public port's, or without one the picker's.
@@ -42,11 +35,10 @@ pub struct Gateway {
     picker_addresses: [Option<SocketAddr>; 2],
     pub admin_address: SocketAddr,
     pub pipeline: Arc<Pipeline>,
-    counters: Option<Arc<CounterJournal>>,
-    listen: ListenOptions,
     tasks: Tasks,
-    stop: CancellationToken,
-    public: AbortOnDropHandle<()>,
+    door: Door,
+    parts: upgrade::Parts,
+    running: Running,
 }
 
 impl Gateway {
@@ -57,24 +49,42 @@ impl Gateway {
 
     async fn open(options: &Options, mut prepared: Prepared, log: &Log) -> anyhow::Result<Self> {
         let listen = options.listen.clone();
+        let (mut predecessor, mut sockets) = match listen.upgrade {
+            true => find_predecessor(options)
+                .await
+                .context(about("--upgrade").says("cannot take over from the running gateway"))?,
+            false => (None, Sockets::default()),
+        };
         let public =
-            OptionFuture::from((!options.picker.picker_only).then(|| Listener::bind(&listen.host, listen.port)));
+            OptionFuture::from((!options.picker.picker_only).then(|| sockets.listen(&listen.host, listen.port)));
         let public = public.await.transpose().context(about("--port"))?;
-        let picker = picker::Ports::bind(&options.picker, &prepared.public, &prepared.keys).await?;
+        let picker = picker::Ports::bind(&options.picker, &prepared.public, &prepared.keys, &mut sockets).await?;
         let picker_addresses = [picker.as_ref().map(|it| it.address), picker.as_ref().and_then(|it| it.health_address)];
-        let private = Listener::bind(&listen.admin_host, listen.admin_port).await.context(about("--admin-port"))?;
+        let private = sockets.listen(&listen.admin_host, listen.admin_port).await.context(about("--admin-port"))?;
         let (address, admin_address) = (public.as_ref().map(|it| it.address), private.address);
         warn_of_open_ports(&prepared, address, admin_address);
         let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
         let cluster = prepared.policies.driver.router().cluster().clone();
-        let folder = state::folder(&options.replicas, address)?;
+        let door = predecessor.as_mut().and_then(|predecessor| predecessor.door.take());
+        let door = Door::new(&state::name_of(address), door, sockets.into_in_use());
+        let folder = state::folder(&options.replicas, address)?.map(|path| match predecessor {
+            Some(_) => Ok(Folder::ceded(path)),
+            None => state::take(path, &options.replicas),
+        });
+        let folder = folder.transpose().context(about("--state-dir"))?;
         let store = state::open(&options.replicas, folder.clone(), &prepared, admin_address.port()).await;
         let store = store.context(about("--state-dir"))?;
-        let counters = folder.map(|folder| journal::keep(&cluster, &folder, &prepared.tasks)).transpose()?;
+        if let Some(predecessor) = &mut predecessor {
+            predecessor.inherit_record(&store).await.context(about("--upgrade"))?;
+        }
+        let counters = folder.as_ref().map(|folder| journal::keep(&cluster, folder, &prepared.tasks)).transpose()?;
         let prober = start_sources(options, &cluster, &mut prepared)?;
         let Prepared { tasks, metrics, policies, client, .. } = prepared;
 
-        let members = Members::new(cluster.clone(), prober.clone(), prepared.worker_defaults);
+        let members =
+            Members::new(cluster.clone(), prober.clone(), prepared.worker_defaults, prepared.keys.admins.clone());
+        let upkeep = Upkeep::start(members.clone(), store.clone(), policies.driver.router().clone()).await;
+        tasks.spawn("upkeep", upkeep.clone().follow());
         discovery::start(options, &members, &metrics, &tasks).await?;
         let mut files = PolicyFiles::new(store.clone(), policies.loader, metrics.clone(), tasks.clone());
         policies.loaded.into_iter().for_each(|loaded| files.watch(loaded));
@@ -92,6 +102,10 @@ impl Gateway {
         tasks.spawn("idle connections", upstream.clone().sweep());
 
         state::run(&store, &pipeline, &tasks)?;
+        let parts = upgrade::Parts { pipeline: pipeline.clone(), store: store.clone(), folder };
+        if let Some(predecessor) = &mut predecessor {
+            predecessor.catch_up(&parts, options.discovery.is_on()).await.context(about("--upgrade"))?;
+        }
 
         let (default_timeout, concurrency) =
             (options.workers.broadcast_timeout_secs, options.workers.broadcast_concurrency.into());
@@ -100,7 +114,8 @@ impl Gateway {
             runtime: policies.runtime,
             store,
             members,
-            broadcaster: Arc::new(Broadcaster { cluster, prober, client, default_timeout, concurrency }),
+            upkeep: upkeep.clone(),
+            broadcaster: Arc::new(Broadcaster { cluster, prober, upkeep, client, default_timeout, concurrency }),
             guard: Arc::new(Guard { keys: prepared.keys.admins, on_loopback: admin_address.ip().is_loopback() }),
             dropped_log_lines: log.dropped_lines.clone(),
             timeline: Arc::default(),
@@ -110,9 +125,10 @@ impl Gateway {
 
         let stop = CancellationToken::new();
         let admin_tls = prepared.public.tls.clone().filter(|_| options.security.admin_tls);
-        let admin_settings = ListenSettings { tls: admin_tls, ..ListenSettings::default() };
-        tasks
-            .spawn("admin port", private.serve_routes(admin::routes(&admin), admin_settings, CancellationToken::new()));
+        let retire = prepared.public.retire.clone();
+        let admin_settings = ListenSettings { tls: admin_tls, retire: retire.clone(), ..ListenSettings::default() };
+        let private = private.serve_routes(admin::routes(&admin), admin_settings, CancellationToken::new());
+        let private = tasks.spawn_job("admin port", private);
         let proxy = Proxy::new(pipeline.clone(), upstream, admin.broadcaster.clone(), prepared.proxy);
         let service = proxy::service(proxy, prepared.cors, admin::public_routes(&admin));
         let picking = OptionFuture::from(picker.map(|it| it.serve(service.clone(), &pipeline, &tasks, stop.clone())));
@@ -120,14 +136,18 @@ impl Gateway {
             public.map(|it| it.serve(move |request| service.call(request), prepared.public, stop.clone())),
         );
         let public = tasks.spawn_job("public ports", async { _ = tokio::join!(serving, picking) });
-        Ok(Self { address, picker_addresses, admin_address, pipeline, counters, listen, tasks, stop, public })
+        if let Some(predecessor) = predecessor {
+            tracing::info!("this gateway has taken over");
+            tasks.spawn_job("upgrade", predecessor.see_out(parts.clone(), counters.clone())).detach();
+        }
+        let running = Running { listen, counters, stop, retire, public, private };
+        Ok(Self { address, picker_addresses, admin_address, pipeline, tasks, door, parts, running })
     }
 
-    /// Serves until SIGTERM or SIGINT, or until a background task dies. A second signal cuts the shutdown short.
+    /// Serves until SIGTERM or SIGINT, until another gateway has taken over, or until a background task dies. A second
+    /// signal cuts the shutdown short.
     pub async fn run(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // Log rotation scripts send it. The files are opened again without it.
-        let _hangup = self.pipeline.writes_records().then(|| signal(SignalKind::hangup())).transpose()?;
         let mut signalled = async || {
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -136,42 +156,53 @@ impl Gateway {
         };
         let [picker_address, picker_health_address] = self.picker_addresses.map(|it| it.map(tracing::field::display));
         tracing::info!(address = %self.address, admin_address = %self.admin_address, picker_address, picker_health_address, "listening");
+
+        let (running, mut successor) = (self.running, None);
+        let hand_over = async {
+            let successor = successor.insert(self.door.successor(self.parts).await);
+            running.retire(&self.pipeline);
+            successor.cede().await;
+            running.finished(&self.pipeline).await;
+        };
         let dead = tokio::select! {
             () = signalled() => None,
+            () = hand_over => None,
             task = self.tasks.died() => Some(task),
         };
-        dead.inspect(|task| tracing::error!(task, "a background task has died, so the gateway stops to be restarted"));
+        if let Some(task) = dead {
+            tracing::error!(task, "a background task has died, so the gateway stops to be restarted");
+        }
         tokio::select! {
-            () = self.shut_down() => {}
+            () = running.shut_down(&self.pipeline) => {}
             () = signalled() => bail!("stopped by a second signal, with requests in progress"),
         }
+        OptionFuture::from(successor.map(|successor| successor.farewell())).await;
         dead.map_or(Ok(()), |task| bail!("a background task has died: {task}"))
     }
+}
 
-    /// The ports stay open to the end, so that `/readiness` can say what is going on.
-    async fn shut_down(self) {
-        let pipeline = &self.pipeline;
-        tracing::info!(requests = pipeline.active_requests(), "shutting down; readiness is withdrawn");
-        pipeline.drain();
-        sleep(self.listen.shutdown_delay_secs).await;
-        pipeline.refuse_new_requests();
-        let idle = async {
-            while pipeline.active_requests() + pipeline.queued_requests() > 0 {
-                sleep(Duration::from_millis(20)).await;
-            }
-        };
-        let is_late = timeout(self.listen.shutdown_grace_period_secs, idle).await.is_err();
-        if is_late {
-            tracing::warn!(requests = pipeline.active_requests(), "the grace period is over; requests are cut short");
-            pipeline.abort();
+/// From now on, SIGHUP has the config file and the certificate read again, and does not end the process.
+pub fn reload_at_hangup() -> std::io::Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tracing::info!("SIGHUP: the files are read again");
+            watch::note_hangup();
         }
-        self.stop.cancel();
-        _ = timeout(if is_late { ABORT_PATIENCE } else { FLUSH_PATIENCE }, self.public).await;
-        pipeline.flush_records();
-        if let Some(counters) = &self.counters {
-            counters.flush();
-        }
+    });
+    Ok(())
+}
+
+async fn find_predecessor(options: &Options) -> anyhow::Result<(Option<Predecessor>, Sockets)> {
+    let (host, port) = match options.picker.picker_port.filter(|_| options.picker.picker_only) {
+        Some(port) => (&options.picker.picker_host, port),
+        None => (&options.listen.host, options.listen.port),
+    };
+    let found = Predecessor::find(&state::name_of(resolve(host, port).await?)).await?;
+    if found.is_none() {
+        tracing::info!("no gateway is running at this address, so there is nothing to take over");
     }
+    Ok(found.map(|(predecessor, sockets)| (Some(predecessor), sockets)).unwrap_or_default())
 }
 
 fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: Option<SocketAddr>, admin: SocketAddr) {

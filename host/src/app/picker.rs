@@ -14,7 +14,7 @@ use crate::config::about::about;
 use crate::config::options::PickerOptions;
 use crate::config::resolved::Options;
 use crate::control::keys::Keyring;
-use crate::net::{ListenSettings, Listener, Occasional, tls};
+use crate::net::{ListenSettings, Listener, Occasional, Sockets, tls};
 use crate::picker::{self, Health, Picker, Trust};
 use crate::pipeline::Pipeline;
 use crate::proxy;
@@ -85,11 +85,12 @@ impl Ports {
         options: &PickerOptions,
         public: &ListenSettings,
         keys: &Keyring,
+        sockets: &mut Sockets,
     ) -> anyhow::Result<Option<Self>> {
         let Some(port) = options.picker_port else { return Ok(None) };
-        let own = Listener::bind(&options.picker_host, port).await.context(about("--picker-port"))?;
+        let own = sockets.listen(&options.picker_host, port).await.context(about("--picker-port"))?;
         let health =
-            OptionFuture::from(options.picker_health_port.map(|port| Listener::bind(&options.picker_host, port)));
+            OptionFuture::from(options.picker_health_port.map(|port| sockets.listen(&options.picker_host, port)));
         let health = health.await.transpose().context(about("--picker-health-port"))?;
         let tls = match options.picker_plaintext {
             true => None,
@@ -119,12 +120,14 @@ impl Ports {
         let health = Health::default();
         tasks.spawn("gRPC health", health.clone().follow(pipeline.clone()));
         if let Some(listener) = for_probes {
-            let settings = ListenSettings { is_http2: true, ..ListenSettings::default() };
-            tasks
-                .spawn("health port", listener.serve(picker::serve(None, &health), settings, CancellationToken::new()));
+            let settings =
+                ListenSettings { is_http2: true, retire: settings.retire.clone(), ..ListenSettings::default() };
+            let serve = listener.serve(picker::serve(None, &health), settings, CancellationToken::new());
+            tasks.spawn_job("health port", serve).detach();
         }
         let picker = Arc::new(Picker {
             service,
+            pipeline: pipeline.clone(),
             fallbacks,
             client_timeout: settings.read_timeout,
             trust,

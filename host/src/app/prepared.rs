@@ -19,7 +19,7 @@ use crate::config::resolved::Options;
 use crate::config::tenants::TenantEntry;
 use crate::control::keys::Keyring;
 use crate::control::tenant_keys::TenantKeys;
-use crate::control::{self, Loaded, Loader};
+use crate::control::{self, Loaded, Loader, certificates};
 use crate::driver::Driver;
 use crate::metrics::Metrics;
 use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
@@ -81,7 +81,11 @@ impl Prepared {
         tasks.spawn("tenants' key files", tenant_keys.clone().follow());
         let (mut pipeline, proxy) =
             (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
-        let (upstream, public) = (settings::upstream(options)?, settings::listen(options)?);
+        let identity = settings::identity(options)?;
+        if let Some(identity) = &identity {
+            tasks.spawn("certificate", certificates::follow(identity.clone()));
+        }
+        let (upstream, public) = (settings::upstream(options)?, settings::listen(options, identity)?);
         let client = EngineClient::new(&upstream, keys.workers.clone())?;
         let cors = Cors::new(&options.security.cors_allowed_origins, client.clone())
             .context(about("--cors-allowed-origins"))?;

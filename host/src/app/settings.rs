@@ -60,6 +60,7 @@ pub fn routing(flags: &Flags) -> anyhow::Result<Settings> {
         max_cache_waiters: three_quarters(limits.max_held_requests).min(max_connections(flags) / 2),
         max_cache_waiter_bytes: three_quarters(limits.max_held_bytes).min(max_buffered_bytes(limits) / 4),
         max_hold: limits.max_hold_secs.into(),
+        worker_wait: limits.worker_wait_secs.into(),
         index_bytes: limits.prefix_index_size,
         worker_cache_tokens: Tokens(workers.worker_cache_tokens),
         max_sessions: limits.max_sessions,
@@ -114,6 +115,8 @@ pub fn proxy(
         client_timeout: faults.client_timeout_secs,
         first_byte_timeout: faults.first_byte_timeout_secs,
         idle_timeout: faults.idle_timeout_secs,
+        keepalive: Some(faults.sse_keepalive_secs).filter(|interval| !interval.is_zero()),
+        continues_streams: max_retries(faults) > 0 && !faults.disable_stream_continuation,
         may_retry: max_retries(faults) > 0,
         request_id_headers: listen.request_id_headers.clone(),
         access: Access {
@@ -183,15 +186,19 @@ pub fn probe(Flags { faults, gauges, .. }: &Flags) -> ProbeSettings {
     }
 }
 
-pub fn listen(flags: &Flags) -> anyhow::Result<ListenSettings> {
-    let Flags { faults, security, .. } = flags;
-    let tls = match (&security.tls_cert_path, &security.tls_key_path) {
+pub fn identity(Flags { security, .. }: &Flags) -> anyhow::Result<Option<Arc<tls::Identity>>> {
+    match (&security.tls_cert_path, &security.tls_key_path) {
         (Some(cert), Some(key)) => {
-            Some(tls::server(cert, key).context(about("--tls-cert-path").says("and --tls-key-path"))?)
+            tls::Identity::read(cert, key).map(Some).context(about("--tls-cert-path").says("and --tls-key-path"))
         }
-        (None, None) => None,
+        (None, None) => Ok(None),
         _ => bail!(about("--tls-cert-path").says("and --tls-key-path go together")),
-    };
+    }
+}
+
+pub fn listen(flags: &Flags, identity: Option<Arc<tls::Identity>>) -> anyhow::Result<ListenSettings> {
+    let Flags { faults, security, .. } = flags;
+    let tls = identity.map(tls::Identity::server).transpose()?;
     ensure!(
         tls.is_some() || !security.admin_tls,
         about("--admin-tls").says("needs --tls-cert-path and --tls-key-path")
@@ -205,6 +212,6 @@ pub fn listen(flags: &Flags) -> anyhow::Result<ListenSettings> {
         read_timeout: faults.client_timeout_secs,
         write_timeout: faults.idle_timeout_secs,
         max_connections,
-        is_http2: false,
+        ..ListenSettings::default()
     })
 }

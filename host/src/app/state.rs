@@ -19,23 +19,27 @@ use crate::tasks::Tasks;
 const TICK: Duration = Duration::from_millis(250);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
+/// No two gateways on a machine listen at the same address, so none shares this. Moving from loopback to all addresses
+/// makes no other gateway of it.
+pub fn name_of(address: SocketAddr) -> String {
+    let (ip, port) = (address.ip(), address.port());
+    let is_usual = ip.is_unspecified() || ip == std::net::Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST;
+    if is_usual { port.to_string() } else { format!("{ip}-{port}") }
+}
+
 /// None if the gateway is to keep no state.
-///
-/// No two gateways on a machine listen at the same address, so none shares the default. Moving from loopback to all
-/// addresses makes no other gateway of it.
 pub fn folder(options: &ReplicaOptions, address: SocketAddr) -> anyhow::Result<Option<PathBuf>> {
     if options.no_state || options.state_dir.is_some() {
         anyhow::ensure!(!options.no_state || options.state_dir.is_none(), "give --state-dir or --no-state, not both");
         return Ok(options.state_dir.clone());
     }
     let base = dirs::state_dir().or_else(dirs::data_local_dir).unwrap_or_else(|| "/var/lib".into());
-    let (ip, port) = (address.ip(), address.port());
-    let is_usual = ip.is_unspecified() || ip == std::net::Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST;
-    Ok(Some(base.join("pointsman").join(if is_usual { port.to_string() } else { format!("{ip}-{port}") })))
+    Ok(Some(base.join("pointsman").join(name_of(address))))
 }
 
 /// Only a folder that the operator has named stops the start by being unusable, and not even that by being full.
-fn take(path: PathBuf, is_named: bool) -> anyhow::Result<Folder> {
+pub fn take(path: PathBuf, options: &ReplicaOptions) -> anyhow::Result<Folder> {
+    let is_named = options.state_dir.is_some();
     let is_needed = is_named || path.exists();
     let folder = Folder::new(path);
     let Some(Err(cause)) = is_needed.then(|| folder.lock()) else { return Ok(folder) };
@@ -50,12 +54,11 @@ fn take(path: PathBuf, is_named: bool) -> anyhow::Result<Folder> {
 /// Puts the kept pushes live.
 pub async fn open(
     options: &ReplicaOptions,
-    folder: Option<PathBuf>,
+    disk: Option<Folder>,
     prepared: &Prepared,
     admin_port: u16,
 ) -> anyhow::Result<Arc<Store>> {
     let server = prepared.shared_state.clone().filter(|_| options.share_policy).map(Valkey::new).transpose()?;
-    let disk = folder.map(|path| take(path, options.state_dir.is_some())).transpose()?;
     let storage = Storage {
         needs_disk: options.state_dir.is_some() || server.is_none(),
         disk: disk.map(|folder| Box::new(folder) as Box<dyn Disk>),

@@ -155,6 +155,10 @@ impl Client {
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
         match ErrorReply::deserialize(&answer).map(|reply| reply.error) {
             Err(_) if status.is_success() && answer.is_object() => Ok(answer),
+            // The routes that manage the fleet have errors of their own shape.
+            Err(_) if let Some(message) = answer["error"].as_str().filter(|_| answer["code"].is_string()) => {
+                bail!(Refused(message.to_owned()))
+            }
             Ok(error) if error.code == "invalid_admin_key" => bail!(Refused(format!(
                 "{base} needs its admin key; give the right one with --admin-api-key or POINTSMAN_ADMIN_API_KEY"
             ))),

@@ -54,11 +54,12 @@ fn describe(spec: &WorkerSpec, has_key: bool) -> String {
     words.join(" ")
 }
 
-fn describe_model(Alias { name, split, fallback, fallback_after }: &Alias) -> String {
+fn describe_model(Alias { name, split, fallback, fallback_after, wait }: &Alias) -> String {
     let mut words = vec![format!("model {name}:")];
     words.extend(split.iter().map(|(side, weight)| format!("{side}={weight}")));
     words.extend(fallback.iter().map(|model| format!("fallback={model}")));
     words.extend((!fallback.is_empty()).then(|| format!("fallback_after_secs={}", fallback_after.as_secs())));
+    words.extend(wait.map(|wait| format!("wait_secs={}", wait.as_secs())));
     words.join(" ")
 }
 

@@ -1,4 +1,6 @@
-//! `pointsman workers`: what a running gateway has found out about each worker.
+//! `pointsman workers`: what a running gateway has found out about each worker, and draining one.
+
+mod drain;
 
 use std::collections::HashMap;
 
@@ -18,12 +20,18 @@ const NUMBER_COLUMNS: [&str; 10] =
 const MAX_NAME_BYTES: usize = 60;
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct WorkersArgs {
+    #[command(subcommand)]
+    command: Option<drain::Command>,
     #[command(flatten)]
     admin: AdminOptions,
 }
 
-pub async fn run(WorkersArgs { admin }: WorkersArgs) -> anyhow::Result<()> {
+pub async fn run(WorkersArgs { command, admin }: WorkersArgs) -> anyhow::Result<()> {
+    if let Some(command) = command {
+        return drain::run(command).await;
+    }
     let client = admin.client()?;
     let answer = client.send(client.at(Method::GET, &["workers"])).await?;
     admin.print(answer, |page, list: WorkerList| describe(page, &list))
@@ -58,6 +66,16 @@ fn engine_url(worker: &WorkerInfo) -> &str {
     worker.url.rsplit_once('@').filter(|_| worker.rank.is_some()).map_or(&worker.url, |(base, _)| base)
 }
 
+fn health(worker: &WorkerInfo) -> String {
+    let is_serving = worker.condition == "serving" || worker.status == "removed";
+    let health = plain(if is_serving { &worker.status } else { &worker.condition });
+    match &*health {
+        "ready" if worker.draining => "draining".to_owned(),
+        _ if worker.draining && worker.status != "removed" => format!("draining, {health}"),
+        _ => health,
+    }
+}
+
 fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
     let (gauges, cache, estimates) =
         (worker.gauges.clone().unwrap_or_default(), &worker.cache, worker.estimates.as_ref());
@@ -76,7 +94,7 @@ fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
         plain(worker.engine.as_deref().map(name)),
         model,
         ranks.to_string(),
-        plain(if matches!(&*worker.condition, "" | "serving") { &worker.status } else { &worker.condition }),
+        health(worker),
         plain(cache.source),
         plain(worker.load),
         plain(gauges.running),

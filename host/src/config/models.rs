@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::about::about;
 use super::values::{items, seconds_or_zero};
 
-pub const FIELDS: [&str; 4] = ["name", "split", "fallback", "fallback_after_secs"];
+pub const FIELDS: [&str; 5] = ["name", "split", "fallback", "fallback_after_secs", "wait_secs"];
 const MAX_NAME_BYTES: usize = 512;
 const MAX_WEIGHT: f64 = 1e9;
 
@@ -42,6 +42,11 @@ fn split(value: &Value) -> anyhow::Result<Vec<(Arc<str>, f64)>> {
     Ok(sides)
 }
 
+fn seconds(value: &Value) -> anyhow::Result<Millis> {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    seconds_or_zero(&text).map(Millis::from).map_err(anyhow::Error::msg)
+}
+
 pub fn set(alias: &mut Alias, field: &str, value: &Value) -> anyhow::Result<()> {
     match field {
         "name" => alias.name = name(value)?.into(),
@@ -50,10 +55,8 @@ pub fn set(alias: &mut Alias, field: &str, value: &Value) -> anyhow::Result<()> 
             ensure!(items(value).len() <= MAX_TARGETS, "there can be at most {MAX_TARGETS} fallbacks");
             alias.fallback = items(value).iter().map(target).collect::<anyhow::Result<_>>()?;
         }
-        "fallback_after_secs" => {
-            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            alias.fallback_after = Millis::from(seconds_or_zero(&text).map_err(anyhow::Error::msg)?);
-        }
+        "fallback_after_secs" => alias.fallback_after = seconds(value)?,
+        "wait_secs" => alias.wait = Some(seconds(value)?),
         _ => bail!("a model has no such field"),
     }
     Ok(())

@@ -97,6 +97,9 @@ pub struct ListenOptions {
     /// After SIGTERM, how long requests in progress may take to finish
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "180", value_name = "SECS")]
     pub shutdown_grace_period_secs: Duration,
+    /// Take over the ports and the state of the gateway that runs at this address, if there is one
+    #[arg(long, hide_short_help = true)]
+    pub upgrade: bool,
 }
 
 #[derive(Args, Clone)]
@@ -261,6 +264,9 @@ pub struct LimitOptions {
     /// How long one may be held; past it, 503. A wait for a cache ends then too, but never fails a request
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "240", value_name = "SECS")]
     pub max_hold_secs: Duration,
+    /// How long a request waits for its model to have a worker; past it, 503
+    #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "30", value_name = "SECS")]
+    pub worker_wait_secs: Duration,
     /// Memory of the prefix index; past it, the least recently used prefixes go
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "128MiB", value_name = "SIZE")]
     pub prefix_index_size: usize,
@@ -284,6 +290,9 @@ pub struct FaultOptions {
     /// For a pause within a reply, by the worker or by a client that stops reading
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "300", value_name = "SECS")]
     pub idle_timeout_secs: Duration,
+    /// A stream that has been silent for this long gets a keep-alive; 0 for never
+    #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "30", value_name = "SECS")]
+    pub sse_keepalive_secs: Duration,
     /// For a request's headers, and for a pause in its body
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "30", value_name = "SECS")]
     pub client_timeout_secs: Duration,
@@ -329,6 +338,9 @@ pub struct FaultOptions {
     /// Never try a second worker, or send again what may have run
     #[arg(long, hide_short_help = true)]
     pub disable_retries: bool,
+    /// Never continue a broken stream on another worker
+    #[arg(long, hide_short_help = true)]
+    pub disable_stream_continuation: bool,
 }
 
 #[derive(Args, Clone)]

@@ -66,7 +66,7 @@ const TABLE: &[(&str, Verdict)] = &[
     ("tokenizer-cache-enable-l0 tokenizer-cache-enable-l1 \
       tokenizer-cache-l0-max-entries= tokenizer-cache-l0-max-memory= tokenizer-cache-l1-max-memory=",
         Ignored("there is one cache of tokenized text, which is always on")),
-    ("parser= reasoning-parser= tool-call-parser= sse-keepalive-secs=",
+    ("parser= reasoning-parser= tool-call-parser=",
         Ignored("an engine's reply is relayed as it is")),
     ("multimodal-tensor-transport= multimodal-shm-min-bytes= multimodal-max-inflight-bytes= \
       mm-per-request-image-limit= mm-processing= mm-pixel-cache-mb= mm-pixel-rdma mm-allowed-media-domains= \

@@ -7,10 +7,14 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::Worker;
+use pointsman_core::waiting::Abort;
 use pointsman_protocol::engines;
+use pointsman_protocol::engines::weights::WeightUpdate;
 use pointsman_protocol::text::clip;
 use serde_json::Value;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::upkeep::{Notice, Upkeep};
 use crate::net::{Answer, Command, EngineClient};
 use crate::sources::probes::Prober;
 
@@ -20,6 +24,7 @@ const MAX_REPORTED_BYTES: usize = 64 << 10;
 pub struct Broadcaster {
     pub cluster: Arc<Cluster>,
     pub prober: Arc<Prober>,
+    pub upkeep: Arc<Upkeep>,
     pub client: EngineClient,
     pub default_timeout: Duration,
     /// A weight update over NCCL returns only when every engine has joined, so this must cover the fleet.
@@ -39,16 +44,57 @@ pub struct EngineOutcome {
     pub answer: Option<Answer>,
 }
 
+/// An engine, and the routes to try on it until it has one.
+pub type Call = (Arc<Worker>, Vec<String>);
+
+/// Whom a control request is meant for.
+#[derive(Default)]
+pub struct Audience {
+    /// It is only for the engines of this model.
+    pub model: Option<String>,
+    /// It is only for engines that the caller has named.
+    pub is_named: bool,
+    pub is_one_pool: bool,
+}
+
+fn path_of(target: &str) -> &str {
+    target.split('?').next().unwrap_or_default()
+}
+
 impl Broadcaster {
-    /// Each call is an engine and the routes to try on it, until it has one.
-    pub async fn send(&self, calls: Vec<(Arc<Worker>, Vec<String>)>, command: Command) -> Vec<EngineOutcome> {
-        let calls: Vec<_> = calls.iter().map(|(worker, targets)| self.call_any(worker, targets, &command)).collect();
-        let mut outcomes: Vec<_> = stream::iter(calls).buffer_unordered(self.concurrency).collect().await;
-        outcomes.sort_by(|a, b| a.worker.cmp(&b.worker));
-        outcomes
+    /// Returns once every replica knows what the request has done, or else with a notice.
+    pub async fn send(&self, calls: Vec<Call>, command: Command, audience: Audience) -> (Vec<EngineOutcome>, Notice) {
+        let path = calls.first().and_then(|(_, targets)| targets.first()).map_or("", |target| path_of(target));
+        let control = engines::control(path);
+        // First, or the room that the abort makes would go to the very requests that it is for.
+        if let Some(names) = control.aborts.and_then(|abort| abort.names_in(&command.body))
+            && (!names.is_empty() || !(audience.is_named || audience.is_one_pool))
+        {
+            self.cluster.abort_held(Abort::new(&names, audience.model.as_deref(), None));
+        }
+        if control.aborts.is_some() {
+            calls.iter().for_each(|(worker, _)| self.cluster.sending_abort(&worker.engine));
+        }
+
+        let sent: Vec<_> = calls.iter().map(|call| self.call_any(call, &command)).collect();
+        let mut outcomes: Vec<_> = stream::iter(sent).buffer_unordered(self.concurrency).collect().await;
+        outcomes.sort_by(|(_, a), (_, b)| a.worker.cmp(&b.worker));
+        let results: Vec<_> = outcomes.iter().map(|(worker, outcome)| (*worker, outcome.ok)).collect();
+        let accepted: Vec<_> = results.iter().filter(|(_, ok)| *ok).map(|(worker, _)| *worker).collect();
+
+        let mut notice = None;
+        if let Some(is_paused) = control.pauses {
+            notice = self.upkeep.note_pause(&accepted, is_paused).await;
+        } else if let Some(update) = WeightUpdate::of(path, &command.body) {
+            let digest = xxh3_64_with_seed(&command.body, xxh3_64(path.as_bytes()));
+            notice = self.upkeep.note_update(update, digest, !audience.is_named, &results).await;
+        }
+        let looks: Vec<_> = accepted.iter().map(|worker| self.prober.look_again(worker)).collect();
+        stream::iter(looks).buffer_unordered(self.concurrency).count().await;
+        (outcomes.into_iter().map(|(_, outcome)| outcome).collect(), notice)
     }
 
-    async fn call_any(&self, worker: &Worker, targets: &[String], command: &Command) -> EngineOutcome {
+    async fn call_any<'a>(&self, (worker, targets): &'a Call, command: &Command) -> (&'a Arc<Worker>, EngineOutcome) {
         let mut outcome = EngineOutcome { worker: worker.engine.base.to_string(), ..EngineOutcome::default() };
         self.cluster.fleet().update(&worker.engine, |state| state.control_calls += 1);
         for target in targets {
@@ -56,9 +102,8 @@ impl Broadcaster {
                 Ok(answer) => outcome.record(answer),
                 Err(failure) => outcome = EngineOutcome { status: None, error: Some(failure.to_string()), ..outcome },
             }
-            if outcome.ok {
-                self.cluster.engine_obeyed(worker, engines::control(target.split('?').next().unwrap_or_default()));
-                self.prober.look_again(worker).await;
+            if outcome.ok && engines::control(path_of(target)).empties_cache {
+                self.cluster.flushed(worker);
             }
             if outcome.status != Some(404) {
                 break;
@@ -68,7 +113,7 @@ impl Broadcaster {
         if let Some(cause) = &outcome.error {
             tracing::warn!(worker = outcome.worker, cause, "a control request failed");
         }
-        outcome
+        (worker, outcome)
     }
 }
 

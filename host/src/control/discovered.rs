@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::members::Members;
+use super::members::{Members, Source, SourceChanges};
 use crate::config::entry::{WorkerDefaults, WorkerEntry};
 use crate::sources::discovery::{Findings, Found};
 use pointsman_core::fleet::{BaseUrl, Conflict, MAX_WORKERS, Worker, WorkerSpec};
@@ -59,7 +59,8 @@ impl Reconciler {
         if replaced.is_empty() {
             drop(turn);
         } else {
-            turn.plan(replaced, Vec::new())?.apply().await?;
+            let sources = lost_sources(&replaced);
+            turn.plan(replaced, Vec::new())?.apply(sources).await?;
         }
 
         let turn = members.turn().await;
@@ -93,15 +94,18 @@ impl Reconciler {
         }
 
         let hands_over = !leaving.is_empty();
+        let mut sources = lost_sources(&leaving);
         let change = turn.plan(leaving, arriving)?;
         for found in taken {
+            let source = Source::discovered(&found.uid, described(found, &members.defaults).0);
+            sources.insert(found.address.base.to_string(), Some(source));
             let (worker, from) = (found.address.base.as_str(), found.origin.as_str());
             match self.joined.insert(found.address.base.clone(), found.clone()) {
                 None => tracing::info!(worker, from, "the worker is discovered"),
                 Some(_) => tracing::info!(worker, from, "the worker's settings follow its source"),
             }
         }
-        let mut arrived = change.apply().await?;
+        let mut arrived = change.apply(sources).await?;
         if !hands_over {
             arrived.retain(|worker| !fleet.contains_key(&worker.engine.base));
             _ = timeout(FIRST_PROBE, members.probe(&arrived)).await;
@@ -138,10 +142,20 @@ impl Reconciler {
     }
 }
 
+/// The names of engines are among those of the workers that leave.
+fn lost_sources(leaving: &HashSet<Arc<str>>) -> SourceChanges {
+    leaving.iter().map(|name| (name.to_string(), None)).collect()
+}
+
+/// With why the first label that is left out was refused.
+fn described(found: &Found, defaults: &WorkerDefaults) -> (WorkerSpec, Option<String>) {
+    let spec =
+        WorkerSpec { bootstrap_port: found.bootstrap_port, ..WorkerSpec::new(found.address.clone(), found.pool) };
+    labelled(spec, found, defaults)
+}
+
 fn fresh(found: &Found, defaults: &WorkerDefaults) -> Vec<WorkerSpec> {
-    let mut spec = WorkerSpec::new(found.address.clone(), found.pool);
-    spec.bootstrap_port = found.bootstrap_port;
-    let (spec, refused) = labelled(spec, found, defaults);
+    let (spec, refused) = described(found, defaults);
     warn_of_flaws(found, refused);
     spec.data_parallel(defaults.data_parallel_size)
 }

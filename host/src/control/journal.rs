@@ -4,17 +4,17 @@ mod counters;
 mod file;
 mod stored;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use pointsman_core::cluster::Cluster;
 
 pub use counters::CounterJournal;
 
+use super::storage::Folder;
 use crate::tasks::Tasks;
 
 /// Enters what an earlier run has kept in the folder, and keeps there all that is entered from now on.
-pub fn keep(cluster: &Arc<Cluster>, folder: &Path, tasks: &Tasks) -> anyhow::Result<Arc<CounterJournal>> {
+pub fn keep(cluster: &Arc<Cluster>, folder: &Folder, tasks: &Tasks) -> anyhow::Result<Arc<CounterJournal>> {
     stored::keep(cluster, folder, tasks)?;
     CounterJournal::start(&cluster.counters, folder, tasks)
 }

@@ -3,17 +3,24 @@
 //!
 //! Callers need not know of the ranks that `--dp-aware` finds: an engine's URL stands for all of them.
 
-use std::collections::HashSet;
+mod sources;
+
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use futures_util::{StreamExt, stream};
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::{Address, BaseUrl, Census, Conflict, MAX_WORKERS, Ranks, Worker, WorkerSpec};
 use tokio::sync::{Mutex, MutexGuard};
 
+use super::orders::Orders;
 use crate::config::entry::WorkerDefaults;
+use crate::net::Keys;
 use crate::sources::probes::Prober;
+pub use sources::{Source, SourceChanges};
 
 /// How long workers that leave stay for those that replace them to answer a first probe.
 const HANDOVER: Duration = Duration::from_secs(2);
@@ -24,6 +31,13 @@ pub struct Members {
     cluster: Arc<Cluster>,
     prober: Arc<Prober>,
     turn: Mutex<()>,
+    /// They seal the workers' keys in the orders.
+    pub(super) admin_keys: Arc<Keys>,
+    orders: ArcSwap<Orders>,
+    /// By the engine's URL.
+    sources: parking_lot::Mutex<HashMap<String, Arc<Source>>>,
+    /// Counts the changes of those two.
+    version: AtomicU64,
 }
 
 /// The right to change the fleet. What is read while it is held stays true, but that ranks may be found.
@@ -41,8 +55,25 @@ pub struct FleetChange<'a> {
 }
 
 impl Members {
-    pub fn new(cluster: Arc<Cluster>, prober: Arc<Prober>, defaults: WorkerDefaults) -> Arc<Self> {
-        Arc::new(Self { defaults, cluster, prober, turn: Mutex::default() })
+    pub fn new(
+        cluster: Arc<Cluster>,
+        prober: Arc<Prober>,
+        defaults: WorkerDefaults,
+        admin_keys: Arc<Keys>,
+    ) -> Arc<Self> {
+        let configured: Vec<_> = cluster.fleet().snapshot().workers.iter().map(|worker| worker.spec.clone()).collect();
+        let members = Self {
+            defaults,
+            cluster,
+            prober,
+            turn: Mutex::default(),
+            admin_keys,
+            orders: ArcSwap::default(),
+            sources: Default::default(),
+            version: AtomicU64::default(),
+        };
+        members.set_sources(Source::changes(&[], &configured));
+        Arc::new(members)
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -95,8 +126,23 @@ impl<'a> Turn<'a> {
 }
 
 impl FleetChange<'_> {
+    /// For a change that the config file or discovery makes. An engine that has an order gets the workers that it names.
+    pub async fn apply(mut self, sources: SourceChanges) -> Result<Vec<Arc<Worker>>, Box<Conflict>> {
+        let members = self.turn.members;
+        members.set_sources(sources);
+        let mut ordered = HashMap::new();
+        for base in &self.engines {
+            if let Ok(Some(specs)) = members.ordered_workers(base) {
+                ordered.insert(base.clone(), specs);
+            }
+        }
+        self.arriving.retain(|spec| !ordered.contains_key(&spec.address.base));
+        self.arriving.extend(ordered.into_values().flatten());
+        self.make().await
+    }
+
     /// Returns the workers that arrived. The requests of those that leave run on to their end.
-    pub async fn apply(self) -> Result<Vec<Arc<Worker>>, Box<Conflict>> {
+    pub(super) async fn make(&mut self) -> Result<Vec<Arc<Worker>>, Box<Conflict>> {
         let (members, fleet) = (self.turn.members, self.turn.members.cluster.fleet());
         let names = |follows_engine: bool| -> HashSet<Arc<str>> {
             let specs = self.arriving.iter().filter(|spec| spec.follows_engine() == follows_engine);
@@ -109,7 +155,7 @@ impl FleetChange<'_> {
         let leaves = |worker: &Arc<Worker>| is_among(&self.leaving, worker) && !stays(worker);
         let remove = || {
             for worker in members.workers_at(&self.engines).into_iter().filter(leaves) {
-                fleet.remove(&worker);
+                members.cluster.remove_worker(&worker);
                 tracing::info!(worker = &*worker.name, "the worker is removed; its requests run to their end");
             }
         };

@@ -1,10 +1,10 @@
-//! The pushes that a gateway knows of, as they are kept on disk and shared between replicas.
+//! The pushes and the changes to the fleet that a gateway knows of, as they are kept on disk and shared between replicas.
 //!
 //! Two records merge push by push, and no clock has a say. A record that lacks a push has removed it only if the record
 //! has *seen* it, which the record's table of writers tells. So neither a stale replica nor an empty server undoes
 //! anything, and replicas that have merged the same records have the same one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pointsman_core::policy::{Kind, Scope};
@@ -12,11 +12,10 @@ use pointsman_core::routing::trial::{Plan, TrialReport};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::orders::Orders;
+pub use super::seen::Id;
+use super::seen::Seen;
 use super::spec::{Fingerprint, Spec};
-
-/// Processes that have changed the record. Past it the oldest is forgotten, and what that one's pushes were rolled back
-/// or dropped from the history could come back from a state folder that has not been used since.
-const MAX_WRITERS: usize = 4096;
 
 /// What a series of pushes is about: a scope's policy, a filter that was added by a push, or a configured filter.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,19 +44,6 @@ impl Place {
     pub fn kind(&self) -> Kind {
         if self.filter.is_some() { Kind::Filter } else { Kind::Policy }
     }
-}
-
-/// Names a change. One that was made in knowledge of another sorts after it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Id {
-    pub revision: u64,
-    /// Chosen at random by each process.
-    pub writer: u64,
-}
-
-impl Id {
-    /// Stands for pushes that were replaced and are no longer kept.
-    pub const FORGOTTEN: Self = Self { revision: 0, writer: 0 };
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -150,8 +136,7 @@ pub struct TrialStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// For each writer, the revision of the last of its changes that this record has taken in.
-    pub seen: BTreeMap<u64, u64>,
+    pub seen: Seen,
     /// In the order of their ids.
     pub pushes: Vec<Push>,
     pub trial: Option<TrialEntry>,
@@ -159,6 +144,9 @@ pub struct Record {
     /// that version, whose revision is 0 and whose writer is their time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version_1_stamp: Option<u64>,
+    /// They have revisions of their own.
+    #[serde(default, skip_serializing_if = "Orders::is_untouched")]
+    pub fleet: Orders,
 }
 
 /// The source of one process's ids.
@@ -172,10 +160,14 @@ impl Writer {
         Self { last: Id { revision: 0, writer } }
     }
 
+    pub fn name(&self) -> u64 {
+        self.last.writer
+    }
+
     /// Starts a change of the record.
     pub fn next(&mut self, record: &mut Record) -> Id {
         self.last.revision = self.last.revision.max(record.revision()).saturating_add(1);
-        record.seen.insert(self.last.writer, self.last.revision);
+        record.seen.add(self.last);
         record.forget_old_writers();
         self.last
     }
@@ -184,12 +176,12 @@ impl Writer {
 impl Record {
     /// 0 until anything has been changed.
     pub fn revision(&self) -> u64 {
-        self.seen.values().copied().max().unwrap_or(0)
+        self.seen.revision()
     }
 
     pub fn has_seen(&self, id: Id) -> bool {
         let is_of_version_1 = id.revision == 0 && Some(id.writer) <= self.version_1_stamp;
-        is_of_version_1 || self.seen.get(&id.writer).is_some_and(|revision| *revision >= id.revision)
+        is_of_version_1 || self.seen.has(id)
     }
 
     pub fn get(&self, id: Id) -> Option<&Push> {
@@ -213,12 +205,6 @@ impl Record {
         let mut pushes: Vec<_> = theirs.chain(ours).cloned().collect();
         pushes.sort_by_key(|push| push.id);
 
-        let mut seen = self.seen.clone();
-        for (&writer, &revision) in &shared.seen {
-            let known = seen.entry(writer).or_default();
-            *known = revision.max(*known);
-        }
-
         let trial = match (&self.trial, &shared.trial) {
             (Some(ours), Some(theirs)) if ours.id == theirs.id => {
                 Some(if theirs.result.is_some() { theirs } else { ours })
@@ -227,7 +213,8 @@ impl Record {
             (ours, theirs) => theirs.as_ref().or(ours.as_ref()),
         };
         let mut merged = Self {
-            seen,
+            seen: self.seen.merge(&shared.seen),
+            fleet: self.fleet.merge(&shared.fleet),
             pushes,
             trial: trial.cloned(),
             version_1_stamp: self.version_1_stamp.max(shared.version_1_stamp),
@@ -237,16 +224,6 @@ impl Record {
     }
 
     fn forget_old_writers(&mut self) {
-        if self.seen.len() <= MAX_WRITERS {
-            return;
-        }
-        let needed: BTreeSet<_> = self.pushes.iter().map(|push| push.id.writer).collect();
-        // The pushes of version 1 have revision 0, and can be met again for as long as the server has their record.
-        let idle = self.seen.iter().filter(|(writer, revision)| **revision > 0 && !needed.contains(writer));
-        let mut idle: Vec<_> = idle.map(|(&writer, &revision)| Id { revision, writer }).collect();
-        idle.sort_unstable();
-        for id in &idle[..idle.len().saturating_sub(MAX_WRITERS)] {
-            self.seen.remove(&id.writer);
-        }
+        self.seen.forget_old_writers(self.pushes.iter().map(|push| push.id));
     }
 }

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::keys::FlawLog;
-use super::members::{FleetChange, Members};
+use super::members::{FleetChange, Members, Source};
 use super::policy_files::PolicyFiles;
 use super::tenant_keys::TenantKeys;
 use crate::config::file::ConfigFile;
@@ -81,7 +81,7 @@ impl Reloader {
     async fn run(mut self) {
         // A pipe can be read only once.
         let is_followed = self.file.path.is_file();
-        let mut watch = FileWatch::new(is_followed.then_some(&self.file.path));
+        let mut watch = FileWatch::new(is_followed.then_some(&self.file.path)).and_hangups();
         // The file may have changed while the policies were compiling.
         if is_followed && !self.read().await.is_ok_and(|text| text == self.file.text) {
             self.reload(&mut watch).await;
@@ -145,7 +145,8 @@ impl Reloader {
             let file = self.parse(self.file.text.clone()).await?;
             let workers = self.wanted_workers(&self.options.with_file(file.clone())?, &file)?;
             let has_changed = by_name(workers.clone()) != self.workers;
-            plan(&self.members, &self.workers, &workers).await?.apply().await?;
+            let sources = Source::changes(self.workers.values(), &workers);
+            plan(&self.members, &self.workers, &workers).await?.apply(sources).await?;
             self.adopt(file, workers);
             anyhow::Ok(has_changed)
         };
@@ -206,7 +207,7 @@ impl Reloader {
         self.policy_files.deploy(changed, &policies).await?;
         self.tenants.configure(tenants).await;
         self.router.review_held();
-        change.apply().await?;
+        change.apply(Source::changes(self.workers.values(), &workers)).await?;
         self.router.cluster().set_aliases(aliases);
 
         let keys = self.options.need_restart(&options);

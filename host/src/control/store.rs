@@ -7,11 +7,13 @@
 //! Its calls block, and it has no thread and no clock of its own, so the tests run it in virtual time.
 
 mod commands;
+mod fleet;
 mod sharing;
 mod trials;
+mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -27,14 +29,18 @@ use super::record::{Place, Writer};
 use super::spec::{Spec, components_of};
 use super::storage::{Commit, Disk, Kept, Server};
 pub use commands::{Applied, Change};
+use fleet::OrderListener;
+pub use fleet::Reach;
 pub use sharing::Replica;
 use sharing::{Sharing, Status};
 use trials::RunningTrial;
+pub use upgrade::Bundle;
 
 /// For one change, while other replicas keep getting theirs in first.
 const MAX_TRIES: usize = 16;
 /// How often a rule that could not be started is tried again.
 const RETRY_START_EVERY: Millis = Millis(30_000.0);
+const ONLY_THIS_REPLICA: &str = "this changes only this replica; give them all --share-policy to change them together";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -74,6 +80,7 @@ pub struct Store {
     /// Apart from `state`, so that it can be read while a change compiles or waits for the server.
     status: Mutex<Status>,
     trial: Mutex<Option<RunningTrial>>,
+    order_listener: OnceLock<OrderListener>,
 }
 
 struct State {
@@ -123,7 +130,16 @@ impl Store {
             failure_log: Throttle::new(1.0 / 60.0, 2.0),
         };
         let (start_job, state, status) = (Box::new(start_job), Mutex::new(state), Mutex::new(status));
-        let store = Self { router, runtime, start_job, storage, state, status, trial: Mutex::default() };
+        let store = Self {
+            router,
+            runtime,
+            start_job,
+            storage,
+            state,
+            status,
+            trial: Mutex::default(),
+            order_listener: OnceLock::new(),
+        };
         store.restore()?;
         store.warn_of_rules(&mut store.state.lock());
         Ok(store)
@@ -290,7 +306,11 @@ impl Store {
         }
         state.overruled = overruled;
         state.is_stored &= inputs.configured == state.inputs.configured;
+        let has_new_orders = inputs.record.fleet != state.inputs.record.fleet;
         state.inputs = inputs;
+        if has_new_orders {
+            self.tell_orders(state);
+        }
         state.prepared_at = self.router.cluster().now();
 
         let revision = state.inputs.record.revision();
@@ -310,7 +330,7 @@ impl Store {
     fn stage(&self, state: &State, inputs: &Inputs) -> anyhow::Result<Commit> {
         let Sharing { was_shared, alone_since, .. } = state.sharing;
         match &self.storage.disk {
-            Some(disk) if inputs.record.revision() > 0 || was_shared => {
+            Some(disk) if inputs.record.revision() > 0 || !inputs.record.fleet.is_untouched() || was_shared => {
                 let kept =
                     Kept { record: inputs.record.clone(), configured: inputs.fingerprints(), was_shared, alone_since };
                 disk.stage(&kept, &inputs.components)

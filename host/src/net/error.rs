@@ -4,7 +4,7 @@ use axum::response::{IntoResponse, Response};
 use http::{HeaderName, HeaderValue, StatusCode, header};
 use pointsman_protocol::paths::is_anthropic;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -53,6 +53,10 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message).retry_after(1)
     }
 
+    pub fn bad_gateway(code: &'static str, message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, code, message)
+    }
+
     pub fn too_many(code: &'static str, message: impl ToString) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, code, message).retry_after(1)
     }
@@ -68,6 +72,15 @@ impl ApiError {
     /// Gives the error the shape of the API that the path belongs to.
     pub fn at(self, path: &str) -> Self {
         Self { is_anthropic: is_anthropic(path), ..self }
+    }
+
+    pub fn body(&self) -> Value {
+        let (kind, code, message) = (self.kind(), self.code, self.message.clone());
+        if self.is_anthropic {
+            json!({"type": "error", "error": {"type": kind, "message": message, "code": code}})
+        } else {
+            json!(ErrorReply { error: ErrorDetail { message, kind: kind.into(), param: None, code: code.into() } })
+        }
     }
 
     fn kind(&self) -> &'static str {
@@ -88,14 +101,7 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let (kind, code, message) = (self.kind(), self.code, self.message);
-        let mut response = if self.is_anthropic {
-            let body = json!({"type": "error", "error": {"type": kind, "message": message, "code": code}});
-            (self.status, axum::Json(body)).into_response()
-        } else {
-            let error = ErrorDetail { message, kind: kind.into(), param: None, code: code.into() };
-            (self.status, axum::Json(ErrorReply { error })).into_response()
-        };
+        let mut response = (self.status, axum::Json(self.body())).into_response();
         for (name, value) in self.headers {
             response.headers_mut().insert(name, value);
         }

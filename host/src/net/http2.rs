@@ -13,7 +13,6 @@ use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::sync::CancellationToken;
 
 /// The gateway's own limits on requests come first. As many may be reset at once, when their clients leave together.
 const MAX_STREAMS: u32 = 65_536;
@@ -35,7 +34,7 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     peer: Peer,
     handler: impl Fn(Request) -> F,
     patience: Duration,
-    stop: CancellationToken,
+    leave: impl Future<Output = ()>,
 ) -> Option<()> {
     let service = service_fn(move |mut request: http::Request<_>| {
         request.extensions_mut().insert(peer);
@@ -46,8 +45,9 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     http.max_concurrent_streams(MAX_STREAMS).max_pending_accept_reset_streams(MAX_STREAMS as usize);
     http.initial_stream_window_size(STREAM_WINDOW_BYTES).initial_connection_window_size(CONNECTION_WINDOW_BYTES);
     let mut serving = pin!(http.serve_connection(TokioIo::new(transport), service));
-    if let Some(served) = stop.run_until_cancelled(serving.as_mut()).await {
-        return served.ok();
+    tokio::select! {
+        served = serving.as_mut() => return served.ok(),
+        () = leave => {}
     }
     serving.as_mut().graceful_shutdown();
     serving.await.ok()

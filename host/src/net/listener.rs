@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
@@ -16,7 +15,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
@@ -27,10 +26,9 @@ use super::error::ApiError;
 use super::handshake::Handshakes;
 use super::http2::{self, Peer};
 use super::room::Room;
+use super::sockets::Sockets;
 use super::stream::{Transport, WriteTimeout};
 
-/// The kernel lowers it to its own limit.
-const BACKLOG: u32 = 65_535;
 /// The limit on a request's headers too. After a long prompt, a connection keeps twice this while its reply streams.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 1024;
@@ -47,32 +45,33 @@ pub struct ListenSettings {
     pub max_connections: usize,
     /// For gRPC. Such a port speaks nothing else.
     pub is_http2: bool,
+    /// Cancelled when another process has the port too. This one then accepts no more, and closes each connection when
+    /// its client is least likely to be sending.
+    pub retire: CancellationToken,
 }
 
 impl Default for ListenSettings {
     fn default() -> Self {
         let (read_timeout, write_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
-        Self { tls: None, read_timeout, write_timeout, max_connections: 4096, is_http2: false }
+        Self {
+            tls: None,
+            read_timeout,
+            write_timeout,
+            max_connections: 4096,
+            is_http2: false,
+            retire: CancellationToken::new(),
+        }
     }
 }
 
 pub struct Listener {
-    socket: TcpListener,
+    pub(super) socket: TcpListener,
     pub address: SocketAddr,
 }
 
 impl Listener {
     pub async fn bind(host: &str, port: u16) -> anyhow::Result<Self> {
-        let bind = async {
-            let addresses = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?;
-            let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound)?;
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address)?;
-            let socket = socket.listen(BACKLOG)?;
-            std::io::Result::Ok(Self { address: socket.local_addr()?, socket })
-        };
-        bind.await.with_context(|| format!("cannot listen on {host}, port {port}"))
+        Sockets::default().listen(host, port).await
     }
 
     pub async fn serve_routes(self, routes: axum::Router, settings: ListenSettings, stop: CancellationToken) {
@@ -82,7 +81,7 @@ impl Listener {
             .await;
     }
 
-    /// Once `stop` is cancelled it accepts no more, and returns when the replies in progress have ended.
+    /// Once `stop` is cancelled, or it is retired, it accepts no more, and returns when the replies in progress have ended.
     pub async fn serve<F>(
         self,
         handler: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
@@ -92,7 +91,7 @@ impl Listener {
         F: Future<Output = Response> + Send + 'static,
     {
         let port = Arc::new(Port {
-            room: Room::new(settings.max_connections),
+            room: Room::new(settings.max_connections, settings.retire.clone()),
             handshakes: settings.tls.clone().map(|tls| Handshakes::new(tls, settings.read_timeout)),
             settings,
         });
@@ -116,10 +115,10 @@ impl Listener {
                 }
             }
         };
-        stop.run_until_cancelled(accept).await;
+        stop.run_until_cancelled(port.settings.retire.run_until_cancelled(accept)).await;
         // The kernel has accepted these already, and closing the port would reset them.
         let answer_backlog = async {
-            loop {
+            while !port.settings.retire.is_cancelled() {
                 let place = port.room.reserve().await;
                 let Some(Ok(accepted)) = tokio::task::unconstrained(self.socket.accept()).now_or_never() else { break };
                 start(accepted, place);
@@ -158,7 +157,8 @@ async fn connection<F: Future<Output = Response> + Send + 'static>(
     let has_certificate = matches!(&transport, Either::Right(tls) if tls.get_ref().1.peer_certificates().is_some());
     let peer = Peer { address: client, has_certificate };
     let stream = WriteTimeout::new(transport, port.settings.write_timeout, None);
-    Box::pin(http2::serve(stream, peer, handler, port.settings.read_timeout, stop)).await
+    let leave = async { _ = stop.run_until_cancelled(port.settings.retire.cancelled()).await };
+    Box::pin(http2::serve(stream, peer, handler, port.settings.read_timeout, leave)).await
 }
 
 async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
@@ -182,8 +182,7 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
             }
         };
         answer.map(|mut response| {
-            // No idle connection has made room, so this one does.
-            if room.is_full() {
+            if room.wants_places() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
@@ -198,7 +197,7 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
     // A token's chunk is small, and costs less to copy than to send as three pieces.
     http.writev(false);
     let stream = WriteTimeout::new(transport, settings.write_timeout, Some(activity.clone()));
-    let mut serving = http.serve_connection(TokioIo::new(stream), service);
+    let mut serving = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
     let mut served = tokio::select! {
         biased;
         served = &mut serving => Some(served),
@@ -220,7 +219,7 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
     };
     // To an HTTP/1.0 client an orderly close says that the reply is whole.
     if served.as_ref().is_err_and(hyper::Error::is_user) && lacks_chunks.load(Ordering::Relaxed) {
-        serving.into_parts().io.into_inner().reset();
+        serving.into_parts()?.io.into_inner().reset();
     }
     served.ok()
 }

@@ -26,7 +26,7 @@ const MAX_BUFFER_BYTES: usize = 64 << 10;
 pub struct Connection {
     pub sender: http1::SendRequest<Full<Bytes>>,
     /// None once it has closed.
-    driver: Option<http1::Connection<TokioIo<Transport>, Full<Bytes>>>,
+    driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>>,
     bell: Arc<Bell>,
     waker: Waker,
 }
@@ -59,7 +59,7 @@ impl Connection {
         let mut http = http1::Builder::new();
         let (sender, driver) = http.max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(transport)).await?;
         let bell = Arc::new(Bell::default());
-        Ok(Box::new(Self { sender, driver: Some(driver), waker: bell.clone().into(), bell }))
+        Ok(Box::new(Self { sender, driver: Some(Box::pin(driver.with_upgrades())), waker: bell.clone().into(), bell }))
     }
 
     /// Runs the connection until `wanted`, which waits on a reply or a piece of one, is ready.
@@ -69,7 +69,7 @@ impl Connection {
         // Bounded, so that a connection that is always ready still lets other tasks run.
         for _ in 0..8 {
             self.bell.state.store(POLLING, Ordering::Release);
-            if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(&mut inner).is_ready()) {
+            if self.driver.as_mut().is_some_and(|driver| driver.as_mut().poll(&mut inner).is_ready()) {
                 // An error also reaches whoever waits for the reply.
                 self.driver = None;
             }

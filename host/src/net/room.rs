@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
 
 /// The connection that was asked to leave may have got a request just then, so another is asked after this long.
 const ASK_AGAIN: Duration = Duration::from_millis(100);
@@ -16,12 +17,14 @@ pub struct Room {
     /// Idle connections wait here, in the order in which they became idle.
     place_wanted: Notify,
     is_full: AtomicBool,
+    /// Then every place is wanted.
+    retire: CancellationToken,
 }
 
 impl Room {
-    pub fn new(size: usize) -> Self {
+    pub fn new(size: usize, retire: CancellationToken) -> Self {
         let places = Arc::new(Semaphore::new(size));
-        Self { size, places, place_wanted: Notify::new(), is_full: AtomicBool::new(false) }
+        Self { size, places, place_wanted: Notify::new(), is_full: AtomicBool::new(false), retire }
     }
 
     /// A place for the next connection, which holds it until it drops the permit.
@@ -42,14 +45,14 @@ impl Room {
         place
     }
 
-    /// Whether a new client would have to wait.
-    pub fn is_full(&self) -> bool {
-        self.is_full.load(Ordering::Relaxed)
+    /// Whether a connection should close after its reply, since no idle one has made room or the port is retired.
+    pub fn wants_places(&self) -> bool {
+        self.is_full.load(Ordering::Relaxed) || self.retire.is_cancelled()
     }
 
     /// Returns when the idle connection that calls this should close.
     pub async fn place_wanted(&self) {
-        self.place_wanted.notified().await;
+        self.retire.run_until_cancelled(self.place_wanted.notified()).await;
     }
 
     /// Returns once every place is free.

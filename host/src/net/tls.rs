@@ -1,14 +1,15 @@
 //! TLS settings for the listeners and for connections to workers.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use arc_swap::ArcSwap;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ResolvesServerCert, WebPkiClientVerifier};
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
@@ -32,13 +33,41 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
     Ok(found)
 }
 
-pub fn server(cert: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
+/// The ports' certificate, which can change while they serve.
+#[derive(Debug)]
+pub struct Identity {
+    pub files: [PathBuf; 2],
+    current: ArcSwap<CertifiedKey>,
+}
+
+impl Identity {
+    pub fn read(cert: &Path, key: &Path) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self { files: [cert.into(), key.into()], current: Arc::new(certified_key(cert, key)?).into() }))
+    }
+
+    /// On an error, the earlier certificate stays.
+    pub fn read_again(&self) -> anyhow::Result<()> {
+        let [cert, key] = &self.files;
+        self.current.store(Arc::new(certified_key(cert, key)?));
+        Ok(())
+    }
+
+    pub fn server(self: Arc<Self>) -> anyhow::Result<Arc<ServerConfig>> {
+        server_with(self, WebPkiClientVerifier::no_client_auth(), "http/1.1")
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current.load_full())
+    }
+}
+
+fn certified_key(cert: &Path, key: &Path) -> anyhow::Result<CertifiedKey> {
     let private = PrivateKeyDer::from_pem_slice(read_file(key)?.as_bytes());
     let private = private.ok().with_context(|| format!("{} has no unencrypted PEM private key", key.display()))?;
-    let identity = identity(certificates(cert)?, private);
-    let identity = identity
-        .with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))?;
-    server_with(identity, WebPkiClientVerifier::no_client_auth(), "http/1.1")
+    CertifiedKey::from_der(certificates(cert)?, private, &provider())
+        .with_context(|| format!("{} and {} are not a certificate and its key", cert.display(), key.display()))
 }
 
 /// For gRPC: with the certificate of `given`, or else a new self-signed one.
@@ -49,7 +78,8 @@ pub fn http2_server(given: Option<&ServerConfig>, clients: ClientCheck) -> anyho
             // By default Envoy takes no other curve.
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new(["pointsman".to_owned()])?.self_signed(&key)?;
-            identity(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?
+            let (chain, key) = (vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()));
+            Arc::new(SingleCertAndKey::from(CertifiedKey::from_der(chain, key, &provider())?))
         }
     };
     server_with(identity, clients, "h2")
@@ -65,13 +95,6 @@ pub fn client_check(ca_file: Option<&Path>) -> anyhow::Result<ClientCheck> {
     let mut roots = RootCertStore::empty();
     add_authorities(&mut roots, path)?;
     Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).allow_unauthenticated().build()?)
-}
-
-fn identity(
-    chain: Vec<CertificateDer<'static>>,
-    key: PrivateKeyDer<'static>,
-) -> anyhow::Result<Arc<dyn ResolvesServerCert>> {
-    Ok(Arc::new(SingleCertAndKey::from(CertifiedKey::from_der(chain, key, &provider())?)))
 }
 
 fn server_with(

@@ -23,14 +23,15 @@ use super::messages::{
 use super::translate::{self, DESTINATION, Head, malformed};
 use super::trust::{Caller, PICKER_KEY, Trust};
 use crate::net::{ApiError, Occasional};
-use crate::pipeline::Follower;
-use crate::proxy::{self, Delegated, Sender};
+use crate::pipeline::{Follower, Pipeline};
+use crate::proxy::{self, Delegated, Sender, websocket};
 
 /// What other pickers send, and so what proxies are known to take.
 const PIECE_BYTES: usize = 62_000;
 
 pub struct Picker {
     pub service: proxy::Service,
+    pub pipeline: Arc<Pipeline>,
     /// Further endpoints to name after the chosen one.
     pub fallbacks: usize,
     /// For the first message.
@@ -144,8 +145,10 @@ impl Call {
                 return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "invalid_ext_proc", message));
             }
         }
-        let (has_body, Head { headers: before, method, path, .. }) =
-            (!headers.end_of_stream, translate::head(headers.headers)?);
+        let Head { headers: before, method, path, .. } = translate::head(headers.headers)?;
+        // What follows a handshake is frames, and only once the worker has answered.
+        let is_handshake = method == "GET" && websocket::is_asked_for(&before);
+        let has_body = !headers.end_of_stream && !is_handshake;
         let shaped = |error: ApiError| error.at(String::from_utf8_lossy(&path).split('?').next().unwrap_or_default());
         let standing = picker.trust.admit(&self.caller, &before).map_err(shaped)?;
         let (chunks, mut received) = mpsc::channel::<Result<Bytes, std::io::Error>>(1);
@@ -163,6 +166,7 @@ impl Call {
             biased;
             error = feed(&mut self.inbound, has_body.then_some(chunks), &mut has_trailers) => return Err(error),
             response = picker.service.serve(request, Sender::ProxyInFront { subset, shows_reply: self.gets_reply_body }) => response,
+            never = picker.pipeline.wake_at_abort() => never,
         };
         let Some(delegated) = response.body_mut().delegated.take() else {
             return Ok(translate::immediate(response.map(|outcome| outcome.body)).await.into());
@@ -213,11 +217,24 @@ impl Call {
                         return Ok(Box::pin(self.picker.refuse_stray(sent, served)).await);
                     }
                 }
+                if sent.delegated.is_websocket() && websocket::is_declined(status) {
+                    let mut response = sent.delegated.refuse(websocket::not_taken());
+                    response.headers_mut().extend(sent.added);
+                    return Ok(Box::pin(translate::immediate(response)).await);
+                }
                 let follower = Box::new(sent.delegated.answered(status, &reply));
                 let mut mutation = translate::mutation(&HeaderMap::new(), &sent.added);
                 mutation.remove_headers.extend(follower.edits_reply().then(|| header::CONTENT_LENGTH.to_string()));
                 let response = Response::ReplyHeaders(translate::headers_part(mutation, false));
-                (follower, headers.end_of_stream || !self.gets_reply_body, response)
+                let sees_no_more = !self.gets_reply_body && !follower.is_websocket();
+                (follower, headers.end_of_stream || sees_no_more, response)
+            }
+            (Stage::Sent(sent), Some(Request::Body(frames))) if sent.delegated.is_websocket() => {
+                self.stage = Stage::Sent(sent);
+                return Ok(Response::Body(translate::body_part(frames)));
+            }
+            (Stage::Reply(follower), Some(Request::Body(frames))) if follower.is_websocket() => {
+                (follower, false, Response::Body(translate::body_part(frames)))
             }
             (Stage::Reply(mut follower), Some(Request::ReplyBody(mut chunk))) => {
                 chunk.body = follower.pass(chunk.body, chunk.end_of_stream);

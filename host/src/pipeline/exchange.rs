@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use pointsman_core::counters::Spent;
 use pointsman_core::decisions::ModelRow;
 use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::placement::{Placed, Refusal, RouteRequest};
+use pointsman_core::placement::{Placed, Refusal, RouteRequest, Waited};
 use pointsman_core::request::Request;
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::router::witnesses::RequestKind;
@@ -18,6 +18,7 @@ use pointsman_protocol::reply::Usage;
 use tokio::time::Instant;
 
 use super::concurrency::{Entry, Permit, Queued};
+use super::job::Job;
 use super::spans::Span;
 use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
 use super::stored::Effects;
@@ -42,6 +43,10 @@ pub struct Exchange {
     /// Set once the client has its whole answer.
     pub(super) status: Option<StatusCode>,
     pub(super) summary: Summary,
+    /// What the client has had of a stream that is being continued.
+    pub(super) earlier: Spent,
+    /// Counts it for its model.
+    pub(super) demand: Option<Share>,
     /// Those that the rules have set in the last try.
     reply_headers: Vec<(HeaderName, HeaderValue)>,
     span: Option<Box<Span>>,
@@ -74,6 +79,8 @@ impl Exchange {
             observation: None,
             status: None,
             summary: Summary::default(),
+            earlier: Spent::default(),
+            demand: None,
             reply_headers: Vec::new(),
             span,
             permit: None,
@@ -138,7 +145,7 @@ impl Exchange {
     /// A request that a policy holds gives up its place among the concurrent ones until it is placed, since held
     /// requests have limits of their own. `on_hold` runs at that moment.
     pub async fn place(&mut self, request: RouteRequest, on_hold: impl FnOnce()) -> Result<Placed, Refusal> {
-        self.summary.spent = Spent::default();
+        self.summary.spent = self.earlier;
         let release = || {
             self.permit = None;
             on_hold();
@@ -153,12 +160,18 @@ impl Exchange {
         placement
     }
 
+    /// Returns once the job's model has a worker. `wait` is the placement that waits for that.
+    pub async fn await_worker(&mut self, job: &Job, wait: RouteRequest) -> Result<Waited, Refusal> {
+        let _waiting = self.pipeline.demand.count_waiting(self.pipeline.cluster(), &job.request.model);
+        self.place(wait, || {}).await.map(|placed| placed.waited)
+    }
+
     /// The request is about to go to that worker. `is_second_leg` if a prefill worker has it too.
     pub fn placed(&mut self, reservation: &Reservation, request: &Request, is_second_leg: bool) {
         self.summary.worker = Some(reservation.worker.clone());
         self.summary.model = Some(request.model.clone());
         self.summary.spent = request.estimate().unwrap_or_default();
-        if !is_second_leg {
+        if !is_second_leg && request.earlier.is_none() {
             self.summary.wait = self.pipeline.writes_records().then(|| self.arrived.elapsed());
             self.reply_headers.clear();
         }
@@ -171,15 +184,31 @@ impl Exchange {
         has_tenants || self.pipeline.writes_records() || self.span.is_some() || self.observation.is_some()
     }
 
-    pub fn take_reply_headers(&mut self) -> Vec<(HeaderName, HeaderValue)> {
-        std::mem::take(&mut self.reply_headers)
+    pub fn add_reply_headers(&mut self, headers: &mut HeaderMap) {
+        for (name, value) in self.reply_headers.drain(..) {
+            headers.insert(name, value);
+        }
+    }
+
+    pub fn arrived(&self) -> Instant {
+        self.arrived
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.status.is_some()
+    }
+
+    /// Its worker has failed, but only when the client had all of the output.
+    pub fn ended_after_all(&mut self, status: StatusCode) {
+        self.status = Some(status);
+        self.observed(Fate::Served, Usage::default());
     }
 
     /// The gateway has made the answer, which may be an error with that code.
     pub fn answered(&mut self, status: StatusCode, error: Option<&'static str>) {
         self.status = Some(status);
         self.summary.error = error;
-        self.summary.spent = Spent::default();
+        self.summary.spent = self.earlier;
     }
 
     pub(super) fn observed(&mut self, fate: Fate, usage: Usage) {

@@ -1,11 +1,15 @@
 //! Watches a reply go by, and tells the core, the metrics and the traces what it shows.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
-use pointsman_core::policy::End;
+use pointsman_core::fleet::Worker;
+use pointsman_core::policy::{Effects, End};
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::routing::trial::Fate;
 use pointsman_core::types::Millis;
+use pointsman_protocol::continuation::{Halt, Splicer};
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::{Meter, Usage, UsageRemover, UsageRequest};
 
@@ -23,6 +27,8 @@ pub struct Follower {
     target: Target,
     status: StatusCode,
     meter: Meter,
+    /// For a stream that can be continued, or has been.
+    pub splicer: Option<Box<Splicer>>,
     /// Takes out of a stream the counts that only the gateway has asked for.
     remover: Option<Box<UsageRemover>>,
     /// A compressed stream cannot be read, so its first chunk stands for its first token.
@@ -33,7 +39,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(mut exchange: Exchange, target: Target, status: StatusCode, headers: &HeaderMap) -> Self {
+    pub fn new(mut exchange: Exchange, mut target: Target, status: StatusCode, headers: &HeaderMap) -> Self {
         let is_stream = is_event_stream(headers);
         let awaits_opaque_token = is_stream && headers.contains_key(header::CONTENT_ENCODING);
         exchange.effects.take_if(|_| !status.is_success());
@@ -42,7 +48,42 @@ impl Follower {
         }
         let meter = Meter::new(is_stream).reading_every_event(target.usage.is_some());
         let remover = target.usage.filter(|_| is_stream && !awaits_opaque_token).and_then(UsageRequest::remover);
-        Self { target, status, meter, remover, awaits_opaque_token, has_first_token: false, exchange: Some(exchange) }
+        if let Some(reservation) = target.reservation.as_mut().filter(|_| status == StatusCode::SWITCHING_PROTOCOLS) {
+            reservation.prefilled();
+        }
+        let exchange = Some(exchange);
+        Self { target, status, meter, splicer: None, remover, awaits_opaque_token, has_first_token: false, exchange }
+    }
+
+    pub fn worker(&self) -> &Arc<Worker> {
+        &self.target.worker
+    }
+
+    pub fn effects(&self) -> Option<&Effects> {
+        self.target.effects()
+    }
+
+    pub fn has_first_token(&self) -> bool {
+        self.has_first_token
+    }
+
+    pub fn is_websocket(&self) -> bool {
+        self.status == StatusCode::SWITCHING_PROTOCOLS
+    }
+
+    /// Whether the reply has an error that another worker might not give.
+    pub fn has_failure_for_another_worker(&self) -> bool {
+        !self.has_ended() && self.meter.error().and_then(AttemptFailure::of_status).is_some()
+    }
+
+    pub fn halt(&self) -> Option<Halt> {
+        self.splicer.as_ref()?.halt()
+    }
+
+    /// Returns what has been held back from the client.
+    pub fn give_up_continuing(&mut self) -> Bytes {
+        let held = self.splicer.as_mut().map(|splicer| splicer.give_up()).unwrap_or_default();
+        self.remove_usage(held, false)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -60,10 +101,17 @@ impl Follower {
     }
 
     /// Returns what the client is to get of the chunk.
-    pub fn pass(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
-        if !chunk.is_empty() {
+    pub fn pass(&mut self, mut chunk: Bytes, is_last: bool) -> Bytes {
+        if !chunk.is_empty() && !self.is_websocket() {
             self.observe(&chunk);
         }
+        if let Some(splicer) = &mut self.splicer {
+            chunk = splicer.feed(chunk, is_last);
+        }
+        self.remove_usage(chunk, is_last)
+    }
+
+    fn remove_usage(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
         match &mut self.remover {
             Some(remover) => remover.feed(chunk, is_last),
             None => chunk,
@@ -80,8 +128,11 @@ impl Follower {
         if is_first_token {
             self.has_first_token = true;
             reservation.first_token();
-            exchange.observation.iter_mut().for_each(|observation| observation.first_token());
             self.target.span.iter_mut().for_each(|span| span.first_token());
+            if exchange.summary.first_token.is_some() {
+                return;
+            }
+            exchange.observation.iter_mut().for_each(|observation| observation.first_token());
             let seconds = exchange.summary.first_token.insert(exchange.arrived.elapsed()).as_secs_f64();
             exchange.pipeline.metrics.first_token(exchange.route, seconds);
             exchange.tenant_metrics.iter().for_each(|tenant| tenant.first_token.observe(seconds));
@@ -95,23 +146,28 @@ impl Follower {
         self.close(true);
     }
 
-    pub fn broke(&mut self, failure: &Failure) {
+    /// These three return the exchange, for a request that goes on elsewhere.
+    pub fn completed_with_error(&mut self) -> Option<Exchange> {
+        self.close(self.meter.error().is_some())
+    }
+
+    pub fn broke(&mut self, failure: &Failure) -> Option<Exchange> {
         if let Some(Exchange { pipeline, id, .. }) = &self.exchange {
             pipeline.metrics.worker_failures.with_label_values(&["cut_short"]).inc();
             pipeline.log_failure(id, &self.target.worker, failure);
         }
         self.target.worker.note_failure();
         self.target.span.iter_mut().for_each(|span| span.failed("cut_short"));
-        self.close(false);
+        self.close(false)
     }
 
-    fn close(&mut self, is_whole: bool) {
-        let Some(mut exchange) = self.exchange.take() else { return };
+    fn close(&mut self, is_whole: bool) -> Option<Exchange> {
+        let mut exchange = self.exchange.take()?;
         let error = self.error_inside(exchange.route).filter(|_| is_whole);
         let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
         exchange.answered(status, None);
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
-        let served = status.is_success();
+        let served = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
         if served {
             exchange.observed(Fate::Served, usage);
@@ -131,13 +187,13 @@ impl Follower {
             exchange.summary.spent = reservation.finish(if served { End::Completed } else { End::Failed }, usage);
         }
         self.target.span = None;
+        Some(exchange)
     }
 
-    /// The client has left before the end, and owes what it has been sent.
-    fn cancel(&mut self) {
-        let Some((mut exchange, mut reservation)) = self.exchange.take().zip(self.target.reservation.take()) else {
-            return;
-        };
+    /// The reply is given up before its end, through no fault of the worker's. The client owes what it has been sent.
+    pub fn leave(&mut self) -> Option<Exchange> {
+        let mut exchange = self.exchange.take()?;
+        let Some(mut reservation) = self.target.reservation.take() else { return Some(exchange) };
         let so_far = self.meter.usage();
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, so_far);
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
@@ -145,6 +201,7 @@ impl Follower {
         // A figure that is missing so far may only have been due at the end.
         exchange.summary.spent =
             reservation.finish(End::Cancelled, Usage { cached: so_far.cached.and(usage.cached), ..usage });
+        Some(exchange)
     }
 
     /// An engine that has already sent status 200 fails a request with an event. On other routes, an error in a reply
@@ -175,10 +232,10 @@ impl Follower {
 impl Drop for Follower {
     fn drop(&mut self) {
         // Clients hang up as soon as they have read the last event, or an error.
-        if self.meter.done() || self.meter.error().is_some() {
+        if self.meter.done() || self.meter.error().is_some() || self.is_websocket() {
             self.close(true);
         } else {
-            self.cancel();
+            self.leave();
         }
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use pointsman_core::counters::Spent;
 use pointsman_core::fleet::{ModelError, ServedModel};
+use pointsman_core::placement::Waited;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::attempts::Delivery;
 use pointsman_core::router::witnesses::RequestKind;
@@ -44,6 +46,7 @@ impl Exchange {
         upstream_id: HeaderValue,
     ) -> Result<Job, ApiError> {
         let (pipeline, route) = (&*self.pipeline, self.route);
+        let is_websocket = kind == PathKind::WebSocket;
         let is_restricted = pipeline.settings.tenants.restricts_clients();
         if is_restricted {
             reserved::remove_headers(&mut head.headers);
@@ -59,7 +62,7 @@ impl Exchange {
             headers: &head.headers,
             caller: &self.identity.caller,
             // A body that cannot be read goes on only if there is no other model's worker that it could reach.
-            any_will_do: route == Route::Other && outside_json.is_ok(),
+            any_will_do: route == Route::Other && outside_json.is_ok() && !is_websocket,
             is_command: kind == PathKind::Control,
         };
         let (model, models) = pipeline.choose_model(wanted).await.map_err(|error| match &outside_json {
@@ -99,6 +102,7 @@ impl Exchange {
         let needs = stored::needs(route, &request)?;
         let is_command = kind == PathKind::Control && needs.is_empty();
         let delivery = match route {
+            _ if is_websocket => Delivery::Routed,
             Route::Other if head.method.is_safe() && !is_command => Delivery::Read,
             // Cancelling or closing something is no work for a policy to place.
             Route::Other if is_command || !submits(&head.method) || !needs.is_empty() => Delivery::Control,
@@ -106,6 +110,7 @@ impl Exchange {
         };
         let mut job = Job {
             inspects_reply: route == Route::Other
+                && !is_websocket
                 && paths::describes_engine(request.uri.path(), !head.method.is_safe()),
             request,
             names_model,
@@ -125,8 +130,15 @@ impl Exchange {
             reads_reply: false,
             subset: None,
             sees_reply: true,
+            is_websocket,
+            may_be_continued: false,
+            avoided: Vec::new(),
+            limits: Vec::new(),
             _derived: derived,
         };
+        if delivery == Delivery::Routed {
+            self.demand = Some(pipeline.demand.count(pipeline.cluster(), job.wanted_model()));
+        }
         if let Some(owner) = job.owner {
             tenant_names::translate(pipeline.cluster(), &mut job, owner).await;
         }
@@ -149,6 +161,47 @@ impl Exchange {
         }
         job.request = Arc::new(request);
         job._derived = derived;
+        Ok(())
+    }
+
+    /// The fleet has changed while the request waited, and its name may now stand for more, or lead elsewhere.
+    pub async fn choose_model_again(&mut self, job: &mut Job, waited: Waited) -> Result<(), ApiError> {
+        let request = job.request.clone();
+        let in_query = in_query(&request.uri);
+        let named = request.prompt.model().or(job.name_in_form.as_deref()).or(in_query.as_deref());
+        let wanted = Wanted {
+            named: named.or(Some(&request.model.name)),
+            prompt: &request.prompt,
+            headers: &request.headers,
+            caller: &request.caller,
+            any_will_do: false,
+            is_command: false,
+        };
+        let (model, models) =
+            self.pipeline.choose_model(wanted).await.unwrap_or_else(|_| (request.model.clone(), None));
+        job.models.insert(models.unwrap_or_default()).has_waited(waited);
+        job.avoided.clear();
+        self.change_model(job, model).await
+    }
+
+    /// For a request whose reply has failed before the client had any of it.
+    pub fn start_over(&mut self, job: &Job) {
+        self.status = None;
+        self.effects = Effects::of(job);
+    }
+
+    /// The job's body is now the request for the rest of a stream, of which the client has `output` tokens.
+    pub async fn continue_with(&mut self, job: &mut Job, output: u64) -> Result<(), ApiError> {
+        self.status = None;
+        self.earlier = Spent { output: output as f64, ..self.summary.spent };
+        self.summary.continuations += 1;
+        let (mut request, derived) = self.pipeline.request_for(job, job.request.model.clone()).await?;
+        request.earlier = Some(self.earlier);
+        job.request = Arc::new(request);
+        job._derived = derived;
+        if let Some(models) = &mut job.models {
+            models.stay();
+        }
         Ok(())
     }
 

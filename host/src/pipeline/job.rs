@@ -5,14 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Uri};
 use pointsman_core::cluster::peers::StoredEntry;
-use pointsman_core::fleet::{Subset, Worker};
+use pointsman_core::fleet::{ServedModel, Subset, Worker};
 use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::policy::{Effects, End};
 use pointsman_core::request::Request;
 use pointsman_core::router::attempts::Delivery;
 use pointsman_core::router::models::ModelChoice;
 use pointsman_core::types::Share;
-use pointsman_protocol::prompt::Route;
+use pointsman_protocol::continuation::Plan;
+use pointsman_protocol::prompt::{Edit, Route};
 use pointsman_protocol::reply::{Expected, Usage, UsageRequest};
 use pointsman_protocol::stored::Stored;
 
@@ -21,7 +22,7 @@ use super::owner::Owner;
 use super::spans::Span;
 use super::state::Pipeline;
 
-/// It is dropped, body and all, once a reply is chosen.
+/// It is dropped, body and all, once no other worker could take the request over.
 pub struct Job {
     pub request: Arc<Request>,
     /// Whether the request itself said which model it is for.
@@ -56,11 +57,23 @@ pub struct Job {
     pub subset: Option<Arc<Subset>>,
     /// False behind a proxy that does not show the gateway the reply's body.
     pub sees_reply: bool,
+    pub is_websocket: bool,
+    /// If its stream breaks.
+    pub may_be_continued: bool,
+    /// The ids of workers that it is not to go to.
+    pub avoided: Vec<u64>,
+    /// For the rest of a stream: the edits that keep its output to what is left, whatever the rules set.
+    pub limits: Vec<Edit<'static>>,
     /// Counts the tokens, hashes and indexes that were made from the body.
     pub(super) _derived: Share,
 }
 
 impl Job {
+    /// The model that it would go to if all had workers.
+    pub(super) fn wanted_model(&self) -> &ServedModel {
+        self.models.as_ref().and_then(|models| models.wanted()).unwrap_or(&self.request.model)
+    }
+
     /// Whether the stored thing is its tenant's.
     pub fn owns(&self, entry: StoredEntry) -> bool {
         self.owner.is_none_or(|owner| owner == Owner(entry.owner))
@@ -76,6 +89,8 @@ pub struct Target {
     /// If the gateway needs the reply's token counts: what it asks this engine for.
     pub usage: Option<UsageRequest>,
     pub expected: Expected,
+    /// If its stream can be continued.
+    pub plan: Option<Plan>,
 }
 
 impl Target {
@@ -85,7 +100,15 @@ impl Target {
     }
 
     pub fn unreserved(worker: Arc<Worker>) -> Self {
-        Self { worker, reservation: None, ownership: None, span: None, usage: None, expected: Expected::default() }
+        Self {
+            worker,
+            reservation: None,
+            ownership: None,
+            span: None,
+            usage: None,
+            expected: Expected::default(),
+            plan: None,
+        }
     }
 
     /// What the rules have asked for in this try, if anything.

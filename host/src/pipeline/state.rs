@@ -1,6 +1,6 @@
 //! What all requests share, and the steps of a shutdown as requests see them.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,11 +8,13 @@ use std::task::Poll;
 
 use parking_lot::Mutex;
 use pointsman_core::cluster::Cluster;
-use pointsman_core::fleet::Worker;
+use pointsman_core::fleet::{FleetSnapshot, Health, Pool, Worker};
 use pointsman_core::router::Router;
-use pointsman_core::types::{Budget, Throttle};
+use pointsman_core::types::{Budget, Millis, Throttle};
+use tokio_util::sync::CancellationToken;
 
 use super::concurrency::{Concurrency, ConcurrencySettings};
+use super::demand::Demand;
 use super::spans::Tracer;
 use crate::driver::Driver;
 use crate::metrics::Metrics;
@@ -41,6 +43,7 @@ pub struct Pipeline {
     pub metrics: Arc<Metrics>,
     /// Request bodies, and all that is made from them.
     pub buffered: Arc<Budget>,
+    pub demand: Demand,
     pub(super) driver: Driver,
     pub(super) prober: Arc<Prober>,
     pub(super) concurrency: Arc<Concurrency>,
@@ -50,9 +53,11 @@ pub struct Pipeline {
     pub(super) active: Arc<Budget>,
     pub(super) settings: Settings,
     failure_log: Mutex<Throttle>,
+    has_been_ready: AtomicBool,
     is_draining: AtomicBool,
     pub(super) is_closed: AtomicBool,
     is_aborted: AtomicBool,
+    aborted: CancellationToken,
     /// Until then, a request could pass by a filter that the other replicas have.
     pub(super) awaits_policy: AtomicBool,
 }
@@ -66,6 +71,7 @@ impl Pipeline {
         Arc::new(Self {
             metrics,
             buffered: Budget::new(settings.max_buffered_bytes),
+            demand: Demand::default(),
             driver,
             prober,
             concurrency: Concurrency::new(settings.concurrency),
@@ -73,9 +79,11 @@ impl Pipeline {
             active: Budget::new(usize::MAX),
             settings,
             failure_log: Mutex::new(Throttle::new(5.0, 50.0)),
+            has_been_ready: AtomicBool::new(false),
             is_draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             is_aborted: AtomicBool::new(false),
+            aborted: CancellationToken::new(),
             awaits_policy: AtomicBool::new(false),
         })
     }
@@ -100,11 +108,37 @@ impl Pipeline {
             Some("the gateway is shutting down".to_owned())
         } else if self.awaits_policy.load(Ordering::Relaxed) {
             Some(AWAITS_POLICY.to_owned())
-        } else if let Some(pool) = pools.iter().find(|&&pool| !fleet.serves(pool)) {
+        } else if let Some(pool) =
+            pools.iter().find(|&&pool| !fleet.serves(pool) && !self.expects_workers(&fleet, pool))
+        {
             Some(format!("no {} worker is healthy and has said what it serves", pool.name()))
         } else {
+            self.has_been_ready.store(true, Ordering::Relaxed);
             self.router().table().outage()
         }
+    }
+
+    /// Whether the pool has no worker on purpose. The gateway must then get requests, since they are what brings one.
+    fn expects_workers(&self, fleet: &FleetSnapshot, pool: Pool) -> bool {
+        let (cluster, has_been_ready) = (self.cluster(), self.has_been_ready.load(Ordering::Relaxed));
+        let aliases = cluster.aliases();
+        let is_starting = |worker: &Worker| has_been_ready && worker.engine.state().health == Health::Starting;
+        let mut workers = fleet.workers.iter().filter(|worker| worker.spec.pool == pool);
+        let knows_a_model = fleet.served_models().next().is_some() || aliases.all().next().is_some();
+        aliases.all().any(|alias| alias.wait.is_some_and(|wait| wait > Millis::ZERO))
+            || (knows_a_model
+                && cluster.settings.worker_wait > Millis::ZERO
+                && workers.all(|worker| worker.is_withheld() || is_starting(worker)))
+    }
+
+    /// The worker has done something that it may do when it is exiting, so it is probed closely for a while.
+    pub fn doubt(&self, worker: &Worker) {
+        self.prober.doubt(worker);
+    }
+
+    /// For an engine that has aborted a request.
+    pub fn is_exiting(&self, worker: Arc<Worker>) -> impl Future<Output = bool> + use<> {
+        self.prober.clone().is_exiting(worker)
     }
 
     /// While it waits for the policy that the replicas share, it is not ready and takes no requests.
@@ -128,6 +162,13 @@ impl Pipeline {
     /// them, as stopping a listener does: a shared list of wakers would cost each request two locks.
     pub fn abort(&self) {
         self.is_aborted.store(true, Ordering::Release);
+        self.aborted.cancel();
+    }
+
+    /// For a front door whose requests have tasks of their own. It only wakes its caller.
+    pub async fn wake_at_abort<T>(&self) -> T {
+        self.aborted.cancelled().await;
+        pending().await
     }
 
     /// `work` is borrowed, since an async function keeps two copies of a future that it is given.

@@ -7,6 +7,7 @@ use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::placement::Refusal;
 use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::router::attempts::{Attempts, Delivery};
+use pointsman_protocol::continuation::Plan;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::{Expected, UsageRequest};
 use tokio::sync::oneshot;
@@ -48,6 +49,7 @@ impl<'a> Attempt<'a> {
     pub async fn new(proxy: &'a Proxy, job: &'a Job, exchange: &'a mut Exchange) -> Result<Self, ApiError> {
         let mut tries = Attempts::new(proxy.pipeline.router(), &job.request, job.delivery);
         tries.subset.clone_from(&job.subset);
+        tries.avoid(&job.avoided);
         if !job.needs.is_empty() {
             tries.keeper = Box::pin(keepers::find(proxy, job)).await?;
         }
@@ -91,14 +93,27 @@ impl<'a> Attempt<'a> {
             _ = on_placed.send(());
         }
         let has_usage = is_inference && self.job.sees_reply && worker.spec.pool != Pool::Prefill;
-        let needs_usage = has_usage && (self.exchange.needs_usage() || reservation.needs_usage());
+        let plan = has_usage.then(|| self.continuation_plan(worker)).flatten();
+        let needs_usage = has_usage && (plan.is_some() || self.exchange.needs_usage() || reservation.needs_usage());
         let mut target = Target::reserved(reservation);
+        target.plan = plan;
         if needs_usage {
             let (dialect, _) = target.worker.engine.behaviour();
             target.usage = Some(UsageRequest::new(&request.prompt, dialect.stream_usage));
             target.expected = Expected::new(&request.prompt, dialect);
         }
         Ok(target)
+    }
+
+    /// None unless another worker could continue that worker's stream.
+    fn continuation_plan(&self, worker: &Worker) -> Option<Plan> {
+        let (request, fleet) = (&self.job.request, self.proxy.pipeline.cluster().fleet());
+        let has_others = || request.earlier.is_some() || fleet.snapshot().has_several(&request.model, worker.spec.pool);
+        if !self.job.may_be_continued || !has_others() {
+            return None;
+        }
+        let (dialect, features) = worker.engine.behaviour();
+        Plan::new(&request.prompt, dialect, features)
     }
 
     fn count_retry(&mut self) {

@@ -6,7 +6,7 @@ use pointsman_core::fleet::ModelError;
 use pointsman_protocol::secrets::redact;
 
 use super::state::{CONCURRENT_COMMANDS, Proxy};
-use crate::control::broadcast::EngineOutcome;
+use crate::control::broadcast::{Audience, EngineOutcome};
 use crate::net::{Answer, ApiError, Command};
 use crate::pipeline::Job;
 
@@ -43,9 +43,10 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
     };
     // A task of its own, so that a client who hangs up does not leave half the fleet paused.
     let broadcaster = proxy.broadcaster.clone();
+    let audience = Audience { model: job.names_model.then(|| request.model.id.to_string()), ..Audience::default() };
     let round = tokio::spawn(async move {
         let _turn = turn;
-        broadcaster.send(calls, command).await
+        broadcaster.send(calls, command, audience).await.0
     });
     let outcomes =
         round.await.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause))?;
@@ -70,6 +71,6 @@ fn common_answer(outcomes: Vec<EngineOutcome>) -> Result<Answer, ApiError> {
         let causes = failures[..failed.min(MAX_NAMED_FAILURES)].join("; ");
         let message =
             format!("{failed} of {total} engines did not carry the request out, and any others did. {causes}");
-        ApiError::new(StatusCode::BAD_GATEWAY, "engine_control_failed", message)
+        ApiError::bad_gateway("engine_control_failed", message)
     })
 }

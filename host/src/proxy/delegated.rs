@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::response::Response;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body_util::Full;
@@ -12,10 +13,11 @@ use pointsman_protocol::reply::{Usage, UsageRequest};
 
 use super::additions::Additions;
 use super::attempt::Attempt;
-use super::dispatch::Setback;
+use super::dispatch::{Setback, Setbacks};
 use super::payload::Payload;
 use super::state::Proxy;
-use super::{dispatch, failures, leg};
+use super::{dispatch, failures, leg, refusal};
+use crate::net::ApiError;
 use crate::pipeline::{Exchange, Follower, Job, Target};
 
 /// Dropping it cancels the request.
@@ -27,13 +29,14 @@ pub struct Delegated {
 }
 
 pub(super) async fn choose(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Target, Box<Setback>> {
+    let mut setbacks = Setbacks::default();
     loop {
         let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(Setback::Final)?;
         let setback = match attempt.target(Pool::Regular, None, None).await {
             Ok(target) => return Ok(target),
             Err(error) => error.into(),
         };
-        Box::pin(dispatch::change_model(proxy, exchange, job, setback, &mut None)).await?;
+        Box::pin(dispatch::recover(proxy, exchange, job, setback, &mut setbacks)).await?;
     }
 }
 
@@ -49,6 +52,16 @@ impl Delegated {
 
     pub fn path(&self) -> &str {
         self.job.request.uri.path()
+    }
+
+    pub fn is_websocket(&self) -> bool {
+        self.job.is_websocket
+    }
+
+    /// The gateway answers in place of the worker.
+    pub fn refuse(mut self, error: ApiError) -> Response {
+        self.target.finish(End::Failed, Usage::default());
+        refusal::respond(&mut self.exchange, error, None, self.job.request.uri.path())
     }
 
     /// What the worker is to get.

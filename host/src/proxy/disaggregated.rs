@@ -124,7 +124,7 @@ async fn read_leg(
     let read = tokio::select! {
         biased;
         () = enough => Ok(()),
-        read = async { leg::watched(proxy, job, &reply.target.worker, reply.first_byte_deadline, pin!(read)).await } => read,
+        read = async { leg::watched(proxy, job, &reply.target.worker, &mut reply.vigil, pin!(read)).await } => read,
     };
     if let Err(failure) = read {
         return Err(LegError::failure(reply.target, failure).into());

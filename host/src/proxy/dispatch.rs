@@ -6,16 +6,21 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::fleet::{Pool, Worker};
-use pointsman_core::placement::Refusal;
+use pointsman_core::placement::{Refusal, Waited};
 use pointsman_core::router::attempts::{AttemptFailure, Delivery};
+use pointsman_core::router::worker_wait::WorkerWait;
+use pointsman_core::waiting::Abort;
+use pointsman_protocol::engines::aborts;
 
 use super::attempt::{Attempt, DispatchError};
 use super::leg::{self, Cause, LegError, Reply};
 use super::payload::Payload;
+use super::refusal::ABORTED;
 use super::state::Proxy;
 use super::{failures, patience};
 use crate::net::{ApiError, Failure};
 use crate::pipeline::{Exchange, Job, Target};
+use crate::recording::Summary;
 
 const MAX_RETRY_AFTER_SECS: f64 = 86_400.0;
 const CONCURRENT_ABORTS: usize = 32;
@@ -44,21 +49,62 @@ impl From<DispatchError> for Setback {
     }
 }
 
+/// What a request has been through, over all its models.
+#[derive(Default)]
+pub struct Setbacks {
+    first_failure: Option<Box<Cause>>,
+    waits: WorkerWait,
+}
+
 pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Reply, ApiError> {
-    let mut first_failure = None;
+    let mut setbacks = Setbacks::default();
     loop {
         let setback = match try_workers(proxy, exchange, job).await {
             Ok(reply) => return Ok(reply),
             Err(setback) => setback,
         };
-        if let Err(last) = Box::pin(change_model(proxy, exchange, job, setback, &mut first_failure)).await {
+        if let Err(last) = Box::pin(recover(proxy, exchange, job, setback, &mut setbacks)).await {
             return answer(*last);
         }
     }
 }
 
-/// Makes the job one for the next model. The error is what the client is to hear of.
-pub async fn change_model(
+/// No other model could take up what this one has begun.
+pub async fn continue_stream(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ApiError> {
+    try_workers(proxy, exchange, job).await.or_else(answer)
+}
+
+/// Makes the job one for the next model, or waits for a worker. The error is what the client is to hear of.
+pub async fn recover(
+    proxy: &Proxy,
+    exchange: &mut Exchange,
+    job: &mut Job,
+    setback: Setback,
+    setbacks: &mut Setbacks,
+) -> Result<(), Box<Setback>> {
+    let Err(last) = change_model(proxy, exchange, job, setback, &mut setbacks.first_failure).await else {
+        return Ok(());
+    };
+    let router = proxy.pipeline.router();
+    let unreached = Refusal::NoWorker(router.cluster().settings.pools()[0]);
+    let refusal = match &*last {
+        _ if job.delivery != Delivery::Routed => return Err(last),
+        Setback::Refused(refusal) => refusal,
+        // Such a worker has not run the request, and may be restarting.
+        Setback::Failed(Cause::Failure(Failure::Refused)) if proxy.settings.may_retry => &unreached,
+        _ => return Err(last),
+    };
+    let Some(wait) = setbacks.waits.after(router, &job.request, refusal) else { return Err(last) };
+    let waited = match exchange.await_worker(job, wait).await {
+        Ok(waited) => waited,
+        // A fallback may have come up meanwhile, so it is tried once more.
+        Err(Refusal::NoWorker(_)) => Waited::default(),
+        Err(refusal) => return Err(Box::new(Setback::Refused(refusal))),
+    };
+    exchange.choose_model_again(job, waited).await.map_err(|error| Box::new(Setback::Final(error)))
+}
+
+async fn change_model(
     proxy: &Proxy,
     exchange: &mut Exchange,
     job: &mut Job,
@@ -149,10 +195,17 @@ async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Resul
     Err(most_telling.map_or(Setback::Refused(Refusal::NoWorker(Pool::Regular)), Setback::Failed))
 }
 
-/// Goes to the engines that have the named requests, or to all that might.
-pub async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiError> {
+/// Ends the named requests if they are held here. It goes to the engines that have them, or to all that might.
+pub async fn abort(proxy: &Proxy, job: &Job, kind: aborts::Abort) -> Result<Reply, ApiError> {
     let request = &job.request;
-    let mut workers = proxy.owners.as_ref().and_then(|owners| owners.of(&request.prompt, key)).unwrap_or_else(|| {
+    let (model, tenant) =
+        (job.names_model.then_some(&*request.model.id), job.owner.map(|_| request.caller.tenant_id()));
+    let abort = kind.names_in(&job.body).map(|names| Abort::new(&names, model, tenant));
+    let owners = proxy.owners.as_ref().zip(abort.as_ref()).and_then(|(owners, abort)| owners.of(abort));
+    if let Some(abort) = abort {
+        proxy.pipeline.cluster().abort_held(abort);
+    }
+    let mut workers = owners.unwrap_or_else(|| {
         let mut all = proxy.pipeline.cluster().fleet().engines();
         all.retain(|it| it.engine.is_up() && (!job.names_model || it.serves(&request.model.id)));
         all
@@ -162,6 +215,7 @@ pub async fn abort(proxy: &Proxy, job: &Job, key: &str) -> Result<Reply, ApiErro
         job.subset.as_ref().is_none_or(|subset| subset.has(&it.engine.base)) && engines.insert(it.engine.base.clone())
     });
     let send = |worker: Arc<Worker>| {
+        proxy.pipeline.cluster().sending_abort(&worker.engine);
         let target = Target::unreserved(worker);
         let payload = Payload::whole(proxy, job, &target);
         leg::send(proxy, job, target, payload)
@@ -186,7 +240,7 @@ fn answer_with(cause: Cause) -> Result<Reply, ApiError> {
     };
     Err(match failure {
         Failure::TimedOut => ApiError::new(StatusCode::GATEWAY_TIMEOUT, "worker_timeout", failure),
-        Failure::Broken(_) => ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", failure),
+        Failure::Broken(_) => ApiError::bad_gateway("worker_failed", failure),
         _ => ApiError::unavailable("no_healthy_worker", failure),
     })
 }
@@ -201,6 +255,9 @@ fn refused(refusal: Refusal) -> ApiError {
         Refusal::Moved(_) | Refusal::ModelUnknown(_) => ApiError::unavailable("no_healthy_worker", refusal),
         Refusal::ModelLoop(_) => ApiError::new(StatusCode::LOOP_DETECTED, "model_loop", refusal),
         Refusal::ModelNotAllowed(_) => ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", refusal),
+        Refusal::Aborted => {
+            ApiError::new(StatusCode::from_u16(Summary::CLIENT_LEFT).unwrap_or(StatusCode::GONE), ABORTED, refusal)
+        }
         Refusal::HeldTooMany => ApiError::too_many("too_many_held", refusal),
         Refusal::Rejected(rejection) => {
             let status = StatusCode::from_u16(rejection.status).unwrap_or(StatusCode::FORBIDDEN);

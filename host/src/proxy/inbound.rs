@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::response::{IntoResponse, Response};
-use http::header;
+use axum::response::Response;
 use http::request::Parts;
+use http::{Method, StatusCode, header};
+use hyper::upgrade::OnUpgrade;
 use pointsman_core::fleet::Subset;
+use pointsman_protocol::paths::PathKind;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::stored::STREAM_LOOKUP_ROUTE;
 use pointsman_protocol::{engines, paths};
@@ -17,7 +19,7 @@ use super::delegated::{self, Delegated};
 use super::headers::{REQUEST_ID, RequestId, strip_hop_by_hop};
 use super::leg::Reply;
 use super::state::Proxy;
-use super::{body, commands, dispatch, redaction, relay, streams};
+use super::{body, commands, dispatch, redaction, refusal, relay, stream, stream_lookup, websocket};
 use crate::net::{ApiError, discard};
 use crate::pipeline::{Exchange, Job, Target};
 
@@ -45,8 +47,9 @@ impl Outcome {
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Answer {
     Reply(Reply),
-    /// The gateway has made it from the answers of several engines.
+    /// The gateway has made it, as from the answers of several engines.
     Own(Response),
+    Stream(Box<Job>),
     Placed(Box<Job>, Target),
 }
 
@@ -54,7 +57,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let (mut head, incoming) = request.into_parts();
     let id = RequestId::of(&head.headers, &proxy.settings.request_id_headers);
     let mut exchange = Exchange::begin(proxy.pipeline.clone(), &head.method, route, id.text.clone(), &mut head.headers);
-    let uri = head.uri.clone();
+    let (uri, upgrade) = (head.uri.clone(), head.extensions.remove::<OnUpgrade>());
     let answer = async {
         let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;
         if let Sender::ProxyInFront { subset, shows_reply } = &sender {
@@ -69,35 +72,45 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
             let reply = dispatch::run(&proxy, &mut exchange, &mut job).await?;
             return Box::pin(redaction::apply(&proxy, &job, reply)).await.map(Answer::Reply);
         }
-        match sender {
-            Sender::Gateway => dispatch::run(&proxy, &mut exchange, &mut job).await.map(Answer::Reply),
+        let reply = match sender {
+            Sender::Gateway if route.generates() && job.request.prompt.streamed() => {
+                return Ok(Answer::Stream(Box::new(job)));
+            }
+            Sender::Gateway => dispatch::run(&proxy, &mut exchange, &mut job).await,
             Sender::ProxyInFront { .. } => match Box::pin(delegated::choose(&proxy, &mut exchange, &mut job)).await {
-                Ok(target) => Ok(Answer::Placed(Box::new(job), target)),
-                Err(setback) => dispatch::answer(*setback).map(Answer::Reply),
+                Ok(target) => return Ok(Answer::Placed(Box::new(job), target)),
+                Err(setback) => dispatch::answer(*setback),
             },
+        };
+        match reply {
+            Ok(reply) if job.is_websocket && websocket::is_declined(reply.head.status) => Err(websocket::not_taken()),
+            Ok(reply) => Ok(Answer::Reply(reply)),
+            Err(error) => Ok(Answer::Own(refusal::respond(&mut exchange, error, Some(&job.request), uri.path()))),
         }
     };
     let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
-    let mut by_rules = exchange.take_reply_headers();
-    let mut response = match answer {
-        Ok(Answer::Reply(reply)) => relay::respond(reply, exchange, proxy.settings.idle_timeout).map(Outcome::answered),
-        Ok(Answer::Own(response)) => {
-            exchange.answered(response.status(), None);
+    let mut response = match (answer, upgrade) {
+        (Ok(Answer::Reply(reply)), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
+            websocket::join(client, reply, exchange).map(Outcome::answered)
+        }
+        (Ok(Answer::Reply(reply)), _) => {
+            relay::respond(reply, exchange, proxy.settings.idle_timeout).map(Outcome::answered)
+        }
+        (Ok(Answer::Stream(job)), _) => Box::pin(stream::serve(proxy, exchange, job)).await.map(Outcome::answered),
+        (Ok(Answer::Own(response)), _) => {
+            if !exchange.is_answered() {
+                exchange.answered(response.status(), None);
+            }
             response.map(Outcome::answered)
         }
-        Ok(Answer::Placed(job, target)) => {
-            let delegated = Some(Delegated::new(proxy, *job, exchange, target));
-            Response::new(Outcome { body: Body::empty(), delegated })
+        (Ok(Answer::Placed(job, target)), _) => {
+            let mut response = Response::new(Outcome::default());
+            exchange.add_reply_headers(response.headers_mut());
+            response.body_mut().delegated = Some(Delegated::new(proxy, *job, exchange, target));
+            response
         }
-        Err(error) => {
-            by_rules.clear();
-            exchange.answered(error.status, Some(error.code));
-            error.at(uri.path()).into_response().map(Outcome::answered)
-        }
+        (Err(error), _) => refusal::respond(&mut exchange, error, None, uri.path()).map(Outcome::answered),
     };
-    for (name, value) in by_rules {
-        response.headers_mut().insert(name, value);
-    }
     response.headers_mut().insert(REQUEST_ID, id.value);
     response
 }
@@ -113,10 +126,15 @@ async fn take_in(
 ) -> Result<Job, ApiError> {
     let access = &proxy.settings.access;
     let has_connection = matches!(sender, Sender::Gateway);
+    let is_websocket = head.method == Method::GET && websocket::is_asked_for(&head.headers);
     let mut admit = || {
         access.authenticate(&head.headers)?;
         exchange.identify(&mut head.headers);
-        let kind = access.permit(&head, route)?;
+        let kind = match is_websocket {
+            true if paths::canonical(head.uri.path()) == paths::REALTIME => PathKind::WebSocket,
+            true => return Err(websocket::not_taken()),
+            false => access.permit(&head, route)?,
+        };
         exchange.enter(has_connection).map(|()| kind)
     };
     let kind = match admit() {
@@ -149,8 +167,8 @@ async fn take_in(
 /// For a request that no one engine can answer.
 async fn ask_several(proxy: &Proxy, job: &Job) -> Result<Answer, ApiError> {
     Ok(match engines::control(job.request.uri.path()).aborts {
-        _ if !job.is_command => Answer::Own(streams::look_up(proxy, job).await?),
-        Some(key) => Answer::Reply(dispatch::abort(proxy, job, key).await?),
+        _ if !job.is_command => Answer::Own(stream_lookup::look_up(proxy, job).await?),
+        Some(abort) => Answer::Reply(dispatch::abort(proxy, job, abort).await?),
         None => Answer::Own(commands::run(proxy, job).await?),
     })
 }

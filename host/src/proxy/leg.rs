@@ -2,11 +2,10 @@
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
-use http::{Uri, header};
+use http::{HeaderValue, Uri, header};
 use http_body_util::Full;
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::End;
@@ -15,18 +14,16 @@ use pointsman_protocol::engines::LogprobMerge;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;
 use pointsman_protocol::stored::STREAM_HEADER;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::failures;
 use super::headers::{REQUEST_ID, strip_private};
 use super::opening::Opening;
 use super::payload::Payload;
 use super::state::Proxy;
+use super::vigil::Vigil;
 use crate::net::{Failure, ReplyBody};
 use crate::pipeline::{Job, Target, is_event_stream};
-
-/// How often a waiting request checks whether its worker has gone silent.
-const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A worker's reply, of which the client has seen nothing yet.
 pub struct Reply {
@@ -35,7 +32,7 @@ pub struct Reply {
     pub first: Option<Bytes>,
     pub body: ReplyBody,
     pub target: Target,
-    pub first_byte_deadline: Instant,
+    pub vigil: Vigil,
     pub rewrite: Option<Box<LogprobMerge>>,
 }
 
@@ -74,8 +71,8 @@ impl LegError {
 
 pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
     target.begin(&proxy.pipeline, proxy.owners.as_ref(), job);
-    let deadline = Instant::now() + proxy.settings.first_byte_timeout;
-    let opened = watched(proxy, job, &target.worker, deadline, pin!(open(proxy, job, &target, &payload))).await;
+    let mut vigil = Vigil::for_first_byte(proxy.settings.first_byte_timeout);
+    let opened = watched(proxy, job, &target.worker, &mut vigil, pin!(open(proxy, job, &target, &payload))).await;
     let (head, body, Opening { bytes: first, error }) = match opened {
         Ok(opened) => opened,
         Err(failure) => {
@@ -87,7 +84,7 @@ pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload
     };
     let status = error.unwrap_or(head.status.as_u16());
     target.answered(status);
-    let mut reply = Reply { head, first, body, target, first_byte_deadline: deadline, rewrite: None };
+    let mut reply = Reply { head, first, body, target, vigil, rewrite: None };
     let Some(failure) = failures::of_reply(job, status, reply.first.as_deref().unwrap_or_default()) else {
         return Ok(reply);
     };
@@ -135,29 +132,25 @@ fn may_be_outside(job: &Job, worker: &Worker) -> bool {
     job.request.model.detour.is_some() && worker.spec.address.authorization.is_some()
 }
 
-fn has_substitute(proxy: &Proxy, job: &Job, worker: &Worker) -> bool {
+pub fn has_substitute(proxy: &Proxy, job: &Job, worker: &Worker) -> bool {
     let fleet = proxy.pipeline.cluster().fleet().snapshot();
     let others = fleet.candidates(&job.request.model, worker.spec.pool, &[worker.id]);
     proxy.settings.may_retry && job.needs.is_empty() && others.is_some()
 }
 
-/// Waits for `work` until the deadline. It gives up sooner on a worker that has stopped answering its
-/// probes, but only when another could take over: it may just be very busy.
+/// Waits for `work` for as long as the vigil allows.
 pub async fn watched<T>(
     proxy: &Proxy,
     job: &Job,
     worker: &Worker,
-    deadline: Instant,
+    vigil: &mut Vigil,
     mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
 ) -> Result<T, Failure> {
     loop {
         tokio::select! {
             biased;
             result = &mut work => return result,
-            () = sleep_until(deadline.min(Instant::now() + WATCH_INTERVAL)) => {}
-        }
-        if Instant::now() >= deadline || (worker.engine.state().is_silent && has_substitute(proxy, job, worker)) {
-            return Err(Failure::TimedOut);
+            () = sleep_until(vigil.next_look()) => vigil.look(worker, || has_substitute(proxy, job, worker))?,
         }
     }
 }
@@ -168,12 +161,16 @@ pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> 
     if may_be_outside(job, worker) {
         strip_private(&mut headers);
     }
-    if payload.edited.is_some() {
+    if payload.edited.is_some() || job.request.earlier.is_some() {
         headers.remove(header::CONTENT_LENGTH);
     }
     if payload.is_read_here {
         headers.remove(header::ACCEPT_ENCODING);
         headers.remove(header::RANGE);
+    }
+    if job.is_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
     }
     headers.insert(header::HOST, base.authority.clone());
     headers.entry(REQUEST_ID).or_insert_with(|| job.upstream_id.clone());

@@ -19,13 +19,17 @@ use crate::pipeline::model_error;
 /// What clients go by when they size their requests.
 const CONTEXT_FIELD: &str = "max_model_len";
 
+fn bare_card(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "pointsman"})
+}
+
 /// It tells the shortest context of its sides, and nothing that names them.
 fn card_of(cluster: &Cluster, alias: &Alias, name: &str) -> Value {
     let mut targets = cluster.aliases().targets(alias, name, 0);
     targets.retain(|target| !target.is_fallback());
     let fleet = cluster.fleet().snapshot();
     let serving = fleet.workers.iter().filter(|worker| targets.iter().any(|target| worker.serves(&target.model)));
-    let mut card = json!({"id": name, "object": "model", "created": 0, "owned_by": "pointsman"});
+    let mut card = bare_card(name);
     if let Some(context) = serving.filter_map(|worker| worker.engine.known_context()).min() {
         card[CONTEXT_FIELD] = context.into();
     }
@@ -43,6 +47,11 @@ fn cards(cluster: &Cluster, caller: &Caller) -> Vec<Value> {
                 cards.push(model.card.clone());
             }
         }
+    }
+    let mut remembered: Vec<_> = fleet.remembered_models().filter(|model| model.name == model.id).collect();
+    remembered.sort_by_key(|model| &model.name);
+    for model in remembered.into_iter().filter(|model| caller.may_use(model) && seen.insert(model.name.clone())) {
+        cards.push(bare_card(&model.name));
     }
     let named = aliases.all().filter(|alias| !alias.is_pattern() && !seen.contains(&alias.name));
     cards.extend(

@@ -1,18 +1,20 @@
 //! Gives up on a stream whose first token does not come in time, if its model has a fallback.
 
 use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::BytesMut;
 use pointsman_core::router::models::ModelChoice;
 use pointsman_protocol::reply::Meter;
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout_at};
+use tokio::time::sleep;
 
 use super::attempt::{Attempt, DispatchError};
-use super::leg::{LegError, Reply};
+use super::leg::{self, LegError, Reply};
 use super::opening::MAX_GATHERED_BYTES;
-use crate::net::Failure;
+use super::state::Proxy;
+use crate::pipeline::Job;
 
 /// None unless the request could be given up for a fallback. Of a whole reply, nothing shows whether it has begun.
 pub fn of<'a>(attempt: &Attempt<'a>) -> Option<(&'a ModelChoice, Duration)> {
@@ -25,7 +27,8 @@ pub fn of<'a>(attempt: &Attempt<'a>) -> Option<(&'a ModelChoice, Duration)> {
 
 /// One try, whose reply the client gets only with its first token.
 pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Duration) -> Result<Reply, DispatchError> {
-    let (pipeline, job) = (&*attempt.proxy.pipeline, attempt.job);
+    let (proxy, job) = (attempt.proxy, attempt.job);
+    let pipeline = &*proxy.pipeline;
     let (on_placed, placed) = oneshot::channel();
     attempt.on_placed = Some(on_placed);
     let runs_out = async {
@@ -43,12 +46,12 @@ pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Dura
     };
     tokio::select! {
         biased;
-        reply = async { with_first_token(attempt.once().await?).await } => reply,
+        reply = async { with_first_token(proxy, job, attempt.once().await?).await } => reply,
         () = runs_out => Err(DispatchError::TooSlow),
     }
 }
 
-async fn with_first_token(mut reply: Reply) -> Result<Reply, DispatchError> {
+async fn with_first_token(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, DispatchError> {
     if !reply.head.status.is_success() || !reply.is_event_stream() || reply.is_compressed() {
         return Ok(reply);
     }
@@ -59,11 +62,12 @@ async fn with_first_token(mut reply: Reply) -> Result<Reply, DispatchError> {
         if meter.feed(&chunk) || meter.done() || meter.error().is_some() || gathered.len() > MAX_GATHERED_BYTES {
             break;
         }
-        chunk = match timeout_at(reply.first_byte_deadline, reply.body.chunk()).await {
-            Ok(Some(Ok(chunk))) => chunk,
+        let next = async { reply.body.chunk().await.transpose() };
+        let next = leg::watched(proxy, job, &reply.target.worker, &mut reply.vigil, pin!(next)).await;
+        chunk = match next {
+            Ok(Some(chunk)) => chunk,
             Ok(None) => break,
-            Ok(Some(Err(failure))) => return Err(LegError::failure(reply.target, failure).into()),
-            Err(_) => return Err(LegError::failure(reply.target, Failure::TimedOut).into()),
+            Err(failure) => return Err(LegError::failure(reply.target, failure).into()),
         };
     }
     reply.first = Some(gathered.freeze()).filter(|bytes| !bytes.is_empty());

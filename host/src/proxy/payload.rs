@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use pointsman_core::types::Share;
+use pointsman_protocol::continuation::Plan;
 use pointsman_protocol::prompt::{Edit, Route};
 use pointsman_protocol::reply::UsageRequest;
 use pointsman_protocol::salt::MEDIA_NAME_FIELDS;
@@ -41,6 +42,10 @@ impl Payload {
         before_rules.extend(priority.iter().map(|(field, json)| Edit::Set(field, json)));
 
         let mut edits: Vec<Edit<'_>> = target.usage.into_iter().flat_map(UsageRequest::edits).collect();
+        edits.extend(target.plan.and_then(Plan::edit));
+        if target.effects().is_some() {
+            edits.extend(&job.limits);
+        }
         let mut fields = additions.fields(prompt);
         let model = &job.request.model;
         let new_name = model.detour.as_ref().map(|detour| &*detour.target).filter(|name| prompt.model() != Some(name));

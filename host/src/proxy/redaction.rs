@@ -1,9 +1,9 @@
 //! Reads a reply whole, to take out what is not for the client: an engine's secrets, or the prefix of a session's name.
 
 use futures_util::stream;
-use http::{StatusCode, header};
+use http::header;
 use pointsman_protocol::secrets::redact;
-use tokio::time::timeout_at;
+use tokio::time::timeout;
 
 use super::leg::Reply;
 use super::state::Proxy;
@@ -22,14 +22,14 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
     }
     let unchecked = |cause: &dyn std::fmt::Display| {
         let message = format!("the worker's answer cannot be checked for secrets: {cause}");
-        ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", message)
+        ApiError::bad_gateway("worker_failed", message)
     };
     if reply.is_compressed() {
         return Err(unchecked(&"it is compressed, though that was not asked for"));
     }
     let (mut first, body) = (reply.first.take().map(Ok), &mut reply.body);
     let chunks = stream::poll_fn(|cx| first.take().map_or_else(|| body.poll_chunk(cx), |it| Some(it).into()));
-    let read = timeout_at(reply.first_byte_deadline, read_limited(chunks, MAX_BYTES)).await;
+    let read = timeout(proxy.settings.first_byte_timeout, read_limited(chunks, MAX_BYTES)).await;
     let whole = read.map_err(|cause| unchecked(&cause))?.map_err(|cause| unchecked(&cause))?;
     let redacted = match job.session_prefix.as_str() {
         "" => redact(&whole, proxy.settings.worker_keys.secrets(&reply.target.worker)),

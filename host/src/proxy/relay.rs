@@ -8,91 +8,124 @@ use std::time::Duration;
 
 use axum::response::Response;
 use bytes::Bytes;
+use http::response::Parts;
 use http::{Version, header};
 use http_body::{Body, Frame};
+use pointsman_core::fleet::Worker;
+use pointsman_protocol::continuation::Halt;
 use pointsman_protocol::engines::LogprobMerge;
-use tokio::time::{Instant, Sleep, sleep_until};
 
+use super::alarm::Alarm;
 use super::headers::strip_hop_by_hop;
 use super::leg::Reply;
+use super::vigil::Vigil;
 use crate::net::{Failure, ReplyBody};
 use crate::pipeline::{Exchange, Follower};
 
+/// For a reply that no other worker could take over.
 pub fn respond(reply: Reply, exchange: Exchange, idle_timeout: Duration) -> Response {
-    let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
-    let Reply { mut head, first, body, target, first_byte_deadline, rewrite } = reply;
-    let follower = Follower::new(exchange, target, head.status, &head.headers);
-    let framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().any(|h| head.headers.contains_key(h));
-    strip_hop_by_hop(&mut head.headers);
-    if rewrite.is_some() || follower.edits_reply() {
-        head.headers.remove(header::CONTENT_LENGTH);
-    }
-    head.version = Version::HTTP_11;
-    head.extensions.clear();
-    let mut relay = Relay {
-        first,
-        body,
-        follower,
-        rewrite,
-        needs_last_event: is_stream && !framed && !is_opaque,
-        idle_timeout,
-        deadline: first_byte_deadline,
-        timer: None,
-        failure: None,
-    };
+    let (head, mut relay) = Relay::new(reply, exchange, idle_timeout);
     if relay.first.is_none() && relay.body.is_finished() && !relay.needs_last_event {
         // An empty body is never polled.
         relay.follower.completed();
     }
-    Response::from_parts(head, axum::body::Body::new(relay))
+    Response::from_parts(head, axum::body::Body::new(Plain { relay, failure: None }))
 }
 
-struct Relay {
+pub enum Step {
+    Chunk(Bytes),
+    End,
+    /// The follower has not been told.
+    Broke(Failure),
+    Halted(Halt),
+}
+
+pub struct Relay {
+    pub follower: Follower,
     first: Option<Bytes>,
     body: ReplyBody,
-    follower: Follower,
     rewrite: Option<Box<LogprobMerge>>,
     /// The stream ends when its connection closes, so only its last event tells that from a crash.
     needs_last_event: bool,
     idle_timeout: Duration,
-    deadline: Instant,
-    /// Set lazily and moved only when it fires, so that a chunk costs no timer operation.
-    timer: Option<Pin<Box<Sleep>>>,
-    failure: Option<Failure>,
+    vigil: Vigil,
+    alarm: Alarm,
 }
 
 impl Relay {
-    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Failure>>> {
+    /// With the head that the client is to get.
+    pub fn new(reply: Reply, mut exchange: Exchange, idle_timeout: Duration) -> (Parts, Self) {
+        let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
+        let Reply { mut head, first, body, target, vigil, rewrite } = reply;
+        let framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().any(|h| head.headers.contains_key(h));
+        strip_hop_by_hop(&mut head.headers);
+        exchange.add_reply_headers(&mut head.headers);
+        let follower = Follower::new(exchange, target, head.status, &head.headers);
+        if rewrite.is_some() || follower.edits_reply() {
+            head.headers.remove(header::CONTENT_LENGTH);
+        }
+        head.version = Version::HTTP_11;
+        head.extensions.clear();
+        let needs_last_event = is_stream && !framed && !is_opaque;
+        (head, Self { follower, first, body, rewrite, needs_last_event, idle_timeout, vigil, alarm: Alarm::default() })
+    }
+
+    fn poll_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+        has_substitute: impl Fn(&Worker) -> bool,
+    ) -> Poll<Result<Bytes, Failure>> {
         if let Some(first) = self.first.take() {
-            return Poll::Ready(Some(Ok(first)));
+            return Poll::Ready(Ok(first));
         }
         if let Poll::Ready(next) = self.body.poll_chunk(cx) {
-            return Poll::Ready(next);
+            return Poll::Ready(next.unwrap_or_else(|| Ok(Bytes::new())));
         }
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(self.deadline)));
-        if timer.deadline() > self.deadline {
-            timer.as_mut().reset(self.deadline);
-        }
+        let worker = self.follower.worker();
         loop {
-            ready!(timer.as_mut().poll(cx));
-            if timer.deadline() >= self.deadline {
-                return Poll::Ready(Some(Err(Failure::TimedOut)));
-            }
-            timer.as_mut().reset(self.deadline);
+            ready!(self.alarm.poll_until(self.vigil.next_look(), cx));
+            self.vigil.look(worker, || has_substitute(worker))?;
         }
     }
 
-    /// The error makes hyper drop the connection without a last chunk, so the reply cannot look whole.
-    /// It is reported at the next poll, once what came before it has been flushed.
-    fn fail<T>(&mut self, failure: Failure, cx: &Context<'_>) -> Poll<T> {
-        self.follower.broke(&failure);
-        self.failure = Some(failure);
-        cx.waker().wake_by_ref();
-        Poll::Pending
+    pub fn poll_step(&mut self, cx: &mut Context<'_>, has_substitute: impl Fn(&Worker) -> bool) -> Poll<Step> {
+        while !self.follower.has_ended() {
+            if let Some(halt) = self.follower.halt() {
+                return Poll::Ready(Step::Halted(halt));
+            }
+            let chunk = match ready!(self.poll_chunk(cx, &has_substitute)) {
+                Ok(chunk) => chunk,
+                Err(failure) => return Poll::Ready(Step::Broke(failure)),
+            };
+            // Whether such a stream is whole shows only once its last chunk has been read.
+            let is_last = self.body.is_finished() && (!self.needs_last_event || chunk.is_empty());
+            if is_last && self.needs_last_event && !self.follower.has_last_event() {
+                return Poll::Ready(Step::Broke(Failure::Broken(
+                    "the stream stopped before its last event".to_owned(),
+                )));
+            }
+            let mut chunk = self.follower.pass(chunk, is_last);
+            if let Some(rewrite) = &mut self.rewrite {
+                chunk = rewrite.feed(&chunk, is_last);
+            }
+            match is_last && self.follower.halt().is_none() {
+                true => self.follower.completed(),
+                false => self.vigil = Vigil::for_next_chunk(self.idle_timeout),
+            }
+            if !chunk.is_empty() {
+                return Poll::Ready(Step::Chunk(chunk));
+            }
+        }
+        Poll::Ready(Step::End)
     }
 }
 
-impl Body for Relay {
+struct Plain {
+    relay: Relay,
+    failure: Option<Failure>,
+}
+
+impl Body for Plain {
     type Data = Bytes;
     type Error = Failure;
 
@@ -100,27 +133,17 @@ impl Body for Relay {
         if let Some(failure) = self.failure.clone() {
             return Poll::Ready(Some(Err(failure)));
         }
-        while !self.follower.has_ended() {
-            let chunk = match ready!(self.poll_chunk(cx)).transpose() {
-                Ok(chunk) => chunk.unwrap_or_default(),
-                Err(failure) => return self.fail(failure, cx),
-            };
-            let is_last = self.body.is_finished();
-            let mut chunk = self.follower.pass(chunk, is_last);
-            if is_last && self.needs_last_event && !self.follower.has_last_event() {
-                return self.fail(Failure::Broken("the stream stopped before its last event".to_owned()), cx);
-            }
-            if let Some(rewrite) = &mut self.rewrite {
-                chunk = rewrite.feed(&chunk, is_last);
-            }
-            match is_last {
-                true => self.follower.completed(),
-                false => self.deadline = Instant::now() + self.idle_timeout,
-            }
-            if !chunk.is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(chunk))));
+        match ready!(self.relay.poll_step(cx, |_| false)) {
+            Step::Chunk(chunk) => Poll::Ready(Some(Ok(Frame::data(chunk)))),
+            Step::End | Step::Halted(_) => Poll::Ready(None),
+            // The error makes hyper drop the connection without a last chunk, so the reply cannot look whole.
+            // It is reported at the next poll, once what came before it has been flushed.
+            Step::Broke(failure) => {
+                self.relay.follower.broke(&failure);
+                self.failure = Some(failure);
+                cx.waker().wake_by_ref();
+                Poll::Pending
             }
         }
-        Poll::Ready(None)
     }
 }

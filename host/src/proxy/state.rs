@@ -26,7 +26,10 @@ pub struct Settings {
     pub client_timeout: Duration,
     pub first_byte_timeout: Duration,
     pub idle_timeout: Duration,
+    /// The longest silence in a stream.
+    pub keepalive: Option<Duration>,
     pub may_retry: bool,
+    pub continues_streams: bool,
     pub request_id_headers: Vec<HeaderName>,
     pub access: Access,
     pub worker_keys: Arc<WorkerKeys>,

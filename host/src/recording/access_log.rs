@@ -56,6 +56,8 @@ struct Line<'a> {
     status: u16,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    continuations: Option<u32>,
     prompt_tokens: u64,
     cached_tokens: u64,
     output_tokens: u64,
@@ -82,6 +84,7 @@ fn write(Entry { ended, id, route, caller, summary }: Entry, _: bool, out: &mut 
         priority: caller.priority,
         status: summary.status,
         error: summary.error,
+        continuations: Some(summary.continuations).filter(|count| *count > 0),
         prompt_tokens: summary.spent.prompt as u64,
         cached_tokens: summary.spent.cached.unwrap_or(0.0) as u64,
         output_tokens: summary.spent.output as u64,

@@ -23,6 +23,8 @@ pub struct Summary {
     /// The code of an error that the gateway has made.
     pub error: Option<&'static str>,
     pub spent: Spent,
+    /// How often its stream was continued.
+    pub continuations: u32,
 }
 
 impl Summary {

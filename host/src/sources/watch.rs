@@ -5,7 +5,15 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+
+static HANGUPS: AtomicU64 = AtomicU64::new(0);
+
+/// The process has had SIGHUP, which asks it to read its files again.
+pub fn note_hangup() {
+    HANGUPS.fetch_add(1, Ordering::Relaxed);
+}
 
 pub const POLL: Duration = Duration::from_millis(200);
 
@@ -49,13 +57,19 @@ impl History {
 pub struct FileWatch {
     paths: Vec<PathBuf>,
     histories: Vec<History>,
+    /// Those that it has reported, if they count as changes.
+    hangups: Option<u64>,
 }
 
 impl FileWatch {
     /// Make it before the files are first read, so that no change falls between the two.
     pub fn new(paths: impl IntoIterator<Item: AsRef<Path>>) -> Self {
         let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
-        Self { histories: paths.iter().map(|path| History::of(path)).collect(), paths }
+        Self { histories: paths.iter().map(|path| History::of(path)).collect(), paths, hangups: None }
+    }
+
+    pub fn and_hangups(self) -> Self {
+        Self { hangups: Some(HANGUPS.load(Ordering::Relaxed)), ..self }
     }
 
     /// Returns once any file has changed and settled, whatever the others do. A file that is deleted does not count.
@@ -71,6 +85,10 @@ impl FileWatch {
             let stamps: Vec<_> = tokio::task::spawn_blocking(look).await.unwrap_or_default();
             for (history, now) in self.histories.iter_mut().zip(stamps) {
                 has_changed |= history.has_changed(now) && now.is_some();
+            }
+            if let Some(reported) = &mut self.hangups {
+                let hangups = HANGUPS.load(Ordering::Relaxed);
+                has_changed |= std::mem::replace(reported, hangups) != hangups;
             }
         }
     }

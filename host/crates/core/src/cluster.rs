@@ -3,6 +3,7 @@
 
 pub mod accounting;
 mod caches;
+mod events;
 mod gauges;
 mod health;
 mod kv_events;

@@ -54,6 +54,8 @@ pub struct RouteRequest {
     pub waited: Waited,
     /// It only asks whether the filters would let the request go on now. If so, it is placed with no reservation.
     pub is_dry_run: bool,
+    /// It only waits, until then, for its model to have a worker that it has not tried. It is placed with no reservation.
+    pub(crate) awaits_worker: Option<Time>,
     /// Once it has been held for this long in all, it moves on to a fallback.
     pub(crate) patience: Option<Millis>,
     /// Those of the filters that have sent it to this model.
@@ -85,6 +87,7 @@ impl RouteRequest {
             prefill_worker: None,
             waited: Waited::default(),
             is_dry_run: false,
+            awaits_worker: None,
             patience: None,
             effects: Effects::default(),
             held_since: None,
@@ -97,6 +100,10 @@ impl RouteRequest {
 
     pub fn ticket(&self) -> u64 {
         self.ticket
+    }
+
+    pub fn request(&self) -> &Arc<Request> {
+        &self.request
     }
 
     /// Sessions are resident where their prompts are computed.
@@ -124,8 +131,7 @@ impl RouteRequest {
 
     /// Without the tenant's cap.
     pub(crate) fn flow(&self) -> Flow {
-        let base_model = self.request.model.known_as.last().unwrap_or(&self.request.model.id);
-        Flow::of(&self.request.caller, xxh3_64_with_seed(base_model.as_bytes(), self.pool as u64))
+        Flow::of(&self.request.caller, xxh3_64_with_seed(self.request.model.base().as_bytes(), self.pool as u64))
     }
 
     /// Over all its placements.
@@ -211,6 +217,8 @@ pub enum Refusal {
     HeldTooMany,
     #[error("the gateway held this request for longer than --max-hold-secs allows")]
     HeldTooLong,
+    #[error("an abort has ended this request before it reached a worker")]
+    Aborted,
     /// It is for [`ModelChoice`](crate::router::models::ModelChoice) to follow.
     #[error("the request is to go to another model")]
     Moved(Box<Move>),

@@ -55,6 +55,8 @@ pub struct Request {
     pub(crate) media_tokens: Vec<(u32, f64)>,
     pub(crate) session: Option<SessionName>,
     pub(crate) session_hash: Option<u64>,
+    /// For the rest of a broken stream: what its earlier parts have used.
+    pub earlier: Option<Spent>,
     /// None for a prompt that is too short to be followed.
     pub(crate) turn: Option<Box<Turn>>,
     /// While any of its legs is in flight.
@@ -88,6 +90,7 @@ impl Request {
             media_tokens: Vec::new(),
             session,
             session_hash,
+            earlier: None,
             turn: None,
             tenant_share: Mutex::default(),
             ledger: OnceLock::new(),
@@ -95,7 +98,7 @@ impl Request {
         }
     }
 
-    /// Makes it the same request as `earlier`, which was for another model.
+    /// Makes it the same request as `earlier`, which was for another model or has broken off.
     pub fn follow(&mut self, earlier: &Self) {
         self.ledger.clone_from(&earlier.ledger);
         self.is_candidates.clone_from(&earlier.is_candidates);
@@ -103,7 +106,7 @@ impl Request {
 
     /// What it is taken to use until its engine says. None on a route such as `/tokenize`, where no model reads a prompt.
     pub fn estimate(&self) -> Option<Spent> {
-        (self.prompt.route() != Route::Other).then(|| Spent::estimated(self.prompt_tokens.as_f64()))
+        self.earlier.or((self.prompt.route() != Route::Other).then(|| Spent::estimated(self.prompt_tokens.as_f64())))
     }
 
     /// The client's name for its session.

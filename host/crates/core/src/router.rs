@@ -6,6 +6,7 @@ pub mod attempts;
 pub mod models;
 pub(crate) mod retry_budget;
 pub mod witnesses;
+pub mod worker_wait;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -117,6 +117,20 @@ impl Sessions {
         (self.counts.occupant(home.slot) == home).then_some(home.slot)
     }
 
+    /// Each with its worker and when it was last used, the least recent first.
+    pub fn homes(&self) -> impl Iterator<Item = (SessionKey, Slot, Time)> {
+        self.live.iter().rev().flat_map(|(&name, session)| {
+            let current = session.homes.iter().filter(|home| self.counts.occupant(home.worker.slot) == home.worker);
+            current.map(move |home| {
+                (
+                    SessionKey { session: name, scope: home.scope, tenant: session.tenant },
+                    home.worker.slot,
+                    session.used,
+                )
+            })
+        })
+    }
+
     /// A request of the session was sent to the worker at the time `at`, which for another replica's may be long ago.
     pub fn place(&mut self, key: SessionKey, slot: Slot, at: Time, now: Time) {
         if now - at > self.max_idle {

@@ -2,6 +2,7 @@
 //!
 //! To add an engine, write its file and list it in [`ALL`].
 
+pub mod aborts;
 mod conversion;
 mod dialect;
 mod dynamo;
@@ -14,9 +15,10 @@ pub mod sglang;
 mod tests;
 mod trtllm;
 pub mod vllm;
+pub mod weights;
 
 pub use conversion::{Conversion, ReasoningParser, SglangSettings, TemplateCaps, VllmFrontend};
-pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page};
+pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page, Update};
 pub use features::{CacheReport, Features, PriorityScale};
 pub use logprobs::LogprobMerge;
 pub use routes::Inference;

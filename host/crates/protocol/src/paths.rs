@@ -81,11 +81,16 @@ const CLIENT_DATA: &[&str] = &[
     "stream",
 ];
 
+/// The only route that is relayed as a WebSocket.
+pub const REALTIME: &str = "/v1/realtime";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PathKind {
     Harmless,
     Control,
     Unknown,
+    /// A handshake at [`REALTIME`].
+    WebSocket,
     /// It has dot segments, control characters or several layers of encoding, so servers disagree on where it leads.
     Ambiguous,
 }

@@ -188,6 +188,11 @@ impl Prompt {
         self.field("/store").is_none_or(|store| store != "false")
     }
 
+    /// Whether it asks the Responses API to go on without the client, who then needs the response's id at once.
+    pub fn runs_in_background(&self) -> bool {
+        self.route == Route::Responses && self.document.root().get("background").is_some_and(Value::is_true)
+    }
+
     pub fn streamed(&self) -> bool {
         self.streamed
     }

@@ -16,7 +16,7 @@ impl Editor<'_> {
     pub fn join(&mut self, shared: &Record, since: u64) {
         let replaced: BTreeSet<_> = self.record.pushes.iter().flat_map(|push| &push.replaces).copied().collect();
         let made: Vec<_> = self.record.pushes.extract_if(.., |push| push.id.revision >= since).collect();
-        let is_new = |push: &Push| shared.seen.get(&push.id.writer) < Some(&push.id.revision);
+        let is_new = |push: &Push| !shared.seen.has(push.id);
         let mut own: Vec<_> = made.iter().filter(|push| is_new(push) && !replaced.contains(&push.id)).collect();
         own.sort_by_key(|push| push.position.since);
 

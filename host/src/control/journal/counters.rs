@@ -1,6 +1,5 @@
 //! Keeps the rules' counters in a file. Each line is one slice, in hex, and has no name or key.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -10,6 +9,7 @@ use pointsman_core::counters::{Counters, Feed, Slice};
 use pointsman_core::types::Signal;
 
 use super::file::{Format, Journal};
+use crate::control::storage::Folder;
 use crate::driver::unpark_this_thread;
 use crate::tasks::Tasks;
 
@@ -31,13 +31,13 @@ fn lines(slices: impl Iterator<Item = Slice>) -> String {
     slices.map(|slice| hex::encode(slice.to_bytes()) + "\n").collect()
 }
 
-fn restore(counters: &Counters, folder: &Path) -> anyhow::Result<Journal> {
+fn restore(counters: &Counters, folder: &Folder) -> anyhow::Result<Journal> {
     let parse = |line: &[u8]| Slice::from_bytes(&hex::decode(line.trim_ascii()).ok()?);
     Journal::open(folder, FORMAT, |line| parse(line).map(|slice| counters.merge(slice)))
 }
 
 impl CounterJournal {
-    pub(super) fn start(counters: &Arc<Counters>, folder: &Path, tasks: &Tasks) -> anyhow::Result<Arc<Self>> {
+    pub(super) fn start(counters: &Arc<Counters>, folder: &Folder, tasks: &Tasks) -> anyhow::Result<Arc<Self>> {
         let journal = restore(counters, folder)?;
         let signal = Arc::<Signal>::default();
         let changes = counters.feed(signal.clone(), true);
@@ -100,7 +100,7 @@ mod tests {
             std::fs::write(folder.path().join("counters"), text).unwrap();
             clock.advance_to(Time::from_ms(WRITTEN_MS));
             let counters = Counters::new(clock);
-            restore(&counters, folder.path())?;
+            restore(&counters, &Folder::new(folder.path().into()))?;
             let counter = Counter::new("rate_limit.requests_per_minute".into(), "red", Millis(60_000.0)).unwrap();
             anyhow::Ok(counters.total(&counter, None))
         };

@@ -3,11 +3,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
+use crate::control::storage::Folder;
 use crate::files::write_atomically;
 use crate::net::Occasional;
 
@@ -24,6 +25,7 @@ pub struct Format {
 }
 
 pub struct Journal {
+    folder: Folder,
     path: PathBuf,
     format: Format,
     /// The file while it is known to be whole, and how many more bytes it may get.
@@ -35,8 +37,14 @@ impl Journal {
     pub const RETRY_AFTER: Duration = Duration::from_secs(1);
 
     /// Gives `enter` each line that an earlier run has left. It returns none for one that it cannot read.
-    pub fn open(folder: &Path, format: Format, enter: impl Fn(&[u8]) -> Option<()>) -> anyhow::Result<Self> {
-        let journal = Self { path: folder.join(format.name), format, open: None, warnings: Occasional::default() };
+    pub fn open(folder: &Folder, format: Format, enter: impl Fn(&[u8]) -> Option<()>) -> anyhow::Result<Self> {
+        let journal = Self {
+            path: folder.path.join(format.name),
+            folder: folder.clone(),
+            format,
+            open: None,
+            warnings: Occasional::default(),
+        };
         if journal.path.exists() {
             journal.restore(enter).with_context(|| {
                 format!(
@@ -77,6 +85,10 @@ impl Journal {
 
     /// Appends the `changes`, or else replaces the file with the `whole`. After a failure, the next write has the whole.
     pub fn write(&mut self, changes: &str, whole: impl FnOnce() -> String) -> bool {
+        if self.folder.is_ceded() {
+            self.start_over();
+            return true;
+        }
         let Err(cause) = self.try_write(changes, whole) else { return true };
         if self.warnings.is_due() {
             let (file, content) = (self.path.display(), self.format.content);

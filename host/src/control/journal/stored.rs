@@ -3,7 +3,6 @@
 //! After a line with the version, each line has four numbers in hex: a digest of the thing's name, a digest of its
 //! tenant's name, its worker's id, which is 0 once the thing is closed, and the time. Later entries override earlier ones.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::sync_channel;
@@ -12,6 +11,7 @@ use pointsman_core::cluster::Cluster;
 use pointsman_core::cluster::peers::StoredEntry;
 
 use super::file::{Format, Journal};
+use crate::control::storage::Folder;
 use crate::tasks::Tasks;
 
 const FORMAT: Format = Format { name: "stored", version: 1, content: "what tenants have stored" };
@@ -19,7 +19,7 @@ const FORMAT: Format = Format { name: "stored", version: 1, content: "what tenan
 const MAX_QUEUED: usize = 16_384;
 
 /// Enters what an earlier run has kept in the folder, and keeps there all that is entered from now on.
-pub fn keep(cluster: &Arc<Cluster>, folder: &Path, tasks: &Tasks) -> anyhow::Result<()> {
+pub fn keep(cluster: &Arc<Cluster>, folder: &Folder, tasks: &Tasks) -> anyhow::Result<()> {
     let mut journal = Journal::open(folder, FORMAT, |line| parse(line).map(|entry| cluster.stored.put(entry)))?;
     let ((sender, queue), is_behind) = (sync_channel(MAX_QUEUED), Arc::<AtomicBool>::default());
     let (cluster, was_behind) = (cluster.clone(), is_behind.clone());

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
@@ -28,9 +29,11 @@ struct StateFile {
     state: Box<RawValue>,
 }
 
+/// Clones share its lock.
+#[derive(Clone)]
 pub struct Folder {
-    path: PathBuf,
-    lock: Mutex<Lock>,
+    pub path: PathBuf,
+    lock: Arc<Mutex<Lock>>,
 }
 
 enum Lock {
@@ -41,6 +44,8 @@ enum Lock {
     },
     /// What is in the folder now is not what this gateway has read, and must not be overwritten.
     Lost,
+    /// The other gateway of an upgrade has it, and keeps there what this one tells it.
+    Elsewhere,
 }
 
 fn digest(text: &str) -> String {
@@ -54,7 +59,27 @@ fn component_path(folder: &Path, name: &str) -> PathBuf {
 
 impl Folder {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, lock: Mutex::new(Lock::NotYet) }
+        Self { path, lock: Arc::new(Mutex::new(Lock::NotYet)) }
+    }
+
+    /// For a gateway that is about to take over. It can read the folder already.
+    pub fn ceded(path: PathBuf) -> Self {
+        Self { path, lock: Arc::new(Mutex::new(Lock::Elsewhere)) }
+    }
+
+    /// Nothing is written from now on.
+    pub fn cede(&self) {
+        *self.lock.lock() = Lock::Elsewhere;
+    }
+
+    /// After the other gateway has ceded it.
+    pub fn take_back(&self) -> anyhow::Result<()> {
+        *self.lock.lock() = Lock::NotYet;
+        if self.path.exists() { self.lock() } else { Ok(()) }
+    }
+
+    pub fn is_ceded(&self) -> bool {
+        matches!(*self.lock.lock(), Lock::Elsewhere)
     }
 
     fn state_path(&self) -> PathBuf {
@@ -105,6 +130,9 @@ impl Disk for Folder {
     }
 
     fn stage(&self, kept: &Kept, components: &Components) -> anyhow::Result<Commit> {
+        if self.is_ceded() {
+            return Ok(Box::new(|| Ok(())));
+        }
         self.lock()?;
         let cannot_write = |path: &Path| format!("cannot write {}", path.display());
         let (folder, path) = (self.path.clone(), self.state_path());

@@ -74,7 +74,7 @@ impl From<Record> for record::Record {
                     over = entry.over;
                 }
                 let id = Id { revision: 0, writer: entry.stamp };
-                record.seen.insert(id.writer, id.revision);
+                record.seen.add(id);
                 record.pushes.push(Push {
                     id,
                     place: Place { instead_of: over.clone().filter(|_| place.filter.is_some()), ..place.clone() },
@@ -89,7 +89,9 @@ impl From<Record> for record::Record {
             }
         }
         record.pushes.sort_by_key(|push| push.id);
-        record.seen.extend((revision.number > 0).then_some((1, revision.number)));
+        if revision.number > 0 {
+            record.seen.add(Id { revision: revision.number, writer: 1 });
+        }
         record
     }
 }

@@ -6,7 +6,7 @@ use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::routing::{Rule, Table};
 use pointsman_protocol::text::clip;
 
-use super::{Store, StoreError, editor};
+use super::{ONLY_THIS_REPLICA, Store, StoreError, editor};
 use crate::control::changes::{Fingerprints, configured_for};
 use crate::control::reconcile::Inputs;
 use crate::control::record::{Place, Writer};
@@ -67,9 +67,8 @@ impl Store {
 
         let is_alone = self.storage.server.is_none();
         if is_alone && self.router.cluster().is_shared() {
-            let notice = "this changes only this replica; give them all --share-policy to change them together";
-            tracing::warn!("{notice}");
-            notices.push(notice.into());
+            tracing::warn!("{ONLY_THIS_REPLICA}");
+            notices.push(ONLY_THIS_REPLICA.into());
         }
         if is_alone && self.storage.disk.is_none() {
             notices.push("a restart will undo this, since the gateway keeps no state".into());

@@ -35,6 +35,11 @@ impl Sharing {
     pub fn new(is_alone: bool) -> Self {
         Self { alone_since: is_alone.then_some(1), ..Self::default() }
     }
+
+    /// Whether the server answered the last time that it was asked.
+    pub fn is_reachable(&self) -> bool {
+        self.reached_since.is_some()
+    }
 }
 
 /// How this replica stands.
@@ -44,8 +49,9 @@ pub struct Status {
     /// The last that it ran whole.
     revision: u64,
     /// The latest that it knows of, and why it cannot run all of that.
-    known_revision: u64,
+    pub known_revision: u64,
     pub refusal: Option<String>,
+    pub fleet_revision: u64,
     configured: Fingerprints,
     /// The other replicas' configurations, as last heard. None until they have been.
     pub others: Option<Vec<Fingerprints>>,
@@ -66,6 +72,7 @@ impl Status {
             revision: 0,
             known_revision: 0,
             refusal: None,
+            fleet_revision: 0,
             configured,
             others: is_alone.then(Vec::new),
             overrides: Vec::new(),
@@ -97,6 +104,9 @@ pub struct Replica {
     /// A later revision that it cannot run.
     pub refused: Option<u64>,
     pub reason: Option<String>,
+    /// It goes up with each drain or other change to the fleet.
+    #[serde(default)]
+    pub fleet_revision: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -137,6 +147,7 @@ impl Store {
             revision: status.revision,
             refused: status.refusal.as_ref().map(|_| status.known_revision),
             reason: status.refusal.clone(),
+            fleet_revision: status.fleet_revision,
         };
         let (id, own) = (status.id.clone(), Heartbeat { replica, configured: status.configured.clone() });
         drop(status);
@@ -177,23 +188,27 @@ impl Store {
         server.swap(head.tag.as_deref(), &inputs.record, &inputs.components)
     }
 
-    pub(super) fn sync(&self) {
-        let Some(server) = self.storage.server.as_deref() else { return };
+    /// Says whether the server has all that this replica has.
+    pub(super) fn sync(&self) -> bool {
+        let Some(server) = self.storage.server.as_deref() else { return true };
         let head = self.head(server);
         let state = &mut *self.state.lock();
-        let revision = self.revision();
+        let revisions = |state: &State| (self.revision(), state.inputs.record.fleet.revision());
+        let before = revisions(state);
         let synced = head.and_then(|head| {
-            // A replica that fails to write is in step all the same, and takes part in what the server has.
-            if self.merge(state, &head)? && self.share(&head, &state.inputs).is_ok_and(|has_written| has_written) {
-                tracing::info!(
-                    revision = state.inputs.record.revision(),
-                    "the server has what it lacked of this replica's rules"
-                );
+            if !self.merge(state, &head)? {
+                return Ok(state.sharing.alone_since.is_none());
             }
-            Ok(())
+            // A replica that fails to write is in step all the same, and takes part in what the server has.
+            let has_written = self.share(&head, &state.inputs).is_ok_and(|has_written| has_written);
+            if has_written {
+                tracing::debug!(revision = state.inputs.record.revision(), "the server has what it lacked");
+            }
+            Ok(has_written)
         });
+        let has_all = matches!(synced, Ok(true));
         let is_ready = match synced {
-            Ok(()) => state.sharing.has_caught_up && self.check().is_ok(),
+            Ok(_) => state.sharing.has_caught_up && self.check().is_ok(),
             Err(cause) => {
                 self.warn_of_failure(state, "the shared policy cannot be read", &cause);
                 state.sharing.reached_since = None;
@@ -204,9 +219,10 @@ impl Store {
             }
         };
         self.status.lock().is_ready |= is_ready;
-        if self.revision() != revision {
+        if revisions(state) != before {
             _ = self.beat(server);
         }
+        has_all
     }
 
     /// Takes in the server's record, and says whether the server lacks anything.

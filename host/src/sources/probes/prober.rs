@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use pointsman_core::cluster::{Cluster, Symptom};
 use pointsman_core::fleet::{BaseUrl, Health, MAX_RANKS, Worker};
 use pointsman_core::types::Millis;
+use pointsman_protocol::engines::weights::reported_version;
 use pointsman_protocol::engines::{Condition, Conditions};
 use pointsman_protocol::text::clip;
 use serde_json::Value;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::ranks;
 use crate::net::{Answer, EngineClient, Failure, raise_open_file_limit};
@@ -28,6 +29,10 @@ const LEAST_TOKEN_WAIT: Duration = Duration::from_secs(1);
 const RECOUNT: Millis = Millis(60_000.0);
 /// A new engine whose ranks cannot be read just now is probed so many times before it serves as one worker.
 const TRIES_FOR_RANKS: u32 = 3;
+
+/// An engine that is exiting closes its port, or fails its health check, within this time of aborting its requests.
+const DOUBT: Duration = Duration::from_secs(1);
+const DOUBT_POLL: Duration = Duration::from_millis(25);
 
 /// How long a request for an unknown model waits for the engines' lists.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
@@ -59,6 +64,7 @@ struct Memory {
     absent_routes: Vec<&'static str>,
     is_described: bool,
     listed: Option<Instant>,
+    doubted_until: Option<Instant>,
 }
 
 pub struct Prober {
@@ -103,7 +109,37 @@ impl Prober {
 
     pub(super) fn is_well(&self, worker: &Worker) -> bool {
         let state = worker.engine.state();
-        state.health == Health::Up { failures: 0 } && !state.models.is_empty() && state.conditions.is_empty()
+        let is_serving = state.conditions.is_empty() && state.pause.is_none() && !state.is_stale;
+        state.health == Health::Up { failures: 0 } && !state.models.is_empty() && is_serving
+    }
+
+    /// Has it probed as often as can be, for a moment.
+    pub fn doubt(&self, worker: &Worker) {
+        self.remember(worker, |memory| memory.doubted_until = Some(Instant::now() + DOUBT));
+    }
+
+    pub(super) fn is_doubted(&self, worker: &Worker) -> bool {
+        let memory = self.memory.lock();
+        memory
+            .get(&worker.engine.base)
+            .and_then(|memory| memory.doubted_until)
+            .is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Whether an engine that has just aborted a request has done so to exit, and not because it was asked to.
+    pub async fn is_exiting(self: Arc<Self>, worker: Arc<Worker>) -> bool {
+        let state = worker.engine.state();
+        let was_asked = state.is_excused() || state.aborted_at.is_some_and(|at| self.cluster.now() - at < DOUBT.into());
+        if was_asked {
+            return false;
+        }
+        self.doubt(&worker);
+        let fails = async {
+            while worker.engine.state().health == (Health::Up { failures: 0 }) {
+                sleep(DOUBT_POLL).await;
+            }
+        };
+        timeout(DOUBT, fails).await.is_ok()
     }
 
     /// Probes now, and records the result. The error says why the worker cannot be used.
@@ -130,6 +166,7 @@ impl Prober {
         // Likewise, so that the first request already goes to a rank that can serve it.
         self.learn_ranks(worker).await?;
         self.learn_conditions(worker).await;
+        self.learn_weight_version(worker).await;
         if check != Check::Unanswered {
             self.learn_description(worker).await;
         }
@@ -140,8 +177,10 @@ impl Prober {
     /// Reads what a control request may have changed.
     pub async fn look_again(&self, worker: &Worker) {
         let _turn = self.turns.acquire().await;
-        _ = timeout(REFRESH_PATIENCE, async { tokio::join!(self.list_models(worker), self.learn_conditions(worker)) })
-            .await;
+        let look = async {
+            tokio::join!(self.list_models(worker), self.learn_conditions(worker), self.learn_weight_version(worker))
+        };
+        _ = timeout(REFRESH_PATIENCE, look).await;
     }
 
     async fn check(&self, worker: &Worker) -> Result<Check, (Option<Symptom>, String)> {
@@ -211,6 +250,7 @@ impl Prober {
         let (absent, unanswered) = self.remember(worker, |it| (it.absent_routes.clone(), it.unanswered_checks));
         let is_busy = unanswered >= self.settings.busy_threshold.max(1);
         let mut conditions = Conditions::from_iter(is_busy.then_some((None, Condition::Busy)));
+        let (pause, mut is_told) = (worker.engine.state().pause, false);
         for (route, read) in worker.engine.dialect().conditions.iter().filter(|(route, _)| !absent.contains(route)) {
             let Ok(answer) = self.get(worker, route).await else { return };
             let Some(told) = read(answer.status.as_u16(), &answer.body) else {
@@ -219,11 +259,29 @@ impl Prober {
                 });
                 continue;
             };
+            is_told = true;
             for (rank, condition) in told {
                 conditions.entry(rank).and_modify(|known| *known = condition.max(*known)).or_insert(condition);
             }
         }
-        self.cluster.engine_reported(&worker.engine, conditions);
+        self.cluster.engine_reported(&worker.engine, conditions, pause.filter(|_| is_told).map(|pause| pause.id));
+    }
+
+    async fn learn_weight_version(&self, worker: &Worker) {
+        let route = worker.engine.dialect().weight_version_route;
+        let Some(route) = route.filter(|route| self.remember(worker, |memory| !memory.absent_routes.contains(route)))
+        else {
+            return;
+        };
+        match self.get(worker, route).await {
+            Ok(answer) if answer.status.is_success() => {
+                self.cluster.engine_has_version(&worker.engine, reported_version(answer.body.into()).map(Arc::from));
+            }
+            Ok(answer) if answer.status.is_client_error() => {
+                self.remember(worker, |memory| memory.absent_routes.push(route));
+            }
+            _ => {}
+        }
     }
 
     /// An engine that does not tell stays as it is. As one worker, it balances its ranks by itself.

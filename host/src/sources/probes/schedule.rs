@@ -32,8 +32,12 @@ pub async fn run(prober: Arc<Prober>, tasks: Tasks) {
         prober.cluster().review_health();
         if version.replace(fleet.version()) != version {
             let mut earlier = std::mem::take(&mut schedules);
-            for worker in fleet.engines() {
+            // The requests of a removed worker still need to know whether it lives.
+            for worker in fleet.engines().into_iter().chain(fleet.leaving()) {
                 let key = Arc::as_ptr(&worker.engine).addr();
+                if schedules.contains_key(&key) {
+                    continue;
+                }
                 let fresh = Schedule { worker: worker.clone(), last: None, stretch: 1.0, reminded: None };
                 schedules.insert(key, earlier.remove(&key).map_or(fresh, |known| Schedule { worker, ..known }));
             }
@@ -47,7 +51,9 @@ pub async fn run(prober: Arc<Prober>, tasks: Tasks) {
 impl Schedule {
     fn launch_if_due(&mut self, prober: &Arc<Prober>, tasks: &Tasks) {
         let (settings, is_well) = (prober.settings(), prober.is_well(&self.worker));
-        let interval = if is_well {
+        let interval = if prober.is_doubted(&self.worker) {
+            Duration::ZERO
+        } else if is_well {
             settings.interval.mul_f64(self.stretch)
         } else {
             settings.recheck_interval.min(settings.interval)

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use pointsman_protocol::engines::{self, Condition, Conditions, Control, Description};
+use pointsman_protocol::engines::{self, Condition, Conditions, Description};
 use serde_json::Value;
 
 use super::stalls::Wait;
 use super::state::Cluster;
-use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, Model, Worker};
+use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, MarkId, Model, Worker};
 
 /// How an engine failed to show that it is well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,11 @@ impl Cluster {
             state.health = state.health.after(false, self.settings.health);
             state.is_silent = symptom == Symptom::Silent && matches!(state.health, Health::Down { .. });
             if symptom == Symptom::Gone {
-                (state.may_have_restarted, state.was_told_to_pause, state.description) = (true, false, None);
+                state.may_have_restarted = true;
+                state.description = None;
+                state.reported_version = None;
+                state.end_pause();
+                state.lose_update();
             }
         });
         let went_down = before.health.is_up() && !after.health.is_up();
@@ -58,6 +62,7 @@ impl Cluster {
         let mut models = Model::from_cards(cards);
         let Some(first) = models.first() else { return false };
         let dialect = engines::owned_by(first.card["owned_by"].as_str().unwrap_or_default());
+        let version = self.fleet().version();
         self.fleet().update(engine, |state| {
             if dialect.renames_model {
                 let launched_as = state.description.as_ref().and_then(|it| it.launch_name.as_deref()).map(Arc::from);
@@ -69,6 +74,9 @@ impl Cluster {
             }
             (state.models, state.dialect, state.may_have_restarted) = (models.into(), dialect, false);
         });
+        if self.fleet().version() != version {
+            self.wake_holders();
+        }
         true
     }
 
@@ -79,8 +87,17 @@ impl Cluster {
         self.fleet().update(engine, |state| state.description = Some(Arc::new(description)));
     }
 
-    pub fn engine_reported(&self, engine: &Engine, conditions: Conditions) {
-        let (before, after) = self.fleet().update(engine, |state| state.conditions = conditions);
+    /// `during` is the pause that the engine was in when it was asked, if its answers can show one.
+    pub fn engine_reported(&self, engine: &Engine, conditions: Conditions, during: Option<MarkId>) {
+        let (before, after) = self.fleet().update(engine, |state| {
+            let is_stopped = matches!(conditions.get(&None), Some(Condition::Paused | Condition::Asleep));
+            state.conditions = conditions;
+            match state.pause.as_mut().filter(|pause| Some(pause.id) == during) {
+                Some(pause) if is_stopped => pause.is_confirmed = true,
+                Some(pause) if pause.is_confirmed || pause.is_inherited => state.end_pause(),
+                _ => {}
+            }
+        });
         if before.conditions == after.conditions {
             return;
         }
@@ -91,13 +108,21 @@ impl Cluster {
         self.reported();
     }
 
-    /// The engine has accepted a control request that came through this gateway.
-    pub fn engine_obeyed(&self, worker: &Worker, control: Control) {
-        if let Some(pauses) = control.pauses {
-            self.fleet().update(&worker.engine, |state| state.was_told_to_pause = pauses);
-        }
-        if control.empties_cache {
-            self.flushed(worker);
+    /// So the aborts in its replies do not mean that it is exiting.
+    pub fn sending_abort(&self, engine: &Engine) {
+        self.fleet().update(engine, |state| state.aborted_at = Some(self.now()));
+    }
+
+    /// None while it has not been given one.
+    pub fn engine_has_version(&self, engine: &Engine, version: Option<Arc<str>>) {
+        let (before, after) = self.fleet().update(engine, |state| {
+            if state.reported_version.is_some() && version.is_none() {
+                state.lose_update();
+            }
+            state.reported_version = version;
+        });
+        if before.reported_version != after.reported_version {
+            self.reported();
         }
     }
 
@@ -118,7 +143,7 @@ impl Cluster {
                 }
                 wanted.insert(name);
             }
-            old.iter().filter(|worker| !wanted.contains(&*worker.name)).for_each(|worker| fleet.remove(worker));
+            old.iter().filter(|worker| !wanted.contains(&*worker.name)).for_each(|worker| self.remove_worker(worker));
             fleet.update(engine, |state| state.ranks = Some(size));
             tracing::info!(worker = %engine.base, ranks = size, "the engine has told its data-parallel ranks");
             Ok(())
@@ -152,6 +177,13 @@ impl Cluster {
 
     pub(crate) fn client_was_served(&self, wait: &Wait<'_>) {
         wait.worker.note_progress();
+        if wait.worker.engine.is_paused() {
+            self.fleet().update(&wait.worker.engine, |state| {
+                if state.pause.is_some_and(|pause| wait.sent > pause.since) {
+                    state.end_pause();
+                }
+            });
+        }
         self.stalls.served(self.fleet(), wait).iter().for_each(|worker| self.stalled(worker));
     }
 
@@ -160,8 +192,12 @@ impl Cluster {
         self.move_breaker(worker, open, "the worker takes requests and makes no token");
     }
 
-    /// Puts workers whose breakers have been open long enough back on trial. Due several times a second.
+    /// Puts workers whose breakers have been open long enough back on trial, and lets go of removed ones that have
+    /// finished. Due several times a second.
     pub fn review_health(&self) {
+        for worker in self.fleet().leaving().iter().filter(|worker| !self.has_requests(worker)) {
+            self.fleet().set_leaving(worker, false);
+        }
         let now = self.now();
         self.stalls.expire(self.fleet(), now);
         self.open_breakers.lock().retain(|worker| {

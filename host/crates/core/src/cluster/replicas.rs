@@ -5,11 +5,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::state::Cluster;
-use crate::cluster::accounting::Accounting;
 use crate::cluster::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
 use crate::counters::Feed;
 use crate::request::turn::Ending;
-use crate::types::{BySlot, Millis, Signal, Time, Tokens};
+use crate::types::{BySlot, Millis, Signal, Time};
 
 /// Every load is told again this often, which also shows that the replica lives.
 const HEARTBEAT: Millis = Millis(1000.0);
@@ -20,7 +19,8 @@ pub struct Replicas {
     id: u64,
     cluster: Arc<Cluster>,
     outbox: Arc<Outbox>,
-    counted: Feed,
+    /// None if it only listens.
+    counted: Option<Feed>,
     /// Locked before the accounting.
     peers: Mutex<PeerState>,
 }
@@ -45,7 +45,12 @@ impl Replicas {
         cluster.tenants.share(id, outbox.signal.clone(), cluster.now());
         cluster.counters.set_run(id);
         let counted = cluster.counters.feed(outbox.signal.clone(), false);
-        Self { id, outbox, counted, cluster, peers: Mutex::default() }
+        Self { id, outbox, counted: Some(counted), cluster, peers: Mutex::default() }
+    }
+
+    /// For a gateway that hears another one's last requests, and tells it nothing.
+    pub fn listening(cluster: Arc<Cluster>) -> Self {
+        Self { id: 0, outbox: Arc::default(), counted: None, cluster, peers: Mutex::default() }
     }
 
     /// Woken when there may be something to tell.
@@ -92,7 +97,8 @@ impl Replicas {
         let (tenants, claims) = self.cluster.tenants.news(is_whole);
         message.extend(tenants.into_iter().flat_map(|(id, state)| PeerEvent::Tenant(id, state).encode()));
         message.extend(claims.into_iter().flat_map(|last| PeerEvent::Claims(last).encode()));
-        message.extend(self.counted.take(MAX_SLICES).into_iter().flat_map(|slice| PeerEvent::Counted(slice).encode()));
+        let slices = self.counted.iter().flat_map(|counted| counted.take(MAX_SLICES));
+        message.extend(slices.flat_map(|slice| PeerEvent::Counted(slice).encode()));
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -120,7 +126,7 @@ impl Replicas {
             if let PeerEvent::Placed { uncached: uncached @ 1.., .. } = event {
                 peers.contention.heard(f64::from(*uncached), age, quiet);
             }
-            self.enter(message.replica, event, now - age, now);
+            self.cluster.enter(message.replica, event, now - age, now);
         }
         if age < Self::SILENCE {
             let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
@@ -136,46 +142,6 @@ impl Replicas {
         }
         self.cluster.wake_holders();
         Ok(())
-    }
-
-    fn enter(&self, replica: u64, event: &PeerEvent<'_>, sent: Time, now: Time) {
-        let cluster = &self.cluster;
-        let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
-            if let Some(worker) = cluster.fleet().by_id(*id) {
-                change(&mut cluster.accounting.lock(), worker.slot());
-            }
-        };
-        match event {
-            PeerEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
-                accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
-            }),
-            PeerEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
-                accounting.index.retract_tail(hashes, slot, *kept as usize);
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
-            }),
-            PeerEvent::SessionFinished(session) => cluster.accounting.lock().finish_session(*session),
-            PeerEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
-                accounting.begin_turn((Some(replica), *ticket), turn, slot, sent);
-            }),
-            PeerEvent::TurnEnded { ticket, ending } => {
-                cluster.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
-            }
-            PeerEvent::Counted(slice) => cluster.counters.merge(*slice),
-            PeerEvent::Stored(entry) => cluster.stored.put(*entry),
-            PeerEvent::StoredWanted(name) if now - sent < Self::SILENCE => cluster.answer_replicas(*name),
-            PeerEvent::Stays { session, time } => {
-                cluster.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
-            }
-            PeerEvent::Lends { session, time } => {
-                cluster.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
-            }
-            PeerEvent::PlaceKept { fingerprint, waited } => cluster.places.keep(*fingerprint, sent - *waited, sent),
-            PeerEvent::Tenant(..) | PeerEvent::Claims(_) | PeerEvent::StoredWanted(_) => {}
-            PeerEvent::Flushed { worker } => {
-                cluster.fleet().by_id(*worker).iter().for_each(|worker| cluster.forget_cache(&worker.engine));
-            }
-        }
     }
 
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.

@@ -16,13 +16,13 @@ use crate::cluster::peers::{Outbox, PeerEvent};
 use crate::cluster::settings::Settings;
 use crate::cluster::stored_table::StoredTable;
 use crate::counters::{Counters, RuleMetrics};
-use crate::fleet::{Aliases, Fleet, FleetFull, Gauges, Worker, WorkerSpec};
+use crate::fleet::{Aliases, Fleet, FleetFull, Gauges, Marks, Worker, WorkerSpec};
 use crate::request::tenant_loads::TenantLoads;
 use crate::request::tenants::{Caller, Tenant};
 use crate::request::turn::{Holder, Turn};
 use crate::request::{Request, RequestParts};
 use crate::types::{Clock, Signal, Time};
-use crate::waiting::{HoldLimits, Places, Shares};
+use crate::waiting::{Abort, Abortable, HoldLimits, Places, Shares};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
@@ -37,6 +37,7 @@ pub struct Cluster {
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
     pub stored: StoredTable,
+    pub abortable: Abortable,
     /// Some engine has reported its KV capacity.
     pub(crate) knows_capacity: AtomicBool,
     pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
@@ -58,7 +59,7 @@ impl Cluster {
             tenants: Arc::default(),
             counters: Counters::new(clock.clone()),
             rule_metrics: RuleMetrics::default(),
-            fleet: Fleet::default(),
+            fleet: Fleet::new(clock.clone()),
             aliases: ArcSwap::default(),
             gauges: Arc::new(Gauges::new(settings.engine_metrics.iter().map(|(name, _)| name.clone()).collect())),
             clock,
@@ -66,6 +67,7 @@ impl Cluster {
             events: EventIndex::default(),
             stalls: Stalls::default(),
             stored: StoredTable::new(settings.max_sessions),
+            abortable: Abortable::default(),
             knows_capacity: AtomicBool::new(false),
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),
@@ -113,7 +115,35 @@ impl Cluster {
         self.update_capacity(&worker, |_| {});
         let Accounting { rates, loads, .. } = &mut *self.accounting.lock();
         rates.set_weight(worker.slot(), worker.spec.weight, loads);
+        self.wake_holders();
         Ok(worker)
+    }
+
+    /// Its requests run on to their end, and until then it is among [`Fleet::leaving`].
+    pub fn remove_worker(&self, worker: &Arc<Worker>) {
+        self.fleet.remove(worker);
+        if self.has_requests(worker) {
+            self.fleet.set_leaving(worker, true);
+        }
+    }
+
+    pub(super) fn has_requests(&self, worker: &Worker) -> bool {
+        self.accounting.lock().loads.all()[worker.slot()].in_flight > 0
+    }
+
+    /// Says whether they are new.
+    pub fn set_marks(&self, marks: Marks) -> bool {
+        let are_new = self.fleet.set_marks(marks);
+        if are_new {
+            self.reported();
+        }
+        are_new
+    }
+
+    /// Ends the held requests that it is for, on every replica.
+    pub fn abort_held(&self, abort: Abort) {
+        self.abortable.abort(&abort);
+        self.tell_peers(|| PeerEvent::Aborted(abort));
     }
 
     /// For a made-up fleet: changes a worker's load as if requests from elsewhere were on it.

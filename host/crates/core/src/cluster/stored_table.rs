@@ -57,16 +57,14 @@ impl StoredTable {
         self.journal.get_or_init(|| Box::new(journal));
     }
 
-    /// All such entries, the least recently used first.
+    /// The least recently used first.
+    pub(crate) fn all(&self) -> Vec<StoredEntry> {
+        self.entries.lock().by_name.iter().rev().map(|(_, entry)| *entry).collect()
+    }
+
+    /// Those of them that must outlast a restart.
     pub fn lasting(&self) -> Vec<StoredEntry> {
-        self.entries
-            .lock()
-            .by_name
-            .iter()
-            .rev()
-            .map(|(_, entry)| *entry)
-            .filter(|entry| entry.must_outlast_restart)
-            .collect()
+        self.all().into_iter().filter(|entry| entry.must_outlast_restart).collect()
     }
 }
 

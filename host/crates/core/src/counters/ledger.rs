@@ -36,6 +36,14 @@ impl Spent {
             is_estimated: usage.prompt.is_none() || (reported.is_none() && delivered > 0.0),
         }
     }
+
+    /// As for an unbroken stream. The prompt of the `rest` has this output in it, which is not paid for twice.
+    pub(crate) fn continued_by(self, rest: Self) -> Self {
+        let is_told_now = self.is_estimated && !rest.is_estimated;
+        let prompt = if is_told_now { (rest.prompt - self.output).max(0.0) } else { self.prompt };
+        let cached = self.cached.or(rest.cached).map(|cached| cached.min(prompt));
+        Self { prompt, cached, output: self.output + rest.output, is_estimated: rest.is_estimated }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -24,11 +24,13 @@ pub struct Alias {
     pub split: Vec<(Arc<str>, f64)>,
     pub fallback: Vec<Arc<str>>,
     pub fallback_after: Millis,
+    /// How long its requests wait for a worker, if the operator has said so. Then it may well have none.
+    pub wait: Option<Millis>,
 }
 
 impl Alias {
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), split: Vec::new(), fallback: Vec::new(), fallback_after: FALLBACK_AFTER }
+        Self { name: name.into(), split: Vec::new(), fallback: Vec::new(), fallback_after: FALLBACK_AFTER, wait: None }
     }
 
     pub fn is_pattern(&self) -> bool {
@@ -99,8 +101,13 @@ impl Aliases {
         self.exact.values().chain(&self.patterns)
     }
 
+    /// The entry with that very name, which may be a pattern.
+    pub fn named(&self, name: &str) -> Option<&Alias> {
+        self.exact.get(name).or_else(|| self.patterns.iter().find(|alias| *alias.name == *name))
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.exact.contains_key(name) || self.patterns.iter().any(|alias| *alias.name == *name)
+        self.named(name).is_some()
     }
 
     /// A pattern never hides a model that `is_served` under that very name, though it can give it a fallback.

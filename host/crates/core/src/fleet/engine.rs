@@ -1,13 +1,14 @@
 //! One server. Each of its data-parallel ranks is a worker.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use pointsman_protocol::engines::{self, Condition, Conditions, Conversion, Description, Dialect, Features};
 
 use super::address::BaseUrl;
 use super::health::Health;
+use super::marks::{MarkId, Pause, WeightMark};
 use super::model::Model;
 use crate::types::Time;
 
@@ -18,10 +19,18 @@ pub struct EngineState {
     pub is_silent: bool,
     /// What its probes show, and what it reports of itself.
     pub conditions: Conditions,
-    /// It has accepted a pause that came through this gateway, and nothing has shown that it has gone on.
-    pub was_told_to_pause: bool,
+    pub pause: Option<Pause>,
+    pub update: Option<WeightMark>,
+    /// The marks that no longer hold for it.
+    pub ended_pause: Option<MarkId>,
+    pub lost_update: Option<MarkId>,
+    pub reported_version: Option<Arc<str>>,
+    /// It lacks the weights that its model should have.
+    pub is_stale: bool,
     /// Control requests that it is working on, which may keep it from answering anything else.
     pub control_calls: u32,
+    /// When this gateway last sent it an abort.
+    pub aborted_at: Option<Time>,
     /// Kept while the engine is down, so that its models stay known.
     pub models: Arc<[Model]>,
     /// It may have restarted since it listed them, and so have lost the names that it had before.
@@ -40,12 +49,17 @@ pub struct EngineState {
 impl EngineState {
     pub fn condition(&self, rank: Option<u32>) -> Condition {
         let of = |rank| self.conditions.get(&rank).copied().unwrap_or_default();
-        of(None).max(of(rank))
+        let marked = match self.pause {
+            _ if self.is_stale => Condition::Stale,
+            Some(_) => Condition::Paused,
+            None => Condition::Serving,
+        };
+        of(None).max(of(rank)).max(marked)
     }
 
     /// Whether the operator has stopped it, so that making no tokens is no fault of its own.
     pub fn is_excused(&self) -> bool {
-        self.was_told_to_pause || self.control_calls > 0
+        self.pause.is_some() || self.control_calls > 0
     }
 
     /// Its dialect, or behind a proxy that hides that, the one that its gauges have.
@@ -78,6 +92,19 @@ pub struct Engine {
     pub(super) state: Mutex<EngineState>,
     /// Follows the state, so that a decision can read it with no lock.
     pub(super) context: AtomicU64,
+    pub(super) is_paused: AtomicBool,
+}
+
+/// What a request that has had nothing from its engine for a while can make of that.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pulse {
+    Answering,
+    /// It is meant to make no tokens for now.
+    Paused,
+    /// It is down, and its probes time out. It may only be very busy.
+    Silent,
+    /// It is down, and its port is closed.
+    Closed,
 }
 
 impl Engine {
@@ -86,8 +113,14 @@ impl Engine {
             health: Health::Starting,
             is_silent: false,
             conditions: Conditions::new(),
-            was_told_to_pause: false,
+            pause: None,
+            update: None,
+            ended_pause: None,
+            lost_update: None,
+            reported_version: None,
+            is_stale: false,
             control_calls: 0,
+            aborted_at: None,
             models: Arc::default(),
             may_have_restarted: false,
             dialect: &engines::UNKNOWN,
@@ -97,7 +130,7 @@ impl Engine {
             ranks: None,
             ranks_asked: None,
         };
-        Self { base, context: state.context().into(), state: Mutex::new(state) }
+        Self { base, context: state.context().into(), is_paused: false.into(), state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> EngineState {
@@ -106,6 +139,28 @@ impl Engine {
 
     pub fn is_up(&self) -> bool {
         self.state.lock().health.is_up()
+    }
+
+    /// By a gateway.
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.load(Ordering::Relaxed)
+    }
+
+    /// Whether a gateway has paused it, and will see when that ends.
+    pub(crate) fn is_seen_paused(&self) -> bool {
+        self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.is_confirmed)
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        let state = self.state.lock();
+        // SGLang reports a pause in the same way as a hang.
+        let says_so = state.conditions.get(&None) == Some(&Condition::Paused) && !state.dialect.health_waits_for_token;
+        match state.health {
+            Health::Down { .. } if state.is_silent => Pulse::Silent,
+            Health::Down { .. } if state.may_have_restarted => Pulse::Closed,
+            _ if state.is_excused() || says_so => Pulse::Paused,
+            _ => Pulse::Answering,
+        }
     }
 
     pub fn dialect(&self) -> &'static Dialect {

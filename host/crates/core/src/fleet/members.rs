@@ -14,14 +14,19 @@ use super::address::BaseUrl;
 use super::census::{FleetFull, MAX_WORKERS};
 use super::engine::{Engine, EngineState};
 use super::health::Breaker;
+use super::marks::Marks;
 use super::model::Model;
+use super::names::ServedModel;
 use super::snapshot::FleetSnapshot;
 use super::spec::WorkerSpec;
 use super::worker::{Worker, WorkerState};
-use crate::types::Slot;
+use crate::types::{Clock, Slot};
 
-#[derive(Default)]
+/// Of those that have lost their workers. Past it, the one that did so first is forgotten.
+pub const MAX_KNOWN_MODELS: usize = 1024;
+
 pub struct Fleet {
+    clock: Clock,
     changing: ReentrantMutex<()>,
     members: Mutex<Members>,
     snapshot: ArcSwap<FleetSnapshot>,
@@ -37,15 +42,21 @@ struct Members {
     arrival_by_id: HashMap<u64, u64>,
     /// With the arrivals of its workers. An engine that leaves and comes back must answer before it gets requests.
     engines: HashMap<BaseUrl, (Arc<Engine>, BTreeSet<u64>)>,
-    /// Of workers that have left. One that comes back while its requests drain finds its load again.
-    draining: HashMap<Arc<str>, Weak<WorkerState>>,
+    /// Of workers that have left. One that comes back while its requests run finds its load again.
+    former: HashMap<Arc<str>, Weak<WorkerState>>,
+    /// Those of them that have requests in flight.
+    leaving: BTreeMap<Arc<str>, Arc<Worker>>,
+    marks: Marks,
+    /// The models that have lost their last worker, until the marks have them.
+    lost_models: Vec<ServedModel>,
     free_slots: Arc<Mutex<Vec<Slot>>>,
     slots: u32,
 }
 
 impl Members {
     fn state_for(&mut self, name: &str) -> Arc<WorkerState> {
-        self.draining.remove(name).and_then(|state| state.upgrade()).unwrap_or_else(|| {
+        self.leaving.remove(name);
+        self.former.remove(name).and_then(|state| state.upgrade()).unwrap_or_else(|| {
             let slot = self.free_slots.lock().pop().unwrap_or(Slot(self.slots));
             self.slots = self.slots.max(slot.0 + 1);
             Arc::new(WorkerState::new(slot, self.free_slots.clone()))
@@ -66,15 +77,88 @@ fn id_of(name: &str) -> u64 {
 }
 
 impl Fleet {
+    pub(crate) fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            changing: ReentrantMutex::default(),
+            members: Mutex::default(),
+            snapshot: ArcSwap::default(),
+            is_stale: false.into(),
+            version: 0.into(),
+        }
+    }
+
     pub fn snapshot(&self) -> Arc<FleetSnapshot> {
         if self.is_stale.load(Ordering::Acquire) {
-            let members = self.members.lock();
+            let members = &mut *self.members.lock();
             if self.is_stale.load(Ordering::Acquire) {
-                self.snapshot.store(Arc::new(FleetSnapshot::new(members.workers.values().cloned().collect())));
+                self.snapshot.store(Arc::new(self.rebuild(members)));
                 self.is_stale.store(false, Ordering::Release);
             }
         }
         self.snapshot.load_full()
+    }
+
+    fn rebuild(&self, members: &mut Members) -> FleetSnapshot {
+        let workers: Vec<_> = members.workers.values().cloned().collect();
+        members.marks.apply(&workers, self.clock.now());
+        let mut snapshot = FleetSnapshot::new(workers);
+        let Members { marks, lost_models, .. } = members;
+        for lost in self.snapshot.load().models_lost_in(&snapshot) {
+            if !marks.known_models.contains(lost) && !lost_models.contains(lost) {
+                lost_models.push(lost.clone());
+            }
+        }
+        lost_models.drain(..lost_models.len().saturating_sub(MAX_KNOWN_MODELS));
+        snapshot.remember(lost_models.iter().rev().chain(&marks.known_models));
+        snapshot
+    }
+
+    /// Says whether they are new.
+    pub(crate) fn set_marks(&self, marks: Marks) -> bool {
+        let mut members = self.members.lock();
+        if members.marks == marks {
+            return false;
+        }
+        members.lost_models.retain(|model| !marks.known_models.contains(model));
+        members.marks = marks;
+        self.changed(&members);
+        drop(members);
+        self.snapshot();
+        true
+    }
+
+    /// Workers take their marks when the snapshot is built. So call this before reading a mark without a snapshot.
+    pub fn apply_marks(&self) {
+        if !self.members.lock().marks.is_for_no_worker() {
+            self.snapshot();
+        }
+    }
+
+    /// For the operator: the workers, and after them those that are leaving.
+    pub fn listed(&self) -> Vec<Arc<Worker>> {
+        [self.snapshot().workers.clone(), self.leaving()].concat()
+    }
+
+    /// The models that have lost their last worker, and are not yet among [`Marks::known_models`].
+    pub fn lost_models(&self) -> Vec<ServedModel> {
+        self.snapshot();
+        self.members.lock().lost_models.clone()
+    }
+
+    /// The workers that have been removed, and have requests in flight.
+    pub fn leaving(&self) -> Vec<Arc<Worker>> {
+        self.members.lock().leaving.values().cloned().collect()
+    }
+
+    pub(crate) fn set_leaving(&self, worker: &Arc<Worker>, is_leaving: bool) {
+        let members = &mut *self.members.lock();
+        if is_leaving {
+            members.leaving.insert(worker.name.clone(), worker.clone());
+        } else {
+            members.leaving.remove(&worker.name);
+        }
+        self.changed(members);
     }
 
     /// Changes whenever the snapshot would.
@@ -159,10 +243,10 @@ impl Fleet {
             }
         }
         // No more can be alive than there are slots, so a sweep now frees at least half.
-        if members.draining.len() > 2 * members.slots as usize {
-            members.draining.retain(|_, state| state.strong_count() > 0);
+        if members.former.len() > 2 * members.slots as usize {
+            members.former.retain(|_, state| state.strong_count() > 0);
         }
-        members.draining.insert(worker.name.clone(), Arc::downgrade(&worker.state));
+        members.former.insert(worker.name.clone(), Arc::downgrade(&worker.state));
         self.changed(members);
     }
 
@@ -190,6 +274,8 @@ impl Fleet {
             || (before.models.len() == after.models.len() && before.models.iter().zip(&*after.models).all(is_same));
         if !serves_the_same
             || before.context() != after.context()
+            || (before.pause, &before.update) != (after.pause, &after.update)
+            || before.reported_version != after.reported_version
             || before.health.is_up() != after.health.is_up()
             || (&before.conditions, before.dialect.name) != (&after.conditions, after.dialect.name)
         {

@@ -6,10 +6,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::model::Model;
 
 /// What a request is for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServedModel {
     /// Finds its workers.
     pub name: Arc<str>,
@@ -20,6 +22,7 @@ pub struct ServedModel {
     /// base model's too.
     pub known_as: Arc<[Arc<str>]>,
     /// None if the client has named it, and the operator has said nothing of that name.
+    #[serde(skip)]
     pub detour: Option<Arc<Detour>>,
 }
 
@@ -42,6 +45,11 @@ impl ServedModel {
     pub fn plain(name: &str) -> Arc<Self> {
         let name: Arc<str> = name.into();
         Arc::new(Self { id: name.clone(), adapter: None, known_as: [name.clone()].into(), name, detour: None })
+    }
+
+    /// One name of its base model.
+    pub fn base(&self) -> &Arc<str> {
+        self.known_as.last().unwrap_or(&self.id)
     }
 
     pub fn is_fallback(&self) -> bool {

@@ -68,6 +68,39 @@ struct Entry {
     takes_adapters: bool,
     /// The shortest and the longest context among its workers, if they differ.
     contexts: Option<(u64, u64)>,
+    /// How many workers of each pool list it, up or not.
+    listed_by: [usize; Pool::ALL.len()],
+}
+
+impl Entry {
+    /// False for a model that is only remembered.
+    fn is_listed(&self) -> bool {
+        self.listed_by.iter().any(|workers| *workers > 0)
+    }
+
+    fn has_worker(&self) -> bool {
+        self.tiers.iter().flatten().any(|tier| !tier.is_empty())
+    }
+
+    /// The tiers that take new requests.
+    fn open_tiers(&self, pool: Pool) -> &[Arc<Candidates>] {
+        &self.tiers[pool as usize][..Preference::Draining as usize]
+    }
+}
+
+/// An entry while the workers are gone through.
+struct Gathered {
+    model: ServedModel,
+    tiers: Tiers<Candidates>,
+    takes_adapters: bool,
+    listed_by: [usize; Pool::ALL.len()],
+    last_worker: Option<u64>,
+}
+
+impl Gathered {
+    fn new(model: ServedModel) -> Self {
+        Self { model, tiers: Tiers::default(), takes_adapters: false, listed_by: Default::default(), last_worker: None }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -85,12 +118,47 @@ pub struct FleetSnapshot {
     pub workers: Vec<Arc<Worker>>,
     models: HashMap<Arc<str>, Entry>,
     only_model: Option<Arc<str>>,
+    /// Some worker has said what it serves.
+    lists_models: bool,
 }
 
 impl FleetSnapshot {
-    /// One for each name that some worker accepts.
-    pub(crate) fn served_models(&self) -> impl Iterator<Item = &ServedModel> {
+    /// One for each name that some worker accepts, or did.
+    pub fn served_models(&self) -> impl Iterator<Item = &ServedModel> {
         self.models.values().map(|entry| &*entry.model)
+    }
+
+    /// Those that no worker lists any more.
+    pub fn remembered_models(&self) -> impl Iterator<Item = &ServedModel> {
+        self.models.values().filter(|entry| !entry.is_listed()).map(|entry| &*entry.model)
+    }
+
+    /// An adapter that goes while its base model stays has been unloaded, and is not lost.
+    pub(super) fn models_lost_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a ServedModel> {
+        let is_gone = |name: &str| !next.models.get(name).is_some_and(Entry::has_worker);
+        let served = self.models.values().filter(|entry| entry.has_worker()).map(|entry| &*entry.model);
+        served.filter(move |model| is_gone(&model.name) && (model.adapter.is_none() || is_gone(model.base())))
+    }
+
+    /// Adds those that no worker lists, as models without workers.
+    pub(super) fn remember<'a>(&mut self, models: impl Iterator<Item = &'a ServedModel>) {
+        for model in models {
+            if model.adapter.is_none() || !self.models.get(model.base()).is_some_and(Entry::is_listed) {
+                self.models.entry(model.name.clone()).or_insert_with(|| Entry {
+                    model: Arc::new(model.clone()),
+                    tiers: Tiers::default(),
+                    takes_adapters: false,
+                    contexts: None,
+                    listed_by: Default::default(),
+                });
+            }
+        }
+        if !self.lists_models {
+            let mut bases = self.served_models().filter(|model| model.adapter.is_none()).map(|model| model.id.clone());
+            let only = bases.next().filter(|first| bases.all(|other| other == *first));
+            drop(bases);
+            self.only_model = only;
+        }
     }
 
     pub(super) fn new(workers: Vec<Arc<Worker>>) -> Self {
@@ -103,14 +171,17 @@ impl FleetSnapshot {
         let mut identities = bases.map(|model| names.identity(&model.primary));
         let only_model = identities.next().filter(|first| identities.all(|other| other == *first));
 
-        let mut entries: HashMap<Arc<str>, (ServedModel, Tiers<Candidates>, bool)> = HashMap::new();
+        let mut entries: HashMap<Arc<str>, Gathered> = HashMap::new();
         for (worker, dialect, models, preference) in &known {
             let mut list = |name: &Arc<str>, model: &dyn Fn() -> ServedModel| {
-                let entry = entries.entry(name.clone()).or_insert_with(|| (model(), Tiers::default(), false));
-                entry.2 |= dialect.names_adapters_by_base;
-                let tier = preference.map(|preference| &mut entry.1[worker.spec.pool as usize][preference as usize]);
-                if let Some(tier) = tier.filter(|tier| tier.ids.last() != Some(&worker.id)) {
-                    tier.push((*worker).clone());
+                let entry = entries.entry(name.clone()).or_insert_with(|| Gathered::new(model()));
+                entry.takes_adapters |= dialect.names_adapters_by_base;
+                if entry.last_worker.replace(worker.id) != Some(worker.id) {
+                    let pool = worker.spec.pool as usize;
+                    entry.listed_by[pool] += 1;
+                    if let Some(preference) = preference {
+                        entry.tiers[pool][*preference as usize].push((*worker).clone());
+                    }
                 }
             };
             for model in models.iter() {
@@ -124,23 +195,23 @@ impl FleetSnapshot {
                 list(&default.into(), &|| ServedModel { name: default.into(), ..names.served(only) });
             }
         }
-        let finish = |(name, (model, tiers, takes_adapters)): (_, (_, Tiers<Candidates>, _))| {
+        let finish = |(name, Gathered { model, tiers, takes_adapters, listed_by, .. })| {
             let contexts =
                 || tiers.iter().flatten().flat_map(|tier| &tier.workers).map(|worker| worker.engine.context());
             let contexts = contexts().min().zip(contexts().max()).filter(|(shortest, longest)| shortest != longest);
             let tiers = tiers.map(|pool| pool.map(Arc::new));
-            (name, Entry { model: Arc::new(model), tiers, takes_adapters, contexts })
+            (name, Entry { model: Arc::new(model), tiers, takes_adapters, contexts, listed_by })
         };
-        Self { models: entries.into_iter().map(finish).collect(), only_model, workers }
+        let lists_models = !entries.is_empty();
+        Self { models: entries.into_iter().map(finish).collect(), only_model, lists_models, workers }
     }
 
     /// What a request is for, given its `model` and its `lora_path`.
     pub fn model(&self, named: Option<&str>, lora_path: Option<&str>) -> Result<Arc<ServedModel>, ModelError> {
-        if self.models.is_empty() {
-            return Err(ModelError::NoneKnown);
-        }
-        let name = named.or(self.only_model.as_deref()).ok_or(ModelError::Ambiguous)?;
-        let model = &self.models.get(name).or_else(|| self.split_at_colon(name)).ok_or(ModelError::Unknown)?.model;
+        let or_none_known = |error| if self.lists_models { error } else { ModelError::NoneKnown };
+        let name = named.or(self.only_model.as_deref()).ok_or(or_none_known(ModelError::Ambiguous))?;
+        let entry = self.models.get(name).or_else(|| self.split_at_colon(name));
+        let model = &entry.ok_or(or_none_known(ModelError::Unknown))?.model;
         let Some(adapter) = lora_path.filter(|_| model.added_adapter().is_none()) else { return Ok(model.clone()) };
         Ok(match self.models.get(&with_colon(&model.id, adapter)) {
             Some(listed) => listed.model.clone(),
@@ -179,12 +250,27 @@ impl FleetSnapshot {
 
     /// The best workers, and after them those that are each less fit to serve.
     pub fn tiers(&self, model: &ServedModel, pool: Pool, tried: &[u64]) -> impl Iterator<Item = Arc<Candidates>> {
-        self.models.get(&model.name).into_iter().flat_map(move |entry| &entry.tiers[pool as usize]).filter_map(
-            move |tier| {
-                let untried = || tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect();
-                Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
-            },
-        )
+        self.models.get(&model.name).into_iter().flat_map(move |entry| entry.open_tiers(pool)).filter_map(move |tier| {
+            let untried = || tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect();
+            Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
+        })
+    }
+
+    /// Whether the model has more than one worker in that pool, of whatever fitness.
+    pub fn has_several(&self, model: &ServedModel, pool: Pool) -> bool {
+        self.models.get(&model.name).is_some_and(|entry| entry.listed_by[pool as usize] > 1)
+    }
+
+    /// Those that take its new requests.
+    pub fn worker_count(&self, model: &str) -> usize {
+        let of_pool = |entry: &Entry, pool| entry.open_tiers(pool).iter().map(|tier| tier.len()).sum::<usize>();
+        self.models.get(model).map_or(0, |entry| Pool::ALL.into_iter().map(|pool| of_pool(entry, pool)).sum())
+    }
+
+    /// Whether that worker, though it may be draining, takes a request for something that it keeps.
+    pub fn takes_as_keeper(&self, model: &ServedModel, pool: Pool, keeper: &Worker) -> bool {
+        let has = |entry: &Entry| entry.tiers[pool as usize].iter().any(|tier| tier.ids.contains(&keeper.id));
+        self.models.get(&model.name).is_some_and(has)
     }
 
     /// The context that a request should be given, or 0 if all of the model's workers will do. If none can hold what
@@ -222,8 +308,8 @@ impl FleetSnapshot {
         self.models.get(&model.name).is_some_and(is_there)
     }
 
-    /// Whether the pool has a worker that is up and whose models are known.
+    /// Whether the pool has a worker that takes new requests, and whose models are known.
     pub fn serves(&self, pool: Pool) -> bool {
-        self.models.values().flat_map(|entry| &entry.tiers[pool as usize]).any(|tier| !tier.is_empty())
+        self.models.values().flat_map(|entry| entry.open_tiers(pool)).any(|tier| !tier.is_empty())
     }
 }

@@ -31,7 +31,8 @@ impl Pool {
 }
 
 /// How a worker comes to be a rank, or not to be one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Ranks {
     /// By its address. If that has no rank, `--dp-aware` may split it.
     AsAddressed,

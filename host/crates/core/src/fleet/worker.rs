@@ -22,10 +22,12 @@ pub(super) enum Preference {
     /// It is expected to serve the request, but not soon.
     Delayed,
     Failing,
+    /// It gets only the requests that refer to something which it keeps.
+    Draining,
 }
 
 impl Preference {
-    pub const COUNT: usize = 3;
+    pub const COUNT: usize = 4;
 }
 
 /// What outlives a change to a worker's settings, and its removal while requests still run.
@@ -37,6 +39,7 @@ pub(super) struct WorkerState {
     pub may_be_stalled: AtomicBool,
     /// By its engine's gauges.
     pub is_asleep: AtomicBool,
+    pub is_draining: AtomicBool,
     /// The most requests in flight since the engine's last report.
     peak: AtomicU32,
     progress: AtomicU64,
@@ -46,15 +49,15 @@ pub(super) struct WorkerState {
 
 impl WorkerState {
     pub fn new(slot: Slot, free_slots: Arc<Mutex<Vec<Slot>>>) -> Self {
-        let (may_be_stalled, is_asleep, peak, progress, failures) = Default::default();
         Self {
             slot,
             breaker: Mutex::new(Breaker::CLEAN),
-            may_be_stalled,
-            is_asleep,
-            peak,
-            progress,
-            failures,
+            may_be_stalled: false.into(),
+            is_asleep: false.into(),
+            is_draining: false.into(),
+            peak: 0.into(),
+            progress: 0.into(),
+            failures: 0.into(),
             free_slots,
         }
     }
@@ -99,19 +102,38 @@ impl Worker {
         self.engine.state.lock().condition(self.rank()).max(by_gauges)
     }
 
-    /// None while its engine is not up.
-    pub(super) fn preference(&self) -> Option<Preference> {
-        self.engine.is_up().then(|| match self.condition() {
-            _ if self.breaker().is_open() => Preference::Failing,
-            Condition::Asleep | Condition::Faulted => Preference::Failing,
-            Condition::Serving if !self.state.may_be_stalled.load(Relaxed) => Preference::Serving,
-            _ => Preference::Delayed,
-        })
+    pub fn is_draining(&self) -> bool {
+        self.state.is_draining.load(Relaxed)
     }
 
-    /// Being busy or paused is no fault.
+    pub fn weight_version(&self) -> Option<Arc<str>> {
+        self.engine.state.lock().weight_version()
+    }
+
+    /// None while its engine is down or stale.
+    fn fitness(&self) -> Option<Preference> {
+        match self.condition() {
+            _ if !self.engine.is_up() => None,
+            Condition::Stale => None,
+            _ if self.breaker().is_open() => Some(Preference::Failing),
+            Condition::Asleep | Condition::Faulted => Some(Preference::Failing),
+            Condition::Serving if !self.state.may_be_stalled.load(Relaxed) => Some(Preference::Serving),
+            _ => Some(Preference::Delayed),
+        }
+    }
+
+    pub(super) fn preference(&self) -> Option<Preference> {
+        self.fitness().map(|fitness| if self.is_draining() { Preference::Draining } else { fitness })
+    }
+
+    /// Being busy, paused or drained is no fault.
     pub fn is_healthy(&self) -> bool {
-        self.preference().is_some_and(|preference| preference != Preference::Failing)
+        self.fitness().is_some_and(|fitness| fitness != Preference::Failing)
+    }
+
+    /// Whether it is kept from new requests until the operator does something.
+    pub fn is_withheld(&self) -> bool {
+        self.is_draining() || self.engine.state.lock().is_stale
     }
 
     /// The worker has sent a token, or a whole reply.
@@ -129,7 +151,7 @@ impl Worker {
     }
 
     /// Changes with each such sign of life.
-    pub(crate) fn progress(&self) -> u64 {
+    pub fn progress(&self) -> u64 {
         self.state.progress.load(Relaxed)
     }
 
@@ -170,6 +192,7 @@ impl Worker {
             "url" => Some(self.engine.base.as_str().into()),
             "rank" => self.rank().map(|rank| rank.to_string().into()),
             "model" => self.base_model().map(|id| id.to_string().into()),
+            "weight_version" => self.weight_version().map(|version| version.to_string().into()),
             _ => None,
         })
     }

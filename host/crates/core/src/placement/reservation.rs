@@ -52,6 +52,8 @@ struct State {
     ledger: Option<Arc<Ledger>>,
     /// See [`Request::estimate`].
     estimate: Option<Spent>,
+    /// See [`Request::earlier`].
+    earlier: Option<Spent>,
     delivered: u32,
 }
 
@@ -86,6 +88,7 @@ impl Reservation {
             effects,
             ledger: request.ledger.get().cloned(),
             estimate: request.estimate(),
+            earlier: request.earlier,
             delivered: 0,
         };
         Self {
@@ -189,14 +192,15 @@ impl Reservation {
 
     /// A try that fails before any output costs nothing.
     fn spent(&self) -> Spent {
-        let State { outcome, estimate, delivered, .. } = &*self.state;
+        let State { outcome, estimate, earlier, delivered, .. } = &*self.state;
         let has_failed = outcome.end == End::Failed || outcome.status.is_some_and(|status| status >= 400);
         if outcome.worker_id.is_none() || (has_failed && *delivered == 0) {
-            return Spent::default();
+            return earlier.unwrap_or_default();
         }
         let prompt = estimate.map_or(0.0, |estimate| estimate.prompt);
         let spent = Spent::of(outcome.usage, prompt, *delivered, outcome.end == End::Completed);
-        Spent { is_estimated: spent.is_estimated && estimate.is_some(), ..spent }
+        let spent = Spent { is_estimated: spent.is_estimated && estimate.is_some(), ..spent };
+        earlier.map_or(spent, |earlier| earlier.continued_by(spent))
     }
 
     fn wait(&self, now: Time) -> Wait<'_> {

@@ -132,6 +132,11 @@ impl<'a> Attempts<'a> {
         }
     }
 
+    /// They are not to be tried at all.
+    pub fn avoid(&mut self, worker_ids: &[u64]) {
+        self.tried.extend(worker_ids);
+    }
+
     pub fn route_request(&self, pool: Pool) -> RouteRequest {
         let mut route = self.router.route_request(self.request.clone(), pool);
         (route.tried, route.waited, route.keeper) = (self.tried.clone(), self.waited, self.keeper.clone());

@@ -57,6 +57,8 @@ pub struct ModelChoice {
     lora_path: Option<String>,
     /// The names of the model that it should have had, and of any other side that it has gone to.
     sides: Vec<Arc<str>>,
+    /// The model that it should have had.
+    wanted: Option<Arc<ServedModel>>,
     /// Those not yet tried, in order.
     left: VecDeque<Target>,
     fallback_after: Millis,
@@ -123,6 +125,7 @@ impl ModelChoice {
             return None;
         }
         self.sides = first.known_as.to_vec();
+        self.wanted = Some(first.clone());
         // An alias grants all that it stands for, and a model's own name only that model.
         targets.retain(|target| is_granted || caller.may_use(&self.model(cluster, target)));
         self.left = targets.into();
@@ -181,6 +184,21 @@ impl ModelChoice {
         let left = std::mem::take(&mut self.left);
         let keeper = keeper.filter(|keeper| !keeper.serves(&model.name))?;
         left.iter().find(|target| keeper.serves(&target.model)).map(|target| self.model(cluster, target))
+    }
+
+    /// The model that the request would go to if all had workers. None if it has no other than the one that it names.
+    pub fn wanted(&self) -> Option<&Arc<ServedModel>> {
+        self.wanted.as_ref()
+    }
+
+    /// No other model can serve the request any more.
+    pub fn stay(&mut self) {
+        self.left.clear();
+    }
+
+    /// For a request that starts over after that wait, and keeps its age.
+    pub fn has_waited(&mut self, waited: Waited) {
+        self.waited = Waited { last_hold: None, ..waited };
     }
 
     /// How long the model may keep the request waiting, if there is a fallback to go to.

@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::context::{Context, Record};
 use super::counting;
@@ -96,6 +97,9 @@ struct Choice {
 impl Decider<'_, '_> {
     pub fn decide(&mut self, request: &mut RouteRequest, offer: &Offer) -> (Step, Option<Record>) {
         let (cluster, policy, now) = (&self.context.cluster, &self.resolved.policy, offer.now);
+        if let Some(until) = request.awaits_worker {
+            return (self.await_worker(request, until, now), None);
+        }
         let can_hold = self.hold_left(request, offer).can_hold;
         let held_since = request.held_since;
         let awaits_policy = || can_hold && policy.is_worth_waiting_for(held_since, now);
@@ -118,6 +122,10 @@ impl Decider<'_, '_> {
                 break (Step::Done(answer), None);
             }
             request.held_by = filtered.held_by.take();
+            if let Some(hold) = hold_for_pause(&filtered) {
+                break (Step::Hold(hold), None);
+            }
+            let is_paused = filtered.snapshot.candidates.workers.iter().all(|worker| worker.engine.is_paused());
             let shown = self.show(request, &filtered);
             let reached_policy = filtered.stop.is_none();
             let committed = match filtered.stop.take() {
@@ -128,7 +136,10 @@ impl Decider<'_, '_> {
                     None => self.commit(request, filtered, Evaluation::of(Err(Fault::not_running())), &mut claims),
                 },
             };
-            if let Some((step, decision)) = committed {
+            if let Some((mut step, decision)) = committed {
+                if let Step::Hold(hold) = &mut step {
+                    hold.stops_clock = is_paused;
+                }
                 let took = cluster.now() - now;
                 let locked = if decides_in_parallel(self.resolved, offer.others_held) { self.locked } else { took };
                 self.count_for_trial(decision.as_ref(), reached_policy);
@@ -144,9 +155,21 @@ impl Decider<'_, '_> {
         decided
     }
 
+    fn await_worker(&self, request: &mut RouteRequest, until: Time, now: Time) -> Step {
+        let (model, pool) = (&request.request.model, request.pool);
+        if self.context.cluster.fleet().snapshot().candidates(model, pool, &request.tried).is_some() {
+            Step::Done(Ok(request.placed(None, now)))
+        } else if now < until {
+            let line = xxh3_64_with_seed(model.name.as_bytes(), digest(&request.tried) ^ pool as u64);
+            Step::Hold(Hold::for_workers(line, until - now))
+        } else {
+            Step::Done(Err(Refusal::NoWorker(pool)))
+        }
+    }
+
     /// The same steps with a spare instance, which may only route.
     pub fn route(&mut self, request: &mut RouteRequest, instance: &mut dyn Policy) -> Option<(Placed, Record)> {
-        if request.is_dry_run {
+        if request.is_dry_run || request.awaits_worker.is_some() {
             return None;
         }
         let (cluster, mut claims) = (&self.context.cluster, Claims::new());
@@ -154,6 +177,9 @@ impl Decider<'_, '_> {
         cluster.accounting.lock().refresh(self.loads, offer.now);
         self.locked += cluster.now() - offer.now;
         while let Some(filtered) = self.filter(request, &offer, &claims) {
+            if self.cap_watcher.is_some() && hold_for_pause(&filtered).is_some() {
+                break;
+            }
             let evaluation = instance.select(&filtered.snapshot);
             if !matches!(evaluation.verdict, Ok(Verdict::Route { .. })) {
                 break;
@@ -386,7 +412,7 @@ impl Decider<'_, '_> {
                 let cause = if is_for_cache { Cause::cache(&snapshot) } else { Cause::Rule };
                 let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
                 (
-                    Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused }),
+                    Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused, stops_clock: false }),
                     hold_branch(request, "hold"),
                 )
             }
@@ -426,6 +452,18 @@ impl Decider<'_, '_> {
         self.tenant_share = Some(share);
         Some(before.in_flight > self.tenant_load.in_flight)
     }
+}
+
+/// A request that can go only to paused engines waits here. Some engines would refuse it, and one may come out of the
+/// pause without the new weights. With no room to hold it, it goes to them.
+fn hold_for_pause(filtered: &Filtered) -> Option<Hold> {
+    let Snapshot { candidates, hold, .. } = &*filtered.snapshot;
+    let waits = filtered.stop.is_none() && candidates.workers.iter().all(|worker| worker.engine.is_seen_paused());
+    (waits && hold.can_hold).then(|| Hold::for_workers(digest(&candidates.ids), Millis(f64::INFINITY)))
+}
+
+fn digest(worker_ids: &[u64]) -> u64 {
+    worker_ids.iter().fold(0, |digest, id| digest ^ id)
 }
 
 /// Whether one more hold only goes on with its wait. Only the first is recorded, and one that comes too late.

@@ -21,13 +21,15 @@ impl Decider<'_, '_> {
         let fleet = self.context.cluster.fleet().snapshot();
         let mut last: Option<Filtered> = None;
         for tier in 0.. {
-            let tiers = fleet.tiers_by_context(&route.request.model, route.pool, &route.tried, route.least_context);
-            let Some(candidates) = { tiers }.nth(tier) else { break };
+            let (model, pool) = (&route.request.model, route.pool);
             let candidates = match &route.keeper {
-                None => candidates,
-                Some(keeper) if candidates.ids.contains(&keeper.id) => Arc::new([keeper.clone()].into_iter().collect()),
-                Some(_) => continue,
+                None => fleet.tiers_by_context(model, pool, &route.tried, route.least_context).nth(tier),
+                Some(keeper) if tier > 0 || route.tried.contains(&keeper.id) => None,
+                Some(keeper) => {
+                    fleet.takes_as_keeper(model, pool, keeper).then(|| Arc::new([keeper.clone()].into_iter().collect()))
+                }
             };
+            let Some(candidates) = candidates else { break };
             let within = |subset: &Arc<Subset>| {
                 candidates.workers.iter().filter(|worker| subset.has(&worker.engine.base)).cloned().collect()
             };

@@ -24,6 +24,8 @@ pub struct Hold {
     pub tenant_cap: Option<u32>,
     /// A cache filter holds it, or has kept it from workers that might have taken it.
     pub is_excused: bool,
+    /// Its workers are paused, or it has none yet. That time does not count towards the limit on a hold.
+    pub stops_clock: bool,
 }
 
 pub enum Cause {
@@ -41,7 +43,12 @@ impl Cause {
 
 impl Hold {
     pub fn polled(number: f64) -> Self {
-        Self { number, line: None, cause: Cause::Rule, tenant_cap: None, is_excused: false }
+        Self { number, line: None, cause: Cause::Rule, tenant_cap: None, is_excused: false, stops_clock: false }
+    }
+
+    /// Until the fleet changes. The requests of one `line` wait for the same workers.
+    pub fn for_workers(line: u64, at_most: Millis) -> Self {
+        Self { line: Some(Line { id: line, at_most }), stops_clock: true, ..Self::polled(0.0) }
     }
 
     pub fn at_cap(wait: CapWait) -> Self {
@@ -91,7 +98,7 @@ impl Waiting {
         self.settle_room(cluster, hold);
         let request = &mut self.request;
         request.held_since.get_or_insert(now);
-        request.set_excused(hold.is_excused, now);
+        request.set_excused(hold.is_excused || hold.stops_clock, now);
         request.waited.last_hold = Some((request.pool, hold.number));
 
         let held = if hold.is_excused { request.held(now) } else { request.held_strictly(now) };

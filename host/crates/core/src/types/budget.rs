@@ -34,6 +34,11 @@ impl Budget {
         self.used.load(Ordering::SeqCst)
     }
 
+    /// What can be done without must leave the other half to what cannot.
+    pub fn is_half_full(&self) -> bool {
+        self.used() > self.limit / 2
+    }
+
     pub fn used_by(&self, tenant: u64) -> usize {
         self.by_tenant.lock().get(&tenant).copied().unwrap_or(0)
     }

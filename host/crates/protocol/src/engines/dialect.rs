@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::aborts::Abort;
 use super::conversion::Conversion;
 use super::features::Features;
 use super::routes::Routes;
+use crate::continuation::Habits;
 use crate::gauges::{CacheSize, LoadReport, Metric, Series};
 use crate::kv_events::EventSource;
 use crate::reply::StreamUsage;
@@ -27,6 +29,8 @@ pub enum Condition {
     Paused,
     Asleep,
     Faulted,
+    /// It has missed a weight update.
+    Stale,
 }
 
 impl Condition {
@@ -37,6 +41,7 @@ impl Condition {
             Self::Paused => "paused",
             Self::Asleep => "asleep",
             Self::Faulted => "faulted",
+            Self::Stale => "stale",
         }
     }
 }
@@ -63,19 +68,36 @@ pub struct Control {
     pub empties_cache: bool,
     /// Whether it stops the engine making tokens, or lets it go on.
     pub pauses: Option<bool>,
-    /// It cancels the requests that its body names, under this key.
-    pub aborts: Option<&'static str>,
+    /// It cancels the requests that its body names.
+    pub aborts: Option<Abort>,
+    pub weights: Option<Update>,
+}
+
+/// What a control request is to a weight update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Update {
+    Whole,
+    /// One of several calls, all of which an engine needs.
+    Part,
+    /// The last of them.
+    End,
+    /// It gives the weights a version, and does not change them.
+    Naming,
 }
 
 impl Control {
-    const NOTHING: Self = Self { empties_cache: false, pauses: None, aborts: None };
+    const NOTHING: Self = Self { empties_cache: false, pauses: None, aborts: None, weights: None };
     pub(super) const FLUSH: Self = Self { empties_cache: true, ..Self::NOTHING };
     pub(super) const PAUSE: Self = Self { pauses: Some(true), ..Self::NOTHING };
     pub(super) const PAUSE_AND_FLUSH: Self = Self { pauses: Some(true), ..Self::FLUSH };
     pub(super) const RESUME: Self = Self { pauses: Some(false), ..Self::NOTHING };
+    pub(super) const UPDATE: Self = Self { weights: Some(Update::Whole), ..Self::FLUSH };
+    pub(super) const UPDATE_PART: Self = Self { weights: Some(Update::Part), ..Self::FLUSH };
+    pub(super) const END_UPDATE: Self = Self { weights: Some(Update::End), ..Self::FLUSH };
+    pub(super) const NAME_WEIGHTS: Self = Self { weights: Some(Update::Naming), ..Self::NOTHING };
 
-    pub(super) const fn abort(key: &'static str) -> Self {
-        Self { aborts: Some(key), ..Self::NOTHING }
+    pub(super) const fn abort(key: &'static str, is_for_all_by_default: bool) -> Self {
+        Self { aborts: Some(Abort { key, is_for_all_by_default }), ..Self::NOTHING }
     }
 }
 
@@ -115,13 +137,19 @@ pub struct Dialect {
     pub stream_usage: StreamUsage,
     /// With several choices or prompts, the usage in its reply is that of only one.
     pub counts_one_choice: bool,
+    /// None if it is not known to take up a reply where another engine has left off.
+    pub continuation: Option<Habits>,
 
     /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
     pub closes_after_stream: bool,
+    /// Told to stop, it closes its port, and neither finishes its requests nor closes their connections.
+    pub hangs_at_exit: bool,
 
     /// Its health check waits for a token, and answers 503 when none comes.
     pub health_waits_for_token: bool,
     pub conditions: &'static [ConditionPage],
+    /// Its answer has a `weight_version`.
+    pub weight_version_route: Option<&'static str>,
 
     pub metric_prefix: &'static str,
     pub metrics: &'static [MetricName],
@@ -151,8 +179,6 @@ pub struct Dialect {
     pub flush_route: Option<&'static str>,
     /// By the last part of the path. A `*` ends a name that is only its start.
     pub controls: &'static [(&'static str, Control)],
-    /// The field in which a client names its request, so that it can abort it.
-    pub request_id_field: Option<&'static str>,
 }
 
 impl Dialect {
@@ -173,9 +199,12 @@ impl Dialect {
         output_limit: None,
         stream_usage: StreamUsage::AtEnd,
         counts_one_choice: false,
+        continuation: None,
         closes_after_stream: false,
+        hangs_at_exit: false,
         health_waits_for_token: false,
         conditions: &[],
+        weight_version_route: None,
         metric_prefix: "",
         metrics: &[],
         has_series_per_model: false,
@@ -192,7 +221,6 @@ impl Dialect {
         event_sources: &[],
         flush_route: None,
         controls: &[],
-        request_id_field: None,
     };
 
     /// The rest of a metric's name, if it starts with this engine's prefix and a colon or an underscore.

@@ -6,7 +6,9 @@
 use super::dialect::Dialect;
 use super::features::{Features, PriorityScale};
 use super::routes::{Inference, Routes};
+use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, Figures, HitCounters, LoadReport, Sample, Series, count, samples, total};
+use crate::reply::StreamUsage;
 
 /// It overrides a top-level `cache_salt`, which `/v1/responses` and `/v1/messages` do not read at all.
 const SALT: &[&str] = &["nvext", "cache_salt"];
@@ -42,6 +44,15 @@ pub static DYNAMO: Dialect = Dialect {
         priorities: Some(PriorityScale { ordinary: 0, is_lowest_first: false, is_required: false }),
         ..Features::PLAIN
     },
+    stream_usage: StreamUsage::Continuous,
+    continuation: Some(Habits {
+        completion_limit: None,
+        output_ids: OutputIds::InNvext,
+        text_lags_tokens: true,
+        trims_messages: true,
+        lasting_penalties: &[],
+        aborts_at_exit: false,
+    }),
     salt_header: Some("x-tenant-id"),
     priority_header: Some("x-dynamo-request-priority"),
     reserved_fields: &[

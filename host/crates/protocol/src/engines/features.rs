@@ -10,6 +10,8 @@ pub struct Features {
     pub priorities: Option<PriorityScale>,
     /// A request's `session_id` holds its prefix in the cache, until that session is closed.
     pub has_radix_sessions: bool,
+    /// Each event of `/generate` has only what is new, and not all the output so far.
+    pub streams_increments: bool,
     /// A field that stands in for the cache salt on `/generate`.
     pub generate_salt_field: Option<&'static [&'static str]>,
 }
@@ -19,6 +21,7 @@ impl Features {
         cache_report: CacheReport::Literal,
         priorities: None,
         has_radix_sessions: false,
+        streams_increments: false,
         generate_salt_field: None,
     };
 }

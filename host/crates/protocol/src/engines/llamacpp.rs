@@ -4,6 +4,7 @@ use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
 use super::features::Features;
 use super::routes::{Inference, Routes};
+use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, Metric, PromptTokens};
 use crate::reply::StreamUsage;
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
@@ -58,7 +59,16 @@ pub static LLAMACPP: Dialect = Dialect {
     output_limit: Some(&["n_predict"]),
     stream_usage: StreamUsage::Timings,
     counts_one_choice: true,
+    continuation: Some(Habits {
+        completion_limit: None,
+        output_ids: OutputIds::NotNeeded,
+        text_lags_tokens: true,
+        trims_messages: false,
+        lasting_penalties: &["presence_penalty", "frequency_penalty", "repeat_penalty", "dry_multiplier"],
+        aborts_at_exit: false,
+    }),
     closes_after_stream: true,
+    hangs_at_exit: true,
     metric_prefix: "llamacpp",
     metrics: &[
         ("requests_processing", |_| Some(Metric::Running)),

@@ -11,6 +11,7 @@ use super::conversion::{Conversion, is_before};
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{CacheReport, Features, PriorityScale};
 use super::routes::{Inference, Routes};
+use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, Figures, LoadReport, Metric, count, share};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Document, Edit, Prompt};
@@ -128,9 +129,18 @@ pub static SGLANG: Dialect = Dialect {
     features: Features { cache_report: CacheReport::Off, ..Features::PLAIN },
     reserved_fields: RESERVED_FIELDS,
     stream_usage: StreamUsage::Continuous,
+    continuation: Some(Habits {
+        completion_limit: Some(16),
+        output_ids: OutputIds::InChoice,
+        text_lags_tokens: false,
+        trims_messages: false,
+        lasting_penalties: &[],
+        aborts_at_exit: false,
+    }),
     reserved_headers: &["x-override-*", "x-sgl-supernode-peer", "x-data-parallel-rank"],
     health_waits_for_token: true,
     conditions: &[("/ready", readiness)],
+    weight_version_route: Some("/model_info"),
     metric_prefix: "sglang",
     metrics: &[
         ("num_running_reqs", |_| Some(Metric::Running)),
@@ -151,14 +161,17 @@ pub static SGLANG: Dialect = Dialect {
     flush_route: Some("/flush_cache"),
     controls: &[
         ("flush_cache", Control::FLUSH),
-        ("update_weights*", Control::FLUSH),
+        ("update_weights_from_disk", Control::UPDATE),
+        ("update_weights*", Control::UPDATE_PART),
+        ("plugin_weight_update", Control::UPDATE_PART),
+        ("end_weight_update", Control::END_UPDATE),
+        ("update_weight_version", Control::NAME_WEIGHTS),
         ("release_memory*", Control::PAUSE_AND_FLUSH),
         ("resume_memory*", Control::RESUME),
         ("pause_generation", Control::PAUSE),
         ("continue_generation", Control::RESUME),
-        ("abort_request", Control::abort("rid")),
+        ("abort_request", Control::abort("rid", false)),
     ],
-    request_id_field: Some("rid"),
     ..Dialect::PLAIN
 };
 
@@ -182,6 +195,7 @@ fn features(info: &Value) -> Features {
     Features {
         cache_report: if info["enable_cache_report"] == true { CacheReport::On } else { CacheReport::Off },
         priorities: (info["enable_priority_scheduling"] == true).then_some(priorities),
+        streams_increments: info["incremental_streaming_output"] == true,
         has_radix_sessions: info["enable_session_radix_cache"] == true,
         generate_salt_field: is_before(info, &GENERATE_TAKES_SALT_SINCE).then_some(&["extra_key"]),
     }

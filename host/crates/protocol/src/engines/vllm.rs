@@ -9,6 +9,7 @@ use super::conversion::Conversion;
 use super::dialect::{Condition, Conditions, Control, Description, Dialect, Page, json};
 use super::features::{Features, PriorityScale};
 use super::routes::{Inference, Routes};
+use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, HostCache, MAX_ADAPTERS, Metric, PromptTokens, Series, unescape};
 use crate::kv_events::{Endpoint, EventSource};
 use crate::prompt::{Edit, Prompt, Route, top_level_field};
@@ -93,12 +94,21 @@ pub static VLLM: Dialect = Dialect {
         &["sampling_params", "extra_args", "ec_transfer_params"],
     ],
     stream_usage: StreamUsage::Continuous,
+    continuation: Some(Habits {
+        completion_limit: Some(16),
+        output_ids: OutputIds::InChoice,
+        text_lags_tokens: true,
+        trims_messages: true,
+        lasting_penalties: &["repetition_penalty"],
+        aborts_at_exit: true,
+    }),
     reserved_headers: &["x-vllm-priority", "x-data-parallel-rank"],
     conditions: &[
         ("/is_sleeping", |_, body| whole_engine(body, "is_sleeping", Condition::Asleep)),
         ("/is_paused", |_, body| whole_engine(body, "is_paused", Condition::Paused)),
         ("/v1/fault_tolerance/status", |_, body| faulted_ranks(body)),
     ],
+    weight_version_route: Some("/weight_info"),
     metric_prefix: "vllm",
     metrics: &[
         ("num_requests_running", |_| Some(Metric::Running)),
@@ -126,15 +136,17 @@ pub static VLLM: Dialect = Dialect {
     flush_route: Some("/reset_prefix_cache"),
     controls: &[
         ("reset_prefix_cache", Control::FLUSH),
-        ("update_weights*", Control::FLUSH),
-        ("reload_weights", Control::FLUSH),
+        ("update_weights", Control::UPDATE_PART),
+        ("finish_weight_update", Control::END_UPDATE),
+        ("reload_weights", Control::UPDATE),
+        ("update_weight_version", Control::NAME_WEIGHTS),
         ("release_kv_cache_memory", Control::PAUSE_AND_FLUSH),
         ("sleep", Control::PAUSE_AND_FLUSH),
         // It clears the cache unless it is told not to.
         ("pause", Control::PAUSE_AND_FLUSH),
         ("wake_up", Control::RESUME),
         ("resume", Control::RESUME),
-        ("abort_requests", Control::abort("request_ids")),
+        ("abort_requests", Control::abort("request_ids", true)),
     ],
     ..Dialect::PLAIN
 };

@@ -12,6 +12,7 @@ use crate::request::tenant_loads::{TenantLoad, TenantState};
 use crate::request::turn::{Ending, Holder, Mark, Turn};
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Tokens};
+use crate::waiting::Abort;
 
 const PLACED: u8 = 1;
 const SESSION_FINISHED: u8 = 2;
@@ -29,6 +30,7 @@ const STAYS: u8 = 13;
 const PLACE_KEPT: u8 = 14;
 const LENDS: u8 = 15;
 const COUNTED: u8 = 16;
+const ABORTED: u8 = 17;
 /// More than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
@@ -126,6 +128,7 @@ pub enum PeerEvent<'a> {
     /// The sender does not know this name.
     StoredWanted(u128),
     Counted(Slice),
+    Aborted(Abort),
 }
 
 #[derive(Debug, PartialEq)]
@@ -198,6 +201,15 @@ impl PeerEvent<'_> {
             }
             Self::StoredWanted(name) => [record(STORED_WANTED, 16), name.to_le_bytes().into()].concat(),
             Self::Counted(slice) => [record(COUNTED, Slice::BYTES), slice.to_bytes()].concat(),
+            Self::Aborted(Abort { names, model, tenant }) => {
+                let mut out = record(ABORTED, 18 + 8 * names.len());
+                for limit in [model, tenant] {
+                    out.put_u8(limit.is_some().into());
+                    out.put_u64_le(limit.unwrap_or(0));
+                }
+                names.iter().for_each(|name| out.put_u64_le(*name));
+                out
+            }
             Self::TurnBegan { ticket, worker, turn } => {
                 let mut out = record(TURN_BEGAN, 72 + 12 * turn.marks.len());
                 [*ticket, *worker, turn.session, turn.model]
@@ -266,6 +278,12 @@ impl PeerEvent<'_> {
             }),
             STORED_WANTED => PeerEvent::StoredWanted(bytes.try_get_u128_le()?),
             COUNTED => PeerEvent::Counted(Slice::from_bytes(bytes).ok_or(Malformed)?),
+            ABORTED => {
+                let mut limit = || Ok::<_, Malformed>((bytes.try_get_u8()? != 0).then_some(bytes.try_get_u64_le()?));
+                let (model, tenant) = (limit()?, limit()?);
+                let names = bytes.as_chunks().0.iter().map(|name| u64::from_le_bytes(*name)).collect();
+                PeerEvent::Aborted(Abort { names, model, tenant })
+            }
             TURN_BEGAN => PeerEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
@@ -386,6 +404,7 @@ mod tests {
                     name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), noted_ms: ids[2], must_outlast_restart: true,
                 }),
                 PeerEvent::StoredWanted(ids[2].into()),
+                PeerEvent::Aborted(Abort { names: ids.to_vec(), model: has_session.then_some(ids[0]), tenant: Some(0) }),
                 PeerEvent::Counted(Slice { key: SliceKey { expires_ms: ids[0], counter: ids[1].into(), run: ids[2] }, added: 2.5, returned: 1.0 }),
                 PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
                 PeerEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },

@@ -1,0 +1,82 @@
+//! Enters what another gateway has seen, and tells all that is worth keeping to a gateway that takes over.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use super::replicas::Replicas;
+use super::state::Cluster;
+use crate::cluster::accounting::Accounting;
+use crate::cluster::peers::{Malformed, Message, PeerEvent};
+use crate::types::{Millis, Time, Tokens};
+
+const EVENTS_PER_MESSAGE: usize = 1024;
+
+impl Cluster {
+    pub(super) fn enter(&self, replica: u64, event: &PeerEvent<'_>, sent: Time, now: Time) {
+        let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
+            if let Some(worker) = self.fleet().by_id(*id) {
+                change(&mut self.accounting.lock(), worker.slot());
+            }
+        };
+        match event {
+            PeerEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
+                accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
+                accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
+            }),
+            PeerEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
+                accounting.index.retract_tail(hashes, slot, *kept as usize);
+                accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
+            }),
+            PeerEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
+            PeerEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
+                accounting.begin_turn((Some(replica), *ticket), turn, slot, sent);
+            }),
+            PeerEvent::TurnEnded { ticket, ending } => {
+                self.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
+            }
+            PeerEvent::Counted(slice) => self.counters.merge(*slice),
+            PeerEvent::Stored(entry) => self.stored.put(*entry),
+            PeerEvent::StoredWanted(name) if now - sent < Replicas::SILENCE => self.answer_replicas(*name),
+            PeerEvent::Aborted(abort) if now - sent < Replicas::SILENCE => self.abortable.abort(abort),
+            PeerEvent::Stays { session, time } => {
+                self.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
+            }
+            PeerEvent::Lends { session, time } => {
+                self.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
+            }
+            PeerEvent::PlaceKept { fingerprint, waited } => self.places.keep(*fingerprint, sent - *waited, sent),
+            PeerEvent::Tenant(..) | PeerEvent::Claims(_) | PeerEvent::StoredWanted(_) | PeerEvent::Aborted(_) => {}
+            PeerEvent::Flushed { worker } => {
+                self.fleet().by_id(*worker).iter().for_each(|worker| self.forget_cache(&worker.engine));
+            }
+        }
+    }
+
+    /// The counters, the stored things and the sessions' workers, as messages. Each comes with its age.
+    pub fn memory(&self) -> Vec<(Millis, Vec<u8>)> {
+        let now = self.now();
+        let ids: HashMap<_, _> =
+            self.fleet().snapshot().workers.iter().map(|worker| (worker.slot().0, worker.id)).collect();
+        let homes: Vec<_> = self.accounting.lock().sessions().homes().collect();
+        let sessions = homes.into_iter().filter_map(|(key, slot, used)| {
+            let (worker, session, hashes) = (*ids.get(&slot.0)?, Some(key), Cow::default());
+            Some((now - used, PeerEvent::Placed { worker, uncached: 0, session, hashes }))
+        });
+        let counted = self.counters.slices().map(PeerEvent::Counted);
+        let timeless = counted.chain(self.stored.all().into_iter().map(PeerEvent::Stored));
+        let events: Vec<_> = sessions.chain(timeless.map(|event| (Millis::ZERO, event))).collect();
+        let message = |events: &[(Millis, PeerEvent<'_>)]| {
+            let mut message = Message::start(0, false, &[]);
+            message.extend(events.iter().flat_map(|(_, event)| event.encode()));
+            (events.last().map_or(Millis::ZERO, |(age, _)| *age), message)
+        };
+        events.chunks(EVENTS_PER_MESSAGE).map(message).collect()
+    }
+
+    /// For one of those messages.
+    pub fn remember(&self, age: Millis, message: &[u8]) -> Result<(), Malformed> {
+        let (message, now) = (Message::decode(message)?, self.now());
+        message.events.iter().for_each(|event| self.enter(message.replica, event, now - age, now));
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! Continues a broken stream on another engine, so that the client sees one stream.
+//!
+//! A [`Splicer`] sees each event on its way to the client, and keeps a `transcript` of what the client has. At a break it
+//! writes the `request` for the rest, and its `seam` makes the next engine's events fit the earlier ones. `fields` says
+//! which requests can be continued at all.
+
+mod event;
+mod fields;
+mod request;
+mod seam;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+use bytes::Bytes;
+use memchr::memchr;
+
+use self::event::{Event, Kind};
+pub use self::request::Sequel;
+use self::seam::{Fit, Seam};
+use self::transcript::Transcript;
+use crate::engines::{Dialect, Features};
+use crate::prompt::{Document, Edit, Prompt, Route};
+
+/// A longer line is passed on as it comes, and its stream cannot be continued.
+const MAX_LINE_BYTES: usize = 16 << 20;
+const DONE: &[u8] = b"data: [DONE]\n\n";
+
+/// What a continuation must know of an engine.
+#[derive(Clone, Copy)]
+pub struct Habits {
+    /// The limit on a completion that sets none.
+    pub completion_limit: Option<u64>,
+    pub output_ids: OutputIds,
+    /// With stop strings, it holds back text whose tokens it has already counted and sent.
+    pub text_lags_tokens: bool,
+    /// Its chat template may cut the white space from the end of the message that is continued.
+    pub trims_messages: bool,
+    /// The penalties that count the prompt's tokens too. Any other would start afresh.
+    pub lasting_penalties: &'static [&'static str],
+    /// Told to stop, it ends its streams just as if they had been aborted.
+    pub aborts_at_exit: bool,
+}
+
+/// How a completion whose prompt is token ids can be continued.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OutputIds {
+    /// By `return_token_ids`.
+    InChoice,
+    /// By `nvext.extra_fields`.
+    InNvext,
+    /// A prompt can mix ids and text.
+    NotNeeded,
+}
+
+/// How one try at a request is to be followed.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    habits: Habits,
+    /// The ids that only the gateway has asked for.
+    asks_ids: Option<OutputIds>,
+    is_incremental: bool,
+}
+
+impl Plan {
+    /// None if a continuation of this request could be wrong, on that engine.
+    pub fn new(prompt: &Prompt, dialect: &Dialect, features: Features) -> Option<Self> {
+        let habits = dialect.continuation.filter(|_| prompt.streamed())?;
+        let root = prompt.document().root();
+        if !fields::can_continue(prompt.route(), root, &habits) {
+            return None;
+        }
+        let needs_ids = prompt.route() == Route::Completions && fields::has_prompt_ids(prompt.route(), root);
+        let is_ours_to_ask = match habits.output_ids {
+            OutputIds::InChoice => !fields::is_set(root, "return_token_ids"),
+            OutputIds::InNvext => root.at(&["nvext", "extra_fields"]).is_none(),
+            OutputIds::NotNeeded => false,
+        };
+        let asks_ids = (needs_ids && is_ours_to_ask).then_some(habits.output_ids);
+        Some(Self { habits, asks_ids, is_incremental: features.streams_increments })
+    }
+
+    /// For the request that the engine gets.
+    pub fn edit(self) -> Option<Edit<'static>> {
+        match self.asks_ids? {
+            OutputIds::InChoice => Some(Edit::Set(&["return_token_ids"], "true")),
+            OutputIds::InNvext => Some(Edit::Set(&["nvext", "extra_fields"], r#"["completion_token_ids"]"#)),
+            OutputIds::NotNeeded => None,
+        }
+    }
+
+    fn removals(self) -> &'static [Edit<'static>] {
+        match self.asks_ids {
+            Some(OutputIds::InChoice) => {
+                &[Edit::Remove(&["choices", "token_ids"]), Edit::Remove(&["choices", "prompt_token_ids"])]
+            }
+            Some(OutputIds::InNvext) => &[Edit::Remove(&["nvext"])],
+            _ => &[],
+        }
+    }
+}
+
+/// Why a splicer passes nothing more on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Halt {
+    /// The engine has failed with an event, which is held back.
+    Failed,
+    /// Likewise for an abort, which may mean that the engine is exiting.
+    Aborted,
+    /// The new engine counts fewer tokens in the client's text than it was asked for. It must be asked again.
+    Recounted,
+    /// The client has its whole stream.
+    Ended,
+    /// The new engine's events do not continue the earlier ones.
+    Mismatch,
+}
+
+/// What follows a break.
+pub enum Next {
+    Request(Sequel),
+    /// The client lacks only these last events.
+    End(Bytes),
+}
+
+pub struct Splicer {
+    plan: Plan,
+    transcript: Transcript,
+    /// None until the stream has been continued.
+    seam: Option<Seam>,
+    /// What has come and has not been passed on: the start of a line, or all from an event that has halted it.
+    unread: Vec<u8>,
+    halt: Option<Halt>,
+    /// The last line was dropped, so the blank one that ends its event goes too.
+    drops_blank: bool,
+}
+
+impl Splicer {
+    pub fn new(plan: Plan, route: Route) -> Box<Self> {
+        let transcript = Transcript::new(route, plan.is_incremental);
+        Box::new(Self { plan, transcript, seam: None, unread: Vec::new(), halt: None, drops_blank: false })
+    }
+
+    pub fn halt(&self) -> Option<Halt> {
+        self.halt
+    }
+
+    /// Whether a break now could be mended, as far as the reply shows.
+    pub fn is_useful(&self) -> bool {
+        !self.transcript.is_spoiled
+    }
+
+    /// Of memory.
+    pub fn bytes(&self) -> usize {
+        self.transcript.bytes() + self.unread.len() + self.seam.as_ref().map_or(0, Seam::bytes)
+    }
+
+    /// The stream will not be continued again. Returns what has been held back.
+    pub fn give_up(&mut self) -> Bytes {
+        self.transcript.spoil();
+        if self.halt.take().is_none() {
+            return Bytes::new();
+        }
+        let held = std::mem::take(&mut self.unread);
+        self.feed(held.into(), false)
+    }
+
+    /// Returns what the client is to get. `is_last` only for a stream that has ended as it should.
+    pub fn feed(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
+        let is_unchanged = self.seam.is_none() && self.plan.asks_ids.is_none() && self.unread.is_empty();
+        if is_unchanged && (self.transcript.is_spoiled || self.transcript.takes_at_a_glance(&chunk)) {
+            return chunk;
+        }
+        let mut rest = chunk;
+        if !self.unread.is_empty() {
+            self.unread.extend_from_slice(&rest);
+            if memchr(b'\n', &rest).is_none() && !is_last && self.unread.len() <= MAX_LINE_BYTES {
+                return Bytes::new();
+            }
+            rest = std::mem::take(&mut self.unread).into();
+        }
+        let mut out = Vec::with_capacity(rest.len());
+        while let Some(end) = memchr(b'\n', &rest).filter(|_| self.halt.is_none()) {
+            self.take_line(&rest.slice(..=end), &mut out);
+            if self.halt.is_none() {
+                rest = rest.slice(end + 1..);
+            }
+        }
+        if self.halt.is_none() && (is_last || rest.len() > MAX_LINE_BYTES) && !rest.is_empty() {
+            self.transcript.spoil();
+            out.extend_from_slice(&std::mem::take(&mut rest));
+        }
+        self.unread.extend_from_slice(&rest);
+        out.into()
+    }
+
+    fn take_line(&mut self, line: &Bytes, out: &mut Vec<u8>) {
+        if std::mem::take(&mut self.drops_blank) && line.trim_ascii().is_empty() {
+            return;
+        }
+        let Some(data) = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) else {
+            return out.extend_from_slice(line);
+        };
+        let document = Document::parse(line.slice_ref(data)).ok().filter(|document| document.root().is_object());
+        let Some(document) = document else {
+            self.transcript.spoil();
+            self.flush_seam(out);
+            return out.extend_from_slice(line);
+        };
+        let event = Event::read(self.transcript.route, document.root());
+        if self.is_useful() && !self.transcript.has_finished {
+            self.halt = match event.kind {
+                Kind::Error { is_engines: true } => Some(Halt::Failed),
+                Kind::Abort if self.plan.habits.aborts_at_exit => Some(Halt::Aborted),
+                _ => None,
+            };
+            if self.halt.is_some() {
+                return;
+            }
+        }
+
+        let Some(seam) = &mut self.seam else {
+            if self.plan.asks_ids.is_none() {
+                self.transcript.take(&event, &document);
+                self.transcript.learn_shape(&event, line, data);
+                return out.extend_from_slice(line);
+            }
+            self.drops_blank = true;
+            return self.write(&document, out);
+        };
+        self.drops_blank = true;
+        match seam.fit(&event, &document) {
+            Fit::Events(events) => events.iter().for_each(|event| self.write(event, out)),
+            Fit::Stopped { last_text, output } => {
+                self.transcript.output = output;
+                out.extend_from_slice(&seam.ending(&self.transcript, &last_text, "stop"));
+                self.halt = Some(Halt::Ended);
+            }
+            Fit::Recounted(output) => {
+                self.transcript.recount(output);
+                self.halt = Some(Halt::Recounted);
+            }
+            Fit::Mismatch => self.halt = Some(Halt::Mismatch),
+        }
+    }
+
+    fn flush_seam(&mut self, out: &mut Vec<u8>) {
+        for event in self.seam.as_mut().map(Seam::take_held).unwrap_or_default() {
+            self.write(&event, out);
+        }
+    }
+
+    fn write(&mut self, document: &Document, out: &mut Vec<u8>) {
+        self.transcript.take(&Event::read(self.transcript.route, document.root()), document);
+        let removals = self.plan.removals();
+        let stripped = (!removals.is_empty()).then(|| document.splice(removals)).flatten();
+        write_event(stripped.as_deref().unwrap_or(document.bytes()), out);
+    }
+
+    /// After a break. `asked` is the client's own request, and `sent` the same with the rules' edits. None if the stream
+    /// cannot be continued.
+    pub fn next(&mut self, asked: &Prompt, sent: &Prompt) -> Option<Next> {
+        let habits = &self.plan.habits;
+        if !self.is_useful() || !fields::can_continue(sent.route(), sent.document().root(), habits) {
+            return None;
+        }
+        self.transcript.settle();
+        let (next, seam) = request::after(&mut self.transcript, asked, sent, habits)?;
+        self.seam = seam;
+        self.unread.clear();
+        self.halt = None;
+        self.drops_blank = false;
+        Some(next)
+    }
+
+    /// The next engine's plan. Says whether its stream can follow the earlier ones.
+    pub fn follow(&mut self, plan: Plan) -> bool {
+        let fits = plan.is_incremental == self.plan.is_incremental;
+        self.plan = plan;
+        fits
+    }
+}
+
+fn write_event(json: &[u8], out: &mut Vec<u8>) {
+    for part in [b"data: ", json, b"\n\n"] {
+        out.extend_from_slice(part);
+    }
+}

@@ -1,0 +1,251 @@
+//! Makes the next engine's events read as if the first engine had gone on.
+
+use bytes::Bytes;
+use serde_json::json;
+
+use super::event::{Event, Kind};
+use super::transcript::{Transcript, items, joined};
+use super::{DONE, fields, write_event};
+use crate::prompt::{Document, Edit, Route, Value};
+
+type Path = &'static [&'static str];
+
+/// These stay as the first engine gave them.
+const AS_FIRST: [Path; 9] = [
+    &["id"],
+    &["created"],
+    &["model"],
+    &["system_fingerprint"],
+    &["request_id"],
+    &["meta_info", "id"],
+    &["meta_info", "input_token_logprobs"],
+    &["meta_info", "input_top_logprobs"],
+    &["meta_info", "input_token_ids_logprobs"],
+];
+const OUTPUT_COUNTS: [Path; 5] = [
+    &["usage", "completion_tokens"],
+    &["timings", "predicted_n"],
+    &["tokens_predicted"],
+    &["meta_info", "completion_tokens"],
+    &["meta_info", "output_token_logprobs_length"],
+];
+const PROMPT_COUNTS: [Path; 3] = [&["usage", "prompt_tokens"], &["tokens_evaluated"], &["meta_info", "prompt_tokens"]];
+const CACHED_COUNTS: [Path; 3] =
+    [&["usage", "prompt_tokens_details", "cached_tokens"], &["timings", "cache_n"], &["meta_info", "cached_tokens"]];
+/// In a stream that is not incremental, each event has all their items so far.
+const GROWING_LISTS: [Path; 4] = [
+    &["output_ids"],
+    &["meta_info", "output_token_logprobs"],
+    &["meta_info", "output_top_logprobs"],
+    &["meta_info", "output_token_ids_logprobs"],
+];
+/// Events that wait to show whether a stop string spans the break. Engines allow far shorter stop strings.
+const MAX_HELD: usize = 256;
+
+pub enum Fit {
+    Events(Vec<Document>),
+    /// A stop string that began before the break is complete.
+    Stopped {
+        last_text: String,
+        output: u64,
+    },
+    /// The client's text has that many tokens.
+    Recounted(u64),
+    Mismatch,
+}
+
+pub struct Seam {
+    route: Route,
+    first: Document,
+    /// The last event before the break, if events are not increments.
+    latest: Option<Document>,
+    /// The tokens before the break, of the output and of the prompt.
+    output: u64,
+    prompt: Option<u64>,
+    characters: u64,
+    wants_usage: bool,
+    keeps_stop: bool,
+    /// What would complete each stop string of which the client has the start.
+    stop_ends: Vec<String>,
+    held: Vec<Document>,
+    held_text: String,
+    /// The client has it and the next engine's prompt does not, so that engine may write it again.
+    pub repeated_space: String,
+    /// The first engine may have counted tokens whose text it never sent.
+    pub may_recount: bool,
+}
+
+fn stop_ends(settings: Value<'_>, text: &str) -> Vec<String> {
+    let stops = fields::setting(settings, "stop").into_iter().flat_map(|stop| stop.elements().chain([stop]));
+    let mut ends = Vec::new();
+    for stop in stops.filter_map(Value::string) {
+        let splits = stop.char_indices().skip(1).map(|(at, _)| stop.split_at(at));
+        ends.extend(splits.take(MAX_HELD).filter(|(start, _)| text.ends_with(start)).map(|(_, end)| end.to_owned()));
+    }
+    ends
+}
+
+impl Seam {
+    /// None if a stop string could span the break in a stream that the gateway cannot end by itself.
+    pub fn new(
+        transcript: &Transcript,
+        first: &Document,
+        settings: Value<'_>,
+        text: &str,
+        output: u64,
+    ) -> Option<Self> {
+        let stop_ends = if transcript.has_finished { Vec::new() } else { stop_ends(settings, text) };
+        let latest = (!transcript.is_incremental).then(|| Document::parse(transcript.latest.clone().into()));
+        (stop_ends.is_empty() || transcript.has_choices).then_some(Self {
+            route: transcript.route,
+            first: first.clone(),
+            latest: latest.transpose().ok()?,
+            output,
+            prompt: transcript.prompt,
+            characters: text.chars().count() as u64,
+            wants_usage: settings.at(&["stream_options", "include_usage"]).is_some_and(Value::is_true),
+            keeps_stop: ["include_stop_str_in_output", "no_stop_trim"].iter().any(|key| fields::is_set(settings, key)),
+            stop_ends,
+            held: Vec::new(),
+            held_text: String::new(),
+            repeated_space: String::new(),
+            may_recount: false,
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.latest.iter().chain([&self.first]).chain(&self.held).map(|event| event.bytes().len()).sum()
+    }
+
+    pub fn take_held(&mut self) -> Vec<Document> {
+        self.stop_ends.clear();
+        std::mem::take(&mut self.held)
+    }
+
+    pub fn fit(&mut self, event: &Event<'_>, document: &Document) -> Fit {
+        if let Some((first, next)) = self.prompt.zip(event.prompt)
+            && std::mem::take(&mut self.may_recount)
+            && (1..self.output).contains(&next.saturating_sub(first))
+        {
+            return Fit::Recounted(next - first);
+        }
+        // The engine has taken the client's text for the start of its reasoning.
+        if event.kind == Kind::Reasoning {
+            return Fit::Mismatch;
+        }
+        self.prompt = self.prompt.or(event.prompt.map(|next| next.saturating_sub(self.output)));
+        let written = event.text.and_then(Value::string).unwrap_or_default();
+        let text = self.without_repeated_space(&written);
+        if event.has_role && event.kind == Kind::Plain && text.is_empty() {
+            return Fit::Events(Vec::new());
+        }
+
+        let mut values = self.counts(document.root());
+        if text.len() < written.len() {
+            values.push((&["choices", "delta", "content"], json!(text).to_string()));
+        }
+        values.extend(self.earlier_output(event, document.root()));
+        let removed: [Path; 2] = [&["choices", "delta", "role"], &["choices", "prompt_token_ids"]];
+        let mut edits: Vec<_> = values.iter().map(|(path, json)| Edit::Set(path, json)).collect();
+        edits.extend(removed.map(Edit::Remove));
+        let Some(fitted) = document.splice(&edits).and_then(|json| Document::parse(json).ok()) else {
+            return Fit::Mismatch;
+        };
+        self.held.push(fitted);
+
+        if !self.stop_ends.is_empty() {
+            self.held_text.push_str(text);
+            if let Some(end) = self.stop_ends.iter().find(|end| self.held_text.starts_with(*end)) {
+                let output = self.output + event.output.unwrap_or(self.held.len() as u64);
+                return Fit::Stopped { last_text: if self.keeps_stop { end.clone() } else { String::new() }, output };
+            }
+            self.stop_ends.retain(|end| end.starts_with(&self.held_text));
+        }
+        let is_undecided = !self.stop_ends.is_empty() && event.kind == Kind::Plain && self.held.len() < MAX_HELD;
+        Fit::Events(if is_undecided { Vec::new() } else { self.take_held() })
+    }
+
+    fn without_repeated_space<'a>(&mut self, text: &'a str) -> &'a str {
+        let repeated = text.bytes().zip(self.repeated_space.bytes()).take_while(|(new, old)| new == old).count();
+        match repeated == text.len() {
+            true => _ = self.repeated_space.drain(..repeated),
+            false => self.repeated_space.clear(),
+        }
+        &text[repeated..]
+    }
+
+    /// The event's names and counts, for the whole stream.
+    fn counts(&self, event: Value<'_>) -> Vec<(Path, String)> {
+        let count = |path: Path| event.at(path)?.integer();
+        let mut numbers: Vec<(Path, u64)> = Vec::new();
+        numbers.extend(
+            OUTPUT_COUNTS.into_iter().filter_map(|path| Some((path, count(path)?.saturating_add(self.output)))),
+        );
+        if let Some(prompt) = self.prompt {
+            numbers.extend(PROMPT_COUNTS.into_iter().filter_map(|path| Some((path, count(path).and(Some(prompt))?))));
+            let cached = |path| {
+                count(path).map(|own| self.first.root().at(path).and_then(Value::integer).unwrap_or(own).min(prompt))
+            };
+            numbers.extend(CACHED_COUNTS.into_iter().filter_map(|path| Some((path, cached(path)?))));
+            if let Some(cached) = cached(&["timings", "cache_n"]) {
+                numbers.push((&["timings", "prompt_n"], prompt - cached));
+            }
+            if let Some(output) = count(&["usage", "total_tokens"]).and(count(OUTPUT_COUNTS[0])) {
+                numbers.push((&["usage", "total_tokens"], prompt.saturating_add(self.output).saturating_add(output)));
+            }
+        }
+        let names = AS_FIRST
+            .into_iter()
+            .filter_map(|path| Some((path, event.at(path).and(self.first.root().at(path))?.json())));
+        names.chain(numbers.into_iter().map(|(path, number)| (path, number.to_string()))).collect()
+    }
+
+    /// The members that count from the start of the output.
+    fn earlier_output(&self, event: &Event<'_>, root: Value<'_>) -> Vec<(Path, String)> {
+        let mut values: Vec<(Path, String)> = Vec::new();
+        let offsets = root.pointer("/choices/0/logprobs/text_offset").into_iter().flat_map(Value::elements);
+        let offsets: Vec<_> = offsets.filter_map(Value::integer).map(|at| at.saturating_add(self.characters)).collect();
+        if !offsets.is_empty() {
+            values.push((&["choices", "logprobs", "text_offset"], json!(offsets).to_string()));
+        }
+        let Some(latest) = self.latest.as_ref().map(Document::root) else { return values };
+        if let Some(earlier) = event.text.and(latest.get("text")).and_then(Value::inside) {
+            values.push((&["text"], format!("\"{}\"", String::from_utf8_lossy(&[earlier, event.raw_text()].concat()))));
+        }
+        for path in GROWING_LISTS {
+            if let Some((earlier, later)) = latest.at(path).zip(root.at(path)).filter(|(_, later)| later.is_array()) {
+                values.push((path, format!("[{}]", String::from_utf8_lossy(&joined(items(earlier), items(later))))));
+            }
+        }
+        values
+    }
+
+    /// The last events of a stream with `choices`, as far as the client lacks them.
+    pub fn ending(&self, transcript: &Transcript, text: &str, reason: &str) -> Bytes {
+        let mut out = Vec::new();
+        let mut write = |choices: serde_json::Value, usage: Option<serde_json::Value>| {
+            let mut event = serde_json::Map::new();
+            for key in ["id", "object", "created", "model"] {
+                let value = self.first.root().get(key).and_then(|value| serde_json::from_slice(value.raw()).ok());
+                event.extend(value.map(|value| (key.to_owned(), value)));
+            }
+            event.insert("choices".to_owned(), choices);
+            event.extend(usage.map(|usage| ("usage".to_owned(), usage)));
+            write_event(json!(event).to_string().as_bytes(), &mut out);
+        };
+        if !transcript.has_finished {
+            let (key, value) =
+                if self.route == Route::Chat { ("delta", json!({"content": text})) } else { ("text", json!(text)) };
+            write(json!([{"index": 0, key: value, "finish_reason": reason}]), None);
+        }
+        if let Some(prompt) = self.prompt.filter(|_| self.wants_usage && !transcript.has_usage_event) {
+            let (output, total) = (transcript.output, prompt.saturating_add(transcript.output));
+            write(
+                json!([]),
+                Some(json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": total})),
+            );
+        }
+        out.extend_from_slice(DONE);
+        out.into()
+    }
+}

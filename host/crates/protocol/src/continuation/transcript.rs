@@ -1,0 +1,237 @@
+//! What the client has of a stream.
+
+use bytes::Bytes;
+use memchr::{memchr, memchr2, memmem};
+
+use super::event::{Event, Kind, read_counts};
+use crate::prompt::{Document, Route, Value};
+
+#[derive(Default)]
+pub struct Transcript {
+    pub route: Route,
+    /// The client has something that no request can take up, or the stream is not worth keeping.
+    pub is_spoiled: bool,
+    pub has_finished: bool,
+    /// The client has had the event with the final counts.
+    pub has_usage_event: bool,
+    pub has_choices: bool,
+    /// Each event adds to the earlier ones. Otherwise each has all the output so far, as by default on `/generate`.
+    pub is_incremental: bool,
+    /// The first event, and for a stream that is not incremental the latest.
+    pub first: Vec<u8>,
+    pub latest: Vec<u8>,
+    /// As it is written in JSON.
+    pub text: Vec<u8>,
+    /// With commas between them.
+    pub ids: Vec<u8>,
+    pub id_count: u64,
+    pub prompt: Option<u64>,
+    /// The tokens so far, by the engine's count or else by its events.
+    pub output: u64,
+    /// The same as of the last event with text, and of the last with more than white space.
+    pub output_in_text: u64,
+    pub output_in_words: u64,
+    /// The last of those is exact, since an engine has counted the text itself.
+    pub is_recounted: bool,
+    shape: Option<Shape>,
+    /// The counts of the last event that was taken at a glance.
+    unread_counts: Vec<u8>,
+    has_unread_latest: bool,
+}
+
+/// What surrounds the text and the counts of a plain event. Most of a stream's events differ only in those.
+struct Shape {
+    before_text: Vec<u8>,
+    after_text: Vec<u8>,
+    /// None without counts.
+    after_counts: Option<Vec<u8>>,
+}
+
+/// The items of a JSON list, as they are written.
+pub fn items(list: Value<'_>) -> &[u8] {
+    list.raw().strip_prefix(b"[").and_then(|rest| rest.strip_suffix(b"]")).unwrap_or_default().trim_ascii()
+}
+
+pub fn joined(first: &[u8], second: &[u8]) -> Vec<u8> {
+    let comma: &[u8] = if first.is_empty() || second.is_empty() { b"" } else { b"," };
+    [first, comma, second].concat()
+}
+
+fn has_words(mut text: &[u8]) -> bool {
+    while let [b' ', rest @ ..] | [b'\\', b'n' | b'r' | b't', rest @ ..] = text {
+        text = rest;
+    }
+    !text.is_empty()
+}
+
+/// Where the JSON string ends whose inside starts `bytes`.
+fn string_end(bytes: &[u8]) -> Option<usize> {
+    let mut at = 0;
+    loop {
+        at += memchr2(b'"', b'\\', bytes.get(at..)?)?;
+        if bytes[at] == b'"' {
+            return Some(at);
+        }
+        at += 2;
+    }
+}
+
+impl Transcript {
+    pub fn new(route: Route, is_incremental: bool) -> Self {
+        Self { route, is_incremental: is_incremental || route != Route::Generate, ..Self::default() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        [&self.first, &self.latest, &self.text, &self.ids].iter().map(|bytes| bytes.capacity()).sum()
+    }
+
+    pub fn spoil(&mut self) {
+        *self =
+            Self { is_spoiled: true, has_finished: self.has_finished, ..Self::new(self.route, self.is_incremental) };
+    }
+
+    pub fn take(&mut self, event: &Event<'_>, document: &Document) {
+        self.settle();
+        match event.kind {
+            _ if self.is_spoiled => return,
+            Kind::Plain if self.has_finished => self.has_usage_event |= event.counts.is_some(),
+            Kind::Plain => {}
+            Kind::Finish => self.has_finished = true,
+            _ => return self.spoil(),
+        }
+        if self.first.is_empty() {
+            self.first = document.bytes().to_vec();
+            self.has_choices = event.has_choices;
+        }
+        // Older engines say only in this way that their events are increments.
+        self.is_incremental |= event.ids.is_some() && event.output.is_some_and(|output| event.id_count() < output);
+        if !self.is_incremental {
+            self.keep_latest(document.bytes());
+            self.text.clear();
+            self.ids.clear();
+            self.id_count = 0;
+            self.output = 0;
+        }
+        self.add(event);
+    }
+
+    fn keep_latest(&mut self, event: &[u8]) {
+        self.latest.clear();
+        self.latest.extend_from_slice(event);
+    }
+
+    fn add(&mut self, event: &Event<'_>) {
+        let (text, id_count) = (event.raw_text(), event.id_count());
+        if let Some(ids) = event.ids.filter(|_| id_count > 0) {
+            self.ids.extend((self.id_count > 0).then_some(b','));
+            self.ids.extend_from_slice(items(ids));
+            self.id_count += id_count;
+        }
+        self.prompt = self.prompt.or(event.prompt);
+        let by_events = self.output + id_count.max((!text.is_empty()).into());
+        self.output = event.output.unwrap_or(by_events);
+        self.add_text(text);
+    }
+
+    fn add_text(&mut self, text: &[u8]) {
+        self.text.extend_from_slice(text);
+        if !text.is_empty() {
+            self.output_in_text = self.output;
+            self.is_recounted = false;
+        }
+        if has_words(text) {
+            self.output_in_words = self.output;
+        }
+    }
+
+    pub fn recount(&mut self, output: u64) {
+        (self.output, self.output_in_text, self.output_in_words) = (output, output, output);
+        self.is_recounted = true;
+    }
+
+    /// `data` is the part of `line` that has the event.
+    pub fn learn_shape(&mut self, event: &Event<'_>, line: &[u8], data: &[u8]) {
+        let is_plain = event.kind == Kind::Plain && event.has_choices && event.ids.is_none() && !self.is_spoiled;
+        let Some(text) = event.text.filter(|_| is_plain) else { return self.shape = None };
+        let offset = data.as_ptr().addr() - line.as_ptr().addr();
+        let (start, end) = (offset + text.range().start + 1, offset + text.range().end - 1);
+        let rest = |from: usize| [&line[from..], b"\n"].concat();
+        let before_text = line[..start].to_vec();
+        self.shape = match event.counts.map(Value::range) {
+            None => Some(Shape { before_text, after_text: rest(end), after_counts: None }),
+            Some(counts) => line.get(end..offset + counts.start).map(|between| Shape {
+                before_text,
+                after_text: between.to_vec(),
+                after_counts: Some(rest(offset + counts.end)),
+            }),
+        };
+    }
+
+    /// Takes a chunk that is one event like the last, without parsing it. Says whether it was.
+    pub fn takes_at_a_glance(&mut self, chunk: &[u8]) -> bool {
+        if !self.is_incremental {
+            return self.takes_whole_output(chunk);
+        }
+        let Some((text, counts)) = self.shape.as_ref().and_then(|shape| shape.parts(chunk)) else { return false };
+        if !has_words(text) {
+            self.settle();
+            self.unread_counts.extend_from_slice(counts);
+            self.output += u64::from(counts.is_empty() && !text.is_empty());
+            self.read_counts();
+        } else if counts.is_empty() {
+            self.output += 1;
+        } else {
+            self.unread_counts.clear();
+            self.unread_counts.extend_from_slice(counts);
+        }
+        self.add_text(text);
+        true
+    }
+
+    /// Only the latest of such events matters, and it is read at a break.
+    fn takes_whole_output(&mut self, chunk: &[u8]) -> bool {
+        let event = chunk.strip_prefix(b"data: ").and_then(|rest| rest.strip_suffix(b"\n\n")).unwrap_or_default();
+        let goes_on = [&br#""finish_reason":null"#[..], br#""finish_reason": null"#];
+        let is_routine = self.output > 1
+            && self.latest != self.first
+            && memchr(b'\n', event).is_none()
+            && goes_on.iter().any(|sign| memmem::find(event, sign).is_some());
+        if is_routine {
+            self.keep_latest(event);
+            self.has_unread_latest = true;
+        }
+        is_routine
+    }
+
+    fn read_counts(&mut self) {
+        let Ok(counts) = Document::parse(Bytes::from(std::mem::take(&mut self.unread_counts))) else { return };
+        self.output = read_counts(counts.root()).1.unwrap_or(self.output);
+    }
+
+    /// Reads what was taken at a glance.
+    pub fn settle(&mut self) {
+        if !self.unread_counts.is_empty() {
+            self.read_counts();
+            (self.output_in_text, self.output_in_words) = (self.output, self.output);
+        }
+        if std::mem::take(&mut self.has_unread_latest) {
+            match Document::parse(self.latest.clone().into()) {
+                Ok(latest) => self.take(&Event::read(self.route, latest.root()), &latest),
+                Err(_) => self.spoil(),
+            }
+        }
+    }
+}
+
+impl Shape {
+    /// The text and the counts of a chunk that has this shape.
+    fn parts<'a>(&self, chunk: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let rest = chunk.strip_prefix(&*self.before_text)?;
+        let (text, rest) = rest.split_at(string_end(rest)?);
+        let rest = rest.strip_prefix(&*self.after_text)?;
+        match &self.after_counts {
+            None => rest.is_empty().then_some((text, rest)),
+            Some(after) => Some((text, rest.strip_suffix(&**after).filter(|counts| memchr(b'\n', counts).is_none())?)),
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Follows the files of the ports' certificate.
+
+use std::sync::Arc;
+
+use tokio::task::spawn_blocking;
+
+use crate::net::tls::Identity;
+use crate::sources::watch::FileWatch;
+
+/// It never returns. Connections that are open keep the certificate that they were made with.
+pub async fn follow(identity: Arc<Identity>) {
+    let mut watch = FileWatch::new(&identity.files).and_hangups();
+    loop {
+        watch.changed().await;
+        let identity = identity.clone();
+        match spawn_blocking(move || identity.read_again()).await.map_err(anyhow::Error::from).flatten() {
+            Ok(()) => tracing::info!("the certificate is reloaded"),
+            Err(cause) => {
+                tracing::warn!(cause = format!("{cause:#}"), "the changed certificate is refused; the old one stays")
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Keeps the fleet and the orders in step: carries out those of other replicas and earlier runs, and withdraws those
+//! that no longer hold.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pointsman_core::fleet::{Address, BaseUrl};
+use tokio::time::{Instant, sleep};
+
+use super::Upkeep;
+use crate::control::orders::{Action, Order, Topic};
+use crate::control::seen::Id;
+use crate::control::store::Reach;
+
+const TICK: Duration = Duration::from_millis(100);
+/// A review is due after this long even if nothing has changed.
+const REVIEW: Duration = Duration::from_secs(10);
+/// How long a drain or a missed update outlasts its engine. Other replicas may still have the engine, and a pod that is
+/// not ready leaves the fleet only for a while.
+const ABSENCE: Duration = Duration::from_secs(600);
+
+/// The orders that have held on this replica, each with when it last did. It has no say about the others, which may be
+/// for replicas with other workers.
+type Held = HashMap<(Topic, Arc<str>), (Id, Instant)>;
+
+fn base_of(order: &Order) -> Option<BaseUrl> {
+    order.engine().parse::<Address>().ok().map(|address| address.base)
+}
+
+impl Upkeep {
+    /// It never returns.
+    pub async fn follow(self: Arc<Self>) {
+        let (mut held, mut last_seen, mut reviewed) = (Held::new(), None, Instant::now());
+        let mut admin_keys = self.members.admin_keys.digests();
+        loop {
+            if admin_keys != self.members.admin_keys.digests() {
+                admin_keys = self.members.admin_keys.digests();
+                self.seal_again().await;
+            }
+            let seen = (self.members.cluster().fleet().version(), self.members.version());
+            if last_seen.replace(seen) != Some(seen) || reviewed.elapsed() > REVIEW {
+                reviewed = Instant::now();
+                self.carry_out().await;
+                self.keep_lost_models().await;
+                self.withdraw_lapsed(&mut held).await;
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// Gives each engine the workers that its order names.
+    pub(super) async fn carry_out(&self) {
+        let orders = self.members.orders();
+        let mut due: Vec<Arc<str>> = {
+            let done = self.carried_out.lock();
+            let given = orders.all().filter(|order| order.topic() == Topic::Workers);
+            let new = given.filter(|order| done.get(&order.name) != Some(&order.id)).map(|order| order.name.clone());
+            new.chain(done.keys().filter(|url| orders.get(Topic::Workers, url).is_none()).cloned()).collect()
+        };
+        due.sort_by_key(|url| orders.get(Topic::Workers, url).map(|order| order.id));
+        for url in due {
+            if let Err(cause) = self.carry_out_for(&url).await {
+                tracing::warn!(
+                    worker = &*url,
+                    cause = format!("{cause:#}"),
+                    "a kept change to the fleet cannot be made"
+                );
+            }
+        }
+    }
+
+    async fn carry_out_for(&self, url: &Arc<str>) -> anyhow::Result<()> {
+        let turn = self.members.turn().await;
+        let order = self.members.orders().get(Topic::Workers, url).cloned();
+        let earlier = match &order {
+            Some(order) => self.carried_out.lock().insert(url.clone(), order.id),
+            None => self.carried_out.lock().remove(url),
+        };
+        if earlier == order.as_ref().map(|order| order.id) {
+            return Ok(());
+        }
+        let base = url.parse::<Address>()?.base;
+        let arriving = match self.members.ordered_workers(&base)? {
+            Some(specs) => specs,
+            None if order.is_none() && self.members.source(url).is_none() => Vec::new(),
+            None => return Ok(()),
+        };
+        let present = self.members.cluster().fleet().workers_at(&base);
+        turn.plan(present.iter().map(|worker| worker.name.clone()).collect(), arriving)?.make().await?;
+        tracing::info!(worker = &**url, "a kept change to the fleet is made");
+        Ok(())
+    }
+
+    pub(super) async fn keep_lost_models(&self) {
+        let lost = self.members.cluster().fleet().lost_models();
+        if !lost.is_empty() {
+            self.order(Reach::Kept, |edit| {
+                for model in lost {
+                    edit.give(&model.name.clone(), None, Action::Model(model));
+                }
+            })
+            .await;
+        }
+    }
+
+    async fn withdraw_lapsed(&self, held: &mut Held) {
+        let (orders, fleet, now) = (self.members.orders(), self.members.cluster().fleet(), Instant::now());
+        held.retain(|(topic, name), (id, _)| orders.get(*topic, name).is_some_and(|order| order.id == *id));
+        let mut lapsed = Vec::new();
+        for order in orders.all().filter(|order| order.topic() != Topic::Model) {
+            let Some(base) = base_of(order) else { continue };
+            let state = fleet.workers_at(&base).first().map(|worker| worker.engine.state());
+            let (holds, has_ended) = match (&order.action, &state) {
+                (Action::Workers(_), _) => (self.members.is_in_force(order), false),
+                (_, None) => (false, false),
+                (Action::Pause, Some(state)) => (true, state.ended_pause == Some(order.mark_id())),
+                (Action::Weights(_), Some(state)) => (true, state.lost_update == Some(order.mark_id())),
+                _ => (self.members.is_in_force(order), false),
+            };
+            let subject = (order.topic(), order.name.clone());
+            if holds {
+                held.insert(subject.clone(), (order.id, now));
+            }
+            let patience = match &order.action {
+                Action::Drain => ABSENCE,
+                Action::Weights(weights) if weights.is_missed() => ABSENCE,
+                _ => Duration::ZERO,
+            };
+            if has_ended || held.get(&subject).is_some_and(|(_, since)| now - *since > patience) {
+                lapsed.push(order.clone());
+            }
+        }
+        if !lapsed.is_empty() {
+            self.order(Reach::Kept, move |edit| lapsed.iter().for_each(|order| edit.withdraw_order(order))).await;
+            self.router.review_held();
+        }
+    }
+
+    /// The admin keys have changed, so a restart could not read the workers' keys that were sealed with an earlier one.
+    async fn seal_again(&self) {
+        let _turn = self.members.turn().await;
+        for worker in self.members.cluster().fleet().engines() {
+            if self.members.ordered_workers(&worker.engine.base).is_err() {
+                self.keep_workers(&worker.engine.base).await;
+            }
+        }
+    }
+}
