@@ -4,6 +4,7 @@ use std::process::{Child, Command, Stdio};
 
 use std::time::Instant;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::commands::pointsman;
@@ -11,17 +12,31 @@ use crate::support::{Gateway, eventually, free_port, setting, streamed_chat};
 
 pub struct Engine {
     process: Child,
+    port: u16,
     pub url: String,
+}
+
+fn launch(port: u16) -> Child {
+    let mut command = Command::new(setting("POINTSMAN_TEST_LLAMA_SERVER"));
+    command.args(["-m", &setting("POINTSMAN_TEST_GGUF"), "--port", &port.to_string()]);
+    command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui --metrics".split(' '));
+    command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
 }
 
 impl Engine {
     pub fn start() -> Self {
         let port = free_port();
-        let mut command = Command::new(setting("POINTSMAN_TEST_LLAMA_SERVER"));
-        command.args(["-m", &setting("POINTSMAN_TEST_GGUF"), "--port", &port.to_string()]);
-        command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui --metrics".split(' '));
-        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        Self { process, url: format!("http://127.0.0.1:{port}") }
+        Self { process: launch(port), port, url: format!("http://127.0.0.1:{port}") }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn restart(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+        self.process = launch(self.port);
     }
 }
 

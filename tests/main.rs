@@ -22,6 +22,7 @@ mod gauges;
 mod keys;
 mod kv_events;
 mod languages;
+mod maintenance;
 mod management;
 mod manual;
 mod models;

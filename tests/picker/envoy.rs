@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{OFF_LOOPBACK, PICKER_KEY, PLAIN};
 use crate::engines::Engine;
+use crate::maintenance::websockets;
 use crate::policies::rig::Rig;
 use crate::support::{CHAT, Gateway, MODEL, Reply, SCRIPTED_PATH, Server, Stub, chat, eventually, free_port, setting};
 
@@ -66,6 +67,13 @@ async fn over_tls_a_request_arrives_whole_with_its_rank_and_key_and_every_route_
     assert_eq!([call(Method::GET, "/health").await.status, call(Method::POST, "/sleep").await.status], [200, 403]);
     call(Method::POST, "/tokenize").await.served_by();
     rig.idle().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Envoy"]
+async fn a_websocket_is_placed_and_counted_behind_envoy() {
+    let (rig, _envoy) = behind(NEEDS_TLS, &[&["--picker-port", "0"][..], &websockets::FLAGS].concat()).await;
+    websockets::are_relayed(&rig, &rig.stubs).await;
 }
 
 #[tokio::test]

@@ -89,7 +89,12 @@ impl Gateway {
     }
 
     pub async fn on_port(command: &mut Command, port: &str) -> Self {
-        let command = command.args(["--port", port, "--admin-port", "0", "--log-json"]);
+        Self::launch(command.args(["--port", port, "--admin-port", "0"])).await
+    }
+
+    /// For a command that names its ports.
+    pub async fn launch(command: &mut Command) -> Self {
+        let command = command.arg("--log-json");
         let mut gateway = Self::around(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
         let (lines, kept) = (BufReader::new(gateway.process.stderr.take().unwrap()).lines(), gateway.log.clone());
         std::thread::spawn(move || lines.map_while(Result::ok).for_each(|line| kept.lock().unwrap().push(line)));

@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
 
 type Handler = Arc<dyn Fn(Call) -> BoxFuture<'static, Call> + Send + Sync>;
@@ -83,6 +84,14 @@ impl Call {
         self.close()
     }
 
+    /// Sends back all that comes, until the gateway closes the connection.
+    pub async fn echo(mut self) -> Self {
+        while let Ok(byte) = self.socket.read_u8().await {
+            self.write([byte]).await;
+        }
+        self.close()
+    }
+
     /// Closes with a reset.
     pub fn reset(self) -> Self {
         _ = socket2::SockRef::from(self.socket.get_ref()).set_linger(Some(std::time::Duration::ZERO));
@@ -124,6 +133,7 @@ impl Call {
 struct Script {
     on_post: Handler,
     on_get: Option<Handler>,
+    on_upgrade: Option<Handler>,
     pages: HashMap<String, (u16, Value)>,
     seen: Vec<Seen>,
 }
@@ -132,6 +142,7 @@ pub struct Stub {
     pub port: u16,
     script: Arc<Mutex<Script>>,
     server: Mutex<Option<JoinHandle<()>>>,
+    closing: Arc<Notify>,
     /// Bound but never listening. It keeps the port from other tests while the stub is stopped.
     _reservation: TcpSocket,
 }
@@ -153,9 +164,15 @@ impl Stub {
     /// It answers probes as vLLM does, and every POST with [`Call::complete`].
     pub async fn start(model: &str) -> Self {
         let reservation = bound(0);
-        let script = Script { on_post: boxed(Call::complete), on_get: None, pages: HashMap::new(), seen: Vec::new() };
+        let script = Script {
+            on_post: boxed(Call::complete),
+            on_get: None,
+            on_upgrade: None,
+            pages: HashMap::new(),
+            seen: Vec::new(),
+        };
         let (port, script) = (reservation.local_addr().unwrap().port(), Arc::new(Mutex::new(script)));
-        let stub = Self { port, script, server: Mutex::default(), _reservation: reservation };
+        let stub = Self { port, script, server: Mutex::default(), closing: Arc::default(), _reservation: reservation };
         stub.page("/health", 200, json!({}));
         stub.page("/v1/models", 200, json!({"data": [{"id": model, "owned_by": "vllm", "max_model_len": 4096}]}));
         stub.resume();
@@ -192,6 +209,13 @@ impl Stub {
         self.script.lock().unwrap().on_get = Some(boxed(handler));
     }
 
+    pub fn on_upgrade<F: Future<Output = Call> + Send + 'static>(
+        &self,
+        handler: impl Fn(Call) -> F + Send + Sync + 'static,
+    ) {
+        self.script.lock().unwrap().on_upgrade = Some(boxed(handler));
+    }
+
     /// While set, GETs, and so probes, are never answered.
     pub fn stall_gets(&self, stall: bool) {
         self.script.lock().unwrap().on_get = stall.then(|| boxed(Call::abandoned));
@@ -215,16 +239,30 @@ impl Stub {
         }
     }
 
+    /// Its connections stay open.
+    pub fn close_port(&self) {
+        self.closing.notify_one();
+    }
+
     /// Listens again, on the same port.
     pub fn resume(&self) {
-        let start = || tokio::spawn(serve(bound(self.port).listen(4096).unwrap(), self.port, self.script.clone()));
+        let start = || {
+            tokio::spawn(serve(
+                bound(self.port).listen(4096).unwrap(),
+                self.port,
+                self.script.clone(),
+                self.closing.clone(),
+            ))
+        };
         self.server.lock().unwrap().get_or_insert_with(start);
     }
 }
 
-async fn serve(listener: TcpListener, port: u16, script: Arc<Mutex<Script>>) {
+async fn serve(listener: TcpListener, port: u16, script: Arc<Mutex<Script>>, closing: Arc<Notify>) {
     let mut connections = JoinSet::new();
-    while let Ok((socket, _)) = listener.accept().await {
+    while let Some(Ok((socket, _))) =
+        tokio::select! { accepted = listener.accept() => Some(accepted), () = closing.notified() => None }
+    {
         while connections.try_join_next().is_some() {}
         socket.set_nodelay(true).unwrap();
         let mut call = Call { seen: Seen::default(), port, socket: BufReader::new(socket), open: true };
@@ -234,8 +272,11 @@ async fn serve(listener: TcpListener, port: u16, script: Arc<Mutex<Script>>) {
                 let (handler, (status, page)) = {
                     let mut script = script.lock().unwrap();
                     script.seen.push(call.seen.clone());
-                    let handler =
-                        if call.seen.method == "GET" { script.on_get.clone() } else { Some(script.on_post.clone()) };
+                    let handler = match &*call.seen.method {
+                        "GET" if call.seen.header("upgrade").is_some() => script.on_upgrade.clone(),
+                        "GET" => script.on_get.clone(),
+                        _ => Some(script.on_post.clone()),
+                    };
                     let page = script.pages.get(call.seen.target.split('?').next().unwrap_or_default()).cloned();
                     (handler, page.unwrap_or((404, json!({"detail": "Not Found"}))))
                 };
@@ -246,4 +287,6 @@ async fn serve(listener: TcpListener, port: u16, script: Arc<Mutex<Script>>) {
             }
         });
     }
+    drop(listener);
+    connections.join_all().await;
 }
