@@ -80,8 +80,11 @@ async fn work(mut call: Call, mood: watch::Receiver<Mood>) -> Call {
         Mood::Failing(status) => return call.reply(status, &json!({})).await,
         Mood::Well | Mood::ResettingMidStream => {}
     }
-    let streamed = call.seen.body.starts_with(br#"{"stream":true"#);
-    let pieces = answer(call.seen.header("x-request-id").unwrap(), streamed);
+    let (request, id) = (call.seen.json(), call.seen.header("x-request-id").unwrap());
+    let streamed = request["stream"] == true;
+    let mut pieces = answer(id, streamed);
+    // A stream that is continued comes with what its client has.
+    pieces.drain(..request["messages"][1]["content"].as_str().map_or(0, |sent| sent.len() / id.len()));
     if !streamed {
         call.write(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{}", pieces[0].len(), pieces[0])).await;
         return call;
@@ -102,9 +105,10 @@ async fn ask(gateway: &Gateway, number: usize, tally: &Tally) {
     let mut rng = fastrand::Rng::with_seed(SEED << 32 | number as u64);
     let (id, streamed) = (number.to_string(), rng.bool());
     let prompt = format!("topic {} ", rng.u8(..50)).repeat(rng.usize(1..40)) + &id;
-    let body =
-        format!(r#"{{"stream":{streamed},"model":"{MODEL}","messages":[{{"role":"user","content":"{prompt}"}}]}}"#);
-    let request = gateway.request(Method::POST, CHAT).header("x-request-id", &id).body(body);
+    // A stream with a seed cannot be continued.
+    let (seed, messages) = (rng.bool().then_some(1), json!([{"role": "user", "content": prompt}]));
+    let body = json!({"stream": streamed, "model": MODEL, "seed": seed, "messages": messages});
+    let request = gateway.request(Method::POST, CHAT).header("x-request-id", &id).json(&body);
     let request = request.bearer_auth(rng.choice(TENANT_KEYS).unwrap()).header("x-session-id", rng.u32(..500));
     let sent = if rng.u8(..4) == 0 { request.header("x-region", "eu") } else { request }.send();
     let count = if rng.u8(..25) == 0 {
@@ -274,6 +278,7 @@ async fn every_request_ends_whole_or_visibly_cut_and_nothing_leaks() {
     let [early, late] = [&memory[..3], &memory[memory.len() - 3..]].map(|readings| *readings.iter().min().unwrap());
     assert!(late <= early + MAX_GROWTH_KIB, "memory grew: {memory:?}");
     assert!(tally.whole.into_inner() > REQUESTS * 9 / 10 && tally.cut_visibly.into_inner() > 0);
+    assert!(gateway.metric("pointsman_continued_streams_total").await > 0.0);
     for cause in ["broken", "timeout", "unreachable", "server_error", "busy"] {
         assert!(retries.iter().any(|(series, _)| series.contains(cause)), "nothing was retried as {cause}");
     }

@@ -74,7 +74,8 @@ async fn fleet_becomes(gateway: &Gateway, stubs: &[&Stub]) {
     let state = |worker: &Value| {
         (worker["url"].as_str().unwrap().split('@').next().unwrap().to_owned(), worker["is_healthy"] == true)
     };
-    let holds = async || workers(gateway).await.iter().map(state).collect::<BTreeSet<_>>() == wanted;
+    let is_member = |worker: &&Value| worker["status"] != "removed";
+    let holds = async || workers(gateway).await.iter().filter(is_member).map(state).collect::<BTreeSet<_>>() == wanted;
     eventually(&format!("the fleet is {wanted:?}"), holds).await;
 }
 

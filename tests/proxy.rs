@@ -124,7 +124,7 @@ async fn a_client_that_leaves_cancels_the_worker_at_any_stage() {
 #[tokio::test]
 async fn requests_reach_only_their_model() {
     let stubs = [Stub::start("one").await, Stub::start("two").await];
-    let gateway = Gateway::over(&stubs, &["--health-check-interval-secs", "0.1"]).await;
+    let gateway = Gateway::over(&stubs, &["--health-check-interval-secs", "0.1", "--worker-wait-secs", "0"]).await;
     let ask = async |model: &str| gateway.post(CHAT, &json!({"model": model, "messages": []})).await;
     for _ in 0..4 {
         assert_eq!(ask("two").await.served_by(), stubs[1].port);

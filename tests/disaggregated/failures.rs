@@ -156,7 +156,7 @@ async fn a_client_that_leaves_cancels_every_running_leg() {
 #[tokio::test]
 async fn readiness_needs_both_pools_and_no_prefill_starts_without_a_decode() {
     for engine in ENGINES {
-        let pools = Pools::start(engine, 1, &["--health-check-interval-secs", "0.1"]).await;
+        let pools = Pools::start(engine, 1, &["--health-check-interval-secs", "0.1", "--worker-wait-secs", "0"]).await;
         for (name, stub) in [("prefill", &pools.prefill[0]), ("decode", &pools.decode[0])] {
             assert_eq!(pools.gateway.get("/readiness").await.status, 200);
             stub.stop().await;

@@ -18,13 +18,12 @@ async fn whole_stream(gateway: &Gateway) -> reqwest::Result<String> {
 }
 
 #[tokio::test]
-async fn a_broken_reply_never_looks_finished_and_is_never_sent_again() {
+async fn a_broken_reply_never_looks_finished_and_is_never_sent_twice() {
     let (gateway, stubs) = fleet(2, &["--disable-circuit-breaker"]).await;
     let broken = [
         format!("{STREAM}transfer-encoding: chunked\r\n\r\na\r\n{EVENT}\r\n"),
         format!("{STREAM}transfer-encoding: chunked\r\n\r\nff\r\n{EVENT}"),
         format!("{STREAM}\r\n{EVENT}"),
-        format!("{STREAM}\r\n"),
         "HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n{}".to_owned(),
     ];
     for (earlier, bytes) in broken.iter().enumerate() {
@@ -33,7 +32,11 @@ async fn a_broken_reply_never_looks_finished_and_is_never_sent_again() {
         assert_eq!(posts(&stubs), earlier + 1, "{bytes}");
     }
     gateway.idle().await;
-    assert_eq!(gateway.metric(r#"pointsman_requests_total{route="chat",status="502"}"#).await, 5.0);
+    assert_eq!(gateway.metric(r#"pointsman_requests_total{route="chat",status="502"}"#).await, 4.0);
+
+    // Before its first event, another worker can still take it.
+    stubs.iter().for_each(|stub| stub.say(&format!("{STREAM}\r\n")));
+    assert!(whole_stream(&gateway).await.is_err() && posts(&stubs) > broken.len() + 1);
 
     stubs.iter().for_each(|stub| stub.say(&format!("{STREAM}\r\n{EVENT}data: [DONE]\n\n")));
     assert_eq!(whole_stream(&gateway).await.unwrap(), format!("{EVENT}data: [DONE]\n\n"));
@@ -52,7 +55,7 @@ async fn an_http_1_0_client_can_tell_a_broken_stream_from_a_whole_one() {
 #[tokio::test]
 async fn a_connection_that_is_never_accepted_times_out() {
     let stub = Stub::start("one").await;
-    let flags = [&NO_PROBES[..], &["--connect-timeout-secs", "2"]].concat();
+    let flags = [&NO_PROBES[..], &["--connect-timeout-secs", "2", "--worker-wait-secs", "0"]].concat();
     let gateway = Gateway::over(std::slice::from_ref(&stub), &flags).await;
     stub.stop().await;
     let socket = TcpSocket::new_v4().unwrap();

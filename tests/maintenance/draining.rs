@@ -150,7 +150,7 @@ async fn a_state_folder_with_orders_for_the_fleet_opens() {
     let workers = gateway.manage("GET /workers").await.json()["workers"].take();
     let shown = ["draining", "weight", "weight_version", "condition"].map(|key| workers[0][key].clone());
     assert_eq!(shown, [json!(true), json!(2.0), json!("v7"), json!("paused")]);
-    assert_eq!(gateway.get("/v1/models").await.json()["data"][0]["id"], "demo");
+    assert_eq!(gateway.get("/v1/models").await.json()["data"][0]["id"], "night");
 }
 
 #[tokio::test]

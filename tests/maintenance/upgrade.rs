@@ -117,7 +117,7 @@ async fn the_old_gateway_goes_on_if_the_new_one_cannot_start() {
 
 #[tokio::test]
 async fn sighup_reloads_and_does_not_kill() {
-    let (config, stubs) = (Config::new(""), [Stub::start(MODEL).await]);
+    let (config, stubs) = (Config::new("policy = 'random'"), [Stub::start(MODEL).await]);
     let gateway = config.serve(&stubs, &[]).await;
     kill_process(Pid::from_child(&gateway.process), Signal::HUP).unwrap();
     eventually("it reloads", async || !gateway.logged(RELOADED).is_empty()).await;

@@ -44,6 +44,24 @@ async fn a_model_that_has_lost_its_workers_is_known_until_it_is_forgotten_and_it
 }
 
 #[tokio::test]
+async fn a_model_whose_engine_starts_later_than_the_gateway_is_known_from_the_last_run() {
+    let (stubs, folder) = ([Stub::start(MODEL).await, Stub::start("late").await], tempfile::tempdir().unwrap());
+    let flags = ["--state-dir", folder.path().to_str().unwrap(), "--worker-wait-secs", "0"];
+    let gateway = Gateway::over(&stubs, &flags).await;
+    let is_kept =
+        async || std::fs::read_to_string(folder.path().join("state.json")).is_ok_and(|text| text.contains("late"));
+    eventually("the models are kept", is_kept).await;
+    drop(gateway);
+
+    stubs[1].stop().await;
+    let gateway = Gateway::start(&[&flags[..], &["--worker-urls", &stubs[0].url(), &stubs[1].url()]].concat()).await;
+    gateway.metric_reaches("pointsman_worker_healthy", 1.0).await;
+    assert_eq!(gateway.post(CHAT, &ask("late")).await.error(), (503, "no_healthy_worker".into()));
+    drop(gateway);
+    assert_eq!(Gateway::over(&stubs[..1], &flags).await.post(CHAT, &ask("late")).await.status, 404);
+}
+
+#[tokio::test]
 async fn a_gateway_with_no_worker_is_ready_for_its_named_models_and_their_filters_bind_the_first_worker() {
     let filter = "filters = [{filter = 'match_label', settings = {header = 'x-zone', label = 'zone'}}]";
     let config =

@@ -17,7 +17,7 @@ async fn start(more: &str, flags: &[&str]) -> (Gateway, Vec<Stub>, Config) {
 
 #[tokio::test]
 async fn the_fallback_serves_while_the_model_fails_or_is_down_but_not_for_a_clients_mistake() {
-    let (gateway, stubs, _config) = start("", &[]).await;
+    let (gateway, stubs, _config) = start("", &["--worker-wait-secs", "0"]).await;
     assert_eq!(Reply::of(ask(&gateway, "chat")).await.served_by(), stubs[0].port);
     stubs[0].fail_with(400);
     assert_eq!(Reply::of(ask(&gateway, "chat")).await.status, 400);

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Reply, chat, fleet, setting};
+use crate::support::{Reply, Stub, chat, fleet, setting};
 
 const METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
 /// axum cannot list its routes, so they are read from where they are declared.
@@ -76,6 +76,10 @@ async fn every_operation_answers_as_described() {
     let (gateway, stubs) = fleet(1, &[]).await;
     Reply::of(gateway.chat(&chat("hello")).header("x-request-id", "mine")).await.served_by();
     let (description, url) = (gateway.manage("GET /openapi.json").await.json(), stubs[0].url());
+    let gone = Stub::start("gone").await;
+    for action in ["add", "remove"] {
+        gateway.manage(&format!("POST /{action}_worker?url={}", gone.url())).await;
+    }
     let mut called = 0;
     for (path, operations) in description["paths"].as_object().unwrap() {
         for (method, operation) in operations.as_object().unwrap() {
@@ -87,6 +91,7 @@ async fn every_operation_answers_as_described() {
             gateway.manage_with("PUT /admin/filter", filter.clone()).await;
             gateway.manage_with("POST /workers", json!({"url": url})).await;
             let target = path.replace("{request_id}", "mine").replace("{worker}", &url).replace("{path}", "pause");
+            let target = target.replace("{model}", "gone");
             let candidate = if path.contains("filter") { filter.clone() } else { json!({"policy": "random"}) };
             let is_for_candidate = path.ends_with("/shadow") || path.ends_with("/trial");
             if is_for_candidate {

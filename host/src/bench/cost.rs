@@ -17,6 +17,7 @@ pub const RUNS: usize = 40;
 /// For figures that are all taken at the same time.
 const LONG_RUN: Duration = Duration::from_secs(5);
 const STREAMS: usize = 200;
+const STREAM_RUNS: u32 = 6;
 const STREAM: Stream = Stream { chunks: 300, gap_ms: 25 };
 
 pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> {
@@ -37,9 +38,15 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
             }
         }
     }
-    for (subject, (idle_mib, router, totals)) in compared().zip(routers) {
+    let mut chunk_us = vec![0.0; routers.len()];
+    for _ in 0..STREAM_RUNS {
+        for ((_, router, _), mean) in routers.iter().zip(&mut chunk_us) {
+            *mean += cpu_us_per_chunk(router).await? / f64::from(STREAM_RUNS);
+        }
+    }
+    for ((subject, (idle_mib, _, totals)), chunk_us) in compared().zip(routers).zip(chunk_us) {
         let cells = totals.map(|spent| format!("{:.0}", spent.per_request())).join(" | ");
-        println!("| {} | {cells} | {:.1} | {idle_mib:.0} |", subject.name, cpu_us_per_chunk(&router).await?);
+        println!("| {} | {cells} | {chunk_us:.1} | {idle_mib:.0} |", subject.name);
     }
 
     let columns = ["Prompt", "CPU µs", "µs to decide", "µs under the lock", "Share", "Ceiling, requests a second"];

@@ -18,15 +18,18 @@ use tokio_util::sync::CancellationToken;
 use crate::net::{ListenSettings, Listener};
 
 pub const MODEL: &str = "bench";
-pub const EVENT: &str = "data: {\"id\":\"c\",\"object\":\"chat.completion.chunk\",\"choices\":[{\"index\":0,\"delta\":{\"content\":\" a\"}}]}\n\n";
+pub const EVENT: &str = concat!(
+    r#"data: {"id":"c","object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":" a"},"finish_reason":null}]}"#,
+    "\n\n"
+);
 pub const COMPLETION: &str = r#"{"id":"c","object":"chat.completion","created":0,"model":"bench","choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"}]}"#;
 
-/// Sent in standard fields, which every router passes on.
+/// Sent in fields that every router passes on, and that leave the stream one that can be continued.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Stream {
     #[serde(rename = "max_tokens")]
     pub chunks: usize,
-    #[serde(rename = "seed")]
+    #[serde(rename = "top_k")]
     pub gap_ms: u64,
 }
 
@@ -61,14 +64,21 @@ impl Workers {
     }
 }
 
+/// As vLLM writes an event when it is asked for continuous counts.
+fn with_usage(output: usize) -> Bytes {
+    let usage = json!({"prompt_tokens": 16, "total_tokens": 16 + output, "completion_tokens": output});
+    format!("{},\"usage\":{usage}}}\n\n", EVENT.trim_end().strip_suffix('}').unwrap_or_default()).into()
+}
+
 async fn answer(body: Bytes) -> Response {
     let is_stream = memchr::memmem::rfind(&body, b"\"stream\":true").is_some();
     let Some(Ok(Stream { chunks, gap_ms })) = is_stream.then(|| serde_json::from_slice(&body)) else {
         return ([(CONTENT_TYPE, "application/json")], COMPLETION).into_response();
     };
+    let counts_each = memchr::memmem::rfind(&body, b"\"continuous_usage_stats\":true").is_some();
     let events = stream::iter(0..chunks).then(move |at| async move {
         tokio::time::sleep(Duration::from_millis(if at == 0 { 0 } else { gap_ms })).await;
-        std::io::Result::Ok(EVENT)
+        std::io::Result::Ok(if counts_each { with_usage(at + 1) } else { EVENT.into() })
     });
     ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response()
 }

@@ -28,7 +28,7 @@ pub enum Action {
     Drain,
     Pause,
     Weights(Weights),
-    /// It is known even while it has no workers.
+    /// It is known even while it has no workers. With `over`, only while the worker of that id has not answered.
     Model(ServedModel),
 }
 

@@ -61,6 +61,7 @@ impl Upkeep {
         let Some(base) = specs.next().map(|spec| spec.address.base.clone()) else { return Ok(Default::default()) };
         let mut change = turn.plan(leaving.iter().map(|worker| worker.name.clone()).collect(), arriving)?;
         let arrived = change.make().await?;
+        self.keep_lost_models().await;
         Ok((arrived, self.keep_workers(&base).await))
     }
 
@@ -175,7 +176,10 @@ impl Upkeep {
     pub async fn forget_model(&self, name: &str) -> bool {
         self.keep_lost_models().await;
         let orders = self.members.orders();
-        let is_for_it = |action: &Action| matches!(action, Action::Model(model) if model.known_as.iter().any(|known| **known == *name) || *model.name == *name);
+        let is_for_it = |action: &Action| match action {
+            Action::Model(model) => model.known_as.iter().chain([&model.name]).any(|known| **known == *name),
+            _ => false,
+        };
         let known: Vec<_> = orders.all().filter(|order| is_for_it(&order.action)).cloned().collect();
         let was_known = !known.is_empty();
         self.order(Reach::AllReplicas, move |edit| known.iter().for_each(|order| edit.withdraw_order(order))).await;

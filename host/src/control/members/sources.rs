@@ -97,7 +97,10 @@ impl Members {
         for order in orders.all().filter(|order| order.topic() != Topic::Workers) {
             let name = order.name.to_string();
             match &order.action {
-                Action::Model(model) => marks.known_models.push(model.clone()),
+                Action::Model(model) => match order.over {
+                    Some(worker) => marks.expected_models.push((worker, model.clone())),
+                    None => marks.known_models.push(model.clone()),
+                },
                 _ if !holds(order, sources.get(order.engine())) => {}
                 Action::Drain => _ = marks.draining.insert(name),
                 Action::Pause => _ = marks.paused.insert(name, order.mark_id()),

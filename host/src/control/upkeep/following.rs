@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pointsman_core::fleet::{Address, BaseUrl};
+use pointsman_core::fleet::{Address, BaseUrl, MAX_KNOWN_MODELS};
 use tokio::time::{Instant, sleep};
 
 use super::Upkeep;
@@ -32,6 +32,7 @@ impl Upkeep {
     /// It never returns.
     pub async fn follow(self: Arc<Self>) {
         let (mut held, mut last_seen, mut reviewed) = (Held::new(), None, Instant::now());
+        let mut witnesses = HashMap::new();
         let mut admin_keys = self.members.admin_keys.digests();
         loop {
             if admin_keys != self.members.admin_keys.digests() {
@@ -43,6 +44,7 @@ impl Upkeep {
                 reviewed = Instant::now();
                 self.carry_out().await;
                 self.keep_lost_models().await;
+                self.keep_served_models(&mut witnesses).await;
                 self.withdraw_lapsed(&mut held).await;
             }
             sleep(TICK).await;
@@ -98,6 +100,40 @@ impl Upkeep {
             self.order(Reach::Kept, |edit| {
                 for model in lost {
                     edit.give(&model.name.clone(), None, Action::Model(model));
+                }
+            })
+            .await;
+        }
+    }
+
+    /// Notes a worker for each of several models, so that none gets 404 after a restart while its engines are still starting.
+    /// `witnesses` has the last that this replica noted, since another with other workers may put its own in their place.
+    async fn keep_served_models(&self, witnesses: &mut HashMap<Arc<str>, u64>) {
+        let (orders, fleet) = (self.members.orders(), self.members.cluster().fleet());
+        let snapshot = fleet.snapshot();
+        let bases: Vec<_> = snapshot.served_models().filter(|model| model.adapter.is_none()).collect();
+        if bases.iter().all(|model| model.id == bases[0].id) {
+            return;
+        }
+        witnesses.retain(|name, id| fleet.by_id(*id).is_some_and(|worker| worker.serves(name)));
+        let mut due = Vec::new();
+        for model in bases.into_iter().take(MAX_KNOWN_MODELS) {
+            let is_witness = |id| fleet.by_id(id).is_some_and(|worker| worker.serves(&model.name));
+            let is_kept = orders.get(Topic::Model, &model.name).is_some_and(|order| order.over.is_none_or(is_witness));
+            if !is_kept
+                && !witnesses.contains_key(&model.name)
+                && let Some(worker) = snapshot.workers.iter().find(|worker| worker.serves(&model.name))
+            {
+                witnesses.insert(model.name.clone(), worker.id);
+                due.push((worker.id, model.clone()));
+            }
+        }
+        if !due.is_empty() {
+            self.order(Reach::Kept, |edit| {
+                for (worker, model) in due {
+                    if edit.orders().get(Topic::Model, &model.name).is_none_or(|order| order.over.is_some()) {
+                        edit.give(&model.name.clone(), Some(worker), Action::Model(model));
+                    }
                 }
             })
             .await;

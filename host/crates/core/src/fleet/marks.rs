@@ -24,6 +24,8 @@ pub struct Marks {
     pub weights: HashMap<String, WeightMark>,
     /// Those that have lost their last worker at some time.
     pub known_models: Vec<ServedModel>,
+    /// Each with the id of a worker that has served it. It is known until that worker says what it serves now.
+    pub expected_models: Vec<(u64, ServedModel)>,
 }
 
 /// How an engine came out of its last weight update.

@@ -102,6 +102,8 @@ impl Fleet {
     fn rebuild(&self, members: &mut Members) -> FleetSnapshot {
         let workers: Vec<_> = members.workers.values().cloned().collect();
         members.marks.apply(&workers, self.clock.now());
+        let unheard: BTreeSet<_> =
+            workers.iter().filter(|worker| worker.models().is_empty()).map(|worker| worker.id).collect();
         let mut snapshot = FleetSnapshot::new(workers);
         let Members { marks, lost_models, .. } = members;
         for lost in self.snapshot.load().models_lost_in(&snapshot) {
@@ -110,7 +112,8 @@ impl Fleet {
             }
         }
         lost_models.drain(..lost_models.len().saturating_sub(MAX_KNOWN_MODELS));
-        snapshot.remember(lost_models.iter().rev().chain(&marks.known_models));
+        let expected = marks.expected_models.iter().filter(|(id, _)| unheard.contains(id)).map(|(_, model)| model);
+        snapshot.remember(lost_models.iter().rev().chain(&marks.known_models).chain(expected));
         snapshot
     }
 

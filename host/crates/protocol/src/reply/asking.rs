@@ -1,7 +1,9 @@
 //! Asks an engine for the token counts of a stream, and takes them out again of what the client gets.
 
+use std::sync::LazyLock;
+
 use bytes::{Bytes, BytesMut};
-use memchr::{memchr, memmem};
+use memchr::{memchr, memchr3, memmem};
 
 use crate::prompt::{Document, Edit, Prompt, Route, Value};
 
@@ -10,6 +12,9 @@ const CONTINUOUS_USAGE: &[&str] = &["stream_options", "continuous_usage_stats"];
 const TIMINGS_PER_TOKEN: &[&str] = &["timings_per_token"];
 /// A longer line is passed on as it is.
 const MAX_LINE_BYTES: usize = 16 << 20;
+
+static UNFINISHED: LazyLock<memmem::FinderRev<'static>> =
+    LazyLock::new(|| memmem::FinderRev::new(r#""finish_reason":null"#));
 
 /// How an engine counts the tokens of a streamed chat or completion. The other APIs' streams always have their counts.
 #[derive(Clone, Copy)]
@@ -57,7 +62,14 @@ impl UsageRequest {
     pub fn remover(self) -> Option<Box<UsageRemover>> {
         let key = if self.timings { "timings" } else { "usage" };
         let finder = || memmem::Finder::new(&format!("\"{key}\"")).into_owned();
-        let remover = || UsageRemover { asked: self, key, finder: finder(), line: BytesMut::new(), drops_blank: false };
+        let remover = || UsageRemover {
+            asked: self,
+            key,
+            finder: finder(),
+            line: BytesMut::new(),
+            drops_blank: false,
+            had_counts: true,
+        };
         (self != Self::default()).then(|| Box::new(remover()))
     }
 }
@@ -70,6 +82,8 @@ pub struct UsageRemover {
     line: BytesMut,
     /// The last line was dropped, so the blank one that ends its event goes too.
     drops_blank: bool,
+    /// Whether the last event had counts. If only an engine's final event has them, it would have sent them unasked.
+    had_counts: bool,
 }
 
 /// What becomes of one event.
@@ -83,8 +97,15 @@ impl UsageRemover {
     /// Returns the whole lines so far.
     pub fn feed(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
         let is_plain = self.line.is_empty() && !self.drops_blank && chunk.ends_with(b"\n");
-        if is_plain && self.finder.find(&chunk).is_none() {
-            return chunk;
+        if is_plain {
+            let Some(key_at) = self.finder.find(&chunk) else {
+                self.had_counts &= !chunk.starts_with(b"data:");
+                return chunk;
+            };
+            if let Some(event) = self.without_trailing_counts(&chunk, key_at) {
+                self.had_counts = true;
+                return event;
+            }
         }
         let (mut out, mut rest) = (Vec::with_capacity(chunk.len()), chunk);
         while let Some(end) = memchr(b'\n', &rest) {
@@ -103,11 +124,22 @@ impl UsageRemover {
         out.into()
     }
 
+    /// Most chunks are one unfinished event that ends with its counts, and need not be parsed.
+    fn without_trailing_counts(&self, chunk: &[u8], key_at: usize) -> Option<Bytes> {
+        let (before, member) = (chunk[..key_at].strip_suffix(b",")?, &chunk[key_at + self.finder.needle().len()..]);
+        let counts = member.strip_prefix(b":{")?.strip_suffix(b"}}\n\n")?;
+        let is_routine = memchr3(b'{', b'}', b'\n', counts).is_none()
+            && memchr(b'\n', before).is_none()
+            && UNFINISHED.rfind(before).is_some();
+        is_routine.then(|| [before, b"}\n\n"].concat().into())
+    }
+
     fn write_line(&mut self, line: &Bytes, out: &mut Vec<u8>) {
         if std::mem::take(&mut self.drops_blank) && line.trim_ascii().is_empty() {
             return;
         }
         let Some(data) = line.strip_prefix(b"data:").filter(|data| self.finder.find(data).is_some()) else {
+            self.had_counts &= !line.starts_with(b"data:");
             return out.extend_from_slice(line);
         };
         let start = line.len() - data.trim_ascii_start().len();
@@ -123,13 +155,15 @@ impl UsageRemover {
         }
     }
 
-    fn fate(&self, event: &Document) -> Fate {
+    fn fate(&mut self, event: &Document) -> Fate {
         let root = event.root();
         let choice = root.get("choices").and_then(|choices| choices.elements().next());
         let has_counts = root.get(self.key).is_some_and(Value::is_object);
-        let is_ours = match choice {
-            Some(choice) if self.asked.timings => choice.get("finish_reason").is_none_or(Value::is_null),
-            Some(_) => has_counts && (self.asked.continuous || self.asked.last_event),
+        let had_counts = std::mem::replace(&mut self.had_counts, has_counts);
+        let is_ours = match choice.map(|choice| choice.get("finish_reason").is_none_or(Value::is_null)) {
+            Some(is_unfinished) if self.asked.timings => is_unfinished,
+            Some(is_unfinished) if self.asked.continuous => has_counts && (is_unfinished || had_counts),
+            Some(_) => has_counts,
             // llama.cpp's native stream.
             None if self.asked.timings => root.get("stop").is_some_and(|stop| stop.raw() == b"false"),
             None if has_counts && self.asked.last_event && root.get("error").is_none() => return Fate::Dropped,
@@ -158,7 +192,8 @@ mod tests {
             };
             let (mut remover, mut left, mut got) = (request.remover().unwrap(), Bytes::from(stream(sent)), Vec::new());
             while !left.is_empty() {
-                let chunk = left.split_to(rng.usize(1..200).min(left.len()));
+                let event = memmem::find(&left, end.as_bytes()).map(|at| at + end.len()).filter(|_| rng.bool());
+                let chunk = left.split_to(event.unwrap_or_else(|| rng.usize(1..200).min(left.len())));
                 got.extend(remover.feed(chunk, left.is_empty()));
             }
             assert_eq!(String::from_utf8(got).unwrap(), stream(expected));
@@ -172,6 +207,12 @@ mod tests {
         assert_becomes(r#"{"stream":true}"#, StreamUsage::Continuous, &sent, &[TOKEN.into(), FINISH.into()]);
         let asks = r#"{"stream":true,"stream_options":{"include_usage":true}}"#;
         assert_becomes(asks, StreamUsage::Continuous, &sent, &[TOKEN.into(), FINISH.into(), last]);
+    }
+
+    #[test]
+    fn counts_stay_that_an_engine_puts_only_in_its_final_event() {
+        let sent = [TOKEN.into(), format!("{FINISH}{USAGE}")];
+        assert_becomes(r#"{"stream":true}"#, StreamUsage::Continuous, &sent, &sent);
     }
 
     #[test]
