@@ -77,9 +77,9 @@ async fn every_operation_answers_as_described() {
     Reply::of(gateway.chat(&chat("hello")).header("x-request-id", "mine")).await.served_by();
     let (description, url) = (gateway.manage("GET /openapi.json").await.json(), stubs[0].url());
     let gone = Stub::start("gone").await;
-    for action in ["add", "remove"] {
-        gateway.manage(&format!("POST /{action}_worker?url={}", gone.url())).await;
-    }
+    gateway.manage(&format!("POST /add_worker?url={}", gone.url())).await;
+    gateway.all_healthy().await;
+    gateway.manage(&format!("POST /remove_worker?url={}", gone.url())).await;
     let mut called = 0;
     for (path, operations) in description["paths"].as_object().unwrap() {
         for (method, operation) in operations.as_object().unwrap() {

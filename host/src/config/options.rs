@@ -265,7 +265,7 @@ pub struct LimitOptions {
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "240", value_name = "SECS")]
     pub max_hold_secs: Duration,
     /// How long a request waits for its model to have a worker; past it, 503
-    #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "30", value_name = "SECS")]
+    #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "25", value_name = "SECS")]
     pub worker_wait_secs: Duration,
     /// Memory of the prefix index; past it, the least recently used prefixes go
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "128MiB", value_name = "SIZE")]

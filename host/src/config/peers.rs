@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 use clap::ArgMatches;
+use pointsman_protocol::host::is_loopback;
 
 use super::layer::{Flag, Layer, Setting, uses};
 use super::peer_flags::{POLICIES, Verdict, peers};
@@ -58,6 +59,16 @@ pub fn implied(program: &Path, given: &[Setting]) -> Layer {
     implied.into_iter().filter(|(holds, ..)| *holds).filter_map(|(_, flag, value)| Setting::new(flag, value)).collect()
 }
 
+/// A warning for a gateway that stands in for SMG on a network. SMG's metrics are open there by default, and ours share the admin port.
+pub fn unscraped(program: &Path, in_force: &[Setting]) -> Option<String> {
+    let given = |flag| in_force.iter().rfind(|setting| setting.is(flag));
+    let is_on_network = given("host").is_some_and(|host| !is_loopback(host.text()));
+    (is_smg(program) && is_on_network && given("admin-host").is_none()).then(|| {
+        "the metrics are served only on 127.0.0.1; for Prometheus to reach them, give --prometheus-host 0.0.0.0"
+            .to_owned()
+    })
+}
+
 /// A warning for a policy that a built-in only stands in for.
 pub fn remark(name: &str, value: &str) -> Option<String> {
     let (theirs, ours, note) = POLICIES.iter().find(|(theirs, ..)| *theirs == value)?;
@@ -72,5 +83,15 @@ mod tests {
     fn only_under_the_name_smg_is_the_public_port_open_to_the_network_by_default() {
         let host = |program| implied(Path::new(program), &[]).pop().map(|setting| setting.text().to_owned());
         assert_eq!(["/bin/smg", "vllm-router", "pointsman"].map(host), [Some("0.0.0.0".to_owned()), None, None]);
+    }
+
+    #[test]
+    fn smgs_stand_in_says_when_its_metrics_cannot_be_scraped() {
+        let warns = |flags: &[(&str, &str)]| {
+            let given: Layer = flags.iter().filter_map(|(flag, value)| Setting::new(flag, value)).collect();
+            unscraped(Path::new("smg"), &given).is_some()
+        };
+        assert!(warns(&[("host", "0.0.0.0")]));
+        assert!(!warns(&[("host", "localhost")]) && !warns(&[("host", "0.0.0.0"), ("admin-host", "127.0.0.1")]));
     }
 }

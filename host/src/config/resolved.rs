@@ -73,6 +73,8 @@ impl Options {
             let entry = sections::naming(&options.sections, &scope);
             warnings.extend(entry.and_then(|entry| peers::remark(policy_flag(&scope), &entry.typed)));
         }
+        warnings
+            .extend(peers::unscraped(Path::new(&std::env::args_os().next().unwrap_or_default()), &options.in_force));
         options.warnings.extend(warnings);
         Ok(options)
     }

@@ -65,7 +65,7 @@ impl Default for Settings {
             max_cache_waiters: 3072,
             max_cache_waiter_bytes: 384 << 20,
             max_hold: Millis(240_000.0),
-            worker_wait: Millis(30_000.0),
+            worker_wait: Millis(25_000.0),
             index_bytes: 128 << 20,
             // On the high side: a reported miss corrects it at once, while a hit on something that
             // we have given up on comes only by chance.

@@ -100,7 +100,7 @@ pub fn after(
         _ => quoted(&(prompt.string()? + kept)),
     };
     seam.repeated_space = text[kept.len()..].to_owned();
-    seam.may_recount = may_lag && by_ids.is_none() && !transcript.is_recounted;
+    seam.may_recount = (may_lag || kept.len() < text.len()) && by_ids.is_none() && !transcript.is_recounted;
 
     let mut limits = left.map(|left| asked.output_cap(left, &[])).unwrap_or_default();
     for path in LEAST_OUTPUT {

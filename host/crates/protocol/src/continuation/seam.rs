@@ -71,7 +71,7 @@ pub struct Seam {
     held_text: String,
     /// The client has it and the next engine's prompt does not, so that engine may write it again.
     pub repeated_space: String,
-    /// The first engine may have counted tokens whose text it never sent.
+    /// The first engine may have counted tokens whose text is not in the next one's prompt.
     pub may_recount: bool,
 }
 
