@@ -13,20 +13,25 @@ use crate::support::{Gateway, eventually, free_port, setting, streamed_chat};
 pub struct Engine {
     process: Child,
     port: u16,
+    flags: &'static [&'static str],
     pub url: String,
 }
 
-fn launch(port: u16) -> Child {
+fn launch(port: u16, flags: &[&str]) -> Child {
     let mut command = Command::new(setting("POINTSMAN_TEST_LLAMA_SERVER"));
     command.args(["-m", &setting("POINTSMAN_TEST_GGUF"), "--port", &port.to_string()]);
     command.args("--alias smol --host 127.0.0.1 -c 4096 -np 2 -t 1 --offline --no-ui --metrics".split(' '));
-    command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    command.args(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
 }
 
 impl Engine {
     pub fn start() -> Self {
+        Self::with(&[])
+    }
+
+    pub fn with(flags: &'static [&'static str]) -> Self {
         let port = free_port();
-        Self { process: launch(port), port, url: format!("http://127.0.0.1:{port}") }
+        Self { process: launch(port, flags), port, flags, url: format!("http://127.0.0.1:{port}") }
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -36,7 +41,7 @@ impl Engine {
     pub fn restart(&mut self) {
         _ = self.process.kill();
         _ = self.process.wait();
-        self.process = launch(self.port);
+        self.process = launch(self.port, self.flags);
     }
 }
 

@@ -20,8 +20,8 @@ def chat():
 
 
 def response():
-    with client.responses.stream(model="smol", input=messages[0]["content"], max_output_tokens=12) as stream:
-        return "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+    events = client.responses.create(model="smol", input=messages[0]["content"], max_output_tokens=12, stream=True)
+    return "".join(event.delta for event in events if event.type == "response.output_text.delta")
 
 
 def message():

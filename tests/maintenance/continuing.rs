@@ -20,6 +20,8 @@ enum Death {
     /// As vLLM at SIGTERM.
     Abort,
     Hang,
+    /// As vLLM with a stop string, which has counted two tokens whose text it holds back.
+    HoldingBack,
 }
 
 fn words(count: usize) -> String {
@@ -54,6 +56,10 @@ async fn answer(mut call: Call, death: Option<Death>) -> Call {
         match death.filter(|_| made > BEFORE_DEATH) {
             None => {}
             Some(Death::Reset) => return call.close(),
+            Some(Death::HoldingBack) => {
+                call.chunk(&chunk(json!({"content": format!(" w{}", made - 1)}), None, made + 2)).await;
+                return call.close();
+            }
             Some(Death::Hang) => return call.abandoned().await,
             Some(Death::HalfAnEvent) => {
                 call.chunk(&chunk(json!({"content": " lost"}), None, made)[..70]).await;
@@ -117,6 +123,27 @@ async fn the_client_sees_one_stream_with_one_id_its_own_limit_and_true_usage() {
     assert_eq!(gateway.metric("pointsman_continued_streams_total").await, 6.0);
     assert_eq!(gateway.metric("pointsman_time_to_first_token_seconds_count").await, 3.0);
     gateway.idle().await;
+}
+
+#[tokio::test]
+async fn tokens_that_a_stop_string_has_held_back_are_asked_for_again_of_the_only_other_worker() {
+    let (gateway, stubs) = fleet(2, &[]).await;
+    count_words(&stubs, Death::HoldingBack, 1);
+    let (reading, is_whole) =
+        read(&gateway, json!({"stop": "</answer>", "stream_options": {"include_usage": true}})).await;
+    assert_eq!((reading.output(), is_whole, posts(&stubs)), (words(10), true, 3));
+    assert_eq!(reading.events().pop().unwrap()["usage"]["completion_tokens"], 10);
+    assert_eq!(gateway.metric("pointsman_continued_streams_total").await, 1.0);
+}
+
+#[tokio::test]
+async fn a_limit_on_tokens_does_not_take_the_output_so_far_for_a_new_prompt() {
+    let config = Config::new("[[tenants]]\nname = 'red'\napi_key = 'R'\ntokens_per_minute = 6\n");
+    let stubs = futures_util::future::join_all(["stub-model"; 2].map(Stub::start)).await;
+    let gateway = config.serve(&stubs, &[]).await;
+    count_words(&stubs, Death::Reset, 1);
+    let mut reading = Reading::of(gateway.chat(&ten_words(json!({}))).bearer_auth("R")).await;
+    assert_eq!((reading.finish().await, reading.output()), (true, words(10)), "{}", reading.text);
 }
 
 #[tokio::test]

@@ -154,6 +154,51 @@ async fn a_state_folder_with_orders_for_the_fleet_opens() {
 }
 
 #[tokio::test]
+async fn a_worker_that_has_gone_since_its_last_probe_is_not_ready_when_it_is_resumed() {
+    let (gateway, stubs) = fleet(1, &["--health-check-interval-secs", "600", "--health-failure-threshold", "1"]).await;
+    gateway.patch(&stubs[0], json!({"draining": true})).await;
+    stubs[0].stop().await;
+    assert_eq!(gateway.patch(&stubs[0], json!({"draining": false})).await["workers"][0]["is_healthy"], false);
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn another_replica_acts_on_a_broadcast_at_once_and_keeps_a_removed_worker_listed() {
+    let (port, stubs) = (free_port(), stubs(1).await);
+    let (_server, url, stub) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"), &stubs[0]);
+    let report = |version: &str| stub.page("/weight_info", 200, json!({"weight_version": version}));
+    report("1");
+    let replica = async || {
+        let flags = ["--share-state", &url, "--share-policy", "--health-check-interval-secs", "600"];
+        let gateway = Gateway::over(&stubs, &flags).await;
+        eventually("it is ready", async || gateway.get("/readiness").await.status == 200).await;
+        gateway
+    };
+    let (a, b) = tokio::join!(replica(), replica());
+    eventually("they know of each other", async || a.metric("pointsman_share_replicas").await > 0.0).await;
+    assert_eq!(b.worker_at(&stub.url()).await["weight_version"], "1");
+    report("2");
+    a.manage_with("POST /admin/broadcast/update_weights_from_disk", json!({"weight_version": "2"})).await;
+    assert_eq!(b.worker_at(&stub.url()).await["weight_version"], "2");
+
+    stub.page("/is_paused", 200, json!({"is_paused": true}));
+    a.manage("POST /admin/broadcast/pause").await;
+    let rollout = tokio::spawn(Reply::of(b.chat(&crate::support::chat("a"))));
+    b.metric_reaches("pointsman_held_requests", 1.0).await;
+    stub.page("/is_paused", 200, json!({"is_paused": false}));
+    a.manage("POST /admin/broadcast/resume").await;
+    rollout.await.unwrap().served_by();
+
+    let stream = b.held_stream(stub).await;
+    eventually("its load is shared", async || a.worker_at(&stub.url()).await["load"] == 1).await;
+    a.manage(&format!("POST /remove_worker?url={}", stub.url())).await;
+    eventually("the other removes it", async || b.worker_at(&stub.url()).await["status"] == "removed").await;
+    assert_eq!(a.worker_at(&stub.url()).await["load"], 1);
+    stream.finishes().await;
+    eventually("it is gone", async || a.worker_at(&stub.url()).await.is_null()).await;
+}
+
+#[tokio::test]
 #[ignore = "needs valkey-server"]
 async fn replicas_share_drains_workers_and_missed_updates_and_a_drain_needs_no_server() {
     let (port, stubs) = (free_port(), stubs(3).await);

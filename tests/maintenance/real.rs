@@ -26,7 +26,8 @@ fn story() -> Value {
 #[tokio::test]
 #[ignore = "needs llama-server and a model"]
 async fn a_stream_whose_engine_is_killed_has_the_text_and_the_usage_of_an_unbroken_one() {
-    let mut engines = [Engine::start(), Engine::start()];
+    // In larger batches, a prompt's arithmetic differs a little from the output's, which can turn a near tie.
+    let mut engines = [(); 2].map(|()| Engine::with(&["--ubatch-size", "1"]));
     let gateway = Gateway::start(&["--worker-urls", &engines[0].url, &engines[1].url]).await;
     for (path, body, signal) in [
         (CHAT, story(), Signal::KILL),

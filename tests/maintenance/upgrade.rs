@@ -81,6 +81,19 @@ async fn the_old_gateway_finishes_its_stream_and_the_new_one_has_its_state_and_s
 }
 
 #[tokio::test]
+async fn the_load_of_a_gateway_reaches_the_one_after_the_next() {
+    let (mut first, stubs) = fleet(1, &[]).await;
+    let (stream, url) = (first.held_stream(&stubs[0]).await, stubs[0].url());
+    let mut second = first.upgraded(&["--worker-urls", &url]).await;
+    let third = second.upgraded(&["--worker-urls", &url]).await;
+    eventually("its stream is counted", async || third.worker_at(&url).await["load"] == 1).await;
+    stream.finishes().await;
+    first.exits_with_0().await;
+    second.exits_with_0().await;
+    eventually("it has ended", async || third.worker_at(&url).await["load"] == 0).await;
+}
+
+#[tokio::test]
 async fn a_session_keeps_its_worker_through_an_upgrade() {
     let sticky = ["--policy", "sticky_least_loaded"];
     let (old, stubs) = fleet(3, &sticky).await;

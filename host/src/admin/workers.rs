@@ -269,6 +269,10 @@ async fn update(
         notice = admin.upkeep.declare_weights(worker, version).await.or(notice);
     }
     if let Some((worker, is_draining)) = workers.first().zip(draining) {
+        // It may have been restarted since its last probe.
+        if worker.is_draining() && !is_draining {
+            admin.broadcaster.prober.verify(worker).await;
+        }
         let rank = worker.rank().filter(|_| workers.len() == 1);
         notice = admin.upkeep.drain(&worker.engine.base, rank, is_draining).await.or(notice);
     }
@@ -303,6 +307,10 @@ pub async fn forget_model(State(admin): State<Arc<Admin>>, name: Target) -> Resu
             "WORKER_CONFLICT",
             "a worker lists that model; remove it first",
         ));
+    }
+    if admin.cluster().aliases().named(&name).is_some() {
+        let message = "the config file names that model; take it out of [[models]] first";
+        return Err(Problem::new(StatusCode::CONFLICT, "WORKER_CONFLICT", message));
     }
     if !admin.upkeep.forget_model(&name).await {
         return Err(Problem::new(

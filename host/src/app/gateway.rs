@@ -2,11 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures_util::future::OptionFuture;
 use pointsman_core::cluster::Cluster;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::logging::Log;
@@ -27,6 +30,9 @@ use crate::recording::{AccessLog, Recorder};
 use crate::sources::probes::{self, Prober};
 use crate::sources::{gauges, kv_events, replicas, watch};
 use crate::tasks::Tasks;
+
+/// For the replicas' server to hear that this one has gone.
+const LEAVE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Gateway {
     /// The public port's, or without one the picker's.
@@ -102,7 +108,7 @@ impl Gateway {
         tasks.spawn("idle connections", upstream.clone().sweep());
 
         state::run(&store, &pipeline, &tasks)?;
-        let parts = upgrade::Parts { pipeline: pipeline.clone(), store: store.clone(), folder };
+        let parts = upgrade::Parts { pipeline: pipeline.clone(), store: store.clone(), folder, onward: Arc::default() };
         if let Some(predecessor) = &mut predecessor {
             predecessor.catch_up(&parts, options.discovery.is_on()).await.context(about("--upgrade"))?;
         }
@@ -136,11 +142,11 @@ impl Gateway {
             public.map(|it| it.serve(move |request| service.call(request), prepared.public, stop.clone())),
         );
         let public = tasks.spawn_job("public ports", async { _ = tokio::join!(serving, picking) });
-        if let Some(predecessor) = predecessor {
+        let earlier = predecessor.map(|predecessor| {
             tracing::info!("this gateway has taken over");
-            tasks.spawn_job("upgrade", predecessor.see_out(parts.clone(), counters.clone())).detach();
-        }
-        let running = Running { listen, counters, stop, retire, public, private };
+            tasks.spawn_job("upgrade", predecessor.see_out(parts.clone(), counters.clone()))
+        });
+        let running = Running { listen, counters, stop, retire, public, private, earlier };
         Ok(Self { address, picker_addresses, admin_address, pipeline, tasks, door, parts, running })
     }
 
@@ -157,7 +163,7 @@ impl Gateway {
         let [picker_address, picker_health_address] = self.picker_addresses.map(|it| it.map(tracing::field::display));
         tracing::info!(address = %self.address, admin_address = %self.admin_address, picker_address, picker_health_address, "listening");
 
-        let (running, mut successor) = (self.running, None);
+        let (running, store, mut successor) = (self.running, self.parts.store.clone(), None);
         let hand_over = async {
             let successor = successor.insert(self.door.successor(self.parts).await);
             running.retire(&self.pipeline);
@@ -177,6 +183,7 @@ impl Gateway {
             () = signalled() => bail!("stopped by a second signal, with requests in progress"),
         }
         OptionFuture::from(successor.map(|successor| successor.farewell())).await;
+        _ = timeout(LEAVE_PATIENCE, spawn_blocking(move || store.leave())).await;
         dead.map_or(Ok(()), |task| bail!("a background task has died: {task}"))
     }
 }

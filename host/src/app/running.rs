@@ -25,6 +25,8 @@ pub struct Running {
     /// Each ends when its ports are closed and have no connections.
     pub public: AbortOnDropHandle<()>,
     pub private: AbortOnDropHandle<()>,
+    /// It ends with the gateway that this one has taken over from.
+    pub earlier: Option<AbortOnDropHandle<()>>,
 }
 
 async fn until(is_so: impl Fn() -> bool) {
@@ -48,9 +50,11 @@ impl Running {
         pipeline.router().admit_all_sessions();
     }
 
-    /// For a gateway that has retired. Nothing waits for it, so its requests take as long as they need.
+    /// For a gateway that has retired. Nothing waits for it, so its requests take as long as they need. It also
+    /// outlasts an earlier gateway, whose news it passes on.
     pub async fn finished(&self, pipeline: &Pipeline) {
-        until(|| self.public.is_finished() && self.private.is_finished() && is_idle(pipeline)).await;
+        let tasks = || [&self.public, &self.private].into_iter().chain(&self.earlier);
+        until(|| tasks().all(|task| task.is_finished()) && is_idle(pipeline)).await;
     }
 
     /// The ports stay open to the end, so that `/readiness` can say what is going on.

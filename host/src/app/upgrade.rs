@@ -19,6 +19,9 @@ mod successor;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
 use self::channel::{Frame, Sender};
 pub use self::predecessor::Predecessor;
 pub use self::successor::Door;
@@ -34,6 +37,8 @@ pub struct Parts {
     pub pipeline: Arc<Pipeline>,
     pub store: Arc<Store>,
     pub folder: Option<Folder>,
+    /// The queue of news for the gateway that takes over from this one. It gets an even earlier one's news too.
+    pub onward: Arc<Mutex<Option<mpsc::Sender<Vec<u8>>>>>,
 }
 
 impl Parts {

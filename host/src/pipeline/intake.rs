@@ -190,11 +190,14 @@ impl Exchange {
         self.effects = Effects::of(job);
     }
 
+    pub fn count_continuation(&mut self) {
+        self.summary.continuations += 1;
+    }
+
     /// The job's body is now the request for the rest of a stream, of which the client has `output` tokens.
     pub async fn continue_with(&mut self, job: &mut Job, output: u64) -> Result<(), ApiError> {
         self.status = None;
         self.earlier = Spent { output: output as f64, ..self.summary.spent };
-        self.summary.continuations += 1;
         let (mut request, derived) = self.pipeline.request_for(job, job.request.model.clone()).await?;
         request.earlier = Some(self.earlier);
         job.request = Arc::new(request);

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Parts;
 use super::channel::{self, Frame, Greeting, Receiver, Sender};
 use crate::control::journal::CounterJournal;
+use crate::control::storage::Folder;
 use crate::control::{Bundle, Store};
 use crate::net::Sockets;
 
@@ -97,8 +98,10 @@ impl Predecessor {
     pub async fn see_out(mut self, parts: Parts, counters: Option<Arc<CounterJournal>>) {
         let cluster = parts.pipeline.router().cluster();
         let replicas = (!cluster.is_shared()).then(|| Replicas::listening(cluster.clone()));
-        let take_folder = async || {
-            let (folder, counters) = (parts.folder.clone().filter(|folder| folder.is_ceded()), counters.clone());
+        // Only once, since this gateway may cede it in turn.
+        let mut untaken = parts.folder.clone();
+        let take_folder = async |folder: Option<Folder>| {
+            let counters = counters.clone();
             let take = move |store: &Store| {
                 let Some(folder) = folder else { return Ok(()) };
                 store.change_disk(|| folder.take_back())?;
@@ -113,10 +116,11 @@ impl Predecessor {
         let hear = async {
             while let Ok(frame) = self.receiver.next().await {
                 match frame {
-                    Frame::Ceded => take_folder().await,
+                    Frame::Ceded => take_folder(untaken.take()).await,
                     Frame::Record(record) => parts.with_store(|store| store.inherit(record)).await?,
                     Frame::News(message) if let Some(replicas) = &replicas => {
                         replicas.receive(&message, Default::default())?;
+                        parts.onward.lock().iter().for_each(|next| _ = next.try_send(message.to_vec()));
                     }
                     _ => {}
                 }
@@ -128,10 +132,12 @@ impl Predecessor {
         if let Err(cause) = tokio::select! { heard = hear => heard, never = tell => never } {
             tracing::warn!(cause = format!("{cause:#}"), "the earlier gateway's news cannot be read");
         }
-        take_folder().await;
+        take_folder(untaken).await;
         tracing::info!("the earlier gateway has ended");
-        while replicas.as_ref().is_some_and(|replicas| replicas.expire() > 0) {
-            sleep(EXPIRE_EVERY).await;
-        }
+        tokio::spawn(async move {
+            while replicas.as_ref().is_some_and(|replicas| replicas.expire() > 0) {
+                sleep(EXPIRE_EVERY).await;
+            }
+        });
     }
 }

@@ -96,6 +96,7 @@ impl Door {
         // Replicas hear the news from their server.
         if !cluster.is_shared() {
             let (queue, news) = mpsc::channel(MAX_QUEUED_NEWS);
+            *parts.onward.lock() = Some(queue.clone());
             tokio::spawn(compose(Replicas::new(cluster.clone(), fastrand::u64(1..)), queue));
             self.news = Some(news);
         }

@@ -57,6 +57,7 @@ pub struct Status {
     pub others: Option<Vec<Fingerprints>>,
     overrides: Vec<String>,
     is_ready: bool,
+    has_left: bool,
     /// What to add to a time of the server's to get this gateway's. None until the server has been heard.
     pub clock_offset: Option<Millis>,
 }
@@ -77,6 +78,7 @@ impl Status {
             others: is_alone.then(Vec::new),
             overrides: Vec::new(),
             is_ready: is_alone,
+            has_left: false,
             clock_offset,
         }
     }
@@ -140,6 +142,12 @@ impl Store {
         Ok(replicas)
     }
 
+    /// Takes this replica off the list, so that no change waits for it.
+    pub fn leave(&self) {
+        self.status.lock().has_left = true;
+        _ = self.replicas();
+    }
+
     fn beat(&self, server: &dyn Server) -> anyhow::Result<Vec<Replica>> {
         let status = self.status.lock();
         let replica = Replica {
@@ -149,7 +157,10 @@ impl Store {
             reason: status.refusal.clone(),
             fleet_revision: status.fleet_revision,
         };
-        let (id, own) = (status.id.clone(), Heartbeat { replica, configured: status.configured.clone() });
+        let (id, own) = (
+            status.id.clone(),
+            (!status.has_left).then(|| Heartbeat { replica, configured: status.configured.clone() }),
+        );
         drop(status);
         let words = server.exchange("replicas", &id, &serde_json::to_string(&own)?, false)?;
         let (mut replicas, mut others) = (Vec::new(), Vec::new());

@@ -32,23 +32,24 @@ impl Stream {
 
     /// Without a `failure`, the reply itself has an event that shows it. Returns bytes for the client.
     pub(super) fn mend(&mut self, failure: Option<Failure>) -> Bytes {
-        let remedy = self.remedy();
+        let is_recount =
+            matches!(&self.phase, Phase::Relaying(relay) if relay.follower.halt() == Some(Halt::Recounted));
+        let remedy = self.remedy(is_recount);
         let Some((remedy, Spare { mut job, .. })) = remedy.and_then(|remedy| Some((remedy, self.spare.take()?))) else {
             return self.give_up(failure);
         };
         let Some(mut relay) = self.take_relay() else { return Bytes::new() };
         let follower = &mut relay.follower;
-        let (worker, is_recount) = (follower.worker().clone(), follower.halt() == Some(Halt::Recounted));
+        let worker = follower.worker().clone();
         let exchange = match &failure {
             Some(failure) => follower.broke(failure),
             None if is_recount => follower.leave(),
             None => follower.completed_with_error(),
         };
         let Some(mut exchange) = exchange else { return Bytes::new() };
-        job.avoided.clear();
         if !is_recount {
             self.breaks += 1;
-            job.avoided.push(worker.id);
+            job.avoided = vec![worker.id];
             self.proxy.pipeline.doubt(&worker);
         }
 
@@ -64,6 +65,7 @@ impl Stream {
             Remedy::Continue(sequel) => {
                 if !is_recount {
                     self.proxy.pipeline.metrics.continued_streams.inc();
+                    exchange.count_continuation();
                 }
                 self.asked.get_or_insert_with(|| job.request.clone());
                 let splicer = follower.splicer.take();
@@ -77,10 +79,10 @@ impl Stream {
         }
     }
 
-    fn remedy(&mut self) -> Option<Remedy> {
+    fn remedy(&mut self, is_recount: bool) -> Option<Remedy> {
         let (Phase::Relaying(relay) | Phase::Doubting(relay, _)) = &mut self.phase else { return None };
         let (job, follower) = (&self.spare.as_ref()?.job, &mut relay.follower);
-        let has_worker = follower.halt() == Some(Halt::Recounted)
+        let has_worker = is_recount
             || (self.breaks < self.proxy.pipeline.cluster().settings.max_retries
                 && leg::has_substitute(&self.proxy, job, follower.worker()));
         if self.preamble.is_some() {

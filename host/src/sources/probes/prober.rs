@@ -174,6 +174,16 @@ impl Prober {
         if worker.models().is_empty() { listed } else { Ok(()) }
     }
 
+    /// Has an engine that fails its probes just now count as down at once, and not after several intervals.
+    pub async fn verify(&self, worker: &Worker) {
+        let probes = async {
+            while worker.engine.is_up() && self.probe(worker).await.is_err() {
+                sleep(DOUBT_POLL).await;
+            }
+        };
+        _ = timeout(REFRESH_PATIENCE, probes).await;
+    }
+
     /// Reads what a control request may have changed.
     pub async fn look_again(&self, worker: &Worker) {
         let _turn = self.turns.acquire().await;
@@ -264,7 +274,7 @@ impl Prober {
                 conditions.entry(rank).and_modify(|known| *known = condition.max(*known)).or_insert(condition);
             }
         }
-        self.cluster.engine_reported(&worker.engine, conditions, pause.filter(|_| is_told).map(|pause| pause.id));
+        self.cluster.engine_reported(&worker.engine, conditions, pause.map(|pause| pause.id), is_told);
     }
 
     async fn learn_weight_version(&self, worker: &Worker) {

@@ -87,17 +87,22 @@ impl Cluster {
         self.fleet().update(engine, |state| state.description = Some(Arc::new(description)));
     }
 
-    /// `during` is the pause that the engine was in when it was asked, if its answers can show one.
-    pub fn engine_reported(&self, engine: &Engine, conditions: Conditions, during: Option<MarkId>) {
+    /// `during` is the pause that the engine was in when it was asked, and `can_show` whether its answers can show one.
+    pub fn engine_reported(&self, engine: &Engine, conditions: Conditions, during: Option<MarkId>, can_show: bool) {
         let (before, after) = self.fleet().update(engine, |state| {
             let is_stopped = matches!(conditions.get(&None), Some(Condition::Paused | Condition::Asleep));
             state.conditions = conditions;
-            match state.pause.as_mut().filter(|pause| Some(pause.id) == during) {
-                Some(pause) if is_stopped => pause.is_confirmed = true,
-                Some(pause) if pause.is_confirmed || pause.is_inherited => state.end_pause(),
-                _ => {}
+            let Some(pause) = state.pause.as_mut().filter(|pause| Some(pause.id) == during) else { return };
+            pause.was_asked = true;
+            if can_show && is_stopped {
+                pause.is_confirmed = true;
+            } else if can_show && (pause.is_confirmed || pause.is_inherited) {
+                state.end_pause();
             }
         });
+        if before.pause != after.pause {
+            self.reported();
+        }
         if before.conditions == after.conditions {
             return;
         }

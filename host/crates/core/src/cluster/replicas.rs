@@ -69,6 +69,7 @@ impl Replicas {
         let (peers, fleet) = (&mut *self.peers.lock(), self.cluster.fleet().snapshot());
         // After a change of the fleet, slots may have changed hands.
         let is_whole = std::mem::replace(&mut peers.fleet_version, version) != version || now >= peers.next_heartbeat;
+        let leaving = self.cluster.fleet().leaving();
         let mut accounting = self.cluster.accounting.lock();
         accounting.settle(now);
         if is_whole {
@@ -78,7 +79,7 @@ impl Replicas {
         }
         peers.told.resize(accounting.loads.all().len(), PeerLoad::default());
         let mut loads = Vec::new();
-        for worker in &fleet.workers {
+        for worker in fleet.workers.iter().chain(&leaving) {
             let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
             let own = peers.others.own_part(slot, load);
             if std::mem::replace(&mut peers.told[slot], own) != own {
@@ -129,7 +130,8 @@ impl Replicas {
             self.cluster.enter(message.replica, event, now - age, now);
         }
         if age < Self::SILENCE {
-            let loads = message.loads.iter().filter_map(|load| Some((fleet.by_id(load.worker)?, load))).collect();
+            let worker = |id| fleet.by_id(id).or_else(|| fleet.leaving().into_iter().find(|worker| worker.id == id));
+            let loads = message.loads.iter().filter_map(|load| Some((worker(load.worker)?, load))).collect();
             let tenants = message.events.iter().filter_map(|event| match event {
                 PeerEvent::Tenant(id, state) => Some((*id, *state)),
                 _ => None,

@@ -79,6 +79,8 @@ struct Entry {
     charge: Charge,
     /// The counter's total when the request first added to it.
     before: f64,
+    /// The tokens of its prompt then.
+    prompt: f64,
     /// What the counter has of this request now, and in which slice.
     charged: f64,
     slice: SliceKey,
@@ -106,8 +108,14 @@ impl Ledger {
     }
 
     /// The total that the request found, if it has added to that counter. So a limit that let it in does so at each retry.
-    pub(crate) fn before(&self, counter: &Counter) -> Option<f64> {
-        self.state.lock().entries.iter().find(|entry| entry.charge.counter.is(counter)).map(|entry| entry.before)
+    /// To that end it is less by what the `prompt` has grown since, as that of a continued stream does by its output.
+    pub(crate) fn before(&self, counter: &Counter, prompt: f64) -> Option<f64> {
+        let state = self.state.lock();
+        let entry = state.entries.iter().find(|entry| entry.charge.counter.is(counter))?;
+        Some(match entry.charge.amount {
+            Amount::Fixed(_) => entry.before,
+            Amount::ByUsage { prompt: weight, .. } => entry.before - weight * (prompt - entry.prompt).max(0.0),
+        })
     }
 
     /// Adds those charges that the request has not paid yet, with an estimate of its usage. Of two for one counter, the
@@ -124,7 +132,14 @@ impl Ledger {
             }
             let charged = charge.amount.of(estimate);
             if let Some((before, slice)) = self.counters.add(&charge.counter, charged, self.account) {
-                entries.push(Entry { charge: charge.clone(), before, charged, slice, is_confirmed: false });
+                entries.push(Entry {
+                    charge: charge.clone(),
+                    before,
+                    prompt: estimate.prompt,
+                    charged,
+                    slice,
+                    is_confirmed: false,
+                });
             }
         }
     }

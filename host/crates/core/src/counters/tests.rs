@@ -101,7 +101,7 @@ fn a_request_pays_once_gets_back_what_it_did_not_use_and_pays_nothing_unless_it_
             ledger.claim(&[&charge], Spent::estimated(100.0));
             ledger.confirm(Spent::estimated(100.0));
         }
-        assert_eq!((total(), ledger.before(&charge.counter)), (100.0, Some(0.0)));
+        assert_eq!((total(), ledger.before(&charge.counter, 0.0)), (100.0, Some(0.0)));
         if is_sent {
             ledger.sending();
         }

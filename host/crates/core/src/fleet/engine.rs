@@ -146,9 +146,9 @@ impl Engine {
         self.is_paused.load(Ordering::Relaxed)
     }
 
-    /// Whether a gateway has paused it, and will see when that ends.
+    /// Whether a gateway has paused it, and will see when that ends. That is assumed until it has been asked.
     pub(crate) fn is_seen_paused(&self) -> bool {
-        self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.is_confirmed)
+        self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.is_confirmed || !pause.was_asked)
     }
 
     pub fn pulse(&self) -> Pulse {

@@ -45,6 +45,8 @@ pub struct WeightMark {
 pub struct Pause {
     pub id: MarkId,
     pub since: Time,
+    /// The engine has been asked about it, whatever it has said.
+    pub was_asked: bool,
     /// The engine has shown it, and so will show its end.
     pub is_confirmed: bool,
     /// It is from before this gateway knew the engine, and may have ended unseen.
@@ -56,9 +58,15 @@ impl EngineState {
         let id = marks.paused.get(url).copied().filter(|id| Some(*id) != self.ended_pause);
         if id != self.pause.map(|pause| pause.id) {
             let is_inherited = self.health == Health::Starting;
-            self.pause = id.map(|id| Pause { id, since: now, is_confirmed: false, is_inherited });
+            self.pause = id.map(|id| Pause { id, since: now, was_asked: false, is_confirmed: false, is_inherited });
         }
-        self.update = marks.weights.get(url).filter(|mark| Some(mark.id) != self.lost_update).cloned();
+        let update = marks.weights.get(url).filter(|mark| Some(mark.id) != self.lost_update);
+        let is_new = |mark: &WeightMark| self.update.as_ref().is_none_or(|known| known.id != mark.id);
+        // What it has reported is from before that update, which may have come through another replica.
+        if update.is_some_and(|mark| is_new(mark) && !mark.is_missed && mark.version.is_some()) {
+            self.reported_version = None;
+        }
+        self.update = update.cloned();
     }
 
     /// The engine has been seen to go on without being told through a gateway.

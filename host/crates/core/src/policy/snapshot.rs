@@ -82,13 +82,18 @@ impl Snapshot {
 
     /// The counter's total without this request.
     pub fn counted(&self, counter: &Counter) -> f64 {
-        let before = self.request.ledger.get().and_then(|ledger| ledger.before(counter));
+        let before =
+            self.request.ledger.get().and_then(|ledger| ledger.before(counter, self.request.prompt_tokens.as_f64()));
         before.unwrap_or_else(|| self.counters.total(counter, self.request.caller.account()))
     }
 
     /// Once the request has added to the counter, nothing that comes later matters to it.
     pub fn unheard(&self, counter: &Counter) -> f64 {
-        let has_added = self.request.ledger.get().is_some_and(|ledger| ledger.before(counter).is_some());
+        let has_added = self
+            .request
+            .ledger
+            .get()
+            .is_some_and(|ledger| ledger.before(counter, self.request.prompt_tokens.as_f64()).is_some());
         if has_added { 0.0 } else { self.counters.unheard(counter) }
     }
 

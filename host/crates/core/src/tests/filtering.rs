@@ -145,7 +145,7 @@ fn a_candidate_is_counted_for_the_requests_that_it_decides_whatever_the_models_a
 fn a_busy_worker_that_a_filter_allows_is_used_and_with_none_the_filter_is_named() {
     let rig = Rig::new(2, &Script::new("first", |_| route(0)));
     rig.add(Scope::Default, &only("eu filter", &[1]));
-    rig.cluster.engine_reported(&rig.workers[1].engine, [(None, Condition::Busy)].into_iter().collect(), None);
+    rig.cluster.engine_reported(&rig.workers[1].engine, [(None, Condition::Busy)].into_iter().collect(), None, true);
     assert_eq!(worker_of(&rig, "m"), 1);
     rig.cluster.fleet().remove(&rig.workers[1]);
     assert!(matches!(rig.send("m").answer(), Some(Err(Refusal::FilteredOut(name))) if &*name == "eu filter"));
