@@ -15,7 +15,7 @@ use super::logging::Log;
 use crate::config::resolved::Options;
 use crate::control::keys::Keyring;
 use crate::mock::{self, MockSettings};
-use crate::net::{ListenSettings, Listener, tls};
+use crate::net::{ListenSettings, Listener, Sockets, tls};
 use crate::pipeline::Pipeline;
 
 pub const MODEL: &str = "demo";
@@ -35,7 +35,7 @@ pub async fn start(mut options: Options, workers: u16, log: &Log) -> anyhow::Res
     options.replicas.no_state = options.replicas.state_dir.is_none();
     options.workers.worker_urls.clear();
     for _ in 0..workers {
-        let listener = Listener::bind("127.0.0.1", 0).await?;
+        let listener = Sockets::default().listen("127.0.0.1", 0).await?;
         options.workers.worker_urls.push(listener.address.to_string());
         let (prefill_per_token, decode_per_token) = (Duration::from_micros(125), Duration::from_millis(20));
         tokio::spawn(serve_mock(

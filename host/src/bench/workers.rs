@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::net::{ListenSettings, Listener};
+use crate::net::{ListenSettings, Sockets};
 
 pub const MODEL: &str = "bench";
 pub const EVENT: &str = concat!(
@@ -51,7 +51,7 @@ impl Workers {
             .route("/v1/models", get(Json(json!({"object": "list", "data": [card]}))));
         let mut addresses = Vec::new();
         for _ in 0..count {
-            let listener = Listener::bind("127.0.0.1", 0).await?;
+            let listener = Sockets::default().listen("127.0.0.1", 0).await?;
             addresses.push(listener.address);
             let settings = ListenSettings { max_connections: 65_536, ..ListenSettings::default() };
             tokio::spawn(listener.serve_routes(

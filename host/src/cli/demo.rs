@@ -12,7 +12,7 @@ use crate::app::{Gateway, logging};
 use crate::config::options::{LogLevel, LogOptions};
 use crate::config::resolved::Options;
 use crate::mock::MockSettings;
-use crate::net::Listener;
+use crate::net::Sockets;
 
 #[derive(Args)]
 pub struct DemoArgs {
@@ -41,7 +41,7 @@ pub struct MockArgs {
 }
 
 pub async fn mock_worker(args: MockArgs) -> anyhow::Result<()> {
-    let listener = Listener::bind(&args.host, args.port).await?;
+    let listener = Sockets::default().listen(&args.host, args.port).await?;
     println!("A simulated worker serves the model {:?} at http://{}", args.model, listener.address);
     crate::net::raise_open_file_limit();
     let prefill_per_token = Duration::from_secs(1) / args.prefill_rate;

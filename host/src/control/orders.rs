@@ -2,6 +2,9 @@
 //!
 //! There is at most one order on each subject, and two records merge order by order, as their pushes do.
 
+mod kept_worker;
+mod weights;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -9,7 +12,8 @@ use pointsman_core::fleet::{MAX_KNOWN_MODELS, MarkId, ServedModel};
 use serde::{Deserialize, Serialize};
 
 use super::seen::{Id, Seen};
-use super::upkeep::{KeptWorker, Weights};
+pub use kept_worker::KeptWorker;
+pub use weights::{UpdateCall, Weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Topic {

@@ -1,8 +1,6 @@
 //! Gives orders for the fleet, has the store keep and share them, and carries out those that come from elsewhere.
 
 mod following;
-mod kept_worker;
-mod weights;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,11 +12,9 @@ use pointsman_protocol::engines::weights::WeightUpdate;
 use tokio::task::spawn_blocking;
 
 use super::members::{Members, Turn};
-use super::orders::{Action, OrderEdit, Topic};
+use super::orders::{Action, KeptWorker, OrderEdit, Topic, UpdateCall, Weights};
 use super::seen::Id;
 use super::store::{Reach, Store};
-pub use kept_worker::KeptWorker;
-pub use weights::Weights;
 
 /// What the operator should know of a change that has not been stored, or has not reached every replica.
 pub type Notice = Option<String>;
@@ -143,7 +139,7 @@ impl Upkeep {
         self.order(Reach::AllReplicas, move |edit| {
             let pause = concerned.iter().find_map(|((url, _), ..)| edit.orders().get(Topic::Pause, url));
             let (kind, version) = (update.kind, update.version.map(Arc::from));
-            let call = weights::Call { kind, version, digest, pause: pause.map(|order| order.mark_id()), is_for_all };
+            let call = UpdateCall { kind, version, digest, pause: pause.map(|order| order.mark_id()), is_for_all };
             for ((url, over), state, has_accepted) in concerned {
                 let order = edit.orders().get(Topic::Weights, &url);
                 let earlier =

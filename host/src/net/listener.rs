@@ -26,7 +26,6 @@ use super::error::ApiError;
 use super::handshake::Handshakes;
 use super::http2::{self, Peer};
 use super::room::Room;
-use super::sockets::Sockets;
 use super::stream::{Transport, WriteTimeout};
 
 /// The limit on a request's headers too. After a long prompt, a connection keeps twice this while its reply streams.
@@ -70,10 +69,6 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub async fn bind(host: &str, port: u16) -> anyhow::Result<Self> {
-        Sockets::default().listen(host, port).await
-    }
-
     pub async fn serve_routes(self, routes: axum::Router, settings: ListenSettings, stop: CancellationToken) {
         // Builds each handler's service now, which axum otherwise does at every request.
         let routes = routes.with_state(());

@@ -6,6 +6,7 @@ mod census;
 mod engine;
 mod gauges;
 mod health;
+mod marking;
 mod marks;
 mod members;
 mod model;

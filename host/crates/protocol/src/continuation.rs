@@ -19,39 +19,12 @@ use self::event::{Event, Kind};
 pub use self::request::Sequel;
 use self::seam::{Fit, Seam};
 use self::transcript::Transcript;
-use crate::engines::{Dialect, Features};
+use crate::engines::{Dialect, Features, Habits, OutputIds};
 use crate::prompt::{Document, Edit, Prompt, Route};
 
 /// A longer line is passed on as it comes, and its stream cannot be continued.
 const MAX_LINE_BYTES: usize = 16 << 20;
 const DONE: &[u8] = b"data: [DONE]\n\n";
-
-/// What a continuation must know of an engine.
-#[derive(Clone, Copy)]
-pub struct Habits {
-    /// The limit on a completion that sets none.
-    pub completion_limit: Option<u64>,
-    pub output_ids: OutputIds,
-    /// With stop strings, it holds back text whose tokens it has already counted and sent.
-    pub text_lags_tokens: bool,
-    /// Its chat template may cut the white space from the end of the message that is continued.
-    pub trims_messages: bool,
-    /// The penalties that count the prompt's tokens too. Any other would start afresh.
-    pub lasting_penalties: &'static [&'static str],
-    /// Told to stop, it ends its streams just as if they had been aborted.
-    pub aborts_at_exit: bool,
-}
-
-/// How a completion whose prompt is token ids can be continued.
-#[derive(Clone, Copy, PartialEq)]
-pub enum OutputIds {
-    /// By `return_token_ids`.
-    InChoice,
-    /// By `nvext.extra_fields`.
-    InNvext,
-    /// A prompt can mix ids and text.
-    NotNeeded,
-}
 
 /// How one try at a request is to be followed.
 #[derive(Clone, Copy)]

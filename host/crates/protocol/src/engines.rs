@@ -7,6 +7,7 @@ mod conversion;
 mod dialect;
 mod dynamo;
 mod features;
+mod habits;
 mod llamacpp;
 mod logprobs;
 mod routes;
@@ -20,6 +21,7 @@ pub mod weights;
 pub use conversion::{Conversion, ReasoningParser, SglangSettings, TemplateCaps, VllmFrontend};
 pub use dialect::{Condition, Conditions, Control, Description, Dialect, Page, Update};
 pub use features::{CacheReport, Features, PriorityScale};
+pub use habits::{Habits, OutputIds};
 pub use logprobs::LogprobMerge;
 pub use routes::Inference;
 

@@ -4,12 +4,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::engine::EngineState;
-use super::health::Health;
 use super::names::ServedModel;
-use super::worker::Worker;
 use crate::types::Time;
 
 /// Tells one pause or update from the next.
@@ -51,84 +47,4 @@ pub struct Pause {
     pub is_confirmed: bool,
     /// It is from before this gateway knew the engine, and may have ended unseen.
     pub is_inherited: bool,
-}
-
-impl EngineState {
-    fn follow(&mut self, marks: &Marks, url: &str, now: Time) {
-        let id = marks.paused.get(url).copied().filter(|id| Some(*id) != self.ended_pause);
-        if id != self.pause.map(|pause| pause.id) {
-            let is_inherited = self.health == Health::Starting;
-            self.pause = id.map(|id| Pause { id, since: now, was_asked: false, is_confirmed: false, is_inherited });
-        }
-        let update = marks.weights.get(url).filter(|mark| Some(mark.id) != self.lost_update);
-        let is_new = |mark: &WeightMark| self.update.as_ref().is_none_or(|known| known.id != mark.id);
-        // What it has reported is from before that update, which may have come through another replica.
-        if update.is_some_and(|mark| is_new(mark) && !mark.is_missed && mark.version.is_some()) {
-            self.reported_version = None;
-        }
-        self.update = update.cloned();
-    }
-
-    /// The engine has been seen to go on without being told through a gateway.
-    pub(crate) fn end_pause(&mut self) {
-        self.ended_pause = self.pause.take().map(|pause| pause.id).or(self.ended_pause);
-    }
-
-    /// The engine has restarted, and has the weights that it was launched with.
-    pub(crate) fn lose_update(&mut self) {
-        self.lost_update = self.update.take_if(|mark| !mark.is_missed).map(|mark| mark.id).or(self.lost_update);
-    }
-
-    /// What the engine reports, or else what its last update was called.
-    pub fn weight_version(&self) -> Option<Arc<str>> {
-        let accepted = self.update.as_ref().filter(|mark| !mark.is_missed);
-        self.reported_version.clone().or_else(|| accepted?.version.clone())
-    }
-
-    /// `current` has the versions of its model's engines that have the last update for all, if there are any.
-    fn is_stale(&self, current: Option<&HashSet<Option<Arc<str>>>>) -> bool {
-        let is_current = |version: &str| current.is_some_and(|all| all.contains(&Some(version.into())));
-        let reports_current = self.reported_version.as_deref().is_some_and(is_current);
-        match &self.update {
-            Some(mark) if mark.is_missed => {
-                !reports_current
-                    || self.reported_version.as_ref().is_some_and(|own| mark.doubtful_versions.contains(own))
-            }
-            Some(_) => false,
-            None => {
-                let mut launched_from = self.models.iter().filter_map(|model| model.card["root"].as_str());
-                current.is_some() && !reports_current && !launched_from.any(is_current)
-            }
-        }
-    }
-}
-
-impl Marks {
-    pub(super) fn is_for_no_worker(&self) -> bool {
-        self.draining.is_empty() && self.paused.is_empty() && self.weights.is_empty()
-    }
-
-    pub(super) fn apply(&self, workers: &[Arc<Worker>], now: Time) {
-        let mut current = HashMap::<_, HashSet<_>>::new();
-        for worker in workers {
-            let url = worker.engine.base.as_str();
-            let is_draining = self.draining.contains(url) || self.draining.contains(&*worker.name);
-            worker.state.is_draining.store(is_draining, Relaxed);
-
-            let mut state = worker.engine.state.lock();
-            state.follow(self, url, now);
-            worker.engine.is_paused.store(state.pause.is_some(), Relaxed);
-            let is_reference = state.update.as_ref().is_some_and(|mark| mark.is_for_all && !mark.is_missed);
-            let version = is_reference.then(|| state.weight_version());
-            drop(state);
-            if let Some(version) = version {
-                current.entry((worker.base_model(), worker.spec.pool)).or_default().insert(version);
-            }
-        }
-        for worker in workers {
-            let versions = (!current.is_empty()).then(|| current.get(&(worker.base_model(), worker.spec.pool)));
-            let mut state = worker.engine.state.lock();
-            state.is_stale = state.is_stale(versions.flatten());
-        }
-    }
 }

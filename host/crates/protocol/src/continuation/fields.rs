@@ -1,6 +1,6 @@
 //! Which requests can be continued. A field that is not known to be harmless rules one out, unless it is switched off.
 
-use super::Habits;
+use crate::engines::Habits;
 use crate::prompt::{OUTPUT_LIMITS, Route, Value};
 
 /// They mean the same for the rest of the output as for all of it, or the continuation rewrites them.

@@ -4,7 +4,8 @@ use bytes::Bytes;
 
 use super::seam::Seam;
 use super::transcript::{Transcript, items, joined};
-use super::{DONE, Habits, Next, OutputIds, fields};
+use super::{DONE, Next, fields};
+use crate::engines::{Habits, OutputIds};
 use crate::prompt::{Document, Edit, Prompt, Route, Value};
 
 /// Of SGLang's `/generate`, when a request does not name the field.

@@ -5,8 +5,8 @@
 
 use super::dialect::Dialect;
 use super::features::{Features, PriorityScale};
+use super::habits::{Habits, OutputIds};
 use super::routes::{Inference, Routes};
-use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, Figures, HitCounters, LoadReport, Sample, Series, count, samples, total};
 use crate::reply::StreamUsage;
 

@@ -3,8 +3,8 @@
 use super::conversion::Conversion;
 use super::dialect::{Description, Dialect, Page, json};
 use super::features::Features;
+use super::habits::{Habits, OutputIds};
 use super::routes::{Inference, Routes};
-use crate::continuation::{Habits, OutputIds};
 use crate::gauges::{CacheSize, Metric, PromptTokens};
 use crate::reply::StreamUsage;
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};

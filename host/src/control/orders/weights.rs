@@ -27,7 +27,7 @@ struct Missed {
 }
 
 /// One control request of an update.
-pub struct Call {
+pub struct UpdateCall {
     pub kind: Update,
     pub version: Option<Arc<str>>,
     /// Of its path and its body.
@@ -59,7 +59,7 @@ impl Weights {
     }
 
     /// Whether the call belongs to the update of which this has missed a part.
-    fn is_continued_by(&self, missed: &Missed, call: &Call) -> bool {
+    fn is_continued_by(&self, missed: &Missed, call: &UpdateCall) -> bool {
         match (call.kind, self.version.as_ref().zip(call.version.as_ref())) {
             (Update::Whole, _) => false,
             (Update::End | Update::Naming, _) => true,
@@ -69,7 +69,7 @@ impl Weights {
     }
 
     /// `earlier` is how it stood before the call, and `had` the version that it reported. None if the call says nothing of its weights.
-    pub fn after(earlier: Option<&Self>, call: &Call, has_accepted: bool, had: Option<Arc<str>>) -> Option<Self> {
+    pub fn after(earlier: Option<&Self>, call: &UpdateCall, has_accepted: bool, had: Option<Arc<str>>) -> Option<Self> {
         let unfinished = earlier.and_then(|earlier| {
             earlier.missed.clone().filter(|missed| call.is_for_all && earlier.is_continued_by(missed, call))
         });
@@ -106,7 +106,7 @@ mod tests {
         let weights = calls.split(' ').fold(None, |earlier: Option<Weights>, text| {
             let kind = [Update::Whole, Update::Part, Update::End, Update::Naming]["WPEN".find(&text[..1]).unwrap()];
             let (version, digest) = (Some(&text[1..2]).filter(|version| *version != "-"), text.as_bytes()[2].into());
-            let call = Call { kind, version: version.map(Arc::from), digest, pause, is_for_all: true };
+            let call = UpdateCall { kind, version: version.map(Arc::from), digest, pause, is_for_all: true };
             Weights::after(earlier.as_ref(), &call, !text.ends_with('!'), None).or(earlier)
         });
         weights.is_some_and(|weights| weights.is_missed())
