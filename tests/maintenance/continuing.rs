@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{QUICK_PROBES, Reading, event, with};
 use crate::acting::FILTER_PATH;
-use crate::support::{Call, Config, Gateway, Stub, eventually, fleet, streamed_chat, written_lines};
+use crate::support::{Call, Config, Gateway, Reply, Stub, chat, eventually, fleet, streamed_chat, written_lines};
 
 const PROMPT_TOKENS: usize = 7;
 const BEFORE_DEATH: usize = 3;
@@ -205,6 +205,30 @@ async fn an_abort_is_passed_on_unless_its_engine_is_exiting() {
     count_words(&stubs, Death::Abort, 1);
     stubs.iter().for_each(|stub| stub.page("/health", 503, json!({})));
     assert_eq!(read(&gateway, json!({})).await.0.output(), words(10));
+}
+
+#[tokio::test]
+async fn an_unstreamed_request_that_an_exiting_engine_has_aborted_is_retried() {
+    let (gateway, stubs) = fleet(2, &["--health-failure-threshold", "1000"]).await;
+    let text = format!(r#""finish_reason":"abort"{}"#, words(50_000));
+    let finish_reason = async |aborts: usize| {
+        let requests = Arc::new(AtomicUsize::new(0));
+        for stub in &stubs {
+            let (requests, text) = (requests.clone(), text.clone());
+            stub.on_post(move |call| {
+                let reason = if requests.fetch_add(1, SeqCst) < aborts { "abort" } else { "stop" };
+                let reply = json!({"choices": [{"content": text, "finish_reason": reason}]});
+                async move { call.reply(200, &reply).await }
+            });
+        }
+        let reply = Reply::of(gateway.chat(&chat("Count."))).await.json();
+        assert_eq!(reply["choices"][0]["content"], text);
+        reply["choices"][0]["finish_reason"].clone()
+    };
+    assert_eq!(finish_reason(1).await, "abort");
+    stubs.iter().for_each(|stub| stub.page("/health", 503, json!({})));
+    assert_eq!((finish_reason(0).await, posts(&stubs)), (json!("stop"), 2));
+    assert_eq!((finish_reason(1).await, posts(&stubs)), (json!("stop"), 4));
 }
 
 #[tokio::test]

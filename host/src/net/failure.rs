@@ -50,6 +50,10 @@ impl Failure {
         Self::Broken(root(error))
     }
 
+    pub fn exiting() -> Self {
+        Self::Broken("it has aborted its requests to exit".to_owned())
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Local(_) => "local",

@@ -10,7 +10,7 @@ use http_body_util::Full;
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::End;
 use pointsman_core::router::attempts::{AttemptFailure, Delivery};
-use pointsman_protocol::engines::LogprobMerge;
+use pointsman_protocol::engines::{LogprobMerge, aborts};
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;
 use pointsman_protocol::stored::STREAM_HEADER;
@@ -122,9 +122,26 @@ async fn open(
     } else if is_stream {
         Opening::of_stream(&mut body, || has_substitute(proxy, job, worker)).await
     } else {
-        Opening::of_whole(&mut body).await
+        open_whole(proxy, job, &target.worker, &head, &mut body).await
     };
     Ok((head, body, opening?))
+}
+
+/// A reply that its engine has cut short in order to exit is a failure, though it looks like any abort.
+async fn open_whole(
+    proxy: &Proxy,
+    job: &Job,
+    worker: &Arc<Worker>,
+    head: &Parts,
+    body: &mut ReplyBody,
+) -> Result<Opening, Failure> {
+    let aborts_at_exit = worker.engine.behaviour().0.continuation.is_some_and(|habits| habits.aborts_at_exit);
+    let opening = Opening::of_whole(body, aborts_at_exit && head.headers.contains_key(header::CONTENT_LENGTH)).await?;
+    let is_aborted = aborts_at_exit && opening.bytes.as_deref().is_some_and(aborts::is_in_reply);
+    if is_aborted && has_substitute(proxy, job, worker) && Box::pin(proxy.pipeline.is_exiting(worker.clone())).await {
+        return Err(Failure::exiting());
+    }
+    Ok(opening)
 }
 
 /// The worker has a key of its own, and the client has not asked for its model.

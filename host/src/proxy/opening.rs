@@ -33,9 +33,18 @@ impl Opening {
         Ok(Self { bytes, error: None })
     }
 
-    /// Of a reply that is one JSON value.
-    pub async fn of_whole(body: &mut ReplyBody) -> Result<Self, Failure> {
-        let Self { bytes, .. } = Self::glimpse(body).await?;
+    /// Of a reply that is one JSON value. With `needs_end`, all that follows at once, up to the limit.
+    pub async fn of_whole(body: &mut ReplyBody, needs_end: bool) -> Result<Self, Failure> {
+        let Self { mut bytes, .. } = Self::glimpse(body).await?;
+        if needs_end && !body.is_finished() {
+            let mut gathered = BytesMut::from(bytes.unwrap_or_default());
+            while (1..MAX_GATHERED_BYTES).contains(&gathered.len())
+                && let Some(chunk) = Self::glimpse(body).await?.bytes
+            {
+                gathered.extend_from_slice(&chunk);
+            }
+            bytes = Some(gathered.freeze()).filter(|bytes| !bytes.is_empty());
+        }
         // Hardly any reply has these words, and looking for them costs far less than reading it.
         let may_be_error = |chunk: &&Bytes| ERROR_WORDS.iter().any(|word| word.find(chunk).is_some());
         let mut meter = Meter::new(false);

@@ -183,7 +183,7 @@ impl Stream {
                 self.placed(unplaced, reply)
             }
             Phase::Doubting(_, is_exiting) => match ready!(is_exiting.poll_unpin(cx)) {
-                true => self.mend(Some(Failure::Broken("it has aborted its requests to exit".to_owned()))),
+                true => self.mend(Some(Failure::exiting())),
                 false => self.give_up(None),
             },
             // hyper must flush what came before the error.

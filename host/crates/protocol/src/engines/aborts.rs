@@ -1,6 +1,9 @@
 //! How a client names its requests and aborts them, and what an engine answers to one that it had not begun.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
+use memchr::memmem::Finder;
 use serde_json::{Value, json};
 
 use crate::prompt::{Document, Prompt, Route};
@@ -42,6 +45,12 @@ pub fn names_of(prompt: &Prompt, id: &str) -> Vec<String> {
     let prefixed =
         own.flat_map(|id| ["", "chatcmpl-", "cmpl-", "generate-tokens-"].map(|prefix| format!("{prefix}{id}")));
     names_at(prompt.document(), RID).chain(prefixed).collect()
+}
+
+/// Whether a choice of an unstreamed reply has been aborted. Inside a text, these quotes would be escaped.
+pub fn is_in_reply(reply: &[u8]) -> bool {
+    static ABORT: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""abort""#));
+    ABORT.find_iter(reply).any(|at| reply[..at].trim_ascii_end().ends_with(br#""finish_reason":"#))
 }
 
 /// The reply, or the only event, for a request that has been aborted before its first token. None for an API that has
