@@ -8,7 +8,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 
 use super::{IN_TURN, NO_PROBES, posts, rest};
-use crate::support::{Call, Gateway, Stub, eventually, fleet, streamed_chat};
+use crate::support::{Call, Gateway, Reply, Stub, chat, eventually, fleet, streamed_chat};
 
 const STREAM: &str = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n";
 const EVENT: &str = "data: {}\n\n";
@@ -24,7 +24,7 @@ async fn a_broken_reply_never_looks_finished_and_is_never_sent_twice() {
         format!("{STREAM}transfer-encoding: chunked\r\n\r\na\r\n{EVENT}\r\n"),
         format!("{STREAM}transfer-encoding: chunked\r\n\r\nff\r\n{EVENT}"),
         format!("{STREAM}\r\n{EVENT}"),
-        "HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n{}".to_owned(),
+        "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\n{}\r\n".to_owned(),
     ];
     for (earlier, bytes) in broken.iter().enumerate() {
         stubs.iter().for_each(|stub| stub.say(bytes));
@@ -37,6 +37,11 @@ async fn a_broken_reply_never_looks_finished_and_is_never_sent_twice() {
     // Before its first event, another worker can still take it.
     stubs.iter().for_each(|stub| stub.say(&format!("{STREAM}\r\n")));
     assert!(whole_stream(&gateway).await.is_err() && posts(&stubs) > broken.len() + 1);
+
+    // So it can for a short reply of vLLM's, which is read whole.
+    let earlier = posts(&stubs);
+    stubs.iter().for_each(|stub| stub.say("HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n{}"));
+    assert_eq!((Reply::of(gateway.chat(&chat("a"))).await.status, posts(&stubs)), (502, earlier + 2));
 
     stubs.iter().for_each(|stub| stub.say(&format!("{STREAM}\r\n{EVENT}data: [DONE]\n\n")));
     assert_eq!(whole_stream(&gateway).await.unwrap(), format!("{EVENT}data: [DONE]\n\n"));
