@@ -167,7 +167,9 @@ async fn another_replica_acts_on_a_broadcast_at_once_and_keeps_a_removed_worker_
     let (port, stubs) = (free_port(), stubs(1).await);
     let (_server, url, stub) = (valkey(port, &[]).await, format!("redis://127.0.0.1:{port}"), &stubs[0]);
     let report = |version: &str| stub.page("/weight_info", 200, json!({"weight_version": version}));
+    let show_pause = |is_paused: bool| stub.page("/is_paused", 200, json!({"is_paused": is_paused}));
     report("1");
+    show_pause(false);
     let replica = async || {
         let flags = ["--share-state", &url, "--share-policy", "--health-check-interval-secs", "600"];
         let gateway = Gateway::over(&stubs, &flags).await;
@@ -181,11 +183,11 @@ async fn another_replica_acts_on_a_broadcast_at_once_and_keeps_a_removed_worker_
     a.manage_with("POST /admin/broadcast/update_weights_from_disk", json!({"weight_version": "2"})).await;
     assert_eq!(b.worker_at(&stub.url()).await["weight_version"], "2");
 
-    stub.page("/is_paused", 200, json!({"is_paused": true}));
+    show_pause(true);
     a.manage("POST /admin/broadcast/pause").await;
     let rollout = tokio::spawn(Reply::of(b.chat(&crate::support::chat("a"))));
     b.metric_reaches("pointsman_held_requests", 1.0).await;
-    stub.page("/is_paused", 200, json!({"is_paused": false}));
+    show_pause(false);
     a.manage("POST /admin/broadcast/resume").await;
     rollout.await.unwrap().served_by();
 
