@@ -102,8 +102,16 @@ impl Follower {
 
     /// Returns what the client is to get of the chunk.
     pub fn pass(&mut self, mut chunk: Bytes, is_last: bool) -> Bytes {
+        let splicer = self.splicer.as_mut().filter(|_| self.has_first_token);
+        if let Some(event) = splicer.and_then(|splicer| splicer.take_routine(&chunk)) {
+            self.meter.take_routine(&event);
+            self.observe(&chunk, false);
+            let without_usage = self.remover.as_mut().and_then(|remover| remover.take_routine(&event));
+            return without_usage.unwrap_or_else(|| self.remove_usage(chunk, is_last));
+        }
         if !chunk.is_empty() && !self.is_websocket() {
-            self.observe(&chunk);
+            let is_first_token = self.meter.feed(&chunk) | std::mem::take(&mut self.awaits_opaque_token);
+            self.observe(&chunk, is_first_token);
         }
         if let Some(splicer) = &mut self.splicer {
             chunk = splicer.feed(chunk, is_last);
@@ -118,8 +126,7 @@ impl Follower {
         }
     }
 
-    fn observe(&mut self, chunk: &Bytes) {
-        let is_first_token = self.meter.feed(chunk) | std::mem::take(&mut self.awaits_opaque_token);
+    fn observe(&mut self, chunk: &Bytes, is_first_token: bool) {
         let Some(exchange) = &mut self.exchange else { return };
         if let Some(effects) = &mut exchange.effects {
             effects.observe(exchange.pipeline.cluster(), &self.target.worker, chunk);

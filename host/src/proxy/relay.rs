@@ -14,6 +14,7 @@ use http_body::{Body, Frame};
 use pointsman_core::fleet::Worker;
 use pointsman_protocol::continuation::Halt;
 use pointsman_protocol::engines::LogprobMerge;
+use tokio::time::Instant;
 
 use super::alarm::Alarm;
 use super::headers::strip_hop_by_hop;
@@ -68,6 +69,11 @@ impl Relay {
         head.extensions.clear();
         let needs_last_event = is_stream && !framed && !is_opaque;
         (head, Self { follower, first, body, rewrite, needs_last_event, idle_timeout, vigil, alarm: Alarm::default() })
+    }
+
+    /// While it waits for a chunk, it wakes its task by then.
+    pub fn next_wake(&self) -> Instant {
+        self.vigil.next_look()
     }
 
     fn poll_chunk(

@@ -198,6 +198,11 @@ impl Stream {
         Poll::Ready(Some(Ok(bytes)))
     }
 
+    /// Then a chunk need not pay for a second timer.
+    fn wakes_before_keepalive(&self) -> bool {
+        matches!(&self.phase, Phase::Relaying(relay) if Some(relay.next_wake()) < self.keepalive.due())
+    }
+
     /// Holds the chunk back if it comes before the first token, and lets go of what is no longer of use.
     fn pass(&mut self, mut chunk: Bytes) -> Bytes {
         let (Phase::Relaying(relay), Some(spare)) = (&mut self.phase, &mut self.spare) else { return chunk };
@@ -304,6 +309,7 @@ impl Body for Stream {
                 Poll::Ready(Some(Ok(bytes))) => break bytes,
                 Poll::Ready(Some(Err(failure))) => return Poll::Ready(Some(Err(failure))),
                 Poll::Ready(None) => return Poll::Ready(None),
+                Poll::Pending if self.wakes_before_keepalive() => return Poll::Pending,
                 Poll::Pending => break ready!(self.keepalive.poll_due(cx)),
             }
         };

@@ -8,6 +8,7 @@ mod event;
 mod fields;
 mod request;
 mod seam;
+mod shape;
 #[cfg(test)]
 mod tests;
 mod transcript;
@@ -21,6 +22,7 @@ use self::seam::{Fit, Seam};
 use self::transcript::Transcript;
 use crate::engines::{Dialect, Features, Habits, OutputIds};
 use crate::prompt::{Document, Edit, Prompt, Route};
+use crate::reply::RoutineEvent;
 
 /// A longer line is passed on as it comes, and its stream cannot be continued.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -137,10 +139,18 @@ impl Splicer {
         self.feed(held.into(), false)
     }
 
+    fn passes_unchanged(&self) -> bool {
+        self.seam.is_none() && self.plan.asks_ids.is_none() && self.unread.is_empty()
+    }
+
+    /// Takes the chunk in place of [`Splicer::feed`], if it is one event like the last. The client is to get it as it is.
+    pub fn take_routine<'a>(&mut self, chunk: &'a [u8]) -> Option<RoutineEvent<'a>> {
+        if self.passes_unchanged() { self.transcript.take_routine(chunk) } else { None }
+    }
+
     /// Returns what the client is to get. `is_last` only for a stream that has ended as it should.
     pub fn feed(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
-        let is_unchanged = self.seam.is_none() && self.plan.asks_ids.is_none() && self.unread.is_empty();
-        if is_unchanged && (self.transcript.is_spoiled || self.transcript.takes_at_a_glance(&chunk)) {
+        if self.passes_unchanged() && (self.transcript.is_spoiled || self.transcript.takes_whole_output(&chunk)) {
             return chunk;
         }
         let mut rest = chunk;

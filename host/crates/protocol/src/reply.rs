@@ -8,6 +8,7 @@ mod error;
 mod expected;
 mod facts;
 mod filter;
+mod routine;
 mod scanner;
 #[cfg(test)]
 mod tests;
@@ -19,11 +20,12 @@ pub use self::asking::{StreamUsage, UsageRemover, UsageRequest};
 pub use self::error::says_too_long;
 pub use self::expected::Expected;
 use self::facts::Facts;
+pub use self::routine::RoutineEvent;
 use self::scanner::{Scanner, Word};
 pub use self::usage::Usage;
 use crate::prompt::simd;
 
-/// Reads one reply. It never allocates, and keeps no reference to a chunk.
+/// Reads one reply. It keeps no reference to a chunk.
 pub struct Meter {
     /// Where in a line of server-sent events the last chunk ended; none for a reply that is one JSON value.
     line: Option<Line>,
@@ -32,6 +34,8 @@ pub struct Meter {
     reads_every_event: bool,
     /// The events that were not read, and are taken to have a token each.
     routine_events: u32,
+    /// The last routine event's key and counts. They are totals, so no earlier ones need be read.
+    unread_counts: Vec<u8>,
     /// Of a reply that is not a stream.
     bytes: usize,
 }
@@ -53,6 +57,7 @@ impl Meter {
             facts: Facts::new(event_stream),
             reads_every_event: false,
             routine_events: 0,
+            unread_counts: Vec::new(),
             bytes: 0,
         }
     }
@@ -69,6 +74,7 @@ impl Meter {
 
     /// Returns true once for a stream: for the chunk that brings the first generated token.
     pub fn feed(&mut self, chunk: &Bytes) -> bool {
+        self.read_counts();
         let awaited = self.facts.awaits_token();
         let may_skip = !awaited && !self.reads_every_event;
         match &self.line {
@@ -84,6 +90,26 @@ impl Meter {
         awaited && !self.facts.awaits_token()
     }
 
+    /// In place of [`Meter::feed`].
+    pub fn take_routine(&mut self, event: &RoutineEvent<'_>) {
+        self.routine_events = self.routine_events.saturating_add((!event.text.is_empty()).into());
+        if let Some(key) = event.counts_key.strip_prefix(b",") {
+            self.unread_counts.clear();
+            self.unread_counts.extend_from_slice(key);
+            self.unread_counts.extend_from_slice(event.counts);
+        }
+    }
+
+    fn read_counts(&mut self) {
+        if !self.unread_counts.is_empty() {
+            let mut scanner = Scanner::default();
+            for part in [b"{", &self.unread_counts[..], b"}"] {
+                scanner.feed(part, &mut self.facts);
+            }
+            self.unread_counts.clear();
+        }
+    }
+
     /// Whether a stream's last event was seen, so that a client that hangs up now has cancelled nothing.
     pub fn done(&self) -> bool {
         self.line.is_some() && self.facts.done()
@@ -91,6 +117,7 @@ impl Meter {
 
     /// The counts seen so far.
     pub fn usage(&mut self) -> Usage {
+        self.read_counts();
         self.facts.usage()
     }
 

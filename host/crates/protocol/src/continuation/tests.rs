@@ -8,9 +8,14 @@ use serde_json::{Value, json};
 use self::engine::{Engine, PROMPT, ids};
 use super::*;
 use crate::engines::owned_by;
+use crate::reply::{Meter, UsageRequest};
 
 fn parse(route: Route, request: &Value) -> Prompt {
     Prompt::parse(route, request.to_string().into()).unwrap()
+}
+
+fn pass(splicer: &mut Splicer, chunk: Bytes, is_last: bool) -> Bytes {
+    if splicer.take_routine(&chunk).is_some() { chunk } else { splicer.feed(chunk, is_last) }
 }
 
 fn plan(engine: &str, prompt: &Prompt) -> Option<Plan> {
@@ -79,7 +84,7 @@ fn through_breaks(engine: &Engine, request: &Value, rng: &mut Rng) -> Option<Vec
         while !stream.is_empty() && splicer.halt().is_none() {
             let event_end = memchr::memmem::find(&stream, b"\n\n").map_or(stream.len(), |at| at + 2);
             let chunk = stream.split_to(if rng.u8(..5) > 0 { event_end } else { rng.usize(1..=stream.len().min(300)) });
-            out.extend(splicer.feed(chunk, !breaks && stream.is_empty()));
+            out.extend(pass(&mut splicer, chunk, !breaks && stream.is_empty()));
         }
         if splicer.halt() == Some(Halt::Ended) || (!breaks && splicer.halt().is_none()) {
             break;
@@ -231,10 +236,52 @@ fn no_bytes_make_a_splicer_panic_or_change_an_unbroken_stream() {
         }
         let (mut splicer, mut out) = (Splicer::new(plan("vllm", &asked).unwrap(), Route::Chat), Vec::new());
         for event in stream.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>().chunks(2) {
-            out.extend(splicer.feed(event.concat().into(), false));
+            out.extend(pass(&mut splicer, event.concat().into(), false));
         }
         out.extend(splicer.feed(Bytes::new(), true));
         assert_eq!(out, stream, "seed {seed}");
         splicer.next(&asked, &asked);
+    }
+}
+
+#[test]
+fn a_routine_event_is_metered_and_loses_its_counts_as_if_it_were_parsed() {
+    let request = json!({"stream": true, "messages": [{"role": "user", "content": PROMPT}]});
+    let asked = parse(Route::Chat, &request);
+    for name in ["vllm", "sglang", "llamacpp"] {
+        let engine = Engine { dialect: owned_by(name), route: Route::Chat, is_incremental: true, is_native: false };
+        let usage = UsageRequest::new(&asked, engine.dialect.stream_usage);
+        let sent = serde_json::from_slice(&asked.splice(&Vec::from_iter(usage.edits())).unwrap()).unwrap();
+        let mut routine_events = 0;
+        for seed in 0..50 {
+            let rng = &mut Rng::with_seed(seed);
+            let mut stream = String::from_utf8(engine.stream(&sent, rng)).unwrap();
+            if name == "llamacpp" {
+                stream = stream.replace("usage", "timings").replace("completion_tokens", "predicted_n");
+            }
+            let mut splicer = Splicer::new(plan(name, &asked).unwrap(), Route::Chat);
+            let [mut meter, mut parsing_meter] = [(); 2].map(|()| Meter::new(true).reading_every_event(true));
+            let [mut remover, mut parsing_remover] = [(); 2].map(|()| usage.remover().unwrap());
+            for chunk in stream.split_inclusive("\n\n").map(|event| Bytes::from(event.to_owned())) {
+                let passed = match splicer.take_routine(&chunk) {
+                    Some(event) => {
+                        routine_events += 1;
+                        meter.take_routine(&event);
+                        remover.take_routine(&event).unwrap()
+                    }
+                    None => {
+                        meter.feed(&chunk);
+                        remover.feed(splicer.feed(chunk.clone(), false), false)
+                    }
+                };
+                parsing_meter.feed(&chunk);
+                assert_eq!(passed, parsing_remover.feed(chunk, false), "{name}, seed {seed}");
+                if rng.u8(..4) == 0 {
+                    let counts = |meter: &mut Meter| (meter.usage(), meter.token_events());
+                    assert_eq!(counts(&mut meter), counts(&mut parsing_meter), "{name}, seed {seed}");
+                }
+            }
+        }
+        assert!(routine_events > 50, "{name}");
     }
 }

@@ -1,10 +1,12 @@
 //! What the client has of a stream.
 
 use bytes::Bytes;
-use memchr::{memchr, memchr2, memmem};
+use memchr::{memchr, memmem};
 
 use super::event::{Event, Kind, read_counts};
+use super::shape::Shape;
 use crate::prompt::{Document, Route, Value};
+use crate::reply::RoutineEvent;
 
 #[derive(Default)]
 pub struct Transcript {
@@ -39,14 +41,6 @@ pub struct Transcript {
     has_unread_latest: bool,
 }
 
-/// What surrounds the text and the counts of a plain event. Most of a stream's events differ only in those.
-struct Shape {
-    before_text: Vec<u8>,
-    after_text: Vec<u8>,
-    /// None without counts.
-    after_counts: Option<Vec<u8>>,
-}
-
 /// The items of a JSON list, as they are written.
 pub fn items(list: Value<'_>) -> &[u8] {
     list.raw().strip_prefix(b"[").and_then(|rest| rest.strip_suffix(b"]")).unwrap_or_default().trim_ascii()
@@ -62,18 +56,6 @@ fn has_words(mut text: &[u8]) -> bool {
         text = rest;
     }
     !text.is_empty()
-}
-
-/// Where the JSON string ends whose inside starts `bytes`.
-fn string_end(bytes: &[u8]) -> Option<usize> {
-    let mut at = 0;
-    loop {
-        at += memchr2(b'"', b'\\', bytes.get(at..)?)?;
-        if bytes[at] == b'"' {
-            return Some(at);
-        }
-        at += 2;
-    }
 }
 
 impl Transcript {
@@ -152,27 +134,13 @@ impl Transcript {
     /// `data` is the part of `line` that has the event.
     pub fn learn_shape(&mut self, event: &Event<'_>, line: &[u8], data: &[u8]) {
         let is_plain = event.kind == Kind::Plain && event.has_choices && event.ids.is_none() && !self.is_spoiled;
-        let Some(text) = event.text.filter(|_| is_plain) else { return self.shape = None };
-        let offset = data.as_ptr().addr() - line.as_ptr().addr();
-        let (start, end) = (offset + text.range().start + 1, offset + text.range().end - 1);
-        let rest = |from: usize| [&line[from..], b"\n"].concat();
-        let before_text = line[..start].to_vec();
-        self.shape = match event.counts.map(Value::range) {
-            None => Some(Shape { before_text, after_text: rest(end), after_counts: None }),
-            Some(counts) => line.get(end..offset + counts.start).map(|between| Shape {
-                before_text,
-                after_text: between.to_vec(),
-                after_counts: Some(rest(offset + counts.end)),
-            }),
-        };
+        self.shape = Shape::of(event, line, data).filter(|_| is_plain && self.is_incremental);
     }
 
-    /// Takes a chunk that is one event like the last, without parsing it. Says whether it was.
-    pub fn takes_at_a_glance(&mut self, chunk: &[u8]) -> bool {
-        if !self.is_incremental {
-            return self.takes_whole_output(chunk);
-        }
-        let Some((text, counts)) = self.shape.as_ref().and_then(|shape| shape.parts(chunk)) else { return false };
+    /// Takes a chunk that is one event like the last, without parsing it.
+    pub fn take_routine<'a>(&mut self, chunk: &'a [u8]) -> Option<RoutineEvent<'a>> {
+        let event = self.shape.as_ref()?.fit(chunk)?;
+        let RoutineEvent { text, counts, .. } = event;
         if !has_words(text) {
             self.settle();
             self.unread_counts.extend_from_slice(counts);
@@ -185,14 +153,15 @@ impl Transcript {
             self.unread_counts.extend_from_slice(counts);
         }
         self.add_text(text);
-        true
+        Some(event)
     }
 
     /// Only the latest of such events matters, and it is read at a break.
-    fn takes_whole_output(&mut self, chunk: &[u8]) -> bool {
+    pub fn takes_whole_output(&mut self, chunk: &[u8]) -> bool {
         let event = chunk.strip_prefix(b"data: ").and_then(|rest| rest.strip_suffix(b"\n\n")).unwrap_or_default();
         let goes_on = [&br#""finish_reason":null"#[..], br#""finish_reason": null"#];
-        let is_routine = self.output > 1
+        let is_routine = !self.is_incremental
+            && self.output > 1
             && self.latest != self.first
             && memchr(b'\n', event).is_none()
             && goes_on.iter().any(|sign| memmem::find(event, sign).is_some());
@@ -219,19 +188,6 @@ impl Transcript {
                 Ok(latest) => self.take(&Event::read(self.route, latest.root()), &latest),
                 Err(_) => self.spoil(),
             }
-        }
-    }
-}
-
-impl Shape {
-    /// The text and the counts of a chunk that has this shape.
-    fn parts<'a>(&self, chunk: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
-        let rest = chunk.strip_prefix(&*self.before_text)?;
-        let (text, rest) = rest.split_at(string_end(rest)?);
-        let rest = rest.strip_prefix(&*self.after_text)?;
-        match &self.after_counts {
-            None => rest.is_empty().then_some((text, rest)),
-            Some(after) => Some((text, rest.strip_suffix(&**after).filter(|counts| memchr(b'\n', counts).is_none())?)),
         }
     }
 }

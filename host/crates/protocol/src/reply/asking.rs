@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use bytes::{Bytes, BytesMut};
 use memchr::{memchr, memchr3, memmem};
 
+use super::routine::RoutineEvent;
 use crate::prompt::{Document, Edit, Prompt, Route, Value};
 
 const INCLUDE_USAGE: &[&str] = &["stream_options", "include_usage"];
@@ -122,6 +123,16 @@ impl UsageRemover {
             self.write_line(&line, &mut out);
         }
         out.into()
+    }
+
+    /// In place of [`UsageRemover::feed`]. None if the event does not have the counts that are to go.
+    pub fn take_routine(&mut self, event: &RoutineEvent<'_>) -> Option<Bytes> {
+        let key = event.counts_key.strip_prefix(b",")?.trim_ascii_start().strip_prefix(b"\"")?;
+        if !key.starts_with(self.key.as_bytes()) {
+            return None;
+        }
+        self.had_counts = true;
+        Some([event.before_counts, event.after_counts].concat().into())
     }
 
     /// Most chunks are one unfinished event that ends with its counts, and need not be parsed.
