@@ -134,7 +134,7 @@ impl Transcript {
     /// `data` is the part of `line` that has the event.
     pub fn learn_shape(&mut self, event: &Event<'_>, line: &[u8], data: &[u8]) {
         let is_plain = event.kind == Kind::Plain && event.has_choices && event.ids.is_none() && !self.is_spoiled;
-        self.shape = Shape::of(event, line, data).filter(|_| is_plain && self.is_incremental);
+        self.shape = if is_plain && self.is_incremental { Shape::of(event, line, data) } else { None };
     }
 
     /// Takes a chunk that is one event like the last, without parsing it.
