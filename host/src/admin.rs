@@ -1,6 +1,7 @@
 //! The admin port: metrics, explanations, and the routes that change the gateway.
 
 mod broadcast;
+mod budgets;
 mod candidates;
 mod dashboard;
 mod decisions;
@@ -16,6 +17,7 @@ mod routes;
 mod state;
 mod timeline;
 mod upload;
+mod waiters;
 mod workers;
 
 pub use guard::Guard;

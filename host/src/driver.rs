@@ -123,7 +123,7 @@ impl Driver {
     async fn unless_aborted(&self, request: Arc<Request>, decided: oneshot::Receiver<Placement>) -> Placement {
         let names = aborts::names_of(&request.prompt, &request.id).iter().map(|name| Abort::hash(name)).collect();
         let (abort, aborted) = oneshot::channel();
-        let _listed = self.router.cluster().abortable.list(request, names, move || _ = abort.send(()));
+        let _listed = self.router.cluster().wait_list.add(request, names, move || _ = abort.send(()));
         tokio::select! {
             biased;
             _ = aborted => Err(Refusal::Aborted),

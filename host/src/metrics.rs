@@ -5,7 +5,7 @@
 mod changes;
 mod tenants;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
@@ -38,6 +38,7 @@ pub struct Metrics {
     pub retries: IntCounterVec,
     pub continued_streams: IntCounter,
     pub worker_failures: IntCounterVec,
+    pub unserved: IntCounterVec,
     swaps: IntCounterVec,
     pub changes: changes::Changes,
     pub pull_failures: IntCounter,
@@ -54,6 +55,7 @@ pub struct Metrics {
     faults: IntCounterVec,
     /// By policy name, then by branch.
     branches_seen: Mutex<HashMap<String, HashMap<String, IntCounter>>>,
+    warnings: Mutex<Vec<(IntGauge, String)>>,
 }
 
 struct RouteMetrics {
@@ -116,6 +118,11 @@ impl Metrics {
                 )?,
             )?,
             worker_failures: counter("pointsman_worker_failures_total", "Attempts that failed", &["cause"])?,
+            unserved: counter(
+                "pointsman_unserved_requests_total",
+                "Requests that failed, were refused, or were given up before any reply",
+                &["kind", "cause"],
+            )?,
             swaps: counter("pointsman_policy_swaps_total", "Policies put live, by cause", &["cause"])?,
             pull_failures: counter(
                 "pointsman_policy_pull_failures_total",
@@ -136,6 +143,7 @@ impl Metrics {
             routes: Default::default(),
             changes: Default::default(),
             branches_seen: Mutex::default(),
+            warnings: Mutex::default(),
             registry,
         })
     }
@@ -188,18 +196,26 @@ impl Metrics {
         self.route(route).first_token.observe(seconds);
     }
 
-    /// All finished requests, those of them that failed, and those that were turned away for lack of room.
-    pub fn requests_so_far(&self) -> [u64; 3] {
-        let mut counts = [0; 3];
-        for series in self.requests.collect().iter().flat_map(|family| family.get_metric()) {
-            let status = series.get_label().iter().find(|it| it.name() == "status").map_or("", |it| it.value());
-            let is_among = [true, status.starts_with('5'), status == "429"];
-            counts
-                .iter_mut()
-                .zip(is_among)
-                .for_each(|(count, is_it)| *count += if is_it { count_of(series) } else { 0 });
-        }
-        counts
+    pub fn requests_so_far(&self) -> u64 {
+        self.routes.iter().filter_map(OnceLock::get).map(|route| route.duration.get_sample_count()).sum()
+    }
+
+    /// By the model that was wanted and its fallback.
+    pub fn fallbacks_so_far(&self) -> BTreeMap<[String; 2], u64> {
+        let count = |series: &prometheus::proto::Metric| {
+            let label = |name| series.get_label().iter().find(|label| label.name() == name).map(|label| label.value());
+            Some(([label("model")?.to_owned(), label("fallback")?.to_owned()], series.get_counter().get_value() as u64))
+        };
+        self.fallbacks.collect().iter().flat_map(|family| family.get_metric()).filter_map(count).collect()
+    }
+
+    /// While the gauge is 0, the dashboard shows that sentence.
+    pub fn warn_unless(&self, gauge: &IntGauge, warning: String) {
+        self.warnings.lock().push((gauge.clone(), warning));
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.lock().iter().filter(|(gauge, _)| gauge.get() == 0).map(|(_, warning)| warning.clone()).collect()
     }
 
     /// How many there have been, and their seconds together.
@@ -238,10 +254,6 @@ impl Telemetry for Metrics {
         }
         self.changes.push(scope, kind, name, cause);
     }
-}
-
-fn count_of(series: &prometheus::proto::Metric) -> u64 {
-    series.get_counter().get_value() as u64
 }
 
 fn admitted(value: &str, known: bool, room: bool) -> &str {

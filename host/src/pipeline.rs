@@ -20,6 +20,7 @@ mod tenant_names;
 
 pub use aborts::Owners;
 pub use concurrency::ConcurrencySettings;
+pub use demand::base_name;
 pub use exchange::Exchange;
 pub use follower::{Follower, is_event_stream};
 pub use job::{Job, Target, submits};

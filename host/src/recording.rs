@@ -1,9 +1,10 @@
-//! Writes down what became of requests: in the access log, and as a trace for the simulator.
+//! Writes down what became of requests: in the access log, as a trace for the simulator, and in memory if they went wrong.
 
 mod access_log;
 mod file;
 mod recorder;
 mod summary;
+mod unserved;
 mod writer;
 
 use std::path::Path;
@@ -13,7 +14,8 @@ use anyhow::{Context, ensure};
 use crate::config::about::about;
 pub use access_log::AccessLog;
 pub use recorder::{RecordSettings, Recorder, Recording};
-pub use summary::Summary;
+pub use summary::{Fault, Summary};
+pub use unserved::{Cause, MAX_NAMED, Tally, Unserved, UnservedKind, UnservedRequest};
 
 pub fn check_paths(access_log: Option<&Path>, trace: Option<&Path>) -> anyhow::Result<()> {
     for (flag, path, format) in

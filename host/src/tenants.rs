@@ -141,6 +141,10 @@ impl Tenants {
         self.directory.load().by_name.contains_key(name)
     }
 
+    pub fn configured(&self) -> Vec<Arc<Tenant>> {
+        self.directory.load().by_name.values().map(|known| known.tenant.clone()).collect()
+    }
+
     /// Whether the request has a client key or a tenant's.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
         self.client_keys.admit(headers) || self.directory.load().keyed(headers).is_some()

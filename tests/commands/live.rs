@@ -124,5 +124,5 @@ async fn explain_shows_every_candidate_and_marks_the_chosen_one() {
         assert!(line.contains(&stub.url()) && line.starts_with('*') == (stub.port == port), "{lines:?}");
     }
     assert_eq!(gateway.typed(&["explain", id, "--json"]).await.json()["decisions"][0]["request_id"], id);
-    gateway.typed(&["explain", "other"]).await.fails_with("no recent decision");
+    gateway.typed(&["explain", "other"]).await.fails_with("no recent request");
 }

@@ -50,8 +50,14 @@ async fn a_better_candidate_goes_live_only_when_that_was_asked_for() {
     };
     let ((plain, kept, _), (promoted, changed, rig)) = tokio::join!(run(&[]), run(&["--promote", "--json"]));
     assert!(plain.ok().starts_with("to_0: better"), "{plain:?}");
+    assert!(plain.ok().trim_end().ends_with("% faster; to_1 is live again."), "{plain:?}");
     assert_eq!([kept, changed, rig.roll_back().await], ["to_1", "to_0", "to_1"]);
     let report = promoted.json();
+    assert_has(&report["summary"], "% faster; it is live now.");
+    assert_has(
+        &rig.manage(Method::GET, "policy/trial").await.json()["summary"],
+        "it went live, but to_1 has replaced it.",
+    );
     assert!(report["total_ms"]["difference"]["high"].as_f64().unwrap() < 0.0, "{report}");
     // A request is placed by the arm that it counts for, and is timed past the end of its block.
     assert!(report["total_ms"]["live"].as_f64().unwrap() >= 2000.0, "{report}");

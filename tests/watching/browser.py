@@ -14,6 +14,7 @@ def visit(browser, scheme):
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: asked.append(request.url))
     page.goto(f"{url}/dashboard/")
+    expect(page.get_by_label("Admin key")).to_be_focused()
     for typed in ["wrong", "bell\x07key", key]:
         page.get_by_label("Admin key").fill(typed)
         page.get_by_role("button", name="Show").click()

@@ -3,10 +3,12 @@
 use std::process::Command;
 
 use http::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::policies::rig::Rig;
-use crate::support::{Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, eventually, fleet, setting, streamed_chat};
+use crate::support::{
+    Call, Gateway, MODEL, Reply, SCRIPTED_PATH, Stub, eventually, fleet, free_port, setting, streamed_chat,
+};
 
 const KEY: &str = "the-key";
 const HOSTILE: &str = r#"<img src=x onerror="document.title='broken'">"#;
@@ -47,10 +49,7 @@ async fn chromium_shows_what_is_wrong_and_where() {
     let stubs = futures_util::future::join_all([LONG_NAME; 3].map(Stub::start)).await;
     for (stub, cached) in stubs.iter().zip([90, 90, 0]) {
         let usage = json!({"usage": {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}}});
-        stub.on_post(move |call: Call| {
-            let (status, usage) = (call.seen.header("x-fail").map_or(200, |it| it.parse().unwrap()), usage.clone());
-            async move { call.reply(status, &usage).await }
-        });
+        stub.on_post(move |call: Call| answer_as_told(call, usage.clone()));
     }
     stubs[2].page(
         "/v1/loads",
@@ -64,9 +63,39 @@ async fn chromium_shows_what_is_wrong_and_where() {
     browse("trouble.py", &gateway, &[&public, LONG_NAME, env!("CARGO_TARGET_TMPDIR"), &urls[0], &urls[1], &urls[2]]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium and the playwright Python package"]
+async fn chromium_names_each_trouble_and_its_cause_and_then_clears() {
+    let stubs = futures_util::future::join_all([MODEL, MODEL, "other"].map(Stub::start)).await;
+    stubs.iter().for_each(|stub| stub.on_post(|call: Call| answer_as_told(call, json!({}))));
+    let gateway = Gateway::over(&stubs, &["--disable-circuit-breaker"]).await;
+    let (public, closed) = (format!("http://{}", gateway.address), format!("http://127.0.0.1:{}", free_port()));
+    let urls: Vec<_> = stubs.iter().map(Stub::url).collect();
+    browse(
+        "causes.py",
+        &gateway,
+        &[&public, MODEL, env!("CARGO_TARGET_TMPDIR"), SCRIPTED_PATH, &closed, &urls[0], &urls[1]],
+    );
+}
+
+/// `x-fail` is a status, `hang` or `event`. With `x-only`, it is for the worker on that port alone.
+async fn answer_as_told(mut call: Call, body: Value) -> Call {
+    let is_meant = call.seen.header("x-only").is_none_or(|port| call.seen.header("host").unwrap().ends_with(port));
+    match call.seen.header("x-fail").filter(|_| is_meant).unwrap_or("200").to_owned().as_str() {
+        "hang" => call.abandoned().await,
+        "event" => {
+            call.start_stream().await;
+            call.token("a").await;
+            call.chunk("data: {\"error\": {\"code\": 500}}\n\n").await;
+            call.end_stream().await
+        }
+        status => call.reply(status.parse().unwrap(), &body).await,
+    }
+}
+
 fn browse(script: &str, gateway: &Gateway, arguments: &[&str]) {
     let mut python = Command::new(setting("POINTSMAN_TEST_PYTHON"));
-    python.arg(format!("{}/../tests/watching/{script}", env!("CARGO_MANIFEST_DIR")));
+    python.arg("-B").arg(format!("{}/../tests/watching/{script}", env!("CARGO_MANIFEST_DIR")));
     python.args([setting("POINTSMAN_TEST_CHROMIUM"), format!("http://{}", gateway.admin_address)]);
     let output = python.args(arguments).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -13,6 +13,7 @@ async fn exposition() -> String {
     let stubs = [Stub::start(MODEL).await];
     stubs[0].page("/v1/loads", 200, serde_json::from_str(include_str!("../fixtures/gauges/loads.json")).unwrap());
     let flags = ["--policy", SCRIPTED_PATH, "--policy-set", "text=a \"branch\" \\ {b}", "--filter", "fair_share"];
+    let flags = [&flags[..], &["--filter", "rate_limit", "--filter-set", "tokens_per_day=1000"]].concat();
     let gateway = Gateway::over(&stubs, &flags).await;
     stubs[0].on_post(|mut call: Call| async {
         call.start_stream().await;
@@ -62,4 +63,13 @@ async fn promtool_accepts_the_metrics_and_the_queries() {
         let output = promtool.arg("check").args(check).stdin(file.reopen().unwrap()).output().unwrap();
         assert!(output.status.success(), "{output:?}");
     }
+}
+
+#[test]
+#[ignore = "needs promtool"]
+fn the_alerts_fire_for_what_probes_miss_and_not_for_a_drained_worker() {
+    let mut promtool = Command::new(setting("POINTSMAN_TEST_PROMTOOL"));
+    let tests = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/watching/alerts.yaml");
+    let output = promtool.args(["test", "rules", tests]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }

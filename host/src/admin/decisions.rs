@@ -1,4 +1,4 @@
-//! `GET /admin/decisions/{request_id}`: why a recent request went where it did.
+//! `GET /admin/decisions/{request_id}`: why a recent request went where it did, what it waits for, or why it failed.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use pointsman_core::decisions::Decision;
 
 use super::replies::{Cases, Decisions};
 use super::state::Admin;
+use super::waiters::waiters;
 use crate::net::ApiError;
 
 /// Clients choose request ids, and some use one for a whole session.
@@ -31,7 +32,13 @@ pub async fn by_query(admin: State<Arc<Admin>>, query: RawQuery) -> Result<Json<
     responses((status = 200, description = "Done", body = Cases))
 )]
 pub async fn cases(State(admin): State<Arc<Admin>>, query: RawQuery) -> Result<Json<Cases>, ApiError> {
-    Ok(Json(Cases::of(&find(&admin, &request_id(query)?)?)))
+    let decisions = find(&admin, &request_id(query)?);
+    if decisions.is_empty() {
+        return Err(not_found(
+            "no recent decision has this request id: the request was not routed here, or too long ago",
+        ));
+    }
+    Ok(Json(Cases::of(&decisions)))
 }
 
 fn request_id(RawQuery(query): RawQuery) -> Result<String, ApiError> {
@@ -47,10 +54,18 @@ fn request_id(RawQuery(query): RawQuery) -> Result<String, ApiError> {
     responses((status = 200, description = "Done", body = Decisions))
 )]
 pub async fn of_request(State(admin): State<Arc<Admin>>, Path(id): Path<String>) -> Result<Json<Decisions>, ApiError> {
-    Ok(Json(Decisions { decisions: find(&admin, &id)?.iter().map(|decision| decision.detail()).collect() }))
+    let decisions: Vec<_> = find(&admin, &id).iter().map(|decision| decision.detail()).collect();
+    let waiting: Vec<_> =
+        waiters(&admin.pipeline).into_iter().filter(|waiter| *waiter.request_id == id).take(MAX_DECISIONS).collect();
+    let mut unserved = admin.pipeline.unserved.newest(MAX_DECISIONS, |request| *request.request_id == id);
+    unserved.reverse();
+    if decisions.is_empty() && waiting.is_empty() && unserved.is_empty() {
+        return Err(not_found("no recent request has this id: it went to another replica, or came too long ago"));
+    }
+    Ok(Json(Decisions { decisions, waiting, unserved }))
 }
 
-fn find(admin: &Admin, id: &str) -> Result<Vec<Arc<Decision>>, ApiError> {
+fn find(admin: &Admin, id: &str) -> Vec<Arc<Decision>> {
     let mut decisions = admin.router().decisions().of_request(id, MAX_DECISIONS);
     for [live, shadow] in admin.router().table().shadows().flat_map(|shadow| shadow.disagreements_of(id)) {
         match decisions.iter().position(|it| Arc::ptr_eq(it, &live)) {
@@ -58,9 +73,9 @@ fn find(admin: &Admin, id: &str) -> Result<Vec<Arc<Decision>>, ApiError> {
             None => _ = decisions.splice(..0, [live, shadow]),
         }
     }
-    if decisions.is_empty() {
-        let message = "no recent decision has this request id: the request was not routed here, or too long ago";
-        return Err(ApiError::new(StatusCode::NOT_FOUND, "decision_not_found", message));
-    }
-    Ok(decisions)
+    decisions
+}
+
+fn not_found(message: &str) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "decision_not_found", message)
 }

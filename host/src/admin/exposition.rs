@@ -9,12 +9,13 @@ use http::{StatusCode, header};
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
 
+use super::budgets::{budgets, known_tenants};
 use super::state::Admin;
+use super::waiters::{Waiter, by_tenant, waiters};
 use crate::net::ApiError;
 use pointsman_core::cluster::{Cluster, Report, WorkerReport};
 use pointsman_core::counters::{MetricKind, Series};
 use pointsman_core::fleet::Reading;
-use pointsman_core::request::tenants::Tenant;
 use pointsman_core::routing::{self, Filter};
 use pointsman_protocol::engines::Condition;
 use pointsman_protocol::text::printable;
@@ -82,7 +83,11 @@ pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoRespons
 
 fn render(admin: &Admin) -> prometheus::Result<String> {
     let (now, report) = (Registry::new(), admin.cluster().report());
-    per_worker(&now, admin.cluster(), &report)?;
+    per_worker(&now, admin, &report)?;
+    let waiters = waiters(&admin.pipeline);
+    let longest = Gauge::new("pointsman_longest_wait_seconds", "Of the requests that are held or queued now")?;
+    longest.set(waiters.first().map_or(0.0, |waiter| waiter.waited_ms / 1e3));
+    now.register(Box::new(longest))?;
     for (name, help, value) in [
         ("pointsman_active_requests", "Requests admitted and not finished", admin.pipeline.active_requests()),
         ("pointsman_queued_requests", "Requests waiting to be admitted", admin.pipeline.queued_requests()),
@@ -119,9 +124,9 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
         policies.with_label_values(&labels).set(1.0);
     }
     now.register(Box::new(policies))?;
-    per_tenant(&now, admin)?;
+    per_tenant(&now, admin, &waiters)?;
     per_model(&now, admin)?;
-    let filters: Vec<_> = table.filters().chain(table.admission()).chain(table.limits()).cloned().collect();
+    let filters: Vec<_> = table.filters().chain(table.own_filters()).cloned().collect();
     per_filter(&now, &filters, &report)?;
     TextEncoder::new()
         .encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather(), of_rules(admin.cluster())].concat())
@@ -172,7 +177,7 @@ fn digest(origin: &str) -> &str {
     origin.strip_prefix("oci://").and_then(|reference| reference.rsplit_once('@')).map_or("", |(_, digest)| digest)
 }
 
-fn per_worker(now: &Registry, cluster: &Cluster, report: &Report) -> prometheus::Result<()> {
+fn per_worker(now: &Registry, admin: &Admin, report: &Report) -> prometheus::Result<()> {
     const LABELS: &[&str] = &["worker", "worker_type"];
     let opts = |name: &str, help: &str| Opts::new(format!("pointsman_worker_{name}"), help);
     let workers = || report.workers.iter().map(|w| (w, [&*w.worker.name, w.worker.spec.pool.name()]));
@@ -181,7 +186,16 @@ fn per_worker(now: &Registry, cluster: &Cluster, report: &Report) -> prometheus:
         workers().for_each(|(worker, labels)| gauges.with_label_values(&labels).set(value(worker)));
         now.register(Box::new(gauges))?;
     }
-    let time = cluster.now();
+    let (cluster, time) = (admin.cluster(), admin.cluster().now());
+    let silent = GaugeVec::new(
+        opts("silent_seconds", "How long it has sent nothing for its requests, once that is too long"),
+        LABELS,
+    )?;
+    for (worker, labels) in workers() {
+        let silence = admin.timeline.symptoms(worker, time).silence;
+        silent.with_label_values(&labels).set(silence.map_or(0.0, |silence| silence.time.as_secs().round()));
+    }
+    now.register(Box::new(silent))?;
     let fresh = workers().filter_map(|(w, labels)| Some((cluster.gauges().get(w.worker.slot(), time)?, labels)));
     let readings: Vec<_> = fresh.collect();
     for (name, help, value) in ENGINE_GAUGES {
@@ -254,7 +268,7 @@ fn per_model(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
     Ok(())
 }
 
-fn per_tenant(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
+fn per_tenant(now: &Registry, admin: &Admin, waiters: &[Waiter]) -> prometheus::Result<()> {
     let gauges = |name: &str, help: &str| {
         let gauges = GaugeVec::new(Opts::new(format!("pointsman_tenant_{name}"), help), &["tenant"])?;
         now.register(Box::new(gauges.clone())).map(|()| gauges)
@@ -262,8 +276,18 @@ fn per_tenant(now: &Registry, admin: &Admin) -> prometheus::Result<()> {
     let in_flight = gauges("in_flight", "A tenant's requests in flight, on all replicas")?;
     let active_tokens = gauges("active_tokens", "Their prompt tokens")?;
     let held = gauges("held_requests", "A tenant's requests that this replica holds")?;
-    for (name, _) in admin.pipeline.metrics.tenants.all() {
-        let (tenant, label) = (Tenant::new(&name, 1.0, None), [printable(&name)]);
+    let longest_wait = gauges("longest_wait_seconds", "Of a tenant's requests that this replica holds or queues now")?;
+    let used = Opts::new("pointsman_tenant_budget_used_ratio", "The share of a tenant's limit that it has used");
+    let used = GaugeVec::new(used, &["tenant", "limit"])?;
+    now.register(Box::new(used.clone()))?;
+    let waiters = by_tenant(waiters);
+    for tenant in known_tenants(&admin.pipeline) {
+        let label = [printable(&tenant.name)];
+        let waited_ms = waiters.get(&*tenant.name).map_or(0.0, |waiters| waiters[0].waited_ms);
+        longest_wait.with_label_values(&label).set(waited_ms / 1e3);
+        for budget in budgets(&admin.pipeline, &tenant) {
+            used.with_label_values(&[&*label[0], budget.name]).set(budget.used / budget.limit);
+        }
         let load = admin.cluster().tenants.of(&tenant);
         held.with_label_values(&label).set(admin.cluster().held_of(&tenant) as f64);
         in_flight.with_label_values(&label).set(load.in_flight as f64);

@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Number, Value};
 use utoipa::ToSchema;
 
+pub use super::waiters::Waiter;
 pub use crate::control::{Replica, TrialStatus};
+pub use crate::recording::UnservedRequest;
 
 pub const REPLICAS_UNLISTED: &str = "the replicas cannot be listed";
 
@@ -81,7 +83,14 @@ impl FilterList {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Decisions {
+    /// Each list has the oldest first.
     pub decisions: Vec<DecisionDetail>,
+    /// The requests of that id that wait in the gateway now.
+    #[serde(default)]
+    pub waiting: Vec<Waiter>,
+    /// Those that failed, were refused or were given up, with or without a decision.
+    #[serde(default)]
+    pub unserved: Vec<UnservedRequest>,
 }
 
 /// What `explain --save` writes.

@@ -1,27 +1,49 @@
-//! The last quarter of an hour, kept by the gateway so that a page has its charts as soon as it opens.
+//! The last quarter of an hour, kept by the gateway so that a page has its charts as soon as it opens, and the last
+//! seconds in more detail, which show what is wrong now.
 
-use std::collections::{HashMap, VecDeque};
+mod recent;
+mod watch;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use pointsman_core::cluster::WorkerReport;
+use pointsman_core::policy::RuleName;
+use pointsman_core::routing::Table;
+use pointsman_core::types::Time;
 use serde::Serialize;
 
+use crate::driver::unix_ms;
 use crate::pipeline::Pipeline;
+use crate::recording::UnservedKind;
+use recent::{Moment, Moments};
+pub use recent::{Outbreak, Recent};
+use watch::Watch;
+pub use watch::{Silence, Symptoms};
 
 const STEP: Duration = Duration::from_secs(2);
 const MAX_SAMPLES: usize = 450;
-/// What is left of a worker's recent counts after a step, so that they cover about a minute.
-const DECAY: f64 = 0.93;
+/// Shares of requests and tries are taken over so many steps.
+const WINDOW: usize = 5;
+/// A trouble is over once so many steps in a row have been free of it, and something was served in them.
+const CLEAN_STEPS: usize = 2;
+/// With nothing served since, it is forgotten after so many.
+const MEMORY: usize = 30;
 
 /// Counts that only grow. A page divides their differences, over whatever span suits it.
 #[derive(Clone, Default, Serialize, utoipa::ToSchema)]
 pub struct Sample {
-    unix_ms: i64,
-    /// Requests that have ended, those of them with a status of 500 or more, and those with 429.
+    unix_ms: u64,
+    /// The names of those that were routing.
+    policies: Vec<Arc<str>>,
+    /// Requests that have ended, and those of them of each [`UnservedKind`].
     finished: u64,
     failed: u64,
     shed: u64,
+    refused: u64,
+    abandoned: u64,
     placements: u64,
     /// Prompt tokens of all placements, and those of them that were expected in cache.
     placed: u64,
@@ -33,19 +55,12 @@ pub struct Sample {
     first_token_ms: u64,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Followed {
-    /// Its prompt tokens in replies, cached tokens, placements and failures at the last sample.
-    totals: [u64; 4],
-    recent_placements: f64,
-    recent_failures: f64,
-}
-
 #[derive(Default)]
 struct State {
     samples: VecDeque<Sample>,
-    /// By id. The sums over the fleet grow by each worker's growth, so that they keep what a removed one has added.
-    workers: HashMap<u64, Followed>,
+    moments: Moments,
+    /// By the worker's id.
+    watches: HashMap<u64, Watch>,
 }
 
 #[derive(Default)]
@@ -63,48 +78,57 @@ impl Timeline {
     }
 
     fn sample(&self, pipeline: &Pipeline) {
-        let (report, state) = (pipeline.cluster().report(), &mut *self.0.lock());
-        let (mut replied, mut cached) = state.samples.back().map_or((0, 0), |last| (last.replied, last.cached));
-        let earlier = std::mem::take(&mut state.workers);
-        for it in report.workers {
-            let totals = [
-                it.accuracy.prompt_total as u64,
-                it.accuracy.reported_total as u64,
-                it.placements,
-                it.worker.failures(),
-            ];
-            // One that was removed and added again starts from nothing.
-            let before = earlier
-                .get(&it.worker.id)
-                .copied()
-                .filter(|before| (0..4).all(|at| before.totals[at] <= totals[at]))
-                .unwrap_or_default();
-            let growth = |at: usize| totals[at] - before.totals[at];
-            (replied, cached) = (replied + growth(0), cached + growth(1));
-            let (recent_placements, recent_failures) = (
-                before.recent_placements * DECAY + growth(2) as f64,
-                before.recent_failures * DECAY + growth(3) as f64,
-            );
-            state.workers.insert(it.worker.id, Followed { totals, recent_placements, recent_failures });
+        let (cluster, metrics) = (pipeline.cluster(), &pipeline.metrics);
+        let (report, now) = (cluster.report(), cluster.now());
+        let state = &mut *self.0.lock();
+        let mut sample = state.samples.back().cloned().unwrap_or_default();
+
+        // The sums over the fleet grow by each worker's growth, so that they keep what a removed one has added.
+        let mut earlier = std::mem::take(&mut state.watches);
+        for worker in &report.workers {
+            let mut watch = earlier.remove(&worker.worker.id).unwrap_or_default();
+            let growth = watch.step(worker, now, report.slowest_reply);
+            sample.replied += growth.replied;
+            sample.cached += growth.cached;
+            state.watches.insert(worker.worker.id, watch);
         }
-        let (totals, [finished, failed, shed]) =
-            (pipeline.router().decisions().totals(), pipeline.metrics.requests_so_far());
-        let (first_tokens, seconds) = pipeline.metrics.first_tokens_so_far();
+
+        let unserved = pipeline.unserved.take_tallies();
+        for (cause, tally) in &unserved {
+            match cause.kind {
+                UnservedKind::Failed => sample.failed += tally.count,
+                UnservedKind::Shed => sample.shed += tally.count,
+                UnservedKind::Refused => sample.refused += tally.count,
+                UnservedKind::Abandoned => sample.abandoned += tally.count,
+                UnservedKind::Aborted => {}
+            }
+        }
+        let finished = metrics.requests_so_far();
+        let (decisions, table) = (pipeline.router().decisions(), pipeline.router().table());
+        state.moments.push(Moment {
+            at: now,
+            finished: finished - sample.finished,
+            unserved,
+            versions: [cluster.fleet().version(), decisions.revision.load(std::sync::atomic::Ordering::Relaxed)],
+            continued_so_far: metrics.continued_streams.get(),
+            fallbacks_so_far: metrics.fallbacks_so_far(),
+            faults_so_far: faults(&table),
+        });
+
+        let (totals, (first_tokens, seconds)) = (decisions.totals(), metrics.first_tokens_so_far());
         if state.samples.len() == MAX_SAMPLES {
             state.samples.pop_front();
         }
         state.samples.push_back(Sample {
-            unix_ms: jiff::Timestamp::now().as_millisecond(),
+            unix_ms: unix_ms(),
+            policies: table.policies_in_use().into_iter().collect(),
             finished,
-            failed,
-            shed,
             placements: totals.placements,
             placed: totals.prompt_tokens,
             expected: totals.cached_tokens,
-            replied,
-            cached,
             first_tokens,
             first_token_ms: (seconds * 1e3) as u64,
+            ..sample
         });
     }
 
@@ -112,9 +136,21 @@ impl Timeline {
         self.0.lock().samples.clone().into()
     }
 
-    /// The share of a worker's recent tries that failed.
-    pub fn error_rate(&self, worker_id: u64) -> f64 {
-        let it = self.0.lock().workers.get(&worker_id).copied().unwrap_or_default();
-        (it.recent_failures / it.recent_placements.max(1.0)).min(1.0)
+    pub fn recent(&self) -> Recent {
+        self.0.lock().moments.summarize()
     }
+
+    pub fn symptoms(&self, worker: &WorkerReport, now: Time) -> Symptoms {
+        self.0.lock().watches.get(&worker.worker.id).map(|watch| watch.symptoms(worker, now)).unwrap_or_default()
+    }
+}
+
+/// Of each live rule, since it went live.
+fn faults(table: &Table) -> BTreeMap<RuleName, u64> {
+    let mut all = BTreeMap::new();
+    for rule in table.rules().live().map(|(_, rule)| rule).chain(table.own_filters().map(|filter| filter.deployment()))
+    {
+        *all.entry(rule.rule_name()).or_default() += rule.counts().faults.values().sum::<u64>();
+    }
+    all
 }

@@ -137,7 +137,12 @@ pub fn check(options: &Options) -> anyhow::Result<()> {
 }
 
 /// Waits for no answer: until the first, the gateway is alive and not ready.
-pub async fn start(options: &Options, members: &Arc<Members>, metrics: &Metrics, tasks: &Tasks) -> anyhow::Result<()> {
+pub async fn start(
+    options: &Options,
+    members: &Arc<Members>,
+    metrics: &Arc<Metrics>,
+    tasks: &Tasks,
+) -> anyhow::Result<()> {
     if !options.discovery.is_on() {
         return Ok(());
     }

@@ -6,14 +6,15 @@ use anyhow::Context;
 use http::Method;
 use pointsman_core::counters::Recorded;
 use pointsman_core::decisions::{
-    CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, ModelRow, OutcomeRow, ReadRow, SessionRow,
+    CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, HoldRow, ModelRow, OutcomeRow, ReadRow,
+    SessionRow,
 };
 use pointsman_core::policy::EffectRow;
 use serde_json::{Value, json};
 
 use super::client::AdminOptions;
 use super::output::{Page, plain};
-use crate::admin::replies::Decisions;
+use crate::admin::replies::{Decisions, UnservedRequest, Waiter};
 
 /// About a screenful.
 const SHOWN_CANDIDATES: usize = 32;
@@ -41,7 +42,7 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
         let text = serde_json::to_string_pretty(&client.send(cases).await?)? + "\n";
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    args.admin.print(answer, |page, Decisions { decisions }| {
+    args.admin.print(answer, |page, Decisions { decisions, waiting, unserved }| {
         for (number, decision) in decisions.iter().enumerate() {
             if number > 0 {
                 page.line("");
@@ -54,6 +55,16 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
             acts(page, decision);
             candidates(page, &decision.candidates, args.all);
             circumstances(page, decision);
+        }
+        if !decisions.is_empty() && waiting.len() + unserved.len() > 0 {
+            page.line("");
+        }
+        for Waiter { waits_for, waited_ms, .. } in &waiting {
+            page.line(format!("It has waited {waited_ms:.0} ms, and still waits for {waits_for}."));
+        }
+        for UnservedRequest { unix_ms, cause, total_ms, .. } in &unserved {
+            let time = jiff::Timestamp::from_millisecond(*unix_ms as i64).unwrap_or_default();
+            page.line(format!("Not served: {cause}. It ended at {time}, after {total_ms:.0} ms."));
         }
     })
 }
@@ -80,6 +91,9 @@ fn circumstances(page: &mut Page, DecisionDetail { summary, revision, settings, 
     if let Some(OutcomeRow { end, status, first_token_ms, total_ms, .. }) = &summary.outcome {
         let first = first_token_ms.map(|ms| format!("; first token after {ms:.0} ms")).unwrap_or_default();
         page.line(format!("Outcome: {end} after {total_ms:.0} ms, with status {}{first}", plain(status)));
+    }
+    if let Some(HoldRow { end, total_ms }) = summary.hold {
+        page.line(format!("Outcome: {end} after it had been held for {total_ms:.0} ms"));
     }
     let describe = |ReadRow { kind, name, is_present, value }: &ReadRow| {
         let value = value.as_ref().map(|value| format!(" = {value}")).or((!is_present).then(|| " (absent)".to_owned()));

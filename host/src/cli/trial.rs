@@ -7,7 +7,7 @@ use http::Method;
 use indicatif::{ProgressBar, ProgressStyle};
 use pointsman_core::policy::Kind;
 use pointsman_core::routing::trial::{Arms, Difference, Plan, TrialVerdict};
-use pointsman_protocol::text::printable;
+use pointsman_protocol::text::{counted, printable};
 use serde::Deserialize;
 
 use super::output::{Exit, Page, plain};
@@ -84,10 +84,10 @@ pub async fn run(
 
 fn describe(
     page: &mut Page,
-    TrialStatus { name, blocks_done, block_secs, replicas, promoted, report, .. }: TrialStatus,
+    TrialStatus { name, blocks_done, block_secs, replicas, summary, report, .. }: TrialStatus,
 ) {
     page.line(format!("{name}: {}{}", report.verdict, report.reason.map(|it| format!("; {it}")).unwrap_or_default()));
-    page.line(format!("From {blocks_done} blocks of {block_secs} s, on {replicas} replica(s)."));
+    page.line(format!("From {blocks_done} blocks of {block_secs} s, on {}.", counted(replicas, "replica")));
     let interval = format!("{}% interval", report.confidence * 100.0);
     let row = |(name, Arms { live, candidate, difference }): (&str, Arms)| {
         let shown = |value: f64, it: Difference| {
@@ -111,5 +111,5 @@ fn describe(
         1,
         [["", "live", "candidate", "difference", &interval].map(String::from)].into_iter().chain(rows.map(row)),
     );
-    page.line(if promoted { "The candidate is live now." } else { "What was live before is live again." });
+    page.line(summary);
 }

@@ -68,6 +68,32 @@ impl Inputs {
         places.into_iter().map(|place| View::of(place, &self.configured, &self.record))
     }
 
+    /// Why these differ from the inputs `before`, whichever replica has made the change.
+    pub fn cause_of_change(&self, before: &Self) -> &'static str {
+        // A rollback may give an earlier push a new id.
+        let was_known = |push: &Push| {
+            let is_reissue_of = |old: &Push| {
+                (&old.place, &old.action, old.position.since) == (&push.place, &push.action, push.position.since)
+                    && self.record.get(old.id).is_none()
+            };
+            before.record.get(push.id).is_some() || before.record.pushes.iter().any(is_reissue_of)
+        };
+        if self.configured != before.configured || !self.has_deployments_of(before) {
+            "reload"
+        } else if self.record.pushes == before.record.pushes {
+            "start"
+        } else if self.record.pushes.iter().all(was_known) {
+            "rollback"
+        } else {
+            "push"
+        }
+    }
+
+    /// A file that is saved unchanged starts its rule afresh.
+    fn has_deployments_of(&self, other: &Self) -> bool {
+        self.configured_deployments.values().map(Arc::as_ptr).eq(other.configured_deployments.values().map(Arc::as_ptr))
+    }
+
     /// For the log.
     pub fn pushes_in_force(&self) -> Vec<String> {
         self.views()

@@ -130,6 +130,9 @@ pub struct TrialStatus {
     pub promoted: bool,
     /// While it runs: why the candidate may never apply, and which live filter it stands in for.
     pub warnings: Vec<String>,
+    /// The result and what is live now, in a sentence. It is not stored.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub summary: String,
     #[serde(flatten)]
     pub report: TrialReport,
 }

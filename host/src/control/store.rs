@@ -290,8 +290,9 @@ impl Store {
         self.publish(state, inputs, prepared);
     }
 
-    fn publish(&self, state: &mut State, inputs: Inputs, prepared: Prepared) {
+    fn publish(&self, state: &mut State, inputs: Inputs, mut prepared: Prepared) {
         let before = self.router.table();
+        prepared.cause = Some(inputs.cause_of_change(&state.inputs));
         self.router.publish(prepared).into_iter().for_each(&self.start_job);
         let table = self.router.table();
         self.follow_trial(&inputs.record, &before, &table);
@@ -390,6 +391,14 @@ impl Store {
         }
         self.store_if_due(state);
         self.warn_of_rules(state);
+    }
+
+    /// What keeps this replica from running the rules that it should, in a sentence for each cause.
+    pub fn warnings(&self) -> Vec<String> {
+        let status = self.status.lock();
+        let refusal = status.refusal.iter().map(|refusal| format!("This replica cannot run the rule {refusal}."));
+        let cut_off = "The shared policy cannot be read, so this replica hears of no push. Its log says why.";
+        refusal.chain(status.is_cut_off.then(|| cut_off.to_owned())).collect()
     }
 
     /// An error if any of the rules could not be started.

@@ -18,8 +18,9 @@ pub struct TenantMetrics {
     pub(super) label: String,
     requests: IntCounterVec,
     pub first_token: Histogram,
-    /// All that have finished, and those of them that failed or found no room.
-    pub finished: [AtomicU64; 2],
+    pub finished: AtomicU64,
+    /// Those of them that failed, were refused or were given up.
+    pub unserved: AtomicU64,
 }
 
 impl ByTenant {
@@ -39,7 +40,8 @@ impl ByTenant {
             Arc::new(TenantMetrics {
                 requests: self.requests.clone(),
                 first_token: self.first_token.with_label_values(&[&label]),
-                finished: Default::default(),
+                finished: 0.into(),
+                unserved: 0.into(),
                 label,
             })
         };
@@ -52,10 +54,11 @@ impl ByTenant {
 }
 
 impl TenantMetrics {
-    pub fn request_finished(&self, status: u16) {
-        self.finished[..if status == 429 || status >= 500 { 2 } else { 1 }]
-            .iter()
-            .for_each(|count| _ = count.fetch_add(1, Relaxed));
+    pub fn request_finished(&self, status: u16, is_unserved: bool) {
+        self.finished.fetch_add(1, Relaxed);
+        if is_unserved {
+            self.unserved.fetch_add(1, Relaxed);
+        }
         self.requests.with_label_values(&[&self.label, &status.to_string()]).inc();
     }
 }

@@ -2,10 +2,13 @@
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderName, HeaderValue, StatusCode, header};
+use pointsman_core::policy::{Rejection, RuleName};
 use pointsman_protocol::paths::is_anthropic;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
+
+const MAX_RETRY_AFTER_SECS: f64 = 86_400.0;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Error)]
@@ -31,6 +34,10 @@ pub struct ApiError {
     retry_after_secs: Option<u64>,
     is_anthropic: bool,
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// The rule that has rejected the request.
+    pub rule: Option<Box<RuleName>>,
+    /// The message may quote the client, and so is for nobody else.
+    is_private: bool,
 }
 
 impl ApiError {
@@ -42,6 +49,8 @@ impl ApiError {
             retry_after_secs: None,
             is_anthropic: false,
             headers: Vec::new(),
+            rule: None,
+            is_private: status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS,
         }
     }
 
@@ -65,8 +74,24 @@ impl ApiError {
         Self { retry_after_secs: Some(secs), ..self }
     }
 
-    pub fn with_headers(self, headers: Vec<(HeaderName, HeaderValue)>) -> Self {
-        Self { headers, ..self }
+    pub fn rejected(Rejection { status, message, retry_after, headers, rule, is_private }: Rejection) -> Self {
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::FORBIDDEN);
+        Self {
+            retry_after_secs: retry_after.map(|wait| wait.as_secs().ceil().clamp(0.0, MAX_RETRY_AFTER_SECS) as u64),
+            headers,
+            rule: rule.map(Box::new),
+            is_private,
+            ..Self::new(status, "rejected_by_policy", message)
+        }
+    }
+
+    pub fn private(self) -> Self {
+        Self { is_private: true, ..self }
+    }
+
+    /// The message, if the operator may see it.
+    pub fn public_message(&self) -> Option<&str> {
+        (!self.is_private).then_some(&self.message)
     }
 
     /// Gives the error the shape of the API that the path belongs to.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pointsman_core::request::tenants::Caller;
@@ -35,8 +35,15 @@ struct Queue {
     order: Order<u64>,
     shares: Shares,
     /// By the number of their arrival.
-    requests: HashMap<u64, (Caller, oneshot::Sender<Permit>)>,
+    requests: HashMap<u64, (QueuedRequest, oneshot::Sender<Permit>)>,
     arrivals: u64,
+}
+
+#[derive(Clone)]
+pub struct QueuedRequest {
+    pub id: Arc<str>,
+    pub caller: Caller,
+    pub since: Instant,
 }
 
 /// A place among the concurrent requests. Dropping it lets the next in.
@@ -76,23 +83,23 @@ impl Concurrency {
         Some(Permit { place: Some(self.places.take_for(caller.account(), 1)?), concurrency: self.clone() })
     }
 
-    pub fn enter(self: &Arc<Self>, caller: &Caller) -> Result<Entry, ApiError> {
+    pub fn enter(self: &Arc<Self>, caller: &Caller, id: &Arc<str>) -> Result<Entry, ApiError> {
         if let Some(permit) = self.take(caller) {
             return Ok(Entry::Admitted(permit));
         }
         let place = self.queue_places.take_for(caller.account(), 1).ok_or_else(|| self.refusal("its queue is full"))?;
-        Ok(Entry::Queued(self.join(caller, Some(place))))
+        Ok(Entry::Queued(self.join(caller, id, Some(place))))
     }
 
     /// For a request that gave up its place while it was held. It is never refused, since it has had its wait.
-    pub async fn enter_again(self: &Arc<Self>, caller: &Caller) -> Option<Permit> {
+    pub async fn enter_again(self: &Arc<Self>, caller: &Caller, id: &Arc<str>) -> Option<Permit> {
         match self.take(caller) {
             Some(permit) => Some(permit),
-            None => (&mut self.join(caller, None).permit).await.ok(),
+            None => (&mut self.join(caller, id, None).permit).await.ok(),
         }
     }
 
-    fn join(self: &Arc<Self>, caller: &Caller, place: Option<Share>) -> Queued {
+    fn join(self: &Arc<Self>, caller: &Caller, id: &Arc<str>, place: Option<Share>) -> Queued {
         let (sender, permit) = oneshot::channel();
         let mut queue = self.queue.lock();
         queue.arrivals += 1;
@@ -100,7 +107,10 @@ impl Concurrency {
         let number = if place.is_some() { 0.0 } else { -1.0 };
         let (flow, rank) = (Flow::of(caller, 0), Rank::new(number, queue.arrivals));
         queue.order.insert(flow, rank);
-        queue.requests.insert(rank.age, (caller.clone(), sender));
+        queue.requests.insert(
+            rank.age,
+            (QueuedRequest { id: id.clone(), caller: caller.clone(), since: Instant::now() }, sender),
+        );
         self.queued.store(queue.requests.len(), Ordering::SeqCst);
         drop(queue);
         // A place may have come free since it was refused one.
@@ -115,14 +125,14 @@ impl Concurrency {
         while self.places.used() < self.limit
             && let Some((flow, rank)) = order.first(shares)
         {
-            let Some(permit) = self.take(&requests[&rank.age].0) else {
+            let Some(permit) = self.take(&requests[&rank.age].0.caller) else {
                 order.set_aside(flow);
                 over_their_shares.push(flow);
                 continue;
             };
             order.remove(flow, rank);
-            if let Some((caller, sender)) = requests.remove(&rank.age) {
-                shares.charge(flow, 1.0 / caller.weight());
+            if let Some((request, sender)) = requests.remove(&rank.age) {
+                shares.charge(flow, 1.0 / request.caller.weight());
                 admitted.push((sender, permit));
             }
         }
@@ -149,6 +159,11 @@ impl Concurrency {
 
     pub fn queued(&self) -> usize {
         self.queued.load(Ordering::SeqCst)
+    }
+
+    /// In no order.
+    pub fn list_queue(&self) -> Vec<QueuedRequest> {
+        self.queue.lock().requests.values().map(|(request, _)| request.clone()).collect()
     }
 }
 
@@ -195,7 +210,7 @@ mod tests {
     }
 
     fn enter(concurrency: &Arc<Concurrency>, tenant: &str, priority: i8) -> Entry {
-        concurrency.enter(&Caller::new(Some(Tenant::new(tenant, 1.0, None)), priority)).unwrap()
+        concurrency.enter(&Caller::new(Some(Tenant::new(tenant, 1.0, None)), priority), &"id".into()).unwrap()
     }
 
     #[test]

@@ -31,7 +31,7 @@ impl Default for ModelDemand {
 pub struct Demand(ArcSwap<HashMap<Arc<str>, Arc<ModelDemand>>>);
 
 /// An adapter needs the workers of its base model.
-fn label(cluster: &Cluster, model: &ServedModel) -> Arc<str> {
+pub fn base_name(cluster: &Cluster, model: &ServedModel) -> Arc<str> {
     let base = model.adapter.as_ref().and_then(|_| cluster.fleet().snapshot().model(Some(model.base()), None).ok());
     base.map_or_else(|| model.id.clone(), |base| base.id.clone())
 }
@@ -52,15 +52,17 @@ impl Demand {
         }
     }
 
-    pub(super) fn count(&self, cluster: &Cluster, model: &ServedModel) -> Share {
-        self.with(&label(cluster, model), |demand| {
+    pub(super) fn count(&self, cluster: &Cluster, model: &ServedModel, account: Option<u64>) -> Share {
+        self.with(&base_name(cluster, model), |demand| {
             demand.total.fetch_add(1, Relaxed);
-            demand.active.overdraw(1)
+            let mut share = demand.active.empty_share(account);
+            share.overdraw(1);
+            share
         })
     }
 
     pub(super) fn count_waiting(&self, cluster: &Cluster, model: &ServedModel) -> Share {
-        self.with(&label(cluster, model), |demand| demand.waiting.overdraw(1))
+        self.with(&base_name(cluster, model), |demand| demand.waiting.overdraw(1))
     }
 
     /// With each model that is known, so that its series are there before its first request.

@@ -24,7 +24,7 @@ use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
 use super::stored::Effects;
 use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
-use crate::recording::{Recording, Summary};
+use crate::recording::{Fault, Recording, Summary};
 use crate::tenants::Identity;
 
 /// Dropping it counts the request and frees its place.
@@ -114,7 +114,7 @@ impl Exchange {
             let connection = self.pipeline.connections.take_for(Some(account), 1);
             self._connection = Some(connection.ok_or_else(|| ApiError::too_many("too_many_connections", message))?);
         }
-        match self.pipeline.concurrency.enter(&self.identity.caller)? {
+        match self.pipeline.concurrency.enter(&self.identity.caller, &self.id)? {
             Entry::Admitted(permit) => self.admit(permit),
             Entry::Queued(place) => self.place_in_queue = Some(Box::new(place)),
         }
@@ -155,7 +155,7 @@ impl Exchange {
             self.observed(Fate::Refused, Usage::default());
         }
         if placement.is_ok() && self.permit.is_none() {
-            self.permit = Box::pin(self.pipeline.concurrency.enter_again(&self.identity.caller)).await;
+            self.permit = Box::pin(self.pipeline.concurrency.enter_again(&self.identity.caller, &self.id)).await;
         }
         placement
     }
@@ -201,14 +201,20 @@ impl Exchange {
     /// Its worker has failed, but only when the client had all of the output.
     pub fn ended_after_all(&mut self, status: StatusCode) {
         self.status = Some(status);
+        self.summary.fault = None;
         self.observed(Fate::Served, Usage::default());
     }
 
-    /// The gateway has made the answer, which may be an error with that code.
-    pub fn answered(&mut self, status: StatusCode, error: Option<&'static str>) {
+    pub fn answered(&mut self, status: StatusCode) {
         self.status = Some(status);
-        self.summary.error = error;
+        self.summary.fault = None;
         self.summary.spent = self.earlier;
+    }
+
+    /// The answer is an error of the gateway's own.
+    pub fn refused(&mut self, error: &ApiError) {
+        self.answered(error.status);
+        self.summary.fault = Some(Box::new(Fault::of(error)));
     }
 
     pub(super) fn observed(&mut self, fate: Fate, usage: Usage) {
@@ -228,10 +234,11 @@ impl Drop for Exchange {
         summary.status = self.status.map_or(Summary::CLIENT_LEFT, |status| status.as_u16());
         summary.total = self.arrived.elapsed();
         let (status, seconds) = (summary.status, summary.total.as_secs_f64());
-        let Pipeline { metrics, settings, .. } = &*self.pipeline;
+        let Pipeline { metrics, settings, unserved, .. } = &*self.pipeline;
         metrics.request_finished(self.route, status, seconds);
+        let is_unserved = unserved.note(&self.id, self.route, &self.identity.caller, &summary);
         if let Some(tenant) = &self.tenant_metrics {
-            tenant.request_finished(status);
+            tenant.request_finished(status, is_unserved);
         }
         if let Some(model) = summary.model.as_ref().filter(|_| summary.spent.prompt + summary.spent.output > 0.0) {
             metrics.tokens_spent(self.tenant_metrics.as_deref(), &model.id, summary.spent);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
-use pointsman_core::fleet::Worker;
+use pointsman_core::fleet::{Mishap, Worker};
 use pointsman_core::policy::{Effects, End};
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::routing::trial::Fate;
@@ -16,6 +16,7 @@ use pointsman_protocol::reply::{Meter, Usage, UsageRemover, UsageRequest};
 use super::exchange::Exchange;
 use super::job::Target;
 use crate::net::Failure;
+use crate::recording::Fault;
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..17));
@@ -163,7 +164,7 @@ impl Follower {
             pipeline.metrics.worker_failures.with_label_values(&["cut_short"]).inc();
             pipeline.log_failure(id, &self.target.worker, failure);
         }
-        self.target.worker.note_failure();
+        self.target.worker.note_failure(Mishap::CutShort);
         self.target.span.iter_mut().for_each(|span| span.failed("cut_short"));
         self.close(false)
     }
@@ -172,7 +173,10 @@ impl Follower {
         let mut exchange = self.exchange.take()?;
         let error = self.error_inside(exchange.route).filter(|_| is_whole);
         let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
-        exchange.answered(status, None);
+        exchange.answered(status);
+        let mishap =
+            if is_whole { error.map(|error| Mishap::ErrorEvent(error.as_u16())) } else { Some(Mishap::CutShort) };
+        exchange.summary.fault = mishap.map(|mishap| Box::new(Fault::Worker(mishap)));
         let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
         let served = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
@@ -226,7 +230,7 @@ impl Follower {
         if !is_busy && error.is_client_error() {
             return;
         }
-        self.target.worker.note_failure();
+        self.target.worker.note_failure(Mishap::ErrorEvent(error.as_u16()));
         exchange.pipeline.metrics.worker_failures.with_label_values(&["error_event"]).inc();
         // llama.cpp, for one, also fails a stream when it cannot parse what a client's settings have made it say.
         let may_be_broken = error.is_server_error() && (self.has_first_token || !is_busy);

@@ -137,7 +137,7 @@ impl Exchange {
             _derived: derived,
         };
         if delivery == Delivery::Routed {
-            self.demand = Some(pipeline.demand.count(pipeline.cluster(), job.wanted_model()));
+            self.demand = Some(pipeline.demand.count(pipeline.cluster(), job.wanted_model(), self.account()));
         }
         if let Some(owner) = job.owner {
             tenant_names::translate(pipeline.cluster(), &mut job, owner).await;
@@ -187,6 +187,7 @@ impl Exchange {
     /// For a request whose reply has failed before the client had any of it.
     pub fn start_over(&mut self, job: &Job) {
         self.status = None;
+        self.summary.fault = None;
         self.effects = Effects::of(job);
     }
 
@@ -197,6 +198,7 @@ impl Exchange {
     /// The job's body is now the request for the rest of a stream, of which the client has `output` tokens.
     pub async fn continue_with(&mut self, job: &mut Job, output: u64) -> Result<(), ApiError> {
         self.status = None;
+        self.summary.fault = None;
         self.earlier = Spent { output: output as f64, ..self.summary.spent };
         let (mut request, derived) = self.pipeline.request_for(job, job.request.model.clone()).await?;
         request.earlier = Some(self.earlier);

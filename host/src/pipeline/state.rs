@@ -13,13 +13,13 @@ use pointsman_core::router::Router;
 use pointsman_core::types::{Budget, Millis, Throttle};
 use tokio_util::sync::CancellationToken;
 
-use super::concurrency::{Concurrency, ConcurrencySettings};
+use super::concurrency::{Concurrency, ConcurrencySettings, QueuedRequest};
 use super::demand::Demand;
 use super::spans::Tracer;
 use crate::driver::Driver;
 use crate::metrics::Metrics;
 use crate::net::{ApiError, Failure};
-use crate::recording::{AccessLog, Recorder};
+use crate::recording::{AccessLog, Recorder, Unserved};
 use crate::sources::probes::Prober;
 use crate::tenants::Tenants;
 use crate::tokenize::Tokenizers;
@@ -44,6 +44,7 @@ pub struct Pipeline {
     /// Request bodies, and all that is made from them.
     pub buffered: Arc<Budget>,
     pub demand: Demand,
+    pub unserved: Unserved,
     pub(super) driver: Driver,
     pub(super) prober: Arc<Prober>,
     pub(super) concurrency: Arc<Concurrency>,
@@ -69,6 +70,7 @@ pub fn shutting_down() -> ApiError {
 impl Pipeline {
     pub fn new(driver: Driver, prober: Arc<Prober>, metrics: Arc<Metrics>, settings: Settings) -> Arc<Self> {
         Arc::new(Self {
+            unserved: Unserved::new(metrics.unserved.clone()),
             metrics,
             buffered: Budget::new(settings.max_buffered_bytes),
             demand: Demand::default(),
@@ -201,6 +203,14 @@ impl Pipeline {
 
     pub fn queued_requests(&self) -> usize {
         self.concurrency.queued()
+    }
+
+    pub fn list_queue(&self) -> Vec<QueuedRequest> {
+        self.concurrency.list_queue()
+    }
+
+    pub fn tenants(&self) -> &Tenants {
+        &self.settings.tenants
     }
 
     pub fn log_failure(&self, request_id: &str, worker: &Worker, cause: &Failure) {

@@ -6,7 +6,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body_util::Full;
-use pointsman_core::fleet::{Pool, Worker};
+use pointsman_core::fleet::{Mishap, Pool, Worker};
 use pointsman_core::policy::End;
 use pointsman_core::router::attempts::Attempts;
 use pointsman_protocol::reply::{Usage, UsageRequest};
@@ -97,7 +97,7 @@ impl Delegated {
         }
         self.target.finish(End::Failed, Usage::default());
         pipeline.metrics.retries.with_label_values(&["by_proxy"]).inc();
-        chosen.note_failure();
+        chosen.note_failure(Mishap::Unreachable);
         pipeline.cluster().record_result(&chosen, false);
         let fleet = pipeline.cluster().fleet().snapshot();
         let is_there =

@@ -22,7 +22,6 @@ use crate::net::{ApiError, Failure};
 use crate::pipeline::{Exchange, Job, Target};
 use crate::recording::Summary;
 
-const MAX_RETRY_AFTER_SECS: f64 = 86_400.0;
 const CONCURRENT_ABORTS: usize = 32;
 
 /// Why one model has not served a request.
@@ -122,7 +121,7 @@ async fn change_model(
             models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
         }
         // A fallback's 401 or 404 says nothing about the client's key or model.
-        Setback::Failed(Cause::Reply(AttemptFailure::Denied, _)) if job.request.model.is_fallback() => {
+        Setback::Failed(Cause::Reply(AttemptFailure::Denied(_), _)) if job.request.model.is_fallback() => {
             models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
         }
         last => return Err(Box::new(last)),
@@ -259,13 +258,6 @@ fn refused(refusal: Refusal) -> ApiError {
             ApiError::new(StatusCode::from_u16(Summary::CLIENT_LEFT).unwrap_or(StatusCode::GONE), ABORTED, refusal)
         }
         Refusal::HeldTooMany => ApiError::too_many("too_many_held", refusal),
-        Refusal::Rejected(rejection) => {
-            let status = StatusCode::from_u16(rejection.status).unwrap_or(StatusCode::FORBIDDEN);
-            let error = ApiError::new(status, "rejected_by_policy", rejection.message).with_headers(rejection.headers);
-            match rejection.retry_after {
-                Some(wait) => error.retry_after(wait.as_secs().ceil().clamp(0.0, MAX_RETRY_AFTER_SECS) as u64),
-                None => error,
-            }
-        }
+        Refusal::Rejected(rejection) => ApiError::rejected(rejection),
     }
 }

@@ -99,7 +99,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
         (Ok(Answer::Stream(job)), _) => Box::pin(stream::serve(proxy, exchange, job)).await.map(Outcome::answered),
         (Ok(Answer::Own(response)), _) => {
             if !exchange.is_answered() {
-                exchange.answered(response.status(), None);
+                exchange.answered(response.status());
             }
             response.map(Outcome::answered)
         }

@@ -13,7 +13,7 @@ use crate::pipeline::Exchange;
 pub const ABORTED: &str = "aborted";
 
 pub fn respond(exchange: &mut Exchange, error: ApiError, request: Option<&Request>, path: &str) -> Response {
-    exchange.answered(error.status, Some(error.code));
+    exchange.refused(&error);
     let Some((request, body)) = request.and_then(|request| Some((request, aborted(&error, request)?))) else {
         return error.at(path).into_response();
     };

@@ -267,7 +267,7 @@ impl Stream {
         };
         let has_output = unplaced.splicer.is_some();
         if let Some(event) = refusal::aborted(&error, &unplaced.job.request).filter(|_| !has_output) {
-            unplaced.exchange.answered(error.status, Some(error.code));
+            unplaced.exchange.refused(&error);
             self.phase = Phase::Ended;
             return event;
         }
@@ -276,7 +276,7 @@ impl Stream {
 
     fn fail(&mut self, exchange: Option<Exchange>, error: ApiError, has_output: bool) -> Bytes {
         if let Some(mut exchange) = exchange {
-            exchange.answered(error.status, Some(error.code));
+            exchange.refused(&error);
         }
         self.phase = match has_output {
             true => Phase::Cut { failure: Failure::Broken(error.code.to_owned()), is_flushed: false },

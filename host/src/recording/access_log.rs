@@ -83,7 +83,7 @@ fn write(Entry { ended, id, route, caller, summary }: Entry, _: bool, out: &mut 
         stream: summary.is_streamed,
         priority: caller.priority,
         status: summary.status,
-        error: summary.error,
+        error: summary.error(),
         continuations: Some(summary.continuations).filter(|count| *count > 0),
         prompt_tokens: summary.spent.prompt as u64,
         cached_tokens: summary.spent.cached.unwrap_or(0.0) as u64,

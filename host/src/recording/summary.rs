@@ -4,7 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pointsman_core::counters::Spent;
-use pointsman_core::fleet::{ServedModel, Worker};
+use pointsman_core::fleet::{Mishap, ServedModel, Worker};
+use pointsman_core::policy::RuleName;
+use pointsman_protocol::text::clip;
+
+use crate::net::ApiError;
+
+const MAX_MESSAGE_BYTES: usize = 300;
 
 /// Times count from its arrival.
 #[derive(Default)]
@@ -20,16 +26,38 @@ pub struct Summary {
     pub total: Duration,
     /// It is 499 if the client left.
     pub status: u16,
-    /// The code of an error that the gateway has made.
-    pub error: Option<&'static str>,
+    /// What the status alone does not say.
+    pub fault: Option<Box<Fault>>,
     pub spent: Spent,
     /// How often its stream was continued.
     pub continuations: u32,
 }
 
+pub enum Fault {
+    /// The gateway has answered with an error of its own.
+    Gateway { code: &'static str, rule: Option<RuleName>, message: Option<String> },
+    /// A reply has gone wrong after its status.
+    Worker(Mishap),
+}
+
+impl Fault {
+    pub fn of(error: &ApiError) -> Self {
+        let message = error.public_message().map(|message| clip(message, MAX_MESSAGE_BYTES).to_owned());
+        Self::Gateway { code: error.code, rule: error.rule.as_deref().cloned(), message }
+    }
+}
+
 impl Summary {
     /// nginx's status for that.
     pub const CLIENT_LEFT: u16 = 499;
+
+    /// The code of an error that the gateway has made.
+    pub fn error(&self) -> Option<&'static str> {
+        match self.fault.as_deref()? {
+            Fault::Gateway { code, .. } => Some(code),
+            Fault::Worker(_) => None,
+        }
+    }
 
     /// A request that never had a worker has waited to its end.
     pub fn waited(&self) -> Duration {

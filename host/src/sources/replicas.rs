@@ -68,6 +68,9 @@ fn pace() -> Throttle {
 impl Link {
     pub fn new(cluster: Arc<Cluster>, client: Client, metrics: &Metrics) -> prometheus::Result<Self> {
         let replicas = Replicas::new(cluster.clone(), fastrand::u64(..));
+        let connected = metrics.gauge("pointsman_share_connected", "1 while state is being shared, and is current")?;
+        let warning = "State is not being shared, so limits and caches count this replica alone. Its log says why.";
+        metrics.warn_unless(&connected, warning.to_owned());
         Ok(Self {
             counters: KeptCounters::new(&cluster.counters, replicas.signal().clone()),
             replicas,
@@ -75,7 +78,7 @@ impl Link {
             client,
             history: Mutex::default(),
             others: metrics.gauge("pointsman_share_replicas", "Other replicas that are being heard")?,
-            connected: metrics.gauge("pointsman_share_connected", "1 while state is being shared, and is current")?,
+            connected,
             sent_bytes: metrics.counter("pointsman_share_sent_bytes_total", "Messages to the other replicas")?,
             dropped: metrics
                 .counter("pointsman_share_dropped_total", "Events that were not sent, or could not be read")?,

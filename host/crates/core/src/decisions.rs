@@ -14,4 +14,6 @@ pub use decision::Decision;
 pub(crate) use filtering::FilterStep;
 pub use filtering::{FilterRow, FilterVerdict};
 pub use log::{DecisionLog, Totals};
-pub use rows::{CandidateRow, DecisionDetail, DecisionSummary, ModelRow, OutcomeRow, ReadRow, SessionRow};
+pub use rows::{
+    CandidateRow, DecisionDetail, DecisionSummary, HoldEnd, HoldRow, ModelRow, OutcomeRow, ReadRow, SessionRow,
+};

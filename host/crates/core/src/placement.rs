@@ -3,17 +3,19 @@
 pub mod reservation;
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cache::events::EventMatch;
+use crate::decisions::Decision;
 use crate::fleet::{Pool, Subset, Worker};
 use crate::placement::reservation::Reservation;
 use crate::policy::{Effects, Observers, Rejection};
 use crate::request::Request;
 use crate::request::tenant_loads::Seniority;
 use crate::request::turn::Turn;
+use crate::routing::Counted;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Share, Time};
 use crate::waiting::Flow;
@@ -68,6 +70,9 @@ pub struct RouteRequest {
     /// Counts it for the filter that holds it.
     pub(crate) held_by: Option<Share>,
     pub(crate) observers: Observers,
+    pub(crate) counted: Counted,
+    /// The records of its first hold, and of one that came too late.
+    pub(crate) holds: Vec<Weak<Decision>>,
 }
 
 impl RouteRequest {
@@ -95,6 +100,8 @@ impl RouteRequest {
             has_kept_place: false,
             held_by: None,
             observers: Observers::default(),
+            counted: Counted::default(),
+            holds: Vec::new(),
         }
     }
 
@@ -109,6 +116,10 @@ impl RouteRequest {
     /// Sessions are resident where their prompts are computed.
     pub(crate) fn turn(&self) -> Option<&Turn> {
         self.request.turn.as_deref().filter(|_| self.pool != Pool::Decode)
+    }
+
+    pub(crate) fn note_hold(&mut self, record: Option<Arc<Decision>>) {
+        self.holds.extend(record.as_ref().map(Arc::downgrade));
     }
 
     /// It is fixed at the first call.

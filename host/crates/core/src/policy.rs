@@ -15,7 +15,7 @@ mod verdict;
 mod waiters;
 
 pub use console::Console;
-pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, Scope};
+pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, RuleName, Scope};
 pub use effects::{Effect, EffectRow, Effects, MAX_VALUE_BYTES};
 pub use fault::{Fault, FaultKind};
 pub use kind::Kind;

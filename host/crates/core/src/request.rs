@@ -20,6 +20,7 @@ use crate::request::tenant_loads::TenantShare;
 use crate::request::tenants::Caller;
 use crate::request::turn::Turn;
 use crate::types::{Millis, Tokens};
+use crate::waiting::Wait;
 
 /// An estimated prompt is taken to be this much longer, when the question is whether it fits.
 const ESTIMATE_MARGIN: f64 = 1.1;
@@ -61,6 +62,8 @@ pub struct Request {
     pub(crate) turn: Option<Box<Turn>>,
     /// While any of its legs is in flight.
     pub(crate) tenant_share: Mutex<Weak<TenantShare>>,
+    /// Why it was last held.
+    pub(crate) wait: Mutex<Option<Box<Wait>>>,
     /// Once a rule has had it counted.
     pub(crate) ledger: OnceLock<Arc<Ledger>>,
     /// If a trial counts it: whether it arrived in one of the candidate's blocks.
@@ -93,6 +96,7 @@ impl Request {
             earlier: None,
             turn: None,
             tenant_share: Mutex::default(),
+            wait: Mutex::default(),
             ledger: OnceLock::new(),
             is_candidates: OnceLock::new(),
         }

@@ -17,6 +17,7 @@ pub mod trial;
 mod warnings;
 
 pub(crate) use chain::{Chain, Filtered, Run, Stop};
+pub(crate) use filter::Counted;
 pub use filter::{Filter, FilterStatus};
 pub(crate) use guest::{Answer, GuestHost, Role};
 pub use route::Rebuild;

@@ -3,12 +3,14 @@
 
 mod aborts;
 mod limits;
+mod list;
 mod order;
 mod places;
 mod shares;
 
-pub use aborts::{Abort, Abortable};
+pub use aborts::Abort;
 pub(crate) use limits::{HoldLimits, HoldPermit};
+pub use list::{Awaited, Wait, WaitList};
 pub use order::{Order, Rank};
 pub(crate) use places::Places;
 pub use shares::{Flow, Shares};

@@ -24,6 +24,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// As in "1 worker" and "1,200 workers".
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}
+
+/// With a comma between the thousands.
+pub fn grouped(number: u64) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
+}
+
 /// Whether `name` is what the pattern says, in which each `*` stands for any text.
 pub fn matches_pattern(pattern: &str, name: &str) -> bool {
     let Some((start, middle)) = pattern.split_once('*') else { return pattern == name };
@@ -48,6 +59,14 @@ mod tests {
         let patterns = ["a-b-c", "a-*", "*", "*-b-*", "a*b*c*", "a-b", "a-b*b-c", "*b", "a*c*b*"];
         let matched = patterns.map(|pattern| matches_pattern(pattern, "a-b-c"));
         assert_eq!(matched, [true, true, true, true, true, false, false, false, false]);
+    }
+
+    #[test]
+    fn a_count_has_its_plural_and_its_commas() {
+        assert_eq!(
+            [0, 1, 1_002_030].map(|count| counted(count, "worker")),
+            ["0 workers", "1 worker", "1,002,030 workers"]
+        );
     }
 
     #[test]

@@ -54,5 +54,5 @@ fn reject(status: u16, message: &str, retry_after_ms: Option<f64>) -> Result<Ver
         return Err(Fault::bad_output("its retry-after-ms is NaN"));
     }
     let message = clip(message, MAX_MESSAGE_BYTES).to_owned();
-    Ok(Verdict::Reject(Rejection { status, message, retry_after: retry_after_ms.map(Millis), headers: Vec::new() }))
+    Ok(Verdict::Reject(Rejection::new(status, message, retry_after_ms.map(Millis))))
 }

@@ -52,6 +52,8 @@ pub struct Status {
     pub known_revision: u64,
     pub refusal: Option<String>,
     pub fleet_revision: u64,
+    /// The server did not answer the last time that it was asked.
+    pub is_cut_off: bool,
     configured: Fingerprints,
     /// The other replicas' configurations, as last heard. None until they have been.
     pub others: Option<Vec<Fingerprints>>,
@@ -74,6 +76,7 @@ impl Status {
             known_revision: 0,
             refusal: None,
             fleet_revision: 0,
+            is_cut_off: false,
             configured,
             others: is_alone.then(Vec::new),
             overrides: Vec::new(),
@@ -218,6 +221,7 @@ impl Store {
             Ok(has_written)
         });
         let has_all = matches!(synced, Ok(true));
+        self.status.lock().is_cut_off = synced.is_err();
         let is_ready = match synced {
             Ok(_) => state.sharing.has_caught_up && self.check().is_ok(),
             Err(cause) => {

@@ -47,6 +47,7 @@ fn status(entry: &TrialEntry, figures: &Figures, elapsed: Millis, replicas: usiz
         promote: entry.promote,
         promoted: false,
         warnings: Vec::new(),
+        summary: String::new(),
         report: analyse(&entry.plan, figures, blocks_done),
     }
 }
@@ -118,7 +119,33 @@ impl Store {
             status.report.verdict = TrialVerdict::Running;
             status.report.reason = None;
         }
+        let result = status.report.describe(&status.name);
+        status.summary = match status.report.verdict {
+            TrialVerdict::Running => format!("{result}."),
+            _ => format!("{result}; {}.", self.what_is_live(&running.entry, status.promoted)),
+        };
         Some(status)
+    }
+
+    /// In the place of a trial that has ended. Anything may have been pushed or rolled back since.
+    fn what_is_live(&self, TrialEntry { id, place, candidate, .. }: &TrialEntry, was_promoted: bool) -> String {
+        let table = self.router.table();
+        let is_in_place =
+            |filter: &&Arc<Filter>| filter.scope == place.scope && filter.deployment().name == candidate.name;
+        let live = match place.kind() {
+            Kind::Policy => Some(table.status(&place.scope).1),
+            Kind::Filter => table.filters().find(is_in_place).map(|filter| filter.deployment().clone()),
+        };
+        let is_unchanged = self.revision() <= id.revision;
+        let when = if is_unchanged { "again" } else { "now" };
+        match live {
+            Some(live) if !is_unchanged && Spec::of(&live).runs_same_as(candidate) => "it is live now".to_owned(),
+            _ if was_promoted && place.kind() == Kind::Filter => "it went live, and is no longer".to_owned(),
+            Some(live) if was_promoted => format!("it went live, but {} has replaced it", live.name),
+            Some(live) if live.name == candidate.name => format!("the other {} is live {when}", live.name),
+            Some(live) => format!("{} is live {when}", live.name),
+            None => "it is not live".to_owned(),
+        }
     }
 
     fn warnings_of(&self, Trial { scope, candidate, .. }: &Trial) -> Vec<String> {

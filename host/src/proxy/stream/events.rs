@@ -88,5 +88,5 @@ pub fn error_of(reply: Reply) -> ApiError {
     let mut words = [&body["error"]["message"], &body["message"], &body["error"], &body["detail"]].into_iter();
     let message = words.find_map(Value::as_str).map(|message| clip(message, MAX_MESSAGE_BYTES).to_owned());
     let code = if says_too_long(&start) { "context_length_exceeded" } else { "worker_error" };
-    ApiError::new(status, code, message.unwrap_or_else(|| format!("the worker answered {status}")))
+    ApiError::new(status, code, message.unwrap_or_else(|| format!("the worker answered {status}"))).private()
 }

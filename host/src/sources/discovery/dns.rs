@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn the_findings_follow_the_answers_and_outlast_failures() {
-        let findings = Findings::new(&crate::metrics::Metrics::new().unwrap()).unwrap();
+        let findings = Findings::new(&crate::metrics::Metrics::new().unwrap().into()).unwrap();
         let name = DnsName { address: "https://u:p@engines:8000/llm".parse().unwrap(), pool: Pool::Decode };
         let mut source = findings.source("engines", name.pool);
         let mut after = |answer: io::Result<&[&str]>| {

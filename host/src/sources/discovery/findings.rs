@@ -45,10 +45,11 @@ pub struct Findings {
     changed: Notify,
     pub(super) up: IntGaugeVec,
     targets: IntGaugeVec,
+    metrics: Arc<Metrics>,
 }
 
 impl Findings {
-    pub fn new(metrics: &Metrics) -> prometheus::Result<Arc<Self>> {
+    pub fn new(metrics: &Arc<Metrics>) -> prometheus::Result<Arc<Self>> {
         let gauge =
             |name: &str, help: &str| metrics.register(IntGaugeVec::new(Opts::new(name, help), &["source", "pool"])?);
         Ok(Arc::new(Self {
@@ -56,6 +57,7 @@ impl Findings {
             changed: Notify::new(),
             up: gauge("pointsman_discovery_up", "1 while the source answers, 0 while its last answer is kept")?,
             targets: gauge("pointsman_discovery_targets", "Ready pods or addresses that the source last gave")?,
+            metrics: metrics.clone(),
         }))
     }
 
@@ -73,6 +75,7 @@ impl Findings {
         let mut tables = self.tables.lock();
         tables.push(Table::new());
         let [up, targets] = [&self.up, &self.targets].map(|gauge| gauge.with_label_values(&[name, pool.name()]));
+        self.metrics.warn_unless(&up, format!("Discovery by {name} gets no answer, so its workers stay as they were."));
         let (findings, index) = (self.clone(), tables.len() - 1);
         Source { findings, index, name: name.to_owned(), pool, up, targets, advised: Vec::new() }
     }

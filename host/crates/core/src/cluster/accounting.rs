@@ -8,4 +8,5 @@ mod totals;
 pub use estimates::Estimate;
 pub use load::{Column, Load, LoadColumns};
 pub(crate) use load::{LoadCopy, LoadTable, prefill_left};
+pub use totals::OwnRequests;
 pub(crate) use totals::{Accounting, Booking, Demand, Reply, Retracted, WorkerTotals};

@@ -37,7 +37,7 @@ impl Cluster {
             PeerEvent::Counted(slice) => self.counters.merge(*slice),
             PeerEvent::Stored(entry) => self.stored.put(*entry),
             PeerEvent::StoredWanted(name) if now - sent < Replicas::SILENCE => self.answer_replicas(*name),
-            PeerEvent::Aborted(abort) if now - sent < Replicas::SILENCE => self.abortable.abort(abort),
+            PeerEvent::Aborted(abort) if now - sent < Replicas::SILENCE => self.wait_list.abort(abort),
             PeerEvent::Stays { session, time } => {
                 self.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
             }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::stalls::Wait;
 use super::state::Cluster;
-use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, MarkId, Model, Worker};
+use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, MarkId, Mishap, Model, Worker};
 
 /// How an engine failed to show that it is well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,7 @@ impl Cluster {
         let (before, after) = self.fleet().update(engine, |state| {
             state.health = state.health.after(true, self.settings.health);
             state.is_silent = false;
+            state.probe_failure.take_if(|_| state.health.is_up());
         });
         if after.health.is_up() && !before.health.is_up() {
             tracing::info!(worker = %engine.base, model = after.models.first().map(|m| &*m.id), "the worker is up");
@@ -39,6 +40,7 @@ impl Cluster {
                 return;
             }
             state.health = state.health.after(false, self.settings.health);
+            state.probe_failure = Some(cause.to_string().into());
             state.is_silent = symptom == Symptom::Silent && matches!(state.health, Health::Down { .. });
             if symptom == Symptom::Gone {
                 state.may_have_restarted = true;
@@ -194,6 +196,7 @@ impl Cluster {
 
     fn stalled(&self, worker: &Arc<Worker>) {
         let open = |_, settings: BreakerSettings| Breaker::Open { until: self.now() + settings.open_for };
+        worker.note_failure(Mishap::Stalled);
         self.move_breaker(worker, open, "the worker takes requests and makes no token");
     }
 

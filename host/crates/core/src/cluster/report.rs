@@ -5,13 +5,15 @@ use std::sync::Arc;
 use super::state::Cluster;
 use crate::cache::Accuracy;
 use crate::cache::events::CacheSource;
-use crate::cluster::accounting::{Estimate, Load};
+use crate::cluster::accounting::{Estimate, Load, OwnRequests};
 use crate::fleet::Worker;
+use crate::types::Millis;
 
 pub struct WorkerReport {
     pub worker: Arc<Worker>,
     pub load: Load,
     pub placements: u64,
+    pub own: OwnRequests,
     pub accuracy: Accuracy,
     /// Tokens a second.
     pub prefill_rate: Estimate,
@@ -27,6 +29,8 @@ pub struct Report {
     pub sessions: usize,
     pub held_requests: usize,
     pub held_bytes: usize,
+    /// Of about the last 50 that were not streamed.
+    pub slowest_reply: Millis,
 }
 
 impl Cluster {
@@ -45,6 +49,7 @@ impl Cluster {
                 worker: worker.clone(),
                 load,
                 placements: totals.placements,
+                own: totals.own,
                 accuracy: totals.accuracy,
                 prefill_rate: Estimate { value: load.prefill_rate * 1e3, is_default: !accounting.rates.has_learned() },
                 cache_capacity: Estimate {
@@ -61,6 +66,7 @@ impl Cluster {
             sessions: accounting.sessions().total(),
             held_requests: self.held.requests.used(),
             held_bytes: self.held.bytes.used(),
+            slowest_reply: self.stalls.slowest_reply(),
         }
     }
 }

@@ -69,6 +69,10 @@ pub struct Stalls {
 }
 
 impl Stalls {
+    pub fn slowest_reply(&self) -> Millis {
+        Millis(f64::from_bits(self.slowest_reply.load(Relaxed)))
+    }
+
     /// A client has given up. `prefill_rate` is the worker's. Returns the worker if it is now found at fault.
     pub fn abandoned(&self, fleet: &Fleet, wait: &Wait<'_>, prefill_rate: f64) -> Option<Arc<Worker>> {
         let (worker, waited) = (wait.worker, wait.now - wait.sent);
@@ -78,7 +82,7 @@ impl Stalls {
         let mut all = self.abandoned.lock();
         // It did no better than those on the suspects.
         self.clear(fleet, &mut all, |it| it.is_tested_by(wait));
-        let generation = if wait.is_streamed { 0.0 } else { f64::from_bits(self.slowest_reply.load(Relaxed)) };
+        let generation = if wait.is_streamed { 0.0 } else { self.slowest_reply().0 };
         let is_unexplained = waited.0 > MARGIN * (wait.tokens / prefill_rate).max(generation)
             && (wait.is_streamed || generation > 0.0)
             && worker.progress() == wait.progress
@@ -114,7 +118,7 @@ impl Stalls {
     pub fn served(&self, fleet: &Fleet, wait: &Wait<'_>) -> Vec<Arc<Worker>> {
         let waited = wait.now - wait.sent;
         if !wait.is_streamed {
-            let faded = f64::from_bits(self.slowest_reply.load(Relaxed)) * FADE;
+            let faded = self.slowest_reply().0 * FADE;
             self.slowest_reply.store(faded.max(waited.0).to_bits(), Relaxed);
         }
         if !self.has_suspects.load(Relaxed) {

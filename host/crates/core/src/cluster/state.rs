@@ -22,7 +22,7 @@ use crate::request::tenants::{Caller, Tenant};
 use crate::request::turn::{Holder, Turn};
 use crate::request::{Request, RequestParts};
 use crate::types::{Clock, Signal, Time};
-use crate::waiting::{Abort, Abortable, HoldLimits, Places, Shares};
+use crate::waiting::{Abort, HoldLimits, Places, Shares, WaitList};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
@@ -37,7 +37,7 @@ pub struct Cluster {
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
     pub stored: StoredTable,
-    pub abortable: Abortable,
+    pub wait_list: WaitList,
     /// Some engine has reported its KV capacity.
     pub(crate) knows_capacity: AtomicBool,
     pub(super) open_breakers: Mutex<Vec<Arc<Worker>>>,
@@ -67,7 +67,7 @@ impl Cluster {
             events: EventIndex::default(),
             stalls: Stalls::default(),
             stored: StoredTable::new(settings.max_sessions),
-            abortable: Abortable::default(),
+            wait_list: WaitList::default(),
             knows_capacity: AtomicBool::new(false),
             open_breakers: Mutex::default(),
             outbox: OnceLock::new(),
@@ -142,7 +142,7 @@ impl Cluster {
 
     /// Ends the held requests that it is for, on every replica.
     pub fn abort_held(&self, abort: Abort) {
-        self.abortable.abort(&abort);
+        self.wait_list.abort(&abort);
         self.tell_peers(|| PeerEvent::Aborted(abort));
     }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use smallvec::SmallVec;
 
 use super::filtering::FilterStep;
-use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, ModelRow, OutcomeRow, SessionRow};
+use super::rows::{CandidateRow, DecisionDetail, DecisionSummary, HoldRow, ModelRow, OutcomeRow, SessionRow};
 use super::seen::Seen;
 use crate::cluster::accounting::Column;
 use crate::fleet::{Candidates, Pool, Worker};
@@ -62,7 +62,13 @@ pub struct Decision {
     pub(crate) effects: String,
     pub(super) seen: Seen,
     pub(super) stamp: Stamp,
-    outcome: OnceLock<Outcome>,
+    end: OnceLock<End>,
+}
+
+/// What came of a decision.
+enum End {
+    Sent(Outcome),
+    Held(HoldRow),
 }
 
 /// What the log adds to a decision.
@@ -127,7 +133,7 @@ impl Decision {
             effects: String::new(),
             seen,
             stamp: Stamp::default(),
-            outcome: OnceLock::new(),
+            end: OnceLock::new(),
         }
     }
 
@@ -137,7 +143,11 @@ impl Decision {
     }
 
     pub(crate) fn ended(&self, outcome: Outcome) {
-        _ = self.outcome.set(outcome);
+        _ = self.end.set(End::Sent(outcome));
+    }
+
+    pub(crate) fn hold_ended(&self, hold: HoldRow) {
+        _ = self.end.set(End::Held(hold));
     }
 
     fn name(&self, index: usize) -> &str {
@@ -211,6 +221,12 @@ impl Decision {
     }
 
     pub fn summary(&self) -> DecisionSummary {
+        let (outcome, hold) = match self.end.get() {
+            Some(End::Sent(outcome)) => (Some(outcome), None),
+            Some(End::Held(hold)) => (None, Some(*hold)),
+            None => (None, None),
+        };
+        let last_filter = self.filters.last().filter(|step| step.verdict.stops_request());
         DecisionSummary {
             request_id: self.request_id().into(),
             worker_type: self.pool,
@@ -223,7 +239,9 @@ impl Decision {
             prompt_tokens: self.prompt_tokens.0,
             cached_tokens: self.cached_tokens(),
             held_ms: self.held.0,
-            outcome: self.outcome.get().map(|it| OutcomeRow {
+            hold,
+            stopped_by: last_filter.map(|step| step.filter.name.clone()),
+            outcome: outcome.map(|it| OutcomeRow {
                 end: it.end.name().to_owned(),
                 status: it.status,
                 first_token_ms: it.first_token.map(|time| time.0),
@@ -257,7 +275,9 @@ impl Decision {
         for part in [serde_json::json!(winner), serde_json::json!(self.summary())] {
             facts.extend(part.as_object().cloned().unwrap_or_default());
         }
-        facts.retain(|name, _| !["number", "unix_ms", "outcome", "labels", "gauges"].contains(&name.as_str()));
+        facts.retain(|name, _| {
+            !["number", "unix_ms", "outcome", "hold", "stopped_by", "labels", "gauges"].contains(&name.as_str())
+        });
         facts.insert("candidates".into(), self.candidates.len().into());
         facts
     }

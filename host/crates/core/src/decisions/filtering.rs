@@ -30,6 +30,12 @@ pub enum FilterVerdict {
     Overruled,
 }
 
+impl FilterVerdict {
+    pub(super) fn stops_request(self) -> bool {
+        matches!(self, Self::Emptied | Self::Held | Self::Rejected | Self::Redirected | Self::Failed)
+    }
+}
+
 pub struct FilterStep {
     pub filter: Arc<Identity>,
     pub verdict: FilterVerdict,

@@ -31,6 +31,28 @@ pub struct DecisionSummary {
     pub held_ms: f64,
     /// None while the request runs, and if this decision chose no worker.
     pub outcome: Option<OutcomeRow>,
+    /// For a decision to hold the request, once that wait is over.
+    pub hold: Option<HoldRow>,
+    /// The filter that kept the request from the policy.
+    pub stopped_by: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct HoldRow {
+    pub end: HoldEnd,
+    /// With the request's earlier waits.
+    pub total_ms: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, derive_more::Display)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum HoldEnd {
+    /// It went on to a worker, or to another model.
+    Released,
+    Refused,
+    /// Its client left, or aborted it.
+    Abandoned,
 }
 
 /// Times count from when the request was sent to the worker.

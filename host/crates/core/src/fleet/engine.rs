@@ -15,6 +15,8 @@ use crate::types::Time;
 #[derive(Clone, Debug)]
 pub struct EngineState {
     pub health: Health,
+    /// Why its last probe failed, until it is up again.
+    pub probe_failure: Option<Arc<str>>,
     /// Down, and timing out rather than refusing: requests already sent will get no answer either.
     pub is_silent: bool,
     /// What its probes show, and what it reports of itself.
@@ -111,6 +113,7 @@ impl Engine {
     pub(super) fn new(base: BaseUrl) -> Self {
         let state = EngineState {
             health: Health::Starting,
+            probe_failure: None,
             is_silent: false,
             conditions: Conditions::new(),
             pause: None,

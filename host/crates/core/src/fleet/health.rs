@@ -41,6 +41,23 @@ impl Health {
     }
 }
 
+/// How a worker has failed a try. It is shown after "it", as in "it answers 404".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+pub enum Mishap {
+    #[display("cannot be reached")]
+    Unreachable,
+    #[display("drops the connection, or does not answer in time")]
+    NoAnswer,
+    #[display("answers {_0}")]
+    Status(u16),
+    #[display("ends its replies with an error ({_0})")]
+    ErrorEvent(u16),
+    #[display("breaks off in mid-reply")]
+    CutShort,
+    #[display("takes requests and makes no token")]
+    Stalled,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct BreakerSettings {
     pub thresholds: Thresholds,

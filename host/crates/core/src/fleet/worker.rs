@@ -9,7 +9,7 @@ use pointsman_protocol::engines::{self, Condition, Dialect};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::engine::Engine;
-use super::health::Breaker;
+use super::health::{Breaker, Mishap};
 use super::model::Model;
 use super::spec::WorkerSpec;
 use crate::types::Slot;
@@ -44,6 +44,7 @@ pub(super) struct WorkerState {
     peak: AtomicU32,
     progress: AtomicU64,
     failures: AtomicU64,
+    last_mishap: Mutex<Option<Mishap>>,
     free_slots: Arc<Mutex<Vec<Slot>>>,
 }
 
@@ -58,6 +59,7 @@ impl WorkerState {
             peak: 0.into(),
             progress: 0.into(),
             failures: 0.into(),
+            last_mishap: Mutex::default(),
             free_slots,
         }
     }
@@ -142,8 +144,13 @@ impl Worker {
     }
 
     /// A try at it has failed, whoever's fault that was.
-    pub fn note_failure(&self) {
+    pub fn note_failure(&self, mishap: Mishap) {
+        *self.state.last_mishap.lock() = Some(mishap);
         self.state.failures.fetch_add(1, Relaxed);
+    }
+
+    pub fn last_mishap(&self) -> Option<Mishap> {
+        *self.state.last_mishap.lock()
     }
 
     pub fn failures(&self) -> u64 {

@@ -84,6 +84,14 @@ pub struct Identity {
     pub settings: PolicySettings,
 }
 
+/// Shown as "the filter fair_share".
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("the {kind} {name}")]
+pub struct RuleName {
+    pub kind: Kind,
+    pub name: Arc<str>,
+}
+
 pub struct Deployment {
     pub name: Arc<str>,
     pub origin: Origin,
@@ -119,6 +127,10 @@ impl Deployment {
             counts: Mutex::default(),
             is_sound: AtomicBool::new(true),
         })
+    }
+
+    pub fn rule_name(&self) -> RuleName {
+        RuleName { kind: self.program.kind(), name: self.name.clone() }
     }
 
     /// A new revision of the same program.

@@ -165,6 +165,12 @@ impl Reads {
         })
     }
 
+    /// Whether any of it is the prompt, or another value that a client has chosen.
+    pub fn has_client_values(&self) -> bool {
+        let is_clients = |kind| matches!(kind, Named::Header | Named::Field | Named::Session);
+        self.asked.has(Input::Text) || self.asked.has(Input::Tokens) || self.names().any(|(kind, ..)| is_clients(kind))
+    }
+
     /// Adds what the next in a chain has read.
     pub fn merge(&mut self, mut next: Self) {
         (self.asked, self.found, self.seed) = (self.asked | next.asked, self.found | next.found, next.seed);

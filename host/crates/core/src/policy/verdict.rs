@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue};
 
+use super::deployment::{Deployment, RuleName};
 use super::effects::Effect;
 use super::fault::Fault;
 use super::reads::Reads;
@@ -52,6 +53,16 @@ pub struct Rejection {
     pub retry_after: Option<Millis>,
     /// Those that the rules have set on the reply.
     pub headers: Vec<(HeaderName, HeaderValue)>,
+    /// None until the scheduler has the verdict.
+    pub rule: Option<RuleName>,
+    /// The rule has read what the client sent and may quote it, so only that client may see the message.
+    pub is_private: bool,
+}
+
+impl Rejection {
+    pub fn new(status: u16, message: String, retry_after: Option<Millis>) -> Self {
+        Self { status, message, retry_after, headers: Vec::new(), rule: None, is_private: true }
+    }
 }
 
 #[derive(Debug)]
@@ -95,6 +106,14 @@ impl Evaluation {
             _ => None,
         })?;
         (!matches!(self.verdict, Ok(Verdict::Reject(_))) && !model.answers_to(name)).then_some(name)
+    }
+
+    /// If it is a rejection, notes whose.
+    pub(crate) fn sign_rejection(&mut self, rule: &Deployment) {
+        if let Ok(Verdict::Reject(rejection)) = &mut self.verdict {
+            rejection.rule = Some(rule.rule_name());
+            rejection.is_private = self.reads.has_client_values();
+        }
     }
 
     /// With nothing besides.

@@ -48,7 +48,7 @@ pub struct Tenant {
     /// Its sessions are its own, whatever names other tenants give theirs.
     is_kept_apart: bool,
     /// The same on every replica.
-    pub(crate) id: u64,
+    pub id: u64,
 }
 
 impl Tenant {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pointsman_protocol::{engines, paths};
 
 use crate::cluster::Symptom;
-use crate::fleet::{Pool, Subset, Worker};
+use crate::fleet::{Mishap, Pool, Subset, Worker};
 use crate::placement::reservation::Reservation;
 use crate::placement::{Placed, RouteRequest, Waited};
 use crate::request::Request;
@@ -26,7 +26,7 @@ pub enum AttemptFailure {
     /// One for which [`AttemptFailure::of_status`] holds.
     Status(u16),
     /// A 401, 403, 404 or 405. It is the request's fault, unless the worker has a wrong key or has lost its model.
-    Denied,
+    Denied(u16),
     /// The worker's context cannot hold the request.
     TooLong,
 }
@@ -38,12 +38,12 @@ impl AttemptFailure {
     }
 
     pub fn of_denial(status: u16) -> Option<Self> {
-        matches!(status, 401 | 403..=405).then_some(Self::Denied)
+        matches!(status, 401 | 403..=405).then_some(Self::Denied(status))
     }
 
     /// The worker has turned the request away without running it, and may be right to.
     pub fn is_refusal(self) -> bool {
-        matches!(self, Self::Denied | Self::TooLong)
+        matches!(self, Self::Denied(_) | Self::TooLong)
     }
 
     /// Its label in metrics.
@@ -53,7 +53,7 @@ impl AttemptFailure {
             Self::Transport => "broken",
             Self::Status(_) if self.is_backpressure() => "busy",
             Self::Status(_) => "server_error",
-            Self::Denied => "denied",
+            Self::Denied(_) => "denied",
             Self::TooLong => "too_long",
         }
     }
@@ -63,11 +63,20 @@ impl AttemptFailure {
         matches!(self, Self::Status(408 | 429 | 503))
     }
 
+    fn mishap(self) -> Mishap {
+        match self {
+            Self::Unreachable(_) => Mishap::Unreachable,
+            Self::Transport => Mishap::NoAnswer,
+            Self::Status(status) | Self::Denied(status) => Mishap::Status(status),
+            Self::TooLong => Mishap::Status(400),
+        }
+    }
+
     fn class(self) -> Option<RetryClass> {
         match self {
             Self::Unreachable(_) => None,
             Self::Transport => Some(RetryClass::Transport),
-            Self::Denied | Self::TooLong => Some(RetryClass::Refusal),
+            Self::Denied(_) | Self::TooLong => Some(RetryClass::Refusal),
             _ if self.is_backpressure() => Some(RetryClass::Busy),
             Self::Status(_) => Some(RetryClass::Status),
         }
@@ -169,7 +178,7 @@ impl<'a> Attempts<'a> {
         let max_retries = cluster.settings.max_retries;
         self.tried.push(worker.id);
         if !failure.is_refusal() {
-            worker.note_failure();
+            worker.note_failure(failure.mishap());
             self.has_failed = true;
         }
         if failure == AttemptFailure::TooLong {
@@ -202,7 +211,7 @@ impl<'a> Attempts<'a> {
             should_retry: may_retry && self.any_worker(worker.spec.pool).is_some(),
             is_most_telling: match failure {
                 // The worker that failed might have served what this one refuses.
-                AttemptFailure::Denied | AttemptFailure::TooLong => !self.has_failed,
+                AttemptFailure::Denied(_) | AttemptFailure::TooLong => !self.has_failed,
                 // A worker's own words say more than another's refused connection.
                 AttemptFailure::Unreachable(_) => self.last.is_none_or(AttemptFailure::is_refusal),
                 AttemptFailure::Transport | AttemptFailure::Status(_) => true,
@@ -214,7 +223,7 @@ impl<'a> Attempts<'a> {
     fn casts_doubt(&self, worker: &Worker, failure: AttemptFailure) -> bool {
         match failure {
             // A worker is not broken because it has unloaded an adapter, or is of a kind that lacks the route.
-            AttemptFailure::Denied => {
+            AttemptFailure::Denied(_) => {
                 let (dialect, _) = worker.engine.behaviour();
                 self.request.model.adapter.is_none()
                     && engines::should_serve(dialect, &paths::canonical(self.request.uri.path()))
@@ -226,7 +235,7 @@ impl<'a> Attempts<'a> {
 
     fn blame(&self, worker: &Arc<Worker>, failure: AttemptFailure) {
         if failure.is_refusal() {
-            worker.note_failure();
+            worker.note_failure(failure.mishap());
         }
         self.router.cluster().record_result(worker, false);
     }
@@ -257,7 +266,7 @@ impl<'a> Attempts<'a> {
     /// requests like this one are being served.
     pub fn not_retried(self) {
         for (worker, failure) in &self.suspects {
-            let may_be_requests_fault = matches!(failure, AttemptFailure::Denied | AttemptFailure::Status(500));
+            let may_be_requests_fault = matches!(failure, AttemptFailure::Denied(_) | AttemptFailure::Status(500));
             if !may_be_requests_fault || self.router.witnesses.take(RequestKind::of(self.request)) {
                 self.blame(worker, *failure);
             }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::filter::Filter;
+use super::filter::{Counted, Filter};
 use super::guest::Answer;
 use crate::decisions::{FilterStep, FilterVerdict};
 use crate::placement::Redirect;
@@ -18,6 +18,7 @@ use crate::policy::{
 };
 use crate::request::tenant_loads::CapWait;
 use crate::types::{Millis, Position, Share, Signal};
+use crate::waiting::Awaited;
 
 #[derive(Default)]
 pub struct Chain<'t>(pub(super) SmallVec<[&'t Arc<Filter>; 4]>);
@@ -62,6 +63,7 @@ pub enum Stop {
         priority: f64,
         line: Option<Line>,
         is_for_cache: bool,
+        awaited: Awaited,
     },
     AtCap(CapWait),
     Reject(Rejection),
@@ -102,17 +104,23 @@ impl<'t> Chain<'t> {
         self.0.iter().any(|filter| filter.stage() == Stage::Cache)
     }
 
-    pub fn apply(&self, snapshot: Snapshot, run: Run<'_>, observers: &mut Observers) -> Filtered {
+    pub(crate) fn apply(
+        &self,
+        snapshot: Snapshot,
+        run: Run<'_>,
+        observers: &mut Observers,
+        counted: &mut Counted,
+    ) -> Filtered {
         let snapshot = Arc::new(snapshot);
         let mut plan: Plan<'_> = self.0.iter().map(|&filter| (filter.stage(), filter)).collect();
         if plan.len() < 2 {
-            return follow(&mut plan, snapshot, run, observers);
+            return follow(&mut plan, snapshot, run, observers, counted);
         }
         let planned = plan.clone();
-        let filtered = follow(&mut plan, snapshot.clone(), run, observers);
+        let filtered = follow(&mut plan, snapshot.clone(), run, observers, counted);
         let has_demoted = plan.iter().filter(is_requirement).count() < planned.iter().filter(is_requirement).count();
         match filtered.stop {
-            Some(Stop::NoneLeft(_)) if has_demoted => follow(&mut plan, snapshot, run, observers),
+            Some(Stop::NoneLeft(_)) if has_demoted => follow(&mut plan, snapshot, run, observers, counted),
             _ => filtered,
         }
     }
@@ -124,7 +132,13 @@ fn is_requirement((stage, _): &&(Stage, &Arc<Filter>)) -> bool {
 
 /// A requirement that turns out to have removed workers for their loads is moved to the room stage of the plan. If
 /// a later requirement has found none left, it may find some when the plan is followed again.
-fn follow(plan: &mut Plan<'_>, snapshot: Arc<Snapshot>, run: Run<'_>, observers: &mut Observers) -> Filtered {
+fn follow(
+    plan: &mut Plan<'_>,
+    snapshot: Arc<Snapshot>,
+    run: Run<'_>,
+    observers: &mut Observers,
+    counted: &mut Counted,
+) -> Filtered {
     let last = if snapshot.cache_hold.can_hold { Stage::Room } else { Stage::Cache };
     plan.sort_by_key(|(stage, _)| (*stage != Stage::Requirement, *stage == last));
     let mut so_far = Filtered::new(snapshot);
@@ -143,7 +157,7 @@ fn follow(plan: &mut Plan<'_>, snapshot: Arc<Snapshot>, run: Run<'_>, observers:
         if *stage == Stage::Requirement && step.verdict == FilterVerdict::Narrowed && has_read_loads {
             *stage = Stage::Room;
         }
-        so_far.held_by = filter.count(&step);
+        so_far.held_by = filter.count(&step, counted);
         so_far.steps.push(step);
         if so_far.stop.is_some() {
             break;
@@ -203,7 +217,8 @@ impl Filtered {
         true
     }
 
-    fn take(&mut self, filter: &Filter, evaluation: Evaluation) -> FilterStep {
+    fn take(&mut self, filter: &Filter, mut evaluation: Evaluation) -> FilterStep {
+        evaluation.sign_rejection(filter.deployment());
         let (name, stage) = (&filter.deployment().name, filter.stage());
         let other_model = evaluation.other_model(&self.snapshot.request.model).cloned();
         self.has_read_loads |= evaluation.has_read_loads;
@@ -259,7 +274,8 @@ impl Filtered {
                 (FilterVerdict::Overruled, None)
             }
             Ok(Verdict::Hold { priority, line }) => {
-                (FilterVerdict::Held, Some(Stop::Hold { priority, line, is_for_cache }))
+                let awaited = Awaited::Rule { rule: filter.deployment().rule_name(), line: line_name.clone() };
+                (FilterVerdict::Held, Some(Stop::Hold { priority, line, is_for_cache, awaited }))
             }
             Ok(Verdict::Reject(why)) => (FilterVerdict::Rejected, Some(Stop::Reject(why))),
             Err(_) if filter.skips_faults => (FilterVerdict::Skipped, None),

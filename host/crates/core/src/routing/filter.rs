@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use smallvec::SmallVec;
 use utoipa::ToSchema;
 
 use super::guest::Guest;
@@ -25,6 +26,11 @@ pub struct Filter {
     pub(super) skips_faults: bool,
     tally: Mutex<Tally>,
 }
+
+/// The verdicts that have been counted for one placement, each with its filter's address. A held request is offered
+/// again and again, and counts once.
+#[derive(Default)]
+pub(crate) struct Counted(SmallVec<[(usize, FilterVerdict); 3]>);
 
 #[derive(Default)]
 struct Tally {
@@ -58,6 +64,7 @@ pub struct FilterStatus {
     pub settings: Map<String, Value>,
     /// `reject` or `skip`.
     pub on_fault: String,
+    /// The requests that have had each verdict since it went live.
     #[schema(value_type = BTreeMap<String, u64>)]
     pub verdicts: BTreeMap<FilterVerdict, u64>,
     /// The requests that it is holding, by the names of their lines.
@@ -89,23 +96,28 @@ impl Filter {
     }
 
     /// A request that it holds is counted until the share is dropped.
-    pub(super) fn count(&self, step: &FilterStep) -> Option<Share> {
+    pub(super) fn count(&self, step: &FilterStep, counted: &mut Counted) -> Option<Share> {
         let mut tally = self.tally.lock();
+        let verdict = (std::ptr::from_ref(self).addr(), step.verdict);
+        if !counted.0.contains(&verdict) {
+            counted.0.push(verdict);
+            self.count_verdict(&mut tally, step);
+        }
+        (step.verdict == FilterVerdict::Held).then(|| tally.line(step.line.as_deref().unwrap_or_default()).overdraw(1))
+    }
+
+    fn count_verdict(&self, tally: &mut Tally, step: &FilterStep) {
         let count = tally.verdicts.entry(step.verdict).or_default();
         *count += 1;
         // The first shows whoever keeps the last good revision that this one does more than fault.
         if *count == 1 && !matches!(step.verdict, FilterVerdict::Failed | FilterVerdict::Skipped) {
             self.deployment().count_branch(&step.verdict.to_string());
         }
-        if step.verdict == FilterVerdict::Held {
-            return Some(tally.line(step.line.as_deref().unwrap_or_default()).overdraw(1));
-        }
-        let (shown, kept) = step.kept.as_ref()?;
+        let Some((shown, kept)) = &step.kept else { return };
         for ((&slot, &id), _) in shown.slots.iter().zip(&shown.ids).zip(kept).filter(|(_, is_kept)| !**is_kept) {
             let counted = tally.removals.grow_to(slot, Default::default);
             *counted = (id, if counted.0 == id { counted.1 + 1 } else { 1 });
         }
-        None
     }
 
     pub(crate) fn runs_same_program_as(&self, other: &Self) -> bool {

@@ -125,6 +125,8 @@ pub struct Prepared {
     pub(super) admission: Option<Arc<Filter>>,
     pub(super) limits: Option<Arc<Filter>>,
     pub failures: Vec<StartFailure>,
+    /// Why what is new in them goes live, if that is not a push.
+    pub cause: Option<&'static str>,
 }
 
 /// Builds the routes for some rules, with the guests of the live ones where they are the same.

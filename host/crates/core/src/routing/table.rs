@@ -1,6 +1,6 @@
 //! The routes of all scopes at one moment.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -78,22 +78,16 @@ impl Table {
             tracing::info!(policy, filter, sha256, %scope, cause, "the {kind} is {state}");
         };
         let no_route = Route::default();
-        let first_cause = if before.is_some() { "push" } else { "start" };
+        let cause = if before.is_some() { self.live.cause.unwrap_or("push") } else { "start" };
         for (scope, route) in &self.live.routes {
             let old = before.and_then(|before| before.live.routes.get(scope)).unwrap_or(&no_route);
             for policy in route.policies().filter(|policy| !has_policy(old, policy)) {
-                let deployment = &policy.wanted.deployment;
-                let mut earlier = old.policy.iter().flat_map(|old| &old.earlier);
-                let cause = match &route.candidate_policy {
-                    Some(candidate) if Arc::ptr_eq(&candidate.wanted, &policy.wanted) => "trial",
-                    _ if earlier.any(|earlier| Arc::ptr_eq(earlier, deployment)) => "rollback",
-                    _ => first_cause,
-                };
-                tell(scope, deployment, cause);
+                let is_on_trial = route.candidate_policy.iter().any(|own| Arc::ptr_eq(&own.wanted, &policy.wanted));
+                tell(scope, &policy.wanted.deployment, if is_on_trial { "trial" } else { cause });
             }
             for filter in &route.filters {
                 if !old.filters.iter().any(|old| Arc::ptr_eq(old.deployment(), filter.deployment())) {
-                    tell(scope, filter.deployment(), first_cause);
+                    tell(scope, filter.deployment(), cause);
                 }
             }
         }
@@ -266,14 +260,14 @@ impl Table {
         self.live.routes.values().flat_map(|route| &route.filters)
     }
 
+    /// Those that the gateway adds to the operator's: for tenants' limits, and to admit sessions.
+    pub fn own_filters(&self) -> impl Iterator<Item = &Arc<Filter>> {
+        self.live.limits.iter().chain(self.admission())
+    }
+
     /// The filter that admits sessions, unless that is off.
     pub fn admission(&self) -> Option<&Arc<Filter>> {
         self.live.admission.as_ref()
-    }
-
-    /// The filter that enforces tenants' limits.
-    pub fn limits(&self) -> Option<&Arc<Filter>> {
-        self.live.limits.as_ref()
     }
 
     pub fn shadows(&self) -> impl Iterator<Item = &Arc<Shadow>> {
@@ -298,6 +292,20 @@ impl Table {
     pub fn statuses(&self) -> Vec<(PolicyStatus, Arc<Deployment>)> {
         let scopes = self.live.routes.iter().filter(|(_, route)| route.policy.is_some());
         scopes.map(|(scope, _)| self.status(scope)).collect()
+    }
+
+    /// The names of the policies that route the served models now, or of the default one while there are none.
+    pub fn policies_in_use(&self) -> BTreeSet<Arc<str>> {
+        let (cluster, is_on) = (&self.host().cluster, self.trial().is_some_and(|trial| trial.is_on()));
+        let mut names = BTreeSet::new();
+        for model in cluster.fleet().snapshot().served_models() {
+            let policy = |pool: &Pool| self.resolve(model, *pool, is_on).policy.deployment.name.clone();
+            names.extend(cluster.settings.pools().iter().map(policy));
+        }
+        if names.is_empty() {
+            names.insert(self.status(&DEFAULT).1.name.clone());
+        }
+        names
     }
 
     /// Why every request is being refused, if it is: each model has a gate or a filter that is backed off.

@@ -49,18 +49,23 @@ impl Context {
     }
 
     /// Writes a decision down. That needs no scheduler's lock.
-    pub(super) fn record(&self, record: Option<Record>, reservation: Option<&mut Reservation>) {
-        let Some(Record { deployment, decision, reached_policy, took, locked, shown }) = record else { return };
+    pub(super) fn record(
+        &self,
+        record: Option<Record>,
+        reservation: Option<&mut Reservation>,
+    ) -> Option<Arc<Decision>> {
+        let Record { deployment, decision, reached_policy, took, locked, shown } = record?;
         let branch = decision.as_ref().filter(|_| reached_policy).map(Decision::branch);
         if let Some(branch) = branch {
             deployment.count_branch(branch);
         }
         self.telemetry.decided(&deployment.name, branch, took, locked);
-        let Some(written) = decision.map(|decision| self.log.write(decision, self.cluster.clock())) else { return };
+        let written = self.log.write(decision?, self.cluster.clock());
         if let Some(reservation) = reservation {
             reservation.decision = Arc::downgrade(&written);
         }
         shown.into_iter().for_each(|shown| shown.send(&written));
+        Some(written)
     }
 }
 

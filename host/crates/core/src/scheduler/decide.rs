@@ -26,6 +26,7 @@ use crate::request::Request;
 use crate::request::tenant_loads::{CapWatcher, TenantLoad, TenantShare};
 use crate::routing::{Answer, Filtered, Resolved, Role, Shown, Stop, Table};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
+use crate::waiting::Awaited;
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
 pub(super) const MAX_QUEUED: Millis = Millis(10_000.0);
@@ -110,7 +111,7 @@ impl Decider<'_, '_> {
         let mut claims = Claims::new();
         let decided = loop {
             if awaits_policy() || is_out_of_turn() {
-                break (Step::Hold(Hold::polled(0.0)), None);
+                break (Step::Hold(Hold::polled(0.0, Awaited::Policy)), None);
             }
             let Some(mut filtered) = self.filter(request, offer, &claims) else {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
@@ -161,7 +162,7 @@ impl Decider<'_, '_> {
             Step::Done(Ok(request.placed(None, now)))
         } else if now < until {
             let line = xxh3_64_with_seed(model.name.as_bytes(), digest(&request.tried) ^ pool as u64);
-            Step::Hold(Hold::for_workers(line, until - now))
+            Step::Hold(Hold::for_workers(line, until - now, Awaited::Worker))
         } else {
             Step::Done(Err(Refusal::NoWorker(pool)))
         }
@@ -258,15 +259,18 @@ impl Decider<'_, '_> {
         &mut self,
         request: &mut RouteRequest,
         filtered: Filtered,
-        evaluated: Evaluation,
+        mut evaluated: Evaluation,
         claims: &mut Claims,
     ) -> Option<(Step, Option<Decision>)> {
         let Filtered { snapshot, steps, mut annotations, mut effects, has_read_loads, mut reads, tenant_cap, .. } =
             filtered;
-        let hold = |number, line| {
-            Step::Hold(Hold { line, tenant_cap, is_excused: filtered.is_narrowed_for_cache, ..Hold::polled(number) })
-        };
         let deployment = &self.resolved.policy.deployment;
+        evaluated.sign_rejection(deployment);
+        let hold = |number, line| {
+            let polled =
+                Hold::polled(number, Awaited::Rule { rule: deployment.rule_name(), line: evaluated.line_name });
+            Step::Hold(Hold { line, tenant_cap, is_excused: filtered.is_narrowed_for_cache, ..polled })
+        };
         let (fault, now) = (evaluated.verdict.as_ref().err().map(|fault| fault.kind.name()), snapshot.now);
         let (verdict, is_checked) = (evaluated.verdict.ok(), has_read_loads || evaluated.has_read_loads);
         reads.merge(evaluated.reads);
@@ -282,7 +286,7 @@ impl Decider<'_, '_> {
                 return Some((hold(priority, line), None));
             }
             Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), hold_branch(request, "hold").into()),
-            Some(Verdict::Reject(why)) => (Err(rejected(why, &effects)), "reject".into()),
+            Some(Verdict::Reject(why)) => (Err(rejected(why, &effects, &snapshot)), "reject".into()),
             Some(Verdict::Skip) => (Err(Step::Done(Ok(request.placed(None, now)))), "skip".into()),
             None | Some(Verdict::Keep(_)) if self.resolved.policy.role == Role::Gate => {
                 (Err(Step::Done(Err(Refusal::PolicyFailed))), "refused".into())
@@ -408,16 +412,14 @@ impl Decider<'_, '_> {
         let refused = |refusal| Step::Done(Err(refusal));
         let mut fault = None;
         let (step, branch) = match stop {
-            Stop::Hold { priority, line, is_for_cache } => {
+            Stop::Hold { priority, line, is_for_cache, awaited } => {
                 let cause = if is_for_cache { Cause::cache(&snapshot) } else { Cause::Rule };
                 let is_excused = is_for_cache || filtered.is_narrowed_for_cache;
-                (
-                    Step::Hold(Hold { number: priority, line, cause, tenant_cap, is_excused, stops_clock: false }),
-                    hold_branch(request, "hold"),
-                )
+                let hold = Hold { line, cause, tenant_cap, is_excused, ..Hold::polled(priority, awaited) };
+                (Step::Hold(hold), hold_branch(request, "hold"))
             }
             Stop::AtCap(wait) => (Step::Hold(Hold::at_cap(wait)), hold_branch(request, "tenant_cap")),
-            Stop::Reject(why) => (rejected(why, &effects), "reject"),
+            Stop::Reject(why) => (rejected(why, &effects, &snapshot), "reject"),
             Stop::Redirect(redirect) => (refused(request.moved(Some(redirect), snapshot.now)), "other_model"),
             Stop::Fault(filter, kind) => {
                 fault = Some(kind.name());
@@ -459,7 +461,7 @@ impl Decider<'_, '_> {
 fn hold_for_pause(filtered: &Filtered) -> Option<Hold> {
     let Snapshot { candidates, hold, .. } = &*filtered.snapshot;
     let waits = filtered.stop.is_none() && candidates.workers.iter().all(|worker| worker.engine.is_seen_paused());
-    (waits && hold.can_hold).then(|| Hold::for_workers(digest(&candidates.ids), Millis(f64::INFINITY)))
+    (waits && hold.can_hold).then(|| Hold::for_workers(digest(&candidates.ids), Millis(f64::INFINITY), Awaited::Resume))
 }
 
 fn digest(worker_ids: &[u64]) -> u64 {
@@ -475,8 +477,9 @@ fn hold_branch(request: &RouteRequest, first: &'static str) -> &'static str {
     if request.held_since.is_some() { "held_too_long" } else { first }
 }
 
-fn rejected(why: Rejection, effects: &Effects) -> Step {
-    Step::Done(Err(Refusal::Rejected(Rejection { headers: effects.reply_headers().collect(), ..why })))
+fn rejected(why: Rejection, effects: &Effects, snapshot: &Snapshot) -> Step {
+    let is_private = why.is_private && !snapshot.keeps_client_values;
+    Step::Done(Err(Refusal::Rejected(Rejection { headers: effects.reply_headers().collect(), is_private, ..why })))
 }
 
 /// The host's only rule of its own. Ties rotate with the ticket.

@@ -45,7 +45,7 @@ impl Decider<'_, '_> {
                 signal: self.signal,
                 wait_for_cap: &|cap| self.wait_for_cap(&route.request, cap, seniority, offer),
             };
-            let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers);
+            let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers, &mut route.counted);
             if let Some(earlier) = last.take() {
                 filtered.steps.splice(..0, earlier.steps);
             }

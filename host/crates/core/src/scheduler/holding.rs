@@ -9,7 +9,7 @@ use crate::fleet::Candidates;
 use crate::policy::{Line, Snapshot, Waiter};
 use crate::request::tenant_loads::CapWait;
 use crate::types::{Millis, Time};
-use crate::waiting::Flow;
+use crate::waiting::{Awaited, Flow, Wait};
 
 /// A request in a line is not offered on its timer more often than this.
 const LEAST_TIMER: Millis = Millis(1.0);
@@ -21,6 +21,7 @@ pub struct Hold {
     /// Without one, the request is polled.
     pub line: Option<Line>,
     pub cause: Cause,
+    pub awaited: Awaited,
     pub tenant_cap: Option<u32>,
     /// A cache filter holds it, or has kept it from workers that might have taken it.
     pub is_excused: bool,
@@ -42,17 +43,26 @@ impl Cause {
 }
 
 impl Hold {
-    pub fn polled(number: f64) -> Self {
-        Self { number, line: None, cause: Cause::Rule, tenant_cap: None, is_excused: false, stops_clock: false }
+    pub fn polled(number: f64, awaited: Awaited) -> Self {
+        Self {
+            number,
+            line: None,
+            cause: Cause::Rule,
+            awaited,
+            tenant_cap: None,
+            is_excused: false,
+            stops_clock: false,
+        }
     }
 
     /// Until the fleet changes. The requests of one `line` wait for the same workers.
-    pub fn for_workers(line: u64, at_most: Millis) -> Self {
-        Self { line: Some(Line { id: line, at_most }), stops_clock: true, ..Self::polled(0.0) }
+    pub fn for_workers(line: u64, at_most: Millis, awaited: Awaited) -> Self {
+        Self { line: Some(Line { id: line, at_most }), stops_clock: true, ..Self::polled(0.0, awaited) }
     }
 
     pub fn at_cap(wait: CapWait) -> Self {
-        Self { line: Some(CAP_LINE), tenant_cap: Some(wait.cap), cause: Cause::Cap(wait), ..Self::polled(0.0) }
+        let polled = Self::polled(0.0, Awaited::TenantCap(wait.cap));
+        Self { line: Some(CAP_LINE), tenant_cap: Some(wait.cap), cause: Cause::Cap(wait), ..polled }
     }
 
     /// Whether another model might serve the request sooner. A tenant's cap holds for all of them.
@@ -100,6 +110,8 @@ impl Waiting {
         request.held_since.get_or_insert(now);
         request.set_excused(hold.is_excused || hold.stops_clock, now);
         request.waited.last_hold = Some((request.pool, hold.number));
+        let wait = Wait { awaited: hold.awaited.clone(), since: now - request.held(now) };
+        *request.request.wait.lock() = Some(Box::new(wait));
 
         let held = if hold.is_excused { request.held(now) } else { request.held_strictly(now) };
         let mut left = cluster.settings.max_hold - held;

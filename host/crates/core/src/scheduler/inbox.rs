@@ -1,12 +1,13 @@
 //! Requests that wait for a decision. Posting one, or withdrawing it, never waits for the policy.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
-use crate::placement::{Age, Placement, RouteRequest, Update};
+use crate::decisions::{HoldEnd, HoldRow};
+use crate::placement::{Age, Placement, Refusal, RouteRequest, Update};
 use crate::policy::End;
 use crate::request::tenant_loads::KeptPlace;
 use crate::types::{Millis, Share, Signal, Time};
@@ -54,9 +55,21 @@ impl Waiting {
         if placement.is_err() {
             self.give_up_room();
         }
+        self.end_hold(match &placement {
+            Ok(_) | Err(Refusal::Moved(_)) => HoldEnd::Released,
+            Err(_) => HoldEnd::Refused,
+        });
         (self.stay, self.queued) = (None, None);
         conclude(&mut self.request, &placement);
         (self.notify)(Update::Decided(placement));
+    }
+
+    /// Writes the end of its wait into the records of its holds.
+    fn end_hold(&self, end: HoldEnd) {
+        let held = self.stay.as_ref().map_or(self.request.waited.held, |stay| self.request.held(stay.cluster.now()));
+        for decision in self.request.holds.iter().filter_map(Weak::upgrade) {
+            decision.hold_ended(HoldRow { end, total_ms: held.0 });
+        }
     }
 
     fn give_up_room(&self) {
@@ -69,6 +82,7 @@ impl Waiting {
 
     /// Its client has left.
     fn withdraw(self) {
+        self.end_hold(HoldEnd::Abandoned);
         self.give_up_room();
         if let Some((stay, age)) = self.stay.as_ref().zip(self.request.waited.age) {
             stay.cluster.keep_place(&self.request.request, age.since);

@@ -23,6 +23,7 @@ use crate::request::tenant_loads::CapWatcher;
 use crate::routing::{Chain, Rebuild, Resolved, Table};
 use crate::scheduler::queue::{Due, HoldQueue, Place, Waits};
 use crate::types::{Budget, Millis, Signal, Time};
+use crate::waiting::Awaited;
 
 /// The WIT promises a polled request a new offer every 100 ms. The rest is for waking up late.
 const POLL_EVERY: Millis = Millis(90.0);
@@ -157,7 +158,7 @@ impl Scheduler {
         let (mut step, record) =
             Decider { locked, ..self.decider(table, resolved, &mut state.loads) }.decide(&mut request, &offer);
         if let Step::Hold(hold) = step {
-            self.context.record(record, None);
+            request.note_hold(self.context.record(record, None));
             let (pending, waiting) = Self::pending(request, notify());
             self.hold(&mut state, pending.cell(), waiting, hold, now);
             return Ok(Submitted::Pending(pending));
@@ -403,14 +404,18 @@ impl Scheduler {
             && pool == request.pool
             && offer.others_held > 0
             && has_time
-            && waiting.take_permit(cluster, &Hold::polled(number))
+            && let hold = Hold::polled(number, Awaited::Policy)
+            && waiting.take_permit(cluster, &hold)
         {
             state.due.polled = true;
-            return self.hold(state, cell, waiting, Hold::polled(number), now);
+            return self.hold(state, cell, waiting, hold, now);
         }
         let (mut step, record) = self.decider(&table, &resolved, &mut state.loads).decide(&mut waiting.request, &offer);
-        self.context.record(record, step.reservation());
+        let decision = self.context.record(record, step.reservation());
         let request = &mut waiting.request;
+        if matches!(step, Step::Hold(_)) {
+            request.note_hold(decision);
+        }
         let has_lost_patience = request.patience.is_some_and(|patience| is_overdue || request.held(now) >= patience);
         match step {
             Step::Hold(hold) if has_lost_patience && hold.is_for_model() => {

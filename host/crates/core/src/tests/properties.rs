@@ -24,12 +24,7 @@ fn erratic(rng: &mut fastrand::Rng) -> Arc<Script> {
         match rng.u8(..20) {
             roll if roll < faults => trap(),
             15 => Err(Fault::new(FaultKind::Error, "on purpose")),
-            16 => Ok(Verdict::Reject(Rejection {
-                status: 429,
-                message: String::new(),
-                retry_after: None,
-                headers: Vec::new(),
-            })),
+            16 => Ok(Verdict::Reject(Rejection::new(429, String::new(), None))),
             17 | 18 => Ok(Verdict::Hold { priority: rng.i8(-2..3).into(), line }),
             _ => one_at_a_time(snapshot, line),
         }

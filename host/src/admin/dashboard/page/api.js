@@ -7,6 +7,7 @@
  * @property {string | null} model
  * @property {number | null} rank
  * @property {string} state
+ * @property {string | null} cause
  * @property {number} error_rate
  * @property {number} in_flight
  * @property {number | null} running
@@ -24,11 +25,17 @@
  * @typedef {{name: string, scope: string, state: string, sha256: string, last_fault: string | null}} Live
  * @typedef {Live & {settings: object, displaced: Live | null}} Status
  * @typedef {{status: Status, branches: Record<string, number>, faults: Record<string, number>}} Policy
- * @typedef {{name: string, scope: string, state: string, last_fault: string | null, warnings: string[],
- *   verdicts: Record<string, number>}} Filter
+ * @typedef {Live & {settings: object, verdicts: Record<string, number>, held: Record<string, number>}} Filter
+ * @typedef {{name: string, workers: number, active: number, waiting: number, requests: number}} Model
  * @typedef {{unix_ms: number, scope: string, kind: string, name: string, cause: string}} Change
- * @typedef {{name: string, in_flight: number, requests: number, refused: number, first_token_ms: number | null}} Tenant
- * @typedef {Record<string, number>} Sample Counts that only grow.
+ * @typedef {{name: string, limit: number, used: number}} Budget
+ * @typedef {{name: string, in_flight: number, max_in_flight: number | null, waiting: number, longest_wait_ms: number | null,
+ *   budgets: Budget[], requests: number, refused: number, first_token_ms: number | null}} Tenant
+ * @typedef {{request_id: string, tenant: string | null, model: string | null, priority: number, waits_for: string,
+ *   waited_ms: number}} Waiter
+ * @typedef {{number: number, unix_ms: number, request_id: string, tenant: string | null, worker: string | null, cause: string,
+ *   total_ms: number}} Unserved
+ * @typedef {Record<string, number> & {policies: string[]}} Sample Counts that only grow.
  * @typedef {{worker: string, chosen: boolean, labels?: object} & Record<string, number | null>} Candidate
  *
  * @typedef {object} Decision
@@ -45,20 +52,29 @@
  * @property {number} held_ms
  * @property {{end: string, status: number | null, first_token_ms: number | null, total_ms: number} | null} outcome
  * @property {{filter: string, verdict: string, reason: string | null, line: string | null, removed: string[]}[]} filters
+ * @property {{end: string, total_ms: number} | null} hold
+ * @property {string | null} stopped_by
  * @property {string | null} reason
  * @property {Candidate[]} candidates
  *
  * @typedef {object} Overview
  * @property {string} version
  * @property {number} revision
- * @property {string | null} unreadiness
+ * @property {{level: string, text: string, request_id: string | null}[]} findings
+ * @property {number} requests_per_second
+ * @property {number | null} error_rate
+ * @property {number} continued_streams
  * @property {number} active_requests
  * @property {number} queued_requests
  * @property {number} held_requests
- * @property {Record<string, number>} waiting_sessions
+ * @property {{first: Waiter, count: number, behind: string[]}[]} waiting
+ * @property {string[]} admission_gaps
+ * @property {Model[]} models
  * @property {Worker[]} workers
  * @property {Policy[]} policies
  * @property {Filter[]} filters
+ * @property {Filter[]} own_filters
+ * @property {Unserved[]} unserved
  * @property {Change[]} changes
  * @property {Tenant[]} tenants
  * @property {Decision[]} decisions
@@ -67,7 +83,7 @@
  * @property {Sample[]} timeline
  */
 
-const PATIENCE_MS = 10_000;
+const PATIENCE_MS = 5000;
 
 export class NeedsKey extends Error {}
 

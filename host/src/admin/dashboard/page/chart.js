@@ -1,9 +1,9 @@
-// Line charts of the gateway's timeline. A band on top names the default policy over each period.
+// Line charts of the gateway's timeline. A band on top names the policies that were routing in each period.
 
 import { byId, clock, element, fill } from "./dom.js";
 
 /** @import {Change, Sample} from "./api.js" */
-/** @typedef {{name: string, of: string, per: string}} Line One count's growth divided by another's. */
+/** @typedef {{name: string, of: string, per: string, colour: string}} Line One count's growth divided by another's. */
 /** @typedef {{id: string, lines: Line[], format: (value: number) => string, ceiling?: number, least: number, ifEmpty: string}} Chart */
 
 const HEIGHT = 160;
@@ -12,6 +12,8 @@ const [LEFT, BAND, TOP, BOTTOM] = [52, 16, 26, 20];
 const WINDOW = 5;
 const LEAST_SPAN_MS = 60_000;
 const LETTER_WIDTH = 6.2;
+/** @type {Record<string, string>} */
+const CAUSES = { reload: "configuration reloaded" };
 
 /**
  * @param {string} tag
@@ -48,7 +50,26 @@ function roundUp(value) {
 }
 
 /** @param {Change} change */
-export const describeChange = ({ unix_ms, scope, kind, name, cause }) => `${clock(unix_ms)} ${cause}: ${kind} ${name}, ${scope}`;
+export const describeChange = ({ unix_ms, scope, kind, name, cause }) => `${clock(unix_ms)} ${CAUSES[cause] ?? cause}: ${kind} ${name}, ${scope}`;
+
+/**
+ * @param {Sample[]} samples
+ * @param {(unixMs: number) => number} x
+ * @param {number} right
+ */
+function policyBands(samples, x, right) {
+  const label = (/** @type {Sample | undefined} */ sample) => sample?.policies.join(" + ") ?? "";
+  // A change came between two samples, and the later one counts requests of both periods.
+  const periods = samples.flatMap((sample, at) => (label(sample) === label(samples[at - 1]) ? [] : [{ name: label(sample), from: x((samples[at - 1] ?? sample).unix_ms) }]));
+  return periods.flatMap(({ name, from }, which) => {
+    const to = periods[which + 1]?.from ?? right;
+    const band = shape("rect", { class: which % 2 ? "band odd" : "band", x: from, width: to - from, height: BAND });
+    band.append(shape("title", {}, name));
+    const room = Math.floor((to - from) / LETTER_WIDTH);
+    const short = name.length <= room ? name : `${name.slice(0, room - 1)}…`;
+    return room < 3 ? [band] : [band, shape("text", { class: "period", x: (from + to) / 2, y: 12, "text-anchor": "middle" }, short)];
+  });
+}
 
 /**
  * @param {Change[]} changes
@@ -56,22 +77,12 @@ export const describeChange = ({ unix_ms, scope, kind, name, cause }) => `${cloc
  * @param {number} right
  */
 function changeMarks(changes, x, right) {
-  const at = (/** @type {Change} */ change) => Math.min(Math.max(x(change.unix_ms), LEFT), right);
-  const periods = changes.filter((it) => it.scope === "default" && it.kind === "policy" && it.cause !== "trial");
-  const bands = periods.flatMap((change, which) => {
-    const [from, to] = [at(change), which + 1 < periods.length ? at(periods[which + 1]) : right];
-    const band = shape("rect", { class: which % 2 ? "band odd" : "band", x: from, width: to - from, height: BAND });
-    band.append(shape("title", {}, describeChange(change)));
-    const room = Math.floor((to - from) / LETTER_WIDTH);
-    const name = change.name.length <= room ? change.name : `${change.name.slice(0, room - 1)}…`;
-    return room < 3 ? [band] : [band, shape("text", { class: "period", x: (from + to) / 2, y: 12, "text-anchor": "middle" }, name)];
-  });
-  const marks = changes.filter((it) => it.cause !== "start" && x(it.unix_ms) >= LEFT).map((change) => {
-    const mark = shape("line", { class: "change", x1: at(change), x2: at(change), y1: BAND, y2: HEIGHT - BOTTOM });
+  return changes.filter((change) => change.cause !== "start" && x(change.unix_ms) >= LEFT).map((change) => {
+    const at = Math.min(x(change.unix_ms), right);
+    const mark = shape("line", { class: "change", x1: at, x2: at, y1: BAND, y2: HEIGHT - BOTTOM });
     mark.append(shape("title", {}, describeChange(change)));
     return mark;
   });
-  return [...bands, ...marks];
 }
 
 /**
@@ -96,13 +107,14 @@ export function showChart({ id, lines, format, ceiling = Infinity, least, ifEmpt
       shape("text", { x: x(ms), y: HEIGHT - 4, "text-anchor": ["start", "middle", "end"][at] }, clock(ms)),
     );
   });
-  svg.append(...changeMarks(changes, x, right));
-  const legend = lines.map(({ name }, which) => {
-    const [points, colour] = [values[which], ["first", "second"][which]];
+  svg.append(...policyBands(samples, x, right), ...changeMarks(changes, x, right));
+  const legend = lines.map(({ name, colour }, which) => {
+    const points = values[which];
     const steps = points.map((value, at) =>
       value === null ? "" : `${points[at - 1] == null ? "M" : "L"}${x(samples[at].unix_ms)},${y(value)}h0`,
     );
-    svg.append(shape("path", { class: colour, d: steps.join("") }));
+    // The first line is on top where they meet.
+    svg.insertBefore(shape("path", { class: colour, d: steps.join("") }), svg.querySelector("path"));
     const last = points.at(-1);
     return element("span", colour, `${name}: ${last == null ? "none lately" : format(last)}`);
   });

@@ -15,16 +15,59 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** @param {Node} node */
+const keyOf = (node) => (node instanceof Element && node.id ? `#${node.id}` : node.nodeName);
+
 /**
- * Leaves the old content while the user has some of it selected, and when nothing has changed.
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+function copyAttributes(old, fresh) {
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    // The user opens a <details>, and the page's security policy forbids setting a style as an attribute.
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "style") /** @type {HTMLElement} */ (old).style.cssText = value ?? "";
+    else if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+}
+
+/**
+ * @param {Node} parent
+ * @param {Node[]} children
+ */
+function patch(parent, children) {
+  const wanted = new Set(children.map(keyOf));
+  [...parent.childNodes].filter((old) => !wanted.has(keyOf(old))).forEach((old) => old.remove());
+  let old = parent.firstChild;
+  for (const fresh of children) {
+    if (!old || keyOf(old) !== keyOf(fresh)) {
+      parent.insertBefore(fresh, old);
+      continue;
+    }
+    if (old instanceof Element && fresh instanceof Element) {
+      copyAttributes(old, fresh);
+      patch(old, [...fresh.childNodes]);
+    } else if (old.nodeValue !== fresh.nodeValue) {
+      old.nodeValue = fresh.nodeValue;
+    }
+    old = old.nextSibling;
+  }
+  while (parent.childNodes.length > children.length) parent.lastChild?.remove();
+}
+
+/**
+ * Changes only what differs, so that a selection, the focus and an open <details> last. An element with an id stays the
+ * same one as its list moves. The others are reused by position, so none may have a listener of its own.
  * @param {string} id
  * @param {Node[]} children
  */
 export function fill(id, ...children) {
-  const [into, selection] = [byId(id), getSelection()];
-  if (selection && !selection.isCollapsed && selection.containsNode(into, true)) return;
-  const isSame = children.length === into.childNodes.length && children.every((it, at) => it.isEqualNode(into.childNodes[at]));
-  if (!isSame) into.replaceChildren(...children);
+  const [into, focused] = [byId(id), document.activeElement];
+  const hadFocus = into.contains(focused);
+  patch(into, children);
+  if (hadFocus && !focused?.isConnected) ((focused?.id && byId(focused.id)) || into).focus({ preventScroll: true });
 }
 
 /** @param {number[]} values */
@@ -38,11 +81,54 @@ const numbers = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maxim
 /** @param {number | null} value */
 export const count = (value) => (value === null ? "–" : numbers.format(value));
 
-/** @param {number | null} share */
-export const percent = (share) => (share === null ? "–" : `${Math.round(share * 100)}%`);
+/**
+ * As in "1 worker" and "2 workers".
+ * @param {number} value
+ * @param {string} noun
+ */
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-/** @param {number} ms */
-export const duration = (ms) => (ms < 1000 ? `${+ms.toPrecision(3)} ms` : `${+(ms / 1000).toPrecision(3)} s`);
+/** @param {number | null} share */
+export const percent = (share) => (share === null ? "–" : share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
+
+/**
+ * Its unit never wraps to another line.
+ * @param {number | null} ms
+ */
+export const duration = (ms) => (ms === null ? "–" : ms < 1000 ? `${+ms.toPrecision(3)}\u00a0ms` : `${+(ms / 1000).toPrecision(3)}\u00a0s`);
+
+/** @param {string | null} url */
+export const address = (url) => url?.replace(/^https?:\/\//, "") ?? "–";
+
+/** @typedef {HTMLElement | string | number | null} Cell */
+
+/** @param {Cell} content */
+function cell(content) {
+  if (content instanceof HTMLElement) return content;
+  return typeof content === "string" ? element("td", "", content) : element("td", "number", count(content));
+}
+
+/**
+ * A cell that is aligned as numbers are.
+ * @param {(Node | string)[]} content
+ */
+export const figure = (...content) => element("td", "number", ...content);
+
+/**
+ * A cell for text of any length, which wraps.
+ * @param {(Node | string)[]} content
+ */
+export const words = (...content) => element("td", "words", ...content);
+
+/**
+ * A cell that a narrow screen leaves out.
+ * @param {Cell} content
+ */
+export function extra(content) {
+  const made = cell(content);
+  made.classList.add("extra");
+  return made;
+}
 
 /**
  * A cell with a bar behind its number.
@@ -50,22 +136,13 @@ export const duration = (ms) => (ms < 1000 ? `${+ms.toPrecision(3)} ms` : `${+(m
  * @param {number} most
  */
 export function bar(value, most) {
-  const cell = element("td", "number bar", count(value));
-  cell.style.setProperty("--share", percent(value / Math.max(most, 1)));
-  return cell;
+  const made = element("td", "number bar", count(value));
+  made.style.setProperty("--share", `${Math.round((100 * value) / Math.max(most, 1))}%`);
+  return made;
 }
-
-/** @typedef {HTMLElement | string | number | null} Cell */
 
 /** @param {Cell[]} cells */
-export function row(cells) {
-  const made = cells.map((cell) => {
-    if (cell instanceof HTMLElement) return cell;
-    if (typeof cell !== "string") return element("td", "number", count(cell));
-    return Object.assign(element("td", "", cell), { title: cell });
-  });
-  return element("tr", "", ...made);
-}
+export const row = (cells) => element("tr", "", ...cells.map(cell));
 
 /**
  * @param {string[]} columns
@@ -74,9 +151,30 @@ export function row(cells) {
  */
 export function table(columns, rows, ifEmpty) {
   if (rows.length === 0) return element("p", "faint", ifEmpty);
-  const layout = (/** @type {number} */ at) => [...rows[0].children[at].classList].filter((it) => ["number", "extra"].includes(it));
+  const layout = (/** @type {number} */ at) => [...rows[0].children[at].classList].filter((name) => ["number", "extra"].includes(name));
   const head = element("tr", "", ...columns.map((name, at) => element("th", layout(at).join(" "), name)));
   const body = element("tbody", "");
   rows.forEach((one) => body.append(one));
   return element("table", "", element("thead", "", head), body);
+}
+
+/**
+ * Something that the user can open. None if it has no content.
+ * @param {string} title
+ * @param {Node | string | null} content
+ */
+export function disclosure(title, content) {
+  if (!content) return [];
+  return [element("details", "", element("summary", "", title), typeof content === "string" ? element("pre", "", content) : content)];
+}
+
+/**
+ * Makes a click or Enter on the element show that request, or with a number only that decision of it.
+ * @param {HTMLElement} opener
+ * @param {string} requestId
+ * @param {number} [number]
+ */
+export function opening(opener, requestId, number) {
+  Object.assign(opener.dataset, { request: requestId }, number === undefined ? {} : { decision: number });
+  return Object.assign(opener, { tabIndex: 0 });
 }

@@ -1,6 +1,6 @@
 // Says in words why a decision went as it did, and what its terms mean.
 
-import { count, duration, element, row, table } from "./dom.js";
+import { count, counted, duration, element, row, table } from "./dom.js";
 
 /** @import {Candidate, Decision} from "./api.js" */
 
@@ -35,6 +35,8 @@ const TERMS = {
 const BRANCHES = {
   hold: "The request was held, to be decided later.",
   tenant_cap: "The request was held, since its tenant had as many in flight as it may.",
+  held_too_long: "The request would have been held again, past the limit on a hold.",
+  other_model: "A filter sent the request to another model.",
   reject: "The request was rejected.",
   skip: "The prefill pool was skipped.",
   refused: "The request was refused, because a filter or a gate gave no decision.",
@@ -53,9 +55,13 @@ const BRANCHES = {
 };
 
 /** @param {Decision} decision */
-export function outcome({ outcome, worker, branch }) {
-  if (!outcome) return worker ? "running" : branch.replace("_", " ");
-  return `${outcome.end}${outcome.status && outcome.status !== 200 ? ` (${outcome.status})` : ""} in ${duration(outcome.total_ms)}`;
+export function outcome({ outcome, hold, worker, branch, held_ms, policy, stopped_by }) {
+  const afterHold = held_ms > 0 ? `, of which ${duration(held_ms)} held` : "";
+  if (outcome) return `${outcome.end}${outcome.status && outcome.status !== 200 ? ` (${outcome.status})` : ""} in ${duration(held_ms + outcome.total_ms)}${afterHold}`;
+  if (worker) return held_ms > 0 ? `running, after ${duration(held_ms)} held` : "running";
+  if (hold) return `held for ${duration(hold.total_ms)}, then ${hold.end}`;
+  if (["hold", "tenant_cap", "held_too_long"].includes(branch)) return "still held";
+  return branch === "reject" ? `rejected by ${stopped_by ?? policy}` : `${branch.replaceAll("_", " ")}${stopped_by ? ` by ${stopped_by}` : ""}`;
 }
 
 /**
@@ -83,10 +89,10 @@ export function explanation(decision) {
   const ranked = candidates.toSorted((a, b) => +b.chosen - +a.chosen || cost(a) - cost(b));
   const rows = ranked.map((it) => Object.assign(row([it.worker, ...terms.map((name) => it[name])]), { className: it.chosen ? "chosen" : "" }));
   const facts = [
-    `${count(prompt_tokens)} prompt tokens`,
-    `${count(ranked.length)} ${worker_type} candidates`,
+    counted(prompt_tokens, "prompt token"),
+    counted(ranked.length, `${worker_type} candidate`),
     held_ms > 0 && `held for ${duration(held_ms)}`,
-    end?.first_token_ms && `first token after ${duration(end.first_token_ms)}`,
+    end?.first_token_ms && `first token ${duration(end.first_token_ms)} after it was sent`,
     fault && `fault: ${fault}`,
   ];
   const filters = decision.filters.map(({ filter, verdict, reason, line, removed }) => {

@@ -1,72 +1,89 @@
-// The workers: sick ones first, and then the busiest.
+// The workers, sick ones first and then the busiest, and the models.
 
-import { bar, byId, count, element, fill, percent, row, table } from "./dom.js";
+import { address, bar, byId, count, counted, element, extra, figure, fill, percent, row, table, words } from "./dom.js";
 
-/** @import {Worker} from "./api.js" */
+/** @import {Model, Worker} from "./api.js" */
 
 /** The map shows every worker, and the table this many. */
 const MAX_ROWS = 100;
-const COLUMNS = ["State", "Worker", "In flight", "Engine: running + waiting", "Errors", "KV memory", "To prefill", "Resident sessions", "Requests", "Hits"];
+/** A smaller fleet needs no map. */
+const LEAST_MAPPED = 17;
+const COLUMNS = ["State", "Worker", "In flight", "Engine: running + waiting", "Errors, last 10 s", "KV memory", "To prefill", "Resident sessions", "Requests since added", "Hits since added"];
 
 /** @param {Worker} worker */
 const load = ({ in_flight, external }) => in_flight + (external ?? 0);
 
 /**
- * A cell that a narrow screen leaves out.
- * @param {HTMLElement | string} content
+ * Whether the operator has taken it out of service.
+ * @param {Worker} worker
  */
-function extra(content) {
-  const cell = content instanceof HTMLElement ? content : element("td", "number", content);
-  cell.classList.add("extra");
-  return cell;
+export const isSetAside = ({ state }) => ["draining", "drained", "removed"].includes(state);
+
+/** @param {Worker} worker */
+function style(worker) {
+  if (worker.state === "up") return "good";
+  return isSetAside(worker) ? "note" : ["busy", "paused", "asleep"].includes(worker.state) ? "warning" : "bad";
 }
 
 /**
- * @param {Worker} it
+ * @param {Worker} worker
  * @param {{load: number, prefill: number}} most
+ * @param {boolean} namesModel
  */
-function workerRow(it, most) {
-  const facts = [it.model, `${it.worker_type} pool`, it.rank !== null && `rank ${it.rank}`].filter(Boolean).join(" · ");
-  const engine = it.running === null ? "–" : `${count(it.running)} + ${count(it.waiting)}`;
-  const others = it.external ? [element("small", "warning", `${count(it.external)} from others`)] : [];
-  const share = it.kv_capacity_tokens > 0 ? `, ${percent(it.resident_tokens / it.kv_capacity_tokens)} of cache` : "";
-  const hits = Object.assign(extra(percent(it.hit_rate)), { title: `The cache is known from: ${it.cache_source.replace("_", " ")}` });
+function workerRow(worker, most, namesModel) {
+  const { url, state, cause, model, worker_type, running, waiting, external, kv_capacity_tokens } = worker;
+  const facts = [namesModel && model, worker_type !== "regular" && `${worker_type} pool`].filter(Boolean).join(" · ");
+  const others = element("small", "warning", external ? `${count(external)} from others` : "");
+  const share = kv_capacity_tokens > 0 ? `, ${percent(worker.resident_tokens / kv_capacity_tokens)} of cache` : "";
   return row([
-    element("td", it.state === "up" ? "good" : "bad", it.state),
-    element("td", "name", it.url, element("small", "", facts)),
-    bar(it.in_flight, most.load),
-    element("td", "number", engine, ...others),
-    extra(percent(it.error_rate)),
-    extra(percent(it.kv_usage)),
-    extra(bar(it.prefill_tokens, most.prefill)),
-    extra(`${count(it.resident_sessions)}${share}`),
-    extra(count(it.requests)),
-    hits,
+    element("td", style(worker), state),
+    Object.assign(words(address(url), element("small", "extra", facts), element("small", style(worker), cause ?? "")), { title: url }),
+    bar(worker.in_flight, most.load),
+    figure(running === null ? "–" : `${count(running)} + ${count(waiting)}`, others),
+    extra(figure(percent(worker.error_rate))),
+    extra(figure(percent(worker.kv_usage))),
+    extra(bar(worker.prefill_tokens, most.prefill)),
+    extra(figure(`${count(worker.resident_sessions)}${share}`)),
+    extra(worker.requests),
+    Object.assign(extra(figure(percent(worker.hit_rate))), { title: `The cache is known from: ${worker.cache_source.replace("_", " ")}` }),
   ]);
 }
 
 /** @param {Worker[]} all */
 export function showFleet(all) {
   const [text, state] = [byId("filter").value.toLowerCase(), byId("state").value];
-  const isWanted = (/** @type {Worker} */ it) =>
-    `${it.url} ${it.model} ${it.worker_type}`.toLowerCase().includes(text) && (state === "sick" ? it.state !== "up" : !state || it.state === state);
+  const isSick = (/** @type {Worker} */ worker) => worker.state !== "up" && !isSetAside(worker);
+  const isWanted = (/** @type {Worker} */ worker) =>
+    `${worker.url} ${worker.model} ${worker.worker_type}`.toLowerCase().includes(text) && (state === "sick" ? isSick(worker) : !state || worker.state === state);
   const workers = all.filter(isWanted);
   const most = {
-    load: workers.reduce((most, it) => Math.max(most, load(it)), 1),
-    prefill: workers.reduce((most, it) => Math.max(most, it.prefill_tokens), 1),
+    load: workers.reduce((most, worker) => Math.max(most, load(worker)), 1),
+    prefill: workers.reduce((most, worker) => Math.max(most, worker.prefill_tokens), 1),
   };
   const cells = element("div", "");
-  for (const it of all.length > 16 ? workers : []) {
-    const cell = Object.assign(element("i", it.state === "up" ? "" : "bad"), { title: `${it.url}: ${it.state}, ${load(it)} requests` });
-    cell.style.setProperty("--share", percent(load(it) / most.load));
+  for (const worker of all.length >= LEAST_MAPPED ? workers : []) {
+    const cell = Object.assign(element("i", style(worker)), { title: `${worker.url}: ${worker.state}, ${counted(load(worker), "request")}` });
+    cell.style.setProperty("--share", `${Math.round((100 * load(worker)) / most.load)}%`);
     cells.append(cell);
   }
   fill("map", cells);
 
+  const models = new Set(all.map((worker) => worker.model).filter(Boolean));
+  fill("fleet-model", new Text(models.size === 1 ? [...models].join() : ""));
   // In a table that shows them all, rows keep their places as loads change.
   const isCut = workers.length > MAX_ROWS;
-  workers.sort((a, b) => +(a.state === "up") - +(b.state === "up") || (isCut ? load(b) - load(a) : 0));
-  const rows = workers.slice(0, MAX_ROWS).map((it) => workerRow(it, most));
-  const note = isCut ? `${MAX_ROWS} of ${count(workers.length)}: the sick ones, then the busiest.` : "";
+  workers.sort((a, b) => +isSick(b) - +isSick(a) || +isSetAside(b) - +isSetAside(a) || (isCut ? load(b) - load(a) : 0));
+  const rows = workers.slice(0, MAX_ROWS).map((worker) => workerRow(worker, most, models.size > 1));
+  const note = isCut ? `${MAX_ROWS} of ${count(workers.length)}: the sick and the drained ones, then the busiest.` : "";
   fill("workers", table(COLUMNS, rows, all.length > 0 ? "No worker matches." : "There are no workers."), element("p", "faint", note));
+}
+
+/** @param {Model[]} models */
+export function showModels(models) {
+  const wantedFirst = models.toSorted((a, b) => b.waiting - a.waiting).slice(0, MAX_ROWS);
+  const rows = wantedFirst.map(({ name, workers, active, waiting, requests }) =>
+    row([words(name), element("td", workers === 0 ? "number warning" : "number", count(workers)), active, waiting, extra(requests)]),
+  );
+  fill("models", table(["Model", "Workers", "In progress", "Of them waiting", "Requests since the start"], rows, ""));
+  byId("models-card").hidden = models.length < 2 && models.every(({ workers }) => workers > 0);
 }

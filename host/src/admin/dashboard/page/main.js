@@ -2,12 +2,14 @@
 
 import { NeedsKey, get, said, setKey } from "./api.js";
 import { showChart } from "./chart.js";
-import { showDecisions } from "./decisions.js";
+import "./detail.js";
 import { byId, duration, fill, percent } from "./dom.js";
-import { showFleet } from "./fleet.js";
-import { showPolicies, showTenants } from "./policies.js";
+import { showFleet, showModels } from "./fleet.js";
+import { showPolicies } from "./policies.js";
+import { showRequests } from "./requests.js";
 import { showRollouts } from "./rollouts.js";
-import { showTrouble } from "./trouble.js";
+import { showTenants } from "./tenants.js";
+import { showNoNews, showTrouble } from "./trouble.js";
 
 /** @import {Overview} from "./api.js" */
 
@@ -17,7 +19,12 @@ const REFRESH_MS = 2000;
 const CHARTS = [
   {
     id: "errors",
-    lines: [{ name: "Failed", of: "failed", per: "finished" }, { name: "Got 429", of: "shed", per: "finished" }],
+    lines: [
+      { name: "Failed", of: "failed", per: "finished", colour: "bad" },
+      { name: "Got 429", of: "shed", per: "finished", colour: "warning" },
+      { name: "Refused", of: "refused", per: "finished", colour: "third" },
+      { name: "Given up", of: "abandoned", per: "finished", colour: "note" },
+    ],
     format: percent,
     least: 0.1,
     ceiling: 1,
@@ -25,7 +32,10 @@ const CHARTS = [
   },
   {
     id: "hit-rate",
-    lines: [{ name: "Reported by engines", of: "cached", per: "replied" }, { name: "Expected", of: "expected", per: "placed" }],
+    lines: [
+      { name: "Reported by engines", of: "cached", per: "replied", colour: "first" },
+      { name: "Expected", of: "expected", per: "placed", colour: "second" },
+    ],
     format: percent,
     least: 1,
     ceiling: 1,
@@ -33,7 +43,7 @@ const CHARTS = [
   },
   {
     id: "first-token",
-    lines: [{ name: "Mean of streams", of: "first_token_ms", per: "first_tokens" }],
+    lines: [{ name: "Mean of streams", of: "first_token_ms", per: "first_tokens", colour: "first" }],
     format: duration,
     least: 1,
     ifEmpty: "No stream has brought a token. A reply that is not streamed does not show its first.",
@@ -51,7 +61,8 @@ function show(overview) {
   CHARTS.forEach((chart) => showChart(chart, overview.timeline, overview.changes));
   showFleet(overview.workers);
   showPolicies(overview);
-  showDecisions(overview.decisions);
+  showModels(overview.models);
+  showRequests(overview);
   showTenants(overview.tenants);
   showRollouts(overview.shadows, overview.trial);
 }
@@ -64,7 +75,10 @@ async function refresh() {
     failure = error;
   }
   const trouble = failure ? said(failure) : "";
+  const asksForKey = failure instanceof NeedsKey && byId("login").hidden;
   byId("login").hidden = !(failure instanceof NeedsKey);
+  if (asksForKey) byId("key").focus();
+  if (failure) showNoNews();
   Object.assign(byId("trouble"), { textContent: trouble, hidden: !trouble });
   document.body.classList.toggle("stale", Boolean(failure));
 }
@@ -76,6 +90,7 @@ byId("login").onsubmit = (event) => {
   refresh();
 };
 byId("filter").oninput = byId("state").onchange = () => latest && showFleet(latest.workers);
+document.onvisibilitychange = () => document.hidden || refresh();
 
 for (;;) {
   if (!document.hidden) await refresh();

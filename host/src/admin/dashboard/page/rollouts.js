@@ -1,6 +1,7 @@
 // The shadows that are running, and the running or last trial.
 
-import { byId, count, duration, element, fill, percent, row, table } from "./dom.js";
+import { address, byId, count, disclosure, duration, element, figure, fill, opening, percent, row, table, words } from "./dom.js";
+import { lastFault } from "./policies.js";
 
 /**
  * @typedef {object} Shadow
@@ -11,19 +12,22 @@ import { byId, count, duration, element, fill, percent, row, table } from "./dom
  * @property {number} agreed
  * @property {number} faults
  * @property {number} skipped
+ * @property {string | null} last_fault
  * @property {{p99: number} | null} decision_ms
+ * @property {{request_id: string, live: string, shadow: string}[]} disagreements
  * @property {string} caveat
+ * @property {string[]} warnings
  *
- * @typedef {{estimate: number, low: number, high: number}} Difference
+ * @typedef {{estimate: number, low: number, high: number, is_relative: boolean}} Difference
  * @typedef {{live: number | null, candidate: number | null, difference: Difference | null}} Arms
  *
  * @typedef {object} Trial
  * @property {string} name
+ * @property {string} scope
  * @property {string} verdict
- * @property {string | null} reason
+ * @property {string} summary
  * @property {number} blocks
  * @property {number} blocks_done
- * @property {boolean} promoted
  * @property {Arms} total_ms
  * @property {Arms} ttft_ms
  * @property {Arms} hit_rate
@@ -31,43 +35,58 @@ import { byId, count, duration, element, fill, percent, row, table } from "./dom
  */
 
 /** @param {Shadow} shadow */
-function shadowParts({ name, kind, scope, decisions, agreed, faults, skipped, decision_ms, caveat }) {
-  const time = decision_ms ? duration(decision_ms.p99) : "–";
-  const cells = [decisions, agreed, element("td", faults > 0 ? "number bad" : "number", count(faults)), skipped, time];
-  return [
+function shadowPart(shadow) {
+  const { name, kind, scope, decisions, agreed, faults, skipped, decision_ms, disagreements, caveat, warnings } = shadow;
+  const cells = [decisions, agreed, element("td", faults > 0 ? "number bad" : "number", count(faults)), skipped, figure(duration(decision_ms?.p99 ?? null))];
+  const rows = disagreements.map(({ request_id, live, shadow }) => opening(row([request_id, address(live), address(shadow)].map((text) => words(text))), request_id));
+  const part = element(
+    "div",
+    "",
     element("h3", "", `${name} `, element("small", "", `shadow ${kind} for ${scope}`)),
     table(["Decisions", "Agreed", "Faults", "Skipped", "Time at p99"], [row(cells)], ""),
+    element("div", "", ...disclosure("Its last disagreements", rows.length > 0 ? table(["Request", "Live", "Shadow"], rows, "") : null)),
+    element("div", "", ...lastFault(shadow)),
+    ...warnings.map((cause) => element("p", "warning", `It may never be asked: ${cause}.`)),
     element("p", "faint", `Note: ${caveat}.`),
-  ];
+  );
+  return Object.assign(part, { id: `shadow ${kind} ${scope}` });
 }
 
-/** @param {number} share */
-const signed = (share) => `${share > 0 ? "+" : ""}${percent(share)}`;
+/**
+ * An interval that has zero in it says nothing, however wide it is.
+ * @param {Difference | null} difference
+ */
+function describeDifference(difference) {
+  if (!difference) return "too few blocks to tell";
+  const { estimate, low, high, is_relative } = difference;
+  if (low <= 0 && high >= 0) return low === high ? "none" : "within the noise";
+  const [size, ...ends] = [estimate, low, high].map((share) => Math.round(Math.abs(share) * 100));
+  return `${size}${is_relative ? "%" : size === 1 ? " point" : " points"} ${estimate > 0 ? "more" : "less"} (${Math.min(...ends)} to ${Math.max(...ends)})`;
+}
 
 /**
  * @param {string} name
  * @param {Arms} arms
- * @param {(value: number) => string} format
+ * @param {(value: number | null) => string} format
  */
-function armsRow(name, { live, candidate, difference }, format) {
-  const values = [live, candidate].map((value) => (value === null ? "–" : format(value)));
-  return row([name, ...values, difference ? `${signed(difference.low)} to ${signed(difference.high)}` : "–"]);
-}
+const armsRow = (name, { live, candidate, difference }, format) => row([name, figure(format(live)), figure(format(candidate)), words(describeDifference(difference))]);
 
 /** @param {Trial} trial */
-function trialParts({ name, verdict, reason, blocks, blocks_done, promoted, ...figures }) {
+function trialPart({ name, scope, verdict, summary, blocks, blocks_done, ...figures }) {
   const rows = [
     armsRow("Total time", figures.total_ms, duration),
     armsRow("First token", figures.ttft_ms, duration),
     armsRow("Hit rate", figures.hit_rate, percent),
     armsRow("Errors", figures.errors, percent),
   ];
-  const facts = [`${blocks_done} of ${blocks} blocks`, reason, promoted && "it is live now"];
-  return [
+  return element(
+    "div",
+    "",
     element("h3", "", `${name} `, element("small", ["worse", "aborted"].includes(verdict) ? "bad" : "", `trial: ${verdict}`)),
-    element("p", "faint", facts.filter(Boolean).join(" · ")),
-    table(["", "Live", "Candidate", "Difference"], rows, ""),
-  ];
+    element("p", "reason", summary),
+    element("p", "faint", `For ${scope} · ${blocks_done} of ${blocks} blocks`),
+    table(["", "Without it", "With it", "Difference"], rows, ""),
+  );
 }
 
 /**
@@ -75,7 +94,7 @@ function trialParts({ name, verdict, reason, blocks, blocks_done, promoted, ...f
  * @param {Trial | null} trial
  */
 export function showRollouts(shadows, trial) {
-  const parts = [...(trial ? trialParts(trial) : []), ...shadows.flatMap(shadowParts)];
+  const parts = [...(trial ? [trialPart(trial)] : []), ...shadows.map(shadowPart)];
   fill("rollouts", ...parts);
   byId("rollouts-card").hidden = parts.length === 0;
 }

@@ -87,9 +87,35 @@ pub struct Reply {
     pub prefill: Option<Millis>,
 }
 
+/// The requests in flight that this replica has sent, and so would hear of.
+#[derive(Clone, Copy, Default)]
+pub struct OwnRequests {
+    pub streamed: u32,
+    pub unstreamed: u32,
+    /// Of any one request since there were none, wherever it is computed.
+    pub longest_prefill: Tokens,
+}
+
+impl OwnRequests {
+    pub fn count(self) -> u32 {
+        self.streamed + self.unstreamed
+    }
+
+    fn of_kind(&mut self, demand: &Demand) -> &mut u32 {
+        if demand.shows_prefill_end { &mut self.streamed } else { &mut self.unstreamed }
+    }
+
+    fn add(&mut self, demand: &Demand) {
+        let earlier = if self.count() == 0 { Tokens::ZERO } else { self.longest_prefill };
+        self.longest_prefill = earlier.max(demand.prompt - demand.cached.unwrap_or_default());
+        *self.of_kind(demand) += 1;
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct WorkerTotals {
     pub placements: u64,
+    pub own: OwnRequests,
     pub accuracy: Accuracy,
     /// What its engine's gauges and its engine's description have said of its cache.
     pub reported_cache: CacheSize,
@@ -135,7 +161,8 @@ impl Accounting {
     /// For a worker that joins. Requests that are still draining from its last stay remain in its load.
     pub fn open(&mut self, worker: &Worker) {
         let slot = worker.slot();
-        *self.totals.grow_to(slot, WorkerTotals::default) = WorkerTotals::default();
+        let totals = self.totals.grow_to(slot, WorkerTotals::default);
+        *totals = WorkerTotals { own: totals.own, ..WorkerTotals::default() };
         self.index.reset(slot);
         self.reset_residency(slot);
         self.loads.change(slot).kv_capacity = Tokens::ZERO;
@@ -257,6 +284,7 @@ impl Accounting {
             booking.due = Some(due);
         }
         load.reserve(demand.prompt, prefill, now);
+        self.totals[demand.slot].own.add(&demand);
         (booking.is_loaded, booking.prefill_tokens) = (true, prefill);
     }
 
@@ -267,6 +295,7 @@ impl Accounting {
             let load = self.loads.change(booking.demand.slot);
             load.in_flight -= 1;
             load.active_tokens -= booking.demand.prompt;
+            *self.totals[booking.demand.slot].own.of_kind(&booking.demand) -= 1;
         }
     }
 

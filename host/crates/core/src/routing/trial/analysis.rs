@@ -33,7 +33,7 @@ pub struct Difference {
     pub estimate: f64,
     pub low: f64,
     pub high: f64,
-    /// Then 0.1 is a tenth more. Otherwise it is the plain difference.
+    /// Then 0.1 is a tenth more. Otherwise it is the plain difference of two shares.
     pub is_relative: bool,
 }
 
@@ -66,6 +66,27 @@ pub struct TrialReport {
     pub errors: Arms,
 }
 
+impl TrialReport {
+    /// As in "round_robin was 28% slower".
+    pub fn describe(&self, candidate: &str) -> String {
+        let percent = self.score_ms.difference.map_or(0.0, |difference| difference.estimate.abs() * 100.0);
+        let to_what = if self.measure == Measure::Ttft { " to the first token" } else { "" };
+        let loses_more = if loses_more(&self.errors) { ", counting the requests that it lost" } else { "" };
+        let reason = self.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+        match self.verdict {
+            TrialVerdict::Running => format!("{candidate} is on trial"),
+            TrialVerdict::Better => format!("{candidate} was {percent:.0}% faster{to_what}{reason}"),
+            TrialVerdict::Worse => format!("{candidate} was {percent:.0}% slower{to_what}{loses_more}"),
+            TrialVerdict::Inconclusive => format!("{candidate} was neither clearly better nor clearly worse{reason}"),
+            TrialVerdict::Aborted => format!("The trial of {candidate} was aborted{reason}"),
+        }
+    }
+}
+
+fn loses_more(errors: &Arms) -> bool {
+    errors.live.zip(errors.candidate).is_some_and(|(live, candidate)| candidate > live + MORE_LOST)
+}
+
 struct Samples<'a> {
     /// The live arm's block first.
     pairs: Vec<[&'a Block; 2]>,
@@ -83,7 +104,7 @@ impl Samples<'_> {
         let differences: Vec<_> = self.pairs.iter().filter_map(of_pair).collect();
         let difference = interval(&differences, CONFIDENCE).map(|values| {
             let [low, estimate, high] =
-                values.map(|value| if is_relative { value.exp_m1().min(f64::MAX) } else { value });
+                values.map(|value| if is_relative { value.exp_m1().min(f64::MAX) } else { value.clamp(-1.0, 1.0) });
             Difference { estimate, low, high, is_relative }
         });
         Arms { live: figure(&self.arms[0]), candidate: figure(&self.arms[1]), difference }
@@ -108,7 +129,6 @@ pub fn analyse(plan: &Plan, figures: &Figures, done: usize) -> TrialReport {
     let slowest = samples.arms.iter().filter_map(|arm| measured(arm).1).fold(0.0, f64::max);
     let score_ms = samples.compare(true, |it| Some((measured(it).0 + it.lost_ms + it.lost * slowest) / it.requests()));
     let errors = samples.compare(false, |it| Some(it.lost / it.requests()));
-    let loses_more = errors.live.zip(errors.candidate).is_some_and(|(live, candidate)| candidate > live + MORE_LOST);
     let (verdict, reason) = match score_ms.difference {
         _ if figures.aborted.is_some() => (TrialVerdict::Aborted, figures.aborted.as_deref()),
         _ if !figures.is_complete => (TrialVerdict::Running, None),
@@ -120,7 +140,7 @@ pub fn analyse(plan: &Plan, figures: &Figures, done: usize) -> TrialReport {
         Some(it) if it.high >= 0.0 || it.estimate > -LEAST_CHANGE => {
             (TrialVerdict::Inconclusive, Some("the difference is within the noise; more blocks would narrow that"))
         }
-        Some(_) if loses_more => (TrialVerdict::Inconclusive, Some("it is faster, but loses more requests")),
+        Some(_) if loses_more(&errors) => (TrialVerdict::Inconclusive, Some("it is faster, but loses more requests")),
         Some(_) => (TrialVerdict::Better, None),
     };
     let mut throughput = samples.compare(true, |it| Some(it.served / plan.measured().as_secs()));
