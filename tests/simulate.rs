@@ -1,6 +1,7 @@
 //! `pointsman simulate`, and the traces that the gateway records for it.
 
 mod answers;
+mod fitting;
 mod recording;
 
 use std::path::{Path, PathBuf};
@@ -90,9 +91,35 @@ fn a_trace_gives_the_figures_that_the_engine_model_implies() {
     assert_eq!(["hit_rate", "balance"].map(|key| number(&report["policies"][1], &format!("/{key}"))), [0.0, 4.0]);
     let table = simulate(folder.path(), flags).unwrap();
     let row = table.lines().find(|line| line.starts_with("round_robin")).unwrap();
-    let cells = row.split_whitespace().take(19).collect::<Vec<_>>().join(" ");
-    assert_eq!(cells, "round_robin 0.0% 2.058 s 2.058 s 2.058 s 2.058 s 10.2 ms 2.160 s 4.00 0 0 2.365 s");
+    let cells = row.split_once("2.365 s").unwrap().1.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(cells, "0.0% 2.058 s 2.058 s 2.058 s 2.058 s 10.2 ms 2.160 s 4.00 0 0");
     assert_eq!(number(&results(folder.path(), &format!("{flags} --cache-tokens 0")), "/policies/0/hit_rate"), 0.0);
+}
+
+#[test]
+fn the_limit_has_the_output_that_a_filter_leaves() {
+    let flags = r#"--requests 30 --policy least_wait --filter cel --filter-set set={"/max_tokens":"2"}"#;
+    let report = results(here(), flags);
+    let [capped, limit] = ["/policies/0", "/limit"].map(|row| number(&report, &format!("{row}/total_ms/mean")));
+    assert!(limit <= capped && capped < 1000.0, "{limit} {capped}");
+}
+
+#[test]
+fn a_folder_of_agent_sessions_plays_with_its_pauses_or_with_shorter_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let turn = |t: u32, pause: u32| json!({"t": t, "in": 128, "out": 1, "hash_ids": [1, 2], "think_time": pause});
+    let session = json!({"block_size": 64, "requests": [turn(0, 0), turn(3601, 3600)]});
+    for (name, text) in [("a.json", format!("{session}")), ("b.JSON", format!("{session:#}")), ("c.txt", "?".into())] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let played = |flags: &str| results(folder.path(), &format!("--trace . --policy random --agents 1 {flags}"));
+    let (whole, cut) = (played(""), played("--max-pause-secs 2"));
+    assert!(whole["traffic"]["caveats"].to_string().contains("60 minutes") && whole["traffic"]["requests"] == 4);
+    assert_eq!(
+        [&whole, &cut].map(|report| (number(report, "/policies/0/session_ms/max") / 1e3).round()),
+        [3600.0, 2.0]
+    );
+    assert!(simulate(folder.path(), "--trace . --json a.json").unwrap_err().contains("is an input"));
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod load;
 mod membership;
 mod mixed;
 mod replay;
+mod replicas;
 mod rig;
 mod slow_policy;
 mod streams;
@@ -48,6 +49,7 @@ enum Section {
     SlowPolicy,
     Trials,
     Replay,
+    Replicas,
     Agents,
 }
 
@@ -130,6 +132,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         }
         if wanted(Section::SlowPolicy) {
             slow_policy::run(&subjects[0], &workers, &args.slow_policy).await?;
+        }
+        if wanted(Section::Replicas) {
+            replicas::run(&subjects[0], &args.replay).await?;
         }
         for section in [Section::Replay, Section::Agents].into_iter().filter(|it| wanted(*it)) {
             let all: Vec<_> = subjects.iter().chain(with_envoy.iter().map(|both| &both[0])).cloned().collect();

@@ -25,8 +25,14 @@ fn the_table_is_sorted_and_says_who_is_best_or_that_it_cannot_tell() {
     let flags = "--workers 3 --requests 300 --workload agent --policy random --policy least_wait";
     let table = simulate(here(), flags).unwrap();
     assert!(
-        table.find("\nleast_wait") < table.find("\nrandom") && table.contains("Best: least_wait. The next, random,"),
+        table.find("\nleast_wait") < table.find("\nrandom") && table.starts_with("Best: least_wait. The next, random,"),
         "{table}"
+    );
+    assert!(table.lines().next().unwrap().contains("in score, which is the mean total time"), "{table}");
+    let page = simulate(here(), &format!("{flags} --slo ttft_p99=1m --html -")).unwrap();
+    assert!(
+        page.find("The SLO is ttft_p99 of at most 60 s. It is met by least_wait, random.").unwrap()
+            < page.find("<table").unwrap()
     );
     let level = results(here(), "--workers 2 --requests 100 --policy least_load --policy least_load --slo ttft=1m");
     assert!(level["ranking"]["verdict"].as_str().unwrap().contains("within the noise"));
@@ -74,6 +80,28 @@ fn sizing_gives_the_fewest_workers_or_says_that_none_would_do() {
             && !page.contains("NaN")
     );
     assert!(simulate(here(), "--slo ttft_p95=1").unwrap_err().contains("with ms, s or m"));
+}
+
+#[test]
+fn sizing_finds_a_small_fleet_when_larger_ones_do_worse() {
+    let flags = "--requests 600 --find-workers --slo ttft_p95=1s --policy round_robin";
+    let sizing = results(here(), flags)["sizing"][0].take();
+    assert!(
+        sizing["verdict"].as_str().unwrap().contains("2 workers meet the SLO, and 1 does not. More are not"),
+        "{sizing}"
+    );
+    let none =
+        simulate(here(), "--requests 200 --find-workers --slo ttft_p95=400ms --policy round_robin --max-workers 9");
+    assert!(none.as_ref().unwrap().lines().next().unwrap().contains("meets the SLO. The nearest is"), "{none:?}");
+}
+
+#[test]
+fn tuning_that_finds_no_gain_prints_nothing_to_paste() {
+    let flags = "tune --workers 2 --requests 60 --policy least_load --filter fair_share --vary max_in_flight=200..400 --trials 2";
+    let text = typed(here(), flags).unwrap();
+    assert!(text.starts_with("No clear gain") && !text.contains("max_in_flight"), "{text}");
+    let report: Value = serde_json::from_str(&typed(here(), &format!("{flags} --json")).unwrap()).unwrap();
+    assert_eq!([&report["is_better"], &report["flags"], &report["toml"]], [&json!(false), &Value::Null, &Value::Null]);
 }
 
 #[test]

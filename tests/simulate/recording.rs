@@ -60,6 +60,24 @@ async fn later_runs_append_under_a_new_salt_even_after_a_torn_line() {
     assert!(table.contains("3 requests") && table.contains("line 2: cut short"), "{table}");
 }
 
+#[tokio::test]
+async fn the_fleet_is_recorded_again_when_a_worker_leaves_service() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("t");
+    let (gateway, stubs) = fleet(2, &["--record-trace", path.to_str().unwrap()]).await;
+    for _ in 0..64 {
+        gateway.post(CHAT, &chat("before")).await;
+    }
+    recorded(&path, 64).await;
+    gateway.typed(&["workers", "drain", &stubs[1].url()]).await;
+    let is_out = |line: &Value| line["fleet"]["workers"][1]["out_of_service"] == true;
+    eventually("a line says so", async || {
+        gateway.post(CHAT, &chat("after")).await;
+        recorded(&path, 1).await.iter().any(is_out)
+    })
+    .await;
+}
+
 #[test]
 fn a_file_that_is_no_trace_is_not_recorded_to() {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -107,7 +125,7 @@ async fn replicas_with_one_secret_record_all_that_a_policy_sees_in_files_that_me
     }
     std::fs::write(at("both"), merged).unwrap();
     let report = results(folder.path(), "--trace both --policy least_wait");
-    assert!((0.35..=0.4).contains(&number(&report, "/limit/hit_rate")), "{report}");
+    assert!((0.35..=0.4).contains(&number(&report, "/policies/0/hit_rate")), "{report}");
     assert_eq!(["/setup/workers", "/measured/hit_rate"].map(|key| number(&report, key)), [1.0, 9.0 / 200.0]);
     pointsman(&["config", "check", "--record-headers", "x-api-key"]).await.fails_with("credentials");
 }
@@ -116,8 +134,8 @@ async fn replicas_with_one_secret_record_all_that_a_policy_sees_in_files_that_me
 fn a_recording_of_each_version_plays_with_its_meaning() {
     let folder = Path::new(REPOSITORY).join("tests/fixtures/traces");
     for (file, hit_rate) in [("v1", 0.4096), ("v2", 0.6896)] {
-        let traffic = results(&folder, &format!("--trace {file}.jsonl --policy random"));
+        let traffic = results(&folder, &format!("--trace {file}.jsonl --policy random --workers 1"));
         assert_eq!(number(&traffic, "/traffic/requests"), 4.0);
-        assert!((number(&traffic, "/limit/hit_rate") - hit_rate).abs() < 1e-3, "{traffic}");
+        assert!((number(&traffic, "/policies/0/hit_rate") - hit_rate).abs() < 1e-3, "{traffic}");
     }
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use pointsman_protocol::reply::Meter;
-use pointsman_sim::arrivals::Arrivals;
+use pointsman_sim::arrivals::{Agents, Arrivals};
 use pointsman_sim::figures::{self, Figures, Outcome, Served};
 use pointsman_sim::trace::{self, Hints, Row};
 use pointsman_sim::{EngineModel, Workload, client};
@@ -14,47 +14,99 @@ use tokio::time::{Instant, sleep_until};
 
 use super::engines::{self, FastClock};
 use super::load::Client;
-use super::subject::Subject;
+use super::subject::{Running, Subject};
 use super::table;
 use super::workers::{MODEL, Workers};
 
 #[derive(Args)]
 pub struct ReplayArgs {
-    /// The trace that the replay and agents sections play [default: a made-up workload]
+    /// The trace that the replay, replicas and agents sections play [default: a made-up workload]
     #[arg(long)]
     trace: Option<PathBuf>,
+    /// Only its first so many requests
+    #[arg(long)]
+    requests: Option<usize>,
     /// Their engines [default: 8, and for agents 4]
     #[arg(long)]
     workers: Option<usize>,
     /// How many agents there are
     #[arg(long, default_value_t = 64)]
     agents: usize,
+    /// Cut the agents' longer pauses to this
+    #[arg(long)]
+    max_pause_secs: Option<f64>,
     /// How many times faster than life they run [default: 10, and for agents 40]
     #[arg(long)]
     speed: Option<f64>,
 }
 
-pub async fn run(subjects: &[Subject], args: &ReplayArgs, is_for_agents: bool) -> anyhow::Result<()> {
-    let (count, speed, workload) = if is_for_agents { (4, 40.0, Workload::Coding) } else { (8, 10.0, Workload::Chat) };
-    let speed = args.speed.unwrap_or(speed);
-    let (count, hints) = (args.workers.unwrap_or(count), Hints { is_for_agents, ..Hints::default() });
-    let recorded = args.trace.as_deref().map(|path| trace::read(path, hints)).transpose()?;
-    let rows: &[Row] = recorded.map_or_else(|| workload.rows(500 * count, count, 1.0, 1), |trace| trace.rows).leak();
-    let model = EngineModel { cache_tokens: if is_for_agents { 512_000 } else { 1_024_000 }, ..EngineModel::default() };
-    let columns =
-        ["Router", "Hit rate", "First token, mean", "p99", "Longest", "Total, mean", "Requests a minute", "Failed"];
-    table(&format!("{} requests on {count} modelled engines; times in the model's seconds", rows.len()), &columns);
-    for subject in subjects.iter().filter_map(|subject| subject.for_routing(speed, is_for_agents.then_some(model))) {
-        let clock = FastClock { origin: Instant::now(), speed };
-        let workers = Workers::with(count, || engines::routes(model, rows, clock)).await?;
-        let router = subject.start(&workers, &[]).await?;
-        let arrivals =
-            if is_for_agents { Arrivals::by_agents(rows, args.agents, model) } else { Arrivals::as_recorded(rows) };
-        let clock = FastClock { origin: Instant::now(), ..clock };
-        let outcomes = play(&router.client, rows, arrivals, clock).await;
-        print(subject.name, rows, &outcomes, Some(clock.now_ms()));
+const COLUMNS: [&str; 8] =
+    ["Router", "Hit rate", "First token, mean", "p99", "Longest", "Total, mean", "Requests a minute", "Failed"];
+
+/// What is played, and on what.
+pub struct Scene {
+    rows: &'static [Row],
+    workers: usize,
+    model: EngineModel,
+    pub speed: f64,
+    agents: Option<Agents>,
+}
+
+impl Scene {
+    /// Starts its table.
+    pub fn new(args: &ReplayArgs, is_for_agents: bool) -> anyhow::Result<Self> {
+        let (workers, speed, workload) =
+            if is_for_agents { (4, 40.0, Workload::Coding) } else { (8, 10.0, Workload::Chat) };
+        let workers = args.workers.unwrap_or(workers);
+        let hints = Hints { is_for_agents, requests: args.requests, ..Hints::default() };
+        let recorded = args.trace.as_deref().map(|path| trace::read(path, hints)).transpose()?;
+        let made_up = || workload.rows(args.requests.unwrap_or(500 * workers), workers, 1.0, 1);
+        let rows: &[Row] = recorded.map_or_else(made_up, |trace| trace.rows).leak();
+        table(
+            &format!("{} requests on {workers} modelled engines; times in the model's seconds", rows.len()),
+            &COLUMNS,
+        );
+        let max_pause_ms = args.max_pause_secs.map(|seconds| seconds * 1e3);
+        Ok(Self {
+            rows,
+            workers,
+            model: EngineModel {
+                cache_tokens: if is_for_agents { 512_000 } else { 1_024_000 },
+                ..EngineModel::default()
+            },
+            speed: args.speed.unwrap_or(speed),
+            agents: is_for_agents.then_some(Agents { count: args.agents, max_pause_ms }),
+        })
     }
-    print("One unbounded cache, and no queue", rows, &figures::limit(model, rows), None);
+
+    /// Prints a row for so many of that router on new engines. Each request goes to one of them at random.
+    pub async fn play(&self, name: &str, subject: &Subject, replicas: usize, flags: &[&str]) -> anyhow::Result<()> {
+        let Self { rows, model, speed, .. } = *self;
+        let clock = FastClock { origin: Instant::now(), speed };
+        let workers = Workers::with(self.workers, || engines::routes(model, rows, clock)).await?;
+        let mut routers = Vec::new();
+        for _ in 0..replicas {
+            routers.push(subject.start(&workers, flags).await?);
+        }
+        let arrivals = match self.agents {
+            Some(agents) => Arrivals::by_agents(rows, agents, model),
+            None => Arrivals::as_recorded(rows),
+        };
+        let clock = FastClock { origin: Instant::now(), ..clock };
+        let outcomes = play(&routers, rows, arrivals, clock).await;
+        print(name, rows, &outcomes, Some(clock.now_ms()));
+        Ok(())
+    }
+}
+
+pub async fn run(subjects: &[Subject], args: &ReplayArgs, is_for_agents: bool) -> anyhow::Result<()> {
+    let scene = Scene::new(args, is_for_agents)?;
+    for subject in
+        subjects.iter().filter_map(|subject| subject.for_routing(scene.speed, is_for_agents.then_some(scene.model)))
+    {
+        scene.play(subject.name, &subject, 1, &[]).await?;
+    }
+    print("One unbounded cache, and no queue", scene.rows, &figures::limit(scene.model, scene.rows, &[]), None);
     Ok(())
 }
 
@@ -69,11 +121,13 @@ fn print(name: &str, rows: &[Row], outcomes: &[Outcome], duration_ms: Option<f64
     println!("| {name} | {hit_rate:.3} | {times} | {rate} | {} |", rows.len() - served);
 }
 
-async fn play(router: &Client, rows: &[Row], mut arrivals: Arrivals, clock: FastClock) -> Vec<Outcome> {
+async fn play(routers: &[Running], rows: &[Row], mut arrivals: Arrivals, clock: FastClock) -> Vec<Outcome> {
     let (mut outcomes, mut running) = (vec![Outcome::default(); rows.len()], FuturesUnordered::new());
+    let mut rng = fastrand::Rng::with_seed(1);
     while arrivals.next_ms().is_some() || !running.is_empty() {
         tokio::select! {
             () = sleep_until(clock.instant(arrivals.next_ms())) => {
+                let router = &routers[rng.usize(..routers.len())].client;
                 running.extend(arrivals.pop().map(|at| async move { (at, send(router, at, &rows[at], clock).await) }));
             }
             Some((at, outcome)) = running.next() => {

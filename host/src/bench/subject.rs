@@ -61,11 +61,11 @@ fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(str::to_owned).collect()
 }
 
-fn is_installed(program: &str) -> bool {
+pub fn is_installed(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
 }
 
-fn free_port() -> std::io::Result<u16> {
+pub fn free_port() -> std::io::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
@@ -238,7 +238,7 @@ fn envoy_config([port, picker_port]: [u16; 2], alone: Option<&Workers>) -> anyho
         + &format!("    - {{ name: all, load_assignment: {{ cluster_name: all, endpoints: {endpoints} }} }}\n"))
 }
 
-pub struct Process(std::process::Child);
+pub struct Process(pub std::process::Child);
 
 impl Process {
     /// User and system time of all its threads.

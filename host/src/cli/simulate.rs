@@ -11,6 +11,7 @@ use anyhow::Result;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use pointsman_core::fleet::MAX_WORKERS;
+use pointsman_sim::Setup;
 use pointsman_sim::compare::{GroupBy, Questions, compare};
 use pointsman_sim::figures::{self, Figures};
 use pointsman_sim::report::{self, Report};
@@ -64,9 +65,9 @@ pub fn run(args: SimulateArgs) -> Result<()> {
         find_workers(&setup, &rows, contender, (&questions.slo, args.max_workers as usize), &|| progress.inc(1))
     };
     let sizing: Vec<_> = contenders.par_iter().filter(|_| args.find_workers).map(size).collect::<Result<_>>()?;
-    let most_tried = sizing.iter().flat_map(|it| &it.curve).map(|it| it.workers).max();
-    if let Some(workers) = sizing.iter().filter_map(|it| it.workers).min().or(most_tried) {
-        (setup.workers, measured) = (workers, None);
+    if let Some(best) = sizing.iter().min_by_key(|sizing| (sizing.workers.is_none(), sizing.nearest)) {
+        setup = Setup { workers: best.nearest, ..setup.steady() };
+        measured = None;
     }
 
     let runs = args.runs.unwrap_or(if (2..=FEW_POLICIES).contains(&contenders.len()) { RUNS } else { 1 });
@@ -76,8 +77,14 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     let questions = Questions { group_by: args.group_by, runs, ..questions };
     let comparison = compare(&setup, &rows, &contenders, &questions, &|| progress.inc(1));
     progress.finish_and_clear();
-    let limit = Figures::of(rows.iter().zip(&figures::limit(setup.ideal_engine(), &rows)));
-    let report = Report { traffic, setup, limit, measured, comparison: comparison?, fit, sizing };
+    let comparison = comparison?;
+    let played: Vec<_> = comparison.policies.iter().map(|result| &*result.outcomes).collect();
+    let mut limit = Figures::of(rows.iter().zip(&figures::limit(setup.ideal_engine(), &rows, &played)));
+    // A measured rate is over the replies that report cached tokens, which need not be all of them.
+    if let Some((limit, measured)) = limit.as_mut().zip(measured.as_ref().or(fit.as_ref().map(|fit| &fit.measured))) {
+        limit.hit_rate = limit.hit_rate.max(measured.hit_rate);
+    }
+    let report = Report { traffic, setup, limit, measured, comparison, fit, sizing };
 
     if !wanted.iter().any(|path| outputs::is_stdout(path)) {
         outputs::write(Path::new("-"), |out| write!(out, "{report}"))?;

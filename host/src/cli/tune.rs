@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use pointsman_core::policy::{Deployment, Kind, Origin, Scope};
-use pointsman_protocol::text::printable;
+use pointsman_protocol::text::{counted, printable};
 use pointsman_sim::Routing;
 use pointsman_sim::compare::Questions;
 use pointsman_sim::tune::{Knob, Tuning, Vary, tune};
@@ -49,46 +49,46 @@ pub fn run(args: TuneArgs) -> Result<()> {
         (ProgressBar::new(trials as u64).with_style(style), Questions { runs: RUNS, ..questions });
     let tuning = tune(&setup, &rows, routing, &knobs, (&questions, trials), &|| progress.inc(1));
     progress.finish_and_clear();
-    let Tuning { values, tuned, split: [first, rest], validation } = tuning?;
+    let tuning = tuning?;
+    let is_better = tuning.is_better();
+    let Tuning { values, tuned, split: [first, rest], validation } = tuning;
 
     let settings: Map<_, _> = knobs.iter().map(|knob| knob.key().to_owned()).zip(values).collect();
-    let (flags, toml, ranking) = (flags(&tuned), toml(&tuned)?, &validation.ranking);
-    let is_better = ranking.is_clear && ranking.order[0].position == 1;
+    let (flags, toml) = (is_better.then(|| flags(&tuned)), is_better.then(|| toml(&tuned)).transpose()?);
     if !args.json.as_deref().is_some_and(outputs::is_stdout) {
-        let advice = if is_better {
-            "Use these flags:"
-        } else {
-            "That is no clear gain, so keep the settings that you have. The best found:"
+        let answer = match flags.as_ref().zip(toml.as_ref()) {
+            Some((flags, toml)) => {
+                let in_files = long_settings_advice(&tuned, &settings);
+                format!("Use these flags:\n\n    {flags}\n\n{in_files}Or in the config file:\n\n{toml}")
+            }
+            None => "No clear gain was found, so keep the settings that you have.\n".to_owned(),
         };
-        let warnings = validation
-            .policies
-            .iter()
-            .flat_map(|it| it.warnings())
-            .chain(traffic.caveats.iter().map(|it| format!("Note: {it}")));
-        let mut in_files = String::new();
-        if filters(&tuned)
-            .map(|(_, filter)| filter)
-            .chain([&*tuned.policy])
-            .any(|rule| !rule.settings.long().is_empty())
-        {
-            in_files =
-                format!("A name after @ stands for your own file. Put these values in it: {}\n\n", json!(settings));
-        }
+        let caveats = traffic.caveats.iter().map(|caveat| format!("Note: {caveat}"));
+        let warnings = validation.policies.iter().flat_map(|result| result.warnings()).chain(caveats);
         let text = format!(
-            "Tuned {label} on the first {first} requests of {}, in {trials} trials. On the other {rest}:\n\n{}\n{advice}\n\n    {flags}\n\n{in_files}\
-             Or in the config file:\n\n{toml}{}",
+            "{answer}\nTuned {label} on the first {first} requests of {}, in {}. On the other {rest}:\n{}\n\n{}{}",
             traffic.source,
+            counted(trials, "trial"),
+            validation.ranking.verdict,
             validation.table(None),
-            warnings.map(|it| format!("\n{it}\n")).collect::<String>()
+            warnings.map(|warning| format!("\n{warning}\n")).collect::<String>()
         );
         outputs::write(Path::new("-"), |out| text.lines().try_for_each(|line| writeln!(out, "{}", printable(line))))?;
     }
-    let validation = json!({"requests": rest, "baseline": validation.policies[0], "tuned": validation.policies[1], "ranking": ranking});
+    let validation = json!({"requests": rest, "baseline": validation.policies[0], "tuned": validation.policies[1], "ranking": validation.ranking});
     let report = json!({
         "policy": label, "settings": settings, "is_better": is_better, "flags": flags, "toml": toml, "trials": trials,
-        "objective": questions.objective, "traffic": traffic, "setup": setup, "validation": validation,
+        "objective": questions.objective, "traffic": traffic, "setup": setup.steady(), "validation": validation,
     });
     args.json.iter().try_for_each(|path| outputs::write(path, |out| writeln!(out, "{report:#}")))
+}
+
+fn long_settings_advice(tuned: &Routing, settings: &Map<String, Value>) -> String {
+    let mut rules = filters(tuned).map(|(_, filter)| filter).chain([&*tuned.policy]);
+    match rules.any(|rule| !rule.settings.long().is_empty()) {
+        true => format!("A name after @ stands for your own file. Put these values in it: {}\n\n", json!(settings)),
+        false => String::new(),
+    }
 }
 
 fn source(deployment: &Deployment) -> String {

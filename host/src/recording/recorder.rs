@@ -7,6 +7,7 @@ use anyhow::Context;
 use http::HeaderName;
 use pointsman_core::cluster::WorkerReport;
 use pointsman_core::decisions::ModelRow;
+use pointsman_core::fleet::Worker;
 use pointsman_core::policy::Scope;
 use pointsman_core::request::Request;
 use pointsman_core::router::Router;
@@ -30,6 +31,8 @@ const ASSUMED_OUTPUT_TOKENS: f64 = 256.0;
 const MAX_HEADER_BYTES: usize = 1024;
 /// The fleet is written with lines 1, 2, 4, 8 and so on of each file, and at least this often.
 const FLEET_INTERVAL: Millis = Millis(60_000.0);
+/// It is also written when other workers are in service, which is looked at this often.
+const FLEET_LOOK_INTERVAL: Millis = Millis(1000.0);
 
 pub struct RecordSettings {
     pub headers: Vec<HeaderName>,
@@ -71,15 +74,11 @@ impl Recorder {
         tasks: &Tasks,
     ) -> anyhow::Result<Self> {
         let lost = metrics.counter("pointsman_trace_dropped_total", "Requests that the recorded trace lacks")?;
-        let (its_router, mut lines, mut fleet_due) = (router.clone(), 0_u64, Time::START);
+        let (its_router, mut lines, mut last_fleet) = (router.clone(), 0_u64, LastFleet::default());
         let write = move |mut recording: Box<Recording>, begins_file: bool, out: &mut Vec<u8>| {
             recording.hash(&secret);
             lines = if begins_file { 1 } else { lines + 1 };
-            let now = its_router.cluster().now();
-            if lines.is_power_of_two() || now >= fleet_due {
-                recording.line.fleet = Some(fleet(&its_router));
-                fleet_due = now + FLEET_INTERVAL;
-            }
+            recording.line.fleet = last_fleet.renew(&its_router, lines.is_power_of_two());
             serde_json::to_writer(out, &recording.line)
         };
         let writer = Writer::start(path, FORMAT, lost, tasks, write);
@@ -160,6 +159,38 @@ fn salted(secret: &[u8; 32], hash: u64) -> u64 {
     digest[..6].iter().fold(0, |id, &byte| id << 8 | u64::from(byte))
 }
 
+#[derive(Default)]
+struct LastFleet {
+    written: Time,
+    looked: Time,
+    /// The workers' ids.
+    in_service: Vec<u64>,
+}
+
+impl LastFleet {
+    /// The fleet, if it is to be written now.
+    fn renew(&mut self, router: &Router, is_due: bool) -> Option<Fleet> {
+        let now = router.cluster().now();
+        let is_due = is_due || now - self.written >= FLEET_INTERVAL;
+        if !is_due && now - self.looked < FLEET_LOOK_INTERVAL {
+            return None;
+        }
+        self.looked = now;
+        let workers = &router.cluster().fleet().snapshot().workers;
+        let in_service: Vec<_> =
+            workers.iter().filter(|worker| is_in_service(worker)).map(|worker| worker.id).collect();
+        if !is_due && in_service == self.in_service {
+            return None;
+        }
+        (self.written, self.in_service) = (now, in_service);
+        Some(fleet(router))
+    }
+}
+
+fn is_in_service(worker: &Worker) -> bool {
+    worker.engine.is_up() && !worker.is_withheld()
+}
+
 fn fleet(router: &Router) -> Fleet {
     let describe = |WorkerReport { worker, load, prefill_rate, cache_capacity, .. }: &WorkerReport| recorded::Worker {
         url: worker.name.to_string(),
@@ -170,6 +201,7 @@ fn fleet(router: &Router) -> Fleet {
         prefill_rate: (!prefill_rate.is_default).then_some(prefill_rate.value),
         cache_tokens: (!cache_capacity.is_default).then_some(cache_capacity.value as u64),
         kv_capacity: Some(load.kv_capacity.0).filter(|tokens| *tokens > 0),
+        out_of_service: !is_in_service(worker),
     };
     let workers = router.cluster().report().workers.iter().map(describe).collect();
     Fleet { policy: router.table().status(&Scope::Default).1.name.to_string(), workers }

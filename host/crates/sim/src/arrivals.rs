@@ -8,6 +8,14 @@ use crate::trace::{Row, chain};
 /// Agents begin this far apart, since real ones never start at the same instant.
 const STAGGER_MS: f64 = 1000.0;
 
+/// Clients that wait for each reply.
+#[derive(Clone, Copy)]
+pub struct Agents {
+    pub count: usize,
+    /// A longer pause is cut to this.
+    pub max_pause_ms: Option<f64>,
+}
+
 /// Rows that are sent together, after a pause.
 struct Turn {
     pause_ms: f64,
@@ -56,7 +64,7 @@ impl Arrivals {
 
     /// Each agent plays one session after another. A row without a session is one by itself. Where a row does not give its
     /// pause, that is the time since the one before, less what an idle engine would have taken for that.
-    pub fn by_agents(rows: &[Row], agents: usize, engine: EngineModel) -> Self {
+    pub fn by_agents(rows: &[Row], agents: Agents, engine: EngineModel) -> Self {
         let (mut arrivals, mut numbers) = (Self::default(), HashMap::new());
         for (at, row) in rows.iter().enumerate() {
             let next = arrivals.sessions.len();
@@ -65,16 +73,22 @@ impl Arrivals {
             arrivals.session_of.push(number);
             let turns = &mut arrivals.sessions[number].turns;
             let last = turns.back().map(|turn| &rows[turn.rows[0]]);
-            let since = |last: &Row| (row.at_ms - last.at_ms - engine.alone_ms(last, last.input_tokens - 1).1).max(0.0);
+            let since = |last: &Row| {
+                let (_, reply_ms) = engine.alone_ms(last.input_tokens, last.input_tokens - 1, last.output_tokens);
+                (row.at_ms - last.at_ms - reply_ms).max(0.0)
+            };
             match turns.back_mut().filter(|_| last.is_some_and(|it| it.at_ms == row.at_ms && it.blocks == row.blocks)) {
                 Some(turn) => turn.rows.push(at),
                 None => {
                     let pause_ms = last.map_or(0.0, |last| row.pause_ms.unwrap_or_else(|| since(last)));
-                    turns.push_back(Turn { pause_ms, rows: vec![at] });
+                    turns.push_back(Turn {
+                        pause_ms: pause_ms.min(agents.max_pause_ms.unwrap_or(f64::MAX)),
+                        rows: vec![at],
+                    });
                 }
             }
         }
-        (0..agents.min(arrivals.sessions.len())).for_each(|agent| arrivals.begin(agent as f64 * STAGGER_MS));
+        (0..agents.count.min(arrivals.sessions.len())).for_each(|agent| arrivals.begin(agent as f64 * STAGGER_MS));
         arrivals
     }
 

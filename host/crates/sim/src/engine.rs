@@ -57,10 +57,10 @@ impl EngineModel {
     }
 
     /// The times to the first and the last token of a request that has an engine to itself.
-    pub fn alone_ms(&self, row: &Row, cached_tokens: u32) -> (f64, f64) {
-        let uncached = row.input_tokens - cached_tokens;
+    pub fn alone_ms(&self, input_tokens: u32, cached_tokens: u32, output_tokens: u32) -> (f64, f64) {
+        let uncached = input_tokens - cached_tokens;
         let first_ms = self.step_ms(0, 0, uncached) + f64::from((uncached - 1) / self.chunk_tokens) * self.step_ms;
-        (first_ms, first_ms + f64::from(row.output_tokens - 1) * self.step_ms(1, row.input_tokens.into(), 0))
+        (first_ms, first_ms + f64::from(output_tokens - 1) * self.step_ms(1, input_tokens.into(), 0))
     }
 }
 
@@ -127,6 +127,11 @@ impl<'a> Engine<'a> {
     /// From 0 to 1.
     pub fn kv_usage(&self) -> f64 {
         self.memory.usage()
+    }
+
+    /// As after a restart. The requests that it has run on.
+    pub fn forget_cache(&mut self) {
+        self.memory.forget_cached();
     }
 
     /// When [`Engine::advance`] is next due.

@@ -78,22 +78,24 @@ impl Figures {
     }
 }
 
-/// What no policy can beat: one unbounded cache, and an idle engine for every request.
-pub fn limit(engine: EngineModel, rows: &[Row]) -> Vec<Outcome> {
+/// What no policy can beat: one unbounded cache, and an idle engine for every request. A reply is as short as a rule has
+/// cut it in any of the `runs`.
+///
+/// A real engine can have more cached than a trace shows: what came before the recording, its chat template, and its own
+/// replies. So a recorded request has at least the cached tokens that it really had.
+pub fn limit(engine: EngineModel, rows: &[Row], runs: &[&[Outcome]]) -> Vec<Outcome> {
     let mut cache = KvMemory::new(u64::MAX);
-    let serve = |row: &Row| {
-        let cached = engine.cached_tokens(row, cache.pass(row));
-        let (first_ms, total_ms) = engine.alone_ms(row, cached);
-        let served = Served {
-            worker: 0,
-            cached_tokens: Some(cached),
-            output_tokens: row.output_tokens,
-            ttft_ms: Some(first_ms),
-            total_ms,
-        };
+    let serve = |(at, row): (usize, &Row)| {
+        let measured = row.details().measured.as_ref().and_then(|measured| measured.cached_tokens).unwrap_or(0);
+        let cached = engine.cached_tokens(row, cache.pass(row)).max(measured.min(row.input_tokens));
+        let outputs = runs.iter().filter_map(|run| run[at].served).map(|served| served.output_tokens);
+        let output_tokens = outputs.fold(row.output_tokens, u32::min);
+        let (first_ms, total_ms) = engine.alone_ms(row.input_tokens, cached.min(row.input_tokens - 1), output_tokens);
+        let served =
+            Served { worker: 0, cached_tokens: Some(cached), output_tokens, ttft_ms: Some(first_ms), total_ms };
         Outcome { arrived_ms: row.at_ms, served: Some(served) }
     };
-    rows.iter().map(serve).collect()
+    rows.iter().enumerate().map(serve).collect()
 }
 
 /// What a recording says became of its requests.
@@ -102,7 +104,7 @@ pub fn measured(rows: &[Row]) -> Vec<Outcome> {
         let measured = row.details().measured.as_ref();
         let served = measured.map(|it| Served {
             worker: 0,
-            cached_tokens: it.cached_tokens,
+            cached_tokens: it.cached_tokens.map(|tokens| tokens.min(row.input_tokens)),
             output_tokens: row.output_tokens,
             ttft_ms: it.ttft_ms,
             total_ms: it.total_ms,

@@ -4,6 +4,7 @@
 //!
 //! This crate is internal to Pointsman and has no stable API.
 
+mod absences;
 pub mod arrivals;
 pub mod check;
 pub mod client;

@@ -81,6 +81,11 @@ impl KvMemory {
         self.pin(row).inspect(|_| self.release(row)).unwrap_or(0)
     }
 
+    pub fn forget_cached(&mut self) {
+        self.cached.clear();
+        self.in_cache = 0;
+    }
+
     fn evict(&mut self) {
         while self.in_use + self.in_cache > self.capacity
             && let Some((_, size)) = self.cached.pop_lru()

@@ -6,6 +6,7 @@
 use serde::Serialize;
 
 use crate::figures::{Outcome, rank};
+use crate::report::seconds;
 use crate::slo::{self, Limit};
 
 const STRETCHES: usize = 20;
@@ -26,6 +27,22 @@ pub enum Objective {
     Ttft,
     /// The share of the requests that are within --slo
     Goodput,
+}
+
+impl Objective {
+    /// What "worse" is measured in.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Score => "score, which is the mean total time plus a tenth of the p99 time to first token",
+            Self::Total => "mean total time",
+            Self::Ttft => "mean time to first token",
+            Self::Goodput => "goodput, which is the share of requests within the SLO's times",
+        }
+    }
+
+    fn show(self, cost: f64) -> String {
+        if self == Self::Goodput { format!("{:.1}%", 100.0 / cost) } else { seconds(cost) }
+    }
 }
 
 pub struct Judge<'a> {
@@ -126,16 +143,20 @@ impl<'a> Judge<'a> {
             _ if entrants.len() == 1 => String::new(),
             _ if entrants[best].has_faulted => "No policy is best: all of them faulted.".to_owned(),
             (_, None) => format!("Best: {}, the only one that did not fault.", order[0].policy),
-            ([], Some(Standing { policy, behind, interval: [low, high], .. })) => format!(
-                "Best: {}. The next, {policy}, is {:.1}% worse (95% interval: {:.1}% to {:.1}%).",
+            ([], Some(Standing { policy, cost, behind, interval: [low, high], .. })) => format!(
+                "Best: {}. The next, {policy}, is {:.1}% worse (95% interval: {:.1}% to {:.1}%) in {}: {} against {}.",
                 order[0].policy,
                 behind * 100.0,
                 low * 100.0,
-                high * 100.0
+                high * 100.0,
+                self.objective.meaning(),
+                self.objective.show(*cost),
+                self.objective.show(order[0].cost)
             ),
             _ => {
                 let names: Vec<_> = level.iter().map(|it| &*it.policy).collect();
-                format!("{} is first, but its lead over {} is within the noise.", order[0].policy, names.join(", "))
+                let (first, meaning) = (&order[0].policy, self.objective.meaning());
+                format!("{first} is first in {meaning}, but its lead over {} is within the noise.", names.join(", "))
             }
         };
         Ranking { is_clear: level.is_empty() && sound.is_some(), order, verdict }

@@ -1,5 +1,6 @@
 //! The results of a simulation: as JSON, as text, as a page, and request by request as CSV.
 
+mod answers;
 mod html;
 mod plot;
 mod requests;

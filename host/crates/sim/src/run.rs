@@ -15,7 +15,8 @@ use pointsman_core::routing::trial::{Fate, Observation};
 use pointsman_core::types::{Time, Tokens};
 use pointsman_protocol::reply::Usage;
 
-use crate::arrivals::Arrivals;
+use crate::absences::Absences;
+use crate::arrivals::{Agents, Arrivals};
 use crate::client;
 use crate::driver::Driver;
 use crate::engine::{Engine, Event};
@@ -100,7 +101,7 @@ pub fn play(
         engines: (0..setup.workers).map(|at| Engine::new(setup.worker(at).engine, rows)).collect(),
         engines_due: BTreeSet::new(),
         arrivals: match setup.agents {
-            Some(agents) => Arrivals::by_agents(rows, agents, setup.engine),
+            Some(count) => Arrivals::by_agents(rows, Agents { count, max_pause_ms: setup.max_pause_ms }, setup.engine),
             None => Arrivals::as_recorded(rows),
         },
         unplaced: HashMap::new(),
@@ -112,15 +113,18 @@ pub fn play(
     if number > 0 {
         world.arrivals.jitter(setup.seed.wrapping_add(number));
     }
+    let mut absences = Absences::new(setup, world.driver.cluster());
     let (mut router_due_ms, mut report_ms) = (None, None);
     while world.arrivals.next_ms().is_some() || world.is_busy() {
         let engine_due_ms = world.engines_due.first().map(|&(bits, _)| f64::from_bits(bits));
         let arrival_ms = world.arrivals.next_ms();
-        let times = [engine_due_ms, arrival_ms, router_due_ms, report_ms];
+        let times = [absences.next_ms(), engine_due_ms, arrival_ms, router_due_ms, report_ms];
         let Some(now_ms) = times.into_iter().flatten().min_by(f64::total_cmp) else { break };
         world.driver.cluster().clock().advance_to(Time::from_ms(now_ms));
         world.driver.router.advance_trial();
-        if engine_due_ms == Some(now_ms) {
+        if absences.next_ms() == Some(now_ms) {
+            absences.apply_next(world.driver.cluster(), &mut world.engines);
+        } else if engine_due_ms == Some(now_ms) {
             if !world.advance_engine(now_ms) {
                 continue;
             }

@@ -1,6 +1,7 @@
 //! What a trace is played on: the fleet, and all that decides where requests go.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use pointsman_core::cluster::settings::Settings;
@@ -12,7 +13,10 @@ use serde::Serialize;
 
 use crate::driver::Driver;
 use crate::engine::EngineModel;
-use crate::trace::Row;
+use crate::trace::{Row, Seat};
+
+/// Enough to find how many workers are usually in service.
+const SAMPLED_ROWS: usize = 1000;
 
 #[derive(Clone, Serialize)]
 pub struct Worker {
@@ -23,6 +27,9 @@ pub struct Worker {
     pub models: Vec<String>,
     pub engine: EngineModel,
     pub reports_capacity: bool,
+    /// When it is out of service, in order. It comes back with an empty cache.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absences: Vec<Range<f64>>,
 }
 
 #[derive(Clone, Serialize)]
@@ -37,6 +44,12 @@ pub struct Setup {
     pub fleet: Vec<Worker>,
     /// Clients that wait for each reply, if the rows are not sent at their own times.
     pub agents: Option<usize>,
+    /// A longer pause of theirs is cut to this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_pause_ms: Option<f64>,
+    /// If workers come and go: how many are in service for most of the requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usual_workers: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -55,17 +68,56 @@ pub struct Routing {
 
 impl Worker {
     pub fn plain(engine: EngineModel) -> Self {
-        Self { url: None, weight: 1.0, labels: BTreeMap::new(), models: Vec::new(), engine, reports_capacity: true }
+        Self {
+            url: None,
+            weight: 1.0,
+            labels: BTreeMap::new(),
+            models: Vec::new(),
+            engine,
+            reports_capacity: true,
+            absences: Vec::new(),
+        }
     }
 }
 
 impl Setup {
     pub fn new(workers: usize, fleet: Vec<Worker>) -> Self {
-        Self { workers, streamed: true, seed: 1, engine: fleet[0].engine, fleet, agents: None }
+        Self {
+            workers,
+            streamed: true,
+            seed: 1,
+            engine: fleet[0].engine,
+            fleet,
+            agents: None,
+            max_pause_ms: None,
+            usual_workers: None,
+        }
     }
 
     pub fn alike(workers: usize, engine: EngineModel) -> Self {
         Self::new(workers, vec![Worker::plain(engine)])
+    }
+
+    /// Has its workers, which are those of the seats, come and go as they did. The rows will be played `load` times as fast.
+    pub fn follow(&mut self, seats: &[Seat], rows: &[Row], load: f64) {
+        if seats.iter().all(|seat| seat.absences.is_empty()) {
+            return;
+        }
+        for (worker, seat) in self.fleet.iter_mut().zip(seats) {
+            worker.absences = seat.absences.iter().map(|absence| absence.start / load..absence.end / load).collect();
+        }
+        let in_service = |row: &Row| {
+            seats.iter().filter(|seat| !seat.absences.iter().any(|absence| absence.contains(&row.at_ms))).count()
+        };
+        let mut counts: Vec<_> = rows.iter().step_by(rows.len().div_ceil(SAMPLED_ROWS)).map(in_service).collect();
+        counts.sort_unstable();
+        self.usual_workers = Some(counts[counts.len() / 2].max(1));
+    }
+
+    /// With the usual number of workers, of which none comes or goes.
+    pub fn steady(&self) -> Self {
+        let fleet = self.fleet.iter().map(|worker| Worker { absences: Vec::new(), ..worker.clone() }).collect();
+        Self { workers: self.usual_workers.unwrap_or(self.workers), usual_workers: None, fleet, ..self.clone() }
     }
 
     pub fn worker(&self, number: usize) -> &Worker {

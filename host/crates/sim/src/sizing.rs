@@ -1,18 +1,33 @@
 //! Finds the fewest workers with which a policy meets the limits on some traffic.
+//!
+//! More workers are not always better: a policy that spreads a session over them loses its cached prompts. So the search
+//! climbs from the smallest fleet that could keep up, and takes nothing for granted about the sizes that it has not tried.
 
+use std::collections::BTreeMap;
+
+use pointsman_protocol::text::{counted, grouped};
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::figures::{Outcome, limit};
+use crate::report::seconds;
 use crate::run::run;
 use crate::setup::{Routing, Setup};
 use crate::slo::Limit;
 use crate::trace::Row;
 
+/// Each size of the climb is this much larger than the last, and at least one worker.
+const CLIMB: f64 = 1.25;
+/// So many sizes are tried side by side. It is fixed, so that the result does not depend on the cores.
+const BATCH: usize = 4;
+
 #[derive(Serialize)]
 pub struct Sizing {
     pub policy: String,
-    /// None if no number does.
+    /// None if no size that was tried does.
     pub workers: Option<usize>,
+    /// The size that meets the limits, or else comes nearest.
+    pub nearest: usize,
     pub verdict: String,
     /// The sizes that were tried, smallest first.
     pub curve: Vec<Point>,
@@ -26,47 +41,151 @@ pub struct Point {
     pub figures_ms: Vec<f64>,
 }
 
-/// Doubles or halves the setup's workers until the answer is between two sizes, and then bisects.
+struct Search<'a> {
+    setup: Setup,
+    rows: &'a [Row],
+    routing: &'a Routing,
+    slo: &'a [Limit],
+    progress: &'a (dyn Fn() + Sync),
+    /// By the number of workers.
+    tried: BTreeMap<usize, Point>,
+}
+
+impl Search<'_> {
+    fn outcomes(&self, workers: usize) -> anyhow::Result<Vec<Outcome>> {
+        Ok(run(&Setup { workers, ..self.setup.clone() }, self.rows, self.routing, 0, self.progress)?.outcomes)
+    }
+
+    fn point(&self, workers: usize, outcomes: &[Outcome]) -> Point {
+        let figures_ms: Vec<_> = self.slo.iter().map(|limit| limit.figure(outcomes.iter())).collect();
+        let meets_slo = self.slo.iter().zip(&figures_ms).all(|(limit, figure)| *figure <= limit.ms);
+        Point { workers, meets_slo, figures_ms }
+    }
+
+    fn try_sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> anyhow::Result<()> {
+        let mut sizes: Vec<_> = sizes.into_iter().filter(|size| !self.tried.contains_key(size)).collect();
+        sizes.dedup();
+        let points = sizes.par_iter().map(|&size| Ok((size, self.point(size, &self.outcomes(size)?))));
+        let points: Vec<_> = points.collect::<anyhow::Result<_>>()?;
+        self.tried.extend(points);
+        Ok(())
+    }
+
+    fn fewest(&self) -> Option<usize> {
+        self.tried.values().find(|point| point.meets_slo).map(|point| point.workers)
+    }
+
+    /// The limit that the point is furthest from, and its figure as a multiple of that.
+    fn worst(&self, point: &Point) -> (usize, f64) {
+        let ratios = self.slo.iter().zip(&point.figures_ms).map(|(limit, figure)| figure / limit.ms).enumerate();
+        ratios.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
+    }
+
+    fn nearest(&self) -> usize {
+        let least_off = || self.tried.values().min_by(|a, b| self.worst(a).1.total_cmp(&self.worst(b).1));
+        self.fewest().or_else(|| least_off().map(|point| point.workers)).unwrap_or(1)
+    }
+
+    /// Tries the sizes beside the nearest one, until its neighbours are known. Above one that is enough, none can be the answer.
+    fn close_in(&mut self, least: usize) -> anyhow::Result<()> {
+        loop {
+            let nearest = self.nearest();
+            let below = self.tried.range(..nearest).next_back().map_or(least.min(nearest) - 1, |(size, _)| *size);
+            let above = self.tried.range(nearest + 1..).next().filter(|_| self.fewest().is_none());
+            let gaps = [(below, nearest)].into_iter().chain(above.map(|(size, _)| (nearest, *size)));
+            let between = |(low, high): (usize, usize)| (low + 1..high).rev().step_by((high - low).div_ceil(BATCH + 1));
+            let sizes: Vec<_> = gaps.flat_map(between).collect();
+            if sizes.is_empty() {
+                return Ok(());
+            }
+            self.try_sizes(sizes)?;
+        }
+    }
+
+    /// `ideal` is what no fleet can beat.
+    fn verdict(&self, ideal: &Point, most: usize) -> String {
+        let figure = |point: &Point| {
+            let (at, _) = self.worst(point);
+            let time = Some(point.figures_ms[at]).filter(|ms| ms.is_finite()).map(seconds);
+            time.map_or("too many requests are refused".to_owned(), |time| format!("{} is {time}", self.slo[at].name))
+        };
+        let (nearest, workers) = (self.nearest(), counted(self.nearest(), "worker"));
+        if self.fewest().is_some() {
+            let mut verdict = match nearest {
+                1 => "1 worker meets the SLO.".to_owned(),
+                2 => "2 workers meet the SLO, and 1 does not.".to_owned(),
+                _ => format!("{workers} meet the SLO, and {} do not.", grouped(nearest as u64 - 1)),
+            };
+            if let Some(larger) = self.tried.range(nearest..).map(|(_, point)| point).find(|point| !point.meets_slo) {
+                verdict += &format!(
+                    " More are not always better: with {}, {}.",
+                    grouped(larger.workers as u64),
+                    figure(larger)
+                );
+            }
+            verdict
+        } else if ideal.meets_slo {
+            format!(
+                "none of the {} that were tried, up to --max-workers {most}, meets the SLO. The nearest is {workers}, where {}.",
+                counted(self.tried.len(), "size"),
+                figure(&self.tried[&nearest])
+            )
+        } else {
+            let why = "even with an idle engine for every request and one unbounded cache";
+            format!("no number of workers meets the SLO: {why}, {}.", figure(ideal))
+        }
+    }
+}
+
+/// With fewer workers than this, the prompts alone could not be computed in time. Agents wait, and so set no such bound.
+fn least_workers(setup: &Setup, rows: &[Row], ideal: &[Outcome], slo: &[Limit]) -> usize {
+    if setup.agents.is_some() || rows.iter().any(|row| row.follows_reply) {
+        return 1;
+    }
+    let uncached = |(row, outcome): (&Row, &Outcome)| {
+        row.input_tokens - outcome.served.and_then(|served| served.cached_tokens).unwrap_or(0)
+    };
+    let mut prompts: Vec<_> = rows.iter().zip(ideal).map(uncached).collect();
+    prompts.sort_unstable();
+    let (span_ms, rate) = (rows.last().map_or(0.0, |row| row.at_ms), setup.ideal_engine().prefill_rate);
+    let needed = |(share, within_ms): (f64, f64)| {
+        let tokens: f64 = prompts.iter().take((prompts.len() as f64 * share) as usize).copied().map(f64::from).sum();
+        (tokens / rate * 1e3 / (span_ms + within_ms)) as usize
+    };
+    slo.iter().filter_map(Limit::first_tokens_within).map(needed).fold(1, usize::max)
+}
+
 pub fn find_workers(
     setup: &Setup,
     rows: &[Row],
     (label, routing): &(String, Routing),
     (slo, most): (&[Limit], usize),
-    progress: &dyn Fn(),
+    progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Sizing> {
-    let figures = |outcomes: &[Outcome]| slo.iter().map(|it| it.figure(outcomes.iter())).collect::<Vec<_>>();
-    let unreachable = slo.iter().zip(figures(&limit(setup.ideal_engine(), rows))).find(|(it, least)| *least > it.ms);
-    let (mut curve, mut too_few, mut enough) = (Vec::new(), 0, None);
-    let mut workers = setup.workers.min(most);
-    loop {
-        let figures_ms = figures(&run(&Setup { workers, ..setup.clone() }, rows, routing, 0, progress)?.outcomes);
-        let meets_slo = slo.iter().zip(&figures_ms).all(|(it, figure)| *figure <= it.ms);
-        curve.push(Point { workers, meets_slo, figures_ms });
-        if meets_slo {
-            enough = Some(workers)
-        } else {
-            too_few = workers
+    let mut search = Search { setup: setup.steady(), rows, routing, slo, progress, tried: BTreeMap::new() };
+    let usual = search.setup.workers.min(most);
+    let outcomes = search.outcomes(usual)?;
+    search.tried.insert(usual, search.point(usual, &outcomes));
+    let ideal_outcomes = limit(setup.ideal_engine(), rows, &[&outcomes]);
+    let ideal = search.point(0, &ideal_outcomes);
+    let larger = |size: usize| [2, 4].map(|times| (size * times).min(most));
+
+    if ideal.meets_slo || search.fewest().is_some() {
+        let least = least_workers(setup, rows, &ideal_outcomes, slo).min(most);
+        let next = |&size: &usize| (size < most).then(|| ((size as f64 * CLIMB) as usize).clamp(size + 1, most));
+        for batch in Vec::from_iter(std::iter::successors(Some(least), next)).chunks(BATCH) {
+            let enough = search.fewest().unwrap_or(usize::MAX);
+            search.try_sizes(batch.iter().copied().filter(|size| *size < enough))?;
         }
+        search.close_in(least)?;
+        if let Some(fewest) = search.fewest() {
+            search.try_sizes([fewest - 1].into_iter().filter(|size| *size > 0).chain(larger(fewest)))?;
+        }
+    } else {
         // Without hope, a few more sizes still show where the curve levels off.
-        let is_hopeless = unreachable.is_some() && curve.len() > 3;
-        workers = enough.map_or((workers * 2).min(most), |enough| too_few.midpoint(enough));
-        if workers == too_few || (is_hopeless && enough.is_none()) {
-            break;
-        }
+        search.try_sizes(larger(usual))?;
     }
-    curve.sort_by_key(|point| point.workers);
-    let verdict = match (enough, unreachable) {
-        (Some(1), _) => format!("With {label}, 1 worker meets the SLO."),
-        (Some(workers), _) => format!("With {label}, {workers} workers meet the SLO, and {too_few} do not."),
-        (None, Some((it, least))) => format!(
-            "With {label}, no number of workers meets the SLO: even with an idle engine for every request and one unbounded \
-             cache, {} is {:.3} s.",
-            it.name,
-            least / 1e3
-        ),
-        (None, None) => {
-            format!("With {label}, no number of workers that was tried, up to --max-workers {most}, meets the SLO.")
-        }
-    };
-    Ok(Sizing { policy: label.clone(), workers: enough, verdict, curve })
+    let verdict = format!("With {label}, {}", search.verdict(&ideal, most));
+    let (workers, nearest) = (search.fewest(), search.nearest());
+    Ok(Sizing { policy: label.clone(), workers, nearest, verdict, curve: search.tried.into_values().collect() })
 }

@@ -1,5 +1,6 @@
 //! Limits on latency, such as `ttft_p95=1s`.
 
+use std::fmt;
 use std::str::FromStr;
 
 use serde::Serialize;
@@ -61,6 +62,13 @@ impl FromStr for Limit {
     }
 }
 
+impl fmt::Display for Limit {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (time, unit) = if self.ms < 1e3 { (self.ms, "ms") } else { (self.ms / 1e3, "s") };
+        write!(out, "{} of at most {time} {unit}", self.name)
+    }
+}
+
 impl Limit {
     /// A refused request's is endless.
     fn of_request(&self, outcome: &Outcome) -> f64 {
@@ -70,6 +78,15 @@ impl Limit {
             Metric::Ttft => ttft_ms,
             Metric::Tpot => (served.total_ms - ttft_ms) / f64::from((served.output_tokens - 1).max(1)),
             Metric::Total => served.total_ms,
+        }
+    }
+
+    /// A share of the requests that must have their first token within a time, if it is to hold.
+    pub(crate) fn first_tokens_within(&self) -> Option<(f64, f64)> {
+        match (self.metric, self.percent) {
+            (Metric::Tpot, _) => None,
+            (_, Some(percent)) => Some((percent / 100.0, self.ms)),
+            (_, None) => Some((0.5, 2.0 * self.ms)),
         }
     }
 

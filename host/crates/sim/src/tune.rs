@@ -11,7 +11,7 @@ use pointsman_core::types::Clock;
 use serde_json::Value;
 
 use crate::compare::{Comparison, Questions, compare};
-use crate::ranking::Judge;
+use crate::ranking::{Judge, Ranking};
 use crate::run::run;
 use crate::search::{between, minimize};
 use crate::setup::{Routing, Setup};
@@ -19,6 +19,8 @@ use crate::trace::{Row, order};
 
 const FORM: &str = "expected KEY=LOW..HIGH, or KEY=A,B,C";
 const TUNED_SHARE: f64 = 0.6;
+/// A smaller share is no reason to change a setting.
+const LEAST_GAIN: f64 = 0.01;
 const LEAST_REQUESTS: usize = 20;
 /// Whole bounds that are closer than this stand for fractions too, if the setting takes those.
 const NARROW: f64 = 20.0;
@@ -54,6 +56,14 @@ pub struct Tuning {
     pub split: [usize; 2],
     /// The baseline first.
     pub validation: Comparison,
+}
+
+impl Tuning {
+    /// Whether the tuned settings are ahead of the baseline by more than the noise, and by enough to matter.
+    pub fn is_better(&self) -> bool {
+        let Ranking { order, is_clear, .. } = &self.validation.ranking;
+        *is_clear && order[0].position == 1 && order[1].behind >= LEAST_GAIN
+    }
 }
 
 impl FromStr for Vary {
@@ -157,6 +167,8 @@ pub fn tune(
     progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Tuning> {
     ensure!(rows.len() >= LEAST_REQUESTS, "tuning needs at least {LEAST_REQUESTS} requests");
+    // Both parts must meet the same fleet.
+    let setup = &setup.steady();
     let (first, rest) = rows.split_at((rows.len() as f64 * TUNED_SHARE) as usize);
     let (baseline, all) = (run(setup, first, routing, 0, &|| {})?, Vec::from_iter(0..first.len()));
     let judge = Judge::new(questions.objective, &questions.slo, baseline.outcomes.iter());

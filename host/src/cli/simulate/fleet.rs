@@ -6,7 +6,7 @@ use anyhow::ensure;
 use clap::{Args, value_parser};
 use pointsman_core::fleet::{MAX_WORKERS, Pool, WorkerSpec};
 use pointsman_sim::fit::Fit;
-use pointsman_sim::trace::recorded;
+use pointsman_sim::trace::History;
 use pointsman_sim::{EngineModel, Setup, Worker};
 
 const DEFAULT_WORKERS: usize = 8;
@@ -16,7 +16,7 @@ const DEFAULT_WORKERS: usize = 8;
 pub struct FleetOptions {
     /// How many there are [default: those of --config or of the recording, or else 8]
     #[arg(long, value_parser = value_parser!(u32).range(1..=MAX_WORKERS as i64), value_name = "N")]
-    workers: Option<u32>,
+    pub workers: Option<u32>,
     /// Derive them from the times in the recording
     #[arg(long, requires = "trace")]
     pub fit: bool,
@@ -68,10 +68,11 @@ impl FleetOptions {
     pub fn setup(
         &self,
         configured: &[WorkerSpec],
-        recorded: &[recorded::Worker],
+        history: Option<&History>,
         fit: Option<&Fit>,
         caveats: &mut Vec<String>,
     ) -> anyhow::Result<Setup> {
+        let (recorded, seats) = history.map(|history| (&history.workers[..], &history.seats[..])).unwrap_or_default();
         let mut pools = configured
             .iter()
             .map(|it| it.pool)
@@ -94,12 +95,17 @@ impl FleetOptions {
             let engine = fit.map_or(learned, |fit| fit.engines.get(&url).copied().unwrap_or(fit.typical));
             let models = seen.filter(|_| models.is_empty()).map_or(models, |it| &it.models).to_vec();
             let reports_capacity = seen.is_none_or(|it| it.kv_capacity.is_some());
-            Worker { url: Some(url), weight, labels, models, engine, reports_capacity }
+            Worker { url: Some(url), weight, labels, models, engine, reports_capacity, absences: Vec::new() }
         };
         let mut known: Vec<_> =
             configured.iter().map(|it| described(it.name(), it.weight, it.labels.clone(), &it.models)).collect();
         if known.is_empty() {
-            known.extend(recorded.iter().map(|it| described(it.url.clone(), it.weight, it.labels.clone(), &[])));
+            known.extend(
+                seats
+                    .iter()
+                    .map(|seat| &seat.worker)
+                    .map(|it| described(it.url.clone(), it.weight, it.labels.clone(), &it.models)),
+            );
         }
         if known.is_empty() {
             let fitted = fit.into_iter().flat_map(|fit| fit.engines.keys());

@@ -23,6 +23,8 @@ pub fn check(outputs: &[&PathBuf], args: &ScenarioArgs) -> Result<()> {
         let (shown, folder) = (path.display(), path.parent().filter(|folder| !folder.as_os_str().is_empty()));
         ensure!(!outputs[..at].contains(path), "two outputs name the same file, {shown}");
         ensure!(folder.is_none_or(Path::is_dir), "cannot write {shown}: its folder does not exist");
+        let is_in_trace = identity(folder.unwrap_or(Path::new("."))).is_some_and(|folder| inputs.contains(&folder));
+        ensure!(!is_in_trace || is_stdout(path), "cannot write {shown}: its folder is an input");
         ensure!(identity(path).is_none_or(|file| !inputs.contains(&file)), "cannot write {shown}: it is an input");
     }
     Ok(())

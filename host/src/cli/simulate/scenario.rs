@@ -31,6 +31,8 @@ use crate::config::values::seconds;
 use crate::control::{admission, limits, open};
 
 const REQUESTS_PER_WORKER: usize = 500;
+/// An agent that pauses for longer has been left by its user.
+const LONG_PAUSE_MS: f64 = 600_000.0;
 
 #[derive(Args)]
 #[command(mut_arg("log_level", |level| level.default_value("error")))]
@@ -40,7 +42,7 @@ pub struct ScenarioArgs {
     /// The gateway's own file, for its workers, tenants, filters and policies
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A recording, or a trace in Mooncake's, Bailian's, aiperf's, Azure's or BurstGPT's format
+    /// A recording; a trace in Mooncake's, Bailian's, aiperf's, Azure's, BurstGPT's or Vidur's format; or a file or folder of kv-cache-tester's sessions
     #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     pub trace: Option<PathBuf>,
     /// The tokens that each of its hash_ids stands for [default: worked out]
@@ -61,6 +63,9 @@ pub struct ScenarioArgs {
     /// Play the sessions with this many agents, which send a turn only after the last reply and a pause
     #[arg(long, conflicts_with = "load", value_parser = value_parser!(u32).range(1..=i64::from(MAX_REQUESTS)), value_name = "N")]
     agents: Option<u32>,
+    /// Cut the agents' longer pauses to this
+    #[arg(long, requires = "agents", value_parser = within(0.0..=1e9), value_name = "SECS")]
+    max_pause_secs: Option<f64>,
     /// Limits such as ttft_p95=1s, tpot=50ms or total_p99=30s; repeatable
     #[arg(long, value_delimiter = ',', value_name = "LIMIT")]
     pub slo: Vec<Limit>,
@@ -115,15 +120,31 @@ impl ScenarioArgs {
         let (mut rows, fleet, mut caveats) =
             trace.map(|Trace { rows, fleet, caveats }| (rows, fleet, caveats)).unwrap_or_default();
         caveats.iter_mut().for_each(|caveat| caveat.insert_str(0, "in the trace, "));
-        let fit = self.fleet.fit.then(|| fit::fit(&rows, fleet.as_ref(), self.fleet.first_engine())).transpose()?;
+        let (recorded, seats) = fleet.as_ref().map(|fleet| (&fleet.workers[..], &fleet.seats[..])).unwrap_or_default();
+        let fit = self.fleet.fit.then(|| fit::fit(&rows, recorded, self.fleet.first_engine())).transpose()?;
+        caveats.extend(fit.iter().flat_map(|fit| fit.caveats.clone()));
         let configured =
             config.as_ref().map(|it| it.worker_specs(&it.worker_defaults()?)).transpose()?.unwrap_or_default();
-        let recorded = fleet.as_ref().map_or(&[][..], |fleet| &fleet.workers);
-        let setup = self.fleet.setup(&configured, recorded, fit.as_ref(), &mut caveats)?;
-        let setup =
-            Setup { streamed: !self.no_stream, seed: self.seed, agents: self.agents.map(|it| it as usize), ..setup };
+        let mut setup = Setup {
+            streamed: !self.no_stream,
+            seed: self.seed,
+            agents: self.agents.map(|count| count as usize),
+            max_pause_ms: self.max_pause_secs.map(|seconds| seconds * 1e3),
+            ..self.fleet.setup(&configured, fleet.as_ref(), fit.as_ref(), &mut caveats)?
+        };
+        if configured.is_empty() && self.fleet.workers.is_none() {
+            setup.follow(seats, &rows, self.load);
+        }
+        if self.agents.is_some() {
+            setup = setup.steady();
+            let longest_ms = rows.iter().filter_map(|row| row.pause_ms).fold(0.0, f64::max);
+            if self.max_pause_secs.is_none() && longest_ms > LONG_PAUSE_MS {
+                let minutes = longest_ms / 60e3;
+                caveats.push(format!("an agent pauses for up to {minutes:.0} minutes, which lowers the turns a minute; --max-pause-secs cuts that"));
+            }
+        }
 
-        let is_as_recorded = self.load == 1.0 && self.agents.is_none() && setup.workers == recorded.len();
+        let is_as_recorded = self.load == 1.0 && self.agents.is_none() && setup.workers == seats.len();
         let measured = Figures::of(rows.iter().zip(&figures::measured(&rows)));
         if measured.is_some() && fit.is_none() {
             caveats.push("the engines' speeds are partly guesses; --fit derives them from the recording".to_owned());

@@ -23,7 +23,7 @@ fn serve(model: EngineModel, rows: &[Row]) -> Vec<(f64, f64, u32)> {
 #[test]
 fn a_lone_request_takes_what_the_limit_assumes() {
     let rows = [row(0.0, 0..5, 100)];
-    let (served, alone) = (serve(MODEL, &rows)[0], MODEL.alone_ms(&rows[0], 0));
+    let (served, alone) = (serve(MODEL, &rows)[0], MODEL.alone_ms(rows[0].input_tokens, 0, rows[0].output_tokens));
     assert_eq!([served.0, alone.0], [2560.0 + 3.0 * 10.0; 2]);
     assert!((served.1 - alone.1).abs() < 1e-6, "{served:?} {alone:?}");
 }
@@ -33,7 +33,10 @@ fn a_newcomer_joins_at_the_next_step_and_its_prefill_slows_the_batch() {
     let rows = [row(0.0, 0..1, 1000), row(1000.0, 1..3, 1)];
     let times = serve(MODEL, &rows);
     assert!((1034.0..1046.0).contains(&(times[1].0 - 1000.0)), "{times:?}");
-    assert!((times[0].1 - MODEL.alone_ms(&rows[0], 0).1 - 1024.0).abs() < 1e-6, "{times:?}");
+    assert!(
+        (times[0].1 - MODEL.alone_ms(rows[0].input_tokens, 0, rows[0].output_tokens).1 - 1024.0).abs() < 1e-6,
+        "{times:?}"
+    );
 }
 
 #[test]

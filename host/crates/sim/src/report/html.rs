@@ -26,6 +26,8 @@ pub fn html(report: &Report) -> String {
     let EngineModel { cache_tokens, prefill_rate, step_ms, chunk_tokens, max_batch, .. } = report.setup.engine;
     let which = if report.setup.fleet.iter().all(|it| it.engine == report.setup.engine) { "Each" } else { "The first" };
     let (summary, tables) = (escape(&report.summary()), report.tables().iter().map(table).collect::<String>());
+    let answers: String =
+        report.answers().iter().map(|text| format!("<p class=\"verdict\">{}</p>\n", escape(text))).collect();
     let warnings: String =
         report.warnings().map(|text| format!("<p class=\"warning\">{}</p>\n", escape(&text))).collect();
     let (style, legend, plots) = (include_str!("style.css"), LEGEND.join(" "), plots(report));
@@ -38,10 +40,10 @@ pub fn html(report: &Report) -> String {
 <title>Pointsman simulation</title>
 <style>{style}</style>
 <h1>Pointsman simulation</h1>
-<p>{summary}.</p>
-<p class="note">{which} modelled engine caches {cache_tokens} tokens, prefills {prefill_rate:.0} a second in chunks of
-{chunk_tokens}, takes at least {step_ms:.1} ms a step and runs up to {max_batch} requests.</p>
-{warnings}{tables}<p class="note">{legend}</p>
+{answers}{warnings}<p>{summary}.</p>
+{tables}<p class="note">{which} modelled engine caches {cache_tokens} tokens, prefills {prefill_rate:.0} a second in chunks of
+{chunk_tokens}, takes at least {step_ms:.1} ms a step and has a batch of up to {max_batch}.</p>
+<p class="note">{legend}</p>
 <div class="plots">
 {plots}</div>
 </html>

@@ -6,7 +6,7 @@ const ROW_HEIGHT: usize = 22;
 const LABEL_WIDTH: f64 = 200.0;
 const LABEL_CHARS: usize = 30;
 const WIDTH: f64 = 480.0;
-/// The area of a wide plot. Its key is to the right.
+/// The area of a wide plot.
 const LEFT: f64 = 60.0;
 const RIGHT: f64 = 700.0;
 const TOP: f64 = 10.0;
@@ -31,25 +31,32 @@ impl<T> Series<'_, T> {
     }
 
     /// A long one loses its middle, and keeps the policy's name and its last setting.
-    fn label(&self, x: f64, y: usize, anchor: &str) -> String {
+    fn label(&self, x: f64, y: usize) -> String {
         let (name, settings) = self.name.split_at(self.name.find(' ').unwrap_or(self.name.len()));
         let (name, settings): (_, Vec<_>) = (name.rsplit('/').next().unwrap_or(name), settings.chars().collect());
         let excess = settings.len().saturating_sub(LABEL_CHARS.saturating_sub(name.chars().count()).max(6));
         let short = format!("{name}{}{}", if excess > 0 { " …" } else { "" }, String::from_iter(&settings[excess..]));
         let (short, whole) = (escape(&short), escape(self.name));
-        format!(r#"<text x="{x}" y="{y}" text-anchor="{anchor}">{short}<title>{whole}</title></text>"#)
+        format!(r#"<text x="{x}" y="{y}" text-anchor="end">{short}<title>{whole}</title></text>"#)
     }
 
-    /// A line through the points, and its entry in that row of the key.
-    fn curve(&self, row: usize, points: impl Iterator<Item = (f64, f64)>) -> String {
-        let (points, key_x, key_y) =
-            (points.map(|(x, y)| format!("{x:.1},{y:.1} ")).collect::<String>(), RIGHT + 30.0, 14 + row * ROW_HEIGHT);
-        let (colour, label) = (self.colour(), self.label(key_x + 36.0, key_y + 4, "start"));
-        format!(
-            r#"<g class="curve"><path {colour} d="M{key_x} {key_y}h28{}{points}"/>{label}</g>"#,
-            if points.is_empty() { "" } else { "M" }
-        )
+    fn curve(&self, points: impl Iterator<Item = (f64, f64)>) -> Curve {
+        let points: Vec<_> = points.map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+        let (colour, name) = (self.colour(), escape(self.name));
+        let steps = if points.is_empty() { String::new() } else { format!("M{}", points.join(" ")) };
+        Curve {
+            line: format!(r#"<g class="curve"><path {colour} d="{steps}"/><title>{name}</title></g>"#),
+            key: format!(
+                r#"<span><svg width="28" height="10" aria-hidden="true"><path {colour} d="M0 5h28"/></svg>{name}</span>"#
+            ),
+        }
     }
+}
+
+/// A line through some points, and its entry in the key. The key is outside the plot, which may have to be scrolled.
+struct Curve {
+    line: String,
+    key: String,
 }
 
 /// Whole powers of ten around some times.
@@ -82,7 +89,7 @@ fn wide(
     title: &str,
     across: impl Iterator<Item = (f64, String)>,
     up: impl Iterator<Item = (f64, String)>,
-    curves: Vec<String>,
+    curves: Vec<Curve>,
 ) -> String {
     let across = across.map(|(share, text)| {
         let x = point(share, 0.0).0;
@@ -92,30 +99,31 @@ fn wide(
         let y = point(0.0, share).1;
         format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/><text x="{LEFT}" y="{y:.1}" dx="-6" dy="4" text-anchor="end">{text}</text>"#)
     });
-    let height = (curves.len() * ROW_HEIGHT + 10).max(BOTTOM as usize + 26);
+    let key: String = curves.iter().map(|curve| &*curve.key).collect();
     // In reverse, so that the first is drawn on top.
-    figure(title, 2.0 * WIDTH + 32.0, height, &across.chain(up).chain(curves.into_iter().rev()).collect::<String>())
+    let content: String = across.chain(up).chain(curves.into_iter().rev().map(|curve| curve.line)).collect();
+    let plot = svg(title, RIGHT + 30.0, BOTTOM as usize + 26, &content);
+    format!(
+        r#"<figure class="wide"><figcaption>{title}</figcaption><div class="key">{key}</div><div class="scroll">{plot}</div></figure>"#
+    )
 }
 
 pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-fn figure(title: &str, width: f64, height: usize, content: &str) -> String {
-    let class = if width > WIDTH { "wide" } else { "narrow" };
-    format!(
-        "<figure class=\"{class}\"><figcaption>{title}</figcaption>\
-         <svg viewBox=\"0 0 {width} {height}\" role=\"img\" aria-label=\"{title}\">{content}</svg></figure>\n"
-    )
+fn svg(title: &str, width: f64, height: usize, content: &str) -> String {
+    format!("<svg viewBox=\"0 0 {width} {height}\" role=\"img\" aria-label=\"{title}\">{content}</svg>\n")
 }
 
 /// One row for each series: its name, and what `draw` gives for it at that height.
 fn rows<T>(title: &str, series: &[Series<T>], draw: impl Fn(&Series<T>, usize) -> String) -> String {
     let row = |(row, series): (usize, &Series<T>)| {
         let top = row * ROW_HEIGHT;
-        series.label(LABEL_WIDTH - 8.0, top + 15, "end") + &draw(series, top + 3)
+        series.label(LABEL_WIDTH - 8.0, top + 15) + &draw(series, top + 3)
     };
-    figure(title, WIDTH, series.len() * ROW_HEIGHT, &series.iter().enumerate().map(row).collect::<String>())
+    let plot = svg(title, WIDTH, series.len() * ROW_HEIGHT, &series.iter().enumerate().map(row).collect::<String>());
+    format!("<figure><figcaption>{title}</figcaption>{plot}</figure>")
 }
 
 pub fn bars(title: &str, series: &[Series<f64>], show: fn(f64) -> String) -> String {
@@ -149,9 +157,8 @@ pub fn shares(title: &str, series: &[Series<&[u64]>]) -> String {
 /// The share of requests within each time, on a logarithmic axis. Values are the percentiles from 0 to 100.
 pub fn distribution(title: &str, series: &[Series<&[f64]>]) -> String {
     let times = Decades::around(series.iter().flat_map(|series| series.value).copied());
-    let curves = series.iter().enumerate().map(|(row, series)| {
+    let curves = series.iter().map(|series| {
         series.curve(
-            row,
             series.value.iter().zip(0..).map(|(ms, percent)| point(times.share(*ms), f64::from(percent) / 100.0)),
         )
     });
@@ -169,9 +176,8 @@ pub fn sizes(title: &str, series: &[Series<Vec<(f64, f64)>>], limit_ms: f64) -> 
     let mut tried: Vec<_> = all().map(|it| it.0).collect();
     tried.sort_by(f64::total_cmp);
     tried.dedup_by(|next, kept| share(*next) - share(*kept) < 0.04);
-    let curves = series.iter().enumerate().map(|(row, series)| {
+    let curves = series.iter().map(|series| {
         series.curve(
-            row,
             series
                 .value
                 .iter()
@@ -180,7 +186,7 @@ pub fn sizes(title: &str, series: &[Series<Vec<(f64, f64)>>], limit_ms: f64) -> 
         )
     });
     let limit = Series { name: "SLO", position: None, value: () }
-        .curve(series.len(), [0.0, 1.0].into_iter().map(|at| point(at, times.share(limit_ms))));
+        .curve([0.0, 1.0].into_iter().map(|at| point(at, times.share(limit_ms))));
     wide(
         title,
         tried.iter().map(|workers| (share(*workers), workers.to_string())),

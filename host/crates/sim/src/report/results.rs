@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use pointsman_protocol::text::{clip, printable};
+use pointsman_protocol::text::{clip, counted, printable};
 use serde::Serialize;
 
-use super::table::{FIGURE_HEADINGS, Table, figure_cells, percent, seconds};
+use super::table::{FIGURE_HEADINGS, Table, percent, seconds};
 use crate::compare::{Comparison, PolicyResult};
 use crate::engine::EngineModel;
 use crate::figures::Figures;
@@ -16,8 +16,8 @@ use crate::sizing::{Point, Sizing};
 pub const LEGEND: [&str; 4] = [
     "TTFT: time to first token. TPOT: time per output token. Balance: the busiest worker's requests over the mean.",
     "Fallback: requests that the gateway placed because the policy had failed.",
-    "Score: the mean total time plus a tenth of TTFT p99, with each refusal as 10 minutes or more. Behind: the best, with a 95% interval.",
-    "Limit: one unbounded cache, and an idle engine for every request.",
+    "Behind: how much worse than the best, with a 95% interval. Score: the mean total time plus a tenth of TTFT p99. A refusal counts as 10 minutes or more.",
+    "Limit: all of the requests with one unbounded cache, and an idle modelled engine for each.",
 ];
 pub const LIMIT: &str = "limit";
 /// The JSON has them all.
@@ -54,14 +54,15 @@ pub struct Traffic {
 
 impl PolicyResult {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let (Self { faults, fallbacks, .. }, refused) = (self, self.whole.refused);
+        let faults = counted(self.faults, "fault");
+        let (fallbacks, refused) = (counted(self.fallbacks, "request"), counted(self.whole.refused, "request"));
         let faulted = self.last_fault.as_ref().map(|last| {
             let (name, last) = (self.name(), clip(last.lines().next().unwrap_or_default(), 300));
-            format!("{name} had {faults} faults, so the fallback placed {fallbacks} requests. The last: {last}")
+            format!("{name} had {faults}, so the fallback placed {fallbacks}. The last: {last}")
         });
         let refusing = self.last_refusal.as_ref().map(|last| {
             let (name, last) = (self.name(), clip(last, 300));
-            format!("{name} refused {refused} requests, which only its score and its goodput count. The last: {last}")
+            format!("{name} refused {refused}, which only its score and its goodput count. The last: {last}")
         });
         faulted.into_iter().chain(refusing)
     }
@@ -74,12 +75,21 @@ fn headings(names: impl IntoIterator<Item = &'static str>) -> Vec<String> {
 impl Fit {
     fn tables(&self) -> [Table; 2] {
         let engine = |(url, it): (&String, &EngineModel)| {
-            let speeds = [format!("{:.0}", it.prefill_rate), format!("{:.1}", it.step_ms), percent(it.request_share)];
-            let sizes = [it.max_batch.to_string(), it.cache_tokens.to_string(), it.extra_hit_tokens.to_string()];
-            [printable(url).into_owned()].into_iter().chain(speeds).chain(sizes).collect()
+            let shown = self.shown[url];
+            let if_shown = |is_shown, figure: String| if is_shown { figure } else { "not shown".to_owned() };
+            vec![
+                printable(url).into_owned(),
+                format!("{:.0}", it.prefill_rate),
+                format!("{:.1}", it.step_ms),
+                if_shown(shown.request_share, percent(it.request_share)),
+                if_shown(shown.max_batch, it.max_batch.to_string()),
+                if_shown(shown.cache_tokens, it.cache_tokens.to_string()),
+                it.extra_hit_tokens.to_string(),
+            ]
         };
         let engines = Table {
-            title: "The engines, fitted to the recording".to_owned(),
+            title: "The engines, fitted to the recording. What it does not show has the default, or its flag's value"
+                .to_owned(),
             headings: headings([
                 "worker",
                 "prefill rate",
@@ -92,43 +102,38 @@ impl Fit {
             rows: self.engines.iter().take(SHOWN_ENGINES).map(engine).collect(),
             verdict: String::new(),
         };
-        let check = Table {
+        let mut check = Table {
             title: "How far to trust them, with each request on the worker that it really went to".to_owned(),
             headings: headings([""].into_iter().chain(FIGURE_HEADINGS)),
-            rows: vec![
-                figure_cells("measured", Some(&self.measured)),
-                figure_cells("simulated", Some(&self.simulated)),
-            ],
-            verdict: String::new(),
+            ..Table::default()
         };
+        check.add_figures("measured", Some(&self.measured));
+        check.add_figures("simulated", Some(&self.simulated));
         [engines, check]
     }
 }
 
 impl Report {
     pub fn summary(&self) -> String {
-        let (Traffic { source, load, requests, duration_ms, .. }, Setup { workers, seed, .. }) =
-            (&self.traffic, &self.setup);
-        let (source, seconds) = (printable(source), duration_ms / 1e3);
-        let streamed = if self.setup.streamed { "" } else { "unstreamed " };
-        match self.setup.agents {
-            Some(agents) => {
-                format!(
-                    "Simulation of {source}: {requests} {streamed}requests by {agents} agents, {workers} workers, seed {seed}"
-                )
-            }
-            None => format!(
-                "Simulation of {source} at load {load}: {requests} {streamed}requests in {seconds:.0} s, {workers} workers, seed {seed}"
-            ),
-        }
+        let (Traffic { source, load, requests, duration_ms, .. }, setup) = (&self.traffic, &self.setup);
+        let requests = counted(*requests, if setup.streamed { "request" } else { "unstreamed request" });
+        let traffic = match setup.agents {
+            Some(agents) => format!(": {requests} by {}", counted(agents, "agent")),
+            None => format!(" at load {load}: {requests} in {:.0} s", duration_ms / 1e3),
+        };
+        let workers = counted(setup.workers, "worker");
+        let changes = if setup.usual_workers.is_some() { " that come and go as recorded" } else { "" };
+        format!("Simulation of {}{traffic}, {workers}{changes}, seed {}", printable(source), setup.seed)
     }
 
     pub fn tables(&self) -> Vec<Table> {
         let mut whole = self.comparison.table(None);
         let with =
             self.traffic.recorded_with.as_ref().map(|name| format!(" with {}", printable(name))).unwrap_or_default();
-        whole.rows.extend(self.measured.as_ref().map(|it| figure_cells(&format!("measured{with}"), Some(it))));
-        whole.rows.push(figure_cells(LIMIT, self.limit.as_ref()));
+        if let Some(measured) = &self.measured {
+            whole.add_figures(&format!("measured{with}"), Some(measured));
+        }
+        whole.add_figures(LIMIT, self.limit.as_ref());
         let by = serde_json::json!(self.comparison.questions.group_by);
         let group = |name: &String| Table {
             title: format!("For the {} {}", by.as_str().unwrap_or_default(), printable(name)),
@@ -139,7 +144,7 @@ impl Report {
         [whole].into_iter().chain(groups).chain(self.fit.iter().flat_map(Fit::tables)).chain(sizes).collect()
     }
 
-    fn sizes(&self, Sizing { policy, verdict, curve, .. }: &Sizing) -> Table {
+    fn sizes(&self, Sizing { policy, curve, .. }: &Sizing) -> Table {
         let row = |Point { workers, meets_slo, figures_ms }: &Point| {
             let figures = figures_ms.iter().map(|ms| if ms.is_finite() { seconds(*ms) } else { "refused".to_owned() });
             [workers.to_string()]
@@ -153,7 +158,7 @@ impl Report {
             title: format!("Fleet sizes with {}", printable(policy)),
             headings: ["workers".to_owned()].into_iter().chain(limits).chain(["SLO".to_owned()]).collect(),
             rows: curve.iter().map(row).collect(),
-            verdict: printable(verdict).into_owned(),
+            verdict: String::new(),
         }
     }
 
@@ -166,9 +171,10 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}\n", self.answers().join("\n"))?;
+        self.warnings().try_for_each(|warning| writeln!(out, "{warning}\n"))?;
         writeln!(out, "{}", self.summary())?;
         self.tables().iter().try_for_each(|table| write!(out, "\n{table}"))?;
-        writeln!(out, "\n{}", LEGEND.join("\n"))?;
-        self.warnings().try_for_each(|warning| writeln!(out, "\n{warning}"))
+        writeln!(out, "\n{}", LEGEND.join("\n"))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::compare::{Comparison, Part, PolicyResult};
 use crate::figures::Figures;
-use crate::ranking::{Objective, Ranking, Standing};
+use crate::ranking::{Objective, Standing};
 
 pub const FIGURE_HEADINGS: [&str; 7] =
     ["hit rate", "TTFT mean", "TTFT p50", "TTFT p95", "TTFT p99", "TPOT", "total mean"];
@@ -30,76 +30,89 @@ pub fn seconds(ms: f64) -> String {
     known(ms, |ms| format!("{:.3} s", ms / 1e3))
 }
 
-/// The name, and a cell for each of [`FIGURE_HEADINGS`].
-pub fn figure_cells(name: &str, figures: Option<&Figures>) -> Vec<String> {
+/// One for each of [`FIGURE_HEADINGS`].
+fn figure_cells(figures: Option<&Figures>) -> [String; 7] {
     let cells = figures.map(|Figures { hit_rate, ttft_ms, tpot_ms, total_ms }| {
         let [mean, p50, p95, p99, total] =
             [ttft_ms.mean, ttft_ms.p50, ttft_ms.p95, ttft_ms.p99, total_ms.mean].map(seconds);
         [percent(*hit_rate), mean, p50, p95, p99, known(*tpot_ms, |ms| format!("{ms:.1} ms")), total]
     });
-    [name.to_owned()].into_iter().chain(cells.unwrap_or_else(|| ["-"; 7].map(String::from))).collect()
+    cells.unwrap_or_else(|| ["-"; 7].map(String::from))
 }
 
+/// A cell with its heading.
+type Cell = (&'static str, String);
+
 impl Comparison {
-    /// Best first. With a group, of its requests alone.
+    /// Best first, with the columns that say so beside the names. With a group, of its requests alone.
     pub fn table(&self, group: Option<&str>) -> Table {
-        let Ranking { order, verdict, .. } = group.map_or(&self.ranking, |name| &self.group_rankings[name]);
+        let ranking = group.map_or(&self.ranking, |name| &self.group_rankings[name]);
         let row = |standing: &Standing| {
             let result = &self.policies[standing.position];
             let part = group.map_or(&result.whole, |name| &result.groups[name]);
-            let more = self.further_cells(standing, part, group.is_none().then_some(result));
-            (figure_cells(&standing.policy, part.figures.as_ref()), more)
+            let mut cells = vec![("policy", standing.policy.clone())];
+            cells.extend(self.standing_cells(standing, part));
+            cells.extend(FIGURE_HEADINGS.into_iter().zip(figure_cells(part.figures.as_ref())));
+            cells.extend(further_cells(part, group.is_none().then_some(result)));
+            cells
         };
-        let rows: Vec<_> = order.iter().map(row).collect();
-        let headings = ["policy"]
-            .into_iter()
-            .chain(FIGURE_HEADINGS)
-            .chain(rows[0].1.iter().map(|it| it.0))
-            .map(String::from)
-            .collect();
-        let rows =
-            rows.into_iter().map(|(cells, more)| cells.into_iter().chain(more.into_iter().map(|it| it.1)).collect());
-        Table { title: String::new(), headings, rows: rows.collect(), verdict: verdict.clone() }
+        let rows: Vec<Vec<Cell>> = ranking.order.iter().map(row).collect();
+        Table {
+            title: String::new(),
+            headings: rows[0].iter().map(|(heading, _)| (*heading).to_owned()).collect(),
+            rows: rows.into_iter().map(|cells| cells.into_iter().map(|(_, cell)| cell).collect()).collect(),
+            verdict: group.map(|_| ranking.verdict.clone()).unwrap_or_default(),
+        }
     }
 
-    /// Each with its heading.
-    fn further_cells(
-        &self,
-        standing: &Standing,
-        part: &Part,
-        whole: Option<&PolicyResult>,
-    ) -> Vec<(&'static str, String)> {
+    fn standing_cells(&self, standing: &Standing, part: &Part) -> Vec<Cell> {
         let mut cells = Vec::new();
-        if let Some(result) = whole {
-            cells.push(("balance", known(result.balance.unwrap_or(f64::NAN), |it| format!("{it:.2}"))));
-            cells.push(("fallback", result.fallbacks.to_string()));
-        }
-        cells.push(("refused", part.refused.to_string()));
-        if let Some((turns, session)) = whole.and_then(|it| it.turns_per_minute.zip(it.session_ms.as_ref())) {
-            let longest = seconds(part.figures.as_ref().map_or(f64::NAN, |it| it.ttft_ms.max));
-            cells.extend([
-                ("turns a minute", format!("{turns:.1}")),
-                ("session mean", seconds(session.mean)),
-                ("TTFT max", longest),
-            ]);
-        }
-        if let Some(goodput) = &part.goodput {
-            cells.push(("goodput", format!("{:.2}/s ({})", goodput.per_second, percent(goodput.share))));
-            cells.push(("SLO", if goodput.meets_slo { "met" } else { "missed" }.to_owned()));
-        }
-        if self.questions.objective == Objective::Score {
-            cells.push(("score", seconds(standing.cost)));
-        }
         if self.policies.len() > 1 {
             let [behind, low, high] =
-                [standing.behind, standing.interval[0], standing.interval[1]].map(|it| it * 100.0);
+                [standing.behind, standing.interval[0], standing.interval[1]].map(|share| share * 100.0);
             let is_level = standing.behind == 0.0 && standing.interval == [0.0; 2];
             cells.push((
                 "behind",
                 if is_level { "-".to_owned() } else { format!("{behind:.1}% ({low:.1} to {high:.1})") },
             ));
         }
+        if self.questions.objective == Objective::Score {
+            cells.push(("score", seconds(standing.cost)));
+        }
+        if let Some(goodput) = &part.goodput {
+            cells.push(("SLO", if goodput.meets_slo { "met" } else { "missed" }.to_owned()));
+            cells.push(("goodput", format!("{:.2}/s ({})", goodput.per_second, percent(goodput.share))));
+        }
         cells
+    }
+}
+
+fn further_cells(part: &Part, whole: Option<&PolicyResult>) -> Vec<Cell> {
+    let mut cells = Vec::new();
+    if let Some(result) = whole {
+        cells.push(("balance", known(result.balance.unwrap_or(f64::NAN), |it| format!("{it:.2}"))));
+        cells.push(("fallback", result.fallbacks.to_string()));
+    }
+    cells.push(("refused", part.refused.to_string()));
+    if let Some((turns, session)) = whole.and_then(|it| it.turns_per_minute.zip(it.session_ms.as_ref())) {
+        let longest = seconds(part.figures.as_ref().map_or(f64::NAN, |it| it.ttft_ms.max));
+        cells.extend([
+            ("turns a minute", format!("{turns:.1}")),
+            ("session mean", seconds(session.mean)),
+            ("TTFT max", longest),
+        ]);
+    }
+    cells
+}
+
+impl Table {
+    /// A row that has only the figures, under their headings.
+    pub(super) fn add_figures(&mut self, name: &str, figures: Option<&Figures>) {
+        let before = self.headings.iter().position(|heading| heading == FIGURE_HEADINGS[0]).unwrap_or(1);
+        let mut cells = vec![String::new(); before];
+        name.clone_into(&mut cells[0]);
+        cells.extend(figure_cells(figures));
+        self.rows.push(cells);
     }
 }
 
@@ -113,11 +126,14 @@ impl fmt::Display for Table {
         if !self.title.is_empty() {
             writeln!(out, "{}\n", self.title)?;
         }
+        if !self.verdict.is_empty() {
+            writeln!(out, "{}\n", self.verdict)?;
+        }
         for row in rows() {
             write!(out, "{}{}", row[0], " ".repeat(widths[0] - row[0].chars().count()))?;
             row.iter().zip(&widths).skip(1).try_for_each(|(cell, &width)| write!(out, "  {cell:>width$}"))?;
             writeln!(out)?;
         }
-        if self.verdict.is_empty() { Ok(()) } else { writeln!(out, "\n{}", self.verdict) }
+        Ok(())
     }
 }

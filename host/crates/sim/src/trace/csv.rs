@@ -1,4 +1,4 @@
-//! Reads Azure's and BurstGPT's tables, which have times and lengths but no ids.
+//! Reads Azure's, BurstGPT's and Vidur's tables.
 
 use std::io::{Cursor, SeekFrom};
 
@@ -11,7 +11,7 @@ use pointsman_protocol::text::clip;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::draft::{Draft, Drafts, Flaw, token_count};
-use super::row::{Details, MAX_TOKENS, Row};
+use super::row::{Block, Details, MAX_TOKENS, Row};
 use super::time_unit::TimeUnit;
 
 pub struct Reader {
@@ -19,8 +19,13 @@ pub struct Reader {
     parser: csv::Reader<Cursor<Vec<u8>>>,
     cells: StringRecord,
     names: StringRecord,
-    /// The columns of the time, the input and the output.
-    needed: [usize; 3],
+    /// The columns of the input and the output.
+    lengths: [usize; 2],
+    /// Some of Vidur's tables have none.
+    time: Option<usize>,
+    /// Some of Vidur's have the ids of each prompt's blocks, and their size.
+    ids: Option<usize>,
+    block: Option<usize>,
     session: Option<usize>,
     model: Option<usize>,
     /// Of a time that is a number.
@@ -37,14 +42,23 @@ impl Reader {
             let squeezed = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
             let column = |wanted: &str| names.iter().position(|name| squeezed(name) == wanted);
             let of_burst = column("requesttokens").zip(column("responsetokens"));
-            let (input, output) = of_burst.or(column("contexttokens").zip(column("generatedtokens")))?;
+            let of_vidur = column("numprefilltokens").zip(column("numdecodetokens"));
+            let in_seconds = of_burst.or(of_vidur);
+            let (input, output) = in_seconds.or(column("contexttokens").zip(column("generatedtokens")))?;
+            let time = column("timestamp").or(column("arrivedat"));
+            if time.is_none() && of_vidur.is_none() {
+                return None;
+            }
             Some(Self {
                 parser: options.from_reader(Cursor::default()),
                 cells: StringRecord::new(),
-                needed: [column("timestamp")?, input, output],
+                lengths: [input, output],
+                time,
+                ids: column("blockhashids"),
+                block: column("blocksize"),
                 session: column("sessionid"),
                 model: column("model"),
-                unit: of_burst.map(|_| TimeUnit::Seconds),
+                unit: in_seconds.map(|_| TimeUnit::Seconds),
                 names,
             })
         })
@@ -54,7 +68,7 @@ impl Reader {
         text.as_bytes().clone_into(self.parser.get_mut().get_mut());
         self.parser.seek_raw(SeekFrom::Start(0), Position::new())?;
         self.parser.read_record(&mut self.cells)?;
-        let Self { cells, names, needed: [time, input, output], .. } = &*self;
+        let Self { cells, names, lengths: [input, output], .. } = &*self;
         if cells.iter().all(str::is_empty) || cells == names {
             return Ok(());
         }
@@ -68,10 +82,21 @@ impl Reader {
             let count = cell(at).parse().ok().and_then(token_count).filter(|_| is_plain);
             count.with_context(|| wrong(at, &format!("a whole number from 0 to {MAX_TOKENS}, in digits alone")))
         };
-        let number = cell(*time).parse().ok().filter(|it| (0.0..1e19).contains(it)).map(|it| (it, self.unit));
-        let date = || unix_ms(cell(*time)).map(|ms| (ms, Some(TimeUnit::Milliseconds)));
-        let (time, unit) =
-            number.or_else(date).with_context(|| wrong(*time, "a number, or a time like 2024-05-10 18:17:03.98"))?;
+        let time = |at: usize| {
+            let number = cell(at).parse().ok().filter(|it| (0.0..1e19).contains(it)).map(|it| (it, self.unit));
+            let date = || unix_ms(cell(at)).map(|ms| (ms, Some(TimeUnit::Milliseconds)));
+            number.or_else(date).with_context(|| wrong(at, "a number, or a time like 2024-05-10 18:17:03.98"))
+        };
+        let (time, unit) = self.time.map(time).transpose()?.unzip();
+        let ids = |at: usize| {
+            let ids = cell(at).split(['[', ']', ',', '|', ' ']).filter(|id| !id.is_empty());
+            let ids = ids.map(|id| id.parse::<i128>().ok().map(|id| id as u64)).collect::<Option<Vec<_>>>();
+            ids.with_context(|| wrong(at, "a list of whole numbers"))
+        };
+        let ids = self.ids.map(ids).transpose()?;
+        let block =
+            |at: usize| tokens(at).ok().filter(|size| *size > 0).with_context(|| wrong(at, "a whole number above 0"));
+        let block = self.block.filter(|_| ids.is_some()).map(block).transpose()?.map(Block::of_tokens);
         let (input_tokens, output_tokens) = (tokens(*input)?, tokens(*output)?);
         if output_tokens == 0 {
             drafts.note(Flaw::NoOutput, line);
@@ -84,7 +109,7 @@ impl Reader {
             details: model.map(|it| Details { model: Some(it.to_owned()), ..Details::default() }.into()),
             ..Row::default()
         };
-        drafts.push(Draft { line, time: Some(time), unit, row, ..Draft::default() })
+        drafts.push(Draft { line, time, unit: unit.flatten(), block, ids, row, ..Draft::default() })
     }
 }
 

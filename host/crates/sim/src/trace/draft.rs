@@ -16,6 +16,8 @@ pub struct Draft {
     pub unit: Option<TimeUnit>,
     pub block: Option<Block>,
     pub ids: Option<Vec<u64>>,
+    /// Its format may give only what a turn adds to its session's history.
+    pub may_be_increment: bool,
     /// Without its time and its blocks.
     pub row: Row,
 }

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::draft::{Draft, Drafts, Flaw, token_count};
+use super::history::Snapshots;
 use super::recorded::{Fleet, TORN_MARK, VERSION};
 use super::row::{Block, Details, MAX_TOKENS, Measured, Row};
 use super::time_unit::TimeUnit;
@@ -19,8 +20,7 @@ const MAX_SPAN_MS: f64 = 1e13;
 
 #[derive(Default)]
 pub struct Reader {
-    /// Each worker as the last line that has it describes it.
-    pub fleet: Option<Fleet>,
+    pub snapshots: Snapshots,
     /// Bailian names each request, and the one before it. This has each one's first.
     first_turns: HashMap<u64, u64>,
 }
@@ -117,37 +117,29 @@ impl Reader {
                 if parent == u64::MAX { chat } else { self.first_turns.get(&parent).copied().unwrap_or(parent) };
             *self.first_turns.entry(chat).or_insert(first)
         });
+        let time =
+            fields.get("timestamp", "a number, from 0", |it| it.as_f64().filter(|it| (0.0..1e19).contains(it)))?;
         if let Some(fleet) = fields.0.get("fleet").filter(|_| version.is_some()) {
-            self.learn(Fleet::deserialize(fleet).context("fleet")?);
+            // A line is written when its request ends.
+            let written_ms = time.unwrap_or(0.0) + fields.ms("total_ms")?.unwrap_or(0.0);
+            self.snapshots.add(written_ms, Fleet::deserialize(fleet).context("fleet")?);
         }
         let details = Some(fields.details()?).filter(|it| *it != Details::default()).map(Box::new);
         let (session, pause_ms) = (fields.id("session_id")?.or(chat), fields.ms("delay")?);
         let ids = |value: &Value| value.as_array()?.iter().map(identity).collect();
         drafts.push(Draft {
             line,
-            time: fields
-                .get("timestamp", "a number, from 0", |it| it.as_f64().filter(|it| (0.0..1e19).contains(it)))?,
+            time,
             unit: chat.map(|_| TimeUnit::Seconds).or(version.map(|_| TimeUnit::Milliseconds)),
             block: fields.block()?,
             ids: fields.get("hash_ids", "a list of whole numbers or strings", ids)?,
+            may_be_increment: true,
             row: Row { input_tokens, output_tokens, session, pause_ms, details, ..Row::default() },
         })
     }
 
     pub fn is_bailian(&self) -> bool {
         !self.first_turns.is_empty()
-    }
-
-    /// A replica that has learned nothing yet does not undo what another has.
-    fn learn(&mut self, mut fleet: Fleet) {
-        let earlier = self.fleet.take().map(|it| it.workers).unwrap_or_default();
-        let earlier: HashMap<_, _> = earlier.iter().map(|it| (&it.url, it)).collect();
-        for worker in &mut fleet.workers {
-            let Some(before) = earlier.get(&worker.url) else { continue };
-            worker.prefill_rate = worker.prefill_rate.or(before.prefill_rate);
-            worker.cache_tokens = worker.cache_tokens.or(before.cache_tokens);
-        }
-        self.fleet = Some(fleet);
     }
 }
 

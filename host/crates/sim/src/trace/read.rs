@@ -1,25 +1,29 @@
 //! Reads a trace of any known form, and either plays it rightly or says what it cannot tell.
 
 use std::collections::HashMap;
-use std::io::{BufReader, Read};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytes;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::draft::{Draft, Drafts, Flaw, check_blocks};
+use super::history::{History, Snapshots};
 use super::lines::for_each_line;
-use super::recorded::Fleet;
 use super::row::{BLOCK_TOKENS, Block, MAX_TOKENS, Row, chain, order};
 use super::time_unit::TimeUnit;
-use super::{csv, jsonl, units};
+use super::{csv, jsonl, sessions, units};
 
 /// So many lines may stand above a table's header.
 const MAX_TITLE_LINES: u64 = 20;
+/// So much of a text's start shows whether it has sessions or lines.
+const START_BYTES: u64 = 1 << 16;
 const BAILIAN_BLOCK_TOKENS: u32 = 16;
-const UNKNOWN: &str = "a trace is JSON with one object on each line, or CSV with the columns TIMESTAMP, ContextTokens \
-    and GeneratedTokens (Azure's) or Timestamp, Request tokens and Response tokens (BurstGPT's)";
+const UNKNOWN: &str = "a trace is JSON with one object on each line, kv-cache-tester's sessions, or CSV with the columns \
+    TIMESTAMP, ContextTokens and GeneratedTokens (Azure's), Timestamp, Request tokens and Response tokens (BurstGPT's), or \
+    arrived_at, num_prefill_tokens and num_decode_tokens (Vidur's)";
 
 /// What the user says of a trace.
 #[derive(Clone, Copy, Default)]
@@ -36,20 +40,61 @@ pub struct Trace {
     /// In order of arrival; never empty.
     pub rows: Vec<Row>,
     /// That of the gateway which recorded it.
-    pub fleet: Option<Fleet>,
+    pub fleet: Option<History>,
     /// What the reader should know before trusting results.
     pub caveats: Vec<String>,
 }
 
+/// A folder is read as sessions, one or more in each of its `.json` files.
 pub fn read(path: &Path, hints: Hints) -> Result<Trace> {
-    let file = std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse(file, hints).with_context(|| path.display().to_string())
+    let named = || path.display().to_string();
+    if path.is_dir() {
+        read_folder(path, hints).with_context(named)
+    } else {
+        parse(open(path)?, hints).with_context(named)
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn decoded(source: impl Read) -> impl BufRead {
+    BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(source))
+}
+
+fn read_folder(folder: &Path, hints: Hints) -> Result<Trace> {
+    let mut files = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    files.retain(|file| {
+        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) && !is_hidden(file)
+    });
+    ensure!(!files.is_empty(), "it is a folder, and has no .json files of kv-cache-tester's sessions");
+    files.sort();
+    let (mut drafts, mut reader) = (Drafts::default(), sessions::Reader::default());
+    for file in files {
+        let read = reader.read(decoded(open(&file)?), &mut drafts, hints.requests.unwrap_or(usize::MAX));
+        read.with_context(|| file.file_name().unwrap_or_default().display().to_string())?;
+    }
+    finish(drafts, BLOCK_TOKENS, Snapshots::default(), hints, reader.caveats(hints.is_for_agents).collect())
 }
 
 pub(super) fn parse(source: impl Read, hints: Hints) -> Result<Trace> {
+    let (mut source, mut start) = (decoded(source), Vec::new());
+    source.by_ref().take(START_BYTES).read_to_end(&mut start)?;
+    let whole = BufReader::new(start.as_slice().chain(source));
+    if !sessions::is_start_of_session(&start) {
+        return parse_lines(whole, hints);
+    }
+    let (mut drafts, mut reader) = (Drafts::default(), sessions::Reader::default());
+    reader.read(whole, &mut drafts, hints.requests.unwrap_or(usize::MAX))?;
+    finish(drafts, BLOCK_TOKENS, Snapshots::default(), hints, reader.caveats(hints.is_for_agents).collect())
+}
+
+fn parse_lines(source: impl BufRead, hints: Hints) -> Result<Trace> {
     let (mut drafts, mut json, mut table) = (Drafts::default(), jsonl::Reader::default(), None::<csv::Reader>);
     let (mut title, mut is_in_order) = (None, true);
-    for_each_line(BufReader::new(DecodeReaderBytes::new(source)), |number, line, is_ended| {
+    for_each_line(source, |number, line, is_ended| {
         if let Some(table) = &mut table {
             table.line(&mut drafts, number, line)?;
             is_in_order &= drafts.all.iter().rev().take(2).is_sorted_by(|a, b| a.time >= b.time);
@@ -66,19 +111,33 @@ pub(super) fn parse(source: impl Read, hints: Hints) -> Result<Trace> {
     if let Some(line) = title.filter(|_| table.is_none()) {
         bail!("line {line}: {UNKNOWN}");
     }
-    ensure!(!drafts.all.is_empty(), "the trace has no requests");
-
     let mut caveats = Vec::new();
     put_in_milliseconds(&mut drafts.all, hints.time_unit, table.is_some(), &mut caveats)?;
-    let usual = if json.is_bailian() { BAILIAN_BLOCK_TOKENS } else { BLOCK_TOKENS };
-    let block_tokens = hints.block_tokens.map_or_else(|| units::block_tokens(&drafts.all, usual, &mut caveats), Ok)?;
+    let usual_block = if json.is_bailian() { BAILIAN_BLOCK_TOKENS } else { BLOCK_TOKENS };
+    finish(drafts, usual_block, json.snapshots, hints, caveats)
+}
+
+/// The drafts' times are in milliseconds.
+fn finish(
+    mut drafts: Drafts,
+    usual_block: u32,
+    snapshots: Snapshots,
+    hints: Hints,
+    mut caveats: Vec<String>,
+) -> Result<Trace> {
+    ensure!(!drafts.all.is_empty(), "the trace has no requests");
+    let block_tokens =
+        hints.block_tokens.map_or_else(|| units::block_tokens(&drafts.all, usual_block, &mut caveats), Ok)?;
     if drafts.all.iter().all(|it| it.ids.is_none()) {
         caveats.push("there are no hash_ids, so no two sessions share a prefix".to_owned());
     }
     let mut rows = rows(&mut drafts, block_tokens, hints.is_for_agents)?;
+    rows.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
+    let wanted = hints.requests.unwrap_or(usize::MAX).clamp(1, rows.len());
+    let fleet = snapshots.into_history(&rows, rows[0].at_ms..rows[wanted - 1].at_ms);
+    rows.truncate(wanted);
     order(&mut rows);
-    rows.truncate(hints.requests.unwrap_or(usize::MAX));
-    Ok(Trace { rows, fleet: json.fleet, caveats: drafts.caveats().chain(caveats).collect() })
+    Ok(Trace { rows, fleet, caveats: drafts.caveats().chain(caveats).collect() })
 }
 
 fn put_in_milliseconds(
@@ -112,13 +171,14 @@ fn put_in_milliseconds(
 
 fn rows(drafts: &mut Drafts, block_tokens: u32, is_for_agents: bool) -> Result<Vec<Row>> {
     let (mut rows, mut last_turns, mut blocks) = (Vec::<Row>::new(), HashMap::new(), 0);
-    for Draft { line, time, block, ids, mut row, .. } in std::mem::take(&mut drafts.all) {
+    for Draft { line, time, block, ids, may_be_increment, mut row, .. } in std::mem::take(&mut drafts.all) {
         let before = row.session.and_then(|session| last_turns.insert(session, rows.len())).map(|at| &rows[at]);
         let seed = row.details().model.as_ref().map_or(0, |model| xxh3_64(model.as_bytes()));
         let first = ids.as_ref().and_then(|ids| ids.first()).map(|id| chain(seed, *id));
         // aiperf's later turns have a delay, and only what they add. A row that begins as the last did is a whole prompt.
-        let history =
-            before.filter(|it| time.is_none() || (row.pause_ms.is_some() && first != it.blocks.first().copied()));
+        let history = before
+            .filter(|_| may_be_increment)
+            .filter(|it| time.is_none() || (row.pause_ms.is_some() && first != it.blocks.first().copied()));
         row.block = block.unwrap_or(Block::of_tokens(if ids.is_some() { block_tokens } else { BLOCK_TOKENS }));
         row.input_tokens = row.input_tokens.max(1);
         let known = match (history, ids) {

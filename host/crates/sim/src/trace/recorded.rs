@@ -72,4 +72,7 @@ pub struct Worker {
     pub cache_tokens: Option<u64>,
     /// As its engine reports it.
     pub kv_capacity: Option<u64>,
+    /// It is down, or kept from new requests.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub out_of_service: bool,
 }

@@ -153,3 +153,58 @@ fn the_tables_of_azure_and_burstgpt_read_as_published_or_as_a_spreadsheet_saves_
     assert!(error(&azure.replace("2023-11-16 18:17:03.9799600", "11/16/2023 18:17")).contains("TIMESTAMP must be"));
     assert!(error("time,in,out\n1,2,3").contains("ContextTokens"));
 }
+
+#[test]
+fn vidurs_tables_read_with_ids_or_without_and_with_times_or_for_agents() {
+    let plain = rows("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n4.314579,396.0,109\n");
+    assert_eq!((plain[1].at_ms.round(), plain[1].input_tokens, plain[1].output_tokens), (4315.0, 396, 109));
+    let header = "arrived_at,num_prefill_tokens,num_decode_tokens,block_hash_ids,block_size,session_id";
+    let with_ids = rows(format!("{header}\n0,48,16,\"[1, 2, 3, 4]\",16,7\n1,48,16,1|2|5|6,16,7"));
+    assert_eq!((shared_tokens(&with_ids[0], &with_ids[1]), with_ids[1].input_tokens), (32.0, 48));
+    assert!(error(&format!("{header}\n0,48,16,1-4,16,7")).contains("block_hash_ids must be"));
+
+    let lengths =
+        "num_prefill_tokens,num_decode_tokens,num_total_tokens,pd_ratio\n3772,54,3826,69.85\n2015,156,2171,12.9";
+    assert!(error(lengths).contains("--agents"));
+    let for_agents = read::parse(lengths.as_bytes(), Hints { is_for_agents: true, ..Hints::default() }).unwrap();
+    assert_eq!(for_agents.rows[1].input_tokens, 2015);
+}
+
+/// Its second request has another start than its first. A sub-agent begins at 20 s, with a request at `sub_agents_t`.
+fn session(scope: &str, sub_agents_t: f64) -> serde_json::Value {
+    let request = |t: f64, kind: &str, ids: &[u64]| serde_json::json!({"t": t, "type": kind, "model": "m", "in": ids.len() * 64 + 10, "out": 0, "hash_ids": ids, "think_time": 1.5});
+    let sub_agent =
+        serde_json::json!({"t": 20, "type": "subagent", "requests": [request(sub_agents_t, "n", &[1, 2, 9])]});
+    let requests = [request(0.0, "s", &[1, 2]), request(6.0, "n", &[3]), sub_agent];
+    serde_json::json!({"id": "a", "block_size": 64, "hash_id_scope": scope, "requests": requests})
+}
+
+#[test]
+fn agent_sessions_have_whole_prompts_sub_agents_and_ids_of_their_own() {
+    let clean = rows(session("local", 21.0).to_string());
+    let facts = |row: &Row| (row.at_ms, row.input_tokens, row.session, row.pause_ms, row.details().is_streamed);
+    assert_eq!(facts(&clean[1]), (6000.0, 74, clean[0].session, Some(1500.0), Some(false)));
+    assert!(clean[2].at_ms == 21_000.0 && clean[2].session != clean[0].session);
+    assert_eq!(shared_tokens(&clean[0], &clean[2]), 128.0);
+    assert_eq!(rows(format!("\u{feff}\r\n{:#}\r\n", session("local", 1.0)).replace('\n', "\r\n")), clean);
+
+    for (scope, shared) in [("local", 0.0), ("global", 128.0)] {
+        let two = rows(format!("{0}\n{0}", session(scope, 21.0)));
+        assert_eq!(shared_tokens(&two[0], &two[1]), shared);
+    }
+    let wrong = session("local", 21.0).to_string().replace("202", "-1");
+    assert!(error(&wrong).starts_with("session 1: request 3: request 1: in must be a whole number"));
+}
+
+#[test]
+fn a_damaged_session_is_refused_or_has_a_block_for_every_token() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..2_000 {
+        let mut bytes = session("local", 21.0).to_string().into_bytes();
+        let at = rng.usize(..bytes.len());
+        bytes[at] = if rng.bool() { rng.u8(..) } else { rng.choice(*b"09e-,").unwrap() };
+        for row in parse(&*bytes).map(|trace| trace.rows).unwrap_or_default() {
+            assert!(row.blocks.len() == row.block.count(row.input_tokens) && row.at_ms >= 0.0);
+        }
+    }
+}

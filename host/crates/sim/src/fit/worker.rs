@@ -1,0 +1,205 @@
+//! Fits one worker: its cache first, to the cached tokens, and then its speeds, to the times.
+//!
+//! A figure that its requests cannot show stays as it was given, since a search would find one in the noise.
+
+use crate::engine::{EngineModel, serve};
+use crate::figures::{Outcome, Served, Spread};
+use crate::memory::KvMemory;
+use crate::search::{between, minimize};
+use crate::trace::{Measured, Row};
+
+/// Only so many of its requests are fitted.
+const MAX_REQUESTS: usize = 2000;
+/// The first search goes this many times either way from a guess, and each later one less far from the last's best.
+const REACHES: [f64; 4] = [8.0, 2.5, 1.4, 1.15];
+const TRIALS: usize = 150;
+/// So many requests must have met a condition, such as a full batch, to show what it does.
+const LEAST_WITNESSES: usize = 10;
+/// A smaller cache is believed if it explains this share of the prompts' tokens better.
+const LEAST_CACHE_GAIN: f64 = 0.02;
+/// A model with a further figure of its own is believed if the error without is larger by this factor and this much.
+const CLEAR_FACTOR: f64 = 1.3;
+const CLEAR_GAIN: f64 = 0.05;
+
+/// One worker's rows, each with `at_ms` when it was sent.
+pub struct Sent<'a> {
+    pub rows: Vec<Row>,
+    measured: Vec<&'a Measured>,
+}
+
+/// The figures that a recording may not show.
+#[derive(Clone, Copy, Default, serde::Serialize)]
+pub struct Shown {
+    pub cache_tokens: bool,
+    pub request_share: bool,
+    pub max_batch: bool,
+}
+
+/// A worker's times, ready to be compared with those of any model.
+pub struct Timing<'a> {
+    sent: &'a Sent<'a>,
+    /// The cached tokens of each request that is fitted.
+    hits: Vec<u32>,
+    /// For each of those, the requests that the worker had when it came, itself included.
+    at_once: Vec<usize>,
+}
+
+pub fn is_clearly_less(error: f64, other: f64) -> bool {
+    other > error * CLEAR_FACTOR + CLEAR_GAIN
+}
+
+impl<'a> Sent<'a> {
+    pub fn new(mut all: Vec<(&Row, &'a Measured)>) -> Self {
+        all.sort_by(|a, b| (a.0.at_ms + a.1.held_ms).total_cmp(&(b.0.at_ms + b.1.held_ms)));
+        let sent =
+            |(row, it): &(&Row, &Measured)| Row { at_ms: row.at_ms + it.held_ms, details: None, ..Row::clone(row) };
+        Self { rows: all.iter().map(sent).collect(), measured: all.iter().map(|it| it.1).collect() }
+    }
+
+    /// With `hits`, only as many rows as those. It shows only what the real replies showed.
+    pub fn play(&self, model: EngineModel, hits: Option<&[u32]>) -> Vec<Outcome> {
+        let rows = &self.rows[..hits.map_or(self.rows.len(), <[u32]>::len)];
+        let outcome = |((row, measured), (first_ms, last_ms, cached)): ((&Row, &&Measured), (f64, f64, u32))| {
+            let arrived_ms = row.at_ms - measured.held_ms;
+            let (ttft_ms, cached_tokens) =
+                (measured.ttft_ms.map(|_| first_ms - arrived_ms), measured.cached_tokens.map(|_| cached));
+            Outcome {
+                arrived_ms,
+                served: Some(Served {
+                    worker: 0,
+                    cached_tokens,
+                    output_tokens: row.output_tokens,
+                    ttft_ms,
+                    total_ms: last_ms - arrived_ms,
+                }),
+            }
+        };
+        rows.iter().zip(&self.measured).zip(serve(model, rows, hits)).map(outcome).collect()
+    }
+
+    fn hits_in_blocks(&self, cache_tokens: u64) -> Vec<u32> {
+        let mut memory = KvMemory::new(cache_tokens);
+        self.rows.iter().take(MAX_REQUESTS).map(|row| memory.pass(row)).collect()
+    }
+
+    /// Says whether the size is known: its engine has `reported` it, or evictions show it.
+    pub fn cache(&self, base: EngineModel, reported: Option<u64>) -> (EngineModel, bool) {
+        let fitted = |cache_tokens: u64| {
+            let hits = self.hits_in_blocks(cache_tokens);
+            let missing =
+                |(hit, measured): (&u32, &&Measured)| Some(f64::from(measured.cached_tokens?) - f64::from(*hit));
+            let missing: Vec<_> = hits.iter().zip(&self.measured).filter_map(missing).collect();
+            let error = missing.iter().map(|tokens| tokens.abs()).sum::<f64>();
+            let extra_hit_tokens = (missing.iter().sum::<f64>() / missing.len() as f64).round() as i32;
+            (error, EngineModel { cache_tokens, extra_hit_tokens, ..base })
+        };
+        let (given_error, given) = fitted(reported.unwrap_or(base.cache_tokens));
+        if reported.is_some() {
+            return (given, true);
+        }
+        let mut sizes: Vec<_> = (20..=52).map(|half| 2_f64.powf(f64::from(half) / 2.0) as u64).chain([0]).collect();
+        sizes.sort_by_key(|size| size.abs_diff(base.cache_tokens));
+        let prompt_tokens: f64 = self.rows.iter().take(MAX_REQUESTS).map(|row| f64::from(row.input_tokens)).sum();
+        match sizes.into_iter().map(fitted).min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((error, best)) if given_error - error > LEAST_CACHE_GAIN * prompt_tokens => (best, true),
+            _ => (given, false),
+        }
+    }
+
+    pub fn timing(&'a self, cache: EngineModel) -> Timing<'a> {
+        let known = self.rows.iter().zip(&self.measured).zip(self.hits_in_blocks(cache.cache_tokens));
+        let (mut hits, mut at_once, mut ends) = (Vec::new(), Vec::new(), Vec::<f64>::new());
+        for ((row, measured), in_blocks) in known {
+            hits.push(measured.cached_tokens.unwrap_or(cache.cached_tokens(row, in_blocks)).min(row.input_tokens - 1));
+            ends.retain(|end| *end > row.at_ms);
+            ends.push(row.at_ms + measured.total_ms - measured.held_ms);
+            at_once.push(ends.len());
+        }
+        Timing { sent: self, hits, at_once }
+    }
+}
+
+impl Timing<'_> {
+    pub fn most_at_once(&self) -> usize {
+        self.at_once.iter().copied().max().unwrap_or(1)
+    }
+
+    /// The most that any one request had to compute.
+    pub fn longest_prefill(&self) -> u32 {
+        self.sent.rows.iter().zip(&self.hits).map(|(row, hit)| row.input_tokens - hit).max().unwrap_or(0)
+    }
+
+    /// The requests that came when the worker had at least so many others.
+    fn witnesses(&self, others: u32) -> usize {
+        self.at_once.iter().filter(|&&at_once| at_once > others as usize).count()
+    }
+
+    pub fn speeds(&self, base: EngineModel) -> anyhow::Result<(EngineModel, Shown)> {
+        let shown = Shown { request_share: self.witnesses(1) >= LEAST_WITNESSES, ..Shown::default() };
+        let unlimited = EngineModel { max_batch: base.max_batch.max(self.most_at_once() as u32), ..base };
+        let (unlimited, unlimited_error) = self.search(unlimited, shown)?;
+        if shown.request_share {
+            let shown = Shown { max_batch: true, ..shown };
+            let (limited, error) = self.search(base, shown)?;
+            if self.witnesses(limited.max_batch) >= LEAST_WITNESSES && is_clearly_less(error, unlimited_error) {
+                return Ok((limited, shown));
+            }
+        }
+        Ok((unlimited, shown))
+    }
+
+    /// The prefill rate and the step that the quicker requests have had.
+    fn first_guess(&self, base: EngineModel) -> EngineModel {
+        let (mut rates, mut steps) = (Vec::new(), Vec::new());
+        for ((row, measured), hit) in self.sent.rows.iter().zip(&self.sent.measured).zip(&self.hits) {
+            let Measured { held_ms, ttft_ms, total_ms, .. } = **measured;
+            rates.push(f64::from(row.input_tokens - hit) * 1e3 / (ttft_ms.unwrap_or(total_ms) - held_ms).max(0.1));
+            let decode_ms = total_ms - ttft_ms.filter(|_| row.output_tokens > 1).unwrap_or(held_ms);
+            steps.push(decode_ms.max(0.1) / f64::from(row.output_tokens));
+        }
+        EngineModel { prefill_rate: Spread::of(rates).p95, step_ms: Spread::of(steps).percentiles[25], ..base }
+    }
+
+    /// Varies the two speeds and the figures that are `varied`. Returns the best model with its error.
+    fn search(&self, base: EngineModel, varied: Shown) -> anyhow::Result<(EngineModel, f64)> {
+        let (mut best, mut least) = (EngineModel { request_share: 0.1, ..self.first_guess(base) }, f64::INFINITY);
+        for (round, reach) in (0..).zip(REACHES) {
+            let near = |value: f64, reach: f64, share| between(value / reach, value * reach, share);
+            let model = |point: &[f64]| {
+                let mut model = EngineModel {
+                    prefill_rate: near(best.prefill_rate, reach, point[0]),
+                    step_ms: near(best.step_ms, reach, point[1]),
+                    ..base
+                };
+                if varied.request_share {
+                    model.request_share = near(best.request_share, reach * reach, point[2]).min(4.0);
+                }
+                if varied.max_batch {
+                    let anywhere = between(0.6, self.most_at_once() as f64, point[3]);
+                    let batch = if round < 2 { anywhere } else { near(best.max_batch.into(), reach, point[3]) };
+                    model.max_batch = batch.round().max(1.0) as u32;
+                }
+                model
+            };
+            let dimensions = 2 + usize::from(varied.request_share) + usize::from(varied.max_batch);
+            let (point, error) = minimize(dimensions, (TRIALS, 1), round, |point| self.error(model(point)))?;
+            if error < least {
+                (best, least) = (model(&point), error);
+            }
+        }
+        Ok((best, least))
+    }
+
+    /// How far each time is off, as a ratio, and how far the means are.
+    pub fn error(&self, model: EngineModel) -> f64 {
+        let outcomes = self.sent.play(EngineModel { cache_tokens: 0, ..model }, Some(&self.hits));
+        let off = |simulated: f64, measured: f64| ((simulated + 1.0) / (measured + 1.0)).ln().abs();
+        let of = |times: fn(Served, &Measured) -> Option<(f64, f64)>| {
+            let pairs = outcomes.iter().zip(&self.sent.measured).filter_map(|(outcome, it)| times(outcome.served?, it));
+            let [count, each, simulated, measured] =
+                pairs.fold([0.0; 4], |sum, (a, b)| [sum[0] + 1.0, sum[1] + off(a, b), sum[2] + a, sum[3] + b]);
+            each / f64::max(count, 1.0) + off(simulated, measured)
+        };
+        of(|served, it| served.ttft_ms.zip(it.ttft_ms)) + of(|served, it| Some((served.total_ms, it.total_ms)))
+    }
+}
