@@ -126,9 +126,11 @@ impl Search<'_> {
             verdict
         } else if ideal.meets_slo {
             format!(
-                "none of the {} that were tried, up to --max-workers {most}, meets the SLO. The nearest is {workers}, where {}.",
+                "none of the {} that were tried, up to {}, meets the SLO. The nearest is {workers}, where {}.{}",
                 counted(self.tried.len(), "size"),
-                figure(&self.tried[&nearest])
+                counted(self.tried.keys().max().copied().unwrap_or(most), "worker"),
+                figure(&self.tried[&nearest]),
+                if nearest == most { " Raise --max-workers to try more." } else { "" }
             )
         } else {
             let why = "even with an idle engine for every request and one unbounded cache";
@@ -171,8 +173,10 @@ pub fn find_workers(
     let larger = |size: usize| [2, 4].map(|times| (size * times).min(most));
 
     if ideal.meets_slo || search.fewest().is_some() {
-        let least = least_workers(setup, rows, &ideal_outcomes, slo).min(most);
-        let next = |&size: &usize| (size < most).then(|| ((size as f64 * CLIMB) as usize).clamp(size + 1, most));
+        // With a worker for each request, further ones would only stand idle.
+        let top = most.min(rows.len().max(usual));
+        let least = least_workers(setup, rows, &ideal_outcomes, slo).min(top);
+        let next = |&size: &usize| (size < top).then(|| ((size as f64 * CLIMB) as usize).clamp(size + 1, top));
         for batch in Vec::from_iter(std::iter::successors(Some(least), next)).chunks(BATCH) {
             let enough = search.fewest().unwrap_or(usize::MAX);
             search.try_sizes(batch.iter().copied().filter(|size| *size < enough))?;

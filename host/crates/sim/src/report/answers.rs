@@ -15,7 +15,7 @@ impl Report {
         match &comparison.policies[..] {
             [_] if !self.sizing.is_empty() => {}
             [only] => all.push(describe(only)),
-            _ if !self.sizing.is_empty() => all.push(format!("On {fleet}: {}", comparison.ranking.verdict)),
+            _ if !self.sizing.is_empty() => all.push(format!("{} That is on {fleet}.", comparison.ranking.verdict)),
             _ => all.push(comparison.ranking.verdict.clone()),
         }
         let limits: Vec<_> = comparison.questions.slo.iter().map(ToString::to_string).collect();

@@ -37,7 +37,7 @@ function workerRow(worker, most, namesModel) {
   const share = kv_capacity_tokens > 0 ? `, ${percent(worker.resident_tokens / kv_capacity_tokens)} of cache` : "";
   return row([
     element("td", style(worker), state),
-    Object.assign(words(address(url), element("small", "extra", facts), element("small", style(worker), cause ?? "")), { title: url }),
+    Object.assign(words(address(url), element("small", "extra", facts), element("small", state === "up" ? "note" : style(worker), cause ?? "")), { title: url }),
     bar(worker.in_flight, most.load),
     figure(running === null ? "–" : `${count(running)} + ${count(waiting)}`, others),
     extra(figure(percent(worker.error_rate))),

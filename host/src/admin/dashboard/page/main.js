@@ -54,11 +54,14 @@ const CHARTS = [
 let latest;
 
 /** @param {Overview} overview */
+const showCharts = ({ timeline, changes }) => CHARTS.forEach((chart) => showChart(chart, timeline, changes));
+
+/** @param {Overview} overview */
 function show(overview) {
   byId("main").hidden = false;
   fill("version", new Text(overview.version));
   showTrouble(overview);
-  CHARTS.forEach((chart) => showChart(chart, overview.timeline, overview.changes));
+  showCharts(overview);
   showFleet(overview.workers);
   showPolicies(overview);
   showModels(overview.models);
@@ -90,6 +93,7 @@ byId("login").onsubmit = (event) => {
   refresh();
 };
 byId("filter").oninput = byId("state").onchange = () => latest && showFleet(latest.workers);
+window.onresize = () => latest && showCharts(latest);
 document.onvisibilitychange = () => document.hidden || refresh();
 
 for (;;) {
