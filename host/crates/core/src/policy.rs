@@ -15,10 +15,10 @@ mod verdict;
 mod waiters;
 
 pub use console::Console;
-pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, RuleName, Scope};
+pub use deployment::{Counts, Deployment, Identity, MAX_BRANCHES, ON_FAULT, Origin, Scope};
 pub use effects::{Effect, EffectRow, Effects, MAX_VALUE_BYTES};
 pub use fault::{Fault, FaultKind};
-pub use kind::Kind;
+pub use kind::{Kind, RuleName};
 pub use outcome::{End, Outcome};
 pub(crate) use outcome::{Observer, Observers, Outcomes};
 pub use program::{Environment, Policy, Program, Source, Stage, StartError};

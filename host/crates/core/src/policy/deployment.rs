@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::console::Console;
 use super::fault::FaultKind;
-use super::kind::Kind;
+use super::kind::{Kind, RuleName};
 use super::program::{Environment, Policy, Program, StartError};
 use super::settings::PolicySettings;
+use super::verdict::{Evaluation, Verdict};
 use crate::fleet::Pool;
 use crate::types::Clock;
 
@@ -84,14 +85,6 @@ pub struct Identity {
     pub settings: PolicySettings,
 }
 
-/// Shown as "the filter fair_share".
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
-#[display("the {kind} {name}")]
-pub struct RuleName {
-    pub kind: Kind,
-    pub name: Arc<str>,
-}
-
 pub struct Deployment {
     pub name: Arc<str>,
     pub origin: Origin,
@@ -131,6 +124,14 @@ impl Deployment {
 
     pub fn rule_name(&self) -> RuleName {
         RuleName { kind: self.program.kind(), name: self.name.clone() }
+    }
+
+    /// If its evaluation is a rejection, notes whose.
+    pub(crate) fn sign_rejection(&self, evaluation: &mut Evaluation) {
+        if let Ok(Verdict::Reject(rejection)) = &mut evaluation.verdict {
+            rejection.rule = Some(self.rule_name());
+            rejection.is_private = evaluation.reads.has_client_values();
+        }
     }
 
     /// A new revision of the same program.

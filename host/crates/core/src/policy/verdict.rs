@@ -6,9 +6,9 @@ use std::sync::Arc;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue};
 
-use super::deployment::{Deployment, RuleName};
 use super::effects::Effect;
 use super::fault::Fault;
+use super::kind::RuleName;
 use super::reads::Reads;
 use crate::fleet::{Candidates, ServedModel};
 use crate::types::{Millis, Position};
@@ -106,14 +106,6 @@ impl Evaluation {
             _ => None,
         })?;
         (!matches!(self.verdict, Ok(Verdict::Reject(_))) && !model.answers_to(name)).then_some(name)
-    }
-
-    /// If it is a rejection, notes whose.
-    pub(crate) fn sign_rejection(&mut self, rule: &Deployment) {
-        if let Ok(Verdict::Reject(rejection)) = &mut self.verdict {
-            rejection.rule = Some(rule.rule_name());
-            rejection.is_private = self.reads.has_client_values();
-        }
     }
 
     /// With nothing besides.

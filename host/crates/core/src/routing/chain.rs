@@ -218,7 +218,7 @@ impl Filtered {
     }
 
     fn take(&mut self, filter: &Filter, mut evaluation: Evaluation) -> FilterStep {
-        evaluation.sign_rejection(filter.deployment());
+        filter.deployment().sign_rejection(&mut evaluation);
         let (name, stage) = (&filter.deployment().name, filter.stage());
         let other_model = evaluation.other_model(&self.snapshot.request.model).cloned();
         self.has_read_loads |= evaluation.has_read_loads;

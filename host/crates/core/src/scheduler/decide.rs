@@ -265,7 +265,7 @@ impl Decider<'_, '_> {
         let Filtered { snapshot, steps, mut annotations, mut effects, has_read_loads, mut reads, tenant_cap, .. } =
             filtered;
         let deployment = &self.resolved.policy.deployment;
-        evaluated.sign_rejection(deployment);
+        deployment.sign_rejection(&mut evaluated);
         let hold = |number, line| {
             let polled =
                 Hold::polled(number, Awaited::Rule { rule: deployment.rule_name(), line: evaluated.line_name });
