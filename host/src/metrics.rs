@@ -4,6 +4,7 @@
 
 mod changes;
 mod tenants;
+mod warnings;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
@@ -23,6 +24,7 @@ use prometheus::{
 pub use changes::Change;
 use pointsman_core::policy::{Kind, Scope};
 pub use tenants::TenantMetrics;
+pub use warnings::{RefusalNotice, Warnings};
 
 /// Past these, a policy name or a branch is counted as [`OTHER`].
 const MAX_POLICY_NAMES: usize = 128;
@@ -55,7 +57,7 @@ pub struct Metrics {
     faults: IntCounterVec,
     /// By policy name, then by branch.
     branches_seen: Mutex<HashMap<String, HashMap<String, IntCounter>>>,
-    warnings: Mutex<Vec<(IntGauge, String)>>,
+    pub warnings: Warnings,
 }
 
 struct RouteMetrics {
@@ -143,7 +145,7 @@ impl Metrics {
             routes: Default::default(),
             changes: Default::default(),
             branches_seen: Mutex::default(),
-            warnings: Mutex::default(),
+            warnings: Warnings::default(),
             registry,
         })
     }
@@ -207,15 +209,6 @@ impl Metrics {
             Some(([label("model")?.to_owned(), label("fallback")?.to_owned()], series.get_counter().get_value() as u64))
         };
         self.fallbacks.collect().iter().flat_map(|family| family.get_metric()).filter_map(count).collect()
-    }
-
-    /// While the gauge is 0, the dashboard shows that sentence.
-    pub fn warn_unless(&self, gauge: &IntGauge, warning: String) {
-        self.warnings.lock().push((gauge.clone(), warning));
-    }
-
-    pub fn warnings(&self) -> Vec<String> {
-        self.warnings.lock().iter().filter(|(gauge, _)| gauge.get() == 0).map(|(_, warning)| warning.clone()).collect()
     }
 
     /// How many there have been, and their seconds together.

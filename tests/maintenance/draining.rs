@@ -146,6 +146,8 @@ async fn a_state_folder_with_orders_for_the_fleet_opens() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::copy(format!("{REPOSITORY}/tests/fixtures/state/fleet-v2/state.json"), folder.path().join("state.json"))
         .unwrap();
+    // An engine that refuses connections has restarted, which ends its pause. If the port is taken, it refuses none either.
+    let _engine = std::net::TcpListener::bind("127.0.0.1:31011");
     let gateway = Gateway::start(&["--state-dir", folder.path().to_str().unwrap()]).await;
     let workers = gateway.manage("GET /workers").await.json()["workers"].take();
     let shown = ["draining", "weight", "weight_version", "condition"].map(|key| workers[0][key].clone());

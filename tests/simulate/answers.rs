@@ -96,6 +96,19 @@ fn sizing_finds_a_small_fleet_when_larger_ones_do_worse() {
 }
 
 #[test]
+fn sizing_says_when_its_fleet_would_fall_behind_if_the_traffic_went_on() {
+    let folder = tempfile::tempdir().unwrap();
+    // Each prompt takes one worker a second, and four come in a second.
+    let rows: String = (0..20).map(|at| format!("{},8000,1\n", f64::from(at) / 4.0)).collect();
+    std::fs::write(folder.path().join("short.csv"), format!("arrived_at,num_prefill_tokens,num_decode_tokens\n{rows}"))
+        .unwrap();
+    let flags = "--trace short.csv --find-workers --slo ttft_p95=20s --policy round_robin";
+    let sizing = results(folder.path(), flags)["sizing"][0].take();
+    assert_eq!([&sizing["workers"], &sizing["sustained_workers"]], [1, 5], "{sizing}");
+    assert!(sizing["verdict"].as_str().unwrap().contains("But the traffic lasts only 5.0 s"), "{sizing}");
+}
+
+#[test]
 fn tuning_that_finds_no_gain_prints_nothing_to_paste() {
     let flags = "tune --workers 2 --requests 60 --policy least_load --filter fair_share --vary max_in_flight=200..400 --trials 2";
     let text = typed(here(), flags).unwrap();

@@ -1,5 +1,8 @@
 //! What `/admin/overview` says is wrong, and what is kept of the requests that waited or were not served.
 
+use std::sync::Mutex;
+use std::time::Duration;
+
 use http::Method;
 use serde_json::{Value, json};
 
@@ -137,7 +140,7 @@ async fn a_rule_that_rejects_is_named_and_its_message_is_kept_only_if_it_cannot_
 }
 
 #[tokio::test]
-async fn a_budget_and_a_drain_are_noted_and_are_no_trouble() {
+async fn a_spent_budget_is_a_trouble_and_a_drain_is_none_until_no_worker_is_left() {
     let config =
         Config::new("[[tenants]]\nname = 'red'\napi_key = 'red'\nrequests_per_minute = 1\ntokens_per_day = 1000");
     let stubs = [Stub::start(MODEL).await, Stub::start(MODEL).await];
@@ -147,9 +150,78 @@ async fn a_budget_and_a_drain_are_noted_and_are_no_trouble() {
     stubs[1].stop().await;
     finds(&gateway, &["Drained", "(it is down)"], async || {}).await;
     let shown = overview(&gateway).await;
-    assert!(shown["findings"].as_array().unwrap().iter().all(|finding| finding["level"] == "note"), "{shown}");
-    assert_has(&shown["findings"][1]["text"], "red has used 1 of its requests_per_minute of 1.");
+    assert_eq!([&shown["findings"][0]["level"], &shown["findings"][1]["level"]], ["warning", "note"], "{shown}");
+    assert_has(&shown["findings"][0]["text"], "red has used 1 of its requests_per_minute of 1.");
     assert!(shown["tenants"][0]["budgets"][1]["used"].as_f64() > Some(0.0), "{shown}");
+    gateway.typed(&["workers", "drain", &stubs[0].url()]).await;
+    finds(&gateway, &["Every worker is drained"], async || {}).await;
+}
+
+#[tokio::test]
+async fn streams_that_stall_are_named_while_new_ones_begin() {
+    let (gateway, stubs) = fleet(1, &[]).await;
+    stubs[0].on_post(async |mut call: Call| {
+        call.start_stream().await;
+        call.token("a").await;
+        call.abandoned().await
+    });
+    let open = Mutex::new(Vec::new());
+    let begin_another = async || {
+        let stream = gateway.chat(&streamed_chat("hello")).send().await.unwrap();
+        open.lock().unwrap().push(stream);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    };
+    finds(&gateway, &["Sending nothing more on", &stubs[0].url(), "begin, and then stall"], begin_another).await;
+    drop(open);
+    finds(&gateway, &["were given up", "while its stream had stalled"], async || {}).await;
+    stubs[0].on_post(Call::complete);
+    clears(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_stream_without_the_last_event_that_its_worker_usually_sends_has_failed() {
+    let (gateway, stubs) = fleet(1, &[]).await;
+    let ends_with = async |end: &'static str| {
+        stubs[0].on_post(async move |mut call: Call| {
+            call.start_stream().await;
+            call.token("a").await;
+            call.chunk(end).await;
+            call.write("0\r\n\r\n").await;
+            call
+        });
+        gateway.chat(&streamed_chat("hello")).send().await.unwrap().bytes().await.is_ok()
+    };
+    let (nothing, done) = (": nothing\n\n", "data: [DONE]\n\n");
+    assert_eq!([ends_with(nothing).await, ends_with(done).await, ends_with(nothing).await], [true, true, false]);
+    finds(&gateway, &["failed", "breaks off in mid-reply"], async || {}).await;
+}
+
+#[tokio::test]
+async fn a_refused_config_file_is_named_until_it_is_mended() {
+    let (config, stubs) = (Config::new("[[policies]]\npolicy = 'random'"), [Stub::start(MODEL).await]);
+    let gateway = config.serve(&stubs, &[]).await;
+    config
+        .change(&gateway, "[[policies]]\npolicy = 'unheard_of'", "the changed config file is refused; nothing changes")
+        .await;
+    finds(&gateway, &["The last change to the config file is refused", "unheard_of"], async || {}).await;
+    config.change(&gateway, "[[policies]]\npolicy = 'round_robin'", RELOADED).await;
+    clears(&gateway).await;
+}
+
+#[tokio::test]
+async fn the_faults_of_a_filter_that_was_pushed_again_are_not_hidden_by_its_earlier_ones() {
+    let (gateway, _stubs) = fleet(1, &[]).await;
+    for (limit, requests) in [(1, 3), (2, 1)] {
+        let settings =
+            json!({"when": format!("double(request.model) > {limit}.0"), "reject": "no", "on_fault": "skip"});
+        let filter = json!({"filter": "cel", "name": "odd", "settings": settings});
+        accepted(&Reply::of(gateway.admin(Method::PUT, "/admin/filter").json(&filter)).await);
+        eventually("only the new faults count", async || overview(&gateway).await["findings"] == json!([])).await;
+        for _ in 0..requests {
+            assert_eq!(Reply::of(gateway.chat(&chat("hello"))).await.status, 200);
+        }
+        finds(&gateway, &["The filter odd has had", "The last: error"], async || {}).await;
+    }
 }
 
 #[tokio::test]

@@ -126,7 +126,7 @@ fn gather(admin: &Admin) -> Overview {
             .collect(),
         unserved: pipeline.unserved.newest(RECENT_REQUESTS, |_| true),
     };
-    let warnings = [admin.store.warnings(), pipeline.metrics.warnings()].concat();
+    let warnings = [admin.store.warnings(), pipeline.metrics.warnings.all()].concat();
     overview.findings = trouble::findings(&overview, &recent, warnings);
     overview
 }

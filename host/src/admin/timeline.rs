@@ -1,23 +1,23 @@
 //! The last quarter of an hour, kept by the gateway so that a page has its charts as soon as it opens, and the last
 //! seconds in more detail, which show what is wrong now.
 
+mod faults;
 mod recent;
 mod watch;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pointsman_core::cluster::WorkerReport;
-use pointsman_core::policy::RuleName;
-use pointsman_core::routing::Table;
 use pointsman_core::types::Time;
 use serde::Serialize;
 
 use crate::driver::unix_ms;
 use crate::pipeline::Pipeline;
 use crate::recording::UnservedKind;
+use faults::Faults;
 use recent::{Moment, Moments};
 pub use recent::{Outbreak, Recent};
 use watch::Watch;
@@ -36,7 +36,7 @@ const MEMORY: usize = 30;
 #[derive(Clone, Default, Serialize, utoipa::ToSchema)]
 pub struct Sample {
     unix_ms: u64,
-    /// The names of those that were routing.
+    /// Those that were routing, such as `round_robin for small`.
     policies: Vec<Arc<str>>,
     /// Requests that have ended, and those of them of each [`UnservedKind`].
     finished: u64,
@@ -61,6 +61,7 @@ struct State {
     moments: Moments,
     /// By the worker's id.
     watches: HashMap<u64, Watch>,
+    faults: Faults,
 }
 
 #[derive(Default)]
@@ -109,10 +110,11 @@ impl Timeline {
             at: now,
             finished: finished - sample.finished,
             unserved,
-            versions: [cluster.fleet().version(), decisions.revision.load(std::sync::atomic::Ordering::Relaxed)],
+            fleet_version: cluster.fleet().version(),
+            rules_revision: decisions.revision.load(std::sync::atomic::Ordering::Relaxed),
             continued_so_far: metrics.continued_streams.get(),
             fallbacks_so_far: metrics.fallbacks_so_far(),
-            faults_so_far: faults(&table),
+            faults: state.faults.step(&table),
         });
 
         let (totals, (first_tokens, seconds)) = (decisions.totals(), metrics.first_tokens_so_far());
@@ -121,7 +123,7 @@ impl Timeline {
         }
         state.samples.push_back(Sample {
             unix_ms: unix_ms(),
-            policies: table.policies_in_use().into_iter().collect(),
+            policies: table.policies_in_use(),
             finished,
             placements: totals.placements,
             placed: totals.prompt_tokens,
@@ -143,14 +145,4 @@ impl Timeline {
     pub fn symptoms(&self, worker: &WorkerReport, now: Time) -> Symptoms {
         self.0.lock().watches.get(&worker.worker.id).map(|watch| watch.symptoms(worker, now)).unwrap_or_default()
     }
-}
-
-/// Of each live rule, since it went live.
-fn faults(table: &Table) -> BTreeMap<RuleName, u64> {
-    let mut all = BTreeMap::new();
-    for rule in table.rules().live().map(|(_, rule)| rule).chain(table.own_filters().map(|filter| filter.deployment()))
-    {
-        *all.entry(rule.rule_name()).or_default() += rule.counts().faults.values().sum::<u64>();
-    }
-    all
 }

@@ -83,7 +83,7 @@ impl Prepared {
             (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
         let identity = settings::identity(options)?;
         if let Some(identity) = &identity {
-            tasks.spawn("certificate", certificates::follow(identity.clone()));
+            tasks.spawn("certificate", certificates::follow(identity.clone(), metrics.clone()));
         }
         let (upstream, public) = (settings::upstream(options)?, settings::listen(options, identity)?);
         let client = EngineClient::new(&upstream, keys.workers.clone())?;

@@ -36,10 +36,10 @@ pub struct ExplainArgs {
 
 pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
     let client = args.admin.client()?;
-    let answer = client.send(client.request(Method::GET, &["decisions", &args.request_id])).await?;
+    let of_request = |route| client.request(Method::GET, &[route]).query(&[("request_id", &args.request_id)]);
+    let answer = client.send(of_request("decisions")).await?;
     if let Some(path) = &args.save {
-        let cases = client.request(Method::GET, &["cases"]).query(&[("request_id", &args.request_id)]);
-        let text = serde_json::to_string_pretty(&client.send(cases).await?)? + "\n";
+        let text = serde_json::to_string_pretty(&client.send(of_request("cases")).await?)? + "\n";
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
     args.admin.print(answer, |page, Decisions { decisions, waiting, unserved }| {

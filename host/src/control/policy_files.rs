@@ -67,7 +67,7 @@ impl Loaded {
 pub struct PolicyFiles {
     store: Arc<Store>,
     loader: Loader,
-    metrics: Arc<Metrics>,
+    pub(super) metrics: Arc<Metrics>,
     tasks: Tasks,
     watchers: BTreeMap<Place, AbortOnDropHandle<()>>,
 }
@@ -112,11 +112,13 @@ impl PolicyFiles {
         let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
         let place = place_of(&loaded.spec);
         let follow = async move {
+            let mut _notice;
             loop {
                 loaded.changed(&store, &metrics).await;
-                if let Err(cause) = loaded.reload(&loader, &store).await {
+                _notice = loaded.reload(&loader, &store).await.err().map(|cause| {
                     tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
-                }
+                    metrics.warnings.refused("a rule's file", &cause)
+                });
             }
         };
         self.watchers.insert(place, self.tasks.spawn_job("policy source", follow));

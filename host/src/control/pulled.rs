@@ -60,6 +60,7 @@ impl Pulled {
     pub async fn follow(&mut self, store: &Arc<Store>, metrics: &Metrics) {
         let (warnings, mut looked) = (Occasional::default(), Instant::now());
         let (registry, policy) = (self.loader.registry.clone(), self.spec.source.to_string());
+        let mut _notice;
         while self.reference.digest().is_none() {
             sleep(REVIEW.min(registry.refresh)).await;
             self.unshelve_if_faulty();
@@ -68,11 +69,12 @@ impl Pulled {
             }
             match registry.pull(&self.reference, Some(&self.tried)).await {
                 Ok(Some(artifact)) if artifact.digest != self.tried => {
-                    if let Err(cause) = self.swap(store, artifact).await {
+                    _notice = self.swap(store, artifact).await.err().map(|error| {
                         metrics.pull_failures.inc();
-                        let (digest, cause) = (&*self.tried, format!("{cause:#}"));
+                        let (digest, cause) = (&*self.tried, format!("{error:#}"));
                         tracing::warn!(policy, digest, cause, "the tag's new policy is refused; nothing changes");
-                    }
+                        metrics.warnings.refused(&policy, &error)
+                    });
                 }
                 Ok(_) => {}
                 Err(cause) => {

@@ -78,10 +78,16 @@ impl Inputs {
             };
             before.record.get(push.id).is_some() || before.record.pushes.iter().any(is_reissue_of)
         };
+        let promoted_trial = |inputs: &Self| {
+            let trial = inputs.record.trial.as_ref()?;
+            trial.result.as_ref()?.promoted.then_some(trial.id)
+        };
         if self.configured != before.configured || !self.has_deployments_of(before) {
             "reload"
         } else if self.record.pushes == before.record.pushes {
             "start"
+        } else if promoted_trial(self).is_some_and(|trial| promoted_trial(before) != Some(trial)) {
+            "promotion"
         } else if self.record.pushes.iter().all(was_known) {
             "rollback"
         } else {

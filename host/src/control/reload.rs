@@ -23,6 +23,7 @@ use crate::config::plan::PolicySpec;
 use crate::config::resolved::Options;
 use crate::config::tenants::TenantEntry;
 use crate::files::read_file;
+use crate::metrics::RefusalNotice;
 use crate::sources::watch::FileWatch;
 use pointsman_core::fleet::WorkerSpec;
 use pointsman_core::router::Router;
@@ -44,6 +45,7 @@ struct Reloader {
     workers: Workers,
     policies: Vec<PolicySpec>,
     key_log: FlawLog,
+    refusal: Option<RefusalNotice>,
 }
 
 /// Holds `policy_files` for as long as it runs, which is until it is dropped.
@@ -64,9 +66,20 @@ pub fn follow(
         match start {
             Some((workers, policies, options, file)) => {
                 let key_log = FlawLog::default();
-                Reloader { options, router, members, tenants, policy_files, file, workers, policies, key_log }
-                    .run()
-                    .await;
+                Reloader {
+                    options,
+                    router,
+                    members,
+                    tenants,
+                    policy_files,
+                    file,
+                    workers,
+                    policies,
+                    key_log,
+                    refusal: None,
+                }
+                .run()
+                .await;
             }
             None => std::future::pending().await,
         }
@@ -131,9 +144,10 @@ impl Reloader {
             let file = self.parse(text).await?;
             self.apply(file).await
         };
-        if let Err(cause) = reload.await {
+        self.refusal = reload.await.err().map(|cause| {
             tracing::warn!(cause = format!("{cause:#}"), "the changed config file is refused; nothing changes");
-        }
+            self.policy_files.metrics.warnings.refused("the config file", &cause)
+        });
     }
 
     /// Works from the last good file, so that keys change even while a newer file is refused.

@@ -397,7 +397,8 @@ impl Store {
     pub fn warnings(&self) -> Vec<String> {
         let status = self.status.lock();
         let refusal = status.refusal.iter().map(|refusal| format!("This replica cannot run the rule {refusal}."));
-        let cut_off = "The shared policy cannot be read, so this replica hears of no push. Its log says why.";
+        let cut_off =
+            "The server of --share-policy cannot be read, so this replica hears of no push. The log has the error.";
         refusal.chain(status.is_cut_off.then(|| cut_off.to_owned())).collect()
     }
 

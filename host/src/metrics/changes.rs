@@ -15,7 +15,7 @@ pub struct Change {
     /// `policy` or `filter`.
     kind: String,
     name: String,
-    /// `start`, `push`, `reload`, `rollback`, `takeover`, `trial` or `removal`.
+    /// `start`, `push`, `reload`, `rollback`, `takeover`, `trial`, `promotion` or `removal`.
     cause: &'static str,
 }
 

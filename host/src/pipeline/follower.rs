@@ -8,7 +8,7 @@ use pointsman_core::fleet::{Mishap, Worker};
 use pointsman_core::policy::{Effects, End};
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::routing::trial::Fate;
-use pointsman_core::types::Millis;
+use pointsman_core::types::{Millis, Share};
 use pointsman_protocol::continuation::{Halt, Splicer};
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::{Meter, Usage, UsageRemover, UsageRequest};
@@ -23,6 +23,18 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
+fn ends_with_done(route: Route) -> bool {
+    matches!(route, Route::Chat | Route::Completions)
+}
+
+enum Gap {
+    Short,
+    /// The worker counts it.
+    Stall {
+        _share: Share,
+    },
+}
+
 /// Dropped before the reply has ended, it counts the request as cancelled.
 pub struct Follower {
     target: Target,
@@ -35,6 +47,8 @@ pub struct Follower {
     /// A compressed stream cannot be read, so its first chunk stands for its first token.
     awaits_opaque_token: bool,
     has_first_token: bool,
+    /// While a stream that has begun waits a second or more for its next chunk.
+    gap: Option<Gap>,
     /// None once the reply has ended.
     exchange: Option<Exchange>,
 }
@@ -53,7 +67,17 @@ impl Follower {
             reservation.prefilled();
         }
         let exchange = Some(exchange);
-        Self { target, status, meter, splicer: None, remover, awaits_opaque_token, has_first_token: false, exchange }
+        Self {
+            target,
+            status,
+            meter,
+            splicer: None,
+            remover,
+            awaits_opaque_token,
+            has_first_token: false,
+            gap: None,
+            exchange,
+        }
     }
 
     pub fn worker(&self) -> &Arc<Worker> {
@@ -91,9 +115,25 @@ impl Follower {
         self.exchange.is_none()
     }
 
-    /// Whether a stream's last event has gone by.
+    /// Whether a stream's last event has gone by. An error is one.
     pub fn has_last_event(&self) -> bool {
-        self.meter.done()
+        self.meter.done() || self.meter.error().is_some()
+    }
+
+    /// Whether its worker has ended earlier streams of this kind with `[DONE]`.
+    pub fn expects_last_event(&self) -> bool {
+        let is_openai_stream = self.exchange.as_ref().is_some_and(|exchange| ends_with_done(exchange.route));
+        is_openai_stream && self.status.is_success() && self.target.worker.sends_last_events()
+    }
+
+    /// How long the worker has sent nothing of this reply.
+    pub fn note_silence(&mut self, silence: Millis) {
+        self.gap = match self.gap.take() {
+            _ if !self.has_first_token || silence == Millis::ZERO => None,
+            _ if silence < Worker::STALL => Some(Gap::Short),
+            Some(stall @ Gap::Stall { .. }) => Some(stall),
+            _ => Some(Gap::Stall { _share: self.target.worker.count_stalled_stream() }),
+        };
     }
 
     /// Whether the client gets other bytes than the worker sends.
@@ -103,6 +143,7 @@ impl Follower {
 
     /// Returns what the client is to get of the chunk.
     pub fn pass(&mut self, mut chunk: Bytes, is_last: bool) -> Bytes {
+        self.gap = None;
         let splicer = self.splicer.as_mut().filter(|_| self.has_first_token);
         if let Some(event) = splicer.and_then(|splicer| splicer.take_routine(&chunk)) {
             self.meter.take_routine(&event);
@@ -171,6 +212,9 @@ impl Follower {
 
     fn close(&mut self, is_whole: bool) -> Option<Exchange> {
         let mut exchange = self.exchange.take()?;
+        if self.meter.done() && ends_with_done(exchange.route) {
+            self.target.worker.note_last_event();
+        }
         let error = self.error_inside(exchange.route).filter(|_| is_whole);
         let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
         exchange.answered(status);
@@ -243,10 +287,12 @@ impl Follower {
 impl Drop for Follower {
     fn drop(&mut self) {
         // Clients hang up as soon as they have read the last event, or an error.
-        if self.meter.done() || self.meter.error().is_some() || self.is_websocket() {
+        if self.has_last_event() || self.is_websocket() {
             self.close(true);
-        } else {
-            self.leave();
+        } else if let Some(mut exchange) = self.leave()
+            && self.gap.is_some()
+        {
+            exchange.summary.fault = Some(Box::new(Fault::Worker(Mishap::Stalled)));
         }
     }
 }

@@ -46,7 +46,8 @@ pub struct Relay {
     first: Option<Bytes>,
     body: ReplyBody,
     rewrite: Option<Box<LogprobMerge>>,
-    /// The stream ends when its connection closes, so only its last event tells that from a crash.
+    /// The stream ends when its connection closes, so only its last event tells that from a crash. Or its worker is
+    /// known to send one.
     needs_last_event: bool,
     idle_timeout: Duration,
     vigil: Vigil,
@@ -58,7 +59,8 @@ impl Relay {
     pub fn new(reply: Reply, mut exchange: Exchange, idle_timeout: Duration) -> (Parts, Self) {
         let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
         let Reply { mut head, first, body, target, vigil, rewrite } = reply;
-        let framed = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().any(|h| head.headers.contains_key(h));
+        let has_length = head.headers.contains_key(header::CONTENT_LENGTH);
+        let is_chunked = head.headers.contains_key(header::TRANSFER_ENCODING);
         strip_hop_by_hop(&mut head.headers);
         exchange.add_reply_headers(&mut head.headers);
         let follower = Follower::new(exchange, target, head.status, &head.headers);
@@ -67,7 +69,7 @@ impl Relay {
         }
         head.version = Version::HTTP_11;
         head.extensions.clear();
-        let needs_last_event = is_stream && !framed && !is_opaque;
+        let needs_last_event = is_stream && !is_opaque && !has_length && (!is_chunked || follower.expects_last_event());
         (head, Self { follower, first, body, rewrite, needs_last_event, idle_timeout, vigil, alarm: Alarm::default() })
     }
 
@@ -87,10 +89,11 @@ impl Relay {
         if let Poll::Ready(next) = self.body.poll_chunk(cx) {
             return Poll::Ready(next.unwrap_or_else(|| Ok(Bytes::new())));
         }
-        let worker = self.follower.worker();
         loop {
             ready!(self.alarm.poll_until(self.vigil.next_look(), cx));
+            let worker = self.follower.worker();
             self.vigil.look(worker, || has_substitute(worker))?;
+            self.follower.note_silence(self.vigil.silence().into());
         }
     }
 

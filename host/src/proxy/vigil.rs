@@ -20,6 +20,7 @@ const WHEN_IN_DOUBT: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy)]
 pub struct Vigil {
     deadline: Instant,
+    since: Instant,
     last_look: Instant,
     has_begun: bool,
     /// When the worker was first seen down, and its count of signs of life then.
@@ -29,7 +30,7 @@ pub struct Vigil {
 impl Vigil {
     pub fn for_first_byte(timeout: Duration) -> Self {
         let now = Instant::now();
-        Self { deadline: now + timeout, last_look: now, has_begun: false, down: None }
+        Self { deadline: now + timeout, since: now, last_look: now, has_begun: false, down: None }
     }
 
     pub fn for_next_chunk(timeout: Duration) -> Self {
@@ -40,11 +41,17 @@ impl Vigil {
         self.deadline.min(self.last_look + LOOK_EVERY)
     }
 
+    /// Up to the last look, and since the last pause.
+    pub fn silence(&self) -> Duration {
+        self.last_look - self.since
+    }
+
     /// The error says why the wait is over.
     pub fn look(&mut self, worker: &Worker, has_substitute: impl Fn() -> bool) -> Result<(), Failure> {
         let (now, pulse) = (Instant::now(), worker.engine.pulse());
         let since_last_look = now - std::mem::replace(&mut self.last_look, now);
         if pulse == Pulse::Paused {
+            self.since = now;
             self.deadline = (self.deadline + since_last_look).max(now + LOOK_EVERY * 2);
         }
         if now >= self.deadline {

@@ -35,7 +35,7 @@ pub enum UnservedKind {
     Shed,
     /// A rule has rejected it, or it was a bad request.
     Refused,
-    /// Its client left before any reply.
+    /// Its client left before any reply, or while its stream had stalled.
     Abandoned,
     /// Its client asked for that, so nothing went wrong.
     Aborted,
@@ -107,7 +107,7 @@ pub struct Unserved {
     counter: IntCounterVec,
 }
 
-/// With the cause in words. None for a request that was served, or whose client left with part of its reply.
+/// With the cause in words. None for a request that was served, or whose client left while its reply was coming.
 fn diagnose(route: Route, summary: &Summary) -> Option<(Cause, String)> {
     let status = summary.status;
     let by_status = match status {
@@ -127,6 +127,9 @@ fn diagnose(route: Route, summary: &Summary) -> Option<(Cause, String)> {
             };
             let kind = if rule.is_some() && status != 429 { UnservedKind::Refused } else { by_status };
             (Cause { rule: rule.clone(), ..cause(kind, code) }, words)
+        }
+        Some(Fault::Worker(Mishap::Stalled)) => {
+            (cause(UnservedKind::Abandoned, "stalled"), "the client left while its stream had stalled".to_owned())
         }
         Some(Fault::Worker(mishap)) => {
             let name = if *mishap == Mishap::CutShort { "cut_short" } else { "error_event" };

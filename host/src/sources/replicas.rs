@@ -69,8 +69,11 @@ impl Link {
     pub fn new(cluster: Arc<Cluster>, client: Client, metrics: &Metrics) -> prometheus::Result<Self> {
         let replicas = Replicas::new(cluster.clone(), fastrand::u64(..));
         let connected = metrics.gauge("pointsman_share_connected", "1 while state is being shared, and is current")?;
-        let warning = "State is not being shared, so limits and caches count this replica alone. Its log says why.";
-        metrics.warn_unless(&connected, warning.to_owned());
+        let server = client.get_connection_info().addr();
+        let warning = format!(
+            "Valkey or Redis at {server} is not answering as it should, so limits and caches count this replica alone. The log has the error."
+        );
+        metrics.warnings.show_unless(&connected, warning);
         Ok(Self {
             counters: KeptCounters::new(&cluster.counters, replicas.signal().clone()),
             replicas,

@@ -17,7 +17,7 @@ use crate::engine::EngineModel;
 use crate::figures::{Figures, measured};
 use crate::trace::{Measured, Row, recorded};
 pub use worker::Shown;
-use worker::{Sent, Timing, is_clearly_less};
+use worker::{Pace, Sent, Timing, is_clearly_less};
 
 /// A worker with fewer requests gets the model of the busiest.
 const LEAST_REQUESTS: usize = 8;
@@ -82,7 +82,7 @@ pub fn fit(rows: &[Row], described: &[recorded::Worker], base: EngineModel) -> a
     let (measured, simulated) =
         Figures::of(rows.iter().zip(&measured(rows))).zip(simulated).context("nothing was served")?;
     let mut caveats = gaps(&fitted, most_requests);
-    caveats.extend(misfit(&measured, &simulated));
+    caveats.extend(misfit(&measured, &simulated).or_else(|| misfit_when_idle(&fitted)));
     let shown = fitted.iter().map(|worker| (worker.url.to_owned(), worker.shown)).collect();
     Ok(Fit { engines, shown, typical, measured, simulated, caveats })
 }
@@ -102,16 +102,21 @@ fn fit_worker<'a>(
 /// A worker gets the speeds of a busier one unless its own explain its times clearly better. Equal engines would
 /// otherwise differ by the noise, and a policy would be judged on how it copes with that.
 fn share_speeds(fitted: &mut [Fitted]) {
-    let mut kinds = Vec::<(EngineModel, Shown)>::new();
+    let mut kinds = Vec::<(EngineModel, Shown, Pace)>::new();
     for Fitted { model, shown, timing, .. } in fitted {
-        let own_error = timing.error(*model);
-        match kinds.iter().find(|(kind, _)| !is_clearly_less(own_error, timing.error(*kind))) {
-            Some((kind, its_shown)) => {
+        let (own_error, pace) = (timing.error(*model), timing.pace());
+        // Where the model suits an engine badly, each load has its own best speeds. The times still show it as equal.
+        let is_like = |(kind, its_shown, its_pace): &&(EngineModel, Shown, Pace)| {
+            let has_same_pace = pace.is_like(*its_pace) && !shown.max_batch && !its_shown.max_batch;
+            has_same_pace || !is_clearly_less(own_error, timing.error(*kind))
+        };
+        match kinds.iter().find(is_like) {
+            Some((kind, its_shown, _)) => {
                 *model =
                     EngineModel { cache_tokens: model.cache_tokens, extra_hit_tokens: model.extra_hit_tokens, ..*kind };
                 *shown = Shown { cache_tokens: shown.cache_tokens, ..*its_shown };
             }
-            None => kinds.push((*model, *shown)),
+            None => kinds.push((*model, *shown, pace)),
         }
     }
 }
@@ -146,5 +151,17 @@ fn misfit(measured: &Figures, simulated: &Figures) -> Option<String> {
     let (name, ratio) = means.into_iter().find(|(_, ratio)| (ratio - 1.0).abs() > MOST_OFF)?;
     Some(format!(
         "the fit is poor: the model's mean {name} is {ratio:.2} times the measured one, so do not rely on its times"
+    ))
+}
+
+/// The model can match the mean times with short steps that prompts hold up, when the engine has long ones that they do not.
+fn misfit_when_idle(fitted: &[Fitted]) -> Option<String> {
+    let steps = fitted
+        .iter()
+        .filter_map(|worker| Some((worker.timing.pace().step_ms?, worker.timing.modelled_step_ms(worker.model)?)));
+    let (measured, modelled) =
+        steps.into_iter().find(|(measured, modelled)| (modelled / measured - 1.0).abs() > MOST_OFF)?;
+    Some(format!(
+        "the fit holds only at the recorded load: the quickest replies took {measured:.1} ms a token, and take {modelled:.1} ms in the model, so do not rely on its times for another load or fleet"
     ))
 }

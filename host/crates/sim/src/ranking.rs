@@ -156,7 +156,10 @@ impl<'a> Judge<'a> {
             _ => {
                 let names: Vec<_> = level.iter().map(|it| &*it.policy).collect();
                 let (first, meaning) = (&order[0].policy, self.objective.meaning());
-                format!("{first} is first in {meaning}, but its lead over {} is within the noise.", names.join(", "))
+                format!(
+                    "{first} is first in {meaning}, but the difference from {} is within the noise.",
+                    names.join(", ")
+                )
             }
         };
         Ranking { is_clear: level.is_empty() && sound.is_some(), order, verdict }

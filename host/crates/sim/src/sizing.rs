@@ -3,6 +3,8 @@
 //! More workers are not always better: a policy that spreads a session over them loses its cached prompts. So the search
 //! climbs from the smallest fleet that could keep up, and takes nothing for granted about the sizes that it has not tried.
 
+mod lasting;
+
 use std::collections::BTreeMap;
 
 use pointsman_protocol::text::{counted, grouped};
@@ -20,6 +22,8 @@ use crate::trace::Row;
 const CLIMB: f64 = 1.25;
 /// So many sizes are tried side by side. It is fixed, so that the result does not depend on the cores.
 const BATCH: usize = 4;
+/// A figure above this share of its limit may be past it on another day.
+const NARROW: f64 = 0.95;
 
 #[derive(Serialize)]
 pub struct Sizing {
@@ -28,6 +32,8 @@ pub struct Sizing {
     pub workers: Option<usize>,
     /// The size that meets the limits, or else comes nearest.
     pub nearest: usize,
+    /// The size that it takes if the traffic goes on. It is `workers` unless that many fall behind, and then it may be None.
+    pub sustained_workers: Option<usize>,
     pub verdict: String,
     /// The sizes that were tried, smallest first.
     pub curve: Vec<Point>,
@@ -86,6 +92,40 @@ impl Search<'_> {
         self.fewest().or_else(|| least_off().map(|point| point.workers)).unwrap_or(1)
     }
 
+    /// Tries ever larger sizes from `least` until one is enough, and then closes in.
+    fn climb(&mut self, least: usize, top: usize) -> anyhow::Result<()> {
+        let next = |&size: &usize| (size < top).then(|| ((size as f64 * CLIMB) as usize).clamp(size + 1, top));
+        for batch in Vec::from_iter(std::iter::successors(Some(least), next)).chunks(BATCH) {
+            let enough = self.fewest().unwrap_or(usize::MAX);
+            self.try_sizes(batch.iter().copied().filter(|size| *size < enough))?;
+        }
+        self.close_in(least)
+    }
+
+    /// Traffic that is too short for a backlog to show is played over and over. Returns the size that is enough then,
+    /// and a sentence if that is not `fewest`.
+    fn sustain(&self, fewest: usize, most: usize) -> anyhow::Result<(Option<usize>, Option<String>)> {
+        let rounds = lasting::rounds(self.rows, &self.outcomes(fewest)?, self.slo);
+        if rounds == 1 || self.setup.agents.is_some() {
+            return Ok((Some(fewest), None));
+        }
+        let rows = lasting::repeat(self.rows, rounds);
+        let mut search = Search { setup: self.setup.clone(), rows: &rows, tried: BTreeMap::new(), ..*self };
+        search.try_sizes([fewest])?;
+        if search.fewest().is_some() {
+            return Ok((Some(fewest), None));
+        }
+        search.climb(fewest, most.min(fewest * lasting::MOST_GROWTH))?;
+        let most_tried = search.tried.keys().max().copied().unwrap_or(fewest);
+        let need = match search.fewest() {
+            Some(workers) => format!("it takes {}", counted(workers, "worker")),
+            None => format!("no size that was tried, up to {}, meets the SLO", grouped(most_tried as u64)),
+        };
+        let (span, rounds) = (lasting::span_ms(self.rows) / 1e3, grouped(rounds as u64));
+        let sentence = format!(" But the traffic lasts only {span:.1} s. Played {rounds} times in a row, {need}.");
+        Ok((search.fewest(), Some(sentence)))
+    }
+
     /// Tries the sizes beside the nearest one, until its neighbours are known. Above one that is enough, none can be the answer.
     fn close_in(&mut self, least: usize) -> anyhow::Result<()> {
         loop {
@@ -116,6 +156,9 @@ impl Search<'_> {
                 2 => "2 workers meet the SLO, and 1 does not.".to_owned(),
                 _ => format!("{workers} meet the SLO, and {} do not.", grouped(nearest as u64 - 1)),
             };
+            if self.worst(&self.tried[&nearest]).1 > NARROW {
+                verdict += &format!(" It is met only narrowly: {}.", figure(&self.tried[&nearest]));
+            }
             if let Some(larger) = self.tried.range(nearest..).map(|(_, point)| point).find(|point| !point.meets_slo) {
                 verdict += &format!(
                     " More are not always better: with {}, {}.",
@@ -175,13 +218,7 @@ pub fn find_workers(
     if ideal.meets_slo || search.fewest().is_some() {
         // With a worker for each request, further ones would only stand idle.
         let top = most.min(rows.len().max(usual));
-        let least = least_workers(setup, rows, &ideal_outcomes, slo).min(top);
-        let next = |&size: &usize| (size < top).then(|| ((size as f64 * CLIMB) as usize).clamp(size + 1, top));
-        for batch in Vec::from_iter(std::iter::successors(Some(least), next)).chunks(BATCH) {
-            let enough = search.fewest().unwrap_or(usize::MAX);
-            search.try_sizes(batch.iter().copied().filter(|size| *size < enough))?;
-        }
-        search.close_in(least)?;
+        search.climb(least_workers(setup, rows, &ideal_outcomes, slo).min(top), top)?;
         if let Some(fewest) = search.fewest() {
             search.try_sizes([fewest - 1].into_iter().filter(|size| *size > 0).chain(larger(fewest)))?;
         }
@@ -189,7 +226,10 @@ pub fn find_workers(
         // Without hope, a few more sizes still show where the curve levels off.
         search.try_sizes(larger(usual))?;
     }
-    let verdict = format!("With {label}, {}", search.verdict(&ideal, most));
     let (workers, nearest) = (search.fewest(), search.nearest());
-    Ok(Sizing { policy: label.clone(), workers, nearest, verdict, curve: search.tried.into_values().collect() })
+    let (sustained_workers, doubt) =
+        workers.map(|fewest| search.sustain(fewest, most)).transpose()?.unwrap_or_default();
+    let verdict = format!("With {label}, {}{}", search.verdict(&ideal, most), doubt.unwrap_or_default());
+    let curve = search.tried.into_values().collect();
+    Ok(Sizing { policy: label.clone(), workers, nearest, sustained_workers, verdict, curve })
 }

@@ -39,6 +39,13 @@ pub enum WorkerState {
     Up,
 }
 
+impl WorkerState {
+    /// By the operator.
+    pub fn is_set_aside(self) -> bool {
+        matches!(self, Self::Draining | Self::Drained | Self::Removed)
+    }
+}
+
 #[derive(Serialize, ToSchema)]
 pub struct WorkerRow {
     pub url: Arc<str>,
@@ -141,12 +148,15 @@ fn diagnose(worker: &Worker, symptoms: Symptoms) -> (WorkerState, Option<String>
         Condition::Faulted => (WorkerState::Faulted, Some("its engine reports a fault".to_owned())),
         Condition::Asleep => (WorkerState::Asleep, None),
         Condition::Paused => (WorkerState::Paused, None),
+        _ if symptoms.silence.is_some_and(|silence| silence.stalled_streams > 0) => {
+            (WorkerState::Silent, Some("its streams begin, and then stall".to_owned()))
+        }
         _ if symptoms.silence.is_some() => (WorkerState::Silent, None),
         _ if symptoms.is_erring => (WorkerState::Erring, mishap("it")),
         Condition::Busy => (WorkerState::Busy, Some("its health check is not answered in time".to_owned())),
         // A probe has reached it since.
         Condition::Serving if worker.last_mishap() == Some(Mishap::Unreachable) => (WorkerState::Up, None),
-        Condition::Serving => (WorkerState::Up, mishap("when last tried, it").filter(|_| symptoms.is_untested)),
+        Condition::Serving => (WorkerState::Up, mishap("lately it").filter(|_| symptoms.is_untested)),
     }
 }
 

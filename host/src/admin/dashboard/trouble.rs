@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pointsman_core::policy::RuleName;
+use pointsman_core::fleet::Worker;
+use pointsman_core::policy::{Kind, RuleName};
 use pointsman_core::routing::{FilterStatus, State};
 use pointsman_core::types::Millis;
 use pointsman_core::waiting::Awaited;
-use pointsman_protocol::text::{counted, grouped};
+use pointsman_protocol::text::{clip, counted, grouped};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -29,6 +30,7 @@ const LONG_WAIT: Millis = Millis(10_000.0);
 const NEARLY_SPENT: f64 = 0.9;
 /// Of the waiting groups, and of the tenants near their budgets. Their cards have the rest.
 const MAX_OF_A_KIND: usize = 3;
+const MAX_FAULT_BYTES: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -68,6 +70,7 @@ pub fn findings(overview: &Overview, recent: &Recent, warnings: Vec<String>) -> 
     all.extend(overview.policies.iter().flat_map(of_policy));
     all.extend(overview.filters.iter().chain(&overview.own_filters).flat_map(of_filter));
     all.extend(warnings.into_iter().map(|warning| Level::Warning.of(warning)));
+    all.extend(recent.faults.iter().map(|(rule, count)| of_faults(overview, rule, *count, recent.span)));
     all.extend(of_detours(recent));
     all.extend(of_budgets(overview).take(MAX_OF_A_KIND));
     all.sort_by_key(|finding| finding.level);
@@ -102,10 +105,9 @@ fn of_outbreak(Outbreak { cause, tally, finished, span, is_untested }: &Outbreak
     let percent = if percent < 1.0 { "under 1".to_owned() } else { format!("{percent:.0}") };
     let mut text =
         format!("{count} of {all} ({percent}%) {fate} in the last {}: {}.", seconds(*span), tally.last.cause);
-    for (noun, names) in [("Worker", &tally.workers), ("Tenant", &tally.tenants)] {
+    for (heading, names) in [("Last sent to", &tally.workers), ("From", &tally.tenants)] {
         if !names.is_empty() {
-            let plural = if names.len() > 1 { "s" } else { "" };
-            text += &format!(" {noun}{plural}: {}.", listed(names, |_| "others".to_owned()));
+            text += &format!(" {heading} {}.", listed(names, |_| "others".to_owned()));
         }
     }
     if *is_untested {
@@ -129,6 +131,8 @@ fn of_workers(workers: &[WorkerRow]) -> Vec<Finding> {
     }
     if workers.is_empty() {
         all.push(Level::Warning.of("There are no workers.".to_owned()));
+    } else if workers.iter().all(|worker| worker.state.is_set_aside()) {
+        all.push(Level::Warning.of("Every worker is drained or removed, so none takes requests.".to_owned()));
     }
     all
 }
@@ -140,7 +144,12 @@ fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
     let (level, what) = match workers[0].state {
         WorkerState::Down => (Level::Grave, "Down".to_owned()),
         WorkerState::BreakerOpen => (Level::Grave, "Breaker open".to_owned()),
-        WorkerState::Erring => (Level::Grave, "Failing requests".to_owned()),
+        WorkerState::Erring => (Level::Grave, "Passing its probes, but failing requests".to_owned()),
+        WorkerState::Silent if cause.is_some() => {
+            let stalled = workers.iter().filter_map(|worker| worker.silence).map(|silence| silence.stalled_streams);
+            let streams = counted(stalled.sum::<usize>(), "stream");
+            (Level::Grave, format!("Sending nothing more on {streams} for {} or longer", seconds(Worker::STALL)))
+        }
         WorkerState::Silent => {
             let silences = || workers.iter().filter_map(|worker| worker.silence);
             let time = silences().fold(Millis::ZERO, |longest, silence| longest.max(silence.time));
@@ -203,17 +212,25 @@ fn of_filter(FilterStatus { name, state, warnings, .. }: &FilterStatus) -> Vec<F
     all
 }
 
+fn of_faults(overview: &Overview, RuleName { kind, name }: &RuleName, count: u64, span: Millis) -> Finding {
+    let policies = overview.policies.iter().map(|row| (Kind::Policy, &row.status.policy.name, &row.status.last_fault));
+    let filters = overview.filters.iter().chain(&overview.own_filters);
+    let mut rules = policies.chain(filters.map(|filter| (Kind::Filter, &filter.name, &filter.last_fault)));
+    let report =
+        rules.find_map(|(its_kind, its_name, last)| last.as_ref().filter(|_| (its_kind, its_name) == (*kind, name)));
+    let last = report
+        .and_then(|report| report.lines().next())
+        .map(|line| format!(" The last: {}", clip(line, MAX_FAULT_BYTES)));
+    let (faults, span) = (counted(count, "fault"), seconds(span));
+    Level::Warning.of(format!("The {kind} {name} has had {faults} in the last {span}.{}", last.unwrap_or_default()))
+}
+
 /// What has gone wrong with requests that may have been served all the same.
 fn of_detours(recent: &Recent) -> Vec<Finding> {
     let (span, mut all) = (seconds(recent.span), Vec::new());
-    for (RuleName { kind, name }, count) in &recent.faults {
-        all.push(
-            Level::Warning.of(format!("The {kind} {name} has had {} in the last {span}.", counted(*count, "fault"))),
-        );
-    }
     if recent.continued_streams > 0 {
-        let breaks = counted(recent.continued_streams, "time");
-        all.push(Level::Warning.of(format!("A stream broke and was continued elsewhere {breaks} in the last {span}.")));
+        let streams = counted(recent.continued_streams, "broken stream");
+        all.push(Level::Warning.of(format!("{streams} went on at another worker in the last {span}.")));
     }
     for ([model, fallback], count) in &recent.fallbacks {
         let requests = counted(*count, "request");
@@ -229,6 +246,7 @@ fn of_budgets(overview: &Overview) -> impl Iterator<Item = Finding> {
         overview.tenants.iter().flat_map(|tenant| tenant.budgets.iter().map(move |budget| (&tenant.name, budget)));
     all.filter(|(_, budget)| budget.used >= NEARLY_SPENT * budget.limit).map(|(tenant, budget)| {
         let (used, limit) = (grouped(budget.used as u64), grouped(budget.limit as u64));
-        Level::Note.of(format!("The tenant {tenant} has used {used} of its {} of {limit}.", budget.name))
+        let level = if budget.used < budget.limit { Level::Note } else { Level::Warning };
+        level.of(format!("The tenant {tenant} has used {used} of its {} of {limit}.", budget.name))
     })
 }

@@ -13,12 +13,12 @@ pub struct Moment {
     pub at: Time,
     pub finished: u64,
     pub unserved: BTreeMap<Cause, Tally>,
-    /// Of the fleet and of the rules.
-    pub versions: [u64; 2],
+    pub fleet_version: u64,
+    pub rules_revision: u64,
     pub continued_so_far: u64,
     /// By the model that was wanted and its fallback.
     pub fallbacks_so_far: BTreeMap<[String; 2], u64>,
-    pub faults_so_far: BTreeMap<RuleName, u64>,
+    pub faults: BTreeMap<RuleName, u64>,
 }
 
 impl Moment {
@@ -46,7 +46,7 @@ pub struct Recent {
     pub unserved: u64,
     pub continued_streams: u64,
     pub fallbacks: Vec<([String; 2], u64)>,
-    pub faults: Vec<(RuleName, u64)>,
+    pub faults: BTreeMap<RuleName, u64>,
     pub outbreaks: Vec<Outbreak>,
 }
 
@@ -88,15 +88,30 @@ impl Moments {
             unserved: self.0.iter().take(WINDOW).map(Moment::unserved_count).sum(),
             continued_streams: last.continued_so_far - before.continued_so_far,
             fallbacks: growth(&before.fallbacks_so_far, &last.fallbacks_so_far),
-            faults: growth(&before.faults_so_far, &last.faults_so_far),
+            faults: self.faults(),
             outbreaks: ages.into_iter().filter_map(|(cause, age)| self.outbreak(cause, age)).collect(),
         }
+    }
+
+    /// Those from before a change of the rules are left out, unless the rule has faulted since.
+    fn faults(&self) -> BTreeMap<RuleName, u64> {
+        let mut all = BTreeMap::new();
+        for moment in self.0.iter().take(WINDOW) {
+            let is_of_same_rules = moment.rules_revision == self.0[0].rules_revision;
+            for (rule, count) in &moment.faults {
+                if is_of_same_rules || all.contains_key(rule) {
+                    *all.entry(rule.clone()).or_default() += count;
+                }
+            }
+        }
+        all
     }
 
     /// `age` is the steps since its last request. None if it is over.
     fn outbreak(&self, cause: &Cause, age: usize) -> Option<Outbreak> {
         let has_served = self.0.iter().take(age).any(|moment| moment.finished > moment.unserved_count());
-        let has_changed = self.0[0].versions != self.0[age].versions;
+        let (now, then) = (&self.0[0], &self.0[age]);
+        let has_changed = now.fleet_version != then.fleet_version || now.rules_revision != then.rules_revision;
         if age >= CLEAN_STEPS && (has_served || has_changed) {
             return None;
         }
@@ -133,10 +148,11 @@ mod tests {
                 at: Time::from_ms(at as f64 * 2000.0),
                 finished: "x+".contains(step).into(),
                 unserved: unserved.take_tallies(),
-                versions: [steps[..=at].contains('v').into(), 0],
+                fleet_version: steps[..=at].contains('v').into(),
+                rules_revision: 0,
                 continued_so_far: 0,
                 fallbacks_so_far: BTreeMap::new(),
-                faults_so_far: BTreeMap::new(),
+                faults: BTreeMap::new(),
             });
         }
         moments

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use pointsman_core::cluster::WorkerReport;
+use pointsman_core::fleet::Worker;
 use pointsman_core::types::{Millis, Time};
 
 use super::{CLEAN_STEPS, MEMORY, WINDOW};
@@ -64,6 +65,8 @@ pub struct Watch {
     growths: VecDeque<Counts>,
     last_failure: Option<LastFailure>,
     quiet: Option<Quiet>,
+    /// Since when half of its streams have been stalled. Those that have just begun may hide that from `quiet`.
+    stalling_since: Option<Time>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -81,6 +84,8 @@ pub struct Silence {
     pub time: Millis,
     /// Otherwise it may only be writing long replies.
     pub has_streams: bool,
+    /// Not 0 if it still begins replies, and so many have stopped.
+    pub stalled_streams: usize,
 }
 
 impl Watch {
@@ -105,6 +110,7 @@ impl Watch {
             failure.steps_ago += 1;
         }
 
+        self.stalling_since = stalled_streams(report).map(|_| self.stalling_since.unwrap_or(now - Worker::STALL));
         let owes_reply = report.own.count() > 0 && !worker.engine.state().is_excused();
         self.quiet.take_if(|quiet| !owes_reply || quiet.progress != progress);
         if owes_reply && self.quiet.is_none() {
@@ -124,7 +130,7 @@ impl Watch {
             error_rate,
             is_erring: error_rate >= ERRING && (steps_ago < CLEAN_STEPS || !has_served),
             is_untested: (WINDOW..MEMORY).contains(&steps_ago) && !has_served,
-            silence: self.silence(report, now),
+            silence: self.silence(report, now).or_else(|| self.stall(report, now)),
         }
     }
 
@@ -134,6 +140,15 @@ impl Watch {
         let expected = if has_streams { quiet.prefill } else { quiet.reply };
         let least = if has_streams || own.count() >= SEVERAL_REQUESTS { LEAST_SILENCE } else { LEAST_SILENCE_OF_FEW };
         let time = now - quiet.since;
-        (time >= least.max(expected * MARGIN)).then_some(Silence { time, has_streams })
+        (time >= least.max(expected * MARGIN)).then_some(Silence { time, has_streams, stalled_streams: 0 })
     }
+
+    fn stall(&self, report: &WorkerReport, now: Time) -> Option<Silence> {
+        Some(Silence { time: now - self.stalling_since?, has_streams: true, stalled_streams: stalled_streams(report)? })
+    }
+}
+
+/// None unless they are half of its streams. A few may only be waiting for a tool call that the engine sends whole.
+fn stalled_streams(WorkerReport { worker, own, .. }: &WorkerReport) -> Option<usize> {
+    Some(worker.stalled_streams()).filter(|&stalled| stalled > 0 && 2 * stalled >= own.streamed as usize)
 }

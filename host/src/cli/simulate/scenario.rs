@@ -160,7 +160,15 @@ impl ScenarioArgs {
         let contenders = self.contenders(config.as_ref(), wants_all, &mut caveats)?;
         let (duration_ms, recorded_with) = (rows.last().map_or(0.0, |row| row.at_ms), fleet.map(|fleet| fleet.policy));
         Ok(Scenario {
-            traffic: Traffic { source, load: self.load, requests: rows.len(), duration_ms, recorded_with, caveats },
+            traffic: Traffic {
+                source,
+                load: self.load,
+                made_for_workers: self.trace.is_none().then_some(setup.workers),
+                requests: rows.len(),
+                duration_ms,
+                recorded_with,
+                caveats,
+            },
             measured: measured.filter(|_| is_as_recorded),
             questions: Questions { objective: self.objective, slo: self.slo.clone(), group_by: None, runs: 1 },
             rows,

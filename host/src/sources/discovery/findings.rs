@@ -75,7 +75,9 @@ impl Findings {
         let mut tables = self.tables.lock();
         tables.push(Table::new());
         let [up, targets] = [&self.up, &self.targets].map(|gauge| gauge.with_label_values(&[name, pool.name()]));
-        self.metrics.warn_unless(&up, format!("Discovery by {name} gets no answer, so its workers stay as they were."));
+        self.metrics
+            .warnings
+            .show_unless(&up, format!("Discovery by {name} gets no answer, so its workers stay as they were."));
         let (findings, index) = (self.clone(), tables.len() - 1);
         Source { findings, index, name: name.to_owned(), pool, up, targets, advised: Vec::new() }
     }

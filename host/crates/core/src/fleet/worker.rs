@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::health::{Breaker, Mishap};
 use super::model::Model;
 use super::spec::WorkerSpec;
-use crate::types::Slot;
+use crate::types::{Budget, Millis, Share, Slot};
 
 /// A request goes to a later kind of worker only when there is none of an earlier kind. It is still sent there:
 /// the worker's own answer, whatever it is, tells the client more than ours would.
@@ -45,6 +45,8 @@ pub(super) struct WorkerState {
     progress: AtomicU64,
     failures: AtomicU64,
     last_mishap: Mutex<Option<Mishap>>,
+    stalled_streams: Arc<Budget>,
+    sends_last_events: AtomicBool,
     free_slots: Arc<Mutex<Vec<Slot>>>,
 }
 
@@ -60,6 +62,8 @@ impl WorkerState {
             progress: 0.into(),
             failures: 0.into(),
             last_mishap: Mutex::default(),
+            stalled_streams: Budget::new(usize::MAX),
+            sends_last_events: false.into(),
             free_slots,
         }
     }
@@ -141,6 +145,27 @@ impl Worker {
     /// The worker has sent a token, or a whole reply.
     pub fn note_progress(&self) {
         self.state.progress.fetch_add(1, Relaxed);
+    }
+
+    /// A stream that has begun counts as stalled after so long without a chunk.
+    pub const STALL: Millis = Millis(4000.0);
+
+    /// The stream is counted until the share is dropped.
+    pub fn count_stalled_stream(&self) -> Share {
+        self.state.stalled_streams.overdraw(1)
+    }
+
+    pub fn stalled_streams(&self) -> usize {
+        self.state.stalled_streams.used()
+    }
+
+    /// It has ended the stream of a chat or a completion with `[DONE]`, as not every engine does.
+    pub fn note_last_event(&self) {
+        self.state.sends_last_events.store(true, Relaxed);
+    }
+
+    pub fn sends_last_events(&self) -> bool {
+        self.state.sends_last_events.load(Relaxed)
     }
 
     /// A try at it has failed, whoever's fault that was.

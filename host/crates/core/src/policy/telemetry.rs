@@ -12,7 +12,7 @@ pub trait Telemetry: Send + Sync {
 
     fn faulted(&self, _policy: &str, _kind: FaultKind) {}
 
-    /// The cause is `start`, `push`, `reload`, `rollback`, `takeover`, `trial` or `removal`.
+    /// The cause is `start`, `push`, `reload`, `rollback`, `takeover`, `trial`, `promotion` or `removal`.
     fn changed(&self, _scope: &Scope, _kind: Kind, _name: &str, _cause: &'static str) {}
 }
 

@@ -1,6 +1,6 @@
 //! The routes of all scopes at one moment.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -294,18 +294,25 @@ impl Table {
         scopes.map(|(scope, _)| self.status(scope)).collect()
     }
 
-    /// The names of the policies that route the served models now, or of the default one while there are none.
-    pub fn policies_in_use(&self) -> BTreeSet<Arc<str>> {
+    /// The policies that route the served models now, or the default one while there are none. One that has only some
+    /// models says which, as in "round_robin for small", and comes first.
+    pub fn policies_in_use(&self) -> Vec<Arc<str>> {
         let (cluster, is_on) = (&self.host().cluster, self.trial().is_some_and(|trial| trial.is_on()));
-        let mut names = BTreeSet::new();
-        for model in cluster.fleet().snapshot().served_models() {
-            let policy = |pool: &Pool| self.resolve(model, *pool, is_on).policy.deployment.name.clone();
-            names.extend(cluster.settings.pools().iter().map(policy));
+        let (fleet, default) = (cluster.fleet().snapshot(), self.status(&DEFAULT).1.name.clone());
+        let mut models_by_policy = BTreeMap::<_, BTreeSet<_>>::new();
+        for model in fleet.served_models() {
+            for pool in cluster.settings.pools() {
+                let policy = self.resolve(model, *pool, is_on).policy.deployment.name.clone();
+                models_by_policy.entry((policy == default, policy)).or_default().insert(&model.name);
+            }
         }
-        if names.is_empty() {
-            names.insert(self.status(&DEFAULT).1.name.clone());
-        }
-        names
+        let model_count = fleet.served_models().count();
+        let describe = |((is_default, policy), models): ((bool, Arc<str>), BTreeSet<_>)| match models.first() {
+            _ if is_default || models.len() == model_count => policy,
+            Some(only) if models.len() == 1 => format!("{policy} for {only}").into(),
+            _ => format!("{policy} for {} models", models.len()).into(),
+        };
+        if model_count == 0 { vec![default] } else { models_by_policy.into_iter().map(describe).collect() }
     }
 
     /// Why every request is being refused, if it is: each model has a gate or a filter that is backed off.

@@ -51,3 +51,17 @@ fn equal_workers_get_equal_speeds_and_no_limit_that_was_never_met() {
     assert!(caveats[0].contains("too short") && caveats[1].contains("--max-batch"), "{caveats:?}");
     assert!(fit(&rows[..7], &[], EngineModel::default()).err().unwrap().to_string().contains("too short"));
 }
+
+#[test]
+fn equal_engines_that_the_model_does_not_suit_stay_equal_and_are_warned_of() {
+    let mut rows =
+        [recorded("a", slow_engine(), (150, 0.8), 1, 0.0), recorded("b", slow_engine(), (150, 0.3), 2, 0.0)].concat();
+    // No prompt holds up another request's tokens.
+    for row in &mut rows {
+        let measured = row.details.as_mut().unwrap().measured.as_mut().unwrap();
+        measured.total_ms = measured.ttft_ms.unwrap() + 25.0 * f64::from(row.output_tokens - 1);
+    }
+    let Fit { engines, caveats, .. } = fit(&rows, &[], EngineModel::default()).unwrap();
+    assert_eq!(engines["a"].step_ms, engines["b"].step_ms);
+    assert!(caveats.iter().any(|caveat| caveat.contains("do not rely on its times")), "{caveats:?}");
+}

@@ -20,6 +20,10 @@ const LEAST_CACHE_GAIN: f64 = 0.02;
 /// A model with a further figure of its own is believed if the error without is larger by this factor and this much.
 const CLEAR_FACTOR: f64 = 1.3;
 const CLEAR_GAIN: f64 = 0.05;
+/// Speeds within this factor are the same.
+const SAME_PACE: f64 = 1.1;
+/// Quicker tokens have come in one piece, and show no step.
+const LEAST_STEP_MS: f64 = 0.5;
 
 /// One worker's rows, each with `at_ms` when it was sent.
 pub struct Sent<'a> {
@@ -42,6 +46,31 @@ pub struct Timing<'a> {
     hits: Vec<u32>,
     /// For each of those, the requests that the worker had when it came, itself included.
     at_once: Vec<usize>,
+}
+
+/// The speeds that a worker's quickest requests have had, with no model.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    prefill_rate: f64,
+    /// None without streams.
+    pub step_ms: Option<f64>,
+}
+
+impl Pace {
+    pub fn is_like(self, other: Self) -> bool {
+        let is_near = |a: f64, b: f64| a.max(b) <= a.min(b) * SAME_PACE;
+        is_near(self.prefill_rate, other.prefill_rate)
+            && self.step_ms.zip(other.step_ms).is_some_and(|(a, b)| is_near(a, b))
+    }
+}
+
+/// The tenth percentile of the streams' times for a token. Each reply has its first token's time, its total, and its tokens.
+fn quick_step_ms(replies: impl Iterator<Item = (Option<f64>, f64, u32)>) -> Option<f64> {
+    let step = |(ttft_ms, total_ms, tokens): (Option<f64>, f64, u32)| {
+        ttft_ms.filter(|_| tokens > 1).map(|ttft_ms| (total_ms - ttft_ms) / f64::from(tokens - 1))
+    };
+    let steps: Vec<_> = replies.filter_map(step).collect();
+    (steps.len() >= LEAST_WITNESSES).then(|| Spread::of(steps).percentiles[10]).filter(|ms| *ms >= LEAST_STEP_MS)
 }
 
 pub fn is_clearly_less(error: f64, other: f64) -> bool {
@@ -129,6 +158,27 @@ impl Timing<'_> {
         self.sent.rows.iter().zip(&self.hits).map(|(row, hit)| row.input_tokens - hit).max().unwrap_or(0)
     }
 
+    pub fn pace(&self) -> Pace {
+        let replies = self.sent.rows.iter().zip(&self.sent.measured).take(self.hits.len());
+        Pace {
+            prefill_rate: self.first_guess(EngineModel::default()).prefill_rate,
+            step_ms: quick_step_ms(
+                replies.map(|(row, measured)| (measured.ttft_ms, measured.total_ms, row.output_tokens)),
+            ),
+        }
+    }
+
+    /// What the model gives for [`Pace::step_ms`].
+    pub fn modelled_step_ms(&self, model: EngineModel) -> Option<f64> {
+        let replies = self.play(model).into_iter().filter_map(|outcome| outcome.served);
+        quick_step_ms(replies.map(|served| (served.ttft_ms, served.total_ms, served.output_tokens)))
+    }
+
+    /// With the cached tokens that the requests really had.
+    fn play(&self, model: EngineModel) -> Vec<Outcome> {
+        self.sent.play(EngineModel { cache_tokens: 0, ..model }, Some(&self.hits))
+    }
+
     /// The requests that came when the worker had at least so many others.
     fn witnesses(&self, others: u32) -> usize {
         self.at_once.iter().filter(|&&at_once| at_once > others as usize).count()
@@ -192,7 +242,7 @@ impl Timing<'_> {
 
     /// How far each time is off, as a ratio, and how far the means are.
     pub fn error(&self, model: EngineModel) -> f64 {
-        let outcomes = self.sent.play(EngineModel { cache_tokens: 0, ..model }, Some(&self.hits));
+        let outcomes = self.play(model);
         let off = |simulated: f64, measured: f64| ((simulated + 1.0) / (measured + 1.0)).ln().abs();
         let of = |times: fn(Served, &Measured) -> Option<(f64, f64)>| {
             let pairs = outcomes.iter().zip(&self.sent.measured).filter_map(|(outcome, it)| times(outcome.served?, it));

@@ -23,6 +23,13 @@ impl Report {
             let who = if self.sizing.is_empty() { format!(" {}", self.who_meets_slo()) } else { String::new() };
             all.push(format!("The SLO is {}.{who}", limits.join(", and ")));
         }
+        if let Some(workers) = self.traffic.made_for_workers.filter(|_| !self.sizing.is_empty()) {
+            let rate = self.traffic.requests as f64 * 1e3 / self.traffic.duration_ms.max(1.0);
+            let workers = counted(workers, "worker");
+            all.push(format!(
+                "Every size got the same traffic, which is the workload for {workers}: {rate:.1} requests a second. --workers and --load change it."
+            ));
+        }
         all
     }
 

@@ -44,6 +44,9 @@ pub struct Traffic {
     /// "trace PATH" or "workload NAME".
     pub source: String,
     pub load: f64,
+    /// A workload is in proportion to this many workers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub made_for_workers: Option<usize>,
     pub requests: usize,
     pub duration_ms: f64,
     /// The default policy of the gateway that recorded it.
@@ -62,7 +65,7 @@ impl PolicyResult {
         });
         let refusing = self.last_refusal.as_ref().map(|last| {
             let (name, last) = (self.name(), clip(last, 300));
-            format!("{name} refused {refused}, which only its score and its goodput count. The last: {last}")
+            format!("{name} refused {refused}, which only its score, its goodput and the SLO count. The last: {last}")
         });
         faulted.into_iter().chain(refusing)
     }
@@ -94,10 +97,10 @@ impl Fit {
                 "worker",
                 "prefill rate",
                 "step ms",
-                "more for a request",
+                "step growth a request",
                 "max batch",
                 "cache tokens",
-                "extra hits",
+                "hit offset",
             ]),
             rows: self.engines.iter().take(SHOWN_ENGINES).map(engine).collect(),
             verdict: String::new(),

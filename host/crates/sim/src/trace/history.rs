@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use indexmap::IndexMap;
 use pointsman_core::fleet::Pool;
 
 use super::recorded::{Fleet, Worker};
@@ -32,8 +33,8 @@ pub struct History {
 pub struct Snapshots {
     times: Vec<f64>,
     policy: String,
-    /// By URL, each with the times of the snapshots that have it in service.
-    workers: BTreeMap<String, (Worker, Vec<f64>)>,
+    /// By URL, in the order of the fleet, each with the times of the snapshots that have it in service.
+    workers: IndexMap<String, (Worker, Vec<f64>)>,
 }
 
 struct Stay<'a> {

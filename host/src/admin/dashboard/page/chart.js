@@ -13,7 +13,7 @@ const WINDOW = 5;
 const LEAST_SPAN_MS = 60_000;
 const LETTER_WIDTH = 6.2;
 /** @type {Record<string, string>} */
-const CAUSES = { reload: "configuration reloaded" };
+const CAUSES = { reload: "configuration reloaded", removal: "no longer live", promotion: "promoted by its trial" };
 
 /**
  * @param {string} tag

@@ -76,7 +76,7 @@ export const sum = (values) => values.reduce((all, value) => all + value, 0);
 /** @param {number} unixMs */
 export const clock = (unixMs) => new Date(unixMs).toLocaleTimeString([], { hourCycle: "h23" });
 
-const numbers = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
+const numbers = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision", signDisplay: "negative" });
 
 /** @param {number | null} value */
 export const count = (value) => (value === null ? "–" : numbers.format(value));

@@ -61,7 +61,8 @@ function describeDifference(difference) {
   const { estimate, low, high, is_relative } = difference;
   if (low <= 0 && high >= 0) return low === high ? "none" : "within the noise";
   const [size, ...ends] = [estimate, low, high].map((share) => Math.round(Math.abs(share) * 100));
-  return `${size}${is_relative ? "%" : size === 1 ? " point" : " points"} ${estimate > 0 ? "more" : "less"} (${Math.min(...ends)} to ${Math.max(...ends)})`;
+  const range = ends[0] === ends[1] ? "" : ` (${Math.min(...ends)} to ${Math.max(...ends)})`;
+  return `${size}${is_relative ? "%" : size === 1 ? " point" : " points"} ${estimate > 0 ? "more" : "less"}${range}`;
 }
 
 /**

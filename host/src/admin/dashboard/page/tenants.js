@@ -5,7 +5,7 @@ import { byId, count, duration, element, extra, figure, fill, percent, row, tabl
 /** @import {Budget, Tenant} from "./api.js" */
 
 const MAX_ROWS = 50;
-const COLUMNS = ["Tenant", "In flight", "Waiting", "Budget used", "Requests since the start", "Of them not served", "First token, mean since the start"];
+const COLUMNS = ["Tenant", "In flight", "Waiting", "Budget used", "Finished since the start", "Of them not served", "First token, mean since the start"];
 
 /** @param {Budget[]} budgets */
 function budgetCell(budgets) {

@@ -27,7 +27,7 @@ export function showTrouble(overview) {
   const totals = [
     { name: "Workers up", value: `${count(up)} / ${count(wanted.length)}`, isBad: up < Math.max(wanted.length, 1) },
     { name: "Drained", value: count(workers.length - wanted.length), isHidden: workers.length === wanted.length },
-    { name: "Requests a second", value: count(+overview.requests_per_second.toPrecision(2)) },
+    { name: "Finished a second", value: count(+overview.requests_per_second.toPrecision(2)) },
     { name: "Error rate", value: percent(error_rate), isBad: (error_rate ?? 0) >= NOTABLE },
     { name: "In progress", value: count(overview.active_requests) },
     { name: "Queued", value: count(queued_requests), isBad: true, isHidden: queued_requests === 0 },
