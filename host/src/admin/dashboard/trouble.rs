@@ -30,6 +30,8 @@ const LONG_WAIT: Millis = Millis(10_000.0);
 const NEARLY_SPENT: f64 = 0.9;
 /// Of the waiting groups, and of the tenants near their budgets. Their cards have the rest.
 const MAX_OF_A_KIND: usize = 3;
+/// Fewer streams may only be waiting for tool calls that the engine sends whole.
+const MANY_STALLED: usize = 3;
 const MAX_FAULT_BYTES: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
@@ -147,8 +149,12 @@ fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
         WorkerState::Erring => (Level::Grave, "Passing its probes, but failing requests".to_owned()),
         WorkerState::Silent if cause.is_some() => {
             let stalled = workers.iter().filter_map(|worker| worker.silence).map(|silence| silence.stalled_streams);
-            let streams = counted(stalled.sum::<usize>(), "stream");
-            (Level::Grave, format!("Sending nothing more on {streams} for {} or longer", seconds(Worker::STALL)))
+            let stalled: usize = stalled.sum();
+            let streams = counted(stalled, "stream");
+            (
+                Level::grave_if(stalled >= MANY_STALLED),
+                format!("Sending nothing more on {streams} for {} or longer", seconds(Worker::STALL)),
+            )
         }
         WorkerState::Silent => {
             let silences = || workers.iter().filter_map(|worker| worker.silence);

@@ -44,6 +44,7 @@ pub struct Recent {
     pub span: Millis,
     pub finished: u64,
     pub unserved: u64,
+    /// These two leave out what has stopped.
     pub continued_streams: u64,
     pub fallbacks: Vec<([String; 2], u64)>,
     pub faults: BTreeMap<RuleName, u64>,
@@ -82,12 +83,16 @@ impl Moments {
                 ages.entry(cause).or_insert(age);
             }
         }
+        let lately = self.0.get(CLEAN_STEPS).unwrap_or(before);
+        let mut fallbacks = growth(&before.fallbacks_so_far, &last.fallbacks_so_far);
+        fallbacks.retain(|(pair, _)| lately.fallbacks_so_far.get(pair) != last.fallbacks_so_far.get(pair));
+        let still_break = last.continued_so_far > lately.continued_so_far;
         Recent {
             span: self.span(WINDOW),
             finished: self.finished(WINDOW),
             unserved: self.0.iter().take(WINDOW).map(Moment::unserved_count).sum(),
-            continued_streams: last.continued_so_far - before.continued_so_far,
-            fallbacks: growth(&before.fallbacks_so_far, &last.fallbacks_so_far),
+            continued_streams: if still_break { last.continued_so_far - before.continued_so_far } else { 0 },
+            fallbacks,
             faults: self.faults(),
             outbreaks: ages.into_iter().filter_map(|(cause, age)| self.outbreak(cause, age)).collect(),
         }

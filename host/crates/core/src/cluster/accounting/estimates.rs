@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::load::LoadTable;
 use super::pace::Pace;
 use crate::cache::{PromptSize, TokenRatio};
-use crate::types::{BySlot, Millis, Slot};
+use crate::types::{BySlot, Millis, Slot, Tokens};
 
 /// Models with a learned token ratio. Adapters come and go, so past this the table starts over.
 const MAX_MODELS: usize = 4096;
@@ -40,6 +40,10 @@ impl PrefillRates {
 
     pub fn has_learned(&self) -> bool {
         self.fleet.has_learned()
+    }
+
+    pub fn are_belied_by(&self, tokens: Tokens, time: Millis) -> bool {
+        self.fleet.is_belied_by(tokens, time)
     }
 
     pub fn learn(&mut self, slot: Slot, time: Millis, loads: &mut LoadTable, learn: impl Fn(&mut Pace, Millis)) {

@@ -40,6 +40,11 @@ impl Pace {
         tokens >= LEAST_TIMED || (tokens > Tokens::ZERO && time >= LEAST_SHORT_PREFILL)
     }
 
+    /// Whether a short prefill that was quick shows that the slow ones were only held up, as by an engine that hung.
+    pub fn is_belied_by(&self, tokens: Tokens, time: Millis) -> bool {
+        self.short_ms > 0.0 && tokens.as_f64() > 2.0 * self.rate(None) * time.0
+    }
+
     /// The worker spent `time` on a prefill of `tokens`.
     pub fn prefilled(&mut self, tokens: Tokens, time: Millis) {
         if tokens >= LEAST_TIMED {
@@ -140,6 +145,19 @@ mod tests {
         assert!((pace.rate(None) / 0.022 - 1.0).abs() < 0.1, "{}", pace.rate(None));
         (0..3).for_each(|_| pace.prefilled(Tokens(8_000), Millis(1_000.0)));
         assert!((pace.rate(None) / 8.0 - 1.0).abs() < 0.1, "{}", pace.rate(None));
+    }
+
+    #[test]
+    fn a_hang_is_unlearned_from_short_prompts_too() {
+        let (mut pace, tokens, usual) = (Pace::default(), Tokens(30), Millis(50.0));
+        assert!(!pace.is_belied_by(tokens, Millis(1.0)));
+        (0..10).for_each(|_| pace.prefilled(tokens, Millis(8_000.0)));
+        for _ in 0..200 {
+            if pace.is_belied_by(tokens, usual) {
+                pace.prefilled(tokens, usual);
+            }
+        }
+        assert!((0.3..0.6).contains(&pace.rate(None)), "{}", pace.rate(None));
     }
 
     #[test]

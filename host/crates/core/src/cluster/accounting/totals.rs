@@ -391,7 +391,7 @@ impl Accounting {
         let computed = Tokens::from_f64(prompt - reported.unwrap_or(predicted));
         let is_learned = demand.shows_prefill_end && demand.prefill() >= LEAST_TIMED;
         if let Some(time) = reply.prefill.filter(|_| !is_learned).or(booking.short_prefill) {
-            if Pace::is_telling(computed, time) {
+            if Pace::is_telling(computed, time) || self.rates.are_belied_by(computed, time) {
                 self.rates.learn(slot, time, &mut self.loads, |pace, time| pace.prefilled(computed, time));
             }
         } else if was_estimated && reported_prompt.is_some() {
