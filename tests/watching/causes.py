@@ -42,8 +42,12 @@ def streams_that_end_in_an_error(page):
 
 
 def one_worker_that_denies_everything(page):
+    # Under so light a load, least_wait may send it nothing.
+    admin(page, "PUT", "admin/policy", data={"policy": "round_robin"})
     with traffic(public, model, x_fail="401", x_only=workers[0].rsplit(":")[-1]):
         says(page, rf"{workers[0]} \(it answers 401\)")
+    clears(page)
+    admin(page, "POST", "admin/policy/rollback")
 
 
 def workers_that_never_answer(page):

@@ -81,7 +81,7 @@ def changes_of_policy(page):
     expect(periods.last).to_have_text(re.compile("^ra"))
     page.request.post(f"{url}/admin/policy/rollback", params={"model": model})
     expect(periods.last).to_have_text(re.compile("^le"))
-    expect(page.locator("#hit-rate .change title")).to_contain_text(["push", "rollback", "push", "removal"])
+    expect(page.locator("#hit-rate .change title")).to_contain_text(["push", "rollback", "push", "no longer live"])
     chat(page, 4)
     expect(page.locator("#hit-rate .legend")).to_contain_text("Reported by engines: 90%")
     assert page.request.put(f"{url}/admin/policy/shadow", data={"policy": "lmetric"}).ok
