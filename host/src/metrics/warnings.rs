@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use pointsman_protocol::text::clip;
+use pointsman_protocol::text::first_line;
 use prometheus::IntGauge;
 
 const MAX_CAUSE_BYTES: usize = 300;
@@ -28,7 +28,7 @@ impl Warnings {
     /// For a change to something that the gateway follows, such as "the config file".
     pub fn refused(&self, what: &str, cause: &anyhow::Error) -> RefusalNotice {
         let cause = format!("{cause:#}");
-        let cause = clip(cause.lines().next().unwrap_or_default(), MAX_CAUSE_BYTES);
+        let cause = first_line(&cause, MAX_CAUSE_BYTES);
         let text: Arc<str> = format!("The last change to {what} is refused, so nothing has changed: {cause}").into();
         let mut refusals = self.refusals.lock();
         refusals.retain(|text| text.strong_count() > 0);

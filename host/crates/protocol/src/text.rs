@@ -24,6 +24,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// At most so many bytes of it.
+pub fn first_line(text: &str, max_bytes: usize) -> &str {
+    clip(text.lines().next().unwrap_or_default(), max_bytes)
+}
+
 /// As in "1 worker" and "1,200 workers".
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);

@@ -11,7 +11,7 @@ use pointsman_protocol::text::{counted, grouped};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::figures::{Outcome, limit};
+use crate::figures::{Outcome, Spread, limit};
 use crate::report::seconds;
 use crate::run::run;
 use crate::setup::{Routing, Setup};
@@ -45,6 +45,8 @@ pub struct Point {
     pub meets_slo: bool,
     /// One for each limit. Refusals can make it endless, which in JSON is null.
     pub figures_ms: Vec<f64>,
+    #[serde(skip)]
+    mean_total_ms: f64,
 }
 
 struct Search<'a> {
@@ -65,7 +67,8 @@ impl Search<'_> {
     fn point(&self, workers: usize, outcomes: &[Outcome]) -> Point {
         let figures_ms: Vec<_> = self.slo.iter().map(|limit| limit.figure(outcomes.iter())).collect();
         let meets_slo = self.slo.iter().zip(&figures_ms).all(|(limit, figure)| *figure <= limit.ms);
-        Point { workers, meets_slo, figures_ms }
+        let totals_ms = outcomes.iter().filter_map(|outcome| Some(outcome.served?.total_ms));
+        Point { workers, meets_slo, figures_ms, mean_total_ms: Spread::of(totals_ms.collect()).mean }
     }
 
     fn try_sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> anyhow::Result<()> {
@@ -105,7 +108,7 @@ impl Search<'_> {
     /// Traffic that is too short for a backlog to show is played over and over. Returns the size that is enough then,
     /// and a sentence if that is not `fewest`.
     fn sustain(&self, fewest: usize, most: usize) -> anyhow::Result<(Option<usize>, Option<String>)> {
-        let rounds = lasting::rounds(self.rows, &self.outcomes(fewest)?, self.slo);
+        let rounds = lasting::rounds(self.rows, self.tried[&fewest].mean_total_ms, self.slo);
         if rounds == 1 || self.setup.agents.is_some() {
             return Ok((Some(fewest), None));
         }

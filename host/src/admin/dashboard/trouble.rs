@@ -8,7 +8,7 @@ use pointsman_core::policy::{Kind, RuleName};
 use pointsman_core::routing::{FilterStatus, State};
 use pointsman_core::types::Millis;
 use pointsman_core::waiting::Awaited;
-use pointsman_protocol::text::{clip, counted, grouped};
+use pointsman_protocol::text::{counted, first_line, grouped};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -143,13 +143,13 @@ fn of_workers(workers: &[WorkerRow]) -> Vec<Finding> {
 fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
     let requests = counted(workers.iter().map(|worker| u64::from(worker.in_flight)).sum::<u64>(), "request");
     let mut cause = workers[0].cause.clone();
+    let silences = || workers.iter().filter_map(|worker| worker.silence);
+    let stalled: usize = silences().map(|silence| silence.stalled_streams).sum();
     let (level, what) = match workers[0].state {
         WorkerState::Down => (Level::Grave, "Down".to_owned()),
         WorkerState::BreakerOpen => (Level::Grave, "Breaker open".to_owned()),
         WorkerState::Erring => (Level::Grave, "Passing its probes, but failing requests".to_owned()),
-        WorkerState::Silent if cause.is_some() => {
-            let stalled = workers.iter().filter_map(|worker| worker.silence).map(|silence| silence.stalled_streams);
-            let stalled: usize = stalled.sum();
+        WorkerState::Silent if stalled > 0 => {
             let streams = counted(stalled, "stream");
             (
                 Level::grave_if(stalled >= MANY_STALLED),
@@ -157,7 +157,6 @@ fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
             )
         }
         WorkerState::Silent => {
-            let silences = || workers.iter().filter_map(|worker| worker.silence);
             let time = silences().fold(Millis::ZERO, |longest, silence| longest.max(silence.time));
             let has_streams = silences().any(|silence| silence.has_streams);
             let doubt = if has_streams { "" } else { "; none is streamed, so the replies may only be long" };
@@ -224,9 +223,7 @@ fn of_faults(overview: &Overview, RuleName { kind, name }: &RuleName, count: u64
     let mut rules = policies.chain(filters.map(|filter| (Kind::Filter, &filter.name, &filter.last_fault)));
     let report =
         rules.find_map(|(its_kind, its_name, last)| last.as_ref().filter(|_| (its_kind, its_name) == (*kind, name)));
-    let last = report
-        .and_then(|report| report.lines().next())
-        .map(|line| format!(" The last: {}", clip(line, MAX_FAULT_BYTES)));
+    let last = report.map(|report| format!(" The last: {}", first_line(report, MAX_FAULT_BYTES)));
     let (faults, span) = (counted(count, "fault"), seconds(span));
     Level::Warning.of(format!("The {kind} {name} has had {faults} in the last {span}.{}", last.unwrap_or_default()))
 }

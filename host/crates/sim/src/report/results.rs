@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pointsman_protocol::text::{clip, counted, printable};
+use pointsman_protocol::text::{clip, counted, first_line, printable};
 use serde::Serialize;
 
 use super::table::{FIGURE_HEADINGS, Table, percent, seconds};
@@ -60,7 +60,7 @@ impl PolicyResult {
         let faults = counted(self.faults, "fault");
         let (fallbacks, refused) = (counted(self.fallbacks, "request"), counted(self.whole.refused, "request"));
         let faulted = self.last_fault.as_ref().map(|last| {
-            let (name, last) = (self.name(), clip(last.lines().next().unwrap_or_default(), 300));
+            let (name, last) = (self.name(), first_line(last, 300));
             format!("{name} had {faults}, so the fallback placed {fallbacks}. The last: {last}")
         });
         let refusing = self.last_refusal.as_ref().map(|last| {
@@ -148,7 +148,7 @@ impl Report {
     }
 
     fn sizes(&self, Sizing { policy, curve, .. }: &Sizing) -> Table {
-        let row = |Point { workers, meets_slo, figures_ms }: &Point| {
+        let row = |Point { workers, meets_slo, figures_ms, .. }: &Point| {
             let figures = figures_ms.iter().map(|ms| if ms.is_finite() { seconds(*ms) } else { "refused".to_owned() });
             [workers.to_string()]
                 .into_iter()

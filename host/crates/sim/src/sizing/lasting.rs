@@ -1,6 +1,5 @@
 //! Lengthens traffic that is over before a fleet that is too small would have fallen behind.
 
-use crate::figures::{Outcome, Spread};
 use crate::slo::Limit;
 use crate::trace::{Row, chain};
 
@@ -18,9 +17,8 @@ pub fn span_ms(rows: &[Row]) -> f64 {
 }
 
 /// How often the rows must be played. Requests that all come at once have no rate, and are played once.
-pub fn rounds(rows: &[Row], outcomes: &[Outcome], slo: &[Limit]) -> usize {
-    let total_ms = Spread::of(outcomes.iter().filter_map(|outcome| Some(outcome.served?.total_ms)).collect()).mean;
-    let longest_ms = slo.iter().map(|limit| limit.ms).fold(total_ms, f64::max);
+pub fn rounds(rows: &[Row], mean_total_ms: f64, slo: &[Limit]) -> usize {
+    let longest_ms = slo.iter().map(|limit| limit.ms).fold(mean_total_ms, f64::max);
     match span_ms(rows) {
         0.0 => 1,
         span_ms => ((LEAST_SPANS * longest_ms / span_ms).ceil() as usize).min(MAX_REQUESTS / rows.len()).max(1),
