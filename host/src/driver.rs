@@ -8,13 +8,13 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::SystemTime;
 
-use pointsman_core::placement::{Placement, Refusal, RouteRequest, Update};
 use pointsman_core::request::Request;
+use pointsman_core::request::waiting::Abort;
 use pointsman_core::router::{Job, Router};
 use pointsman_core::routing::{Evaluator, Rebuild, Shadow};
 use pointsman_core::scheduler::{Notify, Scheduler, Submitted};
+use pointsman_core::scheduler::{Placement, Refusal, RouteRequest, Update};
 use pointsman_core::types::Millis;
-use pointsman_core::waiting::Abort;
 use pointsman_protocol::engines::aborts;
 use tokio::sync::oneshot;
 

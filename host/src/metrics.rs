@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use pointsman_core::counters::Spent;
-use pointsman_core::decisions::ModelRow;
+use pointsman_core::policy::decisions::ModelRow;
 use pointsman_core::policy::{FaultKind, MAX_BRANCHES, Telemetry};
 use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, RawQuery, State};
 use http::StatusCode;
-use pointsman_core::decisions::Decision;
+use pointsman_core::policy::decisions::Decision;
 
 use super::replies::{Cases, Decisions};
 use super::state::Admin;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use pointsman_core::cache::events::CacheSource;
 use pointsman_core::cluster::accounting::Estimate;
-use pointsman_core::decisions::{Case, Decision, DecisionDetail};
 use pointsman_core::fleet::Pool;
+use pointsman_core::policy::decisions::{Case, Decision, DecisionDetail};
 use pointsman_core::policy::{Kind, PolicySettings};
 use pointsman_core::routing::{FilterStatus, PolicyStatus};
 use pointsman_wasm::builtins;

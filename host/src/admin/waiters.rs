@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pointsman_core::request::tenants::{Caller, Tenant};
+use pointsman_core::request::waiting::Awaited;
 use pointsman_core::types::Millis;
-use pointsman_core::waiting::Awaited;
 use pointsman_protocol::text::counted;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::future::{join_all, try_join_all};
-use pointsman_core::decisions::DecisionDetail;
+use pointsman_core::policy::decisions::DecisionDetail;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 

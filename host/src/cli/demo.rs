@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use pointsman_core::decisions::DecisionDetail;
+use pointsman_core::policy::decisions::DecisionDetail;
 use pointsman_protocol::text::printable;
 use serde_json::json;
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::Context;
 use http::Method;
 use pointsman_core::counters::Recorded;
-use pointsman_core::decisions::{
+use pointsman_core::policy::EffectRow;
+use pointsman_core::policy::decisions::{
     CandidateRow, DecisionDetail, DecisionSummary, FilterRow, FilterVerdict, HoldRow, ModelRow, OutcomeRow, ReadRow,
     SessionRow,
 };
-use pointsman_core::policy::EffectRow;
 use serde_json::{Value, json};
 
 use super::client::AdminOptions;

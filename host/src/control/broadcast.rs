@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::Worker;
-use pointsman_core::waiting::Abort;
+use pointsman_core::request::waiting::Abort;
 use pointsman_protocol::engines;
 use pointsman_protocol::engines::weights::WeightUpdate;
 use pointsman_protocol::text::clip;

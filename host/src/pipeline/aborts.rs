@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pointsman_core::fleet::Worker;
-use pointsman_core::waiting::Abort;
+use pointsman_core::request::waiting::Abort;
 use pointsman_protocol::engines::aborts::{RID, names_at};
 use pointsman_protocol::prompt::Prompt;
 

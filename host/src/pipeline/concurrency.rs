@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pointsman_core::request::tenants::Caller;
+use pointsman_core::request::waiting::{Flow, Order, Rank, Shares};
 use pointsman_core::types::{Budget, Share};
-use pointsman_core::waiting::{Flow, Order, Rank, Shares};
 use tokio::sync::oneshot;
 
 use crate::net::ApiError;

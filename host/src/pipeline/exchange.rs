@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use pointsman_core::counters::Spent;
-use pointsman_core::decisions::ModelRow;
-use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::placement::{Placed, Refusal, RouteRequest, Waited};
+use pointsman_core::policy::decisions::ModelRow;
 use pointsman_core::request::Request;
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::router::witnesses::RequestKind;
 use pointsman_core::routing::trial::{Fate, Observation};
+use pointsman_core::scheduler::Reservation;
+use pointsman_core::scheduler::{Placed, Refusal, RouteRequest, Waited};
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Uri};
-use pointsman_core::cluster::peers::StoredEntry;
+use pointsman_core::cluster::replicas::StoredEntry;
 use pointsman_core::fleet::{ServedModel, Subset, Worker};
-use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::policy::{Effects, End};
 use pointsman_core::request::Request;
 use pointsman_core::router::attempts::Delivery;
 use pointsman_core::router::models::ModelChoice;
+use pointsman_core::scheduler::Reservation;
 use pointsman_core::types::Share;
 use pointsman_protocol::continuation::Plan;
 use pointsman_protocol::prompt::{Edit, Route};

@@ -14,8 +14,8 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
-use pointsman_core::decisions::{Decision, ModelRow};
 use pointsman_core::fleet::Worker;
+use pointsman_core::policy::decisions::{Decision, ModelRow};
 use pointsman_protocol::prompt::Route;
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use pointsman_core::cluster::Cluster;
-use pointsman_core::cluster::peers::StoredEntry;
+use pointsman_core::cluster::replicas::StoredEntry;
 use pointsman_core::fleet::Worker;
 use pointsman_core::request::Request;
 use pointsman_protocol::paths;

@@ -4,7 +4,7 @@
 //! the engine sees each such name with its tenant's prefix, and the client sees it without.
 
 use pointsman_core::cluster::Cluster;
-use pointsman_core::cluster::peers::StoredEntry;
+use pointsman_core::cluster::replicas::StoredEntry;
 use pointsman_protocol::paths;
 use pointsman_protocol::stored::{Kind, Stored, with_stream_prefix};
 

@@ -4,9 +4,9 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use pointsman_core::fleet::{Pool, Worker};
-use pointsman_core::placement::Refusal;
-use pointsman_core::placement::reservation::Reservation;
 use pointsman_core::router::attempts::{Attempts, Delivery};
+use pointsman_core::scheduler::Refusal;
+use pointsman_core::scheduler::Reservation;
 use pointsman_protocol::continuation::Plan;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::{Expected, UsageRequest};

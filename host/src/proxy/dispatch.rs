@@ -6,10 +6,10 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use pointsman_core::fleet::{Pool, Worker};
-use pointsman_core::placement::{Refusal, Waited};
+use pointsman_core::request::waiting::Abort;
 use pointsman_core::router::attempts::{AttemptFailure, Delivery};
 use pointsman_core::router::worker_wait::WorkerWait;
-use pointsman_core::waiting::Abort;
+use pointsman_core::scheduler::{Refusal, Waited};
 use pointsman_protocol::engines::aborts;
 
 use super::attempt::{Attempt, DispatchError};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{HeaderValue, Method, StatusCode, header};
-use pointsman_core::cluster::peers::StoredEntry;
+use pointsman_core::cluster::replicas::StoredEntry;
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_protocol::stored::{Kind, Stored, recorded_owner};
 use tokio::time::timeout;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use pointsman_core::decisions::ModelRow;
+use pointsman_core::policy::decisions::ModelRow;
 use pointsman_core::request::tenants::Caller;
 use pointsman_protocol::prompt::Route;
 use serde::Serialize;

@@ -28,6 +28,10 @@ impl Policy for CacheAware {
         in_range("balance_rel_threshold", self.balance_rel_threshold, 1.0..=1e9)
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let prompt = request.prompt_tokens().max(1.0);
         let matched: Vec<f64> = workers.cached_tokens().into_iter().map(|cached| cached / prompt).collect();

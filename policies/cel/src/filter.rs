@@ -239,6 +239,10 @@ impl Filter for CelFilter {
         self.kind
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
         self.judge(request, workers).unwrap_or_else(Verdict::Error)
     }

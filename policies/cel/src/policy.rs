@@ -33,6 +33,10 @@ impl TryFrom<Settings> for CelPolicy {
 }
 
 impl Policy for CelPolicy {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         request.explain(&self.reason);
         // A worker whose cost is absent comes last.

@@ -14,6 +14,10 @@ const PROMPT_TOKENS: u32 = 65_536;
 struct ConsistentHash;
 
 impl Policy for ConsistentHash {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let Some((key, branch)) = key(request) else {
             return Decision::route(least_loaded(workers), "no_routing_key");

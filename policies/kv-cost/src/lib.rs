@@ -29,6 +29,10 @@ impl Policy for KvCost {
         in_range("temperature", self.temperature, 0.0..=1e6)
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let (cost, branch) = self.cost(request.prompt_tokens(), workers);
         let cost = per_weight(cost, &workers.weights());

@@ -7,6 +7,10 @@ use serde::Deserialize;
 struct LeastLoad;
 
 impl Policy for LeastLoad {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, _: &Request, workers: &Workers) -> Decision {
         Decision::route(least_loaded(workers), "least_load")
     }

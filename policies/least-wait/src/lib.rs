@@ -66,6 +66,10 @@ impl Policy for LeastWait {
         in_range("patience", self.patience, 0.0..=1e6)
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let Self { miss_weight, hot_weight, home_weight, tokens_per_request, patience, .. } = *self;
         let adapter = request.adapter().map(|_| self.adapter_cost(workers));

@@ -9,6 +9,10 @@ use serde::Deserialize;
 struct LMetric;
 
 impl Policy for LMetric {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let prompt = request.prompt_tokens();
         let (queued, cached, in_flight) = (workers.prefill_tokens(), workers.cached_tokens(), workers.in_flight());

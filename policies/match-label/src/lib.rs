@@ -21,6 +21,10 @@ impl Filter for MatchLabel {
         Ok(())
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
         match request.header(&self.header) {
             Some(wanted) => Verdict::Keep(workers.label_equals(&self.label, &wanted)),

@@ -10,6 +10,10 @@ use serde::Deserialize;
 struct PowerOfTwo;
 
 impl Policy for PowerOfTwo {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, _: &Request, workers: &Workers) -> Decision {
         let mut odds = workers.weights();
         if odds.len() == 1 {

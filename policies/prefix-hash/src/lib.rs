@@ -32,6 +32,10 @@ impl Policy for PrefixHash {
         in_range("balance_abs_threshold", self.balance_abs_threshold, 0.0..=1e12)
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let Some(key) = prompt_key(request, self.prefix_token_count) else {
             return Decision::route(least_loaded(workers), "no_routing_key");

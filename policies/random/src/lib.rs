@@ -7,6 +7,10 @@ use serde::Deserialize;
 struct Random;
 
 impl Policy for Random {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, _: &Request, workers: &Workers) -> Decision {
         let odds = workers.weights();
         workers.annotate("odds", &odds);

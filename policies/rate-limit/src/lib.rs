@@ -58,6 +58,10 @@ impl Filter for RateLimit {
         Ok(())
     }
 
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn apply(&mut self, request: &Request, _: &Workers) -> Verdict {
         let tenant = request.tenant().unwrap_or_default();
         enforce(request, &self.limits(request, &tenant), 429, |limit| match limit.rate.counter {

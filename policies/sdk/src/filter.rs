@@ -36,6 +36,11 @@ pub trait Filter {
         Kind::Requirement
     }
 
+    /// Says that a fresh instance would judge as well as this one. Several may then judge at once.
+    fn is_stateless(&self) -> bool {
+        false
+    }
+
     /// Judges one placement. There is always at least one worker.
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict;
 

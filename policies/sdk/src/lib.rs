@@ -46,11 +46,16 @@ pub use wasm::host::{Level, Outcome, Request, Workers, check_header, check_point
 #[cfg(target_arch = "wasm32")]
 pub use wasm::{add_metric, set_metric};
 
-/// A routing rule. Calls come one at a time, and one instance serves every model and pool.
+/// A routing rule. An instance is called for one request at a time, and serves every model and pool.
 pub trait Policy {
     /// Refuses settings that have the right type but make no sense; see [`in_range`].
     fn check(&self) -> Result<(), String> {
         Ok(())
+    }
+
+    /// Says that a fresh instance would decide as well as this one. Several may then decide at once.
+    fn is_stateless(&self) -> bool {
+        false
     }
 
     /// Places one request. There is always at least one worker.

@@ -75,7 +75,11 @@ pub struct Exports<P>(PhantomData<P>);
 impl<P: Policy + DeserializeOwned + 'static> policy::Guest for Exports<P> {
     fn configure(settings: String) -> Result<(), String> {
         log_panics();
-        POLICY.set(Some(Box::new(crate::configure::<P>(&settings)?)));
+        let policy = crate::configure::<P>(&settings)?;
+        if policy.is_stateless() {
+            host::declare("stateless");
+        }
+        POLICY.set(Some(Box::new(policy)));
         Ok(())
     }
 
@@ -117,6 +121,9 @@ impl<F: Filter + DeserializeOwned + 'static> filter::Guest for FilterExports<F> 
             Kind::Cache => "cache",
             Kind::Room => "room",
         });
+        if filter.is_stateless() {
+            host::declare("stateless");
+        }
         FILTER.set(Some(Box::new(filter)));
         Ok(())
     }

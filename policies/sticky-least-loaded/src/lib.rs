@@ -9,6 +9,10 @@ use serde::Deserialize;
 struct StickyLeastLoaded;
 
 impl Policy for StickyLeastLoaded {
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         if let Some(home) = workers.session_home() {
             return Decision::route(home as usize, "session_home");

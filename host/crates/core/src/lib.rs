@@ -1,7 +1,7 @@
 //! Decides where requests go.
 //!
 //! The caller drives it: it submits a request to the [`Router`](router::Router), reports on the
-//! [`Reservation`](placement::reservation::Reservation) that it gets, and calls `tick` when that is due. Nothing here starts a
+//! [`Reservation`](scheduler::Reservation) that it gets, and calls `tick` when that is due. Nothing here starts a
 //! thread or does I/O, and time and chance are given from outside. So the gateway, the simulator and `policy check`
 //! all run this same code.
 //!
@@ -16,8 +16,6 @@ pub mod fleet;
 
 pub mod request;
 
-pub mod waiting;
-
 pub mod cache;
 
 pub mod sessions;
@@ -25,10 +23,6 @@ pub mod sessions;
 pub mod cluster;
 
 pub mod policy;
-
-pub mod decisions;
-
-pub mod placement;
 
 pub mod routing;
 

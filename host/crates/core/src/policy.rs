@@ -1,6 +1,7 @@
 //! What a policy is to the core: something that is shown a [`Snapshot`] and answers with a [`Verdict`] or a [`Fault`].
 
 mod console;
+pub mod decisions;
 mod deployment;
 mod effects;
 mod fault;

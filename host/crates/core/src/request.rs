@@ -3,6 +3,7 @@
 pub mod tenant_loads;
 pub mod tenants;
 pub(crate) mod turn;
+pub mod waiting;
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -19,8 +20,8 @@ use crate::fleet::ServedModel;
 use crate::request::tenant_loads::TenantShare;
 use crate::request::tenants::Caller;
 use crate::request::turn::Turn;
+use crate::request::waiting::Wait;
 use crate::types::{Millis, Tokens};
-use crate::waiting::Wait;
 
 /// An estimated prompt is taken to be this much longer, when the question is whether it fits.
 const ESTIMATE_MARGIN: f64 = 1.1;

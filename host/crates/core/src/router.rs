@@ -15,10 +15,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use arc_swap::ArcSwap;
 
 use crate::cluster::Cluster;
-use crate::decisions::DecisionLog;
 use crate::fleet::{Pool, Worker, dialect_of};
-use crate::placement::RouteRequest;
-use crate::placement::reservation::Reservation;
+use crate::policy::decisions::DecisionLog;
 use crate::policy::{Scope, Telemetry};
 use crate::request::Request;
 use crate::router::models::Draws;
@@ -26,6 +24,8 @@ use crate::router::retry_budget::RetryBudget;
 use crate::router::witnesses::Witnesses;
 use crate::routing::trial::Observation;
 use crate::routing::{GuestHost, Prepared, RuleError, Rules, Shadow, Table};
+use crate::scheduler::Reservation;
+use crate::scheduler::RouteRequest;
 use crate::scheduler::{Cell, Context, Notify, Scheduler, Submitted, Tick, Waiting};
 use crate::types::Time;
 

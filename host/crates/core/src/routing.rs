@@ -16,6 +16,7 @@ mod table;
 pub mod trial;
 mod warnings;
 
+pub use chain::Redirect;
 pub(crate) use chain::{Chain, Filtered, Run, Stop};
 pub(crate) use filter::Counted;
 pub use filter::{Filter, FilterStatus};

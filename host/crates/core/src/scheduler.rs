@@ -1,4 +1,6 @@
-//! Brings one scope's requests before its policy, one at a time: held ones first, then new ones.
+//! Brings one scope's requests before its filters and its policy: held ones first, then new ones.
+//!
+//! A [`RouteRequest`] goes in, and a [`Placement`] comes out: a [`Reservation`] on a worker, or a [`Refusal`].
 
 mod accepted;
 mod context;
@@ -7,10 +9,15 @@ mod decide;
 mod filtering;
 mod holding;
 mod inbox;
+mod placement;
 mod queue;
+mod reservation;
 mod rounds;
 
 pub(crate) use context::Context;
 pub use inbox::PendingRequest;
 pub(crate) use inbox::{Cell, Waiting};
+pub(crate) use placement::Age;
+pub use placement::{Move, Placed, Placement, Refusal, RouteRequest, Update, Waited};
+pub use reservation::Reservation;
 pub use rounds::{Notify, Scheduler, Submitted, Tick};

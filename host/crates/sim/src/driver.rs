@@ -6,10 +6,10 @@ use std::sync::{Arc, mpsc};
 use pointsman_core::cluster::Cluster;
 use pointsman_core::cluster::settings::Settings;
 use pointsman_core::fleet::{Worker, WorkerSpec};
-use pointsman_core::placement::{RouteRequest, Update};
 use pointsman_core::router::Router;
 use pointsman_core::routing::Rules;
 use pointsman_core::scheduler::{PendingRequest, Submitted};
+use pointsman_core::scheduler::{RouteRequest, Update};
 use pointsman_core::types::{Clock, Time};
 
 /// The caller knows its requests by numbers of its own.

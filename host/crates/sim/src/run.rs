@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use pointsman_core::fleet::{Pool, Reading, WorkerSpec};
-use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::placement::{Refusal, Update};
 use pointsman_core::policy::{Counts, End, Scope};
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::models::ModelChoice;
 use pointsman_core::routing::PolicyStatus;
 use pointsman_core::routing::trial::{Fate, Observation};
+use pointsman_core::scheduler::Reservation;
+use pointsman_core::scheduler::{Refusal, Update};
 use pointsman_core::types::{Time, Tokens};
 use pointsman_protocol::reply::Usage;
 

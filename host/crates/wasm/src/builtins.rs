@@ -30,9 +30,6 @@ pub const ADMISSION: &str = "admit_sessions";
 /// The filter that runs for a tenant that has a limit.
 pub const LIMITS: &str = "rate_limit";
 
-/// Their decisions rest on their earlier ones, so each scope has one instance of them.
-pub(crate) const STATEFUL: &[&str] = &["round_robin"];
-
 pub static ALL: &[Builtin] = builtins! {
     "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
     "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",

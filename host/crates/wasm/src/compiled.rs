@@ -15,7 +15,6 @@ pub struct Compiled {
     pub sha256: String,
     pub kind: Kind,
     pub source: Source,
-    pub is_stateless: bool,
     pub ticker: Arc<Ticker>,
     pub pre: InstancePre<Sandbox>,
     /// Kept, so that another version of the rule finds them.

@@ -86,11 +86,16 @@ impl host::Host for Sandbox {
         if self.is_configured {
             return Err(Fault::bad_output("it called `declare` outside `configure`").into());
         }
+        if kind == "stateless" {
+            self.is_stateless = true;
+            return Ok(());
+        }
         let Some(stage) = Stage::ALL.into_iter().find(|stage| stage.to_string() == kind) else {
             let kind = clip(&kind, MAX_NAME_BYTES);
-            return Err(
-                Fault::bad_output(format!("it declared {kind:?}, which is not requirement, cache or room")).into()
-            );
+            return Err(Fault::bad_output(format!(
+                "it declared {kind:?}, which is not requirement, cache, room or stateless"
+            ))
+            .into());
         };
         self.stage = stage;
         Ok(())

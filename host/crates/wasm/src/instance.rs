@@ -61,10 +61,6 @@ impl Program for Compiled {
         matches!(self.source, Source::Builtin(_))
     }
 
-    fn is_stateless(&self) -> bool {
-        self.is_stateless
-    }
-
     fn wants_admission(&self) -> bool {
         matches!(&self.source, Source::Builtin(name) if &**name == builtins::DEFAULT)
     }
@@ -153,6 +149,11 @@ impl Policy for Instance {
 
     fn stage(&self) -> Stage {
         self.guest.store.data().stage
+    }
+
+    fn is_stateless(&self) -> bool {
+        // An outcome is owed to the instance that saw the request, so an observer has only one.
+        self.guest.store.data().is_stateless && !self.observes()
     }
 
     fn reseed(&mut self, seed: u64) {

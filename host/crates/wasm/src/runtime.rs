@@ -77,13 +77,11 @@ impl Runtime {
         let contract::Shape { uses_wasi, observes, kind } = contract::inspect(&code.component, wanted)?;
         let pre = self.link(&code).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
         let builtin = builtins::ALL.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes);
-        let is_stateless = builtin.is_some_and(|builtin| !observes && !builtins::STATEFUL.contains(&builtin.name));
         let (limits, ticker) = (self.limits, self.ticker.clone());
         let program = Arc::new(Compiled {
             sha256,
             kind,
             source: builtin.map_or_else(|| Source::Bytes(bytes.to_vec().into()), |it| Source::Builtin(it.name.into())),
-            is_stateless,
             pre,
             _libraries: code.libraries,
             ticker,

@@ -50,6 +50,7 @@ pub(super) struct Sandbox {
     pub rule_id: String,
     pub kind: Kind,
     pub stage: Stage,
+    pub is_stateless: bool,
     /// It can declare nothing more.
     pub is_configured: bool,
     pub clock: Clock,
@@ -99,6 +100,7 @@ impl Sandbox {
             kind,
             line: None,
             stage: Stage::default(),
+            is_stateless: false,
             is_configured: false,
             outcome: Outcome::default(),
             clock,

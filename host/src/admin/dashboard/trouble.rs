@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use pointsman_core::fleet::Worker;
 use pointsman_core::policy::{Kind, RuleName};
+use pointsman_core::request::waiting::Awaited;
 use pointsman_core::routing::{FilterStatus, State};
 use pointsman_core::types::Millis;
-use pointsman_core::waiting::Awaited;
 use pointsman_protocol::text::{counted, first_line, grouped};
 use serde::Serialize;
 use utoipa::ToSchema;

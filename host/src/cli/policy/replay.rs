@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::Args;
 use http::{HeaderName, HeaderValue};
-use pointsman_core::decisions::Case;
-use pointsman_core::decisions::replay::{Replayed, Supplied, replay};
+use pointsman_core::policy::decisions::Case;
+use pointsman_core::policy::decisions::replay::{Replayed, Supplied, replay};
 use pointsman_core::policy::{Deployment, Effect, Kind, PolicySettings, Source, Verdict};
 use serde_json::{Map, Value};
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::sync_channel;
 
 use pointsman_core::cluster::Cluster;
-use pointsman_core::cluster::peers::StoredEntry;
+use pointsman_core::cluster::replicas::StoredEntry;
 
 use super::file::{Format, Journal};
 use crate::control::storage::Folder;

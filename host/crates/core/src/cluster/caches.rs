@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::state::Cluster;
 use crate::cluster::accounting::WorkerTotals;
-use crate::cluster::peers::PeerEvent;
+use crate::cluster::replicas::ReplicaEvent;
 use crate::fleet::{Engine, Pool, Worker};
 use crate::request::turn::Turn;
 use crate::types::{Millis, Tokens};
@@ -59,7 +59,7 @@ impl Cluster {
     /// The engine was told to empty its cache. Unlike a restart, other replicas cannot see that for themselves.
     pub fn flushed(&self, worker: &Worker) {
         self.forget_cache(&worker.engine);
-        self.tell_peers(|| PeerEvent::Flushed { worker: worker.id });
+        self.tell_replicas(|| ReplicaEvent::Flushed { worker: worker.id });
     }
 
     /// For a turn that has been held: its model's sessions may have been seen to come back since it arrived.
@@ -78,7 +78,7 @@ impl Cluster {
     pub(crate) fn lend_room(&self, turn: &Turn) {
         let (session, time) = (turn.session, self.settings.max_hold);
         if self.accounting.lock().change_residency(|residency| residency.lend_until(session, self.now() + time)) {
-            self.tell_peers(|| PeerEvent::Lends { session, time });
+            self.tell_replicas(|| ReplicaEvent::Lends { session, time });
         }
     }
 
@@ -90,7 +90,7 @@ impl Cluster {
     fn set_stay(&self, session: u64, time: Millis) {
         let until = self.now() + time;
         if self.accounting.lock().change_residency(|residency| residency.stay_until(session, until)) {
-            self.tell_peers(|| PeerEvent::Stays { session, time });
+            self.tell_replicas(|| ReplicaEvent::Stays { session, time });
             self.wake_holders();
         }
     }

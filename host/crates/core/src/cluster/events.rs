@@ -6,47 +6,50 @@ use std::collections::HashMap;
 use super::replicas::Replicas;
 use super::state::Cluster;
 use crate::cluster::accounting::Accounting;
-use crate::cluster::peers::{Malformed, Message, PeerEvent};
+use crate::cluster::replicas::{Malformed, Message, ReplicaEvent};
 use crate::types::{Millis, Time, Tokens};
 
 const EVENTS_PER_MESSAGE: usize = 1024;
 
 impl Cluster {
-    pub(super) fn enter(&self, replica: u64, event: &PeerEvent<'_>, sent: Time, now: Time) {
+    pub(super) fn enter(&self, replica: u64, event: &ReplicaEvent<'_>, sent: Time, now: Time) {
         let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
             if let Some(worker) = self.fleet().by_id(*id) {
                 change(&mut self.accounting.lock(), worker.slot());
             }
         };
         match event {
-            PeerEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
+            ReplicaEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
                 accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
                 accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
             }),
-            PeerEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
+            ReplicaEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
                 accounting.index.retract_tail(hashes, slot, *kept as usize);
                 accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
             }),
-            PeerEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
-            PeerEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
+            ReplicaEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
+            ReplicaEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
                 accounting.begin_turn((Some(replica), *ticket), turn, slot, sent);
             }),
-            PeerEvent::TurnEnded { ticket, ending } => {
+            ReplicaEvent::TurnEnded { ticket, ending } => {
                 self.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
-            PeerEvent::Counted(slice) => self.counters.merge(*slice),
-            PeerEvent::Stored(entry) => self.stored.put(*entry),
-            PeerEvent::StoredWanted(name) if now - sent < Replicas::SILENCE => self.answer_replicas(*name),
-            PeerEvent::Aborted(abort) if now - sent < Replicas::SILENCE => self.wait_list.abort(abort),
-            PeerEvent::Stays { session, time } => {
+            ReplicaEvent::Counted(slice) => self.counters.merge(*slice),
+            ReplicaEvent::Stored(entry) => self.stored.put(*entry),
+            ReplicaEvent::StoredWanted(name) if now - sent < Replicas::SILENCE => self.answer_replicas(*name),
+            ReplicaEvent::Aborted(abort) if now - sent < Replicas::SILENCE => self.wait_list.abort(abort),
+            ReplicaEvent::Stays { session, time } => {
                 self.accounting.lock().change_residency(|residency| residency.stay_until(*session, sent + *time));
             }
-            PeerEvent::Lends { session, time } => {
+            ReplicaEvent::Lends { session, time } => {
                 self.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
             }
-            PeerEvent::PlaceKept { fingerprint, waited } => self.places.keep(*fingerprint, sent - *waited, sent),
-            PeerEvent::Tenant(..) | PeerEvent::Claims(_) | PeerEvent::StoredWanted(_) | PeerEvent::Aborted(_) => {}
-            PeerEvent::Flushed { worker } => {
+            ReplicaEvent::PlaceKept { fingerprint, waited } => self.places.keep(*fingerprint, sent - *waited, sent),
+            ReplicaEvent::Tenant(..)
+            | ReplicaEvent::Claims(_)
+            | ReplicaEvent::StoredWanted(_)
+            | ReplicaEvent::Aborted(_) => {}
+            ReplicaEvent::Flushed { worker } => {
                 self.fleet().by_id(*worker).iter().for_each(|worker| self.forget_cache(&worker.engine));
             }
         }
@@ -60,12 +63,12 @@ impl Cluster {
         let homes: Vec<_> = self.accounting.lock().sessions().homes().collect();
         let sessions = homes.into_iter().filter_map(|(key, slot, used)| {
             let (worker, session, hashes) = (*ids.get(&slot.0)?, Some(key), Cow::default());
-            Some((now - used, PeerEvent::Placed { worker, uncached: 0, session, hashes }))
+            Some((now - used, ReplicaEvent::Placed { worker, uncached: 0, session, hashes }))
         });
-        let counted = self.counters.slices().map(PeerEvent::Counted);
-        let timeless = counted.chain(self.stored.all().into_iter().map(PeerEvent::Stored));
+        let counted = self.counters.slices().map(ReplicaEvent::Counted);
+        let timeless = counted.chain(self.stored.all().into_iter().map(ReplicaEvent::Stored));
         let events: Vec<_> = sessions.chain(timeless.map(|event| (Millis::ZERO, event))).collect();
-        let message = |events: &[(Millis, PeerEvent<'_>)]| {
+        let message = |events: &[(Millis, ReplicaEvent<'_>)]| {
             let mut message = Message::start(0, false, &[]);
             message.extend(events.iter().flat_map(|(_, event)| event.encode()));
             (events.last().map_or(Millis::ZERO, |(age, _)| *age), message)

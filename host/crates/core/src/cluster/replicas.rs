@@ -1,11 +1,24 @@
-//! Writes this gateway's messages to the other replicas, and enters theirs.
+//! What this gateway tells the other replicas of its deployment, and what it knows of them.
+//!
+//! Placements are told once each, and one that is lost costs a cache hit. Loads are told as totals, never as
+//! changes, so a lost message is made good by the next. Carrying the messages is the driver's job.
+
+mod contention;
+mod message;
+mod others;
+mod outbox;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub(crate) use contention::Contention;
+pub use message::{Malformed, StoredEntry};
+pub(crate) use message::{Message, ReplicaEvent, ReplicaLoad, WorkerLoad};
+pub(crate) use others::Others;
+pub(crate) use outbox::Outbox;
+
 use super::state::Cluster;
-use crate::cluster::peers::{Contention, Malformed, Message, Others, Outbox, PeerEvent, PeerLoad, WorkerLoad};
 use crate::counters::Feed;
 use crate::request::turn::Ending;
 use crate::types::{BySlot, Millis, Signal, Time};
@@ -22,15 +35,15 @@ pub struct Replicas {
     /// None if it only listens.
     counted: Option<Feed>,
     /// Locked before the accounting.
-    peers: Mutex<PeerState>,
+    peers: Mutex<Heard>,
 }
 
 #[derive(Default)]
-struct PeerState {
+struct Heard {
     others: Others,
     contention: Contention,
     /// This replica's own loads as the others last heard them.
-    told: BySlot<PeerLoad>,
+    told: BySlot<ReplicaLoad>,
     fleet_version: u64,
     next_heartbeat: Time,
 }
@@ -77,7 +90,7 @@ impl Replicas {
             peers.next_heartbeat = now + HEARTBEAT;
             peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
         }
-        peers.told.resize(accounting.loads.all().len(), PeerLoad::default());
+        peers.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
         let mut loads = Vec::new();
         for worker in fleet.workers.iter().chain(&leaving) {
             let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
@@ -96,10 +109,10 @@ impl Replicas {
         let mut message = Message::start(self.id, is_whole, &loads);
         let start = message.len();
         let (tenants, claims) = self.cluster.tenants.news(is_whole);
-        message.extend(tenants.into_iter().flat_map(|(id, state)| PeerEvent::Tenant(id, state).encode()));
-        message.extend(claims.into_iter().flat_map(|last| PeerEvent::Claims(last).encode()));
+        message.extend(tenants.into_iter().flat_map(|(id, state)| ReplicaEvent::Tenant(id, state).encode()));
+        message.extend(claims.into_iter().flat_map(|last| ReplicaEvent::Claims(last).encode()));
         let slices = self.counted.iter().flat_map(|counted| counted.take(MAX_SLICES));
-        message.extend(slices.flat_map(|slice| PeerEvent::Counted(slice).encode()));
+        message.extend(slices.flat_map(|slice| ReplicaEvent::Counted(slice).encode()));
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -115,7 +128,7 @@ impl Replicas {
         let message = Message::decode(message)?;
         if message.replica == self.id {
             for event in &message.events {
-                if let PeerEvent::Claims(last) = event {
+                if let ReplicaEvent::Claims(last) = event {
                     self.cluster.tenants.heard_own(*last, age, self.cluster.now());
                 }
             }
@@ -124,7 +137,7 @@ impl Replicas {
         let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
         let quiet = now - self.outbox.last_placement();
         for event in &message.events {
-            if let PeerEvent::Placed { uncached: uncached @ 1.., .. } = event {
+            if let ReplicaEvent::Placed { uncached: uncached @ 1.., .. } = event {
                 peers.contention.heard(f64::from(*uncached), age, quiet);
             }
             self.cluster.enter(message.replica, event, now - age, now);
@@ -133,7 +146,7 @@ impl Replicas {
             let worker = |id| fleet.by_id(id).or_else(|| fleet.leaving().into_iter().find(|worker| worker.id == id));
             let loads = message.loads.iter().filter_map(|load| Some((worker(load.worker)?, load))).collect();
             let tenants = message.events.iter().filter_map(|event| match event {
-                PeerEvent::Tenant(id, state) => Some((*id, *state)),
+                ReplicaEvent::Tenant(id, state) => Some((*id, *state)),
                 _ => None,
             });
             let tenants_fell = self.cluster.tenants.hear(message.replica, message.is_whole, tenants, now - age);

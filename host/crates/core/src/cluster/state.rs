@@ -12,7 +12,7 @@ use super::stalls::Stalls;
 use crate::cache::PromptSize;
 use crate::cache::events::EventIndex;
 use crate::cluster::accounting::{Accounting, Load};
-use crate::cluster::peers::{Outbox, PeerEvent};
+use crate::cluster::replicas::{Outbox, ReplicaEvent};
 use crate::cluster::settings::Settings;
 use crate::cluster::stored_table::StoredTable;
 use crate::counters::{Counters, RuleMetrics};
@@ -20,9 +20,9 @@ use crate::fleet::{Aliases, Fleet, FleetFull, Gauges, Marks, Worker, WorkerSpec}
 use crate::request::tenant_loads::TenantLoads;
 use crate::request::tenants::{Caller, Tenant};
 use crate::request::turn::{Holder, Turn};
+use crate::request::waiting::{Abort, HoldLimits, Places, Shares, WaitList};
 use crate::request::{Request, RequestParts};
 use crate::types::{Clock, Signal, Time};
-use crate::waiting::{Abort, HoldLimits, Places, Shares, WaitList};
 
 pub struct Cluster {
     pub tenants: Arc<TenantLoads>,
@@ -143,7 +143,7 @@ impl Cluster {
     /// Ends the held requests that it is for, on every replica.
     pub fn abort_held(&self, abort: Abort) {
         self.wait_list.abort(&abort);
-        self.tell_peers(|| PeerEvent::Aborted(abort));
+        self.tell_replicas(|| ReplicaEvent::Aborted(abort));
     }
 
     /// For a made-up fleet: changes a worker's load as if requests from elsewhere were on it.
@@ -184,7 +184,7 @@ impl Cluster {
     pub(crate) fn keep_place(&self, request: &Request, since: Time) {
         let (fingerprint, now) = (request.fingerprint(), self.now());
         self.places.keep(fingerprint, since, now);
-        self.tell_peers(|| PeerEvent::PlaceKept { fingerprint, waited: now - since });
+        self.tell_replicas(|| ReplicaEvent::PlaceKept { fingerprint, waited: now - since });
     }
 
     pub fn finish_session(&self, caller: &Caller, session: &str) {
@@ -193,7 +193,7 @@ impl Cluster {
 
     pub(crate) fn end_session(&self, name: u64) {
         self.accounting.lock().finish_session(name);
-        self.tell_peers(|| PeerEvent::SessionFinished(name));
+        self.tell_replicas(|| ReplicaEvent::SessionFinished(name));
         self.wake_holders();
     }
 
@@ -201,7 +201,7 @@ impl Cluster {
         self.outbox.get().is_some()
     }
 
-    pub(crate) fn tell_peers<'a>(&self, event: impl FnOnce() -> PeerEvent<'a>) {
+    pub(crate) fn tell_replicas<'a>(&self, event: impl FnOnce() -> ReplicaEvent<'a>) {
         if let Some(outbox) = self.outbox.get() {
             outbox.tell(&event(), self.now());
         }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::cluster::peers::StoredEntry;
+use crate::cluster::replicas::StoredEntry;
 use crate::types::Occupancy;
 
 type Journal = Box<dyn Fn(StoredEntry) + Send + Sync>;

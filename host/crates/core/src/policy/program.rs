@@ -73,11 +73,6 @@ pub trait Program: Send + Sync {
     /// A built-in is known to decide in microseconds, so any thread may wait for it.
     fn is_builtin(&self) -> bool;
 
-    /// Whether any of its instances would decide as well as another, so that several may decide at once.
-    fn is_stateless(&self) -> bool {
-        false
-    }
-
     /// Whether sessions are admitted in front of it, unless the operator says otherwise.
     fn wants_admission(&self) -> bool {
         false
@@ -102,6 +97,11 @@ pub trait Policy: Send {
 
     fn stage(&self) -> Stage {
         Stage::Requirement
+    }
+
+    /// Whether a fresh instance would decide as well as this one, so that several may decide at once.
+    fn is_stateless(&self) -> bool {
+        false
     }
 
     /// Makes its next random numbers those of an earlier call.

@@ -6,12 +6,12 @@ use pointsman_protocol::{engines, paths};
 
 use crate::cluster::Symptom;
 use crate::fleet::{Mishap, Pool, Subset, Worker};
-use crate::placement::reservation::Reservation;
-use crate::placement::{Placed, RouteRequest, Waited};
 use crate::request::Request;
 use crate::router::Router;
 use crate::router::retry_budget::RetryClass;
 use crate::router::witnesses::RequestKind;
+use crate::scheduler::Reservation;
+use crate::scheduler::{Placed, RouteRequest, Waited};
 
 /// A connection that was never made costs a worker nothing, so these tries have their own, higher limit.
 const MAX_UNREACHABLE: usize = 64;

@@ -9,11 +9,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cluster::Cluster;
 use crate::fleet::{Alias, Detour, ModelError, ServedModel, Target, Worker};
-use crate::placement::{Move, Redirect, Refusal, RouteRequest, Waited};
 use crate::policy::Effects;
 use crate::request::Request;
 use crate::request::tenants::Caller;
 use crate::router::Router;
+use crate::routing::Redirect;
+use crate::scheduler::{Move, Refusal, RouteRequest, Waited};
 use crate::types::Millis;
 
 /// By filters, of one request.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::cluster::Cluster;
 use crate::fleet::ServedModel;
-use crate::placement::{Refusal, RouteRequest};
 use crate::request::Request;
 use crate::router::Router;
+use crate::scheduler::{Refusal, RouteRequest};
 use crate::types::{Millis, Time};
 
 /// A worker that has just died still looks up, so a request's first waits can end at once and for nothing.

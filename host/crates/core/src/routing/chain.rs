@@ -10,15 +10,14 @@ use smallvec::SmallVec;
 
 use super::filter::{Counted, Filter};
 use super::guest::Answer;
-use crate::decisions::{FilterStep, FilterVerdict};
-use crate::placement::Redirect;
+use crate::policy::decisions::{FilterStep, FilterVerdict};
 use crate::policy::{
     Annotation, Effects, Evaluation, Fault, FaultKind, Input, Kind, Line, Observer, Observers, Reads, Rejection,
     Snapshot, Stage, Verdict,
 };
 use crate::request::tenant_loads::CapWait;
+use crate::request::waiting::Awaited;
 use crate::types::{Millis, Position, Share, Signal};
-use crate::waiting::Awaited;
 
 #[derive(Default)]
 pub struct Chain<'t>(pub(super) SmallVec<[&'t Arc<Filter>; 4]>);
@@ -55,6 +54,15 @@ pub struct Filtered {
     pub inputs: Vec<(Arc<Filter>, Arc<Snapshot>)>,
     /// Counts the request for the filter that holds it.
     pub held_by: Option<Share>,
+}
+
+/// A filter's call for another model.
+#[derive(Debug)]
+pub struct Redirect {
+    pub filter: Arc<str>,
+    pub model: Arc<str>,
+    /// What else it has asked for in that call.
+    pub(crate) effects: Effects,
 }
 
 /// Why a request does not reach the policy.

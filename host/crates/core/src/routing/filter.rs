@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 use super::guest::Guest;
 use super::status::State;
 use super::warnings::warnings;
-use crate::decisions::{FilterStep, FilterVerdict};
 use crate::fleet::Worker;
+use crate::policy::decisions::{FilterStep, FilterVerdict};
 use crate::policy::{Deployment, Scope, Stage};
 use crate::types::{Budget, BySlot, Share};
 

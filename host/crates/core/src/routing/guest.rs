@@ -72,6 +72,7 @@ pub struct Guest {
     generation: AtomicU64,
     /// The position in [`Stage::ALL`] of what its last instance declared.
     stage: AtomicU8,
+    is_stateless: AtomicBool,
     /// More instances of a stateless policy. There are never more than there are threads that submit requests.
     spares: Mutex<Vec<Spare>>,
 }
@@ -132,6 +133,7 @@ impl Guest {
             is_well: AtomicBool::new(false),
             generation: AtomicU64::new(0),
             stage: AtomicU8::new(0),
+            is_stateless: AtomicBool::new(false),
             spares: Mutex::default(),
         })
     }
@@ -157,6 +159,7 @@ impl Guest {
             self.faulted(running, None, &Fault::new(FaultKind::Trap, cause.to_string()));
         })?;
         self.stage.store(instance.stage() as u8, Ordering::Relaxed);
+        self.is_stateless.store(instance.is_stateless(), Ordering::Relaxed);
         running.instance = Some(instance);
         self.generation.store(self.host.generations.fetch_add(1, Ordering::Relaxed), Ordering::Release);
 
@@ -175,6 +178,10 @@ impl Guest {
 
     pub fn stage(&self) -> Stage {
         Stage::ALL[usize::from(self.stage.load(Ordering::Relaxed))]
+    }
+
+    pub fn is_stateless(&self) -> bool {
+        self.is_stateless.load(Ordering::Relaxed)
     }
 
     pub fn has_started(&self) -> bool {

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use arc_swap::ArcSwap;
 
 use crate::cluster::Cluster;
-use crate::decisions::{Decision, DecisionLog};
-use crate::placement::RouteRequest;
-use crate::placement::reservation::Reservation;
+use crate::policy::decisions::{Decision, DecisionLog};
 use crate::policy::{Deployment, Telemetry};
 use crate::request::tenants::Limits;
 use crate::routing::{Resolved, Shown, Table};
+use crate::scheduler::Reservation;
+use crate::scheduler::RouteRequest;
 use crate::types::Millis;
 
 pub struct Context {

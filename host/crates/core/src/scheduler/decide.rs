@@ -14,19 +14,19 @@ use super::context::{Context, Record};
 use super::counting;
 use super::holding::{Cause, Hold};
 use crate::cluster::accounting::{Column, Demand, Load, LoadCopy};
-use crate::cluster::peers::PeerEvent;
-use crate::decisions::Decision;
+use crate::cluster::replicas::ReplicaEvent;
 use crate::fleet::Pool;
-use crate::placement::reservation::Reservation;
-use crate::placement::{Placed, Placement, Refusal, RouteRequest};
+use crate::policy::decisions::Decision;
 use crate::policy::{
     Effects, Evaluation, Fault, FaultKind, Kind, Observer, Observers, Policy, Rejection, Snapshot, Verdict, Waiter,
 };
 use crate::request::Request;
 use crate::request::tenant_loads::{CapWatcher, TenantLoad, TenantShare};
+use crate::request::waiting::Awaited;
 use crate::routing::{Answer, Filtered, Resolved, Role, Shown, Stop, Table};
+use crate::scheduler::Reservation;
+use crate::scheduler::{Placed, Placement, Refusal, RouteRequest};
 use crate::types::{Millis, Position, Signal, Slot, Time, Tokens};
-use crate::waiting::Awaited;
 
 /// A request that has queued this long behind other new ones goes without the policy, which bounds that queue.
 pub(super) const MAX_QUEUED: Millis = Millis(10_000.0);
@@ -81,7 +81,7 @@ pub struct Decider<'a, 't> {
 
 /// Whether another request can be decided at the same time, on a spare instance.
 pub fn decides_in_parallel(resolved: &Resolved<'_>, held: u32) -> bool {
-    resolved.policy.deployment.program.is_stateless() && held == 0 && resolved.filters.is_empty()
+    resolved.policy.is_stateless() && held == 0 && resolved.filters.is_empty()
 }
 
 /// Room that is held for a request while its policy is asked again.
@@ -204,7 +204,7 @@ impl Decider<'_, '_> {
     }
 
     fn show(&self, request: &mut RouteRequest, filtered: &Filtered) -> Vec<Shown> {
-        self.resolved.shadows.iter().filter_map(|shadow| shadow.show(request, filtered)).collect()
+        self.resolved.shadows.iter().filter_map(|shadow| shadow.show(filtered, &mut request.observers)).collect()
     }
 
     fn count_for_trial(&self, decision: Option<&Decision>, reached_policy: bool) {
@@ -348,7 +348,7 @@ impl Decider<'_, '_> {
         let before = accounting.loads.all()[slot];
         let home = route
             .session
-            .filter(|_| self.resolved.policy.deployment.program.is_stateless())
+            .filter(|_| self.resolved.policy.is_stateless())
             .map(|key| accounting.sessions().home(key, now));
         let is_stale = (is_checked && before.has_outgrown(&seen)) || home.is_some_and(|home| home != self.home);
         if is_stale && claims.iter().all(|claim| claim.slot != slot) {
@@ -373,16 +373,16 @@ impl Decider<'_, '_> {
         worker.note_in_flight(after.in_flight);
         if let Some(blocks) = &request.blocks_as_text {
             let hashes = blocks.hashes[..].into();
-            cluster.tell_peers(|| PeerEvent::Placed { worker: worker.id, uncached: 0, session: None, hashes });
+            cluster.tell_replicas(|| ReplicaEvent::Placed { worker: worker.id, uncached: 0, session: None, hashes });
         }
-        cluster.tell_peers(|| PeerEvent::Placed {
+        cluster.tell_replicas(|| ReplicaEvent::Placed {
             worker: worker.id,
             uncached: uncached.0 as u32,
             session: route.session,
             hashes: request.blocks.hashes[..].into(),
         });
         if let Some(turn) = route.turn().map(Cow::Borrowed) {
-            cluster.tell_peers(|| PeerEvent::TurnBegan { ticket: route.ticket, worker: worker.id, turn });
+            cluster.tell_replicas(|| ReplicaEvent::TurnBegan { ticket: route.ticket, worker: worker.id, turn });
         }
         let is_last = route.pool != Pool::Prefill && request.ends_session();
         counting::record_metrics(cluster, request, &effects);

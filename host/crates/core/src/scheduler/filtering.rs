@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering;
 
 use super::decide::{Claims, Decider, MAX_QUEUED, Offer};
 use crate::fleet::{Candidates, Subset};
-use crate::placement::RouteRequest;
 use crate::policy::{HoldLeft, Snapshot};
 use crate::request::Request;
 use crate::request::tenant_loads::{CapWait, Seniority};
 use crate::routing::{Filtered, Run, Stop};
+use crate::scheduler::RouteRequest;
 use crate::types::Millis;
 
 /// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.

@@ -8,8 +8,8 @@ use crate::cluster::Cluster;
 use crate::fleet::Candidates;
 use crate::policy::{Line, Snapshot, Waiter};
 use crate::request::tenant_loads::CapWait;
+use crate::request::waiting::{Awaited, Flow, Wait};
 use crate::types::{Millis, Time};
-use crate::waiting::{Awaited, Flow, Wait};
 
 /// A request in a line is not offered on its timer more often than this.
 const LEAST_TIMER: Millis = Millis(1.0);

@@ -6,12 +6,12 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
-use crate::decisions::{HoldEnd, HoldRow};
-use crate::placement::{Age, Placement, Refusal, RouteRequest, Update};
 use crate::policy::End;
+use crate::policy::decisions::{HoldEnd, HoldRow};
 use crate::request::tenant_loads::KeptPlace;
+use crate::request::waiting::HoldPermit;
+use crate::scheduler::{Age, Placement, Refusal, RouteRequest, Update};
 use crate::types::{Millis, Share, Signal, Time};
-use crate::waiting::HoldPermit;
 
 /// A request whose answer will come later.
 pub struct Waiting {

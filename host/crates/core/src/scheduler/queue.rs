@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::placement::Age;
 use crate::policy::Waiter;
 use crate::request::tenant_loads::CapWait;
+use crate::request::waiting::{Flow, Order, Rank, Shares};
+use crate::scheduler::Age;
 use crate::types::Time;
-use crate::waiting::{Flow, Order, Rank, Shares};
 
 /// Each priority has lines of its own, so that none stands behind a lower one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

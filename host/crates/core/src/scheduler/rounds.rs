@@ -16,14 +16,14 @@ use super::decide::{Decider, Offer, Step, decides_in_parallel};
 use super::holding::{Cause, Hold};
 use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
 use crate::cluster::accounting::LoadCopy;
-use crate::placement::reservation::Reservation;
-use crate::placement::{Placement, Refusal, RouteRequest, Update};
 use crate::policy::Scope;
 use crate::request::tenant_loads::CapWatcher;
+use crate::request::waiting::Awaited;
 use crate::routing::{Chain, Rebuild, Resolved, Table};
+use crate::scheduler::Reservation;
 use crate::scheduler::queue::{Due, HoldQueue, Place, Waits};
+use crate::scheduler::{Placement, Refusal, RouteRequest, Update};
 use crate::types::{Budget, Millis, Signal, Time};
-use crate::waiting::Awaited;
 
 /// The WIT promises a polled request a new offer every 100 ms. The rest is for waking up late.
 const POLL_EVERY: Millis = Millis(90.0);

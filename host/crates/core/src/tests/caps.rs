@@ -7,8 +7,8 @@ use serde_json::json;
 use super::rig::{Client, Rig, Script, below, route};
 use crate::cluster::Replicas;
 use crate::cluster::settings::Settings;
-use crate::placement::reservation::Reservation;
 use crate::policy::{Scope, Verdict};
+use crate::scheduler::Reservation;
 use crate::types::{Clock, Millis};
 
 fn send(rig: &Rig, tenant: &str, cap: u32) -> Client {

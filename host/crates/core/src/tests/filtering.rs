@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::rig::{Rig, Script, one_at_a_time, only, route, trap};
 use crate::fleet::Pool;
-use crate::placement::Refusal;
 use crate::policy::{End, Fault, FaultKind, Scope, Snapshot, Verdict};
 use crate::routing::State;
 use crate::routing::trial::{Measure, Plan, Trial};
+use crate::scheduler::Refusal;
 
 fn worker_of(rig: &Rig, model: &str) -> u32 {
     rig.send(model).sent().unwrap().worker.slot().0

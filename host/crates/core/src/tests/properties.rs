@@ -7,10 +7,10 @@ use serde_json::json;
 use super::rig::{Client, Rig, Script, one_at_a_time, trap};
 use crate::cluster::settings::{OnFault, Settings};
 use crate::fleet::Pool;
-use crate::placement::reservation::Reservation;
 use crate::policy::{End, Fault, FaultKind, Line, Rejection, Scope, Verdict};
 use crate::request::tenants::Tenant;
 use crate::routing::trial::{Measure, Plan, Trial};
+use crate::scheduler::Reservation;
 use crate::types::{Clock, Millis, Tokens};
 
 /// Does everything that a policy can, at random.

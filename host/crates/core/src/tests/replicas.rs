@@ -5,8 +5,8 @@ use serde_json::json;
 use super::rig::{Rig, Script, route};
 use crate::cluster::Replicas;
 use crate::cluster::settings::Settings;
-use crate::placement::reservation::Reservation;
 use crate::request::tenants::Tenant;
+use crate::scheduler::Reservation;
 use crate::types::{Clock, Millis};
 
 const HEARTBEAT: Millis = Millis(1000.0);

@@ -8,8 +8,8 @@ use super::rig::{Rig, Script, route};
 use crate::cluster::Replicas;
 use crate::cluster::settings::Settings;
 use crate::fleet::Pool;
-use crate::placement::reservation::Reservation;
 use crate::policy::{End, Scope, Snapshot, Verdict};
+use crate::scheduler::Reservation;
 use crate::types::{Clock, Millis, Tokens};
 
 /// Its caches take 12.5 s to refill.

@@ -11,8 +11,6 @@ use crate::cluster::accounting::Column;
 use crate::cluster::settings::Settings;
 use crate::counters::Sample;
 use crate::fleet::{Pool, Worker, WorkerSpec};
-use crate::placement::reservation::Reservation;
-use crate::placement::{Placement, RouteRequest, Update};
 use crate::policy::{
     Deployment, Environment, Evaluation, Fault, FaultKind, Kind, Line, Origin, Outcome, Policy, Program, Scope,
     Snapshot, Source, Stage, StartError, Verdict,
@@ -21,7 +19,9 @@ use crate::request::tenants::{Caller, Tenant};
 use crate::request::{Request, RequestParts};
 use crate::router::Router;
 use crate::routing::Rules;
+use crate::scheduler::Reservation;
 use crate::scheduler::{PendingRequest, Submitted};
+use crate::scheduler::{Placement, RouteRequest, Update};
 use crate::types::{Clock, Millis, Position};
 
 type Select = dyn Fn(&Snapshot) -> Result<Verdict, Fault> + Send + Sync;
@@ -73,10 +73,6 @@ impl Program for Script {
         self.is_builtin
     }
 
-    fn is_stateless(&self) -> bool {
-        self.name == "stateless"
-    }
-
     fn start(self: Arc<Self>, _: Environment) -> Result<Box<dyn Policy>, StartError> {
         Ok(Box::new(self))
     }
@@ -92,6 +88,10 @@ impl Policy for Arc<Script> {
 
     fn stage(&self) -> Stage {
         Stage::ALL.into_iter().find(|stage| self.name.contains(&stage.to_string())).unwrap_or_default()
+    }
+
+    fn is_stateless(&self) -> bool {
+        self.name == "stateless"
     }
 
     fn observes(&self) -> bool {

@@ -7,12 +7,12 @@ use serde_json::json;
 use super::rig::{Rig, Script, one_at_a_time, route};
 use crate::cluster::settings::Settings;
 use crate::fleet::Pool;
-use crate::placement::Refusal;
 use crate::policy::{End, Line, Scope, Snapshot, Verdict};
 use crate::request::Request;
 use crate::router::Router;
 use crate::router::attempts::{AttemptFailure, Attempts, Delivery};
 use crate::routing::Rules;
+use crate::scheduler::Refusal;
 use crate::types::{Clock, Millis};
 
 const LINE: Option<Line> = Some(Line { id: 1, at_most: Millis(1e9) });

@@ -1,9 +1,9 @@
 use super::rig::{Rig, Script, one_at_a_time, route, trap};
 use crate::cluster::settings::{OnFault, Settings};
 use crate::fleet::Pool;
-use crate::placement::Refusal;
 use crate::policy::Scope;
 use crate::routing::State;
+use crate::scheduler::Refusal;
 use crate::types::Clock;
 
 fn worker_of(rig: &Rig, model: &str) -> String {

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::rig::{Client, Rig, Script, below, only, route};
 use crate::cluster::settings::Settings;
-use crate::placement::Refusal;
 use crate::policy::{Line, Scope, Verdict};
+use crate::scheduler::Refusal;
 use crate::types::{Clock, Millis};
 
 const LIMIT_MS: f64 = 1000.0;

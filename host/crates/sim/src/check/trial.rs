@@ -8,10 +8,10 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use pointsman_core::cluster::settings::Settings;
 use pointsman_core::fleet::{Pool, Worker};
-use pointsman_core::placement::reservation::Reservation;
-use pointsman_core::placement::{Placed, Refusal, Update};
 use pointsman_core::policy::{Deployment, End, Scope, Verdict};
 use pointsman_core::routing::Rules;
+use pointsman_core::scheduler::Reservation;
+use pointsman_core::scheduler::{Placed, Refusal, Update};
 use pointsman_core::types::{Millis, Time};
 use pointsman_protocol::reply::Usage;
 

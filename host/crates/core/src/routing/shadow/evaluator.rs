@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::intake::{MAX_QUEUED, Shadow};
 use super::report::{Disagreement, MAX_DISAGREEMENTS};
-use crate::decisions::{Decision, FilterStep, FilterVerdict};
+use crate::policy::decisions::{Decision, FilterStep, FilterVerdict};
 use crate::policy::{EffectRow, Effects, Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
 use crate::routing::guest::Answer;
 

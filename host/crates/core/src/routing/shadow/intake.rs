@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::report::{CAVEAT, DecisionTimes, ShadowReport, Tally};
-use crate::decisions::Decision;
-use crate::placement::RouteRequest;
-use crate::policy::{Deployment, Kind, Observer, Outcomes, Scope, Snapshot};
+use crate::policy::decisions::Decision;
+use crate::policy::{Deployment, Kind, Observer, Observers, Outcomes, Scope, Snapshot};
 use crate::routing::chain::Filtered;
 use crate::routing::guest::Guest;
 use crate::routing::status::Summary;
@@ -122,16 +121,16 @@ impl Shadow {
     }
 
     /// None if the request would not have reached it.
-    pub(crate) fn show(self: &Arc<Self>, route: &mut RouteRequest, filtered: &Filtered) -> Option<Shown> {
+    pub(crate) fn show(self: &Arc<Self>, filtered: &Filtered, observers: &mut Observers) -> Option<Shown> {
         let snapshot = self.input(filtered)?;
-        let bytes = route.request.body_bytes.clamp(MAX_QUEUED_BYTES / MAX_QUEUED, MAX_QUEUED_BYTES);
+        let bytes = snapshot.request.body_bytes.clamp(MAX_QUEUED_BYTES / MAX_QUEUED, MAX_QUEUED_BYTES);
         let input = self.room.take(bytes).map(|share| (snapshot.clone(), share));
         if let Some(outcomes) = &self.outcomes
             && input.is_some()
-            && !route.observers.filters.iter().any(|observer| observer.is_for(outcomes))
+            && !observers.filters.iter().any(|observer| observer.is_for(outcomes))
         {
-            let observer = Observer::new(outcomes, self.signal.clone(), route.request.id.clone(), route.ticket);
-            route.observers.filters.push(observer);
+            let observer = Observer::new(outcomes, self.signal.clone(), snapshot.request.id.clone(), snapshot.ticket);
+            observers.filters.push(observer);
         }
         Some(Shown { shadow: self.clone(), input })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::decisions::Decision;
+use crate::policy::decisions::Decision;
 use crate::routing::status::Summary;
 use crate::types::Histogram;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::message::PeerEvent;
+use super::message::ReplicaEvent;
 use crate::types::{Signal, Time};
 
 /// Past it, the oldest event is dropped.
@@ -36,10 +36,10 @@ impl Waiting {
 }
 
 impl Outbox {
-    pub fn tell(&self, event: &PeerEvent<'_>, now: Time) {
+    pub fn tell(&self, event: &ReplicaEvent<'_>, now: Time) {
         let record = event.encode();
         let mut waiting = self.waiting.lock();
-        if matches!(event, PeerEvent::Placed { .. }) {
+        if matches!(event, ReplicaEvent::Placed { .. }) {
             waiting.last_placement = now;
         }
         waiting.bytes += record.len();
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn events_that_cannot_be_sent_stay_within_the_limit() {
         let outbox = Outbox::default();
-        let event = PeerEvent::Placed { worker: 0, uncached: 0, session: None, hashes: vec![7; 65_536].into() };
+        let event = ReplicaEvent::Placed { worker: 0, uncached: 0, session: None, hashes: vec![7; 65_536].into() };
         (0..20).for_each(|_| outbox.tell(&event, Time::START));
         assert!(outbox.waiting.lock().bytes <= MAX_WAITING_BYTES && outbox.take_dropped() == 5);
     }

@@ -1,24 +1,22 @@
 //! One placement being asked for, and the answers that it can get.
 
-pub mod reservation;
-
 use std::cmp::Reverse;
 use std::sync::{Arc, Weak};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cache::events::EventMatch;
-use crate::decisions::Decision;
 use crate::fleet::{Pool, Subset, Worker};
-use crate::placement::reservation::Reservation;
+use crate::policy::decisions::Decision;
 use crate::policy::{Effects, Observers, Rejection};
 use crate::request::Request;
 use crate::request::tenant_loads::Seniority;
 use crate::request::turn::Turn;
-use crate::routing::Counted;
+use crate::request::waiting::Flow;
+use crate::routing::{Counted, Redirect};
+use crate::scheduler::Reservation;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Share, Time};
-use crate::waiting::Flow;
 
 /// Orders a request among its equals: when it began to wait, and its first ticket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -177,15 +175,6 @@ impl RouteRequest {
     pub(crate) fn moved(&mut self, redirect: Option<Redirect>, now: Time) -> Refusal {
         Refusal::Moved(Box::new(Move { redirect, waited: Waited { last_hold: None, ..self.waited_until(now) } }))
     }
-}
-
-/// A filter's call for another model.
-#[derive(Debug)]
-pub struct Redirect {
-    pub filter: Arc<str>,
-    pub model: Arc<str>,
-    /// What else it has asked for in that call.
-    pub(crate) effects: Effects,
 }
 
 #[derive(Debug)]

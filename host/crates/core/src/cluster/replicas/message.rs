@@ -10,9 +10,9 @@ use bytes::{Buf, BufMut, TryGetError};
 use crate::counters::Slice;
 use crate::request::tenant_loads::{TenantLoad, TenantState};
 use crate::request::turn::{Ending, Holder, Mark, Turn};
+use crate::request::waiting::Abort;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Tokens};
-use crate::waiting::Abort;
 
 const PLACED: u8 = 1;
 const SESSION_FINISHED: u8 = 2;
@@ -48,7 +48,7 @@ impl From<TryGetError> for Malformed {
 
 /// The part of a worker's load that one replica has put there.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct PeerLoad {
+pub struct ReplicaLoad {
     pub in_flight: u16,
     pub prefill_tokens: u32,
     pub active_tokens: u32,
@@ -57,7 +57,7 @@ pub struct PeerLoad {
 #[derive(Debug, PartialEq)]
 pub struct WorkerLoad {
     pub worker: u64,
-    pub load: PeerLoad,
+    pub load: ReplicaLoad,
     /// How long ago the worker began on its present prefill, for all that the sender knows.
     pub prefilling_ms: f32,
 }
@@ -78,7 +78,7 @@ pub struct StoredEntry {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum PeerEvent<'a> {
+pub enum ReplicaEvent<'a> {
     Placed {
         worker: u64,
         uncached: u32,
@@ -137,10 +137,10 @@ pub struct Message {
     /// Then a worker that is left out has none of this replica's load. Otherwise it has what it had.
     pub is_whole: bool,
     pub loads: Vec<WorkerLoad>,
-    pub events: Vec<PeerEvent<'static>>,
+    pub events: Vec<ReplicaEvent<'static>>,
 }
 
-impl PeerEvent<'_> {
+impl ReplicaEvent<'_> {
     pub fn encode(&self) -> Vec<u8> {
         let holder = match self {
             Self::TurnBegan { turn, .. } => Some((turn.holder, turn.kind)),
@@ -236,7 +236,7 @@ impl PeerEvent<'_> {
     }
 
     /// `before` is the record before it, if that was a [`HOLDER`].
-    fn decode(kind: u8, mut bytes: &[u8], before: Option<&[u8]>) -> Result<Option<PeerEvent<'static>>, Malformed> {
+    fn decode(kind: u8, mut bytes: &[u8], before: Option<&[u8]>) -> Result<Option<ReplicaEvent<'static>>, Malformed> {
         let (holder, session_kind) = before.map(decode_holder).transpose()?.unwrap_or_default();
         Ok(Some(match kind {
             PLACED | RETRACTED => {
@@ -251,8 +251,8 @@ impl PeerEvent<'_> {
                 };
                 let hashes = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
                 match kind {
-                    PLACED => PeerEvent::Placed { worker, uncached: count, session, hashes },
-                    _ => PeerEvent::Retracted { worker, kept: count, session, hashes },
+                    PLACED => ReplicaEvent::Placed { worker, uncached: count, session, hashes },
+                    _ => ReplicaEvent::Retracted { worker, kept: count, session, hashes },
                 }
             }
             TENANT => {
@@ -261,35 +261,35 @@ impl PeerEvent<'_> {
                     (bytes.try_get_u64_le()?, || bytes.try_get_u64_le().map(|count| count.min(1 << 48)));
                 let load = TenantLoad { in_flight: count()?, active_tokens: Tokens(count()?) };
                 // During a rollout, an older replica sends no number.
-                PeerEvent::Tenant(id, TenantState { load, number: count().unwrap_or(0) })
+                ReplicaEvent::Tenant(id, TenantState { load, number: count().unwrap_or(0) })
             }
-            CLAIMS => PeerEvent::Claims(bytes.try_get_u64_le()?),
-            STAYS => PeerEvent::Stays { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
-            LENDS => PeerEvent::Lends { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
-            PLACE_KEPT => PeerEvent::PlaceKept { fingerprint: bytes.try_get_u64_le()?, waited: decode_time(bytes)? },
-            SESSION_FINISHED => PeerEvent::SessionFinished(bytes.try_get_u64_le()?),
-            FLUSHED => PeerEvent::Flushed { worker: bytes.try_get_u64_le()? },
-            STORED => PeerEvent::Stored(StoredEntry {
+            CLAIMS => ReplicaEvent::Claims(bytes.try_get_u64_le()?),
+            STAYS => ReplicaEvent::Stays { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
+            LENDS => ReplicaEvent::Lends { session: bytes.try_get_u64_le()?, time: decode_time(bytes)? },
+            PLACE_KEPT => ReplicaEvent::PlaceKept { fingerprint: bytes.try_get_u64_le()?, waited: decode_time(bytes)? },
+            SESSION_FINISHED => ReplicaEvent::SessionFinished(bytes.try_get_u64_le()?),
+            FLUSHED => ReplicaEvent::Flushed { worker: bytes.try_get_u64_le()? },
+            STORED => ReplicaEvent::Stored(StoredEntry {
                 name: bytes.try_get_u128_le()?,
                 owner: bytes.try_get_u64_le()?,
                 worker: Some(bytes.try_get_u64_le()?).filter(|worker| *worker != 0),
                 noted_ms: bytes.try_get_u64_le()?,
                 must_outlast_restart: bytes.try_get_u8()? != 0,
             }),
-            STORED_WANTED => PeerEvent::StoredWanted(bytes.try_get_u128_le()?),
-            COUNTED => PeerEvent::Counted(Slice::from_bytes(bytes).ok_or(Malformed)?),
+            STORED_WANTED => ReplicaEvent::StoredWanted(bytes.try_get_u128_le()?),
+            COUNTED => ReplicaEvent::Counted(Slice::from_bytes(bytes).ok_or(Malformed)?),
             ABORTED => {
                 let mut limit = || Ok::<_, Malformed>((bytes.try_get_u8()? != 0).then_some(bytes.try_get_u64_le()?));
                 let (model, tenant) = (limit()?, limit()?);
                 let names = bytes.as_chunks().0.iter().map(|name| u64::from_le_bytes(*name)).collect();
-                PeerEvent::Aborted(Abort { names, model, tenant })
+                ReplicaEvent::Aborted(Abort { names, model, tenant })
             }
-            TURN_BEGAN => PeerEvent::TurnBegan {
+            TURN_BEGAN => ReplicaEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
                 turn: Cow::Owned(Turn { holder, kind: session_kind, ..decode_turn(bytes)? }),
             },
-            TURN_ENDED => PeerEvent::TurnEnded {
+            TURN_ENDED => ReplicaEvent::TurnEnded {
                 ticket: bytes.try_get_u64_le()?,
                 ending: Ending {
                     was_refused: bytes.try_get_u8()? != 0,
@@ -352,7 +352,7 @@ impl Message {
         for _ in 0..bytes.try_get_u32_le()? {
             loads.push(WorkerLoad {
                 worker: bytes.try_get_u64_le()?,
-                load: PeerLoad {
+                load: ReplicaLoad {
                     in_flight: bytes.try_get_u16_le()?,
                     prefill_tokens: bytes.try_get_u32_le()?,
                     active_tokens: bytes.try_get_u32_le()?,
@@ -364,7 +364,7 @@ impl Message {
         while let Ok(kind) = bytes.try_get_u8() {
             let length = bytes.try_get_u32_le()? as usize;
             let record = bytes.split_off(..length).ok_or(Malformed)?;
-            events.extend(PeerEvent::decode(kind, record, holder)?);
+            events.extend(ReplicaEvent::decode(kind, record, holder)?);
             holder = (kind == HOLDER).then_some(record);
         }
         Ok(Self { replica, is_whole, loads, events })
@@ -391,29 +391,29 @@ mod tests {
             let marks = hashes.iter().map(|&hash| Mark { hash, tokens: 5 }).collect();
             let turn = Turn { holder, kind: ids[1], anchors: ids, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
             let events = vec![
-                PeerEvent::Placed { worker: ids[0], uncached: 9, session: session.map(|key| SessionKey { tenant: ids[0], ..key }), hashes: hashes.clone().into() },
-                PeerEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
-                PeerEvent::SessionFinished(ids[1]),
-                PeerEvent::Tenant(ids[0], TenantState { load: TenantLoad { in_flight: 3, active_tokens: Tokens(9) }, number: 4 }),
-                PeerEvent::Claims(ids[1]),
-                PeerEvent::Stays { session: ids[0], time: Millis(2.5) },
-                PeerEvent::Lends { session: ids[0], time: Millis(0.5) },
-                PeerEvent::PlaceKept { fingerprint: ids[2], waited: Millis(8.0) },
-                PeerEvent::Flushed { worker: ids[2] },
-                PeerEvent::Stored(StoredEntry {
+                ReplicaEvent::Placed { worker: ids[0], uncached: 9, session: session.map(|key| SessionKey { tenant: ids[0], ..key }), hashes: hashes.clone().into() },
+                ReplicaEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },
+                ReplicaEvent::SessionFinished(ids[1]),
+                ReplicaEvent::Tenant(ids[0], TenantState { load: TenantLoad { in_flight: 3, active_tokens: Tokens(9) }, number: 4 }),
+                ReplicaEvent::Claims(ids[1]),
+                ReplicaEvent::Stays { session: ids[0], time: Millis(2.5) },
+                ReplicaEvent::Lends { session: ids[0], time: Millis(0.5) },
+                ReplicaEvent::PlaceKept { fingerprint: ids[2], waited: Millis(8.0) },
+                ReplicaEvent::Flushed { worker: ids[2] },
+                ReplicaEvent::Stored(StoredEntry {
                     name: ids[0].into(), owner: ids[1], worker: has_session.then_some(7), noted_ms: ids[2], must_outlast_restart: true,
                 }),
-                PeerEvent::StoredWanted(ids[2].into()),
-                PeerEvent::Aborted(Abort { names: ids.to_vec(), model: has_session.then_some(ids[0]), tenant: Some(0) }),
-                PeerEvent::Counted(Slice { key: SliceKey { expires_ms: ids[0], counter: ids[1].into(), run: ids[2] }, added: 2.5, returned: 1.0 }),
-                PeerEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
-                PeerEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },
+                ReplicaEvent::StoredWanted(ids[2].into()),
+                ReplicaEvent::Aborted(Abort { names: ids.to_vec(), model: has_session.then_some(ids[0]), tenant: Some(0) }),
+                ReplicaEvent::Counted(Slice { key: SliceKey { expires_ms: ids[0], counter: ids[1].into(), run: ids[2] }, added: 2.5, returned: 1.0 }),
+                ReplicaEvent::TurnBegan { ticket: ids[0], worker: ids[1], turn: Cow::Owned(turn) },
+                ReplicaEvent::TurnEnded { ticket: ids[2], ending: Ending { tokens: Some(7), is_last: has_session, ..Ending::default() } },
             ];
-            let load = PeerLoad { in_flight, prefill_tokens: 1, active_tokens: 2 };
+            let load = ReplicaLoad { in_flight, prefill_tokens: 1, active_tokens: 2 };
             let loads = vec![WorkerLoad { worker: ids[1], load, prefilling_ms: 2.5 }];
             let mut bytes = Message::start(ids[0], true, &loads);
             bytes.extend([200, 1, 0, 0, 0, 0]);
-            bytes.extend(events.iter().flat_map(PeerEvent::encode));
+            bytes.extend(events.iter().flat_map(ReplicaEvent::encode));
             prop_assert_eq!(Message::decode(&bytes).unwrap(), Message { replica: ids[0], is_whole: true, loads, events });
             bytes.truncate(cut.index(bytes.len()));
             bytes.extend(noise);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::message::{Message, PeerLoad, WorkerLoad};
+use super::message::{Message, ReplicaLoad, WorkerLoad};
 use crate::cluster::accounting::{Load, LoadTable};
 use crate::fleet::Worker;
 use crate::types::{BySlot, Millis, Slot, Time, Tokens};
@@ -14,7 +14,7 @@ const MAX_REPLICAS: usize = 256;
 struct Replica {
     heard: Time,
     /// Holding the worker keeps its slot from going to another.
-    parts: HashMap<Slot, (Arc<Worker>, PeerLoad)>,
+    parts: HashMap<Slot, (Arc<Worker>, ReplicaLoad)>,
 }
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Others {
 }
 
 /// Puts `now` in the place of `before`, and says whether that released anything.
-fn exchange(load: &mut Load, before: PeerLoad, now: PeerLoad) -> bool {
+fn exchange(load: &mut Load, before: ReplicaLoad, now: ReplicaLoad) -> bool {
     load.in_flight = load.in_flight - u32::from(before.in_flight) + u32::from(now.in_flight);
     load.prefill_tokens =
         load.prefill_tokens - Tokens(before.prefill_tokens.into()) + Tokens(now.prefill_tokens.into());
@@ -48,9 +48,9 @@ impl Others {
     }
 
     /// What is left of a worker's load without theirs.
-    pub fn own_part(&self, slot: Slot, load: &Load) -> PeerLoad {
+    pub fn own_part(&self, slot: Slot, load: &Load) -> ReplicaLoad {
         let theirs = self.sums.get(slot).copied().unwrap_or_default();
-        PeerLoad {
+        ReplicaLoad {
             in_flight: (load.in_flight - theirs.in_flight).try_into().unwrap_or(u16::MAX),
             prefill_tokens: (load.prefill_tokens - theirs.prefill_tokens).0 as u32,
             active_tokens: (load.active_tokens - theirs.active_tokens).0 as u32,
@@ -97,12 +97,12 @@ impl Others {
 }
 
 fn take_back(
-    parts: impl IntoIterator<Item = (Slot, (Arc<Worker>, PeerLoad))>,
+    parts: impl IntoIterator<Item = (Slot, (Arc<Worker>, ReplicaLoad))>,
     sums: &mut BySlot<Load>,
     loads: &mut LoadTable,
 ) -> bool {
     parts.into_iter().fold(false, |fell, (slot, (_worker, part))| {
-        exchange(&mut sums[slot], part, PeerLoad::default());
-        exchange(loads.change(slot), part, PeerLoad::default()) || fell
+        exchange(&mut sums[slot], part, ReplicaLoad::default());
+        exchange(loads.change(slot), part, ReplicaLoad::default()) || fell
     })
 }

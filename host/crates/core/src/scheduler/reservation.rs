@@ -6,17 +6,17 @@ use pointsman_protocol::reply::Usage;
 
 use crate::cache::Divergence;
 use crate::cluster::accounting::{Booking, Reply, Retracted};
-use crate::cluster::peers::PeerEvent;
+use crate::cluster::replicas::ReplicaEvent;
 use crate::cluster::{Cluster, Wait};
 use crate::counters::{Ledger, Spent};
-use crate::decisions::Decision;
 use crate::fleet::{Pool, Worker};
+use crate::policy::decisions::Decision;
 use crate::policy::{Effects, End, Observers, Outcome};
 use crate::request::Request;
 use crate::request::tenant_loads::{Claim, TenantShare};
 use crate::request::turn::Ending;
+use crate::request::waiting::Flow;
 use crate::types::{Millis, Time, Tokens};
-use crate::waiting::Flow;
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
 const LATE: Millis = Millis(50.0);
@@ -268,12 +268,12 @@ impl Drop for Reservation {
         });
         ending.inspect(|ending| accounting.end_turn((None, ticket), *ending, now));
         drop(accounting);
-        ending.inspect(|&ending| cluster.tell_peers(|| PeerEvent::TurnEnded { ticket, ending }));
+        ending.inspect(|&ending| cluster.tell_replicas(|| ReplicaEvent::TurnEnded { ticket, ending }));
         self.ends_session.filter(|_| is_last).inspect(|name| cluster.end_session(*name));
         let mut session = booking.demand.session.filter(|_| was_refused);
         for Retracted { hashes, kept } in retracted {
             let (worker, session) = (self.worker.id, session.take());
-            cluster.tell_peers(|| PeerEvent::Retracted { worker, kept, session, hashes: hashes.into() });
+            cluster.tell_replicas(|| ReplicaEvent::Retracted { worker, kept, session, hashes: hashes.into() });
         }
         cluster.released();
         divergence.inspect(|gap| self.warn_of(gap));
