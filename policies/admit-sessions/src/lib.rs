@@ -1,8 +1,16 @@
 //! A filter: while the KV caches cannot hold all sessions, some wait, so that the others keep their histories cached.
 //!
-//! A resident session goes back to its worker. Any other waits for a worker with room. Room comes when a session ends, or
-//! when one gives up its turn, by having its next request held. Letting those who have waited long in on top of the others
-//! would evict them all. The gateway keeps the queue and its order, and shows this filter who waits.
+//! A session is *resident* on a worker, its *home*, while the gateway keeps room for it in that worker's cache.
+//!
+//! 1. A resident session goes back to its home.
+//! 2. Any other session goes to a worker that has room for it, and waits if none has.
+//! 3. Room comes free when a session ends, or when a resident session gives up its turn, which means that its next
+//!    request is held. That happens when it has outgrown its home, or when a waiting session is due (see [`ahead`]) and
+//!    the resident one has stayed for longer than most. Letting the due session in on top of the others would evict
+//!    them all.
+//! 4. A small request never waits, and a request that is not expected back waits only briefly.
+//!
+//! The gateway keeps the queue and its order, and shows this filter who waits.
 
 mod ahead;
 
@@ -14,21 +22,24 @@ use serde::Deserialize;
 const LEAST_EVICTION_SHARE: f64 = 0.2;
 /// A request that adds less than this share of a cache evicts little, and never waits.
 const SMALL_SHARE: f64 = 1.0 / 64.0;
-/// Nor does one that adds no more than one step of a prefill.
+/// A request that adds no more than one step of a prefill never waits either.
 const SMALL_TOKENS: f64 = 2048.0;
-/// A request takes turns only if a later one is at least this likely to extend it. A first turn must be likelier, since
-/// letting a session's first turn pass costs only that one prefill.
+/// A request takes turns only if its session is at least this likely to come back. The bar is higher for a first turn,
+/// since letting a session's first turn pass costs only that one prefill.
 const FIRST_RETURN_SHARE: f64 = 0.6;
 const LATER_RETURN_SHARE: f64 = 0.3;
-/// Any other waits only while running requests fill the caches, when it would wait in an engine too, and only this long.
+/// The longest wait of a request that is not expected back. Such a request waits only while running requests fill the
+/// caches, when it would wait in an engine too.
 const ONE_OFF_MS: f64 = 3000.0;
 /// Sessions grow, so one is let in only if this share of the cache stays free.
 const HEADROOM: f64 = 0.04;
-/// To pass an older one it must leave more. Otherwise small sessions would take all room, and a large one would get its
-/// turn only by pushing others out.
+/// The share that a session must leave free to pass an older one. Otherwise small sessions would take all room, and a
+/// large one would get its turn only by pushing others out.
 const PASSING_HEADROOM: f64 = 0.1;
 /// A cache that is overfull by this share loses only the ends of histories, which costs less than a change of turn.
 const SLACK: f64 = 0.015;
+/// About this many returning turns make up `mean_resident_ms`.
+const MEAN_TURNS: f64 = 32.0;
 
 #[derive(Default, Deserialize)]
 struct AdmitSessions {
@@ -39,19 +50,21 @@ struct AdmitSessions {
 
 /// The caches as one request finds them, in tokens for each worker.
 struct Caches {
-    /// What would be left without this session, and without those that must make way for it. Where the capacity is
-    /// unknown, there is always room.
+    /// The free room, counting that of this session and of the sessions that must make way for it. Infinite where the
+    /// capacity is unknown.
     room: Vec<f64>,
-    /// A session that is larger than a cache needs an empty one.
+    /// The room that this session needs. A session that is larger than a cache needs an empty one.
     needs: Vec<f64>,
     capacity: Vec<f64>,
 }
 
 impl Caches {
     fn of(request: &Request, workers: &Workers) -> Self {
-        let (capacity, resident, yielding) =
-            (workers.kv_capacity(), workers.resident_tokens(), workers.yielding_tokens());
-        let (mut room, mut needs) = (vec![f64::INFINITY; capacity.len()], workers.own_tokens());
+        let capacity = workers.kv_capacity();
+        let resident = workers.resident_tokens();
+        let yielding = workers.yielding_tokens();
+        let mut needs = workers.own_tokens();
+        let mut room = vec![f64::INFINITY; capacity.len()];
         for at in (0..capacity.len()).filter(|&at| capacity[at] > 0.0) {
             room[at] = capacity[at] - resident[at] + yielding[at];
             needs[at] = needs[at].min(capacity[at]);
@@ -62,8 +75,10 @@ impl Caches {
         Self { room, needs, capacity }
     }
 
-    fn is_small(&self) -> bool {
-        fold(&self.needs, f64::MAX, f64::min) <= SMALL_TOKENS.max(fold(&self.capacity, 0.0, f64::max) * SMALL_SHARE)
+    fn is_request_small(&self) -> bool {
+        let least_need = fold(&self.needs, f64::MAX, f64::min);
+        let largest_cache = fold(&self.capacity, 0.0, f64::max);
+        least_need <= SMALL_TOKENS.max(largest_cache * SMALL_SHARE)
     }
 }
 
@@ -77,15 +92,15 @@ impl Filter for AdmitSessions {
             return Verdict::KeepAll;
         }
         let caches = Caches::of(request, workers);
-        if caches.is_small() {
+        if caches.is_request_small() {
             return Verdict::KeepAll;
         }
         let Caches { room, needs, capacity } = &caches;
         let will_return = will_return(request);
-        let Ahead { wanted, has_any } = Ahead::of(request, workers);
+        let Ahead { reserved, has_older } = Ahead::of(request, workers);
         let leaving = workers.leaving_tokens();
-        let free: Vec<_> = (0..room.len()).map(|at| room[at] - leaving[at] - wanted[at]).collect();
-        let headroom = match (will_return, has_any) {
+        let free: Vec<_> = (0..room.len()).map(|at| room[at] - leaving[at] - reserved[at]).collect();
+        let headroom = match (will_return, has_older) {
             (false, _) => 0.0,
             (true, false) => HEADROOM,
             (true, true) => PASSING_HEADROOM,
@@ -93,18 +108,22 @@ impl Filter for AdmitSessions {
         let has_room = |at: usize| free[at] >= capacity[at].min(needs[at] + headroom * capacity[at]);
         let mut fits: Vec<_> = (0..room.len()).map(has_room).collect();
         if request.held_ms() > 0.0 && capacity.contains(&0.0) {
-            // A worker that has just joined must not get the whole line before it has told its capacity.
+            // A worker that has just joined must not get all waiting sessions before it has reported its capacity.
             let backlog = workers.prefill_tokens();
-            (0..room.len()).filter(|&at| capacity[at] == 0.0).for_each(|at| fits[at] &= backlog[at] == 0.0);
+            for at in (0..room.len()).filter(|&at| capacity[at] == 0.0) {
+                fits[at] &= backlog[at] == 0.0;
+            }
         }
 
         if let Some(home) = workers.inferred_home().map(|home| home as usize) {
             if let Some(resident_ms) = request.session_resident_ms() {
-                // It gives up its turn if it has outgrown its worker, or if its room is wanted and it has had it long enough.
-                let wanted = if self.has_had_turn(resident_ms) { wanted[home] } else { 0.0 };
-                fits[home] = !will_return || room[home] - wanted + SLACK * capacity[home] >= needs[home];
+                // The session gives up its turn if it has outgrown its home, or has had its turn and another is due.
+                self.mean_resident_ms += (resident_ms - self.mean_resident_ms) / MEAN_TURNS;
+                let has_had_turn = resident_ms >= self.mean_resident_ms;
+                let reserved = if has_had_turn { reserved[home] } else { 0.0 };
+                fits[home] = !will_return || room[home] - reserved + SLACK * capacity[home] >= needs[home];
             } else if request.held_ms() == 0.0 && has_history_at(request, workers, home, needs[home]) {
-                // It has come back late, but its history is still there, and would not be after a wait.
+                // The session has come back late, but its history is still cached, and would not be after a wait.
                 fits[home] = room[home] >= needs[home];
             }
         }
@@ -130,14 +149,6 @@ impl Filter for AdmitSessions {
     }
 }
 
-impl AdmitSessions {
-    /// Whether a session has been resident for longer than most.
-    fn has_had_turn(&mut self, resident_ms: f64) -> bool {
-        self.mean_resident_ms += (resident_ms - self.mean_resident_ms) / 32.0;
-        resident_ms >= self.mean_resident_ms
-    }
-}
-
 fn will_return(request: &Request) -> bool {
     let least_share = if request.session_turns() == 0.0 { FIRST_RETURN_SHARE } else { LATER_RETURN_SHARE };
     request.return_share().is_some_and(|share| share >= least_share)
@@ -147,7 +158,7 @@ fn has_history_at(request: &Request, workers: &Workers, worker: usize, needs: f6
     request.prompt_tokens() - workers.cached_tokens()[worker] < needs / 2.0
 }
 
-/// For a request that is not expected back, and has no room.
+/// Decides on a request that is not expected back, and for which no cache has room.
 fn one_off(request: &Request, workers: &Workers, caches: &Caches) -> Verdict {
     let running = workers.active_tokens();
     let can_run = |at: usize| running[at] + caches.needs[at] <= caches.capacity[at];
@@ -159,10 +170,11 @@ fn one_off(request: &Request, workers: &Workers, caches: &Caches) -> Verdict {
     Verdict::Hold(0.0)
 }
 
-/// For a request that can wait no longer: the worker where it evicts least, and has the shortest queue.
+/// Keeps one worker for a request that can wait no longer: the one where evictions and the queue cost the least time.
 fn least_harm(workers: &Workers, shortfall: &[f64]) -> Vec<bool> {
     let (rates, queue_ms) = (workers.prefill_rate(), workers.prefill_wait_ms());
-    let best = least(&(0..rates.len()).map(|at| shortfall[at] / rates[at] + queue_ms[at]).collect::<Vec<_>>());
+    let harm_ms: Vec<_> = (0..rates.len()).map(|at| shortfall[at] / rates[at] + queue_ms[at]).collect();
+    let best = least(&harm_ms);
     (0..rates.len()).map(|at| at == best).collect()
 }
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 struct CacheAware {
     /// A cached prefix is followed when it is more than this fraction of the prompt.
     cache_threshold: f64,
-    /// Its worker is passed over when it has more than this many requests above the average...
+    /// The worker that has the prefix is passed over when it has more than this many requests above the average...
     balance_abs_threshold: f64,
     /// ...and more than this many times the average.
     balance_rel_threshold: f64,

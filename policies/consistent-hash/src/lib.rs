@@ -1,4 +1,7 @@
 //! Keeps each session, user or prompt on one worker, whatever the load.
+//!
+//! The request's key ranks the workers by weighted rendezvous hashing. So all replicas agree, and adding or removing a
+//! worker moves only that worker's share of the keys.
 
 use pointsman_sdk::{Decision, Policy, Request, Workers, hash, highest, least_loaded, prompt_key, rendezvous};
 use serde::Deserialize;
@@ -7,7 +10,7 @@ use serde::Deserialize;
 const HEADERS: [&str; 6] =
     ["x-session-id", "x-user-id", "x-tenant-id", "x-correlation-id", "x-request-id", "x-trace-id"];
 const FIELDS: [&str; 4] = ["/session_params/session_id", "/user", "/session_id", "/user_id"];
-/// The prompt is the last resort. This much of it is hashed, which bounds the copy at 1 MiB.
+/// The prompt is the last resort. This many of its tokens are hashed, which bounds the copy at 1 MiB.
 const PROMPT_TOKENS: u32 = 65_536;
 
 #[derive(Deserialize)]
@@ -28,7 +31,7 @@ impl Policy for ConsistentHash {
     }
 }
 
-/// The first key that the request has, and where it was found.
+/// The first key that the request has, and the branch that says where it was found.
 fn key(request: &Request) -> Option<(u64, &'static str)> {
     let named = |name: &str, branch| (!name.is_empty()).then(|| (hash(name.as_bytes()), branch));
     let session = || named(&request.session()?, "session_key");

@@ -1,7 +1,8 @@
 //! A filter: while the fleet is full, requests wait in the gateway and not in the engines.
 //!
-//! It says only which workers have room. The gateway keeps the queue, and its order: higher priorities first, and then
-//! the tenants by their shares. So a flood waits behind itself, and a quiet tenant goes to the front.
+//! The filter says only which workers have room. The gateway keeps the queue, and its order: higher priorities first,
+//! and then the tenants by their shares. So a tenant that floods waits behind its own requests, and a quiet tenant goes
+//! first.
 
 mod capacity;
 
@@ -12,7 +13,7 @@ use serde::Deserialize;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct FairShare {
-    /// Requests that a worker of weight 1 takes at a time. Without it, that is learned.
+    /// Requests that a worker of weight 1 takes at a time. If this is not set, the limit is learned.
     max_in_flight: Option<f64>,
     /// The cap for a tenant that has none of its own.
     tenant_max_in_flight: Option<f64>,

@@ -1,4 +1,19 @@
 //! Dynamo's cost function: the blocks that a worker would have to prefill, plus those it would hold.
+//!
+//! The cost has three terms, each counted in blocks, and is divided by the worker's weight:
+//!
+//! - `prefill`: the tokens that wait to be prefilled on the worker, plus this prompt.
+//! - `decode`: the prompts of the worker's requests in flight, plus this prompt.
+//! - `credit`: the tokens of this prompt that the worker has cached, × `overlap_score_credit`.
+//!
+//! | Branch            | Cost                              | Applies                                                  |
+//! |-------------------|-----------------------------------|----------------------------------------------------------|
+//! | `prefill_cost`    | max(0, prefill − credit) + decode | With `track_prefill_tokens`, outside the decode pool     |
+//! | `decode_affinity` | max(0, decode − credit)           | Without it, outside the prefill pool, if there is credit |
+//! | `decode_load`     | decode                            | Otherwise                                                |
+//!
+//! With a `temperature` above 0 the worker is drawn at random, with the odds
+//! exp(−(cost − lowest cost) ÷ ((highest cost − lowest cost) × temperature)).
 
 use pointsman_sdk::{Decision, Policy, Request, Workers, draw, in_range, least, per_weight};
 use serde::Deserialize;
@@ -13,7 +28,7 @@ struct KvCost {
     overlap_score_credit: f64,
     /// Whether prefill work counts.
     track_prefill_tokens: bool,
-    /// At 0 the cheapest worker wins. The higher it is, the more often a dearer one is drawn.
+    /// At 0 the cheapest worker wins. The higher it is, the more often a costlier one is drawn.
     temperature: f64,
 }
 
@@ -46,7 +61,8 @@ impl KvCost {
     /// Each worker's cost in blocks, and the name of the formula.
     fn cost(&self, prompt: f64, workers: &Workers) -> (Vec<f64>, &'static str) {
         let decode = blocks(workers, "decode_blocks", workers.active_tokens(), |active| active + prompt);
-        let credit = || blocks(workers, "credit_blocks", workers.cached_tokens(), |n| n * self.overlap_score_credit);
+        let credit =
+            || blocks(workers, "credit_blocks", workers.cached_tokens(), |cached| cached * self.overlap_score_credit);
         let pool = workers.worker_type();
 
         // With no prefill to take it from, the credit comes off the blocks held.
@@ -59,7 +75,8 @@ impl KvCost {
         }
         let prefill = blocks(workers, "prefill_blocks", workers.prefill_tokens(), |queued| queued + prompt);
         let credit = credit();
-        ((0..decode.len()).map(|i| (prefill[i] - credit[i]).max(0.0) + decode[i]).collect(), "prefill_cost")
+        let cost = (0..decode.len()).map(|index| (prefill[index] - credit[index]).max(0.0) + decode[index]);
+        (cost.collect(), "prefill_cost")
     }
 }
 

@@ -1,24 +1,53 @@
-//! Picks the worker where the request adds the least waiting, its own and that of others.
+//! Picks the worker where the request causes the least waiting, for itself and for other requests.
 //!
-//! Its own is the worker's queue plus its prefill. That of others is counted in tokens, and turned into
-//! time by the prefill rates that the gateway learns, so the rule is the same on fast and slow engines.
+//! The request's own wait is the worker's queue plus its prefill. The wait of other requests is counted in tokens. The
+//! prefill rates that the gateway learns turn tokens into time, so the rule is the same on fast and slow engines.
+//!
+//! For each worker, `cached` is the tokens of the prompt that it has cached, `load` is its requests in flight ÷ its
+//! weight, and `rate` is the tokens that it prefills in a millisecond. `most` and `fewest` are the highest and the
+//! lowest `cached` among the workers. The lowest `cost` wins, and a tie is broken at random.
+//!
+//! ```text
+//! ms_per_token = 1 ÷ clamp(mean of all rates, from rate ÷ RATE_NOISE to rate × RATE_NOISE)
+//! crowding     = (load + 1) ÷ (mean of all loads + 1)
+//!
+//! prefill_ms   = ms_per_token × (prompt − cached)
+//! others_ms    = ms_per_token × ( crowding × miss_weight × (most − cached)
+//!                               + crowding × hot_weight × (most − fewest)
+//!                               + tokens_per_request × load
+//!                               − home_weight × (cached − fewest), on the worker that last served this session )
+//!
+//! cost         = queue_ms + prefill_ms + others_ms + engine_ms + unheard_ms + adapter_ms + penalty_ms
+//! ```
+//!
+//! The last four terms are usually zero:
+//!
+//! - `engine_ms` is for load that only the engine knows of; see [`reported`].
+//! - `unheard_ms` is for the tokens that other replicas may be sending to the worker right now.
+//! - `adapter_ms` is for `adapter_tokens`, where the request's LoRA adapter is not loaded.
+//! - `penalty_ms` is the sum of the filters' preferences.
+//!
 //! When even the best worker is busy, a long prompt is held, so that shorter ones can go first.
+//! In the decode pool only the size of the batch matters; see [`decode_load`].
 
 mod reported;
+
+use std::iter::zip;
 
 use pointsman_sdk::{Decision, Policy, Request, Workers, fold, in_range, least, per_weight};
 use serde::Deserialize;
 
-/// Learned rates this close to the mean differ by chance, and following them would herd long prompts.
+/// Learned rates within this factor of the mean differ by chance. Following them would send all long prompts to one
+/// worker.
 const RATE_NOISE: f64 = 1.25;
 
 /// About one step of an engine's prefill. A shorter prompt or queue is not worth putting in order.
 const CHUNK_TOKENS: f64 = 2048.0;
-/// Nor is a wait that is little more than the time to wake a request and send it.
-const LEAST_WAIT_MS: f64 = 10.0;
-/// Whatever its patience, a prompt yields for at most this long.
+/// A shorter queue is not worth holding a request for, since waking and sending the request takes nearly as long.
+const MIN_QUEUE_MS: f64 = 10.0;
+/// The longest that a prompt is held, whatever `patience` says.
 const MAX_HELD_MS: f64 = 30_000.0;
-/// Past these, requests queue at the workers, since every held one is decided again and again.
+/// Past these counts, requests queue at the workers, since every held request is decided again and again.
 const MAX_HELD_PER_WORKER: usize = 4;
 const MAX_HELD: usize = 128;
 
@@ -27,15 +56,15 @@ const MAX_HELD: usize = 128;
 struct LeastWait {
     /// A token computed here though another worker has it stalls this batch, and evicts what others need.
     miss_weight: f64,
-    /// A prefix draws more of its kind, so on a crowded worker it is worth less. This spreads a hot one.
+    /// A popular prefix attracts more requests. This term grows with crowding, so the prefix is copied to idle workers.
     hot_weight: f64,
-    /// What a session has at home is its own, and a copy elsewhere would serve nobody else.
+    /// A session's history is of no use to other sessions, so a copy on a second worker would be wasted.
     home_weight: f64,
     /// Decoding beside one more request costs about as much as prefilling this many tokens.
     tokens_per_request: f64,
     /// Loading a LoRA adapter costs about as much as prefilling this many tokens, and may push out another.
     adapter_tokens: f64,
-    /// A prompt yields for at most this many times its own prefill, so that a long one never starves.
+    /// A prompt is held for at most this many times its own prefill, so that a long one never starves.
     patience: f64,
     /// The first mean rate seen. Until replies move it, rates and waits may be mere guesses.
     #[serde(skip)]
@@ -77,51 +106,60 @@ impl Policy for LeastWait {
         if workers.worker_type() == "decode" {
             return Decision::route(least(&decode_load(workers, adapter, tokens_per_request)), "decode_load");
         }
-        let (prompt, home) = (request.prompt_tokens(), workers.session_home());
-        let (cached, rates, queue_ms) = (workers.cached_tokens(), workers.prefill_rate(), workers.prefill_wait_ms());
+
+        let prompt = request.prompt_tokens();
+        let home = workers.session_home();
+        let cached = workers.cached_tokens();
+        let rates = workers.prefill_rate();
+        let queue_ms = workers.prefill_wait_ms();
         let weights = workers.weights();
         let load = per_weight(workers.in_flight(), &weights);
         let (mean_rate, mean_load) = (mean(&rates), mean(&load));
         let (fewest, most) = (fold(&cached, prompt, smaller), fold(&cached, 0.0, larger));
 
-        let ms_per_token = |rate: f64| 1.0 / smaller(larger(mean_rate, rate / RATE_NOISE), rate * RATE_NOISE);
-        // Each of these loops is without branches, so that the compiler does two workers in a step.
-        let per_token: Vec<f64> = rates.iter().map(|&rate| ms_per_token(rate)).collect();
-        let prefill_ms: Vec<f64> = cached.iter().zip(&per_token).map(|(cached, ms)| (prompt - cached) * ms).collect();
-        let (mut others_ms, per_mean_load) = (load, 1.0 / (mean_load + 1.0));
-        for ((load, cached), ms) in others_ms.iter_mut().zip(&cached).zip(&per_token) {
-            let crowding = (*load + 1.0) * per_mean_load;
-            let cache = crowding * (miss_weight * (most - cached) + hot_weight * (most - fewest));
-            *load = (cache + tokens_per_request * *load) * ms;
-        }
+        // The loops over workers have no branches, so that the compiler does two workers in a step.
+        let trusted_rate = |rate: f64| smaller(larger(mean_rate, rate / RATE_NOISE), rate * RATE_NOISE);
+        let ms_per_token: Vec<f64> = rates.iter().map(|&rate| 1.0 / trusted_rate(rate)).collect();
+        let prefill_ms: Vec<f64> = zip(&cached, &ms_per_token).map(|(cached, ms)| (prompt - cached) * ms).collect();
+
+        let per_mean_load = 1.0 / (mean_load + 1.0);
+        let others_tokens = zip(load, &cached).map(|(load, cached)| {
+            let crowding = (load + 1.0) * per_mean_load;
+            crowding * (miss_weight * (most - cached) + hot_weight * (most - fewest)) + tokens_per_request * load
+        });
+        let mut others_ms: Vec<f64> = zip(others_tokens, &ms_per_token).map(|(tokens, ms)| tokens * ms).collect();
         if let Some(home) = home.map(|home| home as usize) {
-            others_ms[home] -= home_weight * (cached[home] - fewest) * per_token[home];
+            others_ms[home] -= home_weight * (cached[home] - fewest) * ms_per_token[home];
         }
-        let mut cost: Vec<f64> =
-            queue_ms.iter().zip(&prefill_ms).zip(&others_ms).map(|((a, b), c)| a + b + c).collect();
+
+        let own_ms = zip(&queue_ms, &prefill_ms).map(|(queue, prefill)| queue + prefill);
+        let mut cost: Vec<f64> = zip(own_ms, &others_ms).map(|(own, others)| own + others).collect();
         workers.annotate("queue_ms", &queue_ms);
         workers.annotate("prefill_ms", &prefill_ms);
         workers.annotate("others_ms", &others_ms);
-        // All three are usually absent.
+
+        // The remaining terms are usually absent.
         let unheard = (workers.highest_gauge("unheard-tokens") > 0.0).then(|| workers.gauge("unheard-tokens", 0.0));
         let engine = reported::tokens(workers, &weights, prompt, tokens_per_request);
         for (name, tokens) in [("engine_ms", engine), ("unheard_ms", unheard), ("adapter_ms", adapter)] {
             let Some(tokens) = tokens else { continue };
-            let ms: Vec<f64> = tokens.iter().zip(&per_token).map(|(tokens, ms)| tokens * ms).collect();
-            cost.iter_mut().zip(&ms).for_each(|(cost, ms)| *cost += ms);
-            workers.annotate(name, &ms);
+            let term_ms: Vec<f64> = zip(&tokens, &ms_per_token).map(|(tokens, ms)| tokens * ms).collect();
+            add(&mut cost, &term_ms);
+            workers.annotate(name, &term_ms);
         }
         if let Some(penalty_ms) = workers.penalty_ms() {
-            cost.iter_mut().zip(&penalty_ms).for_each(|(cost, ms)| *cost += ms);
+            add(&mut cost, &penalty_ms);
             workers.annotate("penalty_ms", &penalty_ms);
         }
         workers.annotate("cost", &cost);
 
         let best = least(&cost);
-        let is_measured = *self.first_rate.get_or_insert(mean_rate) != mean_rate;
-        let is_busy = queue_ms[best] > LEAST_WAIT_MS.max(CHUNK_TOKENS / rates[best]);
+        let first_rate = *self.first_rate.get_or_insert(mean_rate);
+        let is_measured = mean_rate != first_rate;
+        let is_busy = queue_ms[best] > MIN_QUEUE_MS.max(CHUNK_TOKENS / rates[best]);
         let is_long = prompt - cached[best] > CHUNK_TOKENS;
         if is_measured && is_busy && is_long && may_hold(request, cost.len(), patience * prefill_ms[best]) {
+            // The gateway offers the lowest number first, so the shortest prefill gets the next free worker.
             return Decision::Hold(prefill_ms[best]);
         }
         Decision::route(best, "least_wait")
@@ -129,7 +167,7 @@ impl Policy for LeastWait {
 }
 
 impl LeastWait {
-    /// In tokens, for each worker.
+    /// For each worker, the cost in tokens of loading the request's adapter there.
     fn adapter_cost(&self, workers: &Workers) -> Vec<f64> {
         workers
             .adapter_loaded()
@@ -139,28 +177,39 @@ impl LeastWait {
     }
 }
 
-/// Requests for each unit of weight, with all other costs counted as so many more.
+/// Each worker's requests in flight ÷ its weight. The engine's, the adapter's and the filters' costs are added as
+/// further requests, at `tokens_per_request` each.
 fn decode_load(workers: &Workers, adapter: Option<Vec<f64>>, tokens_per_request: f64) -> Vec<f64> {
     let weights = workers.weights();
     let mut load = per_weight(workers.in_flight(), &weights);
     for tokens in [reported::tokens(workers, &weights, 0.0, tokens_per_request), adapter].into_iter().flatten() {
-        load.iter_mut().zip(tokens).for_each(|(load, tokens)| *load += tokens / tokens_per_request);
+        for (load, tokens) in zip(&mut load, tokens) {
+            *load += tokens / tokens_per_request;
+        }
     }
     if let Some(penalty_ms) = workers.penalty_ms() {
         let requests_per_ms = mean(&workers.prefill_rate()) / tokens_per_request;
-        load.iter_mut().zip(penalty_ms).for_each(|(load, ms)| *load += ms * requests_per_ms);
+        for (load, ms) in zip(&mut load, penalty_ms) {
+            *load += ms * requests_per_ms;
+        }
     }
     workers.annotate("load", &load);
     load
 }
 
-fn may_hold(request: &Request, workers: usize, longest_ms: f64) -> bool {
-    workers > 1
+fn may_hold(request: &Request, worker_count: usize, longest_ms: f64) -> bool {
+    worker_count > 1
         && request.can_hold()
         && request.held_ms() < MAX_HELD_MS.min(longest_ms)
-        && (request.others_held() as usize) < MAX_HELD.min(MAX_HELD_PER_WORKER * workers)
+        && (request.others_held() as usize) < MAX_HELD.min(MAX_HELD_PER_WORKER * worker_count)
         // Only streams show when a worker comes free. Holding on an estimate would leave it idle.
         && request.field("/stream").is_some_and(|stream| stream == "true")
+}
+
+fn add(totals: &mut [f64], terms: &[f64]) {
+    for (total, term) in zip(totals, terms) {
+        *total += term;
+    }
 }
 
 fn mean(values: &[f64]) -> f64 {

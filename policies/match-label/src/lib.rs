@@ -1,6 +1,6 @@
-//! A filter: a request with a header goes only to the workers whose label equals it.
+//! A filter: a request with a header goes only to the workers whose label equals the header's value.
 //!
-//! The struct's fields are its settings. The gateway refuses to start it without both.
+//! The struct's fields are its settings. The gateway refuses to start the filter unless both are given.
 
 use pointsman_sdk::{Filter, Request, Verdict, Workers};
 use serde::Deserialize;
@@ -12,7 +12,7 @@ struct MatchLabel {
 }
 
 impl Filter for MatchLabel {
-    /// No request could have such a header, so the rule would silently never apply.
+    /// Refuses a name that no header could have, since the rule would silently never apply.
     fn check(&self) -> Result<(), String> {
         let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if self.header.is_empty() || !self.header.chars().all(is_name) || self.label.is_empty() {

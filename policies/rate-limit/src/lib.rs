@@ -6,20 +6,21 @@ use serde::Deserialize;
 
 const MINUTE_MS: f64 = 60_000.0;
 const DAY_MS: f64 = 86_400_000.0;
-const MOST: f64 = 1e15;
-/// Before each counter's name, so that no other rule adds to one by chance.
+const MAX_LIMIT: f64 = 1e15;
+/// Starts each counter's name, so that no other rule adds to one by chance. The rest of the name is the limit's.
 const PREFIX: &str = "rate_limit.";
 const TOTAL: &str = "rate_limit.total_requests";
 
-/// The first three are for each tenant that has no such limit of its own. The requests that have no tenant count as one.
+/// The first three settings apply to each tenant that has no such limit of its own. Requests with no tenant count as
+/// one tenant.
 #[derive(Deserialize)]
 struct RateLimit {
     requests_per_minute: Option<f64>,
     tokens_per_minute: Option<f64>,
     tokens_per_day: Option<f64>,
-    /// For all requests together.
+    /// The rate of all requests together.
     total_per_second: Option<f64>,
-    /// How many of those may come at once, if that is more than a second's worth.
+    /// How many requests may come at once, if that is more than a second's worth.
     total_burst: Option<f64>,
 }
 
@@ -37,7 +38,9 @@ impl RateLimit {
         }
         if let Some(per_second) = self.total_per_second {
             let burst = self.total_burst.unwrap_or(1.0).max(per_second).ceil();
-            let rate = Rate { counter: TOTAL, unit: Unit::Requests, window_ms: (burst / per_second * 1e3).min(DAY_MS) };
+            // A window that allows `burst` requests must be this long to average `per_second`.
+            let window_ms = (burst / per_second * 1e3).min(DAY_MS);
+            let rate = Rate { counter: TOTAL, unit: Unit::Requests, window_ms };
             all.push(Limit::new(request, rate, "", burst));
         }
         all
@@ -53,7 +56,9 @@ impl Filter for RateLimit {
             ("total_per_second", self.total_per_second, 0.001),
             ("total_burst", self.total_burst, 1.0),
         ] {
-            limit.map_or(Ok(()), |limit| in_range(name, limit, least..=MOST))?;
+            if let Some(limit) = limit {
+                in_range(name, limit, least..=MAX_LIMIT)?;
+            }
         }
         Ok(())
     }

@@ -9,12 +9,12 @@ use std::collections::HashMap;
 use pointsman_sdk::{Decision, Policy, Request, Workers, hash, per_weight};
 use serde::Deserialize;
 
-/// The most rotations remembered. Beyond it they all start again, which costs each at most one round.
+/// The most rotations remembered. Past this many, all rotations start again, which costs each at most one round.
 const MAX_ROTATIONS: usize = 16_384;
 
 #[derive(Default, Deserialize)]
 struct RoundRobin {
-    /// Each model and pool rotates by itself, so that one's traffic cannot take another's turns.
+    /// Each model and pool rotates by itself, so that one model's traffic cannot take another's turns.
     #[serde(skip)]
     last_turns: HashMap<u64, Turn>,
 }
@@ -27,7 +27,7 @@ struct Turn {
 }
 
 impl Turn {
-    /// The first turn after this one of a worker that has a turn every `period`.
+    /// The first turn after `self` of the worker `id`, which has a turn every `period`.
     fn next_of(self, id: u64, period: f64) -> Turn {
         // Rounding can put this estimate a round early, so up to three are tried.
         let round = (self.time / period).floor();

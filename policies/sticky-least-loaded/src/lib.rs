@@ -1,6 +1,6 @@
 //! Keeps a session on its worker, and starts a new one on the worker with the fewest sessions.
 //!
-//! The gateway remembers the sessions, so they outlive this policy and it needs no state.
+//! The gateway remembers the sessions, so they survive a swap and this policy needs no state.
 
 use pointsman_sdk::{Decision, Policy, Request, Workers, least_among, per_weight};
 use serde::Deserialize;
