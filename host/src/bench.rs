@@ -2,6 +2,7 @@
 //!
 //! The router under test has one core. The load and the stub workers, both in this process, have another.
 
+mod bare_proxy;
 mod cel;
 mod cost;
 mod decisions;
@@ -43,6 +44,7 @@ enum Section {
     Picker,
     Membership,
     Cost,
+    Lock,
     Cel,
     Latency,
     Streams,
@@ -75,8 +77,13 @@ struct Args {
 }
 
 pub fn main() -> ExitCode {
-    let result = run(&Args::parse_from(std::env::args().skip(1)));
-    result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let result = match std::env::args().nth(2).as_deref() {
+        Some(bare_proxy::COMMAND) => bare_proxy::run(),
+        _ => run(&Args::parse_from(std::env::args().skip(1))),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 fn run(args: &Args) -> anyhow::Result<()> {
@@ -113,6 +120,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
         let workers = workers::Workers::start(8).await?;
         if wanted(Section::Cost) {
             cost::run(&subjects, &workers).await?;
+        }
+        if wanted(Section::Lock) {
+            cost::lock(&subjects[0], &workers).await?;
         }
         if wanted(Section::Cel) {
             cel::run(&subjects[0], &workers).await?;

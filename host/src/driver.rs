@@ -1,7 +1,7 @@
 //! Drives the core with threads and real time.
 //!
 //! Each scope's scheduler has a thread. A built-in is also run by whichever thread has the request, so the threads
-//! that relay streams never wait for a slow one.
+//! that relay streams never wait for a slow one. A user's stateless rules also get helper threads, one for each other core.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -14,7 +14,7 @@ use pointsman_core::router::{Job, Router};
 use pointsman_core::routing::{Evaluator, Rebuild, Shadow};
 use pointsman_core::scheduler::{Notify, Scheduler, Submitted};
 use pointsman_core::scheduler::{Placement, Refusal, RouteRequest, Update};
-use pointsman_core::types::Millis;
+use pointsman_core::types::{Budget, Millis};
 use pointsman_protocol::engines::aborts;
 use tokio::sync::oneshot;
 
@@ -29,6 +29,8 @@ const TRIAL_POLL: Millis = Millis(250.0);
 pub struct Driver {
     router: Arc<Router>,
     tasks: Tasks,
+    /// Counts the threads that help schedulers with users' stateless rules.
+    helpers: Arc<Budget>,
 }
 
 struct Unpark(Thread);
@@ -41,8 +43,11 @@ impl Wake for Unpark {
 
 impl Driver {
     pub fn new(router: Router, tasks: Tasks) -> Self {
-        let driver = Self { router: Arc::new(router), tasks };
-        driver.router.first_jobs().into_iter().for_each(|job| driver.start(job));
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let driver = Self { router: Arc::new(router), tasks, helpers: Budget::new(cores - 1) };
+        for job in driver.router.first_jobs() {
+            driver.start(job);
+        }
         driver
     }
 
@@ -109,7 +114,10 @@ impl Driver {
         });
         match (submitted, receivers) {
             (Submitted::Decided(placement), _) => placement,
-            (Submitted::Pending(_pending), Some((held, decided))) => {
+            (Submitted::Pending(mut pending), Some((held, decided))) => {
+                if let Some(scheduler) = pending.wants_help.take() {
+                    self.help(scheduler);
+                }
                 if held.await.is_ok() {
                     on_hold();
                     return Box::pin(self.unless_aborted(client_request, decided)).await;
@@ -118,6 +126,16 @@ impl Driver {
             }
             (Submitted::Pending(_), None) => Err(Refusal::PolicyFailed),
         }
+    }
+
+    /// Gives the scheduler one more thread, if a core is left for it.
+    fn help(&self, scheduler: Arc<Scheduler>) {
+        let Some(place) = self.helpers.take(1) else { return };
+        let router = self.router.clone();
+        tokio::task::spawn_blocking(move || {
+            router.help(&scheduler);
+            drop(place);
+        });
     }
 
     async fn unless_aborted(&self, request: Arc<Request>, decided: oneshot::Receiver<Placement>) -> Placement {

@@ -6,9 +6,10 @@ mod changes;
 mod tenants;
 mod warnings;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use pointsman_core::counters::Spent;
 use pointsman_core::policy::decisions::ModelRow;

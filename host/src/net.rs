@@ -15,6 +15,7 @@ mod room;
 mod sealed;
 mod sockets;
 mod stream;
+mod timeout;
 pub mod tls;
 mod upstream;
 
@@ -28,4 +29,5 @@ pub use listener::{ListenSettings, Listener, raise_open_file_limit};
 pub use occasional::Occasional;
 pub use sealed::Sealed;
 pub use sockets::{Sockets, resolve};
+pub use timeout::within;
 pub use upstream::{ReplyBody, Upstream, UpstreamSettings};

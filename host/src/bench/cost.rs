@@ -23,8 +23,10 @@ const STREAM: Stream = Stream { chunks: 300, gap_ms: 25 };
 pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> {
     let columns = ["Router", "1 KiB", "48 KiB", "480 KiB", "4,800 KiB", "Chunk", "Idle MiB"];
     table("CPU µs for a request, by prompt size, and for a streamed chunk", &columns);
-    let (mut routers, filtered) = (Vec::new(), subjects[0].with_filters());
-    let compared = || subjects.iter().chain([&filtered]);
+    let ours = &subjects[0];
+    let variants = [ours.with_filters(), ours.with_tenant_log_and_cel(workers.addresses[0]), ours.bare_hyper()];
+    let compared = || subjects.iter().chain(&variants);
+    let mut routers = Vec::new();
     for subject in compared() {
         let router = subject.start(workers, &[]).await?;
         routers.push((router.resident_kib()? / 1024.0, router, [Spent::default(); SIZES.len()]));
@@ -45,20 +47,32 @@ pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> 
         }
     }
     for ((subject, (idle_mib, _, totals)), chunk_us) in compared().zip(routers).zip(chunk_us) {
-        let cells = totals.map(|spent| format!("{:.0}", spent.per_request())).join(" | ");
+        let cells = totals.map(|spent| format!("{:.1}", spent.per_request())).join(" | ");
         println!("| {} | {cells} | {chunk_us:.1} | {idle_mib:.0} |", subject.name);
     }
+    Ok(())
+}
 
-    let columns = ["Prompt", "CPU µs", "µs to decide", "µs under the lock", "Share", "Ceiling, requests a second"];
-    table("The routing lock, with the gateway on two cores", &columns);
-    for size in &SIZES[..2] {
-        let router = subjects[0].on_both_cores().start(workers, &[]).await?;
-        let Spent { cpu_us, served } = saturate(&router, &Prompts::new(*size, None), LONG_RUN).await?;
-        let cpu_us = cpu_us / served;
-        let locked_us = router.metric("pointsman_decision_locked_seconds_total").await? * 1e6 / served;
-        let took_us = router.metric("pointsman_decision_duration_seconds_sum").await? * 1e6 / served;
-        let (share, ceiling) = (locked_us / cpu_us * 100.0, 1e6 / locked_us);
-        println!("| {} KiB | {cpu_us:.0} | {took_us:.1} | {locked_us:.1} | {share:.0}% | {ceiling:.0} |", size >> 10);
+/// The part of a request's CPU time in which no other request can be decided.
+pub async fn lock(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
+    let columns = ["Rules", "Prompt", "CPU µs", "µs to decide", "µs alone", "Share", "Ceiling, requests a second"];
+    table("Decisions that exclude each other, with the gateway on two cores", &columns);
+    let [short, long, ..] = SIZES;
+    let cases = [
+        (subject.clone(), short),
+        (subject.clone(), long),
+        (subject.with_admission(""), short),
+        // One long prompt fills a worker by the default rule, and requests that are held are decided in order.
+        (subject.with_admission("--filter-set max_in_flight=1000"), long),
+    ];
+    for (subject, size) in cases {
+        let router = subject.on_both_cores().start(workers, &[]).await?;
+        let spent = saturate(&router, &Prompts::new(size, None), LONG_RUN).await?;
+        let cpu_us = spent.per_request();
+        let alone_us = router.metric("pointsman_decision_locked_seconds_total").await? * 1e6 / spent.served;
+        let took_us = router.metric("pointsman_decision_duration_seconds_sum").await? * 1e6 / spent.served;
+        let figures = format!("{cpu_us:.0} | {took_us:.1} | {alone_us:.1} | {:.1}%", alone_us / cpu_us * 100.0);
+        println!("| {} | {} KiB | {figures} | {:.0} |", subject.name, size >> 10, 1e6 / alone_us);
     }
     Ok(())
 }

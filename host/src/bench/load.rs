@@ -54,12 +54,14 @@ impl Prompts {
 pub struct Client {
     http: reqwest::Client,
     base: String,
+    /// Sent with each chat.
+    pub key: Option<&'static str>,
 }
 
 impl Client {
     pub fn new(address: &str) -> anyhow::Result<Self> {
         let http = tls::direct_client(tls::client(&[] as &[&str])?).timeout(Duration::from_secs(120)).build()?;
-        Ok(Self { http, base: format!("http://{address}") })
+        Ok(Self { http, base: format!("http://{address}"), key: None })
     }
 
     pub async fn get(&self, path: &str) -> anyhow::Result<String> {
@@ -75,7 +77,10 @@ impl Client {
     }
 
     pub async fn send(&self, body: Bytes, headers: http::HeaderMap) -> anyhow::Result<reqwest::Response> {
-        let request = self.http.post(format!("{}/v1/chat/completions", self.base)).headers(headers).body(body);
+        let mut request = self.http.post(format!("{}/v1/chat/completions", self.base)).headers(headers).body(body);
+        if let Some(key) = self.key {
+            request = request.bearer_auth(key);
+        }
         Ok(request.header("content-type", "application/json").send().await?.error_for_status()?)
     }
 

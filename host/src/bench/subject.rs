@@ -1,5 +1,6 @@
 //! The routers under test: how each is started, and what its process has used.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use anyhow::{Context, ensure};
 use pointsman_sim::engine::{EngineModel, STEP_SHARE_PER_TOKEN};
 use serde_json::json;
 
+use super::bare_proxy;
 use super::load::{Client, Prompts};
 use super::workers::Workers;
 
@@ -22,7 +24,11 @@ pub struct Subject {
     cores: String,
     both_cores: String,
     envoy: Envoy,
+    /// Its clients have a key, which belongs to a tenant with a token limit.
+    has_tenant: bool,
 }
+
+const TENANT_KEY: &str = "a-key-for-the-benchmark";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Envoy {
@@ -38,6 +44,7 @@ enum Program {
     VllmRouter,
     Smg,
     Nginx,
+    BareHyper,
 }
 
 /// Each with its name, its command and its policy.
@@ -80,12 +87,15 @@ impl Subject {
             cores: core.to_string(),
             both_cores: format!("{core},{other_core}"),
             envoy: Envoy::None,
+            has_tenant: false,
         };
         let own = |name, path: &Path| {
             subject(Program::Pointsman, name, vec![path.display().to_string(), "--log-level=error".into()], "")
         };
-        let ours =
-            [own("pointsman", &std::env::current_exe()?)].into_iter().chain(baseline.map(|path| own("baseline", path)));
+        let baseline = baseline.map(std::path::absolute).transpose()?;
+        let ours = [own("pointsman", &std::env::current_exe()?)]
+            .into_iter()
+            .chain(baseline.map(|path| own("baseline", &path)));
         let peers = PEERS.map(|(program, name, command, policy)| subject(program, name, words(command), policy));
         Ok(ours.chain(peers.into_iter().filter(|peer| is_installed(&peer.command[0]))).collect())
     }
@@ -94,6 +104,26 @@ impl Subject {
     pub fn with_filters(&self) -> Self {
         let flags = "--filter match_label --filter-set header=x-region --filter-set label=region --filter fair_share";
         Self { name: "pointsman, two filters", policy: words(flags), ..self.clone() }
+    }
+
+    /// With a tenant's key, a token limit, the access log, and a `cel` filter that removes that worker.
+    pub fn with_tenant_log_and_cel(&self, removed: SocketAddr) -> Self {
+        let mut policy = words("--access-log access.jsonl --filter cel --filter-set when=request.prompt_tokens>0");
+        policy.extend(["--filter-set".to_owned(), format!("keep=worker.labels.url != 'http://{removed}'")]);
+        Self { name: "pointsman, tenant, limit, log and cel", policy, has_tenant: true, ..self.clone() }
+    }
+
+    /// With a tenant's token limit, `match_label`, session admission, and `fair_share` with these flags.
+    pub fn with_admission(&self, fair_share: &str) -> Self {
+        let mut policy = self.with_filters().policy;
+        policy.extend(words(&format!("{fair_share} --filter admit_sessions")));
+        Self { name: "built-in filters and admission", policy, has_tenant: true, ..self.clone() }
+    }
+
+    /// `self` is this binary.
+    pub fn bare_hyper(&self) -> Self {
+        let command = vec![self.command[0].clone(), "bench".to_owned(), bare_proxy::COMMAND.to_owned()];
+        Self { name: "bare hyper", program: Program::BareHyper, command, ..self.clone() }
     }
 
     /// With its best policy for the traffic, and its times on a clock that runs so many times faster. None if it cannot take part.
@@ -107,7 +137,7 @@ impl Subject {
             (Program::Smg, _) if speed <= 10.0 => {
                 (self.name, [self.policy.clone(), scaled("--load-monitor-interval", (10.0 / speed).floor())].concat())
             }
-            (Program::Smg | Program::Nginx, _) => return None,
+            (Program::Smg | Program::Nginx | Program::BareHyper, _) => return None,
         };
         Some(Self { name, policy: flags, ..self.clone() })
     }
@@ -128,12 +158,20 @@ impl Subject {
         let (port, admin_port, folder) = (free_port()?, free_port()?, tempfile::tempdir()?);
         let mut command = std::process::Command::new("taskset");
         command.args(["-c", &self.cores]).args(&self.command).args(&self.policy).args(flags);
-        command.stdout(Stdio::null()).stderr(Stdio::null());
+        command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::null());
+        if self.has_tenant {
+            let tenant = format!("[[tenants]]\nname = 'bench'\napi_key = '{TENANT_KEY}'\ntokens_per_minute = 1e15");
+            std::fs::write(folder.path().join("tenant.toml"), format!("version = 1\n{tenant}"))?;
+            command.args(["--config", "tenant.toml"]);
+        }
+        let worker_urls = workers.addresses.iter().map(|address| format!("http://{address}"));
         let mut envoy = None;
         if self.program == Program::Nginx {
             let config = folder.path().join("nginx.conf");
             std::fs::write(&config, nginx_config(port, workers))?;
             command.args(["-e", "stderr", "-p"]).arg(folder.path()).arg("-c").arg(config);
+        } else if self.program == Program::BareHyper {
+            command.arg(port.to_string()).args(worker_urls);
         } else {
             let own_port = if self.envoy == Envoy::None { port } else { free_port()? };
             if self.envoy != Envoy::None {
@@ -159,15 +197,16 @@ impl Subject {
             }
             command.args(["--host", "127.0.0.1", "--port", &own_port.to_string(), "--prometheus-host", "127.0.0.1"]);
             command.args(["--prometheus-port", &admin_port.to_string(), "--worker-urls"]);
-            command.args(workers.addresses.iter().map(|address| format!("http://{address}")));
+            command.args(worker_urls);
         }
-        let running = Running {
+        let mut running = Running {
             process: Process(command.spawn().context("cannot run taskset")?),
             envoy,
             client: Client::new(&format!("127.0.0.1:{port}"))?,
             admin: Client::new(&format!("127.0.0.1:{admin_port}"))?,
             _folder: folder,
         };
+        running.client.key = self.has_tenant.then_some(TENANT_KEY);
         let prompts = Prompts::new(64, None);
         for tries in 0.. {
             ensure!(tries < 600, "{} did not start", self.name);

@@ -1,12 +1,14 @@
 //! The metrics by tenant. Clients can choose tenants' names, so those that get series of their own are limited.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 use pointsman_protocol::text::printable;
-use prometheus::{Histogram, HistogramVec, IntCounterVec};
+use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec};
+
+use super::OTHER;
 
 pub struct ByTenant {
     requests: IntCounterVec,
@@ -17,6 +19,8 @@ pub struct ByTenant {
 pub struct TenantMetrics {
     pub(super) label: String,
     requests: IntCounterVec,
+    /// The series of `requests` for status 200, looked up once.
+    served: OnceLock<IntCounter>,
     pub first_token: Histogram,
     pub finished: AtomicU64,
     /// Those of them that failed, were refused or were given up.
@@ -28,17 +32,25 @@ impl ByTenant {
         Self { requests, first_token, labelled: RwLock::default() }
     }
 
-    /// A new name gets its own while fewer have than `room` says for it.
+    /// A new name gets series of its own while fewer than `room(name)` tenants have some. Otherwise it counts as "other".
     pub fn of(&self, name: &Arc<str>, room: impl FnOnce(&str) -> usize) -> Arc<TenantMetrics> {
-        if let Some(known) = self.labelled.read().get(name) {
+        let labelled = self.labelled.read();
+        if let Some(known) = labelled.get(name) {
             return known.clone();
         }
+        let room = room(name);
+        if let Some(other) = labelled.get(OTHER).filter(|_| labelled.len() >= room) {
+            return other.clone();
+        }
+        drop(labelled);
+
         let mut labelled = self.labelled.write();
-        let name = if labelled.len() < room(name) { name.clone() } else { "other".into() };
+        let name = if labelled.len() < room { name.clone() } else { OTHER.into() };
         let fresh = |name: &Arc<str>| {
             let label = printable(name).into_owned();
             Arc::new(TenantMetrics {
                 requests: self.requests.clone(),
+                served: OnceLock::new(),
                 first_token: self.first_token.with_label_values(&[&label]),
                 finished: 0.into(),
                 unserved: 0.into(),
@@ -59,6 +71,10 @@ impl TenantMetrics {
         if is_unserved {
             self.unserved.fetch_add(1, Relaxed);
         }
-        self.requests.with_label_values(&[&self.label, &status.to_string()]).inc();
+        let series = |status: &str| self.requests.with_label_values(&[&self.label, status]);
+        match status {
+            200 => self.served.get_or_init(|| series("200")).inc(),
+            _ => series(&status.to_string()).inc(),
+        }
     }
 }

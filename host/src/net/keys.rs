@@ -27,7 +27,7 @@ impl Keys {
 
     /// Whether the request has one of the keys.
     pub fn admit(&self, headers: &HeaderMap) -> bool {
-        offered_digests(headers).any(|digest| self.has(digest))
+        !self.is_empty() && offered_digests(headers).any(|digest| self.has(digest))
     }
 
     pub fn digests(&self) -> BTreeSet<[u8; 32]> {

@@ -3,7 +3,7 @@
 //! A connection has no task of its own. Whoever uses it drives it, so a chunk goes from the worker's
 //! socket to the client's in one wake-up, and dropping a request closes its connection at once.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use futures_util::task::AtomicWaker;
 use http_body_util::Full;
 use hyper::client::conn::http1;

@@ -1,10 +1,10 @@
 //! How many requests want each model, whether or not it has workers. An autoscaler goes by this.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
+use foldhash::HashMap;
 use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::ServedModel;
 use pointsman_core::types::{Budget, Share};

@@ -7,11 +7,11 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::payload::counted;
 use super::state::Proxy;
-use crate::net::{ApiError, cut_short, discard};
+use crate::net::{ApiError, cut_short, discard, within};
 
 /// Each byte earns the sender this much more time, so a trickle cannot keep a request open: 1 KiB/s.
 const TIME_PER_BYTE: Duration = Duration::from_millis(1);
@@ -41,8 +41,7 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
             "request bodies fill the memory that --max-buffered-bytes allows, in all or for this tenant",
         )
     };
-    let too_slow =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the request body came too slowly");
+    let too_slow = || ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the request body came too slowly");
 
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|&bytes| bytes <= limit).ok_or_else(too_large)?;
@@ -52,7 +51,7 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
     let mut share = budget.empty_share(account);
     let mut whole = Vec::new();
     let mut deadline = Instant::now() + proxy.settings.client_timeout;
-    while let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? {
+    while let Some(frame) = within(|| deadline - Instant::now(), body.frame()).await.ok_or_else(too_slow)? {
         let frame = frame.map_err(cut_short)?;
         let Ok(chunk) = frame.into_data() else { continue };
         if whole.len() + chunk.len() > limit {

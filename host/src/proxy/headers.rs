@@ -13,15 +13,17 @@ const MAX_ID_BYTES: usize = 256;
 
 /// Removes the headers that concern one connection only (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let mut unwanted: Vec<HeaderName> = headers.keys().filter(|name| is_hop_by_hop(name.as_str())).cloned().collect();
+    if unwanted.is_empty() {
+        return;
+    }
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed = listed.flat_map(|names| names.split(',')).map(str::trim).filter(|name| headers.contains_key(*name));
-    let doomed: smallvec::SmallVec<[HeaderName; 4]> = headers
-        .keys()
-        .filter(|name| is_hop_by_hop(name.as_str()))
-        .cloned()
-        .chain(listed.filter_map(|name| name.parse().ok()))
-        .collect();
-    for name in doomed {
+    for name in listed.filter(|names| *names != "keep-alive").flat_map(|names| names.split(',')).map(str::trim) {
+        if headers.contains_key(name) {
+            unwanted.extend(name.parse().ok());
+        }
+    }
+    for name in unwanted {
         // Chunks override a stated length (RFC 9112, section 6.3), which may then be any number.
         if name == header::TRANSFER_ENCODING {
             headers.remove(header::CONTENT_LENGTH);

@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use pointsman_protocol::reply::Meter;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::net::{Failure, ReplyBody};
+use crate::net::{Failure, ReplyBody, within};
 
 /// Headers wait this long for the first chunk. They then leave in one packet, and a worker that dies between the two
 /// can still be replaced. A stream's first events wait as long for a token or an error.
@@ -29,7 +29,7 @@ pub struct Opening {
 impl Opening {
     /// Only the first chunk, if it comes at once.
     pub async fn glimpse(body: &mut ReplyBody) -> Result<Self, Failure> {
-        let bytes = timeout(FIRST_CHUNK_PATIENCE, body.chunk()).await.ok().flatten().transpose()?;
+        let bytes = within(|| FIRST_CHUNK_PATIENCE, body.chunk()).await.flatten().transpose()?;
         Ok(Self { bytes, error: None })
     }
 

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either};
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, StatusCode, header};
 use pointsman_protocol::prompt::Route;
 use serde_json::{Value, json};
@@ -47,28 +47,25 @@ impl Service {
         self.serve(request, Sender::Gateway).map(|response| response.map(|outcome| outcome.body))
     }
 
-    pub fn serve(&self, request: Request, sender: Sender) -> impl Future<Output = Response<Outcome>> + Send + use<> {
+    /// The future has several kilobytes. Boxed, it is not copied from layer to layer, and an idle connection has none.
+    pub fn serve(&self, request: Request, sender: Sender) -> BoxFuture<'static, Response<Outcome>> {
         if !request.headers().contains_key(header::ORIGIN) {
             return self.route(request, sender);
         }
         let service = self.clone();
-        Either::Right(Box::pin(async move {
+        Box::pin(async move {
             let route = |request| service.route(request, sender.clone());
             service.cors.serve(service.proxy.pipeline.cluster(), request, route).await
-        }))
+        })
     }
 
     /// Inference goes past axum's router, whose layers would cost a short request several microseconds.
-    fn route(
-        &self,
-        request: Request,
-        sender: Sender,
-    ) -> Either<impl Future<Output = Response<Outcome>> + Send + use<>, BoxFuture<'static, Response<Outcome>>> {
+    fn route(&self, request: Request, sender: Sender) -> BoxFuture<'static, Response<Outcome>> {
         match Route::of(request.uri().path()) {
             route if route != Route::Other && submits(request.method()) => {
-                Either::Left(inbound::handle(self.proxy.clone(), route, request, sender))
+                Box::pin(inbound::handle(self.proxy.clone(), route, request, sender))
             }
-            _ => Either::Right(Box::pin(self.clone().route_other(request, sender))),
+            _ => Box::pin(self.clone().route_other(request, sender)),
         }
     }
 

@@ -9,5 +9,5 @@ mod token_ratio;
 pub use accuracy::Accuracy;
 pub(crate) use accuracy::Divergence;
 pub(crate) use horizon::Stamp;
-pub(crate) use index::{Fork, Found, Insertion, PrefixIndex};
+pub(crate) use index::{Depths, Fork, Found, Insertion, PrefixIndex, Stamped};
 pub(crate) use token_ratio::{PromptSize, TokenRatio};

@@ -21,3 +21,4 @@ pub use replicas::Replicas;
 pub use report::{Report, WorkerReport};
 pub(crate) use stalls::Wait;
 pub use state::Cluster;
+pub(crate) use state::HolderSignal;

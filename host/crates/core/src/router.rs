@@ -150,9 +150,8 @@ impl Router {
 
     /// Held requests are offered again, since what held them may be gone.
     fn set_schedulers(&self, schedulers: BTreeMap<Scope, Arc<Scheduler>>) {
-        self.cluster()
-            .holders
-            .store(Arc::new(schedulers.values().map(|scheduler| scheduler.signal().clone()).collect()));
+        let holders = schedulers.values().map(|scheduler| scheduler.holder_signal().clone()).collect();
+        self.cluster().holders.store(Arc::new(holders));
         self.schedulers.store(Arc::new(schedulers));
         self.review_held();
     }
@@ -217,15 +216,31 @@ impl Router {
         }
         let table = self.context.table.load();
         let resolved = self.context.resolve(&table, &request);
-        if let Some(scheduler) = self.schedulers.load().get(resolved.scope) {
+        let schedulers = self.schedulers.load();
+        let scheduler = schedulers.get(resolved.scope);
+        if let Some(scheduler) = scheduler {
             match scheduler.try_inline(request, &table, &resolved, &mut notify) {
                 Ok(submitted) => return submitted,
                 Err(returned) => request = *returned,
             }
         }
-        let (pending, waiting) = Scheduler::pending(request, notify());
+        let (mut pending, mut waiting) = Scheduler::pending(request, notify());
+        let helped = scheduler.filter(|scheduler| scheduler.is_for_helper(&waiting.request, &resolved));
+        waiting.is_for_helper = helped.is_some();
         self.post(pending.cell(), waiting);
+        pending.wants_help = helped.filter(|scheduler| scheduler.has_more_than_one_to_decide()).cloned();
         Submitted::Pending(pending)
+    }
+
+    /// Decides the scheduler's new requests beside its own thread, for as long as its rules and its queue allow that.
+    /// Blocks for as long as those rules take. See [`PendingRequest::wants_help`](crate::scheduler::PendingRequest).
+    pub fn help(&self, scheduler: &Scheduler) {
+        while let Some(cell) = scheduler.next_for_helper() {
+            let Some(waiting) = cell.take() else { continue };
+            if let Some(undecided) = scheduler.help_with(waiting) {
+                self.post(&cell, undecided);
+            }
+        }
     }
 
     /// A proxy in front has sent the request to that worker, and not to the one chosen. None if the worker is down.

@@ -11,6 +11,7 @@ mod guest;
 mod route;
 mod rules;
 mod shadow;
+mod spares;
 mod status;
 mod table;
 pub mod trial;

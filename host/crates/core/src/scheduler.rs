@@ -2,7 +2,7 @@
 //!
 //! A [`RouteRequest`] goes in, and a [`Placement`] comes out: a [`Reservation`] on a worker, or a [`Refusal`].
 
-mod accepted;
+mod commit;
 mod context;
 mod counting;
 mod decide;
@@ -15,9 +15,8 @@ mod reservation;
 mod rounds;
 
 pub(crate) use context::Context;
-pub use inbox::PendingRequest;
 pub(crate) use inbox::{Cell, Waiting};
 pub(crate) use placement::Age;
 pub use placement::{Move, Placed, Placement, Refusal, RouteRequest, Update, Waited};
 pub use reservation::Reservation;
-pub use rounds::{Notify, Scheduler, Submitted, Tick};
+pub use rounds::{Notify, PendingRequest, Scheduler, Submitted, Tick};

@@ -95,6 +95,8 @@ impl Instance {
         if sandbox.asked.take().map_or(true, |metrics| !metrics.is_empty()) {
             return Err(LoadError::Start(Fault::bad_output("it used a metric in `configure`, before it was live")));
         }
+        // An outcome is owed to the instance that saw the request, which may be any of a stateless rule's.
+        let finished = finished.filter(|_| !sandbox.is_stateless);
         Ok(Self { guest, select, finished })
     }
 }
@@ -152,8 +154,7 @@ impl Policy for Instance {
     }
 
     fn is_stateless(&self) -> bool {
-        // An outcome is owed to the instance that saw the request, so an observer has only one.
-        self.guest.store.data().is_stateless && !self.observes()
+        self.guest.store.data().is_stateless
     }
 
     fn reseed(&mut self, seed: u64) {

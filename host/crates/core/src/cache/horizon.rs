@@ -19,15 +19,11 @@ pub struct Stamp(pub u64);
 pub struct Horizon {
     pub now: Stamp,
     /// Stamps below this are from before a restart or a flush.
-    floor: Stamp,
+    pub floor: Stamp,
     pub capacity: f64,
 }
 
 impl Horizon {
-    pub fn new(capacity: f64) -> Self {
-        Self { now: Stamp(0), floor: Stamp(0), capacity }
-    }
-
     pub fn clear(&mut self) {
         self.now.0 += 1;
         self.floor = self.now;

@@ -1,74 +1,34 @@
 //! The prefix index: which workers were sent which prompt prefixes, as hashes only.
 //!
-//! It is a radix tree without pointers. A block's hash covers everything before it, so a run of blocks
-//! is found by its first hash alone, and matched by binary search. A run lists the workers that hold
-//! it, each with a [`Horizon`] stamp. A worker that holds a run also holds those before it, with stamps
-//! at least as new, so its depth along a prompt is a binary search too.
+//! A prompt's first hash chooses one of many shards, each a [`Tree`] with a lock of its own. That hash covers the model
+//! and the cache group, so models, tenants and unrelated prompts are looked up and entered side by side. The shards share
+//! one budget, and the least recently used run of any shard goes first.
 
+mod horizons;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use lru::LruCache;
-use smallvec::{SmallVec, smallvec};
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
+use self::horizons::Horizons;
+use self::tree::{Holder, Step, Stretch, Stretches, Tree};
 use super::horizon::{Horizon, Stamp};
 use crate::types::{BySlot, Slot, Tokens};
 
-/// A run's list node, table entry and allocator slack, with the table half empty.
-const RUN_OVERHEAD_BYTES: usize = 160;
+const SHARDS: usize = 64;
+/// An insertion adds at most two runs. Dropping up to this many forgotten ones shrinks the index to what is in use.
+const CLEANED_PER_INSERTION: usize = 4;
 /// Less than this is within the error of turning text into tokens, and teaches nothing.
 const LEAST_TELLING_TOKENS: f64 = 256.0;
 /// Retracted prompts that are remembered, for those that were sent after them and may be retracted too.
 const MAX_RETRACTED: NonZeroUsize = NonZeroUsize::new(4096).expect("it is above zero");
-
-#[derive(Clone, Copy, Debug)]
-struct Holder {
-    slot: Slot,
-    stamp: Stamp,
-}
-
-#[derive(Debug)]
-struct Run {
-    hashes: Box<[u64]>,
-    /// Sorted by slot.
-    holders: SmallVec<[Holder; 1]>,
-}
-
-impl Run {
-    fn bytes(&self) -> usize {
-        let spilled = if self.holders.spilled() { self.holders.capacity() * size_of::<Holder>() } else { 0 };
-        // Allocators round sizes up by as much as an eighth.
-        RUN_OVERHEAD_BYTES + (size_of_val(&*self.hashes) + spilled) * 9 / 8
-    }
-
-    fn position(&self, slot: Slot) -> Result<usize, usize> {
-        match self.holders.get(slot.index()) {
-            Some(holder) if holder.slot == slot => Ok(slot.index()),
-            _ => self.holders.binary_search_by_key(&slot, |holder| holder.slot),
-        }
-    }
-
-    fn stamp(&self, slot: Slot) -> Option<Stamp> {
-        self.position(slot).ok().map(|at| self.holders[at].stamp)
-    }
-
-    /// How many leading blocks this run has in common with `hashes`, whose first it is known to share.
-    fn shared_with(&self, hashes: &[u64]) -> usize {
-        let (mut same, mut most) = (1, self.hashes.len().min(hashes.len()));
-        let mut probe = most;
-        while same < most {
-            if self.hashes[probe - 1] == hashes[probe - 1] {
-                same = probe
-            } else {
-                most = probe - 1
-            }
-            probe = (same + most).div_ceil(2);
-        }
-        same
-    }
-}
 
 /// The oldest part of a prompt that its worker had been sent before. The reply's usage says whether
 /// it was still cached, and so how far back that worker's cache reaches.
@@ -80,18 +40,52 @@ struct Guess {
     age: f64,
 }
 
-/// For each stretch of a prompt, where it ends in blocks and the stamp that the worker had on it.
-type Stamps = SmallVec<[(u32, Option<Stamp>); 3]>;
+impl Guess {
+    /// `before` is the worker's horizon without this prompt.
+    fn of(stretches: &[Stretch], before: &Horizon) -> Self {
+        let blocks = stretches.last().map_or(0, |last| last.end);
+        let share = |depth: u32| f64::from(depth) / f64::from(blocks);
+        let mut guess = Self::default();
+        let mut start = 0;
+        for stretch in stretches {
+            if let Some(stamp) = stretch.earlier.filter(|&stamp| before.remembers(stamp)) {
+                let age = before.age(stamp);
+                let from = if age == guess.age { guess.from } else { share(start) };
+                guess = Self { from, to: share(stretch.end), age };
+            }
+            start = stretch.end;
+        }
+        guess
+    }
+}
+
+/// A prompt's place in the order of all that its worker has been sent.
+#[derive(Clone, Copy)]
+pub struct Stamped {
+    slot: Slot,
+    pub stamp: Stamp,
+    before: Horizon,
+}
 
 /// What one prompt changed in the index.
-#[derive(Debug, Default)]
 pub struct Insertion {
-    pub stamp: Stamp,
-    guess: Guess,
+    holder: Holder,
+    /// The worker's stamp before this one.
     before: Stamp,
-    replaced: Stamps,
-    /// The key of the prompt's last run, and the stamp that the worker had on that run before.
-    last_run: Option<(u64, Option<Stamp>)>,
+    guess: Guess,
+    stretches: Stretches,
+}
+
+impl Insertion {
+    /// The leading blocks that the worker had been sent before.
+    pub fn kept_blocks(&self) -> u32 {
+        self.stretches.iter().take_while(|stretch| stretch.earlier.is_some()).last().map_or(0, |last| last.end)
+    }
+}
+
+/// The stamp that the worker had on that block before the prompt of these stretches.
+fn earlier_stamp(stretches: &[Stretch], block: usize) -> Option<Stamp> {
+    stretches.iter().find(|stretch| stretch.end as usize > block)?.earlier
 }
 
 /// What became of a prompt, in tokens.
@@ -114,259 +108,242 @@ pub struct Fork {
     pub branch_end: u64,
 }
 
-pub struct PrefixIndex {
-    /// Using a prompt touches its runs from last to first, so the least recent run is always a leaf.
-    runs: LruCache<u64, Run>,
-    horizons: BySlot<Horizon>,
-    retracted: LruCache<(Slot, Stamp), Stamps>,
-    initial_capacity: f64,
-    bytes: usize,
-    budget: usize,
-    /// The part of the budget that blocks known from KV events have.
-    lent: usize,
+/// The answer to a lookup. It is used again for the next, so that a large fleet costs no allocation.
+#[derive(Default)]
+pub struct Depths {
+    /// The leading blocks that each worker is believed to have.
+    pub blocks: BySlot<u32>,
+    /// Where there are any, the stamp on the last of them.
+    pub stamps: BySlot<Stamp>,
 }
 
-impl Insertion {
-    /// The leading blocks that the worker had been sent before.
-    pub fn kept_blocks(&self) -> u32 {
-        self.replaced.iter().take_while(|(_, earlier)| earlier.is_some()).last().map_or(0, |(end, _)| *end)
-    }
+/// Locks are taken in the order of the fields.
+pub struct PrefixIndex {
+    shards: [Mutex<Tree>; SHARDS],
+    retracted: Mutex<LruCache<(Slot, Stamp), Stretches>>,
+    horizons: Horizons,
+    /// Each shard's [`Tree::oldest_use`].
+    oldest_uses: [AtomicU64; SHARDS],
+    insertions: AtomicU64,
+    initial_capacity: f64,
+    bytes: AtomicUsize,
+    budget: usize,
+    /// The part of the budget that blocks known from KV events have.
+    lent: AtomicUsize,
+}
+
+fn shard_of(first_hash: u64) -> usize {
+    first_hash as usize % SHARDS
 }
 
 impl PrefixIndex {
     /// `capacity` is the tokens that a worker is taken to cache until its replies show otherwise.
     pub fn new(budget: usize, capacity: Tokens) -> Self {
-        let (runs, retracted) = (LruCache::unbounded(), LruCache::sparse(MAX_RETRACTED));
         Self {
-            runs,
-            retracted,
-            horizons: BySlot::default(),
+            shards: std::array::from_fn(|_| Mutex::default()),
+            retracted: Mutex::new(LruCache::sparse(MAX_RETRACTED)),
+            horizons: Horizons::default(),
+            oldest_uses: std::array::from_fn(|_| AtomicU64::new(u64::MAX)),
+            insertions: AtomicU64::new(0),
             initial_capacity: capacity.as_f64(),
-            bytes: 0,
+            bytes: AtomicUsize::new(0),
             budget,
-            lent: 0,
+            lent: AtomicUsize::new(0),
         }
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes.load(Relaxed)
     }
 
     pub fn capacity(&self, slot: Slot) -> f64 {
-        self.horizons[slot].capacity
+        self.horizons.all()[slot].get().capacity
     }
 
     pub fn has_learned_capacity(&self, slot: Slot) -> bool {
-        self.horizons[slot].capacity != self.initial_capacity
+        self.capacity(slot) != self.initial_capacity
     }
 
     /// Keeps this much of the budget free from now on.
-    pub fn leave_room(&mut self, bytes: usize) {
-        self.lent = bytes;
+    pub fn leave_room(&self, bytes: usize) {
+        self.lent.store(bytes, Relaxed);
         self.evict();
     }
 
     /// Readies a slot for a worker of which nothing is known.
-    pub fn reset(&mut self, slot: Slot) {
-        self.horizons.grow_to(slot, || Horizon::new(0.0)).capacity = self.initial_capacity;
+    pub fn reset(&self, slot: Slot) {
+        self.horizons.add(slot);
+        self.horizons.change(slot, |horizon| horizon.capacity = self.initial_capacity);
         self.forget(slot);
     }
 
     /// The worker's cache is empty.
-    pub fn forget(&mut self, slot: Slot) {
-        self.horizons[slot].clear();
+    pub fn forget(&self, slot: Slot) {
+        self.horizons.change(slot, Horizon::clear);
     }
 
-    /// Sets `depths[slot]` to the number of leading blocks that each worker is believed to have.
-    pub fn lookup(&self, hashes: &[u64], depths: &mut BySlot<u32>) {
-        self.find(hashes, depths, |_, _| {});
+    /// None for an empty prompt.
+    fn tree_of(&self, hashes: &[u64]) -> Option<MutexGuard<'_, Tree>> {
+        Some(self.shards[shard_of(*hashes.first()?)].lock())
     }
 
-    /// Also sets `stamps[slot]`, where the depth is not zero, to the stamp on the last of those blocks.
-    pub fn lookup_with_stamps(&self, hashes: &[u64], depths: &mut BySlot<u32>, stamps: &mut BySlot<Stamp>) {
-        stamps.resize(self.horizons.len(), Stamp::default());
-        self.find(hashes, depths, |slot, run| stamps[slot] = run.stamp(slot).unwrap_or_default());
-    }
+    pub fn lookup(&self, hashes: &[u64], depths: &mut Depths) {
+        let tree = self.tree_of(hashes);
+        let horizons = self.horizons.all();
+        depths.blocks.clear();
+        depths.blocks.resize(horizons.len(), 0);
+        depths.stamps.resize(horizons.len(), Stamp::default());
 
-    fn find(&self, hashes: &[u64], depths: &mut BySlot<u32>, mut ends_in: impl FnMut(Slot, &Run)) {
-        depths.clear();
-        depths.resize(self.horizons.len(), 0);
-        let mut path: SmallVec<[(&Run, usize); 16]> = SmallVec::new();
-        let mut depth = 0;
-        while let Some(run) = hashes.get(depth).and_then(|hash| self.runs.peek(hash)) {
-            depth += run.shared_with(&hashes[depth..]);
-            path.push((run, depth));
-        }
-        let Some(((first, _), rest)) = path.split_first() else { return };
-        for &Holder { slot, stamp } in &first.holders {
-            let horizon = &self.horizons[slot];
-            let holds = |(run, _): &(&Run, usize)| run.stamp(slot).is_some_and(|stamp| horizon.believes(stamp));
-            if horizon.believes(stamp) {
-                // Most workers share only the system prompt, so the second run settles them.
-                let deepest = if rest.first().is_some_and(holds) { rest.partition_point(holds) } else { 0 };
-                depths[slot] = path[deepest].1 as u32;
-                ends_in(slot, path[deepest].0);
+        let Some(tree) = tree else { return };
+        let path = tree.path(hashes);
+        let Some((first, rest)) = path.split_first() else { return };
+        for &Holder { slot, stamp } in &first.run.holders {
+            let horizon = horizons[slot].get();
+            if !horizon.believes(stamp) {
+                continue;
             }
-        }
-    }
-
-    /// Notes that a prompt went to a worker, which had to compute `new_tokens` of it.
-    pub fn insert(&mut self, hashes: &[u64], slot: Slot, new_tokens: Tokens) -> Insertion {
-        // One prompt may not push out everything else.
-        let hashes = &hashes[..hashes.len().min(self.budget / 4 / size_of::<u64>())];
-        let before = self.horizons[slot];
-        self.horizons[slot].now.0 += new_tokens.0.max(1);
-        let holder = Holder { slot, stamp: self.horizons[slot].now };
-
-        let (mut guess, mut replaced) = (Guess::default(), Stamps::new());
-        let mut path: SmallVec<[u64; 16]> = SmallVec::new();
-        let mut depth = 0;
-        while let Some(rest @ [key, ..]) = hashes.get(depth..) {
-            path.push(*key);
-            let Some((blocks, earlier)) = self.join(rest, holder) else {
-                self.put(Run { hashes: rest.into(), holders: smallvec![holder] });
-                break;
+            let holds = |step: &Step<'_>| step.run.stamp(slot).is_some_and(|stamp| horizon.believes(stamp));
+            // Most workers share only the system prompt, so the second run settles them.
+            (depths.blocks[slot], depths.stamps[slot]) = if rest.first().is_some_and(holds) {
+                let deepest = &path[rest.partition_point(holds)];
+                (deepest.end as u32, deepest.run.stamp(slot).unwrap_or_default())
+            } else {
+                (first.end as u32, stamp)
             };
-            if let Some(stamp) = earlier.filter(|&stamp| before.remembers(stamp)) {
-                let share = |blocks: usize| blocks as f64 / hashes.len() as f64;
-                let age = before.age(stamp);
-                let from = if age == guess.age { guess.from } else { share(depth) };
-                guess = Guess { from, to: share(depth + blocks), age };
-            }
-            depth += blocks;
-            replaced.push((depth as u32, earlier));
-        }
-        for key in path.iter().rev() {
-            self.runs.promote(key);
-        }
-        self.evict();
-        let was_there = replaced.last().filter(|_| replaced.len() == path.len()).and_then(|(_, earlier)| *earlier);
-        let last_run = path.last().map(|key| (*key, was_there));
-        Insertion { stamp: holder.stamp, guess, before: before.now, replaced, last_run }
-    }
-
-    /// Takes back a prompt that the worker refused or failed. What it held before, or was sent since, stays.
-    pub fn retract(&mut self, hashes: &[u64], slot: Slot, insertion: &Insertion) {
-        for (key, start) in self.path(hashes) {
-            let stamp_on = |stamps: &Stamps| stamps.iter().find(|(end, _)| *end as usize > start).and_then(|it| it.1);
-            let mut earlier = stamp_on(&insertion.replaced);
-            while let Some(stamps) = earlier.and_then(|stamp| self.retracted.peek(&(slot, stamp))) {
-                earlier = stamp_on(stamps);
-            }
-            self.restamp(key, Holder { slot, stamp: insertion.stamp }, earlier);
-        }
-        // Its tokens have pushed nothing out of the cache, unless later stamps already count them.
-        if self.horizons[slot].now == insertion.stamp {
-            self.horizons[slot].now = Stamp(insertion.before.0 + 1);
-        } else {
-            self.retracted.put((slot, insertion.stamp), insertion.replaced.clone());
-        }
-    }
-
-    /// Takes back only a prompt's last run, which needs none of its hashes. Returns the run's key, if it was new there.
-    pub fn retract_last_run(&mut self, slot: Slot, insertion: &Insertion) -> Option<u64> {
-        let (key, earlier) = insertion.last_run?;
-        self.restamp(key, Holder { slot, stamp: insertion.stamp }, earlier);
-        earlier.is_none().then_some(key)
-    }
-
-    /// Takes back another replica's prompt, of which only the `kept` blocks are known to have been there before.
-    pub fn retract_tail(&mut self, hashes: &[u64], slot: Slot, kept: usize) {
-        let path = self.path(hashes);
-        let Some(stamp) = path.last().and_then(|(key, _)| self.runs.peek(key)?.stamp(slot)) else { return };
-        for (key, _) in path.into_iter().filter(|(_, start)| *start >= kept) {
-            self.restamp(key, Holder { slot, stamp }, None);
         }
     }
 
     /// None if no earlier prompt starts as this one does.
     pub fn fork(&self, hashes: &[u64]) -> Option<Fork> {
-        let (key, start) = *self.path(hashes).last()?;
-        let run = self.runs.peek(&key)?;
-        Some(Fork { depth: start + run.shared_with(&hashes[start..]), branch_end: *run.hashes.last()? })
+        let tree = self.tree_of(hashes)?;
+        let last = tree.path(hashes).pop()?;
+        Some(Fork { depth: last.end, branch_end: *last.run.hashes.last()? })
     }
 
-    /// The key of each run along a prompt, and the block at which it starts.
-    fn path(&self, hashes: &[u64]) -> SmallVec<[(u64, usize); 16]> {
-        let (mut path, mut depth) = (SmallVec::new(), 0);
-        while let Some(run) = hashes.get(depth).and_then(|hash| self.runs.peek(hash)) {
-            path.push((hashes[depth], depth));
-            depth += run.shared_with(&hashes[depth..]);
+    /// Counts a prompt that goes to a worker, which has to compute `new_tokens` of it. This takes no shard's lock.
+    pub fn stamp(&self, slot: Slot, new_tokens: Tokens) -> Stamped {
+        self.horizons.change(slot, |horizon| {
+            let before = *horizon;
+            horizon.now.0 += new_tokens.0.max(1);
+            Stamped { slot, stamp: horizon.now, before }
+        })
+    }
+
+    pub fn insert(&self, hashes: &[u64], Stamped { slot, stamp, before }: Stamped) -> Insertion {
+        // One prompt may not push out everything else.
+        let hashes = &hashes[..hashes.len().min(self.budget / 4 / size_of::<u64>())];
+        let holder = Holder { slot, stamp };
+        let mut stretches = Stretches::new();
+        if let Some(&first) = hashes.first() {
+            let shard = shard_of(first);
+            let mut tree = self.shards[shard].lock();
+            let bytes_before = tree.bytes;
+            stretches = tree.insert(hashes, holder, self.insertions.fetch_add(1, Relaxed));
+            self.note_change(shard, &tree, bytes_before);
         }
-        path
+        self.evict();
+        Insertion { holder, before: before.now, guess: Guess::of(&stretches, &before), stretches }
     }
 
-    /// If the run still has that holder's stamp, gives it the earlier one, or with none takes the holder out.
-    fn restamp(&mut self, key: u64, holder: Holder, earlier: Option<Stamp>) {
-        let Some(run) = self.runs.peek_mut(&key) else { return };
-        match (run.position(holder.slot).ok().filter(|&at| run.holders[at].stamp == holder.stamp), earlier) {
-            (Some(at), Some(earlier)) => run.holders[at].stamp = earlier,
-            (Some(at), None) => _ = run.holders.remove(at),
-            (None, _) => {}
-        }
+    fn note_change(&self, shard: usize, tree: &Tree, bytes_before: usize) {
+        // The sum wraps round to the right figure when the tree has shrunk.
+        self.bytes.fetch_add(tree.bytes.wrapping_sub(bytes_before), Relaxed);
+        self.oldest_uses[shard].store(tree.oldest_use(), Relaxed);
     }
 
-    /// Adds the holder to the run that starts `hashes`, cut to the part that they share. Returns the
-    /// length of that part and the holder's earlier stamp on it.
-    fn join(&mut self, hashes: &[u64], holder: Holder) -> Option<(usize, Option<Stamp>)> {
-        let run = self.runs.peek_mut(&hashes[0])?;
-        let (bytes, shared) = (run.bytes(), run.shared_with(hashes));
-        let tail = (shared < run.hashes.len()).then(|| {
-            let tail = Run { hashes: run.hashes[shared..].into(), holders: run.holders.clone() };
-            run.hashes = run.hashes[..shared].into();
-            tail
-        });
-        let earlier = match run.position(holder.slot) {
-            Ok(at) => Some(std::mem::replace(&mut run.holders[at], holder).stamp),
-            Err(at) => {
-                run.holders.insert(at, holder);
-                None
+    /// Drops the least recent runs while over budget, and then a few that no worker can still have.
+    fn evict(&self) {
+        let mut cleaned = 0;
+        loop {
+            let is_over_budget = self.bytes() + self.lent.load(Relaxed) > self.budget;
+            if !is_over_budget && cleaned == CLEANED_PER_INSERTION {
+                return;
             }
-        };
-        self.bytes = self.bytes + run.bytes() - bytes;
-        if let Some(tail) = tail {
-            self.put(tail);
-        }
-        Some((shared, earlier))
-    }
-
-    fn put(&mut self, run: Run) {
-        self.bytes += run.bytes();
-        if let Some(replaced) = self.runs.put(run.hashes[0], run) {
-            self.bytes -= replaced.bytes();
-        }
-    }
-
-    /// Drops the least recent runs while over budget, and a few that no worker can still have. An
-    /// insert adds at most two, so the index shrinks to what is in use.
-    fn evict(&mut self) {
-        let mut spare = 4;
-        while let Some((_, run)) = self.runs.peek_lru() {
-            if self.bytes + self.lent <= self.budget {
-                if spare == 0 || run.holders.iter().any(|holder| self.horizons[holder.slot].remembers(holder.stamp)) {
-                    break;
+            let shard = (0..SHARDS).min_by_key(|&shard| self.oldest_uses[shard].load(Relaxed)).unwrap_or_default();
+            // Cleaning is not worth a wait.
+            let tree = if is_over_budget { Some(self.shards[shard].lock()) } else { self.shards[shard].try_lock() };
+            let Some(mut tree) = tree else { return };
+            let Some(oldest) = tree.oldest() else { return };
+            if !is_over_budget {
+                let horizons = self.horizons.all();
+                if oldest.holders.iter().any(|holder| horizons[holder.slot].get().remembers(holder.stamp)) {
+                    return;
                 }
-                spare -= 1;
+                cleaned += 1;
             }
-            self.bytes -= run.bytes();
-            self.runs.pop_lru();
+            let bytes_before = tree.bytes;
+            tree.drop_oldest();
+            self.note_change(shard, &tree, bytes_before);
+        }
+    }
+
+    /// Takes back a prompt that the worker refused or failed. What it held before, or was sent since, stays.
+    pub fn retract(&self, hashes: &[u64], insertion: &Insertion) {
+        let Holder { slot, stamp } = insertion.holder;
+        let mut tree = self.tree_of(hashes);
+        let mut retracted = self.retracted.lock();
+        if let Some(tree) = &mut tree {
+            let starts: SmallVec<[usize; 8]> = tree.path(hashes).iter().map(|step| step.start).collect();
+            for start in starts {
+                let mut earlier = earlier_stamp(&insertion.stretches, start);
+                while let Some(stretches) = earlier.and_then(|stamp| retracted.peek(&(slot, stamp))) {
+                    earlier = earlier_stamp(stretches, start);
+                }
+                tree.restamp(hashes[start], insertion.holder, earlier);
+            }
+        }
+        self.horizons.change(slot, |horizon| {
+            // The prompt's tokens have pushed nothing out of the cache, unless later stamps already count them.
+            if horizon.now == stamp {
+                horizon.now = Stamp(insertion.before.0 + 1);
+            } else {
+                retracted.put((slot, stamp), insertion.stretches.clone());
+            }
+        });
+    }
+
+    /// Takes back only a prompt's last run, which needs none of its hashes. Returns the run's key, if it was new there.
+    pub fn retract_last_run(&self, insertion: &Insertion) -> Option<u64> {
+        let (first, last) = (insertion.stretches.first()?, insertion.stretches.last()?);
+        self.shards[shard_of(first.key)].lock().restamp(last.key, insertion.holder, last.earlier);
+        last.earlier.is_none().then_some(last.key)
+    }
+
+    /// Takes back another replica's prompt, of which only the `kept` blocks are known to have been there before.
+    /// `hashes` may also be just the key of its last run, which does not tell the shard.
+    pub fn retract_tail(&self, hashes: &[u64], slot: Slot, kept: usize) {
+        let shards = match *hashes {
+            [] | [_] => &self.shards[..],
+            [first, ..] => std::slice::from_ref(&self.shards[shard_of(first)]),
+        };
+        for shard in shards {
+            let mut tree = shard.lock();
+            let path = tree.path(hashes);
+            let stamp = path.last().and_then(|last| last.run.stamp(slot));
+            let starts: Vec<_> = path.into_iter().map(|step| step.start).filter(|&start| start >= kept).collect();
+            let Some(stamp) = stamp else { continue };
+            for start in starts {
+                tree.restamp(hashes[start], Holder { slot, stamp }, None);
+            }
         }
     }
 
     /// Learns from an engine's report of a prompt's cached tokens.
-    pub fn confirm(&mut self, slot: Slot, insertion: &Insertion, found: Found) {
-        let (guess, horizon) = (insertion.guess, &mut self.horizons[slot]);
+    pub fn confirm(&self, insertion: &Insertion, found: Found) {
+        let guess = insertion.guess;
         let (from, to) = (guess.from * found.prompt, guess.to * found.prompt);
         if to - from < LEAST_TELLING_TOKENS {
             return;
         }
-        if found.cached > from.midpoint(to) {
-            horizon.learn_hit(guess.age);
-        } else {
-            // Requests in flight take their room whether or not their tokens were new.
-            horizon.learn_miss(guess.age.max(found.beside));
-            // What was wrongly believed cached has been computed again, and has pushed out as much.
-            horizon.now.0 += (found.predicted - found.cached).max(0.0) as u64;
-        }
+        self.horizons.change(insertion.holder.slot, |horizon| {
+            if found.cached > from.midpoint(to) {
+                horizon.learn_hit(guess.age);
+            } else {
+                // Requests in flight take their room whether or not their tokens were new.
+                horizon.learn_miss(guess.age.max(found.beside));
+                // What was wrongly believed cached has been computed again, and has pushed out as much.
+                horizon.now.0 += (found.predicted - found.cached).max(0.0) as u64;
+            }
+        });
     }
 }

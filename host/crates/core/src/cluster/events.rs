@@ -20,7 +20,7 @@ impl Cluster {
         };
         match event {
             ReplicaEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
-                accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
+                self.index.insert(hashes, accounting.stamp(slot, Tokens((*uncached).into()), sent));
                 accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
             }),
             ReplicaEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {

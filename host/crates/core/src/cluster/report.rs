@@ -56,7 +56,7 @@ impl Cluster {
                     value: index.capacity(slot).round(),
                     is_default: !index.has_learned_capacity(slot),
                 },
-                bytes_per_token: accounting.ratios.bytes_per_token(model),
+                bytes_per_token: self.token_ratios.lock().bytes_per_token(model),
                 cache_source: accounting.events.source(slot),
             }
         };

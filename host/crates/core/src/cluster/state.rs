@@ -9,9 +9,9 @@ use pointsman_protocol::session::SessionName;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::stalls::Stalls;
-use crate::cache::PromptSize;
 use crate::cache::events::EventIndex;
-use crate::cluster::accounting::{Accounting, Load};
+use crate::cache::{PrefixIndex, PromptSize};
+use crate::cluster::accounting::{Accounting, Load, TokenRatios};
 use crate::cluster::replicas::{Outbox, ReplicaEvent};
 use crate::cluster::settings::Settings;
 use crate::cluster::stored_table::StoredTable;
@@ -34,6 +34,8 @@ pub struct Cluster {
     clock: Clock,
     pub settings: Settings,
     pub(crate) accounting: Mutex<Accounting>,
+    pub(crate) index: Arc<PrefixIndex>,
+    pub(crate) token_ratios: Mutex<TokenRatios>,
     pub(crate) events: EventIndex,
     pub(super) stalls: Stalls,
     pub stored: StoredTable,
@@ -49,12 +51,19 @@ pub struct Cluster {
     pub(crate) held_for_cache: HoldLimits,
     pub(crate) shares: Mutex<Shares>,
     pub(crate) places: Places,
-    /// The schedulers' signals.
-    pub(crate) holders: ArcSwap<Vec<Arc<Signal>>>,
+    /// One for each scheduler.
+    pub(crate) holders: ArcSwap<Vec<Arc<HolderSignal>>>,
+}
+
+/// Wakes one scheduler for a change that its held requests may be waiting for.
+pub(crate) struct HolderSignal {
+    pub signal: Arc<Signal>,
+    pub has_held: AtomicBool,
 }
 
 impl Cluster {
     pub fn new(settings: Settings, clock: Clock) -> Arc<Self> {
+        let index = Arc::new(PrefixIndex::new(settings.index_bytes, settings.worker_cache_tokens));
         Arc::new(Self {
             tenants: Arc::default(),
             counters: Counters::new(clock.clone()),
@@ -63,7 +72,9 @@ impl Cluster {
             aliases: ArcSwap::default(),
             gauges: Arc::new(Gauges::new(settings.engine_metrics.iter().map(|(name, _)| name.clone()).collect())),
             clock,
-            accounting: Mutex::new(Accounting::new(&settings)),
+            accounting: Mutex::new(Accounting::new(&settings, index.clone())),
+            index,
+            token_ratios: Mutex::default(),
             events: EventIndex::default(),
             stalls: Stalls::default(),
             stored: StoredTable::new(settings.max_sessions),
@@ -154,7 +165,7 @@ impl Cluster {
     /// Hashes and measures a prompt. That costs in proportion to its length, so no lock is held for it.
     pub fn prepare(&self, parts: RequestParts) -> Request {
         let size = PromptSize::of(&parts.prompt);
-        let ratio = size.map(|_| self.accounting.lock().ratios.of(&parts.model.id)).unwrap_or_default();
+        let ratio = size.map(|_| self.token_ratios.lock().of(&parts.model.id)).unwrap_or_default();
         let prompt_tokens = size.map_or(parts.prompt.total_tokens().into(), |size| ratio.tokens(&size));
         let session = SessionName::of(&parts.headers, &parts.prompt, &self.settings.session_headers);
         let mut request = Request::new(parts, prompt_tokens, session);
@@ -169,7 +180,9 @@ impl Cluster {
         if let Some(mut turn) = Turn::new(request.history(), prompt_tokens, model, request.session_hash()) {
             turn.holder = Holder::of(&request.caller);
             turn.is_last = request.ends_session();
-            self.accounting.lock().recognise(&mut turn, request.history(), request.prompt.is_opening(), self.now());
+            let history = request.history();
+            let fork = self.index.fork(&history.hashes);
+            self.accounting.lock().recognise(&mut turn, history, fork, request.prompt.is_opening(), self.now());
             request.turn = Some(turn.into());
         }
         request
@@ -227,8 +240,11 @@ impl Cluster {
     }
 
     pub(crate) fn wake_holders(&self) {
-        if self.held.requests.used() > 0 {
-            self.holders.load().iter().for_each(|signal| signal.wake());
+        if self.held.requests.used() == 0 {
+            return;
+        }
+        for holder in self.holders.load().iter().filter(|holder| holder.has_held.load(Ordering::SeqCst)) {
+            holder.signal.wake();
         }
     }
 }

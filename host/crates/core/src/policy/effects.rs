@@ -1,12 +1,13 @@
 //! What rules ask the gateway to do besides placing a request. Nothing of it happens before the commit.
 
-use std::fmt::Write;
+use std::ops::Range;
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pointsman_protocol::prompt::{Edit, OUTPUT_LIMITS, Prompt};
 use pointsman_protocol::text::{clip, printable};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use utoipa::ToSchema;
 
 use super::kind::Kind;
@@ -42,32 +43,33 @@ impl Effect {
         matches!(self, Self::Field { .. } | Self::OutputCap(_) | Self::Header { .. })
     }
 
-    /// In a few words, on one line. Values may be the client's.
+    /// What it sets a field or a header to, which may be the client's.
+    fn value(&self) -> Option<&str> {
+        match self {
+            Self::Field { json, .. } => json.as_deref(),
+            Self::Header { value: Some(value), .. } | Self::ReplyHeader { value, .. } => value.to_str().ok(),
+            _ => None,
+        }
+    }
+
+    /// Appends a few words, on one line.
     pub fn describe(&self, with_values: bool, text: &mut String) {
-        let (start, mut value) = (text.len(), None);
-        _ = match self {
-            Self::Field { path, json } => {
-                value = json.as_deref();
-                write!(text, "{} the field /{}", if json.is_some() { "sets" } else { "removes" }, path.join("/"))
-            }
-            Self::OutputCap(tokens) => write!(text, "caps the output at {tokens} tokens"),
-            Self::Header { name, value: None } => write!(text, "removes the header {name}"),
-            Self::Header { name, value: Some(set) } => {
-                value = set.to_str().ok();
-                write!(text, "sets the header {name}")
-            }
-            Self::ReplyHeader { name, value: set } => {
-                value = set.to_str().ok();
-                write!(text, "sets the reply's header {name}")
-            }
+        let start = text.len();
+        match self {
+            Self::Field { path, json: Some(_) } => text.extend(["sets the field /", &path.join("/")]),
+            Self::Field { path, json: None } => text.extend(["removes the field /", &path.join("/")]),
+            Self::OutputCap(tokens) => text.extend(["caps the output at ", &tokens.to_string(), " tokens"]),
+            Self::Header { name, value: Some(_) } => text.extend(["sets the header ", name.as_str()]),
+            Self::Header { name, value: None } => text.extend(["removes the header ", name.as_str()]),
+            Self::ReplyHeader { name, .. } => text.extend(["sets the reply's header ", name.as_str()]),
             Self::Charge(Charge { counter, amount }) => {
                 let what = if matches!(amount, Amount::Fixed(_)) { "the request" } else { "its usage" };
-                write!(text, "adds {what} to the counter {}", counter.name)
+                text.extend(["adds ", what, " to the counter ", &counter.name]);
             }
-            Self::Metric(sample) => write!(text, "updates the metric {}", sample.series.name),
-            Self::Model(name) => write!(text, "sends it to the model {}", clip(name, MAX_VALUE_BYTES)),
-        };
-        if let Some(value) = value.filter(|value| with_values && value.len() <= MAX_VALUE_BYTES) {
+            Self::Metric(sample) => text.extend(["updates the metric ", &sample.series.name]),
+            Self::Model(name) => text.extend(["sends it to the model ", clip(name, MAX_VALUE_BYTES)]),
+        }
+        if with_values && let Some(value) = self.value().filter(|value| value.len() <= MAX_VALUE_BYTES) {
             text.extend([" to ", value]);
         }
         if let std::borrow::Cow::Owned(escaped) = printable(&text[start..]) {
@@ -175,11 +177,13 @@ impl Effects {
 
     /// Of several rules that report a rate limit in one unit, only the one that leaves the least is heard.
     pub fn reply_headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
-        let is_heard = |rule: &Arc<str>, name: &HeaderName| {
+        let mut rules = self.asked_reply_headers().map(|(rule, ..)| rule);
+        let has_one_rule = rules.next().is_none_or(|first| rules.all(|rule| Arc::ptr_eq(rule, first)));
+        let is_heard = move |rule: &Arc<str>, name: &HeaderName| {
             let unit = name.as_str().strip_prefix("x-ratelimit-").and_then(|rest| rest.rsplit_once('-'));
             unit.and_then(|(_, unit)| self.tightest_limit(unit)).is_none_or(|tightest| Arc::ptr_eq(tightest, rule))
         };
-        let heard = self.asked_reply_headers().filter(move |(rule, name, _)| is_heard(rule, name));
+        let heard = self.asked_reply_headers().filter(move |(rule, name, _)| has_one_rule || is_heard(rule, name));
         heard.map(|(_, name, value)| (name.clone(), value.clone()))
     }
 
@@ -202,14 +206,17 @@ impl Effects {
     /// For a record, in one allocation: a line for each, of the rule's name, a tab and the effect.
     pub(crate) fn describe(&self, with_values: bool) -> String {
         let mut text = String::with_capacity(self.0.len() * 64);
+        let mut lines: SmallVec<[Range<usize>; 8]> = SmallVec::new();
         for Asked { rule, effect, .. } in &self.0 {
             let start = text.len();
             text.extend([rule, "\t"]);
             effect.describe(with_values, &mut text);
             text.push('\n');
             // A filter that has sent the request to another model runs again there.
-            if text[..start].split_inclusive('\n').any(|earlier| *earlier == text[start..]) {
+            if lines.iter().any(|earlier| text[earlier.clone()] == text[start..]) {
                 text.truncate(start);
+            } else {
+                lines.push(start..text.len());
             }
         }
         text

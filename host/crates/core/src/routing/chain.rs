@@ -54,6 +54,8 @@ pub struct Filtered {
     pub inputs: Vec<(Arc<Filter>, Arc<Snapshot>)>,
     /// Counts the request for the filter that holds it.
     pub held_by: Option<Share>,
+    /// The time in filters that take one request at a time.
+    pub exclusive: Millis,
 }
 
 /// A filter's call for another model.
@@ -99,8 +101,10 @@ impl<'t> Chain<'t> {
         self.0.extend(filters.iter().filter(|filter| filter.stage() == Stage::Requirement));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// Whether several requests may be on their way through it at once. A user's filter that keeps state is promised one
+    /// decision at a time. A built-in needs only its calls to be so.
+    pub fn allows_overlap(&self) -> bool {
+        self.0.iter().all(|filter| filter.guest.is_stateless() || filter.is_builtin())
     }
 
     /// If so, any thread may wait for it.
@@ -158,9 +162,9 @@ fn follow(
         if run.keeps_inputs {
             so_far.inputs.push(((*filter).clone(), so_far.snapshot.clone()));
         }
-        let evaluation = ask(filter, &so_far.snapshot, run, observers);
+        let evaluation = so_far.ask(filter, run, observers);
         let has_read_loads =
-            evaluation.has_read_loads || Input::GAUGES.iter().any(|it| evaluation.reads.asked.has(*it));
+            evaluation.has_read_loads || Input::GAUGES.iter().any(|gauge| evaluation.reads.asked.has(*gauge));
         let step = so_far.take(filter, evaluation);
         if *stage == Stage::Requirement && step.verdict == FilterVerdict::Narrowed && has_read_loads {
             *stage = Stage::Room;
@@ -177,28 +181,6 @@ fn follow(
     so_far
 }
 
-fn ask(filter: &Filter, snapshot: &Arc<Snapshot>, run: Run<'_>, observers: &mut Observers) -> Evaluation {
-    let request_id = &snapshot.request.id;
-    if run.is_overloaded && !filter.is_builtin() {
-        let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than they are decided");
-        filter.guest.note_fault(Some(request_id), &fault);
-        return Evaluation::of(Err(fault));
-    }
-    let Some(Answer { evaluation, outcomes }) = filter.guest.call(snapshot) else {
-        return Evaluation::of(Err(Fault::not_running()));
-    };
-    if let Some(outcomes) = outcomes
-        && evaluation.wants_outcome()
-        && !observers.filters.iter().any(|observer| observer.is_for(&outcomes))
-    {
-        // A filter hears before its next call, and a release wakes the scheduler if that holds anything.
-        let signal =
-            if matches!(evaluation.verdict, Ok(Verdict::Hold { .. })) { run.signal } else { &filter.guest.signal };
-        observers.filters.push(Observer::new(&outcomes, signal.clone(), request_id.clone(), snapshot.ticket));
-    }
-    evaluation
-}
-
 impl Filtered {
     fn new(snapshot: Arc<Snapshot>) -> Self {
         Self {
@@ -213,6 +195,7 @@ impl Filtered {
             reads: Reads::default(),
             inputs: Vec::new(),
             held_by: None,
+            exclusive: Millis::ZERO,
         }
     }
 
@@ -223,6 +206,30 @@ impl Filtered {
         self.stop = Some(Stop::AtCap(wait));
         self.held_by = None;
         true
+    }
+
+    fn ask(&mut self, filter: &Filter, run: Run<'_>, observers: &mut Observers) -> Evaluation {
+        let snapshot = &self.snapshot;
+        let request_id = &snapshot.request.id;
+        if run.is_overloaded && !filter.is_builtin() {
+            let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than they are decided");
+            filter.guest.note_fault(Some(request_id), &fault);
+            return Evaluation::of(Err(fault));
+        }
+        let Some(Answer { evaluation, outcomes, exclusive }) = filter.guest.call(snapshot) else {
+            return Evaluation::of(Err(Fault::not_running()));
+        };
+        self.exclusive += exclusive;
+        if let Some(outcomes) = outcomes
+            && evaluation.wants_outcome()
+            && !observers.filters.iter().any(|observer| observer.is_for(&outcomes))
+        {
+            // A filter hears before its next call, and a release wakes the scheduler if that holds anything.
+            let signal =
+                if matches!(evaluation.verdict, Ok(Verdict::Hold { .. })) { run.signal } else { &filter.guest.signal };
+            observers.filters.push(Observer::new(&outcomes, signal.clone(), request_id.clone(), snapshot.ticket));
+        }
+        evaluation
     }
 
     fn take(&mut self, filter: &Filter, mut evaluation: Evaluation) -> FilterStep {
@@ -248,9 +255,11 @@ impl Filtered {
         }
         self.effects.add(name, Kind::Filter, evaluation.effects);
         if evaluation.verdict.is_ok() {
-            let named = |note: Annotation| Annotation { name: format!("{name}.{}", note.name), ..note };
+            let named = |note: Annotation| Annotation { name: [name, ".", &note.name].concat(), ..note };
             self.annotations.extend(evaluation.annotations.into_iter().map(named));
-            evaluation.penalty_ms.into_iter().for_each(|penalty_ms| self.penalize(penalty_ms));
+            if let Some(penalty_ms) = evaluation.penalty_ms {
+                self.penalize(penalty_ms);
+            }
             self.tenant_cap = self.tenant_cap.into_iter().chain(evaluation.tenant_cap).min();
         }
 
@@ -306,6 +315,8 @@ impl Filtered {
     /// The positions are in order, and there is at least one.
     pub fn narrow(&mut self, stay: &[Position]) {
         self.snapshot = Arc::new(self.snapshot.narrowed(stay));
-        self.annotations.iter_mut().for_each(|it| it.values = Position::pick(stay, &it.values));
+        for annotation in &mut self.annotations {
+            annotation.values = Position::pick(stay, &annotation.values);
+        }
     }
 }

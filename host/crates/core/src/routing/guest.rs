@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::faults::RecentFaults;
+use super::spares::Spares;
 use super::status::State;
 use crate::cluster::Cluster;
-use crate::cluster::accounting::LoadCopy;
 use crate::policy::{
     Deployment, Evaluation, Fault, FaultKind, Outcomes, Policy, Scope, Snapshot, Stage, StartError, Telemetry,
 };
@@ -73,8 +73,7 @@ pub struct Guest {
     /// The position in [`Stage::ALL`] of what its last instance declared.
     stage: AtomicU8,
     is_stateless: AtomicBool,
-    /// More instances of a stateless policy. There are never more than there are threads that submit requests.
-    spares: Mutex<Vec<Spare>>,
+    spares: Spares,
 }
 
 #[derive(Default)]
@@ -100,15 +99,12 @@ struct Health {
     grace_until: Time,
 }
 
-pub struct Spare {
-    pub instance: Box<dyn Policy>,
-    pub loads: LoadCopy,
-}
-
 pub struct Answer {
     pub evaluation: Evaluation,
     /// Those of the instance that answered, if it observes any.
     pub outcomes: Option<Arc<Outcomes>>,
+    /// The call's time, if no other request could have been given to the guest meanwhile.
+    pub exclusive: Millis,
 }
 
 impl Guest {
@@ -121,7 +117,6 @@ impl Guest {
         host: Arc<GuestHost>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            deployment,
             scope,
             role,
             signal,
@@ -134,7 +129,8 @@ impl Guest {
             generation: AtomicU64::new(0),
             stage: AtomicU8::new(0),
             is_stateless: AtomicBool::new(false),
-            spares: Mutex::default(),
+            spares: Spares::new(&deployment),
+            deployment,
         })
     }
 
@@ -194,7 +190,45 @@ impl Guest {
 
     /// None while it has no instance or is backed off.
     pub fn call(&self, snapshot: &Arc<Snapshot>) -> Option<Answer> {
-        let running = &mut *self.running.lock();
+        if !self.is_stateless() || !self.spares.are_allowed() {
+            let began = self.host.cluster.now();
+            let answer = self.call_first(&mut self.running.lock(), snapshot)?;
+            return Some(Answer { exclusive: self.host.cluster.now() - began, ..answer });
+        }
+        if let Some(mut running) = self.running.try_lock() {
+            return self.call_first(&mut running, snapshot);
+        }
+        self.call_spare(snapshot).or_else(|| self.call_first(&mut self.running.lock(), snapshot))
+    }
+
+    /// None if there is no spare to be had.
+    fn call_spare(&self, snapshot: &Arc<Snapshot>) -> Option<Answer> {
+        if !self.is_well.load(Ordering::Acquire) && self.state() != State::Live {
+            return None;
+        }
+        let mut spare = self.spares.take(|| self.instantiate().ok())?;
+        let evaluation = spare.instance.select(snapshot);
+        let request_id = Some(&*snapshot.request.id);
+        match &evaluation.verdict {
+            Err(fault) if fault.kind.is_fatal() => {
+                drop(spare);
+                // It counts as the first instance's fault, unless that one is being replaced already.
+                let running = &mut *self.running.lock();
+                match running.instance {
+                    Some(_) => self.faulted(running, request_id, fault),
+                    None => self.note_fault(request_id, fault),
+                }
+            }
+            Err(fault) => {
+                self.spares.put(spare);
+                self.note_fault(request_id, fault);
+            }
+            Ok(_) => self.spares.put(spare),
+        }
+        Some(Answer { evaluation, outcomes: None, exclusive: Millis::ZERO })
+    }
+
+    fn call_first(&self, running: &mut Running, snapshot: &Arc<Snapshot>) -> Option<Answer> {
         self.deliver(running);
         let was_well = self.is_well.load(Ordering::Acquire);
         if !was_well && self.role == Role::Inline {
@@ -218,7 +252,7 @@ impl Guest {
                 }
             }
         }
-        Some(Answer { evaluation, outcomes })
+        Some(Answer { evaluation, outcomes, exclusive: Millis::ZERO })
     }
 
     fn recovered(&self) {
@@ -382,18 +416,5 @@ impl Guest {
 
     pub fn last_fault(&self) -> Option<String> {
         self.health.lock().last_fault.clone()
-    }
-
-    /// Another instance of a stateless policy, so that a request need not wait while the first decides another.
-    pub fn take_spare(&self) -> Option<Spare> {
-        let kept = self.spares.lock().pop();
-        if kept.is_some() || self.state() != State::Live {
-            return kept;
-        }
-        Some(Spare { instance: self.instantiate().ok()?, loads: LoadCopy::default() })
-    }
-
-    pub fn put_spare(&self, spare: Spare) {
-        self.spares.lock().push(spare);
     }
 }

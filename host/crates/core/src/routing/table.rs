@@ -36,6 +36,18 @@ pub struct Resolved<'t> {
     pub trial: Option<&'t Arc<Trial>>,
 }
 
+impl Resolved<'_> {
+    /// If so, any thread may wait for its decision.
+    pub fn is_builtin(&self) -> bool {
+        self.policy.deployment.program.is_builtin() && self.filters.is_builtin()
+    }
+
+    /// Whether other requests may be decided by the same rules at the same time.
+    pub fn allows_overlap(&self) -> bool {
+        self.policy.is_stateless() && self.filters.allows_overlap()
+    }
+}
+
 impl Table {
     /// Fails unless every guest starts.
     pub(crate) fn first(host: &Arc<GuestHost>, rules: Rules) -> Result<Self, RuleError> {

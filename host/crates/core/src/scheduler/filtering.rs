@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::decide::{Claims, Decider, MAX_QUEUED, Offer};
+use crate::cache::Depths;
 use crate::fleet::{Candidates, Subset};
 use crate::policy::{HoldLeft, Snapshot};
 use crate::request::Request;
 use crate::request::tenant_loads::{CapWait, Seniority};
 use crate::routing::{Filtered, Run, Stop};
 use crate::scheduler::RouteRequest;
+use crate::sessions::residency::SessionView;
 use crate::types::Millis;
 
 /// After so many claims the policy chooses among the claimed workers alone, so that a slow one always finishes.
@@ -46,6 +48,7 @@ impl Decider<'_, '_> {
                 wait_for_cap: &|cap| self.wait_for_cap(&route.request, cap, seniority, offer),
             };
             let mut filtered = self.resolved.filters.apply(snapshot, run, &mut route.observers, &mut route.counted);
+            self.locked += filtered.exclusive;
             if let Some(earlier) = last.take() {
                 filtered.steps.splice(..0, earlier.steps);
             }
@@ -101,19 +104,35 @@ impl Decider<'_, '_> {
     fn snapshot(&mut self, route: &mut RouteRequest, candidates: Arc<Candidates>, offer: &Offer) -> Snapshot {
         let (cluster, now) = (&self.context.cluster, offer.now);
         cluster.events.refresh(&mut route.events, &route.request, || now);
-        let (request, has_cache_filter) = (&route.request, self.resolved.filters.has_cache_filter());
+        let request = &route.request;
+        let has_cache_filter = self.resolved.filters.has_cache_filter();
+        cluster.index.lookup(&request.blocks.hashes, self.depths);
+        let mut cached_tokens = cached_tokens(request, &candidates, self.depths);
 
-        let (mut accounting, began) = (cluster.accounting.lock(), cluster.now());
-        if self.loads.len() < accounting.loads.all().len() {
-            accounting.loads.update(self.loads);
+        self.home = None;
+        let mut session = SessionView::default();
+        let mut yielding_tokens = None;
+        let lacks_a_worker = self.loads.len() < self.depths.blocks.len();
+        if lacks_a_worker || route.events.is_usable() || route.session.is_some() || route.turn().is_some() {
+            let mut accounting = cluster.accounting.lock();
+            let began = cluster.now();
+            if lacks_a_worker {
+                accounting.loads.update(self.loads);
+            }
+            if route.events.is_usable() {
+                let stamps = &self.depths.stamps;
+                accounting.events.correct((request, &route.events), &candidates, stamps, &mut cached_tokens, now);
+            }
+            self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
+            if let Some(turn) = route.turn() {
+                session = accounting.residency().view(turn, |slot| candidates.position_of(slot), now);
+                if has_cache_filter {
+                    yielding_tokens = accounting.yielding_tokens(turn, &candidates);
+                }
+            }
+            drop(accounting);
+            self.locked += cluster.now() - began;
         }
-        let cached_tokens = accounting.cached_tokens(request, &route.events, &candidates, now);
-        self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
-        let session = route.turn().map(|turn| accounting.residency().view(turn, |it| candidates.position_of(it), now));
-        let yielding_tokens =
-            route.turn().filter(|_| has_cache_filter).and_then(|turn| accounting.yielding_tokens(turn, &candidates));
-        drop(accounting);
-        self.locked += cluster.now() - began;
 
         let mut tenant_held = 0;
         if let Some(tenant) = &request.caller.tenant {
@@ -142,10 +161,25 @@ impl Decider<'_, '_> {
             cached_tokens,
             yielding_tokens,
             session_home: self.home.and_then(|slot| candidates.position_of(slot)),
-            session: session.unwrap_or_default(),
+            session,
             candidates,
             prefill_worker: route.prefill_worker.clone(),
             keeps_client_values: cluster.settings.keeps_client_values,
         }
     }
+}
+
+/// The leading tokens of the prompt that each candidate is believed to have.
+fn cached_tokens(request: &Request, candidates: &Candidates, depths: &Depths) -> Vec<f64> {
+    // Most workers stop at the same depth, the end of the system prompt, so the last one's tokens are kept.
+    let mut last_depth = 0;
+    let mut last_tokens = 0.0;
+    let tokens_on = |&slot| {
+        if depths.blocks[slot] != last_depth {
+            last_depth = depths.blocks[slot];
+            last_tokens = request.tokens_in(last_depth).as_f64();
+        }
+        last_tokens
+    };
+    candidates.slots.iter().map(tokens_on).collect()
 }

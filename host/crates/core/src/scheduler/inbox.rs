@@ -19,6 +19,8 @@ pub struct Waiting {
     pub notify: Box<dyn FnMut(Update) + Send>,
     /// When it was posted, less the time that its scheduler had spent on held requests by then.
     pub posted: Time,
+    /// Any thread may decide it, beside other requests.
+    pub is_for_helper: bool,
     /// Once it has been held.
     pub stay: Option<Stay>,
     /// While it is in a hold queue.
@@ -126,21 +128,9 @@ impl Cell {
         state.waiting = Some(waiting);
         true
     }
-}
 
-/// Dropping it withdraws the request, which frees its body and its place at once.
-#[must_use]
-pub struct PendingRequest(pub(super) Arc<Cell>);
-
-impl PendingRequest {
-    pub(crate) fn cell(&self) -> &Arc<Cell> {
-        &self.0
-    }
-}
-
-impl Drop for PendingRequest {
-    fn drop(&mut self) {
-        let mut state = self.0.0.lock();
+    pub fn withdraw(&self) {
+        let mut state = self.0.lock();
         state.is_withdrawn = true;
         let waiting = state.waiting.take();
         drop(state);
@@ -155,9 +145,14 @@ pub struct Inbox {
     mail: Mutex<Mail>,
 }
 
+struct Arrival {
+    cell: Arc<Cell>,
+    is_for_helper: bool,
+}
+
 #[derive(Default)]
 struct Mail {
-    arrivals: VecDeque<Arc<Cell>>,
+    arrivals: VecDeque<Arrival>,
     withdrawn: Vec<Age>,
     /// The time spent on offering held requests.
     time_on_held: Millis,
@@ -176,8 +171,9 @@ impl Inbox {
             return Some(waiting);
         }
         waiting.posted = now - mail.time_on_held;
+        let is_for_helper = waiting.is_for_helper;
         if cell.put(waiting) {
-            mail.arrivals.push_back(cell.clone());
+            mail.arrivals.push_back(Arrival { cell: cell.clone(), is_for_helper });
         }
         drop(mail);
         self.signal.wake();
@@ -189,7 +185,12 @@ impl Inbox {
     }
 
     pub fn next_arrival(&self) -> Option<Arc<Cell>> {
-        self.mail.lock().arrivals.pop_front()
+        self.mail.lock().arrivals.pop_front().map(|arrival| arrival.cell)
+    }
+
+    /// The first arrival, unless that must wait for its turn.
+    pub fn next_for_helper(&self) -> Option<Arc<Cell>> {
+        self.mail.lock().arrivals.pop_front_if(|arrival| arrival.is_for_helper).map(|arrival| arrival.cell)
     }
 
     pub fn take_withdrawn(&self) -> Vec<Age> {

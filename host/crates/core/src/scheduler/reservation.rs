@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use pointsman_protocol::reply::Usage;
 
-use crate::cache::Divergence;
+use crate::cache::{Divergence, PromptSize};
 use crate::cluster::accounting::{Booking, Reply, Retracted};
 use crate::cluster::replicas::ReplicaEvent;
 use crate::cluster::{Cluster, Wait};
@@ -55,6 +55,14 @@ struct State {
     /// See [`Request::earlier`].
     earlier: Option<Spent>,
     delivered: u32,
+    /// For a prompt whose tokens were estimated: its model and size.
+    estimated_from: Option<(Arc<str>, PromptSize)>,
+}
+
+impl State {
+    fn was_sent(&self) -> bool {
+        self.outcome.worker_id.is_some()
+    }
 }
 
 /// What the tenant of a request that had to wait was charged for it.
@@ -90,6 +98,7 @@ impl Reservation {
             estimate: request.estimate(),
             earlier: request.earlier,
             delivered: 0,
+            estimated_from: PromptSize::of(&request.prompt).map(|size| (request.model.id.clone(), size)),
         };
         Self {
             worker,
@@ -222,12 +231,11 @@ impl Reservation {
             }
         );
     }
-}
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let now = self.state.cluster.now();
-        let (end, was_sent) = (self.state.outcome.end, self.state.outcome.worker_id.is_some());
+    /// Tells the stall watch, the counters, the rules, the record and the tenant's share how the request ended.
+    fn report_end(&mut self, now: Time) {
+        let end = self.state.outcome.end;
+        let was_sent = self.state.was_sent();
         match end {
             _ if self.state.is_prefilled || !was_sent => {}
             End::Completed => self.state.cluster.client_was_served(&self.wait(now)),
@@ -240,42 +248,83 @@ impl Drop for Reservation {
         {
             ledger.settle(self.spent());
         }
-        let State { cluster, booking, outcome, observers, sent, reported_prefill, charge, .. } = &mut *self.state;
+
+        let State { cluster, outcome, observers, sent, charge, .. } = &mut *self.state;
         outcome.total = now - *sent;
-        // First, so that a policy never sees load fall without having been told why.
         observers.tell(|told| *told = *outcome);
-        self.decision.upgrade().inspect(|decision| decision.ended(*outcome));
+        if let Some(decision) = self.decision.upgrade() {
+            decision.ended(*outcome);
+        }
         self.tenant_share = None;
+
         let reported = outcome.usage.prompt.zip(outcome.usage.completion).map(|(prompt, output)| prompt + output);
-        if let Some((charge, used)) = charge.take().zip(if was_sent { reported } else { Some(0.0) }) {
+        let used = if was_sent { reported } else { Some(0.0) };
+        if let Some((charge, used)) = charge.take().zip(used) {
             cluster.shares.lock().correct(charge.flow, (used - charge.tokens) / charge.weight);
         }
-        let was_served = outcome.status == Some(200) && end == End::Completed;
-        let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
+    }
+
+    /// Takes the load off the worker, learns from the reply, and tells the other replicas.
+    fn release(&mut self, now: Time) {
+        let was_sent = self.state.was_sent();
+        let State { cluster, booking, outcome, reported_prefill, estimated_from, .. } = &mut *self.state;
+        let Usage { prompt, cached, completion } = outcome.usage;
+        let prompt = prompt.filter(|tokens| *tokens > 0.0);
         let status = outcome.status.unwrap_or(0);
-        let was_refused = !booking.is_confirmed() && (end == End::Failed || status >= 400 || !was_sent);
-        let mut accounting = cluster.accounting.lock();
+        let ticket = booking.demand.ticket;
+        let was_served = status == 200 && outcome.end == End::Completed;
+        let was_refused = !booking.is_confirmed() && (outcome.end == End::Failed || status >= 400 || !was_sent);
         // An engine that fails in mid-reply may well have lost its cache.
-        let retracted = if was_refused || status >= 500 { accounting.retract(booking) } else { Vec::new() };
-        let divergence = accounting.release(booking, &reply, now);
-        let (ticket, Usage { prompt, cached, completion }) = (booking.demand.ticket, outcome.usage);
-        let (prompt, is_last) = (prompt.filter(|tokens| *tokens > 0.0), self.ends_session.is_some() && was_served);
+        let is_retracted = was_refused || status >= 500;
+        let ended_session = self.ends_session.filter(|_| was_served);
         let ending = self.is_turn.then(|| Ending {
             was_refused,
-            is_last,
+            is_last: ended_session.is_some(),
             tokens: prompt.map(|prompt| (prompt + completion.unwrap_or(0.0)) as u32),
             cached_share: prompt.zip(cached).map(|(prompt, cached)| (cached / prompt) as f32),
         });
-        ending.inspect(|ending| accounting.end_turn((None, ticket), *ending, now));
+
+        if let Some(((model, size), tokens)) = estimated_from.take().zip(prompt)
+            && booking.demand.prompt > Tokens::ZERO
+        {
+            cluster.token_ratios.lock().learn(model, &size, tokens);
+        }
+        let retracted = if is_retracted { booking.retract_prompt(&cluster.index) } else { Vec::new() };
+        let reply = Reply { was_served, total: outcome.total, usage: outcome.usage, prefill: *reported_prefill };
+        let mut accounting = cluster.accounting.lock();
+        if is_retracted {
+            accounting.retract(booking);
+        }
+        let divergence = accounting.release(booking, &reply, now);
+        if let Some(ending) = ending {
+            accounting.end_turn((None, ticket), ending, now);
+        }
         drop(accounting);
-        ending.inspect(|&ending| cluster.tell_replicas(|| ReplicaEvent::TurnEnded { ticket, ending }));
-        self.ends_session.filter(|_| is_last).inspect(|name| cluster.end_session(*name));
+
+        if let Some(ending) = ending {
+            cluster.tell_replicas(|| ReplicaEvent::TurnEnded { ticket, ending });
+        }
+        if let Some(name) = ended_session {
+            cluster.end_session(name);
+        }
+        let worker = self.worker.id;
         let mut session = booking.demand.session.filter(|_| was_refused);
         for Retracted { hashes, kept } in retracted {
-            let (worker, session) = (self.worker.id, session.take());
+            let session = session.take();
             cluster.tell_replicas(|| ReplicaEvent::Retracted { worker, kept, session, hashes: hashes.into() });
         }
         cluster.released();
-        divergence.inspect(|gap| self.warn_of(gap));
+        if let Some(gap) = divergence {
+            self.warn_of(&gap);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let now = self.state.cluster.now();
+        // In this order, so that a policy never sees load fall without having been told why.
+        self.report_end(now);
+        self.release(now);
     }
 }

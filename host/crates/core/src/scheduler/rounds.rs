@@ -4,23 +4,23 @@
 //! reservations. Otherwise a worker that came free in mid-round would go to whoever happened to be next, and not to
 //! the first in line.
 
+mod parallel;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::accepted::Accepted;
 use super::context::Context;
-use super::decide::{Decider, Offer, Step, decides_in_parallel};
+use super::decide::{Decider, Offer, Step, Workspace};
 use super::holding::{Cause, Hold};
-use super::inbox::{Cell, Inbox, PendingRequest, Queued, Waiting, conclude};
-use crate::cluster::accounting::LoadCopy;
+use super::inbox::{Cell, Inbox, Queued, Waiting, conclude};
+use crate::cluster::HolderSignal;
 use crate::policy::Scope;
 use crate::request::tenant_loads::CapWatcher;
 use crate::request::waiting::Awaited;
-use crate::routing::{Chain, Rebuild, Resolved, Table};
-use crate::scheduler::Reservation;
+use crate::routing::{Rebuild, Resolved, Table};
 use crate::scheduler::queue::{Due, HoldQueue, Place, Waits};
 use crate::scheduler::{Placement, Refusal, RouteRequest, Update};
 use crate::types::{Budget, Millis, Signal, Time};
@@ -38,6 +38,27 @@ pub type Notify = Box<dyn FnMut(Update) + Send>;
 pub enum Submitted {
     Decided(Placement),
     Pending(PendingRequest),
+}
+
+/// Dropping it withdraws the request, which frees its body and its place at once.
+#[must_use]
+#[derive(Default)]
+pub struct PendingRequest {
+    cell: Arc<Cell>,
+    /// The scheduler is busy, and another thread could decide this request now, with [`Router::help`](crate::router::Router::help).
+    pub wants_help: Option<Arc<Scheduler>>,
+}
+
+impl PendingRequest {
+    pub(crate) fn cell(&self) -> &Arc<Cell> {
+        &self.cell
+    }
+}
+
+impl Drop for PendingRequest {
+    fn drop(&mut self) {
+        self.cell.withdraw();
+    }
 }
 
 /// What the driver must do after a tick.
@@ -59,17 +80,21 @@ pub struct Scheduler {
     inbox: Arc<Inbox>,
     /// Counts the requests that its rules hold.
     held: Arc<Budget>,
+    holder_signal: Arc<HolderSignal>,
     cap_watcher: Arc<CapWatcher>,
     /// Whether requests must be offered before a new one is.
     is_backlogged: AtomicBool,
     /// The scopes have changed, so a held request may now belong to another.
     must_review: AtomicBool,
+    /// Held while a request is decided in its turn.
     state: Mutex<State>,
+    /// For the requests that are decided beside that one.
+    workspaces: Mutex<Vec<Workspace>>,
 }
 
 #[derive(Default)]
 struct State {
-    loads: LoadCopy,
+    workspace: Workspace,
     queue: HoldQueue<Arc<Cell>>,
     due: Due,
     /// What the last round knew of: the cluster's releases and reports, and the policy's generation.
@@ -94,18 +119,24 @@ impl Scheduler {
         Arc::new(Self {
             scope,
             context,
+            holder_signal: Arc::new(HolderSignal { signal: signal.clone(), has_held: AtomicBool::new(false) }),
             cap_watcher: CapWatcher::new(signal.clone()),
             inbox: Arc::new(Inbox::new(signal)),
             held: Budget::new(usize::MAX),
             is_backlogged: AtomicBool::new(false),
             must_review: AtomicBool::new(false),
             state: Mutex::default(),
+            workspaces: Mutex::default(),
         })
     }
 
     /// Woken when a tick is due.
     pub fn signal(&self) -> &Arc<Signal> {
         &self.inbox.signal
+    }
+
+    pub(crate) fn holder_signal(&self) -> &Arc<HolderSignal> {
+        &self.holder_signal
     }
 
     pub(crate) fn close(&self) {
@@ -135,14 +166,14 @@ impl Scheduler {
         notify: &mut dyn FnMut() -> Notify,
     ) -> Result<Submitted, Box<RouteRequest>> {
         let is_free = || !self.is_backlogged.load(Ordering::Relaxed);
-        let is_builtin = resolved.policy.deployment.program.is_builtin() && resolved.filters.is_builtin();
-        if !is_builtin || !is_free() || request.waited.last_hold.is_some() {
+        if !resolved.is_builtin() || !is_free() || request.waited.last_hold.is_some() {
             return Err(Box::new(request));
         }
         let state = self.state.try_lock();
         if state.is_none()
-            && let Some(placement) = self.decide_on_spare(&mut request, table, resolved)
+            && let Some(placement) = self.decide_beside_others(&mut request, table, resolved, Millis::ZERO)
         {
+            conclude(&mut request, &placement);
             return Ok(Submitted::Decided(placement));
         }
         let Some(mut state) = state.or_else(|| self.state.try_lock_for(INLINE_PATIENCE)) else {
@@ -155,8 +186,9 @@ impl Scheduler {
             return Err(Box::new(request));
         }
         let offer = self.offer_for(&mut state, &request, resolved, now);
-        let (mut step, record) =
-            Decider { locked, ..self.decider(table, resolved, &mut state.loads) }.decide(&mut request, &offer);
+        let mut decider = self.decider(table, resolved, &mut state.workspace);
+        decider.locked = locked;
+        let (mut step, record) = decider.decide(&mut request, &offer);
         if let Step::Hold(hold) = step {
             request.note_hold(self.context.record(record, None));
             let (pending, waiting) = Self::pending(request, notify());
@@ -170,37 +202,9 @@ impl Scheduler {
         Ok(Submitted::Decided(placement))
     }
 
-    /// None if the request needs more than to be routed, or others are held. Then it takes its turn.
-    fn decide_on_spare(&self, request: &mut RouteRequest, table: &Table, resolved: &Resolved<'_>) -> Option<Placement> {
-        if !decides_in_parallel(resolved, self.held.used() as u32) || request.request.caller.max_in_flight().is_some() {
-            return None;
-        }
-        let mut spare = resolved.policy.take_spare()?;
-        let (mut placed, record) =
-            self.decider(table, resolved, &mut spare.loads).route(request, &mut *spare.instance)?;
-        resolved.policy.put_spare(spare);
-        self.context.record(Some(record), placed.reservation.as_mut());
-        Some(Ok(placed))
-    }
-
-    /// Books a request on its keeper, with no filter and no policy.
-    pub(crate) fn accept(
-        &self,
-        mut request: RouteRequest,
-        table: &Table,
-        resolved: Resolved<'_>,
-    ) -> Option<Reservation> {
-        let bare = Resolved { filters: Chain::default(), shadows: Default::default(), trial: None, ..resolved };
-        let (mut placed, record) =
-            Decider { cap_watcher: None, ..self.decider(table, &bare, &mut LoadCopy::default()) }
-                .route(&mut request, &mut Accepted)?;
-        self.context.record(Some(record), placed.reservation.as_mut());
-        placed.reservation
-    }
-
     pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
-        let waiting = Waiting { request, notify, posted: Time::START, stay: None, queued: None };
-        (PendingRequest(Arc::default()), Box::new(waiting))
+        let waiting = Waiting { request, notify, posted: Time::START, is_for_helper: false, stay: None, queued: None };
+        (PendingRequest::default(), Box::new(waiting))
     }
 
     /// Gives the request back if the scope has been removed.
@@ -212,7 +216,7 @@ impl Scheduler {
         &'a self,
         table: &'a Table,
         resolved: &'a Resolved<'t>,
-        loads: &'a mut LoadCopy,
+        workspace: &'a mut Workspace,
     ) -> Decider<'a, 't> {
         Decider {
             context: &self.context,
@@ -220,7 +224,8 @@ impl Scheduler {
             resolved,
             signal: self.signal(),
             cap_watcher: Some(&self.cap_watcher),
-            loads,
+            loads: &mut workspace.loads,
+            depths: &mut workspace.depths,
             locked: Millis::ZERO,
             home: None,
             tenant_load: Default::default(),
@@ -231,7 +236,7 @@ impl Scheduler {
     /// Reads the loads afresh, and notes who is due because of what has changed.
     fn refresh(&self, state: &mut State, now: Time) {
         let cluster = &self.context.cluster;
-        let releases = cluster.accounting.lock().refresh(&mut state.loads, now);
+        let releases = cluster.accounting.lock().refresh(&mut state.workspace.loads, now);
         if std::mem::replace(&mut state.releases, releases) != releases {
             state.due = Due { polled: true, first_in_line: true };
         }
@@ -273,6 +278,7 @@ impl Scheduler {
             self.offer_arrivals(state);
         }
         self.is_backlogged.store(is_unfinished || state.queue.has_polled(), Ordering::Relaxed);
+        self.holder_signal.has_held.store(!state.queue.is_empty(), Ordering::SeqCst);
         // The signal that this tick took may have been that of a close.
         let has_more = is_unfinished || self.inbox.arrivals() > 0 || self.inbox.is_closed();
         let next_due = if has_more { Some(now) } else { self.next_due(state, now) };
@@ -410,7 +416,8 @@ impl Scheduler {
             state.due.polled = true;
             return self.hold(state, cell, waiting, hold, now);
         }
-        let (mut step, record) = self.decider(&table, &resolved, &mut state.loads).decide(&mut waiting.request, &offer);
+        let (mut step, record) =
+            self.decider(&table, &resolved, &mut state.workspace).decide(&mut waiting.request, &offer);
         let decision = self.context.record(record, step.reservation());
         let request = &mut waiting.request;
         if matches!(step, Step::Hold(_)) {
@@ -441,6 +448,7 @@ impl Scheduler {
             waiting.answer(Err(Refusal::HeldTooMany));
             return false;
         }
+        let had_held = self.holder_signal.has_held.swap(true, Ordering::SeqCst);
         let is_first_hold = waiting.request.held_since.is_none();
         let place = waiting.wait(cluster, &hold, now);
         waiting.keep_place_under_cap(&hold, || state.queue.take_uncapped(place.flow.tenant));
@@ -450,6 +458,8 @@ impl Scheduler {
             if is_polled && !state.queue.has_polled() {
                 state.next_poll = now + POLL_EVERY;
             }
+        }
+        if is_first_hold || !had_held {
             // A release since the last refresh found nothing held, and woke nobody. A timer may be new too.
             self.signal().wake();
         }

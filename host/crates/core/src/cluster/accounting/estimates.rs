@@ -1,7 +1,8 @@
 //! The speeds and sizes that are learned from replies.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::load::LoadTable;
 use super::pace::Pace;

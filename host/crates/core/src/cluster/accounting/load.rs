@@ -64,7 +64,7 @@ impl Load {
 }
 
 /// A copy that is further behind is made afresh.
-const LOGGED_CHANGES: usize = 64;
+const LOGGED_CHANGES: usize = 512;
 
 /// Every worker's load, with a log of the last changes, so that bringing a copy up to date costs the same
 /// however large the fleet is.

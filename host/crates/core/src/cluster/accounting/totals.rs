@@ -1,6 +1,7 @@
 //! Adds a request to a worker's load and beliefs, and takes it off again exactly.
 //!
-//! All of it is behind one lock, which is held for microseconds and never during a call to a policy.
+//! All of it is behind one lock, which is held for microseconds: never during a call to a policy, and never for work
+//! that grows with the prompt.
 
 mod sessions;
 
@@ -8,75 +9,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pointsman_protocol::gauges::CacheSize;
-use pointsman_protocol::prompt::Blocks;
 use pointsman_protocol::reply::Usage;
 
-use super::estimates::{PrefillRates, TokenRatios};
+use super::booking::{Booking, Demand, Stamps};
+use super::estimates::PrefillRates;
 use super::load::{Load, LoadCopy, LoadTable};
 use super::pace::{LEAST_TIMED, Pace};
 use crate::cache::events::{EventMatch, EventView};
-use crate::cache::{Accuracy, Divergence, Found, Insertion, PrefixIndex, PromptSize, Stamp};
+use crate::cache::{Accuracy, Divergence, Found, PrefixIndex, Stamped};
 use crate::cluster::settings::Settings;
-use crate::fleet::{Candidates, Worker};
+use crate::fleet::Worker;
 use crate::request::Request;
+use crate::sessions::Sessions;
 use crate::sessions::residency::Residency;
-use crate::sessions::{SessionKey, Sessions};
 use crate::types::{BySlot, Millis, Slot, Time, Tokens};
-
-/// What one placement asks of a worker.
-#[derive(Clone, Copy)]
-pub struct Demand {
-    pub ticket: u64,
-    pub slot: Slot,
-    pub prompt: Tokens,
-    /// None for a decode leg, whose prompt is computed elsewhere.
-    pub cached: Option<Tokens>,
-    /// Otherwise the end of its prefill is estimated.
-    pub shows_prefill_end: bool,
-    pub session: Option<SessionKey>,
-}
-
-impl Demand {
-    pub fn prefill(&self) -> Tokens {
-        self.cached.map_or(Tokens::ZERO, |cached| self.prompt - cached)
-    }
-}
-
-/// What one placement has added, and must take back.
-pub struct Booking {
-    pub demand: Demand,
-    /// Whether it is in the worker's load.
-    is_loaded: bool,
-    /// Zero once released.
-    prefill_tokens: Tokens,
-    /// When its prefill is taken to end, if no first token will be seen.
-    due: Option<Time>,
-    /// Estimated tokens that the worker had to prefill first.
-    tokens_ahead: f64,
-    /// The tokens of the requests that the worker had in flight then.
-    tokens_beside: Tokens,
-    /// The time of a prefill so short that only the reply's usage can tell its tokens.
-    short_prefill: Option<Millis>,
-    indexed: Indexed,
-    /// See [`Request::blocks_as_text`].
-    indexed_as_text: Option<Box<Indexed>>,
-    /// For a prompt whose tokens were estimated: its model and size.
-    estimated_from: Option<(Arc<str>, PromptSize)>,
-}
-
-/// A prompt in the prefix index.
-struct Indexed {
-    insertion: Insertion,
-    /// The prompt's hashes, until the worker has begun to serve it.
-    unconfirmed: Option<Arc<Blocks>>,
-}
-
-/// What was taken out of the index, for the other replicas to do likewise.
-pub struct Retracted {
-    pub hashes: Vec<u64>,
-    /// The worker had so many of them before.
-    pub kept: u32,
-}
 
 /// What came back, for learning from.
 pub struct Reply {
@@ -125,36 +71,31 @@ pub struct WorkerTotals {
 pub struct Accounting {
     pub loads: LoadTable,
     pub totals: BySlot<WorkerTotals>,
-    pub index: PrefixIndex,
+    /// It has locks of its own, and is here for the changes that must keep in step with the rest.
+    pub index: Arc<PrefixIndex>,
     pub events: EventView,
     pub rates: PrefillRates,
-    pub ratios: TokenRatios,
     /// Goes up whenever load is released, which is when a held request may have become routable.
     pub releases: u64,
     sessions: Sessions,
     residency: Residency,
     /// Estimated prefills by their end and ticket.
     due: BTreeMap<(Time, u64), (Slot, Tokens)>,
-    depths: BySlot<u32>,
-    stamps: BySlot<Stamp>,
 }
 
 impl Accounting {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, index: Arc<PrefixIndex>) -> Self {
         Self {
             loads: LoadTable::default(),
             totals: BySlot::default(),
-            index: PrefixIndex::new(settings.index_bytes, settings.worker_cache_tokens),
+            index,
             // The estimate keeps a quarter, since it stands in for the events that do not fit.
             events: EventView::new(settings.index_bytes / 4 * 3),
             rates: PrefillRates::default(),
-            ratios: TokenRatios::default(),
             releases: 0,
             sessions: Sessions::new(settings.max_sessions, settings.session_idle),
             residency: Residency::new(settings.max_sessions, settings.session_idle),
             due: BTreeMap::new(),
-            depths: BySlot::default(),
-            stamps: BySlot::default(),
         }
     }
 
@@ -188,34 +129,6 @@ impl Accounting {
         self.due.first_key_value().map(|((end, _), _)| *end).into_iter().chain(self.residency.next_due()).min()
     }
 
-    /// The leading tokens of the prompt that each candidate is believed to have.
-    pub fn cached_tokens(
-        &mut self,
-        request: &Request,
-        found: &EventMatch,
-        candidates: &Candidates,
-        now: Time,
-    ) -> Vec<f64> {
-        if found.is_usable() {
-            self.index.lookup_with_stamps(&request.blocks.hashes, &mut self.depths, &mut self.stamps);
-        } else {
-            self.index.lookup(&request.blocks.hashes, &mut self.depths);
-        }
-        // Most workers stop at the same depth, the end of the system prompt.
-        let mut last = (0, 0.0);
-        let tokens = |&slot: &Slot| {
-            if self.depths[slot] != last.0 {
-                last = (self.depths[slot], request.tokens_in(self.depths[slot]).as_f64());
-            }
-            last.1
-        };
-        let mut cached: Vec<_> = candidates.slots.iter().map(tokens).collect();
-        if found.is_usable() {
-            self.events.correct((request, found), candidates, &self.stamps, &mut cached, now);
-        }
-        cached
-    }
-
     /// Brings a copy of the loads up to date, and returns the count of releases.
     pub fn refresh(&mut self, copy: &mut LoadCopy, now: Time) -> u64 {
         self.settle(now);
@@ -223,7 +136,8 @@ impl Accounting {
         self.releases
     }
 
-    /// `uncached` is the part of the prompt that is new to the worker's cache.
+    /// `uncached` is the part of the prompt that is new to the worker's cache. The prompt is entered in the index
+    /// afterwards, without the lock, by [`Booking::enter_prompt`].
     pub fn book(
         &mut self,
         demand: Demand,
@@ -231,46 +145,44 @@ impl Accounting {
         found: &EventMatch,
         uncached: Tokens,
         now: Time,
-    ) -> Booking {
+    ) -> (Booking, Stamps) {
         let slot = demand.slot;
         self.totals[slot].placements += 1;
         if let Some(key) = demand.session {
             self.change_sessions(|sessions| sessions.place(key, slot, now, now));
         }
-        let indexed_as_text = request.blocks_as_text.as_ref().map(|blocks| {
-            let insertion = self.index.insert(&blocks.hashes, slot, Tokens::ZERO);
-            Box::new(Indexed { insertion, unconfirmed: Some(blocks.clone()) })
-        });
-        let insertion = self.remember(&request.blocks.hashes, slot, uncached, now);
+        let as_text = request.blocks_as_text.as_ref().map(|_| self.index.stamp(slot, Tokens::ZERO));
+        let prompt = self.stamp(slot, uncached, now);
         if request.turn.is_none() {
             self.residency.expect_short(slot, demand.prompt, uncached);
         }
         if demand.cached.is_some() {
-            self.events.expect(slot, insertion.stamp, request, found);
+            self.events.expect(slot, prompt.stamp, request, found);
         }
         let mut booking = Booking {
             demand,
+            stamp: prompt.stamp,
             is_loaded: false,
+            is_confirmed: false,
             prefill_tokens: Tokens::ZERO,
             due: None,
             tokens_ahead: 0.0,
             tokens_beside: self.loads.all()[slot].active_tokens,
             short_prefill: None,
-            indexed: Indexed { insertion, unconfirmed: Some(request.blocks.clone()) },
-            indexed_as_text,
-            estimated_from: PromptSize::of(&request.prompt).map(|size| (request.model.id.clone(), size)),
+            indexed: None,
+            indexed_as_text: None,
         };
         self.load(&mut booking, now);
-        booking
+        (booking, Stamps { prompt, as_text })
     }
 
-    /// Notes that a prompt was sent to a worker, by this gateway or by another replica.
-    pub fn remember(&mut self, hashes: &[u64], slot: Slot, uncached: Tokens, at: Time) -> Insertion {
-        let insertion = self.index.insert(hashes, slot, uncached);
+    /// Counts a prompt that was sent to a worker, by this gateway or by another replica.
+    pub fn stamp(&mut self, slot: Slot, uncached: Tokens, at: Time) -> Stamped {
+        let stamped = self.index.stamp(slot, uncached);
         if let Some(evidence) = self.events.evidence(slot) {
-            evidence.sent(insertion.stamp, at);
+            evidence.sent(stamped.stamp, at);
         }
-        insertion
+        stamped
     }
 
     /// Puts the booking in its worker's load, as of now.
@@ -340,36 +252,24 @@ impl Accounting {
     }
 
     fn confirm(&mut self, booking: &mut Booking) {
-        if let Some(as_text) = &mut booking.indexed_as_text {
-            as_text.unconfirmed = None;
-        }
-        if let (Some(_), Some(key)) = (booking.indexed.unconfirmed.take(), booking.demand.session) {
+        if let Some(key) = booking.demand.session.filter(|_| !booking.is_confirmed) {
             self.sessions.confirm(key, booking.demand.slot);
         }
+        booking.confirm();
     }
 
-    /// The worker has refused or failed the request, so its prompt is not believed to be cached there. If the worker had
-    /// not begun to serve it, it is not the session's home either.
-    pub fn retract(&mut self, booking: &mut Booking) -> Vec<Retracted> {
+    /// The worker has refused or failed the request before it began to serve it, so it is not the session's home.
+    pub fn retract(&mut self, booking: &mut Booking) {
+        if std::mem::replace(&mut booking.is_confirmed, true) {
+            return;
+        }
         let slot = booking.demand.slot;
-        if !booking.is_confirmed() {
-            if let Some(evidence) = self.events.evidence(slot) {
-                evidence.retract(booking.indexed.insertion.stamp);
-            }
-            if let Some(key) = booking.demand.session {
-                self.change_sessions(|sessions| sessions.retract(key, slot));
-            }
+        if let Some(evidence) = self.events.evidence(slot) {
+            evidence.retract(booking.stamp);
         }
-        let mut retracted = Vec::new();
-        for indexed in [&mut booking.indexed].into_iter().chain(booking.indexed_as_text.as_deref_mut()) {
-            if let Some(blocks) = indexed.unconfirmed.take() {
-                self.index.retract(&blocks.hashes, slot, &indexed.insertion);
-                retracted.push(Retracted { hashes: blocks.hashes.clone(), kept: indexed.insertion.kept_blocks() });
-            } else if let Some(key) = self.index.retract_last_run(slot, &indexed.insertion) {
-                retracted.push(Retracted { hashes: vec![key], kept: 0 });
-            }
+        if let Some(key) = booking.demand.session {
+            self.change_sessions(|sessions| sessions.retract(key, slot));
         }
-        retracted
     }
 
     /// Takes back all that the booking still holds, and learns from the reply.
@@ -378,12 +278,9 @@ impl Accounting {
         self.confirm(booking);
         self.unload(booking);
         if let Some(evidence) = self.events.evidence(slot) {
-            evidence.ended(booking.indexed.insertion.stamp, reply.was_served, now);
+            evidence.ended(booking.stamp, reply.was_served, now);
         }
         let reported_prompt = reply.usage.prompt.filter(|&tokens| tokens > 0.0 && demand.prompt > Tokens::ZERO);
-        if let Some(((model, size), prompt)) = booking.estimated_from.take().zip(reported_prompt) {
-            self.ratios.learn(model, &size, prompt);
-        }
         let prompt = reported_prompt.unwrap_or(demand.prompt.as_f64());
         // As a share, so that an error in the token estimate does not pass for one about the cache.
         let predicted = (demand.cached?.as_f64() / demand.prompt.as_f64().max(1.0) * prompt).round();
@@ -406,23 +303,9 @@ impl Accounting {
             }
         }
         let found = Found { prompt, predicted, cached: reported?, beside: booking.tokens_beside.as_f64() };
-        self.index.confirm(slot, &booking.indexed.insertion, found);
+        if let Some(indexed) = &booking.indexed {
+            self.index.confirm(&indexed.insertion, found);
+        }
         self.totals[slot].accuracy.add(prompt, predicted, reported?, now)
-    }
-}
-
-impl Booking {
-    /// Whether the worker has begun to serve the prompt.
-    pub fn is_confirmed(&self) -> bool {
-        self.indexed.unconfirmed.is_none()
-    }
-
-    pub fn is_loaded(&self) -> bool {
-        self.is_loaded
-    }
-
-    /// The prefill that stood between the request and its first token when it was sent.
-    pub fn tokens_to_first(&self) -> f64 {
-        self.tokens_ahead + self.demand.prefill().as_f64()
     }
 }

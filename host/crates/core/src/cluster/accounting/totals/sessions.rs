@@ -3,6 +3,7 @@
 use pointsman_protocol::prompt::Blocks;
 
 use super::Accounting;
+use crate::cache::Fork;
 use crate::cluster::accounting::load::Load;
 use crate::fleet::Candidates;
 use crate::request::turn::{Ending, Turn};
@@ -54,8 +55,8 @@ impl Accounting {
     }
 
     /// Finds the session that a turn continues. One that opens a conversation continues none.
-    pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, is_opening: bool, now: Time) {
-        self.residency.recognise(turn, blocks, self.index.fork(&blocks.hashes), is_opening, now);
+    pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, fork: Option<Fork>, is_opening: bool, now: Time) {
+        self.residency.recognise(turn, blocks, fork, is_opening, now);
     }
 
     /// For each candidate, the resident tokens that must make way for the turn. None if all are 0.
