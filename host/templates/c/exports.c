@@ -24,8 +24,13 @@ Decision reject(uint16_t status, const char *message, double retry_after_ms) {
 
 Decision skip(void) { return (Decision){.tag = EXPORTS_POINTSMAN_ROUTING_POLICY_DECISION_SKIP}; }
 
+__attribute__((weak)) void policy_configured(void) {}
+
 bool exports_pointsman_routing_policy_configure(String *settings, String *error) {
-    return configure(settings, error, policy_set);
+    if (!configure(settings, error, policy_set)) return false;
+    policy_configured();
+    end_call();
+    return true;
 }
 
 bool exports_pointsman_routing_policy_select(Request request, Workers workers, Decision *decision, String *error) {

@@ -8,6 +8,8 @@ typedef exports_pointsman_routing_policy_decision_t Decision;
 
 // Takes one setting: a string without its quotes, or any other value as JSON. Returns NULL, or why it is refused.
 const char *policy_set(const char *key, const char *value);
+// Optional. Runs once the settings are taken, even if there are none. Call `declare` here.
+void policy_configured(void);
 // Places one request. There is always at least one worker.
 Decision policy_select(Request request, Workers workers);
 // Optional. Hears once of each ticket that was routed or held.

@@ -206,6 +206,7 @@ void request_count_usage(Request r, const char *name, const char *key, double wi
     host_method_request_count_usage(r, LEND(name), LEND(key), window_ms, prompt, cached, output);
 }
 
+void declare(const char *kind) { host_declare(LEND(kind)); }
 const char *rule_id(void) { RETURN_LIST(String, host_rule_id(&got)); }
 const char *check_header(const char *name) { RETURN_OPTIONAL(host_check_header(LEND(name), &got)); }
 const char *check_pointer(const char *pointer) { RETURN_OPTIONAL(host_check_pointer(LEND(pointer), &got)); }

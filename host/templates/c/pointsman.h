@@ -73,6 +73,10 @@ void request_count(Request request, const char *name, const char *key, double wi
 void request_count_usage(Request request, const char *name, const char *key, double window_ms, double prompt,
                          double cached, double output);
 
+// Call this from `policy_configured` or `filter_configured`.
+// A filter can declare its kind: "requirement", which is the default, "room" or "cache".
+// Any rule can also declare "stateless". The gateway may then run several instances, and tells them no outcomes.
+void declare(const char *kind);
 const char *rule_id(void);
 // NULL if `request_set_field` would take that pointer, or else why it would not.
 const char *check_pointer(const char *pointer);

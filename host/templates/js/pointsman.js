@@ -2,7 +2,7 @@
 
 import { random } from "pointsman:routing/host@1.2.0";
 
-export { addMetric, checkHeader, checkPointer, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
+export { addMetric, checkHeader, checkPointer, declare, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
 
 /** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
 /** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */

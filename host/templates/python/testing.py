@@ -244,8 +244,8 @@ class Outcome(_Given):
 
 
 def _declare(kind: str) -> None:
-    if kind not in ("requirement", "room", "cache"):
-        raise ValueError(f'a filter can declare "requirement", "room" or "cache", not {kind!r}')
+    if kind not in ("requirement", "room", "cache", "stateless"):
+        raise ValueError(f'a rule can declare "requirement", "room", "cache" or "stateless", not {kind!r}')
     declared.append(kind)
 
 

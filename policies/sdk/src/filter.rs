@@ -44,7 +44,8 @@ pub trait Filter {
     /// Judges one placement. There is always at least one worker.
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict;
 
-    /// Hears how a placement ended. Called only after `export_filter!(MyFilter, observer)`.
+    /// Hears how a placement ended. Called only after `export_filter!(MyFilter, observer)`,
+    /// and never if the filter is stateless.
     fn finished(&mut self, _outcome: &Outcome) {}
 }
 

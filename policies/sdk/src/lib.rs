@@ -61,7 +61,8 @@ pub trait Policy {
     /// Places one request. There is always at least one worker.
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision;
 
-    /// Hears how a placement ended. Called only after `export!(MyPolicy, observer)`.
+    /// Hears how a placement ended. Called only after `export!(MyPolicy, observer)`,
+    /// and never if the policy is stateless.
     fn finished(&mut self, _outcome: &Outcome) {}
 }
 

@@ -7,8 +7,6 @@
 
 typedef bindings_string_t String;
 
-void declare(const char *kind) { host_declare(&(String){(uint8_t *)kind, strlen(kind)}); }
-
 // The bindings free the lists and strings of a verdict, so they are copies.
 Verdict keep(Workers workers, const bool *stays) {
     size_t count = workers_count(workers);

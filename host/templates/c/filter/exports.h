@@ -8,16 +8,12 @@ typedef exports_pointsman_routing_filter_verdict_t Verdict;
 
 // Takes one setting: a string without its quotes, or any other value as JSON. Returns NULL, or why it is refused.
 const char *filter_set(const char *key, const char *value);
-// Optional. Runs once the settings are taken, even if there are none.
+// Optional. Runs once the settings are taken, even if there are none. Call `declare` here.
 void filter_configured(void);
 // Judges one placement. There is always at least one worker.
 Verdict filter_apply(Request request, Workers workers);
 // Optional. Hears once of each ticket that was let through or held.
 void filter_finished(Outcome outcome);
-
-// Says what kind of filter this is: "requirement", which is the default, "room" or "cache".
-// Call it from `filter_configured`.
-void declare(const char *kind);
 
 // Lets the request go on, with all the workers.
 Verdict keep_all(void);

@@ -38,6 +38,13 @@ func Log(level Level, message string) {
 	host.Log(level, message)
 }
 
+// Declare tells the gateway what the rule is. Call it from Check.
+// A filter can declare its kind: "requirement", which is the default, "room" or "cache".
+// Any rule can also declare "stateless". The gateway may then run several instances, and never calls Finished.
+func Declare(kind string) {
+	host.Declare(kind)
+}
+
 // RuleId returns the rule's scope and name, such as "model:llama/quota".
 func RuleId() string {
 	return host.RuleId()

@@ -34,8 +34,8 @@ export const checkHeader = (name) =>
   name.toLowerCase() === "authorization" ? `the header "${name}" always reads as absent` : undefined;
 
 export function declare(kind) {
-  if (!["requirement", "room", "cache"].includes(kind)) {
-    throw new RangeError(`a filter can declare "requirement", "room" or "cache", not ${JSON.stringify(kind)}`);
+  if (!["requirement", "room", "cache", "stateless"].includes(kind)) {
+    throw new RangeError(`a rule can declare "requirement", "room", "cache" or "stateless", not ${JSON.stringify(kind)}`);
   }
   declared.push(kind);
 }

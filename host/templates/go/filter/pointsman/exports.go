@@ -3,7 +3,6 @@ package pointsman
 import (
 	hooks "policy/bindings/export_pointsman_routing_filter"
 	wit "policy/bindings/pointsman_routing_filter"
-	host "policy/bindings/pointsman_routing_host"
 	"policy/bindings/runtime"
 	"policy/bindings/types"
 )
@@ -29,11 +28,6 @@ func Export(rule Filter) {
 		return types.Ok[Verdict, string](rule.Apply(request, workers))
 	}
 	observe(rule)
-}
-
-// Declare says what kind of filter this is: "requirement", which is the default, "room" or "cache". Call it from Check.
-func Declare(kind string) {
-	host.Declare(kind)
 }
 
 // KeepAll lets the request go on, with all the workers.
