@@ -64,8 +64,12 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: cache, mountPath: /cache }
+            - { name: state, mountPath: /var/lib/pointsman }
       volumes:
         - name: cache
+          emptyDir: { sizeLimit: 2Gi }
+        # Pushed policies and filters are kept here, and end with the pod.
+        - name: state
           emptyDir: { sizeLimit: 2Gi }
 ---
 apiVersion: v1
