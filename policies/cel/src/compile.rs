@@ -11,7 +11,7 @@ mod term;
 use std::sync::Arc;
 
 use cel::common::ast::{ComprehensionExpr, EntryExpr, Expr, ListExpr, LiteralValue, MapExpr};
-use cel::{Env, IdedExpr};
+use cel::{Env, IdedExpr, ParseErrors};
 use serde_json::Value as Json;
 
 use crate::expression::{Expression, Slot};
@@ -19,7 +19,7 @@ use crate::inputs::{self, Input};
 use crate::json::MAX_EXACT;
 use crate::slots::{WORKER, name_of};
 use crate::types::Type;
-use members::{Path, Use};
+use members::{InputUse, Path};
 use mistake::{Checked, Mistake, expect, mismatch, place};
 use term::{Term, node};
 
@@ -48,27 +48,23 @@ impl Compiler {
         Ok(Self { env: Arc::new(env), inputs: inputs::all(), data })
     }
 
-    /// A setting that is not text, such as 200, is an expression too.
+    /// Compiles the value of one setting. A value that is not text, such as 200, is an expression too.
     pub fn compile(&self, setting: &str, given: &Json, per: Per, wanted: &Type) -> Result<Expression, String> {
         let source = given.as_str().map_or_else(|| given.to_string(), str::to_owned);
         if source.len() > MAX_SOURCE_BYTES {
             return Err(format!("`{setting}` has more than {MAX_SOURCE_BYTES} bytes; put long lists in `data`"));
         }
-        let (parsed, positions) = self.env.parser().parse_with_source_info(&source).map_err(|errors| {
-            let first = errors.errors.first().map(|error| (error.pos, error.msg.as_str()));
-            let ((line, column), cause) = first.unwrap_or_default();
-            let hint = if cause.contains("has()") {
-                ", which takes has(a.b); for a name in quotes, write 'b' in a"
-            } else {
-                ""
-            };
-            format!("`{setting}`, {}: {cause}{hint}", place(line as usize, column as usize))
-        })?;
+        let (parsed, positions) =
+            self.env.parser().parse_with_source_info(&source).map_err(|errors| syntax_error(setting, &errors))?;
 
-        let locals = Vec::from_iter((per == Per::Worker).then(|| (WORKER.to_owned(), Type::Worker)));
+        let locals = match per {
+            Per::Request => Vec::new(),
+            Per::Worker => vec![Local::new(WORKER, Type::Worker)],
+        };
         let mut rewriter =
-            Rewriter { compiler: self, slots: Vec::new(), uses: Vec::new(), locals, outermost_used: usize::MAX };
+            Rewriter { compiler: self, slots: Vec::new(), input_slots: Vec::new(), locals, outermost_used: usize::MAX };
         let term = rewriter.typed(&parsed, wanted).map_err(|mistake| mistake.describe(setting, &positions))?;
+
         let ty = term.ty.clone();
         let root = if *wanted == Type::Bool { term.condition() } else { term.or_null() };
         Ok(Expression {
@@ -82,19 +78,48 @@ impl Compiler {
     }
 }
 
+fn syntax_error(setting: &str, errors: &ParseErrors) -> String {
+    let first = errors.errors.first();
+    let (line, column) = first.map(|error| error.pos).unwrap_or_default();
+    let cause = first.map_or("", |error| error.msg.as_str());
+    let hint =
+        if cause.contains("has()") { ", which takes has(a.b); for a name in quotes, write 'b' in a" } else { "" };
+    format!("`{setting}`, {}: {cause}{hint}", place(line as usize, column as usize))
+}
+
+/// A variable in scope: `worker`, or the item or accumulator of a loop.
+struct Local {
+    name: String,
+    ty: Type,
+}
+
+impl Local {
+    fn new(name: &str, ty: Type) -> Self {
+        Self { name: name.to_owned(), ty }
+    }
+}
+
+/// A rewritten subexpression, with what it depends on.
+struct Tracked<T> {
+    rewritten: T,
+    /// Whether its value is the same for every worker and in every iteration of the loops around it.
+    is_invariant: bool,
+}
+
 /// Rewrites one expression.
 struct Rewriter<'c> {
     compiler: &'c Compiler,
     slots: Vec<Slot>,
-    /// The inputs that have a slot already.
-    uses: Vec<(Use, IdedExpr)>,
-    /// `worker` if there is one, and then the variables of the loops around the part at hand.
-    locals: Vec<(String, Type)>,
-    /// The lowest position in `locals` that the part at hand uses.
+    /// The variable of each input that has a slot already, so that no input is fetched twice.
+    input_slots: Vec<(InputUse, IdedExpr)>,
+    /// `worker` if there is one, and then the variables of the loops around the current subexpression.
+    locals: Vec<Local>,
+    /// The lowest position in `locals` that the current subexpression uses.
     outermost_used: usize,
 }
 
 impl<'c> Rewriter<'c> {
+    /// Rewrites a subexpression that must have the type `wanted`.
     fn typed(&mut self, parsed: &IdedExpr, wanted: &Type) -> Checked<Term> {
         let term = self.term(parsed)?;
         expect(parsed, &term.ty, wanted)?;
@@ -110,6 +135,7 @@ impl<'c> Rewriter<'c> {
         self.value_of(parsed, path)
     }
 
+    /// Rewrites a subexpression whose members may yet be asked for.
     fn path(&mut self, parsed: &IdedExpr) -> Checked<Path<'c>> {
         Ok(Path::Value(match &parsed.expr {
             Expr::Ident(name) => return self.name(parsed, name),
@@ -122,8 +148,8 @@ impl<'c> Rewriter<'c> {
                 return self.member(parsed, owner, Term::text(&select.field));
             }
             Expr::Call(call) if let Some(path) = self.operator(parsed, call)? => return Ok(path),
-            Expr::Call(call) => self.shared(|this| this.call(parsed, call))?,
-            Expr::Comprehension(comprehension) => self.shared(|this| this.comprehension(comprehension))?,
+            Expr::Call(call) => self.hoisted(|this| this.call(parsed, call))?,
+            Expr::Comprehension(comprehension) => self.hoisted(|this| this.comprehension(comprehension))?,
             Expr::Literal(literal) => self::literal(literal),
             Expr::List(list) => self.list(list)?,
             Expr::Map(map) => self.map(parsed, map)?,
@@ -132,10 +158,10 @@ impl<'c> Rewriter<'c> {
     }
 
     fn name(&mut self, at: &IdedExpr, name: &str) -> Checked<Path<'c>> {
-        if let Some(position) = self.locals.iter().rposition(|(local, _)| local == name) {
+        if let Some(position) = self.locals.iter().rposition(|local| local.name == name) {
             self.outermost_used = self.outermost_used.min(position);
-            let ty = self.locals[position].1.clone();
-            // A list can have nulls. A loop's result, which is called `@result`, is never one.
+            let ty = self.locals[position].ty.clone();
+            // A loop's item can be null. Its accumulator, which is called `@result`, cannot.
             let is_nullable = ty != Type::Worker && !name.starts_with('@');
             return Ok(Path::Value(Term { is_nullable, ..Term::new(node(at.expr.clone()), ty) }));
         }
@@ -148,51 +174,59 @@ impl<'c> Rewriter<'c> {
             }
             _ if TYPE_NAMES.contains(&name) => Ok(Path::Value(Term::new(node(at.expr.clone()), Type::Any))),
             _ => {
-                let known = self.locals.iter().map(|(local, _)| local.as_str()).chain(["request", "workers", "data"]);
+                let locals = self.locals.iter().map(|local| local.name.as_str()).filter(|name| !name.starts_with('@'));
                 let mut mistake =
-                    Mistake::unknown(at, "there is no", name, known.filter(|name| !name.starts_with('@')));
+                    Mistake::unknown(at, "there is no", name, locals.chain(["request", "workers", "data"]));
                 mistake.cause += &format!(". Text needs quotes: '{name}'");
                 Err(mistake)
             }
         }
     }
 
+    /// Adds a slot, and returns the variable that reads it.
     fn slot(&mut self, slot: Slot) -> IdedExpr {
         self.slots.push(slot);
         node(Expr::Ident(name_of(self.slots.len() - 1)))
     }
 
-    /// Also says whether the part is the same for every worker and in every turn of a loop.
-    fn tracking<T>(&mut self, rewrite: impl FnOnce(&mut Self) -> Checked<T>) -> Checked<(T, bool)> {
+    /// Runs `rewrite`, and notes whether the subexpression uses any variable from outside itself.
+    fn tracking<T>(&mut self, rewrite: impl FnOnce(&mut Self) -> Checked<T>) -> Checked<Tracked<T>> {
         let before = std::mem::replace(&mut self.outermost_used, usize::MAX);
         let rewritten = rewrite(self)?;
-        let is_steady = self.outermost_used >= self.locals.len();
+        let is_invariant = self.outermost_used >= self.locals.len();
         self.outermost_used = self.outermost_used.min(before);
-        Ok((rewritten, is_steady))
+        Ok(Tracked { rewritten, is_invariant })
     }
 
-    /// Has a part evaluated only once, if that is enough.
-    fn shared(&mut self, rewrite: impl FnOnce(&mut Self) -> Checked<Term>) -> Checked<Term> {
-        let (term, is_steady) = self.tracking(rewrite)?;
+    /// Runs `rewrite`, and moves a costly invariant subexpression into a slot, where it is evaluated only once.
+    fn hoisted(&mut self, rewrite: impl FnOnce(&mut Self) -> Checked<Term>) -> Checked<Term> {
+        let Tracked { rewritten: term, is_invariant } = self.tracking(rewrite)?;
         let is_costly = matches!(&term.expr.expr, Expr::Call(_) | Expr::Comprehension(_)) && term.ty != Type::Any;
-        if !is_steady || !is_costly || self.locals.is_empty() {
+        if !is_invariant || !is_costly || self.locals.is_empty() {
             return Ok(term);
         }
-        let (ty, is_nullable) = (term.ty.clone(), term.may_be_absent());
+
+        let ty = term.ty.clone();
+        let is_nullable = term.may_be_absent();
         Ok(Term { is_nullable, ..Term::new(self.slot(Slot::of(term.or_null())), ty) })
     }
 
-    /// What the macros `all`, `exists`, `exists_one`, `map` and `filter` stand for.
+    /// Rewrites a loop, which the parser makes of the macros `all`, `exists`, `exists_one`, `map` and `filter`.
     fn comprehension(&mut self, parsed: &ComprehensionExpr) -> Checked<Term> {
-        let (range, start) = (self.term(&parsed.iter_range)?, self.term(&parsed.accu_init)?);
+        let range = self.term(&parsed.iter_range)?;
+        let start = self.term(&parsed.accu_init)?;
         let item = range.ty.item().ok_or_else(|| mismatch(&parsed.iter_range, &range.ty, &Type::list(Type::Any)))?;
-        self.locals.extend([(parsed.accu_var.clone(), start.ty), (parsed.iter_var.clone(), item)]);
-        let (loop_cond, step) = (self.condition(&parsed.loop_cond)?, self.term(&parsed.loop_step)?);
+
+        self.locals.extend([Local::new(&parsed.accu_var, start.ty), Local::new(&parsed.iter_var, item)]);
+        let loop_cond = self.condition(&parsed.loop_cond)?;
+        let step = self.term(&parsed.loop_step)?;
         self.locals.truncate(self.locals.len() - 2);
-        self.locals.push((parsed.accu_var.clone(), step.ty));
+
+        self.locals.push(Local::new(&parsed.accu_var, step.ty));
         let result = self.term(&parsed.result)?;
         self.locals.pop();
-        Ok(Term::of([range], result.ty, |mut range| {
+
+        Ok(Term::combine([range], result.ty, |mut range| {
             node(Expr::Comprehension(Box::new(ComprehensionExpr {
                 iter_range: range.remove(0),
                 accu_init: start.expr,
@@ -214,7 +248,7 @@ impl<'c> Rewriter<'c> {
         let mut map = parsed.clone();
         for entry in &mut map.entries {
             let EntryExpr::MapEntry(entry) = &mut entry.expr else { return Err(Mistake::new(at, "this is no map")) };
-            // A whole number must stay one to be a key.
+            // A literal key is not rewritten, since that would make a `double` of a whole number, which cannot be a key.
             if !matches!(entry.key.expr, Expr::Literal(_)) {
                 entry.key = self.typed(&entry.key, &Type::Text)?.or_null();
             }
@@ -224,18 +258,17 @@ impl<'c> Rewriter<'c> {
     }
 }
 
+/// A whole number becomes a `double`, unless it is too large to stay exact.
 fn literal(literal: &LiteralValue) -> Term {
-    let double = |number: f64| LiteralValue::Double(number.into());
-    let (value, ty) = match literal {
-        LiteralValue::Null => return Term::absent(),
-        LiteralValue::Int(whole) if whole.inner().unsigned_abs() <= MAX_EXACT => {
-            (double(*whole.inner() as f64), Type::Number)
-        }
-        LiteralValue::UInt(whole) if *whole.inner() <= MAX_EXACT => (double(*whole.inner() as f64), Type::Number),
-        LiteralValue::Int(_) | LiteralValue::UInt(_) | LiteralValue::Double(_) => (literal.clone(), Type::Number),
-        LiteralValue::Boolean(_) => (literal.clone(), Type::Bool),
-        LiteralValue::String(_) => (literal.clone(), Type::Text),
-        LiteralValue::Bytes(_) => (literal.clone(), Type::Any),
-    };
-    Term::new(node(Expr::Literal(value)), ty)
+    let double = |number: f64| Term::new(node(Expr::Literal(LiteralValue::Double(number.into()))), Type::Number);
+    let unchanged = |ty| Term::new(node(Expr::Literal(literal.clone())), ty);
+    match literal {
+        LiteralValue::Null => Term::absent(),
+        LiteralValue::Int(whole) if whole.inner().unsigned_abs() <= MAX_EXACT => double(*whole.inner() as f64),
+        LiteralValue::UInt(whole) if *whole.inner() <= MAX_EXACT => double(*whole.inner() as f64),
+        LiteralValue::Int(_) | LiteralValue::UInt(_) | LiteralValue::Double(_) => unchanged(Type::Number),
+        LiteralValue::Boolean(_) => unchanged(Type::Bool),
+        LiteralValue::String(_) => unchanged(Type::Text),
+        LiteralValue::Bytes(_) => unchanged(Type::Any),
+    }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use cel::{Context, Env, ExecutionError, IdedExpr};
 use pointsman_sdk::{Request, Workers};
 
+use crate::fast_path::FastPath;
 use crate::inputs::{Call, Fetch, Input, MAX_PARAMS};
-use crate::quick::Quick;
 use crate::slots::{Filled, Variables, position_of};
 use crate::types::Type;
-use crate::values::{Held, Value};
+use crate::values::{OwnedValue, Value};
 
 pub struct Expression {
-    /// The name of the setting, and its text.
+    /// The name of the setting that the expression came from.
     pub setting: String,
     pub source: String,
     pub ty: Type,
@@ -21,34 +21,41 @@ pub struct Expression {
     pub env: Arc<Env>,
 }
 
-/// How a variable is filled. It uses only earlier ones.
+/// How a variable gets its value. A slot can read only earlier slots.
 pub enum Slot {
-    Constant(Held),
-    /// With the positions of its arguments.
-    Input(Input, Vec<usize>),
-    /// Likewise, but the variable is only the entry of the worker in question.
-    Column(Input, Vec<usize>),
-    /// It is the same for every worker.
-    Shared(Part),
+    Constant(OwnedValue),
+    /// An input, whose arguments are in the slots at `arg_slots`.
+    Input {
+        input: Input,
+        arg_slots: Vec<usize>,
+    },
+    /// An input with a value for each worker. The variable reads the current worker's entry.
+    Column {
+        input: Input,
+        arg_slots: Vec<usize>,
+    },
+    /// A subexpression that is the same for every worker, and so is evaluated once.
+    Invariant(Part),
 }
 
 impl Slot {
     pub fn of(expr: IdedExpr) -> Self {
         match Part::from(expr) {
-            Part { quick: Some(Quick::Constant(held)), .. } => Self::Constant(held),
-            part => Self::Shared(part),
+            Part { fast_path: Some(FastPath::Constant(owned)), .. } => Self::Constant(owned),
+            part => Self::Invariant(part),
         }
     }
 }
 
+/// An expression or a subexpression, ready to be evaluated.
 pub struct Part {
     expr: IdedExpr,
-    pub quick: Option<Quick>,
+    pub fast_path: Option<FastPath>,
 }
 
 impl From<IdedExpr> for Part {
     fn from(expr: IdedExpr) -> Self {
-        Self { quick: Quick::of(&expr), expr }
+        Self { fast_path: FastPath::of(&expr), expr }
     }
 }
 
@@ -60,7 +67,7 @@ impl<T, F: Fn(Value<'_>) -> Result<T, String>> Read<T> for F {}
 impl Expression {
     pub fn once<T>(&self, request: &Request, workers: &Workers, read: impl Read<T>) -> Result<T, String> {
         let slots = self.fill(request, workers);
-        self.evaluate(&self.root, &Variables::new(&slots, 0), &read).map_err(|cause| self.blame(&cause))
+        self.evaluate(&self.root, &Variables::new(&slots, 0), &read).map_err(|cause| self.with_setting_name(&cause))
     }
 
     pub fn for_each_worker<T>(
@@ -69,30 +76,32 @@ impl Expression {
         workers: &Workers,
         read: impl Read<T>,
     ) -> Result<Vec<T>, String> {
-        let (slots, count) = (self.fill(request, workers), workers.count());
+        let slots = self.fill(request, workers);
+        let count = workers.count();
         let mut values = Vec::with_capacity(count as usize);
         for worker in 0..count {
             let value = self.evaluate(&self.root, &Variables::new(&slots, worker), &read);
-            values.push(value.map_err(|cause| self.blame(&cause))?);
+            values.push(value.map_err(|cause| self.with_setting_name(&cause))?);
         }
         Ok(values)
     }
 
-    fn blame(&self, cause: &str) -> String {
+    fn with_setting_name(&self, cause: &str) -> String {
         format!("`{}`: {cause}", self.setting)
     }
 
+    /// Fills each slot once for this request.
     fn fill<'a>(&'a self, request: &Request, workers: &Workers) -> Vec<Filled<'a>> {
         let mut slots = Vec::with_capacity(self.slots.len());
         for slot in &self.slots {
             let earlier = Variables::new(&slots, 0);
             let filled = match slot {
-                Slot::Constant(held) => Ok(Filled::Constant(held)),
-                Slot::Shared(part) => self.evaluate(part, &earlier, &Held::of).map(Filled::One),
-                Slot::Input(input, args) => {
-                    fetch(input, args, &earlier, request, workers).map(Filled::with_column_as_list)
+                Slot::Constant(owned) => Ok(Filled::Constant(owned)),
+                Slot::Invariant(part) => self.evaluate(part, &earlier, &OwnedValue::of).map(Filled::One),
+                Slot::Input { input, arg_slots } => {
+                    fetch(input, arg_slots, &earlier, request, workers).map(Filled::with_column_as_list)
                 }
-                Slot::Column(input, args) => fetch(input, args, &earlier, request, workers),
+                Slot::Column { input, arg_slots } => fetch(input, arg_slots, &earlier, request, workers),
             };
             slots.push(filled.unwrap_or_else(Filled::Failed));
         }
@@ -100,7 +109,7 @@ impl Expression {
     }
 
     fn evaluate<T>(&self, part: &Part, variables: &Variables<'_>, read: &impl Read<T>) -> Result<T, String> {
-        match part.quick.as_ref().and_then(|quick| quick.evaluate(variables)) {
+        match part.fast_path.as_ref().and_then(|fast_path| fast_path.evaluate(variables)) {
             Some(value) => read(value),
             None => self.interpret(&part.expr, variables, read),
         }
@@ -114,32 +123,34 @@ impl Expression {
     }
 }
 
-/// It is absent if an argument is.
+/// Asks the gateway for an input. If an argument is absent, so is the result.
 fn fetch(
     input: &Input,
-    positions: &[usize],
+    arg_slots: &[usize],
     earlier: &Variables<'_>,
     request: &Request,
     workers: &Workers,
 ) -> Result<Filled<'static>, String> {
     let mut call = Call { request, workers, args: [Value::Null; MAX_PARAMS] };
-    for ((position, ty), arg) in positions.iter().zip(input.params).zip(&mut call.args) {
+    for ((position, ty), arg) in arg_slots.iter().zip(input.params).zip(&mut call.args) {
         *arg = earlier.get(*position)?.value();
         match (*arg, ty) {
-            (Value::Null, _) => return Ok(Filled::One(Held::Null)),
+            (Value::Null, _) => return Ok(Filled::One(OwnedValue::Null)),
             (Value::Text(_), Type::Text) | (Value::Number(_), Type::Number) => {}
             _ => return Err(format!("`{}` needs {ty}", input.name)),
         }
     }
+
     match &input.fetch {
         Fetch::One(fetch) => fetch(&call).map(Filled::One),
         Fetch::Column(fetch) => fetch(&call).map(Filled::Column),
     }
 }
 
-/// The crate's own messages quote values, which may be a client's prompt.
+/// Describes an error without quoting any value, which may be a client's prompt. The `cel` crate's messages do quote.
 fn describe(error: &ExecutionError, variables: &Variables<'_>) -> String {
     match error {
+        // To the interpreter, a slot that could not be filled is an undeclared variable.
         ExecutionError::UndeclaredReference(name)
             if let Some(Err(cause)) = position_of(name).map(|at| variables.get(at)) =>
         {

@@ -17,18 +17,19 @@ pub const AT: &str = "@at";
 /// An `int` as a `double`, unless it is too large to stay exact.
 pub const NUMBER: &str = "@number";
 pub const MODULO: &str = "@modulo";
-/// These two take a list, and pass over its nulls.
+/// The least number in a list, whose nulls are ignored.
 pub const LEAST: &str = "@least";
+/// The greatest number in a list, whose nulls are ignored.
 pub const GREATEST: &str = "@greatest";
-/// Takes a [`Pattern`], where the crate's own would compile one at every call.
+/// Matches text against a compiled [`Pattern`]. The `cel` crate's `matches` would compile the pattern at every call.
 pub const MATCHES: &str = "@matches";
 
-/// What a function takes or gives.
+/// The type of a function's parameter or result.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shape {
     Bool,
     Number,
-    /// A number that the crate has as an `int`.
+    /// A number that the `cel` crate takes or gives as an `int`.
     Whole,
     Text,
     Texts,
@@ -49,10 +50,10 @@ impl Shape {
 
 pub struct Function {
     pub name: &'static str,
-    /// Its first parameter stands before the dot.
+    /// Whether the first parameter stands before the dot.
     pub is_method: bool,
     pub params: &'static [Shape],
-    /// The other parameters can be left out.
+    /// How many of the parameters must be given. The rest can be left out.
     pub required: usize,
     pub result: Shape,
 }
@@ -109,8 +110,9 @@ pub fn environment() -> Result<Env, DeclarationError> {
         (MATCHES, 2, matches),
         ("hash", 1, hash),
     ];
-    for (name, params, implementation) in own {
-        env.add_overload(name, name, Vec::from_iter((0..params).map(|_| types::DYN_TYPE)), implementation)?;
+    for (name, param_count, implementation) in own {
+        let params: Vec<_> = (0..param_count).map(|_| types::DYN_TYPE).collect();
+        env.add_overload(name, name, params, implementation)?;
     }
     Ok(env)
 }
@@ -121,7 +123,7 @@ fn wrong_types(function: &str, args: &[CowVal<'_, '_>]) -> ExecutionError {
     ExecutionError::no_such_overload(function, args.iter().map(|arg| arg.get_type().name().to_owned()).collect())
 }
 
-/// Copies nothing of `data`, however large.
+/// A member of a borrowed list or map is borrowed too, so nothing of a large `data` is copied.
 fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
     let key = &*args[1];
     let member = match &args[0] {
@@ -132,8 +134,10 @@ fn at<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
 }
 
 fn number<'b, 'v>(mut args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let exact = Value::of(&*args[0]).as_number().filter(|number| number.abs() <= MAX_EXACT as f64);
-    Ok(exact.map_or_else(|| args.remove(0), |number| CowVal::owned(CelDouble::from(number))))
+    match Value::of(&*args[0]).as_number() {
+        Some(number) if number.abs() <= MAX_EXACT as f64 => Ok(CowVal::owned(CelDouble::from(number))),
+        _ => Ok(args.remove(0)),
+    }
 }
 
 fn extreme<'b, 'v>(name: &str, args: &[CowVal<'b, 'v>], choose: fn(f64, f64) -> f64) -> Answer<'b, 'v> {
@@ -145,10 +149,9 @@ fn extreme<'b, 'v>(name: &str, args: &[CowVal<'b, 'v>], choose: fn(f64, f64) -> 
 }
 
 fn modulo<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let (number, divisor) = Value::of(&*args[0])
-        .as_number()
-        .zip(Value::of(&*args[1]).as_number())
-        .ok_or_else(|| wrong_types("%", &args))?;
+    let operand = |position: usize| Value::of(&*args[position]).as_number().ok_or_else(|| wrong_types("%", &args));
+    let number = operand(0)?;
+    let divisor = operand(1)?;
     Ok(CowVal::owned(CelDouble::from(number % divisor)))
 }
 
@@ -159,13 +162,14 @@ fn matches<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
     Ok(CowVal::owned(CelBool::from(pattern.is_match(text))))
 }
 
-/// From 0 up to but not including 1.
+/// Hashes any value to a number from 0 up to but not including 1.
 fn hash<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
     let json = to_json(Value::of(&*args[0])).map_err(|_| wrong_types("hash", &args))?;
     let bits = pointsman_sdk::hash(json.to_string().as_bytes()) >> 11;
     Ok(CowVal::owned(CelDouble::from(bits as f64 / (1_u64 << 53) as f64)))
 }
 
+/// A compiled regular expression, as a CEL value.
 #[derive(Clone, Debug)]
 pub struct Pattern(pub Regex);
 

@@ -6,24 +6,25 @@ use pointsman_sdk::{Request, Workers, now_ms, random};
 
 use crate::json::{Lists, from_json};
 use crate::types::Type::{self, Number, Text};
-use crate::values::{Fetched, Held, Position, Value};
+use crate::values::{Fetched, OwnedValue, Position, Value};
 
 pub const MAX_PARAMS: usize = 4;
 /// The gateway cuts a member of the body or a prompt short at this many bytes, characters or tokens.
 const CUT_AT: usize = 16 << 20;
 
+/// What an input is a member of.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
     Request,
-    /// It has one value for all workers, and is a member of both `workers` and `worker`.
-    Workers,
-    /// It is fetched as a list, with a value for each.
-    Worker,
-    /// It is a function.
-    Nobody,
+    /// The input has one value for all workers, and is a member of both `workers` and `worker`.
+    AllWorkers,
+    /// The input is a member of `worker`. It is fetched as a list, with a value for each worker.
+    EachWorker,
+    /// The input is a plain function, such as `now_ms()`.
+    Global,
 }
 
-/// What an input is fetched with. The arguments have their types, and those that are left out are null.
+/// What an input is fetched with. The arguments' types have been checked, and an argument that is left out is null.
 pub struct Call<'a> {
     pub request: &'a Request,
     pub workers: &'a Workers,
@@ -35,9 +36,9 @@ pub struct Input {
     pub owner: Owner,
     pub name: &'static str,
     pub params: &'static [Type],
-    /// The other parameters can be left out.
+    /// How many of the parameters must be given. The rest can be left out.
     pub required: usize,
-    /// What its first parameter can be, if that is not open.
+    /// The values that the first parameter can have. Empty if it can have any.
     pub choices: &'static [&'static str],
     pub ty: Type,
     pub is_nullable: bool,
@@ -46,8 +47,8 @@ pub struct Input {
 
 #[derive(Clone)]
 pub enum Fetch {
-    One(Fetcher<Held>),
-    Column(Fetcher<Vec<Held>>),
+    One(Fetcher<OwnedValue>),
+    Column(Fetcher<Vec<OwnedValue>>),
 }
 
 type Fetcher<T> = Rc<dyn Fn(&Call<'_>) -> Result<T, String>>;
@@ -57,13 +58,13 @@ impl Call<'_> {
         if let Value::Text(text) = self.args[at] { text } else { "" }
     }
 
-    /// Infinite if it is left out.
+    /// An argument that is left out counts as infinite.
     fn number(&self, at: usize) -> f64 {
         self.args[at].as_number().unwrap_or(f64::INFINITY)
     }
 
-    fn field(&self) -> Result<Held, String> {
-        let Some(text) = self.request.long_field(self.text(0), u32::MAX) else { return Ok(Held::Null) };
+    fn field(&self) -> Result<OwnedValue, String> {
+        let Some(text) = self.request.long_field(self.text(0), u32::MAX) else { return Ok(OwnedValue::Null) };
         if text.len() >= CUT_AT {
             return Err("a member of the body has 16 MiB or more".to_owned());
         }
@@ -71,12 +72,12 @@ impl Call<'_> {
         Ok(from_json(&json, Lists::Ordered))
     }
 
-    /// The start of the prompt must not pass for more of it.
-    fn uncut<T: Fetched>(&self, prompt: T, length: fn(&T) -> usize) -> Result<Held, String> {
+    /// Fails if the gateway has cut the prompt shorter than was asked for, so that its start is not taken for more.
+    fn uncut<T: Fetched>(&self, prompt: T, length: fn(&T) -> usize) -> Result<OwnedValue, String> {
         if self.number(0) > CUT_AT as f64 && length(&prompt) >= CUT_AT {
             return Err("the prompt has 16 MiB or more; ask for its start, as in request.text(1000)".to_owned());
         }
-        Ok(prompt.held())
+        Ok(prompt.into_value())
     }
 
     fn gauge(&self) -> Vec<Option<f64>> {
@@ -84,6 +85,7 @@ impl Call<'_> {
         values.into_iter().map(|value| value.is_finite().then_some(value)).collect()
     }
 
+    /// For each worker, whether it is the one at `position`.
     fn is_at(&self, position: Option<u32>) -> Vec<bool> {
         (0..self.workers.count()).map(|at| position == Some(at)).collect()
     }
@@ -91,7 +93,7 @@ impl Call<'_> {
 
 impl Input {
     fn new<T: Fetched>(owner: Owner, name: &'static str, fetch: fn(&Call<'_>) -> T) -> Self {
-        Self::giving::<T>(owner, name, Fetch::One(Rc::new(move |call| Ok(fetch(call).held()))))
+        Self::giving::<T>(owner, name, Fetch::One(Rc::new(move |call| Ok(fetch(call).into_value()))))
     }
 
     fn giving<T: Fetched>(owner: Owner, name: &'static str, fetch: Fetch) -> Self {
@@ -110,7 +112,7 @@ impl Input {
         Self { choices, ..self.takes(&[Text]) }
     }
 
-    /// Then `labels.zone` and `labels["zone"]` mean `labels("zone")`.
+    /// Whether the input needs just one text argument. If so, `labels.zone` and `labels["zone"]` mean `labels("zone")`.
     pub fn is_keyed(&self) -> bool {
         self.required == 1 && self.params[0] == Text
     }
@@ -128,12 +130,12 @@ impl Input {
 
     /// What `worker.labels.zone == "a"` becomes, since that needs no copy of each worker's label.
     pub fn label_is() -> Self {
-        of_worker("label_is", |call| call.workers.label_is(call.text(0), call.text(1))).takes(&[Text, Text])
+        of_each_worker("label_is", |call| call.workers.label_is(call.text(0), call.text(1))).takes(&[Text, Text])
     }
 
     /// `workers` as a list.
     pub fn positions() -> Self {
-        of_workers("workers", |call| Vec::from_iter((0..call.workers.count()).map(Position)))
+        of_all_workers("workers", |call| Vec::from_iter((0..call.workers.count()).map(Position)))
     }
 }
 
@@ -141,21 +143,21 @@ fn of_request<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Inpu
     Input::new(Owner::Request, name, fetch)
 }
 
-/// One of the request's, which gives a `T`.
-fn fallible<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Result<Held, String>) -> Input {
+/// An input of the request that gives a `T`, or fails.
+fn fallible<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Result<OwnedValue, String>) -> Input {
     Input::giving::<T>(Owner::Request, name, Fetch::One(Rc::new(fetch)))
 }
 
-fn of_workers<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
-    Input::new(Owner::Workers, name, fetch)
+fn of_all_workers<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> T) -> Input {
+    Input::new(Owner::AllWorkers, name, fetch)
 }
 
-fn of_worker<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Vec<T>) -> Input {
-    let column = move |call: &Call<'_>| Ok(fetch(call).into_iter().map(T::held).collect());
-    Input::giving::<T>(Owner::Worker, name, Fetch::Column(Rc::new(column)))
+fn of_each_worker<T: Fetched>(name: &'static str, fetch: fn(&Call<'_>) -> Vec<T>) -> Input {
+    let column = move |call: &Call<'_>| Ok(fetch(call).into_iter().map(T::into_value).collect());
+    Input::giving::<T>(Owner::EachWorker, name, Fetch::Column(Rc::new(column)))
 }
 
-/// Those that have no parameter, and are just what the method of that name gives.
+/// Lists inputs that have no parameter, and give just what the SDK's method of the same name gives.
 macro_rules! plain {
     ($input:ident, $handle:ident: $($name:ident)*) => {
         [$($input(stringify!($name), |call| call.$handle.$name())),*]
@@ -163,7 +165,15 @@ macro_rules! plain {
 }
 
 pub fn all() -> Vec<Input> {
-    let mut all = vec![
+    let mut all = request_inputs();
+    all.extend(worker_inputs());
+    all.push(Input::new(Owner::Global, "random", |_| random()));
+    all.push(Input::new(Owner::Global, "now_ms", |_| now_ms()));
+    all
+}
+
+fn request_inputs() -> Vec<Input> {
+    let mut inputs = vec![
         of_request("header", |call| call.request.header(call.text(0))).takes(&[Text]),
         of_request("headers", |call| call.request.header(call.text(0))).takes(&[Text]),
         Input::field(),
@@ -188,35 +198,42 @@ pub fn all() -> Vec<Input> {
             call.request.counter_wait_ms(call.text(0), call.text(1), call.number(2), call.number(3))
         })
         .takes(&[Text, Text, Number, Number]),
-        of_workers("highest_gauge", |call| call.workers.highest_gauge(call.text(0))).takes(&[Text]),
-        of_workers("prefill_worker_label", |call| call.workers.prefill_worker_label(call.text(0))).takes(&[Text]),
-        of_workers("waiting_workers", |call| Vec::from_iter(call.workers.waiting_workers().into_iter().map(Position))),
-        of_worker("id", |call| call.workers.ids()),
-        of_worker("weight", |call| call.workers.weights()),
-        of_worker("label", |call| call.workers.label(call.text(0))).takes(&[Text]),
-        of_worker("labels", |call| call.workers.label(call.text(0))).takes(&[Text]),
-        Input::label_is(),
-        of_worker("label_equals", |call| call.workers.label_equals(call.text(0), call.text(1))).takes(&[Text, Text]),
-        of_worker("gauge", |call| call.gauge()).takes(&[Text, Number]).last_is_optional(),
-        of_worker("session_home", |call| call.is_at(call.workers.session_home())),
-        of_worker("inferred_home", |call| call.is_at(call.workers.inferred_home())),
-        of_worker("penalty_ms", |call| {
-            call.workers.penalty_ms().unwrap_or_else(|| vec![0.0; call.workers.count() as usize])
-        }),
-        Input::new(Owner::Nobody, "random", |_| random()),
-        Input::new(Owner::Nobody, "now_ms", |_| now_ms()),
     ];
-    all.extend(plain!(of_request, request:
+    inputs.extend(plain!(of_request, request:
         id ticket path model adapter session prompt_tokens max_output_tokens held_ms can_hold others_held hold_left_ms
         tenant priority tenant_weight tenant_max_in_flight tenant_in_flight tenant_active_tokens tenant_held
         inferred_session session_turns session_in_flight session_pause_ms session_resident_ms session_tokens return_share
     ));
-    all.extend(plain!(of_workers, workers:
+    inputs
+}
+
+fn worker_inputs() -> Vec<Input> {
+    let mut inputs = vec![
+        of_all_workers("highest_gauge", |call| call.workers.highest_gauge(call.text(0))).takes(&[Text]),
+        of_all_workers("prefill_worker_label", |call| call.workers.prefill_worker_label(call.text(0))).takes(&[Text]),
+        of_all_workers("waiting_workers", |call| {
+            Vec::from_iter(call.workers.waiting_workers().into_iter().map(Position))
+        }),
+        of_each_worker("id", |call| call.workers.ids()),
+        of_each_worker("weight", |call| call.workers.weights()),
+        of_each_worker("label", |call| call.workers.label(call.text(0))).takes(&[Text]),
+        of_each_worker("labels", |call| call.workers.label(call.text(0))).takes(&[Text]),
+        Input::label_is(),
+        of_each_worker("label_equals", |call| call.workers.label_equals(call.text(0), call.text(1)))
+            .takes(&[Text, Text]),
+        of_each_worker("gauge", |call| call.gauge()).takes(&[Text, Number]).last_is_optional(),
+        of_each_worker("session_home", |call| call.is_at(call.workers.session_home())),
+        of_each_worker("inferred_home", |call| call.is_at(call.workers.inferred_home())),
+        of_each_worker("penalty_ms", |call| {
+            call.workers.penalty_ms().unwrap_or_else(|| vec![0.0; call.workers.count() as usize])
+        }),
+    ];
+    inputs.extend(plain!(of_all_workers, workers:
         count worker_type residency_ms eviction_share waiting_tokens waiting_ms prefill_worker_id
     ));
-    all.extend(plain!(of_worker, workers:
+    inputs.extend(plain!(of_each_worker, workers:
         ids weights in_flight prefill_tokens active_tokens prefill_rate prefill_wait_ms adapter_loaded context_length
         cached_tokens sessions kv_capacity resident_sessions resident_tokens yielding_tokens leaving_tokens own_tokens
     ));
-    all
+    inputs
 }

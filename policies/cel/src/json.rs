@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use cel::common::types::{CelInt, CelMap, CelMapKey, CelUInt};
 use serde_json::Value as Json;
 
-use crate::values::{Held, Value};
+use crate::values::{OwnedValue, Value};
 
 /// Up to here, a `double` holds every whole number, and no larger one is rounded to it.
 pub const MAX_EXACT: u64 = (1 << 53) - 1;
 
+/// What a JSON array becomes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lists {
     Ordered,
@@ -17,23 +18,23 @@ pub enum Lists {
     Hashed,
 }
 
-pub fn from_json(json: &Json, lists: Lists) -> Held {
+pub fn from_json(json: &Json, lists: Lists) -> OwnedValue {
     match json {
-        Json::Null => Held::Null,
-        Json::Bool(truth) => Held::Bool((*truth).into()),
+        Json::Null => OwnedValue::Null,
+        Json::Bool(truth) => OwnedValue::Bool((*truth).into()),
         Json::Number(number) => match (number.as_u64(), number.as_i64()) {
-            (Some(large), _) if large > MAX_EXACT => Held::Other(Box::new(CelUInt::from(large))),
-            (_, Some(large)) if large.unsigned_abs() > MAX_EXACT => Held::Other(Box::new(CelInt::from(large))),
-            _ => Held::Number(number.as_f64().unwrap_or_default().into()),
+            (Some(large), _) if large > MAX_EXACT => OwnedValue::Other(Box::new(CelUInt::from(large))),
+            (_, Some(large)) if large.unsigned_abs() > MAX_EXACT => OwnedValue::Other(Box::new(CelInt::from(large))),
+            _ => OwnedValue::Number(number.as_f64().unwrap_or_default().into()),
         },
-        Json::String(text) => Held::Text(text.clone().into()),
+        Json::String(text) => OwnedValue::Text(text.clone().into()),
         Json::Array(items)
             if lists == Lists::Hashed
                 && let Some(keys) = items.iter().map(key).collect::<Option<Vec<_>>>() =>
         {
-            map(keys.into_iter().map(|key| (key, Held::Null)))
+            map(keys.into_iter().map(|key| (key, OwnedValue::Null)))
         }
-        Json::Array(items) => Held::list(items.iter().map(|item| from_json(item, lists))),
+        Json::Array(items) => OwnedValue::list(items.iter().map(|item| from_json(item, lists))),
         Json::Object(members) => {
             map(members.iter().map(|(name, member)| (name.clone().into(), from_json(member, lists))))
         }
@@ -41,12 +42,15 @@ pub fn from_json(json: &Json, lists: Lists) -> Held {
 }
 
 fn key(item: &Json) -> Option<CelMapKey<'static>> {
-    let whole = || item.as_i64().map(CelMapKey::from).or(item.as_u64().map(CelMapKey::from));
-    item.as_str().map(|text| text.to_owned().into()).or_else(whole)
+    match item {
+        Json::String(text) => Some(text.clone().into()),
+        _ => item.as_i64().map(CelMapKey::from).or(item.as_u64().map(CelMapKey::from)),
+    }
 }
 
-fn map(members: impl Iterator<Item = (CelMapKey<'static>, Held)>) -> Held {
-    Held::Other(Box::new(CelMap::from(HashMap::from_iter(members.map(|(key, member)| (key, member.boxed()))))))
+fn map(members: impl Iterator<Item = (CelMapKey<'static>, OwnedValue)>) -> OwnedValue {
+    let members: HashMap<_, _> = members.map(|(key, member)| (key, member.boxed())).collect();
+    OwnedValue::Other(Box::new(CelMap::from(members)))
 }
 
 /// A whole number is written without a fraction, since engines refuse `256.0` for a count.
@@ -68,7 +72,7 @@ fn convert(value: &cel::Value) -> Option<Json> {
         cel::Value::Map(members) => {
             let members = members.map.iter().map(|(key, member)| Some((key.to_string(), convert(member)?)));
             let mut object = Json::Object(members.collect::<Option<_>>()?);
-            // A key or a hash must be the same on every replica.
+            // Sorted, since the text can become a counter's key or be hashed, and must be the same on every replica.
             object.sort_all_objects();
             object
         }

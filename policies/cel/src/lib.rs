@@ -1,16 +1,17 @@
 //! A filter and a policy whose rules are CEL expressions in their settings.
 //!
 //! The `cel` crate parses and evaluates them. In between, [`compile`] checks each name and type, and rewrites the
-//! expression so that it reads only the [`inputs`] that it names, mixes all numbers, and is no error where one is absent.
+//! expression. The result fetches only the [`inputs`] that it names, can mix whole and fractional numbers, and does not
+//! fail where an input is absent.
 
 mod compile;
 mod expression;
+mod fast_path;
 mod filter;
 mod functions;
 mod inputs;
 mod json;
 mod policy;
-mod quick;
 mod slots;
 mod types;
 mod values;

@@ -20,6 +20,7 @@ struct Settings {
 #[serde(try_from = "Settings")]
 pub struct CelPolicy {
     cost: Expression,
+    /// What `explain` shows.
     reason: String,
 }
 
@@ -39,9 +40,10 @@ impl Policy for CelPolicy {
 
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         request.explain(&self.reason);
+
         // A worker whose cost is absent comes last.
-        match self.cost.for_each_worker(request, workers, |cost: Value<'_>| Ok(number(cost)?.unwrap_or(f64::INFINITY)))
-        {
+        let read_cost = |cost: Value<'_>| Ok(number(cost)?.unwrap_or(f64::INFINITY));
+        match self.cost.for_each_worker(request, workers, read_cost) {
             Ok(costs) => {
                 workers.annotate("cost", &costs);
                 Decision::route(least(&costs), "least_cost")

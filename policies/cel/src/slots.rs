@@ -4,23 +4,24 @@ use cel::common::types::CelInt;
 use cel::common::value::CowVal;
 use cel::context::VariableResolver;
 
-use crate::values::Held;
+use crate::values::OwnedValue;
 
-/// The variable that has the position of the worker in question.
+/// The variable that has the position of the worker for which the expression is being evaluated.
 pub const WORKER: &str = "worker";
 
+/// A slot's value for one request.
 pub enum Filled<'a> {
-    Constant(&'a Held),
-    One(Held),
-    Column(Vec<Held>),
-    /// That is an error only if the variable is used.
+    Constant(&'a OwnedValue),
+    One(OwnedValue),
+    Column(Vec<OwnedValue>),
+    /// The slot could not be filled, which is an error only if the variable is read.
     Failed(String),
 }
 
 impl Filled<'_> {
-    /// For a loop's variable, which can be any worker.
+    /// Makes a list of a column, so that a loop can read any worker's entry.
     pub fn with_column_as_list(self) -> Self {
-        if let Self::Column(column) = self { Self::One(Held::list(column)) } else { self }
+        if let Self::Column(column) = self { Self::One(OwnedValue::list(column)) } else { self }
     }
 }
 
@@ -42,10 +43,10 @@ impl<'a> Variables<'a> {
         Self { slots, worker: i64::from(worker).into() }
     }
 
-    pub fn get(&self, position: usize) -> Result<&'a Held, &'a str> {
+    pub fn get(&self, position: usize) -> Result<&'a OwnedValue, &'a str> {
         match &self.slots[position] {
-            Filled::Constant(held) => Ok(held),
-            Filled::One(held) => Ok(held),
+            Filled::Constant(owned) => Ok(owned),
+            Filled::One(owned) => Ok(owned),
             Filled::Column(column) => Ok(&column[*self.worker.inner() as usize]),
             Filled::Failed(cause) => Err(cause),
         }

@@ -33,15 +33,15 @@ thread_local! {
     static COMPILER: Compiler = Compiler::new(data()).unwrap();
 }
 
-/// For each worker.
+/// The expression's value for each worker.
 fn values(source: &str) -> Result<Json, String> {
     let mut expression = COMPILER.with(|compiler| compiler.compile("it", &source.into(), Per::Worker, &Type::Any))?;
     let values = expression.for_each_worker(&request(), &workers(), to_json);
-    expression.root.quick = None;
+    expression.root.fast_path = None;
     assert_eq!(
         values,
         expression.for_each_worker(&request(), &workers(), to_json),
-        "the shortcut differs for {source}"
+        "the fast path differs for {source}"
     );
     values.map(Json::from)
 }
@@ -332,7 +332,7 @@ fn any_expression_follows_the_rules_for_numbers_and_absence_and_any_damage_is_an
 }
 
 #[test]
-fn the_shortcut_gives_what_the_interpreter_does_for_each_operator_and_any_operands() {
+fn the_fast_path_gives_what_the_interpreter_does_for_each_operator_and_any_operands() {
     let members = ["user", "n", "temperature", "stop", "id", "messages"].map(|name| format!("request.body.{name}"));
     let others = ["2", "(0 / 0)", "true", "'ann'", "data.ids", "data.banned", "worker.labels.zone", "worker.in_flight"];
     let operands = Vec::from_iter(members.iter().map(String::as_str).chain(others));

@@ -44,7 +44,7 @@ impl Type {
         }
     }
 
-    /// That of a value which is of either.
+    /// The type of a value that can have either of the two types.
     pub fn or(self, other: Self) -> Self {
         match (self, other) {
             (Self::Null, known) | (known, Self::Null) => known,
@@ -54,7 +54,7 @@ impl Type {
         }
     }
 
-    /// That of a list's items or a map's keys. None if it has neither.
+    /// The type of a list's items or a map's keys. None if this type has neither.
     pub fn item(&self) -> Option<Self> {
         match self {
             Self::List(item) => Some(Self::clone(item)),

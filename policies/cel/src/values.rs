@@ -5,7 +5,7 @@ use cel::common::value::Val;
 
 use crate::types::Type;
 
-/// A value that is being worked with.
+/// A borrowed value, during an evaluation.
 #[derive(Clone, Copy)]
 pub enum Value<'a> {
     Null,
@@ -15,8 +15,8 @@ pub enum Value<'a> {
     Other(&'a (dyn Val + 'a)),
 }
 
-/// A value that is kept, in a form that both the crate and a [`Value`] can borrow.
-pub enum Held {
+/// A value in a slot, in a form that both the `cel` crate and a [`Value`] can borrow.
+pub enum OwnedValue {
     Null,
     Bool(CelBool),
     Number(CelDouble),
@@ -39,6 +39,7 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Calls `read` with this value as the `cel` crate has it.
     pub fn with_val<T>(self, read: impl FnOnce(&dyn Val) -> T) -> T {
         match self {
             Self::Null => read(&CelNull),
@@ -60,7 +61,7 @@ impl<'a> Value<'a> {
     }
 }
 
-impl Held {
+impl OwnedValue {
     pub fn of(value: Value<'_>) -> Result<Self, String> {
         Ok(match value {
             Value::Null => Self::Null,
@@ -109,13 +110,13 @@ impl Held {
     }
 }
 
-/// What an input can give.
+/// A Rust type that an input can give.
 pub trait Fetched: 'static {
     const IS_NULLABLE: bool = false;
 
     fn ty() -> Type;
 
-    fn held(self) -> Held;
+    fn into_value(self) -> OwnedValue;
 }
 
 macro_rules! fetched {
@@ -125,7 +126,7 @@ macro_rules! fetched {
                 Type::$ty
             }
 
-            fn held(self) -> Held {
+            fn into_value(self) -> OwnedValue {
                 $convert(self)
             }
         }
@@ -136,12 +137,12 @@ macro_rules! fetched {
 pub struct Position(pub u32);
 
 fetched! {
-    bool: Bool, |truth: bool| Held::Bool(truth.into());
-    f64: Number, |number: f64| Held::Number(number.into());
-    u32: Number, |count| f64::from(count).held();
-    u64: Number, |id: u64| Held::Other(Box::new(CelUInt::from(id)));
-    String: Text, |text: String| Held::Text(text.into());
-    Position: Worker, |Position(at)| Held::Other(Box::new(CelInt::from(i64::from(at))));
+    bool: Bool, |truth: bool| OwnedValue::Bool(truth.into());
+    f64: Number, |number: f64| OwnedValue::Number(number.into());
+    u32: Number, |count| f64::from(count).into_value();
+    u64: Number, |id: u64| OwnedValue::Other(Box::new(CelUInt::from(id)));
+    String: Text, |text: String| OwnedValue::Text(text.into());
+    Position: Worker, |Position(at)| OwnedValue::Other(Box::new(CelInt::from(i64::from(at))));
 }
 
 impl<T: Fetched> Fetched for Option<T> {
@@ -151,8 +152,8 @@ impl<T: Fetched> Fetched for Option<T> {
         T::ty()
     }
 
-    fn held(self) -> Held {
-        self.map_or(Held::Null, T::held)
+    fn into_value(self) -> OwnedValue {
+        self.map_or(OwnedValue::Null, T::into_value)
     }
 }
 
@@ -161,7 +162,7 @@ impl<T: Fetched> Fetched for Vec<T> {
         Type::list(T::ty())
     }
 
-    fn held(self) -> Held {
-        Held::list(self.into_iter().map(T::held))
+    fn into_value(self) -> OwnedValue {
+        OwnedValue::list(self.into_iter().map(T::into_value))
     }
 }

@@ -5,16 +5,16 @@ use cel::common::ast::{CallExpr, Expr, ListExpr};
 use regex::Regex;
 
 use super::Rewriter;
-use super::members::Path;
+use super::members::{NamedInput, Path};
 use super::mistake::{Checked, Mistake, check_count, expect};
 use super::term::{Term, call, node};
 use crate::expression::Slot;
 use crate::functions::{self, Function, GREATEST, LEAST, MATCHES, NUMBER, Pattern, Shape};
-use crate::inputs::Owner;
+use crate::inputs::{Input, Owner};
 use crate::types::Type;
-use crate::values::Held;
+use crate::values::OwnedValue;
 
-/// The methods that are not in the table: those of this file, and the macros.
+/// The methods that are not in [`functions::ALL`]: three that this file rewrites, and the macros.
 const OTHER_METHODS: [&str; 8] = ["matches", "orValue", "hasValue", "all", "exists", "exists_one", "map", "filter"];
 
 impl<'c> Rewriter<'c> {
@@ -25,7 +25,7 @@ impl<'c> Rewriter<'c> {
     ) -> Checked<Term> {
         let Some(target) = target else {
             return match (name.as_str(), &args[..]) {
-                // The macros `math.least` and `math.greatest` have left the longer names.
+                // The parser expands the macros `math.least` and `math.greatest` to the names with `@`.
                 ("min" | "math.@min", _) => self.extreme(LEAST, args),
                 ("max" | "math.@max", _) => self.extreme(GREATEST, args),
                 ("matches", [text, pattern]) => {
@@ -38,11 +38,12 @@ impl<'c> Rewriter<'c> {
         if matches!(&target.expr, Expr::Ident(namespace) if namespace == "math") {
             return self.function(parsed, &format!("math.{name}"), None, args);
         }
+
         let owner = self.path(target)?;
         match (name.as_str(), &args[..]) {
             ("hasValue", []) => self.presence(target, owner),
             _ if owner.is_owner() && name != "size" => {
-                let (input, worker) = self.input_named(parsed, owner, name)?;
+                let NamedInput { input, worker } = self.input_named(parsed, owner, name)?;
                 let args = args.iter().map(|arg| self.argument(arg)).collect::<Checked<_>>()?;
                 self.input(parsed, input, worker, args)
             }
@@ -59,7 +60,7 @@ impl<'c> Rewriter<'c> {
         }
     }
 
-    /// Of several numbers, or of one list.
+    /// Rewrites `min` or `max`, which take several numbers or one list.
     fn extreme(&mut self, function: &str, args: &[IdedExpr]) -> Checked<Term> {
         let numbers = match args {
             [list] => self.typed(list, &Type::list(Type::Number))?,
@@ -68,9 +69,10 @@ impl<'c> Rewriter<'c> {
                 Term::new(node(Expr::List(ListExpr::new(numbers.collect::<Checked<_>>()?))), Type::Any)
             }
         };
-        Ok(Term { is_nullable: true, ..Term::of([numbers], Type::Number, |args| call(function, args)) })
+        Ok(Term { is_nullable: true, ..Term::combine([numbers], Type::Number, |args| call(function, args)) })
     }
 
+    /// Compiles the pattern now, so that no request pays for that.
     fn matches(&mut self, target: &IdedExpr, owner: Path<'c>, pattern: &IdedExpr) -> Checked<Term> {
         let text = self.value_of(target, owner)?;
         expect(target, &text.ty, &Type::Text)?;
@@ -78,42 +80,60 @@ impl<'c> Rewriter<'c> {
             Some(source) => Regex::new(source).map_err(|cause| Mistake::new(pattern, cause.to_string()))?,
             None => return Err(Mistake::new(pattern, "a pattern must be written out, here or in `data`")),
         };
-        let pattern = Term::new(self.slot(Slot::Constant(Held::Other(Box::new(Pattern(regex))))), Type::Any);
-        Ok(Term::of([text, pattern], Type::Bool, |args| call(MATCHES, args)))
+        let pattern = Term::new(self.slot(Slot::Constant(OwnedValue::Other(Box::new(Pattern(regex))))), Type::Any);
+        Ok(Term::combine([text, pattern], Type::Bool, |args| call(MATCHES, args)))
     }
 
+    /// Rewrites a call of one of [`functions::ALL`], or of a global input such as `now_ms()`.
     fn function(&mut self, parsed: &IdedExpr, name: &str, receiver: Option<Term>, args: &[IdedExpr]) -> Checked<Term> {
         let is_method = receiver.is_some();
-        let inputs = self.compiler.inputs.iter().filter(|input| input.owner == Owner::Nobody && !is_method);
-        if let Some(input) = inputs.clone().find(|input| input.name == name) {
+        if !is_method && let Some(input) = self.global_inputs().find(|input| input.name == name) {
             check_count(parsed, name, args.len(), 0..=0)?;
             return self.input(parsed, input, None, Vec::new());
         }
-        let functions = functions::ALL.iter().filter(|function| function.is_method == is_method);
-        let Some(function) = functions.clone().find(|function| function.name == name) else {
-            if is_method && OTHER_METHODS.contains(&name) {
-                return Err(Mistake::new(parsed, format!("`{name}` has the wrong number of arguments")));
-            }
-            let others = if is_method { &OTHER_METHODS[..] } else { &["has", "min", "max"] };
-            let known = functions.map(|function| function.name).chain(inputs.map(|input| input.name));
-            let lack = if is_method { "there is no method" } else { "there is no function" };
-            return Err(Mistake::unknown(parsed, lack, name, known.chain(others.iter().copied())));
+
+        let Some(function) = known_functions(is_method).find(|function| function.name == name) else {
+            return Err(if is_method { unknown_method(parsed, name) } else { self.unknown_function(parsed, name) });
         };
 
         let before_dot = usize::from(is_method);
         check_count(parsed, name, args.len(), function.required - before_dot..=function.params.len() - before_dot)?;
-        let mut operands = Vec::from_iter(receiver);
-        if let Some(receiver) = operands.first() {
+
+        let mut operands = Vec::new();
+        if let Some(receiver) = receiver {
             expect(parsed, &receiver.ty, &function.params[0].ty())?;
+            operands.push(receiver);
         }
         for (arg, param) in args.iter().zip(&function.params[before_dot..]) {
             operands.push(self.typed(arg, &param.ty())?);
         }
-        Ok(Term::of(operands, function.result.ty(), |args| apply(function, args)))
+        Ok(Term::combine(operands, function.result.ty(), |args| apply(function, args)))
+    }
+
+    fn global_inputs(&self) -> impl Iterator<Item = &'c Input> + use<'c> {
+        self.compiler.inputs.iter().filter(|input| input.owner == Owner::Global)
+    }
+
+    fn unknown_function(&self, parsed: &IdedExpr, name: &str) -> Mistake {
+        let functions = known_functions(false).map(|function| function.name);
+        let inputs = self.global_inputs().map(|input| input.name);
+        Mistake::unknown(parsed, "there is no function", name, functions.chain(inputs).chain(["has", "min", "max"]))
     }
 }
 
-/// Converts between the expression's `double`s and the crate's `int`s.
+fn known_functions(is_method: bool) -> impl Iterator<Item = &'static Function> {
+    functions::ALL.iter().filter(move |function| function.is_method == is_method)
+}
+
+fn unknown_method(parsed: &IdedExpr, name: &str) -> Mistake {
+    if OTHER_METHODS.contains(&name) {
+        return Mistake::new(parsed, format!("`{name}` has the wrong number of arguments"));
+    }
+    let methods = known_functions(true).map(|method| method.name);
+    Mistake::unknown(parsed, "there is no method", name, methods.chain(OTHER_METHODS))
+}
+
+/// Builds the call, and converts between the expression's `double`s and the `int`s of the `cel` crate's functions.
 fn apply(function: &Function, args: Vec<IdedExpr>) -> IdedExpr {
     let convert = |(arg, param): (IdedExpr, &Shape)| if *param == Shape::Whole { call("int", [arg]) } else { arg };
     let mut args = args.into_iter().zip(function.params).map(convert);

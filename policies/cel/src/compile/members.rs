@@ -14,88 +14,119 @@ use crate::json::{Lists, from_json};
 use crate::slots::WORKER;
 use crate::types::Type;
 
-/// As far as a name has been followed. Nothing is fetched until it is known which member is wanted.
+/// A chain of members, as far as it has been followed. Nothing is fetched until it is known which member is wanted.
 pub enum Path<'c> {
     Value(Term),
     Request,
     Workers,
-    /// An input that lacks its key, such as `request.headers`, and the worker that it is of.
-    Keyed(&'c Input, Option<Term>),
-    /// A label of that worker, by its name.
-    Label(&'c Input, Term, Argument),
+    /// An input that still lacks its key, such as `request.headers`.
+    Keyed(NamedInput<'c>),
+    /// One label of a worker.
+    Label {
+        input: &'c Input,
+        worker: Term,
+        name: Argument,
+    },
     /// A member of the body, by its JSON Pointer.
     Body(String),
-    /// A member of `data`, and then the keys that are known only with a request.
-    Data(&'c Json, Vec<Term>),
+    /// A member of `data`, followed by the keys that are known only once there is a request.
+    Data {
+        json: &'c Json,
+        keys: Vec<Term>,
+    },
 }
 
-/// How an input is used. No two inputs have the same name.
+/// An input that an expression names.
+pub struct NamedInput<'c> {
+    pub input: &'c Input,
+    /// The worker whose value is wanted, if the input has a value for each worker.
+    pub worker: Option<Term>,
+}
+
+/// One way in which an input is used. Equal uses share a slot, so no two inputs may have the same name.
 #[derive(PartialEq)]
-pub struct Use {
+pub struct InputUse {
     name: &'static str,
     args: Vec<IdedExpr>,
+    /// Whether only the current worker's entry is read.
     is_column: bool,
 }
 
 /// An argument of an input.
 pub struct Argument {
     pub term: Term,
-    pub is_steady: bool,
+    /// Whether it is the same for every worker and in every iteration of a loop.
+    pub is_invariant: bool,
+}
+
+impl Argument {
+    pub fn invariant(term: Term) -> Self {
+        Self { term, is_invariant: true }
+    }
 }
 
 impl<'c> Path<'c> {
     pub fn data(json: &'c Json) -> Self {
-        Self::Data(json, Vec::new())
+        Self::Data { json, keys: Vec::new() }
     }
 
-    /// Whether it has inputs as its members.
+    /// Whether the members of this path are inputs.
     pub fn is_owner(&self) -> bool {
         matches!(self, Self::Request | Self::Workers | Self::Value(Term { ty: Type::Worker, .. }))
     }
 }
 
-/// A key that is written out, as a step of a JSON Pointer.
-fn step(key: &Term) -> Option<String> {
+/// The key as a step of a JSON Pointer. None unless the key is a literal.
+fn pointer_step(key: &Term) -> Option<String> {
     match &key.expr.expr {
         Expr::Literal(LiteralValue::Double(position)) => Some(position.inner().to_string()),
         _ => key.as_literal().map(|name| name.replace('~', "~0").replace('/', "~1")),
     }
 }
 
+/// `whole[key]`, or null if there is no such member.
 fn at(whole: Term, key: Term) -> Term {
     let ty = if let Type::List(item) = &whole.ty { Type::clone(item) } else { Type::Any };
     Term::nullable(call(AT, [whole.or_null(), key.or_null()]), ty)
 }
 
 impl<'c> Rewriter<'c> {
+    /// Follows `owner.key`.
     pub(super) fn member(&mut self, parsed: &IdedExpr, owner: Path<'c>, key: Term) -> Checked<Path<'c>> {
-        self.member_by(parsed, owner, Argument { term: key, is_steady: true })
+        self.member_by(parsed, owner, Argument::invariant(key))
     }
 
+    /// Follows `owner[key]`, where the key may be computed.
     pub(super) fn member_by(&mut self, parsed: &IdedExpr, owner: Path<'c>, key: Argument) -> Checked<Path<'c>> {
-        let written = key.term.as_literal();
+        let literal = key.term.as_literal();
         Ok(match owner {
-            Path::Request if written == Some("body") => Path::Body(String::new()),
-            owner if let Some(name) = written.filter(|_| owner.is_owner()) => {
-                let (input, worker) = self.input_named(parsed, owner, name)?;
-                if input.is_keyed() {
-                    Path::Keyed(input, worker)
+            Path::Request if literal == Some("body") => Path::Body(String::new()),
+            owner
+                if owner.is_owner()
+                    && let Some(name) = literal =>
+            {
+                let named = self.input_named(parsed, owner, name)?;
+                if named.input.is_keyed() {
+                    Path::Keyed(named)
                 } else {
-                    Path::Value(self.input(parsed, input, worker, Vec::new())?)
+                    Path::Value(self.input(parsed, named.input, named.worker, Vec::new())?)
                 }
             }
-            Path::Keyed(input, Some(worker)) if matches!(input.name, "label" | "labels") => {
-                Path::Label(input, worker, key)
+            Path::Keyed(NamedInput { input, worker: Some(worker) }) if matches!(input.name, "label" | "labels") => {
+                Path::Label { input, worker, name: key }
             }
-            Path::Keyed(input, worker) => Path::Value(self.input(parsed, input, worker, vec![key])?),
-            Path::Body(pointer) if let Some(step) = step(&key.term) => Path::Body(format!("{pointer}/{step}")),
-            Path::Data(json, keys) if let Some(step) = step(&key.term).filter(|_| keys.is_empty()) => {
+            Path::Keyed(NamedInput { input, worker }) => Path::Value(self.input(parsed, input, worker, vec![key])?),
+            Path::Body(pointer) if let Some(step) = pointer_step(&key.term) => Path::Body(format!("{pointer}/{step}")),
+            Path::Data { json, keys }
+                if keys.is_empty()
+                    && let Some(step) = pointer_step(&key.term) =>
+            {
                 let member = json.pointer(&format!("/{step}"));
-                Path::data(member.ok_or_else(|| lacking(parsed, json, written.unwrap_or(&step)))?)
+                Path::data(member.ok_or_else(|| missing_data(parsed, json, literal.unwrap_or(&step)))?)
             }
-            Path::Data(json, mut keys) => {
+            Path::Data { json, mut keys } => {
                 keys.push(key.term);
-                Path::Data(json, keys)
+                Path::Data { json, keys }
             }
             owner => {
                 let whole = self.value_of(parsed, owner)?;
@@ -109,9 +140,10 @@ impl<'c> Rewriter<'c> {
         })
     }
 
+    /// Rewrites `has(owner.key)`.
     pub(super) fn has_member(&mut self, parsed: &IdedExpr, owner: Path<'c>, key: Term) -> Checked<Term> {
         let member = match (owner, key.as_literal()) {
-            (Path::Data(json, keys), Some(name)) if keys.is_empty() && json.get(name).is_none() => {
+            (Path::Data { json, keys }, Some(name)) if keys.is_empty() && json.get(name).is_none() => {
                 Path::Value(Term::absent())
             }
             (owner, _) => self.member(parsed, owner, key)?,
@@ -119,32 +151,34 @@ impl<'c> Rewriter<'c> {
         self.presence(parsed, member)
     }
 
+    /// A term that is true if the path leads to a value.
     pub(super) fn presence(&mut self, parsed: &IdedExpr, path: Path<'c>) -> Checked<Term> {
         match path {
-            Path::Body(pointer) => self.of_body(parsed, &Input::has_field(), &pointer),
+            Path::Body(pointer) => self.body_member(parsed, &Input::has_field(), &pointer),
             path => Ok(self.value_of(parsed, path)?.presence()),
         }
     }
 
+    /// Ends the path, and has its value fetched.
     pub(super) fn value_of(&mut self, parsed: &IdedExpr, path: Path<'c>) -> Checked<Term> {
         match path {
             Path::Value(term) => Ok(term),
-            Path::Label(input, worker, name) => self.input(parsed, input, Some(worker), vec![name]),
+            Path::Label { input, worker, name } => self.input(parsed, input, Some(worker), vec![name]),
             Path::Workers => self.input(parsed, &Input::positions(), None, Vec::new()),
-            Path::Body(pointer) => self.of_body(parsed, &Input::field(), &pointer),
-            Path::Data(json, keys) => Ok(self.of_data(json, keys, Lists::Ordered)),
+            Path::Body(pointer) => self.body_member(parsed, &Input::field(), &pointer),
+            Path::Data { json, keys } => Ok(self.data_member(json, keys, Lists::Ordered)),
             Path::Request => Err(Mistake::new(parsed, "name a member of it, as in request.prompt_tokens")),
-            Path::Keyed(Input { name, .. }, _) => {
+            Path::Keyed(NamedInput { input: Input { name, .. }, .. }) => {
                 Err(Mistake::new(parsed, format!("name one, as in {name}[\"name\"]")))
             }
         }
     }
 
-    fn of_body(&mut self, parsed: &IdedExpr, input: &Input, pointer: &str) -> Checked<Term> {
-        self.input(parsed, input, None, vec![Argument { term: Term::text(pointer), is_steady: true }])
+    fn body_member(&mut self, parsed: &IdedExpr, input: &Input, pointer: &str) -> Checked<Term> {
+        self.input(parsed, input, None, vec![Argument::invariant(Term::text(pointer))])
     }
 
-    pub(super) fn of_data(&mut self, json: &Json, keys: Vec<Term>, lists: Lists) -> Term {
+    pub(super) fn data_member(&mut self, json: &Json, keys: Vec<Term>, lists: Lists) -> Term {
         let whole = match json {
             Json::Null => Term::absent(),
             Json::String(text) => Term::text(text),
@@ -153,26 +187,39 @@ impl<'c> Rewriter<'c> {
         keys.into_iter().fold(whole, at)
     }
 
-    /// With the worker that it is of, if it has a value for each.
-    pub(super) fn input_named(
-        &self,
-        parsed: &IdedExpr,
-        owner: Path<'c>,
-        name: &str,
-    ) -> Checked<(&'c Input, Option<Term>)> {
-        let (lack, owners, worker): (_, &[Owner], _) = match owner {
-            Path::Request => ("the request has no", &[Owner::Request], None),
-            Path::Value(worker) => ("a worker has no", &[Owner::Worker, Owner::Workers], Some(worker)),
-            _ => ("the workers as a whole have no", &[Owner::Workers], None),
-        };
-        let inputs = self.compiler.inputs.iter().filter(|input| owners.contains(&input.owner));
-        let Some(input) = inputs.clone().find(|input| input.name == name) else {
-            let body = owners.contains(&Owner::Request).then_some("body");
-            return Err(Mistake::unknown(parsed, lack, name, inputs.map(|input| input.name).chain(body)));
-        };
-        Ok((input, worker.filter(|_| input.owner == Owner::Worker)))
+    /// Looks up `name` among the inputs of the request, of a worker, or of all workers.
+    pub(super) fn input_named(&self, parsed: &IdedExpr, owner: Path<'c>, name: &str) -> Checked<NamedInput<'c>> {
+        match owner {
+            Path::Request => {
+                let input = self.find_input(parsed, &[Owner::Request], name, "the request has no")?;
+                Ok(NamedInput { input, worker: None })
+            }
+            Path::Value(worker) => {
+                let input =
+                    self.find_input(parsed, &[Owner::EachWorker, Owner::AllWorkers], name, "a worker has no")?;
+                Ok(NamedInput { input, worker: (input.owner == Owner::EachWorker).then_some(worker) })
+            }
+            _ => {
+                let input = self.find_input(parsed, &[Owner::AllWorkers], name, "the workers as a whole have no")?;
+                Ok(NamedInput { input, worker: None })
+            }
+        }
     }
 
+    fn find_input(&self, parsed: &IdedExpr, owners: &[Owner], name: &str, complaint: &str) -> Checked<&'c Input> {
+        let inputs = self.compiler.inputs.iter().filter(|input| owners.contains(&input.owner));
+        if let Some(input) = inputs.clone().find(|input| input.name == name) {
+            return Ok(input);
+        }
+
+        let mut known: Vec<_> = inputs.map(|input| input.name).collect();
+        if owners.contains(&Owner::Request) {
+            known.push("body");
+        }
+        Err(Mistake::unknown(parsed, complaint, name, known))
+    }
+
+    /// A term that reads the input with these arguments.
     pub(super) fn input(
         &mut self,
         parsed: &IdedExpr,
@@ -180,68 +227,77 @@ impl<'c> Rewriter<'c> {
         worker: Option<Term>,
         args: Vec<Argument>,
     ) -> Checked<Term> {
-        let Input { name, params, required, choices, .. } = input;
-        check_count(parsed, name, args.len(), *required..=params.len())?;
-        for (Argument { term, is_steady }, param) in args.iter().zip(*params) {
-            expect(parsed, &term.ty, param)?;
-            if !is_steady {
-                return Err(Mistake::new(
-                    parsed,
-                    format!("`{name}` is fetched once, so it cannot depend on a worker or a loop"),
-                ));
-            }
-            if let Some(choice) = term.as_literal().filter(|choice| !choices.is_empty() && !choices.contains(choice)) {
-                return Err(Mistake::unknown(parsed, &format!("`{name}` has no"), choice, choices.iter().copied()));
-            }
-        }
-
-        let header =
-            args.first().and_then(|arg| arg.term.as_literal()).filter(|_| matches!(*name, "header" | "headers"));
-        if let Some(refusal) = header.and_then(pointsman_sdk::check_header) {
-            return Err(Mistake::new(parsed, refusal));
-        }
+        check_arguments(parsed, input, &args)?;
 
         let has_absent_arg = args.iter().any(|arg| arg.term.may_be_absent());
         let args = args.into_iter().map(|arg| arg.term.or_null()).collect();
-        let is_own = |worker: &Term| worker.expr.expr == Expr::Ident(WORKER.into()) && self.has_own_worker();
-        let is_column = worker.as_ref().is_some_and(is_own);
-        let slot = self.input_slot(input, Use { name, args, is_column });
-        match worker.filter(|_| !is_column) {
-            Some(worker) => Ok(Term::nullable(call(AT, [slot, worker.or_null()]), input.ty.clone())),
-            None => Ok(Term { is_nullable: input.is_nullable || has_absent_arg, ..Term::new(slot, input.ty.clone()) }),
+        let is_column = worker.as_ref().is_some_and(|worker| self.is_current_worker(worker));
+        let slot = self.input_slot(input, InputUse { name: input.name, args, is_column });
+        match worker {
+            Some(worker) if !is_column => Ok(Term::nullable(call(AT, [slot, worker.or_null()]), input.ty.clone())),
+            _ => Ok(Term { is_nullable: input.is_nullable || has_absent_arg, ..Term::new(slot, input.ty.clone()) }),
         }
     }
 
-    /// Whether `worker` is the one in question here, and no loop's variable.
-    fn has_own_worker(&self) -> bool {
-        self.locals.iter().rposition(|(name, _)| name == WORKER) == Some(0)
+    /// Whether the term is the `worker` for which the expression is evaluated, and not a loop's variable of that name.
+    fn is_current_worker(&self, worker: &Term) -> bool {
+        worker.expr.expr == Expr::Ident(WORKER.into())
+            && self.locals.iter().rposition(|local| local.name == WORKER) == Some(0)
     }
 
-    fn input_slot(&mut self, input: &Input, wanted: Use) -> IdedExpr {
-        if let Some((_, slot)) = self.uses.iter().find(|(known, _)| *known == wanted) {
-            return slot.clone();
+    /// The variable for this use of the input. The first such use adds its slot, after a slot for each argument.
+    fn input_slot(&mut self, input: &Input, wanted: InputUse) -> IdedExpr {
+        if let Some((_, variable)) = self.input_slots.iter().find(|(known, _)| *known == wanted) {
+            return variable.clone();
         }
-        let mut positions = Vec::new();
+
+        let mut arg_slots = Vec::new();
         for arg in &wanted.args {
-            positions.push(self.slots.len());
+            arg_slots.push(self.slots.len());
             self.slots.push(Slot::of(arg.clone()));
         }
-        let slot = self.slot(if wanted.is_column { Slot::Column } else { Slot::Input }(input.clone(), positions));
-        self.uses.push((wanted, slot.clone()));
-        slot
+
+        let input = input.clone();
+        let slot = if wanted.is_column { Slot::Column { input, arg_slots } } else { Slot::Input { input, arg_slots } };
+        let variable = self.slot(slot);
+        self.input_slots.push((wanted, variable.clone()));
+        variable
     }
 }
 
-fn lacking(parsed: &IdedExpr, json: &Json, name: &str) -> Mistake {
-    let lack = match json {
+fn check_arguments(parsed: &IdedExpr, input: &Input, args: &[Argument]) -> Checked<()> {
+    let Input { name, params, required, choices, .. } = input;
+    check_count(parsed, name, args.len(), *required..=params.len())?;
+
+    for (Argument { term, is_invariant }, param) in args.iter().zip(*params) {
+        expect(parsed, &term.ty, param)?;
+        if !is_invariant {
+            let cause = format!("`{name}` is fetched once, so it cannot depend on a worker or a loop");
+            return Err(Mistake::new(parsed, cause));
+        }
+        if let Some(choice) = term.as_literal()
+            && !choices.is_empty()
+            && !choices.contains(&choice)
+        {
+            return Err(Mistake::unknown(parsed, &format!("`{name}` has no"), choice, choices.iter().copied()));
+        }
+    }
+
+    if matches!(*name, "header" | "headers")
+        && let Some(header) = args.first().and_then(|arg| arg.term.as_literal())
+        && let Some(refusal) = pointsman_sdk::check_header(header)
+    {
+        return Err(Mistake::new(parsed, refusal));
+    }
+    Ok(())
+}
+
+fn missing_data(parsed: &IdedExpr, json: &Json, name: &str) -> Mistake {
+    let complaint = match json {
         Json::Object(_) => "the data has no".to_owned(),
         Json::Null => "the data is not set here, so it has no".to_owned(),
         _ => format!("the data is {} here, which has no", Type::of(json)),
     };
-    Mistake::unknown(
-        parsed,
-        &lack,
-        name,
-        json.as_object().into_iter().flat_map(|members| members.keys().map(String::as_str)),
-    )
+    let known = json.as_object().into_iter().flat_map(|members| members.keys());
+    Mistake::unknown(parsed, &complaint, name, known.map(String::as_str))
 }

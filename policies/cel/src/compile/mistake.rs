@@ -12,9 +12,9 @@ pub fn place(line: usize, column: usize) -> String {
 }
 
 pub struct Mistake {
-    /// Of the part of the expression that it is in.
+    /// The parser's id of the subexpression that has the mistake.
     id: u64,
-    /// The name that is wrong, if any. It stands near that part's operator.
+    /// The name that is wrong, if any. The parser gives only the position of the operator beside it.
     name: Option<String>,
     pub cause: String,
 }
@@ -26,25 +26,34 @@ impl Mistake {
         Self { id: at.id, name: None, cause: cause.into() }
     }
 
-    pub fn unknown<'a>(at: &IdedExpr, lack: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+    /// A name that is not among `known`. The message is `complaint`, then the name, then the most similar known name.
+    pub fn unknown<'a>(at: &IdedExpr, complaint: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let typed = name.to_lowercase();
-        let likeness =
+        let similarity =
             |known: &&str| (strsim::normalized_damerau_levenshtein(&typed, &known.to_lowercase()) * 1e6) as u32;
-        let hint = known.into_iter().max_by_key(likeness).map(|nearest| format!("; the nearest is `{nearest}`"));
-        Self { name: Some(name.to_owned()), ..Self::new(at, format!("{lack} `{name}`{}", hint.unwrap_or_default())) }
+
+        let mut cause = format!("{complaint} `{name}`");
+        if let Some(nearest) = known.into_iter().max_by_key(similarity) {
+            cause += &format!("; the nearest is `{nearest}`");
+        }
+        Self { id: at.id, name: Some(name.to_owned()), cause }
     }
 
     pub fn describe(&self, setting: &str, positions: &SourceInfo) -> String {
-        let source = &positions.source;
-        let operator = positions.offset_for(self.id).map_or(0, |(start, _)| start as usize);
-        let distance =
-            |(start, name): &(usize, &str)| start.abs_diff(operator).min((start + name.len()).abs_diff(operator));
-        let name = self.name.iter().flat_map(|name| source.match_indices(name.as_str())).min_by_key(distance);
-
-        let before = source.get(..name.map_or(operator, |(start, _)| start)).unwrap_or_default();
+        let before = positions.source.get(..self.offset(positions)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
         format!("`{setting}`, {}: {}", place(line, column), self.cause)
+    }
+
+    /// Where the mistake is in the source: at the wrong name that is nearest to the operator, or else at the operator.
+    fn offset(&self, positions: &SourceInfo) -> usize {
+        let operator = positions.offset_for(self.id).map_or(0, |(start, _)| start as usize);
+        let Some(name) = &self.name else { return operator };
+
+        let distance = |start: &usize| start.abs_diff(operator).min((start + name.len()).abs_diff(operator));
+        let starts = positions.source.match_indices(name.as_str()).map(|(start, _)| start);
+        starts.min_by_key(distance).unwrap_or(operator)
     }
 }
 
@@ -61,10 +70,14 @@ pub fn mismatch(at: &IdedExpr, found: &Type, wanted: &Type) -> Mistake {
     Mistake::new(at, format!("this is {found}, and must be {wanted}{hint}"))
 }
 
-pub fn check_count(at: &IdedExpr, name: &str, given: usize, taken: RangeInclusive<usize>) -> Checked<()> {
-    let (least, most) = (*taken.start(), *taken.end());
+/// Checks the number of arguments in a call.
+pub fn check_count(at: &IdedExpr, name: &str, given: usize, allowed: RangeInclusive<usize>) -> Checked<()> {
+    if allowed.contains(&given) {
+        return Ok(());
+    }
+
+    let (least, most) = allowed.into_inner();
     let count = match most {
-        _ if taken.contains(&given) => return Ok(()),
         0 => "no arguments".to_owned(),
         1 if least == 1 => "1 argument".to_owned(),
         _ if least == most => format!("{most} arguments"),

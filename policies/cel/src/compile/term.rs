@@ -36,7 +36,7 @@ fn all(conditions: impl IntoIterator<Item = IdedExpr>) -> IdedExpr {
 }
 
 impl Term {
-    /// One that is always present.
+    /// A term that is always present.
     pub fn new(expr: IdedExpr, ty: Type) -> Self {
         Self { expr, ty, guards: Vec::new(), is_nullable: false }
     }
@@ -61,40 +61,45 @@ impl Term {
         self.is_nullable || !self.guards.is_empty()
     }
 
-    /// What `build` makes of the operands. If any is absent, so is that, or it is false.
-    pub fn of(
+    /// The term that `build` makes of the operands. If an operand is absent, the term is absent too, or false if its
+    /// type is `Bool`.
+    pub fn combine(
         operands: impl IntoIterator<Item = Self>,
         ty: Type,
         build: impl FnOnce(Vec<IdedExpr>) -> IdedExpr,
     ) -> Self {
-        let (mut guards, mut exprs) = (Vec::new(), Vec::new());
+        let mut guards = Vec::new();
+        let mut exprs = Vec::new();
         for operand in operands.into_iter().map(Self::guarded) {
             guards.extend(operand.guards);
             exprs.push(operand.expr);
         }
+
         let term = Self { expr: build(exprs), ty, guards, is_nullable: false };
         if term.ty == Type::Bool { Self::new(term.condition(), Type::Bool) } else { term }
     }
 
-    /// With a guard in place of its null.
+    /// The same term, but where it could be null, a guard says that it is absent.
     fn guarded(mut self) -> Self {
-        if std::mem::take(&mut self.is_nullable) {
+        if self.is_nullable {
+            self.is_nullable = false;
             self.guards.push(call(operators::NOT_EQUALS, [self.expr.clone(), null()]));
         }
         self
     }
 
+    /// A term that is true if this one is present.
     pub fn presence(self) -> Self {
         Self::new(all(self.guarded().guards), Type::Bool)
     }
 
-    /// False if it is absent.
+    /// An expression that gives false if the term is absent.
     pub fn condition(self) -> IdedExpr {
         let Self { expr, guards, .. } = self.guarded();
         all(guards.into_iter().chain([expr]))
     }
 
-    /// Null if it is absent.
+    /// An expression that gives null if the term is absent.
     pub fn or_null(self) -> IdedExpr {
         if self.guards.is_empty() {
             self.expr
@@ -103,15 +108,15 @@ impl Term {
         }
     }
 
+    /// `condition ? then : otherwise`.
     pub fn choose(condition: IdedExpr, then: Self, otherwise: Self) -> Self {
         let is_nullable = then.may_be_absent() || otherwise.may_be_absent();
         let ty = then.ty.clone().or(otherwise.ty.clone());
-        Self {
-            is_nullable,
-            ..Self::new(call(operators::CONDITIONAL, [condition, then.or_null(), otherwise.or_null()]), ty)
-        }
+        let expr = call(operators::CONDITIONAL, [condition, then.or_null(), otherwise.or_null()]);
+        Self { is_nullable, ..Self::new(expr, ty) }
     }
 
+    /// This term if it is present, or else `default`.
     pub fn or(self, default: Self) -> Self {
         let Self { expr, ty, guards, .. } = self.guarded();
         Self::choose(all(guards), Self::new(expr, ty), default)

@@ -1,16 +1,16 @@
-//! A shortcut for expressions that have only operators, which most do.
+//! A fast path for expressions that have only operators, which most do.
 //!
 //! The `cel` crate's interpreter looks up each name and boxes each result. That took a tenth of a request's CPU time.
-//! The shortcut answers only where all types are as expected, and leaves every other case and every error to the crate.
+//! The fast path answers only where all types are as expected, and leaves every other case and error to the interpreter.
 
 use cel::IdedExpr;
 use cel::common::ast::{Expr, operators as op};
 
 use crate::slots::{Variables, position_of};
-use crate::values::{Held, Value};
+use crate::values::{OwnedValue, Value};
 
-pub enum Quick {
-    Constant(Held),
+pub enum FastPath {
+    Constant(OwnedValue),
     Slot(usize),
     Not(Box<Self>),
     Binary(Operator, Box<[Self; 2]>),
@@ -50,15 +50,17 @@ const OPERATORS: [(&str, Operator); 13] = [
     (op::DIVIDE, Operator::Divide),
 ];
 
-impl Quick {
-    /// None if the expression has anything else.
+impl FastPath {
+    /// None if the expression has anything but literals, slots and these operators.
     pub fn of(expr: &IdedExpr) -> Option<Self> {
         Some(match &expr.expr {
-            Expr::Literal(literal) => Self::Constant(Held::of(Value::of(&*literal.to_val())).ok()?),
+            Expr::Literal(literal) => Self::Constant(OwnedValue::of(Value::of(&*literal.to_val())).ok()?),
             Expr::Ident(name) => Self::Slot(position_of(name)?),
             Expr::Call(call) => match (call.func_name.as_str(), &call.args[..]) {
                 (op::LOGICAL_NOT, [only]) => Self::Not(Box::new(Self::of(only)?)),
-                (op::CONDITIONAL, [a, b, c]) => Self::Conditional(Box::new([Self::of(a)?, Self::of(b)?, Self::of(c)?])),
+                (op::CONDITIONAL, [condition, then, otherwise]) => {
+                    Self::Conditional(Box::new([Self::of(condition)?, Self::of(then)?, Self::of(otherwise)?]))
+                }
                 (name, [left, right]) => {
                     let (_, operator) = OPERATORS.into_iter().find(|(known, _)| *known == name)?;
                     Self::Binary(operator, Box::new([Self::of(left)?, Self::of(right)?]))
@@ -69,20 +71,24 @@ impl Quick {
         })
     }
 
+    /// None if the interpreter must answer.
     pub fn evaluate<'a>(&'a self, variables: &Variables<'a>) -> Option<Value<'a>> {
         match self {
-            Self::Constant(held) => Some(held.value()),
-            Self::Slot(position) => variables.get(*position).ok().map(Held::value),
+            Self::Constant(owned) => Some(owned.value()),
+            Self::Slot(position) => variables.get(*position).ok().map(OwnedValue::value),
             Self::Not(operand) => Some(Value::Bool(!operand.truth(variables)?)),
-            Self::Conditional(parts) => parts[if parts[0].truth(variables)? { 1 } else { 2 }].evaluate(variables),
-            Self::Binary(Operator::And, parts) => {
-                Some(Value::Bool(parts[0].truth(variables)? && parts[1].truth(variables)?))
+            Self::Conditional(operands) => {
+                let [condition, then, otherwise] = &**operands;
+                let chosen = if condition.truth(variables)? { then } else { otherwise };
+                chosen.evaluate(variables)
             }
-            Self::Binary(Operator::Or, parts) => {
-                Some(Value::Bool(parts[0].truth(variables)? || parts[1].truth(variables)?))
-            }
-            Self::Binary(operator, parts) => {
-                apply(*operator, parts[0].evaluate(variables)?, parts[1].evaluate(variables)?)
+            Self::Binary(operator, operands) => {
+                let [left, right] = &**operands;
+                match operator {
+                    Operator::And => Some(Value::Bool(left.truth(variables)? && right.truth(variables)?)),
+                    Operator::Or => Some(Value::Bool(left.truth(variables)? || right.truth(variables)?)),
+                    _ => apply(*operator, left.evaluate(variables)?, right.evaluate(variables)?),
+                }
             }
         }
     }
