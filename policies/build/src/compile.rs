@@ -27,12 +27,15 @@ pub fn modules(root: &Path, policies: &[String]) -> Result<Vec<PathBuf>> {
     // A folder of its own, so that these flags and this toolchain do not invalidate the gateway's build.
     let shared = env::var_os("CARGO_TARGET_DIR").map_or_else(|| root.join("target"), PathBuf::from);
     let target_dir = std::path::absolute(shared.join("builtins"))?;
+
+    let mut rustflags = vec![SIMD.to_owned()];
+    rustflags.extend(remap_flags(root, &sysroot));
     let status = toolchain
         .command(&toolchain.cargo, root)?
         .args(["build", "--target", TARGET, "--profile", PROFILE, "--target-dir"])
         .arg(&target_dir)
         .args(policies.iter().map(|policy| format!("--package=policy-{policy}")))
-        .env("CARGO_ENCODED_RUSTFLAGS", [vec![SIMD.to_owned()], remap_flags(root, &sysroot)].concat().join("\x1f"))
+        .env("CARGO_ENCODED_RUSTFLAGS", rustflags.join("\x1f"))
         .status()
         .with_context(|| format!("cannot run {}", toolchain.cargo.display()))?;
     ensure!(status.success(), "the policies did not compile");
@@ -41,15 +44,23 @@ pub fn modules(root: &Path, policies: &[String]) -> Result<Vec<PathBuf>> {
     Ok(policies.iter().map(|policy| built.join(format!("policy_{}", crate::file_name(policy)))).collect())
 }
 
-/// Panic messages hold source paths. Of the prefixes that match a path, rustc takes the last.
+/// The flags that keep this machine's paths out of panic messages. Of the prefixes that match a path, rustc takes
+/// the last.
 fn remap_flags(root: &Path, sysroot: &Path) -> Vec<String> {
     let mut prefixes = vec![(root.to_owned(), "pointsman"), (sysroot.to_owned(), "rust")];
-    if let Some(home) = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo"))) {
+    if let Some(home) = cargo_home() {
         let registries = fs::read_dir(home.join("registry/src")).into_iter().flatten().flatten();
         prefixes.push((home, "cargo"));
         prefixes.extend(registries.map(|registry| (registry.path(), "crates")));
     }
     prefixes.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())).collect()
+}
+
+fn cargo_home() -> Option<PathBuf> {
+    match env::var_os("CARGO_HOME") {
+        Some(home) => Some(home.into()),
+        None => Some(env::home_dir()?.join(".cargo")),
+    }
 }
 
 struct Toolchain {
@@ -81,7 +92,7 @@ impl Toolchain {
         if let Some(folder) = &self.folder {
             let path = env::var_os("PATH").unwrap_or_default();
             command.env("PATH", env::join_paths([folder.clone()].into_iter().chain(env::split_paths(&path)))?);
-            // These point at the toolchain that is running us.
+            // These variables point at the toolchain that is running this program.
             for (name, _) in env::vars_os() {
                 if name.to_str().is_some_and(|name| name.starts_with("RUSTC") || name.starts_with("RUSTUP")) {
                     command.env_remove(name);

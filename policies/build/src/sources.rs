@@ -28,7 +28,7 @@ pub fn digest(root: &Path) -> Result<String> {
     Ok(hex::encode(digest.finalize()))
 }
 
-/// Adds the source file at `relative`, or all of those below it.
+/// Adds the source file at `relative`, or all source files below it.
 fn add(digest: &mut Sha256, root: &Path, relative: &str) -> Result<()> {
     let path = root.join(relative);
     if path.is_dir() {

@@ -2,42 +2,45 @@
 
 use crate::{Workers, random};
 
-/// Ties are counted in stretches of this length, and looked for in only one.
-const STRETCH: usize = 256;
+/// [`least`] counts ties in chunks of this length, which is quick, and searches only the chunk that has the winner.
+const CHUNK: usize = 256;
 
 /// The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
 pub fn least(values: &[f64]) -> usize {
     let lowest = fold(values, f64::INFINITY, |lowest, value| if value < lowest { value } else { lowest });
-    let ties = |values: &[f64]| {
+    let count_ties = |values: &[f64]| -> f64 {
         lanes(values, 0.0, |count, value| count + if value == lowest { 1.0 } else { 0.0 }).iter().sum()
     };
-    let count: f64 = ties(values);
-    let mut skipped = if count > 1.0 { (random() * count).floor() } else { 0.0 };
-    for (start, stretch) in (0..).step_by(STRETCH).zip(values.chunks(STRETCH)) {
-        let here = ties(stretch);
-        if skipped < here {
-            return (start..)
-                .zip(stretch)
-                .filter(|(_, value)| **value == lowest)
-                .nth(skipped as usize)
-                .map_or(0, |it| it.0);
+
+    let ties = count_ties(values);
+    let mut to_skip = if ties > 1.0 { (random() * ties).floor() } else { 0.0 };
+    for (start, chunk) in (0..).step_by(CHUNK).zip(values.chunks(CHUNK)) {
+        let ties_in_chunk = count_ties(chunk);
+        if to_skip < ties_in_chunk {
+            let mut tied = (start..).zip(chunk).filter(|(_, value)| **value == lowest);
+            return tied.nth(to_skip as usize).map_or(0, |(index, _)| index);
         }
-        skipped -= here;
+        to_skip -= ties_in_chunk;
     }
     0
 }
 
 /// As [`least`], among the positions that `eligible` accepts; 0 if it accepts none.
 pub fn least_among(values: &[f64], eligible: impl Fn(usize) -> bool) -> usize {
-    let (mut first, mut lowest, mut ties) = (0, f64::INFINITY, 0_u32);
+    let mut first = 0;
+    let mut lowest = f64::INFINITY;
+    let mut ties = 0_u32;
     for (index, &value) in values.iter().enumerate() {
         if value <= lowest && eligible(index) {
             if value < lowest {
-                (first, lowest, ties) = (index, value, 0);
+                first = index;
+                lowest = value;
+                ties = 0;
             }
             ties += 1;
         }
     }
+
     if ties <= 1 {
         return first;
     }
@@ -55,12 +58,14 @@ pub fn least_loaded(workers: &Workers) -> usize {
 /// A random position, each as likely as its share of `odds`.
 pub fn draw(odds: &[f64]) -> usize {
     let mut remaining = random() * odds.iter().sum::<f64>();
-    let drawn = odds.iter().position(|odds| {
-        remaining -= odds;
-        remaining < 0.0
-    });
+    for (index, share) in odds.iter().enumerate() {
+        remaining -= share;
+        if remaining < 0.0 {
+            return index;
+        }
+    }
     // Rounding can leave a little over at the end.
-    drawn.or_else(|| odds.iter().rposition(|&odds| odds > 0.0)).unwrap_or(0)
+    odds.iter().rposition(|&share| share > 0.0).unwrap_or(0)
 }
 
 /// Divides each value by its worker's weight, so that workers of different capacity compare.
@@ -73,10 +78,11 @@ pub fn per_weight(mut values: Vec<f64>, weights: &[f64]) -> Vec<f64> {
     values
 }
 
-/// Folds in eight lanes: each step of a plain fold waits for the one before, and each turn of a loop looks at the
-/// sandbox's clock.
+/// Folds in eight independent lanes. A plain fold is slower, since each step waits for the one before, and each
+/// iteration of a loop checks the sandbox's deadline.
 fn lanes(values: &[f64], start: f64, step: impl Fn(f64, f64) -> f64) -> [f64; 8] {
-    let ((chunks, rest), mut lanes) = (values.as_chunks::<8>(), [start; 8]);
+    let (chunks, rest) = values.as_chunks::<8>();
+    let mut lanes = [start; 8];
     for chunk in chunks {
         lanes = std::array::from_fn(|lane| step(lanes[lane], chunk[lane]));
     }
@@ -105,7 +111,8 @@ impl LoadBound {
     /// A worker may carry `factor` times its share, or its share plus `margin`, whichever is more.
     /// Among equal weights, the share is the average.
     pub fn new(in_flight: &[f64], weights: &[f64], factor: f64, margin: f64) -> Self {
-        let (load, weight) = (sum(in_flight), sum(weights));
+        let load = sum(in_flight);
+        let weight = sum(weights);
         Self { share_per_weight: if weight > 0.0 { load / weight } else { 0.0 }, factor, margin }
     }
 

@@ -14,12 +14,17 @@ pub fn hash(bytes: &[u8]) -> u64 {
 /// characters. None for an empty prompt. Prompts with different cache salts, such as two tenants', share no
 /// prefix, so they get different keys.
 pub fn prompt_key(request: &Request, token_count: u32) -> Option<u64> {
-    let salt = request.field("/cache_salt").filter(|salt| salt != "null").map_or(0, |salt| hash(salt.as_bytes()));
+    let salt = match request.field("/cache_salt") {
+        Some(salt) if salt != "null" => hash(salt.as_bytes()),
+        _ => 0,
+    };
+
     let tokens = request.tokens(token_count);
     if !tokens.is_empty() {
         let bytes: Vec<[u8; 4]> = tokens.into_iter().map(u32::to_le_bytes).collect();
         return Some(hash(bytes.as_flattened()) ^ salt);
     }
+
     let text = request.text(token_count.saturating_mul(CHARACTERS_PER_TOKEN));
     (!text.is_empty()).then(|| hash(text.as_bytes()) ^ salt)
 }
@@ -41,14 +46,16 @@ pub fn rendezvous(key: u64, ids: Vec<u64>, weights: &[f64]) -> Vec<f64> {
 
 /// The [`highest`] of [`rendezvous`], for when the scores are not wanted. Workers of weight 0 are passed over.
 pub fn first_choice(key: u64, ids: &[u64], weights: &[f64]) -> usize {
-    let (mut first, mut best) = (0, 0.0);
+    let mut first = 0;
+    let mut best = 0.0;
     for (index, (id, &weight)) in ids.iter().zip(weights).enumerate() {
         let draw = uniform(key ^ id);
         // -ln(x) is at least 1 - x, which rules out all but a few workers without a logarithm.
         if weight > best * (1.0 - draw) {
             let score = weight / -draw.ln();
             if score > best {
-                (first, best) = (index, score);
+                first = index;
+                best = score;
             }
         }
     }
@@ -57,10 +64,12 @@ pub fn first_choice(key: u64, ids: &[u64], weights: &[f64]) -> usize {
 
 /// The position of the highest score, the first on a tie, so that replicas agree.
 pub fn highest(scores: &[f64]) -> usize {
-    let (mut first, mut best) = (0, f64::NEG_INFINITY);
+    let mut first = 0;
+    let mut best = f64::NEG_INFINITY;
     for (index, &score) in scores.iter().enumerate() {
         if score > best {
-            (first, best) = (index, score);
+            first = index;
+            best = score;
         }
     }
     first

@@ -4,19 +4,20 @@
 
 use crate::{Request, Verdict};
 
-/// Near a limit, a request waits in such steps for the other replicas' counts, unless it has waited this long already.
+/// Near a limit, a request waits this long at a time for the other replicas' counts.
 const PAUSE_MS: f64 = 10.0;
+/// A request that has been held this long waits no more for those counts.
 const LONGEST_WAIT_MS: f64 = 1000.0;
 
 /// What a limit counts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unit {
     Requests,
-    /// Of the prompt and the output together.
+    /// The tokens of the prompt and the output together.
     Tokens,
 }
 
-/// How much of what, in how long. All rules share the counter of one name, key and window.
+/// What is counted, and over how long a window. All rules share the counter of one name, key and window.
 #[derive(Clone, Copy, Debug)]
 pub struct Rate {
     pub counter: &'static str,
@@ -41,7 +42,7 @@ impl<'a> Limit<'a> {
         Self { rate, key, most, used: request.counter(rate.counter, key, rate.window_ms), needed }
     }
 
-    /// Why the request is past it. `name` is the limit's, such as "the tenant's tokens_per_day".
+    /// Says why the request is past the limit. `name` names the limit, as in "the tenant's tokens_per_day".
     pub fn refusal(&self, name: &str) -> String {
         let Self { most, used, needed, .. } = self;
         if needed > most && self.rate.unit == Unit::Tokens {
@@ -60,6 +61,7 @@ impl<'a> Limit<'a> {
         self.needed + request.counter_unheard(self.rate.counter, self.key, self.rate.window_ms) > self.left()
     }
 
+    /// The time until the counter has fallen to `at_most`.
     fn wait_ms(&self, request: &Request, at_most: f64) -> f64 {
         request.counter_wait_ms(self.rate.counter, self.key, self.rate.window_ms, at_most)
     }
@@ -72,13 +74,12 @@ impl<'a> Limit<'a> {
         }
     }
 
-    /// OpenAI's headers. The reset is when all of the limit is back.
-    fn tell(&self, request: &Request, is_admitted: bool) {
+    /// Sets OpenAI's `x-ratelimit-` headers. The reset is the time until all of the limit is free again.
+    fn set_reply_headers(&self, request: &Request, is_admitted: bool) {
         let unit = if self.rate.unit == Unit::Tokens { "tokens" } else { "requests" };
-        let (left, reset_ms) = match is_admitted {
-            true => (self.left() - self.needed, self.rate.window_ms),
-            false => (self.left(), self.wait_ms(request, 0.0)),
-        };
+        let left = if is_admitted { self.left() - self.needed } else { self.left() };
+        let reset_ms = if is_admitted { self.rate.window_ms } else { self.wait_ms(request, 0.0) };
+
         let set = |name: &str, value: String| request.set_reply_header(&["x-ratelimit-", name, unit].concat(), &value);
         set("limit-", (self.most as u64).to_string());
         set("remaining-", (left as u64).to_string());
@@ -86,7 +87,7 @@ impl<'a> Limit<'a> {
     }
 }
 
-/// As in 1h2m3s.
+/// Formats a time as in "1h2m3s".
 fn duration(ms: f64) -> String {
     let seconds = (ms / 1e3).ceil() as u64;
     match (seconds / 3600, seconds / 60 % 60, seconds % 60) {
@@ -104,10 +105,12 @@ pub fn enforce(
     status: u16,
     message: impl Fn(&Limit<'_>) -> String,
 ) -> Verdict {
-    let passed = limits.iter().filter(|limit| limit.needed > limit.left());
-    let waits = passed.map(|limit| (limit, limit.wait_ms(request, limit.most - limit.needed)));
-    let longest = waits.max_by(|a, b| a.1.total_cmp(&b.1));
-    if longest.is_none()
+    let exceeded = limits.iter().filter(|limit| limit.needed > limit.left());
+    let waits = exceeded.map(|limit| (limit, limit.wait_ms(request, limit.most - limit.needed)));
+    let longest_wait = waits.max_by(|(_, a), (_, b)| a.total_cmp(b));
+    let is_admitted = longest_wait.is_none();
+
+    if is_admitted
         && limits.iter().any(|limit| limit.is_contested(request))
         && request.can_hold()
         && request.held_ms() < LONGEST_WAIT_MS
@@ -119,10 +122,11 @@ pub fn enforce(
     for unit in [Unit::Requests, Unit::Tokens] {
         let of_unit = limits.iter().filter(|limit| limit.rate.unit == unit);
         if let Some(tightest) = of_unit.min_by(|a, b| a.left().total_cmp(&b.left())) {
-            tightest.tell(request, longest.is_none());
+            tightest.set_reply_headers(request, is_admitted);
         }
     }
-    if let Some((limit, wait_ms)) = longest {
+
+    if let Some((limit, wait_ms)) = longest_wait {
         return Verdict::Reject { status, message: message(limit), retry_after_ms: Some(wait_ms.max(1.0)) };
     }
     for limit in limits {

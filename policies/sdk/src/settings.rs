@@ -15,7 +15,7 @@ pub fn configure<P: Policy + DeserializeOwned>(settings: &str) -> Result<P, Stri
     Ok(policy)
 }
 
-/// The same for a filter.
+/// Builds a filter from a JSON object, as the gateway does. Unknown keys are refused.
 pub fn configure_filter<F: Filter + DeserializeOwned>(settings: &str) -> Result<F, String> {
     let filter = F::deserialize(Settings(settings)).map_err(|refusal| refusal.to_string())?;
     filter.check()?;
@@ -37,7 +37,7 @@ type Refusal = serde::de::value::Error;
 struct Settings<'de>(&'de str);
 
 impl Settings<'_> {
-    /// Needs no JSON parser, which would be most of a small component.
+    /// Refuses all but an empty object. This avoids the JSON parser, which would be most of a small component.
     fn expect_none(self) -> Result<(), Refusal> {
         if self.0.bytes().filter(|byte| !byte.is_ascii_whitespace()).eq(*b"{}") {
             return Ok(());
@@ -61,8 +61,10 @@ impl<'de> Deserializer<'de> for Settings<'de> {
             self.expect_none()?;
             return visitor.visit_map(serde::de::value::MapDeserializer::new(std::iter::empty::<(&str, ())>()));
         }
+
         let mut json = serde_json::Deserializer::from_str(self.0);
-        json.deserialize_map(Object { keys, visitor }).and_then(|policy| json.end().map(|()| policy)).map_err(|error| {
+        let parsed = json.deserialize_map(Object { keys, visitor }).and_then(|policy| json.end().map(|()| policy));
+        parsed.map_err(|error| {
             Refusal::custom(format_args!("{}; valid settings: {}", without_position(&error), keys.join(", ")))
         })
     }

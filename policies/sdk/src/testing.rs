@@ -86,9 +86,11 @@ pub fn now_ms() -> f64 {
     NOW_MS.get()
 }
 
-/// From 0 up to but not including 1.
+/// A random number from 0 up to but not including 1.
 pub fn random() -> f64 {
-    uniform(hash(&DRAWS.replace(DRAWS.get() + 1).to_le_bytes()))
+    let draw = DRAWS.get();
+    DRAWS.set(draw + 1);
+    uniform(hash(&draw.to_le_bytes()))
 }
 
 /// The rule's scope and name.
@@ -118,7 +120,7 @@ pub fn add_metric(name: &str, labels: &[(&str, &str)], amount: f64) {
     METRICS.with_borrow_mut(|all| *all.entry(series(name, labels)).or_default() += amount);
 }
 
-/// Likewise sets a gauge.
+/// Sets the rule's gauge in the gateway's metrics; natively, what [`metric`] reads.
 pub fn set_metric(name: &str, labels: &[(&str, &str)], value: f64) {
     METRICS.with_borrow_mut(|all| all.insert(series(name, labels), value));
 }

@@ -54,7 +54,7 @@ pub fn add_metric(name: &str, labels: &[(&str, &str)], amount: f64) {
     host::add_metric(name, &owned(labels), amount);
 }
 
-/// Likewise sets a gauge.
+/// Sets the rule's own gauge in the gateway's metrics.
 pub fn set_metric(name: &str, labels: &[(&str, &str)], value: f64) {
     host::set_metric(name, &owned(labels), value);
 }
@@ -144,6 +144,10 @@ impl<F: Filter + DeserializeOwned + 'static> filter::Guest for FilterExports<F> 
 
 impl<F> observer::Guest for FilterExports<F> {
     fn finished(outcome: &host::Outcome) {
-        FILTER.with_borrow_mut(|filter| filter.iter_mut().for_each(|filter| filter.finished(outcome)));
+        FILTER.with_borrow_mut(|filter| {
+            if let Some(filter) = filter {
+                filter.finished(outcome);
+            }
+        });
     }
 }

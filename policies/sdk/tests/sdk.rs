@@ -156,7 +156,8 @@ fn every_function_of_the_host_has_a_native_stand_in() {
         if name == "declare" {
             continue;
         }
-        let found = [format!("pub fn {name}("), format!("{name}, with_{name}")].iter().any(|it| stand_ins.contains(it));
+        let spellings = [format!("pub fn {name}("), format!("{name}, with_{name}")];
+        let found = spellings.iter().any(|spelling| stand_ins.contains(spelling));
         assert!(found, "the SDK's `testing` lacks `{name}`");
     }
 }

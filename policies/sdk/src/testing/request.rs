@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 /// What a rule has asked the gateway to do with a request. A removal is `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Effects {
-    /// By JSON Pointer.
+    /// The edits of the body, by JSON Pointer.
     pub fields: BTreeMap<String, Option<serde_json::Value>>,
     pub output_cap: Option<f64>,
     pub headers: BTreeMap<String, Option<String>>,
     pub reply_headers: BTreeMap<String, String>,
     pub model: Option<String>,
-    /// By the counter's name, key and window.
+    /// What is added to each counter, by the counter's name, key and window.
     pub charges: BTreeMap<(String, String, u64), Charge>,
 }
 
@@ -286,38 +286,38 @@ impl Request {
     }
 
     pub fn counter(&self, name: &str, key: &str, window_ms: f64) -> f64 {
-        let (name, key, _) = counter(name, key, window_ms);
+        let (name, key, _) = counter_id(name, key, window_ms);
         self.counters.get(&(name, key)).copied().unwrap_or(0.0)
     }
 
-    /// As if all of it had been added just now.
+    /// Answers as if the counter's whole total had been added just now.
     pub fn counter_wait_ms(&self, name: &str, key: &str, window_ms: f64, at_most: f64) -> f64 {
         if self.counter(name, key, window_ms) > at_most { window_ms } else { 0.0 }
     }
 
-    /// What other requests have added, whatever the window.
+    /// Sets what other requests have added to a counter, whatever its window.
     pub fn with_counter(mut self, name: &str, key: &str, total: impl Into<f64>) -> Self {
         self.counters.insert((name.into(), key.into()), total.into());
         self
     }
 
     pub fn counter_unheard(&self, name: &str, key: &str, window_ms: f64) -> f64 {
-        counter(name, key, window_ms);
+        counter_id(name, key, window_ms);
         self.counter_unheard
     }
 
-    /// Of every counter.
+    /// Sets what [`Request::counter_unheard`] gives for every counter.
     pub fn with_counter_unheard(self, amount: impl Into<f64>) -> Self {
         Self { counter_unheard: amount.into(), ..self }
     }
 
     pub fn count(&self, name: &str, key: &str, window_ms: f64, amount: f64) {
-        self.effects.borrow_mut().charges.insert(counter(name, key, window_ms), Charge::Fixed(amount));
+        self.effects.borrow_mut().charges.insert(counter_id(name, key, window_ms), Charge::Fixed(amount));
     }
 
     pub fn count_usage(&self, name: &str, key: &str, window_ms: f64, prompt: f64, cached: f64, output: f64) {
         let charge = Charge::ByUsage([prompt, cached, output]);
-        self.effects.borrow_mut().charges.insert(counter(name, key, window_ms), charge);
+        self.effects.borrow_mut().charges.insert(counter_id(name, key, window_ms), charge);
     }
 
     /// All that has been asked for so far.
@@ -326,7 +326,8 @@ impl Request {
     }
 }
 
-fn counter(name: &str, key: &str, window_ms: f64) -> (String, String, u64) {
+/// Panics on a window that the gateway would refuse.
+fn counter_id(name: &str, key: &str, window_ms: f64) -> (String, String, u64) {
     assert!((1e3..=31.0 * 86_400e3).contains(&window_ms), "a window is from 1 second to 31 days: {window_ms} ms");
     (name.into(), key.into(), window_ms as u64)
 }

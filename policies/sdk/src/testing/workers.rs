@@ -137,17 +137,17 @@ impl Workers {
     }
 
     pub fn label_equals(&self, name: &str, value: &str) -> Vec<bool> {
-        self.label(name)
-            .iter()
-            .map(|label| label.as_ref().is_some_and(|it| it.to_lowercase() == value.to_lowercase()))
-            .collect()
+        let value = value.to_lowercase();
+        self.label(name).into_iter().map(|label| label.is_some_and(|label| label.to_lowercase() == value)).collect()
     }
 
-    /// Panics on what the gateway counts as a fault. Here [`Workers::penalty_ms`] shows it at once.
+    /// Panics on what the gateway counts as a fault. [`Workers::penalty_ms`] shows the new sums at once.
     pub fn penalize(&self, ms: &[f64]) {
         assert!(ms.iter().all(|ms| (0.0..=1e12).contains(ms)), "a penalty must be from 0 to 1e12: {ms:?}");
         let mut sums: Vec<f64> = self.column(ms.iter().copied());
-        sums.iter_mut().zip(self.penalty_ms().unwrap_or_default()).for_each(|(sum, earlier)| *sum += earlier);
+        for (sum, earlier) in sums.iter_mut().zip(self.penalty_ms().unwrap_or_default()) {
+            *sum += earlier;
+        }
         self.penalty_ms.replace(Some(sums));
     }
 
