@@ -18,18 +18,20 @@ macro_rules! builtins {
     };
 }
 
-/// It is both a policy and a filter, and does nothing without settings.
+/// The built-in that is both a policy and a filter. It does nothing without settings.
 pub const CEL: &str = "cel";
 /// One copy for both lists.
 static CEL_WASM: &[u8] = include_bytes!("../builtins/cel.wasm");
 
+/// The policy that runs when none is given.
 pub const DEFAULT: &str = "least_wait";
-/// The filter that runs in front of it.
+/// The filter that runs in front of the default policy.
 pub const ADMISSION: &str = "admit_sessions";
 
 /// The filter that runs for a tenant that has a limit.
 pub const LIMITS: &str = "rate_limit";
 
+/// The built-in policies.
 pub static ALL: &[Builtin] = builtins! {
     "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
     "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",

@@ -6,19 +6,25 @@ use pointsman_core::policy::{Fault, Kind};
 use wasi_preview1_component_adapter_provider::{
     WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
 };
-use wasmparser::{Parser, Payload};
+use wasmparser::{Import, Parser, Payload};
 use wasmtime::component::Component;
 use wit_component::{ComponentEncoder, StringEncoding};
 
-/// The WIT that this gateway implements.
-const VERSION: (u64, u64) = (1, 2);
+/// The version of the WIT that this gateway implements.
+const VERSION: Version = Version { major: 1, minor: 2 };
 const PACKAGE: &str = "pointsman:routing/";
-/// The runtime finds these under any version 1.x.
+/// The interfaces that a rule exports. wasmtime finds each under any version 1.x.
 pub(super) const POLICY: &str = "pointsman:routing/policy@1.2.0";
 pub(super) const FILTER: &str = "pointsman:routing/filter@1.2.0";
 pub(super) const OBSERVER: &str = "pointsman:routing/observer@1.2.0";
 
 const GET_WIT: &str = "`pointsman policy new` writes a project with this gateway's WIT and a build command";
+
+#[derive(PartialEq, PartialOrd)]
+struct Version {
+    major: u64,
+    minor: u64,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -40,7 +46,7 @@ pub enum LoadError {
     #[error(
         "the policy was built for {0}, and this gateway has version {major}.{minor} of the WIT. Upgrade the \
          gateway, or rebuild the policy against the older WIT; {GET_WIT}",
-        major = VERSION.0, minor = VERSION.1
+        major = VERSION.major, minor = VERSION.minor
     )]
     TooNew(String),
     #[error(
@@ -73,8 +79,9 @@ pub mod wit {
     /// Each version only adds to the last, so this text serves under an earlier version's number too.
     pub fn world(version: &str, kind: Kind, observes: bool) -> anyhow::Result<(Resolve, WorldId)> {
         let mut resolve = Resolve::default();
-        let package =
-            resolve.push_str("policy.wit", &TEXT.replacen(&format!("@{VERSION};"), &format!("@{version};"), 1))?;
+        let text = TEXT.replacen(&format!("@{VERSION};"), &format!("@{version};"), 1);
+        let package = resolve.push_str("policy.wit", &text)?;
+
         let name = format!("{}-{kind}", if observes { "learning" } else { "routing" });
         let world = resolve.select_world(&[package], Some(&name))?;
         Ok((resolve, world))
@@ -89,10 +96,11 @@ pub(super) fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, LoadError> {
     if !Parser::is_core_wasm(bytes) {
         return Err(LoadError::NotWasm);
     }
+
     let module = CoreModule::read(bytes).map_err(|cause| LoadError::Invalid(cause.to_string()))?;
-    refuse_too_new(module.imports.iter().map(|(from, _)| *from).chain(module.exports.iter().copied()))?;
-    // Where a linker puts the functions that it found no definition of.
-    if let Some((_, name)) = module.imports.iter().find(|(from, _)| *from == "env") {
+    refuse_too_new(module.imports.iter().map(|import| import.module).chain(module.exports.iter().copied()))?;
+    // A linker imports from "env" the functions that it found no definition of.
+    if let Some(Import { name, .. }) = module.imports.iter().find(|import| import.module == "env") {
         return Err(LoadError::MissingImport(format!("`{name}`, which the linker left undefined")));
     }
     module.wrap(bytes).map(Cow::Owned).map_err(|cause| LoadError::Unwrappable(format!("{cause:#}")))
@@ -100,8 +108,7 @@ pub(super) fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, LoadError> {
 
 #[derive(Default)]
 struct CoreModule<'a> {
-    /// Module and name.
-    imports: Vec<(&'a str, &'a str)>,
+    imports: Vec<Import<'a>>,
     exports: Vec<&'a str>,
     has_wit: bool,
 }
@@ -113,7 +120,7 @@ impl<'a> CoreModule<'a> {
             match payload? {
                 Payload::ImportSection(section) => {
                     for import in section.into_imports() {
-                        module.imports.push(import.map(|import| (import.module, import.name))?);
+                        module.imports.push(import?);
                     }
                 }
                 Payload::ExportSection(section) => {
@@ -127,19 +134,26 @@ impl<'a> CoreModule<'a> {
         Ok(module)
     }
 
-    /// Go's linker cannot embed a WIT. So a module without one is given ours, if it exports our names.
+    /// The version in the name under which the module exports one of our interfaces.
+    fn exported_version(&self, interface: &str) -> Option<&'a str> {
+        let prefix = format!("{PACKAGE}{interface}@");
+        self.exports.iter().find_map(|name| name.strip_prefix(&prefix)?.split('#').next())
+    }
+
+    /// Makes a component of the module. Go's linker cannot embed a WIT, so a module without one is given ours, if it
+    /// exports our names.
     fn wrap(&self, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
-        let version_of = |interface: &str| {
-            let start = format!("{PACKAGE}{interface}@");
-            self.exports.iter().find_map(|name| name.strip_prefix(&start)?.split('#').next())
-        };
-        let exported =
-            [Kind::Policy, Kind::Filter].into_iter().find_map(|kind| Some((version_of(&kind.to_string())?, kind)));
+        let kinds = [Kind::Policy, Kind::Filter];
+        let exported = kinds.into_iter().find_map(|kind| Some((kind, self.exported_version(&kind.to_string())?)));
+
         let mut bytes = Cow::Borrowed(bytes);
-        if let Some((version, kind)) = exported.filter(|_| !self.has_wit) {
-            let (resolve, world) = wit::world(version, kind, version_of("observer").is_some())?;
+        if !self.has_wit
+            && let Some((kind, version)) = exported
+        {
+            let (resolve, world) = wit::world(version, kind, self.exported_version("observer").is_some())?;
             wit_component::embed_component_metadata(bytes.to_mut(), &resolve, world, StringEncoding::UTF8)?;
         }
+
         ComponentEncoder::default()
             .module(&bytes)?
             .adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER)?
@@ -157,32 +171,39 @@ pub(super) struct Shape {
 
 /// A component that is both a policy and a filter is taken as `wanted`.
 pub(super) fn inspect(component: &Component, wanted: Kind) -> Result<Shape, LoadError> {
-    let (engine, ty) = (component.engine(), component.component_type());
+    let engine = component.engine();
+    let ty = component.component_type();
     let imports: Vec<_> = ty.imports(engine).map(|(name, _)| name).collect();
     let exports: Vec<_> = ty.exports(engine).map(|(name, _)| name).collect();
     refuse_too_new(imports.iter().chain(&exports).copied())?;
-    let mut kinds = [(POLICY, Kind::Policy), (FILTER, Kind::Filter)];
-    kinds.sort_by_key(|(_, kind)| *kind != wanted);
-    let Some((_, kind)) = kinds.into_iter().find(|(name, _)| component.get_export_index(None, *name).is_some()) else {
-        let some = exports[..exports.len().min(8)].join(", ");
-        return Err(LoadError::WrongWorld(if some.is_empty() { "nothing".to_owned() } else { some }));
+
+    let has_export = |name: &str| component.get_export_index(None, name).is_some();
+    let kind = match (has_export(POLICY), has_export(FILTER)) {
+        (true, true) => wanted,
+        (true, false) => Kind::Policy,
+        (false, true) => Kind::Filter,
+        (false, false) => {
+            let listed = exports[..exports.len().min(8)].join(", ");
+            return Err(LoadError::WrongWorld(if listed.is_empty() { "nothing".to_owned() } else { listed }));
+        }
     };
+
     if let Some(name) = imports.iter().find(|name| name.starts_with("wasi:http/")) {
         return Err(LoadError::ImportsHttp((*name).to_owned()));
     }
-    Ok(Shape {
-        kind,
-        uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
-        observes: component.get_export_index(None, OBSERVER).is_some(),
-    })
+    Ok(Shape { kind, uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")), observes: has_export(OBSERVER) })
 }
 
 fn refuse_too_new<'a>(mut names: impl Iterator<Item = &'a str>) -> Result<(), LoadError> {
-    names.find(|name| our_version(name) > Some(VERSION)).map_or(Ok(()), |name| Err(LoadError::TooNew(name.to_owned())))
+    match names.find(|name| interface_version(name).is_some_and(|version| version > VERSION)) {
+        Some(name) => Err(LoadError::TooNew(name.to_owned())),
+        None => Ok(()),
+    }
 }
 
-/// The major and minor version in the name of one of our interfaces.
-fn our_version(name: &str) -> Option<(u64, u64)> {
-    let mut numbers = name.strip_prefix(PACKAGE)?.split_once('@')?.1.split('.').map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+/// The version in the name of one of our interfaces. None for any other name.
+fn interface_version(name: &str) -> Option<Version> {
+    let (_, version) = name.strip_prefix(PACKAGE)?.split_once('@')?;
+    let mut numbers = version.split('.');
+    Some(Version { major: numbers.next()?.parse().ok()?, minor: numbers.next()?.parse().ok()? })
 }

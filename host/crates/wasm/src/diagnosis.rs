@@ -10,15 +10,16 @@ use crate::sandbox::Sandbox;
 /// An interpreter's glue ends an uncaught exception with one of these: componentize-py's with a panic of its Rust, and
 /// componentize-js's with an abort.
 const GLUE_ENDINGS: [&str; 2] = ["panicked at runtime/src/", "Redirecting call to abort()"];
-/// What follows such a panic.
+/// The lines that follow componentize-py's panic.
 const GLUE_NOTES: [&str; 2] = ["Python function threw an unexpected exception", "run with `RUST_BACKTRACE"];
 const MAX_FRAMES: usize = 6;
 
+/// The fault's output is what the rule printed and its last logged error, without the lines of an interpreter's glue.
 pub fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox, printed: &str) -> Fault {
     let is_exception = GLUE_ENDINGS.iter().any(|ending| printed.contains(ending));
     let is_glue = |line: &str| is_exception && GLUE_ENDINGS.iter().chain(&GLUE_NOTES).any(|glue| line.contains(glue));
-    let own_lines = printed.split_inclusive('\n').filter(|line| !is_glue(line));
-    let output = own_lines.chain([&*sandbox.last_error]).collect::<String>().trim().to_owned();
+    let mut output: String = printed.split_inclusive('\n').filter(|line| !is_glue(line)).collect();
+    output += &sandbox.last_error;
 
     let fault = if sandbox.memory.denied {
         let limit = sandbox.memory.limit >> 20;
@@ -30,7 +31,7 @@ pub fn diagnose(error: &wasmtime::Error, sandbox: &Sandbox, printed: &str) -> Fa
     } else {
         trap(error)
     };
-    Fault { output, ..fault }
+    Fault { output: output.trim().to_owned(), ..fault }
 }
 
 fn trap(error: &wasmtime::Error) -> Fault {
@@ -38,6 +39,7 @@ fn trap(error: &wasmtime::Error) -> Fault {
         Some(Trap::StackOverflow) => FaultKind::StackOverflow,
         _ => FaultKind::Trap,
     };
+
     let mut message = error.root_cause().to_string();
     let frames = error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::frames).unwrap_or_default();
     for name in frames.iter().filter_map(|frame| frame.func_name()).take(MAX_FRAMES) {

@@ -14,47 +14,52 @@ use anyhow::ensure;
 use wasmtime::Engine;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-/// About 70 policies written in Python. Past it, the least recently used are deleted.
+/// Room for about 70 policies written in Python. Past this size, the least recently used files are deleted.
 const MAX_BYTES: u64 = 1 << 30;
 
 pub(super) struct DiskCache {
     folder: PathBuf,
-    /// Changes with wasmtime's version, its settings and the processor's features.
-    compiler: u64,
+    /// A hash of wasmtime's version, its settings and the processor's features.
+    compiler_hash: u64,
 }
 
 impl DiskCache {
     pub fn open(parent: &Path, engine: &Engine) -> anyhow::Result<Self> {
         let folder = parent.join("compiled");
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        let mut compiler = Xxh3::new();
-        engine.precompile_compatibility_hash().hash(&mut compiler);
-        let cache = Self { folder, compiler: compiler.finish() };
-        // Not through a link, which could point `prune` at any private folder of this user's.
-        let metadata = fs::symlink_metadata(&cache.folder)?;
-        let private = metadata.is_dir() && is_private(&metadata);
+
+        // A link is refused, since it could point `prune` at any private folder of this user's.
+        let metadata = fs::symlink_metadata(&folder)?;
         ensure!(
-            private,
+            metadata.is_dir() && is_private(&metadata),
             "{} must be a folder, not a link, that belongs to this user and has mode 700",
-            cache.folder.display()
+            folder.display()
         );
-        Ok(cache)
+
+        let mut hasher = Xxh3::new();
+        engine.precompile_compatibility_hash().hash(&mut hasher);
+        Ok(Self { folder, compiler_hash: hasher.finish() })
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}-{:016x}", self.compiler))
+        self.folder.join(format!("{name}-{:016x}", self.compiler_hash))
     }
 
     pub fn get(&self, name: &str) -> Option<Vec<u8>> {
         let mut file = File::open(self.path(name)).ok()?;
-        // Asked of the open file, so that swapping the folder after `open` gains nothing.
-        file.metadata().ok().filter(is_private)?;
+        // The open file is checked too, so that swapping the folder after `open` gains nothing.
+        if !is_private(&file.metadata().ok()?) {
+            return None;
+        }
+
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).ok()?;
         let (content, checksum) = bytes.split_last_chunk()?;
         if xxh3_128(content) != u128::from_le_bytes(*checksum) {
             return None;
         }
+
+        // `prune` takes this time for the last use.
         _ = file.set_modified(SystemTime::now());
         bytes.truncate(content.len());
         Some(bytes)
@@ -72,6 +77,7 @@ impl DiskCache {
         let entries = fs::read_dir(&self.folder)?.flatten();
         let mut files: Vec<_> = entries.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
         files.sort_by_key(|(metadata, _)| std::cmp::Reverse(metadata.modified().ok()));
+
         let mut total = 0;
         for (metadata, path) in files {
             total += metadata.len();

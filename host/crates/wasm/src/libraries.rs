@@ -1,7 +1,7 @@
 //! Takes the large core modules out of a component, so that each is compiled once however often the rule is edited.
 //!
 //! Nearly all of a component in Python or JavaScript is its interpreter, which no edit changes. What is left, the *shell*,
-//! imports those modules under their digests. JavaScript's engine and the rule's heap are one module, so that one's
+//! imports those modules under their digests. JavaScript's engine and the rule's heap are one module, so that module's
 //! memory and data move to a new module in the shell.
 //!
 //! wasmtime's own incremental cache still translates every function, which leaves over a third of the time.
@@ -21,30 +21,34 @@ use wasmtime::Module;
 use crate::module_type::module_type;
 
 /// A smaller component compiles in about a second anyway.
-const LEAST_COMPONENT_BYTES: usize = 3 << 20;
-const LEAST_CODE_BYTES: usize = 128 << 10;
+const MIN_COMPONENT_BYTES: usize = 3 << 20;
+/// A module with less code stays in the shell.
+const MIN_CODE_BYTES: usize = 128 << 10;
 const HEADER_BYTES: usize = 8;
-/// Before the digest, in the name of a library.
+/// A library's name is this prefix and then its digest.
 pub const PREFIX: &str = "library-x";
-/// Where a library imports the memory that it has lost.
+/// The module name under which a library imports the memory that was moved out of it.
 const HEAP: &str = "pointsman-heap";
 
 /// A core module with much code and no data.
 pub struct Library {
     pub name: String,
     pub wasm: Vec<u8>,
-    /// The position of the module that it was, among the component's.
+    /// The position of the original module among the component's modules.
     position: u32,
-    /// A module with that one's memory and data, if it had any data.
+    /// A module with the original's memory and data. None if the original had no data.
     heap: Option<wasm_encoder::Module>,
 }
 
-/// Those of a module or a component, without looking into them.
+/// The sections of a module or a component, unparsed.
 fn sections(wasm: &[u8]) -> wasmparser::Result<Vec<RawSection<'_>>> {
-    let (mut reader, mut sections) = (BinaryReader::new(wasm, 0), Vec::new());
+    let mut reader = BinaryReader::new(wasm, 0);
     reader.read_bytes(HEADER_BYTES)?;
+
+    let mut sections = Vec::new();
     while !reader.eof() {
-        let (id, length) = (reader.read_u8()?, reader.read_var_u32()?);
+        let id = reader.read_u8()?;
+        let length = reader.read_var_u32()?;
         sections.push(RawSection { id, data: reader.read_bytes(length as usize)? });
     }
     Ok(sections)
@@ -54,59 +58,70 @@ fn is_module(section: &RawSection<'_>) -> bool {
     section.id == ComponentSectionId::CoreModule as u8
 }
 
-/// None unless wit-component has made it. That instantiates each module once, and refers to modules nowhere else.
-pub fn of(component: &[u8]) -> Vec<Library> {
-    if component.len() < LEAST_COMPONENT_BYTES || !wasmparser::Parser::is_component(component) {
+fn find_section<'s, 'a>(sections: &'s [RawSection<'a>], id: SectionId) -> Option<&'s RawSection<'a>> {
+    sections.iter().find(|section| section.id == id as u8)
+}
+
+/// Whether this is the custom section "producers", and lists wit-component.
+fn credits_wit_component(section: &RawSection<'_>) -> bool {
+    const TOOL: &[u8] = b"wit-component";
+    section.id == ComponentSectionId::CoreCustom as u8
+        && section.data.starts_with(b"\x09producers")
+        && section.data.windows(TOOL.len()).any(|name| name == TOOL)
+}
+
+/// The component's libraries. There are none unless wit-component has made the component: [`shell`] relies on its
+/// instantiating each module once, and referring to modules nowhere else.
+pub fn extract(component: &[u8]) -> Vec<Library> {
+    if component.len() < MIN_COMPONENT_BYTES || !wasmparser::Parser::is_component(component) {
         return Vec::new();
     }
     let sections = sections(component).unwrap_or_default();
-    let names_maker = |section: &RawSection<'_>| {
-        section.id == 0
-            && section.data.starts_with(b"\x09producers")
-            && section.data.windows(13).any(|name| name == b"wit-component")
-    };
-    let modules = sections.iter().filter(|section| is_module(section) && sections.iter().any(names_maker));
+    if !sections.iter().any(credits_wit_component) {
+        return Vec::new();
+    }
+
+    let modules = sections.iter().filter(|section| is_module(section));
     (0..).zip(modules).filter_map(|(position, module)| Library::new(position, module.data)).collect()
 }
 
 impl Library {
+    /// None if the module has little code, or if its data cannot be moved out.
     fn new(position: u32, module: &[u8]) -> Option<Self> {
         let sections = sections(module).ok()?;
-        let find = |id: SectionId| sections.iter().find(|section| section.id == id as u8);
-        find(SectionId::Code).filter(|code| code.data.len() >= LEAST_CODE_BYTES)?;
-        let (wasm, heap) = match find(SectionId::Data) {
-            None => (module.to_vec(), None),
+        if find_section(&sections, SectionId::Code)?.data.len() < MIN_CODE_BYTES {
+            return None;
+        }
+
+        let mut heap = None;
+        let wasm = match find_section(&sections, SectionId::Data) {
+            None => module.to_vec(),
             Some(data) => {
-                let memory = find(SectionId::Memory)?;
-                let mut heap = wasm_encoder::Module::new();
-                heap.section(memory)
-                    .section(ExportSection::new().export("memory", ExportKind::Memory, 0))
-                    .section(data);
-                wasmparser::validate(heap.as_slice()).ok()?;
-                (importing_memory(&sections, memory)?, Some(heap))
+                let memory = find_section(&sections, SectionId::Memory)?;
+                heap = Some(heap_module(memory, data)?);
+                importing_memory(&sections, memory)?
             }
         };
         Some(Self { name: format!("{PREFIX}{}", hex::encode(Sha256::digest(&wasm))), wasm, position, heap })
     }
 }
 
-/// The module without its data, and with an import in place of its only memory. That import has no least size, which
-/// would change with the rule. If its code refers to the data, the result is not valid.
+/// A module that only exports this memory, filled with this data. None if that module is not valid.
+fn heap_module(memory: &RawSection<'_>, data: &RawSection<'_>) -> Option<wasm_encoder::Module> {
+    let mut heap = wasm_encoder::Module::new();
+    heap.section(memory);
+    heap.section(ExportSection::new().export("memory", ExportKind::Memory, 0));
+    heap.section(data);
+    wasmparser::validate(heap.as_slice()).ok()?;
+    Some(heap)
+}
+
+/// The module without its data, and with an import in place of its only memory. If its code refers to the data, the
+/// result is not valid.
 fn importing_memory(sections: &[RawSection<'_>], memory: &RawSection<'_>) -> Option<Vec<u8>> {
-    let old = sections.iter().find(|section| section.id == SectionId::Import as u8)?.data;
     let memories = wasmparser::MemorySectionReader::new(BinaryReader::new(memory.data, 0)).ok()?;
     let [memory] = memories.into_iter().collect::<Result<Vec<_>, _>>().ok()?[..] else { return None };
-    let mut imported = wasmparser::ImportSectionReader::new(BinaryReader::new(old, 0)).ok()?.into_imports();
-    if imported.any(|import| !import.is_ok_and(|import| !matches!(import.ty, wasmparser::TypeRef::Memory(_)))) {
-        return None;
-    }
-
-    let (mut reader, mut imports) = (BinaryReader::new(old, 0), Vec::new());
-    (reader.read_var_u32().ok()? + 1).encode(&mut imports);
-    imports.extend(&old[reader.current_position()..]);
-    HEAP.encode(&mut imports);
-    "memory".encode(&mut imports);
-    wasm_encoder::EntityType::Memory(wasm_encoder::MemoryType { minimum: 0, ..memory.into() }).encode(&mut imports);
+    let imports = with_heap_import(find_section(sections, SectionId::Import)?.data, memory)?;
 
     let mut module = wasm_encoder::Module::new();
     for section in sections {
@@ -119,7 +134,29 @@ fn importing_memory(sections: &[RawSection<'_>], memory: &RawSection<'_>) -> Opt
     Some(module.finish())
 }
 
-/// The heaps and their instances come first in the shell, so all others move up by their number.
+/// The contents of an import section, with the heap's memory added. None if a memory is imported already.
+fn with_heap_import(old: &[u8], memory: wasmparser::MemoryType) -> Option<Vec<u8>> {
+    for import in wasmparser::ImportSectionReader::new(BinaryReader::new(old, 0)).ok()?.into_imports() {
+        if matches!(import.ok()?.ty, wasmparser::TypeRef::Memory(_)) {
+            return None;
+        }
+    }
+
+    let mut reader = BinaryReader::new(old, 0);
+    let old_count = reader.read_var_u32().ok()?;
+    let mut imports = Vec::new();
+    (old_count + 1).encode(&mut imports);
+    imports.extend(&old[reader.current_position()..]);
+
+    // The import has no minimum size, since that would change with the rule, and so would the library's digest.
+    HEAP.encode(&mut imports);
+    "memory".encode(&mut imports);
+    wasm_encoder::EntityType::Memory(wasm_encoder::MemoryType { minimum: 0, ..memory.into() }).encode(&mut imports);
+    Some(imports)
+}
+
+/// Renumbers modules and instances. The heaps and their instances come first in the shell, so all others move up by
+/// the number of heaps.
 struct Shift(u32);
 
 impl Reencode for Shift {
@@ -136,10 +173,10 @@ impl ReencodeComponent for Shift {
     }
 }
 
-/// `compiled` has the module of each library.
+/// The component with an import in place of each library. `compiled` has the module of each library.
 pub fn shell(component: &[u8], libraries: &[Library], compiled: &[Arc<Module>]) -> anyhow::Result<Vec<u8>> {
     let mut shell = wasm_encoder::Component::new();
-    // For each heap, the position of its module.
+    // For each heap, the position of the module that it came from.
     let mut heaps = Vec::new();
     for library in libraries {
         let Some(heap) = &library.heap else { continue };
@@ -148,7 +185,8 @@ pub fn shell(component: &[u8], libraries: &[Library], compiled: &[Arc<Module>]) 
         heaps.push(library.position);
     }
 
-    let (mut shift, mut position) = (Shift(heaps.len() as u32), 0);
+    let mut shift = Shift(heaps.len() as u32);
+    let mut position = 0;
     for section in sections(component)? {
         let reader = BinaryReader::new(section.data, 0);
         if is_module(&section)
@@ -167,12 +205,15 @@ pub fn shell(component: &[u8], libraries: &[Library], compiled: &[Arc<Module>]) 
         } else {
             shell.section(&section);
         }
-        position += u32::from(is_module(&section));
+
+        if is_module(&section) {
+            position += 1;
+        }
     }
     Ok(shell.finish())
 }
 
-/// The same instances, of which a library's gets its heap too.
+/// Renumbers a section of instances, and passes each library its heap as one more argument.
 fn instances(
     old: SectionLimited<'_, Instance<'_>>,
     heaps: &[u32],
@@ -182,15 +223,11 @@ fn instances(
     for instance in old {
         match instance? {
             Instance::Instantiate { module_index, args } => {
-                let mut args = Vec::from_iter(
-                    args.iter().map(|arg| (arg.name, ModuleArg::Instance(shift.instance_index(arg.index)))),
-                );
-                args.extend(
-                    heaps
-                        .iter()
-                        .position(|of| *of == module_index)
-                        .map(|heap| (HEAP, ModuleArg::Instance(heap as u32))),
-                );
+                let mut args: Vec<_> =
+                    args.iter().map(|arg| (arg.name, ModuleArg::Instance(shift.instance_index(arg.index)))).collect();
+                if let Some(heap) = heaps.iter().position(|&owner| owner == module_index) {
+                    args.push((HEAP, ModuleArg::Instance(heap as u32)));
+                }
                 instances.instantiate(shift.module_index(module_index), args);
             }
             exports => shift.parse_instance(&mut instances, exports)?,

@@ -3,30 +3,31 @@
 use wasm_encoder::{EntityType, GlobalType, MemoryType, ModuleType, RefType, TableType, ValType};
 use wasmtime::{ExternType, Module, Mutability};
 
-/// None if it has a type that no interpreter uses, such as a garbage-collected reference.
+/// None if the module has a type that no interpreter uses, such as a garbage-collected reference.
 pub fn module_type(module: &Module) -> Option<ModuleType> {
     let mut declared = ModuleType::new();
     for import in module.imports() {
-        let ty = entity(import.ty(), &mut declared)?;
+        let ty = entity_type(import.ty(), &mut declared)?;
         declared.import(import.module(), import.name(), ty);
     }
     for export in module.exports() {
-        let ty = entity(export.ty(), &mut declared)?;
+        let ty = entity_type(export.ty(), &mut declared)?;
         declared.export(export.name(), ty);
     }
     Some(declared)
 }
 
-fn entity(ty: ExternType, declared: &mut ModuleType) -> Option<EntityType> {
+/// Converts the type of an import or an export. A function's type is added to `declared`, and referred to by its index.
+fn entity_type(ty: ExternType, declared: &mut ModuleType) -> Option<EntityType> {
     Some(match ty {
         ExternType::Func(function) => {
-            let params: Vec<_> = function.params().map(value).collect::<Option<_>>()?;
-            let results: Vec<_> = function.results().map(value).collect::<Option<_>>()?;
+            let params: Vec<_> = function.params().map(value_type).collect::<Option<_>>()?;
+            let results: Vec<_> = function.results().map(value_type).collect::<Option<_>>()?;
             declared.ty().function(params, results);
             EntityType::Function(declared.type_count() - 1)
         }
         ExternType::Global(global) => EntityType::Global(GlobalType {
-            val_type: value(global.content().clone())?,
+            val_type: value_type(global.content().clone())?,
             mutable: global.mutability() == Mutability::Var,
             shared: false,
         }),
@@ -50,7 +51,7 @@ fn entity(ty: ExternType, declared: &mut ModuleType) -> Option<EntityType> {
     })
 }
 
-fn value(ty: wasmtime::ValType) -> Option<ValType> {
+fn value_type(ty: wasmtime::ValType) -> Option<ValType> {
     Some(match ty {
         wasmtime::ValType::I32 => ValType::I32,
         wasmtime::ValType::I64 => ValType::I64,

@@ -26,7 +26,14 @@ pub struct Runtime {
     ticker: Arc<Ticker>,
     limits: Limits,
     compiler: Compiler,
-    programs: Mutex<HashMap<(String, Kind), Weak<Compiled>>>,
+    programs: Mutex<HashMap<ProgramKey, Weak<Compiled>>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct ProgramKey {
+    sha256: String,
+    /// A component that is both a policy and a filter gives a program for each kind.
+    wanted: Kind,
 }
 
 impl Runtime {
@@ -37,6 +44,7 @@ impl Runtime {
         // A fault names only functions, and these two tables take time and memory.
         config.generate_address_map(false).native_unwind_info(false);
         let engine = Engine::new(&config)?;
+
         let mut linker = Linker::new(&engine);
         sandbox::link_wasi(&mut linker)?;
         host::link(&mut linker)?;
@@ -45,8 +53,7 @@ impl Runtime {
         let tick = (limits.call_cpu / 10).clamp(Duration::from_millis(1), Duration::from_millis(10));
         let ticker = Arc::new(Ticker::start(&engine, tick)?);
 
-        let warn = |cause: &anyhow::Error| tracing::warn!(%cause, "compiled policies will not be kept on disk");
-        let disk = cache_dir.and_then(|folder| DiskCache::open(folder, &engine).inspect_err(warn).ok());
+        let disk = cache_dir.and_then(|folder| open_disk_cache(folder, &engine));
         Ok(Self { linker, ticker, limits, compiler: Compiler::new(engine, disk), programs: Mutex::default() })
     }
 
@@ -54,7 +61,8 @@ impl Runtime {
         self.limits
     }
 
-    /// Takes a component or a core module. `kind` matters only if that is of both kinds. Blocks while it compiles.
+    /// Takes a component or a core module. `kind` matters only if it is both a policy and a filter. Blocks while it
+    /// compiles.
     pub fn load(&self, kind: Kind, bytes: &[u8]) -> Result<Arc<dyn Program>, LoadError> {
         if bytes.len() > self.limits.component_bytes {
             return Err(LoadError::TooLarge(self.limits.component_bytes));
@@ -62,37 +70,39 @@ impl Runtime {
         Ok(self.compiled(kind, bytes)?)
     }
 
-    /// Likewise.
+    /// Loads the built-in policy or filter of that name, as [`Self::load`] would.
     pub fn builtin(&self, kind: Kind, name: &str) -> Result<Arc<dyn Program>, LoadError> {
         let builtin = builtins::find(Kind::Policy, name).or(builtins::find(Kind::Filter, name));
         Ok(self.compiled(kind, builtin.map_or(&[], |builtin| builtin.wasm))?)
     }
 
     fn compiled(&self, wanted: Kind, bytes: &[u8]) -> Result<Arc<Compiled>, LoadError> {
-        let sha256 = hex::encode(Sha256::digest(bytes));
-        if let Some(program) = self.programs.lock().get(&(sha256.clone(), wanted)).and_then(Weak::upgrade) {
+        let key = ProgramKey { sha256: hex::encode(Sha256::digest(bytes)), wanted };
+        if let Some(program) = self.programs.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(program);
         }
-        let code = self.compiler.cached(&sha256).map_or_else(|| self.compiler.compile(&sha256, bytes), Ok)?;
+
+        let code = match self.compiler.cached(&key.sha256) {
+            Some(code) => code,
+            None => self.compiler.compile(&key.sha256, bytes)?,
+        };
         let contract::Shape { uses_wasi, observes, kind } = contract::inspect(&code.component, wanted)?;
-        let pre = self.link(&code).map_err(|e| LoadError::MissingImport(format!("{e:#}")))?;
-        let builtin = builtins::ALL.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes);
-        let (limits, ticker) = (self.limits, self.ticker.clone());
+        let pre = self.link(&code).map_err(|cause| LoadError::MissingImport(format!("{cause:#}")))?;
         let program = Arc::new(Compiled {
-            sha256,
+            sha256: key.sha256.clone(),
             kind,
-            source: builtin.map_or_else(|| Source::Bytes(bytes.to_vec().into()), |it| Source::Builtin(it.name.into())),
+            source: source_of(bytes),
             pre,
             _libraries: code.libraries,
-            ticker,
-            limits,
+            ticker: self.ticker.clone(),
+            limits: self.limits,
             uses_wasi,
             observes,
         });
 
         let mut programs = self.programs.lock();
         programs.retain(|_, program| program.strong_count() > 0);
-        programs.insert((program.sha256.clone(), wanted), Arc::downgrade(&program));
+        programs.insert(key, Arc::downgrade(&program));
         Ok(program)
     }
 
@@ -102,5 +112,23 @@ impl Runtime {
             linker.to_mut().root().module(name, module)?;
         }
         linker.instantiate_pre(&code.component)
+    }
+}
+
+fn open_disk_cache(folder: &Path, engine: &Engine) -> Option<DiskCache> {
+    match DiskCache::open(folder, engine) {
+        Ok(cache) => Some(cache),
+        Err(cause) => {
+            tracing::warn!(%cause, "compiled policies will not be kept on disk");
+            None
+        }
+    }
+}
+
+/// A built-in is known by its name, so its bytes need not be kept.
+fn source_of(bytes: &[u8]) -> Source {
+    match builtins::ALL.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes) {
+        Some(builtin) => Source::Builtin(builtin.name.into()),
+        None => Source::Bytes(bytes.to_vec().into()),
     }
 }
