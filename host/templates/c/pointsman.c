@@ -11,6 +11,7 @@ typedef bindings_string_t String;
 // The bindings ask for an object file that embeds the WIT. The gateway supplies the WIT, so none is needed.
 void __component_type_object_force_link_bindings(void) {}
 
+// The scratch memory of the current call, as a linked list.
 static struct Block {
     struct Block *next;
     max_align_t data[];
@@ -41,6 +42,7 @@ static void *adopt(void *items, size_t count, size_t size) {
 }
 
 #define ADOPT(list) adopt((list).ptr, (list).len, sizeof *(list).ptr)
+// Shows a C string to the bindings, without a copy.
 #define LEND(text) (&(String){(uint8_t *)(text), strlen(text)})
 
 // Each of these is the body of a function that returns what `call` puts in `got`.
@@ -48,9 +50,16 @@ static void *adopt(void *items, size_t count, size_t size) {
     type got;                   \
     call;                       \
     return ADOPT(got)
+#define RETURN_LIST_AND_LENGTH(type, call, length) \
+    type got;                                      \
+    call;                                          \
+    *(length) = got.len;                           \
+    return ADOPT(got)
 #define RETURN_OPTIONAL(call) \
     String got;               \
     return call ? ADOPT(got) : NULL
+
+// Defines a function that returns a number for each worker.
 #define COLUMN(name) \
     double *workers_##name(Workers w) { RETURN_LIST(bindings_list_f64_t, host_method_workers_##name(w, &got)); }
 
@@ -75,11 +84,11 @@ const char *request_long_field(Request r, const char *pointer, uint32_t limit) {
 }
 
 const char *request_text(Request r, uint32_t limit, size_t *bytes) {
-    RETURN_LIST(String, (host_method_request_text(r, limit, &got), *bytes = got.len));
+    RETURN_LIST_AND_LENGTH(String, host_method_request_text(r, limit, &got), bytes);
 }
 
 const uint32_t *request_tokens(Request r, uint32_t limit, size_t *count) {
-    RETURN_LIST(bindings_list_u32_t, (host_method_request_tokens(r, limit, &got), *count = got.len));
+    RETURN_LIST_AND_LENGTH(bindings_list_u32_t, host_method_request_tokens(r, limit, &got), count);
 }
 
 COLUMN(weights)
@@ -99,15 +108,15 @@ COLUMN(leaving_tokens)
 COLUMN(own_tokens)
 
 double *workers_waiting_tokens(Workers w, size_t *count) {
-    RETURN_LIST(bindings_list_f64_t, (host_method_workers_waiting_tokens(w, &got), *count = got.len));
+    RETURN_LIST_AND_LENGTH(bindings_list_f64_t, host_method_workers_waiting_tokens(w, &got), count);
 }
 
 double *workers_waiting_ms(Workers w, size_t *count) {
-    RETURN_LIST(bindings_list_f64_t, (host_method_workers_waiting_ms(w, &got), *count = got.len));
+    RETURN_LIST_AND_LENGTH(bindings_list_f64_t, host_method_workers_waiting_ms(w, &got), count);
 }
 
 const uint32_t *workers_waiting_workers(Workers w, size_t *count) {
-    RETURN_LIST(bindings_list_u32_t, (host_method_workers_waiting_workers(w, &got), *count = got.len));
+    RETURN_LIST_AND_LENGTH(bindings_list_u32_t, host_method_workers_waiting_workers(w, &got), count);
 }
 
 const char *workers_worker_type(Workers w) { RETURN_LIST(String, host_method_workers_worker_type(w, &got)); }
@@ -154,6 +163,7 @@ double *workers_penalty_ms(Workers w) {
 bool *workers_label_is(Workers w, const char *name, const char *value) {
     RETURN_LIST(bindings_list_bool_t, host_method_workers_label_is(w, LEND(name), LEND(value), &got));
 }
+
 bool *workers_label_equals(Workers w, const char *name, const char *value) {
     RETURN_LIST(bindings_list_bool_t, host_method_workers_label_equals(w, LEND(name), LEND(value), &got));
 }
@@ -240,14 +250,22 @@ bool outcome_usage(Outcome o, const char *name, double *tokens) {
 }
 
 size_t least(const double *values, size_t count) {
-    size_t first = 0, ties = 1;
+    size_t first = 0;
+    size_t ties = 1;
     for (size_t i = 1; i < count; i++) {
-        if (values[i] < values[first]) first = i, ties = 0;
-        if (values[i] == values[first]) ties++;
+        if (values[i] < values[first]) {
+            first = i;
+            ties = 1;
+        } else if (values[i] == values[first]) {
+            ties++;
+        }
     }
+
     size_t winner = first;
-    for (size_t passed = host_random() * ties; passed > 0;) {
-        if (values[++winner] == values[first]) passed--;
+    size_t to_skip = host_random() * ties;
+    while (to_skip > 0) {
+        winner++;
+        if (values[winner] == values[first]) to_skip--;
     }
     return winner;
 }
@@ -258,48 +276,75 @@ bool read_number(const char *value, double low, double high, double *number) {
     return end != value && !*end && low <= *number && *number <= high;
 }
 
-// Reads a key or a value of the settings, and steps past the `:`, `,` or `}` after it.
-// The gateway writes compact JSON, in which only ASCII is ever escaped.
-static const char *next_item(const char **json) {
-    const char *at = *json;
-    char *item = scratch(strlen(at) + 1, 1), *out = item;
-    bool is_string = *at == '"', quoted = false;
-    for (int depth = 0; *at && (quoted || depth > 0 || !strchr(":,}", *at)); at++) {
-        if (*at == '\\' && is_string) {
-            static const char letters[] = "bfnrt", controls[] = "\b\f\n\r\t";
-            const char *letter = strchr(letters, *++at);
-            if (*at == 'u') {
-                *out++ = strtol((char[]){at[3], at[4], 0}, NULL, 16);
-                at += 4;
-            } else {
-                *out++ = letter ? controls[letter - letters] : *at;
-            }
+// Copies the JSON string at `at` to `out`, without its quotes and escapes. Returns where the string ends.
+// The gateway escapes only ASCII, so the last two digits of a \u escape are enough.
+static const char *copy_string(const char *at, char *out) {
+    static const char letters[] = "bfnrt";
+    static const char controls[] = "\b\f\n\r\t";
+
+    for (at++; *at && *at != '"'; at++) {
+        if (*at != '\\') {
+            *out++ = *at;
             continue;
         }
-        if (*at != '"' || !is_string) *out++ = *at;
+        at++;
+        if (*at == 'u') {
+            *out++ = strtol((char[]){at[3], at[4], 0}, NULL, 16);
+            at += 4;
+        } else {
+            const char *letter = strchr(letters, *at);
+            *out++ = letter ? controls[letter - letters] : *at;
+        }
+    }
+    return *at ? at + 1 : at;
+}
+
+// Copies any other JSON value at `at` to `out`, as it is. Returns where the value ends.
+static const char *copy_json(const char *at, char *out) {
+    bool quoted = false;
+    int depth = 0;
+
+    for (; *at && (quoted || depth > 0 || !strchr(":,}", *at)); at++) {
+        *out++ = *at;
         if (*at == '\\') {
             *out++ = *++at;
         } else if (*at == '"') {
             quoted = !quoted;
-        } else if (!quoted) {
-            depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
+        } else if (!quoted && strchr("[{", *at)) {
+            depth++;
+        } else if (!quoted && strchr("]}", *at)) {
+            depth--;
         }
     }
-    *json = at + (*at != 0);
+    return at;
+}
+
+// Reads a key or a value of the settings, and steps past the `:`, `,` or `}` after it. The gateway writes compact
+// JSON, so there are no spaces to skip.
+static const char *next_item(const char **json) {
+    char *item = scratch(strlen(*json) + 1, 1);
+    const char *end = **json == '"' ? copy_string(*json, item) : copy_json(*json, item);
+    *json = *end ? end + 1 : end;
     return item;
 }
 
 bool configure(String *settings, String *error, const char *(*set)(const char *, const char *)) {
-    const char *json = (char *)ADOPT(*settings) + 1, *refusal = NULL;
+    // The first key comes after the `{`.
+    const char *json = (char *)ADOPT(*settings) + 1;
+    const char *refusal = NULL;
+
     while (*json == '"' && !refusal) {
         const char *key = next_item(&json);
-        if ((refusal = set(key, next_item(&json)))) {
+        const char *value = next_item(&json);
+        refusal = set(key, value);
+        if (refusal) {
             size_t size = strlen(key) + strlen(refusal) + sizeof "setting ``: ";
             char *message = scratch(size, 1);
             snprintf(message, size, "setting `%s`: %s", key, refusal);
             bindings_string_dup(error, message);
         }
     }
+
     end_call();
     return !refusal;
 }

@@ -13,7 +13,7 @@ typedef host_borrow_outcome_t Outcome;
 
 // The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
 size_t least(const double *values, size_t count);
-// Reads a setting into `number`, if it is one from `low` to `high`.
+// Reads a setting into `number`, and returns whether it is a number from `low` to `high`.
 bool read_number(const char *value, double low, double high, double *number);
 // Zeroed memory that is freed when the call ends.
 void *scratch(size_t count, size_t size);

@@ -23,8 +23,10 @@ const char *policy_set(const char *key, const char *value) {
 Decision policy_select(Request request, Workers workers) {
     size_t count = workers_count(workers);
     double prompt = request_prompt_tokens(request);
-    double *queued = workers_prefill_tokens(workers), *cached = workers_cached_tokens(workers);
-    double *in_flight = workers_in_flight(workers), *weights = workers_weights(workers);
+    double *queued = workers_prefill_tokens(workers);
+    double *cached = workers_cached_tokens(workers);
+    double *in_flight = workers_in_flight(workers);
+    double *weights = workers_weights(workers);
     const char **urls = avoid ? workers_label(workers, "url") : NULL;
 
     double *cost = scratch(count, sizeof *cost);

@@ -24,11 +24,15 @@ func (p *leastWork) Check() error {
 
 func (p *leastWork) Select(request *pointsman.Request, workers *pointsman.Workers) pointsman.Decision {
 	prompt := request.PromptTokens()
-	queued, cached, inFlight := workers.PrefillTokens(), workers.CachedTokens(), workers.InFlight()
+	queued := workers.PrefillTokens()
+	cached := workers.CachedTokens()
+	inFlight := workers.InFlight()
+
 	cost := make([]float64, len(queued))
 	for i, weight := range workers.Weights() {
 		cost[i] = (queued[i] + prompt - cached[i] + p.RequestTokens*inFlight[i]) / weight
 	}
+
 	if p.Avoid != "" {
 		for i, url := range workers.Label("url") {
 			if url.SomeOr("") == p.Avoid {
@@ -36,6 +40,7 @@ func (p *leastWork) Select(request *pointsman.Request, workers *pointsman.Worker
 			}
 		}
 	}
+
 	workers.Annotate("cost", cost)
 	return pointsman.Route(pointsman.Least(cost), "least_work")
 }

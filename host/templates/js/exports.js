@@ -10,12 +10,12 @@ let instance;
 
 export const policy = {
   configure,
-  select: asking("select", ["route", "hold", "reject", "skip"], "route(), hold(), reject() or skip()"),
+  select: exportMethod("select", ["route", "hold", "reject", "skip"], "route(), hold(), reject() or skip()"),
 };
 
 export const filter = {
   configure,
-  apply: asking("apply", ["keep-all", "keep", "hold", "reject"], "keepAll(), keep(), hold() or reject()"),
+  apply: exportMethod("apply", ["keep-all", "keep", "hold", "reject"], "keepAll(), keep(), hold() or reject()"),
 };
 
 export const observer = {
@@ -46,7 +46,7 @@ function configure(settings) {
  * @param {string} expected
  * @returns {(request: Request, workers: Workers) => unknown}
  */
-function asking(method, tags, expected) {
+function exportMethod(method, tags, expected) {
   /** @param {any} answer */
   function checked(answer) {
     if (tags.includes(answer?.tag)) return answer;
@@ -64,7 +64,7 @@ function asking(method, tags, expected) {
 }
 
 /**
- * The generated bindings have globals of their own, which only their functions lead to.
+ * Evaluates an expression among the globals of the generated bindings, which can be reached only through their functions.
  * @param {string} expression
  */
 const inBindings = (expression) => random.constructor(`return ${expression}`)();
@@ -118,7 +118,7 @@ function shown(value) {
 }
 
 /**
- * Makes collections frequent and short. As it comes, the engine lets tens of MiB of garbage gather, and one call then
+ * Makes collections frequent and short. By default, the engine lets tens of MiB of garbage gather, and one call then
  * pays for it all. It has no setting for that, so this finds SpiderMonkey's `GCSchedulingTunables` by their defaults
  * and edits them. It runs once, during the build.
  */
@@ -128,12 +128,21 @@ function tuneCollector() {
 
   const MIB = 2 ** 20;
   const memory = inBindings("$memory.buffer");
-  const [words, floats] = [new Uint32Array(memory), new Float64Array(memory, 0, memory.byteLength >>> 3)];
+  const words = new Uint32Array(memory);
+  const floats = new Float64Array(memory, 0, memory.byteLength >>> 3);
   for (let at = words.indexOf(27 * MIB); at >= 0; at = words.indexOf(27 * MIB, at + 1)) {
-    const [maxNursery, heapBase, growth, mallocBase] = [at - 1, at, (at + 11) / 2, at + 15];
+    // The positions of the settings: `growth` in `floats`, and the others in `words`.
+    const maxNursery = at - 1;
+    const heapBase = at;
+    const growth = (at + 11) / 2;
+    const mallocBase = at + 15;
     if (words[maxNursery] !== 64 * MIB || floats[growth] !== 3 || words[mallocBase] !== 38 * MIB) continue;
+
     // A collection starts at `growth` times the base, or times what the last one kept if that is more.
-    [words[maxNursery], words[heapBase], floats[growth], words[mallocBase]] = [MIB, 2 * MIB, 1.5, 4 * MIB];
+    words[maxNursery] = MIB;
+    words[heapBase] = 2 * MIB;
+    floats[growth] = 1.5;
+    words[mallocBase] = 4 * MIB;
     return;
   }
   throw new Error("its settings were not found");

@@ -56,7 +56,8 @@ export function skip() {
  * @param {Float64Array | number[]} values
  */
 export function least(values) {
-  let [lowest, ties] = [values[0], [0]];
+  let lowest = values[0];
+  let ties = [0];
   for (let index = 1, count = values.length; index < count; index++) {
     const value = values[index];
     if (value === lowest) {

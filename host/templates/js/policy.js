@@ -26,17 +26,24 @@ export default class Policy {
    */
   select(request, workers) {
     const prompt = request.promptTokens();
-    const [queued, cached, inFlight] = [workers.prefillTokens(), workers.cachedTokens(), workers.inFlight()];
-    const [weights, count] = [workers.weights(), queued.length];
+    const queued = workers.prefillTokens();
+    const cached = workers.cachedTokens();
+    const inFlight = workers.inFlight();
+    const weights = workers.weights();
+
+    const count = queued.length;
     const cost = new Float64Array(count);
     for (let i = 0; i < count; i++) {
       cost[i] = (queued[i] + prompt - cached[i] + this.requestTokens * inFlight[i]) / weights[i];
     }
+
     if (this.avoid) {
-      workers.label("url").forEach((url, i) => {
-        if (url === this.avoid) cost[i] += 1e15;
-      });
+      const urls = workers.label("url");
+      for (let i = 0; i < count; i++) {
+        if (urls[i] === this.avoid) cost[i] += 1e15;
+      }
     }
+
     workers.annotate("cost", cost);
     return route(least(cost), "least_work");
   }

@@ -25,9 +25,11 @@ class Policy(BasePolicy):
             (queued + prompt - cached + self.request_tokens * in_flight) / weight
             for queued, cached, in_flight, weight in zip(*columns, strict=True)
         ]
+
         if self.avoid:
             for index, url in enumerate(workers.label("url")):
                 if url == self.avoid:
                     cost[index] += 1e15
+
         workers.annotate("cost", cost)
         return route(least(cost), "least_work")

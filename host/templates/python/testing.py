@@ -11,7 +11,7 @@ What a rule has asked for is then in the request's `fields`, `removed_fields`, `
 removal is None), `reply_headers`, `sent_to`, `charges` and `reason`, and in this module's `metrics`. The gateway
 refuses some edits that these take, which `pointsman policy check` shows.
 
-`counters` go by a name and a key, and perhaps a window too.
+The keys of `counters` are `(name, key)` or `(name, key, window_ms)`.
 """
 
 import json
@@ -27,12 +27,14 @@ _MAX_FIELD_BYTES = 64 * 1024
 
 logged: list[str] = []
 declared: list[str] = []
-# By a metric's name, followed by its labels' (name, value) in order.
+# A key is a metric's name followed by its sorted labels, as in ("long", ("tenant", "blue")).
 metrics: dict[tuple[Any, ...], float] = {}
 clock_ms = 0.0
 
 
 class _Given:
+    """Has a method for each of `defaults`, which returns the given value or else the default."""
+
     def __init__(self, defaults: dict[str, Any], given: dict[str, Any]) -> None:
         if unknown := given.keys() - defaults.keys():
             raise TypeError(f"there is no {', '.join(unknown)}; give any of {', '.join(defaults)}")
@@ -59,30 +61,58 @@ class Request(_Given):
         counter_unheard: float = 0.0,
         **given: Any,
     ) -> None:
-        defaults: dict[str, Any] = dict.fromkeys(["model", "adapter", "session", "max_output_tokens"])
-        defaults |= {"id": "", "ticket": 0, "path": ""}
-        holding = {"held_ms": 0.0, "can_hold": True, "others_held": 0, "hold_left_ms": 60_000.0}
-        defaults |= {"tenant": None, "priority": 0.0, "tenant_weight": 1.0, "tenant_max_in_flight": None}
-        defaults |= {"tenant_in_flight": 0.0, "tenant_active_tokens": 0.0, "tenant_held": 0.0}
-        defaults |= dict.fromkeys(["inferred_session", "session_pause_ms", "session_resident_ms", "return_share"])
-        defaults |= dict.fromkeys(["session_turns", "session_in_flight", "session_tokens"], 0.0)
-        super().__init__(defaults | holding | {"prompt_tokens": len(tokens) or math.ceil(len(text) / 4)}, given)
+        defaults: dict[str, Any] = {
+            "model": None,
+            "adapter": None,
+            "session": None,
+            "max_output_tokens": None,
+            "id": "",
+            "ticket": 0,
+            "path": "",
+            "tenant": None,
+            "priority": 0.0,
+            "tenant_weight": 1.0,
+            "tenant_max_in_flight": None,
+            "tenant_in_flight": 0.0,
+            "tenant_active_tokens": 0.0,
+            "tenant_held": 0.0,
+            "inferred_session": None,
+            "session_pause_ms": None,
+            "session_resident_ms": None,
+            "return_share": None,
+            "session_turns": 0.0,
+            "session_in_flight": 0.0,
+            "session_tokens": 0.0,
+            "held_ms": 0.0,
+            "can_hold": True,
+            "others_held": 0,
+            "hold_left_ms": 60_000.0,
+            "prompt_tokens": len(tokens) or math.ceil(len(text) / 4),
+        }
+        super().__init__(defaults, given)
+
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
-        self._body, self._text, self._tokens = body, text, list(tokens)
+        self._body = body
+        self._text = text
+        self._tokens = list(tokens)
+        self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
+        self._tenant_limits = tenant_limits or {}
+        self._allowed_models = allowed_models
+        self._counters = counters or {}
+        self._counter_unheard = counter_unheard
+
+        # What the rule has asked for.
         self.line: tuple[str, float] | None = None
         self.reason: str | None = None
         self.skips_outcome = False
         self.tenant_cap: float | None = None
-        self._media = {"image": 0.0, "audio": 0.0, "video": 0.0} | (media or {})
-        self._tenant_limits, self._allowed_models, self._counters = tenant_limits or {}, allowed_models, counters or {}
-        self._counter_unheard = counter_unheard
         self.fields: dict[str, Any] = {}
         self.removed_fields: set[str] = set()
         self.output_cap: float | None = None
         self.set_headers: dict[str, str | None] = {}
         self.reply_headers: dict[str, str] = {}
         self.sent_to: str | None = None
-        # By name, key and window: an amount, or one each for an uncached, a cached and an output token.
+        # By name, key and window. A value is one amount, or an amount each for an uncached, a cached and an output token.
         self.charges: dict[tuple[str, str, float], float | tuple[float, float, float]] = {}
 
     def header(self, name: str) -> str | None:
@@ -159,24 +189,25 @@ class Request(_Given):
         self.sent_to = name
 
     def counter(self, name: str, key: str, window_ms: float) -> float:
-        return self._counters.get(_counter(name, key, window_ms), self._counters.get((name, key), 0.0))
+        return self._counters.get(_counter_id(name, key, window_ms), self._counters.get((name, key), 0.0))
 
     def counter_wait_ms(self, name: str, key: str, window_ms: float, at_most: float) -> float:
-        """As if all of it had been added just now."""
+        """Answers as if the counter's whole total had been added just now."""
         return window_ms if self.counter(name, key, window_ms) > at_most else 0.0
 
     def counter_unheard(self, name: str, key: str, window_ms: float) -> float:
-        _counter(name, key, window_ms)
+        _counter_id(name, key, window_ms)
         return self._counter_unheard
 
     def count(self, name: str, key: str, window_ms: float, amount: float) -> None:
-        self.charges[_counter(name, key, window_ms)] = amount
+        self.charges[_counter_id(name, key, window_ms)] = amount
 
     def count_usage(self, name: str, key: str, window_ms: float, prompt: float, cached: float, output: float) -> None:
-        self.charges[_counter(name, key, window_ms)] = (prompt, cached, output)
+        self.charges[_counter_id(name, key, window_ms)] = (prompt, cached, output)
 
 
-def _counter(name: str, key: str, window_ms: float) -> tuple[str, str, float]:
+def _counter_id(name: str, key: str, window_ms: float) -> tuple[str, str, float]:
+    """Raises on a window that the gateway would refuse."""
     if not 1000 <= window_ms <= 31 * 86_400_000:
         raise ValueError(f"a counter's window is from 1 second to 31 days, not {window_ms} ms")
     return name, key, window_ms
@@ -193,16 +224,41 @@ class Workers(_Given):
         prefill_worker_labels: dict[str, str] | None = None,
         **given: Any,
     ) -> None:
-        loads = "in_flight", "prefill_tokens", "active_tokens", "prefill_wait_ms", "cached_tokens", "sessions"
-        each = dict.fromkeys(loads, 0.0) | {"weights": 1.0, "prefill_rate": 10.0, "adapter_loaded": False}
-        each |= dict.fromkeys(["kv_capacity", "resident_sessions", "resident_tokens", "own_tokens"], 0.0)
-        each |= dict.fromkeys(["yielding_tokens", "leaving_tokens"], 0.0) | {"context_length": math.inf}
-        defaults: dict[str, Any] = {name: [value] * count for name, value in each.items()}
-        defaults |= {"count": count, "worker_type": "regular", "ids": list(range(1, count + 1))}
-        defaults |= {"inferred_home": None, "residency_ms": 0.0, "eviction_share": None}
-        defaults |= {"waiting_tokens": [], "waiting_ms": [], "waiting_workers": []}
-        super().__init__(defaults | dict.fromkeys(["session_home", "prefill_worker_id", "penalty_ms"]), given)
-        self._count, self._labels, self._gauges = count, labels or {}, gauges or {}
+        defaults: dict[str, Any] = {
+            "in_flight": [0.0] * count,
+            "prefill_tokens": [0.0] * count,
+            "active_tokens": [0.0] * count,
+            "prefill_wait_ms": [0.0] * count,
+            "cached_tokens": [0.0] * count,
+            "sessions": [0.0] * count,
+            "weights": [1.0] * count,
+            "prefill_rate": [10.0] * count,
+            "adapter_loaded": [False] * count,
+            "kv_capacity": [0.0] * count,
+            "resident_sessions": [0.0] * count,
+            "resident_tokens": [0.0] * count,
+            "own_tokens": [0.0] * count,
+            "yielding_tokens": [0.0] * count,
+            "leaving_tokens": [0.0] * count,
+            "context_length": [math.inf] * count,
+            "count": count,
+            "worker_type": "regular",
+            "ids": list(range(1, count + 1)),
+            "inferred_home": None,
+            "residency_ms": 0.0,
+            "eviction_share": None,
+            "waiting_tokens": [],
+            "waiting_ms": [],
+            "waiting_workers": [],
+            "session_home": None,
+            "prefill_worker_id": None,
+            "penalty_ms": None,
+        }
+        super().__init__(defaults, given)
+
+        self._count = count
+        self._labels = labels or {}
+        self._gauges = gauges or {}
         self._prefill_worker_labels = prefill_worker_labels or {}
         self.annotations: dict[str, list[float]] = {}
         self.penalties = [0.0] * count
@@ -238,8 +294,15 @@ class Workers(_Given):
 
 class Outcome(_Given):
     def __init__(self, usage: dict[str, float] | None = None, **given: Any) -> None:
-        unknown = dict.fromkeys(["worker_id", "status", "first_token_ms"])
-        super().__init__({"ticket": 0, "end": "completed", "total_ms": 0.0, **unknown}, given)
+        defaults: dict[str, Any] = {
+            "ticket": 0,
+            "end": "completed",
+            "total_ms": 0.0,
+            "worker_id": None,
+            "status": None,
+            "first_token_ms": None,
+        }
+        super().__init__(defaults, given)
         self.usage = (usage or {}).get
 
 
@@ -269,7 +332,9 @@ def _add_metric(name: str, labels: list[tuple[str, str]], amount: float) -> None
 
 
 def _module(name: str, **members: Any) -> None:
-    module = sys.modules[name] = ModuleType(name)
+    """Makes a module with these members that can be imported."""
+    module = ModuleType(name)
+    sys.modules[name] = module
     vars(module).update(members)
     parent, _, child = name.rpartition(".")
     if parent:

@@ -32,7 +32,8 @@ const char *policy_set(const char *key, const char *value) {
 
 Decision policy_select(Request request, Workers workers) {
     size_t count = workers_count(workers);
-    double *load = workers_in_flight(workers), *weights = workers_weights(workers);
+    double *load = workers_in_flight(workers);
+    double *weights = workers_weights(workers);
     for (size_t i = 0; i < count; i++) load[i] /= weights[i];
     workers_annotate(workers, "load", load);
     size_t anywhere = least(load, count);
@@ -43,12 +44,14 @@ Decision policy_select(Request request, Workers workers) {
     if (!wanted) return route(anywhere, "no_preference");
 
     const char **labels = workers_label(workers, label);
-    double *matches = scratch(count, sizeof *matches), *matching_load = scratch(count, sizeof *matching_load);
+    double *matches = scratch(count, sizeof *matches);
+    double *matching_load = scratch(count, sizeof *matching_load);
     for (size_t i = 0; i < count; i++) {
         matches[i] = labels[i] && strcmp(labels[i], wanted) == 0;
         matching_load[i] = matches[i] ? load[i] : INFINITY;
     }
     workers_annotate(workers, "matches", matches);
+
     size_t near = least(matching_load, count);
     if (!matches[near]) return route(anywhere, "no_match");
     return load[near] <= load[anywhere] + margin ? route(near, "match") : route(anywhere, "spill");

@@ -8,7 +8,7 @@ import { least, nowMs, refuseUnknown, route } from "./pointsman.js";
 /** @import { Outcome, Request, Workers } from "./pointsman.js" */
 
 /** The weight of the newest reply in a worker's mean. */
-const NEWEST = 0.3;
+const NEWEST_WEIGHT = 0.3;
 /** Workers come and go. Past the size of the largest fleet, the one heard from longest ago is forgotten. */
 const MAX_WORKERS = 16384;
 
@@ -37,10 +37,11 @@ export default class Policy {
   select(_request, workers) {
     const now = nowMs();
     const learned = Array.from(workers.ids(), (id) => this.#estimate(id, now));
-    // A stranger is taken to be a little faster than the best: it is tried, but not flooded.
+    // A worker with no estimate is taken to be a little faster than the best: it is tried, but not flooded.
     const known = learned.filter((ms) => ms !== undefined);
     const guess = known.length > 0 ? Math.min(...known) / 2 : 1;
     const latency = learned.map((ms) => ms ?? guess);
+
     const cost = workers.inFlight().map((count, i) => latency[i] * (count + 1));
     workers.annotate("latency_ms", Float64Array.from(latency));
     workers.annotate("cost", cost);
@@ -50,8 +51,11 @@ export default class Policy {
 
   /** @param {Outcome} outcome */
   finished(outcome) {
-    const [id, end, now] = [outcome.workerId(), outcome.end(), nowMs()];
+    const id = outcome.workerId();
+    const end = outcome.end();
+    const now = nowMs();
     if (id === undefined) return;
+
     const before = this.#estimate(id, now);
     let ms = outcome.firstTokenMs() ?? outcome.totalMs();
     // A client that left shows only that the worker takes at least this long.
@@ -61,8 +65,9 @@ export default class Policy {
     if (status >= 400 && status < 500 && status !== 429) return;
     if (end === "failed" || status >= 400) ms = Math.max(ms, this.failureMs);
 
+    // A `Map` keeps the order of insertion, so this moves the worker to the end.
     this.#latencies.delete(id);
-    this.#latencies.set(id, { ms: before === undefined ? ms : before + NEWEST * (ms - before), at: now });
+    this.#latencies.set(id, { ms: before === undefined ? ms : before + NEWEST_WEIGHT * (ms - before), at: now });
     if (this.#latencies.size > MAX_WORKERS) {
       const [oldest] = this.#latencies.keys();
       this.#latencies.delete(oldest);

@@ -47,12 +47,14 @@ class Policy(BasePolicy):
         if not all(isinstance(n, int | float) and n > 0 for n in [self.max_in_flight, *self.shares.values()]):
             raise ValueError("`max_in_flight` and each of `shares` must be a number above 0")
         self.queues: defaultdict[tuple[str | None, str], Queue] = defaultdict(Queue)
+        # The stamp of each held request, by its ticket.
         self.held: dict[int, float] = {}
 
     def select(self, request: Request, workers: Workers) -> Decision:
         queue = self.queues[request.model(), workers.worker_type()]
         load = [count / weight for count, weight in zip(workers.in_flight(), workers.weights(), strict=True)]
         workers.annotate("load", load)
+
         has_room = min(load) < self.max_in_flight
         if not has_room and request.hold_left_ms() == 0:
             return reject(503, "the fleet stayed full for as long as a request can wait", retry_after_ms=1000)

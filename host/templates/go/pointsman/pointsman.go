@@ -72,7 +72,7 @@ func AddMetric(name string, labels map[string]string, amount float64) {
 	host.AddMetric(name, pairs(labels), amount)
 }
 
-// SetMetric likewise sets a gauge.
+// SetMetric sets the rule's own gauge in the gateway's metrics.
 func SetMetric(name string, labels map[string]string, value float64) {
 	host.SetMetric(name, pairs(labels), value)
 }

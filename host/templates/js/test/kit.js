@@ -15,15 +15,23 @@ import { TextEncoder } from "node:util";
 
 export const logged = [];
 export const declared = [];
-// By series, as in `long{tenant=blue}`.
+// A key is a series, as in `long{tenant=blue}`.
 export const metrics = {};
 export const clock = { ms: 0 };
 let seed = 1;
 
-export const log = (_level, message) => void logged.push(message);
 export const nowMs = () => clock.ms;
-export const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
 export const ruleId = () => "default/test";
+
+export function log(_level, message) {
+  logged.push(message);
+}
+
+// Every run gets the same numbers.
+export function random() {
+  seed = (seed * 48271) % 2147483647;
+  return seed / 2147483647;
+}
 
 // Only the pointer's form is checked here.
 export const checkPointer = (pointer) =>
@@ -41,26 +49,51 @@ export function declare(kind) {
 }
 
 const series = (name, labels) => `${name}{${labels.map((pair) => pair.join("=")).sort()}}`;
-export const setMetric = (name, labels, value) => void (metrics[series(name, labels)] = value);
-export const addMetric = (name, labels, amount) => setMetric(name, labels, (metrics[series(name, labels)] ?? 0) + amount);
 
-// `counters` and `charges` go by this, as in "requests/blue/60000". `counters` may leave out the window.
-function counterOf(name, key, windowMs) {
+export function setMetric(name, labels, value) {
+  metrics[series(name, labels)] = value;
+}
+
+export function addMetric(name, labels, amount) {
+  setMetric(name, labels, (metrics[series(name, labels)] ?? 0) + amount);
+}
+
+// The key of a counter in `counters` and `charges`, as in "requests/blue/60000". `counters` may leave out the window.
+function counterId(name, key, windowMs) {
   const isWindow = windowMs >= 1000 && windowMs <= 31 * 86400000;
   if (!isWindow) throw new RangeError(`a counter's window is from 1 second to 31 days, not ${windowMs} ms`);
   return `${name}/${key}/${windowMs}`;
 }
 
+// A request's counters, and the methods that record what a rule asks for.
 function effects(counters) {
-  const counter = (name, key, windowMs) => counters[counterOf(name, key, windowMs)] ?? counters[`${name}/${key}`] ?? 0;
-  const [fields, setHeaders, replyHeaders, charges] = [{}, {}, {}, {}];
+  const counter = (name, key, windowMs) => counters[counterId(name, key, windowMs)] ?? counters[`${name}/${key}`] ?? 0;
+  const fields = {};
+  const setHeaders = {};
+  const replyHeaders = {};
+  const charges = {};
+
   return {
-    ...{ fields, setHeaders, replyHeaders, charges, counter },
-    setField: (pointer, json) => void (fields[pointer] = JSON.parse(json)),
-    removeField: (pointer) => void (fields[pointer] = undefined),
-    setHeader: (name, value) => void (setHeaders[name.toLowerCase()] = value),
-    removeHeader: (name) => void (setHeaders[name.toLowerCase()] = undefined),
-    setReplyHeader: (name, value) => void (replyHeaders[name.toLowerCase()] = value),
+    fields,
+    setHeaders,
+    replyHeaders,
+    charges,
+    counter,
+    setField(pointer, json) {
+      fields[pointer] = JSON.parse(json);
+    },
+    removeField(pointer) {
+      fields[pointer] = undefined;
+    },
+    setHeader(name, value) {
+      setHeaders[name.toLowerCase()] = value;
+    },
+    removeHeader(name) {
+      setHeaders[name.toLowerCase()] = undefined;
+    },
+    setReplyHeader(name, value) {
+      replyHeaders[name.toLowerCase()] = value;
+    },
     capOutput(tokens) {
       if (!(tokens >= 1)) throw new RangeError(`a cap on output must be 1 or more, not ${tokens}`);
       this.outputCap = Math.min(tokens, this.outputCap ?? Infinity);
@@ -68,42 +101,73 @@ function effects(counters) {
     sendToModel(name) {
       this.sentTo = name;
     },
-    // As if all of it had been added just now.
+    // Answers as if the counter's whole total had been added just now.
     counterWaitMs: (name, key, windowMs, atMost) => (counter(name, key, windowMs) > atMost ? windowMs : 0),
-    count: (name, key, windowMs, amount) => void (charges[counterOf(name, key, windowMs)] = amount),
-    countUsage: (name, key, windowMs, ...each) => void (charges[counterOf(name, key, windowMs)] = each),
+    count(name, key, windowMs, amount) {
+      charges[counterId(name, key, windowMs)] = amount;
+    },
+    countUsage(name, key, windowMs, ...amounts) {
+      charges[counterId(name, key, windowMs)] = amounts;
+    },
   };
 }
 
-// A list has the type that the gateway's bindings give it.
-function copy(name, value) {
+// Gives a list the type that it has in the gateway's bindings.
+function asInBindings(name, value) {
   if (!Array.isArray(value) || name === "ids" || name === "adapterLoaded") return value;
   return name === "waitingWorkers" ? Uint32Array.from(value) : Float64Array.from(value);
 }
 
 // Up to `limit` bytes of UTF-8, in whole characters.
-const leadingBytes = (text, limit) =>
-  text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(Math.min(limit >>> 0, 3 * text.length))).read);
+function leadingBytes(text, limit) {
+  const room = new Uint8Array(Math.min(limit >>> 0, 3 * text.length));
+  return text.slice(0, new TextEncoder().encodeInto(text, room).read);
+}
 
+// A method for each of `defaults`, which returns the given value or else the default.
 function methods(defaults, given) {
   const unknown = Object.keys(given).find((name) => !(name in defaults));
   if (unknown) throw new TypeError(`there is no ${unknown}; give any of ${Object.keys(defaults).join(", ")}`);
-  return Object.fromEntries(Object.entries({ ...defaults, ...given }).map(([name, value]) => [name, () => copy(name, value)]));
+  const values = Object.entries({ ...defaults, ...given });
+  return Object.fromEntries(values.map(([name, value]) => [name, () => asInBindings(name, value)]));
 }
 
 export function request({ headers = {}, body, text = "", tokens = [], ...more } = {}) {
   const { media = {}, tenantLimits = {}, allowedModels, counters = {}, ...given } = more;
-  const defaults = { id: "", ticket: 0n, path: "", model: undefined, session: undefined, maxOutputTokens: undefined, counterUnheard: 0 };
-  const holding = { heldMs: 0, canHold: true, othersHeld: 0, holdLeftMs: 60000 };
-  const tenant = { tenant: undefined, priority: 0, tenantWeight: 1, tenantMaxInFlight: undefined };
-  Object.assign(defaults, tenant, { tenantInFlight: 0, tenantActiveTokens: 0, tenantHeld: 0 });
-  Object.assign(defaults, { inferredSession: undefined, sessionPauseMs: undefined, sessionResidentMs: undefined });
-  Object.assign(defaults, { sessionTurns: 0, sessionInFlight: 0, sessionTokens: 0 });
-  Object.assign(defaults, { adapter: undefined, returnShare: undefined });
+  const defaults = {
+    id: "",
+    ticket: 0n,
+    path: "",
+    model: undefined,
+    session: undefined,
+    maxOutputTokens: undefined,
+    counterUnheard: 0,
+    tenant: undefined,
+    priority: 0,
+    tenantWeight: 1,
+    tenantMaxInFlight: undefined,
+    tenantInFlight: 0,
+    tenantActiveTokens: 0,
+    tenantHeld: 0,
+    inferredSession: undefined,
+    sessionPauseMs: undefined,
+    sessionResidentMs: undefined,
+    sessionTurns: 0,
+    sessionInFlight: 0,
+    sessionTokens: 0,
+    adapter: undefined,
+    returnShare: undefined,
+    heldMs: 0,
+    canHold: true,
+    othersHeld: 0,
+    holdLeftMs: 60000,
+    promptTokens: tokens.length || Math.ceil(text.length / 4),
+  };
   const step = (value, key) => value?.[key.replaceAll("~1", "/").replaceAll("~0", "~")];
   const field = (pointer) => JSON.stringify(pointer.split("/").slice(1).reduce(step, body));
+
   return {
-    ...methods({ ...defaults, ...holding, promptTokens: tokens.length || Math.ceil(text.length / 4) }, given),
+    ...methods(defaults, given),
     ...effects(counters),
     media: (kind) => media[kind] ?? 0,
     tenantLimit: (name) => tenantLimits[name],
@@ -133,27 +197,49 @@ export function request({ headers = {}, body, text = "", tokens = [], ...more } 
 // Idle workers of weight 1, each prefilling 10 tokens a millisecond. What the gateway counts as a fault throws.
 export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels = {}, ...given } = {}) {
   const all = (value) => Array(count).fill(value);
-  const loads = ["inFlight", "prefillTokens", "activeTokens", "prefillWaitMs", "cachedTokens", "sessions"];
-  loads.push("kvCapacity", "residentSessions", "residentTokens", "ownTokens", "yieldingTokens", "leavingTokens");
   const defaults = {
-    ...Object.fromEntries(loads.map((name) => [name, all(0)])),
-    ...{ count, workerType: "regular", ids: all(0).map((_, at) => BigInt(at + 1)), adapterLoaded: all(false) },
-    ...{ weights: all(1), prefillRate: all(10), sessionHome: undefined, prefillWorkerId: undefined, penaltyMs: undefined },
-    ...{ inferredHome: undefined, residencyMs: 0, evictionShare: undefined, contextLength: all(Infinity) },
-    ...{ waitingTokens: [], waitingMs: [], waitingWorkers: [] },
+    inFlight: all(0),
+    prefillTokens: all(0),
+    activeTokens: all(0),
+    prefillWaitMs: all(0),
+    cachedTokens: all(0),
+    sessions: all(0),
+    kvCapacity: all(0),
+    residentSessions: all(0),
+    residentTokens: all(0),
+    ownTokens: all(0),
+    yieldingTokens: all(0),
+    leavingTokens: all(0),
+    count,
+    workerType: "regular",
+    ids: all(0).map((_, at) => BigInt(at + 1)),
+    adapterLoaded: all(false),
+    weights: all(1),
+    prefillRate: all(10),
+    sessionHome: undefined,
+    prefillWorkerId: undefined,
+    penaltyMs: undefined,
+    inferredHome: undefined,
+    residencyMs: 0,
+    evictionShare: undefined,
+    contextLength: all(Infinity),
+    waitingTokens: [],
+    waitingMs: [],
+    waitingWorkers: [],
   };
-  const column = (values, isFine) => {
-    if (values.length !== count || !values.every(isFine)) throw new RangeError("each worker needs a number in range");
+  const column = (values, isValid) => {
+    if (values.length !== count || !values.every(isValid)) throw new RangeError("each worker needs a number in range");
     return [...values];
   };
   const label = (name) => labels[name] ?? all(undefined);
+
   return {
     ...methods(defaults, given),
     annotations: {},
     penalties: all(0),
     label,
-    labelIs: (name, value) => label(name).map((it) => it === value),
-    labelEquals: (name, value) => label(name).map((it) => it?.toLowerCase() === value.toLowerCase()),
+    labelIs: (name, value) => label(name).map((own) => own === value),
+    labelEquals: (name, value) => label(name).map((own) => own?.toLowerCase() === value.toLowerCase()),
     gauge: (name, unknown) => Float64Array.from(all(0), (_, at) => gauges[name]?.[at] ?? unknown),
     highestGauge: (name) => Math.max(0, ...(gauges[name] ?? []).map((value) => value ?? 0)),
     prefillWorkerLabel: (name) => prefillWorkerLabels[name],
@@ -167,6 +253,13 @@ export function workers(count, { labels = {}, gauges = {}, prefillWorkerLabels =
 }
 
 export function outcome({ usage = {}, ...given } = {}) {
-  const defaults = { ticket: 0n, end: "completed", workerId: undefined, status: undefined, firstTokenMs: undefined };
-  return { ...methods({ ...defaults, totalMs: 0 }, given), usage: (name) => usage[name] };
+  const defaults = {
+    ticket: 0n,
+    end: "completed",
+    workerId: undefined,
+    status: undefined,
+    firstTokenMs: undefined,
+    totalMs: 0,
+  };
+  return { ...methods(defaults, given), usage: (name) => usage[name] };
 }

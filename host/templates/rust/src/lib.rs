@@ -26,9 +26,13 @@ impl Policy for LeastWork {
 
     fn select(&mut self, request: &Request, workers: &Workers) -> Decision {
         let prompt = request.prompt_tokens();
-        let (queued, cached, in_flight) = (workers.prefill_tokens(), workers.cached_tokens(), workers.in_flight());
+        let queued = workers.prefill_tokens();
+        let cached = workers.cached_tokens();
+        let in_flight = workers.in_flight();
+
         let work = (0..queued.len()).map(|i| queued[i] + prompt - cached[i] + self.request_tokens * in_flight[i]);
         let mut cost = per_weight(work.collect(), &workers.weights());
+
         if self.avoid.is_some() {
             for (cost, url) in cost.iter_mut().zip(workers.label("url")) {
                 if url == self.avoid {
@@ -36,6 +40,7 @@ impl Policy for LeastWork {
                 }
             }
         }
+
         workers.annotate("cost", &cost);
         Decision::route(least(&cost), "least_work")
     }

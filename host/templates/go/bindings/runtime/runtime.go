@@ -1,7 +1,7 @@
 // Package runtime has the memory and handles that the generated bindings need.
 //
 // The gateway allocates a list by calling back into this module, and nothing may call out meanwhile. Go's
-// collector does, to read the clock. So it is off, and collections happen at the start of a call.
+// collector does call out, to read the clock. So it is off, and collections happen at the start of a call.
 package runtime
 
 import (
@@ -44,7 +44,7 @@ func CollectIfDue() {
 // Whole words meet every alignment in the WIT. There is always one, so that the pointer is never nil.
 func words(size uintptr) uintptr { return size/8 + 1 }
 
-// The bindings never resize.
+// The gateway calls this for memory to put a list or a string in. The bindings never resize such a block.
 //
 //go:wasmexport cabi_realloc
 func allocateForHost(_ unsafe.Pointer, _, _, size uintptr) unsafe.Pointer {
@@ -85,7 +85,8 @@ func (h *Handle) Take() int32 {
 	return h.TakeOrNil()
 }
 
-func (h *Handle) TakeOrNil() (number int32) {
-	number, *h = int32(*h), 0
+func (h *Handle) TakeOrNil() int32 {
+	number := int32(*h)
+	*h = 0
 	return number
 }

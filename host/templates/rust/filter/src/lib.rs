@@ -34,7 +34,8 @@ mod tests {
 
     #[test]
     fn only_the_regions_requests_are_narrowed() {
-        let (mut filter, workers) = (OwnRegion::default(), Workers::new(2).with_label("region", [None, Some("eu")]));
+        let mut filter = OwnRegion::default();
+        let workers = Workers::new(2).with_label("region", [None, Some("eu")]);
         let request = Request::default().with_header("x-region", "EU");
         assert_eq!(filter.apply(&request, &workers), Verdict::Keep(vec![false, true]));
         assert_eq!(filter.apply(&Request::default(), &workers), Verdict::KeepAll);
