@@ -74,7 +74,7 @@ static_resources:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
           explicit_http_config: { http2_protocol_options: {} }
-      # It does not verify the picker's self-signed certificate. With --picker-plaintext, leave out the rest of this file.
+      # Envoy does not verify the picker's self-signed certificate. With --picker-plaintext, leave out the rest of this file.
       transport_socket:
         name: envoy.transport_sockets.tls
         typed_config:

@@ -10,7 +10,7 @@ spec:
     name: qwen
   minReplicaCount: 0
   maxReplicaCount: 8
-  # The first request waits for a scrape, then for this, and then for the engine to start.
+  # The first request waits for a scrape, then for this interval, and then for the engine to start.
   pollingInterval: 5
   cooldownPeriod: 600
   triggers:

@@ -1,5 +1,5 @@
 # kubectl apply -n NAMESPACE -k deploy/kubernetes
-# It goes in the engines' namespace, and needs the Secret `pointsman` there. See docs/kubernetes.md.
+# Apply this in the engines' namespace. It needs the Secret `pointsman` there. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,5 +1,5 @@
-# What the replicas share. They route on without it, so it has one pod. The pushed policies and filters are on its disk,
-# since a gateway's own state ends with its pod.
+# Valkey holds the state that the replicas share. They keep routing while it is down, so one pod is enough.
+# The pushed policies and filters are on its disk, since a gateway's own state ends with its pod.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,5 +1,5 @@
 # kubectl apply -n NAMESPACE -k deploy/picker
-# It goes in the engines' namespace, and needs the InferencePool CRD and the Secret `pointsman`. See docs/envoy.md.
+# Apply this in the engines' namespace. It needs the InferencePool CRD and the Secret `pointsman`. See docs/envoy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
