@@ -13,7 +13,7 @@ typedef host_borrow_outcome_t Outcome;
 
 // The position of the least value. Ties are drawn at random, so that an idle fleet is used evenly.
 size_t least(const double *values, size_t count);
-// Reads a setting into `number`, if it is one from `low` to `high`.
+// Reads a setting into `number`, and returns whether it is a number from `low` to `high`.
 bool read_number(const char *value, double low, double high, double *number);
 // Zeroed memory that is freed when the call ends.
 void *scratch(size_t count, size_t size);
@@ -73,6 +73,10 @@ void request_count(Request request, const char *name, const char *key, double wi
 void request_count_usage(Request request, const char *name, const char *key, double window_ms, double prompt,
                          double cached, double output);
 
+// Call this from `policy_configured` or `filter_configured`.
+// A filter can declare its kind: "requirement", which is the default, "room" or "cache".
+// Any rule can also declare "stateless". The gateway may then run several instances, and tells them no outcomes.
+void declare(const char *kind);
 const char *rule_id(void);
 // NULL if `request_set_field` would take that pointer, or else why it would not.
 const char *check_pointer(const char *pointer);

@@ -2,7 +2,7 @@
 
 import { random } from "pointsman:routing/host@1.2.0";
 
-export { addMetric, checkHeader, checkPointer, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
+export { addMetric, checkHeader, checkPointer, declare, log, nowMs, random, ruleId, setMetric } from "pointsman:routing/host@1.2.0";
 
 /** @typedef {import("pointsman:routing/host@1.2.0").Request} Request */
 /** @typedef {import("pointsman:routing/host@1.2.0").Workers} Workers */
@@ -56,7 +56,8 @@ export function skip() {
  * @param {Float64Array | number[]} values
  */
 export function least(values) {
-  let [lowest, ties] = [values[0], [0]];
+  let lowest = values[0];
+  let ties = [0];
   for (let index = 1, count = values.length; index < count; index++) {
     const value = values[index];
     if (value === lowest) {

@@ -38,6 +38,13 @@ func Log(level Level, message string) {
 	host.Log(level, message)
 }
 
+// Declare tells the gateway what the rule is. Call it from Check.
+// A filter can declare its kind: "requirement", which is the default, "room" or "cache".
+// Any rule can also declare "stateless". The gateway may then run several instances, and never calls Finished.
+func Declare(kind string) {
+	host.Declare(kind)
+}
+
 // RuleId returns the rule's scope and name, such as "model:llama/quota".
 func RuleId() string {
 	return host.RuleId()
@@ -65,7 +72,7 @@ func AddMetric(name string, labels map[string]string, amount float64) {
 	host.AddMetric(name, pairs(labels), amount)
 }
 
-// SetMetric likewise sets a gauge.
+// SetMetric sets the rule's own gauge in the gateway's metrics.
 func SetMetric(name string, labels map[string]string, value float64) {
 	host.SetMetric(name, pairs(labels), value)
 }
