@@ -38,23 +38,23 @@ impl BaseUrl {
     }
 }
 
+impl fmt::Display for BaseUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
 /// The only engines that a request may go to.
 #[derive(Default)]
 pub struct Subset {
     pub sockets: HashSet<SocketAddr>,
-    /// Each stands for all of its ports.
+    /// Hosts that are allowed on any port.
     pub hosts: HashSet<IpAddr>,
 }
 
 impl Subset {
     pub fn has(&self, engine: &BaseUrl) -> bool {
         engine.socket().is_some_and(|socket| self.sockets.contains(&socket) || self.hosts.contains(&socket.ip()))
-    }
-}
-
-impl fmt::Display for BaseUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
     }
 }
 
@@ -93,6 +93,7 @@ impl FromStr for Address {
         if url.query().is_some() || url.fragment().is_some() {
             return Err(AddressError::Query);
         }
+
         let authority = &url[url::Position::BeforeHost..url::Position::AfterPort];
         // An OpenAI client's base URL ends in /v1, which the routes that we forward already have.
         let path = url.path().trim_end_matches('/');

@@ -9,8 +9,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::types::Millis;
 
 pub const MAX_ALIASES: usize = 4096;
-/// The models that one name can lead to, and the names on the way to one of them.
+/// The most models that one name can lead to, and the most entries that it can lead through.
 pub const MAX_TARGETS: usize = 64;
+/// The most splits on the way to one model.
 const MAX_DEPTH: usize = 8;
 /// Longer than a healthy engine takes to begin on a long prompt.
 const FALLBACK_AFTER: Millis = Millis(30_000.0);
@@ -18,13 +19,13 @@ const FALLBACK_AFTER: Millis = Millis(30_000.0);
 /// One entry of `[[models]]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Alias {
-    /// Each `*` in it stands for any text.
+    /// Each `*` in the name matches any text.
     pub name: Arc<str>,
-    /// The names that it stands for, with their weights. With none, it is a model's own name.
+    /// The sides of the split: the names that the alias stands for, with their weights. Empty for a model's own name.
     pub split: Vec<(Arc<str>, f64)>,
     pub fallback: Vec<Arc<str>>,
     pub fallback_after: Millis,
-    /// How long its requests wait for a worker, if the operator has said so. Then it may well have none.
+    /// How long requests wait for a worker, if the operator has set that. Such a model may well have no worker.
     pub wait: Option<Millis>,
 }
 
@@ -39,9 +40,11 @@ impl Alias {
 
     /// The sides that take requests, with the one for `draw` first. Changing a weight moves as few draws as it must.
     fn sides(&self, draw: u64) -> Vec<&Arc<str>> {
+        // Weighted rendezvous hashing: the lowest score wins.
         let score = |(side, weight): &(Arc<str>, f64)| {
             let hash = xxh3_64_with_seed(side.as_bytes(), xxh3_64_with_seed(self.name.as_bytes(), draw));
-            -(((hash >> 11) as f64 + 0.5) / (1_u64 << 53) as f64).ln() / weight
+            let uniform = ((hash >> 11) as f64 + 0.5) / (1_u64 << 53) as f64;
+            -uniform.ln() / weight
         };
         let mut sides: Vec<_> = self.split.iter().filter(|(_, weight)| *weight > 0.0).collect();
         sides.sort_by(|a, b| score(a).total_cmp(&score(b)));
@@ -53,9 +56,9 @@ impl Alias {
 #[derive(Clone, Debug, Default)]
 pub struct Target {
     pub model: Arc<str>,
-    /// The splits that lead to it, the innermost first.
+    /// The splits that lead to the model, the innermost first.
     pub aliases: Vec<Arc<str>>,
-    /// For a fallback, the models whose fallbacks have led to it. Their requirements bind it.
+    /// For a fallback, the models whose fallbacks have led to this one. Their requirements apply here too.
     pub stands_in_for: Vec<Arc<str>>,
 }
 
@@ -72,7 +75,7 @@ impl Target {
 #[derive(Default)]
 pub struct Aliases {
     exact: BTreeMap<Arc<str>, Alias>,
-    /// The one with the most text besides its stars first.
+    /// The most specific pattern comes first: the one with the most text besides its stars.
     patterns: Vec<Alias>,
 }
 
@@ -83,15 +86,17 @@ impl Aliases {
         if all.len() > MAX_ALIASES {
             return Err(format!("there can be at most {MAX_ALIASES} names for models"));
         }
+
         let (patterns, exact): (BTreeMap<_, _>, _) = all.into_iter().partition(|(_, alias)| alias.is_pattern());
         let mut patterns: Vec<_> = patterns.into_values().collect();
         patterns.sort_by_key(|alias| std::cmp::Reverse(alias.name.replace('*', "").len()));
         let aliases = Self { exact, patterns };
+
         for alias in aliases.all() {
             let mut walk = Walk::new(&aliases, 0);
-            walk.entry(alias, &Target::named(&alias.name), true);
-            if let Some(flaw) = walk.flaw {
-                return Err(format!("the model name {} {flaw}", alias.name));
+            walk.follow_entry(alias, &Target::named(&alias.name), true);
+            if let Some(error) = walk.error {
+                return Err(format!("the model name {} {error}", alias.name));
             }
         }
         Ok(aliases)
@@ -116,10 +121,11 @@ impl Aliases {
         self.exact.get(name).or_else(|| self.patterns.iter().find(fits))
     }
 
-    /// In the order in which they are tried: the side for `draw`, the other sides, that side's fallbacks, and the name's own.
+    /// The models to try, in order: the side for `draw`, the other sides, the first side's fallbacks, and the alias's
+    /// own fallbacks.
     pub fn targets(&self, alias: &Alias, asked: &str, draw: u64) -> Vec<Target> {
         let mut walk = Walk::new(self, draw);
-        walk.entry(alias, &Target::named(asked), true);
+        walk.follow_entry(alias, &Target::named(asked), true);
         walk.targets.sort_by_key(Target::is_fallback);
         walk.targets
     }
@@ -132,24 +138,25 @@ struct Walk<'a> {
     targets: Vec<Target>,
     /// The entries that have been followed. Two models may be each other's fallback.
     seen: Vec<Arc<str>>,
-    flaw: Option<String>,
+    error: Option<String>,
 }
 
 impl<'a> Walk<'a> {
     fn new(aliases: &'a Aliases, draw: u64) -> Self {
-        Self { aliases, draw, targets: Vec::new(), seen: Vec::new(), flaw: None }
+        Self { aliases, draw, targets: Vec::new(), seen: Vec::new(), error: None }
     }
 
     /// `way` has the name that was looked up, and how it was reached.
-    fn entry(&mut self, alias: &Alias, way: &Target, has_fallbacks: bool) {
+    fn follow_entry(&mut self, alias: &Alias, way: &Target, with_fallbacks: bool) {
         if way.aliases.len() >= MAX_DEPTH || self.seen.len() >= MAX_TARGETS {
-            self.flaw = Some(format!("leads through more than {MAX_DEPTH} splits, or {MAX_TARGETS} names"));
+            self.error = Some(format!("leads through more than {MAX_DEPTH} splits, or {MAX_TARGETS} names"));
             return;
         }
         self.seen.push(alias.name.clone());
+
         let mut next = way.clone();
         if alias.split.is_empty() {
-            self.model(way);
+            self.add_target(way);
         } else {
             next.aliases.insert(0, alias.name.clone());
         }
@@ -157,35 +164,38 @@ impl<'a> Walk<'a> {
         for (rank, &side) in sides.iter().enumerate() {
             next.model = side.clone();
             if *side == alias.name {
-                self.model(&next);
+                self.add_target(&next);
             } else if !way.is_fallback() && self.aliases.exact.contains_key(side) && way.aliases.contains(side) {
-                self.flaw = Some(format!("is in a loop: {side} stands for {0}, and {0} for {side}", alias.name));
+                self.error = Some(format!("is in a loop: {side} stands for {0}, and {0} for {side}", alias.name));
             } else {
-                self.name(&next, has_fallbacks && rank == 0);
+                self.follow_name(&next, with_fallbacks && rank == 0);
             }
         }
-        next.stands_in_for.push(sides.first().map_or(&way.model, |side| side).clone());
-        for fallback in alias.fallback.iter().filter(|_| has_fallbacks) {
-            next.model = fallback.clone();
-            self.name(&next, true);
+
+        if with_fallbacks {
+            next.stands_in_for.push(sides.first().map_or(&way.model, |side| side).clone());
+            for fallback in &alias.fallback {
+                next.model = fallback.clone();
+                self.follow_name(&next, true);
+            }
         }
     }
 
-    fn name(&mut self, way: &Target, has_fallbacks: bool) {
+    fn follow_name(&mut self, way: &Target, with_fallbacks: bool) {
         match self.aliases.exact.get(&way.model) {
-            Some(alias) if !self.seen.contains(&way.model) => self.entry(alias, way, has_fallbacks),
+            Some(alias) if !self.seen.contains(&way.model) => self.follow_entry(alias, way, with_fallbacks),
             Some(alias) if !alias.split.is_empty() => {}
-            _ => self.model(way),
+            _ => self.add_target(way),
         }
     }
 
     /// A side of a split stays one, though it is also another side's fallback.
-    fn model(&mut self, target: &Target) {
+    fn add_target(&mut self, target: &Target) {
         match self.targets.iter().position(|known| known.model == target.model) {
             Some(at) if !target.is_fallback() => self.targets[at].stands_in_for.clear(),
             Some(_) => {}
             None if self.targets.len() < MAX_TARGETS => self.targets.push(target.clone()),
-            None => self.flaw = Some(format!("leads to more than {MAX_TARGETS} models")),
+            None => self.error = Some(format!("leads to more than {MAX_TARGETS} models")),
         }
     }
 }
@@ -201,7 +211,11 @@ mod tests {
 
     fn models(aliases: &Aliases, name: &str, draw: u64) -> Vec<String> {
         let found = aliases.find(name, || name.starts_with("served"));
-        found.iter().flat_map(|alias| aliases.targets(alias, name, draw)).map(|it| it.model.to_string()).collect()
+        found
+            .iter()
+            .flat_map(|alias| aliases.targets(alias, name, draw))
+            .map(|target| target.model.to_string())
+            .collect()
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::address::BaseUrl;
 use super::spec::{Pool, WorkerSpec};
 
-/// Ranks count one each.
+/// Each rank counts as one worker.
 pub const MAX_WORKERS: usize = 16_384;
 
 #[derive(Debug, thiserror::Error)]
@@ -24,28 +24,41 @@ pub enum Conflict {
 
 #[derive(Default)]
 pub struct Census {
-    /// Each engine's pool, and whether its workers are ranks.
-    engines: HashMap<BaseUrl, (Pool, bool)>,
+    engines: HashMap<BaseUrl, CountedEngine>,
     names: HashSet<String>,
+    /// The fleet's workers that the census does not cover.
     others: usize,
 }
 
+/// What all the workers of one engine must agree on.
+#[derive(Clone, Copy)]
+struct CountedEngine {
+    pool: Pool,
+    has_ranks: bool,
+}
+
 impl Census {
-    /// For some engines of a fleet that has so many workers besides theirs.
+    /// A census of some engines, in a fleet that has `others` workers besides theirs.
     pub fn beside(others: usize) -> Self {
         Self { others, ..Self::default() }
     }
 
     /// Says whether the worker is new to the census.
     pub fn count(&mut self, spec: &WorkerSpec) -> Result<bool, Box<Conflict>> {
-        let (base, has_rank) = (&spec.address.base, spec.address.rank.is_some());
-        let (pool, has_ranks) = *self.engines.entry(base.clone()).or_insert((spec.pool, has_rank));
+        let base = &spec.address.base;
+        let has_ranks = spec.address.rank.is_some();
+        let engine = *self.engines.entry(base.clone()).or_insert(CountedEngine { pool: spec.pool, has_ranks });
         let is_new = self.names.insert(spec.name());
-        Err(Box::new(match () {
-            () if pool != spec.pool => Conflict::TwoPools(base.clone(), pool, spec.pool),
-            () if has_ranks != has_rank => Conflict::Ranks(base.clone()),
-            () if self.others + self.names.len() > MAX_WORKERS => FleetFull.into(),
-            () => return Ok(is_new),
-        }))
+
+        if engine.pool != spec.pool {
+            return Err(Box::new(Conflict::TwoPools(base.clone(), engine.pool, spec.pool)));
+        }
+        if engine.has_ranks != has_ranks {
+            return Err(Box::new(Conflict::Ranks(base.clone())));
+        }
+        if self.others + self.names.len() > MAX_WORKERS {
+            return Err(Box::new(FleetFull.into()));
+        }
+        Ok(is_new)
     }
 }

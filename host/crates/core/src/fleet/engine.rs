@@ -15,56 +15,59 @@ use crate::types::Time;
 #[derive(Clone, Debug)]
 pub struct EngineState {
     pub health: Health,
-    /// Why its last probe failed, until it is up again.
+    /// Why the last probe failed. Kept until the engine is up again.
     pub probe_failure: Option<Arc<str>>,
     /// Down, and timing out rather than refusing: requests already sent will get no answer either.
     pub is_silent: bool,
-    /// What its probes show, and what it reports of itself.
+    /// What the probes show, and what the engine reports of itself.
     pub conditions: Conditions,
     pub pause: Option<Pause>,
     pub update: Option<WeightMark>,
-    /// The marks that no longer hold for it.
+    /// A pause whose mark no longer applies, because the engine has resumed.
     pub ended_pause: Option<MarkId>,
+    /// A weight update whose mark no longer applies, because the engine has restarted.
     pub lost_update: Option<MarkId>,
     pub reported_version: Option<Arc<str>>,
-    /// It lacks the weights that its model should have.
+    /// The engine lacks the weights that its model should have.
     pub is_stale: bool,
-    /// Control requests that it is working on, which may keep it from answering anything else.
+    /// Control requests in flight, which may keep the engine from answering anything else.
     pub control_calls: u32,
-    /// When this gateway last sent it an abort.
+    /// When this gateway last sent the engine an abort.
     pub aborted_at: Option<Time>,
     /// Kept while the engine is down, so that its models stay known.
     pub models: Arc<[Model]>,
-    /// It may have restarted since it listed them, and so have lost the names that it had before.
+    /// The engine may have restarted since it listed its models, and so have lost their former names.
     pub may_have_restarted: bool,
     pub dialect: &'static Dialect,
     pub description: Option<Arc<Description>>,
-    /// Which engine it is, by the format of its gauges.
+    /// The kind of engine, judged by the format of its gauges.
     pub gauge_format: Option<&'static str>,
     pub gauge_route: Option<&'static str>,
-    /// How many ranks it has said it has.
+    /// The number of ranks that the engine has reported.
     pub ranks: Option<u32>,
-    /// When it was last asked that, unless the asking failed.
+    /// When the engine was last asked for its ranks, unless that request failed.
     pub ranks_asked: Option<Time>,
 }
 
 impl EngineState {
     pub fn condition(&self, rank: Option<u32>) -> Condition {
-        let of = |rank| self.conditions.get(&rank).copied().unwrap_or_default();
-        let marked = match self.pause {
-            _ if self.is_stale => Condition::Stale,
-            Some(_) => Condition::Paused,
-            None => Condition::Serving,
+        let observed = |rank| self.conditions.get(&rank).copied().unwrap_or_default();
+        let marked = if self.is_stale {
+            Condition::Stale
+        } else if self.pause.is_some() {
+            Condition::Paused
+        } else {
+            Condition::Serving
         };
-        of(None).max(of(rank)).max(marked)
+        observed(None).max(observed(rank)).max(marked)
     }
 
-    /// Whether the operator has stopped it, so that making no tokens is no fault of its own.
+    /// Whether the operator has stopped the engine, so that making no tokens is no fault of its own.
     pub fn is_excused(&self) -> bool {
         self.pause.is_some() || self.control_calls > 0
     }
 
-    /// Its dialect, or behind a proxy that hides that, the one that its gauges have.
+    /// The engine's dialect. Behind a proxy that hides it, the format of the gauges decides.
     pub fn likely_dialect(&self) -> &'static Dialect {
         match self.gauge_format {
             Some(format) if self.dialect.name == engines::UNKNOWN.name => engines::owned_by(format),
@@ -92,20 +95,20 @@ impl EngineState {
 pub struct Engine {
     pub base: BaseUrl,
     pub(super) state: Mutex<EngineState>,
-    /// Follows the state, so that a decision can read it with no lock.
+    /// This field and the next are copied from `state`, so that a decision can read them with no lock.
     pub(super) context: AtomicU64,
     pub(super) is_paused: AtomicBool,
 }
 
-/// What a request that has had nothing from its engine for a while can make of that.
+/// How an engine is doing, for a request that has had nothing from it for a while.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pulse {
     Answering,
-    /// It is meant to make no tokens for now.
+    /// The engine is meant to make no tokens for now.
     Paused,
-    /// It is down, and its probes time out. It may only be very busy.
+    /// The engine is down, and its probes time out. It may only be very busy.
     Silent,
-    /// It is down, and its port is closed.
+    /// The engine is down, and its port is closed.
     Closed,
 }
 
@@ -144,12 +147,12 @@ impl Engine {
         self.state.lock().health.is_up()
     }
 
-    /// By a gateway.
+    /// Whether a gateway has paused the engine.
     pub fn is_paused(&self) -> bool {
         self.is_paused.load(Ordering::Relaxed)
     }
 
-    /// Whether a gateway has paused it, and will see when that ends. That is assumed until it has been asked.
+    /// Whether a gateway has paused the engine, and will see the pause end. That is assumed until the engine is asked.
     pub(crate) fn is_seen_paused(&self) -> bool {
         self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.is_confirmed || !pause.was_asked)
     }
@@ -157,11 +160,12 @@ impl Engine {
     pub fn pulse(&self) -> Pulse {
         let state = self.state.lock();
         // SGLang reports a pause in the same way as a hang.
-        let says_so = state.conditions.get(&None) == Some(&Condition::Paused) && !state.dialect.health_waits_for_token;
+        let reports_pause =
+            state.conditions.get(&None) == Some(&Condition::Paused) && !state.dialect.health_waits_for_token;
         match state.health {
             Health::Down { .. } if state.is_silent => Pulse::Silent,
             Health::Down { .. } if state.may_have_restarted => Pulse::Closed,
-            _ if state.is_excused() || says_so => Pulse::Paused,
+            _ if state.is_excused() || reports_pause => Pulse::Paused,
             _ => Pulse::Answering,
         }
     }
@@ -170,7 +174,7 @@ impl Engine {
         self.state.lock().dialect
     }
 
-    /// What it is believed to be, and to do with a request's fields.
+    /// The engine's likely dialect, and what it does with a request's fields.
     pub fn behaviour(&self) -> (&'static Dialect, Features) {
         let state = self.state.lock();
         (state.likely_dialect(), state.features())

@@ -49,7 +49,7 @@ impl Gauge {
 
 #[derive(Default)]
 pub struct Gauges {
-    /// Of the engine metrics that the operator has named.
+    /// The operator's names for engine metrics.
     names: Vec<String>,
     table: RwLock<Table>,
 }
@@ -57,9 +57,23 @@ pub struct Gauges {
 #[derive(Default)]
 struct Table {
     readings: BySlot<Reading>,
-    /// The same figures by [`Gauge`], so that one is read without touching the rest: its value, and the time in
-    /// milliseconds until which that holds.
-    columns: [BySlot<(f64, f64)>; 4],
+    /// The same figures by [`Gauge`], so that one is read without touching the rest.
+    columns: [BySlot<Sample>; 4],
+}
+
+/// One gauge of one worker.
+#[derive(Clone, Copy)]
+struct Sample {
+    value: f64,
+    expires_ms: f64,
+}
+
+impl Sample {
+    const EXPIRED: Self = Self { value: 0.0, expires_ms: 0.0 };
+
+    fn value_at(&self, now: Time) -> Option<f64> {
+        (now.as_ms() < self.expires_ms).then_some(self.value)
+    }
 }
 
 impl Gauges {
@@ -69,32 +83,36 @@ impl Gauges {
 
     /// One of the metrics that the operator has named, for each slot. None if there is no such name.
     pub fn named(&self, name: &str, slots: &[Slot], now: Time) -> Option<Vec<Option<f64>>> {
-        let (at, table) = (self.names.iter().position(|known| known == name)?, self.table.read());
+        let at = self.names.iter().position(|known| known == name)?;
+        let table = self.table.read();
         let value = |&slot: &Slot| *table.readings.get(slot).filter(|reading| now < reading.expires)?.named.get(at)?;
         Some(slots.iter().map(value).collect())
     }
 
-    /// 0 where none is known.
+    /// The gauge's highest value among the slots, or 0 if none is known.
     pub fn highest(&self, gauge: Gauge, slots: &[Slot], now: Time) -> f64 {
         let column = &self.table.read().columns[gauge as usize];
-        let slots = if column.is_empty() { &[] } else { slots };
-        let fresh = slots.iter().filter_map(|&slot| column.get(slot)).filter(|(_, until)| now.as_ms() < *until);
-        fresh.fold(0.0, |highest, &(value, _)| if value > highest { value } else { highest })
+        if column.is_empty() {
+            return 0.0;
+        }
+        let values = slots.iter().filter_map(|&slot| column.get(slot)?.value_at(now));
+        values.fold(0.0, |highest, value| if value > highest { value } else { highest })
     }
 
     pub(crate) fn set(&self, slot: Slot, reading: Reading) {
         let table = &mut *self.table.write();
         let values = [reading.running, reading.waiting, reading.kv_usage, reading.external];
         for (column, value) in table.columns.iter_mut().zip(values) {
-            match value {
-                Some(value) => *column.grow_to(slot, Default::default) = (value, reading.expires.as_ms()),
-                None => column.get_mut(slot).into_iter().for_each(|known| *known = Default::default()),
+            if let Some(value) = value {
+                *column.grow_to(slot, || Sample::EXPIRED) = Sample { value, expires_ms: reading.expires.as_ms() };
+            } else if let Some(sample) = column.get_mut(slot) {
+                *sample = Sample::EXPIRED;
             }
         }
         *table.readings.grow_to(slot, Reading::default) = reading;
     }
 
-    /// None once it has expired.
+    /// The worker's last reading, until it expires.
     pub fn get(&self, slot: Slot, now: Time) -> Option<Reading> {
         self.table.read().readings.get(slot).filter(|reading| now < reading.expires).cloned()
     }
@@ -104,8 +122,7 @@ impl Gauges {
         if column.is_empty() {
             return vec![unknown; slots.len()];
         }
-        let value =
-            |&slot: &Slot| column.get(slot).filter(|(_, until)| now.as_ms() < *until).map_or(unknown, |it| it.0);
+        let value = |&slot: &Slot| column.get(slot).and_then(|sample| sample.value_at(now)).unwrap_or(unknown);
         slots.iter().map(value).collect()
     }
 

@@ -3,7 +3,7 @@
 
 use crate::types::{Millis, Time};
 
-/// How many results in a row it takes.
+/// How many results in a row change the state.
 #[derive(Clone, Copy, Debug)]
 pub struct Thresholds {
     pub failures: u32,
@@ -41,7 +41,7 @@ impl Health {
     }
 }
 
-/// How a worker has failed a try. It is shown after "it", as in "it answers 404".
+/// How a worker has failed a try. The text is shown after "it", as in "it answers 404".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Mishap {
     #[display("cannot be reached")]

@@ -11,29 +11,35 @@ use super::worker::Worker;
 use crate::types::Time;
 
 impl EngineState {
-    fn follow(&mut self, marks: &Marks, url: &str, now: Time) {
+    fn apply_marks(&mut self, marks: &Marks, url: &str, now: Time) {
         let id = marks.paused.get(url).copied().filter(|id| Some(*id) != self.ended_pause);
         if id != self.pause.map(|pause| pause.id) {
             let is_inherited = self.health == Health::Starting;
             self.pause = id.map(|id| Pause { id, since: now, was_asked: false, is_confirmed: false, is_inherited });
         }
+
         let update = marks.weights.get(url).filter(|mark| Some(mark.id) != self.lost_update);
         let is_new = |mark: &WeightMark| self.update.as_ref().is_none_or(|known| known.id != mark.id);
-        // What it has reported is from before that update, which may have come through another replica.
+        // The version that the engine has reported is from before that update, which may have come through another
+        // replica.
         if update.is_some_and(|mark| is_new(mark) && !mark.is_missed && mark.version.is_some()) {
             self.reported_version = None;
         }
         self.update = update.cloned();
     }
 
-    /// The engine has been seen to go on without being told through a gateway.
+    /// The engine has been seen to resume without being told through a gateway.
     pub(crate) fn end_pause(&mut self) {
-        self.ended_pause = self.pause.take().map(|pause| pause.id).or(self.ended_pause);
+        if let Some(pause) = self.pause.take() {
+            self.ended_pause = Some(pause.id);
+        }
     }
 
     /// The engine has restarted, and has the weights that it was launched with.
     pub(crate) fn lose_update(&mut self) {
-        self.lost_update = self.update.take_if(|mark| !mark.is_missed).map(|mark| mark.id).or(self.lost_update);
+        if let Some(mark) = self.update.take_if(|mark| !mark.is_missed) {
+            self.lost_update = Some(mark.id);
+        }
     }
 
     /// What the engine reports, or else what its last update was called.
@@ -42,8 +48,8 @@ impl EngineState {
         self.reported_version.clone().or_else(|| accepted?.version.clone())
     }
 
-    /// `current` has the versions of its model's engines that have the last update for all, if there are any.
-    fn is_stale(&self, current: Option<&HashSet<Option<Arc<str>>>>) -> bool {
+    /// `current` has the weight versions of the same model's engines that took an update meant for all, if any did.
+    fn lacks_current_weights(&self, current: Option<&HashSet<Option<Arc<str>>>>) -> bool {
         let is_current = |version: &str| current.is_some_and(|all| all.contains(&Some(version.into())));
         let reports_current = self.reported_version.as_deref().is_some_and(is_current);
         match &self.update {
@@ -66,6 +72,7 @@ impl Marks {
     }
 
     pub(super) fn apply(&self, workers: &[Arc<Worker>], now: Time) {
+        // The current weight versions, by model and pool.
         let mut current = HashMap::<_, HashSet<_>>::new();
         for worker in workers {
             let url = worker.engine.base.as_str();
@@ -73,7 +80,7 @@ impl Marks {
             worker.state.is_draining.store(is_draining, Relaxed);
 
             let mut state = worker.engine.state.lock();
-            state.follow(self, url, now);
+            state.apply_marks(self, url, now);
             worker.engine.is_paused.store(state.pause.is_some(), Relaxed);
             let is_reference = state.update.as_ref().is_some_and(|mark| mark.is_for_all && !mark.is_missed);
             let version = is_reference.then(|| state.weight_version());
@@ -82,10 +89,12 @@ impl Marks {
                 current.entry((worker.base_model(), worker.spec.pool)).or_default().insert(version);
             }
         }
+
         for worker in workers {
-            let versions = (!current.is_empty()).then(|| current.get(&(worker.base_model(), worker.spec.pool)));
+            let versions =
+                if current.is_empty() { None } else { current.get(&(worker.base_model(), worker.spec.pool)) };
             let mut state = worker.engine.state.lock();
-            state.is_stale = state.is_stale(versions.flatten());
+            state.is_stale = state.lacks_current_weights(versions);
         }
     }
 }

@@ -18,9 +18,9 @@ pub struct Marks {
     /// By the engine's URL.
     pub paused: HashMap<String, MarkId>,
     pub weights: HashMap<String, WeightMark>,
-    /// Those that have lost their last worker at some time.
+    /// The models that have lost their last worker at some time.
     pub known_models: Vec<ServedModel>,
-    /// Each with the id of a worker that has served it. It is known until that worker says what it serves now.
+    /// Models, each with the id of a worker that has served it. A model is known until that worker lists its models.
     pub expected_models: Vec<(u64, ServedModel)>,
 }
 
@@ -30,7 +30,8 @@ pub struct WeightMark {
     pub id: MarkId,
     pub version: Option<Arc<str>>,
     pub is_missed: bool,
-    /// The versions that it may report without having the update: its old one, and the new one if it has some parts.
+    /// The versions that the engine may report without having the update: its old one, and the new one if it has some
+    /// parts.
     pub doubtful_versions: Vec<Arc<str>>,
     /// The update was not for a few named engines, so any other engine of the model should have it too.
     pub is_for_all: bool,
@@ -41,10 +42,10 @@ pub struct WeightMark {
 pub struct Pause {
     pub id: MarkId,
     pub since: Time,
-    /// The engine has been asked about it, whatever it has said.
+    /// The engine has been asked about the pause, whatever it answered.
     pub was_asked: bool,
-    /// The engine has shown it, and so will show its end.
+    /// The engine has reported the pause, and so will show its end.
     pub is_confirmed: bool,
-    /// It is from before this gateway knew the engine, and may have ended unseen.
+    /// The pause is from before this gateway knew the engine, and may have ended unseen.
     pub is_inherited: bool,
 }

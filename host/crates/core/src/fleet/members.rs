@@ -22,7 +22,7 @@ use super::spec::WorkerSpec;
 use super::worker::{Worker, WorkerState};
 use crate::types::{Clock, Slot};
 
-/// Of those that have lost their workers. Past it, the one that did so first is forgotten.
+/// The most models that stay known after losing their workers. Past this, the first to lose them is forgotten.
 pub const MAX_KNOWN_MODELS: usize = 1024;
 
 pub struct Fleet {
@@ -30,7 +30,8 @@ pub struct Fleet {
     changing: ReentrantMutex<()>,
     members: Mutex<Members>,
     snapshot: ArcSwap<FleetSnapshot>,
-    is_stale: AtomicBool,
+    /// The members have changed since `snapshot` was built.
+    needs_rebuild: AtomicBool,
     version: AtomicU64,
 }
 
@@ -40,11 +41,11 @@ struct Members {
     workers: BTreeMap<u64, Arc<Worker>>,
     arrivals: u64,
     arrival_by_id: HashMap<u64, u64>,
-    /// With the arrivals of its workers. An engine that leaves and comes back must answer before it gets requests.
-    engines: HashMap<BaseUrl, (Arc<Engine>, BTreeSet<u64>)>,
-    /// Of workers that have left. One that comes back while its requests run finds its load again.
+    /// An engine that leaves and comes back must answer before it gets requests.
+    engines: HashMap<BaseUrl, MemberEngine>,
+    /// The state of workers that have left. A worker that comes back while its requests run finds its load again.
     former: HashMap<Arc<str>, Weak<WorkerState>>,
-    /// Those of them that have requests in flight.
+    /// The workers that have left and still have requests in flight.
     leaving: BTreeMap<Arc<str>, Arc<Worker>>,
     marks: Marks,
     /// The models that have lost their last worker, until the marks have them.
@@ -53,27 +54,30 @@ struct Members {
     slots: u32,
 }
 
+struct MemberEngine {
+    engine: Arc<Engine>,
+    /// The keys of the engine's workers in [`Members::workers`].
+    arrivals: BTreeSet<u64>,
+}
+
 impl Members {
     fn state_for(&mut self, name: &str) -> Arc<WorkerState> {
         self.leaving.remove(name);
-        self.former.remove(name).and_then(|state| state.upgrade()).unwrap_or_else(|| {
-            let slot = self.free_slots.lock().pop().unwrap_or(Slot(self.slots));
-            self.slots = self.slots.max(slot.0 + 1);
-            Arc::new(WorkerState::new(slot, self.free_slots.clone()))
-        })
+        if let Some(state) = self.former.remove(name).and_then(|state| state.upgrade()) {
+            return state;
+        }
+        let slot = self.free_slots.lock().pop().unwrap_or(Slot(self.slots));
+        self.slots = self.slots.max(slot.0 + 1);
+        Arc::new(WorkerState::new(slot, self.free_slots.clone()))
     }
 
     fn by_id(&self, id: u64) -> Option<&Arc<Worker>> {
         self.workers.get(self.arrival_by_id.get(&id)?)
     }
 
-    fn at(&self, arrivals: &BTreeSet<u64>) -> Vec<Arc<Worker>> {
+    fn by_arrivals(&self, arrivals: &BTreeSet<u64>) -> Vec<Arc<Worker>> {
         arrivals.iter().filter_map(|arrival| self.workers.get(arrival)).cloned().collect()
     }
-}
-
-fn id_of(name: &str) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(name.as_bytes())
 }
 
 impl Fleet {
@@ -83,17 +87,17 @@ impl Fleet {
             changing: ReentrantMutex::default(),
             members: Mutex::default(),
             snapshot: ArcSwap::default(),
-            is_stale: false.into(),
+            needs_rebuild: false.into(),
             version: 0.into(),
         }
     }
 
     pub fn snapshot(&self) -> Arc<FleetSnapshot> {
-        if self.is_stale.load(Ordering::Acquire) {
+        if self.needs_rebuild.load(Ordering::Acquire) {
             let members = &mut *self.members.lock();
-            if self.is_stale.load(Ordering::Acquire) {
+            if self.needs_rebuild.load(Ordering::Acquire) {
                 self.snapshot.store(Arc::new(self.rebuild(members)));
-                self.is_stale.store(false, Ordering::Release);
+                self.needs_rebuild.store(false, Ordering::Release);
             }
         }
         self.snapshot.load_full()
@@ -102,9 +106,10 @@ impl Fleet {
     fn rebuild(&self, members: &mut Members) -> FleetSnapshot {
         let workers: Vec<_> = members.workers.values().cloned().collect();
         members.marks.apply(&workers, self.clock.now());
-        let unheard: BTreeSet<_> =
+        let without_models: BTreeSet<_> =
             workers.iter().filter(|worker| worker.models().is_empty()).map(|worker| worker.id).collect();
         let mut snapshot = FleetSnapshot::new(workers);
+
         let Members { marks, lost_models, .. } = members;
         for lost in self.snapshot.load().models_lost_in(&snapshot) {
             if !marks.known_models.contains(lost) && !lost_models.contains(lost) {
@@ -112,12 +117,14 @@ impl Fleet {
             }
         }
         lost_models.drain(..lost_models.len().saturating_sub(MAX_KNOWN_MODELS));
-        let expected = marks.expected_models.iter().filter(|(id, _)| unheard.contains(id)).map(|(_, model)| model);
+
+        let expected =
+            marks.expected_models.iter().filter(|(id, _)| without_models.contains(id)).map(|(_, model)| model);
         snapshot.remember(lost_models.iter().rev().chain(&marks.known_models).chain(expected));
         snapshot
     }
 
-    /// Says whether they are new.
+    /// Returns whether the marks have changed.
     pub(crate) fn set_marks(&self, marks: Marks) -> bool {
         let mut members = self.members.lock();
         if members.marks == marks {
@@ -169,10 +176,10 @@ impl Fleet {
         self.version.load(Ordering::Acquire)
     }
 
-    /// Takes the lock's guard, since a rebuild in progress could clear the mark without having seen the change.
+    /// Needs the members' lock, since a rebuild in progress could clear `needs_rebuild` without having seen the change.
     /// Call this before others can see the change, or a worker is reported as up while requests find none.
     fn changed(&self, _: &Members) {
-        self.is_stale.store(true, Ordering::Release);
+        self.needs_rebuild.store(true, Ordering::Release);
         self.version.fetch_add(1, Ordering::Release);
     }
 
@@ -191,26 +198,27 @@ impl Fleet {
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Worker>> {
-        self.by_id(id_of(name))
+        self.by_id(Worker::id_of(name))
     }
 
     pub fn workers_at(&self, base: &BaseUrl) -> Vec<Arc<Worker>> {
         let members = self.members.lock();
-        members.engines.get(base).map(|(_, arrivals)| members.at(arrivals)).unwrap_or_default()
+        members.engines.get(base).map(|member| members.by_arrivals(&member.arrivals)).unwrap_or_default()
     }
 
     /// The first worker of each engine, in the order added.
     pub fn engines(&self) -> Vec<Arc<Worker>> {
         let members = self.members.lock();
-        members.at(&members.engines.values().filter_map(|(_, arrivals)| arrivals.first()).copied().collect())
+        let first_arrivals = members.engines.values().filter_map(|member| member.arrivals.first()).copied().collect();
+        members.by_arrivals(&first_arrivals)
     }
 
     /// Adds a worker, or changes the settings of the one with its name. `on_new` runs for a worker
     /// that was not in the fleet, before any request can see it.
     pub(crate) fn add(&self, spec: WorkerSpec, on_new: impl FnOnce(&Worker)) -> Result<Arc<Worker>, FleetFull> {
         let members = &mut *self.members.lock();
-        let (name, base) = (spec.name(), spec.address.base.clone());
-        if let Some(known) = members.by_id(id_of(&name)) {
+        let name = spec.name();
+        if let Some(known) = members.by_id(Worker::id_of(&name)) {
             let worker = Arc::new(Worker::new(spec, known.engine.clone(), known.state.clone()));
             members.workers.insert(members.arrival_by_id[&worker.id], worker.clone());
             self.changed(members);
@@ -219,13 +227,19 @@ impl Fleet {
         if members.workers.len() >= MAX_WORKERS {
             return Err(FleetFull);
         }
+
         let state = members.state_for(&name);
         *state.breaker.lock() = Breaker::CLEAN;
         state.is_asleep.store(false, Ordering::Relaxed);
+
         members.arrivals += 1;
-        let (engine, arrivals) =
-            members.engines.entry(base.clone()).or_insert_with(|| (Arc::new(Engine::new(base)), BTreeSet::new()));
+        let base = spec.address.base.clone();
+        let MemberEngine { engine, arrivals } = members
+            .engines
+            .entry(base.clone())
+            .or_insert_with(|| MemberEngine { engine: Arc::new(Engine::new(base)), arrivals: BTreeSet::new() });
         arrivals.insert(members.arrivals);
+
         let worker = Arc::new(Worker::new(spec, engine.clone(), state));
         on_new(&worker);
         members.arrival_by_id.insert(worker.id, members.arrivals);
@@ -234,18 +248,19 @@ impl Fleet {
         Ok(worker)
     }
 
-    /// Its requests run on to their end.
+    /// The worker's requests run on to their end.
     pub fn remove(&self, worker: &Worker) {
         let members = &mut *self.members.lock();
         let Some(arrival) = members.arrival_by_id.remove(&worker.id) else { return };
         members.workers.remove(&arrival);
-        if let Some((_, arrivals)) = members.engines.get_mut(&worker.engine.base) {
+        if let Some(MemberEngine { arrivals, .. }) = members.engines.get_mut(&worker.engine.base) {
             arrivals.remove(&arrival);
             if arrivals.is_empty() {
                 members.engines.remove(&worker.engine.base);
             }
         }
-        // No more can be alive than there are slots, so a sweep now frees at least half.
+
+        // No more states can be alive than there are slots, so a sweep now frees at least half.
         if members.former.len() > 2 * members.slots as usize {
             members.former.retain(|_, state| state.strong_count() > 0);
         }
@@ -255,7 +270,8 @@ impl Fleet {
 
     /// The workers that a spec stands for, now that its engine may have told its ranks.
     pub fn resolve(&self, spec: WorkerSpec) -> Vec<WorkerSpec> {
-        let ranks = self.members.lock().engines.get(&spec.address.base).and_then(|(it, _)| it.state.lock().ranks);
+        let ranks =
+            self.members.lock().engines.get(&spec.address.base).and_then(|member| member.engine.state.lock().ranks);
         match (ranks, spec.address.rank) {
             (Some(size), None) if spec.follows_engine() => spec.with_found_ranks(size),
             (Some(size), Some(rank)) if spec.follows_engine() && (rank >= size || size == 1) => Vec::new(),
@@ -271,17 +287,7 @@ impl Fleet {
         change(&mut state);
         engine.context.store(state.context(), Ordering::Relaxed);
         let after = state.clone();
-        let is_same =
-            |(a, b): (&Model, &Model)| a.names().eq(b.names()) && (&a.primary, &a.base) == (&b.primary, &b.base);
-        let serves_the_same = Arc::ptr_eq(&before.models, &after.models)
-            || (before.models.len() == after.models.len() && before.models.iter().zip(&*after.models).all(is_same));
-        if !serves_the_same
-            || before.context() != after.context()
-            || (before.pause, &before.update) != (after.pause, &after.update)
-            || before.reported_version != after.reported_version
-            || before.health.is_up() != after.health.is_up()
-            || (&before.conditions, before.dialect.name) != (&after.conditions, after.dialect.name)
-        {
+        if changes_snapshot(&before, &after) {
             self.changed(&members);
         }
         (before, after)
@@ -301,18 +307,34 @@ impl Fleet {
     }
 
     pub(crate) fn set_may_be_stalled(&self, worker: &Worker, value: bool) {
-        self.set(&worker.state.may_be_stalled, value);
+        self.set_flag(&worker.state.may_be_stalled, value);
     }
 
     pub(crate) fn set_asleep(&self, worker: &Worker, value: bool) {
-        self.set(&worker.state.is_asleep, value);
+        self.set_flag(&worker.state.is_asleep, value);
     }
 
-    fn set(&self, flag: &AtomicBool, value: bool) {
+    fn set_flag(&self, flag: &AtomicBool, value: bool) {
         if flag.load(Ordering::Relaxed) != value {
             let members = self.members.lock();
             self.changed(&members);
             flag.store(value, Ordering::Release);
         }
     }
+}
+
+/// Whether two states of an engine differ in anything that the snapshot is built from.
+fn changes_snapshot(before: &EngineState, after: &EngineState) -> bool {
+    let is_same = |(a, b): (&Model, &Model)| a.names().eq(b.names()) && a.primary == b.primary && a.base == b.base;
+    let serves_the_same = Arc::ptr_eq(&before.models, &after.models)
+        || (before.models.len() == after.models.len() && before.models.iter().zip(&*after.models).all(is_same));
+
+    !serves_the_same
+        || before.context() != after.context()
+        || before.pause != after.pause
+        || before.update != after.update
+        || before.reported_version != after.reported_version
+        || before.health.is_up() != after.health.is_up()
+        || before.conditions != after.conditions
+        || before.dialect.name != after.dialect.name
 }

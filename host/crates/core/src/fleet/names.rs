@@ -4,6 +4,7 @@
 //! identity decides its policy, its session and its cached prefixes.
 
 use std::collections::{BTreeSet, HashMap};
+use std::iter::once;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -13,15 +14,16 @@ use super::model::Model;
 /// What a request is for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServedModel {
-    /// Finds its workers.
+    /// The name by which the model's workers are found.
     pub name: Arc<str>,
+    /// The model's identity, which all its names share.
     pub id: Arc<str>,
     /// The LoRA adapter that runs. If the engine lists it as a model of its own, it is the `id` too.
     pub adapter: Option<Arc<str>>,
-    /// The names under which it may have been given a policy or filters, the most specific first. An adapter has its
+    /// The names under which the model may have a policy or filters, the most specific first. An adapter has its
     /// base model's too.
     pub known_as: Arc<[Arc<str>]>,
-    /// None if the client has named it, and the operator has said nothing of that name.
+    /// None if the client has named the model, and the operator has said nothing of that name.
     #[serde(skip)]
     pub detour: Option<Arc<Detour>>,
 }
@@ -33,11 +35,11 @@ pub struct Detour {
     pub asked: Arc<str>,
     /// The name that the engine is to get.
     pub target: Arc<str>,
-    /// The entries of `[[models]]` that lead to it, the innermost first. Their filters and policies apply too.
+    /// The entries of `[[models]]` that lead to the model, the innermost first. Their filters and policies apply too.
     pub aliases: Vec<Arc<str>>,
     /// For a fallback, the names of the models that it stands in for, whose requirements still hold.
     pub stands_in_for: Arc<[Arc<str>]>,
-    /// The filter that has asked for it.
+    /// The filter that has asked for the model, if one has.
     pub filter: Option<Arc<str>>,
 }
 
@@ -47,7 +49,7 @@ impl ServedModel {
         Arc::new(Self { id: name.clone(), adapter: None, known_as: [name.clone()].into(), name, detour: None })
     }
 
-    /// One name of its base model.
+    /// One name of the base model.
     pub fn base(&self) -> &Arc<str> {
         self.known_as.last().unwrap_or(&self.id)
     }
@@ -62,7 +64,7 @@ impl ServedModel {
         let paired = self.known_as.iter().filter(|base| **base != self.id).map(|base| with_colon(base, &adapter));
         let wider = self.known_as.iter().filter(|base| **base != adapter).cloned();
         let known_as =
-            [with_colon(&self.id, &adapter)].into_iter().chain(paired).chain([adapter.clone()]).chain(wider).collect();
+            once(with_colon(&self.id, &adapter)).chain(paired).chain(once(adapter.clone())).chain(wider).collect();
         Self { name, id: self.id.clone(), adapter: Some(adapter), known_as, detour: None }
     }
 
@@ -75,7 +77,7 @@ impl ServedModel {
         self.known_as[..count].iter().map(|name| &**name)
     }
 
-    /// Whether a request for that name is where it should be.
+    /// Whether a request for that name is meant to be served by this model.
     pub(crate) fn answers_to(&self, name: &str) -> bool {
         let by_detour = |detour: &Detour| *detour.asked == *name || detour.aliases.iter().any(|alias| **alias == *name);
         self.own_names().any(|own| own == name) || self.detour.as_deref().is_some_and(by_detour)
@@ -105,27 +107,32 @@ pub(super) struct Names {
 impl Names {
     /// With `runs_base`, the bare name of an adapter runs its base model.
     pub fn add(&mut self, model: &Model, runs_base: bool) {
-        match &model.base {
-            Some(base) if runs_base => return self.point(&model.id, base),
-            Some(base) => _ = self.adapters.entry(model.id.clone()).or_default().insert(base.clone()),
-            None => {}
+        if let Some(base) = &model.base {
+            if runs_base {
+                self.add_primary(&model.id, base);
+                return;
+            }
+            self.adapters.entry(model.id.clone()).or_default().insert(base.clone());
         }
         for name in model.names().filter(|name| **name != model.primary) {
-            self.point(name, &model.primary);
+            self.add_primary(name, &model.primary);
             self.aliases.entry(model.primary.clone()).or_default().insert(name.clone());
         }
     }
 
-    pub fn point(&mut self, name: &Arc<str>, primary: &Arc<str>) {
+    fn add_primary(&mut self, name: &Arc<str>, primary: &Arc<str>) {
         self.stands_for.entry(name.clone()).or_default().insert(primary.clone());
+    }
+
+    /// The primary name that `name` stands for, unless engines give several.
+    fn only_primary(&self, name: &str) -> Option<&Arc<str>> {
+        self.stands_for.get(name).filter(|primaries| primaries.len() == 1)?.first()
     }
 
     /// A name that different models share is an identity of its own, so that it does not join them.
     pub fn identity(&self, name: &Arc<str>) -> Arc<str> {
         let mut path = vec![name];
-        while let Some(next) =
-            self.stands_for.get(path[path.len() - 1]).filter(|it| it.len() == 1).and_then(|it| it.first())
-        {
+        while let Some(next) = self.only_primary(path[path.len() - 1]) {
             // Engines may list the same names in different orders.
             if let Some(first) = path.iter().position(|name| *name == next) {
                 return path[first..].iter().copied().min().unwrap_or(next).clone();
@@ -142,6 +149,7 @@ impl Names {
         for base in adapter.iter().flat_map(|(_, bases)| *bases) {
             known_as.extend(self.all_names(base));
         }
+
         let mut seen = BTreeSet::new();
         known_as.retain(|name| seen.insert(name.clone()));
         let adapter = adapter.map(|(id, _)| id.clone());

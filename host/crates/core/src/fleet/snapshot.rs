@@ -3,6 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use pointsman_protocol::engines::Dialect;
+
+use super::model::Model;
 use super::names::{Names, ServedModel, with_colon};
 use super::spec::Pool;
 use super::worker::{Preference, Worker};
@@ -35,9 +38,13 @@ impl Candidates {
         self.slots.iter().position(|&other| other == slot).map(|at| Position(at as u32))
     }
 
-    /// If their slots follow one another, as they mostly do.
+    /// The candidates' slots as a range, if they follow one another, as they mostly do.
     pub fn slot_range(&self) -> Option<std::ops::Range<usize>> {
-        self.slots.first().filter(|_| !self.has_gaps).map(|first| first.index()..first.index() + self.len())
+        if self.has_gaps {
+            return None;
+        }
+        let first = self.slots.first()?.index();
+        Some(first..first + self.len())
     }
 
     fn push(&mut self, worker: Arc<Worker>) {
@@ -52,7 +59,9 @@ impl Candidates {
 impl FromIterator<Arc<Worker>> for Candidates {
     fn from_iter<I: IntoIterator<Item = Arc<Worker>>>(workers: I) -> Self {
         let mut candidates = Self::default();
-        workers.into_iter().for_each(|worker| candidates.push(worker));
+        for worker in workers {
+            candidates.push(worker);
+        }
         candidates
     }
 }
@@ -64,12 +73,19 @@ type Tiers<T> = [[T; Preference::COUNT]; Pool::ALL.len()];
 struct Entry {
     model: Arc<ServedModel>,
     tiers: Tiers<Arc<Candidates>>,
-    /// Some of its engines take an adapter after a colon.
+    /// Some of the model's engines take an adapter after a colon.
     takes_adapters: bool,
-    /// The shortest and the longest context among its workers, if they differ.
-    contexts: Option<(u64, u64)>,
-    /// How many workers of each pool list it, up or not.
+    /// None if all the model's workers have the same context length.
+    contexts: Option<ContextRange>,
+    /// How many workers of each pool list the model, up or not.
     listed_by: [usize; Pool::ALL.len()],
+}
+
+/// The shortest and the longest context among a model's workers.
+#[derive(Clone, Copy, Debug)]
+struct ContextRange {
+    shortest: u64,
+    longest: u64,
 }
 
 impl Entry {
@@ -88,8 +104,22 @@ impl Entry {
     }
 }
 
-/// An entry while the workers are gone through.
-struct Gathered {
+/// What a worker serves and how fit it is, read once for the whole snapshot.
+struct Listing<'a> {
+    worker: &'a Arc<Worker>,
+    dialect: &'static Dialect,
+    models: Arc<[Model]>,
+    preference: Option<Preference>,
+}
+
+impl<'a> Listing<'a> {
+    fn of(worker: &'a Arc<Worker>) -> Self {
+        Self { worker, dialect: worker.engine.dialect(), models: worker.models(), preference: worker.preference() }
+    }
+}
+
+/// Collects the workers that list one name.
+struct EntryBuilder {
     model: ServedModel,
     tiers: Tiers<Candidates>,
     takes_adapters: bool,
@@ -97,9 +127,36 @@ struct Gathered {
     last_worker: Option<u64>,
 }
 
-impl Gathered {
+impl EntryBuilder {
     fn new(model: ServedModel) -> Self {
         Self { model, tiers: Tiers::default(), takes_adapters: false, listed_by: Default::default(), last_worker: None }
+    }
+
+    /// A worker that lists the name twice is added once.
+    fn add(&mut self, listing: &Listing<'_>) {
+        let worker = listing.worker;
+        self.takes_adapters |= listing.dialect.names_adapters_by_base;
+        if self.last_worker == Some(worker.id) {
+            return;
+        }
+        self.last_worker = Some(worker.id);
+
+        let pool = worker.spec.pool as usize;
+        self.listed_by[pool] += 1;
+        if let Some(preference) = listing.preference {
+            self.tiers[pool][preference as usize].push(worker.clone());
+        }
+    }
+
+    fn build(self) -> Entry {
+        let Self { model, tiers, takes_adapters, listed_by, .. } = self;
+        let lengths = || tiers.iter().flatten().flat_map(|tier| &tier.workers).map(|worker| worker.engine.context());
+        let contexts = match (lengths().min(), lengths().max()) {
+            (Some(shortest), Some(longest)) if shortest != longest => Some(ContextRange { shortest, longest }),
+            _ => None,
+        };
+        let tiers = tiers.map(|pool| pool.map(Arc::new));
+        Entry { model: Arc::new(model), tiers, takes_adapters, contexts, listed_by }
     }
 }
 
@@ -123,12 +180,12 @@ pub struct FleetSnapshot {
 }
 
 impl FleetSnapshot {
-    /// One for each name that some worker accepts, or did.
+    /// One model for each name that some worker accepts, or did.
     pub fn served_models(&self) -> impl Iterator<Item = &ServedModel> {
         self.models.values().map(|entry| &*entry.model)
     }
 
-    /// Those that no worker lists any more.
+    /// The models that no worker lists any more.
     pub fn remembered_models(&self) -> impl Iterator<Item = &ServedModel> {
         self.models.values().filter(|entry| !entry.is_listed()).map(|entry| &*entry.model)
     }
@@ -140,7 +197,7 @@ impl FleetSnapshot {
         served.filter(move |model| is_gone(&model.name) && (model.adapter.is_none() || is_gone(model.base())))
     }
 
-    /// Adds those that no worker lists, as models without workers.
+    /// Adds the models that no worker lists, as entries without workers.
     pub(super) fn remember<'a>(&mut self, models: impl Iterator<Item = &'a ServedModel>) {
         for model in models {
             if model.adapter.is_none() || !self.models.get(model.base()).is_some_and(Entry::is_listed) {
@@ -154,39 +211,35 @@ impl FleetSnapshot {
             }
         }
         if !self.lists_models {
-            let mut bases = self.served_models().filter(|model| model.adapter.is_none()).map(|model| model.id.clone());
-            let only = bases.next().filter(|first| bases.all(|other| other == *first));
-            drop(bases);
-            self.only_model = only;
+            let bases = self.served_models().filter(|model| model.adapter.is_none());
+            self.only_model = common_name(bases.map(|model| model.id.clone()));
         }
     }
 
     pub(super) fn new(workers: Vec<Arc<Worker>>) -> Self {
-        let known: Vec<_> = workers.iter().map(|it| (it, it.engine.dialect(), it.models(), it.preference())).collect();
+        let listings: Vec<_> = workers.iter().map(Listing::of).collect();
         let mut names = Names::default();
-        for (_, dialect, models, _) in &known {
-            models.iter().for_each(|model| names.add(model, dialect.names_adapters_by_base));
+        for listing in &listings {
+            for model in listing.models.iter() {
+                names.add(model, listing.dialect.names_adapters_by_base);
+            }
         }
-        let bases = known.iter().filter_map(|(.., models, _)| models.iter().find(|model| model.base.is_none()));
-        let mut identities = bases.map(|model| names.identity(&model.primary));
-        let only_model = identities.next().filter(|first| identities.all(|other| other == *first));
+        let bases = listings.iter().filter_map(|listing| listing.models.iter().find(|model| model.base.is_none()));
+        let only_model = common_name(bases.map(|model| names.identity(&model.primary)));
 
-        let mut entries: HashMap<Arc<str>, Gathered> = HashMap::new();
-        for (worker, dialect, models, preference) in &known {
+        let mut entries: HashMap<Arc<str>, EntryBuilder> = HashMap::new();
+        for listing in &listings {
+            let Listing { dialect, models, .. } = listing;
             let mut list = |name: &Arc<str>, model: &dyn Fn() -> ServedModel| {
-                let entry = entries.entry(name.clone()).or_insert_with(|| Gathered::new(model()));
-                entry.takes_adapters |= dialect.names_adapters_by_base;
-                if entry.last_worker.replace(worker.id) != Some(worker.id) {
-                    let pool = worker.spec.pool as usize;
-                    entry.listed_by[pool] += 1;
-                    if let Some(preference) = preference {
-                        entry.tiers[pool][*preference as usize].push((*worker).clone());
-                    }
-                }
+                entries.entry(name.clone()).or_insert_with(|| EntryBuilder::new(model())).add(listing);
             };
             for model in models.iter() {
-                model.names().for_each(|name| list(name, &|| names.served(name)));
-                if let Some(base) = model.base.as_ref().filter(|_| dialect.names_adapters_by_base) {
+                for name in model.names() {
+                    list(name, &|| names.served(name));
+                }
+                if dialect.names_adapters_by_base
+                    && let Some(base) = &model.base
+                {
                     let name = with_colon(&names.identity(base), &model.id);
                     list(&name, &|| names.served(base).with_adapter(name.clone(), model.id.clone()));
                 }
@@ -195,15 +248,10 @@ impl FleetSnapshot {
                 list(&default.into(), &|| ServedModel { name: default.into(), ..names.served(only) });
             }
         }
-        let finish = |(name, Gathered { model, tiers, takes_adapters, listed_by, .. })| {
-            let contexts =
-                || tiers.iter().flatten().flat_map(|tier| &tier.workers).map(|worker| worker.engine.context());
-            let contexts = contexts().min().zip(contexts().max()).filter(|(shortest, longest)| shortest != longest);
-            let tiers = tiers.map(|pool| pool.map(Arc::new));
-            (name, Entry { model: Arc::new(model), tiers, takes_adapters, contexts, listed_by })
-        };
+
         let lists_models = !entries.is_empty();
-        Self { models: entries.into_iter().map(finish).collect(), only_model, lists_models, workers }
+        let models = entries.into_iter().map(|(name, entry)| (name, entry.build())).collect();
+        Self { workers, models, only_model, lists_models }
     }
 
     /// What a request is for, given its `model` and its `lora_path`.
@@ -212,7 +260,11 @@ impl FleetSnapshot {
         let name = named.or(self.only_model.as_deref()).ok_or(or_none_known(ModelError::Ambiguous))?;
         let entry = self.models.get(name).or_else(|| self.split_at_colon(name));
         let model = &entry.ok_or(or_none_known(ModelError::Unknown))?.model;
-        let Some(adapter) = lora_path.filter(|_| model.added_adapter().is_none()) else { return Ok(model.clone()) };
+
+        let Some(adapter) = lora_path else { return Ok(model.clone()) };
+        if model.added_adapter().is_some() {
+            return Ok(model.clone());
+        }
         Ok(match self.models.get(&with_colon(&model.id, adapter)) {
             Some(listed) => listed.model.clone(),
             // The engine may still know it: SGLang loads an evicted adapter again when it is asked for.
@@ -227,7 +279,7 @@ impl FleetSnapshot {
 
     /// `BASE:ADAPTER`, where the base may be any name of its model, and may have colons itself.
     fn split_at_colon(&self, name: &str) -> Option<&Entry> {
-        /// Each costs a hash of what comes before it.
+        /// Each colon costs a hash of what comes before it.
         const MAX_COLONS: usize = 8;
         name.match_indices(':').take(MAX_COLONS).find_map(|(at, _)| {
             let base = self.models.get(name[..at].trim()).filter(|base| base.takes_adapters)?;
@@ -243,17 +295,21 @@ impl FleetSnapshot {
         self.tiers(model, pool, tried).next()
     }
 
-    /// One that stands for all who serve the model, when it is their kind of engine that matters.
+    /// A worker that stands for all the model's workers, when only their kind of engine matters.
     pub fn typical_worker(&self, model: &ServedModel) -> Option<Arc<Worker>> {
         Pool::ALL.into_iter().find_map(|pool| self.candidates(model, pool, &[]))?.workers.first().cloned()
     }
 
-    /// The best workers, and after them those that are each less fit to serve.
+    /// The workers of a model and pool, less those in `tried`, in tiers from the fittest down. No tier is empty.
     pub fn tiers(&self, model: &ServedModel, pool: Pool, tried: &[u64]) -> impl Iterator<Item = Arc<Candidates>> {
-        self.models.get(&model.name).into_iter().flat_map(move |entry| entry.open_tiers(pool)).filter_map(move |tier| {
-            let untried = || tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect();
-            Some(if tried.is_empty() { tier.clone() } else { Arc::new(untried()) }).filter(|it| !it.is_empty())
-        })
+        let tiers = self.models.get(&model.name).map(|entry| entry.open_tiers(pool)).unwrap_or_default();
+        let untried = move |tier: &Arc<Candidates>| {
+            if tried.is_empty() {
+                return tier.clone();
+            }
+            Arc::new(tier.workers.iter().filter(|worker| !tried.contains(&worker.id)).cloned().collect())
+        };
+        tiers.iter().map(untried).filter(|tier| !tier.is_empty())
     }
 
     /// Whether the model has more than one worker in that pool, of whatever fitness.
@@ -261,7 +317,7 @@ impl FleetSnapshot {
         self.models.get(&model.name).is_some_and(|entry| entry.listed_by[pool as usize] > 1)
     }
 
-    /// Those that take its new requests.
+    /// How many workers take the model's new requests.
     pub fn worker_count(&self, model: &str) -> usize {
         let of_pool = |entry: &Entry, pool| entry.open_tiers(pool).iter().map(|tier| tier.len()).sum::<usize>();
         self.models.get(model).map_or(0, |entry| Pool::ALL.into_iter().map(|pool| of_pool(entry, pool)).sum())
@@ -276,8 +332,9 @@ impl FleetSnapshot {
     /// The context that a request should be given, or 0 if all of the model's workers will do. If none can hold what
     /// the request is thought to need, the longest has the best chance.
     pub fn least_context(&self, model: &ServedModel, needed: impl FnOnce() -> u64) -> u64 {
-        let Some((shortest, longest)) = self.models.get(&model.name).and_then(|entry| entry.contexts) else { return 0 };
-        Some(needed().min(longest)).filter(|&needed| needed > shortest).unwrap_or(0)
+        let Some(contexts) = self.models.get(&model.name).and_then(|entry| entry.contexts) else { return 0 };
+        let needed = needed().min(contexts.longest);
+        if needed > contexts.shortest { needed } else { 0 }
     }
 
     /// [`FleetSnapshot::tiers`], but the workers with less than that context come after all the others.
@@ -288,12 +345,12 @@ impl FleetSnapshot {
         tried: &[u64],
         least: u64,
     ) -> impl Iterator<Item = Arc<Candidates>> {
-        let part = move |holds: bool| {
+        let part = move |is_long_enough: bool| {
             self.tiers(model, pool, tried).filter_map(move |tier| {
                 if least == 0 {
-                    return holds.then_some(tier);
+                    return is_long_enough.then_some(tier);
                 }
-                let workers = tier.workers.iter().filter(|worker| (worker.engine.context() >= least) == holds);
+                let workers = tier.workers.iter().filter(|worker| (worker.engine.context() >= least) == is_long_enough);
                 Some(Arc::new(workers.cloned().collect::<Candidates>())).filter(|part| !part.is_empty())
             })
         };
@@ -312,4 +369,10 @@ impl FleetSnapshot {
     pub fn serves(&self, pool: Pool) -> bool {
         self.models.values().flat_map(|entry| entry.open_tiers(pool)).any(|tier| !tier.is_empty())
     }
+}
+
+/// The one name that all of `names` are, unless they differ.
+fn common_name(mut names: impl Iterator<Item = Arc<str>>) -> Option<Arc<str>> {
+    let first = names.next()?;
+    names.all(|other| other == first).then_some(first)
 }

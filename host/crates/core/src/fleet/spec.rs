@@ -34,11 +34,11 @@ impl Pool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ranks {
-    /// By its address. If that has no rank, `--dp-aware` may split it.
+    /// The address decides. If it has no rank, `--dp-aware` may split the worker.
     AsAddressed,
     /// The operator wants the engine to be one worker.
     Whole,
-    /// Split by `--dp-aware`. Whoever added it knows it by its engine's URL.
+    /// Split by `--dp-aware`. Whoever added the worker knows it by its engine's URL.
     Found,
 }
 
@@ -48,7 +48,7 @@ pub struct WorkerSpec {
     pub pool: Pool,
     pub weight: f64,
     pub labels: BTreeMap<String, String>,
-    /// The models it serves, for an engine that does not list them.
+    /// The models that the worker serves, for an engine that does not list them.
     pub models: Vec<String>,
     /// SGLang's port for the KV handoff, on a prefill worker.
     pub bootstrap_port: Option<u16>,
@@ -61,13 +61,12 @@ pub struct WorkerSpec {
 
 impl WorkerSpec {
     pub fn new(address: Address, pool: Pool) -> Self {
-        let (labels, models) = Default::default();
         Self {
             address,
             pool,
             weight: 1.0,
-            labels,
-            models,
+            labels: BTreeMap::new(),
+            models: Vec::new(),
             bootstrap_port: None,
             kv_capacity: None,
             ranks: Ranks::AsAddressed,
@@ -97,7 +96,7 @@ impl WorkerSpec {
         if size > 1 { self.with_ranks(0..size) } else { vec![self] }
     }
 
-    /// Whether its ranks are left for the engine to tell.
+    /// Whether the worker's ranks are left for the engine to tell.
     pub fn follows_engine(&self) -> bool {
         self.ranks == Ranks::Found || (self.ranks == Ranks::AsAddressed && self.address.rank.is_none())
     }

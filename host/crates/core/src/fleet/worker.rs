@@ -19,10 +19,10 @@ use crate::types::{Budget, Millis, Share, Slot};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Preference {
     Serving,
-    /// It is expected to serve the request, but not soon.
+    /// The worker is expected to serve the request, but not soon.
     Delayed,
     Failing,
-    /// It gets only the requests that refer to something which it keeps.
+    /// The worker gets only the requests that refer to something which it keeps.
     Draining,
 }
 
@@ -35,9 +35,9 @@ impl Preference {
 pub(super) struct WorkerState {
     pub slot: Slot,
     pub breaker: Mutex<Breaker>,
-    /// Clients have given up on it, and it is not yet known whether others would have served them.
+    /// Clients have given up on the worker, and it is not yet known whether others would have served them.
     pub may_be_stalled: AtomicBool,
-    /// By its engine's gauges.
+    /// The engine's gauges say that the worker is asleep.
     pub is_asleep: AtomicBool,
     pub is_draining: AtomicBool,
     /// The most requests in flight since the engine's last report.
@@ -88,7 +88,11 @@ pub struct Worker {
 impl Worker {
     pub(super) fn new(spec: WorkerSpec, engine: Arc<Engine>, state: Arc<WorkerState>) -> Self {
         let name = spec.name();
-        Self { id: xxh3_64(name.as_bytes()), name: name.into(), spec, engine, state }
+        Self { id: Self::id_of(&name), name: name.into(), spec, engine, state }
+    }
+
+    pub(super) fn id_of(name: &str) -> u64 {
+        xxh3_64(name.as_bytes())
     }
 
     pub fn slot(&self) -> Slot {
@@ -118,8 +122,11 @@ impl Worker {
 
     /// None while its engine is down or stale.
     fn fitness(&self) -> Option<Preference> {
-        match self.condition() {
-            _ if !self.engine.is_up() => None,
+        let condition = self.condition();
+        if !self.engine.is_up() {
+            return None;
+        }
+        match condition {
             Condition::Stale => None,
             _ if self.breaker().is_open() => Some(Preference::Failing),
             Condition::Asleep | Condition::Faulted => Some(Preference::Failing),
@@ -137,7 +144,7 @@ impl Worker {
         self.fitness().is_some_and(|fitness| fitness != Preference::Failing)
     }
 
-    /// Whether it is kept from new requests until the operator does something.
+    /// Whether the worker is kept from new requests until the operator does something.
     pub fn is_withheld(&self) -> bool {
         self.is_draining() || self.engine.state.lock().is_stale
     }
@@ -145,6 +152,11 @@ impl Worker {
     /// The worker has sent a token, or a whole reply.
     pub fn note_progress(&self) {
         self.state.progress.fetch_add(1, Relaxed);
+    }
+
+    /// Changes with each call of [`Worker::note_progress`].
+    pub fn progress(&self) -> u64 {
+        self.state.progress.load(Relaxed)
     }
 
     /// A stream that has begun counts as stalled after so long without a chunk.
@@ -159,7 +171,7 @@ impl Worker {
         self.state.stalled_streams.used()
     }
 
-    /// It has ended the stream of a chat or a completion with `[DONE]`, as not every engine does.
+    /// The worker has ended the stream of a chat or a completion with `[DONE]`, as not every engine does.
     pub fn note_last_event(&self) {
         self.state.sends_last_events.store(true, Relaxed);
     }
@@ -168,7 +180,7 @@ impl Worker {
         self.state.sends_last_events.load(Relaxed)
     }
 
-    /// A try at it has failed, whoever's fault that was.
+    /// A try at this worker has failed, whoever's fault that was.
     pub fn note_failure(&self, mishap: Mishap) {
         *self.state.last_mishap.lock() = Some(mishap);
         self.state.failures.fetch_add(1, Relaxed);
@@ -182,16 +194,11 @@ impl Worker {
         self.state.failures.load(Relaxed)
     }
 
-    /// Changes with each such sign of life.
-    pub fn progress(&self) -> u64 {
-        self.state.progress.load(Relaxed)
-    }
-
     pub(crate) fn note_in_flight(&self, in_flight: u32) {
         self.state.peak.fetch_max(in_flight, Relaxed);
     }
 
-    /// The most that was noted since the last call. The next period starts from `in_flight`.
+    /// The most requests in flight that were noted since the last call. The next period starts from `in_flight`.
     pub(crate) fn take_peak(&self, in_flight: u32) -> u32 {
         self.state.peak.swap(in_flight, Relaxed).max(in_flight)
     }
@@ -218,7 +225,7 @@ impl Worker {
         self.label_text(name).map(Cow::into_owned)
     }
 
-    /// The same, without a copy where that can be avoided.
+    /// [`Worker::label`], without a copy where that can be avoided.
     pub fn label_text(&self, name: &str) -> Option<Cow<'_, str>> {
         self.spec.labels.get(name).map(Cow::from).or_else(|| match name {
             "url" => Some(self.engine.base.as_str().into()),
@@ -229,7 +236,7 @@ impl Worker {
         })
     }
 
-    /// Whatever the letter case.
+    /// Ignores the letter case of the value.
     pub fn has_label(&self, name: &str, value: &str) -> bool {
         let equals = |label: &str| {
             label.eq_ignore_ascii_case(value) || (!label.is_ascii() && label.to_lowercase() == value.to_lowercase())
@@ -238,7 +245,9 @@ impl Worker {
     }
 }
 
-/// The dialect of a worker that stands for its peers, if there is one.
+/// The dialect of a worker that stands for all of a model's workers, if there is one.
 pub(crate) fn dialect_of(worker: Option<&Arc<Worker>>) -> &'static Dialect {
-    worker.map_or(&engines::UNKNOWN, |worker| worker.engine.behaviour().0)
+    let Some(worker) = worker else { return &engines::UNKNOWN };
+    let (dialect, _) = worker.engine.behaviour();
+    dialect
 }
