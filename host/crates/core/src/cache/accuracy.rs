@@ -1,11 +1,11 @@
-//! Holds predicted cache hits against those that a worker reports, so that a gap is never silent.
+//! Compares predicted cache hits with those that a worker reports, so that a gap is never silent.
 
 use crate::types::{Millis, Time};
 
 /// Replies compared at a time.
 const WINDOW: u32 = 16;
 /// A gap matters once it is this share of all prompt tokens, and half of the larger figure.
-const TELLING_SHARE: f64 = 0.25;
+const MIN_GAP: f64 = 0.25;
 const WARN_EVERY: Millis = Millis(60_000.0);
 
 /// Shares of the prompt tokens in recent replies.
@@ -39,6 +39,7 @@ impl Accuracy {
         self.prompt_total += prompt;
         self.predicted_total += predicted;
         self.reported_total += reported;
+
         self.window.replies += 1;
         self.window.prompt += prompt;
         self.window.predicted += predicted;
@@ -46,12 +47,16 @@ impl Accuracy {
         if self.window.replies < WINDOW {
             return None;
         }
+
         let window = std::mem::take(&mut self.window);
-        let (predicted, reported) = (window.predicted / window.prompt, window.reported / window.prompt);
+        let predicted = window.predicted / window.prompt;
+        let reported = window.reported / window.prompt;
         let gap = (predicted - reported).abs();
-        (gap >= TELLING_SHARE && gap >= predicted.max(reported) / 2.0 && now >= self.quiet_until).then(|| {
+        let gap_matters = gap >= MIN_GAP && gap >= predicted.max(reported) / 2.0;
+        if gap_matters && now >= self.quiet_until {
             self.quiet_until = now + WARN_EVERY;
-            Divergence { predicted, reported }
-        })
+            return Some(Divergence { predicted, reported });
+        }
+        None
     }
 }

@@ -11,7 +11,7 @@ const LEAST_CAPACITY: f64 = 4_096.0;
 const KEPT_FOR: f64 = 4.0;
 
 /// When a prefix was last used, as the number of new tokens that its worker had been sent by then.
-/// No two prompts of one worker have the same.
+/// No two prompts of one worker have the same stamp.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Stamp(pub u64);
 
@@ -37,10 +37,12 @@ impl Horizon {
         (self.now.0.cast_signed() - stamp.0.cast_signed()) as f64
     }
 
+    /// Whether a prefix with this stamp counts as cached.
     pub fn believes(&self, stamp: Stamp) -> bool {
         stamp >= self.floor && self.age(stamp) <= self.capacity
     }
 
+    /// Whether a prefix with this stamp is worth keeping in the index.
     pub fn remembers(&self, stamp: Stamp) -> bool {
         stamp >= self.floor && self.age(stamp) <= self.capacity * KEPT_FOR
     }

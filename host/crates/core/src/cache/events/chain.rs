@@ -1,6 +1,6 @@
 //! A hash of a prefix of tokens that can be carried on from any position, so that it suits any block size.
 //!
-//! It leaves out the model's name. A rank has one base model, whichever of its names a request uses.
+//! The hash leaves out the model's name. A rank has one base model, whichever of its names a request uses.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -37,6 +37,7 @@ impl Prefix {
         Self { mark: xxh3_64_with_seed(salt, xxh3_64_with_seed(adapter, WEIGHTS[0])), len: 0 }
     }
 
+    /// This prefix, followed by `tokens`.
     pub fn then(mut self, mut tokens: &[u32]) -> Self {
         while !tokens.is_empty() {
             let weights = &WEIGHTS[self.len % ROUND..];
@@ -46,7 +47,8 @@ impl Prefix {
             if round.len() == weights.len() {
                 self.mark = scramble(self.mark);
             }
-            (self.len, tokens) = (self.len + round.len(), rest);
+            self.len += round.len();
+            tokens = rest;
         }
         self
     }

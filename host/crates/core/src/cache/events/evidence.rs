@@ -1,4 +1,4 @@
-//! Holds the requests sent to a rank against its events, to learn whether the two speak of the same tokens.
+//! Compares the requests sent to a rank with its events, to learn whether the two speak of the same tokens.
 //!
 //! A request is known by the stamp that the estimate gave its prefix.
 
@@ -13,8 +13,10 @@ const PENDING: Millis = Millis(5_000.0);
 const LAG: Millis = Millis(2_000.0);
 /// Requests remembered for each rank: five seconds of them at 200 a second.
 const MAX_REQUESTS: usize = 1024;
-/// Of the last eight requests, so many without their events are a mismatch. It lasts until only one is.
-const TELLING_MISSES: u32 = 4;
+/// A mismatch begins when this many of the last eight requests lacked their events.
+const MISSES_TO_BEGIN_MISMATCH: u32 = 4;
+/// A mismatch lasts for as long as this many of the last eight did.
+const MISSES_TO_KEEP_MISMATCH: u32 = 2;
 
 /// Why a rank's events say nothing about its requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,21 +44,21 @@ struct Sent {
 
 struct Awaited {
     stamp: Stamp,
-    /// That of the prompt's last full block.
+    /// The mark of the prompt's last full block.
     mark: u64,
-    /// Never, until the request has been served.
+    /// When the events are overdue: never, until the request has been served.
     due: Time,
 }
 
 #[derive(Default)]
 pub struct Evidence {
-    /// By stamp.
+    /// Sorted by stamp.
     sent: VecDeque<Sent>,
     awaited: Vec<Awaited>,
     /// A bit for each of the last eight requests: those that were text, and those that had tokens.
     texts: u8,
     tokens: u8,
-    /// A bit for each of the last eight that were judged.
+    /// A bit for each of the last eight requests that were judged, set if its events did not come.
     missed: u8,
     unmatched: bool,
     pub misses: Misses,
@@ -72,7 +74,9 @@ impl Evidence {
 
     /// The estimate no longer has the prompt with this stamp.
     pub fn retract(&mut self, stamp: Stamp) {
-        self.position(stamp).and_then(|at| self.sent.remove(at));
+        if let Some(at) = self.position(stamp) {
+            self.sent.remove(at);
+        }
     }
 
     pub fn count(&mut self, is_text: bool) {
@@ -91,23 +95,30 @@ impl Evidence {
 
     /// A request that was not served may never have been cached, and proves nothing.
     pub fn ended(&mut self, stamp: Stamp, served: bool, now: Time) {
-        match self.awaited.iter().position(|awaited| awaited.stamp == stamp) {
-            Some(at) if served => self.awaited[at].due = now + LAG,
-            Some(at) => _ = self.awaited.remove(at),
-            None => {}
+        let Some(at) = self.awaited.iter().position(|awaited| awaited.stamp == stamp) else { return };
+        if served {
+            self.awaited[at].due = now + LAG;
+        } else {
+            self.awaited.remove(at);
         }
     }
 
     /// Confirms the requests whose events have come.
     pub fn check(&mut self, is_held: impl Fn(u64) -> bool) {
         let arrived: Vec<_> = self.awaited.extract_if(.., |awaited| is_held(awaited.mark)).collect();
-        arrived.into_iter().for_each(|awaited| self.confirm(awaited.stamp));
+        for awaited in arrived {
+            self.confirm(awaited.stamp);
+        }
     }
 
-    /// Gives up on the events that are overdue. That is held against the rank only if we were listening.
+    /// Gives up on the events that are overdue. They count as misses only if we were listening.
     pub fn expire(&mut self, now: Time, listening: bool) {
         let overdue = self.awaited.extract_if(.., |awaited| awaited.due <= now).count();
-        (0..overdue).filter(|_| listening).for_each(|_| self.judge(true));
+        if listening {
+            for _ in 0..overdue {
+                self.judge(true);
+            }
+        }
     }
 
     fn position(&self, stamp: Stamp) -> Option<usize> {
@@ -124,7 +135,8 @@ impl Evidence {
     fn judge(&mut self, missed: bool) {
         self.missed = self.missed << 1 | u8::from(missed);
         self.misses.no_events += u64::from(missed);
-        self.unmatched = self.missed.count_ones() >= if self.unmatched { 2 } else { TELLING_MISSES };
+        let threshold = if self.unmatched { MISSES_TO_KEEP_MISMATCH } else { MISSES_TO_BEGIN_MISMATCH };
+        self.unmatched = self.missed.count_ones() >= threshold;
     }
 
     /// `complete` says that the rank has no block that we have not heard of.
@@ -135,7 +147,7 @@ impl Evidence {
         self.unmatched.then_some(if complete { Mismatch::OtherTokens } else { Mismatch::UnseenBlocks })
     }
 
-    /// Whether the estimate still speaks for the prefix with this stamp. Once its events have come, they do.
+    /// Whether the estimate still speaks for the prefix with this stamp. Once its events have come, they speak instead.
     pub fn trusts_estimate(&self, stamp: Stamp, complete: bool, now: Time) -> bool {
         let sent = self.position(stamp).map(|at| &self.sent[at]);
         let is_pending = sent.is_some_and(|sent| now - sent.at < PENDING);

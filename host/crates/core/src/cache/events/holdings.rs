@@ -16,10 +16,10 @@ pub enum Change {
 
 enum Holders {
     One(u32),
-    Many(Box<Crowd>),
+    Many(Box<SlotList>),
 }
 
-struct Crowd {
+struct SlotList {
     /// Sorted. A slot is here once for each of its blocks that has this mark.
     slots: Vec<u32>,
     signature: u64,
@@ -33,7 +33,7 @@ impl Holders {
     fn slots(&self) -> &[u32] {
         match self {
             Self::One(slot) => std::slice::from_ref(slot),
-            Self::Many(crowd) => &crowd.slots,
+            Self::Many(list) => &list.slots,
         }
     }
 
@@ -41,30 +41,30 @@ impl Holders {
     fn signature(&self) -> u64 {
         match self {
             Self::One(slot) => signature(*slot),
-            Self::Many(crowd) => crowd.signature,
+            Self::Many(list) => list.signature,
         }
     }
 
     fn add(&mut self, slot: u32) {
         if let Self::One(first) = *self {
-            *self = Self::Many(Box::new(Crowd { slots: vec![first], signature: signature(first) }));
+            *self = Self::Many(Box::new(SlotList { slots: vec![first], signature: signature(first) }));
         }
-        if let Self::Many(crowd) = self {
-            crowd.slots.insert(crowd.slots.partition_point(|&other| other < slot), slot);
-            crowd.signature = crowd.signature.wrapping_add(signature(slot));
+        if let Self::Many(list) = self {
+            list.slots.insert(list.slots.partition_point(|&other| other < slot), slot);
+            list.signature = list.signature.wrapping_add(signature(slot));
         }
     }
 
-    /// Says whether none is left.
+    /// Returns whether no holder is left.
     fn remove(&mut self, slot: u32) -> bool {
         let Ok(at) = self.slots().binary_search(&slot) else { return false };
-        let Self::Many(crowd) = self else { return true };
-        crowd.slots.remove(at);
-        crowd.signature = crowd.signature.wrapping_sub(signature(slot));
-        if let [last] = crowd.slots[..] {
+        let Self::Many(list) = self else { return true };
+        list.slots.remove(at);
+        list.signature = list.signature.wrapping_sub(signature(slot));
+        if let [last] = list.slots[..] {
             *self = Self::One(last);
-        } else if crowd.slots.len() * 4 < crowd.slots.capacity() {
-            crowd.slots.shrink_to_fit();
+        } else if list.slots.len() * 4 < list.slots.capacity() {
+            list.slots.shrink_to_fit();
         }
         false
     }
@@ -88,10 +88,12 @@ impl Holdings {
     pub fn apply(&mut self, slot: Slot, changes: &[Change]) {
         for &change in changes {
             match change {
-                Change::Add(mark) => {
-                    let holders = self.shards[shard(mark)].entry(mark);
-                    holders.and_modify(|holders| holders.add(slot.0)).or_insert(Holders::One(slot.0));
-                }
+                Change::Add(mark) => match self.shards[shard(mark)].entry(mark) {
+                    Entry::Occupied(mut holders) => holders.get_mut().add(slot.0),
+                    Entry::Vacant(entry) => {
+                        entry.insert(Holders::One(slot.0));
+                    }
+                },
                 Change::Remove(mark) => {
                     let table = &mut self.shards[shard(mark)];
                     if let Entry::Occupied(mut holders) = table.entry(mark)
@@ -124,24 +126,32 @@ impl Holdings {
         step: usize,
         mut found: impl FnMut(Slot, usize),
     ) -> Prefix {
-        let (mut left, mut last) = (Vec::new(), None);
+        // The slots that hold every block so far.
+        let mut matching = Vec::new();
+        let mut last_signature = None;
         for block in tokens.chunks_exact(step) {
             let longer = prefix.then(block);
             let Some(holders) = self.holders(longer.mark) else { break };
-            match last.replace(holders.signature()) {
-                None => left.extend_from_slice(holders.slots()),
-                Some(before) if last == Some(before) => {}
+            let signature = holders.signature();
+            match last_signature {
+                None => matching.extend_from_slice(holders.slots()),
+                Some(last) if last == signature => {}
                 Some(_) => {
-                    let stop_here = left.extract_if(.., |slot| holders.slots().binary_search(slot).is_err());
-                    stop_here.for_each(|slot| found(Slot(slot), prefix.len));
-                    if left.is_empty() {
+                    for slot in matching.extract_if(.., |slot| holders.slots().binary_search(slot).is_err()) {
+                        found(Slot(slot), prefix.len);
+                    }
+                    if matching.is_empty() {
                         return prefix;
                     }
                 }
             }
+            last_signature = Some(signature);
             prefix = longer;
         }
-        left.into_iter().for_each(|slot| found(Slot(slot), prefix.len));
+
+        for slot in matching {
+            found(Slot(slot), prefix.len);
+        }
         prefix
     }
 }

@@ -38,8 +38,14 @@ pub(super) struct StepMatch {
     pub step: usize,
     /// The prompt's last full block.
     pub end: Prefix,
-    /// The leading tokens of it that each rank holds.
+    /// How many leading tokens of the prompt each rank holds.
     pub held: Vec<(Slot, usize)>,
+}
+
+impl EventMatch {
+    pub fn is_usable(&self) -> bool {
+        !self.by_step.is_empty()
+    }
 }
 
 impl EventIndex {
@@ -75,10 +81,13 @@ impl EventIndex {
             return;
         }
         *found = EventMatch { version, found_at: Some(now), by_step: SmallVec::new() };
+
         // An engine computes at least the last token, so of a full hit it computes the last block again.
-        let Some(((_, tokens), root)) = request.prompt.tokens().split_last().zip(root(request)) else { return };
+        let Some((_, tokens)) = request.prompt.tokens().split_last() else { return };
+        let Some(root) = root(request) else { return };
         for step in self.steps.read().clone() {
-            let (tokens, mut held) = (&tokens[..tokens.len() / step * step], Vec::new());
+            let tokens = &tokens[..tokens.len() / step * step];
+            let mut held = Vec::new();
             let reached = self.holdings.read().lookup(root, tokens, step, |slot, len| held.push((slot, len)));
             found.by_step.push(StepMatch { step, end: reached.then(&tokens[reached.len..]), held });
         }

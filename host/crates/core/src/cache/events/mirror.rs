@@ -15,7 +15,7 @@ const MAX_STEPS: usize = 4;
 /// Pairs of medium and group that are counted apart. Any more share the last count.
 const MAX_PLACES: usize = 8;
 const MAX_COPIES: u32 = 0xf;
-/// Evictions that prove nothing about a cache, however few blocks of it we know.
+/// Up to this many evictions prove nothing about a cache, however few blocks of it we know.
 const LEAST_TURNOVER: usize = 1024;
 /// The bit of [`Block::end`] that says that the block's mark is in the holdings.
 const MARKED: u32 = 1 << 31;
@@ -40,6 +40,11 @@ impl Block {
         (self.end & MARKED != 0).then_some(self.mark)
     }
 
+    /// The number of copies in the place whose count is at `shift`.
+    fn copies_at(self, shift: usize) -> u32 {
+        self.copies >> shift & MAX_COPIES
+    }
+
     fn bytes(self) -> usize {
         ENTRY_BYTES * (1 + usize::from(self.marked().is_some()))
     }
@@ -61,7 +66,7 @@ pub struct Mirror {
     blocks: ByHash<Block>,
     places: SmallVec<[u64; MAX_PLACES]>,
     pub steps: Steps,
-    /// Its own memory, and that of its marks in the holdings.
+    /// The mirror's own memory, and that of its marks in the holdings.
     pub bytes: usize,
     /// The engine has no block that the mirror lacks.
     pub complete: bool,
@@ -77,11 +82,7 @@ impl Mirror {
             match event {
                 Event::Stored(stored) => self.store(stored, max_bytes, &mut update),
                 Event::Removed { hashes, place } => self.remove(hashes, *place, &mut update),
-                Event::Cleared => {
-                    update.changes.extend(self.blocks.values().filter_map(|block| block.marked()).map(Change::Remove));
-                    *self = Self { steps: std::mem::take(&mut self.steps), complete: true, ..Self::default() };
-                    update.cleared = true;
-                }
+                Event::Cleared => self.clear(&mut update),
             }
         }
         trim(&mut self.blocks);
@@ -90,7 +91,14 @@ impl Mirror {
 
     /// Something has happened in the engine that the mirror does not show.
     pub fn fall_behind(&mut self) {
-        (self.complete, self.turnover) = (false, 0);
+        self.complete = false;
+        self.turnover = 0;
+    }
+
+    fn clear(&mut self, update: &mut Update) {
+        update.changes.extend(self.blocks.values().filter_map(|block| block.marked()).map(Change::Remove));
+        *self = Self { steps: std::mem::take(&mut self.steps), complete: true, ..Self::default() };
+        update.cleared = true;
     }
 
     /// Where a place's count is in [`Block::copies`].
@@ -102,8 +110,10 @@ impl Mirror {
     }
 
     fn store(&mut self, stored: &Stored<'_>, max_bytes: usize, update: &mut Update) {
-        let (shift, size) = (self.shift(stored.place), stored.block_size);
-        // Otherwise there is no telling which tokens are whose, and it only adds copies of known blocks.
+        let shift = self.shift(stored.place);
+        let size = stored.block_size;
+        // Unless the tokens fill the blocks exactly, there is no telling which are whose. Such an event only adds
+        // copies of known blocks.
         let has_tokens =
             !stored.tokens.is_empty() && stored.hashes.len().checked_mul(size) == Some(stored.tokens.len());
         let step = LEAST_STEP.next_multiple_of(size.max(1));
@@ -111,30 +121,41 @@ impl Mirror {
             self.steps.insert(self.steps.partition_point(|&other| other > step), step);
             self.steps.truncate(MAX_STEPS);
         }
+
         let mut before = match stored.parent {
             None => Some(Prefix::root(stored.adapter, stored.salt)),
             Some(parent) => self.blocks.get(&parent).map(|block| block.prefix()),
         };
         // With `kv_cache_report_mode: "full"`, vLLM announces a request's cache hit again, from its first block on.
         // It would not compute a copy of blocks that it can hit.
-        let is_held = |hash| self.blocks.get(hash).is_some_and(|block| block.copies >> shift & MAX_COPIES > 0);
+        let is_held = |hash| self.blocks.get(hash).is_some_and(|block| block.copies_at(shift) > 0);
         let is_repeat = stored.parent.is_none() && stored.hashes.first().is_some_and(is_held);
-        let left_out = update.orphans + update.refused;
+        let max_copies = if is_repeat { 1 } else { MAX_COPIES };
+        let left_out_before = update.orphans + update.refused;
+
         for (at, &hash) in stored.hashes.iter().enumerate() {
-            let mut prefix =
-                before.filter(|_| has_tokens).map(|before| before.then(&stored.tokens[at * size..][..size]));
-            if let Some(prefix) = prefix.as_mut().filter(|_| at >= stored.plain) {
+            let mut prefix = match before {
+                Some(before) if has_tokens => Some(before.then(&stored.tokens[at * size..][..size])),
+                _ => None,
+            };
+            if at >= stored.plain
+                && let Some(prefix) = &mut prefix
+            {
                 prefix.mark = scramble(!prefix.mark ^ hash);
             }
+
             match (self.blocks.get_mut(&hash), prefix) {
                 (Some(block), _) => {
-                    let most = if is_repeat { 1 } else { MAX_COPIES };
-                    block.copies += u32::from(block.copies >> shift & MAX_COPIES < most) << shift;
+                    if block.copies_at(shift) < max_copies {
+                        block.copies += 1 << shift;
+                    }
                     // Some versions of SGLang give equal tokens one hash under every salt. The latest counts.
-                    if let Some(Prefix { mark, .. }) = prefix.filter(|prefix| prefix.mark != block.mark) {
-                        update
-                            .changes
-                            .extend(block.marked().iter().flat_map(|&old| [Change::Remove(old), Change::Add(mark)]));
+                    if let Some(Prefix { mark, .. }) = prefix
+                        && mark != block.mark
+                    {
+                        if let Some(old) = block.marked() {
+                            update.changes.extend([Change::Remove(old), Change::Add(mark)]);
+                        }
                         block.mark = mark;
                     }
                     prefix = Some(block.prefix());
@@ -154,7 +175,7 @@ impl Mirror {
             }
             before = prefix;
         }
-        if update.orphans + update.refused > left_out {
+        if update.orphans + update.refused > left_out_before {
             self.fall_behind();
         }
     }
@@ -167,7 +188,9 @@ impl Mirror {
                 continue;
             };
             let block = entry.get_mut();
-            block.copies -= u32::from(block.copies >> shift & MAX_COPIES > 0) << shift;
+            if block.copies_at(shift) > 0 {
+                block.copies -= 1 << shift;
+            }
             if block.copies == 0 {
                 self.bytes -= block.bytes();
                 update.changes.extend(entry.remove().marked().map(Change::Remove));

@@ -52,7 +52,9 @@ fn lookups_agree_with_a_set_of_prefixes_whatever_is_stored_and_evicted() {
                     model.remove(&tokens);
                     vec![Event::Removed { hashes: vec![hash(&tokens)], place: 0 }]
                 }
-                _ => prefixes.filter(|prefix| model.insert(prefix.to_vec())).map(|it| stored(it, size)).collect(),
+                _ => {
+                    prefixes.filter(|prefix| model.insert(prefix.to_vec())).map(|prefix| stored(prefix, size)).collect()
+                }
             };
             holdings.apply(Slot(slot as u32), &mirror.apply(&events, usize::MAX).changes);
 

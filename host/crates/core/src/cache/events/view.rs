@@ -38,7 +38,7 @@ struct Rank {
 
 impl Rank {
     fn mismatch(&self) -> Option<Mismatch> {
-        self.evidence.mismatch(self.complete).filter(|_| self.live)
+        if self.live { self.evidence.mismatch(self.complete) } else { None }
     }
 }
 
@@ -75,8 +75,15 @@ impl EventView {
     }
 
     pub fn attach(&mut self, slot: Slot, engine: Arc<Engine>) {
-        let (steps, evidence) = Default::default();
-        let rank = Rank { engine, live: false, doubted: false, steps, complete: false, bytes: 0, evidence };
+        let rank = Rank {
+            engine,
+            live: false,
+            doubted: false,
+            steps: Steps::new(),
+            complete: false,
+            bytes: 0,
+            evidence: Evidence::default(),
+        };
         *self.ranks.grow_to(slot, || None) = Some(Box::new(rank));
     }
 
@@ -108,12 +115,12 @@ impl EventView {
         self.rank(slot).is_some_and(|rank| rank.doubted)
     }
 
-    /// The requests that are held against this rank's events, if it has any.
+    /// The requests that are compared with this rank's events, if it has any.
     pub fn evidence(&mut self, slot: Slot) -> Option<&mut Evidence> {
         self.rank_mut(slot).map(|rank| &mut rank.evidence)
     }
 
-    /// A batch has been entered.
+    /// A batch of the rank's events has been applied.
     pub fn heard(&mut self, slot: Slot, is_held: impl Fn(u64) -> bool) {
         if let Some(rank) = self.rank_mut(slot) {
             rank.doubted = false;
@@ -125,13 +132,19 @@ impl EventView {
     pub fn update(&mut self, slot: Slot, mirror: &Mirror) -> Option<Vec<usize>> {
         let rank = self.ranks.get_mut(slot)?.as_mut()?;
         self.bytes = self.bytes + mirror.bytes - rank.bytes;
-        (rank.bytes, rank.complete) = (mirror.bytes, mirror.complete);
+        rank.bytes = mirror.bytes;
+        rank.complete = mirror.complete;
         if rank.steps == mirror.steps {
             return None;
         }
-        rank.steps.iter().for_each(|&step| *self.steps.entry(step).or_default() -= 1);
+
+        for &step in &rank.steps {
+            *self.steps.entry(step).or_default() -= 1;
+        }
         rank.steps.clone_from(&mirror.steps);
-        rank.steps.iter().for_each(|&step| *self.steps.entry(step).or_default() += 1);
+        for &step in &rank.steps {
+            *self.steps.entry(step).or_default() += 1;
+        }
         self.steps.retain(|_, ranks| *ranks > 0);
         Some(self.steps.keys().copied().collect())
     }
@@ -156,33 +169,39 @@ impl EventView {
     ) {
         self.held.clear();
         self.held.resize(self.ranks.len(), 0);
-        for found in &found.by_step {
-            for &(slot, held) in &found.held {
-                if self.rank(slot).is_some_and(|rank| rank.steps.contains(&found.step)) {
+        for matched in &found.by_step {
+            for &(slot, held) in &matched.held {
+                if self.rank(slot).is_some_and(|rank| rank.steps.contains(&matched.step)) {
                     self.held[slot] = self.held[slot].max(held);
                 }
             }
         }
+
         let most = request.prompt.tokens().len().saturating_sub(1);
         for (&slot, cached) in candidates.slots.iter().zip(cached) {
             let Some(rank) = self.rank(slot).filter(|rank| rank.live && !rank.doubted) else { continue };
             let Some(&step) = rank.steps.last() else { continue };
-            let (held, estimated) = (self.held[slot], (*cached as usize).min(most) / step * step);
-            let stands = estimated > held && rank.evidence.trusts_estimate(stamps[slot], rank.complete, now);
-            *cached = if stands { estimated } else { held } as f64;
+            let held = self.held[slot];
+            let estimated = (*cached as usize).min(most) / step * step;
+            let keeps_estimate = estimated > held && rank.evidence.trusts_estimate(stamps[slot], rank.complete, now);
+            *cached = if keeps_estimate { estimated } else { held } as f64;
         }
     }
 
     /// The request that was just sent, with this stamp, should show in the rank's events.
     pub fn expect(&mut self, slot: Slot, stamp: Stamp, request: &Request, found: &EventMatch) {
         let Some(rank) = self.rank_mut(slot).filter(|rank| rank.live) else { return };
-        let (prompt, is_text) = (&request.prompt, request.prompt.tokens().is_empty());
+        let prompt = &request.prompt;
+        let is_text = prompt.tokens().is_empty();
         if prompt.has_media() || (is_text && prompt.text_bytes() < LEAST_TEXT_BYTES) {
             return;
         }
         rank.evidence.count(is_text);
-        if let Some(found) = found.by_step.iter().find(|it| Some(&it.step) == rank.steps.first() && it.end.len > 0) {
-            rank.evidence.expect(stamp, found.end.mark, !rank.doubted && found.held.contains(&(slot, found.end.len)));
+
+        let Some(&step) = rank.steps.first() else { return };
+        if let Some(matched) = found.by_step.iter().find(|matched| matched.step == step && matched.end.len > 0) {
+            let is_held = !rank.doubted && matched.held.contains(&(slot, matched.end.len));
+            rank.evidence.expect(stamp, matched.end.mark, is_held);
         }
     }
 
@@ -200,11 +219,5 @@ impl EventView {
             }
         }
         review
-    }
-}
-
-impl EventMatch {
-    pub fn is_usable(&self) -> bool {
-        !self.by_step.is_empty()
     }
 }
