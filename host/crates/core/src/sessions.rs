@@ -9,15 +9,15 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::fleet::Pool;
 use crate::types::{BySlot, Millis, Occupancy, Slot, Time};
 
-/// Models and pools that one session may use; past it the least recent is dropped.
+/// The most models and pools that one session may use. Past this, the least recent is dropped.
 const MAX_HOMES: usize = 16;
-/// Expired sessions dropped at one look, so that none pays for a mass expiry.
+/// The most expired sessions that one call drops, so that no request pays for a mass expiry.
 const EXPIRED_AT_ONCE: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SessionKey {
     pub session: u64,
-    /// Its model and pool.
+    /// A hash of the model and the pool.
     pub scope: u64,
     pub tenant: u64,
 }
@@ -35,13 +35,14 @@ struct Occupant {
     generation: u32,
 }
 
+/// The worker of a session for one model and pool.
 #[derive(Clone, Copy)]
 struct Home {
     scope: u64,
     worker: Occupant,
     /// Requests that were sent there and have not been refused, until one of them is served.
     tries: u32,
-    /// Where it was last served, and goes back to if all those are refused.
+    /// The worker that last served the session. The session goes back there if all of `tries` are refused.
     served_by: Option<Occupant>,
 }
 
@@ -51,29 +52,40 @@ struct Session {
     homes: SmallVec<[Home; 1]>,
 }
 
+#[derive(Default)]
+struct SlotCount {
+    /// The generation of the slot's worker.
+    generation: u32,
+    sessions: u32,
+}
+
 /// The live sessions of each worker.
 #[derive(Default)]
 struct Counts {
-    /// The generation of the slot's worker, and its sessions.
-    by_slot: BySlot<(u32, u32)>,
+    by_slot: BySlot<SlotCount>,
     changed: Vec<Slot>,
     occupancy: Occupancy,
 }
 
 impl Counts {
     fn occupant(&self, slot: Slot) -> Occupant {
-        Occupant { slot, generation: self.by_slot[slot].0 }
+        Occupant { slot, generation: self.by_slot[slot].generation }
+    }
+
+    /// Whether the worker still has its slot.
+    fn is_current(&self, worker: Occupant) -> bool {
+        self.occupant(worker.slot) == worker
     }
 
     fn add(&mut self, worker: Occupant, change: i32) {
-        if self.occupant(worker.slot) == worker {
-            self.by_slot[worker.slot].1 = self.by_slot[worker.slot].1.wrapping_add_signed(change);
+        if self.is_current(worker) {
+            let count = &mut self.by_slot[worker.slot];
+            count.sessions = count.sessions.wrapping_add_signed(change);
             self.changed.push(worker.slot);
         }
     }
 
-    fn vacate(&mut self, session: Option<Session>) {
-        let Some(session) = session else { return };
+    fn vacate(&mut self, session: Session) {
         self.occupancy.remove(session.tenant);
         for home in session.homes {
             self.add(home.worker, -1);
@@ -96,8 +108,8 @@ impl Sessions {
 
     /// Readies a slot for a worker with no sessions.
     pub fn reset(&mut self, slot: Slot) {
-        let (generation, sessions) = self.counts.by_slot.grow_to(slot, Default::default);
-        (*generation, *sessions) = (generation.wrapping_add(1), 0);
+        let count = self.counts.by_slot.grow_to(slot, SlotCount::default);
+        *count = SlotCount { generation: count.generation.wrapping_add(1), sessions: 0 };
         self.counts.changed.push(slot);
     }
 
@@ -108,30 +120,28 @@ impl Sessions {
     /// The workers whose number of live sessions may have changed since the last call, each with that number.
     pub fn take_changes(&mut self) -> impl Iterator<Item = (Slot, u32)> {
         let Counts { by_slot, changed, .. } = &mut self.counts;
-        changed.drain(..).map(|slot| (slot, by_slot[slot].1))
+        changed.drain(..).map(|slot| (slot, by_slot[slot].sessions))
     }
 
     pub fn home(&self, key: SessionKey, now: Time) -> Option<Slot> {
         let session = self.live.peek(&key.session).filter(|session| now - session.used <= self.max_idle)?;
         let home = session.homes.iter().find(|home| home.scope == key.scope)?.worker;
-        (self.counts.occupant(home.slot) == home).then_some(home.slot)
+        self.counts.is_current(home).then_some(home.slot)
     }
 
-    /// Each with its worker and when it was last used, the least recent first.
+    /// Every session with its worker and when it was last used, the least recent first.
     pub fn homes(&self) -> impl Iterator<Item = (SessionKey, Slot, Time)> {
         self.live.iter().rev().flat_map(|(&name, session)| {
-            let current = session.homes.iter().filter(|home| self.counts.occupant(home.worker.slot) == home.worker);
+            let current = session.homes.iter().filter(|home| self.counts.is_current(home.worker));
             current.map(move |home| {
-                (
-                    SessionKey { session: name, scope: home.scope, tenant: session.tenant },
-                    home.worker.slot,
-                    session.used,
-                )
+                let key = SessionKey { session: name, scope: home.scope, tenant: session.tenant };
+                (key, home.worker.slot, session.used)
             })
         })
     }
 
-    /// A request of the session was sent to the worker at the time `at`, which for another replica's may be long ago.
+    /// A request of the session was sent to the worker at the time `at`, which may be long ago if another replica sent
+    /// it.
     pub fn place(&mut self, key: SessionKey, slot: Slot, at: Time, now: Time) {
         if now - at > self.max_idle {
             return;
@@ -139,18 +149,33 @@ impl Sessions {
         if self.live.peek(&key.session).is_some_and(|session| now - session.used > self.max_idle) {
             self.finish(key.session);
         }
+
         let session = self.live.get_or_insert_mut(key.session, || {
             self.counts.occupancy.add(key.tenant);
             Session { tenant: key.tenant, used: at, homes: SmallVec::new() }
         });
         session.used = session.used.max(at);
-        let (worker, known) = (self.counts.occupant(slot), session.homes.iter().position(|it| it.scope == key.scope));
-        let left = known.or((session.homes.len() == MAX_HOMES).then_some(0)).map(|at| session.homes.remove(at));
-        let before = left.filter(|_| known.is_some());
-        let tries = before.filter(|home| home.worker == worker).map_or(0, |home| home.tries).saturating_add(1);
-        session.homes.push(Home { scope: key.scope, worker, tries, served_by: before.and_then(|it| it.served_by) });
+
+        let worker = self.counts.occupant(slot);
+        let mut home = Home { scope: key.scope, worker, tries: 1, served_by: None };
+        let replaced = if let Some(index) = session.homes.iter().position(|home| home.scope == key.scope) {
+            let before = session.homes.remove(index);
+            home.served_by = before.served_by;
+            if before.worker == worker {
+                home.tries = before.tries.saturating_add(1);
+            }
+            Some(before)
+        } else if session.homes.len() == MAX_HOMES {
+            Some(session.homes.remove(0))
+        } else {
+            None
+        };
+        session.homes.push(home);
         self.counts.add(worker, 1);
-        left.into_iter().for_each(|home| self.counts.add(home.worker, -1));
+        if let Some(replaced) = replaced {
+            self.counts.add(replaced.worker, -1);
+        }
+
         if self.live.len() > self.limit
             && let Some(victim) = self.counts.occupancy.victim(&mut self.live, |session| session.tenant)
         {
@@ -160,8 +185,8 @@ impl Sessions {
 
     /// The worker has begun to serve a request that was placed there.
     pub fn confirm(&mut self, key: SessionKey, slot: Slot) {
-        let homes = self.live.peek_mut(&key.session).into_iter().flat_map(|session| &mut session.homes);
-        for home in homes.filter(|home| home.scope == key.scope) {
+        let Some(session) = self.live.peek_mut(&key.session) else { return };
+        for home in session.homes.iter_mut().filter(|home| home.scope == key.scope) {
             home.served_by = Some(self.counts.occupant(slot));
         }
     }
@@ -176,13 +201,13 @@ impl Sessions {
         if home.tries > 0 {
             return;
         }
+
         self.counts.add(home.worker, -1);
-        match home.served_by {
-            Some(worker) => {
-                home.worker = worker;
-                self.counts.add(worker, 1);
-            }
-            None => _ = session.homes.remove(at),
+        if let Some(worker) = home.served_by {
+            home.worker = worker;
+            self.counts.add(worker, 1);
+        } else {
+            session.homes.remove(at);
         }
         if session.homes.is_empty() {
             self.finish(key.session);
@@ -190,7 +215,9 @@ impl Sessions {
     }
 
     pub fn finish(&mut self, session: u64) {
-        self.counts.vacate(self.live.pop(&session));
+        if let Some(session) = self.live.pop(&session) {
+            self.counts.vacate(session);
+        }
     }
 
     pub fn expire(&mut self, now: Time) {
@@ -203,7 +230,9 @@ impl Sessions {
     }
 
     fn drop_oldest(&mut self) {
-        self.counts.vacate(self.live.pop_lru().map(|(_, session)| session));
+        if let Some((_, session)) = self.live.pop_lru() {
+            self.counts.vacate(session);
+        }
     }
 }
 

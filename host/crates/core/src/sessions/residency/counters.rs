@@ -1,7 +1,8 @@
 //! Tells from one worker's own count of cache hits what became of the histories that were sent back to it.
 //!
-//! The count needs no flag and no usage in replies, but it covers all requests together. So the misses are held against the
-//! new tokens that the worker was sent. What is left over is put down to turns whose histories had no room, and then to others.
+//! The count needs no flag and no usage in replies, but it covers all requests together. So the misses are compared
+//! with the new tokens that the worker was sent. What is left over is put down to turns whose histories had no room,
+//! and then to others.
 
 use pointsman_protocol::gauges::CacheHits;
 
@@ -10,20 +11,28 @@ use super::evictions::{Comeback, Expected};
 /// Past this, a turn that has ended goes unjudged.
 const MAX_UNJUDGED: usize = 1024;
 
+/// Tokens that an engine has looked up in its cache, and found there.
+#[derive(Clone, Copy, Default)]
+struct Lookups {
+    asked: f64,
+    found: f64,
+}
+
 #[derive(Default)]
 pub struct Counters {
-    /// The tokens looked up and found, by the last report.
-    totals: Option<(f64, f64)>,
+    /// The totals of the last report.
+    totals: Option<Lookups>,
     /// The counts have been seen to move.
     is_live: bool,
     sent_since_report: f64,
     /// New tokens whose misses have yet to be reported.
     expected_misses: f64,
     unexplained_misses: f64,
-    /// The histories of the turns that have not been judged, and the part of them that was not expected to be kept.
+    /// The tokens in the histories of the turns that have not been judged.
     histories: f64,
+    /// The part of `histories` that was not expected to be kept.
     doubtful_histories: f64,
-    /// They wait for the next report.
+    /// Turns that have ended, and wait for the next report.
     ended: Vec<Comeback>,
 }
 
@@ -51,7 +60,9 @@ impl Counters {
     /// Says whether the turn will be judged at the next report.
     pub fn defer(&mut self, turn: Comeback) -> bool {
         let has_room = self.is_live && self.ended.len() < MAX_UNJUDGED;
-        self.ended.extend(has_room.then_some(turn));
+        if has_room {
+            self.ended.push(turn);
+        }
         has_room
     }
 
@@ -63,24 +74,24 @@ impl Counters {
 
     /// An engine may take back some of the tokens that it has looked up, but its misses fall only when it starts again.
     pub fn shows_restart(&self, hits: CacheHits) -> bool {
-        let (Some((asked_before, found_before)), CacheHits::Totals { asked, found }) = (self.totals, hits) else {
-            return false;
-        };
-        asked < asked_before && asked - found < asked_before - found_before
+        let Some(before) = self.totals else { return false };
+        let CacheHits::Totals { asked, found } = hits else { return false };
+        asked < before.asked && asked - found < before.asked - before.found
     }
 
-    /// Gives each turn that has ended with the share of its history that it found. `active_tokens` are those of the
+    /// Returns each turn that has ended, with the share of its history that it found. `active_tokens` are those of the
     /// requests in flight.
     pub fn report(&mut self, hits: CacheHits, active_tokens: f64) -> Vec<(Comeback, f64)> {
         let sent = std::mem::take(&mut self.sent_since_report);
-        let (asked, found) = match hits {
-            CacheHits::RecentShare(share) => (sent, sent * share),
-            CacheHits::Totals { asked, found } => {
-                let before = self.totals.replace((asked, found));
-                before.map_or((0.0, 0.0), |before| (asked - before.0, found - before.1))
-            }
+        let Lookups { asked, found } = match hits {
+            CacheHits::RecentShare(share) => Lookups { asked: sent, found: sent * share },
+            CacheHits::Totals { asked, found } => match self.totals.replace(Lookups { asked, found }) {
+                Some(before) => Lookups { asked: asked - before.asked, found: found - before.found },
+                None => Lookups::default(),
+            },
         };
         self.is_live |= asked > 0.0;
+
         let misses = (asked - found).max(0.0);
         let explained = misses.min(self.expected_misses);
         self.expected_misses = (self.expected_misses - explained).min(active_tokens);

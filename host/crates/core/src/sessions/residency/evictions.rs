@@ -1,7 +1,7 @@
 //! What one model's engines are seen to do with sessions' histories, and so whether holding sessions can gain anything.
 //!
-//! It gains nothing if the engines keep histories that our count says they have no room for, as when they offload them.
-//! Nor does it if they lose histories that did have room, as when they have no prefix cache or others fill it.
+//! Holding gains nothing if the engines keep histories that our count says they have no room for, as when they offload
+//! them. Nor does it if they lose histories that did have room, as when they have no prefix cache or others fill it.
 
 use crate::types::{Millis, Time};
 
@@ -9,20 +9,21 @@ use crate::types::{Millis, Time};
 const KEPT_SHARE: f64 = 0.75;
 /// The least weight of one turn in a mean.
 const STEP: f64 = 1.0 / 8.0;
-/// Until so many turns have shown whether a full worker evicts, that is open.
+/// Until so many turns have shown whether a full worker evicts, the question is open.
 const ENOUGH_TURNS: u32 = 4;
-/// While it is open and so many turns are finding out behind an engine's queue, others may as well wait for the answer.
+/// While the question is open and so many turns are finding out behind an engine's queue, others may as well wait for
+/// the answer.
 const ENOUGH_PROBES: u32 = 2;
 /// Holding stops when so many turns in a row had room and found less than [`USELESS_SHARE`] of their history.
 const USELESS_TURNS: u32 = 8;
 const USELESS_SHARE: f64 = 0.25;
-/// Then it is tried again after this long.
+/// Holding that has stopped is tried again after this long.
 const TRY_AGAIN: Millis = Millis(600_000.0);
 
 /// What our count says of a history when its session comes back to it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Expected {
-    /// It has had room all along.
+    /// The history has had room all along.
     Kept,
     Unsure,
     /// The worker has had far more to keep than fits.
@@ -37,7 +38,7 @@ pub struct Comeback {
     pub tokens: f64,
     pub share: f64,
     pub expected: Expected,
-    /// It had no room, and its engine had a queue.
+    /// The turn had no room, and its engine had a queue.
     pub is_probe: bool,
 }
 

@@ -9,21 +9,30 @@ use crate::types::Tokens;
 
 #[derive(Default)]
 pub struct Footprint {
-    /// With what they share counted for each.
+    /// The sessions' tokens, with what they share counted for each session.
     gross: u64,
+    /// The tokens that `gross` counts in excess.
     shared: u64,
-    /// How many of them have each mark, and its tokens.
-    marks: HashMap<u64, (u32, u32)>,
+    /// By the mark's hash.
+    marks: HashMap<u64, MarkCount>,
     /// By priority and tenant.
     holders: HashMap<(i8, u64), Holding>,
     /// All the tokens that have ever become resident.
     pub entered: u64,
 }
 
+struct MarkCount {
+    /// How many sessions have the mark.
+    sessions: u32,
+    tokens: u32,
+}
+
+/// What one tenant has resident at one priority.
 #[derive(Default)]
 struct Holding {
-    /// Its part of the gross, and how much of that is lent.
+    /// The holder's part of [`Footprint::gross`].
     tokens: u64,
+    /// The part of `tokens` that is lent.
     lent: u64,
     weight: f32,
 }
@@ -34,7 +43,7 @@ pub struct Part<'a> {
     pub holder: Holder,
     pub tokens: u32,
     pub marks: &'a [Mark],
-    /// Other tenants may take its room.
+    /// Other tenants may take the session's room.
     pub is_lent: bool,
 }
 
@@ -74,29 +83,40 @@ impl Footprint {
         let same = in_common(old, new);
         for mark in &old[same..] {
             let Entry::Occupied(mut entry) = self.marks.entry(mark.hash) else { continue };
-            match entry.get_mut() {
-                (1, _) => _ = entry.remove(),
-                (holders, tokens) => (*holders, self.shared) = (*holders - 1, self.shared - u64::from(*tokens)),
+            let count = entry.get_mut();
+            if count.sessions == 1 {
+                entry.remove();
+            } else {
+                count.sessions -= 1;
+                self.shared -= u64::from(count.tokens);
             }
         }
         for mark in &new[same..] {
-            let (holders, tokens) = self.marks.entry(mark.hash).or_insert((0, mark.tokens));
-            self.shared += if *holders > 0 { u64::from(*tokens) } else { 0 };
-            *holders += 1;
+            let count = self.marks.entry(mark.hash).or_insert(MarkCount { sessions: 0, tokens: mark.tokens });
+            if count.sessions > 0 {
+                self.shared += u64::from(count.tokens);
+            }
+            count.sessions += 1;
         }
     }
 
-    /// The tokens that must make way if `holder` wants to add `more` to a cache of that capacity: all those of lower
-    /// priorities, what other tenants lend, unless its own does too, and what they have beyond their shares, as long as
-    /// the holder stays within its own.
+    /// The tokens that must make way if `holder` wants to add `more` to a cache of that capacity:
+    ///
+    /// - all the tokens of lower priorities;
+    /// - what other tenants lend, unless the holder's own tenant lends too;
+    /// - what other tenants have beyond their shares, as long as the holder stays within its own share.
     pub fn yielding(&self, holder: Holder, more: f64, capacity: f64) -> f64 {
-        let net = self.tokens().as_f64() / (self.gross as f64).max(1.0);
+        let net_ratio = self.tokens().as_f64() / (self.gross as f64).max(1.0);
         let borrows = !self.holders.iter().any(|((_, tenant), holding)| *tenant == holder.tenant && holding.lent > 0);
-        let kept = |holding: &Holding| (holding.tokens - if borrows { holding.lent } else { 0 }) as f64 * net;
-        let (mut free, mut to_share, mut own, mut weights) = (0.0, capacity, more, f64::from(holder.weight));
+        let kept = |holding: &Holding| (holding.tokens - if borrows { holding.lent } else { 0 }) as f64 * net_ratio;
+
+        let mut free = 0.0;
+        let mut to_share = capacity;
+        let mut own = more;
+        let mut weights = f64::from(holder.weight);
         for (&(priority, tenant), holding) in &self.holders {
             let tokens = if priority < holder.priority { 0.0 } else { kept(holding) };
-            free += holding.tokens as f64 * net - tokens;
+            free += holding.tokens as f64 * net_ratio - tokens;
             if priority > holder.priority {
                 to_share -= tokens;
             } else if tenant == holder.tenant {
@@ -105,6 +125,7 @@ impl Footprint {
                 weights += f64::from(holding.weight);
             }
         }
+
         let share = |weight: f32| to_share * f64::from(weight) / weights;
         if own > share(holder.weight) {
             return free.round();
@@ -121,12 +142,14 @@ impl Footprint {
     pub fn held_by_others(&self, marks: &[Mark], own: &[Mark]) -> u32 {
         let same = in_common(marks, own);
         let is_held = |(at, mark): &(usize, &Mark)| {
-            self.marks.get(&mark.hash).is_some_and(|(holders, _)| *holders > u32::from(*at < same))
+            let own_sessions = u32::from(*at < same);
+            self.marks.get(&mark.hash).is_some_and(|count| count.sessions > own_sessions)
         };
         marks.iter().enumerate().take_while(is_held).fold(0, |sum, (_, mark)| sum.saturating_add(mark.tokens))
     }
 }
 
+/// How many leading marks the two have in common.
 fn in_common(a: &[Mark], b: &[Mark]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a.hash == b.hash).count()
 }

@@ -13,9 +13,12 @@ const TURNS_PER_UPDATE: u32 = 32;
 /// Where fewer sessions than this come back, those that do are chance.
 const LEAST_RETURNING: f64 = 1.0 / 3.0;
 
-/// In tokens, since both the room that a session takes and the work that it saves go by its size.
+/// The pauses that follow turns. They are counted in tokens, since both the room that a session takes and the work
+/// that it saves go by its size.
 struct Pauses {
+    /// The sessions that came back, by the length of their pause.
     returned: [f64; STEPS],
+    /// The turns that ended, whether or not their sessions came back.
     ended: f64,
     turns: u32,
     window: Millis,
@@ -32,24 +35,37 @@ impl Pauses {
     /// share of the cache for that time, and a whole cache for the time `refill` is worth one prefill of all of it.
     fn best_window(&self, refill: Millis) -> Millis {
         let all = self.ended.max(self.returned.iter().sum());
-        let (mut back, mut waited, mut best) = (0.0, 0.0, (0.0, 0.0));
+        let mut back = 0.0;
+        let mut waited = 0.0;
+        let mut best_gain = 0.0;
+        let mut best_window = Millis::ZERO;
         for (step, tokens) in self.returned.iter().enumerate().filter(|(_, tokens)| **tokens > 0.0) {
             let ms = ((step + 1) as f64 / STEPS_PER_DOUBLING).exp2();
-            (back, waited) = (back + tokens, waited + tokens * ms);
+            back += tokens;
+            waited += tokens * ms;
             let gain = back * refill.0 - waited - (all - back) * ms;
-            if gain > best.0 && back >= all * LEAST_RETURNING {
-                best = (gain, ms);
+            if gain > best_gain && back >= all * LEAST_RETURNING {
+                best_gain = gain;
+                best_window = Millis(ms);
             }
         }
-        Millis(best.1)
+        best_window
+    }
+
+    fn halve(&mut self) {
+        for tokens in &mut self.returned {
+            *tokens /= 2.0;
+        }
+        self.ended /= 2.0;
     }
 }
 
 #[derive(Default)]
 pub struct Habits {
-    /// After a first turn, which may be a request that stands alone, and after later ones.
-    pauses: [Pauses; 2],
-    /// The time that its workers take to prefill their whole cache.
+    /// Kept apart, since a first turn may be a request that stands alone.
+    after_first_turn: Pauses,
+    after_later_turns: Pauses,
+    /// The time that the model's workers take to prefill their whole cache.
     refill: Millis,
     pub evictions: Evictions,
 }
@@ -60,27 +76,36 @@ impl Habits {
         if self.evictions.is_holding_useless(now) {
             return Millis::ZERO;
         }
-        let [first, later] = self.pauses.each_ref().map(|it| it.window);
-        if turns > 1 { first.max(later) } else { first }
+        let first = self.after_first_turn.window;
+        if turns > 1 { first.max(self.after_later_turns.window) } else { first }
+    }
+
+    fn pauses_after(&mut self, turns: u32) -> &mut Pauses {
+        if turns > 1 { &mut self.after_later_turns } else { &mut self.after_first_turn }
     }
 
     pub fn turn_ended(&mut self, turns: u32, tokens: u32, refill: Millis) {
         self.refill = if self.refill == Millis::ZERO { refill } else { self.refill * 0.9 + refill * 0.1 };
-        let pauses = &mut self.pauses[usize::from(turns > 1)];
-        (pauses.ended, pauses.turns) = (pauses.ended + f64::from(tokens), pauses.turns.wrapping_add(1));
+
+        let refill = self.refill;
+        let pauses = self.pauses_after(turns);
+        pauses.ended += f64::from(tokens);
+        pauses.turns = pauses.turns.wrapping_add(1);
         if pauses.turns.is_multiple_of(TURNS_PER_HALVING) {
-            pauses.returned.iter_mut().chain([&mut pauses.ended]).for_each(|count| *count /= 2.0);
+            pauses.halve();
         }
         if pauses.turns.is_multiple_of(TURNS_PER_UPDATE) {
-            pauses.window = pauses.best_window(self.refill);
+            pauses.window = pauses.best_window(refill);
         }
     }
 
     pub fn came_back(&mut self, turns: u32, tokens: u32, pause: Millis) {
-        let pauses = &mut self.pauses[usize::from(turns > 1)];
-        pauses.returned[((pause.0.log2() * STEPS_PER_DOUBLING) as usize).min(STEPS - 1)] += f64::from(tokens);
+        let refill = self.refill;
+        let pauses = self.pauses_after(turns);
+        let step = (pause.0.log2() * STEPS_PER_DOUBLING) as usize;
+        pauses.returned[step.min(STEPS - 1)] += f64::from(tokens);
         if pauses.turns < TURNS_PER_HALVING {
-            pauses.window = pauses.best_window(self.refill);
+            pauses.window = pauses.best_window(refill);
         }
     }
 

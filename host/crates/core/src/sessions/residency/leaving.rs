@@ -7,13 +7,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::types::{Time, Tokens};
 
-/// When a session's last reply ended, and its id.
-pub type LastUse = (Time, u64);
+/// A session and its last use. Sorts by time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LastUse {
+    /// When the session's last reply ended.
+    pub at: Time,
+    pub id: u64,
+}
 
 #[derive(Default)]
 pub struct Leaving {
     paused: BTreeSet<LastUse>,
-    /// Each was used later than some that pauses.
+    /// The sessions that have left, with their tokens. Each was used later than some session in `paused`.
     left: BTreeMap<LastUse, u32>,
     tokens: u64,
 }
@@ -43,7 +48,7 @@ impl Leaving {
 
     fn drop_oldest(&mut self) {
         while let Some(oldest) = self.left.first_entry()
-            && self.paused.first().is_none_or(|paused| paused.0 >= oldest.key().0)
+            && self.paused.first().is_none_or(|paused| paused.at >= oldest.key().at)
         {
             self.tokens -= u64::from(oldest.remove());
         }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 
-/// Past it, the least recently used is forgotten.
+/// Past this, the least recently used kind is forgotten.
 const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is above zero");
 /// One session says little of its kind.
 const LEAST_TURNS: f32 = 2.0;
@@ -17,19 +17,32 @@ struct Counts {
     returned: f32,
 }
 
-/// By kind, and by whether the turn was a session's first.
-pub struct Returns(LruCache<(u64, bool), Counts>);
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    kind: u64,
+    is_first_turn: bool,
+}
+
+impl Key {
+    fn new(kind: u64, turns: u32) -> Self {
+        Self { kind, is_first_turn: turns <= 1 }
+    }
+}
+
+pub struct Returns {
+    counts: LruCache<Key, Counts>,
+}
 
 impl Default for Returns {
     fn default() -> Self {
-        Self(LruCache::sparse(MAX_KINDS))
+        Self { counts: LruCache::sparse(MAX_KINDS) }
     }
 }
 
 impl Returns {
     /// A session has come back or has ceased to be resident, whichever happened first.
     pub fn count_turn(&mut self, kind: u64, turns: u32) {
-        let counts = self.0.get_or_insert_mut((kind, turns <= 1), Counts::default);
+        let counts = self.counts.get_or_insert_mut(Key::new(kind, turns), Counts::default);
         counts.turns += 1.0;
         if counts.turns >= MOST_TURNS {
             counts.turns /= 2.0;
@@ -38,12 +51,12 @@ impl Returns {
     }
 
     pub fn count_return(&mut self, kind: u64, turns: u32) {
-        self.0.get_or_insert_mut((kind, turns <= 1), Counts::default).returned += 1.0;
+        self.counts.get_or_insert_mut(Key::new(kind, turns), Counts::default).returned += 1.0;
     }
 
-    /// For a session that has had so many turns.
+    /// The share of sessions of that kind that come back after so many turns.
     pub fn share(&self, kind: u64, turns: u32) -> Option<f64> {
-        let counts = self.0.peek(&(kind, turns <= 1)).filter(|counts| counts.turns >= LEAST_TURNS)?;
+        let counts = self.counts.peek(&Key::new(kind, turns)).filter(|counts| counts.turns >= LEAST_TURNS)?;
         Some(f64::from(counts.returned / counts.turns).min(1.0))
     }
 }

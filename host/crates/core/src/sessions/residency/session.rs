@@ -6,11 +6,11 @@ use crate::types::{Millis, Position, Slot, Time};
 
 #[derive(Clone, Copy, Default)]
 pub struct SessionView {
-    /// Those before this one.
+    /// The turns before this one.
     pub turns: u32,
     pub in_flight: u32,
     pub resident_for: Option<Millis>,
-    /// What would be freed if it were no longer resident.
+    /// What would be freed if the session were no longer resident.
     pub tokens: u32,
     pub last_worker: Option<Position>,
     /// The part of this prompt that no other session has resident on that worker.
@@ -28,7 +28,7 @@ pub struct Session {
     pub slot: Slot,
     /// How often that worker's cache had been emptied when the session went there.
     pub resets: u32,
-    /// With the last reply, once that has ended.
+    /// Includes the last reply, once that has ended.
     pub tokens: u32,
     pub length: u32,
     pub anchors: [u64; 3],
@@ -36,28 +36,31 @@ pub struct Session {
     pub in_flight: u32,
     /// When the last reply ended, until the next turn arrives.
     pub paused: Option<Time>,
-    /// Its last turn has yet to be counted among those of its kind.
+    /// The last turn has yet to be counted among those of the session's kind.
     pub is_uncounted: bool,
     pub used: Time,
     pub stay: Option<Stay>,
-    /// Its worker's [`Footprint::entered`](super::footprint::Footprint::entered) when it ceased to be resident.
+    /// The worker's [`Footprint::entered`](super::footprint::Footprint::entered) when the session ceased to be
+    /// resident.
     pub left_at: u64,
 }
 
+/// The time for which a session is resident on its worker.
 pub struct Stay {
     pub since: Time,
     /// None while a turn is in flight.
     pub until: Option<Time>,
-    /// If its next turn waits for its tenant's cap: until when it then lends its room to other tenants.
+    /// Set if the next turn waits for its tenant's cap. After `until`, the room is lent to other tenants up to this
+    /// time.
     pub lends_until: Option<Time>,
     pub is_lent: bool,
     pub marks: Box<[Mark]>,
-    /// Its worker's count of overflows when its last turn began.
+    /// The worker's count of overflows when the session's last turn began.
     pub overflows: u32,
 }
 
 impl Session {
-    /// Its part of its worker's footprint.
+    /// The session's part of its worker's footprint.
     pub fn part(&self) -> Part<'_> {
         let Some(Stay { marks, is_lent, .. }) = &self.stay else { return Part::default() };
         Part { holder: self.holder, tokens: self.tokens, marks, is_lent: *is_lent }

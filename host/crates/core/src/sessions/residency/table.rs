@@ -14,14 +14,15 @@ use super::counters::Counters;
 use super::evictions::Comeback;
 use super::footprint::{Footprint, Part};
 use super::habits::Habits;
-use super::leaving::Leaving;
+use super::leaving::{LastUse, Leaving};
 use super::returns::Returns;
 use super::session::{Session, SessionView, Stay};
 use crate::cache::Fork;
 use crate::request::turn::{Ending, Turn, name_anchor};
 use crate::types::{BySlot, Millis, Occupancy, Position, Slot, Time, Tokens};
 
-/// Each takes about 300 bytes, and up to 1 KiB more while resident. Past it, the tenants that have most lose their oldest.
+/// A session takes about 300 bytes, and up to 1 KiB more while resident. Past this many, the tenants that have most
+/// lose their oldest.
 const MAX_SESSIONS: usize = 131_072;
 /// Adapters come and go, so past this all is learned again.
 const MAX_MODELS: usize = 1024;
@@ -34,7 +35,12 @@ const OVERFLOW: f64 = 1.03;
 /// No room is kept for a kind of session that comes back less often.
 const LEAST_RETURN_SHARE: f64 = 0.2;
 
-/// The replica that has sent a turn, with none for this one, and its ticket there.
+// Positions in `Turn::anchors`.
+const END_ANCHOR: usize = 0;
+const FORK_ANCHOR: usize = 1;
+const NAME_ANCHOR: usize = 2;
+
+/// The replica that has sent a turn (None for this one), and the turn's ticket there.
 pub type Owner = (Option<u64>, u64);
 
 /// What one worker has resident.
@@ -51,9 +57,9 @@ struct Cache {
     leaving: Leaving,
     counters: Counters,
     resets: u32,
-    /// How many turns have taken it past its capacity.
+    /// How many turns have taken the cache past its capacity.
     overflows: u32,
-    /// By its engine's last report.
+    /// The engine's last report had waiting requests.
     has_queue: bool,
 }
 
@@ -116,7 +122,7 @@ impl Residency {
         }
     }
 
-    /// Has a session changed together with the rest of the table.
+    /// Takes a session out of the table for `change`, which can then borrow both.
     fn change(&mut self, id: u64, change: impl FnOnce(&mut Self, &mut Session)) {
         if let Some(mut session) = self.sessions.pop(&id) {
             change(self, &mut session);
@@ -128,9 +134,10 @@ impl Residency {
     /// opens a conversation continues none.
     pub fn recognise(&mut self, turn: &mut Turn, blocks: &Blocks, fork: Option<Fork>, is_opening: bool, now: Time) {
         turn.kind = turn.kind(fork.map_or(0, |fork| fork.depth));
-        let fork = fork.filter(|_| !is_opening);
+        let fork = if is_opening { None } else { fork };
         let shared = fork.map_or(0, |fork| (fork.depth * blocks.block).min(blocks.len)) as f64;
         let tokens_per_unit = f64::from(turn.tokens) / blocks.len as f64;
+
         let idle = |anchor: u64| {
             let id = *self.by_anchor.get(&anchor)?;
             self.sessions.peek(&id).filter(|session| session.in_flight == 0).map(|session| (id, session))
@@ -140,20 +147,24 @@ impl Residency {
             turn.length > session.length
                 && shared >= length - (MAX_REWRITTEN_TOKENS / tokens_per_unit).min(length / 4.0)
         });
-        let named = || idle(turn.anchors[2]).filter(|(_, session)| shared >= f64::from(session.length) / 2.0);
+        let named = || idle(turn.anchors[NAME_ANCHOR]).filter(|(_, session)| shared >= f64::from(session.length) / 2.0);
+
         match extended.or_else(named) {
             Some((id, session)) => {
                 turn.session = id;
                 turn.kind = session.kind;
                 turn.pause = session.paused.map(|paused| now - paused);
                 turn.kept = (shared.min(session.length.into()) * tokens_per_unit) as u32;
-                turn.anchors[1] = fork.filter(|_| extended.is_some()).map_or(0, |fork| blocks.hashes[fork.depth - 1]);
+                turn.anchors[FORK_ANCHOR] = match fork {
+                    Some(fork) if extended.is_some() => blocks.hashes[fork.depth - 1],
+                    _ => 0,
+                };
                 self.came_back(turn, now);
             }
             None => {
                 self.begun += 1;
                 let mix = [self.begun, now.as_ms().to_bits()].map(u64::to_le_bytes);
-                turn.session = xxh3_64_with_seed(mix.as_flattened(), turn.anchors[0]);
+                turn.session = xxh3_64_with_seed(mix.as_flattened(), turn.anchors[END_ANCHOR]);
             }
         }
         turn.is_among_quick = self.window(turn.model, now) > Millis::ZERO;
@@ -166,8 +177,12 @@ impl Residency {
 
     fn came_back(&mut self, turn: &Turn, now: Time) {
         let Some(session) = self.sessions.peek_mut(&turn.session) else { return };
-        let (Some(_), Some(pause)) = (session.paused.take(), turn.pause) else { return };
+        if session.paused.take().is_none() {
+            return;
+        }
+        let Some(pause) = turn.pause else { return };
         let Some(habits) = self.habits.get_mut(&turn.model) else { return };
+
         habits.came_back(session.turns, session.tokens, pause);
         if std::mem::take(&mut session.is_uncounted) {
             self.returns.count_turn(session.kind, session.turns);
@@ -190,13 +205,15 @@ impl Residency {
             ..SessionView::default()
         };
         let Some(session) = session else { return new };
-        let (cache, own) = (&self.caches[session.slot], session.part());
+
+        let cache = &self.caches[session.slot];
+        let own = session.part();
         SessionView {
             turns,
             in_flight: session.in_flight,
             resident_for: session.stay.as_ref().map(|stay| now - stay.since),
             tokens: own.tokens.saturating_sub(cache.footprint.held_by_others(own.marks, own.marks)),
-            last_worker: position(session.slot).filter(|_| session.resets == cache.resets),
+            last_worker: if session.resets == cache.resets { position(session.slot) } else { None },
             own_tokens_there: turn.tokens.saturating_sub(cache.footprint.held_by_others(&turn.marks, own.marks)),
             ..new
         }
@@ -217,6 +234,7 @@ impl Residency {
     pub fn begin(&mut self, owner: Owner, turn: &Turn, (slot, capacity): (Slot, Tokens), sent: Time) {
         // Another replica's arrival is heard of only now.
         self.came_back(turn, sent);
+
         let known = self.sessions.pop(&turn.session);
         if let Some(session) = &known {
             self.occupancy.remove(session.holder.tenant);
@@ -231,13 +249,14 @@ impl Residency {
             self.vacate(turn.session, &mut session);
         }
         self.set_deadline(turn.session, &mut session, None);
+
         let cache = &mut self.caches[slot];
         cache.footprint.replace(
             session.part(),
             Part { holder: turn.holder, tokens: turn.tokens, marks: &turn.marks, is_lent: false },
         );
         cache.residents.insert(turn.session);
-        cache.leaving.resumed((session.used, turn.session));
+        cache.leaving.resumed(LastUse { at: session.used, id: turn.session });
         let overflows = cache.overflows;
         if (cache.footprint.tokens() + cache.leaving.tokens()).as_f64() > OVERFLOW * capacity.as_f64() {
             cache.overflows = overflows.wrapping_add(1);
@@ -272,6 +291,7 @@ impl Residency {
         };
         self.sessions.put(turn.session, session);
         self.occupancy.add(turn.holder.tenant);
+
         if self.sessions.len() > self.limit
             && let Some(victim) = self.occupancy.victim(&mut self.sessions, |session| session.holder.tenant)
         {
@@ -289,35 +309,9 @@ impl Residency {
             self.judge(comeback, slot, ending, at);
         }
         self.change(id, |table, session| {
-            session.in_flight = session.in_flight.saturating_sub(1);
-            session.turns -= u32::from(ending.was_refused).min(session.turns);
-            session.used = at;
-            let cache = &mut table.caches[session.slot];
-            if let Some(tokens) = ending.tokens.filter(|_| session.stay.is_some()) {
-                cache.footprint.replace(session.part(), Part { tokens, ..session.part() });
-                session.tokens = tokens;
-                table.changed.push(session.slot);
-            }
-            let habits = table.habits.entry(session.model).or_default();
-            if ending.cached_share.is_some() || cache.counters.is_live() {
-                habits.evictions.can_be_seen();
-            }
-            if session.in_flight > 0 {
-                return;
-            }
-            session.is_uncounted = !ending.was_refused;
-            if !ending.was_refused && !ending.is_last {
-                habits.turn_ended(session.turns, session.tokens, refill(session.slot));
-                session.paused = Some(at);
-            }
-            let window = habits.window(session.turns, at);
-            let is_expected =
-                table.returns.share(session.kind, session.turns).is_none_or(|share| share >= LEAST_RETURN_SHARE);
-            if session.paused.is_some() && session.stay.is_some() && is_expected && window > Millis::ZERO {
-                cache.leaving.paused((at, id));
-                table.set_deadline(id, session, Some(at + window));
-            } else {
-                table.vacate(id, session);
+            table.record_ending(session, ending, at);
+            if session.in_flight == 0 {
+                table.pause_or_vacate(id, session, ending, refill, at);
             }
         });
         if ending.is_last {
@@ -325,17 +319,69 @@ impl Residency {
         }
     }
 
+    fn record_ending(&mut self, session: &mut Session, ending: Ending, at: Time) {
+        session.in_flight = session.in_flight.saturating_sub(1);
+        if ending.was_refused {
+            session.turns = session.turns.saturating_sub(1);
+        }
+        session.used = at;
+
+        let cache = &mut self.caches[session.slot];
+        if session.stay.is_some()
+            && let Some(tokens) = ending.tokens
+        {
+            cache.footprint.replace(session.part(), Part { tokens, ..session.part() });
+            session.tokens = tokens;
+            self.changed.push(session.slot);
+        }
+
+        let habits = self.habits.entry(session.model).or_default();
+        if ending.cached_share.is_some() || cache.counters.is_live() {
+            habits.evictions.can_be_seen();
+        }
+    }
+
+    /// The session has no turn in flight any more. It stays resident for a while if it is likely to come back.
+    fn pause_or_vacate(
+        &mut self,
+        id: u64,
+        session: &mut Session,
+        ending: Ending,
+        refill: impl FnOnce(Slot) -> Millis,
+        at: Time,
+    ) {
+        let habits = self.habits.entry(session.model).or_default();
+        session.is_uncounted = !ending.was_refused;
+        if !ending.was_refused && !ending.is_last {
+            habits.turn_ended(session.turns, session.tokens, refill(session.slot));
+            session.paused = Some(at);
+        }
+
+        let window = habits.window(session.turns, at);
+        let is_expected =
+            self.returns.share(session.kind, session.turns).is_none_or(|share| share >= LEAST_RETURN_SHARE);
+        if session.paused.is_some() && session.stay.is_some() && is_expected && window > Millis::ZERO {
+            self.caches[session.slot].leaving.paused(LastUse { at, id });
+            self.set_deadline(id, session, Some(at + window));
+        } else {
+            self.vacate(id, session);
+        }
+    }
+
     /// The turns of other replicas that will not be heard to end.
     pub fn abandoned(&self, is_heard: impl Fn(u64) -> bool, now: Time) -> Vec<Owner> {
         let is_lost = |replica, turn: &InFlight| !is_heard(replica) || now - turn.sent > LONGEST_FOREIGN_TURN;
-        let lost = self.in_flight.iter().filter(|(owner, turn)| owner.0.is_some_and(|it| is_lost(it, turn)));
+        let lost = self.in_flight.iter().filter(|((replica, _), turn)| replica.is_some_and(|id| is_lost(id, turn)));
         lost.map(|(owner, _)| *owner).collect()
     }
 
     /// The client has ended the session with this hash of a name.
     pub fn finish(&mut self, name: u64) {
         let named = self.habits.keys().filter_map(|model| self.by_anchor.get(&name_anchor(name, *model)));
-        named.copied().collect::<Vec<_>>().into_iter().for_each(|id| self.forget(id));
+        let ids: Vec<_> = named.copied().collect();
+        for id in ids {
+            self.forget(id);
+        }
     }
 
     fn forget(&mut self, id: u64) {
@@ -346,7 +392,7 @@ impl Residency {
         }
     }
 
-    /// Those that another session has taken over stay.
+    /// An anchor that another session has taken over stays.
     fn drop_anchors(&mut self, id: u64, session: &Session) {
         for anchor in session.anchors {
             if self.by_anchor.get(&anchor) == Some(&id) {
@@ -355,6 +401,7 @@ impl Residency {
         }
     }
 
+    /// Ends the session's stay on its worker, if it has one.
     fn vacate(&mut self, id: u64, session: &mut Session) {
         if std::mem::take(&mut session.is_uncounted) {
             self.returns.count_turn(session.kind, session.turns);
@@ -362,12 +409,14 @@ impl Residency {
         if session.stay.is_none() {
             return;
         }
+
         self.set_deadline(id, session, None);
         let cache = &mut self.caches[session.slot];
         let before = cache.footprint.tokens();
         cache.footprint.replace(session.part(), Part::default());
         cache.residents.remove(&id);
-        cache.leaving.left((session.used, id), before.saturating_sub(cache.footprint.tokens()).0 as u32);
+        let freed = before.saturating_sub(cache.footprint.tokens());
+        cache.leaving.left(LastUse { at: session.used, id }, freed.0 as u32);
         session.stay = None;
         session.left_at = cache.footprint.entered;
         self.changed.push(session.slot);

@@ -1,4 +1,5 @@
-//! Holds what each returning turn finds cached, by its reply or by its engine's counters, against what it should have found.
+//! Compares what each returning turn finds cached, by its reply or its engine's counters, with what it should have
+//! found.
 
 use pointsman_protocol::gauges::CacheHits;
 
@@ -14,7 +15,7 @@ const OVERFULL: f64 = 1.5;
 const LEAST_HISTORY: u32 = 256;
 
 impl Residency {
-    /// Notes what a turn should cost the worker. `session` is its own, if that was last served there.
+    /// Notes what a turn should cost the worker. `session` is the turn's session, if that was last served there.
     pub(super) fn expect(
         &mut self,
         turn: &Turn,
@@ -27,7 +28,10 @@ impl Residency {
         let known = if session.is_some() { turn.kept.max(shared) } else { shared };
         cache.counters.sent(turn.tokens.into(), turn.tokens.saturating_sub(known).into());
 
-        let session = session.filter(|_| capacity > Tokens::ZERO && turn.kept >= LEAST_HISTORY)?;
+        let session = session?;
+        if capacity == Tokens::ZERO || turn.kept < LEAST_HISTORY {
+            return None;
+        }
         let others = cache.footprint.tokens().as_f64() - f64::from(session.part().tokens);
         let entered_since = if session.stay.is_some() { 0 } else { cache.footprint.entered - session.left_at };
         let expected = match &session.stay {
@@ -35,6 +39,7 @@ impl Residency {
             _ if others >= OVERFULL * capacity.as_f64() || entered_since >= capacity.0 => Expected::Evicted,
             _ => Expected::Unsure,
         };
+
         let comeback = Comeback {
             model: turn.model,
             tokens: turn.kept.into(),

@@ -3,6 +3,7 @@
 use super::Residency;
 use crate::sessions::residency::footprint::Part;
 use crate::sessions::residency::habits::Habits;
+use crate::sessions::residency::leaving::LastUse;
 use crate::sessions::residency::session::{Session, Stay};
 use crate::types::{Millis, Time};
 
@@ -12,7 +13,7 @@ impl Residency {
         self.habits.get(&model).map_or(Millis::ZERO, Habits::refill)
     }
 
-    /// A resident session that pauses stays until then. Says whether there is one.
+    /// Keeps a paused session resident until then. Returns false if the session is not resident and paused.
     pub fn stay_until(&mut self, id: u64, until: Time) -> bool {
         let Some(stay) = self.paused_stay(id) else { return false };
         stay.lends_until = None;
@@ -20,9 +21,12 @@ impl Residency {
         true
     }
 
-    /// When its stay is over, a resident session that pauses lends its room until then. Says whether there is one.
+    /// Has a paused session lend its room from the end of its stay until then. Returns false if the session is not
+    /// resident and paused.
     pub fn lend_until(&mut self, id: u64, until: Time) -> bool {
-        self.paused_stay(id).map(|stay| stay.lends_until = Some(until)).is_some()
+        let Some(stay) = self.paused_stay(id) else { return false };
+        stay.lends_until = Some(until);
+        true
     }
 
     fn paused_stay(&mut self, id: u64) -> Option<&mut Stay> {
@@ -31,13 +35,17 @@ impl Residency {
 
     fn end_stay(&mut self, id: u64, session: &mut Session) {
         let Some(until) = session.stay.as_mut().and_then(|stay| stay.lends_until.take()) else {
-            return self.vacate(id, session);
+            self.vacate(id, session);
+            return;
         };
+
         let cache = &mut self.caches[session.slot];
         cache.footprint.replace(session.part(), Part { is_lent: true, ..session.part() });
-        cache.leaving.resumed((session.used, id));
+        cache.leaving.resumed(LastUse { at: session.used, id });
         self.changed.push(session.slot);
-        session.stay.iter_mut().for_each(|stay| stay.is_lent = true);
+        if let Some(stay) = &mut session.stay {
+            stay.is_lent = true;
+        }
         self.set_deadline(id, session, Some(until));
     }
 
@@ -46,7 +54,9 @@ impl Residency {
         if let Some(earlier) = std::mem::replace(&mut stay.until, until) {
             self.deadlines.remove(&(earlier, id));
         }
-        self.deadlines.extend(until.map(|until| (until, id)));
+        if let Some(until) = until {
+            self.deadlines.insert((until, id));
+        }
     }
 
     pub fn next_due(&self) -> Option<Time> {
@@ -60,6 +70,7 @@ impl Residency {
             self.deadlines.pop_first();
             self.change(id, |table, session| table.end_stay(id, session));
         }
+
         if let Some((&id, oldest)) = self.sessions.peek_lru()
             && oldest.in_flight == 0
             && now - oldest.used > self.max_idle
