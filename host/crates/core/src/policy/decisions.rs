@@ -1,4 +1,4 @@
-//! Explains decisions. Every one, whatever its branch, is written here and nowhere else: as a row per
+//! Explains decisions. Every decision, whatever its branch, is written here and nowhere else: as a row per
 //! candidate in the debug log, and into a bounded buffer of recent decisions.
 
 mod case;

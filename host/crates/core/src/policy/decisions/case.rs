@@ -21,7 +21,7 @@ pub struct Case {
     pub output_limit: Option<f32>,
     /// In hexadecimal, since not every JSON reader keeps 64 bits.
     pub seed: String,
-    /// All that was asked for. A figure that is here and that a worker does not have was unknown.
+    /// Every input that was asked for. If a worker lacks a figure that is listed here, the figure was unknown.
     pub asked: Vec<Input>,
     pub filters: Vec<Identity>,
     /// The record's candidates in their order, and then those that filters removed.
@@ -37,7 +37,7 @@ pub struct CaseWorker {
     pub labels: BTreeMap<String, String>,
     #[schema(value_type = BTreeMap<String, f32>)]
     pub figures: BTreeMap<Input, f32>,
-    /// None if its engine does not tell.
+    /// None if the engine does not tell.
     pub context_length: Option<u64>,
     /// The engine metrics that were read. A decision that was saved before WIT 1.2 lacks them.
     #[serde(default)]
@@ -60,13 +60,21 @@ impl CaseWorker {
 
 impl Case {
     pub fn of(decision: &Decision) -> Self {
-        let (seen, candidates) = (&decision.seen, &decision.candidates.workers);
+        let seen = &decision.seen;
+        let candidates = &decision.candidates.workers;
         let removed = decision.filters.iter().flat_map(|step| step.removed());
         let mut workers: Vec<_> = candidates.iter().chain(removed).map(|worker| CaseWorker::of(worker, seen)).collect();
-        for (figure, column) in seen.figures.iter().zip(decision.loads.chunks(candidates.len()).skip(4)) {
-            let known = workers.iter_mut().zip(column).filter(|(_, value)| value.is_finite());
-            known.for_each(|(worker, value)| _ = worker.figures.insert(figure, *value));
+
+        // In flight, prefill tokens, active tokens and cached tokens come first, and are in the record already.
+        let columns = decision.loads.chunks(candidates.len()).skip(4);
+        for (figure, column) in seen.figures.iter().zip(columns) {
+            for (worker, &value) in workers.iter_mut().zip(column) {
+                if value.is_finite() {
+                    worker.figures.insert(figure, value);
+                }
+            }
         }
+
         Self {
             record: decision.detail(),
             path: seen.route.path().to_owned(),

@@ -16,15 +16,15 @@ use crate::policy::Identity;
 pub enum FilterVerdict {
     Passed,
     Narrowed,
-    /// It removed every worker.
+    /// The filter removed every worker.
     Emptied,
     Held,
     Rejected,
-    /// It sent the request to another model.
+    /// The filter sent the request to another model.
     Redirected,
-    /// It faulted, and the request was refused.
+    /// The filter faulted, and the request was refused.
     Failed,
-    /// It faulted, and is set to be skipped then.
+    /// The filter faulted, and is set to be skipped then.
     Skipped,
     /// A cache filter would have held a request that can wait for a cache no longer.
     Overruled,
@@ -41,7 +41,7 @@ pub struct FilterStep {
     pub verdict: FilterVerdict,
     pub reason: Option<String>,
     pub line: Option<String>,
-    /// The workers that it was shown and which of them it kept, if it did not keep them all.
+    /// The workers that the filter was shown and which of them it kept, if it did not keep them all.
     pub kept: Option<(Arc<Candidates>, Vec<bool>)>,
 }
 
@@ -49,21 +49,22 @@ pub struct FilterStep {
 pub struct FilterRow {
     pub filter: Arc<str>,
     pub verdict: FilterVerdict,
-    /// The filter's own account of it.
+    /// The filter's own account of its verdict.
     pub reason: Option<String>,
-    /// The line in which it holds the request, which says what that waits for.
+    /// The line in which the filter holds the request. Its name says what the request waits for.
     pub line: Option<String>,
     pub removed: Vec<Arc<str>>,
 }
 
 impl FilterStep {
-    /// It may be all that keeps its list of candidates alive.
     pub(super) fn bytes(&self) -> usize {
-        64 + self.reason.as_ref().map_or(0, String::len)
-            + self
-                .kept
-                .as_ref()
-                .map_or(0, |(shown, kept)| kept.len() * if Arc::strong_count(shown) == 1 { 33 } else { 1 })
+        let kept_bytes = match &self.kept {
+            // This step is all that keeps its list of candidates alive.
+            Some((shown, kept)) if Arc::strong_count(shown) == 1 => kept.len() * 33,
+            Some((_, kept)) => kept.len(),
+            None => 0,
+        };
+        64 + self.reason.as_ref().map_or(0, String::len) + kept_bytes
     }
 
     pub(super) fn removed(&self) -> impl Iterator<Item = &Arc<Worker>> {

@@ -14,14 +14,14 @@ use crate::policy::{EffectRow, Named};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct DecisionSummary {
-    /// Tells it from the others of this gateway. A shadow's has that of the live one.
+    /// Numbers the decisions of this gateway. A shadow's decision has the number of the live one.
     pub number: u64,
     pub unix_ms: u64,
     pub request_id: Arc<str>,
     pub worker_type: Pool,
     pub policy: Arc<str>,
-    /// The policy's own label, or `hold`, `tenant_cap`, `reject`, `skip`, `fallback`, `refused`, `filtered_out` or
-    /// `other_model`.
+    /// The policy's own label, or `hold`, `tenant_cap`, `held_too_long`, `reject`, `skip`, `fallback`, `refused`,
+    /// `filtered_out`, `other_model` or `served_instead`.
     pub branch: String,
     pub worker: Option<Arc<str>>,
     /// Why the policy did not decide.
@@ -29,7 +29,7 @@ pub struct DecisionSummary {
     pub prompt_tokens: u64,
     pub cached_tokens: Option<u64>,
     pub held_ms: f64,
-    /// None while the request runs, and if this decision chose no worker.
+    /// Null while the request runs. Also null if this decision chose no worker.
     pub outcome: Option<OutcomeRow>,
     /// For a decision to hold the request, once that wait is over.
     pub hold: Option<HoldRow>,
@@ -40,7 +40,7 @@ pub struct DecisionSummary {
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct HoldRow {
     pub end: HoldEnd,
-    /// With the request's earlier waits.
+    /// Includes the request's earlier waits.
     pub total_ms: f64,
 }
 
@@ -48,10 +48,10 @@ pub struct HoldRow {
 #[serde(rename_all = "snake_case")]
 #[display(rename_all = "snake_case")]
 pub enum HoldEnd {
-    /// It went on to a worker, or to another model.
+    /// The request went on to a worker, or to another model.
     Released,
     Refused,
-    /// Its client left, or aborted it.
+    /// The client left, or aborted the request.
     Abandoned,
 }
 
@@ -63,7 +63,7 @@ pub struct OutcomeRow {
     pub status: Option<u16>,
     pub first_token_ms: Option<f64>,
     pub total_ms: f64,
-    /// As the reply says.
+    /// The cached tokens that the reply reports.
     pub cached_tokens: Option<f64>,
 }
 
@@ -84,7 +84,7 @@ pub struct ModelRow {
     /// The entry of `[[models]]` that was asked for, if it stands for other names.
     pub alias: Option<Arc<str>>,
     pub fallback_for: Option<Arc<str>>,
-    /// The filter that sent it here.
+    /// The filter that sent the request here.
     pub filter: Option<Arc<str>>,
 }
 
@@ -104,9 +104,9 @@ impl ModelRow {
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct SessionRow {
     pub earlier_turns: u32,
-    /// Since its last reply.
+    /// The time since the session's last reply.
     pub pause_ms: Option<f32>,
-    /// How long it had been resident on a worker, if it was.
+    /// How long the session had been resident on a worker, if it was.
     pub resident_ms: Option<f32>,
 }
 
@@ -119,7 +119,7 @@ pub struct CandidateRow {
     pub prefill_tokens: u64,
     pub active_tokens: u64,
     pub cached_tokens: u64,
-    /// Those that were read.
+    /// The labels that were read.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Option<String>>,
     /// The engine metrics that were read, by the operator's names for them.
@@ -135,22 +135,22 @@ pub struct CandidateRow {
 pub struct DecisionDetail {
     #[serde(flatten)]
     pub summary: DecisionSummary,
-    /// Of the policies and filters, as `policy status` shows it.
+    /// The revision of the policies and filters, as `policy status` shows it.
     pub revision: u64,
-    /// The policy's.
+    /// The digest of the policy's component.
     pub sha256: String,
     #[schema(value_type = Object)]
     pub settings: Map<String, Value>,
     /// The policy's own account of its choice. A decision that was saved before WIT 1.2 lacks this and the next three.
     pub reason: Option<String>,
     pub model: Option<ModelRow>,
-    /// Those that were read.
+    /// The counters that were read.
     #[serde(default)]
     pub counters: Vec<Recorded>,
     #[serde(default)]
     pub effects: Vec<EffectRow>,
     pub read: Vec<ReadRow>,
-    /// In the order in which they ran. The candidates are those that they left.
+    /// The filters in the order in which they ran. The candidates are the workers that they left.
     pub filters: Vec<FilterRow>,
     pub session: Option<SessionRow>,
     pub candidates: Vec<CandidateRow>,

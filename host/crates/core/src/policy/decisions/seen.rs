@@ -63,13 +63,13 @@ pub struct Seen {
     pub model: Arc<ServedModel>,
     pub prefill_worker: Option<Arc<Worker>>,
     pub reads: Reads,
-    /// Those that the decision has a column of.
+    /// The figures that the decision has a column of.
     pub figures: Inputs,
-    /// For each name in `reads`, if the operator wants them.
+    /// The value of each name in `reads`, if the operator has client values kept.
     values: Box<[Option<String>]>,
 }
 
-fn value(request: &Request, (kind, name, _): (Named, &str, bool)) -> Option<String> {
+fn client_value(request: &Request, kind: Named, name: &str) -> Option<String> {
     let value = match kind {
         Named::Header => request.header(name),
         Named::Field => request.prompt.field_outside_prompt(name),
@@ -80,8 +80,8 @@ fn value(request: &Request, (kind, name, _): (Named, &str, bool)) -> Option<Stri
     value.filter(|value| value.len() <= MAX_VALUE_BYTES)
 }
 
-impl Seen {
-    pub fn new(snapshot: &Snapshot, reads: Reads) -> Self {
+impl Facts {
+    fn of(snapshot: &Snapshot) -> Self {
         let Snapshot { request, session, tenant_load, .. } = snapshot;
         let tenant = request.caller.tenant.as_ref().map(|tenant| TenantFacts {
             weight: tenant.weight() as f32,
@@ -91,7 +91,7 @@ impl Seen {
             held: snapshot.tenant_held,
             limits: tenant.limits(),
         });
-        let facts = Facts {
+        Self {
             ticket: snapshot.ticket,
             now_ms: snapshot.now.as_ms(),
             is_streamed: request.prompt.streamed(),
@@ -111,15 +111,37 @@ impl Seen {
             eviction_share: session.eviction_share.map(|share| share as f32),
             return_share: session.return_share.map(|share| share as f32),
             media: Some(request.media),
-        };
+        }
+    }
+}
+
+impl Seen {
+    pub fn new(snapshot: &Snapshot, reads: Reads) -> Self {
+        let request = &snapshot.request;
+        let facts = Facts::of(snapshot);
+
         let mut figures = reads.found & Input::FIGURES;
         if snapshot.candidates.len() <= MAX_KEPT_WHOLE {
             figures = figures | Input::LOADS;
         }
-        snapshot.penalty_ms.iter().for_each(|_| figures.add(Input::PenaltyMs));
-        let values = reads.names().take_while(|_| snapshot.keeps_client_values).map(|it| value(request, it)).collect();
-        let (route, model) = (Route::of(request.uri.path()), request.model.clone());
-        Self { facts, route, model, prefill_worker: snapshot.prefill_worker.clone(), reads, figures, values }
+        if snapshot.penalty_ms.is_some() {
+            figures.add(Input::PenaltyMs);
+        }
+
+        let values = if snapshot.keeps_client_values {
+            reads.names().map(|(kind, name, _)| client_value(request, kind, name)).collect()
+        } else {
+            Box::default()
+        };
+        Self {
+            facts,
+            route: Route::of(request.uri.path()),
+            model: request.model.clone(),
+            prefill_worker: snapshot.prefill_worker.clone(),
+            reads,
+            figures,
+            values,
+        }
     }
 
     /// A gauge that is not known is NaN.
@@ -163,6 +185,6 @@ impl Seen {
     }
 
     pub fn bytes(&self) -> usize {
-        self.reads.bytes() + self.values.iter().map(|it| 24 + it.as_ref().map_or(0, String::len)).sum::<usize>()
+        self.reads.bytes() + self.values.iter().map(|value| 24 + value.as_ref().map_or(0, String::len)).sum::<usize>()
     }
 }
