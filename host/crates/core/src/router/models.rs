@@ -17,7 +17,7 @@ use crate::routing::Redirect;
 use crate::scheduler::{Move, Refusal, RouteRequest, Waited};
 use crate::types::Millis;
 
-/// By filters, of one request.
+/// How often filters may send one request to another model.
 const MAX_REDIRECTS: usize = 8;
 const REMEMBERED_OPENINGS: usize = 4096;
 
@@ -33,18 +33,23 @@ impl Draws {
         Self { next: seed.into(), openings: (0..REMEMBERED_OPENINGS).map(|_| 0.into()).collect() }
     }
 
-    /// It is the same on every replica for a session's name, or else for a conversation's opening. A first turn that
-    /// is sent over and over, as by a benchmark, is drawn afresh each time.
-    fn of(&self, caller: &Caller, session: Option<&str>, prompt: &Prompt) -> u64 {
+    /// The draw is the same on every replica for a session's name, or else for a conversation's opening. A first turn
+    /// that is sent over and over, as by a benchmark, is drawn afresh each time.
+    fn draw(&self, caller: &Caller, session: Option<&str>, prompt: &Prompt) -> u64 {
         if let Some(session) = session {
             return caller.session_hash(session);
         }
-        let of_opening = prompt.opening().and_then(|opening| {
+        if let Some(opening) = prompt.opening() {
             let hash = xxh3_64_with_seed(&opening.hash.to_le_bytes(), caller.tenant_id());
-            let remembered = &self.openings[hash as usize % REMEMBERED_OPENINGS];
-            (!opening.is_first_turn || remembered.swap(hash, Relaxed) != hash).then_some(hash)
-        });
-        of_opening.unwrap_or_else(|| self.next.fetch_add(1, Relaxed))
+            if !opening.is_first_turn {
+                return hash;
+            }
+            let remembered = self.openings[hash as usize % REMEMBERED_OPENINGS].swap(hash, Relaxed);
+            if remembered != hash {
+                return hash;
+            }
+        }
+        self.next.fetch_add(1, Relaxed)
     }
 }
 
@@ -54,18 +59,18 @@ pub struct ModelChoice {
     /// What the client or the last filter has asked for.
     asked: Arc<str>,
     filter: Option<Arc<str>>,
-    /// The client's, for as long as no filter has chosen another model.
+    /// The client's `lora_path`, for as long as no filter has chosen another model.
     lora_path: Option<String>,
-    /// The names of the model that it should have had, and of any other side that it has gone to.
+    /// The names of the `wanted` model, and of any other side that the request has gone to.
     sides: Vec<Arc<str>>,
-    /// The model that it should have had.
+    /// The model that the request would get if all had workers.
     wanted: Option<Arc<ServedModel>>,
-    /// Those not yet tried, in order.
-    left: VecDeque<Target>,
+    /// The targets that are left to try, in order.
+    untried: VecDeque<Target>,
     fallback_after: Millis,
-    /// A model that has kept it waiting. It goes back there if no fallback takes it.
+    /// A model that has kept the request waiting. The request goes back there if no fallback takes it.
     slow: Option<Arc<ServedModel>>,
-    /// Those from which filters have sent it on.
+    /// The models from which filters have sent the request on.
     passed: Vec<Arc<ServedModel>>,
     effects: Effects,
     waited: Waited,
@@ -85,24 +90,28 @@ impl Router {
         let aliases = self.cluster().aliases();
         let alias = aliases.find(name, || self.cluster().fleet().snapshot().model(Some(name), None).is_ok())?;
         let mut choice = ModelChoice { lora_path: prompt.lora_path().map(str::to_owned), ..ModelChoice::default() };
-        let draw = if alias.split.is_empty() { 0 } else { self.draws.of(caller, session().as_deref(), prompt) };
+        let draw = if alias.split.is_empty() { 0 } else { self.draws.draw(caller, session().as_deref(), prompt) };
         let model = choice.begin(self.cluster(), caller, name, aliases.targets(alias, name, draw), Some(alias));
         Some(model.map(|model| (model, choice)).ok_or(ModelError::Unknown))
     }
 
-    /// The same for a recorded request, which keeps its `side`. None if the name no longer has that side.
+    /// [`Router::choose_model`] for a recorded request, which keeps its `side`. None if the name no longer has that
+    /// side.
     pub fn choose_model_again(
         &self,
         name: &str,
         side: &str,
         caller: &Caller,
     ) -> Option<(Arc<ServedModel>, ModelChoice)> {
-        let (aliases, mut choice) = (self.cluster().aliases(), ModelChoice::default());
+        let aliases = self.cluster().aliases();
         let alias = aliases.find(name, || false)?;
         let mut targets = aliases.targets(alias, name, 0);
         let at = targets.iter().position(|target| !target.is_fallback() && *target.model == *side)?;
         targets[..=at].rotate_right(1);
-        Some((choice.begin(self.cluster(), caller, name, targets, Some(alias))?, choice))
+
+        let mut choice = ModelChoice::default();
+        let model = choice.begin(self.cluster(), caller, name, targets, Some(alias))?;
+        Some((model, choice))
     }
 }
 
@@ -119,21 +128,25 @@ impl ModelChoice {
         self.asked = name.into();
         self.fallback_after = alias.map_or(Millis::ZERO, |alias| alias.fallback_after);
         self.slow = None;
+
         let first = self.model(cluster, targets.first()?);
         let is_alias = alias.is_some_and(|alias| !alias.split.is_empty());
         let is_granted = is_alias && self.lora_path.is_none();
         if (is_alias && !caller.may_ask_for(name)) || (!is_granted && !caller.may_use(&first)) {
             return None;
         }
+
         self.sides = first.known_as.to_vec();
         self.wanted = Some(first.clone());
         // An alias grants all that it stands for, and a model's own name only that model.
         targets.retain(|target| is_granted || caller.may_use(&self.model(cluster, target)));
-        self.left = targets.into();
-        self.next(cluster, false).or_else(|| {
-            self.left.pop_front();
-            Some(first)
-        })
+        self.untried = targets.into();
+
+        if let Some(healthy) = self.take_healthy(cluster, false) {
+            return Some(healthy);
+        }
+        self.untried.pop_front();
+        Some(first)
     }
 
     /// A model that no worker has listed is one without workers.
@@ -141,13 +154,16 @@ impl ModelChoice {
         let fleet = cluster.fleet().snapshot();
         let find =
             |name: &str, lora_path| fleet.model(Some(name), lora_path).unwrap_or_else(|_| ServedModel::plain(name));
-        let served = find(&target.model, self.lora_path.as_deref().filter(|_| !target.is_fallback()));
+        let lora_path = if target.is_fallback() { None } else { self.lora_path.as_deref() };
+        let served = find(&target.model, lora_path);
+
         let mut stands_in_for = if target.is_fallback() { self.sides.clone() } else { Vec::new() };
         for earlier in &target.stands_in_for {
             let mut names = find(earlier, None).known_as.to_vec();
             names.retain(|name| !stands_in_for.contains(name));
             stands_in_for.extend(names);
         }
+
         let detour = Detour {
             asked: self.asked.clone(),
             target: target.model.clone(),
@@ -158,17 +174,18 @@ impl ModelChoice {
         Arc::new(ServedModel { detour: Some(Arc::new(detour)), ..ServedModel::clone(&served) })
     }
 
-    /// Those left that have healthy workers, each with its position.
+    /// The untried models that have healthy workers, each with its position in `untried`.
     fn healthy(&self, cluster: &Cluster, only_fallbacks: bool) -> impl Iterator<Item = (usize, Arc<ServedModel>)> {
         let fleet = cluster.fleet().snapshot();
-        let wanted = self.left.iter().enumerate().filter(move |(_, target)| target.is_fallback() || !only_fallbacks);
+        let wanted = self.untried.iter().enumerate().filter(move |(_, target)| target.is_fallback() || !only_fallbacks);
         let models = wanted.map(|(at, target)| (at, self.model(cluster, target)));
         models.filter(move |(_, model)| cluster.settings.pools().iter().all(|pool| fleet.has_healthy(model, *pool)))
     }
 
-    fn next(&mut self, cluster: &Cluster, only_fallbacks: bool) -> Option<Arc<ServedModel>> {
+    fn take_healthy(&mut self, cluster: &Cluster, only_fallbacks: bool) -> Option<Arc<ServedModel>> {
         let (at, model) = self.healthy(cluster, only_fallbacks).next()?;
-        if !self.left.remove(at)?.is_fallback() && !self.sides.contains(&model.id) {
+        let target = self.untried.remove(at)?;
+        if !target.is_fallback() && !self.sides.contains(&model.id) {
             self.sides.extend_from_slice(&model.known_as);
         }
         Some(model)
@@ -182,9 +199,9 @@ impl ModelChoice {
         model: &ServedModel,
         keeper: Option<&Worker>,
     ) -> Option<Arc<ServedModel>> {
-        let left = std::mem::take(&mut self.left);
+        let untried = std::mem::take(&mut self.untried);
         let keeper = keeper.filter(|keeper| !keeper.serves(&model.name))?;
-        left.iter().find(|target| keeper.serves(&target.model)).map(|target| self.model(cluster, target))
+        untried.iter().find(|target| keeper.serves(&target.model)).map(|target| self.model(cluster, target))
     }
 
     /// The model that the request would go to if all had workers. None if it has no other than the one that it names.
@@ -194,7 +211,7 @@ impl ModelChoice {
 
     /// No other model can serve the request any more.
     pub fn stay(&mut self) {
-        self.left.clear();
+        self.untried.clear();
     }
 
     /// For a request that starts over after that wait, and keeps its age.
@@ -204,7 +221,7 @@ impl ModelChoice {
 
     /// How long the model may keep the request waiting, if there is a fallback to go to.
     pub fn patience(&self) -> Option<Millis> {
-        self.left.iter().any(|target| target.is_fallback()).then_some(self.fallback_after)
+        self.untried.iter().any(|target| target.is_fallback()).then_some(self.fallback_after)
     }
 
     pub fn healthy_fallbacks(&self, cluster: &Cluster) -> Vec<Arc<ServedModel>> {
@@ -222,8 +239,8 @@ impl ModelChoice {
 
     /// The request's model has kept it waiting. If no fallback is up, it stays, and waits for as long as any other.
     pub fn after_waiting(&mut self, cluster: &Cluster, request: &Request) -> Arc<ServedModel> {
-        let Some(fallback) = self.next(cluster, true) else {
-            self.left.clear();
+        let Some(fallback) = self.take_healthy(cluster, true) else {
+            self.untried.clear();
             return request.model.clone();
         };
         self.slow.get_or_insert_with(|| request.model.clone());
@@ -247,8 +264,8 @@ impl ModelChoice {
             refusal if !is_for_want_of_workers && self.slow.is_none() => Err(refusal),
             refusal => {
                 let first_refusal = self.first_refusal.take().unwrap_or(refusal);
-                let Some(model) = self.next(cluster, self.slow.is_some()) else {
-                    self.left.clear();
+                let Some(model) = self.take_healthy(cluster, self.slow.is_some()) else {
+                    self.untried.clear();
                     return self.slow.take().ok_or(first_refusal);
                 };
                 self.first_refusal = Some(first_refusal);
@@ -268,14 +285,18 @@ impl ModelChoice {
         if self.passed.len() > MAX_REDIRECTS || self.passed.iter().any(|passed| passed.answers_to(&name)) {
             return Err(Refusal::ModelLoop(filter));
         }
-        let (cluster, caller) = (router.cluster(), &request.caller);
-        let (aliases, is_served) = (cluster.aliases(), cluster.fleet().snapshot().model(Some(&name), None).is_ok());
+
+        let cluster = router.cluster();
+        let caller = &request.caller;
+        let aliases = cluster.aliases();
+        let is_served = cluster.fleet().snapshot().model(Some(&name), None).is_ok();
         let alias = aliases.find(&name, || is_served);
         let targets = match alias {
-            Some(alias) => aliases.targets(alias, &name, router.draws.of(caller, request.session(), &request.prompt)),
+            Some(alias) => aliases.targets(alias, &name, router.draws.draw(caller, request.session(), &request.prompt)),
             None if is_served => vec![Target::named(&name)],
             None => return Err(Refusal::ModelUnknown(filter)),
         };
+
         self.filter = Some(filter.clone());
         self.lora_path = None;
         self.first_refusal = None;

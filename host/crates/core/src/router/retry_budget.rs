@@ -7,10 +7,12 @@ use parking_lot::Mutex;
 
 use crate::types::Time;
 
+/// Retries of a class stop while this many wasted ones are unpaid.
 const RESERVE: f64 = 30.0;
 const EARNED_PER_SECOND: f64 = 5.0;
 
-/// Kept apart, so that one client's bad requests cannot use up what a crash or a busy worker needs.
+/// Each class has a budget of its own, so that one client's bad requests cannot use up what a crash or a busy worker
+/// needs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum RetryClass {
     Busy,
@@ -26,7 +28,10 @@ struct Debt {
 }
 
 #[derive(Default)]
-pub struct RetryBudget(Mutex<[Debt; 4]>);
+pub struct RetryBudget {
+    /// By [`RetryClass`].
+    debts: Mutex<[Debt; 4]>,
+}
 
 impl RetryBudget {
     pub fn allows(&self, class: RetryClass, now: Time) -> bool {
@@ -42,10 +47,12 @@ impl RetryBudget {
         self.add(class, -1.0, now);
     }
 
+    /// Adds to the class's debt, and returns the new debt.
     fn add(&self, class: RetryClass, retries: f64, now: Time) -> f64 {
-        let debt = &mut self.0.lock()[class as usize];
+        let debt = &mut self.debts.lock()[class as usize];
         let earned = (now - debt.at).as_secs().max(0.0) * EARNED_PER_SECOND;
-        *debt = Debt { retries: ((debt.retries - earned).max(0.0) + retries).clamp(0.0, RESERVE * 1.2), at: now };
+        let unpaid = (debt.retries - earned).max(0.0);
+        *debt = Debt { retries: (unpaid + retries).clamp(0.0, RESERVE * 1.2), at: now };
         debt.retries
     }
 }

@@ -20,9 +20,10 @@ pub struct WorkerWait {
 }
 
 impl WorkerWait {
-    /// The placement with which the request is to wait, after that refusal. None if it is not to.
+    /// The placement with which the request is to wait, after that refusal. None if it is not to wait.
     pub fn after(&mut self, router: &Router, request: &Arc<Request>, refusal: &Refusal) -> Option<RouteRequest> {
-        let (cluster, model) = (router.cluster(), &request.model);
+        let cluster = router.cluster();
+        let model = &request.model;
         let fleet = cluster.fleet().snapshot();
         let (pool, tried) = match refusal {
             Refusal::NoWorker(pool) => (*pool, Vec::new()),
@@ -34,18 +35,22 @@ impl WorkerWait {
             }
             _ => return None,
         };
+
         let until = *self.until.get_or_insert_with(|| cluster.now() + limit(cluster, model));
         self.count += 1;
-        (cluster.now() < until && self.count <= MAX_WAITS).then(|| {
-            let mut route = router.route_request(request.clone(), pool);
-            route.tried = tried;
-            route.awaits_worker = Some(until);
-            route
-        })
+        let may_wait = cluster.now() < until && self.count <= MAX_WAITS;
+        if !may_wait {
+            return None;
+        }
+
+        let mut route = router.route_request(request.clone(), pool);
+        route.tried = tried;
+        route.awaits_worker = Some(until);
+        Some(route)
     }
 }
 
-/// That of the model's own entry in `[[models]]`, or of a name that leads to it, or else the gateway's.
+/// The longest wait: from the model's own entry in `[[models]]`, from a name that leads to it, or else the gateway's.
 fn limit(cluster: &Cluster, model: &ServedModel) -> Millis {
     let aliases = cluster.aliases();
     let by_detour = model.detour.iter().flat_map(|detour| detour.aliases.iter().chain([&detour.asked]));

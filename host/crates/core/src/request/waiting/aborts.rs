@@ -5,10 +5,10 @@ use crate::request::Request;
 /// Which requests an abort is for. Names are given by their hashes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Abort {
-    /// Empty for all of them.
+    /// Empty to abort requests of any name.
     pub names: Vec<u64>,
     pub model: Option<u64>,
-    /// That of the client who has sent it. None if the operator has.
+    /// The tenant of the client who sent the abort. None if the operator sent it.
     pub tenant: Option<u64>,
 }
 

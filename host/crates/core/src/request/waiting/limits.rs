@@ -27,9 +27,9 @@ impl HoldLimits {
 
     pub fn take(&self, request: &Request) -> Option<HoldPermit> {
         let account = request.caller.account();
-        Some(HoldPermit {
-            _shares: [self.requests.take_for(account, 1)?, self.bytes.take_for(account, request.body_bytes)?],
-        })
+        let place = self.requests.take_for(account, 1)?;
+        let bytes = self.bytes.take_for(account, request.body_bytes)?;
+        Some(HoldPermit { _shares: [place, bytes] })
     }
 
     /// For a request that there was room for a moment ago, and that must not be refused.

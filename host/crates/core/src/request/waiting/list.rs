@@ -14,22 +14,22 @@ use crate::types::Time;
 /// What a held request waits for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Awaited {
-    /// The rule holds it. The name of its line, if it gave one, says why.
+    /// A rule holds the request. The name of its line, if it gave one, says why.
     Rule { rule: RuleName, line: Option<String> },
-    /// Its tenant has that many in flight, and may have no more.
+    /// The request's tenant has that many in flight, and may have no more.
     TenantCap(u32),
-    /// Its model has no worker.
+    /// The request's model has no worker.
     Worker,
-    /// Its workers are paused.
+    /// The model's workers are paused.
     Resume,
-    /// Its policy is being started, or must see the other held requests first.
+    /// The policy is being started, or must see the other held requests first.
     Policy,
 }
 
 #[derive(Clone)]
 pub struct Wait {
     pub awaited: Awaited,
-    /// When it would have begun, if all of the request's waits had come in a row.
+    /// When the wait would have begun, if all of the request's waits had come in a row.
     pub since: Time,
 }
 
@@ -39,28 +39,28 @@ struct Held {
     end: Box<dyn FnOnce() + Send>,
 }
 
-/// The limit on held requests bounds it.
+/// The limit on held requests bounds this list.
 #[derive(Default)]
 pub struct WaitList {
     held: Mutex<HashMap<u64, Held>>,
     next_key: AtomicU64,
 }
 
-/// Dropping it takes the request off the list.
+/// Takes the request off the list when dropped.
 pub struct Listed<'a> {
     list: &'a WaitList,
     key: u64,
 }
 
 impl WaitList {
-    /// `names` are those by which its client could abort it, and an abort calls `end`.
+    /// `names` are those by which the client could abort the request, and an abort calls `end`.
     pub fn add(&self, request: Arc<Request>, names: Vec<u64>, end: impl FnOnce() + Send + 'static) -> Listed<'_> {
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
         self.held.lock().insert(key, Held { request, names, end: Box::new(end) });
         Listed { list: self, key }
     }
 
-    /// In no order.
+    /// The held requests and what they wait for, in no order.
     pub fn all(&self) -> Vec<(Arc<Request>, Wait)> {
         let requests: Vec<_> = self.held.lock().values().map(|held| held.request.clone()).collect();
         let with_wait = |request: Arc<Request>| {

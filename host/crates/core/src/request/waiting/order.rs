@@ -16,7 +16,8 @@ pub struct Rank<T> {
 }
 
 impl<T> Rank<T> {
-    /// A number other than 0 asks for an order of the caller's own, which goes before the tenants' shares. It is never NaN.
+    /// A number other than 0 asks for an order of the caller's own, which goes before the tenants' shares. Never pass
+    /// NaN.
     pub fn new(number: f64, age: T) -> Self {
         let magnitude = number.abs().to_bits().cast_signed();
         Self { number: if number < 0.0 { -magnitude } else { magnitude }, age }
@@ -28,7 +29,8 @@ impl<T> Rank<T> {
 struct Head<T> {
     priority: Reverse<i8>,
     number: i64,
-    /// The bits of its tenant's account, which sort as that does. They may be too low until it comes to the front.
+    /// The bits of the tenant's account, which sort as the account does. They may be too low until this head comes to
+    /// the front, where [`Order::first`] brings them up to date.
     account: u64,
     /// None only as the bound of a search.
     request: Option<(T, Flow)>,
@@ -57,7 +59,7 @@ impl<T: Copy + Ord> Order<T> {
         self.flows.is_empty()
     }
 
-    /// Whether it has a request that is not set aside.
+    /// Whether any request is not set aside.
     pub fn has_first(&self) -> bool {
         !self.heads.is_empty()
     }
@@ -93,6 +95,7 @@ impl<T: Copy + Ord> Order<T> {
         self.put_head(flow, 0);
     }
 
+    /// Makes the flow's first request its head. An `account` of 0 is never too high, and is corrected later.
     fn put_head(&mut self, flow: Flow, account: u64) {
         let Some(requests) = self.flows.get_mut(&flow) else { return };
         let Some(&Rank { number, age }) = requests.all.first() else { return };

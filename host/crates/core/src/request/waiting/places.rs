@@ -10,7 +10,7 @@ use crate::types::{Millis, Time};
 
 /// Longer than clients back off.
 const KEPT_FOR: Millis = Millis(120_000.0);
-/// Four times the default queue. Past it, the oldest is forgotten.
+/// Four times the default queue. Past this, the oldest place is forgotten.
 const MAX_PLACES: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is above zero");
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ impl Default for Places {
 }
 
 impl Places {
-    /// Spares other requests the lock.
+    /// Whether any place is kept. Takes no lock, so that most requests need none.
     pub fn has_any(&self) -> bool {
         self.has_any.load(Ordering::Relaxed)
     }

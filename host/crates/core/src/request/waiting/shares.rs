@@ -19,7 +19,7 @@ pub struct Flow {
     pub resource: u64,
     pub priority: i8,
     pub tenant: u64,
-    /// The tenant's cap on requests in flight, as it applies to these.
+    /// The tenant's cap on requests in flight, as it applies to these requests.
     pub cap: Option<u32>,
 }
 
@@ -28,22 +28,39 @@ impl Flow {
         Self { resource, priority: caller.priority, tenant: caller.tenant_id(), cap: None }
     }
 
-    fn account(self) -> (u64, i8, u64) {
-        (self.resource, self.priority, self.tenant)
+    fn class(self) -> Class {
+        Class { resource: self.resource, priority: self.priority }
     }
+
+    fn account(self) -> AccountKey {
+        AccountKey { class: self.class(), tenant: self.tenant }
+    }
+}
+
+/// Tenants take turns within one class.
+#[derive(PartialEq, Eq, Hash)]
+struct Class {
+    resource: u64,
+    priority: i8,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct AccountKey {
+    class: Class,
+    tenant: u64,
 }
 
 #[derive(Default)]
 pub struct Shares {
-    accounts: HashMap<(u64, i8, u64), f64>,
-    /// By resource and priority: the account that the last tenant to be served had. None earns credit by being idle below it.
-    levels: HashMap<(u64, i8), f64>,
+    accounts: HashMap<AccountKey, f64>,
+    /// The account that the last tenant to be served had. No tenant earns credit by being idle below this level.
+    levels: HashMap<Class, f64>,
     /// By priority: the requests served since one of a lower priority was.
     served_in_a_row: HashMap<i8, u32>,
 }
 
 impl Shares {
-    /// Never negative.
+    /// The account of the flow's tenant, which is never negative.
     pub(super) fn account(&self, flow: Flow) -> f64 {
         self.accounts.get(&flow.account()).copied().unwrap_or(0.0)
     }
@@ -58,7 +75,7 @@ impl Shares {
             self.accounts.clear();
             self.levels.clear();
         }
-        let level = self.levels.entry((flow.resource, flow.priority)).or_default();
+        let level = self.levels.entry(flow.class()).or_default();
         let account = self.accounts.entry(flow.account()).or_default();
         *level = level.max(*account);
         *account = *level + cost;
