@@ -6,10 +6,10 @@ use crate::types::{Millis, Time};
 
 /// A guest keeps faulting once it has this many faults with no good call between them.
 const FAULTS_IN_A_ROW: u32 = 5;
-/// So does a policy with this many within the window.
+/// A policy also keeps faulting once it has this many faults within [`WINDOW`].
 const FAULTS_IN_WINDOW: usize = 20;
 const WINDOW: Millis = Millis(60_000.0);
-/// The first wait before such a guest is tried again. It doubles each time.
+/// The first wait before a guest that keeps faulting is tried again. The wait doubles each time.
 const FIRST_BACKOFF: Millis = Millis(500.0);
 
 #[derive(Default)]

@@ -17,19 +17,20 @@ use crate::types::{Signal, Time};
 
 #[derive(Default)]
 pub struct Route {
-    /// Wakes its scheduler. It goes from table to table for as long as the scope has one.
+    /// Wakes the scope's scheduler. The signal goes from table to table for as long as the scope has a scheduler.
     pub signal: Arc<Signal>,
     /// In the order in which they run.
     pub filters: Vec<Arc<Filter>>,
     pub policy: Option<LivePolicy>,
-    /// A trial's. Each has its place beside what is live, so that both keep their memory from block to block.
+    /// A trial's candidate stands beside the live rule, so that both keep their memory from block to block.
     pub candidate_policy: Option<LivePolicy>,
     pub candidate_filter: Option<Arc<Filter>>,
     pub shadows: Vec<Arc<Shadow>>,
 }
 
 impl Route {
-    /// Whether its requests need a scheduler of their own even without a policy, so that a slow rule delays no others.
+    /// Whether the scope's requests need a scheduler of their own even without a policy, so that a slow rule delays no
+    /// others.
     pub fn may_be_slow(&self) -> bool {
         let mut filters = self.filters.iter().chain(&self.candidate_filter);
         self.candidate_policy.is_some() || filters.any(|filter| !filter.is_builtin())
@@ -47,11 +48,11 @@ impl Route {
 #[derive(Clone)]
 pub struct LivePolicy {
     pub scope: Scope,
-    /// The one that the rules name.
+    /// The policy that the rules name.
     pub wanted: Arc<Guest>,
-    /// Those before it, newest first.
+    /// The scope's earlier policies, newest first.
     pub earlier: Vec<Arc<Deployment>>,
-    /// With no good earlier policy, it can leave its requests to a wider scope's.
+    /// With no good earlier policy, the scope can leave its requests to a wider scope's.
     pub can_stand_aside: bool,
     pub takeover: Arc<ArcSwapOption<Takeover>>,
 }
@@ -62,7 +63,7 @@ pub struct Takeover {
     displaced: Displaced,
 }
 
-/// Starting a fresh instance after a fault. It may take seconds, so the driver chooses where it runs.
+/// The start of a fresh instance after a fault. That may take seconds, so the driver chooses where it runs.
 #[must_use]
 pub struct Rebuild {
     policy: LivePolicy,
@@ -76,16 +77,12 @@ impl Rebuild {
         match successor {
             None => _ = faulty.start(),
             Some(successor) => {
-                let guest = Guest::new(
-                    policy.scope.clone(),
-                    successor,
-                    faulty.role,
-                    faulty.signal.clone(),
-                    faulty.host().clone(),
-                );
+                let scope = policy.scope.clone();
+                let guest = Guest::new(scope, successor, faulty.role, faulty.signal.clone(), faulty.host().clone());
                 if guest.start().is_err() {
                     guest.deployment.set_sound(false);
-                    return faulty.retry_now();
+                    faulty.retry_now();
+                    return;
                 }
                 policy.hand_over(&faulty, Some(guest));
             }
@@ -96,7 +93,7 @@ impl Rebuild {
 }
 
 impl LivePolicy {
-    /// The guest that routes, or none while it stands aside.
+    /// The guest that routes, or None while the scope stands aside.
     pub fn active(&self) -> Option<Arc<Guest>> {
         match &*self.takeover.load() {
             None => Some(self.wanted.clone()),
@@ -123,9 +120,10 @@ impl LivePolicy {
         if !faulty.take_retry(now) {
             return None;
         }
+
         self.note_successor();
         let hands_over = faulty.keeps_faulting() && faulty.has_successor.load(Ordering::Relaxed);
-        let successor = self.last_good(&faulty).filter(|_| hands_over).cloned();
+        let successor = if hands_over { self.last_good(&faulty).cloned() } else { None };
         if hands_over && successor.is_none() {
             self.hand_over(&faulty, None);
             return None;
@@ -134,7 +132,8 @@ impl LivePolicy {
     }
 
     fn hand_over(&self, faulty: &Guest, successor: Option<Arc<Guest>>) {
-        let (policy, scope) = (&*faulty.deployment.name, &self.scope);
+        let policy = &*faulty.deployment.name;
+        let scope = &self.scope;
         let name = successor.as_ref().map(|guest| guest.deployment.name.clone());
         match name.as_deref() {
             Some(successor) => {
@@ -154,7 +153,7 @@ impl LivePolicy {
         self.note_successor();
     }
 
-    /// The scope's status, and the deployment that it is about. `wider` is the next wider scope's.
+    /// The scope's status, and the deployment that it is about. `wider` is the next wider scope's policy.
     pub fn status(&self, wider: &Arc<Deployment>) -> (PolicyStatus, Arc<Deployment>) {
         let active = self.active();
         let live = active.as_ref().map_or(wider, |guest| &guest.deployment);
@@ -164,6 +163,7 @@ impl LivePolicy {
             state => state,
         };
         let previous = self.earlier.first().or(self.can_stand_aside.then_some(wider));
+
         let status = PolicyStatus {
             policy: Summary::of(live),
             settings: live.settings.shown().clone(),

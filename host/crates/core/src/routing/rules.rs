@@ -9,15 +9,14 @@ use super::guest::{Guest, GuestHost, Role};
 use super::route::{LivePolicy, Route};
 use super::shadow::Shadow;
 use crate::cluster::settings::OnFault;
-use crate::policy::{Deployment, Kind, ON_FAULT, Scope, StartError};
+use crate::policy::{Deployment, Kind, ON_FAULT, Scope};
 use crate::routing::trial::Trial;
-use crate::types::Signal;
 
 /// Models and pools with a policy of their own. Each has an instance, and in the gateway a thread.
 pub const MAX_SCOPES: usize = 256;
-/// Over all scopes. Each has an instance.
+/// The most filters over all scopes. Each has an instance.
 pub const MAX_FILTERS: usize = 256;
-/// Each has an instance and a thread.
+/// Each shadow has an instance and a thread.
 pub const MAX_SHADOWS: usize = 16;
 
 #[derive(Clone, Debug)]
@@ -30,7 +29,7 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Admission {
     filter: Arc<Deployment>,
-    /// Otherwise it runs only in front of a policy that wants it.
+    /// If false, the filter runs only in front of a policy that wants it.
     pub(super) is_for_any_policy: bool,
 }
 
@@ -41,7 +40,7 @@ impl Admission {
         Self { filter: filter.with_settings(settings), is_for_any_policy }
     }
 
-    /// The same, with a clean record.
+    /// The same filter, with no record of faults.
     pub fn fresh(&self) -> Self {
         Self::new(&self.filter, self.is_for_any_policy)
     }
@@ -51,7 +50,7 @@ impl Admission {
 pub struct Rules {
     /// Each scope's policy, and then those before it, newest first. The default scope must have one.
     pub policies: BTreeMap<Scope, Vec<Arc<Deployment>>>,
-    /// Those of one scope are in the order in which they run.
+    /// The filters of one scope are in the order in which they run.
     pub filters: Vec<Rule>,
     pub admission: Option<Admission>,
     /// The filter that runs for a tenant that has a limit.
@@ -99,8 +98,8 @@ impl Rules {
         policies.chain(self.filters.iter().map(|rule| (&rule.scope, &rule.deployment)))
     }
 
-    /// Whether they have grown past a limit since `before`. Rules that are past one already, as when replicas have joined
-    /// theirs together, can still be changed and removed.
+    /// Fails if the rules have grown past a limit since `before`. Rules that are past one already, as when replicas
+    /// have merged theirs, can still be changed and removed.
     pub fn check_limits(&self, before: &Self) -> Result<(), RuleError> {
         if self.policies.len() > before.policies.len().max(MAX_SCOPES + 1) {
             Err(RuleError::TooManyScopes)
@@ -116,7 +115,7 @@ impl Rules {
 
 /// Rules whose guests have been started, and which are not live yet.
 ///
-/// It can go live with failures. A policy that has failed leaves its scope as it is. A filter stays in its place and
+/// They can go live with failures. A policy that has failed leaves its scope as it is. A filter stays in its place and
 /// refuses its requests, since it must never be skipped. A candidate is left out.
 #[derive(Default)]
 pub struct Prepared {
@@ -125,7 +124,7 @@ pub struct Prepared {
     pub(super) admission: Option<Arc<Filter>>,
     pub(super) limits: Option<Arc<Filter>>,
     pub failures: Vec<StartFailure>,
-    /// Why what is new in them goes live, if that is not a push.
+    /// Why what is new in the rules goes live, if that is not a push.
     pub cause: Option<&'static str>,
 }
 
@@ -141,9 +140,11 @@ impl Builder<'_> {
     pub fn build(mut self, rules: Rules) -> Prepared {
         for (scope, history) in &rules.policies {
             let Some((deployment, earlier)) = history.split_first() else { continue };
-            let policy = self.policy(&Rule { scope: scope.clone(), deployment: deployment.clone() });
-            let policy = policy.map(|policy| LivePolicy { earlier: earlier.to_vec(), ..policy });
-            self.route(scope).policy = policy.or_else(|| self.live.routes.get(scope)?.policy.clone());
+            let policy = match self.policy(&Rule { scope: scope.clone(), deployment: deployment.clone() }) {
+                Some(policy) => Some(LivePolicy { earlier: earlier.to_vec(), ..policy }),
+                None => self.live.routes.get(scope).and_then(|route| route.policy.clone()),
+            };
+            self.route(scope).policy = policy;
         }
         for rule in &rules.filters {
             let filter = self.filter(rule);
@@ -153,6 +154,7 @@ impl Builder<'_> {
             let shadow = self.shadow(rule);
             self.route(&rule.scope).shadows.extend(shadow);
         }
+
         if let Some(admission) = &rules.admission {
             let rule = Rule { scope: Scope::Default, deployment: admission.filter.clone() };
             self.next.admission = Some(self.filter(&rule));
@@ -177,8 +179,8 @@ impl Builder<'_> {
             let policy = self.policy(rule).map(|policy| LivePolicy { can_stand_aside: false, ..policy });
             self.route(&rule.scope).candidate_policy = policy;
         } else {
-            let filter = Some(self.filter(rule)).filter(|filter| filter.guest.has_started());
-            self.route(&rule.scope).candidate_filter = filter;
+            let filter = self.filter(rule);
+            self.route(&rule.scope).candidate_filter = filter.guest.has_started().then_some(filter);
         }
     }
 
@@ -187,10 +189,13 @@ impl Builder<'_> {
         if let Some(same) = running.find(|policy| Arc::ptr_eq(&policy.wanted.deployment, &rule.deployment)) {
             return Some(same.clone());
         }
+
         let role = if self.host.cluster.settings.on_fault == OnFault::Reject { Role::Gate } else { Role::Policy };
         let signal = self.route(&rule.scope).signal.clone();
         let guest = Guest::new(rule.scope.clone(), rule.deployment.clone(), role, signal, self.host.clone());
-        self.note(rule, guest.start())?;
+        if !self.start(rule, &guest) {
+            return None;
+        }
         Some(LivePolicy {
             scope: rule.scope.clone(),
             wanted: guest,
@@ -209,7 +214,7 @@ impl Builder<'_> {
             return same.clone();
         }
         let guest = self.inline_guest(rule);
-        self.note(rule, guest.start());
+        self.start(rule, &guest);
         Arc::new(Filter::new(rule.scope.clone(), guest))
     }
 
@@ -220,24 +225,20 @@ impl Builder<'_> {
         }
         let guest = self.inline_guest(rule);
         guest.is_shadow.store(true, Ordering::Relaxed);
-        self.note(rule, guest.start())?;
+        if !self.start(rule, &guest) {
+            return None;
+        }
         Some(Shadow::new(rule.scope.clone(), guest))
     }
 
     fn inline_guest(&self, rule: &Rule) -> Arc<Guest> {
-        Guest::new(
-            rule.scope.clone(),
-            rule.deployment.clone(),
-            Role::Inline,
-            Arc::<Signal>::default(),
-            self.host.clone(),
-        )
+        Guest::new(rule.scope.clone(), rule.deployment.clone(), Role::Inline, Arc::default(), self.host.clone())
     }
 
-    /// None for a failure.
-    fn note(&mut self, rule: &Rule, started: Result<(), StartError>) -> Option<()> {
-        let Err(cause) = started else { return Some(()) };
+    /// Starts the guest, and returns whether that worked. A failure is recorded.
+    fn start(&mut self, rule: &Rule, guest: &Arc<Guest>) -> bool {
+        let Err(cause) = guest.start() else { return true };
         self.next.failures.push(StartFailure { rule: rule.clone(), cause: cause.to_string() });
-        None
+        false
     }
 }

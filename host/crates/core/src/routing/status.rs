@@ -63,11 +63,13 @@ pub struct PolicyStatus {
     pub scope: String,
     /// `built-in`, `pushed`, a file's path, or an oci:// reference with its digest.
     pub origin: String,
+    /// The policy's faults since it went live.
     pub faults: u64,
     pub last_fault: Option<String>,
+    /// The policy that this one took over from.
     pub displaced: Option<Displaced>,
     /// What a rollback would put live.
     pub previous: Option<Summary>,
-    /// Why it may never apply.
+    /// Why the policy may never apply.
     pub warnings: Vec<String>,
 }

@@ -15,18 +15,23 @@ pub fn unused_pool(scope: &Scope, cluster: &Cluster) -> Option<String> {
     is_unused.then(|| format!("it is for the {} pool, and would never run without disaggregation", pool.name()))
 }
 
-/// For each side and each fallback in `[[models]]` that no worker serves.
+/// A warning for each side and each fallback in `[[models]]` that no worker serves.
 pub fn unserved_targets(cluster: &Cluster) -> Vec<String> {
     let (aliases, fleet) = (cluster.aliases(), cluster.fleet().snapshot());
     let mut causes = Vec::new();
     for alias in aliases.all() {
-        let own = Some(&alias.name).filter(|_| alias.split.is_empty() && !alias.is_pattern());
-        let others = alias.split.iter().map(|(side, _)| side).chain(&alias.fallback);
-        let models = others.filter(|name| **name == alias.name || !aliases.has(name)).chain(own);
-        let missing = models.filter(|name| fleet.model(Some(name), None).is_err());
-        causes.extend(
-            missing.filter_map(|name| Some(format!("{}: {}", printable(&alias.name), unserved(name, cluster)?))),
-        );
+        let named = alias.split.iter().map(|(side, _)| side).chain(&alias.fallback);
+        let mut models: Vec<_> = named.filter(|name| **name == alias.name || !aliases.has(name)).collect();
+        if alias.split.is_empty() && !alias.is_pattern() {
+            models.push(&alias.name);
+        }
+        for name in models {
+            if fleet.model(Some(name), None).is_err()
+                && let Some(cause) = unserved(name, cluster)
+            {
+                causes.push(format!("{}: {cause}", printable(&alias.name)));
+            }
+        }
     }
     causes
 }
@@ -48,7 +53,8 @@ fn unserved(name: &Arc<str>, cluster: &Cluster) -> Option<String> {
     Some(printable(&format!("no worker serves the model {name}; the nearest is {nearest}")).to_string())
 }
 
-/// A setting called `header` shows it from the start. Otherwise it shows when the guest first misses such a header.
+/// Warns of a header that no rule can see: from the start if a setting called `header` names it, and otherwise once the
+/// guest has asked for it.
 fn hidden_header(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
     let named = deployment.settings.shown().get("header").and_then(|header| header.as_str());
     let mut wanted = named.into_iter().chain(deployment.console.hidden_header());
@@ -62,7 +68,8 @@ fn hidden_header(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
     Some(format!("the header {} always reads as absent, since its name marks a credential", printable(header)))
 }
 
-/// For the setting called `label`, or the first that the guest has missed, once there are workers.
+/// Warns of a label that no worker has, once there are workers: the one in the setting called `label`, or else the
+/// first that the guest has missed.
 fn missing_label(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
     let named = deployment.settings.shown().get("label").and_then(|label| label.as_str());
     let label = named.or(deployment.console.missing_label())?;
@@ -72,7 +79,11 @@ fn missing_label(deployment: &Deployment, cluster: &Cluster) -> Option<String> {
 }
 
 pub fn warnings(scope: &Scope, deployment: &Deployment, cluster: &Cluster) -> Vec<String> {
-    let of_scope = [unused_pool(scope, cluster), unserved_model(scope, cluster)];
-    let of_settings = [hidden_header(deployment, cluster), missing_label(deployment, cluster)];
-    of_scope.into_iter().chain(of_settings).flatten().collect()
+    let warnings = [
+        unused_pool(scope, cluster),
+        unserved_model(scope, cluster),
+        hidden_header(deployment, cluster),
+        missing_label(deployment, cluster),
+    ];
+    warnings.into_iter().flatten().collect()
 }

@@ -4,11 +4,13 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::intake::{MAX_QUEUED, Shadow};
-use super::report::{Disagreement, MAX_DISAGREEMENTS};
+use super::intake::{MAX_QUEUED, Queued, Shadow};
+use super::report::{Disagreement, KeptDisagreement, MAX_DISAGREEMENTS};
+use crate::fleet::Candidates;
 use crate::policy::decisions::{Decision, FilterStep, FilterVerdict};
 use crate::policy::{EffectRow, Effects, Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
 use crate::routing::guest::Answer;
+use crate::types::Position;
 
 pub struct Evaluator {
     shadow: Arc<Shadow>,
@@ -28,10 +30,8 @@ impl Evaluator {
         self.shadow.signal.take();
         loop {
             self.deliver_outcomes();
-            let Some((shown, live)) = self.shadow.queue.lock().pop_front() else { return };
-            if let Some((snapshot, _)) = &shown.input {
-                self.evaluate(snapshot, live);
-            }
+            let Some(Queued { input, live }) = self.shadow.queue.lock().pop_front() else { return };
+            self.evaluate(&input.snapshot, live);
         }
     }
 
@@ -55,51 +55,44 @@ impl Evaluator {
             return;
         };
         let took = guest.host().cluster.now() - began;
-        if let Some(outcomes) = outcomes.filter(|_| evaluation.wants_outcome()) {
+        if let Some(outcomes) = outcomes
+            && evaluation.wants_outcome()
+        {
             let observer =
                 || Observer::new(&outcomes, guest.signal.clone(), snapshot.request.id.clone(), snapshot.ticket);
             self.owed.entry(snapshot.ticket).or_insert_with(observer);
         }
 
         let own = self.record(snapshot, evaluation);
-        let said = match self.shadow.kind() {
+        let [live_said, shadow_said] = match self.shadow.kind() {
             Kind::Policy => [&*live, &own].map(outcome_of),
             Kind::Filter => verdicts_of(&live, &own),
         };
         let mut tally = self.shadow.tally.lock();
         tally.decisions += 1;
         tally.times.add(took);
-        if said[0] == said[1] && own.summary().fault.is_none() {
-            return tally.agreed += 1;
+        if live_said == shadow_said && own.summary().fault.is_none() {
+            tally.agreed += 1;
+            return;
         }
-        let [live_said, shadow] = said;
-        let disagreement = Disagreement { request_id: snapshot.request.id.clone(), live: live_said, shadow };
+
+        let summary = Disagreement { request_id: snapshot.request.id.clone(), live: live_said, shadow: shadow_said };
+        let shadow = Arc::new(own.beside(&live));
         tally.disagreements.truncate(MAX_DISAGREEMENTS - 1);
-        tally.disagreements.push_front((disagreement, [live.clone(), own.beside(&live).into()]));
+        tally.disagreements.push_front(KeptDisagreement { summary, live, shadow });
     }
 
     fn record(&self, snapshot: &Snapshot, evaluation: Evaluation) -> Decision {
         let redirects = evaluation.other_model(&snapshot.request.model).is_some();
         let Evaluation { verdict, annotations, reason, effects: asked, line_name, reads, .. } = evaluation;
-        let (identity, fault) =
-            (&self.shadow.deployment().identity, verdict.as_ref().err().map(|fault| fault.kind.name()));
-        let stage = self.shadow.guest.stage();
-        let (branch, chosen, as_filter, kept) = match verdict {
-            _ if redirects => ("other_model".into(), None, FilterVerdict::Redirected, None),
-            Ok(Verdict::Route { position, branch }) => (branch, Some(position), FilterVerdict::Passed, None),
-            Ok(Verdict::Keep(Some(keeps))) if !keeps.contains(&true) && stage != Stage::Requirement => {
-                ("hold".into(), None, FilterVerdict::Held, None)
-            }
-            Ok(Verdict::Keep(Some(keeps))) if keeps.contains(&false) => {
-                let verdict = if keeps.contains(&true) { FilterVerdict::Narrowed } else { FilterVerdict::Emptied };
-                (verdict.to_string(), None, verdict, Some((snapshot.candidates.clone(), keeps)))
-            }
-            Ok(Verdict::Keep(_)) => ("passed".into(), None, FilterVerdict::Passed, None),
-            Ok(Verdict::Skip) => ("skip".into(), None, FilterVerdict::Passed, None),
-            Ok(Verdict::Hold { .. }) => ("hold".into(), None, FilterVerdict::Held, None),
-            Ok(Verdict::Reject(_)) => ("reject".into(), None, FilterVerdict::Rejected, None),
-            Err(_) => ("fault".into(), None, FilterVerdict::Failed, None),
+        let identity = &self.shadow.deployment().identity;
+        let fault = verdict.as_ref().err().map(|fault| fault.kind.name());
+        let Choice { branch, chosen, as_filter, kept } = match verdict {
+            _ if redirects => Choice::new("other_model", FilterVerdict::Redirected),
+            Ok(verdict) => Choice::of(verdict, self.shadow.guest.stage(), snapshot),
+            Err(_) => Choice::new("fault", FilterVerdict::Failed),
         };
+
         let policy = Identity { name: format!("{} (shadow)", identity.name).into(), ..Identity::clone(identity) };
         let mut decision = Decision::new(snapshot, policy.into(), &branch, chosen, fault, (annotations, reads));
         let mut effects = Effects::default();
@@ -120,27 +113,65 @@ impl Evaluator {
     }
 }
 
+/// A shadow's answer, in the terms of a decision's record.
+struct Choice {
+    branch: String,
+    chosen: Option<Position>,
+    as_filter: FilterVerdict,
+    /// See [`FilterStep::kept`].
+    kept: Option<(Arc<Candidates>, Vec<bool>)>,
+}
+
+impl Choice {
+    fn new(branch: impl Into<String>, as_filter: FilterVerdict) -> Self {
+        Self { branch: branch.into(), chosen: None, as_filter, kept: None }
+    }
+
+    fn of(verdict: Verdict, stage: Stage, snapshot: &Snapshot) -> Self {
+        match verdict {
+            Verdict::Route { position, branch } => {
+                Self { chosen: Some(position), ..Self::new(branch, FilterVerdict::Passed) }
+            }
+            Verdict::Keep(Some(keeps)) if !keeps.contains(&true) && stage != Stage::Requirement => {
+                Self::new("hold", FilterVerdict::Held)
+            }
+            Verdict::Keep(Some(keeps)) if keeps.contains(&false) => {
+                let verdict = if keeps.contains(&true) { FilterVerdict::Narrowed } else { FilterVerdict::Emptied };
+                Self { kept: Some((snapshot.candidates.clone(), keeps)), ..Self::new(verdict.to_string(), verdict) }
+            }
+            Verdict::Keep(_) => Self::new("passed", FilterVerdict::Passed),
+            Verdict::Skip => Self::new("skip", FilterVerdict::Passed),
+            Verdict::Hold { .. } => Self::new("hold", FilterVerdict::Held),
+            Verdict::Reject(_) => Self::new("reject", FilterVerdict::Rejected),
+        }
+    }
+}
+
+/// The chosen worker, or else the branch.
 fn outcome_of(decision: &Decision) -> String {
     let summary = decision.summary();
     summary.worker.map_or(summary.branch, |worker| worker.to_string())
 }
 
-/// A filter that would replace one must do as that did. A new one must leave the request the worker that it got.
-fn verdicts_of(live: &Decision, shadows: &Decision) -> [String; 2] {
-    let own = &shadows.filters[0];
+/// Describes what was done live and what a shadow filter did, in the same words if they agree.
+///
+/// A filter that would replace a live one must do as that did. A new filter must leave the request the worker that it
+/// got.
+fn verdicts_of(live: &Decision, shadow: &Decision) -> [String; 2] {
+    let own = &shadow.filters[0];
     let describe = |step: &FilterStep, decision: &Decision| {
-        let verdict = match step.row().removed {
-            removed if removed.is_empty() => step.verdict.to_string(),
-            removed => format!("removed {}", removed.join(", ")),
-        };
+        let removed = step.row().removed;
+        let verdict =
+            if removed.is_empty() { step.verdict.to_string() } else { format!("removed {}", removed.join(", ")) };
         let effects = EffectRow::all_in(&decision.effects).into_iter().filter(|row| *row.rule == *step.filter.name);
         effects.fold(verdict, |words, row| format!("{words}; {}", row.effect))
     };
     if let Some(replaced) = live.filters.iter().rfind(|step| step.filter.name == own.filter.name) {
-        return [describe(replaced, live), describe(own, shadows)];
+        return [describe(replaced, live), describe(own, shadow)];
     }
-    let went = outcome_of(live);
-    let lets_it = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed | FilterVerdict::Overruled)
-        && !own.row().removed.iter().any(|worker| **worker == went);
-    [went.clone(), if lets_it { went } else { describe(own, shadows) }]
+
+    let live_outcome = outcome_of(live);
+    let agrees = matches!(own.verdict, FilterVerdict::Passed | FilterVerdict::Narrowed | FilterVerdict::Overruled)
+        && !own.row().removed.iter().any(|worker| **worker == live_outcome);
+    [live_outcome.clone(), if agrees { live_outcome } else { describe(own, shadow) }]
 }

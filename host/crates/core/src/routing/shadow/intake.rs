@@ -22,11 +22,11 @@ const MAX_QUEUED_BYTES: usize = 32 << 20;
 pub struct Shadow {
     pub scope: Scope,
     pub(super) guest: Arc<Guest>,
-    /// Woken when there is something to evaluate, and when it is stopped.
+    /// Woken when there is something to evaluate, and when the shadow is stopped.
     pub signal: Arc<Signal>,
-    pub(super) queue: Mutex<VecDeque<(Shown, Arc<Decision>)>>,
+    pub(super) queue: Mutex<VecDeque<Queued>>,
     pub(super) tally: Mutex<Tally>,
-    /// Those of the live placements, if the candidate wants them.
+    /// The outcomes of the live placements, if the candidate wants them.
     pub(super) outcomes: Option<Arc<Outcomes>>,
     room: Arc<Budget>,
     pub(super) skipped: AtomicU64,
@@ -37,16 +37,31 @@ pub struct Shadow {
 pub struct Shown {
     shadow: Arc<Shadow>,
     /// None if the shadow is behind.
-    pub(super) input: Option<(Arc<Snapshot>, Share)>,
+    input: Option<ShadowInput>,
+}
+
+pub(super) struct ShadowInput {
+    pub snapshot: Arc<Snapshot>,
+    /// Counts the request's body against [`MAX_QUEUED_BYTES`] until it is dropped.
+    _room: Share,
+}
+
+/// A live decision that waits for the shadow's.
+pub(super) struct Queued {
+    pub input: ShadowInput,
+    pub live: Arc<Decision>,
 }
 
 impl Shown {
     pub fn send(self, live: &Arc<Decision>) {
-        let shadow = self.shadow.clone();
-        if self.input.is_none() {
+        let Self { shadow, input } = self;
+        let Some(input) = input else {
             shadow.skipped.fetch_add(1, Ordering::Relaxed);
-        } else if let Some(mut queue) = Some(shadow.queue.lock()).filter(|_| !shadow.is_stopped()) {
-            queue.push_back((self, live.clone()));
+            return;
+        };
+        let mut queue = shadow.queue.lock();
+        if !shadow.is_stopped() {
+            queue.push_back(Queued { input, live: live.clone() });
             shadow.signal.wake();
         }
     }
@@ -98,7 +113,7 @@ impl Shadow {
             skipped: self.skipped.load(Ordering::Relaxed),
             last_fault: self.guest.last_fault(),
             decision_ms: times.map(|(p50, p99)| DecisionTimes { p50, p99 }),
-            disagreements: tally.disagreements.iter().map(|(said, _)| said.clone()).collect(),
+            disagreements: tally.disagreements.iter().map(|kept| kept.summary.clone()).collect(),
             caveat: CAVEAT.to_owned(),
             warnings: warnings(&self.scope, self.deployment(), &self.guest.host().cluster),
         }
@@ -106,25 +121,29 @@ impl Shadow {
 
     /// For each recent disagreement about that request, the live decision and the shadow's.
     pub fn disagreements_of(&self, request_id: &str) -> Vec<[Arc<Decision>; 2]> {
-        let all = &self.tally.lock().disagreements;
-        all.iter().rev().filter(|(said, _)| &*said.request_id == request_id).map(|(_, both)| both.clone()).collect()
+        let tally = self.tally.lock();
+        let found = tally.disagreements.iter().rev().filter(|kept| &*kept.summary.request_id == request_id);
+        found.map(|kept| [kept.live.clone(), kept.shadow.clone()]).collect()
     }
 
-    /// What it would have been shown if it were live.
+    /// What the shadow would have been shown if it were live.
     fn input<'a>(&self, filtered: &'a Filtered) -> Option<&'a Arc<Snapshot>> {
         let replaced = filtered.inputs.iter().find(|(filter, _)| {
             self.kind() == Kind::Filter
                 && filter.scope == self.scope
                 && filter.deployment().name == self.deployment().name
         });
-        replaced.map(|(_, input)| input).or(filtered.stop.is_none().then_some(&filtered.snapshot))
+        match replaced {
+            Some((_, input)) => Some(input),
+            None => filtered.stop.is_none().then_some(&filtered.snapshot),
+        }
     }
 
-    /// None if the request would not have reached it.
+    /// None if the request would not have reached the shadow.
     pub(crate) fn show(self: &Arc<Self>, filtered: &Filtered, observers: &mut Observers) -> Option<Shown> {
         let snapshot = self.input(filtered)?;
         let bytes = snapshot.request.body_bytes.clamp(MAX_QUEUED_BYTES / MAX_QUEUED, MAX_QUEUED_BYTES);
-        let input = self.room.take(bytes).map(|share| (snapshot.clone(), share));
+        let input = self.room.take(bytes).map(|room| ShadowInput { snapshot: snapshot.clone(), _room: room });
         if let Some(outcomes) = &self.outcomes
             && input.is_some()
             && !observers.filters.iter().any(|observer| observer.is_for(outcomes))

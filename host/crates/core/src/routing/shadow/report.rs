@@ -21,18 +21,18 @@ pub struct ShadowReport {
     /// `policy` or `filter`.
     pub kind: String,
     pub scope: String,
-    /// Those that it was asked for, faults included.
+    /// The decisions that the shadow was asked for, faults included.
     pub decisions: u64,
     pub agreed: u64,
     pub faults: u64,
-    /// Those that it was not asked for, because it was behind or backed off.
+    /// The decisions that the shadow was not asked for, because it was behind or backed off.
     pub skipped: u64,
     pub last_fault: Option<String>,
     pub decision_ms: Option<DecisionTimes>,
-    /// The most recent, newest first.
+    /// The most recent disagreements, newest first.
     pub disagreements: Vec<Disagreement>,
     pub caveat: String,
-    /// Why it may never be asked.
+    /// Why the shadow may never be asked.
     pub warnings: Vec<String>,
 }
 
@@ -56,6 +56,13 @@ pub struct Tally {
     pub decisions: u64,
     pub agreed: u64,
     pub times: Histogram,
-    /// Each with the live decision and the shadow's.
-    pub disagreements: VecDeque<(Disagreement, [Arc<Decision>; 2])>,
+    /// Newest first.
+    pub disagreements: VecDeque<KeptDisagreement>,
+}
+
+/// A disagreement, with both of its decisions.
+pub struct KeptDisagreement {
+    pub summary: Disagreement,
+    pub live: Arc<Decision>,
+    pub shadow: Arc<Decision>,
 }

@@ -27,13 +27,13 @@ pub enum TrialVerdict {
     Aborted,
 }
 
-/// The candidate's against the live arm's, with its interval.
+/// The candidate's figure against the live arm's, with a confidence interval.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Difference {
     pub estimate: f64,
     pub low: f64,
     pub high: f64,
-    /// Then 0.1 is a tenth more. Otherwise it is the plain difference of two shares.
+    /// If true, 0.1 is a tenth more. Otherwise the figures are the plain difference of two shares.
     pub is_relative: bool,
 }
 
@@ -87,80 +87,132 @@ fn loses_more(errors: &Arms) -> bool {
     errors.live.zip(errors.candidate).is_some_and(|(live, candidate)| candidate > live + MORE_LOST)
 }
 
-struct Samples<'a> {
-    /// The live arm's block first.
-    pairs: Vec<[&'a Block; 2]>,
-    arms: [Block; 2],
+/// One block of each arm, or the sum of several.
+#[derive(Default)]
+struct Pair {
+    live: Block,
+    candidate: Block,
 }
 
-impl Samples<'_> {
-    /// A ratio where the figure scales with the load, since that drifts.
-    fn compare(&self, is_relative: bool, figure: impl Fn(&Block) -> Option<f64>) -> Arms {
+struct Samples {
+    pairs: Vec<Pair>,
+    sum: Pair,
+}
+
+/// How the two arms' figures are compared.
+#[derive(Clone, Copy, PartialEq)]
+enum Compare {
+    /// For a figure that scales with the load, since the load drifts.
+    Ratio,
+    /// For a share.
+    Difference,
+}
+
+impl Samples {
+    /// A last block that completes no pair is left out.
+    fn new(plan: &Plan, blocks: &[Block]) -> Self {
+        let mut pairs = Vec::new();
+        let mut sum = Pair::default();
+        let (chunks, _) = blocks.as_chunks::<2>();
+        for (number, [first, second]) in chunks.iter().enumerate() {
+            let (live, candidate) = if plan.is_candidates(number * 2) { (second, first) } else { (first, second) };
+            sum.live.merge(live);
+            sum.candidate.merge(candidate);
+            pairs.push(Pair { live: live.clone(), candidate: candidate.clone() });
+        }
+        Self { pairs, sum }
+    }
+
+    fn compare(&self, by: Compare, figure: impl Fn(&Block) -> Option<f64>) -> Arms {
+        let is_relative = by == Compare::Ratio;
         let figure = |block: &Block| figure(block).filter(|value| value.is_finite());
-        let of_pair = |[live, candidate]: &[&Block; 2]| {
-            let (live, candidate) = figure(live).zip(figure(candidate))?;
-            Some(if is_relative { (candidate / live).ln() } else { candidate - live }).filter(|it| it.is_finite())
+        let of_pair = |pair: &Pair| {
+            let live = figure(&pair.live)?;
+            let candidate = figure(&pair.candidate)?;
+            let difference = if is_relative { (candidate / live).ln() } else { candidate - live };
+            difference.is_finite().then_some(difference)
         };
+
         let differences: Vec<_> = self.pairs.iter().filter_map(of_pair).collect();
         let difference = interval(&differences, CONFIDENCE).map(|values| {
             let [low, estimate, high] =
                 values.map(|value| if is_relative { value.exp_m1().min(f64::MAX) } else { value.clamp(-1.0, 1.0) });
             Difference { estimate, low, high, is_relative }
         });
-        Arms { live: figure(&self.arms[0]), candidate: figure(&self.arms[1]), difference }
+        Arms { live: figure(&self.sum.live), candidate: figure(&self.sum.candidate), difference }
+    }
+
+    /// See [`TrialReport::score_ms`].
+    fn score_ms(&self, measure: Measure) -> Arms {
+        let served_ms = |block: &Block| match measure {
+            Measure::Total => block.total_ms,
+            Measure::Ttft => block.ttft_ms,
+        };
+        let slowest_in = |block: &Block| match measure {
+            Measure::Total => block.totals.quantile(1.0),
+            Measure::Ttft => block.ttfts.quantile(1.0),
+        };
+        let slowest = [&self.sum.live, &self.sum.candidate].into_iter().filter_map(slowest_in).fold(0.0, f64::max);
+        self.compare(Compare::Ratio, |block| {
+            Some((served_ms(block) + block.lost_ms + block.lost * slowest) / block.requests())
+        })
+    }
+
+    fn throughput(&self, plan: &Plan) -> Arms {
+        let sums = self.compare(Compare::Ratio, |block| Some(block.served / plan.measured().as_secs()));
+        let mean = |sum: f64| sum / self.pairs.len().max(1) as f64;
+        Arms { live: sums.live.map(mean), candidate: sums.candidate.map(mean), ..sums }
+    }
+}
+
+/// The verdict, and the reason for it.
+fn judge<'a>(
+    figures: &'a Figures,
+    samples: &Samples,
+    score_ms: &Arms,
+    errors: &Arms,
+) -> (TrialVerdict, Option<&'a str>) {
+    if let Some(reason) = &figures.aborted {
+        return (TrialVerdict::Aborted, Some(reason));
+    }
+    if !figures.is_complete {
+        return (TrialVerdict::Running, None);
+    }
+
+    let inconclusive = |reason| (TrialVerdict::Inconclusive, Some(reason));
+    let Some(difference) = score_ms.difference else { return inconclusive("too few blocks had any requests") };
+    if figures.candidate_decisions < samples.sum.candidate.requests() * LEAST_DECIDED {
+        inconclusive("the candidate decided too few of the requests in its blocks")
+    } else if difference.low > 0.0 && difference.estimate > LEAST_CHANGE {
+        (TrialVerdict::Worse, None)
+    } else if difference.high >= 0.0 || difference.estimate > -LEAST_CHANGE {
+        inconclusive("the difference is within the noise; more blocks would narrow that")
+    } else if loses_more(errors) {
+        inconclusive("it is faster, but loses more requests")
+    } else {
+        (TrialVerdict::Better, None)
     }
 }
 
 /// Only whole pairs of the first `done` blocks count.
 pub fn analyse(plan: &Plan, figures: &Figures, done: usize) -> TrialReport {
-    let in_order = |(pair, [a, b]): (usize, &'_ [Block; 2])| {
-        if plan.is_candidates(pair * 2) { [b, a].map(Block::clone) } else { [a, b].map(Block::clone) }
-    };
-    let pairs: Vec<_> =
-        figures.blocks[..done.min(figures.blocks.len())].as_chunks().0.iter().enumerate().map(in_order).collect();
-    let mut arms = <[Block; 2]>::default();
-    pairs.iter().for_each(|pair| arms.iter_mut().zip(pair).for_each(|(arm, block)| arm.merge(block)));
-    let samples = Samples { pairs: pairs.iter().map(<[Block; 2]>::each_ref).collect(), arms };
-
-    let measured = |block: &Block| match plan.measure {
-        Measure::Total => (block.total_ms, block.totals.quantile(1.0)),
-        Measure::Ttft => (block.ttft_ms, block.ttfts.quantile(1.0)),
-    };
-    let slowest = samples.arms.iter().filter_map(|arm| measured(arm).1).fold(0.0, f64::max);
-    let score_ms = samples.compare(true, |it| Some((measured(it).0 + it.lost_ms + it.lost * slowest) / it.requests()));
-    let errors = samples.compare(false, |it| Some(it.lost / it.requests()));
-    let (verdict, reason) = match score_ms.difference {
-        _ if figures.aborted.is_some() => (TrialVerdict::Aborted, figures.aborted.as_deref()),
-        _ if !figures.is_complete => (TrialVerdict::Running, None),
-        None => (TrialVerdict::Inconclusive, Some("too few blocks had any requests")),
-        _ if figures.candidate_decisions < samples.arms[1].requests() * LEAST_DECIDED => {
-            (TrialVerdict::Inconclusive, Some("the candidate decided too few of the requests in its blocks"))
-        }
-        Some(it) if it.low > 0.0 && it.estimate > LEAST_CHANGE => (TrialVerdict::Worse, None),
-        Some(it) if it.high >= 0.0 || it.estimate > -LEAST_CHANGE => {
-            (TrialVerdict::Inconclusive, Some("the difference is within the noise; more blocks would narrow that"))
-        }
-        Some(_) if loses_more(&errors) => (TrialVerdict::Inconclusive, Some("it is faster, but loses more requests")),
-        Some(_) => (TrialVerdict::Better, None),
-    };
-    let mut throughput = samples.compare(true, |it| Some(it.served / plan.measured().as_secs()));
-    [&mut throughput.live, &mut throughput.candidate]
-        .into_iter()
-        .flatten()
-        .for_each(|sum| *sum /= pairs.len().max(1) as f64);
+    let samples = Samples::new(plan, &figures.blocks[..done.min(figures.blocks.len())]);
+    let score_ms = samples.score_ms(plan.measure);
+    let errors = samples.compare(Compare::Difference, |block| Some(block.lost / block.requests()));
+    let (verdict, reason) = judge(figures, &samples, &score_ms, &errors);
     TrialReport {
         verdict,
         reason: reason.map(str::to_owned),
         measure: plan.measure,
         confidence: CONFIDENCE,
         score_ms,
-        requests: samples.compare(true, |it| Some(it.requests())),
-        total_ms: samples.compare(true, |it| Some(it.total_ms / it.served)),
-        total_p99_ms: samples.compare(true, |it| it.totals.quantile(0.99)),
-        ttft_ms: samples.compare(true, |it| Some(it.ttft_ms / it.served)),
-        ttft_p99_ms: samples.compare(true, |it| it.ttfts.quantile(0.99)),
-        throughput,
-        hit_rate: samples.compare(false, |it| Some(it.cached_tokens / it.prompt_tokens)),
+        requests: samples.compare(Compare::Ratio, |block| Some(block.requests())),
+        total_ms: samples.compare(Compare::Ratio, |block| Some(block.total_ms / block.served)),
+        total_p99_ms: samples.compare(Compare::Ratio, |block| block.totals.quantile(0.99)),
+        ttft_ms: samples.compare(Compare::Ratio, |block| Some(block.ttft_ms / block.served)),
+        ttft_p99_ms: samples.compare(Compare::Ratio, |block| block.ttfts.quantile(0.99)),
+        throughput: samples.throughput(plan),
+        hit_rate: samples.compare(Compare::Difference, |block| Some(block.cached_tokens / block.prompt_tokens)),
         errors,
     }
 }

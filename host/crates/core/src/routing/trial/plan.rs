@@ -14,7 +14,7 @@ pub enum Measure {
     /// From a request's arrival to its last byte.
     #[default]
     Total,
-    /// From its arrival to its first token, or for a whole reply to its end.
+    /// From a request's arrival to its first token, or for a whole reply to its end.
     Ttft,
 }
 
@@ -50,6 +50,7 @@ impl Plan {
         self.block() * self.blocks as f64
     }
 
+    /// The part of a block that comes after its washout.
     pub(super) fn measured(&self) -> Millis {
         self.block() * (1.0 - WASHOUT)
     }
@@ -60,6 +61,7 @@ impl Plan {
         (0.0..self.blocks as f64).contains(&position).then(|| (position as usize, position.fract() >= WASHOUT))
     }
 
+    /// Whether the candidate is on in that block.
     pub fn is_candidates(&self, block: usize) -> bool {
         let pair = (block / 2) as u64;
         xxhash_rust::xxh3::xxh3_64_with_seed(&pair.to_le_bytes(), self.seed) % 2 == block as u64 % 2

@@ -13,7 +13,7 @@ use crate::policy::{Deployment, Scope};
 use crate::request::Request;
 use crate::types::{Clock, Millis, Time};
 
-/// It takes so many lost or slow requests to stop a trial.
+/// The fewest lost or slow requests that stop a trial.
 const LEAST_EVIDENCE: f64 = 5.0;
 /// The candidate may lose a share of its requests that is greater by this much, or by so many standard errors.
 const MORE_LOST: f64 = 0.02;
@@ -27,7 +27,7 @@ pub struct Trial {
     pub candidate: Arc<Deployment>,
     pub plan: Plan,
     pub start: Time,
-    /// As of the last [`Trial::advance`].
+    /// Whether the candidate is on, as of the last [`Trial::advance`].
     is_on: AtomicBool,
     is_aborted: AtomicBool,
     candidate_decisions: AtomicU64,
@@ -37,11 +37,12 @@ pub struct Trial {
 #[derive(Default)]
 struct State {
     figures: Figures,
-    /// The same blocks with their washouts, which count when it comes to harm.
+    /// The blocks of `figures` together with their washouts, since harm counts there too.
     watched: Vec<Watched>,
     /// When each request that has not ended arrived, by its number, and so in order.
     open: BTreeMap<u64, Time>,
     arrived: u64,
+    /// The longest time that a served request took.
     longest: Millis,
 }
 
@@ -52,10 +53,18 @@ struct Watched {
     served_ms: f64,
     lost: f64,
     refused: f64,
+    /// The requests that took longer than [`Trial::gross_time`].
     gross: f64,
 }
 
-/// Dropped without [`Observation::finish`], the client has left.
+/// How a request has ended.
+struct End {
+    fate: Fate,
+    first_token: Option<Time>,
+    usage: Usage,
+}
+
+/// Follows one request. Dropping it without [`Observation::finish`] means that the client has left.
 pub struct Observation {
     /// The request arrived in one of the candidate's blocks.
     pub(crate) is_candidates: bool,
@@ -78,10 +87,11 @@ impl Observation {
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        // One who leaves in mid-stream has been served for as long as it wanted.
+        // A client that leaves in mid-stream has been served for as long as it wanted.
         let left = if self.first_token.is_some() { Fate::Served } else { Fate::Unanswered };
         let (fate, usage) = self.end.unwrap_or((left, Usage::default()));
-        self.trial.close(&mut self.trial.state.lock(), self.number, (fate, self.first_token, usage), self.clock.now());
+        let end = End { fate, first_token: self.first_token, usage };
+        self.trial.close(&mut self.trial.state.lock(), self.number, end, self.clock.now());
     }
 }
 
@@ -130,8 +140,13 @@ impl Trial {
     }
 
     pub(crate) fn observe(self: &Arc<Self>, clock: &Clock) -> Option<Observation> {
-        let (mut state, now) = (self.state.lock(), clock.now());
-        let (block, _) = self.plan.block_at(now - self.start).filter(|_| state.figures.aborted.is_none())?;
+        let mut state = self.state.lock();
+        let now = clock.now();
+        if state.figures.aborted.is_some() {
+            return None;
+        }
+        let (block, _) = self.plan.block_at(now - self.start)?;
+
         let number = state.arrived;
         state.arrived += 1;
         state.open.insert(number, now);
@@ -147,43 +162,43 @@ impl Trial {
         })
     }
 
-    fn close(
-        &self,
-        state: &mut State,
-        number: u64,
-        (fate, first_token, usage): (Fate, Option<Time>, Usage),
-        now: Time,
-    ) {
+    fn close(&self, state: &mut State, number: u64, end: End, now: Time) {
+        let End { fate, first_token, usage } = end;
         let Some(arrived) = state.open.remove(&number) else { return };
         let Some((block, is_measured)) = self.plan.block_at(arrived - self.start) else { return };
         let total = now - arrived;
         if is_measured {
             state.figures.blocks[block].add(fate, first_token.map(|at| at - arrived), total, usage);
         }
+
         let is_gross = self.gross_time(state, block).is_some_and(|gross| total > gross);
         let watched = &mut state.watched[block];
-        watched.gross += f64::from(u8::from(is_gross));
+        if is_gross {
+            watched.gross += 1.0;
+        }
         match fate {
             Fate::Invalid => watched.arrived -= 1.0,
             Fate::Served => {
-                (watched.served, watched.served_ms) = (watched.served + 1.0, watched.served_ms + total.0);
+                watched.served += 1.0;
+                watched.served_ms += total.0;
                 state.longest = state.longest.max(total);
             }
-            _ => {
-                (watched.lost, watched.refused) =
-                    (watched.lost + 1.0, watched.refused + f64::from(u8::from(fate == Fate::Refused)))
+            Fate::Refused => {
+                watched.lost += 1.0;
+                watched.refused += 1.0;
             }
+            Fate::Failed | Fate::Unanswered => watched.lost += 1.0,
         }
     }
 
-    /// By the live arm's last block before this one that has enough to go on.
+    /// The time past which a request is grossly slow, by the live arm's last earlier block that has enough to go on.
     fn gross_time(&self, state: &State, block: usize) -> Option<Millis> {
-        let live = (0..block).rev().filter(|at| !self.plan.is_candidates(*at)).map(|at| state.watched[at]);
-        let live = live.into_iter().find(|it| it.served >= LEAST_EVIDENCE && it.served >= it.arrived / 2.0)?;
+        let mut earlier = (0..block).rev().filter(|at| !self.plan.is_candidates(*at)).map(|at| state.watched[at]);
+        let live = earlier.find(|live| live.served >= LEAST_EVIDENCE && live.served >= live.arrived / 2.0)?;
         Some(Millis(live.served_ms / live.served * GROSS_FACTOR) + GROSS_MARGIN)
     }
 
-    /// Puts on the arm whose block it is, and says whether that is the other one.
+    /// Puts on the arm whose block it is, and returns whether the arm has changed.
     pub(crate) fn advance(&self, now: Time) -> bool {
         let is_on = self.review(now);
         self.is_on.swap(is_on, Ordering::AcqRel) != is_on
@@ -191,52 +206,70 @@ impl Trial {
 
     /// Looks for harm, and counts what is left once the last requests have had their time. Says whether the candidate is on.
     fn review(&self, now: Time) -> bool {
-        let (state, elapsed) = (&mut *self.state.lock(), now - self.start);
+        let state = &mut *self.state.lock();
         if state.figures.is_complete || state.figures.aborted.is_some() {
             return false;
         }
         state.figures.aborted = self.harm(state, now);
         self.is_aborted.store(state.figures.aborted.is_some(), Ordering::Release);
-        let overtime = elapsed - self.plan.duration();
+
+        let overtime = (now - self.start) - self.plan.duration();
         if overtime >= Millis::ZERO && (state.open.is_empty() || overtime > self.plan.block().max(state.longest)) {
             let open: Vec<_> = state.open.keys().copied().collect();
-            open.into_iter().for_each(|it| self.close(state, it, (Fate::Unanswered, None, Usage::default()), now));
+            for number in open {
+                let end = End { fate: Fate::Unanswered, first_token: None, usage: Usage::default() };
+                self.close(state, number, end, now);
+            }
             state.figures.is_complete = true;
         }
-        state.figures.aborted.is_none()
-            && self.plan.block_at(elapsed).is_some_and(|(it, _)| self.plan.is_candidates(it))
+        state.figures.aborted.is_none() && self.candidates_block_at(now).is_some()
     }
 
+    /// The block that is on, if it is one of the candidate's.
+    fn candidates_block_at(&self, now: Time) -> Option<usize> {
+        let (block, _) = self.plan.block_at(now - self.start)?;
+        self.plan.is_candidates(block).then_some(block)
+    }
+
+    /// Why the trial must stop, if it must.
     fn harm(&self, state: &State, now: Time) -> Option<String> {
         let counts = self.candidate.counts();
         if let Some(kind) = counts.faults.keys().next() {
             return Some(format!("the candidate faulted ({kind})"));
         }
-        let sum = |is_candidates: bool, count: fn(&Watched) -> f64| -> f64 {
-            state
-                .watched
-                .iter()
-                .enumerate()
-                .filter(|(at, _)| self.plan.is_candidates(*at) == is_candidates)
-                .map(|(_, it)| count(it))
-                .sum()
-        };
-        let ([live, tried], live_lost) = ([false, true].map(|arm| sum(arm, |it| it.arrived)), sum(false, |it| it.lost));
-        // Until the live arm has had its turn, only a refusal is sure to be the candidate's doing.
-        let lost = if live > 0.0 { sum(true, |it| it.lost) } else { sum(true, |it| it.refused) };
-        let (pooled, more) = ((lost + live_lost) / (live + tried), lost / tried - live_lost / live.max(1.0));
-        let error = if live > 0.0 { (pooled * (1.0 - pooled) * (1.0 / live + 1.0 / tried)).sqrt() } else { 0.125 };
-        if lost >= LEAST_EVIDENCE && more > MORE_LOST.max(STANDARD_ERRORS * error) {
-            return Some(format!(
-                "the candidate lost {lost} of {tried} requests, and the live arm {live_lost} of {live}"
-            ));
-        }
+        self.excess_losses(state).or_else(|| self.gross_slowdown(state, now))
+    }
 
-        let (block, _) = self.plan.block_at(now - self.start).filter(|(it, _)| self.plan.is_candidates(*it))?;
-        let (gross, began) = (self.gross_time(state, block)?, self.start + self.plan.block() * block as f64);
+    /// Tests whether the candidate loses a greater share of its requests than the live arm.
+    fn excess_losses(&self, state: &State) -> Option<String> {
+        let sum = |is_candidates: bool, count: fn(&Watched) -> f64| -> f64 {
+            let blocks = state.watched.iter().enumerate();
+            blocks.filter(|(at, _)| self.plan.is_candidates(*at) == is_candidates).map(|(_, block)| count(block)).sum()
+        };
+        let live = sum(false, |block| block.arrived);
+        let live_lost = sum(false, |block| block.lost);
+        let tried = sum(true, |block| block.arrived);
+        // Until the live arm has had its turn, only a refusal is sure to be the candidate's doing.
+        let lost = if live > 0.0 { sum(true, |block| block.lost) } else { sum(true, |block| block.refused) };
+
+        let excess = lost / tried - live_lost / live.max(1.0);
+        let pooled = (lost + live_lost) / (live + tried);
+        let error = if live > 0.0 { (pooled * (1.0 - pooled) * (1.0 / live + 1.0 / tried)).sqrt() } else { 0.125 };
+        let is_harm = lost >= LEAST_EVIDENCE && excess > MORE_LOST.max(STANDARD_ERRORS * error);
+        is_harm
+            .then(|| format!("the candidate lost {lost} of {tried} requests, and the live arm {live_lost} of {live}"))
+    }
+
+    /// Tests whether half the requests of the candidate's present block are grossly slow, counting those still open.
+    fn gross_slowdown(&self, state: &State, now: Time) -> Option<String> {
+        let block = self.candidates_block_at(now)?;
+        let gross = self.gross_time(state, block)?;
+        let began = self.start + self.plan.block() * block as f64;
         let overdue = state.open.values().skip_while(|at| **at < began).take_while(|at| now - **at > gross).count();
-        let (slow, arrived) = (state.watched[block].gross + overdue as f64, state.watched[block].arrived);
-        (slow >= LEAST_EVIDENCE && slow >= arrived / 2.0)
-            .then(|| format!("{slow} of {arrived} requests took over {:.0} ms, which is a gross slowdown", gross.0))
+
+        let slow = state.watched[block].gross + overdue as f64;
+        let arrived = state.watched[block].arrived;
+        let is_harm = slow >= LEAST_EVIDENCE && slow >= arrived / 2.0;
+        is_harm.then(|| format!("{slow} of {arrived} requests took over {:.0} ms, which is a gross slowdown", gross.0))
     }
 }
