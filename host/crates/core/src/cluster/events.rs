@@ -1,4 +1,4 @@
-//! Enters what another gateway has seen, and tells all that is worth keeping to a gateway that takes over.
+//! Applies what another replica has seen, and tells all that is worth keeping to a gateway that takes over.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -21,11 +21,19 @@ impl Cluster {
         match event {
             ReplicaEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
                 accounting.remember(hashes, slot, Tokens((*uncached).into()), sent);
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
+                accounting.change_sessions(|sessions| {
+                    if let Some(key) = session {
+                        sessions.place(*key, slot, sent, now);
+                    }
+                });
             }),
             ReplicaEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
                 accounting.index.retract_tail(hashes, slot, *kept as usize);
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
+                accounting.change_sessions(|sessions| {
+                    if let Some(key) = session {
+                        sessions.retract(*key, slot);
+                    }
+                });
             }),
             ReplicaEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
             ReplicaEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
@@ -45,13 +53,15 @@ impl Cluster {
                 self.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
             }
             ReplicaEvent::PlaceKept { fingerprint, waited } => self.places.keep(*fingerprint, sent - *waited, sent),
-            ReplicaEvent::Tenant(..)
-            | ReplicaEvent::Claims(_)
-            | ReplicaEvent::StoredWanted(_)
-            | ReplicaEvent::Aborted(_) => {}
             ReplicaEvent::Flushed { worker } => {
-                self.fleet().by_id(*worker).iter().for_each(|worker| self.forget_cache(&worker.engine));
+                if let Some(worker) = self.fleet().by_id(*worker) {
+                    self.forget_cache(&worker.engine);
+                }
             }
+            // These are too old to act on.
+            ReplicaEvent::StoredWanted(_) | ReplicaEvent::Aborted(_) => {}
+            // `Replicas::receive` applies these.
+            ReplicaEvent::Tenant(..) | ReplicaEvent::Claims(_) => {}
         }
     }
 
@@ -61,25 +71,33 @@ impl Cluster {
         let ids: HashMap<_, _> =
             self.fleet().snapshot().workers.iter().map(|worker| (worker.slot().0, worker.id)).collect();
         let homes: Vec<_> = self.accounting.lock().sessions().homes().collect();
-        let sessions = homes.into_iter().filter_map(|(key, slot, used)| {
-            let (worker, session, hashes) = (*ids.get(&slot.0)?, Some(key), Cow::default());
-            Some((now - used, ReplicaEvent::Placed { worker, uncached: 0, session, hashes }))
-        });
+
+        let mut events = Vec::new();
+        for (key, slot, used) in homes {
+            let Some(&worker) = ids.get(&slot.0) else { continue };
+            let placed = ReplicaEvent::Placed { worker, uncached: 0, session: Some(key), hashes: Cow::default() };
+            events.push((now - used, placed));
+        }
         let counted = self.counters.slices().map(ReplicaEvent::Counted);
         let timeless = counted.chain(self.stored.all().into_iter().map(ReplicaEvent::Stored));
-        let events: Vec<_> = sessions.chain(timeless.map(|event| (Millis::ZERO, event))).collect();
+        events.extend(timeless.map(|event| (Millis::ZERO, event)));
+
         let message = |events: &[(Millis, ReplicaEvent<'_>)]| {
             let mut message = Message::start(0, false, &[]);
             message.extend(events.iter().flat_map(|(_, event)| event.encode()));
-            (events.last().map_or(Millis::ZERO, |(age, _)| *age), message)
+            let age = events.last().map_or(Millis::ZERO, |(age, _)| *age);
+            (age, message)
         };
         events.chunks(EVENTS_PER_MESSAGE).map(message).collect()
     }
 
-    /// For one of those messages.
+    /// Applies one of the messages of another gateway's [`Cluster::memory`].
     pub fn remember(&self, age: Millis, message: &[u8]) -> Result<(), Malformed> {
-        let (message, now) = (Message::decode(message)?, self.now());
-        message.events.iter().for_each(|event| self.enter(message.replica, event, now - age, now));
+        let message = Message::decode(message)?;
+        let now = self.now();
+        for event in &message.events {
+            self.enter(message.replica, event, now - age, now);
+        }
         Ok(())
     }
 }

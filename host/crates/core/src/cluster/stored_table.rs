@@ -33,6 +33,7 @@ impl StoredTable {
         if by_name.get(&entry.name).is_some_and(|known| *known == entry || known.noted_ms > entry.noted_ms) {
             return;
         }
+
         occupancy.add(entry.owner);
         let mut dropped = by_name.put(entry.name, entry);
         if by_name.len() > self.limit {
@@ -41,6 +42,7 @@ impl StoredTable {
         if let Some(dropped) = dropped {
             occupancy.remove(dropped.owner);
         }
+
         if let Some(journal) = self.journal.get()
             && entry.must_outlast_restart
         {
@@ -57,12 +59,12 @@ impl StoredTable {
         self.journal.get_or_init(|| Box::new(journal));
     }
 
-    /// The least recently used first.
+    /// All entries, the least recently used first.
     pub(crate) fn all(&self) -> Vec<StoredEntry> {
         self.entries.lock().by_name.iter().rev().map(|(_, entry)| *entry).collect()
     }
 
-    /// Those of them that must outlast a restart.
+    /// The entries that must outlast a restart.
     pub fn lasting(&self) -> Vec<StoredEntry> {
         self.all().into_iter().filter(|entry| entry.must_outlast_restart).collect()
     }

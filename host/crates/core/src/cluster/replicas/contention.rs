@@ -1,7 +1,8 @@
 //! Keeps replicas that decide at the same instant from all choosing the same worker.
 //!
-//! Each measures how often the others' placements cross its own on the way. The workers are dealt out among the
-//! replicas, and those of the others are shown as having that much more to prefill. Without bursts it is nothing.
+//! Each replica measures how often the others' placements cross its own on the way. The workers are dealt out among the
+//! replicas, and those of the others are shown as having that much more to prefill. Without bursts, that amount is
+//! zero.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use crate::types::Millis;
 
 /// The weight of each placement that is heard, so that about the last 50 count.
 const LEARNING: f64 = 0.02;
-/// At each heartbeat, so that the end of all traffic is noticed.
+/// The mean is multiplied by this at each heartbeat, so that the end of all traffic is noticed.
 const FADE: f64 = 0.95;
 /// Ages are known to the millisecond, and do not include a message's way to the server.
 const SLACK: Millis = Millis(1.0);

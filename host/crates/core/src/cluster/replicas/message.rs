@@ -2,6 +2,9 @@
 //!
 //! A message is the sender's id, whether its loads are whole, the loads, and then records of events. A record starts
 //! with its kind and length, so during a rollout an older replica skips a kind that it does not know.
+//!
+//! A worker's load takes 22 bytes. A placement takes 18 bytes plus 8 for each block. A session adds 16 to that, and the
+//! session's tenant 26.
 
 use std::borrow::Cow;
 
@@ -31,7 +34,11 @@ const PLACE_KEPT: u8 = 14;
 const LENDS: u8 = 15;
 const COUNTED: u8 = 16;
 const ABORTED: u8 = 17;
-/// More than the longest prompt has.
+
+/// A record's kind and length.
+const HEADER_BYTES: usize = 5;
+const HOLDER_BYTES: usize = 21;
+/// More marks than the longest prompt has.
 const MAX_MARKS: usize = 128;
 /// A million tokens. Of a longer prompt only the start is told.
 const MAX_HASHES: usize = 65_536;
@@ -73,7 +80,7 @@ pub struct StoredEntry {
     pub worker: Option<u64>,
     /// Unix time in milliseconds. Of two entries for one name, the later holds, in whatever order they arrive.
     pub noted_ms: u64,
-    /// The engines could not tell all this again.
+    /// The engines could not tell this entry again after a restart of the gateway.
     pub must_outlast_restart: bool,
 }
 
@@ -85,7 +92,7 @@ pub enum ReplicaEvent<'a> {
         session: Option<SessionKey>,
         hashes: Cow<'a, [u64]>,
     },
-    /// The worker refused or failed a placement. It had the first `kept` blocks before.
+    /// The worker refused or failed a placement. The worker had the first `kept` blocks before.
     Retracted {
         worker: u64,
         kept: u32,
@@ -93,7 +100,7 @@ pub enum ReplicaEvent<'a> {
         hashes: Cow<'a, [u64]>,
     },
     SessionFinished(u64),
-    /// A total, as a worker's load is, and likewise told again with each whole message.
+    /// A tenant's totals. Like a worker's load, they are told again with each whole message.
     Tenant(u64, TenantState),
     /// For the sender itself: the tenants' totals so far include its claims up to this one.
     Claims(u64),
@@ -134,62 +141,123 @@ pub enum ReplicaEvent<'a> {
 #[derive(Debug, PartialEq)]
 pub struct Message {
     pub replica: u64,
-    /// Then a worker that is left out has none of this replica's load. Otherwise it has what it had.
+    /// If true, a worker that is left out has none of this replica's load. Otherwise it keeps what it had.
     pub is_whole: bool,
     pub loads: Vec<WorkerLoad>,
     pub events: Vec<ReplicaEvent<'static>>,
 }
 
+/// Starts a record whose body will have `length` bytes.
+fn record(kind: u8, length: usize) -> Vec<u8> {
+    record_after(None, kind, length)
+}
+
+/// Whose session a record is about. It is sent as a [`HOLDER`] record before that one.
+#[derive(Default)]
+struct SessionHolder {
+    holder: Holder,
+    /// See [`Turn::kind`].
+    kind: u64,
+}
+
+/// [`record`], with the record of the session's holder before it if there is one.
+fn record_after(session: Option<SessionHolder>, kind: u8, length: usize) -> Vec<u8> {
+    let mut out = Vec::with_capacity(2 * HEADER_BYTES + HOLDER_BYTES + length);
+    if let Some(SessionHolder { holder, kind }) = session {
+        out.put_u8(HOLDER);
+        out.put_u32_le(HOLDER_BYTES as u32);
+        out.put_u64_le(holder.tenant);
+        out.put_i8(holder.priority);
+        out.put_f32_le(holder.weight);
+        out.put_u64_le(kind);
+    }
+    out.put_u8(kind);
+    out.put_u32_le(length as u32);
+    out
+}
+
+fn encode_id(kind: u8, id: u64) -> Vec<u8> {
+    let mut out = record(kind, 8);
+    out.put_u64_le(id);
+    out
+}
+
+fn encode_id_and_time(kind: u8, id: u64, time: Millis) -> Vec<u8> {
+    let mut out = record(kind, 12);
+    out.put_u64_le(id);
+    out.put_f32_le(time.0 as f32);
+    out
+}
+
+/// For [`PLACED`] and [`RETRACTED`], which differ in what `count` means.
+fn encode_placement(kind: u8, worker: u64, count: u32, session: Option<SessionKey>, hashes: &[u64]) -> Vec<u8> {
+    let holder = match session {
+        Some(key) if kind == PLACED && key.tenant != 0 => {
+            Some(SessionHolder { holder: Holder { tenant: key.tenant, ..Holder::default() }, kind: 0 })
+        }
+        _ => None,
+    };
+    let hashes = &hashes[..hashes.len().min(MAX_HASHES)];
+    let session_bytes = if session.is_some() { 16 } else { 0 };
+
+    let mut out = record_after(holder, kind, 13 + session_bytes + 8 * hashes.len());
+    out.put_u64_le(worker);
+    out.put_u32_le(count);
+    out.put_u8(session.is_some().into());
+    if let Some(key) = session {
+        out.put_u64_le(key.session);
+        out.put_u64_le(key.scope);
+    }
+    for &hash in hashes {
+        out.put_u64_le(hash);
+    }
+    out
+}
+
+fn encode_turn(ticket: u64, worker: u64, turn: &Turn) -> Vec<u8> {
+    let holder = SessionHolder { holder: turn.holder, kind: turn.kind };
+    let mut out = record_after(Some(holder), TURN_BEGAN, 72 + 12 * turn.marks.len());
+    out.put_u64_le(ticket);
+    out.put_u64_le(worker);
+    out.put_u64_le(turn.session);
+    out.put_u64_le(turn.model);
+    for anchor in turn.anchors {
+        out.put_u64_le(anchor);
+    }
+    out.put_u32_le(turn.tokens);
+    out.put_u32_le(turn.length);
+    out.put_u32_le(turn.kept);
+    out.put_f32_le(turn.pause.map_or(-1.0, |pause| pause.0 as f32));
+    for mark in &turn.marks {
+        out.put_u64_le(mark.hash);
+        out.put_u32_le(mark.tokens);
+    }
+    out
+}
+
 impl ReplicaEvent<'_> {
     pub fn encode(&self) -> Vec<u8> {
-        let holder = match self {
-            Self::TurnBegan { turn, .. } => Some((turn.holder, turn.kind)),
-            Self::Placed { session: Some(key), .. } if key.tenant != 0 => {
-                Some((Holder { tenant: key.tenant, ..Holder::default() }, 0))
-            }
-            _ => None,
-        };
-        let record = |kind, length: usize| {
-            let mut out = Vec::with_capacity(32 + length);
-            if let Some((holder, session_kind)) = holder {
-                out.put_u8(HOLDER);
-                out.put_u32_le(21);
-                out.put_u64_le(holder.tenant);
-                out.put_i8(holder.priority);
-                out.put_f32_le(holder.weight);
-                out.put_u64_le(session_kind);
-            }
-            out.put_u8(kind);
-            out.put_u32_le(length as u32);
-            out
-        };
-        let with_time = |kind, id: &u64, time: &Millis| {
-            [&record(kind, 12)[..], &id.to_le_bytes(), &(time.0 as f32).to_le_bytes()].concat()
-        };
-        let of_one = |kind, id: &u64| [record(kind, 8), id.to_le_bytes().into()].concat();
         match self {
-            Self::Placed { worker, uncached: count, session, hashes }
-            | Self::Retracted { worker, kept: count, session, hashes } => {
-                let kind = if matches!(self, Self::Placed { .. }) { PLACED } else { RETRACTED };
-                let hashes = &hashes[..hashes.len().min(MAX_HASHES)];
-                let mut out = record(kind, 13 + 8 * (hashes.len() + 2 * usize::from(session.is_some())));
-                out.put_u64_le(*worker);
-                out.put_u32_le(*count);
-                out.put_u8(session.is_some().into());
-                let session = session.iter().flat_map(|key| [key.session, key.scope]);
-                session.chain(hashes.iter().copied()).for_each(|hash| out.put_u64_le(hash));
-                out
+            Self::Placed { worker, uncached, session, hashes } => {
+                encode_placement(PLACED, *worker, *uncached, *session, hashes)
+            }
+            Self::Retracted { worker, kept, session, hashes } => {
+                encode_placement(RETRACTED, *worker, *kept, *session, hashes)
             }
             Self::Tenant(id, TenantState { load, number }) => {
-                let numbers = [*id, load.in_flight, load.active_tokens.0, *number];
-                [record(TENANT, 32), numbers.map(u64::to_le_bytes).concat()].concat()
+                let mut out = record(TENANT, 32);
+                out.put_u64_le(*id);
+                out.put_u64_le(load.in_flight);
+                out.put_u64_le(load.active_tokens.0);
+                out.put_u64_le(*number);
+                out
             }
-            Self::Claims(last) => of_one(CLAIMS, last),
-            Self::Stays { session, time } => with_time(STAYS, session, time),
-            Self::Lends { session, time } => with_time(LENDS, session, time),
-            Self::PlaceKept { fingerprint, waited } => with_time(PLACE_KEPT, fingerprint, waited),
-            Self::SessionFinished(session) => of_one(SESSION_FINISHED, session),
-            Self::Flushed { worker } => of_one(FLUSHED, worker),
+            Self::Claims(last) => encode_id(CLAIMS, *last),
+            Self::Stays { session, time } => encode_id_and_time(STAYS, *session, *time),
+            Self::Lends { session, time } => encode_id_and_time(LENDS, *session, *time),
+            Self::PlaceKept { fingerprint, waited } => encode_id_and_time(PLACE_KEPT, *fingerprint, *waited),
+            Self::SessionFinished(session) => encode_id(SESSION_FINISHED, *session),
+            Self::Flushed { worker } => encode_id(FLUSHED, *worker),
             Self::Stored(entry) => {
                 let mut out = record(STORED, 41);
                 out.put_u128_le(entry.name);
@@ -199,35 +267,33 @@ impl ReplicaEvent<'_> {
                 out.put_u8(entry.must_outlast_restart.into());
                 out
             }
-            Self::StoredWanted(name) => [record(STORED_WANTED, 16), name.to_le_bytes().into()].concat(),
-            Self::Counted(slice) => [record(COUNTED, Slice::BYTES), slice.to_bytes()].concat(),
+            Self::StoredWanted(name) => {
+                let mut out = record(STORED_WANTED, 16);
+                out.put_u128_le(*name);
+                out
+            }
+            Self::Counted(slice) => {
+                let mut out = record(COUNTED, Slice::BYTES);
+                out.extend(slice.to_bytes());
+                out
+            }
             Self::Aborted(Abort { names, model, tenant }) => {
                 let mut out = record(ABORTED, 18 + 8 * names.len());
-                for limit in [model, tenant] {
-                    out.put_u8(limit.is_some().into());
-                    out.put_u64_le(limit.unwrap_or(0));
+                for id in [model, tenant] {
+                    out.put_u8(id.is_some().into());
+                    out.put_u64_le(id.unwrap_or(0));
                 }
-                names.iter().for_each(|name| out.put_u64_le(*name));
-                out
-            }
-            Self::TurnBegan { ticket, worker, turn } => {
-                let mut out = record(TURN_BEGAN, 72 + 12 * turn.marks.len());
-                [*ticket, *worker, turn.session, turn.model]
-                    .iter()
-                    .chain(&turn.anchors)
-                    .for_each(|it| out.put_u64_le(*it));
-                [turn.tokens, turn.length, turn.kept].into_iter().for_each(|count| out.put_u32_le(count));
-                out.put_f32_le(turn.pause.map_or(-1.0, |pause| pause.0 as f32));
-                for mark in &turn.marks {
-                    out.put_u64_le(mark.hash);
-                    out.put_u32_le(mark.tokens);
+                for &name in names {
+                    out.put_u64_le(name);
                 }
                 out
             }
+            Self::TurnBegan { ticket, worker, turn } => encode_turn(*ticket, *worker, turn),
             Self::TurnEnded { ticket, ending } => {
                 let mut out = record(TURN_ENDED, 18);
                 out.put_u64_le(*ticket);
-                out.extend([ending.was_refused, ending.is_last].map(u8::from));
+                out.put_u8(ending.was_refused.into());
+                out.put_u8(ending.is_last.into());
                 out.put_u32_le(ending.tokens.unwrap_or(0));
                 out.put_f32_le(ending.cached_share.unwrap_or(-1.0));
                 out
@@ -235,12 +301,13 @@ impl ReplicaEvent<'_> {
         }
     }
 
-    /// `before` is the record before it, if that was a [`HOLDER`].
+    /// Returns None for an unknown kind. `before` is the record before this one, if that was a [`HOLDER`].
     fn decode(kind: u8, mut bytes: &[u8], before: Option<&[u8]>) -> Result<Option<ReplicaEvent<'static>>, Malformed> {
-        let (holder, session_kind) = before.map(decode_holder).transpose()?.unwrap_or_default();
+        let SessionHolder { holder, kind: session_kind } = before.map(decode_holder).transpose()?.unwrap_or_default();
         Ok(Some(match kind {
             PLACED | RETRACTED => {
-                let (worker, count) = (bytes.try_get_u64_le()?, bytes.try_get_u32_le()?);
+                let worker = bytes.try_get_u64_le()?;
+                let count = bytes.try_get_u32_le()?;
                 let session = match bytes.try_get_u8()? {
                     0 => None,
                     _ => Some(SessionKey {
@@ -249,16 +316,16 @@ impl ReplicaEvent<'_> {
                         tenant: holder.tenant,
                     }),
                 };
-                let hashes = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+                let hashes = decode_hashes(bytes).into();
                 match kind {
                     PLACED => ReplicaEvent::Placed { worker, uncached: count, session, hashes },
                     _ => ReplicaEvent::Retracted { worker, kept: count, session, hashes },
                 }
             }
             TENANT => {
-                // Sums of them must not overflow, whatever a message says.
-                let (id, mut count) =
-                    (bytes.try_get_u64_le()?, || bytes.try_get_u64_le().map(|count| count.min(1 << 48)));
+                let id = bytes.try_get_u64_le()?;
+                // Sums of these counts must not overflow, whatever a message says.
+                let mut count = || bytes.try_get_u64_le().map(|count| count.min(1 << 48));
                 let load = TenantLoad { in_flight: count()?, active_tokens: Tokens(count()?) };
                 // During a rollout, an older replica sends no number.
                 ReplicaEvent::Tenant(id, TenantState { load, number: count().unwrap_or(0) })
@@ -278,12 +345,11 @@ impl ReplicaEvent<'_> {
             }),
             STORED_WANTED => ReplicaEvent::StoredWanted(bytes.try_get_u128_le()?),
             COUNTED => ReplicaEvent::Counted(Slice::from_bytes(bytes).ok_or(Malformed)?),
-            ABORTED => {
-                let mut limit = || Ok::<_, Malformed>((bytes.try_get_u8()? != 0).then_some(bytes.try_get_u64_le()?));
-                let (model, tenant) = (limit()?, limit()?);
-                let names = bytes.as_chunks().0.iter().map(|name| u64::from_le_bytes(*name)).collect();
-                ReplicaEvent::Aborted(Abort { names, model, tenant })
-            }
+            ABORTED => ReplicaEvent::Aborted(Abort {
+                model: decode_optional_id(&mut bytes)?,
+                tenant: decode_optional_id(&mut bytes)?,
+                names: decode_hashes(bytes),
+            }),
             TURN_BEGAN => ReplicaEvent::TurnBegan {
                 ticket: bytes.try_get_u64_le()?,
                 worker: bytes.try_get_u64_le()?,
@@ -303,15 +369,30 @@ impl ReplicaEvent<'_> {
     }
 }
 
+/// Reads the rest of a record as a list.
+fn decode_hashes(bytes: &[u8]) -> Vec<u64> {
+    let (hashes, _) = bytes.as_chunks();
+    hashes.iter().copied().map(u64::from_le_bytes).collect()
+}
+
+fn decode_optional_id(bytes: &mut &[u8]) -> Result<Option<u64>, Malformed> {
+    let is_present = bytes.try_get_u8()? != 0;
+    let id = bytes.try_get_u64_le()?;
+    Ok(is_present.then_some(id))
+}
+
 fn decode_time(mut bytes: &[u8]) -> Result<Millis, Malformed> {
     let ms = bytes.try_get_f32_le()?;
     (0.0..=f32::MAX).contains(&ms).then_some(Millis(ms.into())).ok_or(Malformed)
 }
 
-fn decode_holder(mut bytes: &[u8]) -> Result<(Holder, u64), Malformed> {
-    let (tenant, priority) = (bytes.try_get_u64_le()?, bytes.try_get_i8()?);
-    let weight = Some(bytes.try_get_f32_le()?).filter(|weight| weight.is_normal() && *weight > 0.0).ok_or(Malformed)?;
-    Ok((Holder { tenant, priority, weight }, bytes.try_get_u64_le()?))
+fn decode_holder(mut bytes: &[u8]) -> Result<SessionHolder, Malformed> {
+    let holder =
+        Holder { tenant: bytes.try_get_u64_le()?, priority: bytes.try_get_i8()?, weight: bytes.try_get_f32_le()? };
+    if !holder.weight.is_normal() || holder.weight <= 0.0 {
+        return Err(Malformed);
+    }
+    Ok(SessionHolder { holder, kind: bytes.try_get_u64_le()? })
 }
 
 fn decode_turn(mut bytes: &[u8]) -> Result<Turn, Malformed> {
@@ -347,8 +428,10 @@ impl Message {
     }
 
     pub fn decode(mut bytes: &[u8]) -> Result<Self, Malformed> {
-        let (replica, is_whole) = (bytes.try_get_u64_le()?, bytes.try_get_u8()? != 0);
-        let (mut loads, mut events) = (Vec::new(), Vec::new());
+        let replica = bytes.try_get_u64_le()?;
+        let is_whole = bytes.try_get_u8()? != 0;
+
+        let mut loads = Vec::new();
         for _ in 0..bytes.try_get_u32_le()? {
             loads.push(WorkerLoad {
                 worker: bytes.try_get_u64_le()?,
@@ -360,6 +443,8 @@ impl Message {
                 prefilling_ms: bytes.try_get_f32_le()?.max(0.0),
             });
         }
+
+        let mut events = Vec::new();
         let mut holder = None;
         while let Ok(kind) = bytes.try_get_u8() {
             let length = bytes.try_get_u32_le()? as usize;

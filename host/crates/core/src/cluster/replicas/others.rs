@@ -13,14 +13,20 @@ const MAX_REPLICAS: usize = 256;
 
 struct Replica {
     heard: Time,
+    parts: HashMap<Slot, Part>,
+}
+
+/// One replica's load on one worker.
+struct Part {
+    load: ReplicaLoad,
     /// Holding the worker keeps its slot from going to another.
-    parts: HashMap<Slot, (Arc<Worker>, ReplicaLoad)>,
+    _worker: Arc<Worker>,
 }
 
 #[derive(Default)]
 pub struct Others {
     replicas: HashMap<u64, Replica>,
-    /// All their parts together.
+    /// The parts of all the other replicas together.
     sums: BySlot<Load>,
 }
 
@@ -42,12 +48,12 @@ impl Others {
         self.replicas.contains_key(&replica)
     }
 
-    /// The position of this id among all, and their number.
+    /// The position of this replica's id among those of all replicas, and the number of replicas.
     pub fn place_of(&self, own: u64) -> (usize, usize) {
         (self.replicas.keys().filter(|&&other| other < own).count(), self.count() + 1)
     }
 
-    /// What is left of a worker's load without theirs.
+    /// What is left of a worker's load without the other replicas' parts.
     pub fn own_part(&self, slot: Slot, load: &Load) -> ReplicaLoad {
         let theirs = self.sums.get(slot).copied().unwrap_or_default();
         ReplicaLoad {
@@ -68,16 +74,20 @@ impl Others {
         if self.replicas.len() >= MAX_REPLICAS && !self.replicas.contains_key(&message.replica) {
             return false;
         }
+
         self.sums.resize(loads.all().len(), Load::default());
         let newcomer = || Replica { heard: sent, parts: HashMap::new() };
         let replica = self.replicas.entry(message.replica).or_insert_with(newcomer);
         replica.heard = sent;
+
+        // A whole message takes back the parts that it does not name.
         let mut unnamed = if message.is_whole { std::mem::take(&mut replica.parts) } else { HashMap::new() };
         let mut fell = false;
         for (worker, told) in told {
-            let (slot, now) = (worker.slot(), told.load);
-            let before = replica.parts.insert(slot, (worker, now)).or_else(|| unnamed.remove(&slot));
-            let before = before.map(|(_, part)| part).unwrap_or_default();
+            let slot = worker.slot();
+            let now = told.load;
+            let replaced = replica.parts.insert(slot, Part { load: now, _worker: worker });
+            let before = replaced.or_else(|| unnamed.remove(&slot)).map(|part| part.load).unwrap_or_default();
             exchange(&mut self.sums[slot], before, now);
             fell |= exchange(loads.change(slot), before, now);
             if now.prefill_tokens != before.prefill_tokens {
@@ -96,13 +106,12 @@ impl Others {
     }
 }
 
-fn take_back(
-    parts: impl IntoIterator<Item = (Slot, (Arc<Worker>, ReplicaLoad))>,
-    sums: &mut BySlot<Load>,
-    loads: &mut LoadTable,
-) -> bool {
-    parts.into_iter().fold(false, |fell, (slot, (_worker, part))| {
-        exchange(&mut sums[slot], part, ReplicaLoad::default());
-        exchange(loads.change(slot), part, ReplicaLoad::default()) || fell
-    })
+/// Removes the parts from the loads, and says whether any load fell.
+fn take_back(parts: impl IntoIterator<Item = (Slot, Part)>, sums: &mut BySlot<Load>, loads: &mut LoadTable) -> bool {
+    let mut fell = false;
+    for (slot, part) in parts {
+        exchange(&mut sums[slot], part.load, ReplicaLoad::default());
+        fell |= exchange(loads.change(slot), part.load, ReplicaLoad::default());
+    }
+    fell
 }

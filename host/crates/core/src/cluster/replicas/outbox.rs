@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::message::ReplicaEvent;
 use crate::types::{Signal, Time};
 
-/// Past it, the oldest event is dropped.
+/// Past this, the oldest event is dropped.
 const MAX_WAITING_BYTES: usize = 8 << 20;
 /// A message takes no more events once it has this much.
 const MESSAGE_BYTES: usize = 256 << 10;
@@ -31,7 +31,9 @@ struct Waiting {
 
 impl Waiting {
     fn pop(&mut self) -> Option<Vec<u8>> {
-        self.records.pop_front().inspect(|record| self.bytes -= record.len())
+        let record = self.records.pop_front()?;
+        self.bytes -= record.len();
+        Some(record)
     }
 }
 
@@ -53,7 +55,8 @@ impl Outbox {
 
     /// Appends events to a message, and says whether more are waiting.
     pub fn fill(&self, message: &mut Vec<u8>) -> bool {
-        let (start, mut waiting) = (message.len(), self.waiting.lock());
+        let start = message.len();
+        let mut waiting = self.waiting.lock();
         while message.len() - start < MESSAGE_BYTES
             && let Some(record) = waiting.pop()
         {
