@@ -26,7 +26,7 @@ pub fn run() -> anyhow::Result<()> {
         measure(&runtime, "prefix_hash", workers, 256, false)?;
     }
     for (workers, tokens) in [(64, 12_000), (1024, 12_000), (10_240, 12_000), (64, 120_000)] {
-        measure(&runtime, builtins::DEFAULT, workers, tokens, true)?;
+        measure(&runtime, builtins::DEFAULT_POLICY, workers, tokens, true)?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ use crate::control::open;
 
 pub fn run() -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
-    let [policy, filter] = [builtins::DEFAULT, "fair_share"]
+    let [policy, filter] = [builtins::DEFAULT_POLICY, "fair_share"]
         .map(|name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
     let (policy, filter) = (policy?, filter?);
     table("µs to place a request and release it, beside tenants at their caps", &["Tenants", "Held", "p50", "p99"]);
@@ -48,7 +48,7 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usize) -> anyhow::Result<()> {
-    let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?, Prompts::new(64, None));
+    let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?, Prompts::new(64, None));
     rig.router.change_rules(|rules| rules.add(Scope::Default, filter.clone()))?;
     let capped = |number: usize| -> anyhow::Result<Arc<Request>> {
         let tenant = Tenant::new(&(number % tenants).to_string(), 1.0, Some(1));

@@ -23,7 +23,7 @@ pub fn run() -> anyhow::Result<()> {
     table(&format!("KV events from {WORKERS} workers with full caches, on one core"), &columns);
     let runtime = Runtime::new(Limits::default(), None)?;
     for (block_size, per_batch) in [(16, 1), (16, 64), (64, 64)] {
-        let rig = Rig::new(&runtime, builtins::DEFAULT, Settings::default(), WORKERS as usize)?;
+        let rig = Rig::new(&runtime, builtins::DEFAULT_POLICY, Settings::default(), WORKERS as usize)?;
         let mut feeds = feeds(&rig);
         let (mut spent, mut stored) = (Duration::ZERO, 0);
         for first in (0..BLOCKS / WORKERS).step_by(per_batch as usize) {
@@ -60,7 +60,7 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
     let tokens = random_tokens(CACHE_BLOCKS * 16);
     let body = serde_json::json!({"model": MODEL, "prompt": tokens}).to_string();
     for has_events in [false, true] {
-        let rig = Rig::new(runtime, builtins::DEFAULT, Settings::default(), 8)?;
+        let rig = Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?;
         let mut feeds = if has_events { feeds(&rig) } else { Vec::new() };
         for feed in &mut feeds {
             feed.set_live(true);

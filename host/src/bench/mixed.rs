@@ -66,7 +66,7 @@ impl Mix {
 
     /// Without admission and with it.
     fn compare(&self, runtime: &Runtime, one_offs: usize, seed: u64) -> anyhow::Result<[Figures; 2]> {
-        let [policy, filter] = [builtins::DEFAULT, builtins::ADMISSION]
+        let [policy, filter] = [builtins::DEFAULT_POLICY, builtins::ADMISSION]
             .map(|name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
         let (policy, filter, rows) = (policy?, filter?, self.rows(one_offs, seed));
         let measure = |admission| {

@@ -16,12 +16,12 @@ const VERDICTS: [TrialVerdict; 4] =
 pub fn run(seeds: u64) -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
     let builtin = |name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
-    let live = builtin(builtins::DEFAULT)?;
+    let live = builtin(builtins::DEFAULT_POLICY)?;
     let columns = ["Candidate", "Blocks", "Better", "Inconclusive", "Worse", "Aborted"];
     table(&format!("Verdicts of {seeds} trials against `least_wait`, in simulation"), &columns);
     let default = (Plan::DEFAULT_BLOCKS, Plan::DEFAULT_BLOCK_SECS);
     for (name, (blocks, block_secs)) in [
-        (builtins::DEFAULT, default),
+        (builtins::DEFAULT_POLICY, default),
         ("round_robin", default),
         ("round_robin", (10, default.1)),
         ("round_robin", (default.0, 15.0)),

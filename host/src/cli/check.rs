@@ -99,7 +99,7 @@ pub fn briefly(sandbox: &SandboxOptions, kind: Kind, file: &Path, settings: Poli
 fn subject(runtime: &Runtime, given: Arc<Deployment>, mut filters: Vec<Arc<Deployment>>) -> anyhow::Result<Subject> {
     let policy = if given.program.kind() == Kind::Filter {
         filters.push(given);
-        open(runtime, Kind::Policy, &PolicySource::Builtin(builtins::DEFAULT), PolicySettings::default())?
+        open(runtime, Kind::Policy, &PolicySource::Builtin(builtins::DEFAULT_POLICY), PolicySettings::default())?
     } else {
         given
     };

@@ -141,7 +141,7 @@ pub struct WorkerOptions {
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
     /// A built-in, a .wasm file or oci://...
-    #[arg(long, default_value = builtins::DEFAULT, value_parser = policy, value_name = "NAME|FILE")]
+    #[arg(long, default_value = builtins::DEFAULT_POLICY, value_parser = policy, value_name = "NAME|FILE")]
     pub policy: PolicySource,
     /// A setting for that policy; repeatable
     #[arg(long, value_parser = setting, value_name = "KEY=VALUE")]

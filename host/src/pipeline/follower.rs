@@ -221,7 +221,7 @@ impl Follower {
         let mishap =
             if is_whole { error.map(|error| Mishap::ErrorEvent(error.as_u16())) } else { Some(Mishap::CutShort) };
         exchange.summary.fault = mishap.map(|mishap| Box::new(Fault::Worker(mishap)));
-        let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, self.meter.usage());
+        let usage = self.target.worker.engine.features().cache_report.interpret(exchange.route, self.meter.usage());
         let served = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
         if served {
@@ -250,7 +250,7 @@ impl Follower {
         let mut exchange = self.exchange.take()?;
         let Some(mut reservation) = self.target.reservation.take() else { return Some(exchange) };
         let so_far = self.meter.usage();
-        let usage = self.target.worker.engine.behaviour().1.cache_report.interpret(exchange.route, so_far);
+        let usage = self.target.worker.engine.features().cache_report.interpret(exchange.route, so_far);
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
         reservation.delivered(output);
         // A figure that is missing so far may only have been due at the end.

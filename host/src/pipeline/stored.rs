@@ -113,7 +113,8 @@ impl Effects {
 
     /// The worker has answered with success.
     pub(super) fn accepted(&self, cluster: &Cluster, worker: &Worker) {
-        let (dialect, features) = worker.engine.behaviour();
+        let dialect = worker.engine.likely_dialect();
+        let features = worker.engine.features();
         if let Some(closed) = &self.closes {
             self.note(cluster, closed, None);
         }

@@ -42,7 +42,8 @@ impl Additions {
         if api == Route::Other {
             return Self { rank, ..Self::default() };
         }
-        let (dialect, features) = worker.engine.behaviour();
+        let dialect = worker.engine.likely_dialect();
+        let features = worker.engine.features();
         let rank_fields = match api {
             _ if rank.is_none() => &[],
             Route::Generate => sglang::SGLANG.rank_fields,

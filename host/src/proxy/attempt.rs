@@ -98,7 +98,7 @@ impl<'a> Attempt<'a> {
         let mut target = Target::reserved(reservation);
         target.plan = plan;
         if needs_usage {
-            let (dialect, _) = target.worker.engine.behaviour();
+            let dialect = target.worker.engine.likely_dialect();
             target.usage = Some(UsageRequest::new(&request.prompt, dialect.stream_usage));
             target.expected = Expected::new(&request.prompt, dialect);
         }
@@ -112,7 +112,8 @@ impl<'a> Attempt<'a> {
         if !self.job.may_be_continued || !has_others() {
             return None;
         }
-        let (dialect, features) = worker.engine.behaviour();
+        let dialect = worker.engine.likely_dialect();
+        let features = worker.engine.features();
         Plan::new(&request.prompt, dialect, features)
     }
 

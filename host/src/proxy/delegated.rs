@@ -81,7 +81,7 @@ impl Delegated {
             .and_then(|reservation| reservation.decision.upgrade());
         let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
         let usage =
-            |worker: &Worker| UsageRequest::new(&self.job.request.prompt, worker.engine.behaviour().0.stream_usage);
+            |worker: &Worker| UsageRequest::new(&self.job.request.prompt, worker.engine.likely_dialect().stream_usage);
         let needs = |worker: &Worker| {
             (Additions::new(&self.job, worker), keys.for_inference(worker), self.target.usage.map(|_| usage(worker)))
         };

@@ -157,7 +157,7 @@ async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_
         reservation.prefilled();
     }
     proxy.pipeline.cluster().record_result(&target.worker, true);
-    let cache_report = target.worker.engine.behaviour().1.cache_report;
+    let cache_report = target.worker.engine.features().cache_report;
     target.finish(End::Completed, cache_report.interpret(job.route, meter.usage()));
     Ok(answer)
 }

@@ -113,7 +113,7 @@ async fn open(
         strip_private(&mut head.headers);
     }
     let is_stream = is_event_stream(&head.headers);
-    if is_stream && worker.engine.behaviour().0.closes_after_stream {
+    if is_stream && worker.engine.likely_dialect().closes_after_stream {
         body.close_at_end();
     }
     let is_readable = head.status.is_success() && !head.headers.contains_key(header::CONTENT_ENCODING);
@@ -135,7 +135,7 @@ async fn open_whole(
     head: &Parts,
     body: &mut ReplyBody,
 ) -> Result<Opening, Failure> {
-    let aborts_at_exit = worker.engine.behaviour().0.continuation.is_some_and(|habits| habits.aborts_at_exit);
+    let aborts_at_exit = worker.engine.likely_dialect().continuation.is_some_and(|habits| habits.aborts_at_exit);
     let opening = Opening::of_whole(body, aborts_at_exit && head.headers.contains_key(header::CONTENT_LENGTH)).await?;
     let is_aborted = aborts_at_exit && opening.bytes.as_deref().is_some_and(aborts::is_in_reply);
     if is_aborted && has_substitute(proxy, job, worker) && Box::pin(proxy.pipeline.is_exiting(worker.clone())).await {

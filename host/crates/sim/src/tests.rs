@@ -22,7 +22,7 @@ const ENGINE: EngineModel = EngineModel {
 /// With admission and without.
 fn compare(workload: Workload, agents: Option<usize>, engine: EngineModel, max_hold: Millis) -> [PolicyResult; 2] {
     let runtime = Runtime::new(Limits::default(), None).unwrap();
-    let [policy, filter] = [builtins::DEFAULT, builtins::ADMISSION].map(|name| {
+    let [policy, filter] = [builtins::DEFAULT_POLICY, builtins::ADMISSION].map(|name| {
         Deployment::new(name, Origin::Builtin, runtime.builtin(Kind::Policy, name).unwrap(), Default::default())
     });
     let (setup, rows) = (Setup { agents, ..Setup::alike(1, engine) }, workload.rows(400, 1, 0.1, 1));

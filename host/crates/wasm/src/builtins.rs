@@ -24,7 +24,7 @@ pub const CEL: &str = "cel";
 static CEL_WASM: &[u8] = include_bytes!("../builtins/cel.wasm");
 
 /// The policy that runs when none is given.
-pub const DEFAULT: &str = "least_wait";
+pub const DEFAULT_POLICY: &str = "least_wait";
 /// The filter that runs in front of the default policy.
 pub const ADMISSION: &str = "admit_sessions";
 
@@ -32,7 +32,7 @@ pub const ADMISSION: &str = "admit_sessions";
 pub const LIMITS: &str = "rate_limit";
 
 /// The built-in policies.
-pub static ALL: &[Builtin] = builtins! {
+pub static POLICIES: &[Builtin] = builtins! {
     "least_wait": "The least expected wait, from queued prefill, cache hits and the decode batch",
     "prefix_hash": "Hashes the start of the prompt to a worker, with a bound on its load",
     "cache_aware": "The least loaded worker that has the prefix, unless it is overloaded",
@@ -57,7 +57,7 @@ pub static FILTERS: &[Builtin] = builtins! {
 
 pub fn of(kind: Kind) -> &'static [Builtin] {
     match kind {
-        Kind::Policy => ALL,
+        Kind::Policy => POLICIES,
         Kind::Filter => FILTERS,
     }
 }

@@ -62,7 +62,7 @@ impl Program for Compiled {
     }
 
     fn wants_admission(&self) -> bool {
-        matches!(&self.source, Source::Builtin(name) if &**name == builtins::DEFAULT)
+        matches!(&self.source, Source::Builtin(name) if &**name == builtins::DEFAULT_POLICY)
     }
 
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {

@@ -127,7 +127,7 @@ fn open_disk_cache(folder: &Path, engine: &Engine) -> Option<DiskCache> {
 
 /// A built-in is known by its name, so its bytes need not be kept.
 fn source_of(bytes: &[u8]) -> Source {
-    match builtins::ALL.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes) {
+    match builtins::POLICIES.iter().chain(builtins::FILTERS).find(|builtin| builtin.wasm == bytes) {
         Some(builtin) => Source::Builtin(builtin.name.into()),
         None => Source::Bytes(bytes.to_vec().into()),
     }

@@ -217,10 +217,10 @@ impl ScenarioArgs {
         let entries = match (&self.lineup.0[..], specs.first()) {
             ([], Some(spec)) => vec![Entry { source: spec.source.clone(), settings: spec.settings.clone() }],
             ([], None) if wants_all => {
-                let names = builtins::ALL.iter().map(|builtin| builtin.name).filter(|name| *name != builtins::CEL);
+                let names = builtins::POLICIES.iter().map(|builtin| builtin.name).filter(|name| *name != builtins::CEL);
                 names.map(|name| Entry::new(PolicySource::Builtin(name))).collect()
             }
-            ([], None) => vec![Entry::new(PolicySource::Builtin(builtins::DEFAULT))],
+            ([], None) => vec![Entry::new(PolicySource::Builtin(builtins::DEFAULT_POLICY))],
             (named, _) => named.to_vec(),
         };
         for spec in specs.iter().skip(1).filter(|spec| spec.place().1.is_none()) {

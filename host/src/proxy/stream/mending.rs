@@ -143,6 +143,6 @@ fn edited_by_rules(asked: &Prompt, follower: &Follower) -> Option<Option<Prompt>
 /// An engine that is not known to continue a reply would start a new one.
 fn avoid_other_kinds(pipeline: &Pipeline, job: &mut Job) {
     let fleet = pipeline.cluster().fleet().snapshot();
-    let others = fleet.workers.iter().filter(|worker| worker.engine.behaviour().0.continuation.is_none());
+    let others = fleet.workers.iter().filter(|worker| worker.engine.likely_dialect().continuation.is_none());
     job.avoided.extend(others.map(|worker| worker.id));
 }

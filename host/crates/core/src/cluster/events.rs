@@ -1,11 +1,10 @@
-//! Enters what another gateway has seen, and tells all that is worth keeping to a gateway that takes over.
+//! Applies what another replica has seen, and tells all that is worth keeping to a gateway that takes over.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::replicas::Replicas;
 use super::state::Cluster;
-use crate::cluster::accounting::Accounting;
 use crate::cluster::replicas::{Malformed, Message, ReplicaEvent};
 use crate::types::{Millis, Time, Tokens};
 
@@ -13,24 +12,30 @@ const EVENTS_PER_MESSAGE: usize = 1024;
 
 impl Cluster {
     pub(super) fn enter(&self, replica: u64, event: &ReplicaEvent<'_>, sent: Time, now: Time) {
-        let on_worker = |id: &u64, change: &dyn Fn(&mut Accounting, _)| {
-            if let Some(worker) = self.fleet().by_id(*id) {
-                change(&mut self.accounting.lock(), worker.slot());
-            }
-        };
+        let slot_of = |id: &u64| self.fleet().by_id(*id).map(|worker| worker.slot());
         match event {
-            ReplicaEvent::Placed { worker, uncached, session, hashes } => on_worker(worker, &|accounting, slot| {
-                self.index.insert(hashes, accounting.stamp(slot, Tokens((*uncached).into()), sent));
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.place(*key, slot, sent, now)));
-            }),
-            ReplicaEvent::Retracted { worker, kept, session, hashes } => on_worker(worker, &|accounting, slot| {
-                accounting.index.retract_tail(hashes, slot, *kept as usize);
-                accounting.change_sessions(|all| session.iter().for_each(|key| all.retract(*key, slot)));
-            }),
+            ReplicaEvent::Placed { worker, uncached, session, hashes } => {
+                let Some(slot) = slot_of(worker) else { return };
+                let mut accounting = self.accounting.lock();
+                let stamped = accounting.stamp(slot, Tokens((*uncached).into()), sent);
+                if let Some(key) = session {
+                    accounting.change_sessions(|sessions| sessions.place(*key, slot, sent, now));
+                }
+                drop(accounting);
+                self.index.insert(hashes, stamped);
+            }
+            ReplicaEvent::Retracted { worker, kept, session, hashes } => {
+                let Some(slot) = slot_of(worker) else { return };
+                self.index.retract_tail(hashes, slot, *kept as usize);
+                if let Some(key) = session {
+                    self.accounting.lock().change_sessions(|sessions| sessions.retract(*key, slot));
+                }
+            }
             ReplicaEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
-            ReplicaEvent::TurnBegan { ticket, worker, turn } => on_worker(worker, &|accounting, slot| {
-                accounting.begin_turn((Some(replica), *ticket), turn, slot, sent);
-            }),
+            ReplicaEvent::TurnBegan { ticket, worker, turn } => {
+                let Some(slot) = slot_of(worker) else { return };
+                self.accounting.lock().begin_turn((Some(replica), *ticket), turn, slot, sent);
+            }
             ReplicaEvent::TurnEnded { ticket, ending } => {
                 self.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
             }
@@ -45,13 +50,15 @@ impl Cluster {
                 self.accounting.lock().change_residency(|residency| residency.lend_until(*session, sent + *time));
             }
             ReplicaEvent::PlaceKept { fingerprint, waited } => self.places.keep(*fingerprint, sent - *waited, sent),
-            ReplicaEvent::Tenant(..)
-            | ReplicaEvent::Claims(_)
-            | ReplicaEvent::StoredWanted(_)
-            | ReplicaEvent::Aborted(_) => {}
             ReplicaEvent::Flushed { worker } => {
-                self.fleet().by_id(*worker).iter().for_each(|worker| self.forget_cache(&worker.engine));
+                if let Some(worker) = self.fleet().by_id(*worker) {
+                    self.forget_cache(&worker.engine);
+                }
             }
+            // These are too old to act on.
+            ReplicaEvent::StoredWanted(_) | ReplicaEvent::Aborted(_) => {}
+            // `Replicas::receive` applies these.
+            ReplicaEvent::Tenant(..) | ReplicaEvent::Claims(_) => {}
         }
     }
 
@@ -61,25 +68,33 @@ impl Cluster {
         let ids: HashMap<_, _> =
             self.fleet().snapshot().workers.iter().map(|worker| (worker.slot().0, worker.id)).collect();
         let homes: Vec<_> = self.accounting.lock().sessions().homes().collect();
-        let sessions = homes.into_iter().filter_map(|(key, slot, used)| {
-            let (worker, session, hashes) = (*ids.get(&slot.0)?, Some(key), Cow::default());
-            Some((now - used, ReplicaEvent::Placed { worker, uncached: 0, session, hashes }))
-        });
+
+        let mut events = Vec::new();
+        for (key, slot, used) in homes {
+            let Some(&worker) = ids.get(&slot.0) else { continue };
+            let placed = ReplicaEvent::Placed { worker, uncached: 0, session: Some(key), hashes: Cow::default() };
+            events.push((now - used, placed));
+        }
         let counted = self.counters.slices().map(ReplicaEvent::Counted);
         let timeless = counted.chain(self.stored.all().into_iter().map(ReplicaEvent::Stored));
-        let events: Vec<_> = sessions.chain(timeless.map(|event| (Millis::ZERO, event))).collect();
+        events.extend(timeless.map(|event| (Millis::ZERO, event)));
+
         let message = |events: &[(Millis, ReplicaEvent<'_>)]| {
             let mut message = Message::start(0, false, &[]);
             message.extend(events.iter().flat_map(|(_, event)| event.encode()));
-            (events.last().map_or(Millis::ZERO, |(age, _)| *age), message)
+            let age = events.last().map_or(Millis::ZERO, |(age, _)| *age);
+            (age, message)
         };
         events.chunks(EVENTS_PER_MESSAGE).map(message).collect()
     }
 
-    /// For one of those messages.
+    /// Applies one of the messages of another gateway's [`Cluster::memory`].
     pub fn remember(&self, age: Millis, message: &[u8]) -> Result<(), Malformed> {
-        let (message, now) = (Message::decode(message)?, self.now());
-        message.events.iter().for_each(|event| self.enter(message.replica, event, now - age, now));
+        let message = Message::decode(message)?;
+        let now = self.now();
+        for event in &message.events {
+            self.enter(message.replica, event, now - age, now);
+        }
         Ok(())
     }
 }

@@ -224,7 +224,7 @@ impl<'a> Attempts<'a> {
         match failure {
             // A worker is not broken because it has unloaded an adapter, or is of a kind that lacks the route.
             AttemptFailure::Denied(_) => {
-                let (dialect, _) = worker.engine.behaviour();
+                let dialect = worker.engine.likely_dialect();
                 self.request.model.adapter.is_none()
                     && engines::should_serve(dialect, &paths::canonical(self.request.uri.path()))
             }
