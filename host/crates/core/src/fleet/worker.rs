@@ -248,6 +248,5 @@ impl Worker {
 /// The dialect of a worker that stands for all of a model's workers, if there is one.
 pub(crate) fn dialect_of(worker: Option<&Arc<Worker>>) -> &'static Dialect {
     let Some(worker) = worker else { return &engines::UNKNOWN };
-    let dialect = worker.engine.likely_dialect();
-    dialect
+    worker.engine.likely_dialect()
 }
