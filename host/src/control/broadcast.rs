@@ -18,7 +18,7 @@ use super::upkeep::{Notice, Upkeep};
 use crate::net::{Answer, Command, EngineClient};
 use crate::sources::probes::Prober;
 
-/// Of each engine's answer, in the report.
+/// How much of each engine's answer the report quotes.
 const MAX_REPORTED_BYTES: usize = 64 << 10;
 
 pub struct Broadcaster {
@@ -50,9 +50,9 @@ pub type Call = (Arc<Worker>, Vec<String>);
 /// Whom a control request is meant for.
 #[derive(Default)]
 pub struct Audience {
-    /// It is only for the engines of this model.
+    /// The request is only for the engines of this model.
     pub model: Option<String>,
-    /// It is only for engines that the caller has named.
+    /// The request is only for engines that the caller has named.
     pub is_named: bool,
     pub is_one_pool: bool,
 }
@@ -66,14 +66,17 @@ impl Broadcaster {
     pub async fn send(&self, calls: Vec<Call>, command: Command, audience: Audience) -> (Vec<EngineOutcome>, Notice) {
         let path = calls.first().and_then(|(_, targets)| targets.first()).map_or("", |target| path_of(target));
         let control = engines::control(path);
-        // First, or the room that the abort makes would go to the very requests that it is for.
+
+        // Held requests are aborted first, or the room that the abort makes would go to the very requests it is for.
         if let Some(names) = control.aborts.and_then(|abort| abort.names_in(&command.body))
             && (!names.is_empty() || !(audience.is_named || audience.is_one_pool))
         {
             self.cluster.abort_held(Abort::new(&names, audience.model.as_deref(), None));
         }
         if control.aborts.is_some() {
-            calls.iter().for_each(|(worker, _)| self.cluster.sending_abort(&worker.engine));
+            for (worker, _) in &calls {
+                self.cluster.sending_abort(&worker.engine);
+            }
         }
 
         let sent: Vec<_> = calls.iter().map(|call| self.call_any(call, &command)).collect();
@@ -89,11 +92,13 @@ impl Broadcaster {
             let digest = xxh3_64_with_seed(&command.body, xxh3_64(path.as_bytes()));
             notice = self.upkeep.note_update(update, digest, !audience.is_named, &results).await;
         }
+
         let looks: Vec<_> = accepted.iter().map(|worker| self.prober.look_again(worker)).collect();
         stream::iter(looks).buffer_unordered(self.concurrency).count().await;
         (outcomes.into_iter().map(|(_, outcome)| outcome).collect(), notice)
     }
 
+    /// Tries each route in turn, until the engine answers with something other than 404.
     async fn call_any<'a>(&self, (worker, targets): &'a Call, command: &Command) -> (&'a Arc<Worker>, EngineOutcome) {
         let mut outcome = EngineOutcome { worker: worker.engine.base.to_string(), ..EngineOutcome::default() };
         self.cluster.fleet().update(&worker.engine, |state| state.control_calls += 1);
@@ -119,8 +124,9 @@ impl Broadcaster {
 
 impl EngineOutcome {
     fn record(&mut self, answer: Answer) {
-        let (status, text) = (answer.status, String::from_utf8_lossy(&answer.body));
-        let whole = serde_json::from_str::<Value>(&text).ok();
+        let status = answer.status;
+        let text = String::from_utf8_lossy(&answer.body);
+        let json = serde_json::from_str::<Value>(&text).ok();
         self.error = match status {
             StatusCode::NOT_FOUND => {
                 Some("it has no such route; vLLM has its control routes only with VLLM_SERVER_DEV_MODE=1".to_owned())
@@ -130,14 +136,17 @@ impl EngineOutcome {
             }
             _ if !status.is_success() => Some(format!("it answered {status}")),
             // vLLM says so with a 200 when running requests keep it from resetting its cache.
-            _ if whole.as_ref().is_some_and(|body| body["success"] == false) => {
+            _ if json.as_ref().is_some_and(|body| body["success"] == false) => {
                 Some("it answered that it did not succeed".to_owned())
             }
             _ => None,
         };
-        (self.ok, self.status) = (self.error.is_none(), Some(status.as_u16()));
-        let whole = whole.filter(|_| text.len() <= MAX_REPORTED_BYTES);
-        self.body = whole.unwrap_or_else(|| clip(&text, MAX_REPORTED_BYTES).into());
+        self.ok = self.error.is_none();
+        self.status = Some(status.as_u16());
+        self.body = match json {
+            Some(json) if text.len() <= MAX_REPORTED_BYTES => json,
+            _ => clip(&text, MAX_REPORTED_BYTES).into(),
+        };
         self.answer = Some(answer);
     }
 }

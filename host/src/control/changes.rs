@@ -55,7 +55,7 @@ struct Draft {
     action: Action,
     over: BTreeSet<Option<Fingerprint>>,
     replaces: BTreeSet<Id>,
-    /// With none, it is placed when it is added, and `before` those.
+    /// None for a push that gets its position when it is added, ahead of the filters in `before`.
     position: Option<Position>,
     before: Vec<Anchor>,
 }
@@ -86,11 +86,11 @@ fn all_except(view: &View<'_>, stay: &[&Push]) -> BTreeSet<Id> {
 
 /// The place's fingerprint under that configuration.
 pub fn configured_for(place: &Place, configuration: &Fingerprints) -> Option<Fingerprint> {
-    let is_it = |other: &Place, fingerprint: &Fingerprint| match place.kind() {
+    let is_match = |other: &Place, fingerprint: &Fingerprint| match place.kind() {
         Kind::Policy => other == place,
         Kind::Filter => other.scope == place.scope && place.instead_of.as_ref() == Some(fingerprint),
     };
-    configuration.iter().find(|(other, fingerprint)| is_it(other, fingerprint)).map(|(_, found)| found.clone())
+    configuration.iter().find(|(other, fingerprint)| is_match(other, fingerprint)).map(|(_, found)| found.clone())
 }
 
 impl Editor<'_> {
@@ -98,7 +98,7 @@ impl Editor<'_> {
         View::of(place, self.configured, self.record)
     }
 
-    /// What a change of that place is made over.
+    /// The configurations that a change of that place is made over.
     fn over(&self, place: &Place) -> BTreeSet<Option<Fingerprint>> {
         match place.kind() {
             Kind::Filter if self.view(place).own.is_some() => [place.instead_of.clone()].into(),
@@ -112,26 +112,38 @@ impl Editor<'_> {
 
     fn add(&mut self, draft: Draft) -> Id {
         let Draft { place, action, over, mut replaces, position, before } = draft;
-        replaces.retain(|id| self.record.get(*id).is_some());
-        // A change of the configuration has an entry of its own, beside that of the rule which it replaced.
-        let is_step = |id: &&Id| self.record.get(**id).is_some_and(|push| push.action != Action::Configure);
-        let first_dropped = replaces.iter().rev().filter(is_step).nth(MAX_HISTORY).copied();
-        if let Some(last) = first_dropped.max(replaces.iter().nth_back(2 * MAX_HISTORY + 1).copied()) {
-            self.record.pushes.retain(|push| push.id > last || !replaces.contains(&push.id));
-            replaces.retain(|id| *id > last);
-        }
+        self.trim_history(&mut replaces);
+
         let id = self.writer.next(self.record);
         let position = position.unwrap_or(Position { since: id, before });
-        let siblings =
-            self.configured.iter().filter(|own| own.place.scope == place.scope && own.place.kind() == Kind::Filter);
-        let siblings = siblings.filter(|own| place.instead_of.is_some() && !own.is_subject_of(&place));
-        let beside = siblings.filter(|_| matches!(action, Action::Run(_))).map(|own| own.content.clone()).collect();
+        let replaces_configured_filter = place.instead_of.is_some() && matches!(action, Action::Run(_));
+        let beside = if replaces_configured_filter { self.configured_beside(&place) } else { BTreeSet::new() };
         self.record.pushes.push(Push { id, place, action, over, replaces, position, beside, is_brought: false });
         self.forget_old_removals();
         id
     }
 
-    /// The same push under a new id, so that it is newer than all that it replaces.
+    /// Drops the pushes past [`MAX_HISTORY`], both from a new push's history and from the record.
+    fn trim_history(&mut self, history: &mut BTreeSet<Id>) {
+        history.retain(|id| self.record.get(*id).is_some());
+        // A change of the configuration has an entry of its own, beside that of the rule which it replaced.
+        let is_step = |id: &&Id| self.record.get(**id).is_some_and(|push| push.action != Action::Configure);
+        let past_step_limit = history.iter().rev().filter(is_step).nth(MAX_HISTORY).copied();
+        let past_entry_limit = history.iter().nth_back(2 * MAX_HISTORY + 1).copied();
+        if let Some(newest_dropped) = past_step_limit.max(past_entry_limit) {
+            self.record.pushes.retain(|push| push.id > newest_dropped || !history.contains(&push.id));
+            history.retain(|id| *id > newest_dropped);
+        }
+    }
+
+    /// The contents of the scope's configured filters, except the one that the place is about.
+    fn configured_beside(&self, place: &Place) -> BTreeSet<Fingerprint> {
+        let filters =
+            self.configured.iter().filter(|own| own.place.scope == place.scope && own.place.kind() == Kind::Filter);
+        filters.filter(|own| !own.is_subject_of(place)).map(|own| own.content.clone()).collect()
+    }
+
+    /// Gives the push a new id, so that it is newer than all that it replaces.
     fn reissue(&mut self, push: Push) {
         self.record.pushes.retain(|other| other.id != push.id);
         let id = self.writer.next(self.record);
@@ -141,15 +153,16 @@ impl Editor<'_> {
     /// A removal of something configured is never forgotten, since that would put it back.
     fn forget_old_removals(&mut self) {
         let replaced: BTreeSet<_> = self.record.pushes.iter().flat_map(|push| &push.replaces).collect();
-        let is_over = |push: &&Push| {
+        let is_forgettable = |push: &&Push| {
             push.spec().is_none() && push.over.iter().all(Option::is_none) && !replaced.contains(&push.id)
         };
-        let old = self.record.pushes.iter().rev().filter(is_over).skip(MAX_REMOVED);
+        let old = self.record.pushes.iter().rev().filter(is_forgettable).skip(MAX_REMOVED);
         let forgotten: BTreeSet<_> = old.flat_map(|push| push.replaces.iter().copied().chain([push.id])).collect();
         self.record.pushes.retain(|push| !forgotten.contains(&push.id));
     }
 
-    /// Where a replica's configuration has won without a word, it takes its place in the history before a push goes on top.
+    /// A replica's configuration may have won without any entry in the record. This adds that entry to the history,
+    /// before a push goes on top.
     fn note_configured(&mut self, place: &Place) {
         let view = self.view(place);
         let mut unnamed = self.over(place);
@@ -176,7 +189,9 @@ impl Editor<'_> {
         if *scope == Scope::Default {
             return Err(ChangeError::DefaultStays);
         }
-        view.source(view.current().pop()).ok_or_else(|| ChangeError::NoSuchPolicy(scope.clone()))?;
+        if view.source(view.current().pop()).is_none() {
+            return Err(ChangeError::NoSuchPolicy(scope.clone()));
+        }
         self.add(Draft::new(&place, Action::Remove, self.over(&place), all_except(&view, &[])));
         Ok(())
     }
@@ -185,7 +200,9 @@ impl Editor<'_> {
         let place = Place::of_policy(scope);
         let view = self.view(&place);
         let current = view.current().pop();
-        view.source(current).ok_or_else(|| ChangeError::NoSuchPolicy(scope.clone()))?;
+        if view.source(current).is_none() {
+            return Err(ChangeError::NoSuchPolicy(scope.clone()));
+        }
         match view.previous(current) {
             Previous::Forgotten | Previous::Nothing if *scope == Scope::Default => Err(ChangeError::NoEarlierPolicy),
             Previous::Forgotten | Previous::Nothing => self.remove_policy(scope),
@@ -198,7 +215,8 @@ impl Editor<'_> {
 
     /// Makes the push before `current` current, or else what is configured.
     fn undo(&mut self, place: &Place, current: Option<Id>) {
-        let (view, push) = (self.view(place), current.and_then(|id| self.record.get(id)));
+        let view = self.view(place);
+        let push = current.and_then(|id| self.record.get(id));
         let mut undone = BTreeSet::from_iter(current);
         let mut renewed = None;
         if let Previous::Push(previous) = view.previous(push) {
@@ -206,6 +224,7 @@ impl Editor<'_> {
             // A later push that is for other replicas only is what they go back to.
             let is_passed = |push: &&Push| push.id > previous.id && (view.applies(push) || !view.applies(previous));
             undone.extend(history.clone().filter_map(|id| self.record.get(*id)).filter(is_passed).map(|push| push.id));
+
             // The rest of the history stays history, also if `previous` was made without knowledge of it.
             let replaces: BTreeSet<_> =
                 history.filter(|id| **id < previous.id).chain(&previous.replaces).copied().collect();
@@ -218,6 +237,7 @@ impl Editor<'_> {
         self.record.pushes.retain(|push| !undone.contains(&push.id));
         match renewed {
             Some(push) => self.reissue(push),
+            // The rollback adds no push, but is a new revision all the same.
             None => _ = self.writer.next(self.record),
         }
     }

@@ -18,15 +18,17 @@ pub struct Configured {
     pub place: Place,
     pub spec: Arc<Spec>,
     pub fingerprint: Fingerprint,
-    /// The same for all that run the same.
+    /// A fingerprint without the name, so it is equal for all rules with the same program and settings.
     pub content: Fingerprint,
     settings: PolicySettings,
 }
 
 impl Configured {
     pub fn new(place: Place, deployment: &Deployment) -> Self {
-        let (spec, settings) = (Spec::of(deployment), deployment.settings.clone());
-        let [fingerprint, content] = [&spec.name, ""].map(|name| spec.fingerprint(name, &settings));
+        let spec = Spec::of(deployment);
+        let settings = deployment.settings.clone();
+        let fingerprint = spec.fingerprint(&spec.name, &settings);
+        let content = spec.fingerprint("", &settings);
         Self { place, spec, fingerprint, content, settings }
     }
 
@@ -34,7 +36,7 @@ impl Configured {
         if *self.spec.name == *name { self.fingerprint.clone() } else { self.spec.fingerprint(name, &self.settings) }
     }
 
-    /// Whether it is the filter that the pushes of that place replace or remove.
+    /// Whether this is the filter that the pushes of that place replace or remove.
     pub fn is_subject_of(&self, place: &Place) -> bool {
         let is_namesake = self.place.scope == place.scope && stem(&self.place) == stem(place);
         is_namesake && place.instead_of.as_ref().is_some_and(|old| *old == self.fingerprint_as(place.name()))
@@ -79,18 +81,20 @@ impl<'a> Source<'a> {
 
 #[derive(Debug)]
 pub struct DesiredFilter<'a> {
-    /// Its own within its scope: a second filter of one name is called `NAME_2`.
+    /// Unique within the scope: a second filter of one name is called `NAME_2`.
     pub name: String,
     pub source: Source<'a>,
 }
 
 impl DesiredFilter<'_> {
-    /// One that replaces a configured filter is known by that one's name too, for after a rollback.
+    /// The ways for a push to go before this filter. A filter that replaces a configured one is known by that one's name
+    /// too, for after a rollback.
     pub fn anchors(&self) -> impl Iterator<Item = Anchor> + use<> {
         let push = self.source.push();
         let is_configured = push.is_none_or(|push| push.place.instead_of.is_some());
         let placed = push.map(|push| Anchor::Placed(push.position.since));
-        placed.into_iter().chain(is_configured.then(|| Anchor::Configured(self.name.clone())))
+        let named = is_configured.then(|| Anchor::Configured(self.name.clone()));
+        [placed, named].into_iter().flatten()
     }
 }
 
@@ -98,7 +102,7 @@ impl DesiredFilter<'_> {
 pub struct Desired<'a> {
     /// Each scope's policy, and then those that rollbacks would reach.
     pub policies: BTreeMap<&'a Scope, Vec<Source<'a>>>,
-    /// Each scope's, in the order in which they run.
+    /// Each scope's filters, in the order in which they run.
     pub filters: BTreeMap<&'a Scope, Vec<DesiredFilter<'a>>>,
 }
 
@@ -110,9 +114,14 @@ pub fn effective<'a>(configured: &'a [Configured], record: &'a Record) -> Desire
         let view = View::of(place, configured, record);
         match place.kind() {
             Kind::Filter => filter_places.entry(&place.scope).or_default().push(view),
-            Kind::Policy => desired.policies.extend(view.policies().map(|policies| (&place.scope, policies))),
+            Kind::Policy => {
+                if let Some(policies) = view.policies() {
+                    desired.policies.insert(&place.scope, policies);
+                }
+            }
         }
     }
+
     for (scope, views) in filter_places {
         let own = configured.iter().filter(|own| own.place.scope == *scope && own.place.kind() == Kind::Filter);
         let mut chain = filters(own, &views);
@@ -139,6 +148,7 @@ fn filters<'a>(configured: impl Iterator<Item = &'a Configured>, views: &[View<'
         if let Some(at) = replaced {
             chain.remove(at);
         }
+
         let Some(source) = Source::of(push) else { continue };
         let name = view.name().to_owned();
         if chain.iter().any(|other| other.name == name && other.source.spec().runs_same_as(source.spec())) {
@@ -175,9 +185,9 @@ pub struct View<'a> {
     pub place: &'a Place,
     /// Newest first.
     pub pushes: Vec<&'a Push>,
-    /// What is configured for it.
+    /// What this replica has configured for the place.
     pub own: Option<&'a Configured>,
-    /// The configured filter that it was about is gone, and has no new version.
+    /// The configured filter that the place was about is gone, and has no new version.
     is_vacated: bool,
 }
 
@@ -186,15 +196,19 @@ impl<'a> View<'a> {
         let pushes: Vec<_> = record.pushes.iter().rev().filter(|push| push.place == *place).collect();
         let namesake = configured.iter().find(|own| own.place.scope == place.scope && own.place.filter == place.filter);
         let own = match &place.instead_of {
-            None => namesake.filter(|_| place.kind() == Kind::Policy),
-            Some(_) => namesake.into_iter().chain(configured).find(|own| own.is_subject_of(place)),
+            None if place.kind() == Kind::Policy => namesake,
+            None => None,
+            Some(_) => {
+                let is_subject = |own: &&Configured| own.is_subject_of(place);
+                namesake.filter(is_subject).or_else(|| configured.iter().find(is_subject))
+            }
         };
         let was_there = |other: &Configured| pushes.iter().any(|push| push.beside.contains(&other.content));
         let is_vacated = place.instead_of.is_some() && own.is_none() && namesake.is_none_or(was_there);
         Self { place, pushes, own, is_vacated }
     }
 
-    /// A filter's, as it is configured now.
+    /// The filter's name, as it is configured now.
     pub fn name(&self) -> &'a str {
         self.own.map_or(self.place, |own| &own.place).name()
     }
@@ -242,10 +256,11 @@ impl<'a> View<'a> {
         let history: Vec<_> = self.pushes.iter().copied().filter(|other| is_earlier(other)).collect();
         let is_pushed = push.is_some_and(|push| push.action != Action::Configure);
         let running = self.source(push).map(Source::spec);
+
         // Leaving what is configured must bring another rule, and never just take that one away.
         let is_other =
             |earlier: &&Push| earlier.spec().is_some_and(|spec| running.is_none_or(|own| !own.runs_same_as(spec)));
-        let replaced = self.current_among(&history).first().copied().filter(|_| is_pushed);
+        let replaced = if is_pushed { self.current_among(&history).first().copied() } else { None };
         match replaced.or_else(|| history.iter().copied().find(is_other)) {
             Some(earlier) => Previous::Push(earlier),
             None if history.is_empty() && push.is_some_and(|push| !push.replaces.is_empty()) => Previous::Forgotten,
@@ -254,7 +269,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// None if the place has no policy.
+    /// The live policy, and then those that rollbacks would reach. None if the place has no policy.
     fn policies(&self) -> Option<Vec<Source<'a>>> {
         let mut push = self.current().first().copied();
         let mut policies = vec![self.source(push)?];

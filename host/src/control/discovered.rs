@@ -17,7 +17,7 @@ use crate::sources::discovery::{Findings, Found};
 use pointsman_core::fleet::{BaseUrl, Conflict, MAX_WORKERS, Worker, WorkerSpec};
 
 const ORIGIN: &str = "discovered_from";
-/// Between passes. All that changes meanwhile is one change.
+/// The pause between passes. All that changes meanwhile is one change.
 const GAP: Duration = Duration::from_millis(100);
 /// A pass is due after this long in any case, since the fleet may have changed under it.
 const REVIEW: Duration = Duration::from_secs(5);
@@ -25,12 +25,25 @@ const REVIEW: Duration = Duration::from_secs(5);
 const FIRST_PROBE: Duration = Duration::from_secs(1);
 
 type Engines = HashMap<BaseUrl, Vec<Arc<Worker>>>;
+/// For each address, the newest engine that was found there.
+type Wanted<'a> = HashMap<&'a BaseUrl, &'a Arc<Found>>;
 
 struct Reconciler {
     members: Arc<Members>,
     joined: HashMap<BaseUrl, Arc<Found>>,
-    /// What the last pass left out, so that each is told once.
+    /// The origin and the address of each engine that the last pass left out, so that each is logged once.
     left_out: HashSet<(String, BaseUrl)>,
+}
+
+/// What one pass does with the engines that were found.
+#[derive(Default)]
+struct Arrivals<'a> {
+    /// The workers to add, or to give new settings.
+    specs: Vec<WorkerSpec>,
+    /// The engines that those workers belong to.
+    taken: Vec<&'a Arc<Found>>,
+    /// Each engine that is passed over, with the reason.
+    left_out: Vec<(&'a Arc<Found>, &'static str)>,
 }
 
 pub async fn follow(findings: Arc<Findings>, members: Arc<Members>) {
@@ -48,47 +61,17 @@ impl Reconciler {
     async fn pass(&mut self, mut all: Vec<Arc<Found>>) -> Result<(), Box<Conflict>> {
         // A pod on a lost node stays ready for a while, and its address may be given out again.
         all.sort_by_key(|found| Reverse(found.created));
-        let wanted: HashMap<_, _> = all.iter().rev().map(|found| (&found.address.base, found)).collect();
+        let wanted: Wanted<'_> = all.iter().rev().map(|found| (&found.address.base, found)).collect();
+        self.remove_replaced(&wanted).await?;
+
         let members = self.members.clone();
-
-        // Another engine at a known address starts afresh, with none of the old one's cache, models or health.
-        let turn = members.turn().await;
-        let fleet = self.survey();
-        let is_other = |old: &Found, new: &Found| old.uid != new.uid || old.pool != new.pool;
-        let replaced = self.workers(&fleet, |old| wanted.get(&old.address.base).is_some_and(|new| is_other(old, new)));
-        if replaced.is_empty() {
-            drop(turn);
-        } else {
-            let sources = lost_sources(&replaced);
-            turn.plan(replaced, Vec::new())?.apply(sources).await?;
-        }
-
         let turn = members.turn().await;
         let fleet = self.survey();
         let leaving = self.workers(&fleet, |old| !wanted.contains_key(&old.address.base));
         let staying = fleet.values().flatten().filter(|worker| !leaving.contains(&worker.name));
-        let mut room = MAX_WORKERS.saturating_sub(staying.count());
-        let (mut arriving, mut taken, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
-        for found in &all {
-            let base = &found.address.base;
-            let size = if found.address.rank.is_some() { 1 } else { members.defaults.data_parallel_size as usize };
-            match (self.joined.get(base), fleet.get(base)) {
-                _ if !Arc::ptr_eq(wanted[base], found) => left_out.push((found, "its address is found twice")),
-                (Some(old), _) if old == found => {}
-                (Some(old), Some(workers)) => {
-                    arriving.extend(updated(workers, old, found, &members.defaults));
-                    taken.push(found);
-                }
-                (None, Some(_)) => left_out.push((found, "a flag, the config file or the admin port has added it")),
-                _ if size > room => left_out.push((found, "the fleet is full")),
-                _ => {
-                    room -= size;
-                    arriving.extend(fresh(found, &members.defaults));
-                    taken.push(found);
-                }
-            }
-        }
-        self.tell(left_out);
+        let room = MAX_WORKERS.saturating_sub(staying.count());
+        let Arrivals { specs: arriving, taken, left_out } = self.arrivals(&all, &wanted, &fleet, room);
+        self.warn_of_left_out(left_out);
         if leaving.is_empty() && arriving.is_empty() {
             return Ok(());
         }
@@ -97,20 +80,75 @@ impl Reconciler {
         let mut sources = lost_sources(&leaving);
         let change = turn.plan(leaving, arriving)?;
         for found in taken {
-            let source = Source::discovered(&found.uid, described(found, &members.defaults).0);
+            let (spec, _) = described(found, &members.defaults);
+            let source = Source::discovered(&found.uid, spec);
             sources.insert(found.address.base.to_string(), Some(source));
-            let (worker, from) = (found.address.base.as_str(), found.origin.as_str());
+            let worker = found.address.base.as_str();
+            let from = found.origin.as_str();
             match self.joined.insert(found.address.base.clone(), found.clone()) {
                 None => tracing::info!(worker, from, "the worker is discovered"),
                 Some(_) => tracing::info!(worker, from, "the worker's settings follow its source"),
             }
         }
+
         let mut arrived = change.apply(sources).await?;
         if !hands_over {
             arrived.retain(|worker| !fleet.contains_key(&worker.engine.base));
             _ = timeout(FIRST_PROBE, members.probe(&arrived)).await;
         }
         Ok(())
+    }
+
+    /// Another engine at a known address starts afresh, with none of the old one's cache, models or health.
+    async fn remove_replaced(&mut self, wanted: &Wanted<'_>) -> Result<(), Box<Conflict>> {
+        let members = self.members.clone();
+        let turn = members.turn().await;
+        let fleet = self.survey();
+        let is_other = |old: &Found, new: &Found| old.uid != new.uid || old.pool != new.pool;
+        let replaced = self.workers(&fleet, |old| wanted.get(&old.address.base).is_some_and(|new| is_other(old, new)));
+        if !replaced.is_empty() {
+            let sources = lost_sources(&replaced);
+            turn.plan(replaced, Vec::new())?.apply(sources).await?;
+        }
+        Ok(())
+    }
+
+    /// `room` is how many more workers the fleet can take.
+    fn arrivals<'a>(
+        &self,
+        all: &'a [Arc<Found>],
+        wanted: &Wanted<'_>,
+        fleet: &Engines,
+        mut room: usize,
+    ) -> Arrivals<'a> {
+        let defaults = &self.members.defaults;
+        let mut arrivals = Arrivals::default();
+        for found in all {
+            let base = &found.address.base;
+            if !Arc::ptr_eq(wanted[base], found) {
+                arrivals.left_out.push((found, "its address is found twice"));
+                continue;
+            }
+
+            let size = if found.address.rank.is_some() { 1 } else { defaults.data_parallel_size as usize };
+            match (self.joined.get(base), fleet.get(base)) {
+                (Some(old), _) if old == found => {}
+                (Some(old), Some(workers)) => {
+                    arrivals.specs.extend(updated(workers, old, found, defaults));
+                    arrivals.taken.push(found);
+                }
+                (None, Some(_)) => {
+                    arrivals.left_out.push((found, "a flag, the config file or the admin port has added it"))
+                }
+                (_, None) if size > room => arrivals.left_out.push((found, "the fleet is full")),
+                (_, None) => {
+                    room -= size;
+                    arrivals.specs.extend(fresh(found, defaults));
+                    arrivals.taken.push(found);
+                }
+            }
+        }
+        arrivals
     }
 
     /// The fleet by engine. Forgets the engines that have left it, or are someone else's by now.
@@ -124,19 +162,20 @@ impl Reconciler {
         fleet
     }
 
-    /// The names of all the ranks of those of discovery's engines that `picks`. An engine's URL stands for
+    /// The names of all the ranks of each discovered engine that `picks` accepts. An engine's URL stands for
     /// the ranks that are found meanwhile.
     fn workers(&self, fleet: &Engines, picks: impl Fn(&Found) -> bool) -> HashSet<Arc<str>> {
         let engines = self.joined.iter().filter(|(_, found)| picks(found)).filter_map(|(base, _)| fleet.get(base));
         engines.flatten().flat_map(|worker| [worker.name.clone(), worker.engine.base.as_str().into()]).collect()
     }
 
-    fn tell(&mut self, left_out: Vec<(&Arc<Found>, &str)>) {
-        let told = std::mem::take(&mut self.left_out);
+    fn warn_of_left_out(&mut self, left_out: Vec<(&Arc<Found>, &str)>) {
+        let warned = std::mem::take(&mut self.left_out);
         for (found, cause) in left_out {
             let key = (found.origin.clone(), found.address.base.clone());
-            if self.left_out.insert(key.clone()) && !told.contains(&key) {
-                tracing::warn!(worker = %key.1, from = key.0, cause, "discovery passes over an engine");
+            if self.left_out.insert(key.clone()) && !warned.contains(&key) {
+                let (from, worker) = key;
+                tracing::warn!(%worker, from, cause, "discovery passes over an engine");
             }
         }
     }
@@ -147,7 +186,7 @@ fn lost_sources(leaving: &HashSet<Arc<str>>) -> SourceChanges {
     leaving.iter().map(|name| (name.to_string(), None)).collect()
 }
 
-/// With why the first label that is left out was refused.
+/// The engine's spec, and why its first refused label was refused.
 fn described(found: &Found, defaults: &WorkerDefaults) -> (WorkerSpec, Option<String>) {
     let spec =
         WorkerSpec { bootstrap_port: found.bootstrap_port, ..WorkerSpec::new(found.address.clone(), found.pool) };
@@ -183,7 +222,8 @@ fn labelled(mut spec: WorkerSpec, found: &Found, defaults: &WorkerDefaults) -> (
         let mut entry = WorkerEntry::default();
         match entry.set("labels", &json!({name: value})).and_then(|()| entry.amend(spec.clone(), defaults)) {
             Ok(amended) => spec = amended,
-            Err(cause) => _ = refused.get_or_insert_with(|| format!("not every label is kept: {cause}")),
+            Err(cause) if refused.is_none() => refused = Some(format!("not every label is kept: {cause}")),
+            Err(_) => {}
         }
     }
     (spec, refused)

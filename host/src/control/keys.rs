@@ -31,7 +31,7 @@ impl Keyring {
         }
     }
 
-    /// It never returns.
+    /// Never returns.
     pub async fn follow(self, flags: Flags) {
         let mut log = FlawLog::default();
         loop {

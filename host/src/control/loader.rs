@@ -23,7 +23,8 @@ pub struct Loader {
     pub registry: Arc<Registry>,
 }
 
-/// For a built-in or a file. `kind` matters only if that is of both kinds. Blocks while it reads and compiles.
+/// Opens a built-in or a file. `kind` matters only for one that is both a policy and a filter.
+/// Blocks while it reads and compiles.
 pub fn open(
     runtime: &Runtime,
     kind: Kind,
@@ -48,13 +49,13 @@ pub fn open(
     Ok(Deployment::new(&source.name(), origin, program, settings))
 }
 
-/// Likewise, with the settings' files.
+/// Reads the files of the spec's settings, and then [`open`]s it.
 pub fn open_spec(runtime: &Runtime, spec: &PolicySpec) -> anyhow::Result<Arc<Deployment>> {
     let opened = spec.settings.read().and_then(|settings| open(runtime, spec.kind, &spec.source, settings));
     Ok(opened.with_context(|| spec.describe())?.renamed(&spec.name))
 }
 
-/// None if it is off. Blocks while it compiles.
+/// The session admission filter, or none if admission is off. Blocks while it compiles.
 pub fn admission(runtime: &Runtime, when: SessionAdmission) -> anyhow::Result<Option<Admission>> {
     if when == SessionAdmission::Off {
         return Ok(None);
@@ -72,13 +73,14 @@ pub fn place_of(spec: &PolicySpec) -> Place {
     Place::new(spec.scope.clone(), spec.kind, &spec.name)
 }
 
-/// A file or the tag that the spec names has changed.
+/// Puts a new version of a configured rule live, after a file or the tag that the spec names has changed.
 pub async fn replace_configured(
     store: &Arc<Store>,
     spec: &PolicySpec,
     deployment: Arc<Deployment>,
 ) -> anyhow::Result<()> {
-    let (store, place) = (store.clone(), place_of(spec));
+    let store = store.clone();
+    let place = place_of(spec);
     let change = move |rules: &mut Vec<(Place, Arc<Deployment>)>| {
         if let Some((_, old)) = rules.iter_mut().find(|(its_place, _)| *its_place == place) {
             *old = deployment;

@@ -31,16 +31,16 @@ pub struct Members {
     cluster: Arc<Cluster>,
     prober: Arc<Prober>,
     turn: Mutex<()>,
-    /// They seal the workers' keys in the orders.
+    /// The admin keys seal the workers' keys in the orders.
     pub(super) admin_keys: Arc<Keys>,
     orders: ArcSwap<Orders>,
     /// By the engine's URL.
     sources: parking_lot::Mutex<HashMap<String, Arc<Source>>>,
-    /// Counts the changes of those two.
+    /// Counts the changes of `orders` and `sources`.
     version: AtomicU64,
 }
 
-/// The right to change the fleet. What is read while it is held stays true, but that ranks may be found.
+/// The right to change the fleet. What is read while it is held stays true, except that ranks may be found.
 pub struct Turn<'a> {
     members: &'a Members,
     _held: MutexGuard<'a, ()>,
@@ -113,13 +113,17 @@ impl<'a> Turn<'a> {
                 .or_else(|| Some(name.parse::<Address>().ok()?.base))
         };
         let engines =
-            leaving.iter().filter_map(base_of).chain(arriving.iter().map(|it| it.address.base.clone())).collect();
+            leaving.iter().filter_map(base_of).chain(arriving.iter().map(|spec| spec.address.base.clone())).collect();
+
         fleet.change(|| {
             let present = self.members.workers_at(&engines);
             let mut census = Census::beside(fleet.size() - present.len());
             let staying = present.iter().filter(|worker| !is_among(&leaving, worker)).map(|worker| worker.spec.clone());
             let resolved = arriving.iter().flat_map(|spec| fleet.resolve(spec.clone()));
-            staying.chain(resolved).try_for_each(|spec| census.count(&spec).map(drop))
+            for spec in staying.chain(resolved) {
+                census.count(&spec)?;
+            }
+            Ok::<_, Box<Conflict>>(())
         })?;
         Ok(FleetChange { turn: self, leaving, arriving, engines })
     }
@@ -143,12 +147,15 @@ impl FleetChange<'_> {
 
     /// Returns the workers that arrived. The requests of those that leave run on to their end.
     pub(super) async fn make(&mut self) -> Result<Vec<Arc<Worker>>, Box<Conflict>> {
-        let (members, fleet) = (self.turn.members, self.turn.members.cluster.fleet());
+        let members = self.turn.members;
+        let fleet = members.cluster.fleet();
         let names = |follows_engine: bool| -> HashSet<Arc<str>> {
             let specs = self.arriving.iter().filter(|spec| spec.follows_engine() == follows_engine);
             specs.map(|spec| spec.name().into()).collect()
         };
-        let (following, fixed) = (names(true), names(false));
+        let following = names(true);
+        let fixed = names(false);
+
         // An engine that was kept whole gives way to its ranks.
         let follows = |worker: &Worker| worker.spec.ranks != Ranks::Whole && is_among(&following, worker);
         let stays = |worker: &Worker| follows(worker) || fixed.contains(&worker.name);
@@ -159,6 +166,7 @@ impl FleetChange<'_> {
                 tracing::info!(worker = &*worker.name, "the worker is removed; its requests run to their end");
             }
         };
+
         let arrived: Result<Vec<_>, _> = fleet.change(|| {
             let arriving: Vec<_> = self.arriving.iter().flat_map(|spec| fleet.resolve(spec.clone())).collect();
             if fleet.size() + arriving.len() > MAX_WORKERS {
@@ -167,6 +175,7 @@ impl FleetChange<'_> {
             arriving.into_iter().map(|spec| members.cluster.add_worker(spec)).collect()
         });
         let arrived = arrived.map_err(Conflict::from)?;
+
         if members.workers_at(&self.engines).iter().any(leaves) {
             _ = tokio::time::timeout(HANDOVER, members.probe(&arrived)).await;
             fleet.change(remove);

@@ -32,7 +32,7 @@ pub enum Action {
     Drain,
     Pause,
     Weights(Weights),
-    /// It is known even while it has no workers. With `over`, only while the worker of that id has not answered.
+    /// A model that is known even while it has no workers. With `over`, only while the worker of that id has not answered.
     Model(ServedModel),
 }
 
@@ -58,7 +58,7 @@ impl Order {
         }
     }
 
-    /// Its name without a rank.
+    /// The order's name without a rank.
     pub fn engine(&self) -> &str {
         self.name.rsplit_once('@').filter(|(_, rank)| rank.parse::<u32>().is_ok()).map_or(&self.name, |(url, _)| url)
     }
@@ -120,7 +120,8 @@ impl Orders {
         self.by_subject.get(&(topic, name.into()))
     }
 
-    /// Has all that either has, except what the other has seen and removed. Of two on one subject, the later stands.
+    /// Keeps each order of either side, unless the other side has seen and removed it.
+    /// Of two orders on one subject, the later stands.
     pub fn merge(&self, other: &Self) -> Self {
         let mut by_subject = BTreeMap::<Subject, Arc<Order>>::new();
         for (one, rest) in [(self, other), (other, self)] {
@@ -157,12 +158,13 @@ impl OrderEdit<'_> {
         self.orders
     }
 
-    /// In place of any other on that subject.
+    /// Gives an order, in place of any other on that subject.
     pub fn give(&mut self, name: &str, over: Option<u64>, action: Action) -> Id {
         let order = Order { id: self.id, name: name.into(), over, action };
         let is_model = order.topic() == Topic::Model;
         self.orders.by_subject.insert(order.subject(), Arc::new(order));
         self.count_change();
+
         let models = || self.orders.all().filter(|order| order.topic() == Topic::Model);
         if is_model
             && models().count() > MAX_KNOWN_MODELS
@@ -173,7 +175,7 @@ impl OrderEdit<'_> {
         self.id
     }
 
-    /// Says whether there was one.
+    /// Says whether there was such an order.
     pub fn withdraw(&mut self, topic: Topic, name: &str) -> bool {
         let was_there = self.orders.by_subject.remove(&(topic, name.into())).is_some();
         if was_there {
@@ -182,10 +184,12 @@ impl OrderEdit<'_> {
         was_there
     }
 
-    /// Unless another has taken its place.
-    pub fn withdraw_order(&mut self, order: &Order) {
-        if self.orders.get(order.topic(), &order.name).is_some_and(|current| current.id == order.id) {
-            self.withdraw(order.topic(), &order.name);
+    /// Withdraws each order, unless another has taken its place.
+    pub fn withdraw_orders(&mut self, orders: &[Arc<Order>]) {
+        for order in orders {
+            if self.orders.get(order.topic(), &order.name).is_some_and(|current| current.id == order.id) {
+                self.withdraw(order.topic(), &order.name);
+            }
         }
     }
 

@@ -23,7 +23,7 @@ use crate::tasks::Tasks;
 pub struct Loaded {
     pub spec: PolicySpec,
     pub deployment: Arc<Deployment>,
-    /// Its own file and those of its settings, watched since before they were read.
+    /// The policy's own file and those of its settings, watched since before they were read.
     files: FileWatch,
     pulled: Option<Box<Pulled>>,
 }
@@ -91,14 +91,18 @@ impl PolicyFiles {
         let places: Vec<_> = specs.iter().map(place_of).collect();
         let changed: Vec<_> =
             policies.iter().map(|loaded| (place_of(&loaded.spec), loaded.deployment.clone())).collect();
-        let (store, order) = (self.store.clone(), places.clone());
+        let store = self.store.clone();
+        let order = places.clone();
         let change = move |rules: &mut Vec<(Place, Arc<Deployment>)>| {
             let mut known: BTreeMap<_, _> = rules.drain(..).chain(changed).collect();
             rules.extend(order.iter().filter_map(|place| known.remove_entry(place)));
         };
         spawn_blocking(move || store.configure(change)).await??;
+
         self.watchers.retain(|place, _| places.contains(place));
-        policies.into_iter().for_each(|loaded| self.watch(loaded));
+        for loaded in policies {
+            self.watch(loaded);
+        }
         Ok(())
     }
 
@@ -107,18 +111,27 @@ impl PolicyFiles {
         spawn_blocking(move || store.enforce_limits(limits)).await?
     }
 
-    /// For a policy that is live already.
+    /// Follows the files and the tag of a policy that is live already.
     pub fn watch(&mut self, mut loaded: Loaded) {
-        let (store, loader, metrics) = (self.store.clone(), self.loader.clone(), self.metrics.clone());
+        let store = self.store.clone();
+        let loader = self.loader.clone();
+        let metrics = self.metrics.clone();
         let place = place_of(&loaded.spec);
         let follow = async move {
+            // The operator sees a refusal for as long as its notice is held.
             let mut _notice;
             loop {
                 loaded.changed(&store, &metrics).await;
-                _notice = loaded.reload(&loader, &store).await.err().map(|cause| {
-                    tracing::warn!(cause = format!("{cause:#}"), "a changed policy file is refused; nothing changes");
-                    metrics.warnings.refused("a rule's file", &cause)
-                });
+                _notice = match loaded.reload(&loader, &store).await {
+                    Ok(()) => None,
+                    Err(cause) => {
+                        tracing::warn!(
+                            cause = format!("{cause:#}"),
+                            "a changed policy file is refused; nothing changes"
+                        );
+                        Some(metrics.warnings.refused("a rule's file", &cause))
+                    }
+                };
             }
         };
         self.watchers.insert(place, self.tasks.spawn_job("policy source", follow));

@@ -13,18 +13,22 @@ use super::desired::{Configured, Source, View, effective};
 use super::record::{Action, Id, Place, Push, Record};
 use super::spec::{Components, Spec};
 
-/// A rule that is refused, whether it comes from a flag, a file or a push, and to go live or to be tried.
+/// Says why a rule is refused. Every rule passes here: from a flag, a file or a push, to go live or to be tried.
 pub fn validate(scope: &Scope, kind: Kind, deployment: &Deployment, cluster: &Cluster) -> Result<(), String> {
     let found = deployment.program.kind();
     if found != kind {
         return Err(format!("this is a {found} and not a {kind}; give it with --{found} or `pointsman {found} push`"));
     }
     // Other routers' scripts name policies for pools that they do not use, so that is only warned of.
-    unused_pool(scope, cluster).filter(|_| kind == Kind::Filter).map_or(Ok(()), Err)
+    match unused_pool(scope, cluster) {
+        Some(cause) if kind == Kind::Filter => Err(cause),
+        _ => Ok(()),
+    }
 }
 
 fn describe(push: &Push, configured: Option<&Configured>) -> Option<String> {
-    let (kind, scope) = (push.place.kind(), &push.place.scope);
+    let kind = push.place.kind();
+    let scope = &push.place.scope;
     match &push.action {
         Action::Run(spec) => Some(format!("the {kind} {} for {scope}", spec.name)),
         Action::Remove => Some(format!("the removal of the {kind} {} for {scope}", configured?.spec.name)),
@@ -57,7 +61,7 @@ impl Inputs {
         self.configured.iter().map(|own| (own.place.clone(), own.fingerprint.clone())).collect()
     }
 
-    /// In their order.
+    /// The configured policies and filters, in their order.
     pub fn configured_rules(&self) -> Vec<(Place, Arc<Deployment>)> {
         let rule = |own: &Configured| Some((own.place.clone(), self.configured_deployments.get(&own.place)?.clone()));
         self.configured.iter().filter_map(rule).collect()
@@ -73,7 +77,9 @@ impl Inputs {
         // A rollback may give an earlier push a new id.
         let was_known = |push: &Push| {
             let is_reissue_of = |old: &Push| {
-                (&old.place, &old.action, old.position.since) == (&push.place, &push.action, push.position.since)
+                old.place == push.place
+                    && old.action == push.action
+                    && old.position.since == push.position.since
                     && self.record.get(old.id).is_none()
             };
             before.record.get(push.id).is_some() || before.record.pushes.iter().any(is_reissue_of)
@@ -82,6 +88,7 @@ impl Inputs {
             let trial = inputs.record.trial.as_ref()?;
             trial.result.as_ref()?.promoted.then_some(trial.id)
         };
+
         if self.configured != before.configured || !self.has_deployments_of(before) {
             "reload"
         } else if self.record.pushes == before.record.pushes {
@@ -100,25 +107,29 @@ impl Inputs {
         self.configured_deployments.values().map(Arc::as_ptr).eq(other.configured_deployments.values().map(Arc::as_ptr))
     }
 
-    /// For the log.
+    /// Describes each push that applies on this replica, for the log.
     pub fn pushes_in_force(&self) -> Vec<String> {
         self.views()
             .flat_map(|view| view.current().into_iter().filter_map(move |push| describe(push, view.own)))
             .collect()
     }
 
-    /// Likewise, those that were made over another configuration.
+    /// Describes each push that does not apply because it was made over another configuration, for the log.
     pub fn overruled_pushes(&self) -> Vec<String> {
         let last_push = |view: View<'_>| {
             let last = view.pushes.iter().find(|push| push.action != Action::Configure && !push.over.is_empty())?;
-            view.current().iter().all(|push| push.action == Action::Configure).then(|| describe(last, None))?
+            let is_overruled = view.current().iter().all(|push| push.action == Action::Configure);
+            if is_overruled { describe(last, None) } else { None }
         };
         self.views().filter_map(last_push).collect()
     }
 
     pub fn overridden_filters(&self) -> Vec<String> {
         let overridden = |view: View<'_>| {
-            let place = &view.own.filter(|_| view.place.kind() == Kind::Filter)?.place;
+            if view.place.kind() != Kind::Filter {
+                return None;
+            }
+            let place = &view.own?.place;
             let push = view.current().into_iter().find(|push| push.action != Action::Configure)?;
             let fate = if push.spec().is_some() { "replaced" } else { "removed" };
             Some(format!("the configured filter {} for {} is {fate} by a push", place.name(), place.scope))
@@ -126,7 +137,7 @@ impl Inputs {
         self.views().filter_map(overridden).collect()
     }
 
-    /// For a change that this replica has made, and has compiled already.
+    /// Keeps the deployment of a change that this replica has made, and so has compiled already.
     pub fn set_deployment(&mut self, id: Id, deployment: Arc<Deployment>) {
         self.pushed_deployments.insert(id, deployment);
     }
@@ -149,7 +160,8 @@ impl Inputs {
 
     /// Drops what the record no longer needs. Blocks while built-ins compile. The rules have no trial and no admission.
     pub fn rules(&mut self, runtime: &Arc<Runtime>) -> Rules {
-        let (configured, record) = (self.configured.clone(), self.record.clone());
+        let configured = self.configured.clone();
+        let record = self.record.clone();
         let needed = record.components();
         self.components.retain(|name, _| needed.contains(name));
         let is_on_trial = |id: Id| record.running_trial().is_some_and(|trial| trial.id == id);

@@ -22,8 +22,8 @@ use super::spec::{Fingerprint, Spec};
 pub struct Place {
     pub scope: Scope,
     pub filter: Option<String>,
-    /// The configured filter, as it was under that name. It is known by this, since putting another ahead of it can
-    /// rename it.
+    /// The fingerprint that the configured filter had under that name. The name alone would not do, since putting
+    /// another filter ahead of it can rename it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instead_of: Option<Fingerprint>,
 }
@@ -54,10 +54,10 @@ pub struct Push {
     pub action: Action,
     /// What the replicas' configurations named for the place when it was made; none stands for nothing.
     pub over: BTreeSet<Option<Fingerprint>>,
-    /// Its history, as far as that was still kept.
+    /// The push's history, as far as that was still kept.
     pub replaces: BTreeSet<Id>,
     pub position: Position,
-    /// For one that replaces a configured filter: the contents of the scope's other configured filters. If
+    /// For a push that replaces a configured filter: the contents of the scope's other configured filters. If
     /// one of those comes to have the replaced filter's name, it is no new version of that.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub beside: BTreeSet<Fingerprint>,
@@ -80,8 +80,8 @@ pub enum Action {
 pub struct Position {
     /// Filters take their places in the order of this.
     pub since: Id,
-    /// It goes before the first of these that is there. Otherwise it goes where the configured filter was that it
-    /// replaces, or last.
+    /// The filter goes before the first of these that is there. Otherwise it takes the position of the configured filter
+    /// that it replaces, or goes last.
     pub before: Vec<Anchor>,
 }
 
@@ -143,18 +143,18 @@ pub struct Record {
     /// In the order of their ids.
     pub pushes: Vec<Push>,
     pub trial: Option<TrialEntry>,
-    /// The time of the last record of version 1 that it has taken in from the server. That had seen all earlier pushes of
-    /// that version, whose revision is 0 and whose writer is their time.
+    /// The time of the last record of version 1 that was taken in from the server. That record had seen all earlier pushes
+    /// of its version, whose revision is 0 and whose writer is their time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version_1_stamp: Option<u64>,
-    /// They have revisions of their own.
+    /// The orders have revisions of their own.
     #[serde(default, skip_serializing_if = "Orders::is_untouched")]
     pub fleet: Orders,
 }
 
 /// The source of one process's ids.
 pub struct Writer {
-    /// Not used again even if its change was refused, since the server may have taken that all the same.
+    /// An id is not used again even if its change was refused, since the server may have taken that all the same.
     last: Id,
 }
 
@@ -195,13 +195,14 @@ impl Record {
         self.trial.as_ref().filter(|trial| trial.result.is_none())
     }
 
-    /// The names of those that it needs.
+    /// The names of the components that the record needs.
     pub fn components(&self) -> BTreeSet<String> {
         let specs = self.pushes.iter().filter_map(Push::spec).chain(self.running_trial().map(|trial| &trial.candidate));
         specs.flat_map(|spec| spec.components()).collect()
     }
 
-    /// Has all that either has, except what the other has seen and removed. Where they conflict, `shared` stands.
+    /// Keeps each push of either record, unless the other has seen and removed it.
+    /// Where they conflict, `shared` stands.
     pub fn merge(&self, shared: &Self) -> Self {
         let theirs = shared.pushes.iter().filter(|push| !self.has_seen(push.id) || self.get(push.id).is_some());
         let ours = self.pushes.iter().filter(|push| !shared.has_seen(push.id));

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
+use futures_util::future::Either;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -29,13 +30,13 @@ use pointsman_core::fleet::WorkerSpec;
 use pointsman_core::router::Router;
 
 /// The start of a file can be a valid file, so one that has shrunk must stay as it is for this long.
-const SHRUNK_PATIENCE: Duration = Duration::from_secs(2);
+const SETTLE_TIME_AFTER_SHRINK: Duration = Duration::from_secs(2);
 
 /// By name.
 type Workers = HashMap<String, WorkerSpec>;
 
 struct Reloader {
-    /// As at start-up.
+    /// The options as they were at start-up.
     options: Options,
     router: Arc<Router>,
     members: Arc<Members>,
@@ -56,34 +57,30 @@ pub fn follow(
     tenants: Arc<TenantKeys>,
     policy_files: PolicyFiles,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    // From the sources again, so that workers which a command adds by itself are not taken for the file's.
-    let start = options.file.clone().map(|file| {
-        let options = options.with_file(file.clone())?;
-        anyhow::Ok((by_name(options.worker_specs(&members.defaults)?), options.policy_specs()?, options, file))
-    });
-    let start = start.transpose()?;
-    Ok(async move {
-        match start {
-            Some((workers, policies, options, file)) => {
-                let key_log = FlawLog::default();
-                Reloader {
-                    options,
-                    router,
-                    members,
-                    tenants,
-                    policy_files,
-                    file,
-                    workers,
-                    policies,
-                    key_log,
-                    refusal: None,
-                }
-                .run()
-                .await;
-            }
-            None => std::future::pending().await,
-        }
-    })
+    let Some(file) = options.file.clone() else {
+        return Ok(Either::Left(async move {
+            let _policy_files = policy_files;
+            std::future::pending().await
+        }));
+    };
+
+    // The options are resolved again, so that workers which a command adds by itself are not taken for the file's.
+    let options = options.with_file(file.clone())?;
+    let workers = by_name(options.worker_specs(&members.defaults)?);
+    let policies = options.policy_specs()?;
+    let reloader = Reloader {
+        options,
+        router,
+        members,
+        tenants,
+        policy_files,
+        file,
+        workers,
+        policies,
+        key_log: FlawLog::default(),
+        refusal: None,
+    };
+    Ok(Either::Right(reloader.run()))
 }
 
 fn by_name(specs: Vec<WorkerSpec>) -> Workers {
@@ -102,7 +99,7 @@ impl Reloader {
         loop {
             let key_files = self.file.key_files.clone();
             let mut key_watch = FileWatch::new(&key_files);
-            // For a change that came before this watch.
+            // A key file may have changed before this watch began.
             self.reload_worker_keys().await;
             while key_files == self.file.key_files {
                 tokio::select! {
@@ -131,7 +128,7 @@ impl Reloader {
             if text.len() >= self.file.text.len() {
                 return Ok(text);
             }
-            let has_changed = timeout(SHRUNK_PATIENCE, watch.changed()).await.is_ok();
+            let has_changed = timeout(SETTLE_TIME_AFTER_SHRINK, watch.changed()).await.is_ok();
             if !has_changed && self.read().await? == text {
                 return Ok(text);
             }
@@ -144,10 +141,13 @@ impl Reloader {
             let file = self.parse(text).await?;
             self.apply(file).await
         };
-        self.refusal = reload.await.err().map(|cause| {
-            tracing::warn!(cause = format!("{cause:#}"), "the changed config file is refused; nothing changes");
-            self.policy_files.metrics.warnings.refused("the config file", &cause)
-        });
+        self.refusal = match reload.await {
+            Ok(()) => None,
+            Err(cause) => {
+                tracing::warn!(cause = format!("{cause:#}"), "the changed config file is refused; nothing changes");
+                Some(self.policy_files.metrics.warnings.refused("the config file", &cause))
+            }
+        };
     }
 
     /// Works from the last good file, so that keys change even while a newer file is refused.
@@ -187,9 +187,10 @@ impl Reloader {
             if let Some(keys) = unread.get(&spec.name()) {
                 let Some(running) = self.workers.get(&spec.name()) else { continue };
                 for key in keys {
-                    match key.is_admin_key {
-                        true => spec.admin_authorization.clone_from(&running.admin_authorization),
-                        false => spec.address.authorization.clone_from(&running.address.authorization),
+                    if key.is_admin_key {
+                        spec.admin_authorization.clone_from(&running.admin_authorization);
+                    } else {
+                        spec.address.authorization.clone_from(&running.address.authorization);
                     }
                 }
             }
@@ -206,7 +207,9 @@ impl Reloader {
             "it has no workers, and may be cut short; to remove them all, write `workers = []`"
         );
         let policies = options.policy_specs().map_err(|error| options.locate(error))?;
-        let (tenants, aliases) = (options.tenant_entries()?, options.aliases()?);
+        let tenants = options.tenant_entries()?;
+        let aliases = options.aliases()?;
+
         let mut changed = Vec::new();
         for spec in policies.iter().filter(|spec| !self.policies.contains(spec)) {
             let tried = self.policy_files.try_out(spec.clone()).await;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-/// Processes that have made changes. Past it the oldest is forgotten, and what that one's pushes were rolled back
-/// or dropped from the history could come back from a state folder that has not been used since.
+/// How many processes that have made changes are remembered. Past this the oldest is forgotten. Its pushes that were
+/// rolled back or dropped from the history could then come back from a state folder that has not been used since.
 const MAX_WRITERS: usize = 4096;
 
 /// Names a change. One that was made in knowledge of another sorts after it.

@@ -26,9 +26,9 @@ pub struct Spec {
     pub name: Arc<str>,
     origin: Origin,
     program: ProgramName,
-    /// As they are shown.
+    /// The settings as they are shown.
     settings: Map<String, Value>,
-    /// The digests of those that are long.
+    /// The digest of each long setting.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     long_settings: BTreeMap<String, String>,
 }
@@ -51,7 +51,7 @@ fn setting_name(sha256: &str) -> String {
     format!("{sha256}{SETTING_SUFFIX}")
 }
 
-/// All that a deployment's spec refers to.
+/// The component and the long settings that a deployment's spec refers to.
 pub fn components_of(deployment: &Deployment) -> Components {
     let long = deployment.settings.long().values();
     let mut components: Components = long.map(|value| (setting_name(&value.sha256), value.json.clone())).collect();
@@ -77,7 +77,7 @@ impl Spec {
         })
     }
 
-    /// The names of those that it refers to.
+    /// The names of the components that the spec refers to.
     pub fn components(&self) -> impl Iterator<Item = String> {
         let program = if let ProgramName::Sha256(sha256) = &self.program { Some(sha256.clone()) } else { None };
         self.long_settings.values().map(|sha256| setting_name(sha256)).chain(program)
@@ -87,7 +87,8 @@ impl Spec {
         self.program == other.program && self.settings == other.settings
     }
 
-    /// As if it had that name. `settings` are its own. Stored pushes have these, so the formula cannot change.
+    /// The fingerprint that the spec would have under that name. `settings` are the spec's own.
+    /// Stored pushes have fingerprints, so the formula cannot change.
     pub fn fingerprint(&self, name: &str, settings: &PolicySettings) -> Fingerprint {
         let program: &str = match &self.program {
             ProgramName::Builtin(name) => name,
@@ -97,7 +98,7 @@ impl Spec {
         Fingerprint(hex::encode(Sha256::digest(serde_json::json!([name, program, settings]).to_string())))
     }
 
-    /// Blocks while a built-in compiles. One that cannot be had fails when it is started.
+    /// Blocks while a built-in compiles. A program that is missing fails when it is started.
     pub fn deployment(
         &self,
         name: &str,
@@ -121,6 +122,7 @@ impl Spec {
                 .and_then(|_| runtime.builtin(kind, name).ok())
                 .unwrap_or_else(|| uncompiled(name)),
         };
+
         let long_value = |(key, sha256): (&String, &String)| {
             // No rule accepts the broken JSON that a missing one would leave.
             let json = components.get(&setting_name(sha256)).cloned().unwrap_or_default();
@@ -161,7 +163,10 @@ impl Program for Uncompiled {
     fn start(self: Arc<Self>, environment: Environment) -> Result<Box<dyn Policy>, StartError> {
         let bytes =
             self.bytes.as_ref().ok_or_else(|| format!("this gateway has no {} {:?}", self.kind, self.sha256))?;
-        let compiled = self.compiled.get().cloned().map_or_else(|| self.runtime.load(self.kind, bytes), Ok)?;
+        let compiled = match self.compiled.get() {
+            Some(compiled) => compiled.clone(),
+            None => self.runtime.load(self.kind, bytes)?,
+        };
         if compiled.kind() != self.kind {
             return Err(format!("it is not a {}", self.kind).into());
         }

@@ -18,7 +18,7 @@ pub use folder::Folder;
 pub use valkey::Valkey;
 
 const VERSION: u32 = 2;
-/// Of a record, most of which is the pushes' settings.
+/// The limit on a record, most of which is the pushes' settings.
 const MAX_BYTES: usize = 64 << 20;
 
 /// What a state folder holds, besides the components.
@@ -30,14 +30,13 @@ pub struct Kept {
     /// This gateway has been in step with the other replicas.
     pub was_shared: bool,
     /// The changes from this revision on were made without the other replicas.
-    #[serde(default)]
     pub alone_since: Option<u64>,
 }
 
 /// Puts in place what has been written.
 pub type Commit = Box<dyn FnOnce() -> anyhow::Result<()>>;
 
-/// All its calls block.
+/// The state folder. Every call blocks.
 pub trait Disk: Send + Sync {
     /// None if nothing has ever been kept.
     fn load(&self) -> anyhow::Result<Option<(Kept, Components)>>;
@@ -45,7 +44,7 @@ pub trait Disk: Send + Sync {
     /// Does all that a full disk could refuse, and changes nothing yet.
     fn stage(&self, kept: &Kept, components: &Components) -> anyhow::Result<Commit>;
 
-    /// For the operator.
+    /// What the log calls this disk.
     fn name(&self) -> String;
 }
 
@@ -54,19 +53,19 @@ pub struct Head {
     /// Changes with the record. None if there is none.
     pub tag: Option<String>,
     pub components: BTreeSet<String>,
-    /// By the server's clock.
+    /// The time by the server's clock.
     pub now_ms: f64,
 }
 
 /// What one replica last left under a topic.
-pub struct Word {
+pub struct Report {
     pub replica: String,
     pub json: String,
-    /// It has left nothing for some seconds, and may be gone.
+    /// The replica has left nothing for some seconds, and may be gone.
     pub is_silent: bool,
 }
 
-/// All its calls block, for a bounded time.
+/// The server that the replicas share. Every call blocks, for a bounded time.
 pub trait Server: Send + Sync {
     fn head(&self) -> anyhow::Result<Head>;
 
@@ -79,8 +78,9 @@ pub trait Server: Send + Sync {
     /// error, either may be so.
     fn swap(&self, expected: Option<&str>, record: &Record, components: &Components) -> anyhow::Result<bool>;
 
-    /// Leaves this replica's word under the topic, and returns everyone's. Those of silent replicas stay only if `keeps_all`.
-    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Word>>;
+    /// Leaves this replica's report under the topic, and returns everyone's.
+    /// The reports of silent replicas stay only if `keeps_all`.
+    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Report>>;
 }
 
 #[derive(Deserialize)]
@@ -97,7 +97,7 @@ fn migrate<Old: DeserializeOwned + Into<New>, New: DeserializeOwned>(version: u3
     }
 }
 
-/// As the server has it.
+/// The record as the server keeps it.
 pub fn encode(record: &Record) -> anyhow::Result<String> {
     let mut json = serde_json::to_value(record)?;
     json["version"] = VERSION.into();
@@ -105,7 +105,8 @@ pub fn encode(record: &Record) -> anyhow::Result<String> {
 }
 
 pub fn decode(json: &str) -> anyhow::Result<Record> {
-    let mut record: Record = migrate::<version_1::Record, _>(serde_json::from_str::<Versioned>(json)?.version, json)?;
+    let Versioned { version } = serde_json::from_str(json)?;
+    let mut record: Record = migrate::<version_1::Record, _>(version, json)?;
     record.pushes.sort_by_key(|push| push.id);
     Ok(record)
 }

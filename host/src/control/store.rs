@@ -36,11 +36,13 @@ use sharing::{Sharing, Status};
 use trials::RunningTrial;
 pub use upgrade::Bundle;
 
-/// For one change, while other replicas keep getting theirs in first.
+/// How often one change is tried, while other replicas keep getting theirs in first.
 const MAX_TRIES: usize = 16;
 /// How often a rule that could not be started is tried again.
 const RETRY_START_EVERY: Millis = Millis(30_000.0);
 const ONLY_THIS_REPLICA: &str = "this changes only this replica; give them all --share-policy to change them together";
+const CUT_OFF: &str =
+    "The server of --share-policy cannot be read, so this replica hears of no push. The log has the error.";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -114,32 +116,34 @@ impl Store {
     ) -> anyhow::Result<Self> {
         let mut inputs = Inputs::default();
         let place = |scope: &Scope, rule: &Deployment| Place::new(scope.clone(), rule.program.kind(), &rule.name);
-        inputs.set_configured(
-            router.table().rules().live().map(|(scope, rule)| (place(scope, rule), rule.clone())).collect(),
-        );
+        let configured =
+            router.table().rules().live().map(|(scope, rule)| (place(scope, rule), rule.clone())).collect();
+        inputs.set_configured(configured);
         inputs.limits.clone_from(&router.table().rules().limits);
-        let status = Status::new(id, name, &inputs, storage.server.is_none());
+
+        let is_alone = storage.server.is_none();
+        let status = Status::new(id, name, &inputs, is_alone);
         let state = State {
             inputs,
             writer: Writer::new(id),
             is_stored: true,
-            sharing: Sharing::new(storage.server.is_none()),
+            sharing: Sharing::new(is_alone),
             prepared_at: Time::START,
             warned: BTreeSet::new(),
             overruled: Vec::new(),
             failure_log: Throttle::new(1.0 / 60.0, 2.0),
         };
-        let (start_job, state, status) = (Box::new(start_job), Mutex::new(state), Mutex::new(status));
         let store = Self {
             router,
             runtime,
-            start_job,
+            start_job: Box::new(start_job),
             storage,
-            state,
-            status,
+            state: Mutex::new(state),
+            status: Mutex::new(status),
             trial: Mutex::default(),
             order_listener: OnceLock::new(),
         };
+
         store.restore()?;
         store.warn_of_rules(&mut store.state.lock());
         Ok(store)
@@ -150,6 +154,7 @@ impl Store {
         let Some((Kept { record, configured, was_shared, alone_since }, components)) = disk.load()? else {
             return Ok(());
         };
+
         let state = &mut *self.state.lock();
         state.sharing.was_shared = was_shared;
         let alone_since = alone_since.filter(|since| (*since).max(1) <= record.revision());
@@ -170,13 +175,14 @@ impl Store {
 
         let pushes = state.inputs.pushes_in_force();
         if !pushes.is_empty() {
-            let (folder, revision) = (disk.name(), state.inputs.record.revision());
+            let folder = disk.name();
+            let revision = state.inputs.record.revision();
             tracing::info!(folder, revision, restored = pushes.join(", "), "the pushes are restored");
         }
         Ok(())
     }
 
-    /// What the flags, the config file, a watched file or a tag name has changed. On an error nothing has.
+    /// Applies a change from the flags, the config file, a watched file or a tag. On an error nothing has changed.
     pub fn configure(&self, change: impl FnOnce(&mut Vec<(Place, Arc<Deployment>)>)) -> Result<(), StoreError> {
         let state = &mut *self.state.lock();
         let former = state.inputs.configured_rules();
@@ -191,8 +197,7 @@ impl Store {
         inputs.components.extend(former.iter().flat_map(|(_, deployment)| components_of(deployment)));
         let former = former.into_iter().map(|(place, deployment)| (place, Spec::of(&deployment))).collect();
         self.reconfigure(&mut inputs, &mut state.writer, &state.inputs.fingerprints(), &former);
-        let prepared = self.prepare_strictly(&mut inputs)?;
-        self.publish(state, inputs, prepared);
+        self.try_publish(state, inputs)?;
         self.store_if_due(state);
         Ok(())
     }
@@ -203,8 +208,7 @@ impl Store {
         if state.inputs.limits.is_none() {
             let mut inputs = state.inputs.clone();
             inputs.limits = Some(open(&self.runtime)?);
-            let prepared = self.prepare_strictly(&mut inputs)?;
-            self.publish(state, inputs, prepared);
+            self.try_publish(state, inputs)?;
         }
         Ok(())
     }
@@ -222,6 +226,11 @@ impl Store {
         }
     }
 
+    /// The other replicas' configurations, as last heard. Empty until they have been.
+    fn other_configurations(&self) -> Vec<Fingerprints> {
+        self.status.lock().others.clone().unwrap_or_default()
+    }
+
     fn validate(&self, scope: &Scope, kind: Kind, deployment: &Deployment) -> Result<(), StoreError> {
         validate(scope, kind, deployment, self.router.cluster()).map_err(StoreError::Invalid)
     }
@@ -233,27 +242,29 @@ impl Store {
         mut edit: impl FnMut(&mut Inputs, &mut Writer, &[Fingerprints]) -> Result<(), StoreError>,
     ) -> Result<u64, StoreError> {
         for _ in 0..MAX_TRIES {
-            // Before the lock, so that a server that has stalled holds up nothing else.
+            // The server is asked before the lock is taken, so that a server that has stalled holds up nothing else.
             let head = self.contact().map_err(StoreError::Sharing)?;
             let state = &mut *self.state.lock();
             if let Some(head) = &head {
                 self.catch_up_for_change(state, head).map_err(StoreError::Sharing)?;
             }
+
             let mut inputs = state.inputs.clone();
-            let others = self.status.lock().others.clone().unwrap_or_default();
+            let others = self.other_configurations();
             edit(&mut inputs, &mut state.writer, &others)?;
             let prepared = self.prepare_strictly(&mut inputs)?;
 
-            let commit = match self.stage(state, &inputs) {
+            let staged = match self.stage(state, &inputs) {
                 Err(cause) if needs_disk => return Err(StoreError::Disk(cause)),
-                commit => commit,
+                staged => staged,
             };
             if let Some(head) = &head
                 && !self.share(head, &inputs).map_err(StoreError::Unconfirmed)?
             {
                 continue;
             }
-            let stored = commit.and_then(|commit| commit());
+
+            let stored = staged.and_then(|commit| commit());
             // With a server, the other replicas have it by now, so this one must too.
             let is_stored = match stored {
                 Err(cause) if needs_disk && head.is_none() => return Err(StoreError::Disk(cause)),
@@ -273,7 +284,8 @@ impl Store {
 
     /// Refuses rules that fail to start, unless they have been failing already.
     fn prepare_strictly(&self, inputs: &mut Inputs) -> Result<Prepared, RuleError> {
-        let (table, rules) = (self.router.table(), self.rules(inputs));
+        let table = self.router.table();
+        let rules = self.rules(inputs);
         rules.check_limits(table.rules())?;
         let prepared = table.prepare(rules);
         let was_failing =
@@ -284,7 +296,14 @@ impl Store {
         }
     }
 
-    /// For a change that has been acknowledged already. Whatever of it can run does.
+    /// Puts the inputs live, unless one of their rules is refused.
+    fn try_publish(&self, state: &mut State, mut inputs: Inputs) -> Result<(), RuleError> {
+        let prepared = self.prepare_strictly(&mut inputs)?;
+        self.publish(state, inputs, prepared);
+        Ok(())
+    }
+
+    /// Puts live a change that has been acknowledged already, and so cannot be refused. Whatever of it can run does.
     fn adopt(&self, state: &mut State, mut inputs: Inputs) {
         let prepared = self.router.table().prepare(self.rules(&mut inputs));
         self.publish(state, inputs, prepared);
@@ -293,7 +312,9 @@ impl Store {
     fn publish(&self, state: &mut State, inputs: Inputs, mut prepared: Prepared) {
         let before = self.router.table();
         prepared.cause = Some(inputs.cause_of_change(&state.inputs));
-        self.router.publish(prepared).into_iter().for_each(&self.start_job);
+        for job in self.router.publish(prepared) {
+            (self.start_job)(job);
+        }
         let table = self.router.table();
         self.follow_trial(&inputs.record, &before, &table);
 
@@ -301,12 +322,16 @@ impl Store {
             state.sharing.in_step_with = None;
             state.is_stored = false;
         }
+        if inputs.configured != state.inputs.configured {
+            state.is_stored = false;
+        }
+
         let overruled = inputs.overruled_pushes();
         if !overruled.is_empty() && overruled != state.overruled {
             tracing::info!(pushes = overruled.join(", "), "the configuration has changed since these pushes, and wins");
         }
         state.overruled = overruled;
-        state.is_stored &= inputs.configured == state.inputs.configured;
+
         let has_new_orders = inputs.record.fleet != state.inputs.record.fleet;
         state.inputs = inputs;
         if has_new_orders {
@@ -317,7 +342,8 @@ impl Store {
         let revision = state.inputs.record.revision();
         let refusal =
             table.failures().first().map(|failure| format!("{}: {}", failure.rule.deployment.name, failure.cause));
-        if self.status.lock().update(&state.inputs, refusal.clone()) {
+        let is_new_refusal = self.status.lock().update(&state.inputs, refusal.clone());
+        if is_new_refusal {
             tracing::error!(
                 revision,
                 cause = refusal,
@@ -330,8 +356,9 @@ impl Store {
 
     fn stage(&self, state: &State, inputs: &Inputs) -> anyhow::Result<Commit> {
         let Sharing { was_shared, alone_since, .. } = state.sharing;
+        let is_worth_keeping = inputs.record.revision() > 0 || !inputs.record.fleet.is_untouched() || was_shared;
         match &self.storage.disk {
-            Some(disk) if inputs.record.revision() > 0 || !inputs.record.fleet.is_untouched() || was_shared => {
+            Some(disk) if is_worth_keeping => {
                 let kept =
                     Kept { record: inputs.record.clone(), configured: inputs.fingerprints(), was_shared, alone_since };
                 disk.stage(&kept, &inputs.components)
@@ -360,10 +387,12 @@ impl Store {
 
     /// Logs once why a rule may never apply. That depends on the fleet too.
     fn warn_of_rules(&self, state: &mut State) {
-        let (table, mut holding) = (self.router.table(), BTreeSet::new());
+        let table = self.router.table();
+        let mut holding = BTreeSet::new();
         for (scope, deployment) in table.rules().live() {
             for cause in warnings(scope, deployment, self.router.cluster()) {
-                let (kind, name) = (deployment.program.kind(), &*deployment.name);
+                let kind = deployment.program.kind();
+                let name = &*deployment.name;
                 let key = format!("{kind} {name} {scope} {cause}");
                 if !state.warned.contains(&key) {
                     tracing::warn!(name, %scope, cause, "a {kind} may never apply");
@@ -396,10 +425,14 @@ impl Store {
     /// What keeps this replica from running the rules that it should, in a sentence for each cause.
     pub fn warnings(&self) -> Vec<String> {
         let status = self.status.lock();
-        let refusal = status.refusal.iter().map(|refusal| format!("This replica cannot run the rule {refusal}."));
-        let cut_off =
-            "The server of --share-policy cannot be read, so this replica hears of no push. The log has the error.";
-        refusal.chain(status.is_cut_off.then(|| cut_off.to_owned())).collect()
+        let mut warnings = Vec::new();
+        if let Some(refusal) = &status.refusal {
+            warnings.push(format!("This replica cannot run the rule {refusal}."));
+        }
+        if status.is_cut_off {
+            warnings.push(CUT_OFF.to_owned());
+        }
+        warnings
     }
 
     /// An error if any of the rules could not be started.

@@ -26,7 +26,7 @@ pub struct TenantKeys {
 
 #[derive(Default)]
 struct Roster {
-    /// Without the keys from files.
+    /// The tenants as they are configured, without the keys from files.
     configured: Vec<TenantEntry>,
     owners: Owners,
     log: FlawLog,
@@ -42,7 +42,7 @@ impl TenantKeys {
         self.update(Some(entries)).await;
     }
 
-    /// It never returns.
+    /// Never returns.
     pub async fn follow(self: Arc<Self>) {
         loop {
             self.files.changed().await;
@@ -102,8 +102,8 @@ fn owners(entries: &[TenantEntry], before: &Owners, flaws: &mut Vec<anyhow::Erro
         if names.len() > 1 {
             owner = before.get(key).map(String::as_str).filter(|name| names.contains(name));
             let names = Vec::from_iter(names).join(" and ");
-            flaws
-                .push(anyhow!("the tenants {names} have the same key, which stands for {}", owner.unwrap_or("nobody")));
+            let owner = owner.unwrap_or("nobody");
+            flaws.push(anyhow!("the tenants {names} have the same key, which stands for {owner}"));
         }
         if let Some(owner) = owner {
             owners.insert(key.to_owned(), owner.to_owned());

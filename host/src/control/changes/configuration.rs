@@ -15,6 +15,7 @@ impl Editor<'_> {
     ///
     /// `former` has the rules of `before` where they are still known. A policy among them goes into the history.
     pub fn reconfigure(&mut self, before: &Fingerprints, former: &BTreeMap<Place, Arc<Spec>>) {
+        // Each place that may need an entry, with the policy that was configured there if that is to be kept.
         let mut places = BTreeMap::from_iter(self.record.pushes.iter().map(|push| (push.place.clone(), None)));
         for (place, fingerprint) in before {
             let Some(spec) = former.get(place) else { continue };
@@ -26,10 +27,13 @@ impl Editor<'_> {
             let was_everywhere = self.others.iter().all(|other| other.contains(&(place.clone(), fingerprint.clone())));
             match place.kind() {
                 Kind::Filter if was_everywhere => self.remove_twin(place, spec),
-                Kind::Policy if self.view(place).own.is_some() => _ = places.insert(place.clone(), Some(spec.clone())),
+                Kind::Policy if self.view(place).own.is_some() => {
+                    places.insert(place.clone(), Some(spec.clone()));
+                }
                 Kind::Filter | Kind::Policy => {}
             }
         }
+
         for (place, ran) in places {
             self.note_change(&place, configured_for(&place, before), ran);
         }
@@ -42,7 +46,7 @@ impl Editor<'_> {
         let was_current = view.pushes.iter().copied().find(|push| push.over.contains(&old));
         // Another replica has been through this change already, or the push holds under both configurations.
         let is_settled = view.current().iter().any(|push| was_current.is_none_or(|was| push.id >= was.id));
-        // Or it has never stopped holding, on a replica that has had the new configuration all along.
+        // A push has never stopped holding, on a replica that has had the new configuration all along.
         let is_in_use =
             !view.current().is_empty() && self.others.iter().any(|other| configured_for(place, other) == new);
         if old == new || is_settled || is_in_use {
@@ -50,7 +54,8 @@ impl Editor<'_> {
         }
 
         let mut replaces = all_except(&view, &[]);
-        if let Some(spec) = ran.filter(|_| was_current.is_none_or(|push| push.action == Action::Configure)) {
+        let configured_was_live = was_current.is_none_or(|push| push.action == Action::Configure);
+        if configured_was_live && let Some(spec) = ran {
             let kept = Draft::new(place, Action::Run(spec), [], replaces.clone());
             replaces.insert(self.add(kept));
         }

@@ -21,15 +21,24 @@ impl Editor<'_> {
         let others = self.filters(scope).into_iter().filter(|other| *other.name != *name);
         let following: Vec<_> =
             others.skip_while(|other| Some(&*other.name) != before).flat_map(|other| other.anchors()).collect();
-        if let Some(before) = before.filter(|_| following.is_empty()) {
+        if let Some(before) = before
+            && following.is_empty()
+        {
             return Err(ChangeError::NothingToPrecede(scope.clone(), clip(before, 64).to_owned()));
         }
-        let draft = self.replacing_filter(scope, &name, Action::Run(spec));
-        Ok(self.add(if before.is_some() { Draft { position: None, before: following, ..draft } } else { draft }))
+
+        let mut draft = self.replacing_filter(scope, &name, Action::Run(spec));
+        if before.is_some() {
+            draft.position = None;
+            draft.before = following;
+        }
+        Ok(self.add(draft))
     }
 
     pub fn remove_filter(&mut self, scope: &Scope, name: &str) -> Result<(), ChangeError> {
-        self.listed(scope, name).ok_or_else(|| ChangeError::NoSuchFilter(scope.clone()))?;
+        if self.listed(scope, name).is_none() {
+            return Err(ChangeError::NoSuchFilter(scope.clone()));
+        }
         let draft = self.replacing_filter(scope, name, Action::Remove);
         self.add(draft);
         Ok(())
@@ -49,7 +58,8 @@ impl Editor<'_> {
     fn replacing_filter(&mut self, scope: &Scope, name: &str, action: Action) -> Draft {
         let added = Place::new(scope.clone(), Kind::Filter, name);
         let Some(listed) = self.listed(scope, name) else { return self.replacing(&added, None, action) };
-        let (place, spec) = (self.place_of(listed), listed.spec().clone());
+        let place = self.place_of(listed);
+        let spec = listed.spec().clone();
         let position = listed.push().map(|push| push.position.clone());
         if place != added {
             self.remove_twin(&added, &spec);
@@ -57,7 +67,7 @@ impl Editor<'_> {
         Draft { position, ..self.replacing(&place, Some(&spec), action) }
     }
 
-    /// It replaces all of the place's pushes, except those that are about other filters than `replaced`.
+    /// A draft that replaces all of the place's pushes, except those that are about other filters than `replaced`.
     pub(super) fn replacing(&self, place: &Place, replaced: Option<&Spec>, action: Action) -> Draft {
         let view = self.view(place);
         let is_other = |push: &&Push| match &push.action {
@@ -97,6 +107,7 @@ impl Editor<'_> {
         let is_pushed = |push: &&Push| push.place.kind() == Kind::Filter && push.action != Action::Configure;
         let own = self.record.pushes.iter().filter(|push| push.place.scope == *scope).filter(is_pushed);
         let last = own.rev().find(can_be_undone).ok_or(ChangeError::NoEarlierFilter)?;
+
         let place = last.place.clone();
         if let Previous::Forgotten = self.view(&place).previous(Some(last)) {
             return Err(ChangeError::HistoryEnds(place.name().to_owned()));

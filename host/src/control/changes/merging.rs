@@ -30,11 +30,12 @@ impl Editor<'_> {
             if push.spec().is_none() {
                 continue;
             }
-            let (scope, view) = (&push.place.scope, self.view(&push.place));
+            let scope = &push.place.scope;
+            let view = self.view(&push.place);
             if push.place.kind() == Kind::Filter {
                 let added = Place::new(scope.clone(), Kind::Filter, push.place.name());
                 let id = self.add(self.replacing(&added, None, push.action.clone()));
-                // Its history has not come along, and a rollback must not take that for having none.
+                // The filter's history has not come along, and a rollback must not take that for having none.
                 if !push.replaces.is_empty() {
                     self.forget_history(id);
                 }
@@ -60,8 +61,8 @@ impl Editor<'_> {
         self.record.pushes.retain(|push| !history.contains(&push.id));
     }
 
-    /// After a merge with the server's record. Of two policies that were pushed without knowledge of each other, the
-    /// server's stays live: the other is from a replica that has been away. It goes into the history.
+    /// Runs after a merge with the server's record. Of two policies that were pushed without knowledge of each other,
+    /// the server's stays live. The other is from a replica that has been away, and goes into the history.
     pub fn prefer_policies_of(&mut self, shared: &Record) {
         self.drop_brought_rivals();
         for (place, rivals) in self.rival_policies() {
@@ -77,7 +78,10 @@ impl Editor<'_> {
     fn drop_brought_rivals(&mut self) {
         for rivals in self.rival_policies().into_values() {
             let (brought, pushed): (Vec<_>, Vec<_>) = rivals.into_iter().partition(|rival| rival.is_brought);
-            for rival in brought.iter().filter(|_| !pushed.is_empty()) {
+            if pushed.is_empty() {
+                continue;
+            }
+            for rival in &brought {
                 let is_of_rival = |push: &Push| push.id == rival.id || rival.replaces.contains(&push.id);
                 self.record.pushes.retain(|push| !(push.is_brought && is_of_rival(push)));
                 self.writer.next(self.record);

@@ -14,9 +14,9 @@ use crate::driver::unpark_this_thread;
 use crate::tasks::Tasks;
 
 const FORMAT: Format = Format { name: "counters", version: 1, content: "what the rules have counted" };
-/// After a write, so that steady traffic wakes the writer seldom. It is the most that a kill loses.
+/// The pause after a write, so that steady traffic wakes the writer seldom. It is the most that a kill loses.
 const PAUSE: Duration = Duration::from_millis(20);
-/// No request waits for longer than it takes to copy these.
+/// No request waits for longer than it takes to copy this many slices.
 const SLICES_AT_ONCE: usize = 4096;
 /// How long a shutdown waits for a stuck disk.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ fn lines(slices: impl Iterator<Item = Slice>) -> String {
 
 fn restore(counters: &Counters, folder: &Folder) -> anyhow::Result<Journal> {
     let parse = |line: &[u8]| Slice::from_bytes(&hex::decode(line.trim_ascii()).ok()?);
-    Journal::open(folder, FORMAT, |line| parse(line).map(|slice| counters.merge(slice)))
+    Journal::open(folder, FORMAT, parse, |slice| counters.merge(slice))
 }
 
 impl CounterJournal {
@@ -60,11 +60,12 @@ impl CounterJournal {
         }
     }
 
+    /// Says whether the write has succeeded.
     fn write(&self, journal: &mut Journal) -> bool {
         let mut changes = Vec::new();
         loop {
-            let (before, taken) = (changes.len(), self.changes.take(SLICES_AT_ONCE));
-            changes.extend(taken);
+            let before = changes.len();
+            changes.extend(self.changes.take(SLICES_AT_ONCE));
             if changes.len() - before < SLICES_AT_ONCE {
                 break;
             }

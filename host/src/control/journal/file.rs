@@ -28,16 +28,27 @@ pub struct Journal {
     folder: Folder,
     path: PathBuf,
     format: Format,
-    /// The file while it is known to be whole, and how many more bytes it may get.
-    open: Option<(File, usize)>,
+    /// None unless the file is known to be whole.
+    open: Option<OpenFile>,
     warnings: Occasional,
+}
+
+struct OpenFile {
+    file: File,
+    /// How many more bytes may be appended before the file is written anew.
+    room: usize,
 }
 
 impl Journal {
     pub const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-    /// Gives `enter` each line that an earlier run has left. It returns none for one that it cannot read.
-    pub fn open(folder: &Folder, format: Format, enter: impl Fn(&[u8]) -> Option<()>) -> anyhow::Result<Self> {
+    /// Gives `enter` each entry that an earlier run has left. `parse` returns none for a line that it cannot read.
+    pub fn open<T>(
+        folder: &Folder,
+        format: Format,
+        parse: impl Fn(&[u8]) -> Option<T>,
+        enter: impl Fn(T),
+    ) -> anyhow::Result<Self> {
         let journal = Self {
             path: folder.path.join(format.name),
             folder: folder.clone(),
@@ -46,7 +57,7 @@ impl Journal {
             warnings: Occasional::default(),
         };
         if journal.path.exists() {
-            journal.restore(enter).with_context(|| {
+            journal.restore(parse, enter).with_context(|| {
                 format!(
                     "cannot read {}; restore it, or remove it to start without what it holds",
                     journal.path.display()
@@ -60,19 +71,22 @@ impl Journal {
         format!("pointsman {}, version ", self.format.name)
     }
 
-    fn restore(&self, enter: impl Fn(&[u8]) -> Option<()>) -> anyhow::Result<()> {
+    fn restore<T>(&self, parse: impl Fn(&[u8]) -> Option<T>, enter: impl Fn(T)) -> anyhow::Result<()> {
         let mut lines = BufReader::new(File::open(&self.path)?.take(MAX_FILE_BYTES)).split(b'\n').peekable();
         let heading = lines.next().transpose()?.unwrap_or_default();
         let heading = encoding_rs::UTF_8.decode(&heading).0;
         let version = heading.trim().strip_prefix(&self.heading()).context("its first line does not give a version")?;
         let known = self.format.version;
         ensure!(version.parse() == Ok(known), "its version is not {known}, so a later release has written it");
+
         let mut number = 1;
         while let Some(line) = lines.next().transpose()? {
             number += 1;
-            // A kill can cut the last line short.
-            if enter(&line).is_none() && !line.trim_ascii().is_empty() && lines.peek().is_some() {
-                bail!("line {number} is damaged");
+            match parse(&line) {
+                Some(entry) => enter(entry),
+                // A kill can cut the last line short.
+                None if line.trim_ascii().is_empty() || lines.peek().is_none() => {}
+                None => bail!("line {number} is damaged"),
             }
         }
         Ok(())
@@ -83,7 +97,8 @@ impl Journal {
         self.open = None;
     }
 
-    /// Appends the `changes`, or else replaces the file with the `whole`. After a failure, the next write has the whole.
+    /// Appends the `changes`, or else replaces the file with the `whole`. Says whether that has succeeded.
+    /// After a failure, the next write has the whole.
     pub fn write(&mut self, changes: &str, whole: impl FnOnce() -> String) -> bool {
         if self.folder.is_ceded() {
             self.start_over();
@@ -91,21 +106,26 @@ impl Journal {
         }
         let Err(cause) = self.try_write(changes, whole) else { return true };
         if self.warnings.is_due() {
-            let (file, content) = (self.path.display(), self.format.content);
+            let file = self.path.display();
+            let content = self.format.content;
             tracing::warn!(%file, %cause, "cannot write; until that works, a restart forgets {content}");
         }
         false
     }
 
     fn try_write(&mut self, changes: &str, whole: impl FnOnce() -> String) -> io::Result<()> {
-        if let Some((mut file, room)) = self.open.take().filter(|(_, room)| changes.len() <= *room) {
-            file.write_all(changes.as_bytes())?;
-            self.open = Some((file, room - changes.len()));
+        if let Some(mut open) = self.open.take().filter(|open| changes.len() <= open.room) {
+            open.file.write_all(changes.as_bytes())?;
+            open.room -= changes.len();
+            self.open = Some(open);
             return Ok(());
         }
-        let (heading, whole) = (format!("{}{}\n", self.heading(), self.format.version), whole());
+
+        let heading = format!("{}{}\n", self.heading(), self.format.version);
+        let whole = whole();
         write_atomically(&self.path, &[heading.as_bytes(), whole.as_bytes()])?;
-        self.open = Some((File::options().append(true).open(&self.path)?, whole.len().max(LEAST_GROWTH_BYTES)));
+        let file = File::options().append(true).open(&self.path)?;
+        self.open = Some(OpenFile { file, room: whole.len().max(LEAST_GROWTH_BYTES) });
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps in a file whose each stored response, job and opened session is, and where, so that a restart forgets none.
+//! Keeps the owner and the worker of each stored response, job and opened session in a file, so a restart forgets none.
 //!
 //! After a line with the version, each line has four numbers in hex: a digest of the thing's name, a digest of its
 //! tenant's name, its worker's id, which is 0 once the thing is closed, and the time. Later entries override earlier ones.
@@ -20,14 +20,18 @@ const MAX_QUEUED: usize = 16_384;
 
 /// Enters what an earlier run has kept in the folder, and keeps there all that is entered from now on.
 pub fn keep(cluster: &Arc<Cluster>, folder: &Folder, tasks: &Tasks) -> anyhow::Result<()> {
-    let mut journal = Journal::open(folder, FORMAT, |line| parse(line).map(|entry| cluster.stored.put(entry)))?;
-    let ((sender, queue), is_behind) = (sync_channel(MAX_QUEUED), Arc::<AtomicBool>::default());
-    let (cluster, was_behind) = (cluster.clone(), is_behind.clone());
+    let mut journal = Journal::open(folder, FORMAT, parse, |entry| cluster.stored.put(entry))?;
+
+    let (sender, queue) = sync_channel(MAX_QUEUED);
+    let is_behind = Arc::<AtomicBool>::default();
+    let was_behind = is_behind.clone();
     cluster.stored.set_journal(move |entry| {
         if sender.try_send(entry).is_err() {
             is_behind.store(true, Ordering::Release);
         }
     });
+
+    let cluster = cluster.clone();
     let write = move || {
         while let Ok(first) = queue.recv() {
             if was_behind.swap(false, Ordering::AcqRel) {

@@ -16,7 +16,8 @@ use crate::control::orders::{Action, Order, Orders, Topic};
 pub struct Source {
     /// A change to the engine's workers holds only while this is the same.
     pub digest: u64,
-    /// For a discovered engine. It tells a pod from another at the same address, which no earlier order is meant for.
+    /// Only a discovered engine has this. It tells a pod from another at the same address, which no earlier order is
+    /// meant for.
     pub pod: Option<u64>,
     specs: Vec<WorkerSpec>,
 }
@@ -40,7 +41,7 @@ impl Source {
         Self { digest, pod: Some(digest), specs: vec![spec] }
     }
 
-    /// From one configuration's workers to the next's.
+    /// What changes between one configuration's workers and the next's.
     pub fn changes<'a>(before: impl IntoIterator<Item = &'a WorkerSpec>, after: &[WorkerSpec]) -> SourceChanges {
         let mut by_engine = HashMap::<_, Vec<_>>::new();
         for spec in after {
@@ -102,9 +103,15 @@ impl Members {
                     None => marks.known_models.push(model.clone()),
                 },
                 _ if !holds(order, sources.get(order.engine())) => {}
-                Action::Drain => _ = marks.draining.insert(name),
-                Action::Pause => _ = marks.paused.insert(name, order.mark_id()),
-                Action::Weights(weights) => _ = marks.weights.insert(name, weights.mark(order.mark_id())),
+                Action::Drain => {
+                    marks.draining.insert(name);
+                }
+                Action::Pause => {
+                    marks.paused.insert(name, order.mark_id());
+                }
+                Action::Weights(weights) => {
+                    marks.weights.insert(name, weights.mark(order.mark_id()));
+                }
                 Action::Workers(_) => {}
             }
         }
@@ -118,9 +125,11 @@ impl Members {
 
     /// None unless the engine has an order for its workers that holds.
     pub(in crate::control) fn ordered_workers(&self, base: &BaseUrl) -> anyhow::Result<Option<Vec<WorkerSpec>>> {
-        let (orders, source) = (self.orders.load(), self.source(base.as_str()));
+        let orders = self.orders.load();
+        let source = self.source(base.as_str());
         let order = orders.get(Topic::Workers, base.as_str()).filter(|order| holds(order, source.as_ref()));
         let Some(Action::Workers(workers)) = order.map(|order| &order.action) else { return Ok(None) };
+
         let bare = WorkerSpec::new(Address { base: base.clone(), rank: None, authorization: None }, Pool::Regular);
         let mut specs = Vec::new();
         for worker in workers {
@@ -136,6 +145,7 @@ impl Members {
     }
 }
 
+/// Whether the order is meant for the engine that this source gives now.
 fn holds(order: &Order, source: Option<&Arc<Source>>) -> bool {
     match order.topic() {
         Topic::Workers => order.over == source.map(|source| source.digest),

@@ -29,7 +29,8 @@ impl KeptWorker {
         let given = given.unwrap_or(&bare);
         let names = spec.labels.keys().chain(given.labels.keys());
         let changed = names.filter(|name| spec.labels.get(*name) != given.labels.get(*name));
-        let seal = |own: &Option<_>, given: &Option<_>| Sealed::new(own.as_ref().filter(|_| own != given)?, admins);
+        let seal =
+            |own: &Option<_>, given: &Option<_>| if own == given { None } else { Sealed::new(own.as_ref()?, admins) };
         Self {
             rank: spec.address.rank,
             ranks: spec.ranks,

@@ -16,7 +16,7 @@ pub struct Weights {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Missed {
-    /// The call's digest. None if it has missed several.
+    /// The missed call's digest. None if the engine has missed several.
     call: Option<u64>,
     /// The pause that the fleet was in.
     pause: Option<MarkId>,
@@ -30,15 +30,15 @@ struct Missed {
 pub struct UpdateCall {
     pub kind: Update,
     pub version: Option<Arc<str>>,
-    /// Of its path and its body.
+    /// The digest of the call's path and body.
     pub digest: u64,
     pub pause: Option<MarkId>,
-    /// It was sent to all the engines of a model, and not to some by name.
+    /// The call was sent to all the engines of a model, and not to some by name.
     pub is_for_all: bool,
 }
 
 impl Weights {
-    /// By the operator's word.
+    /// The weights that the operator says an engine has.
     pub fn declared(version: Arc<str>) -> Self {
         Self { version: Some(version), is_for_all: false, missed: None }
     }
@@ -48,12 +48,18 @@ impl Weights {
     }
 
     pub fn mark(&self, id: MarkId) -> WeightMark {
-        let doubtful = |missed: &Missed| [missed.had.clone(), self.version.clone().filter(|_| missed.has_other_parts)];
+        let mut doubtful_versions = Vec::new();
+        if let Some(missed) = &self.missed {
+            doubtful_versions.extend(missed.had.clone());
+            if missed.has_other_parts {
+                doubtful_versions.extend(self.version.clone());
+            }
+        }
         WeightMark {
             id,
             version: self.version.clone(),
             is_missed: self.is_missed(),
-            doubtful_versions: self.missed.iter().flat_map(doubtful).flatten().collect(),
+            doubtful_versions,
             is_for_all: self.is_for_all,
         }
     }
@@ -68,7 +74,8 @@ impl Weights {
         }
     }
 
-    /// `earlier` is how it stood before the call, and `had` the version that it reported. None if the call says nothing of its weights.
+    /// How an engine stands after a call. `earlier` is how it stood before, and `had` the version that it reported.
+    /// None if the call says nothing of its weights.
     pub fn after(earlier: Option<&Self>, call: &UpdateCall, has_accepted: bool, had: Option<Arc<str>>) -> Option<Self> {
         let unfinished = earlier.and_then(|earlier| {
             earlier.missed.clone().filter(|missed| call.is_for_all && earlier.is_continued_by(missed, call))
@@ -88,11 +95,15 @@ impl Weights {
                 }
             }),
         };
+
         let is_for_all = match call.kind {
             Update::Naming => earlier.is_some_and(|earlier| earlier.is_for_all),
             _ => call.is_for_all,
         };
-        let so_far = earlier.filter(|_| call.kind == Update::End).and_then(|earlier| earlier.version.clone());
+        let so_far = match call.kind {
+            Update::End => earlier.and_then(|earlier| earlier.version.clone()),
+            _ => None,
+        };
         Some(Self { version: call.version.clone().or(so_far), is_for_all, missed })
     }
 }

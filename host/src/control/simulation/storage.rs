@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::control::record::Record;
 use crate::control::spec::Components;
-use crate::control::storage::{Commit, Disk, Head, Kept, Server, Word, decode, encode};
+use crate::control::storage::{Commit, Disk, Head, Kept, Report, Server, decode, encode};
 
 #[derive(Default)]
 pub struct MemoryDisk {
@@ -42,8 +42,8 @@ impl Disk for Arc<MemoryDisk> {
 pub struct Data {
     record: Option<String>,
     components: Components,
-    /// By topic and replica: when it was left, and the word.
-    words: BTreeMap<(String, String), (f64, String)>,
+    /// By topic and replica: when it was left, and the report.
+    reports: BTreeMap<(String, String), (f64, String)>,
 }
 
 impl Data {
@@ -116,13 +116,16 @@ impl Server for Arc<Link> {
         Ok(true)
     }
 
-    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Word>> {
+    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Report>> {
         let (mut data, now_ms) = (self.data()?, *self.server.now_ms.lock());
-        data.words.insert((topic.to_owned(), replica.to_owned()), (now_ms, json.to_owned()));
-        let words =
-            data.words.iter().filter(|((its_topic, _), _)| its_topic == topic).map(|((_, replica), (at_ms, json))| {
-                Word { replica: replica.clone(), json: json.clone(), is_silent: now_ms - at_ms > 5000.0 }
-            });
-        Ok(words.filter(|word| keeps_all || !word.is_silent).collect())
+        data.reports.insert((topic.to_owned(), replica.to_owned()), (now_ms, json.to_owned()));
+        let reports = data.reports.iter().filter(|((its_topic, _), _)| its_topic == topic).map(
+            |((_, replica), (at_ms, json))| Report {
+                replica: replica.clone(),
+                json: json.clone(),
+                is_silent: now_ms - at_ms > 5000.0,
+            },
+        );
+        Ok(reports.filter(|report| keeps_all || !report.is_silent).collect())
     }
 }

@@ -24,7 +24,7 @@ const MAX_COMPONENT_BYTES: u64 = 1 << 30;
 #[derive(Serialize, Deserialize)]
 struct StateFile {
     version: u32,
-    /// Of the text of `state`.
+    /// The checksum of the text of `state`.
     sha256: String,
     state: Box<RawValue>,
 }
@@ -37,14 +37,14 @@ pub struct Folder {
 }
 
 enum Lock {
-    /// It is taken at the first write, so a gateway that keeps nothing leaves no folder.
+    /// The lock is taken at the first write, so a gateway that keeps nothing leaves no folder.
     NotYet,
     Held {
         _file: File,
     },
     /// What is in the folder now is not what this gateway has read, and must not be overwritten.
     Lost,
-    /// The other gateway of an upgrade has it, and keeps there what this one tells it.
+    /// The other gateway of an upgrade has the folder, and keeps there what this one tells it.
     Elsewhere,
 }
 
@@ -62,7 +62,7 @@ impl Folder {
         Self { path, lock: Arc::new(Mutex::new(Lock::NotYet)) }
     }
 
-    /// For a gateway that is about to take over. It can read the folder already.
+    /// The folder of a gateway that is about to take over, which may read it already and may not write yet.
     pub fn ceded(path: PathBuf) -> Self {
         Self { path, lock: Arc::new(Mutex::new(Lock::Elsewhere)) }
     }
@@ -72,7 +72,7 @@ impl Folder {
         *self.lock.lock() = Lock::Elsewhere;
     }
 
-    /// After the other gateway has ceded it.
+    /// Takes the folder, after the other gateway has ceded it.
     pub fn take_back(&self) -> anyhow::Result<()> {
         *self.lock.lock() = Lock::NotYet;
         if self.path.exists() { self.lock() } else { Ok(()) }
@@ -111,6 +111,7 @@ impl Disk for Folder {
         if path.symlink_metadata().is_err() && !has_components {
             return Ok(None);
         }
+
         let read = || {
             let text = String::from_utf8(read_bounded(&path, MAX_BYTES as u64)?)?;
             let file: StateFile = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
@@ -135,7 +136,9 @@ impl Disk for Folder {
         }
         self.lock()?;
         let cannot_write = |path: &Path| format!("cannot write {}", path.display());
-        let (folder, path) = (self.path.clone(), self.state_path());
+        let folder = self.path.clone();
+        let path = self.state_path();
+
         // Components with no state would read as damage.
         if !components.is_empty() && !path.exists() {
             write_atomically(&path, &[state_text(&Kept::default())?.as_bytes()])
@@ -164,9 +167,8 @@ impl Disk for Folder {
 
 fn state_text(kept: &Kept) -> anyhow::Result<String> {
     let state = RawValue::from_string(serde_json::to_string_pretty(kept)?)?;
-    within_limit(
-        serde_json::to_string_pretty(&StateFile { version: VERSION, sha256: digest(state.get()), state })? + "\n",
-    )
+    let file = StateFile { version: VERSION, sha256: digest(state.get()), state };
+    within_limit(serde_json::to_string_pretty(&file)? + "\n")
 }
 
 /// Removes the components that the state no longer names, and what a kill has left half written.

@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use redis::aio::{ConnectionManager, ConnectionManagerConfig, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, pipe};
 use tokio::runtime::Handle;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Head, Server, Word, decode, encode};
+use super::{Head, Report, Server, decode, encode};
 use crate::control::record::Record;
 use crate::control::spec::{Components, verified};
 
 /// A hash of the record and its tag, and one of the components that it names.
 const RECORD: &str = "pointsman:policy:2";
 const COMPONENTS: &str = "pointsman:policy:2:components";
-/// Those of version 1. They are read and never written, since replicas of that release may still be running.
+/// The keys of version 1 are read and never written, since replicas of that release may still be running.
 const RECORD_1: &str = "pointsman:policy:1";
 const COMPONENTS_1: &str = "pointsman:policy:1:components";
 
@@ -25,12 +25,12 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const LEAST_BYTES_PER_SECOND: f64 = 1e6;
 /// A replica that has not been heard for this long is silent.
 const SILENCE_SECS: u64 = 5;
-/// How long a topic is kept after the last word under it.
+/// How long a topic is kept after the last report under it.
 const TOPIC_KEPT_SECS: i64 = 600;
 
 pub struct Valkey {
     client: Client,
-    /// For all but transfers, which would hold up the commands behind them.
+    /// Carries all commands but transfers, which would hold up the commands behind them.
     connection: ConnectionManager,
     runtime: Handle,
 }
@@ -40,9 +40,10 @@ fn tag(own: Option<String>, stamp_1: Option<String>) -> Option<String> {
 }
 
 async fn connect(client: &Client, bytes: usize) -> redis::RedisResult<MultiplexedConnection> {
-    let patience = PATIENCE + Duration::from_secs_f64(bytes as f64 / LEAST_BYTES_PER_SECOND);
-    let config =
-        AsyncConnectionConfig::new().set_connection_timeout(Some(PATIENCE)).set_response_timeout(Some(patience));
+    let response_timeout = PATIENCE + Duration::from_secs_f64(bytes as f64 / LEAST_BYTES_PER_SECOND);
+    let config = AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(PATIENCE))
+        .set_response_timeout(Some(response_timeout));
     client.get_multiplexed_async_connection_with_config(&config).await
 }
 
@@ -55,7 +56,7 @@ impl Valkey {
         Ok(Self { client, connection, runtime: Handle::current() })
     }
 
-    /// For a thread that is none of the runtime's.
+    /// Runs `work` on the runtime and blocks for its result, so the caller must not be one of the runtime's threads.
     fn wait<T: Send + 'static>(
         &self,
         work: impl Future<Output = redis::RedisResult<T>> + Send + 'static,
@@ -66,7 +67,8 @@ impl Valkey {
     }
 
     fn ask<T: FromRedisValue + Send + 'static>(&self, commands: &Pipeline) -> anyhow::Result<T> {
-        let (mut connection, commands) = (self.connection.clone(), commands.clone());
+        let mut connection = self.connection.clone();
+        let commands = commands.clone();
         self.wait(async move { commands.query_async(&mut connection).await })
     }
 
@@ -76,7 +78,8 @@ impl Valkey {
         if bytes == 0 {
             return Ok(None);
         }
-        let (client, get) = (self.client.clone(), redis::Cmd::hget(key, field));
+        let client = self.client.clone();
+        let get = redis::Cmd::hget(key, field);
         self.wait(async move { get.query_async(&mut connect(&client, bytes).await?).await })
     }
 
@@ -98,16 +101,23 @@ impl Server for Valkey {
     }
 
     fn component(&self, sha256: &str) -> anyhow::Result<Bytes> {
-        let found = [COMPONENTS, COMPONENTS_1].into_iter().find_map(|key| self.fetch(key, sha256).transpose());
-        verified(sha256, found.context("it is missing")??)
+        for key in [COMPONENTS, COMPONENTS_1] {
+            if let Some(bytes) = self.fetch(key, sha256)? {
+                return verified(sha256, bytes);
+            }
+        }
+        bail!("it is missing")
     }
 
     fn swap(&self, expected: Option<&str>, record: &Record, components: &Components) -> anyhow::Result<bool> {
-        let (client, json, components) = (self.client.clone(), encode(record)?, components.clone());
+        let client = self.client.clone();
+        let json = encode(record)?;
+        let components = components.clone();
         let expected = expected.map(str::to_owned);
         let there = self.head()?.components;
         let new_bytes = components.iter().filter(|(sha256, _)| !there.contains(*sha256)).map(|(_, bytes)| bytes.len());
         let bytes = json.len() + new_bytes.sum::<usize>();
+
         self.wait(async move {
             let mut connection = connect(&client, bytes).await?;
             let mut look = pipe();
@@ -133,7 +143,7 @@ impl Server for Valkey {
         })
     }
 
-    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Word>> {
+    fn exchange(&self, topic: &str, replica: &str, json: &str, keeps_all: bool) -> anyhow::Result<Vec<Report>> {
         let key = format!("{RECORD}:{topic}");
         let ((now, _),): ((u64, u64),) = self.ask(pipe().cmd("TIME"))?;
         let mut leave = pipe();
@@ -145,19 +155,20 @@ impl Server for Valkey {
             .hgetall(&key);
         let (all,): (Vec<(String, String)>,) = self.ask(&leave)?;
 
-        let (mut words, mut forget) = (Vec::new(), pipe());
+        let mut reports = Vec::new();
+        let mut forget = pipe();
         for (replica, text) in all {
             let (at, json) = text.split_once(' ').unwrap_or_default();
             let is_silent = !at.parse().is_ok_and(|at: u64| now.abs_diff(at) <= SILENCE_SECS);
             if is_silent && !keeps_all {
                 forget.hdel(&key, replica).ignore();
             } else {
-                words.push(Word { replica, json: json.to_owned(), is_silent });
+                reports.push(Report { replica, json: json.to_owned(), is_silent });
             }
         }
         if !forget.is_empty() {
             self.ask::<()>(&forget)?;
         }
-        Ok(words)
+        Ok(reports)
     }
 }

@@ -49,7 +49,7 @@ struct Entry {
 
 impl From<Kept> for super::Kept {
     fn from(Kept { record, configured, was_shared }: Kept) -> Self {
-        // It may have run alone since it last shared, so it must not count as having removed what only the others have.
+        // The gateway may have run alone since it last shared, so it must not count as having removed what only the others have.
         let record = record::Record { version_1_stamp: None, ..record.into() };
         Self { record, configured, was_shared, alone_since: (!was_shared).then_some(0) }
     }
@@ -73,11 +73,13 @@ impl From<Record> for record::Record {
                 if !entry.is_configured {
                     over = entry.over;
                 }
+                let instead_of = if place.filter.is_some() { over.clone() } else { None };
+
                 let id = Id { revision: 0, writer: entry.stamp };
                 record.seen.add(id);
                 record.pushes.push(Push {
                     id,
-                    place: Place { instead_of: over.clone().filter(|_| place.filter.is_some()), ..place.clone() },
+                    place: Place { instead_of, ..place.clone() },
                     action,
                     over: [over.clone()].into(),
                     replaces: replaces.clone(),
@@ -88,6 +90,7 @@ impl From<Record> for record::Record {
                 replaces.insert(id);
             }
         }
+
         record.pushes.sort_by_key(|push| push.id);
         if revision.number > 0 {
             record.seen.add(Id { revision: revision.number, writer: 1 });

@@ -9,10 +9,10 @@ use pointsman_protocol::text::clip;
 use super::{ONLY_THIS_REPLICA, Store, StoreError, editor};
 use crate::control::changes::{Fingerprints, configured_for};
 use crate::control::reconcile::Inputs;
-use crate::control::record::{Place, Writer};
+use crate::control::record::{Place, Push, Writer};
 use crate::control::spec::{Spec, components_of};
 
-/// Of a replaced filter's settings, in the answer.
+/// How much of a replaced filter's settings the answer quotes.
 const MAX_QUOTED_BYTES: usize = 200;
 
 #[derive(Clone)]
@@ -47,17 +47,12 @@ impl Store {
             before = self.router.table();
             notices = Vec::from_iter(replacement_notice(change, &before));
             self.edit(change, inputs, writer, others)?;
-            let made = inputs.record.pushes.last().filter(|push| push.id.revision == inputs.record.revision());
-            let over_filter = made.map(|push| &push.place).filter(|place| place.instead_of.is_some());
-            let is_lacked = |place: &Place| {
-                configured_for(place, &inputs.fingerprints()).is_some()
-                    && others.iter().any(|other| configured_for(place, other).is_none())
-            };
-            if over_filter.is_some_and(is_lacked) {
+            if misses_a_replica(inputs, others) {
                 notices.push("a replica that has another version of this filter configured keeps its own".into());
             }
             Ok(())
         })?;
+
         if let Change::Push { rule: Rule { scope, .. }, kind: Kind::Policy, .. }
         | Change::RollBack { scope, kind: Kind::Policy, .. } = change
         {
@@ -105,7 +100,7 @@ impl Store {
         Ok(())
     }
 
-    /// Starts a shadow in place of the scope's of that kind, or with none just stops that. It is this replica's alone.
+    /// Stops the scope's shadow of that kind, and starts `deployment` in its place. Shadows are not shared or stored.
     pub fn set_shadow(&self, scope: &Scope, kind: Kind, deployment: Option<Arc<Deployment>>) -> Result<(), StoreError> {
         let state = &mut *self.state.lock();
         let mut inputs = state.inputs.clone();
@@ -114,12 +109,10 @@ impl Store {
             self.validate(scope, kind, &deployment)?;
             inputs.shadows.push(Rule { scope: scope.clone(), deployment });
         }
-        let prepared = self.prepare_strictly(&mut inputs)?;
-        self.publish(state, inputs, prepared);
-        Ok(())
+        Ok(self.try_publish(state, inputs)?)
     }
 
-    /// Names need not be unique, so the scope's own comes first.
+    /// The live rule of that name. Names need not be unique, so the scope's own comes first.
     pub fn live(&self, kind: Kind, name: &str, scope: &Scope) -> Option<Arc<Deployment>> {
         let table = self.router.table();
         let mut live: Vec<_> = match kind {
@@ -131,6 +124,15 @@ impl Store {
         live.sort_by_key(|(its_scope, _)| *its_scope != scope.to_string());
         live.into_iter().map(|(_, live)| live).find(|live| &*live.name == name)
     }
+}
+
+/// Whether the push that was just made is over a configured filter which another replica does not have in that version.
+fn misses_a_replica(inputs: &Inputs, others: &[Fingerprints]) -> bool {
+    let Some(Push { id, place, .. }) = inputs.record.pushes.last() else { return false };
+    id.revision == inputs.record.revision()
+        && place.instead_of.is_some()
+        && configured_for(place, &inputs.fingerprints()).is_some()
+        && others.iter().any(|other| configured_for(place, other).is_none())
 }
 
 fn filters_of<'a>(scope: &'a Scope, table: &'a Table) -> impl Iterator<Item = &'a Arc<Deployment>> {
@@ -156,8 +158,11 @@ fn filter_notices(change: &Change, before: &Table, after: &Table) -> Vec<String>
         return Vec::new();
     };
     let specs = |table| filters_of(scope, table).map(|filter| Spec::of(filter)).collect::<Vec<_>>();
-    let (mut gone, mut come) = (specs(before), specs(after));
+    let mut gone = specs(before);
+    let mut come = specs(after);
+    // Filters that have not changed need no notice.
     take_pairs(&mut gone, &mut come, |old, new| old.name == new.name && old.runs_same_as(new));
+
     let mut notices = Vec::new();
     for (old, new) in take_pairs(&mut gone, &mut come, Spec::runs_same_as) {
         notices.push(format!("the filter {old} is now called {new}"));
@@ -172,7 +177,7 @@ fn filter_notices(change: &Change, before: &Table, after: &Table) -> Vec<String>
     notices
 }
 
-/// Takes those that match out of both lists, and returns their names.
+/// Takes the filters that match out of both lists, and returns the old and the new name of each pair.
 fn take_pairs(
     old: &mut Vec<Arc<Spec>>,
     new: &mut Vec<Arc<Spec>>,

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use super::{State, Store};
 use crate::control::orders::{OrderEdit, Orders};
 
-/// With more, the next tick stores and shares a change, so that adding a thousand workers does not write them all each time.
+/// With more orders than this, the next tick stores and shares a change, so that
+/// adding a thousand workers does not write them all each time.
 const MAX_ORDERS_AT_ONCE: usize = 2048;
 const MAX_SHARING_TRIES: usize = 4;
 /// Longer than a replica that has died stays listed.
@@ -61,6 +62,7 @@ impl Store {
         if revision == before {
             return None;
         }
+
         state.is_stored = false;
         state.sharing.in_step_with = None;
         self.tell_orders(state);
@@ -72,19 +74,29 @@ impl Store {
         drop(guard);
 
         if self.storage.server.is_none() {
-            let is_shared = self.router.cluster().is_shared();
-            let notices = [
-                is_shared.then_some(super::ONLY_THIS_REPLICA),
-                (!is_stored).then_some("a restart will undo this, since the gateway could not store it"),
-            ];
-            return notices.into_iter().flatten().map(str::to_owned).reduce(|a, b| format!("{a}. Also, {b}"));
+            return self.notice_without_server(is_stored);
         }
         if !is_reachable || !(0..MAX_SHARING_TRIES).any(|_| self.sync()) {
             return Some("the other replicas will get this only when their server answers again".into());
         }
-        (reach == Reach::AllReplicas).then(|| self.await_replicas(revision)).flatten()
+        match reach {
+            Reach::Kept => None,
+            Reach::AllReplicas => self.await_replicas(revision),
+        }
     }
 
+    fn notice_without_server(&self, is_stored: bool) -> Option<String> {
+        let mut notices = Vec::new();
+        if self.router.cluster().is_shared() {
+            notices.push(super::ONLY_THIS_REPLICA);
+        }
+        if !is_stored {
+            notices.push("a restart will undo this, since the gateway could not store it");
+        }
+        if notices.is_empty() { None } else { Some(notices.join(". Also, ")) }
+    }
+
+    /// Waits until every replica has that revision of the orders. Returns a notice if that could not be seen in time.
     fn await_replicas(&self, revision: u64) -> Option<String> {
         let began = Instant::now();
         loop {

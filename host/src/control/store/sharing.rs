@@ -16,7 +16,7 @@ use crate::control::reconcile::Inputs;
 use crate::control::storage::{Head, Server};
 
 /// A server with no record may just have lost it. Running replicas have put it back by then.
-const RESTORE_PATIENCE: Millis = Millis(1500.0);
+const RESTORE_GRACE: Millis = Millis(1500.0);
 
 #[derive(Default)]
 pub struct Sharing {
@@ -46,10 +46,11 @@ impl Sharing {
 pub struct Status {
     pub id: String,
     name: String,
-    /// The last that it ran whole.
+    /// The last revision that this replica ran whole.
     revision: u64,
-    /// The latest that it knows of, and why it cannot run all of that.
+    /// The latest revision that this replica knows of.
     pub known_revision: u64,
+    /// Why it cannot run all of `known_revision`.
     pub refusal: Option<String>,
     pub fleet_revision: u64,
     /// The server did not answer the last time that it was asked.
@@ -66,23 +67,20 @@ pub struct Status {
 
 impl Status {
     pub fn new(id: u64, name: String, inputs: &Inputs, is_alone: bool) -> Self {
-        let clock_offset = is_alone.then_some(Millis::ZERO);
-        let id = format!("{id:016x}");
-        let configured = inputs.fingerprints();
         Self {
-            id,
+            id: format!("{id:016x}"),
             name,
             revision: 0,
             known_revision: 0,
             refusal: None,
             fleet_revision: 0,
             is_cut_off: false,
-            configured,
+            configured: inputs.fingerprints(),
             others: is_alone.then(Vec::new),
             overrides: Vec::new(),
             is_ready: is_alone,
             has_left: false,
-            clock_offset,
+            clock_offset: is_alone.then_some(Millis::ZERO),
         }
     }
 
@@ -110,7 +108,6 @@ pub struct Replica {
     pub refused: Option<u64>,
     pub reason: Option<String>,
     /// It goes up with each drain or other change to the fleet.
-    #[serde(default)]
     pub fleet_revision: u64,
 }
 
@@ -121,7 +118,7 @@ struct Heartbeat {
 }
 
 impl Store {
-    /// The last that this replica has run whole.
+    /// The last revision that this replica has run whole.
     pub fn revision(&self) -> u64 {
         self.status.lock().revision
     }
@@ -140,7 +137,7 @@ impl Store {
     /// on another thread than [`Store::tick`], which may be compiling.
     pub fn replicas(&self) -> anyhow::Result<Vec<Replica>> {
         let Some(server) = self.storage.server.as_deref() else { return Ok(Vec::new()) };
-        let mut replicas: Vec<_> = self.beat(server)?;
+        let mut replicas: Vec<_> = self.heartbeat(server)?;
         replicas.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(replicas)
     }
@@ -151,7 +148,7 @@ impl Store {
         _ = self.replicas();
     }
 
-    fn beat(&self, server: &dyn Server) -> anyhow::Result<Vec<Replica>> {
+    fn heartbeat(&self, server: &dyn Server) -> anyhow::Result<Vec<Replica>> {
         let status = self.status.lock();
         let replica = Replica {
             name: status.name.clone(),
@@ -160,17 +157,20 @@ impl Store {
             reason: status.refusal.clone(),
             fleet_revision: status.fleet_revision,
         };
-        let (id, own) = (
-            status.id.clone(),
-            (!status.has_left).then(|| Heartbeat { replica, configured: status.configured.clone() }),
-        );
+        let id = status.id.clone();
+        let own =
+            if status.has_left { None } else { Some(Heartbeat { replica, configured: status.configured.clone() }) };
         drop(status);
-        let words = server.exchange("replicas", &id, &serde_json::to_string(&own)?, false)?;
-        let (mut replicas, mut others) = (Vec::new(), Vec::new());
-        for word in words {
-            let Ok(Heartbeat { replica, configured }) = serde_json::from_str(&word.json) else { continue };
+
+        let reports = server.exchange("replicas", &id, &serde_json::to_string(&own)?, false)?;
+        let mut replicas = Vec::new();
+        let mut others = Vec::new();
+        for report in reports {
+            let Ok(Heartbeat { replica, configured }) = serde_json::from_str(&report.json) else { continue };
             replicas.push(replica);
-            others.extend((word.replica != id).then_some(configured));
+            if report.replica != id {
+                others.push(configured);
+            }
         }
         self.status.lock().others = Some(others);
         Ok(replicas)
@@ -182,11 +182,11 @@ impl Store {
         Ok(head)
     }
 
-    /// Hears the other replicas too. None without a server.
+    /// Exchanges heartbeats, and reads the server's head. None without a server.
     pub(super) fn contact(&self) -> anyhow::Result<Option<Head>> {
         let Some(server) = self.storage.server.as_deref() else { return Ok(None) };
         // The first command after the server has come back finds the connection that broke.
-        self.beat(server).or_else(|_| self.beat(server))?;
+        self.heartbeat(server).or_else(|_| self.heartbeat(server))?;
         self.head(server).map(Some)
     }
 
@@ -196,30 +196,21 @@ impl Store {
         Ok(())
     }
 
-    /// False if the server's record has changed since `head`.
+    /// Writes the record to the server. False if the server's record has changed since `head`.
     pub(super) fn share(&self, head: &Head, inputs: &Inputs) -> anyhow::Result<bool> {
         let Some(server) = &self.storage.server else { return Ok(true) };
         server.swap(head.tag.as_deref(), &inputs.record, &inputs.components)
     }
 
-    /// Says whether the server has all that this replica has.
+    /// Merges with the server in both directions. Says whether the server has all that this replica has.
     pub(super) fn sync(&self) -> bool {
         let Some(server) = self.storage.server.as_deref() else { return true };
         let head = self.head(server);
         let state = &mut *self.state.lock();
         let revisions = |state: &State| (self.revision(), state.inputs.record.fleet.revision());
         let before = revisions(state);
-        let synced = head.and_then(|head| {
-            if !self.merge(state, &head)? {
-                return Ok(state.sharing.alone_since.is_none());
-            }
-            // A replica that fails to write is in step all the same, and takes part in what the server has.
-            let has_written = self.share(&head, &state.inputs).is_ok_and(|has_written| has_written);
-            if has_written {
-                tracing::debug!(revision = state.inputs.record.revision(), "the server has what it lacked");
-            }
-            Ok(has_written)
-        });
+        let synced = head.and_then(|head| self.merge_and_write_back(state, &head));
+
         let has_all = matches!(synced, Ok(true));
         self.status.lock().is_cut_off = synced.is_err();
         let is_ready = match synced {
@@ -234,10 +225,25 @@ impl Store {
             }
         };
         self.status.lock().is_ready |= is_ready;
+
         if revisions(state) != before {
-            _ = self.beat(server);
+            _ = self.heartbeat(server);
         }
         has_all
+    }
+
+    /// Says whether the server has all that this replica has.
+    fn merge_and_write_back(&self, state: &mut State, head: &Head) -> anyhow::Result<bool> {
+        let server_lacks_something = self.merge(state, head)?;
+        if !server_lacks_something {
+            return Ok(state.sharing.alone_since.is_none());
+        }
+        // A replica that fails to write is in step all the same, and takes part in what the server has.
+        let has_written = self.share(head, &state.inputs).unwrap_or(false);
+        if has_written {
+            tracing::debug!(revision = state.inputs.record.revision(), "the server has what it lacked");
+        }
+        Ok(has_written)
     }
 
     /// Takes in the server's record, and says whether the server lacks anything.
@@ -246,52 +252,61 @@ impl Store {
         let now = self.router.cluster().now();
         let is_first_contact = state.sharing.reached_since.is_none();
         let reached_since = *state.sharing.reached_since.get_or_insert(now);
-        let has_heard_all = (is_first_contact && head.tag.is_some()) || now - reached_since >= RESTORE_PATIENCE;
+        let has_heard_all = (is_first_contact && head.tag.is_some()) || now - reached_since >= RESTORE_GRACE;
         // The others may be about to fill an empty server again, and a gateway that joins them needs what they have.
         if state.sharing.alone_since.is_some() && head.tag.is_none() && !has_heard_all {
             return Ok(false);
         }
 
-        let mut lacks_pushes = false;
-        if head.tag.is_none() || head.tag != state.sharing.in_step_with {
-            let shared = if head.tag.is_some() { server.load()? } else { Default::default() };
-            let mut inputs = state.inputs.clone();
-            let others = self.status.lock().others.clone().unwrap_or_default();
-            let mut editor = editor(&mut inputs, &mut state.writer, &others);
-            let joins_since = state.sharing.alone_since;
-            match joins_since {
-                Some(since) => editor.join(&shared, since),
-                None => *editor.record = editor.record.merge(&shared),
-            }
-            editor.prefer_policies_of(&shared);
-            for name in inputs.record.components() {
-                if let Entry::Vacant(lacking) = inputs.components.entry(name) {
-                    let bytes = server.component(lacking.key()).context("a component on the server")?;
-                    lacking.insert(bytes);
-                }
-            }
-            if joins_since.is_some() {
-                let still_so = inputs.overridden_filters();
-                for undone in state.inputs.overridden_filters().iter().filter(|note| !still_so.contains(note)) {
-                    tracing::warn!(undone, "this gateway joins the replicas, so a configured filter runs again");
-                }
-            }
-            lacks_pushes = inputs.record != shared;
-            let awaits_trial = inputs.record.running_trial().is_some() && self.router.table().trial().is_none();
-            if inputs.record != state.inputs.record || awaits_trial {
-                self.adopt(state, inputs);
-            }
-            if joins_since.is_some() {
-                state.sharing.alone_since = None;
-                state.is_stored = false;
-            }
-            state.sharing.in_step_with = head.tag.clone().filter(|_| !lacks_pushes);
-        }
+        let is_in_step = head.tag.is_some() && head.tag == state.sharing.in_step_with;
+        let lacks_pushes = if is_in_step { false } else { self.merge_record(state, server.as_ref(), head)? };
 
         if has_heard_all {
             state.sharing.has_caught_up = true;
-            state.is_stored &= std::mem::replace(&mut state.sharing.was_shared, true);
+            if !state.sharing.was_shared {
+                state.sharing.was_shared = true;
+                state.is_stored = false;
+            }
         }
         Ok(lacks_pushes || state.inputs.components.keys().any(|sha256| !head.components.contains(sha256)))
+    }
+
+    /// Loads the server's record, and puts the merge of both live. Says whether the server's record lacks anything.
+    fn merge_record(&self, state: &mut State, server: &dyn Server, head: &Head) -> anyhow::Result<bool> {
+        let shared = if head.tag.is_some() { server.load()? } else { Default::default() };
+        let mut inputs = state.inputs.clone();
+        let others = self.other_configurations();
+        let mut editor = editor(&mut inputs, &mut state.writer, &others);
+        let joins_since = state.sharing.alone_since;
+        match joins_since {
+            Some(since) => editor.join(&shared, since),
+            None => *editor.record = editor.record.merge(&shared),
+        }
+        editor.prefer_policies_of(&shared);
+
+        for name in inputs.record.components() {
+            if let Entry::Vacant(lacking) = inputs.components.entry(name) {
+                let bytes = server.component(lacking.key()).context("a component on the server")?;
+                lacking.insert(bytes);
+            }
+        }
+        if joins_since.is_some() {
+            let still_so = inputs.overridden_filters();
+            for undone in state.inputs.overridden_filters().iter().filter(|note| !still_so.contains(note)) {
+                tracing::warn!(undone, "this gateway joins the replicas, so a configured filter runs again");
+            }
+        }
+
+        let lacks_pushes = inputs.record != shared;
+        let awaits_trial = inputs.record.running_trial().is_some() && self.router.table().trial().is_none();
+        if inputs.record != state.inputs.record || awaits_trial {
+            self.adopt(state, inputs);
+        }
+        if joins_since.is_some() {
+            state.sharing.alone_since = None;
+            state.is_stored = false;
+        }
+        state.sharing.in_step_with = if lacks_pushes { None } else { head.tag.clone() };
+        Ok(lacks_pushes)
     }
 }

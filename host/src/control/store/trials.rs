@@ -16,7 +16,7 @@ use crate::control::reconcile::Inputs;
 use crate::control::record::{Id, Place, Record, TrialEntry, TrialStatus};
 use crate::control::spec::{Spec, components_of};
 
-/// For the other replicas to fetch the candidate and start it.
+/// How long a shared trial waits to begin, for the other replicas to fetch the candidate and start it.
 const SHARED_LEAD: Millis = Millis(2000.0);
 /// How long a replica that has ended waits for the others' figures while the server is silent.
 const VERDICT_PATIENCE: Millis = Millis(15_000.0);
@@ -52,7 +52,7 @@ fn status(entry: &TrialEntry, figures: &Figures, elapsed: Millis, replicas: usiz
     }
 }
 
-/// With no other replica to go on with it.
+/// Ends the running trial, on a gateway that has no other replica to go on with it.
 pub fn abort_after_restart(record: &mut Record) {
     if let Some(entry) = record.trial.as_mut().filter(|entry| entry.result.is_none()) {
         let figures = Figures { aborted: Some("the gateway was restarted".into()), ..Figures::default() };
@@ -60,11 +60,18 @@ pub fn abort_after_restart(record: &mut Record) {
     }
 }
 
+/// The record's entry for that trial, unless another replica has been first to write its result.
+fn open_trial(record: &mut Record, id: Id) -> Option<&mut TrialEntry> {
+    record.trial.as_mut().filter(|entry| entry.id == id && entry.result.is_none())
+}
+
 impl RunningTrial {
-    /// As the figures stand. A verdict in it has not been written down yet.
+    /// The status by all replicas' figures so far. A verdict in it has not been written down yet.
     fn pooled(&self, now: Time) -> TrialStatus {
         let mut sum = self.trial.as_ref().map(|trial| trial.figures()).unwrap_or_default();
-        self.others.iter().for_each(|figures| sum.merge(figures));
+        for figures in &self.others {
+            sum.merge(figures);
+        }
         sum.is_complete &= self.unheard_since.is_none();
         let elapsed = self.trial.as_ref().map_or(Millis::ZERO, |trial| now - trial.start);
         status(&self.entry, &sum, elapsed, 1 + self.others.len())
@@ -109,7 +116,7 @@ impl Store {
         self.store_if_due(&mut self.state.lock());
     }
 
-    /// Of the trial that is running, or else the last.
+    /// The status of the trial that is running, or else the last.
     pub fn trial_status(&self) -> Option<TrialStatus> {
         let running = self.trial.lock().clone()?;
         let mut status = running.entry.result.clone().unwrap_or_else(|| running.pooled(self.router.cluster().now()));
@@ -119,6 +126,7 @@ impl Store {
             status.report.verdict = TrialVerdict::Running;
             status.report.reason = None;
         }
+
         let result = status.report.describe(&status.name);
         status.summary = match status.report.verdict {
             TrialVerdict::Running => format!("{result}."),
@@ -127,15 +135,19 @@ impl Store {
         Some(status)
     }
 
-    /// In the place of a trial that has ended. Anything may have been pushed or rolled back since.
+    /// Says what runs in the place of a trial that has ended. Anything may have been pushed or rolled back since.
     fn what_is_live(&self, TrialEntry { id, place, candidate, .. }: &TrialEntry, was_promoted: bool) -> String {
         let table = self.router.table();
         let is_in_place =
             |filter: &&Arc<Filter>| filter.scope == place.scope && filter.deployment().name == candidate.name;
         let live = match place.kind() {
-            Kind::Policy => Some(table.status(&place.scope).1),
+            Kind::Policy => {
+                let (_, policy) = table.status(&place.scope);
+                Some(policy)
+            }
             Kind::Filter => table.filters().find(is_in_place).map(|filter| filter.deployment().clone()),
         };
+
         let is_unchanged = self.revision() <= id.revision;
         let when = if is_unchanged { "again" } else { "now" };
         match live {
@@ -150,7 +162,8 @@ impl Store {
 
     fn warnings_of(&self, Trial { scope, candidate, .. }: &Trial) -> Vec<String> {
         let mut found = warnings(scope, candidate, self.router.cluster());
-        let (table, name) = (self.router.table(), &candidate.name);
+        let table = self.router.table();
+        let name = &candidate.name;
         let is_replaced = |filter: &Arc<Filter>| filter.scope == *scope && filter.deployment().name == *name;
         if candidate.program.kind() == Kind::Filter && table.filters().any(is_replaced) {
             found.push(format!(
@@ -160,13 +173,14 @@ impl Store {
         found
     }
 
-    /// The one that the rules should have.
+    /// The trial that the rules should have.
     pub(super) fn trial_of(&self, inputs: &mut Inputs) -> Option<Arc<Trial>> {
         let entry = inputs.record.running_trial()?.clone();
         let known = self.trial.lock().clone().filter(|known| known.entry.id == entry.id);
         if let Some(trial) = known.and_then(|known| known.trial) {
             return Some(trial);
         }
+
         let start = Time::from_ms(entry.start_ms) + self.status.lock().clock_offset?;
         let plan = Plan::new(entry.plan.block_secs, entry.plan.blocks, entry.plan.measure, entry.plan.seed).ok()?;
         let candidate =
@@ -178,7 +192,7 @@ impl Store {
         Some(trial)
     }
 
-    /// For a table that has just gone live.
+    /// Notes the trial of a table that has just gone live, and aborts it if the change has spoiled it.
     pub(super) fn follow_trial(&self, record: &Record, before: &Table, table: &Table) {
         let mut running = self.trial.lock();
         let known =
@@ -216,14 +230,20 @@ impl Store {
         let mut guard = self.trial.lock();
         let Some(running) = guard.as_mut().filter(|running| running.entry.id == entry.id) else { return };
         match heard {
-            Some(others) => (running.others, running.unheard_since) = (others, None),
-            None => _ = running.unheard_since.get_or_insert(now),
+            Some(others) => {
+                running.others = others;
+                running.unheard_since = None;
+            }
+            None => {
+                running.unheard_since.get_or_insert(now);
+            }
         }
         if own.is_complete && running.unheard_since.is_some_and(|since| now - since > VERDICT_PATIENCE) {
             trial.abort("the replicas' figures could not be put together");
         }
         let status = running.pooled(now);
         drop(guard);
+
         if status.report.verdict != TrialVerdict::Running {
             self.conclude(&entry, &trial, status);
         }
@@ -232,40 +252,34 @@ impl Store {
     /// The other replicas' figures, or none if the server does not answer.
     fn exchange_figures(&self, id: Id, own: &Figures) -> Option<Vec<Figures>> {
         let Some(server) = &self.storage.server else { return Some(Vec::new()) };
-        let (topic, replica) = (format!("trial:{}:{}", id.revision, id.writer), self.status.lock().id.clone());
-        let words = server.exchange(&topic, &replica, &serde_json::to_string(own).ok()?, true).ok()?;
+        let topic = format!("trial:{}:{}", id.revision, id.writer);
+        let replica = self.status.lock().id.clone();
+        let reports = server.exchange(&topic, &replica, &serde_json::to_string(own).ok()?, true).ok()?;
         let mut others = Vec::new();
-        for word in words.iter().filter(|word| word.replica != replica) {
-            let figures: Figures = serde_json::from_str(&word.json).ok()?;
-            // One that is gone will send no more.
-            others.push(Figures { is_complete: figures.is_complete || word.is_silent, ..figures });
+        for report in reports.iter().filter(|word| report.replica != replica) {
+            let figures: Figures = serde_json::from_str(&report.json).ok()?;
+            // A replica that is gone will send no more.
+            others.push(Figures { is_complete: figures.is_complete || report.is_silent, ..figures });
         }
         Some(others)
     }
 
     fn conclude(&self, entry: &TrialEntry, trial: &Trial, mut status: TrialStatus) {
-        // False if another replica has been first.
-        let write_result = |record: &mut Record, status: &TrialStatus| {
-            let open = record.trial.as_mut().filter(|open| open.id == entry.id && open.result.is_none());
-            open.map(|open| open.result = Some(status.clone())).is_some()
-        };
         if entry.promote && status.report.verdict == TrialVerdict::Better {
             let rule = Rule { scope: trial.scope.clone(), deployment: trial.candidate.fresh() };
             let push = Change::Push { rule, kind: entry.place.kind(), before: None };
             let promoted = self.commit(self.storage.needs_disk, |inputs, writer, others| {
                 let is_undisturbed = trial.figures().aborted.is_none();
-                if is_undisturbed && write_result(&mut inputs.record, &TrialStatus { promoted: true, ..status.clone() })
-                {
+                if is_undisturbed && let Some(open) = open_trial(&mut inputs.record, entry.id) {
+                    open.result = Some(TrialStatus { promoted: true, ..status.clone() });
                     self.edit(&push, inputs, writer, others)?;
                 }
                 Ok(())
             });
             match promoted {
                 Ok(_) => {
-                    return tracing::info!(
-                        candidate = &*status.name,
-                        "the trial has ended, and the candidate was better"
-                    );
+                    tracing::info!(candidate = &*status.name, "the trial has ended, and the candidate was better");
+                    return;
                 }
                 Err(cause) => status.report.reason = Some(format!("it could not be put live: {cause}")),
             }
@@ -273,8 +287,10 @@ impl Store {
 
         let state = &mut *self.state.lock();
         let mut inputs = state.inputs.clone();
-        if write_result(&mut inputs.record, &status) {
-            let (verdict, reason) = (status.report.verdict, &status.report.reason);
+        if let Some(open) = open_trial(&mut inputs.record, entry.id) {
+            open.result = Some(status.clone());
+            let verdict = status.report.verdict;
+            let reason = &status.report.reason;
             tracing::info!(candidate = &*status.name, %verdict, reason, "the trial has ended");
             self.adopt(state, inputs);
         }

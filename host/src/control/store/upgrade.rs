@@ -11,7 +11,7 @@ pub struct Bundle {
 }
 
 impl Store {
-    /// Changes with the record.
+    /// The revisions of the pushes and of the orders. One of them changes whenever the record does.
     pub fn revisions(&self) -> (u64, u64) {
         let status = self.status.lock();
         (status.known_revision, status.fleet_revision)
@@ -22,16 +22,18 @@ impl Store {
         Ok(Bundle { record: encode(&inputs.record)?, components: inputs.components.clone() })
     }
 
-    /// Of the gateway that this one takes over from.
+    /// Merges in the record of the gateway that this one takes over from.
     pub fn inherit(&self, Bundle { record, components }: Bundle) -> anyhow::Result<()> {
-        let (theirs, state) = (decode(&record)?, &mut *self.state.lock());
+        let theirs = decode(&record)?;
+        let state = &mut *self.state.lock();
         let mut inputs = state.inputs.clone();
         inputs.record = inputs.record.merge(&theirs);
-        let others = self.status.lock().others.clone().unwrap_or_default();
+        let others = self.other_configurations();
         editor(&mut inputs, &mut state.writer, &others).prefer_policies_of(&theirs);
         if self.storage.server.is_none() && inputs.record.trial != state.inputs.record.trial {
             trials::abort_after_restart(&mut inputs.record);
         }
+
         for (name, bytes) in components {
             let bytes = verified(&name, bytes.into())?;
             inputs.components.insert(name, bytes);
@@ -42,9 +44,11 @@ impl Store {
         Ok(())
     }
 
-    /// Of the gateway that has taken over. The requests that are left here still heed its drains and its workers.
+    /// Merges in the orders of the gateway that has taken over, so that the requests that are left here still heed its
+    /// drains and its workers.
     pub fn heed_orders(&self, bundle: &Bundle) -> anyhow::Result<()> {
-        let (theirs, state) = (decode(&bundle.record)?, &mut *self.state.lock());
+        let theirs = decode(&bundle.record)?;
+        let state = &mut *self.state.lock();
         state.inputs.record.fleet = state.inputs.record.fleet.merge(&theirs.fleet);
         self.tell_orders(state);
         Ok(())

@@ -20,18 +20,25 @@ const REVIEW: Duration = Duration::from_secs(10);
 /// not ready leaves the fleet only for a while.
 const ABSENCE: Duration = Duration::from_secs(600);
 
-/// The orders that have held on this replica, each with when it last did. It has no say about the others, which may be
-/// for replicas with other workers.
-type Held = HashMap<(Topic, Arc<str>), (Id, Instant)>;
+/// The orders that have been in force on this replica, by topic and name. The replica has no say about the others,
+/// which may be for replicas with other workers.
+type InForce = HashMap<(Topic, Arc<str>), LastInForce>;
+
+struct LastInForce {
+    order: Id,
+    at: Instant,
+}
 
 fn base_of(order: &Order) -> Option<BaseUrl> {
     order.engine().parse::<Address>().ok().map(|address| address.base)
 }
 
 impl Upkeep {
-    /// It never returns.
+    /// Never returns.
     pub async fn follow(self: Arc<Self>) {
-        let (mut held, mut last_seen, mut reviewed) = (Held::new(), None, Instant::now());
+        let mut in_force = InForce::new();
+        let mut reviewed_versions = None;
+        let mut reviewed_at = Instant::now();
         let mut witnesses = HashMap::new();
         let mut admin_keys = self.members.admin_keys.digests();
         loop {
@@ -39,13 +46,15 @@ impl Upkeep {
                 admin_keys = self.members.admin_keys.digests();
                 self.seal_again().await;
             }
-            let seen = (self.members.cluster().fleet().version(), self.members.version());
-            if last_seen.replace(seen) != Some(seen) || reviewed.elapsed() > REVIEW {
-                reviewed = Instant::now();
+
+            let versions = (self.members.cluster().fleet().version(), self.members.version());
+            if reviewed_versions != Some(versions) || reviewed_at.elapsed() > REVIEW {
+                reviewed_versions = Some(versions);
+                reviewed_at = Instant::now();
                 self.carry_out().await;
                 self.keep_lost_models().await;
                 self.keep_served_models(&mut witnesses).await;
-                self.withdraw_lapsed(&mut held).await;
+                self.withdraw_lapsed(&mut in_force).await;
             }
             sleep(TICK).await;
         }
@@ -58,7 +67,8 @@ impl Upkeep {
             let done = self.carried_out.lock();
             let given = orders.all().filter(|order| order.topic() == Topic::Workers);
             let new = given.filter(|order| done.get(&order.name) != Some(&order.id)).map(|order| order.name.clone());
-            new.chain(done.keys().filter(|url| orders.get(Topic::Workers, url).is_none()).cloned()).collect()
+            let withdrawn = done.keys().filter(|url| orders.get(Topic::Workers, url).is_none()).cloned();
+            new.chain(withdrawn).collect()
         };
         due.sort_by_key(|url| orders.get(Topic::Workers, url).map(|order| order.id));
         for url in due {
@@ -82,6 +92,7 @@ impl Upkeep {
         if earlier == order.as_ref().map(|order| order.id) {
             return Ok(());
         }
+
         let base = url.parse::<Address>()?.base;
         let arriving = match self.members.ordered_workers(&base)? {
             Some(specs) => specs,
@@ -109,12 +120,14 @@ impl Upkeep {
     /// Notes a worker for each of several models, so that none gets 404 after a restart while its engines are still starting.
     /// `witnesses` has the last that this replica noted, since another with other workers may put its own in their place.
     async fn keep_served_models(&self, witnesses: &mut HashMap<Arc<str>, u64>) {
-        let (orders, fleet) = (self.members.orders(), self.members.cluster().fleet());
+        let orders = self.members.orders();
+        let fleet = self.members.cluster().fleet();
         let snapshot = fleet.snapshot();
         let bases: Vec<_> = snapshot.served_models().filter(|model| model.adapter.is_none()).collect();
         if bases.iter().all(|model| model.id == bases[0].id) {
             return;
         }
+
         witnesses.retain(|name, id| fleet.by_id(*id).is_some_and(|worker| worker.serves(name)));
         let mut due = Vec::new();
         for model in bases.into_iter().take(MAX_KNOWN_MODELS) {
@@ -128,6 +141,7 @@ impl Upkeep {
                 due.push((worker.id, model.clone()));
             }
         }
+
         if !due.is_empty() {
             self.order(Reach::Kept, |edit| {
                 for (worker, model) in due {
@@ -140,35 +154,44 @@ impl Upkeep {
         }
     }
 
-    async fn withdraw_lapsed(&self, held: &mut Held) {
-        let (orders, fleet, now) = (self.members.orders(), self.members.cluster().fleet(), Instant::now());
-        held.retain(|(topic, name), (id, _)| orders.get(*topic, name).is_some_and(|order| order.id == *id));
+    async fn withdraw_lapsed(&self, in_force: &mut InForce) {
+        let orders = self.members.orders();
+        let fleet = self.members.cluster().fleet();
+        let now = Instant::now();
+        in_force.retain(|(topic, name), last| orders.get(*topic, name).is_some_and(|order| order.id == last.order));
+
         let mut lapsed = Vec::new();
         for order in orders.all().filter(|order| order.topic() != Topic::Model) {
             let Some(base) = base_of(order) else { continue };
             let state = fleet.workers_at(&base).first().map(|worker| worker.engine.state());
-            let (holds, has_ended) = match (&order.action, &state) {
-                (Action::Workers(_), _) => (self.members.is_in_force(order), false),
-                (_, None) => (false, false),
-                (Action::Pause, Some(state)) => (true, state.ended_pause == Some(order.mark_id())),
-                (Action::Weights(_), Some(state)) => (true, state.lost_update == Some(order.mark_id())),
-                _ => (self.members.is_in_force(order), false),
+            let holds = match (&order.action, &state) {
+                (Action::Workers(_), _) => self.members.is_in_force(order),
+                (_, None) => false,
+                (Action::Pause | Action::Weights(_), Some(_)) => true,
+                _ => self.members.is_in_force(order),
             };
             let subject = (order.topic(), order.name.clone());
             if holds {
-                held.insert(subject.clone(), (order.id, now));
+                in_force.insert(subject.clone(), LastInForce { order: order.id, at: now });
             }
-            let patience = match &order.action {
+
+            let has_ended = match (&order.action, &state) {
+                (Action::Pause, Some(state)) => state.ended_pause == Some(order.mark_id()),
+                (Action::Weights(_), Some(state)) => state.lost_update == Some(order.mark_id()),
+                _ => false,
+            };
+            let grace = match &order.action {
                 Action::Drain => ABSENCE,
                 Action::Weights(weights) if weights.is_missed() => ABSENCE,
                 _ => Duration::ZERO,
             };
-            if has_ended || held.get(&subject).is_some_and(|(_, since)| now - *since > patience) {
+            if has_ended || in_force.get(&subject).is_some_and(|last| now - last.at > grace) {
                 lapsed.push(order.clone());
             }
         }
+
         if !lapsed.is_empty() {
-            self.order(Reach::Kept, move |edit| lapsed.iter().for_each(|order| edit.withdraw_order(order))).await;
+            self.order(Reach::Kept, move |edit| edit.withdraw_orders(&lapsed)).await;
             self.router.review_held();
         }
     }
