@@ -26,8 +26,8 @@ pub fn read_file(path: &Path) -> anyhow::Result<String> {
     let bytes = read_bounded(path, MAX_TEXT_FILE_BYTES)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let bad = text.find('\0').or_else(|| text.find(char::REPLACEMENT_CHARACTER).filter(|_| malformed));
-    if let Some(at) = bad {
+    let undecodable = if malformed { text.find(char::REPLACEMENT_CHARACTER) } else { None };
+    if let Some(at) = text.find('\0').or(undecodable) {
         let line = text[..at].matches('\n').count() + 1;
         bail!("{}, line {line}: this is not UTF-8 text; save the file as UTF-8", path.display());
     }
@@ -35,21 +35,31 @@ pub fn read_file(path: &Path) -> anyhow::Result<String> {
 }
 
 /// A file that is whole on the disk and has not taken its place yet. Only this user can read it.
-pub struct StagedFile(tempfile::NamedTempFile, PathBuf);
+pub struct StagedFile {
+    file: tempfile::NamedTempFile,
+    destination: PathBuf,
+}
 
 impl StagedFile {
     pub fn write(path: &Path, parts: &[&[u8]]) -> std::io::Result<Self> {
-        let folder = path.parent().unwrap_or(Path::new("."));
+        let folder = folder_of(path);
         fs::create_dir_all(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        parts.iter().try_for_each(|part| file.write_all(part))?;
-        file.as_file().sync_all().map(|()| Self(file, path.to_owned()))
+        for part in parts {
+            file.write_all(part)?;
+        }
+        file.as_file().sync_all()?;
+        Ok(Self { file, destination: path.to_owned() })
     }
 
     pub fn put_in_place(self) -> std::io::Result<()> {
-        self.0.persist(&self.1)?;
-        File::open(self.1.parent().unwrap_or(Path::new(".")))?.sync_all()
+        self.file.persist(&self.destination)?;
+        File::open(folder_of(&self.destination))?.sync_all()
     }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("."))
 }
 
 /// A reader finds the old file or the whole new one, also after a crash.

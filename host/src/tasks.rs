@@ -10,18 +10,21 @@ use tokio_util::task::AbortOnDropHandle;
 pub struct Tasks(Arc<watch::Sender<Option<&'static str>>>);
 
 /// Reports its task as dead if it is dropped by a panic.
-struct Watch(Tasks, &'static str);
+struct PanicGuard {
+    tasks: Tasks,
+    name: &'static str,
+}
 
-impl Drop for Watch {
+impl Drop for PanicGuard {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.0.report(self.1);
+            self.tasks.report(self.name);
         }
     }
 }
 
 impl Tasks {
-    /// For a task that runs as long as the process does.
+    /// Spawns a task that runs as long as the process does, so its end counts as a death.
     pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         let tasks = self.clone();
         let endless = async move {
@@ -31,7 +34,7 @@ impl Tasks {
         self.spawn_job(name, endless).detach();
     }
 
-    /// For one that may end, or be stopped by dropping its handle.
+    /// Spawns a task that may end, or be stopped by dropping its handle.
     pub fn spawn_job<T: Send + 'static>(
         &self,
         name: &'static str,
@@ -39,26 +42,29 @@ impl Tasks {
     ) -> AbortOnDropHandle<T> {
         let tasks = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
-            let _watch = Watch(tasks, name);
+            let _guard = PanicGuard { tasks, name };
             job.await
         }))
     }
 
-    /// For a thread that may end.
+    /// Spawns a thread that may end.
     pub fn spawn_thread(&self, name: &'static str, job: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-        let watch = Watch(self.clone(), name);
+        let guard = PanicGuard { tasks: self.clone(), name };
         let watched = move || {
-            let _watch = watch;
+            let _guard = guard;
             job();
         };
         std::thread::Builder::new().name(name.into()).spawn(watched).map(drop)
     }
 
+    /// Notes that the task has died. Only the first death is kept.
     pub fn report(&self, name: &'static str) {
-        self.0.send_modify(|first| _ = first.get_or_insert(name));
+        self.0.send_modify(|first| {
+            first.get_or_insert(name);
+        });
     }
 
-    /// Returns the name of the first that has died.
+    /// Returns the name of the first task that has died.
     pub async fn died(&self) -> &'static str {
         self.0.subscribe().wait_for(Option::is_some).await.ok().and_then(|name| *name).unwrap_or_default()
     }

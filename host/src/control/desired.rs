@@ -87,8 +87,8 @@ pub struct DesiredFilter<'a> {
 }
 
 impl DesiredFilter<'_> {
-    /// The ways for a push to go before this filter. A filter that replaces a configured one is known by that one's name
-    /// too, for after a rollback.
+    /// The ways for a push to go before this filter. A filter that replaces a configured one is known by that one's
+    /// name too, for after a rollback.
     pub fn anchors(&self) -> impl Iterator<Item = Anchor> + use<> {
         let push = self.source.push();
         let is_configured = push.is_none_or(|push| push.place.instead_of.is_some());

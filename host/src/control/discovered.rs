@@ -186,7 +186,7 @@ fn lost_sources(leaving: &HashSet<Arc<str>>) -> SourceChanges {
     leaving.iter().map(|name| (name.to_string(), None)).collect()
 }
 
-/// The engine's spec, and why its first refused label was refused.
+/// The engine's spec, and the reason for the first label that was refused.
 fn described(found: &Found, defaults: &WorkerDefaults) -> (WorkerSpec, Option<String>) {
     let spec =
         WorkerSpec { bootstrap_port: found.bootstrap_port, ..WorkerSpec::new(found.address.clone(), found.pool) };

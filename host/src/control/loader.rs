@@ -49,7 +49,7 @@ pub fn open(
     Ok(Deployment::new(&source.name(), origin, program, settings))
 }
 
-/// Reads the files of the spec's settings, and then [`open`]s it.
+/// Like [`open`], but first reads the files of the spec's settings.
 pub fn open_spec(runtime: &Runtime, spec: &PolicySpec) -> anyhow::Result<Arc<Deployment>> {
     let opened = spec.settings.read().and_then(|settings| open(runtime, spec.kind, &spec.source, settings));
     Ok(opened.with_context(|| spec.describe())?.renamed(&spec.name))

@@ -32,7 +32,8 @@ pub enum Action {
     Drain,
     Pause,
     Weights(Weights),
-    /// A model that is known even while it has no workers. With `over`, only while the worker of that id has not answered.
+    /// A model that is known even while it has no workers. With `over`, only while
+    /// the worker of that id has not answered.
     Model(ServedModel),
 }
 

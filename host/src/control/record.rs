@@ -80,8 +80,8 @@ pub enum Action {
 pub struct Position {
     /// Filters take their places in the order of this.
     pub since: Id,
-    /// The filter goes before the first of these that is there. Otherwise it takes the position of the configured filter
-    /// that it replaces, or goes last.
+    /// The filter goes before the first of these that is there. Otherwise it takes the position of the configured
+    /// filter that it replaces, or goes last.
     pub before: Vec<Anchor>,
 }
 
@@ -143,8 +143,8 @@ pub struct Record {
     /// In the order of their ids.
     pub pushes: Vec<Push>,
     pub trial: Option<TrialEntry>,
-    /// The time of the last record of version 1 that was taken in from the server. That record had seen all earlier pushes
-    /// of its version, whose revision is 0 and whose writer is their time.
+    /// The time of the last record of version 1 that was taken in from the server. That record had seen all earlier
+    /// pushes of its version, whose revision is 0 and whose writer is their time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version_1_stamp: Option<u64>,
     /// The orders have revisions of their own.

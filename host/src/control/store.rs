@@ -242,7 +242,7 @@ impl Store {
         mut edit: impl FnMut(&mut Inputs, &mut Writer, &[Fingerprints]) -> Result<(), StoreError>,
     ) -> Result<u64, StoreError> {
         for _ in 0..MAX_TRIES {
-            // The server is asked before the lock is taken, so that a server that has stalled holds up nothing else.
+            // The server is asked before the lock is taken, so that it holds up nothing else if it has stalled.
             let head = self.contact().map_err(StoreError::Sharing)?;
             let state = &mut *self.state.lock();
             if let Some(head) = &head {

@@ -19,7 +19,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// No request waits for longer than it takes to copy this many slices.
 const SLICES_AT_ONCE: usize = 4096;
 /// How long a shutdown waits for a stuck disk.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct CounterJournal {
     counters: Arc<Counters>,
@@ -76,7 +76,7 @@ impl CounterJournal {
     /// Writes what is left, at a shutdown.
     pub fn flush(&self) {
         if self.counters.count() > 0
-            && let Some(mut journal) = self.journal.try_lock_for(FLUSH_PATIENCE)
+            && let Some(mut journal) = self.journal.try_lock_for(FLUSH_TIMEOUT)
         {
             self.write(&mut journal);
         }

@@ -20,7 +20,7 @@ const COMPONENTS: &str = "pointsman:policy:2:components";
 const RECORD_1: &str = "pointsman:policy:1";
 const COMPONENTS_1: &str = "pointsman:policy:1:components";
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// A command that carries components gets the time that they would take at this speed, too.
 const LEAST_BYTES_PER_SECOND: f64 = 1e6;
 /// A replica that has not been heard for this long is silent.
@@ -40,10 +40,9 @@ fn tag(own: Option<String>, stamp_1: Option<String>) -> Option<String> {
 }
 
 async fn connect(client: &Client, bytes: usize) -> redis::RedisResult<MultiplexedConnection> {
-    let response_timeout = PATIENCE + Duration::from_secs_f64(bytes as f64 / LEAST_BYTES_PER_SECOND);
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(PATIENCE))
-        .set_response_timeout(Some(response_timeout));
+    let response_timeout = TIMEOUT + Duration::from_secs_f64(bytes as f64 / LEAST_BYTES_PER_SECOND);
+    let config =
+        AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(response_timeout));
     client.get_multiplexed_async_connection_with_config(&config).await
 }
 
@@ -51,7 +50,7 @@ impl Valkey {
     /// Connects to nothing yet.
     pub fn new(client: Client) -> anyhow::Result<Self> {
         let config = ConnectionManagerConfig::new().set_number_of_retries(0);
-        let config = config.set_connection_timeout(Some(PATIENCE)).set_response_timeout(Some(PATIENCE));
+        let config = config.set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
         let connection = ConnectionManager::new_lazy_with_config(client.clone(), config)?;
         Ok(Self { client, connection, runtime: Handle::current() })
     }

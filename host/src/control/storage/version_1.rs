@@ -49,7 +49,8 @@ struct Entry {
 
 impl From<Kept> for super::Kept {
     fn from(Kept { record, configured, was_shared }: Kept) -> Self {
-        // The gateway may have run alone since it last shared, so it must not count as having removed what only the others have.
+        // The gateway may have run alone since it last shared, so it must not count as having removed what only the
+        // others have.
         let record = record::Record { version_1_stamp: None, ..record.into() };
         Self { record, configured, was_shared, alone_since: (!was_shared).then_some(0) }
     }

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use super::{State, Store};
 use crate::control::orders::{OrderEdit, Orders};
 
-/// With more orders than this, the next tick stores and shares a change, so that
-/// adding a thousand workers does not write them all each time.
+/// With more orders than this, the next tick stores and shares a change, so that adding a thousand workers does not
+/// write them all each time.
 const MAX_ORDERS_AT_ONCE: usize = 2048;
 const MAX_SHARING_TRIES: usize = 4;
 /// Longer than a replica that has died stays listed.
-const REPLICA_PATIENCE: Duration = Duration::from_secs(5);
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLICA_POLL: Duration = Duration::from_millis(20);
 
 pub type OrderListener = Box<dyn Fn(&Orders) + Send + Sync>;
@@ -105,7 +105,7 @@ impl Store {
                 Err(cause) => return Some(format!("the other replicas may not have this yet, since {cause}")),
             };
             let behind = replicas.iter().find(|replica| replica.fleet_revision < revision)?;
-            if began.elapsed() > REPLICA_PATIENCE {
+            if began.elapsed() > REPLICA_TIMEOUT {
                 return Some(format!("the replica {} does not have this yet", behind.name));
             }
             sleep(REPLICA_POLL);

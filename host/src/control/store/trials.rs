@@ -19,7 +19,7 @@ use crate::control::spec::{Spec, components_of};
 /// How long a shared trial waits to begin, for the other replicas to fetch the candidate and start it.
 const SHARED_LEAD: Millis = Millis(2000.0);
 /// How long a replica that has ended waits for the others' figures while the server is silent.
-const VERDICT_PATIENCE: Millis = Millis(15_000.0);
+const VERDICT_TIMEOUT: Millis = Millis(15_000.0);
 
 /// The record's trial, as this replica follows it.
 #[derive(Clone)]
@@ -238,7 +238,7 @@ impl Store {
                 running.unheard_since.get_or_insert(now);
             }
         }
-        if own.is_complete && running.unheard_since.is_some_and(|since| now - since > VERDICT_PATIENCE) {
+        if own.is_complete && running.unheard_since.is_some_and(|since| now - since > VERDICT_TIMEOUT) {
             trial.abort("the replicas' figures could not be put together");
         }
         let status = running.pooled(now);
@@ -256,7 +256,7 @@ impl Store {
         let replica = self.status.lock().id.clone();
         let reports = server.exchange(&topic, &replica, &serde_json::to_string(own).ok()?, true).ok()?;
         let mut others = Vec::new();
-        for report in reports.iter().filter(|word| report.replica != replica) {
+        for report in reports.iter().filter(|report| report.replica != replica) {
             let figures: Figures = serde_json::from_str(&report.json).ok()?;
             // A replica that is gone will send no more.
             others.push(Figures { is_complete: figures.is_complete || report.is_silent, ..figures });
