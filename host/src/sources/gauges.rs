@@ -34,7 +34,8 @@ struct Polls {
     cluster: Arc<Cluster>,
     client: EngineClient,
     interval: Duration,
-    turns: Semaphore,
+    permits: Semaphore,
+    /// How many open files the polls may use.
     files: usize,
 }
 
@@ -49,8 +50,14 @@ struct Job {
 /// Polls whatever is in the fleet, for ever.
 pub async fn run(cluster: Arc<Cluster>, client: EngineClient, interval: Duration, tasks: Tasks) {
     let files = (raise_open_file_limit() / FILES_DIVISOR).max(1);
-    let turns = Semaphore::new(CONCURRENT_POLLS.min(files));
-    Arc::new(Polls { cluster, client, interval, turns, files }).run(tasks).await;
+    let permits = Semaphore::new(CONCURRENT_POLLS.min(files));
+    Arc::new(Polls { cluster, client, interval, permits, files }).run(tasks).await;
+}
+
+/// The task that polls one engine.
+struct Poller {
+    jobs: watch::Sender<Job>,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// The workers of each engine that is up, by the engine's address in memory.
@@ -62,21 +69,22 @@ fn by_engine(fleet: &Fleet) -> HashMap<usize, Vec<Arc<Worker>>> {
 
 impl Polls {
     /// An engine that goes down loses its task, and with it what was remembered of its routes.
-    async fn run(self: Arc<Self>, spawner: Tasks) {
-        let mut tasks: HashMap<usize, (watch::Sender<Job>, AbortOnDropHandle<()>)> = HashMap::new();
+    async fn run(self: Arc<Self>, tasks: Tasks) {
+        let mut pollers: HashMap<usize, Poller> = HashMap::new();
         loop {
             let version = self.cluster.fleet().version();
             let engines = by_engine(self.cluster.fleet());
-            tasks.retain(|key, _| engines.contains_key(key));
+            pollers.retain(|key, _| engines.contains_key(key));
             let keep_alive = engines.len() <= self.files;
             for (key, workers) in engines {
                 let job = Job { workers: workers.into(), keep_alive };
-                let (jobs, _) = tasks.entry(key).or_insert_with(|| {
+                let poller = pollers.entry(key).or_insert_with(|| {
                     let (jobs, received) = watch::channel(job.clone());
-                    (jobs, spawner.spawn_job("gauges", self.clone().follow(received)))
+                    Poller { jobs, _task: tasks.spawn_job("gauges", self.clone().follow(received)) }
                 });
-                jobs.send_replace(job);
+                poller.jobs.send_replace(job);
             }
+
             sleep(TICK).await;
             while version == self.cluster.fleet().version() {
                 sleep(TICK).await;
@@ -89,10 +97,12 @@ impl Polls {
         // Engines that come up together are polled together only once.
         let mut phase = fastrand::f64();
         loop {
-            let turn = self.turns.acquire().await;
-            let (started, job) = (Instant::now(), jobs.borrow().clone());
+            let permit = self.permits.acquire().await;
+            let started = Instant::now();
+            let job = jobs.borrow().clone();
             self.poll(&mut source, job).await;
-            drop(turn);
+            drop(permit);
+
             let pause = source.pause(self.interval);
             let early = self.interval.mul_f64(std::mem::take(&mut phase));
             sleep_until(if source.misses == 0 { started + pause - early } else { Instant::now() + pause }).await;
@@ -103,8 +113,8 @@ impl Polls {
         let engine = &workers[0].engine;
         self.cluster.poll_begins(&workers);
         let result = source.poll(&workers[0], keep_alive).await;
-        let named =
-            self.read_named(source, &workers[0], result.as_ref().ok().map(|(dialect, _)| *dialect), keep_alive).await;
+        let dialect = result.as_ref().ok().map(|(dialect, _)| *dialect);
+        let named = self.read_named(source, &workers[0], dialect, keep_alive).await;
         if result.is_err() && !named.is_empty() {
             self.record(&workers, &LoadReport::default(), &named);
         }
@@ -120,10 +130,14 @@ impl Polls {
             }
             Err(_) => {}
         }
+
         let known = engine.state();
-        let kind = result.map(|(dialect, _)| dialect.name).ok().or(known.gauge_format);
-        if (kind, source.route) != (known.gauge_format, known.gauge_route) {
-            self.cluster.fleet().update(engine, |state| (state.gauge_format, state.gauge_route) = (kind, source.route));
+        let format = dialect.map(|dialect| dialect.name).or(known.gauge_format);
+        if format != known.gauge_format || source.route != known.gauge_route {
+            self.cluster.fleet().update(engine, |state| {
+                state.gauge_format = format;
+                state.gauge_route = source.route;
+            });
         }
     }
 

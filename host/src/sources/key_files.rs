@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::watch::{History, POLL, stamp};
 use crate::config::keys::{is_pipe, read_key_file};
 
-/// It has one entry for each key flag, or for each tenant.
+/// Has one entry for each key flag, or for each tenant.
 #[derive(Clone, Default)]
 pub struct KeyFiles(Arc<Mutex<HashMap<PathBuf, KeyFile>>>);
 

@@ -36,26 +36,43 @@ pub fn subscriber(
     Ok(move || runtime.block_on(supervise(shared, tasks)))
 }
 
+/// The task that follows one worker's events.
+struct Subscriber {
+    worker: Arc<Worker>,
+    task: AbortOnDropHandle<()>,
+}
+
 async fn supervise(shared: Arc<Shared>, tasks: Tasks) {
-    let mut subscriptions: HashMap<Slot, (Arc<Worker>, AbortOnDropHandle<()>)> = HashMap::new();
-    let (mut version, mut warned_at) = (None, HashMap::new());
+    let mut subscribers = HashMap::new();
+    let mut followed_version = None;
+    let mut warned_at = HashMap::new();
     loop {
-        let fleet = shared.cluster.fleet();
-        if version.replace(fleet.version()) != version {
-            let fleet = fleet.snapshot();
-            let wanted: HashMap<_, _> = fleet.workers.iter().map(|worker| (worker.slot(), worker)).collect();
-            let stays = |old: &Worker| wanted.get(&old.slot()).is_some_and(|new| new.spec.address == old.spec.address);
-            for (_, (_, task)) in subscriptions.extract_if(|_, (worker, _)| !stays(worker)).collect::<Vec<_>>() {
-                // Its blocks must have left the index before another task enters any under that slot.
-                task.abort();
-                _ = task.await;
-            }
-            for (slot, worker) in wanted {
-                let spawn = || tasks.spawn_job("kv-events", subscription::run(shared.clone(), worker.clone()));
-                subscriptions.entry(slot).or_insert_with(|| (worker.clone(), spawn()));
-            }
+        let version = shared.cluster.fleet().version();
+        if followed_version != Some(version) {
+            followed_version = Some(version);
+            follow_fleet(&mut subscribers, &shared, &tasks).await;
         }
         shared.tally.review(shared.cluster.review_events(), &mut warned_at);
         tokio::time::sleep(TICK).await;
+    }
+}
+
+/// Stops the subscribers of the workers that have left, and starts one for each worker that has none.
+async fn follow_fleet(subscribers: &mut HashMap<Slot, Subscriber>, shared: &Arc<Shared>, tasks: &Tasks) {
+    let fleet = shared.cluster.fleet().snapshot();
+    let wanted: HashMap<_, _> = fleet.workers.iter().map(|worker| (worker.slot(), worker)).collect();
+    let stays = |old: &Worker| wanted.get(&old.slot()).is_some_and(|new| new.spec.address == old.spec.address);
+    let gone: Vec<_> = subscribers.extract_if(|_, subscriber| !stays(&subscriber.worker)).collect();
+    for (_, subscriber) in gone {
+        // The worker's blocks must have left the index before another task enters any under that slot.
+        subscriber.task.abort();
+        _ = subscriber.task.await;
+    }
+
+    for (slot, worker) in wanted {
+        subscribers.entry(slot).or_insert_with(|| Subscriber {
+            worker: worker.clone(),
+            task: tasks.spawn_job("kv-events", subscription::run(shared.clone(), worker.clone())),
+        });
     }
 }

@@ -19,11 +19,13 @@ impl Miss {
     /// The body of a good answer.
     pub fn check(route: &str, answer: Result<Answer, Failure>) -> Result<Vec<u8>, Self> {
         let Answer { status, body, .. } = answer.map_err(|failure| Self::Failed(format!("{route}: {failure}")))?;
-        let may_pass = matches!(status.as_u16(), 408 | 429 | 500..) && status != StatusCode::NOT_IMPLEMENTED;
-        match status.is_success() {
-            true => Ok(body),
-            false if may_pass => Err(Self::Failed(format!("{route} answered {status}"))),
-            false => Err(Self::Absent),
+        let is_transient = matches!(status.as_u16(), 408 | 429 | 500..) && status != StatusCode::NOT_IMPLEMENTED;
+        if status.is_success() {
+            Ok(body)
+        } else if is_transient {
+            Err(Self::Failed(format!("{route} answered {status}")))
+        } else {
+            Err(Self::Absent)
         }
     }
 }

@@ -18,21 +18,21 @@ use pointsman_protocol::host::is_loopback;
 use tokio::time::timeout;
 
 use crate::net::{ReadError, read_limited, tls};
-pub use artifact::{Artifact, Shelf};
+pub use artifact::{Artifact, CacheEntry};
 use credentials::Login;
 use manifest::Manifests;
 
-/// For connecting, and for each pause in an answer.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PULL_PATIENCE: Duration = Duration::from_secs(300);
+/// The time limit for connecting, and for each pause in an answer.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const PULL_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Registry {
-    /// Between looks at a tag.
+    /// The time between two looks at a tag.
     pub refresh: Duration,
     pub plain_http: Vec<String>,
     pub ca_files: Vec<PathBuf>,
     pub max_bytes: usize,
-    /// The folder of every [`Shelf`].
+    /// The folder of every [`CacheEntry`].
     pub shelves: Option<PathBuf>,
 }
 
@@ -62,6 +62,7 @@ impl Registry {
         self.over_https_or_loopback(reference, publish).await
     }
 
+    /// Calls over HTTPS, unless the host is listed as plain. A loopback host that takes no HTTPS is tried over HTTP.
     async fn over_https_or_loopback<T, F: Future<Output = anyhow::Result<T>>>(
         &self,
         reference: &Reference,
@@ -76,7 +77,7 @@ impl Registry {
                 answer => answer,
             }
         };
-        timeout(PULL_PATIENCE, both).await.context("the registry takes too long")?
+        timeout(PULL_TIMEOUT, both).await.context("the registry takes too long")?
     }
 
     /// A new client each time, since credentials and certificates are replaced while the gateway runs.
@@ -88,7 +89,9 @@ impl Registry {
     ) -> anyhow::Result<(Client, Manifests<'a>)> {
         let scheme = if protocol == ClientProtocol::Http { "http" } else { "https" };
         let http = reqwest::Client::builder().tls_backend_preconfigured(tls::client(&self.ca_files)?);
-        let (client, http) = (self.client(protocol)?, http.connect_timeout(PATIENCE).read_timeout(PATIENCE).build()?);
+        let client = self.client(protocol)?;
+        let http = http.connect_timeout(TIMEOUT).read_timeout(TIMEOUT).build()?;
+
         let login = match credentials::for_repository(reference.registry(), reference.repository())? {
             Login::Direct(login) => login,
             Login::IdentityToken(token) => identity::exchange(&http, scheme, reference, operation, &token).await?,
@@ -107,11 +110,13 @@ impl Registry {
         if known.is_some() && known == manifests.digest().await?.as_deref() {
             return Ok(None);
         }
+
         let mut chain = vec![manifests.fetch(None).await?];
         while let Some(digest) = artifact::listed_in_index(&chain)? {
             chain.push(manifests.fetch(Some(&digest)).await?);
         }
         let layer = artifact::component_layer(&chain)?;
+
         let limit = self.max_bytes;
         let too_large = || format!("the policy is larger than the limit of {limit} bytes; raise --policy-max-size");
         ensure!(layer.size <= limit as i64, too_large());
@@ -123,14 +128,18 @@ impl Registry {
         Artifact::verified(reference, &chain, component).map(Some)
     }
 
-    pub fn shelf<'a>(&self, reference: &'a Reference) -> Option<Shelf<'a>> {
-        self.shelves.as_ref().map(|folder| Shelf::new(folder, reference))
+    pub fn cache_entry<'a>(&self, reference: &'a Reference) -> Option<CacheEntry<'a>> {
+        self.shelves.as_ref().map(|folder| CacheEntry::new(folder, reference))
     }
 
     fn client(&self, protocol: ClientProtocol) -> anyhow::Result<Client> {
         tls::serve_libraries();
-        let mut config = ClientConfig { protocol, ..ClientConfig::default() };
-        (config.connect_timeout, config.read_timeout) = (Some(PATIENCE), Some(PATIENCE));
+        let mut config = ClientConfig {
+            protocol,
+            connect_timeout: Some(TIMEOUT),
+            read_timeout: Some(TIMEOUT),
+            ..ClientConfig::default()
+        };
         for path in &self.ca_files {
             let found = tls::certificates(path)?.into_iter();
             let found = found.map(|der| Certificate { encoding: CertificateEncoding::Der, data: der.to_vec() });

@@ -29,22 +29,22 @@ use history::{EntryId, History, KEPT_MS};
 /// The number changes if a message ever changes in a way that older replicas cannot skip.
 const STREAM: &str = "pointsman:replicas:1";
 /// Longer than a read blocks. A server that takes this long is as good as down.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const BLOCK_MS: u64 = 1000;
 const RETRY_AFTER: Duration = Duration::from_millis(500);
-/// A read takes fewer while the link is too slow for so many.
+/// A read takes fewer entries while the link is too slow for so many.
 const MAX_ENTRIES_AT_ONCE: usize = 256;
 const SLOW_READ: Duration = Duration::from_millis(300);
-/// For a read. One entry may have most of a megabyte.
-const READ_PATIENCE: Duration = Duration::from_secs(15);
+/// The time limit for a read. One entry may have most of a megabyte.
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
 /// A replica that has been behind for this long gives up on the history, and goes on from the present.
 const LONGEST_BEHIND: Duration = Duration::from_secs(60);
 /// Until a worker is up there is nothing to catch up on. After this long, that counts as being connected.
-const FIRST_WORKER_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_WORKER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Under heavy traffic, writes and reads are each spaced by this, and carry more.
 const SPACING: Duration = Duration::from_millis(1);
 
-/// Its id, and its names and values.
+/// An entry of the stream: its id, and its fields' names and values.
 type Entry = (String, Vec<(String, Vec<u8>)>);
 /// The answer to XREAD.
 type Streams = Option<Vec<(String, Vec<Entry>)>>;
@@ -115,14 +115,17 @@ impl Link {
         }
     }
 
-    async fn connect(&self, patience: Duration) -> RedisResult<MultiplexedConnection> {
-        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(PATIENCE));
-        self.client.get_multiplexed_async_connection_with_config(&config.set_response_timeout(Some(patience))).await
+    async fn connect(&self, response_timeout: Duration) -> RedisResult<MultiplexedConnection> {
+        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT));
+        self.client
+            .get_multiplexed_async_connection_with_config(&config.set_response_timeout(Some(response_timeout)))
+            .await
     }
 
     async fn exchange(&self) -> anyhow::Result<Infallible> {
         // A blocking read holds its connection.
-        let (mut writer, mut reader) = (self.connect(PATIENCE).await?, self.connect(READ_PATIENCE).await?);
+        let mut writer = self.connect(TIMEOUT).await?;
+        let mut reader = self.connect(READ_TIMEOUT).await?;
         self.replicas.start_over();
         self.send(&mut writer).await?;
         tracing::info!(server = %self.client.get_connection_info().addr(), "state is being shared");
@@ -142,14 +145,20 @@ impl Link {
         // A deployment that is gone leaves nothing behind.
         commands.cmd("PEXPIRE").arg(STREAM).arg(KEPT_MS).ignore();
         self.counters.update(&mut commands, self.cluster.clock().unix_ms(self.cluster.now()));
-        let (id,): (String,) = commands.query_async(writer).await.inspect_err(|_| self.dropped.inc())?;
+
+        let sent: RedisResult<(String,)> = commands.query_async(writer).await;
+        if sent.is_err() {
+            self.dropped.inc();
+        }
+        let (id,) = sent?;
         self.history.lock().wrote(id.parse()?, self.cluster.now().as_ms());
         self.sent_bytes.inc_by(message.len() as u64);
         Ok(again)
     }
 
     async fn write(&self, writer: &mut MultiplexedConnection) -> anyhow::Result<Infallible> {
-        let (signal, mut pace) = (self.replicas.signal(), pace());
+        let signal = self.replicas.signal();
+        let mut pace = pace();
         loop {
             let wait = self.send(writer).await? - self.cluster.now();
             if wait > Millis::ZERO {
@@ -167,46 +176,56 @@ impl Link {
 
     async fn read(&self, reader: &mut MultiplexedConnection) -> anyhow::Result<Infallible> {
         self.counters.exchange(reader).await?;
-        let (mut pace, mut count, mut current_at) = (pace(), 1, Instant::now());
-        // History about workers that have not been found yet would be wasted.
-        while !self.cluster.fleet().engines().iter().any(|worker| worker.engine.is_up()) {
-            self.connected.set((current_at.elapsed() >= FIRST_WORKER_PATIENCE).into());
-            sleep(Duration::from_millis(50)).await;
-        }
-        current_at = Instant::now();
+        self.await_first_worker().await;
+
+        let mut pace = pace();
+        let mut count = 1;
+        let mut current_at = Instant::now();
         loop {
-            let (after, asked) = (self.history.lock().last_read().to_string(), Instant::now());
+            let after = self.history.lock().last_read().to_string();
+            let asked = Instant::now();
             let mut command = redis::cmd("XREAD");
             command.arg(("COUNT", count, "BLOCK", BLOCK_MS, "STREAMS", STREAM, after));
             let streams: Streams = command.query_async(reader).await?;
-            let entries = streams.and_then(|mut streams| streams.pop()).unwrap_or_default().1;
+            let (_, entries) = streams.and_then(|mut streams| streams.pop()).unwrap_or_default();
             let has_more = entries.len() == count;
             let is_current = self.enter(entries).await? < Replicas::SILENCE || !has_more;
             self.connected.set(is_current.into());
+
             if has_more {
                 count = if asked.elapsed() < SLOW_READ { count * 2 } else { count / 2 }.clamp(1, MAX_ENTRIES_AT_ONCE);
             } else if pace.admit(self.cluster.now()).is_none() {
                 sleep(SPACING).await;
             }
-            if !is_current && current_at.elapsed() >= LONGEST_BEHIND {
+
+            if is_current {
+                current_at = Instant::now();
+            } else if current_at.elapsed() >= LONGEST_BEHIND {
                 tracing::warn!(
                     "the link to the server is too slow to read all the shared history; the rest is skipped"
                 );
                 self.history.lock().skip_to_present();
                 self.counters.exchange(reader).await?;
-            } else if !is_current {
-                continue;
+                current_at = Instant::now();
             }
-            current_at = Instant::now();
         }
     }
 
-    /// Returns the age of the last.
+    /// History about workers that have not been found yet would be wasted.
+    async fn await_first_worker(&self) {
+        let began = Instant::now();
+        while !self.cluster.fleet().engines().iter().any(|worker| worker.engine.is_up()) {
+            self.connected.set((began.elapsed() >= FIRST_WORKER_TIMEOUT).into());
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Takes in the entries' messages, and returns the age of the last.
     async fn enter(&self, entries: Vec<Entry>) -> anyhow::Result<Millis> {
         let mut age = Millis::ZERO;
         for (id, mut fields) in entries {
             let id: EntryId = id.parse().context("the server sent a strange id")?;
-            let message = fields.pop().unwrap_or_default().1;
+            let (_, message) = fields.pop().unwrap_or_default();
             age = Millis(self.history.lock().read(id, message.len(), self.cluster.now().as_ms()));
             if self.replicas.receive(&message, age).is_err() {
                 self.dropped.inc();

@@ -17,12 +17,23 @@ pub fn note_hangup() {
 
 pub const POLL: Duration = Duration::from_millis(200);
 
-/// Device, inode, size, and the times of the last write and the last change. None for a missing file.
-pub type Stamp = Option<(u64, u64, u64, [i64; 4])>;
+/// None for a missing file.
+pub type Stamp = Option<FileStamp>;
+
+/// What tells one version of a file from another, without reading it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FileStamp {
+    device: u64,
+    inode: u64,
+    size: u64,
+    /// The times of the last write and of the last change, each in seconds and nanoseconds.
+    times: [i64; 4],
+}
 
 pub fn stamp(path: &Path) -> Stamp {
     let file = path.metadata().ok()?;
-    Some((file.dev(), file.ino(), file.size(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]))
+    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+    Some(FileStamp { device: file.dev(), inode: file.ino(), size: file.size(), times })
 }
 
 /// What the polls have seen of one file.
@@ -57,7 +68,7 @@ impl History {
 pub struct FileWatch {
     paths: Vec<PathBuf>,
     histories: Vec<History>,
-    /// Those that it has reported, if they count as changes.
+    /// How many hangups have been reported. None if hangups do not count as changes.
     hangups: Option<u64>,
 }
 
@@ -88,7 +99,8 @@ impl FileWatch {
             }
             if let Some(reported) = &mut self.hangups {
                 let hangups = HANGUPS.load(Ordering::Relaxed);
-                has_changed |= std::mem::replace(reported, hangups) != hangups;
+                has_changed |= *reported != hangups;
+                *reported = hangups;
             }
         }
     }

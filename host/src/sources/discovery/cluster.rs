@@ -17,7 +17,7 @@ pub(super) const UNAUTHORIZED: &str = "renew the credentials in the kubeconfig, 
 const FORBIDDEN: &str = "let this account list and watch pods: with a Role and --service-discovery-namespace, \
     or with a ClusterRole for all namespaces";
 
-/// By the kubeconfig if there is one, and otherwise as the pod's service account. It calls nothing yet.
+/// A client that uses the kubeconfig if there is one, and otherwise the pod's service account. It calls nothing yet.
 pub async fn connect() -> anyhow::Result<Client> {
     let mut config = match Config::from_kubeconfig(&KubeConfigOptions::default()).await {
         Ok(config) => config,
@@ -33,11 +33,12 @@ pub async fn connect() -> anyhow::Result<Client> {
         Err(KubeconfigError::Parse(_)) => bail!("the kubeconfig is malformed; `kubectl config view` says where"),
         Err(cause) => bail!("the kubeconfig cannot be used ({cause}); check KUBECONFIG with `kubectl config view`"),
     };
+
     if config.proxy_url.take().is_some() {
         tracing::warn!("the API server is called directly; HTTPS_PROXY and a kubeconfig's proxy-url are not used");
     }
     config.connect_timeout = Some(CONNECT_TIMEOUT);
-    // Its own retries would hide an outage for minutes.
+    // Kube's own retries would hide an outage for minutes.
     config.default_retry = false;
     Client::try_from(config).map_err(|error| {
         anyhow!("the cluster's settings cannot be used ({}); try `kubectl get pods`", Trouble::from(error).cause)
@@ -55,7 +56,7 @@ impl From<kube::Error> for Trouble {
                 };
                 (format!("the API server answered {}: {}", status.code, status.message), mend)
             }
-            // Its message may hold what a credential plugin printed.
+            // The error's message may hold what a credential plugin printed.
             kube::Error::Auth(_) => ("no token could be read or fetched".to_owned(), UNAUTHORIZED),
             other => (anyhow::Error::new(other).root_cause().to_string(), UNREACHABLE),
         };

@@ -19,11 +19,11 @@ use pointsman_core::fleet::{Address, Pool};
 const INTERVAL: Duration = Duration::from_secs(5);
 /// How many addresses of a family are tried, and for how long, to learn whether the engines listen on it.
 const TRIED_ADDRESSES: usize = 8;
-const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq)]
 pub struct DnsName {
-    /// Every engine gets all of it but the host.
+    /// Every engine that is found gets this address, with its own IP in place of the host.
     pub address: Address,
     pub pool: Pool,
 }
@@ -39,7 +39,7 @@ impl Family {
         if socket.ip().to_canonical().is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    /// The addresses of one family. It stays the family in use, unless only the other one takes connections.
+    /// The addresses of one family. The family in use stays, unless only the other one takes connections.
     async fn choose(&mut self, sockets: Vec<SocketAddr>) -> Vec<SocketAddr> {
         let (in_use, others): (Vec<_>, Vec<_>) = sockets.into_iter().partition(|socket| Self::of(socket) == *self);
         let Some(other_family) = others.first().map(Self::of) else { return in_use };
@@ -53,7 +53,7 @@ impl Family {
 
 async fn takes_connections(sockets: &[SocketAddr]) -> bool {
     let tries =
-        sockets.iter().take(TRIED_ADDRESSES).map(|socket| timeout(CONNECT_PATIENCE, TcpStream::connect(*socket)));
+        sockets.iter().take(TRIED_ADDRESSES).map(|socket| timeout(CONNECT_TIMEOUT, TcpStream::connect(*socket)));
     join_all(tries).await.iter().any(|connected| matches!(connected, Ok(Ok(_))))
 }
 
@@ -80,8 +80,10 @@ impl DnsName {
         let cause = match answer {
             Ok(sockets) if !sockets.is_empty() => {
                 let engines = sockets.into_iter().filter_map(|socket| self.engine_at(socket));
-                source.replace(Table::from_iter(engines.map(|it| (it.address.base.to_string(), vec![Arc::new(it)]))));
-                return source.answered();
+                let entries = engines.map(|engine| (engine.address.base.to_string(), vec![Arc::new(engine)]));
+                source.replace(Table::from_iter(entries));
+                source.answered();
+                return;
             }
             Ok(_) => "the name has no addresses".to_owned(),
             Err(cause) => cause.to_string(),
@@ -137,7 +139,10 @@ mod tests {
         let name = DnsName { address: "https://u:p@engines:8000/llm".parse().unwrap(), pool: Pool::Decode };
         let mut source = findings.source("engines", name.pool);
         let mut after = |answer: io::Result<&[&str]>| {
-            name.record(answer.map(|sockets| sockets.iter().map(|it| it.parse().unwrap()).collect()), &mut source);
+            name.record(
+                answer.map(|sockets| sockets.iter().map(|socket| socket.parse().unwrap()).collect()),
+                &mut source,
+            );
             let urls: Vec<_> = findings.all().iter().map(|found| found.address.base.to_string()).collect();
             (urls.join(" "), source.up.get(), findings.changed().now_or_never().is_some())
         };

@@ -75,11 +75,10 @@ impl Findings {
         let mut tables = self.tables.lock();
         tables.push(Table::new());
         let [up, targets] = [&self.up, &self.targets].map(|gauge| gauge.with_label_values(&[name, pool.name()]));
-        self.metrics
-            .warnings
-            .show_unless(&up, format!("Discovery by {name} gets no answer, so its workers stay as they were."));
-        let (findings, index) = (self.clone(), tables.len() - 1);
-        Source { findings, index, name: name.to_owned(), pool, up, targets, advised: Vec::new() }
+        let warning = format!("Discovery by {name} gets no answer, so its workers stay as they were.");
+        self.metrics.warnings.show_unless(&up, warning);
+        let index = tables.len() - 1;
+        Source { findings: self.clone(), index, name: name.to_owned(), pool, up, targets, advised: Vec::new() }
     }
 }
 
@@ -114,7 +113,11 @@ impl Source {
     }
 
     pub fn replace(&self, new: Table) {
-        self.edit(|table| std::mem::replace(table, new) != *table);
+        self.edit(|table| {
+            let has_changed = *table != new;
+            *table = new;
+            has_changed
+        });
     }
 
     pub fn answered(&mut self) {
@@ -122,7 +125,9 @@ impl Source {
             return;
         }
         self.advised.clear();
-        let (source, pool, targets) = (self.name.as_str(), self.pool.name(), self.targets.get());
+        let source = self.name.as_str();
+        let pool = self.pool.name();
+        let targets = self.targets.get();
         match targets {
             0 => tracing::warn!(source, pool, "discovery works, but finds nothing ready yet"),
             _ => tracing::info!(source, pool, targets, "discovery works"),
@@ -130,11 +135,12 @@ impl Source {
         self.up.set(1);
     }
 
-    /// An outage is told once, and again only if it needs another mend.
+    /// An outage is logged once, and again only if it needs another mend.
     pub fn failed(&mut self, Trouble { cause, mend }: Trouble) {
         if !self.advised.contains(&mend) {
             self.advised.push(mend);
-            let (source, pool) = (self.name.as_str(), self.pool.name());
+            let source = self.name.as_str();
+            let pool = self.pool.name();
             tracing::warn!(source, pool, cause, mend, "discovery fails; the last known workers stay");
         }
         self.up.set(0);

@@ -16,9 +16,9 @@ use super::pod::Ports;
 use super::pods::PodWatch;
 use super::selector::Selector;
 
-/// It is one small object, so it is asked for and not watched.
+/// The pool is one small object, so it is polled and not watched.
 const INTERVAL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PORTS: usize = 8;
 const MISSING: &str =
     "create the InferencePool, of inference.networking.k8s.io/v1, or name another with --inference-pool";
@@ -27,7 +27,7 @@ const UNUSABLE: &str = "give the InferencePool a selector with matchLabels, and 
 
 pub struct InferencePool {
     pub name: String,
-    /// None for that of the kubeconfig or of this pod.
+    /// None for the namespace of the kubeconfig or of this pod.
     pub namespace: Option<String>,
 }
 
@@ -60,12 +60,14 @@ impl Spec {
 fn pods_of(spec: &Value, namespace: &str) -> Option<PodWatch> {
     let pair = |(key, value): (&String, &Value)| Some(format!("{key}={}", value.as_str()?));
     let labels: Vec<_> = spec["selector"]["matchLabels"].as_object()?.iter().map(pair).collect::<Option<_>>()?;
-    let port = |it: &Value| Some(NonZeroU16::new(it["number"].as_u64()?.try_into().ok()?)?.get());
+    let port = |target: &Value| Some(NonZeroU16::new(target["number"].as_u64()?.try_into().ok()?)?.get());
     let ports: Vec<_> = spec["targetPorts"].as_array()?.iter().map(port).collect::<Option<_>>()?;
-    let (selector, namespace) = (Selector::parse(&labels).ok()?, Some(namespace.to_owned()));
-    (1..=MAX_PORTS).contains(&ports.len()).then_some(PodWatch {
-        selector,
-        namespace,
+    if !(1..=MAX_PORTS).contains(&ports.len()) {
+        return None;
+    }
+    Some(PodWatch {
+        selector: Selector::parse(&labels).ok()?,
+        namespace: Some(namespace.to_owned()),
         pool: Pool::Regular,
         ports: Ports::ActiveAmong(ports),
     })
@@ -79,18 +81,9 @@ impl InferencePool {
                 match self.read(&client).await {
                     Ok(spec) => {
                         spec.warn_of_protocol();
-                        let changed = async {
-                            // While the pool cannot be read, its pods are still followed.
-                            while self.read(&client).await.map_or_else(
-                                |it| ![MISSING, UNUSABLE, UNAUTHORIZED].contains(&it.mend),
-                                |now| now == spec,
-                            ) {
-                                sleep(INTERVAL).await;
-                            }
-                        };
                         tokio::select! {
                             () = spec.pods.keep(client.clone(), &mut source) => {}
-                            () = changed => {}
+                            () = self.changed(&client, &spec) => {}
                         }
                     }
                     Err(trouble) => {
@@ -107,13 +100,27 @@ impl InferencePool {
         }
     }
 
+    /// Returns once the pool no longer says `spec`. While the pool cannot be read, its pods are still followed.
+    async fn changed(&self, client: &Client, spec: &Spec) {
+        loop {
+            let has_changed = match self.read(client).await {
+                Ok(now) => now != *spec,
+                Err(trouble) => [MISSING, UNUSABLE, UNAUTHORIZED].contains(&trouble.mend),
+            };
+            if has_changed {
+                return;
+            }
+            sleep(INTERVAL).await;
+        }
+    }
+
     async fn read(&self, client: &Client) -> Result<Spec, Trouble> {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("inference.networking.k8s.io", "v1", "InferencePool"));
         let namespace = self.namespace.as_deref().unwrap_or(client.default_namespace());
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind);
         let trouble =
             |what: &str, mend| Trouble { cause: format!("the InferencePool {namespace}/{} {what}", self.name), mend };
-        match timeout(PATIENCE, api.get(&self.name)).await {
+        match timeout(TIMEOUT, api.get(&self.name)).await {
             Ok(Ok(pool)) => Spec::read(&pool.data["spec"], namespace).ok_or_else(|| trouble("names no pods", UNUSABLE)),
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => Err(trouble("does not exist", MISSING)),
             Ok(Err(kube::Error::Api(status))) if status.code == 403 => Err(trouble("may not be read", FORBIDDEN)),

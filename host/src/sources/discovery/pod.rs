@@ -13,7 +13,7 @@ use pointsman_core::fleet::Pool;
 
 /// SMG's annotation for a pod with several engines.
 const WORKER_PORTS: &str = "smg.ai/worker-ports";
-/// SMG's and vllm-router's.
+/// SMG's and vllm-router's annotations for the bootstrap ports of a prefill pod.
 const BOOTSTRAP_PORTS: [&str; 2] = ["sglang.ai/bootstrap-port", "vllm.ai/bootstrap-port"];
 /// Says which of an `InferencePool`'s ports are in use in a pod: llm-d's name, and then the Inference Extension's.
 const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
@@ -38,7 +38,8 @@ pub fn origin(pod: &Pod) -> String {
 /// The address of a pod that is ready and is not on its way out.
 fn serving_ip(pod: &Pod) -> Option<IpAddr> {
     let status = pod.status.as_ref()?;
-    let is_ready = status["conditions"].as_array()?.iter().any(|it| it["type"] == "Ready" && it["status"] == "True");
+    let says_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+    let is_ready = status["conditions"].as_array()?.iter().any(says_ready);
     let has_ended = matches!(status["phase"].as_str(), Some("Succeeded" | "Failed"));
     let ip = status["podIP"].as_str()?.parse().ok()?;
     (is_ready && !has_ended && pod.metadata.deletion_timestamp.is_none()).then_some(ip)
@@ -48,7 +49,9 @@ fn ports(pod: &Pod, annotation: &str, flaws: &mut Vec<String>) -> Option<Vec<u16
     let items = pod.annotations().get(annotation)?.split(',').map(str::trim).filter(|item| !item.is_empty());
     let ports: Option<Vec<_>> = items.map(|item| item.parse().ok().map(NonZeroU16::get)).collect();
     let ports = ports.filter(|ports| (1..=MAX_PORTS).contains(&ports.len()));
-    flaws.extend(ports.is_none().then(|| format!("{annotation} is not 1 to {MAX_PORTS} ports, with commas between")));
+    if ports.is_none() {
+        flaws.push(format!("{annotation} is not 1 to {MAX_PORTS} ports, with commas between"));
+    }
     ports
 }
 
@@ -67,12 +70,16 @@ pub fn engines(pod: &Pod, pool: Pool, wanted: &Ports) -> Vec<Arc<Found>> {
         Ports::AnnotatedOr(port) => ports(pod, WORKER_PORTS, &mut flaws).unwrap_or_else(|| vec![*port]),
         Ports::ActiveAmong(ports) => active_ports(pod, ports),
     };
-    let mut annotations = BOOTSTRAP_PORTS.iter().filter(|_| pool == Pool::Prefill);
-    let mut bootstrap_ports = annotations.find_map(|name| ports(pod, name, &mut flaws)).unwrap_or_default();
+
+    let mut bootstrap_ports = match pool {
+        Pool::Prefill => BOOTSTRAP_PORTS.iter().find_map(|name| ports(pod, name, &mut flaws)).unwrap_or_default(),
+        _ => Vec::new(),
+    };
     if bootstrap_ports.len() > 1 && bootstrap_ports.len() != worker_ports.len() {
         flaws.push("there must be one bootstrap port, or one for each worker port".to_owned());
         bootstrap_ports.clear();
     }
+
     let engine = |(position, port)| {
         Some(Arc::new(Found {
             address: address_of("http", SocketAddr::new(ip, port), "")?,
@@ -99,8 +106,9 @@ mod tests {
         let status = json!({"podIP": ip, "conditions": [{"type": "Ready", "status": "True"}]});
         let pod = serde_json::from_value(json!({"metadata": {"annotations": annotations}, "status": status})).unwrap();
         let found = engines(&pod, Pool::Prefill, &Ports::AnnotatedOr(80));
-        let named = found.iter().map(|it| format!("{}+{}", it.address.base, it.bootstrap_port.unwrap_or_default()));
-        (named.collect::<Vec<_>>().join(" "), found.first().map_or(0, |it| it.flaws.len()))
+        let named =
+            found.iter().map(|engine| format!("{}+{}", engine.address.base, engine.bootstrap_port.unwrap_or_default()));
+        (named.collect::<Vec<_>>().join(" "), found.first().map_or(0, |engine| engine.flaws.len()))
     }
 
     #[test]

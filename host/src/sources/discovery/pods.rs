@@ -19,21 +19,21 @@ use super::selector::Selector;
 use pointsman_core::fleet::{MAX_WORKERS, Pool};
 
 const PAGE_PODS: u32 = 500;
-/// For one page of a list, and for a watch to open.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The time limit for one page of a list, and for a watch to open.
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The server is asked to end each watch after this long, so that a dead connection shows.
 const WATCH_SECS: u32 = 30;
 const WATCH_SILENCE: Duration = Duration::from_secs(WATCH_SECS as u64 + 10);
-/// The pause after a failure doubles from the first to the longest.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// The back-off after a failure doubles from the least to the most.
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(8);
 /// The status for a version that the server no longer has. It is routine.
 const GONE: u16 = 410;
 
 #[derive(PartialEq)]
 pub struct PodWatch {
     pub selector: Selector,
-    /// None for all.
+    /// None for all namespaces.
     pub namespace: Option<String>,
     pub pool: Pool,
     pub ports: Ports,
@@ -72,9 +72,9 @@ impl PodWatch {
         async move { self.keep(client, &mut source).await }
     }
 
-    /// It never returns.
+    /// Keeps the source's findings up to date. Never returns.
     pub(super) async fn keep(&self, mut client: Client, source: &mut Source) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = MIN_BACKOFF;
         loop {
             let started = Instant::now();
             let Err(broke) = self.list_and_watch(client.clone(), source).await;
@@ -85,9 +85,9 @@ impl PodWatch {
                 }
                 source.failed(trouble);
             }
-            pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+            backoff = if started.elapsed() > MAX_BACKOFF { MIN_BACKOFF } else { MAX_BACKOFF.min(backoff * 2) };
             // Replicas lose the server together, and should not come back together.
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
     }
 
@@ -99,7 +99,7 @@ impl PodWatch {
         };
         let mut version = self.list(&api, source).await?;
         loop {
-            let next = Instant::now() + FIRST_PAUSE;
+            let next = Instant::now() + MIN_BACKOFF;
             self.watch(&api, &mut version, source).await?;
             sleep_until(next).await;
         }
@@ -110,7 +110,7 @@ impl PodWatch {
         let mut params = ListParams::default().labels(self.selector.as_str()).limit(PAGE_PODS);
         let mut table = Table::new();
         loop {
-            let page = within(PATIENCE, api.list(&params)).await??;
+            let page = within(TIMEOUT, api.list(&params)).await??;
             let Some(version) = page.metadata.resource_version else {
                 let cause = "the answer is not a list of pods".to_owned();
                 return Err(Break::Failed(Trouble { cause, mend: UNREACHABLE }));
@@ -130,7 +130,7 @@ impl PodWatch {
     async fn watch(&self, api: &Api<Pod>, version: &mut String, source: &mut Source) -> Result<(), Break> {
         let params = WatchParams::default().labels(self.selector.as_str()).timeout(WATCH_SECS);
         let from = version.clone();
-        let mut events = pin!(within(PATIENCE, api.watch(&params, &from)).await??);
+        let mut events = pin!(within(TIMEOUT, api.watch(&params, &from)).await??);
         source.answered();
         while let Some(event) = within(WATCH_SILENCE, events.next()).await? {
             let (engines, pod) = match event? {
@@ -143,10 +143,14 @@ impl PodWatch {
                 WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
             };
             *version = pod.resource_version().ok_or(Break::Expired)?;
-            check_size(source.edit(|table| match engines.is_empty() {
-                true => table.remove(&origin(&pod)).is_some(),
-                false => table.insert(origin(&pod), engines.clone()) != Some(engines),
-            }))?;
+            let pods = source.edit(|table| {
+                if engines.is_empty() {
+                    table.remove(&origin(&pod)).is_some()
+                } else {
+                    table.insert(origin(&pod), engines.clone()) != Some(engines)
+                }
+            });
+            check_size(pods)?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use pointsman_protocol::text::clip;
 pub struct Selector(String);
 
 impl Selector {
-    /// One argument may hold several pairs. The last value of a key counts, as with the peers.
+    /// One argument may hold several pairs. The last value of a key counts, as in other routers.
     pub fn parse(arguments: &[String]) -> anyhow::Result<Self> {
         let items = arguments.iter().flat_map(|list| list.split(|c: char| c == ',' || c.is_whitespace()));
         let mut pairs = BTreeMap::new();

@@ -1,5 +1,6 @@
 //! Finds where an engine tells its load, and remembers it, or that there is no such place.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use pointsman_core::fleet::Worker;
@@ -15,11 +16,11 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const FAILURES_BEFORE_SEARCH: u32 = 3;
 /// An engine that fails is asked half as often each time, down to once in this time.
 const LONGEST_AFTER_FAILURE: Duration = Duration::from_secs(30);
-/// The same for an engine without gauges, which may yet be restarted with them.
+/// An engine without gauges is asked less and less often too, since it may yet be restarted with them.
 const FIRST_AFTER_ABSENCE: Duration = Duration::from_secs(10);
 const LONGEST_AFTER_ABSENCE: Duration = Duration::from_secs(600);
 
-/// And the dialect that it is in.
+/// A report, with the dialect that it is in.
 pub type Report = (&'static Dialect, LoadReport);
 
 pub struct Source {
@@ -32,7 +33,7 @@ pub struct Source {
     lacks_metrics: bool,
     /// The engine's Prometheus page, if this poll has read it.
     page: Option<Vec<u8>>,
-    /// The operator's own metrics were read from that.
+    /// The last poll has read the operator's own metrics from that page.
     has_page: bool,
 }
 
@@ -44,7 +45,10 @@ impl Source {
     pub async fn poll(&mut self, worker: &Worker, keep_alive: bool) -> Result<Report, Miss> {
         self.page = None;
         self.has_page = false;
-        self.route.take_if(|_| self.misses >= FAILURES_BEFORE_SEARCH);
+        if self.misses >= FAILURES_BEFORE_SEARCH {
+            self.route = None;
+        }
+
         let mut result = match self.route {
             Some(route) => self.ask(worker, route, keep_alive).await.map_err(|miss| match miss {
                 Miss::Absent => Miss::Failed(format!("{route} no longer has gauges")),
@@ -61,6 +65,7 @@ impl Source {
                 Err(_) => self.lacks_metrics = true,
             }
         }
+
         self.misses = if result.is_ok() { 0 } else { self.misses.saturating_add(1) };
         self.absences = if matches!(result, Err(Miss::Absent)) { self.absences.saturating_add(1) } else { 0 };
         result
@@ -88,13 +93,16 @@ impl Source {
 
     async fn search(&mut self, worker: &Worker) -> Result<Report, Miss> {
         let mut routes: Vec<_> =
-            engines::starting_with(worker.engine.dialect()).flat_map(|it| it.load_routes).collect();
-        let (mut seen, mut outcome) = (std::collections::HashSet::new(), Miss::Absent);
+            engines::starting_with(worker.engine.dialect()).flat_map(|dialect| dialect.load_routes).collect();
+        let mut seen = HashSet::new();
         routes.retain(|route| seen.insert(**route));
+
+        let mut outcome = Miss::Absent;
         for &route in routes {
             match self.ask(worker, route, false).await {
                 Ok(report) => {
-                    (self.route, self.lacks_metrics) = (Some(route), false);
+                    self.route = Some(route);
+                    self.lacks_metrics = false;
                     return Ok(report);
                 }
                 Err(failed) if matches!(outcome, Miss::Absent) => outcome = failed,

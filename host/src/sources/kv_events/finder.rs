@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use crate::net::EngineClient;
 use crate::sources::miss::{Miss, read_first};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// A fleet that comes up at once must not take a file descriptor for each worker.
 const CONCURRENT_QUESTIONS: usize = 16;
 
@@ -20,10 +20,14 @@ pub struct Given {
     pub replay: Vec<(Address, Endpoint)>,
 }
 
-/// One for the worker's own rank, else one for its whole engine.
+/// The endpoint that is given for the worker's own rank, or else the one for its whole engine.
 fn given_for(given: &[(Address, Endpoint)], worker: &Worker) -> Option<Endpoint> {
     let named = |rank| given.iter().rfind(|(address, _)| address.base == worker.engine.base && address.rank == rank);
-    named(worker.rank()).map(|(_, own)| own.clone()).or_else(|| named(None)?.1.of_rank(worker.rank()?))
+    if let Some((_, own)) = named(worker.rank()) {
+        return Some(own.clone());
+    }
+    let (_, of_engine) = named(None)?;
+    of_engine.of_rank(worker.rank()?)
 }
 
 pub struct Finder {
@@ -41,16 +45,17 @@ impl Finder {
         Some(EventSource { events: given_for(&self.given.events, worker)?, replay: self.given_replay(worker) })
     }
 
-    /// The engine always binds this one, so a wildcard stands for its host.
+    /// The engine always binds the replay endpoint, so a wildcard stands for its host.
     fn given_replay(&self, worker: &Worker) -> Option<Endpoint> {
         let replay = given_for(&self.given.replay, worker)?;
         if replay.is_wildcard() { replay.seen_from_outside(&worker.engine.base.host) } else { Some(replay) }
     }
 
     pub async fn ask(&self, worker: &Worker) -> Result<EventSource, Miss> {
-        let _turn = self.questions.acquire().await;
+        let _permit = self.questions.acquire().await;
         let asked = engines::starting_with(worker.engine.dialect()).find(|dialect| !dialect.event_sources.is_empty());
-        let mut ranks = read_first(&self.client, worker, asked.unwrap_or(&vllm::VLLM).event_sources, PATIENCE).await?;
+        let mut ranks = read_first(&self.client, worker, asked.unwrap_or(&vllm::VLLM).event_sources, TIMEOUT).await?;
+
         let failed = |cause: &str| Miss::Failed(cause.to_owned());
         let source = match worker.rank() {
             _ if ranks.is_empty() => return Err(Miss::Absent),
@@ -60,6 +65,7 @@ impl Finder {
         };
         let EventSource { events, replay } =
             source.ok_or_else(|| failed("its engine publishes events for other ranks, but names none for this one"))?;
+
         let outside = |endpoint: Endpoint| endpoint.seen_from_outside(&worker.engine.base.host);
         let replay = self.given_replay(worker).or_else(|| outside(replay?));
         let events =

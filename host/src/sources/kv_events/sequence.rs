@@ -4,16 +4,16 @@ use std::collections::VecDeque;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Batches that are known by their content, which has a timestamp and so differs after a restart.
+/// How many recent batches are known by their content, which has a timestamp and so differs after a restart.
 const REMEMBERED: usize = 256;
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum Order {
     Next,
     Repeat,
-    /// Its number has been used, by another batch.
+    /// The batch's number has been used, by another batch.
     Restart,
-    /// Its number was used too long ago to say by which batch.
+    /// The batch's number was used too long ago to say by which batch.
     Old,
     Gap,
 }
@@ -21,18 +21,22 @@ pub enum Place {
 #[derive(Default)]
 pub struct Sequence {
     pub next: u64,
-    /// Of the batches just before `next`, newest first.
+    /// The digests of the batches just before `next`, newest first.
     digests: VecDeque<u64>,
 }
 
 impl Sequence {
-    pub fn place(&self, number: u64, payload: &[u8]) -> Place {
-        let Some(age) = self.next.checked_sub(number) else { return Place::Gap };
-        match age.checked_sub(1).map(|back| self.digests.get(back as usize)) {
-            None => Place::Next,
-            Some(Some(&digest)) if digest == xxh3_64(payload) => Place::Repeat,
-            Some(Some(_)) => Place::Restart,
-            Some(None) => Place::Old,
+    pub fn classify(&self, number: u64, payload: &[u8]) -> Order {
+        if number > self.next {
+            return Order::Gap;
+        }
+        if number == self.next {
+            return Order::Next;
+        }
+        match self.digests.get((self.next - number - 1) as usize) {
+            Some(&digest) if digest == xxh3_64(payload) => Order::Repeat,
+            Some(_) => Order::Restart,
+            None => Order::Old,
         }
     }
 

@@ -13,15 +13,15 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::finder::Finder;
-use super::sequence::{Place, Sequence};
+use super::sequence::{Order, Sequence};
 use super::tally::Tally;
-use super::zmtp::{Connection, PATIENCE, Role};
+use super::zmtp::{Connection, Role, TIMEOUT};
 use crate::sources::miss::Miss;
 
 /// How soon a change of the fleet is noticed.
 pub const TICK: Duration = Duration::from_millis(100);
-/// Pauses between tries double, from a tick up to this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The back-off between tries doubles, from a tick up to this.
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// An engine that has no events is asked again after this, or when it comes back up.
 const ASK_AGAIN: Duration = Duration::from_secs(300);
 const ASK_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ struct Subscription<'a> {
     /// A replay has run ahead of the subscription, which will bring some of the same batches.
     overlaps: bool,
     /// What was last logged, so that a lasting fault is logged once.
-    complaint: String,
+    last_warning: String,
 }
 
 pub async fn run(shared: Arc<Shared>, worker: Arc<Worker>) {
@@ -53,15 +53,22 @@ pub async fn run(shared: Arc<Shared>, worker: Arc<Worker>) {
         None => await_source(&shared, &worker).await,
     };
     let feed = CacheFeed::new(shared.cluster.clone(), worker.clone());
-    let (sequence, complaint) = Default::default();
-    let mut this = Subscription { shared: &shared, worker: &worker, feed, sequence, overlaps: false, complaint };
-    let mut pause = TICK;
+    let mut subscription = Subscription {
+        shared: &shared,
+        worker: &worker,
+        feed,
+        sequence: Sequence::default(),
+        overlaps: false,
+        last_warning: String::new(),
+    };
+
+    let mut backoff = TICK;
     loop {
         let started = Instant::now();
-        let Err(cause) = this.follow(&source).await;
-        this.lost(&source, &cause);
-        pause = if started.elapsed() > LONGEST_PAUSE { TICK } else { (pause * 2).min(LONGEST_PAUSE) };
-        sleep(pause).await;
+        let Err(cause) = subscription.follow(&source).await;
+        subscription.lost(&source, &cause);
+        backoff = if started.elapsed() > MAX_BACKOFF { TICK } else { (backoff * 2).min(MAX_BACKOFF) };
+        sleep(backoff).await;
         // An engine that picks its own ports has others after a restart.
         if given.is_none() && worker.engine.is_up() {
             match shared.finder.ask(&worker).await {
@@ -74,7 +81,8 @@ pub async fn run(shared: Arc<Shared>, worker: Arc<Worker>) {
 }
 
 async fn await_source(shared: &Shared, worker: &Worker) -> EventSource {
-    let (mut ask_at, mut complaint) = (Instant::now(), String::new());
+    let mut ask_at = Instant::now();
+    let mut last_warning = String::new();
     loop {
         if !worker.engine.is_up() {
             ask_at = Instant::now();
@@ -84,13 +92,14 @@ async fn await_source(shared: &Shared, worker: &Worker) -> EventSource {
                 Err(Miss::Absent) => ask_at = Instant::now() + ASK_AGAIN,
                 Err(Miss::Failed(cause)) => {
                     ask_at = Instant::now() + ASK_AFTER_FAILURE;
-                    if std::mem::replace(&mut complaint, cause) != complaint {
-                        tracing::warn!(worker = &*worker.name, cause = complaint, "KV events cannot be found");
+                    if cause != last_warning {
+                        tracing::warn!(worker = &*worker.name, cause, "KV events cannot be found");
+                        last_warning = cause;
                     }
                 }
             }
         }
-        sleep(if Instant::now() < ask_at { LONGEST_PAUSE / 2 } else { TICK }).await;
+        sleep(if Instant::now() < ask_at { MAX_BACKOFF / 2 } else { TICK }).await;
     }
 }
 
@@ -128,27 +137,30 @@ impl Subscription<'_> {
         // Otherwise only the next batch can tell whether the blocks that we know of are still there.
         let mut is_live = is_current || self.sequence.next == 0;
         self.feed.set_live(is_live);
-        self.complaint.clear();
-        let (worker, endpoint) = (&*self.worker.name, source.events.to_string());
+        self.last_warning.clear();
+        let worker = &*self.worker.name;
+        let endpoint = source.events.to_string();
         tracing::info!(worker, endpoint, replay = is_current, "subscribed to KV events");
+
         loop {
             let frames = events.receive().await?;
             match numbered(&frames) {
                 Some((number, payload)) => self.arrive(number, payload, source).await,
                 None => self.bad_frame("it has no sequence number"),
             }
-            if !std::mem::replace(&mut is_live, true) {
+            if !is_live {
+                is_live = true;
                 self.feed.set_live(true);
             }
         }
     }
 
     async fn arrive(&mut self, number: u64, payload: &[u8], source: &EventSource) {
-        match self.sequence.place(number, payload) {
-            Place::Repeat => return,
-            Place::Old if self.overlaps => return,
-            Place::Restart | Place::Old => self.restart(),
-            Place::Next | Place::Gap => {}
+        match self.sequence.classify(number, payload) {
+            Order::Repeat => return,
+            Order::Old if self.overlaps => return,
+            Order::Restart | Order::Old => self.restart(),
+            Order::Next | Order::Gap => {}
         }
         self.overlaps = false;
         if number > self.sequence.next {
@@ -169,35 +181,39 @@ impl Subscription<'_> {
         };
         let outcome = timeout(LONGEST_REPLAY, rounds).await.unwrap_or_else(|late| Err(late.into()));
         self.overlaps = true;
-        outcome.inspect_err(|cause| self.complain(format!("the replay from {replay} failed: {cause}"))).is_ok()
+        if let Err(cause) = &outcome {
+            self.warn(format!("the replay from {replay} failed: {cause}"));
+        }
+        outcome.is_ok()
     }
 
     /// Asks from the last batch that we have, which shows whether this is still the engine that sent it.
     /// False if there is more to ask for.
     async fn replay(&mut self, endpoint: &Endpoint) -> io::Result<bool> {
-        let (mut connection, start) = (Connection::dial(endpoint, Role::Dealer).await?, self.sequence.next);
+        let mut connection = Connection::dial(endpoint, Role::Dealer).await?;
+        let start = self.sequence.next;
         connection.ask_from(start.saturating_sub(1)).await?;
         let mut is_first = true;
         loop {
-            let frames = match timeout(PATIENCE, connection.receive()).await {
+            let frames = match timeout(TIMEOUT, connection.receive()).await {
                 Err(_) if self.sequence.next > start => return Ok(false),
                 frames => frames??,
             };
             let (number, payload) = numbered(&frames).ok_or_else(|| io::Error::other("a reply has no number"))?;
-            let place = match number {
-                END_OF_REPLAY if is_first && start > 0 => Place::Restart,
+            let order = match number {
+                END_OF_REPLAY if is_first && start > 0 => Order::Restart,
                 END_OF_REPLAY => return Ok(true),
-                _ => self.sequence.place(number, payload),
+                _ => self.sequence.classify(number, payload),
             };
-            match place {
-                Place::Repeat | Place::Old => {}
-                Place::Restart if start == 0 => return Err(io::Error::other("its batches are out of order")),
-                Place::Restart => {
+            match order {
+                Order::Repeat | Order::Old => {}
+                Order::Restart if start == 0 => return Err(io::Error::other("its batches are out of order")),
+                Order::Restart => {
                     self.restart();
                     return Ok(false);
                 }
-                Place::Gap if self.sequence.next > start => return Ok(false),
-                Place::Next | Place::Gap => self.enter(number, payload),
+                Order::Gap if self.sequence.next > start => return Ok(false),
+                Order::Next | Order::Gap => self.enter(number, payload),
             }
             is_first = false;
         }
@@ -210,7 +226,7 @@ impl Subscription<'_> {
         } else if number > self.sequence.next && self.sequence.next > 0 {
             tally.clears.with_label_values(&["gap"]).inc();
             self.feed.lose_track();
-            self.complain("events were lost and not replayed, so what was known of the cache is forgotten".into());
+            self.warn("events were lost and not replayed, so what was known of the cache is forgotten".into());
         }
         self.sequence.take(number, payload);
         let batch = Batch::parse(payload);
@@ -230,19 +246,21 @@ impl Subscription<'_> {
     fn bad_frame(&mut self, cause: impl std::fmt::Display) {
         self.shared.tally.bad_frames.inc();
         self.feed.fall_behind();
-        self.complain(format!("a message is skipped: {cause}"));
+        self.warn(format!("a message is skipped: {cause}"));
     }
 
     fn lost(&mut self, source: &EventSource, cause: &io::Error) {
-        self.shared.tally.bad_frames.inc_by((cause.kind() == ErrorKind::InvalidData).into());
+        if cause.kind() == ErrorKind::InvalidData {
+            self.shared.tally.bad_frames.inc();
+        }
         self.feed.set_live(false);
-        self.complain(format!("there is no connection to {}, so the estimate is used: {cause}", source.events));
+        self.warn(format!("there is no connection to {}, so the estimate is used: {cause}", source.events));
     }
 
-    fn complain(&mut self, cause: String) {
-        if cause != self.complaint && self.shared.tally.may_warn(self.shared.cluster.now()) {
+    fn warn(&mut self, cause: String) {
+        if cause != self.last_warning && self.shared.tally.may_warn(self.shared.cluster.now()) {
             tracing::warn!(worker = &*self.worker.name, cause, "trouble with KV events");
-            self.complaint = cause;
+            self.last_warning = cause;
         }
     }
 }

@@ -17,8 +17,10 @@ pub struct Tally {
     pub gaps: IntCounter,
     pub clears: IntCounterVec,
     batches: IntCounter,
-    dropped: [IntCounter; 2],
-    unmatched: [IntCounter; 2],
+    dropped_for_unknown_parent: IntCounter,
+    dropped_for_no_memory: IntCounter,
+    unmatched_for_no_tokens: IntCounter,
+    unmatched_for_no_events: IntCounter,
     ranks: IntGaugeVec,
     warnings: Mutex<Throttle>,
 }
@@ -35,8 +37,10 @@ impl Tally {
             bad_frames: counter("bad_frames_total", "Messages skipped, whole or in part")?,
             gaps: counter("gaps_total", "Gaps in the numbers of batches, filled or not")?,
             clears: by_cause("clears_total", "Times that all of a rank's blocks were given up")?,
-            dropped: ["unknown_parent", "no_memory"].map(|cause| dropped.with_label_values(&[cause])),
-            unmatched: ["no_tokens", "no_events"].map(|cause| unmatched.with_label_values(&[cause])),
+            dropped_for_unknown_parent: dropped.with_label_values(&["unknown_parent"]),
+            dropped_for_no_memory: dropped.with_label_values(&["no_memory"]),
+            unmatched_for_no_tokens: unmatched.with_label_values(&["no_tokens"]),
+            unmatched_for_no_events: unmatched.with_label_values(&["no_events"]),
             ranks: metrics
                 .register(IntGaugeVec::new(opts("ranks", "Workers that have a source of events"), &["state"])?)?,
             warnings: Mutex::new(Throttle::new(1.0, 50.0)),
@@ -44,7 +48,8 @@ impl Tally {
     }
 
     pub fn entered(&self, update: &Update) {
-        self.dropped.iter().zip([update.orphans, update.refused]).for_each(|(counter, blocks)| counter.inc_by(blocks));
+        self.dropped_for_unknown_parent.inc_by(update.orphans);
+        self.dropped_for_no_memory.inc_by(update.refused);
         self.batches.inc();
     }
 
@@ -58,7 +63,9 @@ impl Tally {
         for (state, count) in [("disconnected", disconnected), ("matched", matched), ("unmatched", unmatched.len())] {
             self.ranks.with_label_values(&[state]).set(count as i64);
         }
-        self.unmatched.iter().zip([misses.no_tokens, misses.no_events]).for_each(|(counter, new)| counter.inc_by(new));
+        self.unmatched_for_no_tokens.inc_by(misses.no_tokens);
+        self.unmatched_for_no_events.inc_by(misses.no_events);
+
         for (engine, mismatch, misses) in &unmatched {
             let is_due = warned_at.get(mismatch).is_none_or(|at| at.elapsed() >= WARN_EVERY);
             if is_due && misses.no_tokens + misses.no_events > 0 {

@@ -17,18 +17,20 @@ use pointsman_protocol::kv_events::Endpoint;
 /// Some ten million tokens. A batch holds one step of the engine.
 const MAX_MESSAGE_BYTES: u64 = 64 << 20;
 const MAX_FRAMES: usize = 16;
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// An idle engine sends nothing, so only TCP can tell that its machine has gone.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(PATIENCE).with_interval(PATIENCE).with_retries(3);
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(TIMEOUT).with_interval(TIMEOUT).with_retries(3);
 
+// The flags of a frame.
 const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
 #[derive(Clone, Copy)]
 pub enum Role {
-    /// To every topic.
+    /// Subscribes to every topic.
     Subscriber,
+    /// Asks for a replay.
     Dealer,
 }
 
@@ -53,7 +55,7 @@ impl Connection {
             };
             Self::greet(socket, role).await
         };
-        timeout(PATIENCE, open).await?
+        timeout(TIMEOUT, open).await?
     }
 
     /// The next publisher to connect. Whatever else connects is dropped.
@@ -61,7 +63,7 @@ impl Connection {
         loop {
             let (socket, _) = listener.accept().await?;
             let open = async { Self::greet(tcp(socket)?, Role::Subscriber).await };
-            if let Ok(Ok(connection)) = timeout(PATIENCE, open).await {
+            if let Ok(Ok(connection)) = timeout(TIMEOUT, open).await {
                 return Ok(connection);
             }
         }
@@ -72,23 +74,28 @@ impl Connection {
             Role::Subscriber => ("SUB", "PUB"),
             Role::Dealer => ("DEALER", "ROUTER"),
         };
-        let (mut this, mut greeting) = (Self(BufReader::new(socket)), [0; 64]);
+        let mut connection = Self(BufReader::new(socket));
+
+        let mut greeting = [0; 64];
         greeting[..16].copy_from_slice(b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\0NULL");
-        this.0.write_all(&greeting).await?;
-        this.0.read_exact(&mut greeting).await?;
+        connection.0.write_all(&greeting).await?;
+        connection.0.read_exact(&mut greeting).await?;
         if greeting[0] != 0xff || greeting[10] < 3 || !greeting[12..].starts_with(b"NULL\0") {
             return Err(io::Error::other("it does not speak ZeroMQ 3 without security"));
         }
+
         let ready = [b"\x05READY\x0bSocket-Type\0\0\0", &[ours.len() as u8][..], ours.as_bytes()].concat();
-        this.0.write_all(&[&[COMMAND, ready.len() as u8][..], &ready].concat()).await?;
-        let (_, ready) = this.frame(1024).await?;
+        connection.0.write_all(&[&[COMMAND, ready.len() as u8][..], &ready].concat()).await?;
+        let (_, ready) = connection.frame(1024).await?;
         if memchr::memmem::find(&ready, theirs.as_bytes()).is_none() {
             return Err(io::Error::other(format!("it is not a {theirs} socket")));
         }
+
         if matches!(role, Role::Subscriber) {
-            this.0.write_all(&[0, 1, 1]).await?;
+            // A frame of one byte, which subscribes to the empty prefix.
+            connection.0.write_all(&[0, 1, 1]).await?;
         }
-        Ok(this)
+        Ok(connection)
     }
 
     async fn frame(&mut self, max_bytes: u64) -> io::Result<(u8, Vec<u8>)> {
@@ -104,7 +111,8 @@ impl Connection {
 
     /// The next message's frames. If this is cancelled, the connection is of no more use.
     pub async fn receive(&mut self) -> io::Result<Vec<Vec<u8>>> {
-        let (mut frames, mut room) = (Vec::new(), MAX_MESSAGE_BYTES);
+        let mut frames = Vec::new();
+        let mut room = MAX_MESSAGE_BYTES;
         while frames.len() < MAX_FRAMES {
             let (flags, body) = self.frame(room).await?;
             if flags & COMMAND == 0 {

@@ -35,7 +35,7 @@ const DOUBT: Duration = Duration::from_secs(1);
 const DOUBT_POLL: Duration = Duration::from_millis(25);
 
 /// How long a request for an unknown model waits for the engines' lists.
-const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Such requests cause at most one round of questions in this time, and this much more for each engine asked.
 const REFRESH_GAP: Duration = Duration::from_millis(250);
 const REFRESH_GAP_PER_ENGINE: Duration = Duration::from_millis(10);
@@ -71,7 +71,7 @@ pub struct Prober {
     cluster: Arc<Cluster>,
     client: EngineClient,
     settings: ProbeSettings,
-    turns: Semaphore,
+    permits: Semaphore,
     memory: Mutex<HashMap<BaseUrl, Memory>>,
     last_refresh: tokio::sync::Mutex<Option<Instant>>,
 }
@@ -85,10 +85,24 @@ enum Check {
     Absent,
 }
 
+/// Why an engine has failed its health check.
+struct FailedCheck {
+    /// None if it is no fault of the engine's.
+    symptom: Option<Symptom>,
+    cause: String,
+}
+
 impl Prober {
     pub fn new(cluster: Arc<Cluster>, client: EngineClient, settings: ProbeSettings) -> Arc<Self> {
-        let turns = Semaphore::new((raise_open_file_limit() / FILES_DIVISOR).max(1));
-        Arc::new(Self { cluster, client, settings, turns, memory: Mutex::default(), last_refresh: Default::default() })
+        let permits = Semaphore::new((raise_open_file_limit() / FILES_DIVISOR).max(1));
+        Arc::new(Self {
+            cluster,
+            client,
+            settings,
+            permits,
+            memory: Mutex::default(),
+            last_refresh: Default::default(),
+        })
     }
 
     pub(super) fn cluster(&self) -> &Cluster {
@@ -113,17 +127,14 @@ impl Prober {
         state.health == Health::Up { failures: 0 } && !state.models.is_empty() && is_serving
     }
 
-    /// Has it probed as often as can be, for a moment.
+    /// Has the engine probed as often as can be, for a moment.
     pub fn doubt(&self, worker: &Worker) {
         self.remember(worker, |memory| memory.doubted_until = Some(Instant::now() + DOUBT));
     }
 
     pub(super) fn is_doubted(&self, worker: &Worker) -> bool {
-        let memory = self.memory.lock();
-        memory
-            .get(&worker.engine.base)
-            .and_then(|memory| memory.doubted_until)
-            .is_some_and(|until| Instant::now() < until)
+        let doubted_until = self.memory.lock().get(&worker.engine.base).and_then(|memory| memory.doubted_until);
+        doubted_until.is_some_and(|until| Instant::now() < until)
     }
 
     /// Whether an engine that has just aborted a request has done so to exit, and not because it was asked to.
@@ -144,9 +155,13 @@ impl Prober {
 
     /// Probes now, and records the result. The error says why the worker cannot be used.
     pub async fn probe(&self, worker: &Worker) -> Result<(), String> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let (check, list) = tokio::join!(self.check(worker), self.get(worker, "/v1/models"));
-        let check = check.map_err(|(symptom, cause)| self.failed(worker, symptom, cause))?;
+        let check = match check {
+            Ok(check) => check,
+            Err(FailedCheck { symptom, cause }) => return Err(self.failed(worker, symptom, cause)),
+        };
+
         // Models first, so that a worker that comes back with another model never gets the old one's requests.
         let listed = match list {
             Ok(answer) => self.learn_models(worker, &answer),
@@ -155,15 +170,15 @@ impl Prober {
             }
             Err(failure) => Err(format!("/v1/models: {failure}")),
         };
-        if let Err(cause) = listed.clone()
-            && (check == Check::Unanswered || (check == Check::Absent && worker.spec.models.is_empty()))
-        {
-            return Err(self.failed(worker, Some(Symptom::Other), cause));
+        let needs_list = check == Check::Unanswered || (check == Check::Absent && worker.spec.models.is_empty());
+        if needs_list && let Err(cause) = &listed {
+            return Err(self.failed(worker, Some(Symptom::Other), cause.clone()));
         }
-        self.remember(worker, |it| {
-            it.unanswered_checks = (it.unanswered_checks + 1) * u32::from(check == Check::Unanswered)
+        self.remember(worker, |memory| {
+            memory.unanswered_checks = if check == Check::Unanswered { memory.unanswered_checks + 1 } else { 0 };
         });
-        // Likewise, so that the first request already goes to a rank that can serve it.
+
+        // The ranks are learned before the engine is up, so that the first request already goes to one that can serve it.
         self.learn_ranks(worker).await?;
         self.learn_conditions(worker).await;
         self.learn_weight_version(worker).await;
@@ -181,25 +196,27 @@ impl Prober {
                 sleep(DOUBT_POLL).await;
             }
         };
-        _ = timeout(REFRESH_PATIENCE, probes).await;
+        _ = timeout(REFRESH_TIMEOUT, probes).await;
     }
 
     /// Reads what a control request may have changed.
     pub async fn look_again(&self, worker: &Worker) {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let look = async {
             tokio::join!(self.list_models(worker), self.learn_conditions(worker), self.learn_weight_version(worker))
         };
-        _ = timeout(REFRESH_PATIENCE, look).await;
+        _ = timeout(REFRESH_TIMEOUT, look).await;
     }
 
-    async fn check(&self, worker: &Worker) -> Result<Check, (Option<Symptom>, String)> {
-        let (Some(path), started) = (&self.settings.endpoint, Instant::now()) else { return Ok(Check::Absent) };
+    async fn check(&self, worker: &Worker) -> Result<Check, FailedCheck> {
+        let Some(path) = &self.settings.endpoint else { return Ok(Check::Absent) };
+        let started = Instant::now();
         let status = match self.get(worker, path).await {
             Ok(answer) => answer.status,
             Err(Failure::TimedOut) => return Ok(Check::Unanswered),
-            Err(failure) => return Err((symptom(&failure), failure.to_string())),
+            Err(failure) => return Err(FailedCheck { symptom: symptom(&failure), cause: failure.to_string() }),
         };
+
         let state = worker.engine.state();
         let has_waited = state.dialect.health_waits_for_token && started.elapsed() >= LEAST_TOKEN_WAIT;
         match status {
@@ -208,7 +225,10 @@ impl Prober {
             StatusCode::NOT_FOUND if path == "/health" => Ok(Check::Absent),
             StatusCode::SERVICE_UNAVAILABLE if has_waited || state.is_excused() => Ok(Check::Unanswered),
             _ if status.is_success() => Ok(Check::Passed),
-            _ => Err((Some(Symptom::Other), format!("its health check answered {status}{}", key_hint(status)))),
+            _ => Err(FailedCheck {
+                symptom: Some(Symptom::Other),
+                cause: format!("its health check answered {status}{}", key_hint(status)),
+            }),
         }
     }
 
@@ -216,6 +236,7 @@ impl Prober {
         self.client.get(worker, path, self.settings.timeout, false).await
     }
 
+    /// Records a failure that is the engine's fault, and returns its cause.
     fn failed(&self, worker: &Worker, symptom: Option<Symptom>, cause: String) -> String {
         if let Some(symptom) = symptom {
             self.cluster.engine_failed(&worker.engine, symptom, &cause);
@@ -225,7 +246,9 @@ impl Prober {
     }
 
     async fn list_models(&self, worker: &Worker) {
-        _ = self.get(worker, "/v1/models").await.map(|answer| self.learn_models(worker, &answer));
+        if let Ok(answer) = self.get(worker, "/v1/models").await {
+            _ = self.learn_models(worker, &answer);
+        }
     }
 
     fn learn_models(&self, worker: &Worker, answer: &Answer) -> Result<(), String> {
@@ -236,7 +259,8 @@ impl Prober {
             .map_err(|cause| format!("/v1/models is not JSON: {}", clip(&cause.to_string(), 200)))?;
         let cards = list.get_mut("data").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         self.remember(worker, |memory| memory.listed = Some(Instant::now()));
-        self.cluster.engine_listed(&worker.engine, cards).then_some(()).ok_or("/v1/models lists no model".to_owned())
+        let has_models = self.cluster.engine_listed(&worker.engine, cards);
+        if has_models { Ok(()) } else { Err("/v1/models lists no model".to_owned()) }
     }
 
     async fn learn_description(&self, worker: &Worker) {
@@ -257,16 +281,19 @@ impl Prober {
 
     /// A route that gives no answer leaves things as they were.
     async fn learn_conditions(&self, worker: &Worker) {
-        let (absent, unanswered) = self.remember(worker, |it| (it.absent_routes.clone(), it.unanswered_checks));
+        let (absent, unanswered) =
+            self.remember(worker, |memory| (memory.absent_routes.clone(), memory.unanswered_checks));
         let is_busy = unanswered >= self.settings.busy_threshold.max(1);
         let mut conditions = Conditions::from_iter(is_busy.then_some((None, Condition::Busy)));
-        let (pause, mut is_told) = (worker.engine.state().pause, false);
+        let pause = worker.engine.state().pause;
+        let mut is_told = false;
+
         for (route, read) in worker.engine.dialect().conditions.iter().filter(|(route, _)| !absent.contains(route)) {
             let Ok(answer) = self.get(worker, route).await else { return };
             let Some(told) = read(answer.status.as_u16(), &answer.body) else {
-                self.remember(worker, |it| {
-                    it.absent_routes.extend((!answer.status.is_server_error()).then_some(route))
-                });
+                if !answer.status.is_server_error() {
+                    self.remember(worker, |memory| memory.absent_routes.push(route));
+                }
                 continue;
             };
             is_told = true;
@@ -278,11 +305,10 @@ impl Prober {
     }
 
     async fn learn_weight_version(&self, worker: &Worker) {
-        let route = worker.engine.dialect().weight_version_route;
-        let Some(route) = route.filter(|route| self.remember(worker, |memory| !memory.absent_routes.contains(route)))
-        else {
+        let Some(route) = worker.engine.dialect().weight_version_route else { return };
+        if self.remember(worker, |memory| memory.absent_routes.contains(&route)) {
             return;
-        };
+        }
         match self.get(worker, route).await {
             Ok(answer) if answer.status.is_success() => {
                 self.cluster.engine_has_version(&worker.engine, reported_version(answer.body.into()).map(Arc::from));
@@ -296,12 +322,15 @@ impl Prober {
 
     /// An engine that does not tell stays as it is. As one worker, it balances its ranks by itself.
     async fn learn_ranks(&self, worker: &Worker) -> Result<(), String> {
-        let (engine, now, state) = (&worker.engine, self.cluster.now(), worker.engine.state());
+        let engine = &worker.engine;
+        let now = self.cluster.now();
+        let state = engine.state();
         let is_current =
             state.health == Health::Up { failures: 0 } && state.ranks_asked.is_some_and(|asked| now - asked < RECOUNT);
         if is_current || !self.settings.finds_ranks || !worker.spec.follows_engine() {
             return Ok(());
         }
+
         let size = ranks::count(&self.client, worker, self.settings.timeout).await;
         let asked = (!matches!(size, Err(Miss::Failed(_)))).then_some(now);
         self.cluster.fleet().update(engine, |state| state.ranks_asked = asked);
@@ -337,15 +366,16 @@ impl Prober {
             return;
         }
         *last = Some(Instant::now());
+
         let mut up = self.cluster.fleet().engines();
         up.retain(|worker| worker.engine.is_up());
         up.sort_by_cached_key(|worker| self.remember(worker, |memory| memory.listed));
         up.truncate(MAX_REFRESHED);
         let asked = stream::iter(up).for_each_concurrent(None, async |worker| {
-            let _turn = self.turns.acquire().await;
+            let _permit = self.permits.acquire().await;
             self.list_models(&worker).await;
         });
-        _ = timeout(REFRESH_PATIENCE, asked).await;
+        _ = timeout(REFRESH_TIMEOUT, asked).await;
         *last = Some(Instant::now());
     }
 }

@@ -17,40 +17,58 @@ const REMIND: Duration = Duration::from_secs(60);
 
 struct Schedule {
     worker: Arc<Worker>,
-    last: Option<(Instant, AbortOnDropHandle<()>)>,
+    last: Option<Probe>,
     /// The share of the interval before the next probe. It is drawn by chance whenever the engine has just become
     /// well, since engines tend to come up together.
     stretch: f64,
     reminded: Option<Instant>,
 }
 
+struct Probe {
+    started: Instant,
+    task: AbortOnDropHandle<()>,
+}
+
 /// Probes whatever is in the fleet, for ever.
 pub async fn run(prober: Arc<Prober>, tasks: Tasks) {
-    let (mut schedules, mut version) = (HashMap::<usize, Schedule>::new(), None);
+    let mut schedules = HashMap::new();
+    let mut followed_version = None;
     loop {
-        let fleet = prober.cluster().fleet();
         prober.cluster().review_health();
-        if version.replace(fleet.version()) != version {
-            let mut earlier = std::mem::take(&mut schedules);
-            // The requests of a removed worker still need to know whether it lives.
-            for worker in fleet.engines().into_iter().chain(fleet.leaving()) {
-                let key = Arc::as_ptr(&worker.engine).addr();
-                if schedules.contains_key(&key) {
-                    continue;
-                }
-                let fresh = Schedule { worker: worker.clone(), last: None, stretch: 1.0, reminded: None };
-                schedules.insert(key, earlier.remove(&key).map_or(fresh, |known| Schedule { worker, ..known }));
-            }
-            earlier.values().for_each(|removed| prober.forget(&removed.worker));
+        let version = prober.cluster().fleet().version();
+        if followed_version != Some(version) {
+            followed_version = Some(version);
+            schedules = follow_fleet(schedules, &prober);
         }
-        schedules.values_mut().for_each(|schedule| schedule.launch_if_due(&prober, &tasks));
+        for schedule in schedules.values_mut() {
+            schedule.launch_if_due(&prober, &tasks);
+        }
         tokio::time::sleep(TICK).await;
     }
 }
 
+/// A schedule for each engine, by the engine's address in memory. An engine that had one `earlier` keeps it.
+fn follow_fleet(mut earlier: HashMap<usize, Schedule>, prober: &Prober) -> HashMap<usize, Schedule> {
+    let fleet = prober.cluster().fleet();
+    let mut schedules = HashMap::new();
+    // The requests of a removed worker still need to know whether it lives.
+    for worker in fleet.engines().into_iter().chain(fleet.leaving()) {
+        let key = Arc::as_ptr(&worker.engine).addr();
+        schedules.entry(key).or_insert_with(|| match earlier.remove(&key) {
+            Some(known) => Schedule { worker, ..known },
+            None => Schedule { worker, last: None, stretch: 1.0, reminded: None },
+        });
+    }
+    for removed in earlier.values() {
+        prober.forget(&removed.worker);
+    }
+    schedules
+}
+
 impl Schedule {
     fn launch_if_due(&mut self, prober: &Arc<Prober>, tasks: &Tasks) {
-        let (settings, is_well) = (prober.settings(), prober.is_well(&self.worker));
+        let settings = prober.settings();
+        let is_well = prober.is_well(&self.worker);
         let interval = if prober.is_doubted(&self.worker) {
             Duration::ZERO
         } else if is_well {
@@ -58,19 +76,24 @@ impl Schedule {
         } else {
             settings.recheck_interval.min(settings.interval)
         };
-        if self.last.as_ref().is_some_and(|(started, probe)| !probe.is_finished() || started.elapsed() < interval) {
+        if self.last.as_ref().is_some_and(|probe| !probe.task.is_finished() || probe.started.elapsed() < interval) {
             return;
         }
+
         self.stretch = if is_well && self.last.is_some() { 1.0 } else { 0.5 + fastrand::f64() };
         let remind = self.reminded.is_none_or(|at| at.elapsed() >= REMIND);
-        self.reminded = if remind { Some(Instant::now()) } else { self.reminded };
-        let (prober, worker) = (prober.clone(), self.worker.clone());
-        let probe = tasks.spawn_job("probe", async move {
-            let problem = prober.probe(&worker).await.err();
-            if let Some(cause) = problem.filter(|_| remind && (!worker.engine.is_up() || worker.models().is_empty())) {
+        if remind {
+            self.reminded = Some(Instant::now());
+        }
+
+        let prober = prober.clone();
+        let worker = self.worker.clone();
+        let task = tasks.spawn_job("probe", async move {
+            let Err(cause) = prober.probe(&worker).await else { return };
+            if remind && (!worker.engine.is_up() || worker.models().is_empty()) {
                 tracing::warn!(worker = %worker.engine.base, cause, "the worker is not ready");
             }
         });
-        self.last = Some((Instant::now(), probe));
+        self.last = Some(Probe { started: Instant::now(), task });
     }
 }

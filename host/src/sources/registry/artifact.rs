@@ -20,7 +20,7 @@ pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
 const MAX_INDEXES: usize = 3;
 
 pub struct Artifact {
-    /// The manifest's, as a reference has it after its `@`.
+    /// The manifest's digest, as a reference has it after its `@`.
     pub digest: String,
     pub component: Vec<u8>,
     /// Any indexes and then the manifest, with a zero byte between them, which JSON cannot have.
@@ -59,27 +59,26 @@ fn world_of(component: &[u8]) -> anyhow::Result<Value> {
     Ok(json!({"imports": imports, "exports": exports}))
 }
 
-/// If the last of these is an index: the digest of its entry for WebAssembly, or else of its only one.
+/// If the last of the chain is an index: the digest of its entry for WebAssembly, or else of its only one.
 pub fn listed_in_index(chain: &[Vec<u8>]) -> anyhow::Result<Option<String>> {
     let index: Value = chain.last().and_then(|last| serde_json::from_slice(last).ok()).unwrap_or_default();
     let Some(entries) = index["manifests"].as_array() else { return Ok(None) };
     ensure!(chain.len() <= MAX_INDEXES, "its indexes are nested more than {MAX_INDEXES} deep");
     let is_wasm = |entry: &&Value| {
         entry["platform"]["architecture"] == "wasm"
-            || entry["artifactType"].as_str().is_some_and(|it| it.contains("wasm"))
+            || entry["artifactType"].as_str().is_some_and(|kind| kind.contains("wasm"))
     };
     // Builders list their attestations under this platform.
     let others: Vec<_> = entries.iter().filter(|entry| entry["platform"]["architecture"] != "unknown").collect();
     let entry = entries.iter().find(is_wasm).or(others.first().copied().filter(|_| others.len() == 1));
     let is_digest =
-        |it: &&str| it.strip_prefix("sha256:").is_some_and(|hex| hex.bytes().all(|it| it.is_ascii_hexdigit()));
+        |text: &&str| text.strip_prefix("sha256:").is_some_and(|hex| hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
     let digest = entry.and_then(|entry| entry["digest"].as_str()).filter(is_digest);
-    Ok(Some(
-        digest.context("this is not a Wasm artifact: its index has no entry for the architecture wasm")?.to_owned(),
-    ))
+    let digest = digest.context("this is not a Wasm artifact: its index has no entry for the architecture wasm")?;
+    Ok(Some(digest.to_owned()))
 }
 
-/// By the last of these.
+/// The layer with the component, as the manifest at the end of the chain lists it.
 pub fn component_layer(chain: &[Vec<u8>]) -> anyhow::Result<OciDescriptor> {
     let manifest = chain.last().map_or(&[][..], Vec::as_slice);
     ensure!(manifest.len() <= MAX_MANIFEST_BYTES, "the manifest has more than {MAX_MANIFEST_BYTES} bytes");
@@ -105,42 +104,46 @@ impl Artifact {
 }
 
 /// Where the last good artifact of one reference is kept, for a start while the registry is down.
-pub struct Shelf<'a> {
+pub struct CacheEntry<'a> {
     path: PathBuf,
     reference: &'a Reference,
 }
 
-impl<'a> Shelf<'a> {
+impl<'a> CacheEntry<'a> {
     pub fn new(folder: &Path, reference: &'a Reference) -> Self {
         Self { path: folder.join(hex::encode(Sha256::digest(reference.whole()))), reference }
     }
 
-    /// The one before it stays, in case this one turns out to fault.
+    /// Where the artifact before this one stays, in case this one turns out to fault.
     fn previous(&self) -> PathBuf {
         self.path.with_extension("previous")
     }
 
     /// One file, so that it is replaced whole: the manifest's length, the manifest and the component.
     pub fn put(&self, Artifact { digest, manifest, component }: &Artifact, max_bytes: usize) -> std::io::Result<()> {
-        match self.read(max_bytes) {
-            Ok(kept) if kept.digest == *digest => return Ok(()),
-            Ok(_) => _ = std::fs::copy(&self.path, self.previous())?,
-            Err(_) => {}
+        if let Ok(kept) = self.read(max_bytes) {
+            if kept.digest == *digest {
+                return Ok(());
+            }
+            std::fs::copy(&self.path, self.previous())?;
         }
         crate::files::write_atomically(&self.path, &[&(manifest.len() as u32).to_le_bytes(), manifest, component])
     }
 
-    /// Undoes the last [`Shelf::put`].
+    /// Undoes the last [`CacheEntry::put`].
     pub fn take_back(&self) {
-        _ = std::fs::rename(self.previous(), &self.path).or_else(|_| std::fs::remove_file(&self.path));
+        if std::fs::rename(self.previous(), &self.path).is_err() {
+            _ = std::fs::remove_file(&self.path);
+        }
     }
 
     pub fn read(&self, max_bytes: usize) -> anyhow::Result<Artifact> {
         let bytes = read_bounded(&self.path, (4 + (MAX_MANIFEST_BYTES + 1) * (MAX_INDEXES + 1) + max_bytes) as u64)?;
         let (length, rest) = bytes.split_first_chunk().context("it is cut short")?;
-        let parts = rest.split_at_checked(u32::from_le_bytes(*length) as usize).context("it is cut short")?;
-        let chain: Vec<_> = parts.0.split(|&byte| byte == 0).map(Vec::from).collect();
-        Artifact::verified(self.reference, &chain, parts.1.into())
+        let (manifests, component) =
+            rest.split_at_checked(u32::from_le_bytes(*length) as usize).context("it is cut short")?;
+        let chain: Vec<_> = manifests.split(|&byte| byte == 0).map(Vec::from).collect();
+        Artifact::verified(self.reference, &chain, component.into())
     }
 }
 

@@ -23,8 +23,10 @@ pub async fn exchange(
     let Some(header) = answer.headers().get(WWW_AUTHENTICATE) else { return Ok(RegistryAuth::Anonymous) };
     let challenges = http_auth::parse_challenges(header.to_str()?).unwrap_or_default();
     let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-    let parameter =
-        |name: &str| Some(bearer?.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.to_unescaped());
+    let parameter = |name: &str| {
+        let (_, value) = bearer?.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+        Some(value.to_unescaped())
+    };
     let realm = parameter("realm").context("the login has an identity token, but the registry has no token service")?;
     ensure!(scheme == "http" || realm.starts_with("https://"), "the registry's token service does not use TLS");
 
@@ -36,6 +38,7 @@ pub async fn exchange(
         .finish();
     let answer = http.post(realm).header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form).send().await?;
     ensure!(answer.status().is_success(), REFUSED);
+
     let granted: Value = serde_json::from_slice(&read_answer(answer, MAX_ANSWER_BYTES).await?).unwrap_or_default();
     let token =
         granted["access_token"].as_str().or(granted["token"].as_str()).context("the token service gave no token")?;

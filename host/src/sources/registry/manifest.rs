@@ -29,10 +29,10 @@ impl Manifests<'_> {
     /// Registries that limit pulls do not count this request.
     pub async fn digest(&self) -> anyhow::Result<Option<String>> {
         let answer = self.ask(Method::HEAD, None).await?;
-        Ok(answer.headers().get("docker-content-digest").and_then(|it| it.to_str().ok()).map(str::to_owned))
+        Ok(answer.headers().get("docker-content-digest").and_then(|value| value.to_str().ok()).map(str::to_owned))
     }
 
-    /// The one with that digest, or else the reference's own.
+    /// The manifest with that digest, or else the reference's own.
     pub async fn fetch(&self, digest: Option<&str>) -> anyhow::Result<Vec<u8>> {
         match read_answer(self.ask(Method::GET, digest).await?, MAX_MANIFEST_BYTES).await {
             Err(ReadError::TooLarge) => bail!("the manifest has more than {MAX_MANIFEST_BYTES} bytes"),
@@ -41,7 +41,8 @@ impl Manifests<'_> {
     }
 
     async fn ask(&self, method: Method, digest: Option<&str>) -> anyhow::Result<reqwest::Response> {
-        let (registry, repository) = (self.reference.resolve_registry(), self.reference.repository());
+        let registry = self.reference.resolve_registry();
+        let repository = self.reference.repository();
         let name = digest.or(self.reference.digest()).or(self.reference.tag()).unwrap_or("latest");
         let request =
             self.http.request(method, format!("{}://{registry}/v2/{repository}/manifests/{name}", self.scheme));
@@ -50,6 +51,7 @@ impl Manifests<'_> {
             (None, RegistryAuth::Basic(user, password)) => request.basic_auth(user, Some(password)),
             (None, RegistryAuth::Anonymous) => request,
         };
+
         let answer = request.header(header::ACCEPT, MANIFESTS.join(", ")).send().await?;
         match answer.status() {
             StatusCode::OK => Ok(answer),

@@ -30,7 +30,8 @@ impl KeptCounters {
 
     /// Adds the commands that bring the hash up to date.
     pub fn update(&self, commands: &mut Pipeline, now_ms: u64) {
-        let (changed, mut fields) = (self.changes.take(FIELDS_AT_ONCE), self.fields.lock());
+        let changed = self.changes.take(FIELDS_AT_ONCE);
+        let mut fields = self.fields.lock();
         if !changed.is_empty() {
             commands.cmd("HSET").arg(HASH);
             for slice in changed {
@@ -40,6 +41,7 @@ impl KeptCounters {
             }
             commands.ignore().cmd("PEXPIRE").arg(HASH).arg(LONGEST_WINDOW.0 as u64).ignore();
         }
+
         let mut expired = Vec::new();
         while expired.len() < FIELDS_AT_ONCE && fields.first().is_some_and(|key| key.expires_ms <= now_ms) {
             expired.extend(fields.pop_first().map(SliceKey::to_bytes));
@@ -51,7 +53,8 @@ impl KeptCounters {
 
     /// Enters what the server has, and sends it and the other replicas what it lacks.
     pub async fn exchange(&self, server: &mut MultiplexedConnection) -> anyhow::Result<()> {
-        let (mut kept, mut cursor) = (HashMap::new(), 0_u64);
+        let mut kept = HashMap::new();
+        let mut cursor = 0_u64;
         loop {
             let mut scan = redis::cmd("HSCAN");
             scan.arg((HASH, cursor, "COUNT", FIELDS_AT_ONCE));
@@ -66,6 +69,7 @@ impl KeptCounters {
                 break;
             }
         }
+
         for slice in self.counters.slices().filter(|slice| kept.get(&slice.key) != Some(slice)) {
             self.counters.repeat(slice.key);
         }

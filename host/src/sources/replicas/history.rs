@@ -16,22 +16,26 @@ const BYTES_BETWEEN_MARKS: usize = 1 << 20;
 /// What the server spends on an entry beside its message.
 const ENTRY_BYTES: usize = 64;
 
-/// The server's time in milliseconds, and a count within that millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct EntryId(u64, u64);
+pub struct EntryId {
+    /// The server's time.
+    ms: u64,
+    /// Numbers the entries within that millisecond.
+    count: u64,
+}
 
 impl FromStr for EntryId {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (ms, count) = text.split_once('-').context("expected MS-COUNT")?;
-        Ok(Self(ms.parse()?, count.parse()?))
+        Ok(Self { ms: ms.parse()?, count: count.parse()? })
     }
 }
 
 impl fmt::Display for EntryId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.0, self.1)
+        write!(f, "{}-{}", self.ms, self.count)
     }
 }
 
@@ -39,7 +43,7 @@ impl fmt::Display for EntryId {
 pub struct History {
     last_read: EntryId,
     last_written: EntryId,
-    /// On our own clock.
+    /// When `last_written` was written, on our own clock.
     written_ms: f64,
     /// The times of recent entries, one for each [`BYTES_BETWEEN_MARKS`].
     marks: VecDeque<u64>,
@@ -57,7 +61,7 @@ impl History {
     }
 
     pub fn oldest_wanted(&self) -> EntryId {
-        EntryId(self.too_old_ms.max(self.last_written.0.saturating_sub(KEPT_MS)), 0)
+        EntryId { ms: self.too_old_ms.max(self.last_written.ms.saturating_sub(KEPT_MS)), count: 0 }
     }
 
     pub fn wrote(&mut self, id: EntryId, now_ms: f64) {
@@ -65,7 +69,8 @@ impl History {
         if id < self.last_written {
             *self = Self::default();
         }
-        (self.last_written, self.written_ms) = (id, now_ms);
+        self.last_written = id;
+        self.written_ms = now_ms;
     }
 
     /// Returns the entry's age.
@@ -74,12 +79,13 @@ impl History {
         self.bytes_since_mark += bytes + ENTRY_BYTES;
         while self.bytes_since_mark >= BYTES_BETWEEN_MARKS {
             self.bytes_since_mark -= BYTES_BETWEEN_MARKS;
-            self.marks.push_back(id.0);
+            self.marks.push_back(id.ms);
             if self.marks.len() >= KEPT_BYTES / BYTES_BETWEEN_MARKS {
                 self.too_old_ms = self.marks.pop_front().unwrap_or_default();
             }
         }
-        (self.last_written.0 as f64 + (now_ms - self.written_ms) - id.0 as f64).max(0.0)
+        let server_now_ms = self.last_written.ms as f64 + (now_ms - self.written_ms);
+        (server_now_ms - id.ms as f64).max(0.0)
     }
 }
 
@@ -92,9 +98,9 @@ mod tests {
         let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(5));
         let sizes: Vec<_> = (0..3000).map(|_| rng.usize(..200_000)).collect();
         for (ms, &bytes) in sizes.iter().enumerate() {
-            history.read(EntryId(ms as u64, 0), bytes, 0.0);
+            history.read(EntryId { ms: ms as u64, count: 0 }, bytes, 0.0);
         }
-        let kept: usize = sizes[history.oldest_wanted().0 as usize..].iter().sum();
+        let kept: usize = sizes[history.oldest_wanted().ms as usize..].iter().sum();
         assert!((KEPT_BYTES * 9 / 10..KEPT_BYTES + 200_000).contains(&kept), "{kept}");
     }
 
@@ -102,9 +108,12 @@ mod tests {
     fn ages_follow_the_servers_clock_and_a_server_that_starts_over_is_read_from_the_start() {
         let mut history = History::default();
         history.wrote("9000000-0".parse().unwrap(), 10.0);
-        assert_eq!(history.read(EntryId(8_999_000, 3), 0, 30.0), 1020.0);
-        assert_eq!((history.last_read(), history.oldest_wanted()), (EntryId(8_999_000, 3), EntryId(5_400_000, 0)));
-        history.wrote(EntryId(7, 0), 40.0);
+        assert_eq!(history.read(EntryId { ms: 8_999_000, count: 3 }, 0, 30.0), 1020.0);
+        assert_eq!(
+            (history.last_read(), history.oldest_wanted()),
+            (EntryId { ms: 8_999_000, count: 3 }, EntryId { ms: 5_400_000, count: 0 })
+        );
+        history.wrote(EntryId { ms: 7, count: 0 }, 40.0);
         assert_eq!(history.last_read(), EntryId::default());
     }
 }
