@@ -10,9 +10,9 @@ use super::values::{Converter, Text, field, has, text};
 pub struct Turn<'a> {
     pub role: &'static str,
     pub blocks: Vec<Block<'a>>,
-    /// Its content was sent as a string, which is now its one block.
+    /// The content was sent as a string, which is now its one block.
     pub is_string: bool,
-    /// It is a system turn that is meant to last only until the next user turn.
+    /// The turn is a system turn that is meant to last only until the next user turn.
     pub is_transient: bool,
 }
 
@@ -24,10 +24,10 @@ pub enum Block<'a> {
         call_id: Option<Text<'a>>,
         content: Content<'a>,
     },
-    /// Each holds a tool's name or its definition.
+    /// An addition and a removal each hold a tool's name or its definition.
     ToolAddition(Value<'a>),
     ToolRemoval(Value<'a>),
-    /// No engine shows it to the model.
+    /// A block that no engine shows to the model.
     Hidden,
 }
 

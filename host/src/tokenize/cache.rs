@@ -42,7 +42,9 @@ impl Cache {
     pub fn put(&self, key: u128, ids: Arc<[u32]>) {
         let mut kept = self.kept.lock();
         kept.bytes += cost(&ids);
-        kept.bytes -= kept.pieces.put(key, ids).map_or(0, |replaced| cost(&replaced));
+        if let Some(replaced) = kept.pieces.put(key, ids) {
+            kept.bytes -= cost(&replaced);
+        }
         while kept.bytes > self.max_bytes
             && let Some((_, oldest)) = kept.pieces.pop_lru()
         {

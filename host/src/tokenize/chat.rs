@@ -29,7 +29,7 @@ pub struct Rendered {
 pub struct Chat<'a> {
     pub messages: Vec<Message<'a>>,
     pub tools: Option<Vec<Tool<'a>>>,
-    /// For the template.
+    /// What the template gets besides the messages and the tools.
     pub variables: Variables,
     pub effort: Option<Text<'a>>,
     /// The model is to go on with the last message.
@@ -47,7 +47,7 @@ pub struct Message<'a> {
     pub name: Option<Text<'a>>,
     /// Whether a reply is commentary or a final answer.
     pub phase: Option<Text<'a>>,
-    /// Those that the message itself declares.
+    /// The tools that the message itself declares.
     pub tools: Option<Jinja>,
 }
 
@@ -103,7 +103,10 @@ impl<'a> Message<'a> {
     pub fn read(message: Value<'a>, converter: &Converter) -> Result<Self, Fallback> {
         let role = text(message, "role").ok_or(Fallback::Request("a message with no role"))?;
         let mut content = Content::read(message, "content", converter)?;
-        if let Some(refusal) = text(message, "refusal").filter(|_| role == "assistant" && content.is_empty()) {
+        if role == "assistant"
+            && content.is_empty()
+            && let Some(refusal) = text(message, "refusal")
+        {
             content = Content::Text(refusal);
         }
         Ok(Self {
@@ -157,7 +160,7 @@ impl<'a> Content<'a> {
         }
     }
 
-    /// Without the references.
+    /// The texts, without the references to tools.
     pub fn into_texts(self) -> impl Iterator<Item = Text<'a>> {
         self.into_parts().into_iter().filter(|part| !part.is_reference()).map(Part::into_text)
     }

@@ -16,7 +16,7 @@ pub fn invalid(what: &'static str) -> Error {
 }
 
 fn float(value: &Value) -> Option<f64> {
-    (value.is_number() && !value.is_integer()).then(|| value.clone().try_into().ok()).flatten()
+    if value.is_number() && !value.is_integer() { value.clone().try_into().ok() } else { None }
 }
 
 /// Rust changes to an exponent at the same sizes, but writes `1e-5` for `1e-05`.
@@ -53,16 +53,12 @@ pub fn to_json(value: &Value, only_ascii: Option<Value>, options: Kwargs) -> Res
     let only_ascii = option("ensure_ascii")?.or(only_ascii).is_some_and(|value| value.is_true());
     let sorts = option("sort_keys")?.is_some_and(|value| value.is_true());
     options.assert_all_used()?;
-    let mut dump = Dump { only_ascii, sorts, indent, comma, colon, ..Dump::default() };
-    dump.value(value, 0)?;
-    Ok(dump.out)
+    Dump { only_ascii, sorts, indent, comma, colon, ..Dump::default() }.write(value)
 }
 
 /// `json.dumps` with `ensure_ascii=False`.
 pub fn dumps(value: &Value) -> Result<String, Error> {
-    let mut dump = Dump { comma: ", ".to_owned(), colon: ": ".to_owned(), ..Dump::default() };
-    dump.value(value, 0)?;
-    Ok(dump.out)
+    Dump::on_one_line().write(value)
 }
 
 /// What `str` makes of a float, a list or a dict. None for other values, which minijinja prints alike.
@@ -70,12 +66,20 @@ pub fn printed(value: &Value) -> Result<Option<String>, Error> {
     if float(value).is_none() && !matches!(value.kind(), ValueKind::Seq | ValueKind::Map) {
         return Ok(None);
     }
-    let mut dump = Dump { is_repr: true, comma: ", ".to_owned(), colon: ": ".to_owned(), ..Dump::default() };
-    dump.value(value, 0)?;
-    Ok(Some(dump.out))
+    Dump { is_repr: true, ..Dump::on_one_line() }.write(value).map(Some)
 }
 
 impl Dump {
+    /// With Python's default separators.
+    fn on_one_line() -> Self {
+        Self { comma: ", ".to_owned(), colon: ": ".to_owned(), ..Self::default() }
+    }
+
+    fn write(mut self, value: &Value) -> Result<String, Error> {
+        self.value(value, 0)?;
+        Ok(self.out)
+    }
+
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH || self.out.len() > MAX_PROMPT_BYTES {
             return Err(ErrorKind::WriteFailure.into());
@@ -100,6 +104,7 @@ impl Dump {
         if is_map && self.sorts {
             items.sort();
         }
+
         self.out.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
             if index > 0 {
@@ -109,8 +114,10 @@ impl Dump {
             if is_map {
                 self.string(&item.to_string())?;
                 self.out.push_str(&self.colon);
+                self.value(&value.get_item(item)?, depth + 1)?;
+            } else {
+                self.value(item, depth + 1)?;
             }
-            self.value(&if is_map { value.get_item(item)? } else { item.clone() }, depth + 1)?;
         }
         if !items.is_empty() {
             self.new_line(depth);

@@ -19,8 +19,10 @@ const MAX_KEPT_TAIL_BYTES: usize = 4096;
 pub struct Encoder {
     tokenizer: Tokenizer,
     cutter: Cutter,
-    /// What `add_special_tokens` puts before and after the text.
-    frame: [Vec<u32>; 2],
+    /// What `add_special_tokens` puts before the text.
+    prefix: Vec<u32>,
+    /// What `add_special_tokens` puts after the text.
+    suffix: Vec<u32>,
     /// Keeps this tokenizer's pieces apart from another's.
     seed: u64,
 }
@@ -35,21 +37,26 @@ impl Encoder {
     pub fn new(mut tokenizer: Tokenizer, spacing: Spacing) -> anyhow::Result<Self> {
         tokenizer.with_padding(None).with_truncation(None).map_err(|cause| anyhow!(cause))?;
         let sample = tokenizer.encode("a", true).map_err(|cause| anyhow!(cause)).context("it cannot tokenize")?;
-        let (ids, is_added) = (sample.get_ids(), sample.get_special_tokens_mask());
+        let ids = sample.get_ids();
+        let is_added = sample.get_special_tokens_mask();
         let before = is_added.iter().take_while(|&&added| added == 1).count();
         let after = is_added[before..].iter().rev().take_while(|&&added| added == 1).count();
-        let frame = [ids[..before].to_vec(), ids[ids.len() - after..].to_vec()];
-        Ok(Self { cutter: Cutter::new(&tokenizer, spacing), tokenizer, frame, seed: fastrand::u64(..) })
+        let prefix = ids[..before].to_vec();
+        let suffix = ids[ids.len() - after..].to_vec();
+        Ok(Self { cutter: Cutter::new(&tokenizer, spacing), tokenizer, prefix, suffix, seed: fastrand::u64(..) })
     }
 
     /// Requests share pieces only under one `salt`, or the time of one would tell what another tenant has sent.
-    pub fn encode(&self, text: &str, framed: bool, salt: u64, cache: &Cache) -> Result<Encoded, Fallback> {
+    pub fn encode(&self, text: &str, adds_special_tokens: bool, salt: u64, cache: &Cache) -> Result<Encoded, Fallback> {
         let pieces = self.cutter.pieces(text);
         if pieces.iter().any(|piece| piece.len() > MAX_PIECE_BYTES) {
             return Err(Fallback::TooLarge);
         }
-        let [before, after] = self.frame.each_ref().map(|ids| if framed { &ids[..] } else { &[] });
-        let (mut parts, mut reused) = (vec![Arc::from(before)], 0);
+
+        let prefix: &[u32] = if adds_special_tokens { &self.prefix } else { &[] };
+        let suffix: &[u32] = if adds_special_tokens { &self.suffix } else { &[] };
+        let mut parts = vec![Arc::from(prefix)];
+        let mut reused = 0;
         for (number, piece) in (1..).zip(&pieces) {
             let key = xxh3_128_with_seed(piece.as_bytes(), self.seed ^ salt);
             if let Some(ids) = cache.get(key) {
@@ -64,7 +71,7 @@ impl Encoder {
             }
             parts.push(ids);
         }
-        parts.push(after.into());
+        parts.push(suffix.into());
         Ok(Encoded { ids: parts.concat(), reused })
     }
 }
@@ -76,7 +83,8 @@ pub fn configure(tokenizer: &mut Tokenizer, config: &Value, model: &Value) -> to
         follow_class(tokenizer, config)?;
     }
     let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
-    let mut added: Vec<_> = listed.filter_map(|(id, it)| Some((id.parse::<u32>().ok()?, added_token(it)?))).collect();
+    let mut added: Vec<_> =
+        listed.filter_map(|(id, entry)| Some((id.parse::<u32>().ok()?, added_token(entry)?))).collect();
     added.sort_by_key(|(id, _)| *id);
     tokenizer.add_tokens(added.into_iter().map(|(_, token)| token))?;
     Ok(())

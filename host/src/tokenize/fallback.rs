@@ -2,7 +2,7 @@
 
 use minijinja::ErrorKind;
 
-/// Of a body, and of the text that a template makes of it. About two million tokens.
+/// The limit on a body, and on the text that a template makes of it. About two million tokens.
 pub const MAX_PROMPT_BYTES: usize = 8 << 20;
 
 #[derive(Debug, PartialEq, thiserror::Error)]

@@ -27,6 +27,14 @@ pub const MAX_FILE_BYTES: usize = 256 << 20;
 #[derive(Default, Deserialize, Serialize)]
 pub struct Files(BTreeMap<String, String>);
 
+fn null_for_non_finite(line: &str) -> String {
+    let value = line.trim_end_matches([',', '\r']);
+    match [" -Infinity", " Infinity", " NaN"].into_iter().find(|word| value.ends_with(word)) {
+        Some(word) => line.replace(word, " null"),
+        None => line.to_owned(),
+    }
+}
+
 impl Files {
     pub fn read(folder: &Path) -> anyhow::Result<Self> {
         let mut files = Self::default();
@@ -59,13 +67,7 @@ impl Files {
     /// Null for a file that is missing. Python writes `Infinity` for a number, which is read as null.
     pub fn json(&self, name: &str) -> anyhow::Result<Value> {
         self.parse(name).or_else(|error| {
-            let words = [" -Infinity", " Infinity", " NaN"];
-            let mend = |line: &str| match words.iter().find(|word| line.trim_end_matches([',', '\r']).ends_with(*word))
-            {
-                Some(word) => line.replace(word, " null"),
-                None => line.to_owned(),
-            };
-            let text: String = self.text(name).unwrap_or_default().lines().map(mend).collect();
+            let text: String = self.text(name).unwrap_or_default().lines().map(null_for_non_finite).collect();
             serde_json::from_str(&text).map_err(|_| error)
         })
     }

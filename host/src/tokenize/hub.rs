@@ -13,8 +13,8 @@ use crate::config::source::HubId;
 use crate::files::{read_bounded, read_file};
 use crate::net::{ReadError, read_answer, tls};
 
-/// For a connection, and for each pause in an answer.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// The time limit for a connection, and for each pause in an answer.
+const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_DOWNLOAD_TIME: Duration = Duration::from_secs(600);
 
 /// All of a model's files are kept as one, so that a copy is never a mix of two versions.
@@ -48,7 +48,7 @@ pub struct Hub {
     endpoint: String,
     token: Option<String>,
     is_offline: bool,
-    /// That of Hugging Face's own tools, which is only read.
+    /// The cache of Hugging Face's own tools, which is only read.
     their_cache: Option<PathBuf>,
     our_cache: Option<PathBuf>,
 }
@@ -71,7 +71,7 @@ impl Hub {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
             their_cache: path("HF_HUB_CACHE").or_else(|| Some(home?.join("hub"))),
-            our_cache: cache_dir.map(|it| it.join("tokenizers")),
+            our_cache: cache_dir.map(|folder| folder.join("tokenizers")),
         }
     }
 
@@ -81,6 +81,7 @@ impl Hub {
         let path = self.our_cache.as_ref().map(|folder| folder.join(name));
         let bytes = path.as_ref().and_then(|path| read_bounded(path, 2 * MAX_FILE_BYTES as u64).ok());
         let kept = bytes.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok());
+
         let cause = match self.download(id, kept.as_ref().and_then(|kept| kept.commit.as_deref())).await {
             Ok(Some(snapshot)) => return Ok(Snapshot { destination: path, ..snapshot }),
             Ok(None) => return kept.context("there is no copy"),
@@ -110,7 +111,9 @@ impl Hub {
         if known.is_some() && commit.as_deref() == known {
             return Ok(None);
         }
-        let (client, mut files) = (client(Policy::default())?, Files::default());
+
+        let client = client(Policy::default())?;
+        let mut files = Files::default();
         for name in NAMES {
             let answer = self.ask(&client, Method::GET, id, name).await?;
             match answer.status() {
@@ -143,7 +146,7 @@ impl Hub {
         let origin = url.origin().ascii_serialization();
         let mut request = client.request(method, url);
         if let Some(token) = &self.token {
-            // reqwest leaves it out after a redirect to another host.
+            // reqwest leaves the token out after a redirect to another host.
             request = request.bearer_auth(token);
         }
         // A URL may hold a password or a signature.
@@ -151,9 +154,9 @@ impl Hub {
     }
 }
 
-/// Unlike those for workers, it goes through the proxy that the environment names.
+/// Unlike the clients for workers, this one goes through the proxy that the environment names.
 fn client(redirects: Policy) -> anyhow::Result<reqwest::Client> {
     let builder = reqwest::Client::builder().tls_backend_preconfigured(tls::client(&[] as &[PathBuf])?);
-    let builder = builder.connect_timeout(PATIENCE).read_timeout(PATIENCE).timeout(MAX_DOWNLOAD_TIME);
+    let builder = builder.connect_timeout(TIMEOUT).read_timeout(TIMEOUT).timeout(MAX_DOWNLOAD_TIME);
     Ok(builder.redirect(redirects).user_agent(concat!("pointsman/", env!("CARGO_PKG_VERSION"))).build()?)
 }

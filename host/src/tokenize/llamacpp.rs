@@ -39,9 +39,12 @@ pub fn render(request: Request<'_>, caps: TemplateCaps) -> Result<Rendered, Fall
     for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
         variables.entry(name.into()).or_insert_with(|| python::strftime_now(format).ok().into());
     }
-    variables.extend(tools.map(|tools| ("tools".into(), tools.into_iter().map(tool_value).collect())));
+    if let Some(tools) = tools {
+        variables.insert("tools".into(), tools.into_iter().map(tool_value).collect());
+    }
     variables.insert("add_generation_prompt".into(), starts_reply.into());
     variables.insert("messages".into(), messages.into_iter().map(|message| message_value(message, caps)).collect());
+
     let mut text = template.render(variables)?;
     // Gemma 4's template may close the model's turn after a tool's result, and llama.cpp opens another.
     if starts_reply && text.ends_with("<turn|>\n") {
@@ -71,8 +74,11 @@ fn of_messages(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
             messages.push(Message::of_text("system", text));
         }
     }
+
     for turn in anthropic::turns(request)? {
-        let (mut message, mut parts, mut results) = (Message::new(turn.role, Content::Absent), Vec::new(), Vec::new());
+        let mut message = Message::new(turn.role, Content::Absent);
+        let mut parts = Vec::new();
+        let mut results = Vec::new();
         for block in turn.blocks {
             match block {
                 Block::Text(text) => parts.push(Part::Text(text)),
@@ -92,6 +98,7 @@ fn of_messages(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
         }
         messages.append(&mut results);
     }
+
     let tools = converter.list(body, "tools", |tool| Tool::read(tool, "input_schema", converter))?;
     Ok(Chat { messages, tools: Some(tools), variables: converter.template_arguments(body)?, ..Chat::default() })
 }
@@ -122,6 +129,7 @@ fn of_responses(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
             _ => messages.push(message),
         }
     }
+
     let functions = converter.list(body, "tools", Ok)?.into_iter().filter(|tool| has(*tool, "type", "function"));
     let tools = functions.map(|tool| Tool::read(tool, "parameters", converter)).collect::<Result<_, _>>()?;
     Ok(Chat { messages, tools: Some(tools), variables: converter.template_arguments(body)?, ..Chat::default() })
@@ -129,14 +137,8 @@ fn of_responses(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
 
 fn tool_value(Tool { name, description, parameters, .. }: Tool<'_>) -> Jinja {
     let parameters = parameters.unwrap_or_else(|| object([]));
-    function(
-        vec![
-            ("name", name.into()),
-            ("description", description.unwrap_or_default().into()),
-            ("parameters", parameters),
-        ],
-        None,
-    )
+    let description = description.unwrap_or_default();
+    function(vec![("name", name.into()), ("description", description.into()), ("parameters", parameters)], None)
 }
 
 fn message_value(message: Message<'_>, caps: TemplateCaps) -> Jinja {

@@ -11,7 +11,7 @@ use tokenizers::{
 
 /// What a space is in the vocabularies of SentencePiece and of byte-level BPE.
 const SPACES: [char; 3] = [' ', '▁', 'Ġ'];
-/// Each has a cut at its last space.
+/// Texts to try a tokenizer on. Each has a cut at its last space.
 const PROBES: [&str; 3] = ["it is of the", "We saw\n 12 cats, and a dog's\n\n", "é<x y>"];
 
 /// The least length of a piece, in bytes, by the kind of cut that ends it.
@@ -29,7 +29,7 @@ impl Default for Spacing {
 }
 
 pub struct Cutter {
-    /// Those that are looked for in the raw text, in the order of their bytes.
+    /// The added tokens that are looked for in the raw text, in the order of their bytes.
     tokens: Vec<AddedToken>,
     starts_token: [bool; 256],
     keeps_words_apart: bool,
@@ -43,14 +43,19 @@ impl Cutter {
         tokens.retain(|token| !token.normalized && !token.content.is_empty());
         tokens.sort_by(|a, b| a.content.cmp(&b.content));
         let mut starts_token = [false; 256];
-        tokens.iter().for_each(|token| starts_token[usize::from(token.content.as_bytes()[0])] = true);
+        for token in &tokens {
+            starts_token[usize::from(token.content.as_bytes()[0])] = true;
+        }
         Self { tokens, starts_token, keeps_words_apart, spacing }
     }
 
     pub fn pieces<'a>(&self, text: &'a str) -> Vec<&'a str> {
-        let (bytes, mut pieces, mut start) = (text.as_bytes(), Vec::new(), 0);
+        let bytes = text.as_bytes();
+        let mut pieces = Vec::new();
+        let mut start = 0;
         // Where the last token ended, and whether it counts only if no word follows.
-        let (mut at, mut looks_ahead) = (0, false);
+        let mut at = 0;
+        let mut looks_ahead = false;
         loop {
             let found = self.next_token(bytes, at);
             let gap = &bytes[..found.map_or(bytes.len(), |(position, _)| position)];
@@ -58,8 +63,9 @@ impl Cutter {
                 pieces.push(&text[start..cut]);
                 start = cut;
             }
+
             let Some((position, token)) = found else { break };
-            // Such a token takes in the white space before it.
+            // A token with `lstrip` takes in the white space before it.
             let cut = if token.lstrip { at + text[at..position].trim_end().len() } else { position };
             // White space may have been taken in by the token before.
             let is_sure = !token.single_word && !token.content.starts_with(char::is_whitespace);
@@ -67,22 +73,24 @@ impl Cutter {
                 pieces.push(&text[start..cut]);
                 start = cut;
             }
-            (at, looks_ahead) = (position + token.content.len(), token.single_word);
+            at = position + token.content.len();
+            looks_ahead = token.single_word;
         }
         pieces.push(&text[start..]);
         pieces
     }
 
-    /// The leftmost, and of those the longest, as the tokenizer finds them.
+    /// The next added token and its position: the leftmost, and of those the longest, as the tokenizer finds them.
     fn next_token(&self, bytes: &[u8], mut at: usize) -> Option<(usize, &AddedToken)> {
         loop {
             at += bytes[at..].iter().position(|&byte| self.starts_token[usize::from(byte)])?;
-            let (mut left, mut longest) = (&self.tokens[..], None);
+            let mut candidates = &self.tokens[..];
+            let mut longest = None;
             for (depth, byte) in bytes[at..].iter().enumerate() {
                 let order = |token: &AddedToken| token.content.as_bytes().get(depth).cmp(&Some(byte));
-                left = &left[left.partition_point(|token| order(token).is_lt())..];
-                left = &left[..left.partition_point(|token| order(token).is_eq())];
-                let Some(shortest) = left.first() else { break };
+                candidates = &candidates[candidates.partition_point(|token| order(token).is_lt())..];
+                candidates = &candidates[..candidates.partition_point(|token| order(token).is_eq())];
+                let Some(shortest) = candidates.first() else { break };
                 if shortest.content.len() == depth + 1 {
                     longest = Some(shortest);
                 }
@@ -96,7 +104,10 @@ impl Cutter {
 
     /// The first space from `from` on that has a letter on either side.
     fn word_cut(&self, bytes: &[u8], from: usize) -> Option<usize> {
-        let rest = bytes.get(from - 1..).filter(|_| self.keeps_words_apart)?;
+        if !self.keeps_words_apart {
+            return None;
+        }
+        let rest = bytes.get(from - 1..)?;
         let is_cut = |three: &[u8]| matches!(three, [b'a'..=b'z', b' ', b'a'..=b'z']);
         rest.windows(3).position(is_cut).map(|offset| from + offset)
     }
@@ -123,11 +134,13 @@ fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
     let splits = |probe: &str, cut: usize| {
         let mut text = PreTokenizedString::from(probe);
         tokenizer.get_pre_tokenizer()?.pre_tokenize(&mut text).ok()?;
-        Some(text.get_splits(OffsetReferential::Original, OffsetType::Byte).iter().any(|split| split.1.0 == cut))
+        let splits = text.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        Some(splits.iter().any(|(_, (start, _), _)| *start == cut))
     };
     let holds = |check: &dyn Fn(&str, usize) -> Option<bool>| {
         PROBES.iter().all(|probe| probe.rfind(' ').and_then(|cut| check(probe, cut)) == Some(true))
     };
+
     // A normalizer may take away the spaces that the pre-tokenizer would split at.
     let mut sample = tokenizers::NormalizedString::from(PROBES[0]);
     let keeps_spaces = tokenizer.get_normalizer().is_none_or(|normalizer| {

@@ -24,7 +24,7 @@ pub struct Abilities {
     pub shows_system_after_reply: bool,
 }
 
-/// The trial of SGLang, and of vLLM's Python frontend.
+/// Makes the trial that SGLang and vLLM's Python frontend make.
 pub fn later_system(render: Render<'_>) -> LaterSystem {
     let messages = [("system", "t"), ("user", "t"), ("system", "PROBE"), ("user", "t")];
     match render(chat(messages.map(|(role, text)| message(role, text.into())), false)) {
@@ -74,7 +74,7 @@ fn chat(messages: impl IntoIterator<Item = Jinja>, starts_reply: bool) -> Variab
     [("messages".into(), Jinja::from_iter(messages)), ("add_generation_prompt".into(), starts_reply.into())].into()
 }
 
-/// Mistral's templates take no other length.
+/// Mistral's templates take an id of no other length.
 const CALL_ID: &str = "call00000";
 
 fn message(role: &str, content: Jinja) -> Jinja {
@@ -88,10 +88,8 @@ fn parts(text: &str) -> Jinja {
 
 fn tool() -> Jinja {
     let parameters = Some(Jinja::from_pairs(one_string("city", "A city.")));
-    function(
-        Tool { name: "f".into(), description: Some("A tool.".into()), parameters, ..Tool::default() }.members(),
-        None,
-    )
+    let tool = Tool { name: "f".into(), description: Some("A tool.".into()), parameters, ..Tool::default() };
+    function(tool.members(), None)
 }
 
 fn call() -> Jinja {

@@ -54,14 +54,18 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         (Some(text), "rstrip") if args.is_empty() => text.trim_end_matches(is_space).into(),
         (Some(text), "removeprefix") => text.strip_prefix(affix()?).unwrap_or(text).into(),
         (Some(text), "removesuffix") => text.strip_suffix(affix()?).unwrap_or(text).into(),
-        (Some(text), "partition") => text
-            .split_once(affix()?)
-            .map_or(Ok([text, "", ""]), |(a, b)| affix().map(|it| [a, it, b]))?
-            .into_iter()
-            .collect(),
+        (Some(text), "partition") => {
+            let separator = affix()?;
+            let parts = match text.split_once(separator) {
+                Some((before, after)) => [before, separator, after],
+                None => [text, "", ""],
+            };
+            parts.into_iter().collect()
+        }
         (Some(text), "rsplit") => {
             let (separator, most): (&str, Option<usize>) = from_args(args)?;
-            let parts: Vec<_> = text.rsplitn(most.map_or(usize::MAX, |it| it.saturating_add(1)), separator).collect();
+            let max_parts = most.map_or(usize::MAX, |splits| splits.saturating_add(1));
+            let parts: Vec<_> = text.rsplitn(max_parts, separator).collect();
             parts.into_iter().rev().collect()
         }
         _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),

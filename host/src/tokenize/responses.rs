@@ -17,7 +17,7 @@ pub enum Item<'a> {
         content: Content<'a>,
         encrypted: Option<Text<'a>>,
     },
-    /// Of a function, or of a custom tool, whose text becomes the argument `input`.
+    /// A call of a function, or of a custom tool, whose text becomes the argument `input`.
     Call {
         call: Call<'a>,
         namespace: Option<Text<'a>>,
@@ -32,7 +32,7 @@ pub enum Item<'a> {
         tools: Vec<Value<'a>>,
     },
     AdditionalTools(Vec<Value<'a>>),
-    /// From another agent of the same run.
+    /// A message from another agent of the same run.
     AgentMessage(Content<'a>),
 }
 

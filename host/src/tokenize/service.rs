@@ -53,18 +53,17 @@ impl Tokenizers {
         let fallbacks = Opts::new("pointsman_tokenize_fallbacks_total", "Requests routed on their text, by reason");
         let fallbacks = metrics.register(IntCounterVec::new(fallbacks, &["reason"])?)?;
         let [encoded, reused] = ["tokenizer", "cache"].map(|source| tokens.with_label_values(&[source]));
-        let (pool, cache, warnings) = (Pool::for_this_machine()?, Arc::default(), Mutex::default());
         Ok(Self(Some(Service {
             cluster,
             default,
             by_model,
-            pool,
-            cache,
+            pool: Pool::for_this_machine()?,
+            cache: Arc::default(),
             seconds,
             encoded,
             reused,
             fallbacks,
-            warnings,
+            warnings: Mutex::default(),
         })))
     }
 
@@ -74,8 +73,12 @@ impl Tokenizers {
 
     /// Gives the prompt its tokens, or leaves it as it is.
     pub async fn apply(&self, route: Route, model: &ServedModel, prompt: &mut Prompt) {
+        let Some(service) = &self.0 else { return };
         let generates = route.generates() && route != Route::TokenGenerate;
-        let Some(service) = self.0.as_ref().filter(|_| generates && prompt.total_tokens() == 0) else { return };
+        if !generates || prompt.total_tokens() > 0 {
+            return;
+        }
+
         let started = Instant::now();
         match service.tokens(route, model, prompt).await {
             Ok(Tokens { first, total, reused }) => {
@@ -93,23 +96,22 @@ impl Service {
     async fn tokens(&self, route: Route, model: &ServedModel, prompt: &Prompt) -> Result<Tokens, Fallback> {
         let worker = self.cluster.fleet().snapshot().typical_worker(model);
         let conversion = worker.as_ref().map_or(Conversion::PLAIN, |worker| worker.engine.state().conversion());
-        let tokenizer = self
-            .own_tokenizer(model, worker.as_deref())
-            .or(self.default.as_ref())
-            .ok_or(Fallback::NoTokenizer)?
-            .clone();
+        let tokenizer = self.own_tokenizer(model, worker.as_deref()).or(self.default.as_ref());
+        let tokenizer = tokenizer.ok_or(Fallback::NoTokenizer)?.clone();
         if prompt.has_media() {
             return Err(Fallback::Media);
         } else if prompt.document().bytes().len() > MAX_PROMPT_BYTES {
             return Err(Fallback::TooLarge);
         }
-        let (document, cache) = (prompt.document().clone(), self.cache.clone());
+
+        let document = prompt.document().clone();
+        let cache = self.cache.clone();
         let salt = prompt.cache_salt().or_else(|| Some(prompt.cache_group()?.salt(b"")));
         let salt = xxh3_64(salt.unwrap_or_default().as_bytes());
         self.pool.run(move || tokenizer.tokens(route, document.root(), conversion, salt, &cache)).await?
     }
 
-    /// The one given for any name of the model or of its weights, or for an adapter's base model.
+    /// The tokenizer that is given for any name of the model or of its weights, or for an adapter's base model.
     fn own_tokenizer(&self, model: &ServedModel, worker: Option<&Worker>) -> Option<&Arc<Tokenizer>> {
         let own = model.known_as.iter().find_map(|name| self.by_model.get(&**name));
         if own.is_some() || self.by_model.is_empty() {
@@ -128,13 +130,14 @@ impl Service {
         let now = self.cluster.now();
         let admitted = self.warnings.lock().entry(reason).or_insert(Throttle::new(1.0 / 600.0, 1.0)).admit(now);
         if let Some(unlogged) = admitted {
-            let (requests, cause) = (unlogged + 1, fallback.to_string());
+            let requests = unlogged + 1;
+            let cause = fallback.to_string();
             tracing::warn!(model, reason, cause, requests, "a prompt is not tokenized, and is routed on its text");
         }
     }
 }
 
-/// With the path of its weights.
+/// The model's names, and the path of its weights.
 fn names(model: &Model) -> impl Iterator<Item = &str> {
     model.names().map(|name| &**name).chain(model.card["root"].as_str())
 }

@@ -46,9 +46,11 @@ pub fn render(request: Request<'_>, settings: SglangSettings) -> Result<Rendered
 /// A chat can ask for thinking in the words of several APIs.
 fn read_chat(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
     let mut chat = Chat::read(request)?;
-    let (reasoning, thinking) = (field(request.body, "reasoning"), field(request.body, "thinking"));
+    let reasoning = field(request.body, "reasoning");
+    let thinking = field(request.body, "thinking");
     let efforts = [thinking, reasoning].into_iter().flatten().filter_map(|given| text(given, "effort"));
     chat.effort = efforts.chain(chat.effort).next().map(|effort| if effort == "off" { "none".into() } else { effort });
+
     let by_type = thinking.and_then(|thinking| field(thinking, "type")).map(|kind| !kind.is("disabled"));
     let by_effort = chat.effort.as_ref().map(|effort| effort != "none");
     let is_enabled = thinking.is_some() || reasoning.is_some_and(|reasoning| flag(reasoning, "enabled") == Some(true));
@@ -130,6 +132,7 @@ fn tool_value(tool: &Tool<'_>, route: Route, settings: SglangSettings) -> Jinja 
     let defer_loading = tool.outer_defer_loading;
     if !settings.keeps_tool_order {
         let mut members = Tool { strict: tool.strict.or(Some(false)), ..tool.clone() }.members();
+        // The description comes before the name.
         members.swap(0, 1);
         return function(members, Some(defer_loading.into()));
     }
@@ -146,8 +149,9 @@ fn tool_value(tool: &Tool<'_>, route: Route, settings: SglangSettings) -> Jinja 
 
 fn message_value(message: Message<'_>) -> Jinja {
     let Message { role, content, reasoning, calls, call_id, name, phase, tools } = message;
-    let (is_user, role, content) =
-        (role == "user", ("role", Some(role.into())), ("content", Some(content.into_value())));
+    let is_user = role == "user";
+    let role = ("role", Some(role.into()));
+    let content = ("content", Some(content.into_value()));
     if is_user {
         return object([role, content]);
     }

@@ -4,14 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 /// A `{% %}` or a `{{ }}`.
 struct Tag<'a> {
-    /// Of the first word.
+    /// Where the first word starts in the source.
     at: usize,
     /// Names, strings with their quotes, and single signs. An expression starts with `{{`.
     words: Vec<&'a str>,
 }
 
 fn tags(source: &str) -> Vec<Tag<'_>> {
-    let (mut tags, mut rest, mut is_raw) = (Vec::new(), source, false);
+    let mut tags = Vec::new();
+    let mut rest = source;
+    let mut is_raw = false;
     while let Some(start) = rest.find('{') {
         rest = &rest[start..];
         let inside = rest.get(2..).unwrap_or_default().trim_start_matches(['-', '+']).trim_start();
@@ -27,6 +29,7 @@ fn tags(source: &str) -> Vec<Tag<'_>> {
                 continue;
             }
         };
+
         let mut braces = 0;
         rest = inside;
         while !rest.is_empty() && (braces > 0 || !rest.starts_with(closer)) {
@@ -63,7 +66,8 @@ fn word_length(text: &str) -> usize {
 
 /// transformers' `{% generation %}` marks text for training. `{% with %}` has the same scope and white space.
 pub fn without_generation(source: &str) -> String {
-    let (mut out, mut copied) = (String::new(), 0);
+    let mut out = String::new();
+    let mut copied = 0;
     for tag in tags(source) {
         if let [word @ ("generation" | "endgeneration")] = tag.words[..] {
             out.extend([&source[copied..tag.at], &word.replace("generation", "with")]);
@@ -88,33 +92,47 @@ pub fn loops_over_content(source: &str) -> bool {
             calls.entry(words[at - 1]).or_default().push(arguments(&words[at + 1..]));
         }
     }
+
     // The plain names that stand for content at this point.
     let mut names = vec!["content"];
-    tags.iter().any(|Tag { words, .. }| {
+    for Tag { words, .. } in &tags {
         match &words[..] {
             ["macro", name, "(", rest @ ..] => {
                 let parameters = arguments(rest);
                 let given = calls.get(name).into_iter().flatten().flat_map(|call| call.iter().enumerate());
+                // The parameter that an argument is for, if the argument is content.
                 let parameter = |(position, argument): (usize, &&[&str])| match argument {
-                    [name, "=", value @ ..] => {
-                        parameters.iter().find(|it| it.first() == Some(name) && is_content(value))
+                    [name, "=", value @ ..] if is_content(value) => {
+                        parameters.iter().find(|parameter| parameter.first() == Some(name))
                     }
-                    value => parameters.get(position).filter(|_| is_content(value)),
+                    [_, "=", ..] => None,
+                    value if is_content(value) => parameters.get(position),
+                    _ => None,
                 };
                 names = given.filter_map(parameter).filter_map(|words| words.first().copied()).collect();
             }
             ["endmacro", ..] => names = vec!["content"],
             _ => {}
         }
-        for_loop(words).is_some_and(|(_, over)| is_content(over) || matches!(over, [name] if names.contains(name)))
-    })
+        if let Some((_, over)) = for_loop(words)
+            && (is_content(over) || matches!(over, [name] if names.contains(name)))
+        {
+            return true;
+        }
+    }
+    false
 }
 
-/// SGLang's sign of the same: the template names a kind of media, or loops over the content of a `message`.
+/// SGLang's sign that a template wants content as a list: it names a kind of media, or
+/// loops over the content of a `message`.
 pub fn seems_to_take_parts(source: &str) -> bool {
     let is_content = |name: String| matches!(&*name, "message.content" | "msg.content" | "m.content");
     ["image", "audio", "video", "vision"].iter().any(|media| source.contains(media))
-        || tags(source).iter().filter_map(|tag| subject(for_loop(&tag.words)?.1)).any(is_content)
+        || tags(source)
+            .iter()
+            .filter_map(|tag| for_loop(&tag.words))
+            .filter_map(|(_, over)| subject(over))
+            .any(is_content)
 }
 
 /// Whether the template asks a value for this member, as `.name`, `['name']` or `.get('name')`.
@@ -144,14 +162,17 @@ fn lists_of_messages(tags: &[Tag<'_>]) -> HashSet<String> {
             _ => {}
         }
     }
+
     let mut lists = HashSet::from(["messages".to_owned()]);
-    while let Some(found) = assigned.iter().position(|(_, from)| from.as_ref().is_some_and(|it| lists.contains(it))) {
-        lists.insert(assigned.swap_remove(found).0);
+    while let Some(found) = assigned.iter().position(|(_, from)| from.as_ref().is_some_and(|from| lists.contains(from)))
+    {
+        let (name, _) = assigned.swap_remove(found);
+        lists.insert(name);
     }
     lists
 }
 
-/// The variable, and what it runs over.
+/// A loop's variable, and what it runs over.
 fn for_loop<'w, 'a>(words: &'w [&'a str]) -> Option<(&'a str, &'w [&'a str])> {
     let ["for", name, "in", rest @ ..] = words else { return None };
     Some((name, &rest[..outside_brackets(rest, &["if", "recursive"])]))
@@ -167,9 +188,10 @@ fn outside_brackets(words: &[&str], ends: &[&str]) -> usize {
     end.unwrap_or(words.len())
 }
 
-/// Of a call, from the word after its opening bracket.
+/// The arguments of a call, from the word after its opening bracket.
 fn arguments<'w, 'a>(words: &'w [&'a str]) -> Vec<&'w [&'a str]> {
-    let (mut rest, mut found) = (&words[..outside_brackets(words, &[])], Vec::new());
+    let mut rest = &words[..outside_brackets(words, &[])];
+    let mut found = Vec::new();
     while !rest.is_empty() {
         let end = outside_brackets(rest, &[","]);
         found.push(&rest[..end]);

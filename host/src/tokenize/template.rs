@@ -11,7 +11,8 @@ use super::probes::{self, Abilities, LaterSystem};
 use super::values::Variables;
 use super::{python, tags};
 
-/// One instruction, or 64 bytes made. Templates take 50 to 500 for a message, and some scan the chat for each.
+/// A unit is one instruction, or 64 bytes made.
+/// Templates take 50 to 500 for a message, and some scan the chat for each.
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "template";
 
@@ -29,12 +30,20 @@ pub struct Template {
     pub abilities: Abilities,
 }
 
-/// A model's templates for a request without tools, and for one with them.
-pub struct Templates(pub [Option<Template>; 2]);
+/// A model's templates. Each is none if it is missing or does not compile.
+pub struct Templates {
+    pub without_tools: Option<Template>,
+    pub with_tools: Option<Template>,
+}
 
 impl Templates {
     pub fn get(&self, has_tools: bool) -> Result<&Template, Fallback> {
-        self.0[usize::from(has_tools)].as_ref().ok_or(Fallback::NoTemplate)
+        let template = if has_tools { &self.with_tools } else { &self.without_tools };
+        template.as_ref().ok_or(Fallback::NoTemplate)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Template> {
+        [&self.without_tools, &self.with_tools].into_iter().flatten()
     }
 }
 
@@ -54,7 +63,7 @@ impl Template {
         let mut plain = environment.clone();
         plain.remove_global("strftime_now");
         // A template with `{% generation %}` does not compile there, and so refuses every trial.
-        plain.add_template_owned(NAME, source.clone()).ok();
+        _ = plain.add_template_owned(NAME, source.clone());
         environment.add_template_owned(NAME, tags::without_generation(&source))?;
         for (name, text) in special_tokens {
             environment.add_global(name.clone(), text.clone());

@@ -20,7 +20,7 @@ use crate::config::source::HubId;
 use crate::files::read_file;
 use pointsman_protocol::prompt::{Route, Value};
 
-/// Of prompts in one completions request.
+/// The most prompts in one completions request.
 const MAX_BATCH: usize = 16_384;
 
 /// Starts of the names of architectures whose requests to `/v1/messages` and `/v1/responses` vLLM or SGLang converts
@@ -47,7 +47,7 @@ pub struct Tokenizer {
 
 #[derive(Default)]
 pub struct Tokens {
-    /// Of the first prompt of a batch.
+    /// The ids of the first prompt of a batch.
     pub first: Vec<u32>,
     pub total: usize,
     /// How many came from the cache.
@@ -68,7 +68,9 @@ impl Tokenizer {
                 Some(id) if !path.exists() => hub.fetch(&id).await?,
                 _ => return Err(anyhow!("this is neither a folder nor a Hugging Face id such as Qwen/Qwen3-8B")),
             };
-            Self::new(&snapshot.files, template.as_deref(), source).inspect(|_| snapshot.keep())
+            let tokenizer = Self::new(&snapshot.files, template.as_deref(), source)?;
+            snapshot.keep();
+            Ok(tokenizer)
         };
         let tokenizer = load.await.with_context(|| source.to_owned())?;
         tracing::info!(source, "the tokenizer is loaded");
@@ -82,23 +84,11 @@ impl Tokenizer {
         let configured = encoder::configure(&mut tokenizer, &config, &model);
         configured.map_err(|cause| anyhow!(cause)).context(files::CONFIG)?;
 
-        let processor = files.json(files::PROCESSOR_TEMPLATE)?;
-        let (of_file, of_processor) = (files.text(files::TEMPLATE), named(&processor, "default"));
-        let (of_config, for_tools) = (named(&config, "default"), named(&config, "tool_use"));
-        let plain = template.or(of_file).or(of_processor).or(of_config);
-        let with_tools =
-            template.or(files.text(files::TOOL_TEMPLATE)).or(of_file).or(for_tools).or(of_config).or(plain);
-        let special_tokens = special_tokens(&config, &files.json(files::SPECIAL_TOKENS)?);
-        let compiled =
-            [plain, with_tools].map(|text| Template::new(text.context("the model has none")?, &special_tokens));
-        if let Some(cause) = compiled.iter().find_map(|template| template.as_ref().err()) {
-            let cause = format!("{cause:#}");
-            tracing::warn!(source, cause, "there is no usable chat template, so chats are routed on their text");
-        }
+        let templates = compile_templates(files, &config, template, source)?;
         let architecture = model["architectures"][0].as_str().unwrap_or_default();
         Ok(Self {
             encoder: Encoder::new(tokenizer, Spacing::default())?,
-            templates: Templates(compiled.map(Result::ok)),
+            templates,
             has_own_converter: WITH_OWN_CONVERTER.iter().any(|start| architecture.starts_with(start)),
         })
     }
@@ -117,10 +107,11 @@ impl Tokenizer {
         }
         let is_chat = matches!(route, Route::Chat | Route::Messages | Route::Responses);
         // A chat template writes the special tokens itself.
-        let framed = flag(body, "add_special_tokens").unwrap_or(!is_chat);
+        let adds_special_tokens = flag(body, "add_special_tokens").unwrap_or(!is_chat);
         let limit =
             field(body, "truncate_prompt_tokens").and_then(Value::integer).map_or(usize::MAX, |limit| limit as usize);
         let keeps_start = has(body, "truncation_side", "right");
+
         let mut tokens = Tokens::default();
         let mut add = |index: usize, Encoded { mut ids, reused }| {
             let excess = ids.len().saturating_sub(limit);
@@ -131,23 +122,25 @@ impl Tokenizer {
                 tokens.first = ids;
             }
         };
+
         if is_chat {
             let Rendered { text, prefill } = self.render(route, body, engine)?;
-            let mut encoded = self.encoder.encode(&text, framed, salt, cache)?;
+            let mut encoded = self.encoder.encode(&text, adds_special_tokens, salt, cache)?;
             if !prefill.is_empty() {
                 encoded.ids.extend(self.encoder.encode(&prefill, false, salt, cache)?.ids);
             }
             add(0, encoded);
         } else {
-            let native = field(body, "text").filter(|_| route == Route::Generate);
+            let native = if route == Route::Generate { field(body, "text") } else { None };
             let prompt = native.or_else(|| field(body, "prompt")).ok_or(Fallback::Request("no prompt"))?;
+            // A batch is a list of prompts. Anything else is one prompt.
             let prompts = || prompt.elements().chain((!prompt.is_array()).then_some(prompt));
             if prompts().nth(MAX_BATCH).is_some() {
                 return Err(Fallback::TooLarge);
             }
             for (index, prompt) in prompts().enumerate() {
                 let text = prompt.string().ok_or(Fallback::Request("a prompt that is not text"))?;
-                add(index, self.encoder.encode(&text, framed, salt, cache)?);
+                add(index, self.encoder.encode(&text, adds_special_tokens, salt, cache)?);
             }
         }
         if tokens.first.is_empty() { Err(Fallback::Request("an empty prompt")) } else { Ok(tokens) }
@@ -166,6 +159,27 @@ impl Tokenizer {
             Conversion::LlamaCpp(caps) => llamacpp::render(request, caps),
         }
     }
+}
+
+/// Chooses the model's templates among its files, unless the operator has `given` one, and compiles them.
+fn compile_templates(files: &Files, config: &Json, given: Option<&str>, source: &str) -> anyhow::Result<Templates> {
+    let processor = files.json(files::PROCESSOR_TEMPLATE)?;
+    let of_processor = named(&processor, "default");
+    let of_file = files.text(files::TEMPLATE);
+    let of_config = named(config, "default");
+    let for_tools = named(config, "tool_use");
+    let plain = given.or(of_file).or(of_processor).or(of_config);
+    let with_tools = given.or(files.text(files::TOOL_TEMPLATE)).or(of_file).or(for_tools).or(of_config).or(plain);
+
+    let special_tokens = special_tokens(config, &files.json(files::SPECIAL_TOKENS)?);
+    let compile = |text: Option<&str>| Template::new(text.context("the model has none")?, &special_tokens);
+    let without_tools = compile(plain);
+    let with_tools = compile(with_tools);
+    if let Some(cause) = without_tools.as_ref().err().or(with_tools.as_ref().err()) {
+        let cause = format!("{cause:#}");
+        tracing::warn!(source, cause, "there is no usable chat template, so chats are routed on their text");
+    }
+    Ok(Templates { without_tools: without_tools.ok(), with_tools: with_tools.ok() })
 }
 
 /// An operator's own template, which must compile. It may be the `chat_template` of a JSON file.

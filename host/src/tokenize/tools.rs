@@ -88,8 +88,12 @@ impl<'a> Tool<'a> {
             ("description", self.description.as_deref().into()),
             ("parameters", self.parameters.clone().into()),
         ];
-        members.extend(self.strict.map(|strict| ("strict", strict.into())));
-        members.extend(self.defer_loading.or(self.outer_defer_loading).map(|defers| ("defer_loading", defers.into())));
+        if let Some(strict) = self.strict {
+            members.push(("strict", strict.into()));
+        }
+        if let Some(defers) = self.defer_loading.or(self.outer_defer_loading) {
+            members.push(("defer_loading", defers.into()));
+        }
         members
     }
 }

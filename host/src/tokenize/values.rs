@@ -9,16 +9,16 @@ use minijinja::Value as Jinja;
 use super::fallback::{Fallback, MAX_PROMPT_BYTES};
 use pointsman_protocol::prompt::Value;
 
-/// Of a tool's schema or a call's arguments.
+/// The deepest nesting of a tool's schema or a call's arguments.
 const MAX_DEPTH: usize = 64;
-/// Of messages, parts and values in one request. Each takes up to 300 bytes here, and as few as 2 in the body.
+/// The most messages, parts and values in one request. Each takes up to 300 bytes here, and as few as 2 in the body.
 const MAX_VALUES: usize = 500_000;
 
 pub type Text<'a> = Cow<'a, str>;
 /// What a template is given, by name.
 pub type Variables = BTreeMap<String, Jinja>;
 
-/// Has those of the members that have a value.
+/// An object with those of the members that have a value.
 pub fn object<const N: usize>(members: [(&str, Option<Jinja>); N]) -> Jinja {
     Jinja::from_pairs(members.into_iter().filter_map(|(name, value)| Some((name, value?))))
 }

@@ -50,11 +50,14 @@ pub fn render(request: Request<'_>, frontend: VllmFrontend) -> Result<Rendered, 
         variables.entry("enable_thinking".into()).or_insert((effort != "none").into());
         variables.insert("reasoning_effort".into(), effort.into());
     }
+
     let tool = |tool: &Tool<'_>| function(tool.members(), tool.outer_defer_loading.map(Jinja::from));
     let absent = if frontend == VllmFrontend::Rust { Jinja::UNDEFINED } else { ().into() };
     variables.entry("tools".into()).or_insert(tools.map_or(absent, |tools| tools.iter().map(tool).collect()));
     variables.entry("documents".into()).or_insert(().into());
-    variables.extend(request.converter.member(request.body, "documents")?.map(|given| ("documents".into(), given)));
+    if let Some(documents) = request.converter.member(request.body, "documents")? {
+        variables.insert("documents".into(), documents);
+    }
     let starts_reply = flag(request.body, "add_generation_prompt").unwrap_or(!continues);
     variables.insert("add_generation_prompt".into(), starts_reply.into());
     let messages = messages.into_iter().map(|message| message_value(message, request.route, frontend));
@@ -80,10 +83,8 @@ fn shape_contents(messages: &mut [Message<'_>], takes_parts: bool, joins_empty_p
         message.content = if is_list {
             Content::Parts(parts)
         } else {
-            Content::Text(join(
-                parts.into_iter().map(Part::into_text).filter(|text| joins_empty_parts || !text.is_empty()),
-                "\n",
-            ))
+            let texts = parts.into_iter().map(Part::into_text).filter(|text| joins_empty_parts || !text.is_empty());
+            Content::Text(join(texts, "\n"))
         };
     }
 }
@@ -132,20 +133,22 @@ fn message_value(message: Message<'_>, route: Route, frontend: VllmFrontend) -> 
         reasoning.filter(|text| is_reply && (frontend != VllmFrontend::Rust || !text.is_empty())).map(Jinja::from);
     let calls =
         (is_reply && !calls.is_empty()).then(|| calls.iter().map(|call| call_value(call, route, frontend)).collect());
+    let call_id = if role == "tool" { call_id.map(Jinja::from) } else { None };
     object([
         ("role", Some(Jinja::from(&*role))),
         ("content", Some(content.into_value())),
         ("tool_calls", calls),
         ("reasoning", reasoning.clone()),
         ("reasoning_content", reasoning),
-        ("tool_call_id", call_id.filter(|_| role == "tool").map(Jinja::from)),
+        ("tool_call_id", call_id),
         ("name", name.map(Jinja::from)),
         ("tools", (role == "developer").then(|| tools.into())),
     ])
 }
 
 fn call_value(call: &Call<'_>, route: Route, frontend: VllmFrontend) -> Jinja {
-    let (id, kind) = (("id", call.id.as_deref().map(Jinja::from)), ("type", Some("function".into())));
+    let id = ("id", call.id.as_deref().map(Jinja::from));
+    let kind = ("type", Some("function".into()));
     if frontend == VllmFrontend::Rust {
         return object([id, kind, ("function", Some(call.function()))]);
     }

@@ -43,7 +43,7 @@ pub fn convert(request: Request<'_>, settings: SglangSettings) -> Result<Chat<'_
     Ok(Chat { messages, tools: Some(tools(request)?), variables, effort, continues: false })
 }
 
-/// Those that Anthropic's own servers would run are left out.
+/// The tools that Anthropic's own servers would run are left out.
 fn tools(Request { body, converter, .. }: Request<'_>) -> Result<Vec<Tool<'_>>, Fallback> {
     let mut tools = Vec::new();
     for sent in converter.list(body, "tools", Ok)? {
@@ -79,7 +79,9 @@ fn add_turn<'a>(
     request: Request<'_>,
     settings: SglangSettings,
 ) -> Result<(), Fallback> {
-    let (mut message, mut parts, mut thoughts) = (Message::new(turn.role, Content::Absent), Vec::new(), Vec::new());
+    let mut message = Message::new(turn.role, Content::Absent);
+    let mut parts = Vec::new();
+    let mut thoughts = Vec::new();
     for block in turn.blocks {
         match block {
             Block::Text(text) => parts.push(Part::Text(text)),
@@ -97,6 +99,7 @@ fn add_turn<'a>(
             _ => {}
         }
     }
+
     if !thoughts.is_empty() {
         let thoughts = join(thoughts, "\n");
         match settings.reasoning_parser {

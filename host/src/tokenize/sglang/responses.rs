@@ -112,16 +112,16 @@ fn merge<'a>(reply: &mut Message<'a>, next: Message<'a>) {
 fn tools(Request { body, converter, .. }: Request<'_>, settings: SglangSettings) -> Result<Vec<Tool<'_>>, Fallback> {
     let mut tools = Vec::new();
     for sent in converter.list(body, "tools", Ok)? {
-        let tool = if settings.has_own_tool_format {
+        if settings.has_own_tool_format {
             return Err(Fallback::Request("tools that SGLang's parser writes in a way of its own"));
-        } else if has(sent, "type", "function") {
+        }
+        let tool = if has(sent, "type", "function") {
             Tool::read(sent, "parameters", converter)?
         } else if has(sent, "type", "custom") {
             let rule = grammar(sent)
                 .map(|(syntax, rules)| format!("The payload must conform to this {syntax} grammar:\n{rules}"));
-            let mut tool = Tool::of_custom(sent, rule, "The freeform text payload for this tool.");
-            tool.description.take_if(|description| description.is_empty());
-            tool
+            let tool = Tool::of_custom(sent, rule, "The freeform text payload for this tool.");
+            Tool { description: tool.description.filter(|description| !description.is_empty()), ..tool }
         } else {
             continue;
         };

@@ -23,7 +23,7 @@ pub fn convert(request: Request<'_>, frontend: VllmFrontend) -> Result<Chat<'_>,
     }
 
     let mut system = system(request)?;
-    let gathers_system = templates.0.iter().flatten().any(|template| template.later_system == LaterSystem::Refused);
+    let gathers_system = templates.all().any(|template| template.later_system == LaterSystem::Refused);
     let mut messages = Vec::new();
     for turn in turns {
         if turn.role != "system" {
@@ -66,7 +66,8 @@ fn system_text<'a>(blocks: impl Iterator<Item = Text<'a>>) -> Text<'a> {
 
 /// Tool results come first, and then the rest of the turn as one message.
 fn add_turn<'a>(turn: Turn<'a>, messages: &mut Vec<Message<'a>>) {
-    let (mut message, mut parts) = (Message::new(turn.role, Content::Absent), Vec::new());
+    let mut message = Message::new(turn.role, Content::Absent);
+    let mut parts = Vec::new();
     for block in turn.blocks {
         match block {
             Block::Text(text) if turn.is_string || !text.is_empty() => parts.push(Part::Text(text)),
@@ -85,7 +86,9 @@ fn add_turn<'a>(turn: Turn<'a>, messages: &mut Vec<Message<'a>>) {
 pub fn result(content: Content<'_>) -> Content<'_> {
     let (mut parts, texts): (Vec<_>, Vec<_>) = content.into_parts().into_iter().partition(Part::is_reference);
     let text = Content::Parts(texts).joined("\n");
-    parts.extend((!text.is_empty()).then_some(Part::Text(text)));
+    if !text.is_empty() {
+        parts.push(Part::Text(text));
+    }
     Content::simplest(parts)
 }
 

@@ -16,8 +16,11 @@ pub fn convert(request: Request<'_>, frontend: VllmFrontend) -> Result<Chat<'_>,
     let items = responses::items(request)?;
     let tools = tools::of_responses(request, &items)?;
     let template = request.templates.get(tools.is_some())?;
-    let referable = tools.iter().flatten().filter(|_| tools::shows_references(template));
-    let referable: HashSet<_> = referable.map(|tool| &*tool.name).collect();
+    let referable: HashSet<_> = if tools::shows_references(template) {
+        tools.iter().flatten().map(|tool| &*tool.name).collect()
+    } else {
+        HashSet::new()
+    };
 
     let mut messages = Vec::new();
     for item in items {

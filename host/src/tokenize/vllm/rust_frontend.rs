@@ -40,7 +40,8 @@ pub fn convert_messages(request: Request<'_>) -> Result<Chat<'_>, Fallback> {
 /// A system turn becomes a developer's message.
 fn add_turn<'a>(turn: Turn<'a>, messages: &mut Vec<Message<'a>>) {
     let role = if turn.role == "system" { "developer" } else { turn.role };
-    let (mut message, mut parts) = (Message::new(role, Content::Absent), Vec::new());
+    let mut message = Message::new(role, Content::Absent);
+    let mut parts = Vec::new();
     for block in turn.blocks {
         match block {
             Block::Text(text) if turn.role == "system" && text.starts_with(BILLING_LINE) => {}
@@ -82,7 +83,8 @@ fn with_schemas<'a>(
 pub fn without_developer<'a>(messages: Vec<Message<'a>>, template: &Template) -> Vec<Message<'a>> {
     let opening = messages.iter().take_while(|message| matches!(&*message.role, "system" | "developer")).count();
     let joins_opening = messages[..opening].iter().any(|message| message.role == "developer");
-    let (mut placed, mut waiting) = (Vec::new(), None);
+    let mut placed = Vec::new();
+    let mut waiting = None;
     for (number, mut message) in messages.into_iter().enumerate() {
         if number < opening && joins_opening {
             add_to_last(&mut placed, "system", message.content);
@@ -124,7 +126,8 @@ fn append<'a>(content: &mut Content<'a>, more: Content<'a>) {
     if is_blank(content) {
         *content = more;
     } else if !is_blank(&more) {
-        let (mut parts, mut more) = (take(content).into_parts(), more.into_parts().into_iter());
+        let mut parts = take(content).into_parts();
+        let mut more = more.into_parts().into_iter();
         if let Some(Part::Text(last)) = parts.last_mut()
             && let Some(first) = more.next()
         {

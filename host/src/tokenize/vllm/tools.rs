@@ -65,7 +65,10 @@ pub fn of_responses<'a>(request: Request<'a>, items: &[Item<'a>]) -> Result<Opti
             sent.extend(added);
         }
     }
-    let (mut groups, mut places) = (HashMap::new(), HashMap::new());
+
+    let mut groups = HashMap::new();
+    let mut places = HashMap::new();
+    // Each tool is sorted by the number of the entry that it goes with.
     let mut tools: Vec<(usize, Tool<'a>)> = Vec::new();
     for (number, &entry) in sent.iter().enumerate() {
         let is_added = number >= declared;
