@@ -163,7 +163,7 @@ pub fn registry(Flags { registry, security, sandbox, .. }: &Flags) -> Registry {
         plain_http: registry.oci_plain_http.clone(),
         ca_files: security.ca_cert_paths.clone(),
         max_bytes: sandbox.policy_max_size,
-        shelves: sandbox.cache_dir().map(|folder| folder.join("pulled")),
+        cache_dir: sandbox.cache_dir().map(|folder| folder.join("pulled")),
     }
 }
 

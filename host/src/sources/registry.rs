@@ -33,7 +33,7 @@ pub struct Registry {
     pub ca_files: Vec<PathBuf>,
     pub max_bytes: usize,
     /// The folder of every [`CacheEntry`].
-    pub shelves: Option<PathBuf>,
+    pub cache_dir: Option<PathBuf>,
 }
 
 impl Registry {
@@ -129,7 +129,7 @@ impl Registry {
     }
 
     pub fn cache_entry<'a>(&self, reference: &'a Reference) -> Option<CacheEntry<'a>> {
-        self.shelves.as_ref().map(|folder| CacheEntry::new(folder, reference))
+        self.cache_dir.as_ref().map(|folder| CacheEntry::new(folder, reference))
     }
 
     fn client(&self, protocol: ClientProtocol) -> anyhow::Result<Client> {

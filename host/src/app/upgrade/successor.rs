@@ -132,7 +132,7 @@ async fn tell(parts: Parts, sender: Sender, mut receiver: Receiver, news: Option
     let hear = async {
         while let Ok(frame) = receiver.next().await {
             if let Frame::Record(bundle) = frame {
-                parts.with_store(move |store| store.heed_orders(&bundle)).await?;
+                parts.with_store(move |store| store.merge_orders(&bundle)).await?;
             }
         }
         anyhow::Ok(())

@@ -42,7 +42,7 @@ pub async fn run(args: PublishArgs) -> anyhow::Result<()> {
     let modified = args.file.metadata().and_then(|file| file.modified());
     let created = modified.with_context(|| args.file.display().to_string())?.try_into()?;
     let (plain_http, ca_files) = (args.oci_plain_http, args.ca_cert_path);
-    let registry = Registry { refresh: Duration::ZERO, plain_http, ca_files, max_bytes, shelves: None };
+    let registry = Registry { refresh: Duration::ZERO, plain_http, ca_files, max_bytes, cache_dir: None };
     let digest = registry.publish(reference, component, created).await.with_context(|| args.reference.to_string())?;
     println!("{}@{digest}", args.reference);
     Ok(())

@@ -46,7 +46,7 @@ impl Store {
 
     /// Merges in the orders of the gateway that has taken over, so that the requests that are left here still heed its
     /// drains and its workers.
-    pub fn heed_orders(&self, bundle: &Bundle) -> anyhow::Result<()> {
+    pub fn merge_orders(&self, bundle: &Bundle) -> anyhow::Result<()> {
         let theirs = decode(&bundle.record)?;
         let state = &mut *self.state.lock();
         state.inputs.record.fleet = state.inputs.record.fleet.merge(&theirs.fleet);
