@@ -17,6 +17,7 @@ use bytes::Bytes;
 use memchr::memchr;
 
 use self::event::{Event, Kind};
+use self::request::Resumption;
 pub use self::request::Sequel;
 use self::seam::{Fit, Seam};
 use self::transcript::Transcript;
@@ -32,19 +33,20 @@ const DONE: &[u8] = b"data: [DONE]\n\n";
 #[derive(Clone, Copy)]
 pub struct Plan {
     habits: Habits,
-    /// The ids that only the gateway has asked for.
+    /// Where the events have token ids, if the gateway has asked for them and the client has not.
     asks_ids: Option<OutputIds>,
     is_incremental: bool,
 }
 
 impl Plan {
-    /// None if a continuation of this request could be wrong, on that engine.
+    /// None if a continuation of this request could be wrong on this engine.
     pub fn new(prompt: &Prompt, dialect: &Dialect, features: Features) -> Option<Self> {
-        let habits = dialect.continuation.filter(|_| prompt.streamed())?;
+        let habits = dialect.continuation?;
         let root = prompt.document().root();
-        if !fields::can_continue(prompt.route(), root, &habits) {
+        if !prompt.streamed() || !fields::can_continue(prompt.route(), root, &habits) {
             return None;
         }
+
         let needs_ids = prompt.route() == Route::Completions && fields::has_prompt_ids(prompt.route(), root);
         let is_ours_to_ask = match habits.output_ids {
             OutputIds::InChoice => !fields::is_set(root, "return_token_ids"),
@@ -55,7 +57,7 @@ impl Plan {
         Some(Self { habits, asks_ids, is_incremental: features.streams_increments })
     }
 
-    /// For the request that the engine gets.
+    /// The edit that asks the engine for the output's token ids.
     pub fn edit(self) -> Option<Edit<'static>> {
         match self.asks_ids? {
             OutputIds::InChoice => Some(Edit::Set(&["return_token_ids"], "true")),
@@ -64,6 +66,7 @@ impl Plan {
         }
     }
 
+    /// The edits that take those ids out of an event again.
     fn removals(self) -> &'static [Edit<'static>] {
         match self.asks_ids {
             Some(OutputIds::InChoice) => {
@@ -80,7 +83,7 @@ impl Plan {
 pub enum Halt {
     /// The engine has failed with an event, which is held back.
     Failed,
-    /// Likewise for an abort, which may mean that the engine is exiting.
+    /// The engine has sent an abort, which is held back, since the engine may be exiting.
     Aborted,
     /// The new engine counts fewer tokens in the client's text than it was asked for. It must be asked again.
     Recounted,
@@ -102,7 +105,7 @@ pub struct Splicer {
     transcript: Transcript,
     /// None until the stream has been continued.
     seam: Option<Seam>,
-    /// What has come and has not been passed on: the start of a line, or all from an event that has halted it.
+    /// What has come and has not been passed on: the start of a line, or everything from the event that caused a halt.
     unread: Vec<u8>,
     halt: Option<Halt>,
     /// The last line was dropped, so the blank one that ends its event goes too.
@@ -124,7 +127,7 @@ impl Splicer {
         !self.transcript.is_spoiled
     }
 
-    /// Of memory.
+    /// The memory that the splicer holds.
     pub fn bytes(&self) -> usize {
         self.transcript.bytes() + self.unread.len() + self.seam.as_ref().map_or(0, Seam::bytes)
     }
@@ -153,6 +156,7 @@ impl Splicer {
         if self.passes_unchanged() && (self.transcript.is_spoiled || self.transcript.takes_whole_output(&chunk)) {
             return chunk;
         }
+
         let mut rest = chunk;
         if !self.unread.is_empty() {
             self.unread.extend_from_slice(&rest);
@@ -161,13 +165,17 @@ impl Splicer {
             }
             rest = std::mem::take(&mut self.unread).into();
         }
+
         let mut out = Vec::with_capacity(rest.len());
-        while let Some(end) = memchr(b'\n', &rest).filter(|_| self.halt.is_none()) {
+        while self.halt.is_none()
+            && let Some(end) = memchr(b'\n', &rest)
+        {
             self.take_line(&rest.slice(..=end), &mut out);
             if self.halt.is_none() {
                 rest = rest.slice(end + 1..);
             }
         }
+
         if self.halt.is_none() && (is_last || rest.len() > MAX_LINE_BYTES) && !rest.is_empty() {
             self.transcript.spoil();
             out.extend_from_slice(&std::mem::take(&mut rest));
@@ -189,6 +197,7 @@ impl Splicer {
             self.flush_seam(out);
             return out.extend_from_slice(line);
         };
+
         let event = Event::read(self.transcript.route, document.root());
         if self.is_useful() && !self.transcript.has_finished {
             self.halt = match event.kind {
@@ -212,7 +221,11 @@ impl Splicer {
         };
         self.drops_blank = true;
         match seam.fit(&event, &document) {
-            Fit::Events(events) => events.iter().for_each(|event| self.write(event, out)),
+            Fit::Events(events) => {
+                for event in &events {
+                    self.write(event, out);
+                }
+            }
             Fit::Stopped { last_text, output } => {
                 self.transcript.output = output;
                 out.extend_from_slice(&seam.ending(&self.transcript, &last_text, "stop"));
@@ -227,7 +240,8 @@ impl Splicer {
     }
 
     fn flush_seam(&mut self, out: &mut Vec<u8>) {
-        for event in self.seam.as_mut().map(Seam::take_held).unwrap_or_default() {
+        let Some(seam) = &mut self.seam else { return };
+        for event in seam.take_held() {
             self.write(&event, out);
         }
     }
@@ -235,19 +249,19 @@ impl Splicer {
     fn write(&mut self, document: &Document, out: &mut Vec<u8>) {
         self.transcript.take(&Event::read(self.transcript.route, document.root()), document);
         let removals = self.plan.removals();
-        let stripped = (!removals.is_empty()).then(|| document.splice(removals)).flatten();
+        let stripped = if removals.is_empty() { None } else { document.splice(removals) };
         write_event(stripped.as_deref().unwrap_or(document.bytes()), out);
     }
 
-    /// After a break. `asked` is the client's own request, and `sent` the same with the rules' edits. None if the stream
-    /// cannot be continued.
+    /// What follows a break, or None if the stream cannot be continued. `asked` is the client's own request, and `sent` is
+    /// that request with the rules' edits.
     pub fn next(&mut self, asked: &Prompt, sent: &Prompt) -> Option<Next> {
         let habits = &self.plan.habits;
         if !self.is_useful() || !fields::can_continue(sent.route(), sent.document().root(), habits) {
             return None;
         }
         self.transcript.settle();
-        let (next, seam) = request::after(&mut self.transcript, asked, sent, habits)?;
+        let Resumption { next, seam } = request::after(&mut self.transcript, asked, sent, habits)?;
         self.seam = seam;
         self.unread.clear();
         self.halt = None;
@@ -255,7 +269,7 @@ impl Splicer {
         Some(next)
     }
 
-    /// The next engine's plan. Says whether its stream can follow the earlier ones.
+    /// Takes the next engine's plan. Says whether that engine's stream can follow the earlier ones.
     pub fn follow(&mut self, plan: Plan) -> bool {
         let fits = plan.is_incremental == self.plan.is_incremental;
         self.plan = plan;

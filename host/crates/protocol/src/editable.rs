@@ -56,14 +56,20 @@ pub fn field(pointer: &str) -> Result<Vec<String>, &'static str> {
     }
 }
 
-/// For a header of the reply.
+/// The name of a reply's header that a rule may edit.
 pub fn reply_header(name: &str) -> Result<HeaderName, &'static str> {
-    Some(any_header(name)?).filter(|name| name != "x-request-id").ok_or("it names the request in the gateway's records")
+    let name = any_header(name)?;
+    if name == "x-request-id" {
+        return Err("it names the request in the gateway's records");
+    }
+    Ok(name)
 }
 
 fn any_header(name: &str) -> Result<HeaderName, &'static str> {
-    let name: HeaderName =
-        name.parse().ok().filter(|_| name.len() <= MAX_NAME_BYTES).ok_or("it is no header's name")?;
+    let name = match name.parse::<HeaderName>() {
+        Ok(parsed) if name.len() <= MAX_NAME_BYTES => parsed,
+        _ => return Err("it is no header's name"),
+    };
     match name.as_str() {
         text if carries_credentials(text) => Err("it carries credentials"),
         text if is_hop_by_hop(text) => Err("it frames the message"),
@@ -74,7 +80,7 @@ fn any_header(name: &str) -> Result<HeaderName, &'static str> {
     }
 }
 
-/// For a header that the engine gets.
+/// The name of a request's header that a rule may edit.
 pub fn header(name: &str) -> Result<HeaderName, &'static str> {
     let name = any_header(name)?;
     match name.as_str() {

@@ -33,10 +33,10 @@ use crate::text::matches_pattern;
 /// In the order in which an engine that does not say what it is gets asked.
 pub static ALL: [&Dialect; 6] =
     [&vllm::VLLM, &llamacpp::LLAMACPP, &trtllm::TRTLLM, &trtllm::TRITON, &sglang::SGLANG, &dynamo::DYNAMO];
-/// For an engine that is none of those.
+/// The dialect of an engine that is not in [`ALL`].
 pub static UNKNOWN: Dialect = Dialect::PLAIN;
 
-/// By the `owned_by` of an engine's models.
+/// Finds a dialect by the `owned_by` of an engine's models.
 pub fn owned_by(owner: &str) -> &'static Dialect {
     ALL.into_iter().find(|dialect| dialect.name.eq_ignore_ascii_case(owner)).unwrap_or(&UNKNOWN)
 }
@@ -55,7 +55,7 @@ fn is_inference(path: &str) -> bool {
     ALL.iter().any(|dialect| dialect.routes.inference_at(path).is_some())
 }
 
-/// Whether the path is an inference route that this engine is expected to have. Of an unknown engine, all are.
+/// Whether the path is an inference route that this engine is expected to have. An unknown engine is expected to have all.
 pub fn should_serve(dialect: &Dialect, path: &str) -> bool {
     if dialect.name == UNKNOWN.name { is_inference(path) } else { dialect.routes.inference_at(path).is_some() }
 }
@@ -98,9 +98,12 @@ pub fn read_load(route: &str, body: &[u8]) -> Option<(&'static Dialect, LoadRepo
 
 /// Reads a page of Prometheus metrics. None if no line is an engine's.
 fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
-    let (mut found, mut report, mut adapter_series) = (None, LoadReport::default(), Vec::new());
+    let mut found = None;
+    let mut report = LoadReport::default();
+    let mut adapter_series = Vec::new();
     for sample in samples(page) {
-        let Some((dialect, name)) = ALL.into_iter().find_map(|it| Some((it, it.own_metric(sample.name())?))) else {
+        let owner = ALL.into_iter().find_map(|dialect| Some((dialect, dialect.own_metric(sample.name())?)));
+        let Some((dialect, name)) = owner else {
             continue;
         };
         let engine = found.get_or_insert(dialect);
@@ -110,7 +113,10 @@ fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
         if report.ranks.is_empty() {
             *engine = dialect;
         }
-        match read(&series).filter(|_| engine.name == dialect.name) {
+        if engine.name != dialect.name {
+            continue;
+        }
+        match read(&series) {
             Some(Metric::Adapters) => adapter_series.push(series),
             Some(metric) => {
                 let rank = series.label(dialect.rank_label).and_then(|rank| rank.parse().ok());
@@ -119,6 +125,7 @@ fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
             None => {}
         }
     }
+
     let dialect = found?;
     if let Some(read) = dialect.read_metrics {
         return Some((dialect, read(page)));

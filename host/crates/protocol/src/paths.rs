@@ -64,7 +64,7 @@ const WORDS: &[&str] = &[
     "unload",
     "update",
 ];
-/// These only report when read, and change the engine when written to.
+/// Routes with these words only report when read, and change the engine when written to.
 const WORDS_WHEN_WRITTEN: &[&str] = &["load", "models", "props", "tools"];
 /// What is stored under these is a client's own data, and no description of the engine.
 const CLIENT_DATA: &[&str] = &[
@@ -91,7 +91,7 @@ pub enum PathKind {
     Unknown,
     /// A handshake at [`REALTIME`].
     WebSocket,
-    /// It has dot segments, control characters or several layers of encoding, so servers disagree on where it leads.
+    /// The path has dot segments, control characters or several layers of encoding, so servers disagree on where it leads.
     Ambiguous,
 }
 
@@ -128,7 +128,7 @@ pub fn is_anthropic(path: &str) -> bool {
 pub fn describes_engine(path: &str, writes: bool) -> bool {
     let path = decoded(path).unwrap_or_default();
     let is_client_data =
-        path.strip_prefix("/v1/").is_some_and(|rest| CLIENT_DATA.iter().any(|it| rest.starts_with(it)));
+        path.strip_prefix("/v1/").is_some_and(|rest| CLIENT_DATA.iter().any(|collection| rest.starts_with(collection)));
     ["info", "config", "args", "state", "props"].iter().any(|word| path.contains(word)) || !(writes || is_client_data)
 }
 

@@ -34,7 +34,7 @@ pub use self::output_limit::OUTPUT_LIMITS;
 pub use self::route::Route;
 use self::session::InBody;
 pub use self::shapes::{BILLING_LINE, BillingLine, without_billing_stamp};
-use self::shapes::{Body, Content};
+use self::shapes::{BillingDigests, Body, Content};
 pub use self::splice::Edit;
 pub use self::validate::ParseError;
 use crate::salt::{CacheGroup, SALT_FIELD};
@@ -42,7 +42,7 @@ use crate::salt::{CacheGroup, SALT_FIELD};
 /// The longest JSON text that [`Prompt::field`] returns, as the policy contract states.
 const MAX_FIELD_BYTES: usize = 64 * 1024;
 
-/// Of one batch. A longer list is cut, and the engine then refuses it.
+/// The most salts in one batch. A longer list is cut, and the engine then refuses it.
 const MAX_SALTS: usize = 65_536;
 
 /// The members of a request that can have a client's text or secrets.
@@ -82,9 +82,9 @@ impl Prompt {
         Ok(Prompt {
             route,
             model: body.model.and_then(name),
-            lora_path: body.lora_path.and_then(|paths| paths.elements().chain([paths]).find_map(name)),
+            lora_path: body.lora_path.and_then(|paths| paths.elements_and_self().find_map(name)),
             session: nested_session.and_then(session::key).or_else(|| body.session_id.and_then(session::key)),
-            session_in_body: InBody::of([body.metadata, body.vllm_xargs, body.session_params, body.prompt_cache_key]),
+            session_in_body: InBody::of(&body),
             streamed: body.stream.is_some_and(Value::is_true),
             samples: body.n.or_else(nested_samples).and_then(Value::integer),
             content: Content::of(route, &body),
@@ -112,7 +112,7 @@ impl Prompt {
         self.lora_path.as_deref()
     }
 
-    /// The memory that it takes beside a body of `body_bytes`.
+    /// The memory that the prompt takes beside a body of `body_bytes`.
     pub fn derived_bytes(&self, body_bytes: usize) -> usize {
         let transcoded = if self.document.bytes().len() == body_bytes { 0 } else { self.document.bytes().len() };
         transcoded + self.document.index_bytes() + self.content.text.heap_bytes() + size_of_val(self.tokens())
@@ -163,7 +163,7 @@ impl Prompt {
         }
     }
 
-    /// Whether it is a system prompt or tools with at most one message after them, and so has no history.
+    /// Whether the prompt is a system prompt or tools with at most one message after them, and so has no history.
     pub fn is_opening(&self) -> bool {
         self.content.has_preamble && self.content.turns <= 1
     }
@@ -175,7 +175,7 @@ impl Prompt {
 
     /// Where an engine leaves the line in, the line sets the whole text apart. Exact tokens hold the line themselves.
     pub fn treat_billing_line(&mut self, treatment: BillingLine) {
-        let [as_sent, without_stamp] = self.content.billing_line.take().unwrap_or_default();
+        let BillingDigests { as_sent, without_stamp } = self.content.billing_line.take().unwrap_or_default();
         self.content.text_scope = match treatment {
             BillingLine::Dropped => 0,
             BillingLine::Kept => as_sent,
@@ -188,7 +188,7 @@ impl Prompt {
         self.field("/store").is_none_or(|store| store != "false")
     }
 
-    /// Whether it asks the Responses API to go on without the client, who then needs the response's id at once.
+    /// Whether the request asks the Responses API to go on without the client, who then needs the response's id at once.
     pub fn runs_in_background(&self) -> bool {
         self.route == Route::Responses && self.document.root().get("background").is_some_and(Value::is_true)
     }
@@ -219,7 +219,8 @@ impl Prompt {
 
     /// Makes the prompt as if it had come with these ids, and keeps its text. `total` counts the whole batch.
     pub fn set_tokens(&mut self, first: Vec<u32>, total: usize) {
-        (self.content.tokens, self.content.total_tokens) = (first, total);
+        self.content.tokens = first;
+        self.content.total_tokens = total;
         self.is_tokenized = true;
     }
 
@@ -242,7 +243,7 @@ impl Prompt {
         self.content.has_media
     }
 
-    /// How many items of each [`MediaKind`] it has.
+    /// How many items of each [`MediaKind`] the prompt has.
     pub fn media_counts(&self) -> [u32; MediaKind::COUNT] {
         let mut counts = [0; MediaKind::COUNT];
         for media in self.media() {
@@ -266,15 +267,15 @@ impl Prompt {
         Some(strings::lossy(&raw[..raw.len().min(limit)]).into_owned())
     }
 
-    /// All of that text; none if it is over 64 KiB.
+    /// The whole JSON text at a JSON Pointer; none if it is over 64 KiB.
     pub fn field(&self, pointer: &str) -> Option<String> {
         self.long_field(pointer, MAX_FIELD_BYTES + 1).filter(|json| json.len() <= MAX_FIELD_BYTES)
     }
 
-    /// The same, but None for what is a part of the prompt, or has one.
+    /// Like [`Prompt::field`], but None for what is a part of the prompt, or has one.
     pub fn field_outside_prompt(&self, pointer: &str) -> Option<String> {
         let key = pointer.split('/').nth(1)?;
-        self.field(pointer).filter(|_| !is_prompt_key(key))
+        if is_prompt_key(key) { None } else { self.field(pointer) }
     }
 
     /// Whether the body has this top-level key, whatever its value.

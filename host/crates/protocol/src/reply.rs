@@ -36,7 +36,7 @@ pub struct Meter {
     routine_events: u32,
     /// The last routine event's key and counts. They are totals, so no earlier ones need be read.
     unread_counts: Vec<u8>,
-    /// Of a reply that is not a stream.
+    /// The size so far of a reply that is not a stream.
     bytes: usize,
 }
 
@@ -90,7 +90,7 @@ impl Meter {
         awaited && !self.facts.awaits_token()
     }
 
-    /// In place of [`Meter::feed`].
+    /// Takes an event that is known to be routine, in place of [`Meter::feed`].
     pub fn take_routine(&mut self, event: &RoutineEvent<'_>) {
         self.routine_events = self.routine_events.saturating_add((!event.text.is_empty()).into());
         if let Some(key) = event.counts_key.strip_prefix(b",") {

@@ -19,7 +19,7 @@ fn names_address(request_id: &[u8]) -> bool {
     ADDRESS_MARKS.iter().any(|mark| memmem::find(request_id, mark).is_some())
 }
 
-/// Those of every engine go, since a proxy in front can hide what an engine is.
+/// Removes the reserved headers of every engine, since a proxy in front can hide what an engine is.
 pub fn remove_headers(headers: &mut HeaderMap) {
     let is_reserved = |name: &str| {
         let mut patterns = engines::ALL.iter().flat_map(|dialect| dialect.reserved_headers).chain(SIDECAR_HEADERS);
@@ -34,23 +34,30 @@ pub fn remove_headers(headers: &mut HeaderMap) {
     }
 }
 
-/// Whether a form's field is one of them, or can have one inside.
+/// Whether a form's field is reserved, or can have a reserved field inside.
 pub fn is_form_field(name: &str) -> bool {
     engines::ALL.iter().flat_map(|dialect| dialect.reserved_fields).any(|path| path[0] == name)
 }
 
-/// The edits that take them out of a body. An ordinary body needs none, and so is not copied.
+/// The edits that take the reserved fields out of a body. An ordinary body needs none, and so is not copied.
 pub fn removals(prompt: &Prompt) -> Vec<Edit<'static>> {
     let mut edits = Vec::new();
+    let mut remove = |path: &'static [&'static str]| {
+        if !edits.contains(&Edit::Remove(path)) {
+            edits.push(Edit::Remove(path));
+        }
+    };
     for (key, value) in prompt.document().root().members() {
         let key = key.spelling();
         let is_under_key = |path: &&[&str]| path[0].as_bytes() == &*key;
         let reserved = engines::ALL.iter().flat_map(|dialect| dialect.reserved_fields).copied();
-        let id = (is_under_key(&ID_FIELD) && names_address(&value.spelling())).then_some(ID_FIELD);
-        for path in reserved.filter(is_under_key).filter(|path| value.has_path(&path[1..])).chain(id) {
-            if !edits.contains(&Edit::Remove(path)) {
-                edits.push(Edit::Remove(path));
+        for path in reserved.filter(is_under_key) {
+            if value.has_path(&path[1..]) {
+                remove(path);
             }
+        }
+        if is_under_key(&ID_FIELD) && names_address(&value.spelling()) {
+            remove(ID_FIELD);
         }
     }
     edits

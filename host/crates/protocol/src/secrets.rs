@@ -41,6 +41,7 @@ pub fn redact(body: &[u8], mut secrets: Vec<String>) -> Option<Vec<u8>> {
     // One key may contain another.
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     for_each_string(&mut after, &mut |text| hide_in(text, &secrets));
+
     (after != before).then(|| match after {
         Value::String(text) if !is_json => text.into_bytes(),
         json => json.to_string().into_bytes(),
@@ -51,13 +52,18 @@ fn remove_by_name(value: &mut Value, found: &mut Vec<String>, nesting_left: usiz
     match value {
         Value::Object(members) => members.retain(|name, member| {
             let is_removed = is_secret(name) && !matches!(member, Value::Null | Value::Bool(_));
-            match is_removed {
-                true => for_each_string(member, &mut |text| found.push(text.clone())),
-                false => remove_by_name(member, found, nesting_left),
+            if is_removed {
+                for_each_string(member, &mut |text| found.push(text.clone()));
+            } else {
+                remove_by_name(member, found, nesting_left);
             }
             !is_removed
         }),
-        Value::Array(items) => items.iter_mut().for_each(|item| remove_by_name(item, found, nesting_left)),
+        Value::Array(items) => {
+            for item in items {
+                remove_by_name(item, found, nesting_left);
+            }
+        }
         Value::String(text) if nesting_left > 0 && text.trim_start().starts_with(['{', '[']) => {
             let Ok(before) = serde_json::from_str::<Value>(text) else { return };
             let mut after = before.clone();
@@ -73,8 +79,16 @@ fn remove_by_name(value: &mut Value, found: &mut Vec<String>, nesting_left: usiz
 fn for_each_string(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
     match value {
         Value::String(text) => visit(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| for_each_string(item, visit)),
-        Value::Object(members) => members.values_mut().for_each(|member| for_each_string(member, visit)),
+        Value::Array(items) => {
+            for item in items {
+                for_each_string(item, visit);
+            }
+        }
+        Value::Object(members) => {
+            for member in members.values_mut() {
+                for_each_string(member, visit);
+            }
+        }
         _ => {}
     }
 }

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName};
 
 use crate::prompt::Prompt;
 
-/// These come before the body's `session_id`, and that before all else.
+/// These headers come before the body's `session_id`, which comes before every other name.
 static FIRST_HEADERS: [HeaderName; 3] = [
     HeaderName::from_static("x-session-id"),
     HeaderName::from_static("x-smg-routing-key"),
@@ -34,8 +34,10 @@ pub struct SessionName {
 impl SessionName {
     /// `named` are the operator's own headers.
     pub fn of(headers: &HeaderMap, prompt: &Prompt, named: &[HeaderName]) -> Option<Self> {
-        let header = |name: &HeaderName| str::from_utf8(headers.get(name)?.as_bytes()).ok().filter(|it| !it.is_empty());
-        let (body, first_of) = (prompt.session_in_body(), |names: &[HeaderName]| names.iter().find_map(header));
+        let header =
+            |name: &HeaderName| str::from_utf8(headers.get(name)?.as_bytes()).ok().filter(|value| !value.is_empty());
+        let first_of = |names: &[HeaderName]| names.iter().find_map(header);
+        let body = prompt.session_in_body();
         // A sub-agent has a history of its own.
         let claude = || {
             let session = header(&CLAUDE_SESSION).or(body.claude.as_deref())?;
@@ -44,7 +46,8 @@ impl SessionName {
         let first = first_of(&FIRST_HEADERS).or(prompt.session()).or_else(|| first_of(named));
         let last = || first_of(&CLIENT_HEADERS).or(body.other.as_deref()).map(str::to_owned);
         let name = first.map(str::to_owned).or_else(claude).or_else(last)?;
-        let is_last = body.is_last || header(&DYNAMO_FINAL).is_some_and(|it| it.trim().eq_ignore_ascii_case("true"));
+        let is_last =
+            body.is_last || header(&DYNAMO_FINAL).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"));
         Some(Self { name, is_last })
     }
 }
@@ -60,7 +63,7 @@ mod tests {
         let headers = headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap()));
         let prompt = Prompt::parse(Route::Chat, body.to_string().into()).unwrap();
         SessionName::of(&headers.collect(), &prompt, &[HeaderName::from_static("x-mine")])
-            .map(|it| (it.name, it.is_last))
+            .map(|session| (session.name, session.is_last))
     }
 
     #[test]

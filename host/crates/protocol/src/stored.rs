@@ -29,9 +29,9 @@ pub enum Kind {
     Video,
     Mesh,
     Image,
-    /// One that SGLang has opened.
+    /// A session that SGLang has opened.
     Session,
-    /// One that llama.cpp can resume.
+    /// A stream that llama.cpp can resume.
     Stream,
 }
 
@@ -108,23 +108,28 @@ impl Stored {
     ) -> impl Iterator<Item = Self> + 'a {
         let root = prompt.document().root();
         let is_other = route == Route::Other;
-        let id_in = |object: Value<'_>, key: &str| id_at(object, &[key]);
+        let in_path = if is_other { Self::in_path(path) } else { None };
 
-        let in_path = is_other.then(|| Self::in_path(path)).flatten();
-        let pairs = query.filter(|_| path == STREAM_ROUTE).map(|query| form_urlencoded::parse(query.as_bytes()));
-        let streams =
-            pairs.into_iter().flatten().filter(|(name, _)| name == STREAM_PARAMETER).map(|(_, id)| Self::stream(&id));
-        let previous = (is_other || route == Route::Responses).then(|| id_in(root, "previous_response_id")).flatten();
+        let stream_query = if path == STREAM_ROUTE { query.unwrap_or_default() } else { "" };
+        let streams = form_urlencoded::parse(stream_query.as_bytes())
+            .filter(|(name, _)| name == STREAM_PARAMETER)
+            .map(|(_, id)| Self::stream(&id));
+
+        let previous_id =
+            if is_other || route == Route::Responses { id_at(root, &["previous_response_id"]) } else { None };
+        let previous = previous_id.map(|id| Self { kind: Kind::Response, id });
+
+        let params = if prompt.has_session_params() { root.get("session_params") } else { None };
         // `/vertex_generate` has the fields of `/generate` under `parameters`.
-        let wrapped = (route == Route::OtherPrompt).then(|| root.pointer("/parameters/session_params")).flatten();
-        let params =
-            prompt.has_session_params().then(|| root.get("session_params")).flatten().into_iter().chain(wrapped);
-        let continued = params.flat_map(|params| params.elements().chain([params]));
-        let sessions = continued.filter_map(move |params| id_in(params, "id"));
+        let wrapped_params =
+            if route == Route::OtherPrompt { root.pointer("/parameters/session_params") } else { None };
+        let sessions = [params, wrapped_params]
+            .into_iter()
+            .flatten()
+            .flat_map(Value::elements_and_self)
+            .filter_map(|params| Some(Self { kind: Kind::Session, id: id_at(params, &["id"])? }));
 
-        let named = sessions.map(|id| Self { kind: Kind::Session, id });
-        let previous = previous.map(|id| Self { kind: Kind::Response, id });
-        in_path.into_iter().chain(streams).chain(previous).chain(named).chain(Self::closed_by(path, prompt))
+        in_path.into_iter().chain(streams).chain(previous).chain(sessions).chain(Self::closed_by(path, prompt))
     }
 
     fn in_path(path: &str) -> Option<Self> {
@@ -134,12 +139,12 @@ impl Stored {
 
     /// The session that a request asks to open under a name of its own.
     pub fn opened_by(path: &str, prompt: &Prompt) -> Option<Self> {
-        (path == OPEN_SESSION).then(|| Self::session_in(prompt))?
+        if path == OPEN_SESSION { Self::session_in(prompt) } else { None }
     }
 
     /// The session that a request ends, so that its name is free again.
     pub fn closed_by(path: &str, prompt: &Prompt) -> Option<Self> {
-        (path == CLOSE_SESSION).then(|| Self::session_in(prompt))?
+        if path == CLOSE_SESSION { Self::session_in(prompt) } else { None }
     }
 
     fn session_in(prompt: &Prompt) -> Option<Self> {
@@ -148,7 +153,7 @@ impl Stored {
 
     /// The session that an inference request belongs to without needing it, which SGLang can be told to close.
     pub fn tag_of(route: Route, prompt: &Prompt) -> Option<Self> {
-        (route != Route::Other && prompt.session().is_some()).then(|| Self::session_in(prompt))?
+        if route != Route::Other && prompt.session().is_some() { Self::session_in(prompt) } else { None }
     }
 
     pub fn with_prefix(&self, prefix: &str) -> Self {
@@ -162,7 +167,10 @@ impl Stored {
 
     /// A route that only the engine which has the thing answers with success.
     pub fn route(&self) -> Option<String> {
-        let id = Some(&self.id).filter(|id| is_plain(id))?;
+        let id = &self.id;
+        if !is_plain(id) {
+            return None;
+        }
         match self.kind {
             Kind::Response => Some(format!("/v1/responses/{id}")),
             Kind::Video => Some(format!("/v1/videos/{id}")),

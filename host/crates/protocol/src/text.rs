@@ -12,7 +12,7 @@ pub fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Escapes such characters.
+/// Escapes the unprintable characters.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
@@ -24,7 +24,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
-/// At most so many bytes of it.
+/// The first line of `text`, cut to `max_bytes`.
 pub fn first_line(text: &str, max_bytes: usize) -> &str {
     clip(text.lines().next().unwrap_or_default(), max_bytes)
 }
@@ -35,7 +35,7 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
 }
 
-/// With a comma between the thousands.
+/// The number with a comma between the thousands.
 pub fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
@@ -44,15 +44,19 @@ pub fn grouped(number: u64) -> String {
 pub fn matches_pattern(pattern: &str, name: &str) -> bool {
     let Some((start, middle)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = middle.rsplit_once('*').unwrap_or(("", middle));
-    let inside = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
-    inside.and_then(|inside| middle.split('*').try_fold(inside, |rest, part| Some(rest.split_once(part)?.1))).is_some()
+    let Some(mut rest) = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) else { return false };
+    for part in middle.split('*') {
+        let Some((_, after)) = rest.split_once(part) else { return false };
+        rest = after;
+    }
+    true
 }
 
 /// The candidate that `typed` is most likely a misspelling of.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let scored = candidates.into_iter().map(|name| (strsim::jaro_winkler(&typed, name), name));
-    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+    scored.max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, name)| name)
 }
 
 #[cfg(test)]

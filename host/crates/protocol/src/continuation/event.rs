@@ -4,14 +4,14 @@ use crate::prompt::{Route, Value};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Kind {
-    /// It has text or tokens, or nothing but a role or counts.
+    /// The event has text or tokens, or nothing but a role or counts.
     #[default]
     Plain,
     /// The output is complete.
     Finish,
     Abort,
     Error {
-        /// Another engine might not have it.
+        /// The fault is the engine's, so another engine might succeed.
         is_engines: bool,
     },
     Reasoning,
@@ -26,29 +26,40 @@ pub struct Event<'a> {
     pub text: Option<Value<'a>>,
     pub ids: Option<Value<'a>>,
     pub prompt_ids: Option<Value<'a>>,
-    /// The object with its counts, if it has one.
+    /// The object that has the token counts.
     pub counts: Option<Value<'a>>,
     /// The tokens of all the output so far.
     pub output: Option<u64>,
+    /// The tokens of the prompt.
     pub prompt: Option<u64>,
-    /// It has `choices`, as OpenAI's do.
+    /// The event has `choices`, as OpenAI's events do.
     pub has_choices: bool,
     pub has_role: bool,
 }
 
-/// llama.cpp's `timings` count a prompt in two parts.
-pub fn read_counts(counts: Value<'_>) -> (Option<u64>, Option<u64>) {
-    let (mut prompt, mut output) = (None, None);
-    for (key, value) in counts.members() {
-        match key.inside().unwrap_or_default() {
-            b"completion_tokens" | b"predicted_n" => output = value.integer(),
-            b"prompt_tokens" | b"prompt_n" | b"cache_n" => {
-                prompt = value.integer().map(|part| part.saturating_add(prompt.unwrap_or(0))).or(prompt);
+#[derive(Default)]
+pub struct TokenCounts {
+    pub prompt: Option<u64>,
+    pub output: Option<u64>,
+}
+
+impl TokenCounts {
+    /// Reads a `usage`, `meta_info` or `timings` object. llama.cpp's `timings` count a prompt in two parts.
+    pub fn read(object: Value<'_>) -> Self {
+        let mut counts = Self::default();
+        for (key, value) in object.members() {
+            match key.inside().unwrap_or_default() {
+                b"completion_tokens" | b"predicted_n" => counts.output = value.integer(),
+                b"prompt_tokens" | b"prompt_n" | b"cache_n" => {
+                    if let Some(part) = value.integer() {
+                        counts.prompt = Some(part.saturating_add(counts.prompt.unwrap_or(0)));
+                    }
+                }
+                _ => {}
             }
-            _ => {}
         }
+        counts
     }
-    (prompt, output)
 }
 
 /// Without a status, the engine has failed in its own way.
@@ -65,7 +76,9 @@ impl<'a> Event<'a> {
                 b"error" => return Self { kind: failure(value.get("code")), ..Self::default() },
                 b"choices" => {
                     event.has_choices = true;
-                    value.elements().for_each(|choice| event.read_choice(choice));
+                    for choice in value.elements() {
+                        event.read_choice(choice);
+                    }
                 }
                 b"usage" | b"timings" => event.read_counts(value),
                 b"nvext" => event.ids = value.get("completion_token_ids"),
@@ -81,7 +94,9 @@ impl<'a> Event<'a> {
                 // llama.cpp's `/completion`.
                 b"stop" if route == Route::Completions => {
                     is_known = true;
-                    event.note(if value.is_true() { Kind::Finish } else { Kind::Plain });
+                    if value.is_true() && event.kind == Kind::Plain {
+                        event.kind = Kind::Finish;
+                    }
                 }
                 b"tokens_predicted" => event.output = value.integer(),
                 b"tokens_evaluated" => event.prompt = value.integer(),
@@ -94,14 +109,8 @@ impl<'a> Event<'a> {
         event
     }
 
-    fn note(&mut self, kind: Kind) {
-        if self.kind == Kind::Plain {
-            self.kind = kind;
-        }
-    }
-
     fn read_counts(&mut self, counts: Value<'a>) {
-        let (prompt, output) = read_counts(counts);
+        let TokenCounts { prompt, output } = TokenCounts::read(counts);
         self.counts = Some(counts);
         self.prompt = self.prompt.or(prompt);
         self.output = self.output.or(output);
@@ -109,8 +118,8 @@ impl<'a> Event<'a> {
 
     fn read_reason(&mut self, reason: Option<Value<'a>>) {
         let Some(reason) = reason.filter(|reason| !reason.is_null()) else { return };
-        let (name, status) = (reason.get("type").unwrap_or(reason), reason.get("status_code"));
-        self.kind = match status.filter(|status| !status.is_null()) {
+        let name = reason.get("type").unwrap_or(reason);
+        self.kind = match reason.get("status_code").filter(|status| !status.is_null()) {
             Some(status) => failure(Some(status)),
             None if name.is("error") => failure(None),
             None if name.is("abort") => Kind::Abort,
@@ -144,7 +153,7 @@ impl<'a> Event<'a> {
         }
     }
 
-    /// As it is written between the quotes.
+    /// The text as it is written between the quotes.
     pub fn raw_text(&self) -> &'a [u8] {
         self.text.and_then(Value::inside).unwrap_or_default()
     }

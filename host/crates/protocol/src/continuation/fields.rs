@@ -3,7 +3,7 @@
 use crate::engines::Habits;
 use crate::prompt::{OUTPUT_LIMITS, Route, Value};
 
-/// They mean the same for the rest of the output as for all of it, or the continuation rewrites them.
+/// These fields mean the same for the rest of the output as for all of it, or the continuation rewrites them.
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     "model", "messages", "prompt", "text", "input_ids", "token_ids", "stream", "stream_options", "stream_interval",
@@ -22,7 +22,7 @@ const HARMLESS: &[&str] = &[
     "extra_fields", "agent_hints", "greed_sampling",
 ];
 
-/// Each with the value at which it does nothing.
+/// Each penalty, with the value at which it does nothing.
 const PENALTIES: [(&str, f64); 5] = [
     ("presence_penalty", 0.0),
     ("frequency_penalty", 0.0),
@@ -39,7 +39,7 @@ fn is_off(value: Value<'_>) -> bool {
     matches!(value.raw(), b"null" | b"false" | b"[]" | b"{}" | b"\"\"")
 }
 
-/// Of the request itself, or of its `sampling_params`.
+/// A member of the request itself, or of its `sampling_params`.
 pub fn setting<'a>(request: Value<'a>, key: &str) -> Option<Value<'a>> {
     request.get(key).or_else(|| request.get("sampling_params")?.get(key))
 }
@@ -64,9 +64,11 @@ pub fn prompt_field(route: Route, request: Value<'_>) -> Option<&'static [&'stat
 pub fn prompt(route: Route, request: Value<'_>) -> Option<Value<'_>> {
     let value = request.at(prompt_field(route, request)?)?;
     let mut items = value.elements();
-    match items.next().filter(|first| route == Route::Completions && (first.is_string() || first.is_array())) {
-        Some(only) => items.next().is_none().then_some(only),
-        None => Some(value),
+    match items.next() {
+        Some(first) if route == Route::Completions && (first.is_string() || first.is_array()) => {
+            items.next().is_none().then_some(first)
+        }
+        _ => Some(value),
     }
 }
 

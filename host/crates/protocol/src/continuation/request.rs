@@ -8,7 +8,7 @@ use super::{DONE, Next, fields};
 use crate::engines::{Habits, OutputIds};
 use crate::prompt::{Document, Edit, Prompt, Route, Value};
 
-/// Of SGLang's `/generate`, when a request does not name the field.
+/// The limit on output of SGLang's `/generate`, for a request without `max_new_tokens`.
 const GENERATE_LIMIT: u64 = 128;
 const LEAST_OUTPUT: [&[&str]; 3] =
     [&["min_tokens"], &["sampling_params", "min_tokens"], &["sampling_params", "min_new_tokens"]];
@@ -17,10 +17,16 @@ const REASONING_MARKS: [&str; 2] = ["<think>", "</think>"];
 
 pub struct Sequel {
     pub body: Bytes,
-    /// They keep the output to what is left. `body` has them, and they must follow any rule's edits again.
+    /// The edits that keep the output to what is left. `body` has them, but they must be applied again after a rule's edits.
     pub limits: Vec<Edit<'static>>,
     /// The tokens that the client has.
     pub output: u64,
+}
+
+pub struct Resumption {
+    pub next: Next,
+    /// None if no further request is needed.
+    pub seam: Option<Seam>,
 }
 
 fn quoted(text: &str) -> String {
@@ -31,9 +37,9 @@ fn list(items: &[u8]) -> String {
     format!("[{}]", String::from_utf8_lossy(items))
 }
 
-fn limit(sent: &Prompt, habits: &Habits) -> Option<u64> {
-    let (root, own) =
-        (sent.document().root(), (habits.output_ids == OutputIds::NotNeeded).then_some(&["n_predict"][..]));
+fn output_limit(sent: &Prompt, habits: &Habits) -> Option<u64> {
+    let root = sent.document().root();
+    let own = (habits.output_ids == OutputIds::NotNeeded).then_some(&["n_predict"][..]);
     let by_default = match sent.route() {
         Route::Completions => habits.completion_limit,
         Route::Generate => fields::setting(root, "max_new_tokens").is_none().then_some(GENERATE_LIMIT),
@@ -42,86 +48,131 @@ fn limit(sent: &Prompt, habits: &Habits) -> Option<u64> {
     sent.output_limit(own).map(|limit| limit as u64).or(by_default)
 }
 
-/// The seam is None if nothing is to be asked for.
-pub fn after(
-    transcript: &mut Transcript,
-    asked: &Prompt,
-    sent: &Prompt,
-    habits: &Habits,
-) -> Option<(Next, Option<Seam>)> {
-    let (route, request, settings) = (asked.route(), asked.document().root(), sent.document().root());
+/// Where the next engine is to take up the output.
+struct ResumePoint<'a> {
+    /// The prompt's token ids, if they are known.
+    prompt_ids: Option<Value<'a>>,
+    /// The output is sent back as token ids, which are exact. Otherwise it is sent as text, which is tokenized anew.
+    is_by_ids: bool,
+    /// The part of the client's text that goes into the next prompt.
+    kept: &'a str,
+    /// The white space after that part, which a chat template would cut.
+    trimmed: &'a str,
+    /// The engine may have counted tokens whose text it was still holding back.
+    may_lag: bool,
+    /// The tokens of output that the next prompt has.
+    output: u64,
+}
+
+impl<'a> ResumePoint<'a> {
+    /// `text` is the output that the client has.
+    fn new(
+        transcript: &Transcript,
+        text: &'a str,
+        prompt_ids: Option<Value<'a>>,
+        route: Route,
+        settings: Value<'_>,
+        habits: &Habits,
+    ) -> Self {
+        let has_all_ids = transcript.id_count > 0 && transcript.id_count == transcript.output;
+        // A stop string that is being held back, or half a character, is in the ids and not in the text.
+        let may_lag = habits.text_lags_tokens && fields::is_set(settings, "stop");
+        let text_has_all = !may_lag && (text.is_empty() || transcript.output_in_text == transcript.output);
+        let is_by_ids = prompt_ids.is_some() && has_all_ids && text_has_all;
+
+        let kept = match route {
+            Route::Chat if habits.trims_messages => text.trim_end_matches([' ', '\n', '\r', '\t']),
+            _ => text,
+        };
+        let trimmed = &text[kept.len()..];
+        let output = if is_by_ids {
+            transcript.output
+        } else if trimmed.is_empty() {
+            transcript.output_in_text
+        } else {
+            transcript.output_in_words
+        };
+        Self { prompt_ids, is_by_ids, kept, trimmed, may_lag, output }
+    }
+}
+
+/// What follows a break in the stream of `transcript`. None if the stream cannot be continued.
+pub fn after(transcript: &mut Transcript, asked: &Prompt, sent: &Prompt, habits: &Habits) -> Option<Resumption> {
+    let route = asked.route();
+    let request = asked.document().root();
+    let settings = sent.document().root();
     let first = Document::parse(transcript.first.clone().into()).ok()?;
     let text = Document::parse([b"\"", &*transcript.text, b"\""].concat().into()).ok()?;
     let text = text.root().string()?;
     let prompt = fields::prompt(route, request)?;
 
-    // Ids are exact, and text is tokenized anew.
-    let prompt_ids = match fields::has_prompt_ids(route, request) {
-        true => Some(prompt),
-        false if route == Route::Completions => {
-            first.root().pointer("/choices/0/prompt_token_ids").filter(|ids| ids.is_array())
-        }
-        false => None,
+    let prompt_ids = if fields::has_prompt_ids(route, request) {
+        Some(prompt)
+    } else if route == Route::Completions {
+        first.root().pointer("/choices/0/prompt_token_ids").filter(|ids| ids.is_array())
+    } else {
+        None
     };
-    let has_all_ids = transcript.id_count > 0 && transcript.id_count == transcript.output;
-    // A stop string that is being held back, or half a character, is in the ids and not in the text.
-    let may_lag = habits.text_lags_tokens && fields::is_set(settings, "stop");
-    let text_has_all = !may_lag && (text.is_empty() || transcript.output_in_text == transcript.output);
-    let by_ids = prompt_ids.filter(|_| has_all_ids && text_has_all);
-    let kept = match route {
-        Route::Chat if habits.trims_messages => text.trim_end_matches([' ', '\n', '\r', '\t']),
-        _ => &text,
-    };
-    let output = match by_ids {
-        Some(_) => transcript.output,
-        None if kept.len() < text.len() => transcript.output_in_words,
-        None => transcript.output_in_text,
-    };
+    let point = ResumePoint::new(transcript, &text, prompt_ids, route, settings, habits);
+    let output = point.output;
 
-    let left = limit(sent, habits).map(|limit| limit.saturating_sub(output));
+    let left = output_limit(sent, habits).map(|limit| limit.saturating_sub(output));
     let mut seam = Seam::new(transcript, &first, settings, &text, output)?;
     if transcript.has_finished || left == Some(0) {
-        let ending = match route {
-            Route::Chat | Route::Completions if transcript.has_choices => seam.ending(transcript, "", "length"),
-            Route::Completions if transcript.has_finished => Bytes::new(),
-            _ if transcript.has_finished => Bytes::from_static(DONE),
-            _ => return None,
-        };
-        return Some((Next::End(ending), None));
+        return Some(Resumption { next: Next::End(ending(route, transcript, &seam)?), seam: None });
     }
 
-    let is_exact_needed = prompt_ids.is_some() && habits.output_ids != OutputIds::NotNeeded;
+    let needs_ids = point.prompt_ids.is_some() && habits.output_ids != OutputIds::NotNeeded;
     let has_logprobs = ["logprobs", "n_probs"].iter().any(|key| fields::is_set(settings, key));
-    let repeats_tokens = may_lag || output < transcript.output;
-    let longer = match (by_ids, prompt_ids) {
-        (Some(ids), _) => list(&joined(items(ids), &transcript.ids)),
-        _ if is_exact_needed || (has_logprobs && repeats_tokens) => return None,
-        (None, Some(ids)) => list(&joined(items(ids), quoted(kept).as_bytes())),
-        _ if route == Route::Chat => messages(request, prompt, kept)?,
-        _ => quoted(&(prompt.string()? + kept)),
+    let repeats_tokens = point.may_lag || output < transcript.output;
+    let longer_prompt = match point.prompt_ids {
+        Some(ids) if point.is_by_ids => list(&joined(items(ids), &transcript.ids)),
+        _ if needs_ids || (has_logprobs && repeats_tokens) => return None,
+        Some(ids) => list(&joined(items(ids), quoted(point.kept).as_bytes())),
+        None if route == Route::Chat => messages(request, prompt, point.kept)?,
+        None => quoted(&(prompt.string()? + point.kept)),
     };
-    seam.repeated_space = text[kept.len()..].to_owned();
-    seam.may_recount = (may_lag || kept.len() < text.len()) && by_ids.is_none() && !transcript.is_recounted;
+    seam.repeated_space = point.trimmed.to_owned();
+    seam.may_recount = (point.may_lag || !point.trimmed.is_empty()) && !point.is_by_ids && !transcript.is_recounted;
 
-    let mut limits = left.map(|left| asked.output_cap(left, &[])).unwrap_or_default();
-    for path in LEAST_OUTPUT {
-        let least = settings.at(path).and_then(Value::integer);
-        limits.extend(least.map(|least| Edit::Cap { path, most: least.saturating_sub(output), adds: false }));
-    }
-    let mut edits = vec![Edit::Set(fields::prompt_field(route, request)?, &longer)];
-    if route == Route::Chat && !kept.is_empty() {
+    let limits = remaining_limits(asked, settings, left, output);
+    let mut edits = vec![Edit::Set(fields::prompt_field(route, request)?, &longer_prompt)];
+    if route == Route::Chat && !point.kept.is_empty() {
         edits.extend([Edit::Set(&["continue_final_message"], "true"), Edit::Set(&["add_generation_prompt"], "false")]);
     }
-    if route == Route::Generate && by_ids.is_some() {
+    if route == Route::Generate && point.is_by_ids {
         edits.push(Edit::Remove(&["text"]));
     }
     edits.extend(&limits);
     let body = asked.splice(&edits)?;
-    (transcript.output, transcript.output_in_text) = (output, output);
-    Some((Next::Request(Sequel { body, limits, output }), Some(seam)))
+
+    transcript.output = output;
+    transcript.output_in_text = output;
+    Some(Resumption { next: Next::Request(Sequel { body, limits, output }), seam: Some(seam) })
 }
 
-/// With `text` as the start of the model's answer, or added to the start that the client has given it.
+/// The last events of a stream whose output is complete. None if the gateway cannot write them.
+fn ending(route: Route, transcript: &Transcript, seam: &Seam) -> Option<Bytes> {
+    match route {
+        Route::Chat | Route::Completions if transcript.has_choices => Some(seam.ending(transcript, "", "length")),
+        Route::Completions if transcript.has_finished => Some(Bytes::new()),
+        _ if transcript.has_finished => Some(Bytes::from_static(DONE)),
+        _ => None,
+    }
+}
+
+/// The edits that keep the output to the `left` tokens, and lower its minimum by the `output` so far.
+fn remaining_limits(asked: &Prompt, settings: Value<'_>, left: Option<u64>, output: u64) -> Vec<Edit<'static>> {
+    let mut limits = left.map(|left| asked.output_cap(left, &[])).unwrap_or_default();
+    for path in LEAST_OUTPUT {
+        if let Some(least) = settings.at(path).and_then(Value::integer) {
+            limits.push(Edit::Cap { path, most: least.saturating_sub(output), adds: false });
+        }
+    }
+    limits
+}
+
+/// The messages with `text` as the start of the model's answer, or added to the start that the client has given.
 fn messages(request: Value<'_>, messages: Value<'_>, text: &str) -> Option<String> {
     let last = messages.elements().last()?;
     let is_begun = last.get("role").is_some_and(|role| role.is("assistant"));
@@ -135,16 +186,13 @@ fn messages(request: Value<'_>, messages: Value<'_>, text: &str) -> Option<Strin
         return Some(messages.json());
     }
     if !is_begun {
-        return Some(list(&joined(
-            items(messages),
-            format!(r#"{{"role":"assistant","content":{}}}"#, quoted(text)).as_bytes(),
-        )));
+        let answer = format!(r#"{{"role":"assistant","content":{}}}"#, quoted(text));
+        return Some(list(&joined(items(messages), answer.as_bytes())));
     }
+
     let content = last.get("content")?;
-    let (all, at) = (messages.raw(), content.range().start - messages.range().start);
+    let (before, rest) = messages.raw().split_at(content.range().start - messages.range().start);
+    let after = &rest[content.raw().len()..];
     let longer = quoted(&(content.string()? + text));
-    Some(
-        String::from_utf8_lossy(&[&all[..at], longer.as_bytes(), &all[at + content.raw().len()..]].concat())
-            .into_owned(),
-    )
+    Some(String::from_utf8_lossy(&[before, longer.as_bytes(), after].concat()).into_owned())
 }

@@ -10,7 +10,7 @@ use crate::prompt::{Document, Edit, Route, Value};
 
 type Path = &'static [&'static str];
 
-/// These stay as the first engine gave them.
+/// The members that stay as the first engine gave them.
 const AS_FIRST: [Path; 9] = [
     &["id"],
     &["created"],
@@ -32,14 +32,14 @@ const OUTPUT_COUNTS: [Path; 5] = [
 const PROMPT_COUNTS: [Path; 3] = [&["usage", "prompt_tokens"], &["tokens_evaluated"], &["meta_info", "prompt_tokens"]];
 const CACHED_COUNTS: [Path; 3] =
     [&["usage", "prompt_tokens_details", "cached_tokens"], &["timings", "cache_n"], &["meta_info", "cached_tokens"]];
-/// In a stream that is not incremental, each event has all their items so far.
+/// In a stream that is not incremental, each event has all the items of these lists so far.
 const GROWING_LISTS: [Path; 4] = [
     &["output_ids"],
     &["meta_info", "output_token_logprobs"],
     &["meta_info", "output_top_logprobs"],
     &["meta_info", "output_token_ids_logprobs"],
 ];
-/// Events that wait to show whether a stop string spans the break. Engines allow far shorter stop strings.
+/// The most events that are held back to see whether a stop string spans the break. Engines allow far shorter stop strings.
 const MAX_HELD: usize = 256;
 
 pub enum Fit {
@@ -59,9 +59,11 @@ pub struct Seam {
     first: Document,
     /// The last event before the break, if events are not increments.
     latest: Option<Document>,
-    /// The tokens before the break, of the output and of the prompt.
+    /// The tokens of output before the break.
     output: u64,
+    /// The tokens of the client's own prompt.
     prompt: Option<u64>,
+    /// The characters of output before the break.
     characters: u64,
     wants_usage: bool,
     keeps_stop: bool,
@@ -69,18 +71,22 @@ pub struct Seam {
     stop_ends: Vec<String>,
     held: Vec<Document>,
     held_text: String,
-    /// The client has it and the next engine's prompt does not, so that engine may write it again.
+    /// White space that the client has and the next engine's prompt lacks, so that engine may write it again.
     pub repeated_space: String,
     /// The first engine may have counted tokens whose text is not in the next one's prompt.
     pub may_recount: bool,
 }
 
 fn stop_ends(settings: Value<'_>, text: &str) -> Vec<String> {
-    let stops = fields::setting(settings, "stop").into_iter().flat_map(|stop| stop.elements().chain([stop]));
     let mut ends = Vec::new();
-    for stop in stops.filter_map(Value::string) {
-        let splits = stop.char_indices().skip(1).map(|(at, _)| stop.split_at(at));
-        ends.extend(splits.take(MAX_HELD).filter(|(start, _)| text.ends_with(start)).map(|(_, end)| end.to_owned()));
+    let Some(stops) = fields::setting(settings, "stop") else { return ends };
+    for stop in stops.elements_and_self().filter_map(Value::string) {
+        for (at, _) in stop.char_indices().skip(1).take(MAX_HELD) {
+            let (start, end) = stop.split_at(at);
+            if text.ends_with(start) {
+                ends.push(end.to_owned());
+            }
+        }
     }
     ends
 }
@@ -95,11 +101,18 @@ impl Seam {
         output: u64,
     ) -> Option<Self> {
         let stop_ends = if transcript.has_finished { Vec::new() } else { stop_ends(settings, text) };
-        let latest = (!transcript.is_incremental).then(|| Document::parse(transcript.latest.clone().into()));
-        (stop_ends.is_empty() || transcript.has_choices).then_some(Self {
+        if !stop_ends.is_empty() && !transcript.has_choices {
+            return None;
+        }
+        let latest = if transcript.is_incremental {
+            None
+        } else {
+            Some(Document::parse(transcript.latest.clone().into()).ok()?)
+        };
+        Some(Self {
             route: transcript.route,
             first: first.clone(),
-            latest: latest.transpose().ok()?,
+            latest,
             output,
             prompt: transcript.prompt,
             characters: text.chars().count() as u64,
@@ -133,6 +146,7 @@ impl Seam {
         if event.kind == Kind::Reasoning {
             return Fit::Mismatch;
         }
+
         self.prompt = self.prompt.or(event.prompt.map(|next| next.saturating_sub(self.output)));
         let written = event.text.and_then(Value::string).unwrap_or_default();
         let text = self.without_repeated_space(&written);
@@ -140,17 +154,8 @@ impl Seam {
             return Fit::Events(Vec::new());
         }
 
-        let mut values = self.counts(document.root());
-        if text.len() < written.len() {
-            values.push((&["choices", "delta", "content"], json!(text).to_string()));
-        }
-        values.extend(self.earlier_output(event, document.root()));
-        let removed: [Path; 2] = [&["choices", "delta", "role"], &["choices", "prompt_token_ids"]];
-        let mut edits: Vec<_> = values.iter().map(|(path, json)| Edit::Set(path, json)).collect();
-        edits.extend(removed.map(Edit::Remove));
-        let Some(fitted) = document.splice(&edits).and_then(|json| Document::parse(json).ok()) else {
-            return Fit::Mismatch;
-        };
+        let shorter_text = (text.len() < written.len()).then_some(text);
+        let Some(fitted) = self.rewrite(event, document, shorter_text) else { return Fit::Mismatch };
         self.held.push(fitted);
 
         if !self.stop_ends.is_empty() {
@@ -165,39 +170,72 @@ impl Seam {
         Fit::Events(if is_undecided { Vec::new() } else { self.take_held() })
     }
 
+    /// The event as the first engine would have sent it.
+    fn rewrite(&self, event: &Event<'_>, document: &Document, new_text: Option<&str>) -> Option<Document> {
+        let mut values = self.first_values(document.root());
+        values.extend(self.counts(document.root()).into_iter().map(|(path, count)| (path, count.to_string())));
+        if let Some(text) = new_text {
+            values.push((&["choices", "delta", "content"], json!(text).to_string()));
+        }
+        values.extend(self.earlier_output(event, document.root()));
+
+        let mut edits: Vec<_> = values.iter().map(|(path, json)| Edit::Set(path, json)).collect();
+        edits.extend([Edit::Remove(&["choices", "delta", "role"]), Edit::Remove(&["choices", "prompt_token_ids"])]);
+        Document::parse(document.splice(&edits)?).ok()
+    }
+
     fn without_repeated_space<'a>(&mut self, text: &'a str) -> &'a str {
         let repeated = text.bytes().zip(self.repeated_space.bytes()).take_while(|(new, old)| new == old).count();
-        match repeated == text.len() {
-            true => _ = self.repeated_space.drain(..repeated),
-            false => self.repeated_space.clear(),
+        if repeated == text.len() {
+            self.repeated_space.drain(..repeated);
+        } else {
+            self.repeated_space.clear();
         }
         &text[repeated..]
     }
 
-    /// The event's names and counts, for the whole stream.
-    fn counts(&self, event: Value<'_>) -> Vec<(Path, String)> {
+    /// The first engine's values for those of the [`AS_FIRST`] members that the event has.
+    fn first_values(&self, event: Value<'_>) -> Vec<(Path, String)> {
+        let present = AS_FIRST.into_iter().filter(|path| event.at(path).is_some());
+        present.filter_map(|path| Some((path, self.first.root().at(path)?.json()))).collect()
+    }
+
+    /// The event's counts, made to hold for the whole stream.
+    fn counts(&self, event: Value<'_>) -> Vec<(Path, u64)> {
         let count = |path: Path| event.at(path)?.integer();
-        let mut numbers: Vec<(Path, u64)> = Vec::new();
-        numbers.extend(
-            OUTPUT_COUNTS.into_iter().filter_map(|path| Some((path, count(path)?.saturating_add(self.output)))),
-        );
-        if let Some(prompt) = self.prompt {
-            numbers.extend(PROMPT_COUNTS.into_iter().filter_map(|path| Some((path, count(path).and(Some(prompt))?))));
-            let cached = |path| {
-                count(path).map(|own| self.first.root().at(path).and_then(Value::integer).unwrap_or(own).min(prompt))
-            };
-            numbers.extend(CACHED_COUNTS.into_iter().filter_map(|path| Some((path, cached(path)?))));
-            if let Some(cached) = cached(&["timings", "cache_n"]) {
-                numbers.push((&["timings", "prompt_n"], prompt - cached));
-            }
-            if let Some(output) = count(&["usage", "total_tokens"]).and(count(OUTPUT_COUNTS[0])) {
-                numbers.push((&["usage", "total_tokens"], prompt.saturating_add(self.output).saturating_add(output)));
+        let mut counts: Vec<(Path, u64)> = Vec::new();
+        for path in OUTPUT_COUNTS {
+            if let Some(output) = count(path) {
+                counts.push((path, output.saturating_add(self.output)));
             }
         }
-        let names = AS_FIRST
-            .into_iter()
-            .filter_map(|path| Some((path, event.at(path).and(self.first.root().at(path))?.json())));
-        names.chain(numbers.into_iter().map(|(path, number)| (path, number.to_string()))).collect()
+
+        let Some(prompt) = self.prompt else { return counts };
+        for path in PROMPT_COUNTS {
+            if count(path).is_some() {
+                counts.push((path, prompt));
+            }
+        }
+
+        let cached = |path: Path| {
+            let own = count(path)?;
+            Some(self.first.root().at(path).and_then(Value::integer).unwrap_or(own).min(prompt))
+        };
+        for path in CACHED_COUNTS {
+            if let Some(cached) = cached(path) {
+                counts.push((path, cached));
+            }
+        }
+        if let Some(cached) = cached(&["timings", "cache_n"]) {
+            counts.push((&["timings", "prompt_n"], prompt - cached));
+        }
+
+        if count(&["usage", "total_tokens"]).is_some()
+            && let Some(output) = count(&["usage", "completion_tokens"])
+        {
+            counts.push((&["usage", "total_tokens"], prompt.saturating_add(self.output).saturating_add(output)));
+        }
+        counts
     }
 
     /// The members that count from the start of the output.
@@ -208,12 +246,18 @@ impl Seam {
         if !offsets.is_empty() {
             values.push((&["choices", "logprobs", "text_offset"], json!(offsets).to_string()));
         }
+
         let Some(latest) = self.latest.as_ref().map(Document::root) else { return values };
-        if let Some(earlier) = event.text.and(latest.get("text")).and_then(Value::inside) {
+        if event.text.is_some()
+            && let Some(earlier) = latest.get("text").and_then(Value::inside)
+        {
             values.push((&["text"], format!("\"{}\"", String::from_utf8_lossy(&[earlier, event.raw_text()].concat()))));
         }
         for path in GROWING_LISTS {
-            if let Some((earlier, later)) = latest.at(path).zip(root.at(path)).filter(|(_, later)| later.is_array()) {
+            if let Some(earlier) = latest.at(path)
+                && let Some(later) = root.at(path)
+                && later.is_array()
+            {
                 values.push((path, format!("[{}]", String::from_utf8_lossy(&joined(items(earlier), items(later))))));
             }
         }
@@ -223,29 +267,38 @@ impl Seam {
     /// The last events of a stream with `choices`, as far as the client lacks them.
     pub fn ending(&self, transcript: &Transcript, text: &str, reason: &str) -> Bytes {
         let mut out = Vec::new();
-        let mut write = |choices: serde_json::Value, usage: Option<serde_json::Value>| {
-            let mut event = serde_json::Map::new();
-            for key in ["id", "object", "created", "model"] {
-                let value = self.first.root().get(key).and_then(|value| serde_json::from_slice(value.raw()).ok());
-                event.extend(value.map(|value| (key.to_owned(), value)));
-            }
-            event.insert("choices".to_owned(), choices);
-            event.extend(usage.map(|usage| ("usage".to_owned(), usage)));
-            write_event(json!(event).to_string().as_bytes(), &mut out);
-        };
         if !transcript.has_finished {
-            let (key, value) =
-                if self.route == Route::Chat { ("delta", json!({"content": text})) } else { ("text", json!(text)) };
-            write(json!([{"index": 0, key: value, "finish_reason": reason}]), None);
+            let choice = match self.route {
+                Route::Chat => json!({"index": 0, "delta": {"content": text}, "finish_reason": reason}),
+                _ => json!({"index": 0, "text": text, "finish_reason": reason}),
+            };
+            write_event(self.own_event(json!([choice])).to_string().as_bytes(), &mut out);
         }
-        if let Some(prompt) = self.prompt.filter(|_| self.wants_usage && !transcript.has_usage_event) {
-            let (output, total) = (transcript.output, prompt.saturating_add(transcript.output));
-            write(
-                json!([]),
-                Some(json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": total})),
-            );
+        if self.wants_usage
+            && !transcript.has_usage_event
+            && let Some(prompt) = self.prompt
+        {
+            let output = transcript.output;
+            let total = prompt.saturating_add(output);
+            let mut event = self.own_event(json!([]));
+            event["usage"] = json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": total});
+            write_event(event.to_string().as_bytes(), &mut out);
         }
         out.extend_from_slice(DONE);
         out.into()
+    }
+
+    /// An event of the gateway's making, named as the first engine's were.
+    fn own_event(&self, choices: serde_json::Value) -> serde_json::Value {
+        let mut event = json!({});
+        for key in ["id", "object", "created", "model"] {
+            if let Some(value) = self.first.root().get(key)
+                && let Ok(value) = serde_json::from_slice(value.raw())
+            {
+                event[key] = value;
+            }
+        }
+        event["choices"] = choices;
+        event
     }
 }

@@ -15,24 +15,27 @@ pub struct Shape {
 #[derive(Clone, Copy)]
 struct CountsPlace {
     at: usize,
-    /// Of the key, with the comma before it and the colon.
+    /// The length of the key, with the comma before it and the colon.
     key_len: usize,
 }
 
 impl Shape {
     /// `data` is the part of `line` that has the event.
     pub fn of(event: &Event<'_>, line: &[u8], data: &[u8]) -> Option<Self> {
-        let (offset, text) = (data.as_ptr().addr() - line.as_ptr().addr(), event.text?.range());
-        let (before, text_end) = (&line[..=offset + text.start], offset + text.end - 1);
-        let (between, after, counts) = match event.counts.map(|counts| counts.range()) {
-            None => (&line[text_end..], &[][..], None),
-            Some(counts) => {
-                let between = line.get(text_end..offset + counts.start)?;
-                let key_len = between.len() - memrchr(b',', between)?;
-                (between, &line[offset + counts.end..], Some(CountsPlace { at: before.len() + between.len(), key_len }))
-            }
+        let offset = data.as_ptr().addr() - line.as_ptr().addr();
+        let text = event.text?.range();
+        // The text's quotes belong to the frame.
+        let before = &line[..=offset + text.start];
+        let text_end = offset + text.end - 1;
+        let text_at = before.len();
+        let Some(counts) = event.counts.map(|counts| counts.range()) else {
+            return Some(Self { frame: [before, &line[text_end..], b"\n"].concat().into(), text_at, counts: None });
         };
-        Some(Self { frame: [before, between, after, b"\n"].concat().into(), text_at: before.len(), counts })
+
+        let between = line.get(text_end..offset + counts.start)?;
+        let after = &line[offset + counts.end..];
+        let place = CountsPlace { at: text_at + between.len(), key_len: between.len() - memrchr(b',', between)? };
+        Some(Self { frame: [before, between, after, b"\n"].concat().into(), text_at, counts: Some(place) })
     }
 
     /// None unless the chunk is one event of this shape.
@@ -51,7 +54,7 @@ impl Shape {
     }
 }
 
-/// Where the JSON string ends whose inside starts `bytes`.
+/// The offset of the closing quote. `bytes` starts just after a JSON string's opening quote.
 fn string_end(bytes: &[u8]) -> Option<usize> {
     let mut at = 0;
     loop {
@@ -65,7 +68,8 @@ fn string_end(bytes: &[u8]) -> Option<usize> {
 
 /// The length of the object of numbers that starts `bytes`, if it ends on its line.
 fn object_end(bytes: &[u8]) -> Option<usize> {
-    let (inside, mut depth) = (bytes.strip_prefix(b"{")?, 0);
+    let inside = bytes.strip_prefix(b"{")?;
+    let mut depth = 0;
     for at in memchr3_iter(b'{', b'}', b'\n', inside) {
         match inside[at] {
             b'{' => depth += 1,

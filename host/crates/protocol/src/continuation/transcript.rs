@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use memchr::{memchr, memmem};
 
-use super::event::{Event, Kind, read_counts};
+use super::event::{Event, Kind, TokenCounts};
 use super::shape::Shape;
 use crate::prompt::{Document, Route, Value};
 use crate::reply::RoutineEvent;
@@ -19,25 +19,28 @@ pub struct Transcript {
     pub has_choices: bool,
     /// Each event adds to the earlier ones. Otherwise each has all the output so far, as by default on `/generate`.
     pub is_incremental: bool,
-    /// The first event, and for a stream that is not incremental the latest.
+    /// The first event.
     pub first: Vec<u8>,
+    /// The latest event, if the stream is not incremental.
     pub latest: Vec<u8>,
-    /// As it is written in JSON.
+    /// The output's text, as it is written in JSON.
     pub text: Vec<u8>,
-    /// With commas between them.
+    /// The output's token ids, with commas between them.
     pub ids: Vec<u8>,
     pub id_count: u64,
     pub prompt: Option<u64>,
     /// The tokens so far, by the engine's count or else by its events.
     pub output: u64,
-    /// The same as of the last event with text, and of the last with more than white space.
+    /// `output` as of the last event with text.
     pub output_in_text: u64,
+    /// `output` as of the last event with more than white space.
     pub output_in_words: u64,
-    /// The last of those is exact, since an engine has counted the text itself.
+    /// These counts are exact, since an engine has counted the text itself.
     pub is_recounted: bool,
     shape: Option<Shape>,
-    /// The counts of the last event that was taken at a glance.
+    /// The counts of the last event that was taken without being parsed.
     unread_counts: Vec<u8>,
+    /// `latest` was taken without being parsed.
     has_unread_latest: bool,
 }
 
@@ -81,6 +84,7 @@ impl Transcript {
             Kind::Finish => self.has_finished = true,
             _ => return self.spoil(),
         }
+
         if self.first.is_empty() {
             self.first = document.bytes().to_vec();
             self.has_choices = event.has_choices;
@@ -103,9 +107,14 @@ impl Transcript {
     }
 
     fn add(&mut self, event: &Event<'_>) {
-        let (text, id_count) = (event.raw_text(), event.id_count());
-        if let Some(ids) = event.ids.filter(|_| id_count > 0) {
-            self.ids.extend((self.id_count > 0).then_some(b','));
+        let text = event.raw_text();
+        let id_count = event.id_count();
+        if id_count > 0
+            && let Some(ids) = event.ids
+        {
+            if self.id_count > 0 {
+                self.ids.push(b',');
+            }
             self.ids.extend_from_slice(items(ids));
             self.id_count += id_count;
         }
@@ -127,7 +136,9 @@ impl Transcript {
     }
 
     pub fn recount(&mut self, output: u64) {
-        (self.output, self.output_in_text, self.output_in_words) = (output, output, output);
+        self.output = output;
+        self.output_in_text = output;
+        self.output_in_words = output;
         self.is_recounted = true;
     }
 
@@ -156,7 +167,8 @@ impl Transcript {
         Some(event)
     }
 
-    /// Only the latest of such events matters, and it is read at a break.
+    /// Takes a chunk that is one unfinished event with all the output so far, without parsing it. Only the latest such
+    /// event matters, and that is parsed at a break.
     pub fn takes_whole_output(&mut self, chunk: &[u8]) -> bool {
         let event = chunk.strip_prefix(b"data: ").and_then(|rest| rest.strip_suffix(b"\n\n")).unwrap_or_default();
         let goes_on = [&br#""finish_reason":null"#[..], br#""finish_reason": null"#];
@@ -174,14 +186,15 @@ impl Transcript {
 
     fn read_counts(&mut self) {
         let Ok(counts) = Document::parse(Bytes::from(std::mem::take(&mut self.unread_counts))) else { return };
-        self.output = read_counts(counts.root()).1.unwrap_or(self.output);
+        self.output = TokenCounts::read(counts.root()).output.unwrap_or(self.output);
     }
 
-    /// Reads what was taken at a glance.
+    /// Parses what was taken without being parsed.
     pub fn settle(&mut self) {
         if !self.unread_counts.is_empty() {
             self.read_counts();
-            (self.output_in_text, self.output_in_words) = (self.output, self.output);
+            self.output_in_text = self.output;
+            self.output_in_words = self.output;
         }
         if std::mem::take(&mut self.has_unread_latest) {
             match Document::parse(self.latest.clone().into()) {

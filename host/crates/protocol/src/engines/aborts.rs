@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::prompt::{Document, Prompt, Route};
 
-/// Of a batch, or of an abort. Of an abort that names more, the rest reach only the engines.
+/// The most names that are read from a batch or an abort. An abort's further names reach only the engines.
 const MAX_NAMES: usize = 4096;
 /// SGLang's field for a request's name, which is the engine's own name for it too.
 pub const RID: &str = "rid";
@@ -21,9 +21,9 @@ pub struct Abort {
     pub is_for_all_by_default: bool,
 }
 
-/// A name, or a list of them.
+/// The names under `key`, which has one name or a list of them.
 pub fn names_at(body: &Document, key: &str) -> impl Iterator<Item = String> {
-    let values = body.root().get(key).into_iter().flat_map(|value| value.elements().chain([value]));
+    let values = body.root().get(key).into_iter().flat_map(|value| value.elements_and_self());
     values.filter_map(|value| value.string().map(String::from)).filter(|name| !name.is_empty()).take(MAX_NAMES)
 }
 
@@ -39,7 +39,7 @@ impl Abort {
     }
 }
 
-/// All by which an abort could name the request. vLLM puts a prefix before `request_id`, or before the header's `id`.
+/// Every name by which an abort could name the request. vLLM puts a prefix before `request_id`, or before the header's `id`.
 pub fn names_of(prompt: &Prompt, id: &str) -> Vec<String> {
     let own = names_at(prompt.document(), "request_id").chain([id.to_owned()]);
     let prefixed =

@@ -41,14 +41,14 @@ pub enum VllmFrontend {
 pub struct SglangSettings {
     /// A tool's keys reach the template in the client's order.
     pub keeps_tool_order: bool,
-    /// It is a release that places system turns and reasoning in ways that are not modelled.
+    /// The release places system turns and reasoning in ways that are not modelled.
     pub is_old: bool,
     /// A system message stays where it is. None if the engine does not say.
     pub supports_inline_system: Option<bool>,
     pub reasoning_parser: ReasoningParser,
-    /// Its tool call parser changes how the tools of `/v1/responses` are shown.
+    /// The tool call parser changes how the tools of `/v1/responses` are shown.
     pub has_own_tool_format: bool,
-    /// None if one of them is not known here.
+    /// None if the engine has a default that is not known here.
     pub template_defaults: Option<TemplateDefaults>,
 }
 
@@ -57,7 +57,7 @@ pub struct SglangSettings {
 pub enum ReasoningParser {
     Absent,
     Known {
-        /// What it writes before and after the reasoning of an earlier turn.
+        /// What the parser writes before and after the reasoning of an earlier turn.
         marks: [&'static str; 2],
         /// The template argument that turns thinking on and off.
         switch: Option<&'static str>,

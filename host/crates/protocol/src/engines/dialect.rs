@@ -23,13 +23,13 @@ pub struct Page<T> {
 pub enum Condition {
     #[default]
     Serving,
-    /// It answers, but has made no token for a while, as in a long prefill.
+    /// The worker answers, but has made no token for a while, as in a long prefill.
     Busy,
-    /// It queues requests until it is told to go on.
+    /// The worker queues requests until it is told to go on.
     Paused,
     Asleep,
     Faulted,
-    /// It has missed a weight update.
+    /// The worker has missed a weight update.
     Stale,
 }
 
@@ -46,13 +46,13 @@ impl Condition {
     }
 }
 
-/// By rank. The key `None` speaks for the whole engine.
+/// The condition of each rank. The key `None` speaks for the whole engine.
 pub type Conditions = BTreeMap<Option<u32>, Condition>;
 
 /// What an engine tells of its own configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
-    /// The name that it was started under.
+    /// The model name that the engine was started under.
     pub launch_name: Option<String>,
     pub conversion: Conversion,
     pub features: Features,
@@ -66,9 +66,9 @@ pub struct Description {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Control {
     pub empties_cache: bool,
-    /// Whether it stops the engine making tokens, or lets it go on.
+    /// True if the request stops the engine making tokens, and false if it lets the engine go on.
     pub pauses: Option<bool>,
-    /// It cancels the requests that its body names.
+    /// Set if the request cancels the requests that its body names.
     pub aborts: Option<Abort>,
     pub weights: Option<Update>,
 }
@@ -79,9 +79,9 @@ pub enum Update {
     Whole,
     /// One of several calls, all of which an engine needs.
     Part,
-    /// The last of them.
+    /// The last of several such calls.
     End,
-    /// It gives the weights a version, and does not change them.
+    /// The call gives the weights a version, and does not change them.
     Naming,
 }
 
@@ -109,46 +109,46 @@ type ReadAdapters = fn(Vec<Series>) -> Vec<String>;
 type ConditionPage = (&'static str, fn(u16, &[u8]) -> Option<Conditions>);
 
 pub struct Dialect {
-    /// As in its models' `owned_by`, unless only its metrics tell what it is.
+    /// The engine's name as in its models' `owned_by`, unless only its metrics tell what it is.
     pub name: &'static str,
 
-    /// A name that stands for whatever model it serves.
+    /// A name that stands for whatever model the engine serves.
     pub default_model: Option<&'static str>,
     /// An adapter is asked for as `base:adapter` or by `lora_path`, and its bare name runs the base model.
     pub names_adapters_by_base: bool,
-    /// A weight update changes the name that it lists, and it still accepts the old one.
+    /// A weight update changes the name that the engine lists, and the engine still accepts the old one.
     pub renames_model: bool,
     pub conversion: Conversion,
     pub description: &'static [Page<Description>],
 
     pub routes: Routes,
-    /// Until its description says otherwise.
+    /// What is assumed until the engine's description says otherwise.
     pub features: Features,
     /// A header that gives a request its priority, also on routes whose bodies have no field for it.
     pub priority_header: Option<&'static str>,
-    /// A header that it takes as the cache salt, in place of the body's.
+    /// A header that the engine takes as the cache salt, in place of the body's.
     pub salt_header: Option<&'static str>,
     /// The fields that are a router's to set. See [`crate::reserved`].
     pub reserved_fields: &'static [&'static [&'static str]],
-    /// The same for headers. A `*` ends a name that is only its start.
+    /// The headers that are a router's to set. A `*` stands for any text.
     pub reserved_headers: &'static [&'static str],
-    /// Its own field for the limit on output. That overrides the usual ones.
+    /// The engine's own field for the limit on output, which overrides the usual ones.
     pub output_limit: Option<&'static [&'static str]>,
     pub stream_usage: StreamUsage,
-    /// With several choices or prompts, the usage in its reply is that of only one.
+    /// With several choices or prompts, the usage in a reply is that of only one.
     pub counts_one_choice: bool,
-    /// None if it is not known to take up a reply where another engine has left off.
+    /// None if the engine is not known to take up a reply where another engine has left off.
     pub continuation: Option<Habits>,
 
-    /// It closes the connection after a streamed reply, though the reply's headers say that it stays open.
+    /// The engine closes the connection after a streamed reply, though the reply's headers say that it stays open.
     pub closes_after_stream: bool,
-    /// Told to stop, it closes its port, and neither finishes its requests nor closes their connections.
+    /// Told to stop, the engine closes its port, and neither finishes its requests nor closes their connections.
     pub hangs_at_exit: bool,
 
-    /// Its health check waits for a token, and answers 503 when none comes.
+    /// The engine's health check waits for a token, and answers 503 when none comes.
     pub health_waits_for_token: bool,
     pub conditions: &'static [ConditionPage],
-    /// Its answer has a `weight_version`.
+    /// A route whose answer has a `weight_version`.
     pub weight_version_route: Option<&'static str>,
 
     pub metric_prefix: &'static str,
@@ -158,26 +158,26 @@ pub struct Dialect {
     pub read_adapters: Option<ReadAdapters>,
     /// In place of `metrics`, for an engine whose series mean something only together.
     pub read_metrics: Option<ReadMetrics>,
-    /// Best first.
+    /// The routes that report the engine's load, best first.
     pub load_routes: &'static [&'static str],
-    /// One of them that leaves KV usage to `/metrics`.
+    /// The load route that leaves KV usage to `/metrics`.
     pub load_route_without_kv_usage: Option<&'static str>,
-    /// For those of them that are not Prometheus pages.
+    /// Reads the load routes that are not Prometheus pages.
     pub read_loads: fn(&[u8]) -> Option<LoadReport>,
 
     pub rank_label: &'static str,
     /// See [`LoadReport::has_global_ranks`].
     pub has_global_ranks: bool,
-    /// Its metrics have a series for each rank that it can be sent requests for.
+    /// The metrics have a series for each rank that a request can address.
     pub metrics_list_ranks: bool,
     pub rank_count: &'static [Page<u32>],
     /// The fields of a body that choose its rank.
     pub rank_fields: &'static [&'static [&'static str]],
-    /// By the rank that requests address.
+    /// The pages that list the sources of KV events, by the rank that requests address.
     pub event_sources: &'static [Page<BTreeMap<u32, EventSource>>],
 
     pub flush_route: Option<&'static str>,
-    /// By the last part of the path. A `*` ends a name that is only its start.
+    /// The control routes, by the last segment of their paths. A `*` stands for any text.
     pub controls: &'static [(&'static str, Control)],
 }
 
@@ -242,5 +242,8 @@ impl fmt::Debug for Dialect {
 const MAX_JSON_BYTES: usize = 4 << 20;
 
 pub(super) fn json(body: &[u8]) -> Option<serde_json::Value> {
-    (body.len() <= MAX_JSON_BYTES).then(|| serde_json::from_slice(body).ok())?
+    if body.len() > MAX_JSON_BYTES {
+        return None;
+    }
+    serde_json::from_slice(body).ok()
 }

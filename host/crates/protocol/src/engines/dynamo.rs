@@ -10,10 +10,10 @@ use super::routes::{Inference, Routes};
 use crate::gauges::{CacheSize, Figures, HitCounters, LoadReport, Sample, Series, count, samples, total};
 use crate::reply::StreamUsage;
 
-/// It overrides a top-level `cache_salt`, which `/v1/responses` and `/v1/messages` do not read at all.
+/// This field overrides a top-level `cache_salt`, which `/v1/responses` and `/v1/messages` do not read at all.
 const SALT: &[&str] = &["nvext", "cache_salt"];
 
-/// It answers a chat or a completion that has a top-level `priority` with 400.
+/// Dynamo answers a chat or a completion that has a top-level `priority` with 400.
 const ROUTES: Routes = Routes {
     inference: &[
         Inference::at("/v1/chat/completions").salt_at(SALT),
@@ -99,12 +99,12 @@ impl<'a> Metrics<'a> {
         self.0.iter().filter(move |(own, _)| *own == name.as_bytes()).map(|(_, sample)| sample.parse())
     }
 
-    /// Over all models. A model has no series before its first request, so no series means 0.
+    /// The sum over all models. A model has no series before its first request, so no series means 0.
     fn sum(&self, name: &str) -> Option<f64> {
         self.series(name).try_fold(0.0, |sum, series| total(sum + total(series?.value)?))
     }
 
-    /// None if there are several models.
+    /// The value of the only series. None if there are several models.
     fn only(&self, name: &str) -> Option<f64> {
         let mut all = self.series(name);
         let first = all.next()??;
@@ -136,7 +136,8 @@ fn load(page: &[u8]) -> LoadReport {
 /// The blocks are those of one backend. A backend has a series of its own once it has served a request, but that
 /// names no model. `/health` is no help: it also lists the backends of other frontends.
 fn cache_size(metrics: &Metrics) -> Option<CacheSize> {
-    let (blocks, block_tokens) = (metrics.only("model_total_kv_blocks")?, metrics.only("model_kv_cache_block_size")?);
+    let blocks = metrics.only("model_total_kv_blocks")?;
+    let block_tokens = metrics.only("model_kv_cache_block_size")?;
     let served = metrics.series("worker_last_input_sequence_tokens").flatten();
     let backends = served.filter(|series| series.label("worker_type") != Some("prefill")).count().max(1);
     Some(CacheSize::of_blocks(blocks * backends as f64, block_tokens))
@@ -145,6 +146,7 @@ fn cache_size(metrics: &Metrics) -> Option<CacheSize> {
 /// A prompt counts at its first token, and its cached tokens at its last. So the two sums cover the same requests
 /// only while none is running. Some backends never report cached tokens.
 fn hits(metrics: &Metrics) -> Option<HitCounters> {
-    let (asked, found) = (metrics.sum("input_sequence_tokens_sum")?, metrics.sum("cached_tokens_sum")?);
+    let asked = metrics.sum("input_sequence_tokens_sum")?;
+    let found = metrics.sum("cached_tokens_sum")?;
     (metrics.sum("cached_tokens_count")? > 0.0).then(|| HitCounters::of_totals(asked, found))
 }

@@ -9,7 +9,7 @@ use crate::gauges::{CacheSize, Metric, PromptTokens};
 use crate::reply::StreamUsage;
 use crate::stored::{STREAM_LOOKUP_ROUTE, STREAM_ROUTE};
 
-/// It has no cache salt and no priorities. Its `/predict` wraps every route, so it is not listed.
+/// llama.cpp has no cache salt and no priorities. Its `/predict` wraps every route, so it is not listed.
 const ROUTES: Routes = Routes {
     inference: &[
         Inference::at("/v1/chat/completions"),
@@ -81,11 +81,12 @@ pub static LLAMACPP: Dialect = Dialect {
     ..Dialect::PLAIN
 };
 
-/// `n_ctx` is what one slot can use. It does not say whether several slots share that (`--kv-unified`).
-/// Nor does it mention its prompt cache in host memory (`--cache-ram`), which has 8 GiB by default.
+/// `n_ctx` is what one slot can use. The page does not say whether several slots share that (`--kv-unified`).
+/// Nor does it mention the prompt cache in host memory (`--cache-ram`), which has 8 GiB by default.
 fn description(body: &[u8]) -> Option<Description> {
     let props = json(body)?;
-    let (context, slots) = (props["default_generation_settings"]["n_ctx"].as_u64()?, props["total_slots"].as_u64()?);
+    let context = props["default_generation_settings"]["n_ctx"].as_u64()?;
+    let slots = props["total_slots"].as_u64()?;
     let on_gpu = CacheSize::on_gpu((slots == 1).then_some(context as f64));
     Some(Description {
         launch_name: None,

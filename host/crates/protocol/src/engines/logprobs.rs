@@ -22,12 +22,10 @@ fn logprobs(result: &[u8]) -> Option<String> {
     top_level_field(meta.into(), KEY).filter(|list| list.starts_with('['))
 }
 
-/// The items of a batch's reply, or the reply itself.
-fn results(json: &[u8]) -> (Vec<&[u8]>, bool) {
-    match serde_json::from_slice::<Vec<&RawValue>>(json) {
-        Ok(items) => (items.into_iter().map(|item| item.get().as_bytes()).collect(), true),
-        Err(_) => (vec![json], false),
-    }
+/// The results in a batch's reply. None for any other reply.
+fn batch_results(json: &[u8]) -> Option<Vec<&[u8]>> {
+    let items: Vec<&RawValue> = serde_json::from_slice(json).ok()?;
+    Some(items.into_iter().map(|item| item.get().as_bytes()).collect())
 }
 
 /// Which prompt of a batch a streamed event is about.
@@ -43,7 +41,12 @@ impl LogprobMerge {
         events.retain(|event| memmem::find(event, KEY.as_bytes()).is_some());
         events.sort_by_cached_key(|event| index(event));
         events.dedup_by_key(|event| index(event));
-        let results = if events.is_empty() { results(prefill_reply).0 } else { events };
+
+        let results = if events.is_empty() {
+            batch_results(prefill_reply).unwrap_or_else(|| vec![prefill_reply])
+        } else {
+            events
+        };
         let prefill: Vec<_> = results.into_iter().map(logprobs).collect();
         prefill.iter().any(Option::is_some).then(|| Box::new(Self { prefill, is_stream, pending: Vec::new() }))
     }
@@ -56,32 +59,50 @@ impl LogprobMerge {
             self.prefill.clear();
             return std::mem::take(&mut self.pending).into();
         }
-        let line_end = memchr::memrchr(b'\n', chunk).filter(|_| self.is_stream).map_or(0, |at| before + at + 1);
-        let ready: Vec<u8> = self.pending.drain(..if is_last { self.pending.len() } else { line_end }).collect();
-        if ready.is_empty() {
+
+        let ready_bytes = if is_last {
+            self.pending.len()
+        } else if self.is_stream {
+            memchr::memrchr(b'\n', chunk).map_or(0, |at| before + at + 1)
+        } else {
+            0
+        };
+        if ready_bytes == 0 {
             return Bytes::new();
         }
-        if self.is_stream {
-            let line = |line: &[u8]| match line.strip_prefix(b"data:") {
-                Some(event) => [b"data: ", &*self.merged(event.trim_ascii(), index(event)), b"\n"].concat(),
-                None => line.to_vec(),
-            };
-            return ready.split_inclusive(|&byte| byte == b'\n').flat_map(line).collect();
-        }
-        let (items, is_batch) = results(&ready);
-        let items = items.iter().enumerate().map(|(at, item)| self.merged(item, at)).collect::<Vec<_>>().join(&b',');
-        if is_batch { [b"[", &*items, b"]"].concat() } else { items }.into()
+        let ready: Vec<u8> = self.pending.drain(..ready_bytes).collect();
+        if self.is_stream { self.merged_lines(&ready) } else { self.merged_reply(&ready).into() }
     }
 
-    fn merged(&self, result: &[u8], index: usize) -> Vec<u8> {
-        let merge = || {
-            let (first, then) = (self.prefill.get(index)?.as_deref()?, logprobs(result).unwrap_or_else(|| "[]".into()));
-            let items = [first, &then].map(|list| list[1..list.len() - 1].trim());
-            let both =
-                format!("[{}]", items.into_iter().filter(|items| !items.is_empty()).collect::<Vec<_>>().join(","));
-            let json = Prompt::parse(Route::Other, Bytes::copy_from_slice(result)).ok()?;
-            json.has_key("meta_info").then(|| json.splice(&[Edit::Set(&["meta_info", KEY], &both)]))?
+    fn merged_lines(&self, lines: &[u8]) -> Bytes {
+        let merged_line = |line: &[u8]| match line.strip_prefix(b"data:") {
+            Some(event) => [b"data: ", &*self.merged(event.trim_ascii(), index(event)), b"\n"].concat(),
+            None => line.to_vec(),
         };
-        merge().map_or_else(|| result.to_vec(), Vec::from)
+        lines.split_inclusive(|&byte| byte == b'\n').flat_map(merged_line).collect()
+    }
+
+    fn merged_reply(&self, reply: &[u8]) -> Vec<u8> {
+        let Some(results) = batch_results(reply) else { return self.merged(reply, 0) };
+        let merged: Vec<_> = results.iter().enumerate().map(|(index, result)| self.merged(result, index)).collect();
+        [b"[", &*merged.join(&b','), b"]"].concat()
+    }
+
+    /// A result that cannot be merged stays as it is.
+    fn merged(&self, result: &[u8], index: usize) -> Vec<u8> {
+        self.try_merge(result, index).map_or_else(|| result.to_vec(), Vec::from)
+    }
+
+    fn try_merge(&self, result: &[u8], index: usize) -> Option<Bytes> {
+        let of_prefill = self.prefill.get(index)?.as_deref()?;
+        let of_decode = logprobs(result).unwrap_or_else(|| "[]".into());
+        let items = [of_prefill, &of_decode].map(|list| list[1..list.len() - 1].trim());
+        let both = format!("[{}]", items.into_iter().filter(|items| !items.is_empty()).collect::<Vec<_>>().join(","));
+
+        let json = Prompt::parse(Route::Other, Bytes::copy_from_slice(result)).ok()?;
+        if !json.has_key("meta_info") {
+            return None;
+        }
+        json.splice(&[Edit::Set(&["meta_info", KEY], &both)])
     }
 }

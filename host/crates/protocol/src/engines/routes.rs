@@ -42,9 +42,9 @@ pub struct Routes {
     pub inference: &'static [Inference],
     /// Work that leaves nothing in the prefix cache, such as tokenizing or drawing a picture.
     pub utility: &'static [&'static str],
-    /// These change nothing, and show nothing of any client's.
+    /// Routes that change nothing, and show nothing of any client's.
     pub reads: &'static [&'static str],
-    /// These read or change one thing that the engine keeps for a client.
+    /// Routes that read or change one thing that the engine keeps for a client.
     pub stored: &'static [&'static str],
 }
 

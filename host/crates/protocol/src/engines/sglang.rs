@@ -113,7 +113,7 @@ const RESERVED_FIELDS: &[&[&str]] = also_under_parameters![
     &["sampling_params", "custom_params", "supernode_peer"],
 ];
 
-/// Older releases have only the second.
+/// Older releases have only `/get_server_info`.
 const fn server_info<T>(read: fn(&[u8]) -> Option<T>) -> [Page<T>; 2] {
     [Page { route: "/server_info", read }, Page { route: "/get_server_info", read }]
 }
@@ -150,7 +150,7 @@ pub static SGLANG: Dialect = Dialect {
         ("hicache_host_total_tokens", |series| Some(Metric::Cache(CacheSize::on_host(Some(series.value))))),
         ("realtime_tokens_total", cache::prompt_tokens),
     ],
-    // Its own routes are current, while its metrics are set only now and then.
+    // SGLang's own routes are current, while its metrics are set only now and then.
     load_routes: &["/v1/loads", "/get_load", "/metrics"],
     load_route_without_kv_usage: Some("/get_load"),
     read_loads: loads,
@@ -201,9 +201,13 @@ fn features(info: &Value) -> Features {
     }
 }
 
-/// It does not say whether it is paused or has made no token lately. Either way, it queues requests.
+/// A 503 does not say whether the engine is paused or has made no token lately. Either way, it queues requests.
 fn readiness(status: u16, _: &[u8]) -> Option<Conditions> {
-    matches!(status, 200 | 503).then(|| (status == 503).then_some((None, Condition::Paused)).into_iter().collect())
+    match status {
+        200 => Some(Conditions::new()),
+        503 => Some(Conditions::from([(None, Condition::Paused)])),
+        _ => None,
+    }
 }
 
 /// Before `attn_dp_size` existed, `dp_size` counted attention ranks too.
@@ -212,27 +216,36 @@ fn rank_count(info: &Value) -> Option<u32> {
     Some(u32::try_from(ranks).unwrap_or(u32::MAX))
 }
 
-/// From `/v1/loads` or `/get_load`.
+/// Reads `/v1/loads` or `/get_load`.
 fn loads(body: &[u8]) -> Option<LoadReport> {
     let body = json(body)?;
     let mut report = LoadReport::default();
     for entry in body.get("loads").unwrap_or(&body).as_array()? {
-        let number = |key: &str| entry[key].as_f64();
-        let waiting = number("num_waiting_reqs").and_then(count);
-        let total = || number("num_reqs").or(number("num_total_reqs"));
-        let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
-        let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
-        let kv_usage = number("token_usage").or_else(used).and_then(share);
-        let cache = CacheSize::on_gpu(number("max_total_num_tokens"));
-        let hit_counters = cache::hits(entry);
-        let figures =
-            Figures { running: running.and_then(count), waiting, kv_usage, cache, hit_counters, ..Figures::default() };
+        let figures = rank_figures(entry);
         let rank = entry["dp_rank"].as_u64().and_then(|rank| rank.try_into().ok());
-        if let Some(place) = (figures != Figures::default()).then(|| report.rank(rank)).flatten() {
+        if figures != Figures::default()
+            && let Some(place) = report.rank(rank)
+        {
             *place = figures;
         }
     }
     (body.get("loads").is_some() || !report.ranks.is_empty()).then_some(report)
+}
+
+fn rank_figures(entry: &Value) -> Figures {
+    let number = |key: &str| entry[key].as_f64();
+    let waiting = number("num_waiting_reqs").and_then(count);
+    let total = || number("num_reqs").or(number("num_total_reqs"));
+    let running = number("num_running_reqs").or_else(|| Some(total()? - waiting.unwrap_or(0.0)));
+    let used = || Some(number("num_used_tokens")? / number("max_total_num_tokens")?);
+    Figures {
+        running: running.and_then(count),
+        waiting,
+        kv_usage: number("token_usage").or_else(used).and_then(share),
+        cache: CacheSize::on_gpu(number("max_total_num_tokens")),
+        hit_counters: cache::hits(entry),
+        ..Figures::default()
+    }
 }
 
 /// Newer versions describe their publisher. All repeat their `--kv-events-config`, which alone names the replay.
@@ -247,6 +260,7 @@ fn event_sources(body: &[u8]) -> Option<BTreeMap<u32, EventSource>> {
         (config["publisher"] == "zmq" && events.is_wildcard()).then_some(events)
     };
     let Some(events) = described().or_else(configured) else { return Some(BTreeMap::new()) };
+
     let replay = Endpoint::from_json(&config["replay_endpoint"]);
     let size = rank_count(told).max(rank_count(&info)).unwrap_or(1).min(u16::MAX.into());
     let source = |rank| {
@@ -320,9 +334,10 @@ impl Handoff {
             let result = result.trim_ascii_start();
             result.starts_with(br#"{"error""#) || (memmem::find(result, b"\"abort\"").is_some() && is_abort(result))
         };
-        match is_stream {
-            true => reply.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:")).any(is_failure),
-            false => is_failure(reply),
+        if is_stream {
+            reply.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:")).any(is_failure)
+        } else {
+            is_failure(reply)
         }
     }
 }
@@ -330,10 +345,10 @@ impl Handoff {
 fn is_abort(result: &[u8]) -> bool {
     let Ok(document) = Document::parse(bytes::Bytes::copy_from_slice(result)) else { return false };
     let root = document.root();
-    root.elements().chain([root]).any(|result| {
+    root.elements_and_self().any(|result| {
         let choices = result.get("choices").into_iter().flat_map(|choices| choices.elements());
         let mut reasons =
-            choices.map(|it| it.get("finish_reason")).chain([result.pointer("/meta_info/finish_reason/type")]);
+            choices.map(|choice| choice.get("finish_reason")).chain([result.pointer("/meta_info/finish_reason/type")]);
         reasons.any(|reason| reason.is_some_and(|reason| reason.is("abort")))
     })
 }

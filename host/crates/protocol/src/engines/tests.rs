@@ -67,7 +67,10 @@ fn all_of_sglangs_formats_agree_on_each_rank() {
 fn vllms_ranks_on_a_later_node_are_found_by_either_numbering() {
     let report = metrics("vllm:num_requests_running{engine=\"10\"} 2\nvllm:num_requests_running{engine=\"9\"} 1");
     for ranks in [[Some(0), Some(1)], [Some(9), Some(10)]] {
-        assert_eq!(report.of_workers(&ranks).iter().map(|it| it.running).collect::<Vec<_>>(), [Some(1.0), Some(2.0)]);
+        assert_eq!(
+            report.of_workers(&ranks).iter().map(|figures| figures.running).collect::<Vec<_>>(),
+            [Some(1.0), Some(2.0)]
+        );
     }
 }
 
@@ -110,7 +113,7 @@ fn no_damage_to_an_answer_gives_a_figure_out_of_range() {
             for _ in 0..rng.usize(1..6) {
                 body[rng.usize(..whole.len())] = marks[rng.usize(..marks.len())];
             }
-            let Some(report) = read_metrics(&body).map(|it| it.1).or_else(|| loads(&body)) else { continue };
+            let Some(report) = read_metrics(&body).map(|(_, report)| report).or_else(|| loads(&body)) else { continue };
             read += 1;
             for Figures { running, waiting, kv_usage, .. } in report.of_workers(&[None, Some(0), Some(1)]) {
                 assert!([running, waiting].iter().flatten().all(|count| (0.0..=MAX_COUNT).contains(count)));

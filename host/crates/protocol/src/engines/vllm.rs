@@ -78,7 +78,7 @@ pub static VLLM: Dialect = Dialect {
     conversion: Conversion::VLLM,
     description: &[Page { route: "/version", read: description }],
     routes: ROUTES,
-    // It does not say whether it schedules by priority. If it does not, it ignores the number.
+    // vLLM does not say whether it schedules by priority. If it does not, it ignores the number.
     features: Features {
         priorities: Some(PriorityScale { ordinary: 0, is_lowest_first: true, is_required: false }),
         ..Features::PLAIN
@@ -130,7 +130,7 @@ pub static VLLM: Dialect = Dialect {
     read_adapters: Some(adapters),
     rank_label: "engine",
     has_global_ranks: true,
-    // It tells their number nowhere else: its world size counts the ranks of other nodes too.
+    // vLLM tells the number of ranks nowhere else: its world size counts the ranks of other nodes too.
     metrics_list_ranks: true,
     event_sources: &[Page { route: "/kv_event_sources", read: event_sources }],
     flush_route: Some("/reset_prefix_cache"),
@@ -142,7 +142,7 @@ pub static VLLM: Dialect = Dialect {
         ("update_weight_version", Control::NAME_WEIGHTS),
         ("release_kv_cache_memory", Control::PAUSE_AND_FLUSH),
         ("sleep", Control::PAUSE_AND_FLUSH),
-        // It clears the cache unless it is told not to.
+        // A pause clears the cache unless it is told not to.
         ("pause", Control::PAUSE_AND_FLUSH),
         ("wake_up", Control::RESUME),
         ("resume", Control::RESUME),
@@ -184,7 +184,7 @@ fn offload_config(config: &Series) -> Option<Metric> {
 
 fn whole_engine(body: &[u8], key: &str, if_set: Condition) -> Option<Conditions> {
     let is_set = json(body)?[key].as_bool()?;
-    Some(is_set.then_some((None, if_set)).into_iter().collect())
+    Some(if is_set { Conditions::from([(None, if_set)]) } else { Conditions::new() })
 }
 
 /// The ranks have their numbers across all nodes, as in the metrics.
@@ -193,9 +193,17 @@ fn faulted_ranks(body: &[u8]) -> Option<Conditions> {
     let rank = |engine: &Value| Some((u32::try_from(engine["id"].as_u64()?).ok()?, engine["status"] == "healthy"));
     let ranks: BTreeMap<_, _> = status["engines"].as_array()?.iter().filter_map(rank).collect();
     let first = ranks.keys().next().copied().unwrap_or(0);
-    let faulted = ranks.iter().filter(|(_, is_healthy)| !**is_healthy).map(|(rank, _)| Some(rank - first));
-    let all = (!ranks.is_empty() && ranks.values().all(|is_healthy| !is_healthy)).then_some(None);
-    Some(faulted.chain(all).map(|rank| (rank, Condition::Faulted)).collect())
+
+    let mut faulted = Conditions::new();
+    for (rank, is_healthy) in &ranks {
+        if !is_healthy {
+            faulted.insert(Some(rank - first), Condition::Faulted);
+        }
+    }
+    if !ranks.is_empty() && faulted.len() == ranks.len() {
+        faulted.insert(None, Condition::Faulted);
+    }
+    Some(faulted)
 }
 
 /// vLLM has a series for each set of adapters that it has worked with, whose value is when it last did.
@@ -205,12 +213,19 @@ fn adapters(mut series: Vec<Series>) -> Vec<String> {
     series.sort_by(|a, b| b.value.total_cmp(&a.value));
     let Some(newest) = series.first() else { return Vec::new() };
     let places = newest.label("max_lora").and_then(|places| places.parse().ok()).unwrap_or(0).min(MAX_ADAPTERS);
-    let (mut loaded, mut seen) = (Vec::new(), HashSet::new());
+
+    let mut loaded = Vec::new();
+    let mut seen = HashSet::new();
     for (age, series) in series.iter().enumerate() {
-        let names = series.label("running_lora_adapters").unwrap_or_default().split(',').map(str::trim);
-        let names = names.filter(|name| (1..=MAX_ADAPTER_NAME_BYTES).contains(&name.len()) && seen.insert(*name));
-        let room = if age == 0 { MAX_ADAPTERS } else { places.saturating_sub(loaded.len()) };
-        loaded.extend(names.take(room).map(unescape));
+        let most = if age == 0 { MAX_ADAPTERS } else { places };
+        for name in series.label("running_lora_adapters").unwrap_or_default().split(',').map(str::trim) {
+            if loaded.len() >= most {
+                break;
+            }
+            if (1..=MAX_ADAPTER_NAME_BYTES).contains(&name.len()) && seen.insert(name) {
+                loaded.push(unescape(name));
+            }
+        }
     }
     loaded
 }
@@ -223,7 +238,10 @@ fn event_sources(body: &[u8]) -> Option<BTreeMap<u32, EventSource>> {
     let first = *configs.keys().next()?;
     let source = |(rank, config): (u32, &Value)| {
         let is_on = config["enable_kv_cache_events"] != false && config["publisher"] != "null";
-        let events = Endpoint::from_json(&config["endpoint"]).filter(|_| is_on)?;
+        if !is_on {
+            return None;
+        }
+        let events = Endpoint::from_json(&config["endpoint"])?;
         Some((rank - first, EventSource { events, replay: Endpoint::from_json(&config["replay_endpoint"]) }))
     };
     Some(configs.into_iter().filter_map(source).collect())

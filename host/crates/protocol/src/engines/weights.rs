@@ -13,7 +13,7 @@ const NO_VERSION: &str = "default";
 /// A control request that changes an engine's weights, or their version.
 pub struct WeightUpdate {
     pub kind: Update,
-    /// The one that the request gives, or else the path of its checkpoint.
+    /// The version that the request gives, or else the path of its checkpoint.
     pub version: Option<String>,
 }
 

@@ -1,5 +1,7 @@
 //! How much of its prompts an engine finds in its prefix cache.
 
+use super::report::merge;
+
 /// Past this, a counter no longer counts single tokens.
 const MAX_TOTAL: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
@@ -17,10 +19,10 @@ pub enum CacheHits {
 #[derive(Clone, Copy, PartialEq)]
 pub enum PromptTokens {
     Asked,
-    /// Those that were not found.
+    /// The tokens that were not found.
     Computed,
     Found,
-    /// Those found in a further tier, if `Found` leaves them out.
+    /// The tokens found in a further tier, if `Found` leaves them out.
     FoundOutside,
 }
 
@@ -48,7 +50,7 @@ impl HitCounters {
             PromptTokens::Found => &mut self.found,
             PromptTokens::FoundOutside => &mut self.found_outside,
         };
-        *counter = counter.iter().copied().chain(total(value)).reduce(f64::max);
+        merge(counter, total(value), f64::max);
     }
 
     pub(super) fn hits(&self) -> Option<CacheHits> {
@@ -71,7 +73,9 @@ impl HitCounters {
 
     /// Several ranks as one: the sum of their totals, or else the mean of their shares.
     pub(super) fn of_ranks(ranks: impl Iterator<Item = CacheHits>) -> Self {
-        let (mut whole, mut share_sum, mut shares) = (Self::default(), 0.0, 0.0);
+        let mut whole = Self::default();
+        let mut share_sum = 0.0;
+        let mut shares = 0.0;
         for hits in ranks {
             match hits {
                 CacheHits::Totals { asked, found } => {

@@ -25,11 +25,14 @@ impl FromStr for Selector {
         let is_word =
             |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_:".contains(c));
         let metric = &line[..sample.name().len()];
-        let series = sample.parse().filter(|_| is_word(metric)).ok_or(EXPECTED)?;
+        let series = sample.parse().ok_or(EXPECTED)?;
         let labels: Vec<_> = series.labels().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+
         let is_whole = metric == text.trim() || text.trim().ends_with('}');
-        let selector = Self { metric: metric.to_owned(), labels };
-        (is_whole && selector.labels.iter().all(|(name, _)| is_word(name))).then_some(selector).ok_or(EXPECTED)
+        if !is_whole || !is_word(metric) || !labels.iter().all(|(name, _)| is_word(name)) {
+            return Err(EXPECTED);
+        }
+        Ok(Self { metric: metric.to_owned(), labels })
     }
 }
 

@@ -73,13 +73,19 @@ fn sum(a: f64, b: f64) -> f64 {
     (a + b).min(MAX_COUNT)
 }
 
-fn merge(into: &mut Option<f64>, value: Option<f64>, both: fn(f64, f64) -> f64) {
-    *into = into.iter().copied().chain(value).reduce(both);
+/// Takes `value` into a figure that may be unknown so far. `both` combines two known values.
+pub(super) fn merge(into: &mut Option<f64>, value: Option<f64>, both: fn(f64, f64) -> f64) {
+    if let Some(value) = value {
+        *into = Some(into.map_or(value, |known| both(known, value)));
+    }
 }
 
 impl LoadReport {
     pub(crate) fn rank(&mut self, rank: Option<u32>) -> Option<&mut Figures> {
-        (self.ranks.len() < MAX_RANKS || self.ranks.contains_key(&rank)).then(|| self.ranks.entry(rank).or_default())
+        if self.ranks.len() >= MAX_RANKS && !self.ranks.contains_key(&rank) {
+            return None;
+        }
+        Some(self.ranks.entry(rank).or_default())
     }
 
     /// Unless `is_part`, a rank's further series are copies, as for each `tp_rank`, or parts of a total that is
@@ -105,12 +111,15 @@ impl LoadReport {
 
     /// All ranks as one: their requests, caches and hits added up, and their mean KV usage.
     pub fn whole(&self) -> Figures {
-        let (mut whole, mut shares) = (Figures::default(), 0.0);
+        let mut whole = Figures::default();
+        let mut shares = 0.0;
         for figures in self.ranks.values() {
             merge(&mut whole.running, figures.running, sum);
             merge(&mut whole.waiting, figures.waiting, sum);
             merge(&mut whole.kv_usage, figures.kv_usage, sum);
-            shares += f64::from(u8::from(figures.kv_usage.is_some()));
+            if figures.kv_usage.is_some() {
+                shares += 1.0;
+            }
             whole.is_asleep |= figures.is_asleep;
         }
         let caches = self.ranks.values().map(Figures::cache).filter(|cache| *cache != CacheSize::default());
@@ -122,7 +131,8 @@ impl LoadReport {
     /// The figures for each of an engine's workers, given their ranks.
     pub fn of_workers(&self, ranks: &[Option<u32>]) -> Vec<Figures> {
         let is_offset = self.has_global_ranks && ranks.iter().any(|rank| !self.ranks.contains_key(rank));
-        let offset = self.ranks.keys().flatten().next().filter(|_| is_offset).map_or(0, |first| *first);
+        let first_rank = self.ranks.keys().flatten().next().copied().unwrap_or(0);
+        let offset = if is_offset { first_rank } else { 0 };
         let of = |rank: &Option<u32>| match *rank {
             None => Some(self.whole()),
             Some(0) if ranks.len() == 1 && self.ranks.contains_key(&None) => Some(self.whole()),

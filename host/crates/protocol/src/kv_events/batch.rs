@@ -22,6 +22,9 @@ const NAMES: [&str; 12] = [
     "cache_salt",
 ];
 const POSITIONAL: usize = 10;
+/// Positions in [`NAMES`].
+const MEDIUM: usize = 6;
+const GROUP: usize = 9;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum BatchError {
@@ -36,7 +39,7 @@ pub enum BatchError {
 pub struct Stored<'a> {
     pub hashes: Vec<u64>,
     pub parent: Option<u64>,
-    /// Of all the blocks. Offloading tiers may send none, and sliding windows more than their blocks hold.
+    /// The tokens of all the blocks. Offloading tiers may send none, and sliding windows more than their blocks hold.
     pub tokens: Vec<u32>,
     pub block_size: usize,
     /// Stands for the medium and the cache group.
@@ -55,7 +58,7 @@ pub enum Event<'a> {
 
 #[derive(Default)]
 pub struct Batch<'a> {
-    /// Without those of unknown types.
+    /// Events of unknown types are left out.
     pub events: Vec<Event<'a>>,
     /// Why something was left out, if it was. The other events still count.
     pub flaw: Option<BatchError>,
@@ -73,7 +76,10 @@ impl<'a> Batch<'a> {
     fn read(&mut self, whole: Reader<'a>) -> Result<(), BatchError> {
         let mut list = whole;
         match list.item()? {
-            Item::Array(2..) => _ = list.value()?,
+            Item::Array(2..) => {
+                // The timestamp comes before the events.
+                list.value()?;
+            }
             _ => list = whole.get("events").ok_or(BatchError::NoEvents)?,
         }
         let Item::Array(len) = list.item()? else { return Err(BatchError::NoEvents) };
@@ -95,7 +101,8 @@ fn fields<'a>(list: &mut Reader<'a>) -> Result<Fields<'a>, Broken> {
     match list.item()? {
         Item::Map(len) => {
             for _ in 0..len {
-                let (key, value) = (list.value()?.text(), list.value()?);
+                let key = list.value()?.text();
+                let value = list.value()?;
                 if let Some(at) = NAMES.iter().position(|name| key == Some(name.as_bytes())) {
                     fields[at] = value;
                 }
@@ -109,8 +116,9 @@ fn fields<'a>(list: &mut Reader<'a>) -> Result<Fields<'a>, Broken> {
                 }
             }
             if fields[0].text() == Some(b"BlockRemoved") {
-                // Its medium and group come straight after its hashes.
-                (fields[6], fields[9]) = (fields[2], fields[3]);
+                // This event's medium and group come straight after its hashes.
+                fields[MEDIUM] = fields[2];
+                fields[GROUP] = fields[3];
             }
         }
         _ => {}
@@ -128,6 +136,7 @@ fn event(fields: Fields<'_>) -> Result<Option<Event<'_>>, BatchError> {
         b"AllBlocksCleared" => return Ok(Some(Event::Cleared)),
         _ => return Ok(None),
     }
+
     // SGLang has a map with the salt where vLLM has the adapter's name.
     let salt = [Some(salt), lora_name.get("cache_salt"), metadata.get("cache_salt")];
     let mut stored = Stored {
@@ -163,8 +172,9 @@ impl<'a> Stored<'a> {
                     (_, Some(b"cache_salt")) => tagged.next().flatten(),
                     (text, _) => text,
                 };
-                match salt.filter(|&salt| block == 0 && (self.salt.is_empty() || self.salt == salt)) {
-                    Some(salt) if self.parent.is_none() => self.salt = salt,
+                let is_prompt_start = block == 0 && self.parent.is_none();
+                match salt {
+                    Some(salt) if is_prompt_start && (self.salt.is_empty() || self.salt == salt) => self.salt = salt,
                     _ => self.plain = self.plain.min(block),
                 }
             }
@@ -181,7 +191,7 @@ fn list<'a, T>(mut list: Reader<'a>, read: impl Fn(&mut Reader<'a>) -> Option<T>
     Some(all)
 }
 
-/// Signed, unsigned or a whole digest. Only their equality matters.
+/// A block's hash is signed, unsigned or a whole digest. Only the equality of hashes matters.
 fn hash(item: Item<'_>) -> Option<u64> {
     match item {
         Item::Int(hash) => Some(hash),
@@ -197,7 +207,11 @@ fn token(list: &mut Reader<'_>) -> Option<u32> {
     }
     let token = match list.item().ok()? {
         Item::Int(token) => token,
-        Item::Array(2) => [list.value().ok()?, list.value().ok()?][0].int()?,
+        Item::Array(2) => {
+            let first = list.value().ok()?;
+            list.value().ok()?;
+            first.int()?
+        }
         _ => return None,
     };
     // Placeholders for media can be out of range, and match no prompt in any case.

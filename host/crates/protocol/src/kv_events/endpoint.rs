@@ -36,8 +36,10 @@ impl FromStr for Endpoint {
         if scheme.eq_ignore_ascii_case("ipc") && !rest.is_empty() {
             return Ok(Self::Ipc(rest.into()));
         }
+
         let (host, port) = rest.trim_end_matches('/').rsplit_once(':').ok_or(BadEndpoint)?;
-        let (host, port) = (host.trim_matches(['[', ']']), port.parse().map_err(|_| BadEndpoint)?);
+        let host = host.trim_matches(['[', ']']);
+        let port = port.parse().map_err(|_| BadEndpoint)?;
         let is_host = host == "*" || host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c));
         let is_valid = scheme.eq_ignore_ascii_case("tcp") && is_host && !host.is_empty() && port > 0;
         is_valid.then(|| Self::Tcp { host: host.to_ascii_lowercase(), port }).ok_or(BadEndpoint)
@@ -101,7 +103,9 @@ mod tests {
 
     #[test]
     fn an_engine_cannot_name_what_is_local_to_the_gateway() {
-        let seen = |told: &str| told.parse::<Endpoint>().unwrap().seen_from_outside("fd00::7").map(|it| it.to_string());
+        let seen = |told: &str| {
+            told.parse::<Endpoint>().unwrap().seen_from_outside("fd00::7").map(|endpoint| endpoint.to_string())
+        };
         for told in ["tcp://*:5557", "tcp://0.0.0.0:5557", "tcp://[::]:5557", "tcp://127.0.0.1:5557"] {
             assert_eq!(seen(told).unwrap(), "tcp://[fd00::7]:5557");
         }

@@ -4,12 +4,15 @@ use rmp::Marker;
 
 /// By its first byte, the length of an unsigned number of up to 32 bits, and 0 for all else.
 const SHORT_LENGTHS: [u8; 256] = {
-    let (mut lengths, mut first) = ([0; 256], 0);
+    let mut lengths = [0; 256];
+    let mut first = 0;
     while first < 0x80 {
         lengths[first] = 1;
         first += 1;
     }
-    (lengths[0xcc], lengths[0xcd], lengths[0xce]) = (2, 3, 5);
+    lengths[0xcc] = 2;
+    lengths[0xcd] = 3;
+    lengths[0xce] = 5;
     lengths
 };
 
@@ -52,7 +55,8 @@ impl<'a> Reader<'a> {
     }
 
     fn count<const N: usize>(&mut self) -> Result<usize, Broken> {
-        Some(self.number::<N>()? as usize).filter(|&count| count <= self.0.len()).ok_or(Broken)
+        let count = self.number::<N>()? as usize;
+        if count <= self.0.len() { Ok(count) } else { Err(Broken) }
     }
 
     /// The next item if it is a number as tokens are, and is not at the very end. Their widths vary at random,
@@ -110,7 +114,8 @@ impl<'a> Reader<'a> {
 
     /// Splits off the next value with all that is in it.
     pub fn value(&mut self) -> Result<Self, Broken> {
-        let (start, mut left) = (self.0, 1usize);
+        let start = self.0;
+        let mut left = 1usize;
         while left > 0 {
             if self.short_number().is_some() {
                 left -= 1;
@@ -138,7 +143,7 @@ impl<'a> Reader<'a> {
         if let Item::Int(number) = self.peek() { Some(number) } else { None }
     }
 
-    /// Nothing, unless this is an array.
+    /// The elements of an array. Any other value has none.
     pub fn elements(mut self) -> impl Iterator<Item = Self> {
         let len = if let Ok(Item::Array(len)) = self.item() { len } else { 0 };
         (0..len).map_while(move |_| self.value().ok())

@@ -11,7 +11,7 @@ const BLOCK_BYTES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Blocks {
-    /// Each depends on its block and on the hash before. The last may be of a partial block.
+    /// Each hash depends on its block and on the hash before. The last may be of a partial block.
     pub hashes: Vec<u64>,
     /// The prompt's length: in tokens when it has tokens, else in bytes.
     pub len: usize,
@@ -35,7 +35,9 @@ impl Blocks {
         let mut last = !seed;
         let hash = |block: &[u32]| {
             let mut words = [[0; 4]; BLOCK_TOKENS];
-            words.iter_mut().zip(block).for_each(|(word, token)| *word = token.to_le_bytes());
+            for (word, token) in words.iter_mut().zip(block) {
+                *word = token.to_le_bytes();
+            }
             last = link(last, words[..block.len()].as_flattened());
             last
         };
@@ -78,7 +80,8 @@ impl Chain {
             last
         }));
         self.partial[..tail.len()].copy_from_slice(tail);
-        (self.last, self.filled) = (last, tail.len());
+        self.last = last;
+        self.filled = tail.len();
     }
 
     fn hash_partial(&mut self) {

@@ -37,7 +37,8 @@ pub fn read(array: &[u8]) -> Option<Vec<u32>> {
     let mut at = 0;
     // The eight bytes beyond the 64 let every id be loaded as one word.
     while let Some(block) = simd::block::<72>(list, at) {
-        let (mut commas, mut start) = (run(block.first_chunk()?), 0);
+        let mut commas = run(block.first_chunk()?);
+        let mut start = 0;
         if commas == 0 {
             break;
         }
@@ -47,7 +48,8 @@ pub fn read(array: &[u8]) -> Option<Vec<u32>> {
                 length @ 1..=8 => short_id(*simd::block(block, start)?, length),
                 _ => any_id(&block[start..end])?,
             });
-            (commas, start) = (commas & (commas - 1), end + 1);
+            commas &= commas - 1;
+            start = end + 1;
         }
         at += start;
     }

@@ -35,8 +35,13 @@ impl Document {
     }
 
     pub fn root(&self) -> Value<'_> {
-        let (start, end) = (self.root.start as u32, self.root.end as u32);
-        Value { document: self, start, end, first_mark: 1, canonical: false }
+        Value {
+            document: self,
+            start: self.root.start as u32,
+            end: self.root.end as u32,
+            first_mark: 1,
+            canonical: false,
+        }
     }
 }
 
@@ -85,7 +90,7 @@ impl<'a> Value<'a> {
         self.starts_with(b'n')
     }
 
-    /// Also in the other spellings that vLLM and SGLang take for a flag.
+    /// Whether this is `true`, or one of the other spellings that vLLM and SGLang take for a flag.
     pub fn is_true(self) -> bool {
         const WORDS: [&str; 7] = ["true", "1", "1.0", "t", "yes", "y", "on"];
         let word = self.raw().strip_prefix(b"\"").and_then(|word| word.strip_suffix(b"\"")).unwrap_or(self.raw());
@@ -138,6 +143,11 @@ impl<'a> Value<'a> {
         std::iter::from_fn(move || cursor.next())
     }
 
+    /// For fields that hold one value or a list of them: the elements, if there are any, and then the value itself.
+    pub(crate) fn elements_and_self(self) -> impl Iterator<Item = Value<'a>> {
+        self.elements().chain([self])
+    }
+
     /// Keys and values in the body's order, duplicates included.
     #[inline]
     pub fn members(self) -> impl Iterator<Item = (Value<'a>, Value<'a>)> {
@@ -187,7 +197,8 @@ impl<'a> Value<'a> {
 
     /// Appends the value without white space and with canonical strings.
     pub fn write_compact(self, out: &mut Vec<u8>) {
-        let (bytes, mut at) = (self.document.bytes(), self.start as usize);
+        let bytes = self.document.bytes();
+        let mut at = self.start as usize;
         while at < self.end as usize {
             let byte = bytes[at];
             if byte == b'"'
@@ -242,7 +253,7 @@ impl<'a> Cursor<'a> {
                 self.mark = mark.next;
                 (mark.end as usize, mark.canonical)
             }
-            _ if bytes[start] == b'"' => strings::extent(bytes, start).map(|it| (it.end, it.canonical))?,
+            _ if bytes[start] == b'"' => strings::extent(bytes, start).map(|extent| (extent.end, extent.canonical))?,
             _ => (unmarked_end(bytes, start)?, false),
         };
         self.at = end;
@@ -256,13 +267,20 @@ fn unmarked_end(bytes: &[u8], start: usize) -> Option<usize> {
         let ends = |&byte: &u8| matches!(byte, b',' | b']' | b'}') || is_space(byte);
         return Some(start + bytes[start..].iter().position(ends)?);
     }
-    let (mut at, mut depth) = (start + 1, 1_usize);
+    let mut at = start + 1;
+    let mut depth = 1_usize;
     while depth > 0 {
         at += simd::find_any(&bytes[at..], *b"\"[]{}")?;
         match bytes[at] {
             b'"' => at = strings::extent(bytes, at)?.end,
-            b'[' | b'{' => (at, depth) = (at + 1, depth + 1),
-            _ => (at, depth) = (at + 1, depth - 1),
+            b'[' | b'{' => {
+                at += 1;
+                depth += 1;
+            }
+            _ => {
+                at += 1;
+                depth -= 1;
+            }
         }
     }
     Some(at)

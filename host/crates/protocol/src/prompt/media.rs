@@ -11,7 +11,7 @@ pub enum MediaKind {
 impl MediaKind {
     pub const COUNT: usize = 3;
 
-    /// By its name in the WIT.
+    /// Finds a kind by its name in the WIT.
     pub fn named(name: &str) -> Option<Self> {
         match name {
             "image" => Some(Self::Picture),
@@ -25,6 +25,6 @@ impl MediaKind {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Media {
     pub kind: MediaKind,
-    /// Where it ends in the bytes that the prompt's text is hashed from. Media beside the prompt are at 0.
+    /// Where the item ends in the bytes that the prompt's text is hashed from. Media beside the prompt are at 0.
     pub end: u32,
 }

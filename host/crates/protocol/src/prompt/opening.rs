@@ -5,15 +5,18 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Prompt, Value};
 
 pub struct Opening {
-    /// Of the text before the model's first reply. Markers that clients move from turn to turn are left out.
+    /// The hash of the text before the model's first reply. Markers that clients move from turn to turn are left out.
     pub hash: u64,
     /// The model has not replied yet.
     pub is_first_turn: bool,
 }
 
 fn with_text(hash: u64, content: Value<'_>) -> u64 {
-    let texts = content.elements().filter_map(|part| part.get("text")).chain(content.is_string().then_some(content));
-    texts.fold(hash, |hash, text| xxh3_64_with_seed(&text.spelling(), hash))
+    let add = |hash, text: Value<'_>| xxh3_64_with_seed(&text.spelling(), hash);
+    if content.is_string() {
+        return add(hash, content);
+    }
+    content.elements().filter_map(|part| part.get("text")).fold(hash, add)
 }
 
 impl Prompt {
@@ -27,7 +30,9 @@ impl Prompt {
             if !message.get("role").is_some_and(is_clients) {
                 return (hash != 0).then_some(Opening { hash, is_first_turn: false });
             }
-            hash = message.get("content").map_or(hash, |content| with_text(hash, content));
+            if let Some(content) = message.get("content") {
+                hash = with_text(hash, content);
+            }
         }
         (hash != 0).then_some(Opening { hash, is_first_turn: true })
     }

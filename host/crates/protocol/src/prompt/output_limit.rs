@@ -11,7 +11,7 @@ const MAX_NEW_TOKENS: Field = &["sampling_params", "max_new_tokens"];
 const SAMPLING_MAX_TOKENS: Field = &["sampling_params", "max_tokens"];
 const N_PREDICT: Field = &["n_predict"];
 
-/// Of several in one request, the first counts.
+/// The fields that limit output. If a request has several, the first in this list counts.
 pub const OUTPUT_LIMITS: [Field; 7] = [
     MAX_COMPLETION_TOKENS,
     MAX_TOKENS,
@@ -32,7 +32,7 @@ impl Prompt {
         own.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
     }
 
-    /// Whether its reply has output tokens, as far as that is known.
+    /// Whether the reply has output tokens, as far as that is known.
     pub fn generates(&self) -> bool {
         match self.route {
             Route::Embeddings | Route::Rerank | Route::Other => false,

@@ -34,7 +34,7 @@ impl Route {
         Route::Other,
     ];
 
-    /// The usual one.
+    /// The route's usual path.
     pub fn path(self) -> &'static str {
         match self {
             Route::Chat => "/v1/chat/completions",
@@ -50,7 +50,7 @@ impl Route {
         }
     }
 
-    /// Whether it is one of the APIs that make tokens, of which the gateway knows every field that matters.
+    /// Whether the route is one of the APIs that make tokens, of which the gateway knows every field that matters.
     pub fn generates(self) -> bool {
         !matches!(self, Route::Embeddings | Route::Rerank | Route::OtherPrompt | Route::Other)
     }

@@ -124,19 +124,48 @@ pub struct Content {
     pub total_tokens: usize,
     pub batch: Option<usize>,
     pub has_media: bool,
-    /// Those whose tokens are not among `tokens`, in the prompt's order.
+    /// The media whose tokens are not among `tokens`, in the prompt's order.
     pub media: Vec<Media>,
     /// A digest of what keeps equal prompts apart in an engine's cache.
     pub scope: u64,
-    /// It has a system prompt or tools, and so many other messages.
+    /// The prompt has a system prompt or tools.
     pub has_preamble: bool,
+    /// How many messages there are besides the system prompt.
     pub turns: usize,
-    /// Digests of the billing line, which is not in the text: as it was sent, and without its stamp.
-    pub billing_line: Option<[u64; 2]>,
-    /// The one of those that the engine goes by, or 0.
+    pub billing_line: Option<BillingDigests>,
+    /// The digest of the billing line as the engine keeps it, or 0.
     pub text_scope: u64,
     /// A system prompt is being read.
     is_in_system: bool,
+}
+
+/// Digests of the billing line, which is not in the text.
+#[derive(Default)]
+pub struct BillingDigests {
+    pub as_sent: u64,
+    pub without_stamp: u64,
+}
+
+impl Item<'_> {
+    fn is_system(&self) -> bool {
+        self.role.is_some_and(|role| role.is("system") || role.is("developer"))
+    }
+
+    /// None unless the item is a picture, a sound or a video.
+    fn media_kind(&self) -> Option<MediaKind> {
+        let is_name_alone = self.uuid.is_some() && self.text.is_none() && self.content.is_none();
+        if self.role.is_some() {
+            None
+        } else if self.sound.is_some() {
+            Some(MediaKind::Sound)
+        } else if self.video.is_some() {
+            Some(MediaKind::Video)
+        } else if self.picture.is_some() || is_name_alone {
+            Some(MediaKind::Picture)
+        } else {
+            None
+        }
+    }
 }
 
 impl Content {
@@ -147,6 +176,7 @@ impl Content {
             let count = value.map_or(0, |value| count_items(value, 2)).min(MAX_MEDIA);
             content.media.extend(std::iter::repeat_n(Media { kind, end: 0 }, count));
         }
+
         match route {
             Route::Chat => content.chat(body),
             Route::Completions => content.prompts(body.prompt),
@@ -154,7 +184,11 @@ impl Content {
             Route::Messages => content.conversation(body.system, body.tools, body.messages),
             Route::Embeddings if body.messages.is_some() => content.chat(body),
             Route::Embeddings => content.prompts(body.input.or(body.content)),
-            Route::Rerank => [body.query, body.documents].into_iter().flatten().for_each(|it| content.part(it, 0)),
+            Route::Rerank => {
+                for part in [body.query, body.documents].into_iter().flatten() {
+                    content.part(part, 0);
+                }
+            }
             Route::Generate => {
                 content.prompts(body.text.or(body.prompt));
                 content.prompts(body.input_ids);
@@ -163,6 +197,7 @@ impl Content {
             Route::OtherPrompt => content.any_prompt(body),
             Route::Other => {}
         }
+
         // Media beside the prompt has no known place in it, so it sets the whole prompt apart.
         let media = [body.image_data, body.audio_data, body.video_data, body.features]
             .map(|media| media.filter(|&media| !holds_nothing(media)));
@@ -205,27 +240,36 @@ impl Content {
         } else if first.is_array() {
             self.id_batch(value);
         } else if let Some(tokens) = ids::read(value.raw()) {
-            (self.total_tokens, self.tokens, self.batch) = (tokens.len(), tokens, None);
+            self.total_tokens = tokens.len();
+            self.tokens = tokens;
+            self.batch = None;
         } else {
             // llama.cpp takes a mix of strings and ids as one prompt.
-            let mut batch = Some(0);
+            let mut count = 0;
+            let mut is_batch = true;
             for element in value.elements() {
                 self.text.push_string(element);
-                batch = batch.filter(|_| element.is_string()).map(|count| count + 1);
+                count += 1;
+                is_batch &= element.is_string();
             }
-            self.batch = batch;
+            self.batch = is_batch.then_some(count);
         }
     }
 
     fn id_batch(&mut self, lists: Value<'_>) {
-        let (mut first, mut count, mut total) = (None, 0, 0);
+        let mut first = None;
+        let mut count = 0;
+        let mut total = 0;
         for list in lists.elements() {
             let Some(tokens) = ids::read(list.raw()) else { return };
-            (count, total) = (count + 1, total + tokens.len());
+            count += 1;
+            total += tokens.len();
             first.get_or_insert(tokens);
         }
         if let Some(tokens) = first {
-            (self.tokens, self.total_tokens, self.batch) = (tokens, total, Some(count));
+            self.tokens = tokens;
+            self.total_tokens = total;
+            self.batch = Some(count);
         }
     }
 
@@ -234,7 +278,7 @@ impl Content {
         let mut tools = body.tools.or(body.functions);
         for message in body.messages.into_iter().flat_map(Value::elements) {
             let item = Item::of(message);
-            if tools.is_some() && !item.role.is_some_and(|role| role.is("system") || role.is("developer")) {
+            if tools.is_some() && !item.is_system() {
                 self.tools(tools.take());
             }
             self.message(message, &item);
@@ -245,7 +289,8 @@ impl Content {
     fn conversation(&mut self, system: Option<Value<'_>>, tools: Option<Value<'_>>, turns: Option<Value<'_>>) {
         if let Some(system) = system {
             self.text.push_digest(xxh3_64(b"system"));
-            (self.has_preamble, self.is_in_system) = (true, true);
+            self.has_preamble = true;
+            self.is_in_system = true;
             self.part(system, 0);
             self.is_in_system = false;
         }
@@ -255,7 +300,9 @@ impl Content {
             self.text.push_digest(xxh3_64(b"user"));
             self.text.push_string(turns);
         }
-        turns.elements().for_each(|turn| self.message(turn, &Item::of(turn)));
+        for turn in turns.elements() {
+            self.message(turn, &Item::of(turn));
+        }
     }
 
     /// Keys keep their order here, as they do in the engine's template.
@@ -281,7 +328,7 @@ impl Content {
         if let Some(role) = item.role.or(item.kind) {
             self.text.push_digest(xxh3_64(&role.spelling()));
         }
-        self.is_in_system = item.role.is_some_and(|role| role.is("system") || role.is("developer"));
+        self.is_in_system = item.is_system();
         self.has_preamble |= self.is_in_system;
         self.turns += usize::from(!self.is_in_system);
         self.item(message, item, 0);
@@ -292,14 +339,19 @@ impl Content {
         if self.is_in_system && value.inside().is_some_and(|text| text.starts_with(BILLING_LINE.as_bytes())) {
             let text = value.string().unwrap_or_default();
             let (line, rest) = text.split_once('\n').unwrap_or((&text, ""));
-            self.billing_line = Some([line, &without_billing_stamp(line)].map(|line| xxh3_64(line.as_bytes())));
+            self.billing_line = Some(BillingDigests {
+                as_sent: xxh3_64(line.as_bytes()),
+                without_stamp: xxh3_64(without_billing_stamp(line).as_bytes()),
+            });
             self.text.push_decoded(rest);
         } else if value.is_string() {
             self.text.push_string(value);
         } else if depth < MAX_PART_DEPTH && value.is_object() {
             self.item(value, &Item::of(value), depth);
         } else if depth < MAX_PART_DEPTH {
-            value.elements().for_each(|element| self.part(element, depth + 1));
+            for element in value.elements() {
+                self.part(element, depth + 1);
+            }
         }
     }
 
@@ -311,18 +363,18 @@ impl Content {
                 _ => self.media(value, MediaKind::Picture),
             };
         }
-        let picture = item.picture.or(item.uuid.filter(|_| item.text.is_none() && item.content.is_none()));
-        let kinds = [(item.sound, MediaKind::Sound), (item.video, MediaKind::Video), (picture, MediaKind::Picture)];
-        if item.role.is_none()
-            && let Some((_, kind)) = kinds.into_iter().find(|(field, _)| field.is_some())
-        {
+        if let Some(kind) = item.media_kind() {
             return self.media(value, kind);
         }
+
         // Clients send the same reasoning under both of its names.
         let reasoning = item.reasoning_content.or(item.reasoning);
         let prose = [&item.text, &item.content, &item.refusal, &reasoning, &item.thinking, &item.summary];
         let calls = [&item.tool_calls, &item.function_call, &item.function, &item.custom, &item.output];
-        prose.into_iter().chain(calls).flatten().for_each(|part| self.part(*part, depth + 1));
+        for part in prose.into_iter().chain(calls).flatten() {
+            self.part(*part, depth + 1);
+        }
+
         if let Some(arguments) = item.arguments.or(item.input) {
             if let Some(name) = item.name {
                 self.text.push_string(name);
@@ -358,17 +410,19 @@ fn count_items(value: Value<'_>, lists: usize) -> usize {
 pub enum BillingLine {
     Dropped,
     Kept,
-    /// It overwrites the `cch` stamp, which older releases of Claude Code change with each request.
+    /// The engine overwrites the `cch` stamp, which older releases of Claude Code change with each request.
     KeptWithoutStamp,
 }
 
 /// A text that starts with the billing line, with the five characters of its `cch` stamp overwritten as llama.cpp does.
 pub fn without_billing_stamp(text: &str) -> String {
-    let stamped = text.split_once("cch=").filter(|_| text.starts_with(BILLING_LINE));
-    match stamped.and_then(|(before, stamp)| Some((before, stamp.get(5..)?.strip_prefix(';')?))) {
-        Some((before, after)) => format!("{before}cch=fffff;{after}"),
-        None => text.to_owned(),
+    if text.starts_with(BILLING_LINE)
+        && let Some((before, stamped)) = text.split_once("cch=")
+        && let Some(after) = stamped.get(5..).and_then(|rest| rest.strip_prefix(';'))
+    {
+        return format!("{before}cch=fffff;{after}");
     }
+    text.to_owned()
 }
 
 /// SGLang's clients send `[]` or `[null]` for no media.

@@ -14,7 +14,7 @@ pub enum Edit<'a> {
     /// Puts this text, which needs no escapes, at the start of a string, or of a number, which becomes one.
     Prefix(&'a [&'a str], &'a str),
     /// Puts `most` in place of any value but a number from 0 to that. Only with `adds` does that include null and absence.
-    /// It must come after all other edits of the member.
+    /// A cap must come after all other edits of the member.
     Cap {
         path: &'a [&'a str],
         most: u64,
@@ -41,7 +41,10 @@ impl Document {
     pub fn splice(&self, edits: &[Edit<'_>]) -> Option<Bytes> {
         // Room for the usual additions, so that a large body is copied once.
         const HEADROOM: usize = 512;
-        let root = Some(self.root()).filter(|root| root.is_object())?;
+        let root = self.root();
+        if !root.is_object() {
+            return None;
+        }
         let added: usize = edits.iter().map(|edit| if let Edit::Set(_, json) = edit { json.len() } else { 0 }).sum();
         let mut out = Vec::with_capacity(root.raw().len() + added + HEADROOM);
         write_object(Some(root), edits, &mut out);
@@ -90,6 +93,7 @@ fn write_object(object: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>
             }
         }
     }
+
     for target in targets.iter().filter(|target| !target.present) {
         let before = out.len();
         let comma = if before == empty { "" } else { "," };
@@ -123,6 +127,7 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
         }
         return true;
     }
+
     if let [earlier @ .., Edit::Cap { path: [], most, adds }] = edits {
         let start = out.len();
         let is_present = write_value(value, earlier, out);
@@ -137,6 +142,7 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
         }
         return is_present || !stays;
     }
+
     // An edit of the whole value undoes those before it.
     if let Some(last) = edits.iter().rposition(|edit| edit.descend().is_none()) {
         let later = &edits[last + 1..];
@@ -149,6 +155,7 @@ fn write_value(value: Option<Value<'_>>, edits: &[Edit<'_>], out: &mut Vec<u8>) 
         out.extend_from_slice(json.as_bytes());
         return true;
     }
+
     let sets = edits.iter().any(|edit| matches!(edit, Edit::Set(..) | Edit::Cap { adds: true, .. }));
     match value {
         Some(object) if object.is_object() => write_object(value, edits, out),

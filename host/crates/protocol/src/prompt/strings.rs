@@ -37,7 +37,8 @@ fn long_extent(bytes: &[u8], mut at: usize) -> Option<Extent> {
     let mut scan = Scan::default();
     let offset = loop {
         let Some(block) = simd::block(bytes, at) else {
-            let (tail, mut padded) = (bytes.get(at..)?, [0; 64]);
+            let tail = bytes.get(at..)?;
+            let mut padded = [0; 64];
             padded[..tail.len()].copy_from_slice(tail);
             break scan.step(&padded)?;
         };
@@ -60,10 +61,12 @@ fn long_extent(bytes: &[u8], mut at: usize) -> Option<Extent> {
 /// by a letter before `u`. That holds for most text, and takes half the time of a [`Scan::step`] to check.
 #[inline(always)]
 fn is_prose(window: &[u8; 65]) -> bool {
-    let ([before @ .., _], [_, block @ ..]) = (window, window);
+    let [before @ .., _] = window;
+    let [_, block @ ..] = window;
     let mut unusual = u8x16::splat(0);
     for (before, lanes) in before.as_chunks().0.iter().zip(block.as_chunks().0) {
-        let (before, lanes) = (u8x16::from_array(*before), u8x16::from_array(*lanes));
+        let before = u8x16::from_array(*before);
+        let lanes = u8x16::from_array(*lanes);
         let unpaired = before.simd_eq(u8x16::splat(b'\\')) ^ lanes.simd_eq(u8x16::splat(b'"'));
         unusual |= unpaired & (lanes - u8x16::splat(b'b')).saturating_sub(u8x16::splat(b't' - b'b'));
     }
@@ -130,12 +133,14 @@ pub fn unescape(raw: &[u8], until: usize, out: &mut Vec<u8>) -> usize {
 /// are faster than exact ones.
 #[inline(always)]
 fn rewrite<const CANONICAL: bool>(raw: &[u8], until: usize, out: &mut Vec<u8>) -> usize {
-    let (mut at, mut length) = (0, out.len());
+    let mut at = 0;
+    let mut length = out.len();
     out.resize(length + until + STRIDE, 0);
     let room = out.as_mut_slice();
     while at < until {
         if let Some(window) = simd::block::<{ STRIDE + 1 }>(raw, at) {
-            let ([block @ .., _], [_, next @ ..]) = (window, window);
+            let [block @ .., _] = window;
+            let [_, next @ ..] = window;
             room[length..length + STRIDE].copy_from_slice(block);
             let mut stops = simd::mask_of(block, b'\\');
             if CANONICAL {
@@ -144,11 +149,13 @@ fn rewrite<const CANONICAL: bool>(raw: &[u8], until: usize, out: &mut Vec<u8>) -
             }
             let most = STRIDE.min(until - at);
             let plain = (stops | 1 << most).trailing_zeros() as usize;
-            (at, length) = (at + plain, length + plain);
+            at += plain;
+            length += plain;
             if plain == most {
                 continue;
             }
         }
+
         if let Some((code, read)) = unicode_escape(&raw[at..]) {
             length += if CANONICAL && matches!(code, 0..0x20 | 0x22 | 0x5C) {
                 write_required_escape(code as u8, &mut room[length..])
@@ -158,7 +165,8 @@ fn rewrite<const CANONICAL: bool>(raw: &[u8], until: usize, out: &mut Vec<u8>) -
             at += read;
             if code >= 0x800 && at < until {
                 let count = three_byte_run(&raw[at..until], &mut room[length..]);
-                (at, length) = (at + 6 * count, length + 3 * count);
+                at += 6 * count;
+                length += 3 * count;
             }
         } else {
             let (bytes, read, written) = match raw[at..] {
@@ -167,7 +175,8 @@ fn rewrite<const CANONICAL: bool>(raw: &[u8], until: usize, out: &mut Vec<u8>) -
                 _ => ([raw[at], 0], 1, 1),
             };
             write(bytes, &mut room[length..]);
-            (at, length) = (at + read, length + written);
+            at += read;
+            length += written;
         }
     }
     out.truncate(length);
@@ -198,7 +207,8 @@ static UNESCAPED: [u8; 256] = {
     }
     index = 0;
     while index < SHORT_ESCAPES.len() {
-        table[SHORT_ESCAPES[index].0 as usize] = SHORT_ESCAPES[index].1;
+        let (letter, meaning) = SHORT_ESCAPES[index];
+        table[letter as usize] = meaning;
         index += 1;
     }
     table

@@ -36,7 +36,7 @@ pub struct Text {
     pieces: Vec<Piece>,
     /// The bytes of the spans that are not in the body.
     copies: Vec<u8>,
-    /// Of the spans and the separators between them.
+    /// The length of the spans and the separators between them.
     size: usize,
     digests: usize,
 }
@@ -119,7 +119,8 @@ impl Text {
     pub fn decode(&self, body: &[u8], limit: usize) -> String {
         // The slack saves growing for a few characters outside ASCII.
         let mut out = String::with_capacity(self.size.min(limit.saturating_add(limit / 4)));
-        let (mut left, mut unescaped) = (limit, Vec::new());
+        let mut left = limit;
+        let mut unescaped = Vec::new();
         for piece in &self.pieces {
             let Piece::Text(span) = *piece else { continue };
             if left > 0 && !out.is_empty() {

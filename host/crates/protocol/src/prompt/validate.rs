@@ -52,6 +52,7 @@ pub fn validate(bytes: &[u8]) -> Result<(Range<usize>, Vec<Mark>), ParseError> {
     let mut nesting = Nesting { closers: SmallVec::new(), open: [0; MARKED_DEPTH], marks: Vec::with_capacity(8) };
     let mut at = start;
     loop {
+        // A value is due.
         match bytes.get(at) {
             Some(b'"') => {
                 let extent = string(bytes, at)?;
@@ -69,6 +70,8 @@ pub fn validate(bytes: &[u8]) -> Result<(Range<usize>, Vec<Mark>), ParseError> {
             }
             _ => at = scalar(bytes, at)?,
         }
+
+        // A value has ended. Close the containers that end here, until another value is due.
         loop {
             let next = skip_space(bytes, at);
             match (nesting.closers.last(), bytes.get(next)) {
@@ -129,7 +132,8 @@ impl Nesting {
         if end - (mark.start as usize) < MARKED_BYTES {
             self.marks.truncate(index);
         } else {
-            (mark.end, mark.next) = (end as u32, next);
+            mark.end = end as u32;
+            mark.next = next;
         }
     }
 }

@@ -61,17 +61,18 @@ impl UsageRequest {
 
     /// None if the stream is as the client asked for it.
     pub fn remover(self) -> Option<Box<UsageRemover>> {
+        if self == Self::default() {
+            return None;
+        }
         let key = if self.timings { "timings" } else { "usage" };
-        let finder = || memmem::Finder::new(&format!("\"{key}\"")).into_owned();
-        let remover = || UsageRemover {
+        Some(Box::new(UsageRemover {
             asked: self,
             key,
-            finder: finder(),
+            finder: memmem::Finder::new(&format!("\"{key}\"")).into_owned(),
             line: BytesMut::new(),
             drops_blank: false,
             had_counts: true,
-        };
-        (self != Self::default()).then(|| Box::new(remover()))
+        }))
     }
 }
 
@@ -108,7 +109,9 @@ impl UsageRemover {
                 return event;
             }
         }
-        let (mut out, mut rest) = (Vec::with_capacity(chunk.len()), chunk);
+
+        let mut out = Vec::with_capacity(chunk.len());
+        let mut rest = chunk;
         while let Some(end) = memchr(b'\n', &rest) {
             let mut line = rest.split_to(end + 1);
             if !self.line.is_empty() {
@@ -125,7 +128,8 @@ impl UsageRemover {
         out.into()
     }
 
-    /// In place of [`UsageRemover::feed`]. None if the event does not have the counts that are to go.
+    /// Takes an event that a splicer has already cut into its parts, in place of [`UsageRemover::feed`]. None if the event
+    /// does not have the counts that are to go.
     pub fn take_routine(&mut self, event: &RoutineEvent<'_>) -> Option<Bytes> {
         let key = event.counts_key.strip_prefix(b",")?.trim_ascii_start().strip_prefix(b"\"")?;
         if !key.starts_with(self.key.as_bytes()) {
@@ -135,9 +139,11 @@ impl UsageRemover {
         Some([event.before_counts, event.after_counts].concat().into())
     }
 
-    /// Most chunks are one unfinished event that ends with its counts, and need not be parsed.
+    /// Most chunks are one unfinished event that ends with its counts, and need not be parsed. This is the quick path for
+    /// the chunks that no splicer has cut up.
     fn without_trailing_counts(&self, chunk: &[u8], key_at: usize) -> Option<Bytes> {
-        let (before, member) = (chunk[..key_at].strip_suffix(b",")?, &chunk[key_at + self.finder.needle().len()..]);
+        let before = chunk[..key_at].strip_suffix(b",")?;
+        let member = &chunk[key_at + self.finder.needle().len()..];
         let counts = member.strip_prefix(b":{")?.strip_suffix(b"}}\n\n")?;
         let is_routine = memchr3(b'{', b'}', b'\n', counts).is_none()
             && memchr(b'\n', before).is_none()
@@ -180,7 +186,10 @@ impl UsageRemover {
             None if has_counts && self.asked.last_event && root.get("error").is_none() => return Fate::Dropped,
             None => false,
         };
-        is_ours.then(|| event.splice(&[Edit::Remove(&[self.key])])).flatten().map_or(Fate::Kept, Fate::Edited)
+        if !is_ours {
+            return Fate::Kept;
+        }
+        event.splice(&[Edit::Remove(&[self.key])]).map_or(Fate::Kept, Fate::Edited)
     }
 }
 

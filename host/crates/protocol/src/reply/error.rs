@@ -14,13 +14,13 @@ pub struct Error {
 }
 
 impl Error {
-    /// A number that may be an HTTP status.
+    /// Reads a number that may be an HTTP status.
     pub fn read_code(&mut self, digits: &[u8]) {
         let code = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
         self.code = code.filter(|code| (400..600).contains(code)).or(self.code);
     }
 
-    /// One of OpenAI's or Anthropic's names for a kind of error.
+    /// Reads one of OpenAI's or Anthropic's names for a kind of error.
     pub fn read_name(&mut self, name: &[u8]) {
         let status = match name {
             b"invalid_request_error" | b"invalid_prompt" | b"context_length_exceeded" | b"BadRequestError" => 400,

@@ -9,9 +9,9 @@ const BYTES_PER_TOKEN: f64 = 4.0;
 /// What a request says of its reply. The default makes up for nothing.
 #[derive(Clone, Copy, Default)]
 pub struct Expected {
-    /// Over all its choices.
+    /// The limit on output, over all the request's choices.
     most_output: f64,
-    /// How many choices it has, if its engine counts only one of several.
+    /// How many choices the request has, if its engine counts only one of several.
     choices: Option<f64>,
     is_batch: bool,
 }

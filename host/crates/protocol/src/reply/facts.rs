@@ -15,7 +15,7 @@ pub enum Place {
     PromptDetails,
     Timings,
     Error,
-    /// Why SGLang's native API has stopped. It has a status if the engine gave the request up.
+    /// Why SGLang's native API has stopped. The object has a status if the engine gave the request up.
     FinishReason,
     Choice,
     /// What an event adds to the output.
@@ -35,7 +35,7 @@ pub struct Facts {
     /// The event being read is the stream's last.
     ending: bool,
     done: bool,
-    /// Of the event being read.
+    /// The error in the event being read.
     error: Error,
     /// The status of the first event that was an error.
     failed: Option<u16>,
@@ -118,7 +118,7 @@ impl Facts {
         }
     }
 
-    /// A string, or its start if it is long.
+    /// Takes a string, or its start if it is long.
     pub fn string(&mut self, place: Place, key: &[u8], value: &[u8]) {
         self.notice(place, key);
         match (place, key, value) {
@@ -144,7 +144,7 @@ impl Facts {
         }
     }
 
-    /// A number or a word without quotes.
+    /// Takes a number or a word without quotes.
     pub fn bare(&mut self, place: Place, key: &[u8], value: &[u8]) {
         let counts = &mut self.counts;
         let count = match (place, key) {
@@ -162,13 +162,20 @@ impl Facts {
             (Place::Error | Place::Top, b"code") => return self.error.read_code(value),
             (Place::FinishReason, b"status_code") => {
                 self.error.read_code(value);
-                return self.error.is_present |= self.error.has_code();
+                self.error.is_present |= self.error.has_code();
+                return;
             }
             (Place::TokenIds, _) => return self.output(),
             // `[DONE]` reads as an array with one word in it.
-            (Place::Top, b"") => return self.done |= value == b"DONE",
+            (Place::Top, b"") => {
+                self.done |= value == b"DONE";
+                return;
+            }
             // llama.cpp's native stream.
-            (Place::Top, b"stop") => return self.ending |= value == b"true",
+            (Place::Top, b"stop") => {
+                self.ending |= value == b"true";
+                return;
+            }
             _ => return,
         };
         count.update(value);
@@ -177,8 +184,11 @@ impl Facts {
     /// The end of an event, of a reply, or of one reply in the array that SGLang answers a batch with.
     pub fn close_top(&mut self, in_array: bool) {
         self.done |= self.ending;
-        self.token_events = self.token_events.saturating_add(std::mem::take(&mut self.has_output).into());
-        self.failed = self.failed.or(std::mem::take(&mut self.error).status());
+        if std::mem::take(&mut self.has_output) {
+            self.token_events = self.token_events.saturating_add(1);
+        }
+        let error = std::mem::take(&mut self.error);
+        self.failed = self.failed.or(error.status());
         // What an unknown API streams is most likely its output.
         self.awaits_token &= std::mem::take(&mut self.familiar);
         if in_array {

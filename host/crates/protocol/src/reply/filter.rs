@@ -13,7 +13,10 @@ const WINDOW: usize = LANES + PROBE - 1;
 
 /// Whether `chunk`, which starts a line, also ends one and has none of the signs.
 pub fn is_routine(chunk: &[u8]) -> bool {
-    let (Some(last), Some(b'\n')) = (chunk.len().checked_sub(WINDOW), chunk.last()) else { return false };
+    let Some(last) = chunk.len().checked_sub(WINDOW) else { return false };
+    if chunk.last() != Some(&b'\n') {
+        return false;
+    }
     let mut at = 0;
     while at < last {
         if sign_ends_in(chunk, at) {

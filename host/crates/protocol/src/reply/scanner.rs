@@ -60,7 +60,7 @@ pub struct Scanner {
     /// How many containers of no interest are open inside the last level.
     skipped: usize,
     expects_key: bool,
-    /// Of the value being read; empty in an array.
+    /// The key of the value being read; empty in an array.
     key: Word,
     value: Word,
 }

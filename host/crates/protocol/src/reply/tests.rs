@@ -5,7 +5,8 @@ use bytes::Bytes;
 use super::{Meter, Usage};
 
 fn usage(prompt: impl Into<Option<u32>>, cached: impl Into<Option<u32>>, completion: impl Into<Option<u32>>) -> Usage {
-    let [prompt, cached, completion] = [prompt.into(), cached.into(), completion.into()].map(|it| it.map(f64::from));
+    let [prompt, cached, completion] =
+        [prompt.into(), cached.into(), completion.into()].map(|count| count.map(f64::from));
     Usage { prompt, cached, completion }
 }
 

@@ -14,7 +14,10 @@ pub struct Usage {
 
 impl Usage {
     pub(super) fn plus(self, other: Usage) -> Usage {
-        let sum = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(|a, b| a + b);
+        let sum = |a: Option<f64>, b: Option<f64>| match (a, b) {
+            (Some(a), Some(b)) => Some(a + b),
+            _ => a.or(b),
+        };
         Usage {
             prompt: sum(self.prompt, other.prompt),
             cached: sum(self.cached, other.cached),
@@ -67,7 +70,8 @@ impl Counts {
         let input = self.input.get().map(|input| input + self.cache_read.or_zero() + self.cache_creation.or_zero());
         let timed = self.timed_prefill.get().map(|prefill| prefill + self.timed_cached.or_zero());
         // A rerank reply may have nothing but a total.
-        let prompt = self.prompt.get().or(input).or(timed).or(self.total.get().filter(|_| completion.is_none()));
+        let total = if completion.is_none() { self.total.get() } else { None };
+        let prompt = self.prompt.get().or(input).or(timed).or(total);
         let cached = self.cached.get().or(self.cache_read.get()).or(self.timed_cached.get());
         Usage { prompt, cached: cached.filter(|&cached| prompt.is_none_or(|prompt| cached <= prompt)), completion }
     }

@@ -10,10 +10,11 @@ const GB_PER_GIB: f64 = 1.073_741_824;
 /// Each of these puts a store of unknown size behind the cache.
 const STORAGE_FLAGS: [&str; 3] = ["enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"];
 
-/// From `/server_info`.
+/// Reads `/server_info`.
 pub fn size(info: &Value) -> CacheSize {
     // With sharding, this figure is one shard's. `/v1/loads` has the sum.
     let is_whole = rank_count(info).is_none_or(|ranks| ranks == 1) && info["enable_kv_cache_sharding"] != true;
+    let gpu_tokens = if is_whole { info["max_total_num_tokens"].as_f64() } else { None };
     let has_host = info["enable_hierarchical_cache"] == true;
     CacheSize {
         host: has_host.then(|| host_ratio(info).map_or(HostCache::UnknownSize, HostCache::TimesGpu)),
@@ -21,7 +22,7 @@ pub fn size(info: &Value) -> CacheSize {
         has_storage: (has_host && info["hicache_storage_backend"].is_string())
             || STORAGE_FLAGS.iter().any(|flag| info[flag] == true)
             || matches!(info["radix_cache_backend"].as_str(), Some("lmcache" | "flexkv")),
-        ..CacheSize::on_gpu(info["max_total_num_tokens"].as_f64().filter(|_| is_whole))
+        ..CacheSize::on_gpu(gpu_tokens)
     }
 }
 
@@ -35,7 +36,7 @@ fn host_ratio(info: &Value) -> Option<f64> {
     (ratio.is_finite() && ratio > 0.0).then_some(ratio)
 }
 
-/// From a series of `realtime_tokens_total`.
+/// Reads a series of `realtime_tokens_total`.
 pub fn prompt_tokens(series: &Series) -> Option<Metric> {
     match series.label("mode")? {
         "prefill_compute" => Some(Metric::Prompt(PromptTokens::Computed)),
@@ -44,13 +45,13 @@ pub fn prompt_tokens(series: &Series) -> Option<Metric> {
     }
 }
 
-/// From a rank's entry in `/v1/loads`. Without `--enable-metrics` its recent rate stays 0, so a 0 means nothing.
+/// Reads a rank's entry in `/v1/loads`. Without `--enable-metrics` its recent rate stays 0, so a 0 means nothing.
 pub fn hits(load: &Value) -> HitCounters {
     let recent_share = load["recent_cache_hit_rate"].as_f64().filter(|rate| *rate > 0.0).and_then(share);
     totals(load).unwrap_or(HitCounters::of_recent_share(recent_share))
 }
 
-/// It does not count hits. But a token that it has received, and that neither waits nor was computed, was found.
+/// SGLang does not count hits. But a token that it has received, and that neither waits nor was computed, was found.
 fn totals(load: &Value) -> Option<HitCounters> {
     let tokens = |key: &str| total(load[key].as_f64()?);
     let (received, computed) = (tokens("total_received_tokens")?, tokens("total_prefill_uncached_tokens")?);

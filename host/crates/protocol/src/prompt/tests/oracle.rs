@@ -22,7 +22,9 @@ pub fn check(body: &[u8]) {
         assert_eq!(blocks.hashes.len(), blocks.len.div_ceil(blocks.block));
     }
     let spliced = prompt.splice(&[Edit::Remove(&["a"]), Edit::Set(&["b"], "1")]);
-    assert!(spliced.clone().is_none_or(|body| Prompt::parse(Route::Other, body).is_ok_and(|it| it.has_key("b"))));
+    assert!(
+        spliced.clone().is_none_or(|body| Prompt::parse(Route::Other, body).is_ok_and(|parsed| parsed.has_key("b")))
+    );
 
     let Ok(mut value) = serde_json::from_slice::<Value>(body) else { return };
     check_fields(&prompt, "", &value);
@@ -31,7 +33,8 @@ pub fn check(body: &[u8]) {
         assert_eq!(prompt.text(usize::MAX), text);
         let respelled = serde_json::json!({"prompt": text}).to_string();
         assert!(
-            Prompt::parse(Route::Completions, respelled.into()).is_ok_and(|it| it.text_bytes() == prompt.text_bytes())
+            Prompt::parse(Route::Completions, respelled.into())
+                .is_ok_and(|parsed| parsed.text_bytes() == prompt.text_bytes())
         );
     }
     if let Ok(tokens) = serde_json::from_value::<Vec<u32>>(value["prompt"].clone()) {

@@ -61,9 +61,9 @@ impl Writer {
     fn value(&mut self, value: &Value) -> String {
         let json = match value {
             Value::String(text) => self.string(text),
-            Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(|it| self.value(it))).join(",")),
+            Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(|item| self.value(item))).join(",")),
             Value::Object(members) => {
-                let members = members.iter().map(|(key, it)| self.value(&json!(key)) + ":" + &self.value(it));
+                let members = members.iter().map(|(key, member)| self.value(&json!(key)) + ":" + &self.value(member));
                 format!("{{{}}}", Vec::from_iter(members).join(","))
             }
             scalar => scalar.to_string(),
@@ -132,7 +132,7 @@ proptest! {
     #[test]
     fn text_is_the_strings_joined(strings in prop::collection::vec(string(), 1..4), limit in 0..400_usize, seed: u64) {
         let prompt = parse(Route::Completions, Writer::spell(&json!({"prompt": strings}), seed));
-        let joined = Vec::from_iter(strings.iter().filter(|it| !it.is_empty()).cloned()).join("\n");
+        let joined = Vec::from_iter(strings.iter().filter(|text| !text.is_empty()).cloned()).join("\n");
         prop_assert_eq!(prompt.text(limit), joined.chars().take(limit).collect::<String>());
         prop_assert_eq!(prompt.text(usize::MAX), joined);
         prop_assert_eq!(prompt.batch(), Some(strings.len()));
