@@ -23,9 +23,11 @@ impl Absences {
         let mut changes = Vec::new();
         for worker in &cluster.fleet().snapshot().workers {
             for absence in &setup.worker(worker.slot().index()).absences {
-                let times =
-                    [(absence.start, false), (absence.end, true)].into_iter().filter(|(at_ms, _)| at_ms.is_finite());
-                changes.extend(times.map(|(at_ms, is_return)| Change { at_ms, worker: worker.clone(), is_return }));
+                for (at_ms, is_return) in [(absence.start, false), (absence.end, true)] {
+                    if at_ms.is_finite() {
+                        changes.push(Change { at_ms, worker: worker.clone(), is_return });
+                    }
+                }
             }
         }
         changes.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
@@ -40,7 +42,8 @@ impl Absences {
     /// A model's last worker stays, since the recording has only requests that were served.
     pub fn apply_next(&mut self, cluster: &Cluster, engines: &mut [Engine]) {
         let Some(Change { worker, is_return, .. }) = self.0.pop() else { return };
-        let (fleet, engine) = (cluster.fleet().snapshot(), &worker.engine);
+        let fleet = cluster.fleet().snapshot();
+        let engine = &worker.engine;
         if is_return {
             while !engine.is_up() {
                 engines[worker.slot().index()].forget_cache();

@@ -24,7 +24,8 @@ const SOAK_REQUESTS: std::ops::Range<usize> = 20_000..200_000;
 const SOAK_FLEET: Shape = Shape { workers: 8, pool: Pool::Regular, uneven: false };
 
 pub fn run(subject: &Subject, max_time: Duration, limit_bytes: usize) -> anyhow::Result<Report> {
-    let (mut trial, started) = (Trial::start(subject)?, Instant::now());
+    let mut trial = Trial::start(subject)?;
+    let started = Instant::now();
     let mut fleets = Vec::new();
     for (turn, shape) in (1..).zip(fleets::TOUR) {
         let deadline = started + max_time / 3 * turn / fleets::TOUR.len() as u32;

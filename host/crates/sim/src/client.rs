@@ -8,11 +8,14 @@ use serde_json::json;
 
 use crate::trace::Row;
 
-/// Its `seed` is the row's number. A block's text is one word, made from its id, over and over.
+/// The body's `seed` is the row's number. A block's text is one word, made from its id, over and over.
 pub fn body(number: usize, row: &Row, model: &str, streamed: bool) -> Vec<u8> {
-    let (block_bytes, model, limit) = (row.block.bytes as usize, json!(model), row.output_tokens);
+    let model = json!(model);
+    let limit = row.output_tokens;
     let head = format!(r#"{{"model":{model},"stream":{streamed},"seed":{number},"max_tokens":{limit},"#);
     let mut body = (head + r#""messages":[{"role":"user","content":""#).into_bytes();
+
+    let block_bytes = row.block.bytes as usize;
     let text_bytes = (f64::from(row.input_tokens) / f64::from(row.block.tokens) * block_bytes as f64).round() as usize;
     let text_end = body.len() + text_bytes;
     body.reserve(text_bytes + 4096);
@@ -32,7 +35,9 @@ pub fn headers(row: &Row) -> HeaderMap {
         .iter()
         .filter_map(|(name, value)| name.parse::<HeaderName>().ok().zip(value.parse().ok()));
     let mut headers: HeaderMap = recorded.collect();
-    headers.extend(row.session.map(|session| (HeaderName::from_static("x-session-id"), session.into())));
+    if let Some(session) = row.session {
+        headers.insert(HeaderName::from_static("x-session-id"), session.into());
+    }
     headers
 }
 

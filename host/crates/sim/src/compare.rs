@@ -30,7 +30,7 @@ pub struct Questions {
     pub objective: Objective,
     pub slo: Vec<Limit>,
     pub group_by: Option<GroupBy>,
-    /// Of each policy; at least 1. The figures are the first's, and the others widen the intervals.
+    /// The runs of each policy; at least 1. The figures are the first run's, and the other runs widen the intervals.
     pub runs: u64,
 }
 
@@ -45,7 +45,7 @@ pub struct Comparison {
     pub group_rankings: BTreeMap<String, Ranking>,
 }
 
-/// Of all requests, or of one group's.
+/// The results of all requests, or of one group's.
 #[derive(Serialize)]
 pub struct Part {
     #[serde(flatten)]
@@ -56,7 +56,7 @@ pub struct Part {
     pub goodput: Option<Goodput>,
 }
 
-/// Of the requests that were within every limit's time.
+/// Counts the requests that were within every limit's time.
 #[derive(Serialize)]
 pub struct Goodput {
     pub per_second: f64,
@@ -73,7 +73,7 @@ pub struct PolicyResult {
     settings: Map<String, Value>,
     #[serde(flatten)]
     pub whole: Part,
-    /// These two are for agents that wait for their replies.
+    /// This and `session_ms` are only for agents that wait for their replies.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turns_per_minute: Option<f64>,
     /// From a session's first request to its last reply.
@@ -106,17 +106,21 @@ fn groups(rows: &[Row], routing: &Routing, by: GroupBy) -> Groups {
         };
         groups.entry(name.unwrap_or_else(|| "(none)".to_owned())).or_default().push(at);
     }
+
     let mut by_size: Vec<_> = groups.into_iter().collect();
     by_size.sort_by_key(|(_, members)| std::cmp::Reverse(members.len()));
     let mut rest: Vec<_> = by_size.drain(MAX_GROUPS.min(by_size.len())..).flat_map(|(_, members)| members).collect();
     rest.sort_unstable();
-    by_size.into_iter().chain((!rest.is_empty()).then(|| ("(others)".to_owned(), rest))).collect()
+    if !rest.is_empty() {
+        by_size.push(("(others)".to_owned(), rest));
+    }
+    by_size.into_iter().collect()
 }
 
 impl Part {
     fn of(rows: &[Row], outcomes: &[Outcome], among: &[usize], slo: &[Limit], span_ms: f64) -> Self {
         let all = || among.iter().map(|&at| (&rows[at], &outcomes[at]));
-        let served = all().filter(|(_, it)| it.served.is_some()).count();
+        let served = all().filter(|(_, outcome)| outcome.served.is_some()).count();
         let goodput = (!slo.is_empty()).then(|| {
             let good = all().filter(|(_, outcome)| slo::is_good(slo, outcome)).count() as f64;
             let meets_slo = slo.iter().all(|limit| limit.figure(all().map(|(_, outcome)| outcome)) <= limit.ms);
@@ -137,12 +141,18 @@ impl PolicyResult {
     ) -> Self {
         let Run { outcomes, session_ms, duration_ms, last_refusal, status, counts } = run;
         let mut requests_by_worker = vec![0; setup.workers];
-        outcomes.iter().filter_map(|it| it.served).for_each(|it| requests_by_worker[it.worker as usize] += 1);
-        let arrivals_ms = outcomes.iter().map(|it| it.arrived_ms).fold(0.0, f64::max);
+        for served in outcomes.iter().filter_map(|outcome| outcome.served) {
+            requests_by_worker[served.worker as usize] += 1;
+        }
+        let busiest = requests_by_worker.iter().copied().max().unwrap_or(0);
+
+        let arrivals_ms = outcomes.iter().map(|outcome| outcome.arrived_ms).fold(0.0, f64::max);
         let span_ms = if arrivals_ms > 0.0 && setup.agents.is_none() { arrivals_ms } else { duration_ms };
         let part = |among: &[usize]| Part::of(rows, &outcomes, among, slo, span_ms);
-        let (whole, busiest) =
-            (part(&Vec::from_iter(0..rows.len())), requests_by_worker.iter().copied().max().unwrap_or(0));
+        let whole = part(&Vec::from_iter(0..rows.len()));
+        // A sound policy may have a branch of its own by this name.
+        let fallbacks = if status.faults > 0 { counts.branches.get("fallback").copied().unwrap_or(0) } else { 0 };
+
         Self {
             policy: label.clone(),
             sha256: status.policy.sha256,
@@ -153,8 +163,7 @@ impl PolicyResult {
             whole,
             last_refusal,
             faults: status.faults,
-            // A sound policy may have a branch of its own by this name.
-            fallbacks: counts.branches.get("fallback").copied().filter(|_| status.faults > 0).unwrap_or(0),
+            fallbacks,
             last_fault: status.last_fault,
             branches: counts.branches,
             requests_by_worker,
@@ -164,7 +173,7 @@ impl PolicyResult {
         }
     }
 
-    /// Marked when the figures are not the policy's own, or not of every request.
+    /// The policy's label, marked when the figures are not the policy's own, or not of every request.
     pub fn name(&self) -> String {
         format!("{}{}", printable(&self.policy), if self.faults > 0 || self.whole.refused > 0 { " (!)" } else { "" })
     }
@@ -178,15 +187,22 @@ pub fn compare(
     questions: &Questions,
     progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Comparison> {
-    let groups = questions.group_by.map(|by| groups(rows, &contenders[0].1, by)).unwrap_or_default();
+    let groups = match questions.group_by {
+        Some(by) => {
+            let (_, routing) = &contenders[0];
+            groups(rows, routing, by)
+        }
+        None => Groups::new(),
+    };
     let play = |contender: &(String, Routing)| {
-        let runs =
-            (0..questions.runs.max(1)).into_par_iter().map(|number| run(setup, rows, &contender.1, number, progress));
+        let (_, routing) = contender;
+        let runs = (0..questions.runs.max(1)).into_par_iter().map(|number| run(setup, rows, routing, number, progress));
         let mut runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
         Ok((PolicyResult::new(contender, runs.remove(0), setup, rows, &questions.slo, &groups), runs))
     };
     let (policies, repeats): (Vec<_>, Vec<_>) =
         contenders.par_iter().map(play).collect::<anyhow::Result<Vec<_>>>()?.into_iter().unzip();
+
     let entrants: Vec<_> = std::iter::zip(&policies, &repeats)
         .map(|(result, repeats)| Entrant {
             name: result.name(),
@@ -194,7 +210,7 @@ pub fn compare(
             runs: [&*result.outcomes].into_iter().chain(repeats.iter().map(|run| &*run.outcomes)).collect(),
         })
         .collect();
-    let judge = Judge::new(questions.objective, &questions.slo, policies.iter().flat_map(|it| &it.outcomes));
+    let judge = Judge::new(questions.objective, &questions.slo, policies.iter().flat_map(|result| &result.outcomes));
     let ranking = judge.rank(&Vec::from_iter(0..rows.len()), &entrants);
     let group_rankings = groups.iter().map(|(name, among)| (name.clone(), judge.rank(among, &entrants))).collect();
     Ok(Comparison { questions: questions.clone(), policies, ranking, group_rankings })

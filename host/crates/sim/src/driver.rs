@@ -12,6 +12,13 @@ use pointsman_core::scheduler::{PendingRequest, Submitted};
 use pointsman_core::scheduler::{RouteRequest, Update};
 use pointsman_core::types::{Clock, Time};
 
+pub struct Settled {
+    /// What has become of requests, in order, each with its number.
+    pub updates: Vec<(usize, Update)>,
+    /// When the router has more to do.
+    pub next_due: Option<Time>,
+}
+
 /// The caller knows its requests by numbers of its own.
 pub struct Driver {
     pub router: Router,
@@ -31,7 +38,7 @@ impl Driver {
         self.router.cluster()
     }
 
-    /// It is up at once, and its address is never dialled.
+    /// The worker is up at once, and its address is never dialled.
     pub fn add_worker(&self, spec: WorkerSpec) -> anyhow::Result<Arc<Worker>> {
         let worker = self.cluster().add_worker(spec)?;
         self.cluster().engine_answered(&worker.engine);
@@ -45,18 +52,20 @@ impl Driver {
         };
         match self.router.submit(request, notify) {
             Submitted::Decided(placement) => _ = self.sender.send((number, Update::Decided(placement))),
-            Submitted::Pending(pending) => _ = self.pending.insert(number, pending),
+            Submitted::Pending(pending) => {
+                self.pending.insert(number, pending);
+            }
         }
     }
 
-    /// Lets the router do what is due. Returns what has become of requests, in order, and when more will be due.
-    pub fn settle(&mut self) -> (Vec<(usize, Update)>, Option<Time>) {
+    /// Lets the router do what is due.
+    pub fn settle(&mut self) -> Settled {
         let next_due = self.router.tick();
         let updates: Vec<_> = self.updates.try_iter().collect();
         for (number, _) in updates.iter().filter(|(_, update)| matches!(update, Update::Decided(_))) {
             self.pending.remove(number);
         }
-        (updates, next_due)
+        Settled { updates, next_due }
     }
 
     pub fn has_pending(&self) -> bool {

@@ -28,7 +28,7 @@ pub struct EngineModel {
     pub max_batch: u32,
     /// What each decoding request adds to a step, as a share of the empty step.
     pub request_share: f64,
-    /// What it finds cached besides a trace's whole blocks, such as its chat template. It may be negative.
+    /// What the engine finds cached besides a trace's whole blocks, such as its chat template. The number may be negative.
     pub extra_hit_tokens: i32,
 }
 
@@ -56,12 +56,21 @@ impl EngineModel {
         in_blocks.saturating_add_signed(self.extra_hit_tokens).min(row.input_tokens - 1)
     }
 
-    /// The times to the first and the last token of a request that has an engine to itself.
-    pub fn alone_ms(&self, input_tokens: u32, cached_tokens: u32, output_tokens: u32) -> (f64, f64) {
+    /// The reply to a request that comes at time zero and has an engine to itself.
+    pub fn alone(&self, input_tokens: u32, cached_tokens: u32, output_tokens: u32) -> Reply {
         let uncached = input_tokens - cached_tokens;
         let first_ms = self.step_ms(0, 0, uncached) + f64::from((uncached - 1) / self.chunk_tokens) * self.step_ms;
-        (first_ms, first_ms + f64::from(output_tokens - 1) * self.step_ms(1, input_tokens.into(), 0))
+        let last_ms = first_ms + f64::from(output_tokens - 1) * self.step_ms(1, input_tokens.into(), 0);
+        Reply { first_ms, last_ms, cached_tokens }
     }
+}
+
+/// When a request's first and last token came, and how much of its prompt was cached.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reply {
+    pub first_ms: f64,
+    pub last_ms: f64,
+    pub cached_tokens: u32,
 }
 
 /// Requests are known by their positions in the trace.
@@ -85,18 +94,25 @@ struct Prefill {
     tokens_left: u32,
 }
 
+/// Requests sort by when they end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Decode {
+    /// The step that gives the last token.
+    last_step: u64,
+    request: usize,
+}
+
 pub struct Engine<'a> {
     model: EngineModel,
     rows: &'a [Row],
     memory: KvMemory,
-    /// For each row, in place of what the memory has.
+    /// Each row's cached tokens, in place of what the memory has.
     known_hits: Option<&'a [u32]>,
     /// The requests whose output a rule has cut short, and to how many tokens.
     shortened: HashMap<usize, u32>,
     waiting: VecDeque<usize>,
     prefilling: VecDeque<Prefill>,
-    /// By the step that gives their last token.
-    decoding: BinaryHeap<Reverse<(u64, usize)>>,
+    decoding: BinaryHeap<Reverse<Decode>>,
     context_tokens: u64,
     steps_done: u64,
     stretch: Option<Stretch>,
@@ -119,7 +135,7 @@ impl<'a> Engine<'a> {
         }
     }
 
-    /// Those that it runs, and those that wait.
+    /// How many requests run, and how many wait.
     pub fn requests(&self) -> (usize, usize) {
         (self.prefilling.len() + self.decoding.len(), self.waiting.len())
     }
@@ -129,7 +145,7 @@ impl<'a> Engine<'a> {
         self.memory.usage()
     }
 
-    /// As after a restart. The requests that it has run on.
+    /// Empties the cache, as a restart does. The requests that the engine has go on running.
     pub fn forget_cache(&mut self) {
         self.memory.forget_cached();
     }
@@ -139,7 +155,7 @@ impl<'a> Engine<'a> {
         self.stretch.map(|stretch| stretch.start_ms + stretch.steps as f64 * stretch.step_ms)
     }
 
-    /// For a request that is about to be accepted.
+    /// Cuts the output of a request that is about to be accepted.
     pub fn limit_output(&mut self, request: usize, tokens: u32) {
         if tokens < self.rows[request].output_tokens {
             self.shortened.insert(request, tokens);
@@ -160,14 +176,18 @@ impl<'a> Engine<'a> {
     /// Ends the steps in progress, and begins the next.
     pub fn advance(&mut self, now_ms: f64) -> Vec<Event> {
         let mut events = Vec::new();
-        self.steps_done += self.stretch.take().map_or(0, |stretch| stretch.steps);
+        if let Some(stretch) = self.stretch.take() {
+            self.steps_done += stretch.steps;
+        }
         while let Some(Prefill { request, cached_tokens, .. }) = self.prefilling.pop_front_if(|p| p.tokens_left == 0) {
             events.push(Event::FirstToken { request, cached_tokens });
             let output_tokens = self.shortened.remove(&request).unwrap_or(self.rows[request].output_tokens);
-            self.decoding.push(Reverse((self.steps_done + u64::from(output_tokens - 1), request)));
+            self.decoding.push(Reverse(Decode { last_step: self.steps_done + u64::from(output_tokens - 1), request }));
             self.context_tokens += u64::from(self.rows[request].input_tokens);
         }
-        while let Some(&Reverse((_, request))) = self.decoding.peek().filter(|next| next.0.0 <= self.steps_done) {
+        while let Some(&Reverse(Decode { last_step, request })) = self.decoding.peek()
+            && last_step <= self.steps_done
+        {
             events.push(Event::Finished { request });
             self.decoding.pop();
             self.memory.release(&self.rows[request]);
@@ -179,7 +199,7 @@ impl<'a> Engine<'a> {
 
     fn begin(&mut self, now_ms: f64) {
         let prefill_tokens = self.fill_chunk();
-        let until_one_ends = self.decoding.peek().map(|next| next.0.0 - self.steps_done);
+        let until_one_ends = self.decoding.peek().map(|Reverse(next)| next.last_step - self.steps_done);
         let steps = if prefill_tokens > 0 { Some(1) } else { until_one_ends };
         let step_ms = self.model.step_ms(self.decoding.len(), self.context_tokens, prefill_tokens);
         self.stretch = steps.map(|steps| Stretch { start_ms: now_ms, step_ms, steps });
@@ -195,12 +215,16 @@ impl<'a> Engine<'a> {
                 room -= taken;
                 continue;
             }
-            let has_place = self.decoding.len() + self.prefilling.len() < self.model.max_batch as usize;
-            let Some(&request) = self.waiting.front().filter(|_| has_place) else { break };
+
+            if self.decoding.len() + self.prefilling.len() >= self.model.max_batch as usize {
+                break;
+            }
+            let Some(&request) = self.waiting.front() else { break };
             let Some(in_blocks) = self.memory.pin(&self.rows[request]) else { break };
-            let cached_tokens = self
-                .known_hits
-                .map_or_else(|| self.model.cached_tokens(&self.rows[request], in_blocks), |hits| hits[request]);
+            let cached_tokens = match self.known_hits {
+                Some(hits) => hits[request],
+                None => self.model.cached_tokens(&self.rows[request], in_blocks),
+            };
             self.waiting.pop_front();
             let tokens_left = self.rows[request].input_tokens - cached_tokens;
             self.prefilling.push_back(Prefill { request, cached_tokens, tokens_left });
@@ -209,19 +233,27 @@ impl<'a> Engine<'a> {
     }
 }
 
-/// Has one engine serve rows, each at its `at_ms`. Returns when each one's first and last token came, and its cached tokens.
-pub(crate) fn serve(model: EngineModel, rows: &[Row], known_hits: Option<&[u32]>) -> Vec<(f64, f64, u32)> {
-    let (mut engine, mut served) = (Engine { known_hits, ..Engine::new(model, rows) }, vec![(0.0, 0.0, 0); rows.len()]);
+/// Has one engine serve rows, each at its `at_ms`.
+pub(crate) fn serve(model: EngineModel, rows: &[Row], known_hits: Option<&[u32]>) -> Vec<Reply> {
+    let mut engine = Engine { known_hits, ..Engine::new(model, rows) };
+    let mut replies = vec![Reply::default(); rows.len()];
     for next in 0..=rows.len() {
-        while let Some(now_ms) = engine.due_ms().filter(|&due| rows.get(next).is_none_or(|row| due <= row.at_ms)) {
+        let arrival = rows.get(next);
+        while let Some(now_ms) = engine.due_ms()
+            && arrival.is_none_or(|row| now_ms <= row.at_ms)
+        {
             for event in engine.advance(now_ms) {
                 match event {
-                    Event::FirstToken { request, cached_tokens } => served[request] = (now_ms, now_ms, cached_tokens),
-                    Event::Finished { request } => served[request].1 = now_ms,
+                    Event::FirstToken { request, cached_tokens } => {
+                        replies[request] = Reply { first_ms: now_ms, last_ms: now_ms, cached_tokens };
+                    }
+                    Event::Finished { request } => replies[request].last_ms = now_ms,
                 }
             }
         }
-        rows.get(next).inspect(|row| engine.accept(next, row.at_ms));
+        if let Some(row) = arrival {
+            engine.accept(next, row.at_ms);
+        }
     }
-    served
+    replies
 }

@@ -9,11 +9,11 @@ use crate::trace::Row;
 #[derive(Clone, Copy, Default)]
 pub struct Outcome {
     pub arrived_ms: f64,
-    /// None if it was refused.
+    /// None if the request was refused.
     pub served: Option<Served>,
 }
 
-/// Times count from its arrival. A real reply may not show the first token, or the cached tokens.
+/// Times count from the request's arrival. A real reply may not show the first token, or the cached tokens.
 #[derive(Clone, Copy)]
 pub struct Served {
     pub worker: u32,
@@ -24,7 +24,7 @@ pub struct Served {
     pub total_ms: f64,
 }
 
-/// Of the requests that were served. What is not known is NaN, and in JSON null.
+/// Sums up the requests that were served. What is not known is NaN, and in JSON null.
 #[derive(Clone, Serialize)]
 pub struct Figures {
     /// The share of prompt tokens that came from a cache.
@@ -56,7 +56,8 @@ impl Spread {
     pub fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         let at = |percent: u8| values.get(rank(values.len(), percent.into())).copied().unwrap_or(f64::NAN);
-        let (percentiles, mean) = ((0..=100).map(at).collect(), values.iter().sum::<f64>() / values.len() as f64);
+        let percentiles = (0..=100).map(at).collect();
+        let mean = values.iter().sum::<f64>() / values.len() as f64;
         Self { mean, p50: at(50), p95: at(95), p99: at(99), max: at(100), percentiles }
     }
 }
@@ -64,16 +65,24 @@ impl Spread {
 impl Figures {
     /// None when nothing was served.
     pub fn of<'a>(all: impl Iterator<Item = (&'a Row, &'a Outcome)>) -> Option<Self> {
-        let served: Vec<_> = all.filter_map(|(row, outcome)| Some((row, outcome.served?))).collect();
-        let sum =
-            |part: fn(&Row, &Served) -> Option<f64>| served.iter().filter_map(|(row, it)| part(row, it)).sum::<f64>();
-        let later_tokens = sum(|_, it| it.ttft_ms.map(|_| (it.output_tokens - 1).into()));
-        (!served.is_empty()).then(|| Self {
-            hit_rate: sum(|_, it| it.cached_tokens.map(f64::from))
-                / sum(|row, it| it.cached_tokens.map(|_| row.input_tokens.into())),
-            ttft_ms: Spread::of(served.iter().filter_map(|(_, it)| it.ttft_ms).collect()),
-            tpot_ms: sum(|_, it| Some(it.total_ms - it.ttft_ms?)) / later_tokens,
-            total_ms: Spread::of(served.iter().map(|(_, it)| it.total_ms).collect()),
+        let all: Vec<_> = all.filter_map(|(row, outcome)| Some((row, outcome.served?))).collect();
+        if all.is_empty() {
+            return None;
+        }
+
+        // Each ratio is over the requests for which its figure is known.
+        let sum = |part: fn(&Row, &Served) -> Option<f64>| {
+            all.iter().filter_map(|(row, served)| part(row, served)).sum::<f64>()
+        };
+        let cached_tokens = sum(|_, served| served.cached_tokens.map(f64::from));
+        let prompt_tokens = sum(|row, served| served.cached_tokens.map(|_| row.input_tokens.into()));
+        let decode_ms = sum(|_, served| Some(served.total_ms - served.ttft_ms?));
+        let later_tokens = sum(|_, served| served.ttft_ms.map(|_| (served.output_tokens - 1).into()));
+        Some(Self {
+            hit_rate: cached_tokens / prompt_tokens,
+            ttft_ms: Spread::of(all.iter().filter_map(|(_, served)| served.ttft_ms).collect()),
+            tpot_ms: decode_ms / later_tokens,
+            total_ms: Spread::of(all.iter().map(|(_, served)| served.total_ms).collect()),
         })
     }
 }
@@ -90,9 +99,14 @@ pub fn limit(engine: EngineModel, rows: &[Row], runs: &[&[Outcome]]) -> Vec<Outc
         let cached = engine.cached_tokens(row, cache.pass(row)).max(measured.min(row.input_tokens));
         let outputs = runs.iter().filter_map(|run| run[at].served).map(|served| served.output_tokens);
         let output_tokens = outputs.fold(row.output_tokens, u32::min);
-        let (first_ms, total_ms) = engine.alone_ms(row.input_tokens, cached.min(row.input_tokens - 1), output_tokens);
-        let served =
-            Served { worker: 0, cached_tokens: Some(cached), output_tokens, ttft_ms: Some(first_ms), total_ms };
+        let reply = engine.alone(row.input_tokens, cached.min(row.input_tokens - 1), output_tokens);
+        let served = Served {
+            worker: 0,
+            cached_tokens: Some(cached),
+            output_tokens,
+            ttft_ms: Some(reply.first_ms),
+            total_ms: reply.last_ms,
+        };
         Outcome { arrived_ms: row.at_ms, served: Some(served) }
     };
     rows.iter().enumerate().map(serve).collect()
@@ -102,12 +116,12 @@ pub fn limit(engine: EngineModel, rows: &[Row], runs: &[&[Outcome]]) -> Vec<Outc
 pub fn measured(rows: &[Row]) -> Vec<Outcome> {
     let of = |row: &Row| {
         let measured = row.details().measured.as_ref();
-        let served = measured.map(|it| Served {
+        let served = measured.map(|measured| Served {
             worker: 0,
-            cached_tokens: it.cached_tokens.map(|tokens| tokens.min(row.input_tokens)),
+            cached_tokens: measured.cached_tokens.map(|tokens| tokens.min(row.input_tokens)),
             output_tokens: row.output_tokens,
-            ttft_ms: it.ttft_ms,
-            total_ms: it.total_ms,
+            ttft_ms: measured.ttft_ms,
+            total_ms: measured.total_ms,
         });
         Outcome { arrived_ms: row.at_ms, served }
     };

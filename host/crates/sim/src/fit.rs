@@ -38,9 +38,9 @@ pub struct Fit {
     /// For a worker that the recording says too little of.
     pub typical: EngineModel,
     pub measured: Figures,
-    /// With each request on the worker that it really went to.
+    /// The model's figures, with each request on the worker that it really went to.
     pub simulated: Figures,
-    /// What the reader should know before trusting it.
+    /// What the reader should know before trusting the fit.
     #[serde(skip)]
     pub caveats: Vec<String>,
 }
@@ -60,8 +60,8 @@ pub fn fit(rows: &[Row], described: &[recorded::Worker], base: EngineModel) -> a
     }
     let mut workers: Vec<_> = by_worker.into_iter().map(|(url, rows)| (url, Sent::new(rows))).collect();
     workers.sort_by_key(|(_, sent)| std::cmp::Reverse(sent.rows.len()));
-    let most_requests =
-        workers.first().context("--fit needs measured times, which --record-trace writes")?.1.rows.len();
+    let (_, busiest) = workers.first().context("--fit needs measured times, which --record-trace writes")?;
+    let most_requests = busiest.rows.len();
     ensure!(
         most_requests >= LEAST_REQUESTS,
         "the recording is too short for --fit: its busiest worker has {}, and a fit needs at least {LEAST_REQUESTS}",
@@ -79,8 +79,9 @@ pub fn fit(rows: &[Row], described: &[recorded::Worker], base: EngineModel) -> a
     let outcomes: Vec<_> =
         workers.iter().flat_map(|(url, sent)| sent.play(*engines.get(*url).unwrap_or(&typical), None)).collect();
     let simulated = Figures::of(workers.iter().flat_map(|(_, sent)| &sent.rows).zip(&outcomes));
-    let (measured, simulated) =
-        Figures::of(rows.iter().zip(&measured(rows))).zip(simulated).context("nothing was served")?;
+    let measured = Figures::of(rows.iter().zip(&measured(rows)));
+    let (measured, simulated) = measured.zip(simulated).context("nothing was served")?;
+
     let mut caveats = gaps(&fitted, most_requests);
     caveats.extend(misfit(&measured, &simulated).or_else(|| misfit_when_idle(&fitted)));
     let shown = fitted.iter().map(|worker| (worker.url.to_owned(), worker.shown)).collect();
@@ -99,24 +100,35 @@ fn fit_worker<'a>(
     Ok(Fitted { url, model, shown: Shown { cache_tokens, ..shown }, timing })
 }
 
+/// The speeds that one or more workers share.
+struct Speeds {
+    model: EngineModel,
+    shown: Shown,
+    pace: Pace,
+}
+
 /// A worker gets the speeds of a busier one unless its own explain its times clearly better. Equal engines would
 /// otherwise differ by the noise, and a policy would be judged on how it copes with that.
 fn share_speeds(fitted: &mut [Fitted]) {
-    let mut kinds = Vec::<(EngineModel, Shown, Pace)>::new();
+    let mut kinds = Vec::<Speeds>::new();
     for Fitted { model, shown, timing, .. } in fitted {
-        let (own_error, pace) = (timing.error(*model), timing.pace());
+        let own_error = timing.error(*model);
+        let pace = timing.pace();
         // Where the model suits an engine badly, each load has its own best speeds. The times still show it as equal.
-        let is_like = |(kind, its_shown, its_pace): &&(EngineModel, Shown, Pace)| {
-            let has_same_pace = pace.is_like(*its_pace) && !shown.max_batch && !its_shown.max_batch;
-            has_same_pace || !is_clearly_less(own_error, timing.error(*kind))
+        let is_like = |kind: &&Speeds| {
+            let has_same_pace = pace.is_like(kind.pace) && !shown.max_batch && !kind.shown.max_batch;
+            has_same_pace || !is_clearly_less(own_error, timing.error(kind.model))
         };
         match kinds.iter().find(is_like) {
-            Some((kind, its_shown, _)) => {
-                *model =
-                    EngineModel { cache_tokens: model.cache_tokens, extra_hit_tokens: model.extra_hit_tokens, ..*kind };
-                *shown = Shown { cache_tokens: shown.cache_tokens, ..*its_shown };
+            Some(kind) => {
+                *model = EngineModel {
+                    cache_tokens: model.cache_tokens,
+                    extra_hit_tokens: model.extra_hit_tokens,
+                    ..kind.model
+                };
+                *shown = Shown { cache_tokens: shown.cache_tokens, ..kind.shown };
             }
-            None => kinds.push((*model, *shown, pace)),
+            None => kinds.push(Speeds { model: *model, shown: *shown, pace }),
         }
     }
 }
@@ -156,11 +168,10 @@ fn misfit(measured: &Figures, simulated: &Figures) -> Option<String> {
 
 /// The model can match the mean times with short steps that prompts hold up, when the engine has long ones that they do not.
 fn misfit_when_idle(fitted: &[Fitted]) -> Option<String> {
-    let steps = fitted
+    let mut steps = fitted
         .iter()
         .filter_map(|worker| Some((worker.timing.pace().step_ms?, worker.timing.modelled_step_ms(worker.model)?)));
-    let (measured, modelled) =
-        steps.into_iter().find(|(measured, modelled)| (modelled / measured - 1.0).abs() > MOST_OFF)?;
+    let (measured, modelled) = steps.find(|(measured, modelled)| (modelled / measured - 1.0).abs() > MOST_OFF)?;
     Some(format!(
         "the fit holds only at the recorded load: the quickest replies took {measured:.1} ms a token, and take {modelled:.1} ms in the model, so do not rely on its times for another load or fleet"
     ))

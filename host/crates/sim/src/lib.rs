@@ -17,6 +17,7 @@ mod memory;
 mod ranking;
 pub mod report;
 pub mod run;
+mod schedule;
 mod search;
 mod setup;
 pub mod sizing;

@@ -6,10 +6,16 @@ use lru::LruCache;
 
 use crate::trace::Row;
 
+/// A block that running requests have.
+struct Pinned {
+    holders: u32,
+    size: u32,
+}
+
 /// All sizes are in tokens.
 pub struct KvMemory {
-    /// With how many running requests have each, and its size.
-    pinned: HashMap<u64, (u32, u32)>,
+    pinned: HashMap<u64, Pinned>,
+    /// The other blocks, with their sizes.
     cached: LruCache<u64, u32>,
     /// The pinned blocks, and room for the output of running requests.
     in_use: u64,
@@ -42,15 +48,23 @@ impl KvMemory {
         if self.capacity == 0 {
             return Some(0);
         }
-        let (size, new) = (block_size(row), row.blocks.iter().filter(|block| !self.pinned.contains_key(block)).count());
+        let size = block_size(row);
+        let new = row.blocks.iter().filter(|block| !self.pinned.contains_key(block)).count();
         let needed = new as u64 * u64::from(size) + output_size(row);
         if !self.pinned.is_empty() && self.in_use + needed > self.capacity {
             return None;
         }
-        let hits = row.blocks.iter().take_while(|it| self.pinned.contains_key(it) || self.cached.contains(it)).count();
+
+        let hits = row
+            .blocks
+            .iter()
+            .take_while(|block| self.pinned.contains_key(block) || self.cached.contains(block))
+            .count();
         for &block in &row.blocks {
-            self.in_cache -= self.cached.pop(&block).map_or(0, u64::from);
-            self.pinned.entry(block).or_insert((0, size)).0 += 1;
+            if let Some(cached_size) = self.cached.pop(&block) {
+                self.in_cache -= u64::from(cached_size);
+            }
+            self.pinned.entry(block).or_insert(Pinned { holders: 0, size }).holders += 1;
         }
         self.in_use += needed;
         self.evict();
@@ -64,13 +78,14 @@ impl KvMemory {
         self.in_use -= output_size(row);
         // In reverse, so that a prompt's tail is evicted before its head.
         for &block in row.blocks.iter().rev() {
-            match self.pinned.remove(&block) {
-                Some((holders @ 2.., size)) => _ = self.pinned.insert(block, (holders - 1, size)),
-                Some((_, size)) => {
-                    (self.in_use, self.in_cache) = (self.in_use - u64::from(size), self.in_cache + u64::from(size));
-                    self.cached.put(block, size);
-                }
-                None => {}
+            let Some(pinned) = self.pinned.get_mut(&block) else { continue };
+            pinned.holders -= 1;
+            if pinned.holders == 0 {
+                let size = pinned.size;
+                self.pinned.remove(&block);
+                self.in_use -= u64::from(size);
+                self.in_cache += u64::from(size);
+                self.cached.put(block, size);
             }
         }
         self.evict();
@@ -78,7 +93,9 @@ impl KvMemory {
 
     /// Serves a request while no other runs, and returns its cached tokens.
     pub fn pass(&mut self, row: &Row) -> u32 {
-        self.pin(row).inspect(|_| self.release(row)).unwrap_or(0)
+        let Some(cached_tokens) = self.pin(row) else { return 0 };
+        self.release(row);
+        cached_tokens
     }
 
     pub fn forget_cached(&mut self) {

@@ -54,7 +54,7 @@ pub struct Judge<'a> {
 
 #[derive(Serialize)]
 pub struct Ranking {
-    /// Best first. One that faulted comes after all that did not, since its figures are not its own.
+    /// Best first. A policy that faulted comes after all that did not, since its figures are not its own.
     pub order: Vec<Standing>,
     /// Whether the first is ahead of the second by more than the noise.
     pub is_clear: bool,
@@ -64,12 +64,12 @@ pub struct Ranking {
 #[derive(Serialize)]
 pub struct Standing {
     pub policy: String,
-    /// Its position among the report's policies.
+    /// The policy's position among the report's policies.
     #[serde(skip)]
     pub position: usize,
     /// By the objective; lower is better. Milliseconds, or for goodput the requests for each good one.
     pub cost: f64,
-    /// How much higher that is than the first's, where 0.1 is a tenth.
+    /// How much higher the cost is than the first's, where 0.1 is a tenth.
     pub behind: f64,
     /// Holds 95% of the draws.
     pub interval: [f64; 2],
@@ -85,45 +85,43 @@ pub struct Entrant<'a> {
 impl<'a> Judge<'a> {
     /// A refusal counts as worse than any wait among `seen`, so that refusing cannot win.
     pub fn new<'o>(objective: Objective, slo: &'a [Limit], seen: impl Iterator<Item = &'o Outcome>) -> Self {
-        let slowest = seen.filter_map(|it| it.served).map(|it| it.total_ms).fold(0.0, f64::max);
+        let slowest = seen.filter_map(|outcome| outcome.served).map(|served| served.total_ms).fold(0.0, f64::max);
         Self { objective, slo, penalty_ms: LEAST_PENALTY_MS.max(2.0 * slowest) }
     }
 
-    /// Of the rows at these positions, of which there is at least one.
+    /// The cost of the rows at these positions, of which there is at least one.
     pub fn cost(&self, outcomes: &[Outcome], among: &[usize]) -> f64 {
-        let ttft = |&at: &usize| outcomes[at].served.and_then(|it| it.ttft_ms).unwrap_or(self.penalty_ms);
-        let total = |&at: &usize| outcomes[at].served.map_or(self.penalty_ms, |it| it.total_ms);
-        let (count, mean_total) = (among.len() as f64, || among.iter().map(total).sum::<f64>() / among.len() as f64);
+        let ttft = |&at: &usize| outcomes[at].served.and_then(|served| served.ttft_ms).unwrap_or(self.penalty_ms);
+        let total = |&at: &usize| outcomes[at].served.map_or(self.penalty_ms, |served| served.total_ms);
+        let count = among.len() as f64;
+        let mean_total = || among.iter().map(total).sum::<f64>() / count;
         match self.objective {
             Objective::Total => mean_total(),
             Objective::Ttft => among.iter().map(ttft).sum::<f64>() / count,
             Objective::Score => {
                 let mut waits: Vec<_> = among.iter().map(ttft).collect();
-                mean_total() + TAIL_WEIGHT * *waits.select_nth_unstable_by(rank(among.len(), 99.0), f64::total_cmp).1
+                let (_, p99, _) = waits.select_nth_unstable_by(rank(among.len(), 99.0), f64::total_cmp);
+                mean_total() + TAIL_WEIGHT * *p99
             }
             Objective::Goodput => {
-                (count + 1.0) / (among.iter().filter(|&&at| slo::is_good(self.slo, &outcomes[at])).count() + 1) as f64
+                let good = among.iter().filter(|&&at| slo::is_good(self.slo, &outcomes[at])).count();
+                (count + 1.0) / (good + 1) as f64
             }
         }
     }
 
     pub fn rank(&self, among: &[usize], entrants: &[Entrant]) -> Ranking {
-        let costs: Vec<_> = entrants.iter().map(|it| self.cost(it.runs[0], among)).collect();
+        let costs: Vec<_> = entrants.iter().map(|entrant| self.cost(entrant.runs[0], among)).collect();
         let mut order: Vec<_> = (0..entrants.len()).collect();
         order.sort_by(|&a, &b| {
             entrants[a].has_faulted.cmp(&entrants[b].has_faulted).then(costs[a].total_cmp(&costs[b]))
         });
-        let (best, mut rng) = (order[0], fastrand::Rng::with_seed(0));
-        let (stretches, mut draws): (Vec<_>, _) =
-            (among.chunks(among.len().div_ceil(STRETCHES)).collect(), vec![Vec::new(); costs.len()]);
-        for draw in 0..if entrants.len() > 1 { DRAWS } else { 1 } {
-            let drawn: Vec<_> =
-                stretches.iter().flat_map(|_| stretches[rng.usize(..stretches.len())]).copied().collect();
-            let costs: Vec<_> = entrants.iter().map(|it| self.cost(it.runs[draw % it.runs.len()], &drawn)).collect();
-            draws.iter_mut().zip(&costs).for_each(|(draws, cost)| draws.push(cost / costs[best] - 1.0));
-        }
+        let best = order[0];
+
+        let mut draws = self.bootstrap(among, entrants, best);
         let standing = |position: usize| {
-            let (draws, cost) = (&mut draws[position], costs[position]);
+            let cost = costs[position];
+            let draws = &mut draws[position];
             draws.sort_by(f64::total_cmp);
             let interval = [2.5, 97.5].map(|percent| draws[rank(draws.len(), percent)]);
             Standing {
@@ -135,10 +133,12 @@ impl<'a> Judge<'a> {
             }
         };
         let order: Vec<_> = order.into_iter().map(standing).collect();
-        let is_level =
-            |it: &&Standing| !entrants[it.position].has_faulted && (it.interval[0] <= 0.0 || among.len() < STRETCHES);
+
+        let is_level = |standing: &&Standing| {
+            !entrants[standing.position].has_faulted && (standing.interval[0] <= 0.0 || among.len() < STRETCHES)
+        };
         let level: Vec<_> = order[1..].iter().filter(is_level).collect();
-        let sound = order[1..].iter().find(|it| !entrants[it.position].has_faulted);
+        let sound = order[1..].iter().find(|standing| !entrants[standing.position].has_faulted);
         let verdict = match (&level[..], sound) {
             _ if entrants.len() == 1 => String::new(),
             _ if entrants[best].has_faulted => "No policy is best: all of them faulted.".to_owned(),
@@ -154,8 +154,9 @@ impl<'a> Judge<'a> {
                 self.objective.show(order[0].cost)
             ),
             _ => {
-                let names: Vec<_> = level.iter().map(|it| &*it.policy).collect();
-                let (first, meaning) = (&order[0].policy, self.objective.meaning());
+                let names: Vec<_> = level.iter().map(|standing| &*standing.policy).collect();
+                let first = &order[0].policy;
+                let meaning = self.objective.meaning();
                 format!(
                     "{first} is first in {meaning}, but the difference from {} is within the noise.",
                     names.join(", ")
@@ -163,5 +164,25 @@ impl<'a> Judge<'a> {
             }
         };
         Ranking { is_clear: level.is_empty() && sound.is_some(), order, verdict }
+    }
+
+    /// For each entrant, how far it is behind the `best` one in each draw.
+    fn bootstrap(&self, among: &[usize], entrants: &[Entrant], best: usize) -> Vec<Vec<f64>> {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let stretches: Vec<_> = among.chunks(among.len().div_ceil(STRETCHES)).collect();
+        let draws = if entrants.len() > 1 { DRAWS } else { 1 };
+        let mut behind = vec![Vec::new(); entrants.len()];
+        for draw in 0..draws {
+            let mut drawn = Vec::new();
+            for _ in 0..stretches.len() {
+                drawn.extend_from_slice(stretches[rng.usize(..stretches.len())]);
+            }
+            let costs: Vec<_> =
+                entrants.iter().map(|entrant| self.cost(entrant.runs[draw % entrant.runs.len()], &drawn)).collect();
+            for (behind, cost) in behind.iter_mut().zip(&costs) {
+                behind.push(cost / costs[best] - 1.0);
+            }
+        }
+        behind
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use pointsman_core::fleet::{Pool, Reading, WorkerSpec};
+use pointsman_core::fleet::{Pool, Reading, ServedModel, WorkerSpec};
 use pointsman_core::policy::{Counts, End, Scope};
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::models::ModelChoice;
@@ -18,13 +18,14 @@ use pointsman_protocol::reply::Usage;
 use crate::absences::Absences;
 use crate::arrivals::{Agents, Arrivals};
 use crate::client;
-use crate::driver::Driver;
+use crate::driver::{Driver, Settled};
 use crate::engine::{Engine, Event};
 use crate::figures::{Outcome, Served};
+use crate::schedule::Schedule;
 use crate::setup::{Routing, Setup};
 use crate::trace::Row;
 
-/// That of a row which names none, on a fleet that names none.
+/// The model of a row which names none, on a fleet that names none.
 const MODEL: &str = "simulated";
 const MAX_MODELS: usize = 256;
 /// The engines report their gauges this often, while there is any request.
@@ -36,7 +37,7 @@ pub struct Run {
     pub session_ms: Vec<f64>,
     pub duration_ms: f64,
     pub last_refusal: Option<String>,
-    /// The default policy's, with the faults of models' own.
+    /// The default policy's status, with the faults of models' own policies added.
     pub status: PolicyStatus,
     pub counts: Counts,
 }
@@ -46,9 +47,9 @@ pub fn run(setup: &Setup, rows: &[Row], routing: &Routing, number: u64, progress
     play(&mut routing.start(setup.seed.wrapping_add(number))?, setup, rows, routing, number, progress)
 }
 
-/// Returns the model of the rows that name none.
+/// Adds the setup's workers to the cluster. Returns the model of the rows that name none.
 fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow::Result<&'a str> {
-    let default = setup.fleet.iter().find_map(|it| it.models.first()).map_or(MODEL, String::as_str);
+    let default = setup.fleet.iter().find_map(|worker| worker.models.first()).map_or(MODEL, String::as_str);
     let aliases = driver.cluster().aliases();
     let name = |row: &'a Row| {
         let alias = row.details().alias.as_deref().filter(|alias| aliases.has(alias));
@@ -56,6 +57,7 @@ fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow
     };
     let asked: BTreeSet<_> = rows.iter().map(name).collect();
     ensure!(asked.len() <= MAX_MODELS, "the trace names more than {MAX_MODELS} models");
+
     let is_listed = |name: &str| setup.fleet.iter().any(|worker| worker.models.iter().any(|model| model == name));
     let has_any_model = setup.fleet.iter().any(|worker| worker.models.is_empty());
     let mut named = BTreeSet::new();
@@ -66,10 +68,12 @@ fn add_workers<'a>(driver: &Driver, setup: &'a Setup, rows: &'a [Row]) -> anyhow
         ensure!(is_served, "the trace names the model {name:?}, which no worker serves");
         named.extend(models);
     }
+
     for number in 0..setup.workers {
-        let (worker, url) = (setup.worker(number), setup.url(number));
+        let worker = setup.worker(number);
+        let url = setup.url(number);
         let models = if worker.models.is_empty() {
-            named.iter().map(|it| it.to_string()).collect()
+            named.iter().map(|model| model.to_string()).collect()
         } else {
             worker.models.clone()
         };
@@ -99,7 +103,7 @@ pub fn play(
         rows,
         streamed: setup.streamed,
         engines: (0..setup.workers).map(|at| Engine::new(setup.worker(at).engine, rows)).collect(),
-        engines_due: BTreeSet::new(),
+        engines_due: Schedule::default(),
         arrivals: match setup.agents {
             Some(count) => Arrivals::by_agents(rows, Agents { count, max_pause_ms: setup.max_pause_ms }, setup.engine),
             None => Arrivals::as_recorded(rows),
@@ -113,35 +117,14 @@ pub fn play(
     if number > 0 {
         world.arrivals.jitter(setup.seed.wrapping_add(number));
     }
-    let mut absences = Absences::new(setup, world.driver.cluster());
-    let (mut router_due_ms, mut report_ms) = (None, None);
-    while world.arrivals.next_ms().is_some() || world.is_busy() {
-        let engine_due_ms = world.engines_due.first().map(|&(bits, _)| f64::from_bits(bits));
-        let arrival_ms = world.arrivals.next_ms();
-        let times = [absences.next_ms(), engine_due_ms, arrival_ms, router_due_ms, report_ms];
-        let Some(now_ms) = times.into_iter().flatten().min_by(f64::total_cmp) else { break };
-        world.driver.cluster().clock().advance_to(Time::from_ms(now_ms));
-        world.driver.router.advance_trial();
-        if absences.next_ms() == Some(now_ms) {
-            absences.apply_next(world.driver.cluster(), &mut world.engines);
-        } else if engine_due_ms == Some(now_ms) {
-            if !world.advance_engine(now_ms) {
-                continue;
-            }
-        } else if arrival_ms == Some(now_ms) {
-            world.arrive(now_ms)?;
-            progress();
-            report_ms.get_or_insert(now_ms + REPORT_MS);
-        } else if report_ms == Some(now_ms) {
-            world.report(now_ms);
-            report_ms = world.is_busy().then_some(now_ms + REPORT_MS);
-        }
-        router_due_ms = world.settle(now_ms)?;
-    }
+    let absences = Absences::new(setup, world.driver.cluster());
+    world.run_to_end(absences, progress)?;
+
     let World { driver, outcomes, arrivals, last_refusal, .. } = world;
     let (mut status, policy) = driver.router.table().status(&Scope::Default);
     for (own, _) in driver.router.table().statuses().into_iter().skip(1) {
-        (status.faults, status.last_fault) = (status.faults + own.faults, own.last_fault.or(status.last_fault));
+        status.faults += own.faults;
+        status.last_fault = own.last_fault.or(status.last_fault);
     }
     let duration_ms = driver.cluster().now().as_ms();
     Ok(Run { outcomes, session_ms: arrivals.session_ms, duration_ms, last_refusal, status, counts: policy.counts() })
@@ -155,8 +138,8 @@ struct World<'a> {
     streamed: bool,
     /// By the worker's slot.
     engines: Vec<Engine<'a>>,
-    /// The bits of a time, which sort as it does, and the slot.
-    engines_due: BTreeSet<(u64, usize)>,
+    /// The slots of the engines that have work.
+    engines_due: Schedule,
     arrivals: Arrivals,
     unplaced: HashMap<usize, Unplaced>,
     sent: HashMap<usize, Sent>,
@@ -179,6 +162,37 @@ struct Sent {
 }
 
 impl<'a> World<'a> {
+    /// Takes one event after another, until every row has been served or refused.
+    fn run_to_end(&mut self, mut absences: Absences, progress: &dyn Fn()) -> anyhow::Result<()> {
+        let mut router_due_ms = None;
+        let mut report_ms = None;
+        while self.arrivals.next_ms().is_some() || self.is_busy() {
+            let engine_due_ms = self.engines_due.next_ms();
+            let arrival_ms = self.arrivals.next_ms();
+            let times = [absences.next_ms(), engine_due_ms, arrival_ms, router_due_ms, report_ms];
+            let Some(now_ms) = times.into_iter().flatten().min_by(f64::total_cmp) else { break };
+            self.driver.cluster().clock().advance_to(Time::from_ms(now_ms));
+            self.driver.router.advance_trial();
+
+            if absences.next_ms() == Some(now_ms) {
+                absences.apply_next(self.driver.cluster(), &mut self.engines);
+            } else if engine_due_ms == Some(now_ms) {
+                if !self.advance_engine(now_ms) {
+                    continue;
+                }
+            } else if arrival_ms == Some(now_ms) {
+                self.arrive(now_ms)?;
+                progress();
+                report_ms.get_or_insert(now_ms + REPORT_MS);
+            } else if report_ms == Some(now_ms) {
+                self.report(now_ms);
+                report_ms = self.is_busy().then_some(now_ms + REPORT_MS);
+            }
+            router_due_ms = self.settle(now_ms)?;
+        }
+        Ok(())
+    }
+
     fn is_streamed(&self, request: usize) -> bool {
         self.streamed && self.rows[request].details().is_streamed != Some(false)
     }
@@ -191,14 +205,15 @@ impl<'a> World<'a> {
         let cluster = self.driver.cluster();
         for worker in &cluster.fleet().snapshot().workers {
             let engine = &self.engines[worker.slot().index()];
-            let ((running, waiting), kv_usage) = (engine.requests(), Some(engine.kv_usage()));
-            let (running, waiting, expires) =
-                (Some(running as f64), Some(waiting as f64), Time::from_ms(now_ms + 3.0 * REPORT_MS));
-            cluster.worker_reported(
-                worker,
-                Reading { running, waiting, kv_usage, expires, ..Reading::default() },
-                false,
-            );
+            let (running, waiting) = engine.requests();
+            let reading = Reading {
+                running: Some(running as f64),
+                waiting: Some(waiting as f64),
+                kv_usage: Some(engine.kv_usage()),
+                expires: Time::from_ms(now_ms + 3.0 * REPORT_MS),
+                ..Reading::default()
+            };
+            cluster.worker_reported(worker, reading, false);
         }
     }
 
@@ -206,23 +221,39 @@ impl<'a> World<'a> {
         let Some(request) = self.arrivals.pop() else { return Ok(()) };
         let row = &self.rows[request];
         self.outcomes[request].arrived_ms = now_ms;
-        let (name, mut parts) = (row.details().model.as_deref().unwrap_or(self.model), self.parts(request)?);
-        let session = || row.session.map(|session| session.to_string());
-        let plain = || parts.caller.may_ask_for(name).then(|| (parts.model.clone(), ModelChoice::default()));
-        let router = &self.driver.router;
-        let choose = |name| router.choose_model(name, &parts.caller, &parts.prompt, session);
-        let alias = row.details().alias.as_deref();
-        let as_recorded = alias.and_then(|alias| router.choose_model_again(alias, name, &parts.caller));
-        let afresh = || alias.and_then(choose).or_else(|| choose(name)).map_or_else(plain, Result::ok);
-        let Some((model, models)) = as_recorded.or_else(afresh) else {
+        let name = row.details().model.as_deref().unwrap_or(self.model);
+        let mut parts = self.parts(request)?;
+        let Some((model, models)) = self.choose_model(row, name, &parts) else {
             self.refused(request, format!("the tenant may not use the model {name}"), now_ms);
             return Ok(());
         };
+
         parts.model = model;
         let prepared = self.driver.cluster().prepare(parts);
-        self.on_trial.extend(self.driver.router.observe_for_trial(&prepared).map(|it| (request, it)));
+        if let Some(observation) = self.driver.router.observe_for_trial(&prepared) {
+            self.on_trial.insert(request, observation);
+        }
         self.submit(request, Unplaced { request: Arc::new(prepared), models });
         Ok(())
+    }
+
+    /// The model that a row goes to first, and those left to try. A recorded choice of an alias stands if it still can.
+    /// None if the tenant may not use the model.
+    fn choose_model(&self, row: &Row, name: &str, parts: &RequestParts) -> Option<(Arc<ServedModel>, ModelChoice)> {
+        let router = &self.driver.router;
+        let alias = row.details().alias.as_deref();
+        if let Some(alias) = alias
+            && let Some(as_recorded) = router.choose_model_again(alias, name, &parts.caller)
+        {
+            return Some(as_recorded);
+        }
+
+        let session = || row.session.map(|session| session.to_string());
+        let choose = |name| router.choose_model(name, &parts.caller, &parts.prompt, session);
+        match alias.and_then(choose).or_else(|| choose(name)) {
+            Some(chosen) => chosen.ok(),
+            None => parts.caller.may_ask_for(name).then(|| (parts.model.clone(), ModelChoice::default())),
+        }
     }
 
     fn parts(&self, request: usize) -> anyhow::Result<RequestParts> {
@@ -242,7 +273,7 @@ impl<'a> World<'a> {
     /// Lets the router do what is due, sends what it has placed, and returns when it is next due.
     fn settle(&mut self, now_ms: f64) -> anyhow::Result<Option<f64>> {
         loop {
-            let (updates, next_due) = self.driver.settle();
+            let Settled { updates, next_due } = self.driver.settle();
             let mut has_resubmitted = false;
             for (request, update) in updates {
                 let Update::Decided(placement) = update else { continue };
@@ -295,21 +326,28 @@ impl<'a> World<'a> {
 
     fn refused(&mut self, request: usize, cause: String, now_ms: f64) {
         self.last_refusal = Some(cause);
-        self.on_trial.remove(&request).into_iter().for_each(|it| it.finish(Fate::Refused, Usage::default()));
+        if let Some(observation) = self.on_trial.remove(&request) {
+            observation.finish(Fate::Refused, Usage::default());
+        }
         self.arrivals.answered(request, now_ms);
     }
 
+    /// Acts on an engine, and keeps its place in `engines_due` up to date.
     fn with_engine<T>(&mut self, slot: usize, act: impl FnOnce(&mut Engine<'a>) -> T) -> T {
-        let key = |engine: &Engine| engine.due_ms().map(|due_ms| (due_ms.to_bits(), slot));
-        key(&self.engines[slot]).inspect(|key| _ = self.engines_due.remove(key));
-        let result = act(&mut self.engines[slot]);
-        self.engines_due.extend(key(&self.engines[slot]));
+        let engine = &mut self.engines[slot];
+        if let Some(due_ms) = engine.due_ms() {
+            self.engines_due.remove(due_ms, slot);
+        }
+        let result = act(engine);
+        if let Some(due_ms) = engine.due_ms() {
+            self.engines_due.insert(due_ms, slot);
+        }
         result
     }
 
     /// Advances the engine that is due first, and says whether anything came of it.
     fn advance_engine(&mut self, now_ms: f64) -> bool {
-        let Some(&(_, slot)) = self.engines_due.first() else { return false };
+        let Some(slot) = self.engines_due.peek() else { return false };
         let events = self.with_engine(slot, |engine| engine.advance(now_ms));
         for event in &events {
             match *event {
@@ -323,10 +361,13 @@ impl<'a> World<'a> {
     fn first_token(&mut self, request: usize, cached_tokens: u32, now_ms: f64) {
         let is_streamed = self.is_streamed(request);
         let Some(sent) = self.sent.get_mut(&request) else { return };
-        (sent.first_token_ms, sent.cached_tokens) = (now_ms - self.outcomes[request].arrived_ms, cached_tokens);
+        sent.first_token_ms = now_ms - self.outcomes[request].arrived_ms;
+        sent.cached_tokens = cached_tokens;
         if is_streamed {
             sent.reservation.first_token();
-            self.on_trial.get_mut(&request).into_iter().for_each(Observation::first_token);
+            if let Some(observation) = self.on_trial.get_mut(&request) {
+                observation.first_token();
+            }
         }
     }
 
@@ -339,11 +380,18 @@ impl<'a> World<'a> {
         let [prompt, cached, completion] = [row.input_tokens, cached_tokens, output_tokens].map(|n| Some(n.into()));
         let usage = Usage { prompt, cached, completion };
         reservation.finish(End::Completed, usage);
-        self.on_trial.remove(&request).into_iter().for_each(|it| it.finish(Fate::Served, usage));
-        let (outcome, cached_tokens) = (&mut self.outcomes[request], Some(cached_tokens));
-        let total_ms = now_ms - outcome.arrived_ms;
-        outcome.served =
-            Some(Served { worker: slot as u32, cached_tokens, output_tokens, ttft_ms: Some(first_token_ms), total_ms });
+        if let Some(observation) = self.on_trial.remove(&request) {
+            observation.finish(Fate::Served, usage);
+        }
+
+        let outcome = &mut self.outcomes[request];
+        outcome.served = Some(Served {
+            worker: slot as u32,
+            cached_tokens: Some(cached_tokens),
+            output_tokens,
+            ttft_ms: Some(first_token_ms),
+            total_ms: now_ms - outcome.arrived_ms,
+        });
         self.arrivals.answered(request, now_ms);
     }
 }

@@ -23,11 +23,11 @@ pub struct Worker {
     pub url: Option<String>,
     pub weight: f64,
     pub labels: BTreeMap<String, String>,
-    /// With none, it serves all that the traffic names.
+    /// With none, the worker serves all that the traffic names.
     pub models: Vec<String>,
     pub engine: EngineModel,
     pub reports_capacity: bool,
-    /// When it is out of service, in order. It comes back with an empty cache.
+    /// When the worker is out of service, in order. It comes back with an empty cache.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub absences: Vec<Range<f64>>,
 }
@@ -35,16 +35,16 @@ pub struct Worker {
 #[derive(Clone, Serialize)]
 pub struct Setup {
     pub workers: usize,
-    /// If so, a row may still say that it was not.
+    /// Replies are streamed, except where a row says that its reply was not.
     pub streamed: bool,
     pub seed: u64,
-    /// The first worker's.
+    /// The first worker's engine.
     pub engine: EngineModel,
-    /// After the last, the list begins again.
+    /// With more `workers` than this has, the list begins again.
     pub fleet: Vec<Worker>,
     /// Clients that wait for each reply, if the rows are not sent at their own times.
     pub agents: Option<usize>,
-    /// A longer pause of theirs is cut to this.
+    /// An agent's longer pause is cut to this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_pause_ms: Option<f64>,
     /// If workers come and go: how many are in service for most of the requests.
@@ -62,7 +62,7 @@ pub struct Routing {
     /// The filter that enforces tenants' limits.
     pub limits: Option<Arc<Deployment>>,
     pub aliases: Arc<Aliases>,
-    /// Those that the operator has described, each with its priority.
+    /// The tenants that the operator has described, each with its priority.
     pub tenants: HashMap<String, (Arc<Tenant>, Option<i8>)>,
 }
 
@@ -98,7 +98,7 @@ impl Setup {
         Self::new(workers, vec![Worker::plain(engine)])
     }
 
-    /// Has its workers, which are those of the seats, come and go as they did. The rows will be played `load` times as fast.
+    /// Makes each worker come and go as those in its seat did. The rows will be played `load` times as fast.
     pub fn follow(&mut self, seats: &[Seat], rows: &[Row], load: f64) {
         if seats.iter().all(|seat| seat.absences.is_empty()) {
             return;
@@ -127,17 +127,17 @@ impl Setup {
     pub fn url(&self, number: usize) -> String {
         self.fleet
             .get(number)
-            .and_then(|it| it.url.clone())
+            .and_then(|worker| worker.url.clone())
             .unwrap_or_else(|| format!("http://worker-{number}.invalid"))
     }
 
-    /// The best of each figure.
+    /// An engine with the fleet's best of each figure.
     pub fn ideal_engine(&self) -> EngineModel {
-        self.fleet.iter().map(|it| it.engine).fold(self.engine, |best, it| EngineModel {
-            prefill_rate: best.prefill_rate.max(it.prefill_rate),
-            step_ms: best.step_ms.min(it.step_ms),
-            request_share: best.request_share.min(it.request_share),
-            extra_hit_tokens: best.extra_hit_tokens.max(it.extra_hit_tokens),
+        self.fleet.iter().map(|worker| worker.engine).fold(self.engine, |best, engine| EngineModel {
+            prefill_rate: best.prefill_rate.max(engine.prefill_rate),
+            step_ms: best.step_ms.min(engine.step_ms),
+            request_share: best.request_share.min(engine.request_share),
+            extra_hit_tokens: best.extra_hit_tokens.max(engine.extra_hit_tokens),
             ..best
         })
     }
@@ -171,9 +171,9 @@ impl Routing {
 
     /// A priority of 0 is none of the client's choosing, so its tenant's stands.
     pub(crate) fn caller(&self, row: &Row) -> Caller {
-        let known =
-            |name: &String| self.tenants.get(name).cloned().unwrap_or_else(|| (Tenant::new(name, 1.0, None), None));
-        let (tenant, own) = row.details().tenant.as_ref().map(known).unzip();
-        Caller::new(tenant, row.details().priority.filter(|it| *it != 0).or(own.flatten()).unwrap_or(0))
+        let asked = row.details().priority.filter(|priority| *priority != 0);
+        let Some(name) = &row.details().tenant else { return Caller::new(None, asked.unwrap_or(0)) };
+        let (tenant, own) = self.tenants.get(name).cloned().unwrap_or_else(|| (Tenant::new(name, 1.0, None), None));
+        Caller::new(Some(tenant), asked.or(own).unwrap_or(0))
     }
 }

@@ -15,7 +15,7 @@ use crate::figures::{Outcome, Spread, limit};
 use crate::report::seconds;
 use crate::run::run;
 use crate::setup::{Routing, Setup};
-use crate::slo::Limit;
+use crate::slo::{FirstTokens, Limit};
 use crate::trace::Row;
 
 /// Each size of the climb is this much larger than the last, and at least one worker.
@@ -28,7 +28,7 @@ const NARROW: f64 = 0.95;
 #[derive(Serialize)]
 pub struct Sizing {
     pub policy: String,
-    /// None if no size that was tried does.
+    /// The fewest workers that meet the limits. None if no size that was tried does.
     pub workers: Option<usize>,
     /// The size that meets the limits, or else comes nearest.
     pub nearest: usize,
@@ -47,6 +47,23 @@ pub struct Point {
     pub figures_ms: Vec<f64>,
     #[serde(skip)]
     mean_total_ms: f64,
+}
+
+/// The limit that a point is furthest from meeting.
+#[derive(Default)]
+struct Worst {
+    /// The limit's position in the SLO.
+    limit: usize,
+    /// The point's figure as a multiple of the limit.
+    ratio: f64,
+}
+
+/// What traffic needs if it goes on.
+#[derive(Default)]
+struct Sustained {
+    workers: Option<usize>,
+    /// A sentence for the verdict if that is more than the traffic itself needs, or else empty.
+    doubt: String,
 }
 
 struct Search<'a> {
@@ -84,14 +101,16 @@ impl Search<'_> {
         self.tried.values().find(|point| point.meets_slo).map(|point| point.workers)
     }
 
-    /// The limit that the point is furthest from, and its figure as a multiple of that.
-    fn worst(&self, point: &Point) -> (usize, f64) {
+    fn worst(&self, point: &Point) -> Worst {
         let ratios = self.slo.iter().zip(&point.figures_ms).map(|(limit, figure)| figure / limit.ms).enumerate();
-        ratios.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
+        ratios
+            .map(|(limit, ratio)| Worst { limit, ratio })
+            .max_by(|a, b| a.ratio.total_cmp(&b.ratio))
+            .unwrap_or_default()
     }
 
     fn nearest(&self) -> usize {
-        let least_off = || self.tried.values().min_by(|a, b| self.worst(a).1.total_cmp(&self.worst(b).1));
+        let least_off = || self.tried.values().min_by(|a, b| self.worst(a).ratio.total_cmp(&self.worst(b).ratio));
         self.fewest().or_else(|| least_off().map(|point| point.workers)).unwrap_or(1)
     }
 
@@ -105,28 +124,30 @@ impl Search<'_> {
         self.close_in(least)
     }
 
-    /// Traffic that is too short for a backlog to show is played over and over. Returns the size that is enough then,
-    /// and a sentence if that is not `fewest`.
-    fn sustain(&self, fewest: usize, most: usize) -> anyhow::Result<(Option<usize>, Option<String>)> {
+    /// Traffic that is too short for a backlog to show is played over and over.
+    fn sustain(&self, fewest: usize, most: usize) -> anyhow::Result<Sustained> {
         let rounds = lasting::rounds(self.rows, self.tried[&fewest].mean_total_ms, self.slo);
         if rounds == 1 || self.setup.agents.is_some() {
-            return Ok((Some(fewest), None));
+            return Ok(Sustained { workers: Some(fewest), doubt: String::new() });
         }
+
         let rows = lasting::repeat(self.rows, rounds);
         let mut search = Search { setup: self.setup.clone(), rows: &rows, tried: BTreeMap::new(), ..*self };
         search.try_sizes([fewest])?;
         if search.fewest().is_some() {
-            return Ok((Some(fewest), None));
+            return Ok(Sustained { workers: Some(fewest), doubt: String::new() });
         }
+
         search.climb(fewest, most.min(fewest * lasting::MOST_GROWTH))?;
         let most_tried = search.tried.keys().max().copied().unwrap_or(fewest);
         let need = match search.fewest() {
             Some(workers) => format!("it takes {}", counted(workers, "worker")),
             None => format!("no size that was tried, up to {}, meets the SLO", grouped(most_tried as u64)),
         };
-        let (span, rounds) = (lasting::span_ms(self.rows) / 1e3, grouped(rounds as u64));
-        let sentence = format!(" But the traffic lasts only {span:.1} s. Played {rounds} times in a row, {need}.");
-        Ok((search.fewest(), Some(sentence)))
+        let span = lasting::span_ms(self.rows) / 1e3;
+        let rounds = grouped(rounds as u64);
+        let doubt = format!(" But the traffic lasts only {span:.1} s. Played {rounds} times in a row, {need}.");
+        Ok(Sustained { workers: search.fewest(), doubt })
     }
 
     /// Tries the sizes beside the nearest one, until its neighbours are known. Above one that is enough, none can be the answer.
@@ -134,10 +155,13 @@ impl Search<'_> {
         loop {
             let nearest = self.nearest();
             let below = self.tried.range(..nearest).next_back().map_or(least.min(nearest) - 1, |(size, _)| *size);
-            let above = self.tried.range(nearest + 1..).next().filter(|_| self.fewest().is_none());
-            let gaps = [(below, nearest)].into_iter().chain(above.map(|(size, _)| (nearest, *size)));
-            let between = |(low, high): (usize, usize)| (low + 1..high).rev().step_by((high - low).div_ceil(BATCH + 1));
-            let sizes: Vec<_> = gaps.flat_map(between).collect();
+            let between = |low: usize, high: usize| (low + 1..high).rev().step_by((high - low).div_ceil(BATCH + 1));
+            let mut sizes: Vec<_> = between(below, nearest).collect();
+            if self.fewest().is_none()
+                && let Some((&above, _)) = self.tried.range(nearest + 1..).next()
+            {
+                sizes.extend(between(nearest, above));
+            }
             if sizes.is_empty() {
                 return Ok(());
             }
@@ -148,18 +172,23 @@ impl Search<'_> {
     /// `ideal` is what no fleet can beat.
     fn verdict(&self, ideal: &Point, most: usize) -> String {
         let figure = |point: &Point| {
-            let (at, _) = self.worst(point);
-            let time = Some(point.figures_ms[at]).filter(|ms| ms.is_finite()).map(seconds);
-            time.map_or("too many requests are refused".to_owned(), |time| format!("{} is {time}", self.slo[at].name))
+            let at = self.worst(point).limit;
+            let ms = point.figures_ms[at];
+            if ms.is_finite() {
+                format!("{} is {}", self.slo[at].name, seconds(ms))
+            } else {
+                "too many requests are refused".to_owned()
+            }
         };
-        let (nearest, workers) = (self.nearest(), counted(self.nearest(), "worker"));
+        let nearest = self.nearest();
+        let workers = counted(nearest, "worker");
         if self.fewest().is_some() {
             let mut verdict = match nearest {
                 1 => "1 worker meets the SLO.".to_owned(),
                 2 => "2 workers meet the SLO, and 1 does not.".to_owned(),
                 _ => format!("{workers} meet the SLO, and {} do not.", grouped(nearest as u64 - 1)),
             };
-            if self.worst(&self.tried[&nearest]).1 > NARROW {
+            if self.worst(&self.tried[&nearest]).ratio > NARROW {
                 verdict += &format!(" It is met only narrowly: {}.", figure(&self.tried[&nearest]));
             }
             if let Some(larger) = self.tried.range(nearest..).map(|(_, point)| point).find(|point| !point.meets_slo) {
@@ -195,8 +224,9 @@ fn least_workers(setup: &Setup, rows: &[Row], ideal: &[Outcome], slo: &[Limit]) 
     };
     let mut prompts: Vec<_> = rows.iter().zip(ideal).map(uncached).collect();
     prompts.sort_unstable();
-    let (span_ms, rate) = (rows.last().map_or(0.0, |row| row.at_ms), setup.ideal_engine().prefill_rate);
-    let needed = |(share, within_ms): (f64, f64)| {
+    let span_ms = rows.last().map_or(0.0, |row| row.at_ms);
+    let rate = setup.ideal_engine().prefill_rate;
+    let needed = |FirstTokens { share, within_ms }| {
         let tokens: f64 = prompts.iter().take((prompts.len() as f64 * share) as usize).copied().map(f64::from).sum();
         (tokens / rate * 1e3 / (span_ms + within_ms)) as usize
     };
@@ -229,10 +259,14 @@ pub fn find_workers(
         // Without hope, a few more sizes still show where the curve levels off.
         search.try_sizes(larger(usual))?;
     }
-    let (workers, nearest) = (search.fewest(), search.nearest());
-    let (sustained_workers, doubt) =
-        workers.map(|fewest| search.sustain(fewest, most)).transpose()?.unwrap_or_default();
-    let verdict = format!("With {label}, {}{}", search.verdict(&ideal, most), doubt.unwrap_or_default());
+
+    let workers = search.fewest();
+    let nearest = search.nearest();
+    let sustained = match workers {
+        Some(fewest) => search.sustain(fewest, most)?,
+        None => Sustained::default(),
+    };
+    let verdict = format!("With {label}, {}{}", search.verdict(&ideal, most), sustained.doubt);
     let curve = search.tried.into_values().collect();
-    Ok(Sizing { policy: label.clone(), workers, nearest, sustained_workers, verdict, curve })
+    Ok(Sizing { policy: label.clone(), workers, nearest, sustained_workers: sustained.workers, verdict, curve })
 }

@@ -28,6 +28,12 @@ pub struct Limit {
     percent: Option<f64>,
 }
 
+/// A share of the requests that must have their first token within a time.
+pub(crate) struct FirstTokens {
+    pub share: f64,
+    pub within_ms: f64,
+}
+
 impl FromStr for Limit {
     type Err = &'static str;
 
@@ -38,13 +44,10 @@ impl FromStr for Limit {
         let percent = match statistic {
             "mean" => None,
             "max" => Some(100.0),
-            _ => Some(
-                statistic
-                    .strip_prefix('p')
-                    .and_then(|it| it.parse().ok())
-                    .filter(|it| (1.0..=100.0).contains(it))
-                    .ok_or(FORM)?,
-            ),
+            _ => {
+                let percent = statistic.strip_prefix('p').and_then(|digits| digits.parse().ok());
+                Some(percent.filter(|percent| (1.0..=100.0).contains(percent)).ok_or(FORM)?)
+            }
         };
         let in_unit = |(unit, ms): (&str, f64)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * ms);
         let ms = [("ms", 1.0), ("s", 1e3), ("m", 60e3)]
@@ -70,7 +73,7 @@ impl fmt::Display for Limit {
 }
 
 impl Limit {
-    /// A refused request's is endless.
+    /// The request's time by this limit's metric. A refused request's time is endless.
     fn of_request(&self, outcome: &Outcome) -> f64 {
         let Some(served) = outcome.served else { return f64::INFINITY };
         let ttft_ms = served.ttft_ms.unwrap_or(served.total_ms);
@@ -81,16 +84,16 @@ impl Limit {
         }
     }
 
-    /// A share of the requests that must have their first token within a time, if it is to hold.
-    pub(crate) fn first_tokens_within(&self) -> Option<(f64, f64)> {
+    /// What the limit demands of first tokens, if anything.
+    pub(crate) fn first_tokens_within(&self) -> Option<FirstTokens> {
         match (self.metric, self.percent) {
             (Metric::Tpot, _) => None,
-            (_, Some(percent)) => Some((percent / 100.0, self.ms)),
-            (_, None) => Some((0.5, 2.0 * self.ms)),
+            (_, Some(percent)) => Some(FirstTokens { share: percent / 100.0, within_ms: self.ms }),
+            (_, None) => Some(FirstTokens { share: 0.5, within_ms: 2.0 * self.ms }),
         }
     }
 
-    /// The figure that must be within it.
+    /// The figure that must be within the limit.
     pub fn figure<'a>(&self, all: impl Iterator<Item = &'a Outcome>) -> f64 {
         let mut values: Vec<_> = all.map(|outcome| self.of_request(outcome)).collect();
         match (self.percent, values.len()) {

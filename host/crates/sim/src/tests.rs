@@ -41,7 +41,7 @@ fn compare(workload: Workload, agents: Option<usize>, engine: EngineModel, max_h
 #[test]
 fn agents_that_would_evict_each_other_take_turns_within_the_hold_limit_and_get_more_done() {
     let [with, without] = compare(Workload::Agent, Some(12), ENGINE, Settings::default().max_hold);
-    let turns = [&with, &without].map(|it| it.turns_per_minute.unwrap());
+    let turns = [&with, &without].map(|result| result.turns_per_minute.unwrap());
     assert!(turns[0] > 1.25 * turns[1], "{turns:?}");
     let longest = with.whole.figures.unwrap().ttft_ms.max;
     assert!(longest < 300_000.0, "{longest}");

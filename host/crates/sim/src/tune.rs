@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::compare::{Comparison, Questions, compare};
 use crate::ranking::{Judge, Ranking};
 use crate::run::run;
-use crate::search::{between, minimize};
+use crate::search::{Budget, between, minimize};
 use crate::setup::{Routing, Setup};
 use crate::trace::{Row, order};
 
@@ -74,13 +74,16 @@ impl FromStr for Vary {
         let values = match values.split_once("..") {
             Some((low, high)) => {
                 let is_whole = !low.contains('.') && !high.contains('.');
-                let [low, high] = [low, high].map(|it| it.trim().parse::<f64>().ok().filter(|it| it.abs() < 1e15));
+                let [low, high] = [low, high].map(|end| end.trim().parse::<f64>().ok().filter(|end| end.abs() < 1e15));
                 let (low, high) =
                     low.zip(high).filter(|(low, high)| low < high).ok_or("expected LOW..HIGH, two numbers in order")?;
                 Values::Range { low, high, is_whole: is_whole && low.fract() == 0.0 && high.fract() == 0.0 }
             }
             None if values.contains(',') => Values::Choice(
-                values.split(',').map(|it| serde_json::from_str(it).unwrap_or_else(|_| it.trim().into())).collect(),
+                values
+                    .split(',')
+                    .map(|text| serde_json::from_str(text).unwrap_or_else(|_| text.trim().into()))
+                    .collect(),
             ),
             None => return Err(FORM),
         };
@@ -109,15 +112,24 @@ impl Values {
 impl Knob {
     /// `FILTER.KEY` is that filter's. A bare key is the policy's, or else that of the first filter that takes it.
     pub fn new(mut vary: Vary, routing: &Routing) -> anyhow::Result<Self> {
-        let filters = routing.others.iter().enumerate().filter(|(_, (_, it))| it.program.kind() == Kind::Filter);
-        let all: Vec<_> =
-            [(None, &routing.policy)].into_iter().chain(filters.map(|(at, (_, it))| (Some(at), it))).collect();
-        let named = vary.key.split_once(['.', ':']).filter(|(name, _)| all.iter().any(|(_, it)| *it.name == **name));
+        let mut all = vec![(None, &routing.policy)];
+        for (at, (_, other)) in routing.others.iter().enumerate() {
+            if other.program.kind() == Kind::Filter {
+                all.push((Some(at), other));
+            }
+        }
+        let is_known = |name: &str| all.iter().any(|(_, deployment)| *deployment.name == *name);
+        let named = vary.key.split_once(['.', ':']).filter(|(name, _)| is_known(name));
         let setting = named.map_or(&*vary.key, |(_, key)| key).to_owned();
-        let takes =
-            |deployment: &Deployment, value| with(deployment, &setting, value)?.start(&Clock::stopped(), 0).map(drop);
+
+        let takes = |deployment: &Deployment, value| {
+            with_setting(deployment, &setting, value)?.start(&Clock::stopped(), 0).map(drop)
+        };
         let mut refusal = None;
-        for (owner, deployment) in all.into_iter().filter(|(_, it)| named.is_none_or(|(name, _)| *it.name == *name)) {
+        for (owner, deployment) in all {
+            if named.is_some_and(|(name, _)| *deployment.name != *name) {
+                continue;
+            }
             if let Err(cause) = [0.0, 1.0].into_iter().try_for_each(|end| takes(deployment, vary.values.at(end))) {
                 refusal.get_or_insert_with(|| format!("{}: {cause}", deployment.name));
                 continue;
@@ -136,10 +148,12 @@ impl Knob {
 }
 
 /// `data.weight` is a member of the setting `data`, if there is such a setting. That member must exist.
-fn with(deployment: &Deployment, key: &str, value: Value) -> anyhow::Result<Arc<Deployment>> {
+fn with_setting(deployment: &Deployment, key: &str, value: Value) -> anyhow::Result<Arc<Deployment>> {
     let mut settings = deployment.settings.whole();
-    let outer = key.split_once('.').filter(|_| !settings.contains_key(key));
-    if let Some((outer, path)) = outer.and_then(|(name, path)| Some((settings.get_mut(name)?, path))) {
+    if !settings.contains_key(key)
+        && let Some((name, path)) = key.split_once('.')
+        && let Some(outer) = settings.get_mut(name)
+    {
         let member = outer.pointer_mut(&format!("/{}", path.replace('.', "/")));
         *member.with_context(|| format!("its settings have no {key}"))? = value;
     } else {
@@ -148,11 +162,12 @@ fn with(deployment: &Deployment, key: &str, value: Value) -> anyhow::Result<Arc<
     Ok(deployment.with_settings(settings.into()))
 }
 
-fn turned(routing: &Routing, knobs: &[Knob], values: &[Value]) -> anyhow::Result<Routing> {
+/// The routing with each knob set to its value.
+fn with_values(routing: &Routing, knobs: &[Knob], values: &[Value]) -> anyhow::Result<Routing> {
     let mut routing = routing.clone();
     for (knob, value) in knobs.iter().zip(values) {
         let owner = knob.owner.map_or(&mut routing.policy, |at| &mut routing.others[at].1);
-        *owner = with(owner, &knob.setting, value.clone())?;
+        *owner = with_setting(owner, &knob.setting, value.clone())?;
     }
     Ok(routing)
 }
@@ -170,30 +185,35 @@ pub fn tune(
     // Both parts must meet the same fleet.
     let setup = &setup.steady();
     let (first, rest) = rows.split_at((rows.len() as f64 * TUNED_SHARE) as usize);
-    let (baseline, all) = (run(setup, first, routing, 0, &|| {})?, Vec::from_iter(0..first.len()));
+    let baseline = run(setup, first, routing, 0, &|| {})?;
+    let all = Vec::from_iter(0..first.len());
     let judge = Judge::new(questions.objective, &questions.slo, baseline.outcomes.iter());
-    let values =
+
+    let values_at =
         |point: &[f64]| knobs.iter().zip(point).map(|(knob, share)| knob.vary.values.at(*share)).collect::<Vec<_>>();
+    // Settings that the policy refuses together, or with which it faults, are no candidates.
+    let cost_of = |values: &[Value]| match with_values(routing, knobs, values)
+        .and_then(|routing| run(setup, first, &routing, 0, &|| {}))
+    {
+        Ok(run) if run.status.faults == 0 => judge.cost(&run.outcomes, &all),
+        _ => f64::INFINITY,
+    };
     let known = Mutex::new(HashMap::new());
     let cost = |point: &[f64]| {
-        let (values, earlier) = (values(point), |values: &Vec<Value>| known.lock().get(values).copied());
-        let cost = earlier(&values).unwrap_or_else(|| {
-            // Settings that it refuses together, or with which it faults, are no candidates.
-            let run = turned(routing, knobs, &values)
-                .and_then(|routing| run(setup, first, &routing, 0, &|| {}))
-                .ok()
-                .filter(|run| run.status.faults == 0);
-            run.map_or(f64::INFINITY, |run| judge.cost(&run.outcomes, &all))
-        });
+        let values = values_at(point);
+        let earlier = known.lock().get(&values).copied();
+        let cost = earlier.unwrap_or_else(|| cost_of(&values));
         known.lock().insert(values, cost);
         progress();
         cost
     };
     let batch = rayon::current_num_threads().min(trials.div_ceil(6));
-    let (point, least) = minimize(knobs.len(), (trials, batch), setup.seed, cost)?;
-    let values =
-        (least < f64::MAX).then(|| values(&point)).context("the policy faults with every setting that was tried")?;
-    let (tuned, mut rest) = (turned(routing, knobs, &values)?, rest.to_vec());
+    let best = minimize(knobs.len(), Budget { trials, batch }, setup.seed, cost)?;
+    ensure!(best.cost < f64::MAX, "the policy faults with every setting that was tried");
+    let values = values_at(&best.point);
+    let tuned = with_values(routing, knobs, &values)?;
+
+    let mut rest = rest.to_vec();
     order(&mut rest);
     let contenders = [("baseline".to_owned(), routing.clone()), ("tuned".to_owned(), tuned.clone())];
     let validation = compare(setup, &rest, &contenders, questions, &|| {})?;

@@ -34,7 +34,7 @@ pub const TOUR: &[Shape] = &[
 ];
 
 impl Shape {
-    /// Adds its workers.
+    /// Adds the fleet's workers to the driver's cluster.
     pub fn build(
         self,
         driver: &Driver,
@@ -44,18 +44,21 @@ impl Shape {
         let mut workers = Vec::new();
         for number in 0..self.workers {
             let pool = self.pool.name();
-            let url = match self.uneven {
-                true => format!("http://{pool}-{}.invalid:8000@{}", number / 2, number % 2),
-                false => format!("http://{pool}-{number}.invalid:8000"),
+            let url = if self.uneven {
+                format!("http://{pool}-{}.invalid:8000@{}", number / 2, number % 2)
+            } else {
+                format!("http://{pool}-{number}.invalid:8000")
             };
             let mut spec = WorkerSpec { models: vec![MODEL.to_owned()], ..WorkerSpec::new(url.parse()?, self.pool) };
             if self.uneven {
                 spec.weight = [1.0, 0.25, 8.0][number % 3];
-                spec.labels.extend(["a", "b", "c"].get(number % 4).map(|zone| ("zone".into(), (*zone).into())));
+                if let Some(&zone) = ["a", "b", "c"].get(number % 4) {
+                    spec.labels.insert("zone".into(), zone.into());
+                }
             }
             spec.labels.extend(labels.get(number % labels.len().max(1)).cloned().unwrap_or_default());
             let worker = driver.add_worker(spec)?;
-            // Some tell a context, which holds the longest prompt, and the others none.
+            // Some workers tell a context, which holds the longest prompt, and the others none.
             if self.uneven && number % 4 < 2 {
                 let card = json!({"id": MODEL, "max_model_len": 4 << 20});
                 driver.cluster().engine_listed(&worker.engine, vec![card]);
@@ -75,13 +78,16 @@ impl Shape {
             load.prefill_tokens = Tokens((in_flight * rng.u32(..500)).into());
             load.active_tokens = Tokens((in_flight * 2000).into());
             if self.uneven {
-                (load.sessions, load.prefill_rate) = (rng.u32(..1000), 0.5 + rng.f64() * 40.0);
+                load.sessions = rng.u32(..1000);
+                load.prefill_rate = 0.5 + rng.f64() * 40.0;
             }
         });
+
         let reports = [[0.0; 3], [14.0, 0.0, 0.4], [64.0, 30.0, 1.0]];
-        if let Some([running, waiting, kv_usage]) =
-            reports.get(number % 4).filter(|_| self.uneven).map(|it| it.map(Some))
+        if self.uneven
+            && let Some(report) = reports.get(number % 4)
         {
+            let [running, waiting, kv_usage] = report.map(Some);
             let adapters = Some(Arc::from_iter((number % 4 == 1).then(|| MODEL.to_owned())));
             let reading = Reading {
                 running,

@@ -25,7 +25,7 @@ pub struct Notes {
 }
 
 impl Notes {
-    /// Of the policy and its filters together.
+    /// The memory of the policy and its filters together.
     pub fn memory_bytes(&self) -> usize {
         self.memory.values().sum()
     }
@@ -105,7 +105,8 @@ impl Policy for Probe<Box<dyn Policy>> {
 /// The lesser of wall time, which a busy machine inflates, and CPU time, which takes long to read.
 fn timed<T>(call: impl FnOnce() -> T) -> (T, Duration) {
     let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let (cpu_before, before) = (cpu(), Instant::now());
+    let cpu_before = cpu();
+    let before = Instant::now();
     let value = call();
     (value, before.elapsed().min(cpu().saturating_sub(cpu_before)))
 }

@@ -35,7 +35,7 @@ pub struct Counts {
     pub skipped: usize,
     /// A filter left no worker.
     pub filtered_out: usize,
-    /// A filter sent it to another model, which a check does not have.
+    /// A filter sent the request to another model, which a check does not have.
     pub redirected: usize,
     pub faults: usize,
 }
@@ -70,7 +70,8 @@ impl Row {
             [50, 99, 100].map(|part| percentile(part).map_or(0.0, |time| time.as_nanos() as f64 / 1e3));
         let fair_per_weight = counts.routed.max(1) as f64 / weights.iter().sum::<f64>();
         let shares = placed.iter().zip(weights).map(|(&placed, weight)| placed as f64 / weight / fair_per_weight);
-        let (workers_used, busiest) = (placed.iter().filter(|&&placed| placed > 0).count(), shares.fold(0.0, f64::max));
+        let busiest = shares.fold(0.0, f64::max);
+        let workers_used = placed.iter().filter(|&&placed| placed > 0).count();
         Self { shape, counts, workers_used, busiest, median_us, p99_us, worst_us, out_of_time }
     }
 }
@@ -79,10 +80,10 @@ impl Row {
 pub struct Memory {
     pub start_bytes: usize,
     pub end_bytes: usize,
-    /// In any fleet, huge prompts included.
+    /// The most in any fleet, huge prompts included.
     pub peak_bytes: usize,
     pub limit_bytes: usize,
-    /// Over the latter half of the long run; none if that was too short to tell.
+    /// Bytes, over the latter half of the long run; none if that was too short to tell.
     pub growth_per_request: Option<f64>,
 }
 
@@ -104,7 +105,7 @@ pub struct Findings {
     /// Calls of `finished`.
     pub outcomes: usize,
     pub branches: BTreeMap<String, usize>,
-    /// How many calls asked for each.
+    /// How many calls asked for each effect.
     pub effects: BTreeMap<String, usize>,
     /// By status: how many, and the first message.
     pub rejections: BTreeMap<u16, (usize, String)>,
@@ -139,7 +140,8 @@ impl Findings {
     }
 
     pub fn rejection(&mut self, rejection: &Rejection) {
-        self.rejections.entry(rejection.status).or_insert_with(|| (0, rejection.message.clone())).0 += 1;
+        let (count, _) = self.rejections.entry(rejection.status).or_insert_with(|| (0, rejection.message.clone()));
+        *count += 1;
     }
 
     pub fn fault(&mut self, call: &'static str, first_request: &'static str, first_fleet: Shape, fault: &Fault) {
@@ -151,8 +153,15 @@ impl Findings {
         if let Some(seen) = self.faults.iter_mut().find(same) {
             seen.count += 1;
         } else if self.faults.len() < MAX_DISTINCT_FAULTS {
-            let (kind, message, output) = (fault.kind.name(), fault.message.clone(), fault.output.clone());
-            self.faults.push(SeenFault { count: 1, call, kind, message, output, first_request, first_fleet });
+            self.faults.push(SeenFault {
+                count: 1,
+                call,
+                kind: fault.kind.name(),
+                message: fault.message.clone(),
+                output: fault.output.clone(),
+                first_request,
+                first_fleet,
+            });
         }
     }
 }

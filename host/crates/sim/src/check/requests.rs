@@ -72,14 +72,14 @@ pub const KINDS: &[Kind] = &[
     Kind { name: "a prompt of a million tokens", path: COMPLETIONS, headers: &[], body: |n| token_ids(n, HUGE_TOKENS) },
 ];
 
-/// Those with prompts that differ, so that a policy that hashes them can spread them.
+/// The kinds with prompts that differ, so that a policy that hashes them can spread them.
 pub const EVERYDAY_KINDS: &[Kind] = KINDS.split_at(6).0;
-/// These are made once, since making one takes longer than most policies take for a whole fleet.
+/// These kinds are made once, since making one takes longer than most policies take for a whole fleet.
 const HUGE_KINDS: &[Kind] = KINDS.split_at(8).1;
 
 pub struct Requests {
     headers: HeaderMap,
-    /// Made once each, by their names.
+    /// The requests of the huge kinds, by the kind's name.
     huge: HashMap<&'static str, Arc<Request>>,
 }
 
@@ -110,12 +110,11 @@ impl Kind {
         let body = (self.body)(number).to_string();
         let body_bytes = body.len();
         let prompt = Prompt::parse(Route::of(self.path), body.into())?;
-        let (id, uri) = (format!("check-{number}").into(), Uri::from_static(self.path));
         let tenant = headers.get("x-tenant-id").and_then(|name| name.to_str().ok());
         Ok(RequestParts {
             caller: Caller::new(tenant.map(|name| Tenant::new(name, 1.0, None)), 0),
-            id,
-            uri,
+            id: format!("check-{number}").into(),
+            uri: Uri::from_static(self.path),
             headers,
             model: ServedModel::plain(MODEL),
             prompt,

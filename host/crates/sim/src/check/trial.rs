@@ -27,7 +27,7 @@ const REQUEST: Millis = Millis(400.0);
 const IN_FLIGHT: f64 = 4.0;
 /// Far below the gateway's limit, so that a policy that holds meets `can-hold` being false.
 const MAX_HELD: usize = 8;
-/// More would only repeat themselves, and each costs a restart.
+/// More faults would only repeat themselves, and each costs a restart.
 const MAX_FAULTS_PER_FLEET: usize = 30;
 
 /// What is checked, and on what.
@@ -35,7 +35,7 @@ const MAX_FAULTS_PER_FLEET: usize = 30;
 pub struct Subject {
     pub policy: Arc<Deployment>,
     pub filters: Vec<Arc<Deployment>>,
-    /// They go with every request.
+    /// These headers go with every request.
     pub headers: HeaderMap,
     /// The workers of each fleet take these sets of labels in turn.
     pub labels: Vec<BTreeMap<String, String>>,
@@ -110,49 +110,67 @@ impl Trial {
         deadline: Instant,
         mut wants_more: impl FnMut(usize, usize) -> bool,
     ) -> anyhow::Result<Row> {
-        let (workers, placed) =
-            (shape.build(&self.driver, &self.subject.labels, &mut self.rng)?, vec![0; shape.workers]);
-        let (running, counts, times) = Default::default();
-        let mut scene = Scene { shape, workers, kinds, first_ticket: None, running, counts, placed, times };
+        let mut scene = Scene {
+            shape,
+            workers: shape.build(&self.driver, &self.subject.labels, &mut self.rng)?,
+            kinds,
+            first_ticket: None,
+            running: BTreeMap::new(),
+            counts: Counts::default(),
+            placed: vec![0; shape.workers],
+            times: Vec::new(),
+        };
         let prefill_shape = Shape { workers: usize::from(shape.pool == Pool::Decode), pool: Pool::Prefill, ..shape };
         let prefill_workers = prefill_shape.build(&self.driver, &self.subject.labels, &mut self.rng)?;
+
         let mut out_of_time = false;
         while wants_more(scene.counts.requests, self.notes.lock().memory_bytes())
             && scene.counts.faults < MAX_FAULTS_PER_FLEET
             && !out_of_time
         {
             self.pass_time(&mut scene, REQUEST * (1.0 / IN_FLIGHT / shape.workers as f64), deadline)?;
-            self.sent += 1;
-            let request =
-                self.requests.make(self.driver.cluster(), &kinds[scene.counts.requests % kinds.len()], self.sent)?;
-            let mut request = self.driver.router.route_request(request, shape.pool);
-            // A decode pool has none when prefill was skipped.
-            request.prefill_worker = prefill_workers.first().filter(|_| self.rng.u8(..8) > 0).cloned();
-            scene.first_ticket.get_or_insert(request.ticket());
-            scene.counts.requests += 1;
-            self.driver.submit(self.sent, request);
-            self.settle(&mut scene)?;
+            self.send_next(&mut scene, prefill_workers.first())?;
             out_of_time = Instant::now() > deadline;
         }
 
         self.driver.withdraw_all();
         self.pass_time(&mut scene, REQUEST * 2.0, deadline)?;
         if !scene.running.is_empty() {
-            // There is no time left to tell it how these ended.
+            // There is no time left to tell the policy how these requests ended.
             self.restart()?;
             scene.running.clear();
         }
         let weights: Vec<_> = scene.workers.iter().map(|worker| worker.spec.weight).collect();
-        scene.workers.iter().chain(&prefill_workers).for_each(|worker| self.driver.cluster().fleet().remove(worker));
+        for worker in scene.workers.iter().chain(&prefill_workers) {
+            self.driver.cluster().fleet().remove(worker);
+        }
         Ok(Row::new(shape, scene.counts, &scene.placed, &weights, scene.times, out_of_time))
+    }
+
+    fn send_next(&mut self, scene: &mut Scene, prefill_worker: Option<&Arc<Worker>>) -> anyhow::Result<()> {
+        self.sent += 1;
+        let kind = &scene.kinds[scene.counts.requests % scene.kinds.len()];
+        let request = self.requests.make(self.driver.cluster(), kind, self.sent)?;
+        let mut request = self.driver.router.route_request(request, scene.shape.pool);
+        // One request in eight comes to a decode pool with its prefill skipped.
+        let was_prefilled = prefill_worker.is_some() && self.rng.u8(..8) > 0;
+        request.prefill_worker = if was_prefilled { prefill_worker.cloned() } else { None };
+
+        scene.first_ticket.get_or_insert(request.ticket());
+        scene.counts.requests += 1;
+        self.driver.submit(self.sent, request);
+        self.settle(scene)
     }
 
     fn pass_time(&mut self, scene: &mut Scene, span: Millis, deadline: Instant) -> anyhow::Result<()> {
         let clock = self.driver.cluster().clock().clone();
         let until = clock.now() + span;
-        while let Some(due) = scene.running.first_entry().filter(|it| it.key().0 <= until && Instant::now() < deadline)
-        {
-            clock.advance_to(due.key().0);
+        while let Some(due) = scene.running.first_entry() {
+            let &(end, _) = due.key();
+            if end > until || Instant::now() >= deadline {
+                break;
+            }
+            clock.advance_to(end);
             self.end(due.remove());
             self.settle(scene)?;
         }
@@ -183,12 +201,14 @@ impl Trial {
     }
 
     fn settle(&mut self, scene: &mut Scene) -> anyhow::Result<()> {
-        for (number, update) in self.driver.settle().0 {
+        for (number, update) in self.driver.settle().updates {
             match update {
                 Update::Held | Update::Decided(Err(Refusal::HeldTooMany)) => scene.counts.held += 1,
                 Update::Decided(Ok(Placed { reservation: Some(mut reservation), .. })) => {
                     let position = scene.workers.iter().position(|worker| worker.id == reservation.worker.id);
-                    position.into_iter().for_each(|position| scene.placed[position] += 1);
+                    if let Some(position) = position {
+                        scene.placed[position] += 1;
+                    }
                     reservation.sending();
                     let end = self.driver.cluster().now() + REQUEST * (0.5 + self.rng.f64());
                     scene.running.insert((end, number), reservation);
@@ -198,14 +218,16 @@ impl Trial {
                 Update::Decided(_) => {}
             }
         }
-        let (calls, faults) = (std::mem::take(&mut self.notes.lock().calls), scene.counts.faults);
+
+        let calls = std::mem::take(&mut self.notes.lock().calls);
+        let faults_before = scene.counts.faults;
         self.peak_bytes = self.peak_bytes.max(self.notes.lock().memory_bytes());
         let mut is_fatal = false;
         for call in calls {
             is_fatal |= self.count(scene, call);
         }
-        // The router would soon back it off, and the remaining requests would show nothing.
-        if is_fatal && scene.counts.faults > faults { self.restart() } else { Ok(()) }
+        // The router would soon back the policy off, and the remaining requests would show nothing.
+        if is_fatal && scene.counts.faults > faults_before { self.restart() } else { Ok(()) }
     }
 
     /// Says whether the call ended in a fatal fault.
@@ -220,11 +242,14 @@ impl Trial {
                     self.findings.effect(effect);
                 }
                 scene.times.push(time);
-                (
-                    if is_filter { "apply" } else { "select" },
-                    ticket,
-                    verdict.map(|verdict| self.count_verdict(scene, verdict)).err(),
-                )
+                let fault = match verdict {
+                    Ok(verdict) => {
+                        self.count_verdict(scene, verdict);
+                        None
+                    }
+                    Err(fault) => Some(fault),
+                };
+                (if is_filter { "apply" } else { "select" }, ticket, fault)
             }
         };
         let Some(fault) = fault else { return false };

@@ -16,25 +16,25 @@ fn row(at_ms: f64, blocks: std::ops::Range<u64>, output_tokens: u32) -> Row {
     Row { at_ms, input_tokens: blocks.len() as u32 * BLOCK_TOKENS, output_tokens, blocks, ..Row::default() }
 }
 
-fn serve(model: EngineModel, rows: &[Row]) -> Vec<(f64, f64, u32)> {
+fn serve(model: EngineModel, rows: &[Row]) -> Vec<Reply> {
     super::serve(model, rows, None)
 }
 
 #[test]
 fn a_lone_request_takes_what_the_limit_assumes() {
     let rows = [row(0.0, 0..5, 100)];
-    let (served, alone) = (serve(MODEL, &rows)[0], MODEL.alone_ms(rows[0].input_tokens, 0, rows[0].output_tokens));
-    assert_eq!([served.0, alone.0], [2560.0 + 3.0 * 10.0; 2]);
-    assert!((served.1 - alone.1).abs() < 1e-6, "{served:?} {alone:?}");
+    let (served, alone) = (serve(MODEL, &rows)[0], MODEL.alone(rows[0].input_tokens, 0, rows[0].output_tokens));
+    assert_eq!([served.first_ms, alone.first_ms], [2560.0 + 3.0 * 10.0; 2]);
+    assert!((served.last_ms - alone.last_ms).abs() < 1e-6, "{served:?} {alone:?}");
 }
 
 #[test]
 fn a_newcomer_joins_at_the_next_step_and_its_prefill_slows_the_batch() {
     let rows = [row(0.0, 0..1, 1000), row(1000.0, 1..3, 1)];
     let times = serve(MODEL, &rows);
-    assert!((1034.0..1046.0).contains(&(times[1].0 - 1000.0)), "{times:?}");
+    assert!((1034.0..1046.0).contains(&(times[1].first_ms - 1000.0)), "{times:?}");
     assert!(
-        (times[0].1 - MODEL.alone_ms(rows[0].input_tokens, 0, rows[0].output_tokens).1 - 1024.0).abs() < 1e-6,
+        (times[0].last_ms - MODEL.alone(rows[0].input_tokens, 0, rows[0].output_tokens).last_ms - 1024.0).abs() < 1e-6,
         "{times:?}"
     );
 }
@@ -42,7 +42,7 @@ fn a_newcomer_joins_at_the_next_step_and_its_prefill_slows_the_batch() {
 #[test]
 fn a_full_batch_admits_nobody() {
     let times = serve(EngineModel { max_batch: 1, ..MODEL }, &[row(0.0, 0..1, 1000), row(1.0, 1..2, 1)]);
-    assert!(times[1].0 > times[0].1, "{times:?}");
+    assert!(times[1].first_ms > times[0].last_ms, "{times:?}");
 }
 
 #[test]
@@ -55,5 +55,5 @@ fn the_cache_evicts_the_tail_of_the_least_recent_prompt() {
 #[test]
 fn a_request_waits_for_the_memory_of_running_ones_unless_it_shares_their_prompt() {
     let times = serve(MODEL, &[row(0.0, 0..5, 1000), row(1.0, 0..5, 1), row(2.0, 10..15, 1)]);
-    assert!(times[1].1 < times[0].1 && times[0].1 < times[2].0, "{times:?}");
+    assert!(times[1].last_ms < times[0].last_ms && times[0].last_ms < times[2].first_ms, "{times:?}");
 }

@@ -1,12 +1,12 @@
 use super::*;
 use crate::Workload;
-use crate::engine::serve;
+use crate::engine::{Reply, serve};
 use crate::trace::Details;
 
 /// What an engine would record of a chat workload, with each time off by up to `noise` either way.
 fn recorded(url: &str, truth: EngineModel, (requests, load): (usize, f64), seed: u64, noise: f64) -> Vec<Row> {
     let (mut rows, mut rng) = (Workload::Chat.rows(requests, 1, load, seed), fastrand::Rng::with_seed(seed));
-    for (at, (first_ms, last_ms, cached)) in serve(truth, &rows, None).into_iter().enumerate() {
+    for (at, Reply { first_ms, last_ms, cached_tokens: cached }) in serve(truth, &rows, None).into_iter().enumerate() {
         let [first_ms, later_ms] =
             [first_ms - rows[at].at_ms, last_ms - first_ms].map(|ms| ms * (1.0 + noise * (2.0 * rng.f64() - 1.0)));
         let (ttft_ms, total_ms, cached_tokens) = (Some(first_ms), first_ms + later_ms, Some(cached));

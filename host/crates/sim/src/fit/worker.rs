@@ -2,13 +2,13 @@
 //!
 //! A figure that its requests cannot show stays as it was given, since a search would find one in the noise.
 
-use crate::engine::{EngineModel, serve};
+use crate::engine::{EngineModel, Reply, serve};
 use crate::figures::{Outcome, Served, Spread};
 use crate::memory::KvMemory;
-use crate::search::{between, minimize};
+use crate::search::{Best, Budget, between, minimize};
 use crate::trace::{Measured, Row};
 
-/// Only so many of its requests are fitted.
+/// Only so many of a worker's requests are fitted.
 const MAX_REQUESTS: usize = 2000;
 /// The first search goes this many times either way from a guess, and each later one less far from the last's best.
 const REACHES: [f64; 4] = [8.0, 2.5, 1.4, 1.15];
@@ -44,7 +44,7 @@ pub struct Timing<'a> {
     sent: &'a Sent<'a>,
     /// The cached tokens of each request that is fitted.
     hits: Vec<u32>,
-    /// For each of those, the requests that the worker had when it came, itself included.
+    /// For each fitted request, how many requests the worker had when it came, itself included.
     at_once: Vec<usize>,
 }
 
@@ -64,13 +64,18 @@ impl Pace {
     }
 }
 
-/// The tenth percentile of the streams' times for a token. Each reply has its first token's time, its total, and its tokens.
-fn quick_step_ms(replies: impl Iterator<Item = (Option<f64>, f64, u32)>) -> Option<f64> {
-    let step = |(ttft_ms, total_ms, tokens): (Option<f64>, f64, u32)| {
-        ttft_ms.filter(|_| tokens > 1).map(|ttft_ms| (total_ms - ttft_ms) / f64::from(tokens - 1))
-    };
-    let steps: Vec<_> = replies.filter_map(step).collect();
-    (steps.len() >= LEAST_WITNESSES).then(|| Spread::of(steps).percentiles[10]).filter(|ms| *ms >= LEAST_STEP_MS)
+/// A stream's time for each token after the first.
+fn token_ms(ttft_ms: Option<f64>, total_ms: f64, tokens: u32) -> Option<f64> {
+    if tokens > 1 { Some((total_ms - ttft_ms?) / f64::from(tokens - 1)) } else { None }
+}
+
+/// The tenth percentile of the streams' times for a token.
+fn quick_step_ms(token_times: Vec<f64>) -> Option<f64> {
+    if token_times.len() < LEAST_WITNESSES {
+        return None;
+    }
+    let step_ms = Spread::of(token_times).percentiles[10];
+    (step_ms >= LEAST_STEP_MS).then_some(step_ms)
 }
 
 pub fn is_clearly_less(error: f64, other: f64) -> bool {
@@ -79,31 +84,29 @@ pub fn is_clearly_less(error: f64, other: f64) -> bool {
 
 impl<'a> Sent<'a> {
     pub fn new(mut all: Vec<(&Row, &'a Measured)>) -> Self {
-        all.sort_by(|a, b| (a.0.at_ms + a.1.held_ms).total_cmp(&(b.0.at_ms + b.1.held_ms)));
-        let sent =
-            |(row, it): &(&Row, &Measured)| Row { at_ms: row.at_ms + it.held_ms, details: None, ..Row::clone(row) };
-        Self { rows: all.iter().map(sent).collect(), measured: all.iter().map(|it| it.1).collect() }
+        let sent_ms = |(row, measured): (&Row, &Measured)| row.at_ms + measured.held_ms;
+        all.sort_by(|a, b| sent_ms(*a).total_cmp(&sent_ms(*b)));
+        let rows =
+            all.iter().map(|&(row, measured)| Row { at_ms: sent_ms((row, measured)), details: None, ..row.clone() });
+        Self { rows: rows.collect(), measured: all.iter().map(|&(_, measured)| measured).collect() }
     }
 
-    /// With `hits`, only as many rows as those. It shows only what the real replies showed.
+    /// With `hits`, only as many rows are played as there are hits. An outcome shows only what the real reply showed.
     pub fn play(&self, model: EngineModel, hits: Option<&[u32]>) -> Vec<Outcome> {
         let rows = &self.rows[..hits.map_or(self.rows.len(), <[u32]>::len)];
-        let outcome = |((row, measured), (first_ms, last_ms, cached)): ((&Row, &&Measured), (f64, f64, u32))| {
+        let outcome = |row: &Row, measured: &Measured, reply: Reply| {
             let arrived_ms = row.at_ms - measured.held_ms;
-            let (ttft_ms, cached_tokens) =
-                (measured.ttft_ms.map(|_| first_ms - arrived_ms), measured.cached_tokens.map(|_| cached));
-            Outcome {
-                arrived_ms,
-                served: Some(Served {
-                    worker: 0,
-                    cached_tokens,
-                    output_tokens: row.output_tokens,
-                    ttft_ms,
-                    total_ms: last_ms - arrived_ms,
-                }),
-            }
+            let served = Served {
+                worker: 0,
+                cached_tokens: measured.cached_tokens.map(|_| reply.cached_tokens),
+                output_tokens: row.output_tokens,
+                ttft_ms: measured.ttft_ms.map(|_| reply.first_ms - arrived_ms),
+                total_ms: reply.last_ms - arrived_ms,
+            };
+            Outcome { arrived_ms, served: Some(served) }
         };
-        rows.iter().zip(&self.measured).zip(serve(model, rows, hits)).map(outcome).collect()
+        let replies = serve(model, rows, hits).into_iter().enumerate();
+        replies.map(|(at, reply)| outcome(&rows[at], self.measured[at], reply)).collect()
     }
 
     fn hits_in_blocks(&self, cache_tokens: u64) -> Vec<u32> {
@@ -111,7 +114,7 @@ impl<'a> Sent<'a> {
         self.rows.iter().take(MAX_REQUESTS).map(|row| memory.pass(row)).collect()
     }
 
-    /// Says whether the size is known: its engine has `reported` it, or evictions show it.
+    /// The model with its cache fitted, and whether the cache's size is known: the engine has `reported` it, or evictions show it.
     pub fn cache(&self, base: EngineModel, reported: Option<u64>) -> (EngineModel, bool) {
         let fitted = |cache_tokens: u64| {
             let hits = self.hits_in_blocks(cache_tokens);
@@ -126,10 +129,11 @@ impl<'a> Sent<'a> {
         if reported.is_some() {
             return (given, true);
         }
+
         let mut sizes: Vec<_> = (20..=52).map(|half| 2_f64.powf(f64::from(half) / 2.0) as u64).chain([0]).collect();
         sizes.sort_by_key(|size| size.abs_diff(base.cache_tokens));
         let prompt_tokens: f64 = self.rows.iter().take(MAX_REQUESTS).map(|row| f64::from(row.input_tokens)).sum();
-        match sizes.into_iter().map(fitted).min_by(|a, b| a.0.total_cmp(&b.0)) {
+        match sizes.into_iter().map(fitted).min_by(|(a, _), (b, _)| a.total_cmp(b)) {
             Some((error, best)) if given_error - error > LEAST_CACHE_GAIN * prompt_tokens => (best, true),
             _ => (given, false),
         }
@@ -137,7 +141,9 @@ impl<'a> Sent<'a> {
 
     pub fn timing(&'a self, cache: EngineModel) -> Timing<'a> {
         let known = self.rows.iter().zip(&self.measured).zip(self.hits_in_blocks(cache.cache_tokens));
-        let (mut hits, mut at_once, mut ends) = (Vec::new(), Vec::new(), Vec::<f64>::new());
+        let mut hits = Vec::new();
+        let mut at_once = Vec::new();
+        let mut ends = Vec::<f64>::new();
         for ((row, measured), in_blocks) in known {
             hits.push(measured.cached_tokens.unwrap_or(cache.cached_tokens(row, in_blocks)).min(row.input_tokens - 1));
             ends.retain(|end| *end > row.at_ms);
@@ -160,21 +166,23 @@ impl Timing<'_> {
 
     pub fn pace(&self) -> Pace {
         let replies = self.sent.rows.iter().zip(&self.sent.measured).take(self.hits.len());
+        let token_times =
+            replies.filter_map(|(row, measured)| token_ms(measured.ttft_ms, measured.total_ms, row.output_tokens));
         Pace {
             prefill_rate: self.first_guess(EngineModel::default()).prefill_rate,
-            step_ms: quick_step_ms(
-                replies.map(|(row, measured)| (measured.ttft_ms, measured.total_ms, row.output_tokens)),
-            ),
+            step_ms: quick_step_ms(token_times.collect()),
         }
     }
 
     /// What the model gives for [`Pace::step_ms`].
     pub fn modelled_step_ms(&self, model: EngineModel) -> Option<f64> {
         let replies = self.play(model).into_iter().filter_map(|outcome| outcome.served);
-        quick_step_ms(replies.map(|served| (served.ttft_ms, served.total_ms, served.output_tokens)))
+        quick_step_ms(
+            replies.filter_map(|served| token_ms(served.ttft_ms, served.total_ms, served.output_tokens)).collect(),
+        )
     }
 
-    /// With the cached tokens that the requests really had.
+    /// Plays the requests with the cached tokens that they really had.
     fn play(&self, model: EngineModel) -> Vec<Outcome> {
         self.sent.play(EngineModel { cache_tokens: 0, ..model }, Some(&self.hits))
     }
@@ -200,11 +208,13 @@ impl Timing<'_> {
 
     /// The prefill rate and the step that the quicker requests have had.
     fn first_guess(&self, base: EngineModel) -> EngineModel {
-        let (mut rates, mut steps) = (Vec::new(), Vec::new());
+        let mut rates = Vec::new();
+        let mut steps = Vec::new();
         for ((row, measured), hit) in self.sent.rows.iter().zip(&self.sent.measured).zip(&self.hits) {
             let Measured { held_ms, ttft_ms, total_ms, .. } = **measured;
             rates.push(f64::from(row.input_tokens - hit) * 1e3 / (ttft_ms.unwrap_or(total_ms) - held_ms).max(0.1));
-            let decode_ms = total_ms - ttft_ms.filter(|_| row.output_tokens > 1).unwrap_or(held_ms);
+            let decode_start_ms = if row.output_tokens > 1 { ttft_ms.unwrap_or(held_ms) } else { held_ms };
+            let decode_ms = total_ms - decode_start_ms;
             steps.push(decode_ms.max(0.1) / f64::from(row.output_tokens));
         }
         EngineModel { prefill_rate: Spread::of(rates).p95, step_ms: Spread::of(steps).percentiles[25], ..base }
@@ -212,7 +222,8 @@ impl Timing<'_> {
 
     /// Varies the two speeds and the figures that are `varied`. Returns the best model with its error.
     fn search(&self, base: EngineModel, varied: Shown) -> anyhow::Result<(EngineModel, f64)> {
-        let (mut best, mut least) = (EngineModel { request_share: 0.1, ..self.first_guess(base) }, f64::INFINITY);
+        let mut best = EngineModel { request_share: 0.1, ..self.first_guess(base) };
+        let mut least = f64::INFINITY;
         for (round, reach) in (0..).zip(REACHES) {
             let near = |value: f64, reach: f64, share| between(value / reach, value * reach, share);
             let model = |point: &[f64]| {
@@ -232,9 +243,11 @@ impl Timing<'_> {
                 model
             };
             let dimensions = 2 + usize::from(varied.request_share) + usize::from(varied.max_batch);
-            let (point, error) = minimize(dimensions, (TRIALS, 1), round, |point| self.error(model(point)))?;
+            let budget = Budget { trials: TRIALS, batch: 1 };
+            let Best { point, cost: error } = minimize(dimensions, budget, round, |point| self.error(model(point)))?;
             if error < least {
-                (best, least) = (model(&point), error);
+                best = model(&point);
+                least = error;
             }
         }
         Ok((best, least))
@@ -245,11 +258,24 @@ impl Timing<'_> {
         let outcomes = self.play(model);
         let off = |simulated: f64, measured: f64| ((simulated + 1.0) / (measured + 1.0)).ln().abs();
         let of = |times: fn(Served, &Measured) -> Option<(f64, f64)>| {
-            let pairs = outcomes.iter().zip(&self.sent.measured).filter_map(|(outcome, it)| times(outcome.served?, it));
-            let [count, each, simulated, measured] =
-                pairs.fold([0.0; 4], |sum, (a, b)| [sum[0] + 1.0, sum[1] + off(a, b), sum[2] + a, sum[3] + b]);
-            each / f64::max(count, 1.0) + off(simulated, measured)
+            let pairs = outcomes
+                .iter()
+                .zip(&self.sent.measured)
+                .filter_map(|(outcome, measured)| times(outcome.served?, measured));
+            let mut count = 0.0;
+            let mut off_sum = 0.0;
+            let mut simulated_sum = 0.0;
+            let mut measured_sum = 0.0;
+            for (simulated, measured) in pairs {
+                count += 1.0;
+                off_sum += off(simulated, measured);
+                simulated_sum += simulated;
+                measured_sum += measured;
+            }
+            off_sum / f64::max(count, 1.0) + off(simulated_sum, measured_sum)
         };
-        of(|served, it| served.ttft_ms.zip(it.ttft_ms)) + of(|served, it| Some((served.total_ms, it.total_ms)))
+        let ttft_error = of(|served, measured| served.ttft_ms.zip(measured.ttft_ms));
+        let total_error = of(|served, measured| Some((served.total_ms, measured.total_ms)));
+        ttft_error + total_error
     }
 }

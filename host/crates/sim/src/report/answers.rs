@@ -7,7 +7,7 @@ use super::table::{percent, seconds};
 use crate::compare::PolicyResult;
 
 impl Report {
-    /// There is at least one.
+    /// There is at least one answer.
     pub fn answers(&self) -> Vec<String> {
         let comparison = &self.comparison;
         let mut all: Vec<_> = self.sizing.iter().map(|sizing| printable(&sizing.verdict).into_owned()).collect();
@@ -23,7 +23,9 @@ impl Report {
             let who = if self.sizing.is_empty() { format!(" {}", self.who_meets_slo()) } else { String::new() };
             all.push(format!("The SLO is {}.{who}", limits.join(", and ")));
         }
-        if let Some(workers) = self.traffic.made_for_workers.filter(|_| !self.sizing.is_empty()) {
+        if !self.sizing.is_empty()
+            && let Some(workers) = self.traffic.made_for_workers
+        {
             let rate = self.traffic.requests as f64 * 1e3 / self.traffic.duration_ms.max(1.0);
             let workers = counted(workers, "worker");
             all.push(format!(

@@ -1,6 +1,6 @@
 //! A simulation's report as one page that needs no script and no other file.
 
-use super::plot::{Series, bars, distribution, escape, shares, sizes};
+use super::plot::{Series, SizePoint, bars, distribution, escape, shares, sizes};
 use super::results::{LEGEND, LIMIT, Report};
 use super::table::{Table, percent, seconds};
 use crate::engine::EngineModel;
@@ -16,21 +16,25 @@ fn table(Table { title, headings, rows, verdict }: &Table) -> String {
     let unless_empty = |open: &str, text: &str, close: &str| {
         if text.is_empty() { String::new() } else { format!("{open}{}{close}\n", escape(text)) }
     };
-    let (title, verdict) =
-        (unless_empty("<h2>", title, "</h2>"), unless_empty("<p class=\"verdict\">", verdict, "</p>"));
+    let title = unless_empty("<h2>", title, "</h2>");
+    let verdict = unless_empty("<p class=\"verdict\">", verdict, "</p>");
     let rows: String = rows.iter().map(|cells| row("td", cells)).collect();
     format!("{title}{verdict}<div class=\"scroll\"><table>\n{}{rows}</table></div>\n", row("th", headings))
 }
 
 pub fn html(report: &Report) -> String {
     let EngineModel { cache_tokens, prefill_rate, step_ms, chunk_tokens, max_batch, .. } = report.setup.engine;
-    let which = if report.setup.fleet.iter().all(|it| it.engine == report.setup.engine) { "Each" } else { "The first" };
-    let (summary, tables) = (escape(&report.summary()), report.tables().iter().map(table).collect::<String>());
+    let which =
+        if report.setup.fleet.iter().all(|worker| worker.engine == report.setup.engine) { "Each" } else { "The first" };
+    let summary = escape(&report.summary());
+    let tables: String = report.tables().iter().map(table).collect();
     let answers: String =
         report.answers().iter().map(|text| format!("<p class=\"verdict\">{}</p>\n", escape(text))).collect();
     let warnings: String =
         report.warnings().map(|text| format!("<p class=\"warning\">{}</p>\n", escape(&text))).collect();
-    let (style, legend, plots) = (include_str!("style.css"), LEGEND.join(" "), plots(report));
+    let style = include_str!("style.css");
+    let legend = LEGEND.join(" ");
+    let plots = plots(report);
     format!(
         r#"<!doctype html>
 <html lang="en">
@@ -52,26 +56,23 @@ pub fn html(report: &Report) -> String {
 }
 
 fn plots(report: &Report) -> String {
-    let (comparison, order) = (&report.comparison, &report.comparison.ranking.order);
-    let policies = || order.iter().map(|it| (Some(it.position), &*it.policy, &comparison.policies[it.position]));
-    let measured: Vec<_> = policies()
-        .filter_map(|(position, name, result)| Some(Series { name, position, value: result.whole.figures.as_ref()? }))
-        .chain(report.limit.as_ref().map(|value| Series { name: LIMIT, position: None, value }))
-        .collect();
-    let by_worker: Vec<_> = policies()
-        .map(|(position, name, result)| Series { name, position, value: &*result.requests_by_worker })
-        .collect();
-    let curves =
-        comparison.questions.slo.iter().enumerate().filter(|_| !report.sizing.is_empty()).map(|(at, limit)| {
-            let series = report.sizing.iter().enumerate().map(|(position, it)| Series {
-                name: &it.policy,
-                position: Some(position),
-                value: it.curve.iter().map(|point| (point.workers as f64, point.figures_ms[at])).collect(),
-            });
-            sizes(&format!("{} by the number of workers", limit.name), &series.collect::<Vec<_>>(), limit.ms)
-        });
+    let mut measured = Vec::new();
+    let mut by_worker = Vec::new();
+    for standing in &report.comparison.ranking.order {
+        let name = &*standing.policy;
+        let position = Some(standing.position);
+        let result = &report.comparison.policies[standing.position];
+        if let Some(figures) = &result.whole.figures {
+            measured.push(Series { name, position, value: figures });
+        }
+        by_worker.push(Series { name, position, value: &*result.requests_by_worker });
+    }
+    if let Some(figures) = &report.limit {
+        measured.push(Series { name: LIMIT, position: None, value: figures });
+    }
+
     [
-        curves.collect(),
+        sizing_plots(report),
         bars("Mean time to first token", &pick(&measured, |figures| figures.ttft_ms.mean), seconds),
         bars("Mean total time", &pick(&measured, |figures| figures.total_ms.mean), seconds),
         distribution("Requests by time to first token", &pick(&measured, |figures| &*figures.ttft_ms.percentiles)),
@@ -79,6 +80,27 @@ fn plots(report: &Report) -> String {
         shares("Requests by worker, busiest first", &by_worker),
     ]
     .concat()
+}
+
+/// One plot for each limit of the SLO, if fleet sizes were tried.
+fn sizing_plots(report: &Report) -> String {
+    let mut plots = String::new();
+    if report.sizing.is_empty() {
+        return plots;
+    }
+    for (at, limit) in report.comparison.questions.slo.iter().enumerate() {
+        let series = report.sizing.iter().enumerate().map(|(position, sizing)| Series {
+            name: &sizing.policy,
+            position: Some(position),
+            value: sizing
+                .curve
+                .iter()
+                .map(|point| SizePoint { workers: point.workers as f64, ms: point.figures_ms[at] })
+                .collect(),
+        });
+        plots += &sizes(&format!("{} by the number of workers", limit.name), &series.collect::<Vec<_>>(), limit.ms);
+    }
+    plots
 }
 
 fn pick<'a, T>(all: &[Series<'a, &'a Figures>], figure: impl Fn(&'a Figures) -> T) -> Vec<Series<'a, T>> {

@@ -22,7 +22,7 @@ pub struct Series<'a, T> {
 }
 
 impl<T> Series<'_, T> {
-    /// As attributes.
+    /// The series' colour, as SVG attributes.
     fn colour(&self) -> String {
         let of = |at: usize| {
             format!(r#"style="color:oklch({}% 0.16 {:.0})""#, [58, 72][at / 3 % 2], 255.0 + at as f64 * GOLDEN_ANGLE)
@@ -30,19 +30,22 @@ impl<T> Series<'_, T> {
         self.position.map_or(r#"class="limit""#.to_owned(), of)
     }
 
-    /// A long one loses its middle, and keeps the policy's name and its last setting.
+    /// A long label loses its middle, and keeps the policy's name and its last setting.
     fn label(&self, x: f64, y: usize) -> String {
         let (name, settings) = self.name.split_at(self.name.find(' ').unwrap_or(self.name.len()));
-        let (name, settings): (_, Vec<_>) = (name.rsplit('/').next().unwrap_or(name), settings.chars().collect());
+        let name = name.rsplit('/').next().unwrap_or(name);
+        let settings: Vec<_> = settings.chars().collect();
         let excess = settings.len().saturating_sub(LABEL_CHARS.saturating_sub(name.chars().count()).max(6));
         let short = format!("{name}{}{}", if excess > 0 { " …" } else { "" }, String::from_iter(&settings[excess..]));
-        let (short, whole) = (escape(&short), escape(self.name));
+        let short = escape(&short);
+        let whole = escape(self.name);
         format!(r#"<text x="{x}" y="{y}" text-anchor="end">{short}<title>{whole}</title></text>"#)
     }
 
     fn curve(&self, points: impl Iterator<Item = (f64, f64)>) -> Curve {
         let points: Vec<_> = points.map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
-        let (colour, name) = (self.colour(), escape(self.name));
+        let colour = self.colour();
+        let name = escape(self.name);
         let steps = if points.is_empty() { String::new() } else { format!("M{}", points.join(" ")) };
         Curve {
             line: format!(r#"<g class="curve"><path {colour} d="{steps}"/><title>{name}</title></g>"#),
@@ -60,23 +63,27 @@ struct Curve {
 }
 
 /// Whole powers of ten around some times.
-struct Decades(f64, f64);
+struct Decades {
+    /// The exponents of the ends.
+    low: f64,
+    high: f64,
+}
 
 impl Decades {
     fn around(times: impl Iterator<Item = f64> + Clone) -> Self {
         let exponents = times.filter(|ms| ms.is_finite()).map(|ms| ms.max(1.0).log10());
-        let least = exponents.clone().fold(12.0, f64::min).floor();
-        Self(least, exponents.fold(least + 1.0, f64::max).ceil())
+        let low = exponents.clone().fold(12.0, f64::min).floor();
+        Self { low, high: exponents.fold(low + 1.0, f64::max).ceil() }
     }
 
     fn share(&self, ms: f64) -> f64 {
-        (ms.max(1.0).log10() - self.0) / (self.1 - self.0)
+        (ms.max(1.0).log10() - self.low) / (self.high - self.low)
     }
 
-    /// Each with its share of the axis.
+    /// Each tick's share of the axis, and its label.
     fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
-        (self.0 as i32..=self.1 as i32)
-            .map(|it| 10f64.powi(it))
+        (self.low as i32..=self.high as i32)
+            .map(|exponent| 10f64.powi(exponent))
             .map(|ms| (self.share(ms), seconds(ms).replace(".000", "")))
     }
 }
@@ -92,11 +99,11 @@ fn wide(
     curves: Vec<Curve>,
 ) -> String {
     let across = across.map(|(share, text)| {
-        let x = point(share, 0.0).0;
+        let (x, _) = point(share, 0.0);
         format!(r#"<path class="grid" d="M{x:.1} {BOTTOM}V{TOP}"/><text x="{x:.1}" y="{BOTTOM}" dy="18" text-anchor="middle">{text}</text>"#)
     });
     let up = up.map(|(share, text)| {
-        let y = point(0.0, share).1;
+        let (_, y) = point(0.0, share);
         format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/><text x="{LEFT}" y="{y:.1}" dx="-6" dy="4" text-anchor="end">{text}</text>"#)
     });
     let key: String = curves.iter().map(|curve| &*curve.key).collect();
@@ -130,7 +137,10 @@ pub fn bars(title: &str, series: &[Series<f64>], show: fn(f64) -> String) -> Str
     let most = series.iter().map(|series| series.value).fold(f64::MIN_POSITIVE, f64::max);
     rows(title, series, |series, y| {
         let length = series.value / most * (WIDTH - LABEL_WIDTH - 80.0);
-        let (colour, x, baseline, value) = (series.colour(), LABEL_WIDTH + length + 6.0, y + 12, show(series.value));
+        let colour = series.colour();
+        let x = LABEL_WIDTH + length + 6.0;
+        let baseline = y + 12;
+        let value = show(series.value);
         format!(
             "<rect {colour} x=\"{LABEL_WIDTH}\" y=\"{y}\" width=\"{length:.1}\" height=\"16\"/>\
              <text x=\"{x:.1}\" y=\"{baseline}\">{value}</text>"
@@ -143,14 +153,17 @@ pub fn shares(title: &str, series: &[Series<&[u64]>]) -> String {
     rows(title, series, |series, y| {
         let mut counts = series.value.to_vec();
         counts.sort_by(|a, b| b.cmp(a));
-        let (colour, all, mut x) = (series.colour(), counts.iter().sum::<u64>() as f64, LABEL_WIDTH);
-        let part = |&count: &u64| {
-            let (left, length) = (x, count as f64 / all * (WIDTH - LABEL_WIDTH));
-            x += length;
+        let colour = series.colour();
+        let all = counts.iter().sum::<u64>() as f64;
+        let mut parts = String::new();
+        let mut left = LABEL_WIDTH;
+        for count in counts.into_iter().take_while(|&count| count > 0) {
+            let length = count as f64 / all * (WIDTH - LABEL_WIDTH);
             let width = (length - 2.0).max(length / 2.0);
-            format!(r#"<rect {colour} x="{left:.2}" y="{y}" width="{width:.2}" height="16"/>"#)
-        };
-        counts.iter().take_while(|&&count| count > 0).map(part).collect()
+            parts += &format!(r#"<rect {colour} x="{left:.2}" y="{y}" width="{width:.2}" height="16"/>"#);
+            left += length;
+        }
+        parts
     })
 }
 
@@ -166,24 +179,25 @@ pub fn distribution(title: &str, series: &[Series<&[f64]>]) -> String {
     wide(title, times.ticks(), quarters, curves.collect())
 }
 
+/// The time that a fleet of one size gave.
+pub struct SizePoint {
+    pub workers: f64,
+    pub ms: f64,
+}
+
 /// A time for each number of workers, on logarithmic axes, with the limit as a line.
-pub fn sizes(title: &str, series: &[Series<Vec<(f64, f64)>>], limit_ms: f64) -> String {
+pub fn sizes(title: &str, series: &[Series<Vec<SizePoint>>], limit_ms: f64) -> String {
     let all = || series.iter().flat_map(|series| &series.value);
-    let times = Decades::around(all().map(|it| it.1).chain([limit_ms]));
-    let least = all().map(|it| it.0).fold(f64::MAX, f64::min);
-    let most = all().map(|it| it.0).fold(least + 1.0, f64::max);
+    let times = Decades::around(all().map(|size| size.ms).chain([limit_ms]));
+    let least = all().map(|size| size.workers).fold(f64::MAX, f64::min);
+    let most = all().map(|size| size.workers).fold(least + 1.0, f64::max);
     let share = |workers: f64| (workers / least).ln() / (most / least).ln();
-    let mut tried: Vec<_> = all().map(|it| it.0).collect();
+    let mut tried: Vec<_> = all().map(|size| size.workers).collect();
     tried.sort_by(f64::total_cmp);
     tried.dedup_by(|next, kept| share(*next) - share(*kept) < 0.04);
     let curves = series.iter().map(|series| {
-        series.curve(
-            series
-                .value
-                .iter()
-                .filter(|it| it.1.is_finite())
-                .map(|&(workers, ms)| point(share(workers), times.share(ms))),
-        )
+        let finite = series.value.iter().filter(|size| size.ms.is_finite());
+        series.curve(finite.map(|size| point(share(size.workers), times.share(size.ms))))
     });
     let limit = Series { name: "SLO", position: None, value: () }
         .curve([0.0, 1.0].into_iter().map(|at| point(at, times.share(limit_ms))));

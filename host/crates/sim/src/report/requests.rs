@@ -32,10 +32,12 @@ fn as_text(text: &str) -> Cow<'_, str> {
 }
 
 pub fn write_requests(report: &Report, rows: &[Row], out: impl Write) -> std::io::Result<()> {
-    let (mut out, short) = (csv::Writer::from_writer(out), |ms: f64| (ms * 1e3).round() / 1e3);
+    let mut out = csv::Writer::from_writer(out);
+    let short = |ms: f64| (ms * 1e3).round() / 1e3;
     for result in &report.comparison.policies {
         for (request, (row, outcome)) in rows.iter().zip(&result.outcomes).enumerate() {
-            let (details, served) = (row.details(), outcome.served);
+            let details = row.details();
+            let served = outcome.served;
             let line = Line {
                 policy: as_text(&result.policy),
                 request,
@@ -45,12 +47,12 @@ pub fn write_requests(report: &Report, rows: &[Row], out: impl Write) -> std::io
                 priority: result.priorities[request],
                 arrival_ms: short(outcome.arrived_ms),
                 input_tokens: row.input_tokens,
-                output_tokens: outcome.served.map_or(row.output_tokens, |served| served.output_tokens),
+                output_tokens: served.map_or(row.output_tokens, |served| served.output_tokens),
                 outcome: if served.is_some() { "served" } else { "refused" },
-                worker: served.map(|it| report.setup.url(it.worker as usize)),
-                cached_tokens: served.and_then(|it| it.cached_tokens),
-                ttft_ms: served.and_then(|it| it.ttft_ms).map(short),
-                total_ms: served.map(|it| short(it.total_ms)),
+                worker: served.map(|served| report.setup.url(served.worker as usize)),
+                cached_tokens: served.and_then(|served| served.cached_tokens),
+                ttft_ms: served.and_then(|served| served.ttft_ms).map(short),
+                total_ms: served.map(|served| short(served.total_ms)),
             };
             out.serialize(line).map_err(|error| match error.into_kind() {
                 csv::ErrorKind::Io(cause) => cause,

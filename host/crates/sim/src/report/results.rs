@@ -20,7 +20,7 @@ pub const LEGEND: [&str; 4] = [
     "Limit: all of the requests with one unbounded cache, and an idle modelled engine for each.",
 ];
 pub const LIMIT: &str = "limit";
-/// The JSON has them all.
+/// The most fitted engines that a table shows. The JSON has them all.
 const SHOWN_ENGINES: usize = 16;
 
 #[derive(Serialize)]
@@ -57,17 +57,22 @@ pub struct Traffic {
 
 impl PolicyResult {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let faults = counted(self.faults, "fault");
-        let (fallbacks, refused) = (counted(self.fallbacks, "request"), counted(self.whole.refused, "request"));
-        let faulted = self.last_fault.as_ref().map(|last| {
-            let (name, last) = (self.name(), first_line(last, 300));
-            format!("{name} had {faults}, so the fallback placed {fallbacks}. The last: {last}")
-        });
-        let refusing = self.last_refusal.as_ref().map(|last| {
-            let (name, last) = (self.name(), clip(last, 300));
-            format!("{name} refused {refused}, which only its score, its goodput and the SLO count. The last: {last}")
-        });
-        faulted.into_iter().chain(refusing)
+        let name = self.name();
+        let mut warnings = Vec::new();
+        if let Some(last) = &self.last_fault {
+            let faults = counted(self.faults, "fault");
+            let fallbacks = counted(self.fallbacks, "request");
+            let last = first_line(last, 300);
+            warnings.push(format!("{name} had {faults}, so the fallback placed {fallbacks}. The last: {last}"));
+        }
+        if let Some(last) = &self.last_refusal {
+            let refused = counted(self.whole.refused, "request");
+            let last = clip(last, 300);
+            warnings.push(format!(
+                "{name} refused {refused}, which only its score, its goodput and the SLO count. The last: {last}"
+            ));
+        }
+        warnings.into_iter()
     }
 }
 
@@ -77,17 +82,17 @@ fn headings(names: impl IntoIterator<Item = &'static str>) -> Vec<String> {
 
 impl Fit {
     fn tables(&self) -> [Table; 2] {
-        let engine = |(url, it): (&String, &EngineModel)| {
+        let engine = |(url, model): (&String, &EngineModel)| {
             let shown = self.shown[url];
             let if_shown = |is_shown, figure: String| if is_shown { figure } else { "not shown".to_owned() };
             vec![
                 printable(url).into_owned(),
-                format!("{:.0}", it.prefill_rate),
-                format!("{:.1}", it.step_ms),
-                if_shown(shown.request_share, percent(it.request_share)),
-                if_shown(shown.max_batch, it.max_batch.to_string()),
-                if_shown(shown.cache_tokens, it.cache_tokens.to_string()),
-                it.extra_hit_tokens.to_string(),
+                format!("{:.0}", model.prefill_rate),
+                format!("{:.1}", model.step_ms),
+                if_shown(shown.request_share, percent(model.request_share)),
+                if_shown(shown.max_batch, model.max_batch.to_string()),
+                if_shown(shown.cache_tokens, model.cache_tokens.to_string()),
+                model.extra_hit_tokens.to_string(),
             ]
         };
         let engines = Table {
@@ -118,7 +123,8 @@ impl Fit {
 
 impl Report {
     pub fn summary(&self) -> String {
-        let (Traffic { source, load, requests, duration_ms, .. }, setup) = (&self.traffic, &self.setup);
+        let Traffic { source, load, requests, duration_ms, .. } = &self.traffic;
+        let setup = &self.setup;
         let requests = counted(*requests, if setup.streamed { "request" } else { "unstreamed request" });
         let traffic = match setup.agents {
             Some(agents) => format!(": {requests} by {}", counted(agents, "agent")),
@@ -137,26 +143,30 @@ impl Report {
             whole.add_figures(&format!("measured{with}"), Some(measured));
         }
         whole.add_figures(LIMIT, self.limit.as_ref());
+
         let by = serde_json::json!(self.comparison.questions.group_by);
         let group = |name: &String| Table {
             title: format!("For the {} {}", by.as_str().unwrap_or_default(), printable(name)),
             ..self.comparison.table(Some(name))
         };
-        let (groups, sizes) =
-            (self.comparison.group_rankings.keys().map(group), self.sizing.iter().map(|it| self.sizes(it)));
-        [whole].into_iter().chain(groups).chain(self.fit.iter().flat_map(Fit::tables)).chain(sizes).collect()
+        let mut tables = vec![whole];
+        tables.extend(self.comparison.group_rankings.keys().map(group));
+        if let Some(fit) = &self.fit {
+            tables.extend(fit.tables());
+        }
+        tables.extend(self.sizing.iter().map(|sizing| self.sizes(sizing)));
+        tables
     }
 
     fn sizes(&self, Sizing { policy, curve, .. }: &Sizing) -> Table {
         let row = |Point { workers, meets_slo, figures_ms, .. }: &Point| {
             let figures = figures_ms.iter().map(|ms| if ms.is_finite() { seconds(*ms) } else { "refused".to_owned() });
-            [workers.to_string()]
-                .into_iter()
-                .chain(figures)
-                .chain([if *meets_slo { "met" } else { "missed" }.to_owned()])
-                .collect()
+            let mut cells = vec![workers.to_string()];
+            cells.extend(figures);
+            cells.push(if *meets_slo { "met" } else { "missed" }.to_owned());
+            cells
         };
-        let limits = self.comparison.questions.slo.iter().map(|it| it.name.clone());
+        let limits = self.comparison.questions.slo.iter().map(|limit| limit.name.clone());
         Table {
             title: format!("Fleet sizes with {}", printable(policy)),
             headings: ["workers".to_owned()].into_iter().chain(limits).chain(["SLO".to_owned()]).collect(),
@@ -175,9 +185,13 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}\n", self.answers().join("\n"))?;
-        self.warnings().try_for_each(|warning| writeln!(out, "{warning}\n"))?;
+        for warning in self.warnings() {
+            writeln!(out, "{warning}\n")?;
+        }
         writeln!(out, "{}", self.summary())?;
-        self.tables().iter().try_for_each(|table| write!(out, "\n{table}"))?;
+        for table in self.tables() {
+            write!(out, "\n{table}")?;
+        }
         writeln!(out, "\n{}", LEGEND.join("\n"))
     }
 }

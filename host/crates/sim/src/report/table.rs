@@ -30,14 +30,12 @@ pub fn seconds(ms: f64) -> String {
     known(ms, |ms| format!("{:.3} s", ms / 1e3))
 }
 
-/// One for each of [`FIGURE_HEADINGS`].
+/// One cell for each of [`FIGURE_HEADINGS`].
 fn figure_cells(figures: Option<&Figures>) -> [String; 7] {
-    let cells = figures.map(|Figures { hit_rate, ttft_ms, tpot_ms, total_ms }| {
-        let [mean, p50, p95, p99, total] =
-            [ttft_ms.mean, ttft_ms.p50, ttft_ms.p95, ttft_ms.p99, total_ms.mean].map(seconds);
-        [percent(*hit_rate), mean, p50, p95, p99, known(*tpot_ms, |ms| format!("{ms:.1} ms")), total]
-    });
-    cells.unwrap_or_else(|| ["-"; 7].map(String::from))
+    let Some(Figures { hit_rate, ttft_ms, tpot_ms, total_ms }) = figures else { return ["-"; 7].map(String::from) };
+    let [mean, p50, p95, p99, total] =
+        [ttft_ms.mean, ttft_ms.p50, ttft_ms.p95, ttft_ms.p99, total_ms.mean].map(seconds);
+    [percent(*hit_rate), mean, p50, p95, p99, known(*tpot_ms, |ms| format!("{ms:.1} ms")), total]
 }
 
 /// A cell with its heading.
@@ -61,7 +59,7 @@ impl Comparison {
             title: String::new(),
             headings: rows[0].iter().map(|(heading, _)| (*heading).to_owned()).collect(),
             rows: rows.into_iter().map(|cells| cells.into_iter().map(|(_, cell)| cell).collect()).collect(),
-            verdict: group.map(|_| ranking.verdict.clone()).unwrap_or_default(),
+            verdict: if group.is_some() { ranking.verdict.clone() } else { String::new() },
         }
     }
 
@@ -90,12 +88,12 @@ impl Comparison {
 fn further_cells(part: &Part, whole: Option<&PolicyResult>) -> Vec<Cell> {
     let mut cells = Vec::new();
     if let Some(result) = whole {
-        cells.push(("balance", known(result.balance.unwrap_or(f64::NAN), |it| format!("{it:.2}"))));
+        cells.push(("balance", known(result.balance.unwrap_or(f64::NAN), |balance| format!("{balance:.2}"))));
         cells.push(("fallback", result.fallbacks.to_string()));
     }
     cells.push(("refused", part.refused.to_string()));
-    if let Some((turns, session)) = whole.and_then(|it| it.turns_per_minute.zip(it.session_ms.as_ref())) {
-        let longest = seconds(part.figures.as_ref().map_or(f64::NAN, |it| it.ttft_ms.max));
+    if let Some(PolicyResult { turns_per_minute: Some(turns), session_ms: Some(session), .. }) = whole {
+        let longest = seconds(part.figures.as_ref().map_or(f64::NAN, |figures| figures.ttft_ms.max));
         cells.extend([
             ("turns a minute", format!("{turns:.1}")),
             ("session mean", seconds(session.mean)),
@@ -131,7 +129,9 @@ impl fmt::Display for Table {
         }
         for row in rows() {
             write!(out, "{}{}", row[0], " ".repeat(widths[0] - row[0].chars().count()))?;
-            row.iter().zip(&widths).skip(1).try_for_each(|(cell, &width)| write!(out, "  {cell:>width$}"))?;
+            for (cell, &width) in row.iter().zip(&widths).skip(1) {
+                write!(out, "  {cell:>width$}")?;
+            }
             writeln!(out)?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use crate::trace::{Row, chain};
 
 /// Traffic should last so many times as long as a request may take. A fleet that is 5% too slow then misses its limits.
 const LEAST_SPANS: f64 = 20.0;
-/// It is not lengthened past so many requests.
+/// Traffic is not lengthened past so many requests.
 const MAX_REQUESTS: usize = 20_000;
 /// No size is tried that is over so many times what the traffic itself needs.
 pub const MOST_GROWTH: usize = 32;

@@ -15,20 +15,20 @@ use super::row::{Block, Details, MAX_TOKENS, Row};
 use super::time_unit::TimeUnit;
 
 pub struct Reader {
-    /// It is given one line at a time, since making one costs more than reading a line.
+    /// The parser is given one line at a time, since making one costs more than reading a line.
     parser: csv::Reader<Cursor<Vec<u8>>>,
     cells: StringRecord,
     names: StringRecord,
     /// The columns of the input and the output.
     lengths: [usize; 2],
-    /// Some of Vidur's tables have none.
+    /// Some of Vidur's tables have no times.
     time: Option<usize>,
-    /// Some of Vidur's have the ids of each prompt's blocks, and their size.
+    /// Some of Vidur's tables have the ids of each prompt's blocks, and their size.
     ids: Option<usize>,
     block: Option<usize>,
     session: Option<usize>,
     model: Option<usize>,
-    /// Of a time that is a number.
+    /// The unit of a time that is a number.
     unit: Option<TimeUnit>,
 }
 
@@ -74,6 +74,7 @@ impl Reader {
         }
         let is_aligned = cells.iter().skip(names.len()).all(str::is_empty);
         ensure!(is_aligned, "it has {} cells, and the header {}", cells.len(), names.len());
+
         let cell = |at: usize| cells.get(at).unwrap_or_default();
         let wrong = |at: usize, wanted: &str| format!("{} must be {wanted}, not {:?}", &names[at], clip(cell(at), 60));
         let tokens = |at: usize| {
@@ -83,11 +84,13 @@ impl Reader {
             count.with_context(|| wrong(at, &format!("a whole number from 0 to {MAX_TOKENS}, in digits alone")))
         };
         let time = |at: usize| {
-            let number = cell(at).parse().ok().filter(|it| (0.0..1e19).contains(it)).map(|it| (it, self.unit));
+            let number =
+                cell(at).parse().ok().filter(|number| (0.0..1e19).contains(number)).map(|number| (number, self.unit));
             let date = || unix_ms(cell(at)).map(|ms| (ms, Some(TimeUnit::Milliseconds)));
             number.or_else(date).with_context(|| wrong(at, "a number, or a time like 2024-05-10 18:17:03.98"))
         };
         let (time, unit) = self.time.map(time).transpose()?.unzip();
+
         let ids = |at: usize| {
             let ids = cell(at).split(['[', ']', ',', '|', ' ']).filter(|id| !id.is_empty());
             let ids = ids.map(|id| id.parse::<i128>().ok().map(|id| id as u64)).collect::<Option<Vec<_>>>();
@@ -96,26 +99,34 @@ impl Reader {
         let ids = self.ids.map(ids).transpose()?;
         let block =
             |at: usize| tokens(at).ok().filter(|size| *size > 0).with_context(|| wrong(at, "a whole number above 0"));
-        let block = self.block.filter(|_| ids.is_some()).map(block).transpose()?.map(Block::of_tokens);
-        let (input_tokens, output_tokens) = (tokens(*input)?, tokens(*output)?);
+        let block = match self.block {
+            Some(at) if ids.is_some() => Some(Block::of_tokens(block(at)?)),
+            _ => None,
+        };
+
+        let input_tokens = tokens(*input)?;
+        let output_tokens = tokens(*output)?;
         if output_tokens == 0 {
             drafts.note(Flaw::NoOutput, line);
         }
-        let [session, model] = [self.session, self.model].map(|at| at.map(cell).filter(|it| !it.is_empty()));
+        let [session, model] = [self.session, self.model].map(|at| at.map(cell).filter(|text| !text.is_empty()));
         let row = Row {
             input_tokens,
             output_tokens: output_tokens.max(1),
-            session: session.map(|it| xxh3_64(it.as_bytes())),
-            details: model.map(|it| Details { model: Some(it.to_owned()), ..Details::default() }.into()),
+            session: session.map(|name| xxh3_64(name.as_bytes())),
+            details: model.map(|name| Details { model: Some(name.to_owned()), ..Details::default() }.into()),
             ..Row::default()
         };
         drafts.push(Draft { line, time, unit: unit.flatten(), block, ids, row, ..Draft::default() })
     }
 }
 
-/// One without seconds has lost them in a spreadsheet.
+/// A time without seconds is refused, since it has lost them in a spreadsheet.
 fn unix_ms(text: &str) -> Option<f64> {
+    if text.matches(':').count() < 2 {
+        return None;
+    }
     let civil = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
-    let time = text.parse::<Timestamp>().ok().or_else(civil).filter(|_| text.matches(':').count() >= 2)?;
+    let time = text.parse::<Timestamp>().ok().or_else(civil)?;
     Some(time.as_microsecond() as f64 / 1e3)
 }

@@ -5,20 +5,20 @@ use anyhow::{Result, ensure};
 use super::row::{Block, MAX_REQUESTS, MAX_TOKENS, Row};
 use super::time_unit::TimeUnit;
 
-/// Of all prompts together. They take 8 bytes each.
+/// The most blocks of all prompts together. They take 8 bytes each.
 const MAX_BLOCKS: usize = 250_000_000;
 
 #[derive(Default)]
 pub struct Draft {
     pub line: u64,
     pub time: Option<f64>,
-    /// Where its format says.
+    /// The unit of `time`, if the format says.
     pub unit: Option<TimeUnit>,
     pub block: Option<Block>,
     pub ids: Option<Vec<u64>>,
-    /// Its format may give only what a turn adds to its session's history.
+    /// The format may give only what a turn adds to its session's history.
     pub may_be_increment: bool,
-    /// Without its time and its blocks.
+    /// The row, without its time and its blocks.
     pub row: Row,
 }
 
@@ -45,12 +45,18 @@ impl Flaw {
     }
 }
 
+/// The lines that have one flaw.
+#[derive(Clone, Copy)]
+struct FlawedLines {
+    first: u64,
+    count: usize,
+}
+
 #[derive(Default)]
 pub struct Drafts {
     pub all: Vec<Draft>,
     blocks: usize,
-    /// For each flaw, its first line and how many have it.
-    flawed: [Option<(u64, usize)>; Flaw::ALL.len()],
+    flawed: [Option<FlawedLines>; Flaw::ALL.len()],
 }
 
 pub fn token_count(number: f64) -> Option<u32> {
@@ -74,12 +80,12 @@ impl Drafts {
     }
 
     pub fn note(&mut self, flaw: Flaw, line: u64) {
-        self.flawed[flaw as usize].get_or_insert((line, 0)).1 += 1;
+        self.flawed[flaw as usize].get_or_insert(FlawedLines { first: line, count: 0 }).count += 1;
     }
 
     pub fn caveats(&self) -> impl Iterator<Item = String> {
         Flaw::ALL.into_iter().filter_map(|flaw| {
-            let (first, count) = self.flawed[flaw as usize]?;
+            let FlawedLines { first, count } = self.flawed[flaw as usize]?;
             let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
             Some(format!("line {first}{others}: {}", flaw.meaning()))
         })

@@ -14,18 +14,18 @@ const LEAST_ABSENCE_MS: f64 = 2000.0;
 
 /// A place in the fleet. A worker that replaces another, as a restarted pod does, takes its seat.
 pub struct Seat {
-    /// The one that had it longest.
+    /// The worker that had the seat longest.
     pub worker: Worker,
-    /// When it was empty, in order.
+    /// When the seat was empty, in order.
     pub absences: Vec<Range<f64>>,
 }
 
 pub struct History {
     /// The default policy's name in the last snapshot.
     pub policy: String,
-    /// All that any snapshot lists, each with the last that was known of it.
+    /// Every worker that any snapshot lists, each with the last that was known of it.
     pub workers: Vec<Worker>,
-    /// As many as there were workers at one time. Those that were filled longest come first.
+    /// As many as there were workers at one time. The seats that were filled longest come first.
     pub seats: Vec<Seat>,
 }
 
@@ -33,8 +33,14 @@ pub struct History {
 pub struct Snapshots {
     times: Vec<f64>,
     policy: String,
-    /// By URL, in the order of the fleet, each with the times of the snapshots that have it in service.
-    workers: IndexMap<String, (Worker, Vec<f64>)>,
+    /// By URL, in the order of the fleet.
+    workers: IndexMap<String, Seen>,
+}
+
+struct Seen {
+    worker: Worker,
+    /// The times of the snapshots that have the worker in service.
+    sightings: Vec<f64>,
 }
 
 struct Stay<'a> {
@@ -48,9 +54,11 @@ impl Snapshots {
         self.times.push(at_ms);
         self.policy = fleet.policy;
         for worker in fleet.workers {
-            let (known, sightings) =
-                self.workers.entry(worker.url.clone()).or_insert_with(|| (worker.clone(), Vec::new()));
-            sightings.extend((!worker.out_of_service).then_some(at_ms));
+            let unseen = || Seen { worker: worker.clone(), sightings: Vec::new() };
+            let Seen { worker: known, sightings } = self.workers.entry(worker.url.clone()).or_insert_with(unseen);
+            if !worker.out_of_service {
+                sightings.push(at_ms);
+            }
             *known = Worker {
                 models: if worker.models.is_empty() { std::mem::take(&mut known.models) } else { worker.models },
                 prefill_rate: worker.prefill_rate.or(known.prefill_rate),
@@ -63,8 +71,11 @@ impl Snapshots {
 
     /// The history's times count from the start of `span`, and end with it. None if there was no snapshot.
     pub fn into_history(mut self, rows: &[Row], span: Range<f64>) -> Option<History> {
+        if self.times.is_empty() {
+            return None;
+        }
         self.times.sort_by(f64::total_cmp);
-        self.times.first()?;
+
         let mut requests = BTreeMap::<&str, Vec<Range<f64>>>::new();
         for (row, measured) in rows.iter().filter_map(|row| Some((row, row.details().measured.as_ref()?))) {
             requests
@@ -73,25 +84,26 @@ impl Snapshots {
                 .push(row.at_ms + measured.held_ms..row.at_ms + measured.total_ms);
         }
         for url in requests.keys() {
-            self.workers.entry((*url).to_owned()).or_insert_with(|| (unlisted(url), Vec::new()));
+            self.workers
+                .entry((*url).to_owned())
+                .or_insert_with(|| Seen { worker: unlisted(url), sightings: Vec::new() });
         }
 
         let mut stays = Vec::new();
-        for (url, (worker, sightings)) in &self.workers {
+        for (url, Seen { worker, sightings }) in &self.workers {
             let mut evidence = requests.remove(&**url).unwrap_or_default();
             evidence.extend(sightings.iter().map(|&at_ms| at_ms..at_ms));
-            let times = self
-                .times_in_service(evidence)
-                .into_iter()
-                .filter(|time| time.start <= span.end && time.end >= span.start);
-            let clipped =
-                times.map(|time| time.start.max(span.start) - span.start..time.end.min(span.end) - span.start);
-            stays.extend(clipped.map(|time| Stay { worker, time }));
+            for time in self.times_in_service(evidence) {
+                if time.start <= span.end && time.end >= span.start {
+                    let time = time.start.max(span.start) - span.start..time.end.min(span.end) - span.start;
+                    stays.push(Stay { worker, time });
+                }
+            }
         }
         let seats = seats(stays, span.end - span.start);
         Some(History {
             policy: self.policy,
-            workers: self.workers.into_values().map(|(worker, _)| worker).collect(),
+            workers: self.workers.into_values().map(|seen| seen.worker).collect(),
             seats,
         })
     }
@@ -118,7 +130,7 @@ impl Snapshots {
     }
 }
 
-/// One that came and went between two snapshots.
+/// A worker that came and went between two snapshots.
 fn unlisted(url: &str) -> Worker {
     Worker {
         url: url.to_owned(),
@@ -156,7 +168,7 @@ fn seats(mut stays: Vec<Stay<'_>>, end_ms: f64) -> Vec<Seat> {
     let mut taken_urls = std::collections::BTreeSet::new();
     let describe = |stays: &Vec<Stay>| {
         let mut worker = stays.iter().max_by(|a, b| length(a).total_cmp(&length(b)))?.worker.clone();
-        // One that came back to find its seat taken has had two.
+        // A worker that came back to find its seat taken has had two.
         while !taken_urls.insert(worker.url.clone()) {
             worker.url = format!("http://replacement-{}.invalid", taken_urls.len());
         }

@@ -21,7 +21,7 @@ const MAX_SPAN_MS: f64 = 1e13;
 #[derive(Default)]
 pub struct Reader {
     pub snapshots: Snapshots,
-    /// Bailian names each request, and the one before it. This has each one's first.
+    /// Bailian names each request, and the one before it. This maps each request to the first of its chat.
     first_turns: HashMap<u64, u64>,
 }
 
@@ -65,11 +65,13 @@ impl Fields {
 
     fn details(&self) -> Result<Details> {
         let measured = |(worker, total_ms)| {
-            let (held_ms, ttft_ms) = (self.ms("held_ms")?.unwrap_or(0.0), self.ms("ttft_ms")?);
+            let held_ms = self.ms("held_ms")?.unwrap_or(0.0);
+            let ttft_ms = self.ms("ttft_ms")?;
             anyhow::Ok(Measured { worker, held_ms, ttft_ms, total_ms, cached_tokens: self.tokens("cached_tokens")? })
         };
-        let priority =
-            |value: &Value| value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() <= 127.0).map(|it| it as i8);
+        let priority = |value: &Value| {
+            value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() <= 127.0).map(|number| number as i8)
+        };
         Ok(Details {
             request_id: self.text("request_id")?,
             model: self.text("model")?,
@@ -78,16 +80,17 @@ impl Fields {
             priority: self.get("priority", "a whole number from -100 to 100", priority)?,
             is_streamed: self.get("stream", "true or false", Value::as_bool)?,
             headers: self
-                .get("headers", "an object of strings", |it| Deserialize::deserialize(it).ok())?
+                .get("headers", "an object of strings", |value| Deserialize::deserialize(value).ok())?
                 .unwrap_or_default(),
             measured: self.text("worker")?.zip(self.ms("total_ms")?).map(measured).transpose()?,
         })
     }
 
     fn block(&self) -> Result<Option<Block>> {
-        let in_range = |value: &Value| value.as_f64().filter(|it| (1e-6..=MAX_TOKENS.into()).contains(it));
-        let bytes =
-            self.get("block_bytes", "from 1 to 65536", |it| it.as_u64().filter(|it| (1..=65_536).contains(it)))?;
+        let in_range = |value: &Value| value.as_f64().filter(|tokens| (1e-6..=MAX_TOKENS.into()).contains(tokens));
+        let bytes = self.get("block_bytes", "from 1 to 65536", |value| {
+            value.as_u64().filter(|bytes| (1..=65_536).contains(bytes))
+        })?;
         Ok(self.get("block_tokens", "a number above 0", in_range)?.map(|tokens| match bytes {
             Some(bytes) => Block { tokens: tokens as f32, bytes: bytes as u32 },
             None => Block::of_tokens(tokens.ceil() as u32),
@@ -104,28 +107,34 @@ impl Reader {
             drafts.note(Flaw::Torn, line);
             return Ok(());
         }
+
         let fields = Fields::parse(text)?;
         let version = fields.0.get("version").and_then(Value::as_f64);
         ensure!(version <= Some(VERSION.into()), "its version is later than {VERSION}; upgrade to read it");
         let needed = |name| fields.tokens(name)?.with_context(|| format!("{name} is missing; {SHAPE}"));
-        let (input_tokens, output_tokens) = (needed("input_length")?, needed("output_length")?.max(1));
+        let input_tokens = needed("input_length")?;
+        let output_tokens = needed("output_length")?.max(1);
         if fields.0.get("estimated") == Some(&Value::Bool(true)) {
             drafts.note(Flaw::Estimated, line);
         }
-        let chat = fields.id("chat_id")?.zip(fields.id("parent_chat_id")?).map(|(chat, parent)| {
-            let first =
-                if parent == u64::MAX { chat } else { self.first_turns.get(&parent).copied().unwrap_or(parent) };
-            *self.first_turns.entry(chat).or_insert(first)
-        });
-        let time =
-            fields.get("timestamp", "a number, from 0", |it| it.as_f64().filter(|it| (0.0..1e19).contains(it)))?;
-        if let Some(fleet) = fields.0.get("fleet").filter(|_| version.is_some()) {
+
+        let chat = match (fields.id("chat_id")?, fields.id("parent_chat_id")?) {
+            (Some(turn), Some(parent)) => Some(self.note_turn(turn, parent)),
+            _ => None,
+        };
+        let time = fields
+            .get("timestamp", "a number, from 0", |value| value.as_f64().filter(|time| (0.0..1e19).contains(time)))?;
+        if version.is_some()
+            && let Some(fleet) = fields.0.get("fleet")
+        {
             // A line is written when its request ends.
             let written_ms = time.unwrap_or(0.0) + fields.ms("total_ms")?.unwrap_or(0.0);
             self.snapshots.add(written_ms, Fleet::deserialize(fleet).context("fleet")?);
         }
-        let details = Some(fields.details()?).filter(|it| *it != Details::default()).map(Box::new);
-        let (session, pause_ms) = (fields.id("session_id")?.or(chat), fields.ms("delay")?);
+
+        let details = Some(fields.details()?).filter(|details| *details != Details::default()).map(Box::new);
+        let session = fields.id("session_id")?.or(chat);
+        let pause_ms = fields.ms("delay")?;
         let ids = |value: &Value| value.as_array()?.iter().map(identity).collect();
         drafts.push(Draft {
             line,
@@ -136,6 +145,12 @@ impl Reader {
             may_be_increment: true,
             row: Row { input_tokens, output_tokens, session, pause_ms, details, ..Row::default() },
         })
+    }
+
+    /// Notes one of Bailian's requests, and returns the first of its chat. A first request has the parent -1.
+    fn note_turn(&mut self, turn: u64, parent: u64) -> u64 {
+        let first = if parent == u64::MAX { turn } else { self.first_turns.get(&parent).copied().unwrap_or(parent) };
+        *self.first_turns.entry(turn).or_insert(first)
     }
 
     pub fn is_bailian(&self) -> bool {

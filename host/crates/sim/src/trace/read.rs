@@ -32,14 +32,14 @@ pub struct Hints {
     pub time_unit: Option<TimeUnit>,
     /// Only the first so many are wanted.
     pub requests: Option<usize>,
-    /// Agents will play it, so it needs no timestamps.
+    /// Agents will play the trace, so it needs no timestamps.
     pub is_for_agents: bool,
 }
 
 pub struct Trace {
     /// In order of arrival; never empty.
     pub rows: Vec<Row>,
-    /// That of the gateway which recorded it.
+    /// The fleet of the gateway that recorded the trace.
     pub fleet: Option<History>,
     /// What the reader should know before trusting results.
     pub caveats: Vec<String>,
@@ -71,7 +71,8 @@ fn read_folder(folder: &Path, hints: Hints) -> Result<Trace> {
     });
     ensure!(!files.is_empty(), "it is a folder, and has no .json files of kv-cache-tester's sessions");
     files.sort();
-    let (mut drafts, mut reader) = (Drafts::default(), sessions::Reader::default());
+    let mut drafts = Drafts::default();
+    let mut reader = sessions::Reader::default();
     for file in files {
         let read = reader.read(decoded(open(&file)?), &mut drafts, hints.requests.unwrap_or(usize::MAX));
         read.with_context(|| file.file_name().unwrap_or_default().display().to_string())?;
@@ -80,20 +81,26 @@ fn read_folder(folder: &Path, hints: Hints) -> Result<Trace> {
 }
 
 pub(super) fn parse(source: impl Read, hints: Hints) -> Result<Trace> {
-    let (mut source, mut start) = (decoded(source), Vec::new());
+    let mut source = decoded(source);
+    let mut start = Vec::new();
     source.by_ref().take(START_BYTES).read_to_end(&mut start)?;
     let whole = BufReader::new(start.as_slice().chain(source));
     if !sessions::is_start_of_session(&start) {
         return parse_lines(whole, hints);
     }
-    let (mut drafts, mut reader) = (Drafts::default(), sessions::Reader::default());
+    let mut drafts = Drafts::default();
+    let mut reader = sessions::Reader::default();
     reader.read(whole, &mut drafts, hints.requests.unwrap_or(usize::MAX))?;
     finish(drafts, BLOCK_TOKENS, Snapshots::default(), hints, reader.caveats(hints.is_for_agents).collect())
 }
 
 fn parse_lines(source: impl BufRead, hints: Hints) -> Result<Trace> {
-    let (mut drafts, mut json, mut table) = (Drafts::default(), jsonl::Reader::default(), None::<csv::Reader>);
-    let (mut title, mut is_in_order) = (None, true);
+    let mut drafts = Drafts::default();
+    let mut json = jsonl::Reader::default();
+    let mut table = None::<csv::Reader>;
+    // The first line that is not JSON, which may be a table's title or its header.
+    let mut title = None;
+    let mut is_in_order = true;
     for_each_line(source, |number, line, is_ended| {
         if let Some(table) = &mut table {
             table.line(&mut drafts, number, line)?;
@@ -108,9 +115,12 @@ fn parse_lines(source: impl BufRead, hints: Hints) -> Result<Trace> {
         }
         Ok(table.is_some() || title.is_none_or(|first| number < first + MAX_TITLE_LINES))
     })?;
-    if let Some(line) = title.filter(|_| table.is_none()) {
+    if table.is_none()
+        && let Some(line) = title
+    {
         bail!("line {line}: {UNKNOWN}");
     }
+
     let mut caveats = Vec::new();
     put_in_milliseconds(&mut drafts.all, hints.time_unit, table.is_some(), &mut caveats)?;
     let usual_block = if json.is_bailian() { BAILIAN_BLOCK_TOKENS } else { BLOCK_TOKENS };
@@ -126,11 +136,14 @@ fn finish(
     mut caveats: Vec<String>,
 ) -> Result<Trace> {
     ensure!(!drafts.all.is_empty(), "the trace has no requests");
-    let block_tokens =
-        hints.block_tokens.map_or_else(|| units::block_tokens(&drafts.all, usual_block, &mut caveats), Ok)?;
-    if drafts.all.iter().all(|it| it.ids.is_none()) {
+    let block_tokens = match hints.block_tokens {
+        Some(given) => given,
+        None => units::block_tokens(&drafts.all, usual_block, &mut caveats)?,
+    };
+    if drafts.all.iter().all(|draft| draft.ids.is_none()) {
         caveats.push("there are no hash_ids, so no two sessions share a prefix".to_owned());
     }
+
     let mut rows = rows(&mut drafts, block_tokens, hints.is_for_agents)?;
     rows.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
     let wanted = hints.requests.unwrap_or(usize::MAX).clamp(1, rows.len());
@@ -146,7 +159,7 @@ fn put_in_milliseconds(
     is_table: bool,
     caveats: &mut Vec<String>,
 ) -> Result<()> {
-    let open: Vec<_> = drafts.iter().filter(|it| it.unit.is_none()).filter_map(|it| it.time).collect();
+    let open: Vec<_> = drafts.iter().filter(|draft| draft.unit.is_none()).filter_map(|draft| draft.time).collect();
     let of_dates = open.iter().copied().reduce(f64::min).and_then(TimeUnit::of_unix_time);
     if given.is_none() && of_dates.is_none() && !open.is_empty() {
         ensure!(!is_table, "the timestamps are numbers; say what they are with --time-unit s, ms, us or ns");
@@ -154,12 +167,16 @@ fn put_in_milliseconds(
         let is_ours = |time: &f64| TimeUnit::of_unix_time(*time) == Some(TimeUnit::Milliseconds);
         units::check_milliseconds(open.into_iter().filter(|time| !is_ours(time)).collect(), caveats)?;
     }
-    if let Some(unit) = of_dates.filter(|unit| given.is_none() && *unit != TimeUnit::Milliseconds) {
+    if given.is_none()
+        && let Some(unit) = of_dates
+        && unit != TimeUnit::Milliseconds
+    {
         caveats.push(
             format!("the timestamps are taken for Unix time in {unit:?}; --time-unit gives another unit")
                 .to_lowercase(),
         );
     }
+
     for draft in drafts {
         let known = draft.unit.filter(|unit| *unit == TimeUnit::Milliseconds);
         let unit = known.or(given).or(draft.unit).or(of_dates).unwrap_or(TimeUnit::Milliseconds);
@@ -170,24 +187,33 @@ fn put_in_milliseconds(
 }
 
 fn rows(drafts: &mut Drafts, block_tokens: u32, is_for_agents: bool) -> Result<Vec<Row>> {
-    let (mut rows, mut last_turns, mut blocks) = (Vec::<Row>::new(), HashMap::new(), 0);
+    let mut rows = Vec::<Row>::new();
+    let mut last_turns = HashMap::new();
+    let mut blocks = 0;
     for Draft { line, time, block, ids, may_be_increment, mut row, .. } in std::mem::take(&mut drafts.all) {
-        let before = row.session.and_then(|session| last_turns.insert(session, rows.len())).map(|at| &rows[at]);
+        let before = match row.session {
+            Some(session) => last_turns.insert(session, rows.len()).map(|at| &rows[at]),
+            None => None,
+        };
         let seed = row.details().model.as_ref().map_or(0, |model| xxh3_64(model.as_bytes()));
         let first = ids.as_ref().and_then(|ids| ids.first()).map(|id| chain(seed, *id));
         // aiperf's later turns have a delay, and only what they add. A row that begins as the last did is a whole prompt.
-        let history = before
-            .filter(|_| may_be_increment)
-            .filter(|it| time.is_none() || (row.pause_ms.is_some() && first != it.blocks.first().copied()));
+        let history = before.filter(|before| {
+            may_be_increment && (time.is_none() || (row.pause_ms.is_some() && first != before.blocks.first().copied()))
+        });
+
         row.block = block.unwrap_or(Block::of_tokens(if ids.is_some() { block_tokens } else { BLOCK_TOKENS }));
         row.input_tokens = row.input_tokens.max(1);
         let known = match (history, ids) {
             (Some(before), _) => {
                 row.input_tokens += before.input_tokens + before.output_tokens;
                 ensure!(row.input_tokens <= MAX_TOKENS, "line {line}: its session has more than {MAX_TOKENS} tokens");
-                (row.block, row.follows_reply) = (before.block, time.is_none());
+                row.block = before.block;
+                row.follows_reply = time.is_none();
                 row.at_ms = before.at_ms + *row.pause_ms.get_or_insert(0.0);
-                before.blocks[..before.block.count(before.input_tokens + 1).min(before.blocks.len() + 1) - 1].to_vec()
+                // Only the whole blocks of the earlier prompt stay as they were.
+                let whole_blocks = before.block.count(before.input_tokens + 1).min(before.blocks.len() + 1) - 1;
+                before.blocks[..whole_blocks].to_vec()
             }
             (None, ids) => {
                 ensure!(
@@ -198,13 +224,15 @@ fn rows(drafts: &mut Drafts, block_tokens: u32, is_for_agents: bool) -> Result<V
                 if block.is_none() && !ids.is_empty() && !units::fits(row.input_tokens, ids.len(), block_tokens) {
                     drafts.note(Flaw::IdsDoNotFit, line);
                 }
-                ids.iter_mut().fold(seed, |last, id| {
-                    *id = chain(last, *id);
-                    *id
-                });
+                let mut last = seed;
+                for id in &mut ids {
+                    last = chain(last, *id);
+                    *id = last;
+                }
                 ids
             }
         };
+
         row.at_ms = time.unwrap_or(row.at_ms);
         blocks += row.block.count(row.input_tokens);
         check_blocks(blocks)?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 2;
 /// Ends a line whose writing was cut short, so that what is appended after it can still be read.
 pub const TORN_MARK: &str = " #torn";
-/// The ids of the longest prompt take about half of it.
+/// The ids of the longest prompt take about half of this.
 pub const MAX_LINE_BYTES: usize = 32 << 20;
 
 #[derive(Default, Serialize)]
@@ -20,12 +20,12 @@ pub struct Line {
     pub output_length: u32,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub estimated: bool,
-    /// Its output is what had been delivered by then.
+    /// If so, `output_length` is what had been delivered when the client left.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub client_left: bool,
     pub request_id: Option<Arc<str>>,
     pub model: Option<Arc<str>>,
-    /// The entry of `[[models]]` by which it came there.
+    /// The entry of `[[models]]` by which the request came to `model`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<Arc<str>>,
     pub stream: bool,
@@ -48,7 +48,7 @@ pub struct Line {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub block_bytes: Option<u32>,
     pub hash_ids: Vec<u64>,
-    /// Only now and then.
+    /// A snapshot of the fleet, which only some lines have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fleet: Option<Fleet>,
 }
@@ -70,9 +70,9 @@ pub struct Worker {
     /// Tokens a second. This and the next are there once the gateway has learned them.
     pub prefill_rate: Option<f64>,
     pub cache_tokens: Option<u64>,
-    /// As its engine reports it.
+    /// The KV capacity that the engine reports.
     pub kv_capacity: Option<u64>,
-    /// It is down, or kept from new requests.
+    /// The worker is down, or kept from new requests.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub out_of_service: bool,
 }

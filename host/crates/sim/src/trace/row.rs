@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// The tokens that one of a line's `hash_ids` usually stands for.
 pub const BLOCK_TOKENS: u32 = 512;
-/// Of one prompt or one reply.
+/// The most tokens of one prompt or one reply.
 pub const MAX_TOKENS: u32 = 16_000_000;
 pub const MAX_REQUESTS: u32 = 10_000_000;
 
@@ -21,7 +21,7 @@ pub struct Row {
     pub session: Option<u64>,
     /// From the end of the session's last reply, where that is known.
     pub pause_ms: Option<f64>,
-    /// It is sent after that pause, so `at_ms` is only a lower bound.
+    /// The request is sent after that pause, so `at_ms` is only a lower bound.
     pub follows_reply: bool,
     pub details: Option<Box<Details>>,
 }
@@ -31,7 +31,7 @@ pub struct Row {
 pub struct Block {
     /// A block of text has as many as the prompt's average gives.
     pub tokens: f32,
-    /// Of the text that is made up for it.
+    /// The size of the text that is made up for the block.
     pub bytes: u32,
 }
 
@@ -62,7 +62,7 @@ impl Block {
         Self { tokens: tokens as f32, bytes: tokens * 4 }
     }
 
-    /// How many a prompt of that length has.
+    /// How many blocks a prompt of that length has.
     pub fn count(self, tokens: u32) -> usize {
         (f64::from(tokens) / f64::from(self.tokens)).ceil() as usize
     }
@@ -99,5 +99,7 @@ pub fn chain(before: u64, part: u64) -> u64 {
 pub fn order(rows: &mut [Row]) {
     rows.sort_by(|a, b| a.at_ms.total_cmp(&b.at_ms));
     let origin_ms = rows.first().map_or(0.0, |row| row.at_ms);
-    rows.iter_mut().for_each(|row| row.at_ms -= origin_ms);
+    for row in rows {
+        row.at_ms -= origin_ms;
+    }
 }

@@ -39,7 +39,7 @@ struct Entry {
     #[serde(rename = "out")]
     output: Option<f64>,
     hash_ids: Option<Vec<u64>>,
-    /// Since the last reply.
+    /// The pause since the last reply.
     think_time: Option<f64>,
     requests: Option<Vec<Entry>>,
 }
@@ -48,13 +48,13 @@ struct Entry {
 #[derive(Clone, Copy)]
 struct Layout {
     block: Block,
-    /// Keeps its ids apart from other sessions'.
+    /// Keeps the session's ids apart from other sessions'.
     salt: u64,
 }
 
 #[derive(Default)]
 pub struct Reader {
-    /// With the sub-agents.
+    /// The sessions and their sub-agents so far.
     agents: u64,
     sessions: u64,
     has_local_ids: bool,
@@ -112,18 +112,17 @@ impl Reader {
 
     pub fn caveats(&self, is_for_agents: bool) -> impl Iterator<Item = String> {
         let has_several = self.sessions > 1;
-        let all = [
-            (
-                has_several && !is_for_agents,
-                "the sessions have no start times, so all begin at once; --agents N plays them in turn",
-            ),
-            (
-                has_several && self.has_local_ids,
-                "the hash_ids are local to each session, so no two sessions share a prefix",
-            ),
-            (self.agents > self.sessions, "each sub-agent is played as a session of its own"),
-        ];
-        all.into_iter().filter(|(holds, _)| *holds).map(|(_, caveat)| caveat.to_owned())
+        let mut caveats = Vec::new();
+        if has_several && !is_for_agents {
+            caveats.push("the sessions have no start times, so all begin at once; --agents N plays them in turn");
+        }
+        if has_several && self.has_local_ids {
+            caveats.push("the hash_ids are local to each session, so no two sessions share a prefix");
+        }
+        if self.agents > self.sessions {
+            caveats.push("each sub-agent is played as a session of its own");
+        }
+        caveats.into_iter().map(str::to_owned)
     }
 }
 
@@ -146,6 +145,12 @@ fn draft(entry: Entry, agent: u64, layout: Layout) -> Result<Draft> {
         details: Some(details.into()),
         ..Row::default()
     };
-    let (time, unit) = (Some(entry.t * 1e3), Some(TimeUnit::Milliseconds));
-    Ok(Draft { time, unit, block: Some(layout.block), ids, row, ..Draft::default() })
+    Ok(Draft {
+        time: Some(entry.t * 1e3),
+        unit: Some(TimeUnit::Milliseconds),
+        block: Some(layout.block),
+        ids,
+        row,
+        ..Draft::default()
+    })
 }

@@ -14,10 +14,15 @@ pub enum TimeUnit {
 
 impl TimeUnit {
     pub fn ms(self) -> f64 {
-        [1e3, 1.0, 1e-3, 1e-6][self as usize]
+        match self {
+            Self::Seconds => 1e3,
+            Self::Milliseconds => 1.0,
+            Self::Microseconds => 1e-3,
+            Self::Nanoseconds => 1e-6,
+        }
     }
 
-    /// The one in which that number is a Unix time between the years 2001 and 2096.
+    /// The unit in which that number is a Unix time between the years 2001 and 2096.
     pub(super) fn of_unix_time(time: f64) -> Option<Self> {
         let all = [Self::Seconds, Self::Milliseconds, Self::Microseconds, Self::Nanoseconds];
         all.into_iter().find(|unit| (1e12..4e12).contains(&(time * unit.ms())))

@@ -19,17 +19,23 @@ pub fn fits(tokens: u32, ids: usize, block_tokens: u32) -> bool {
     (tokens / block_tokens..=tokens.div_ceil(block_tokens)).contains(&(ids as u32))
 }
 
-/// For the rows whose format does not say. `usual` is taken if it fits.
+/// The tokens of a block, for the rows whose format does not say. `usual` is taken if it fits.
 pub fn block_tokens(drafts: &[Draft], usual: u32, caveats: &mut Vec<String>) -> Result<u32> {
-    let open = drafts.iter().filter(|it| it.block.is_none());
-    let rows: Vec<_> = open.filter_map(|it| Some((it, it.ids.as_ref().filter(|ids| !ids.is_empty())?.len()))).collect();
-    let is_its = |size| {
-        rows.iter().filter(|(it, ids)| fits(it.row.input_tokens, *ids, size)).count() as f64 >= MOST * rows.len() as f64
+    let open = drafts.iter().filter(|draft| draft.block.is_none());
+    let rows: Vec<_> =
+        open.filter_map(|draft| Some((draft, draft.ids.as_ref().filter(|ids| !ids.is_empty())?.len()))).collect();
+    let fits_most = |size| {
+        let fitting = rows.iter().filter(|(draft, ids)| fits(draft.row.input_tokens, *ids, size)).count();
+        fitting as f64 >= MOST * rows.len() as f64
     };
-    let sizes: Vec<_> =
-        if is_its(usual) { vec![usual] } else { (0..=13).map(|power| 1 << power).filter(|it| is_its(*it)).collect() };
+    let sizes: Vec<_> = if fits_most(usual) {
+        vec![usual]
+    } else {
+        (0..=13).map(|power| 1 << power).filter(|size| fits_most(*size)).collect()
+    };
     let [size] = sizes[..] else {
-        let (example, ids) = rows.iter().find(|(it, ids)| !fits(it.row.input_tokens, *ids, usual)).unwrap_or(&rows[0]);
+        let (example, ids) =
+            rows.iter().find(|(draft, ids)| !fits(draft.row.input_tokens, *ids, usual)).unwrap_or(&rows[0]);
         bail!(
             "line {}: it has {ids} hash_ids for {} tokens, and no one block size fits the trace; give --block-tokens",
             example.line,
@@ -50,14 +56,19 @@ pub fn check_milliseconds(mut times: Vec<f64>, caveats: &mut Vec<String>) -> Res
         return Ok(());
     }
     gaps.sort_by(f64::total_cmp);
-    let (requests, seconds) = (times.len(), gaps.iter().sum::<f64>() / 1e3);
-    let (rate, has_fractions) = (requests as f64 / seconds, times.iter().any(|time| time.fract() != 0.0));
+
+    let requests = times.len();
+    let seconds = gaps.iter().sum::<f64>() / 1e3;
+    let rate = requests as f64 / seconds;
+    let has_fractions = times.iter().any(|time| time.fract() != 0.0);
     let is_too_fast = rate >= ABSURD_RATE || (rate >= HIGH_RATE && has_fractions && seconds < 10.0);
     let read = format!("read as milliseconds, the timestamps give {requests} requests in {seconds:.1} s");
     ensure!(
         !is_too_fast && gaps[gaps.len() / 2] < ABSURD_GAP_MS,
         "{read}; say what they are with --time-unit s, ms, us or ns"
     );
-    caveats.extend((rate >= HIGH_RATE).then(|| format!("{read}; if they are seconds, give --time-unit s")));
+    if rate >= HIGH_RATE {
+        caveats.push(format!("{read}; if they are seconds, give --time-unit s"));
+    }
     Ok(())
 }
