@@ -103,9 +103,7 @@ fn read_metrics(page: &[u8]) -> Option<(&'static Dialect, LoadReport)> {
     let mut adapter_series = Vec::new();
     for sample in samples(page) {
         let owner = ALL.into_iter().find_map(|dialect| Some((dialect, dialect.own_metric(sample.name())?)));
-        let Some((dialect, name)) = owner else {
-            continue;
-        };
+        let Some((dialect, name)) = owner else { continue };
         let engine = found.get_or_insert(dialect);
         let Some((_, read)) = dialect.metrics.iter().find(|(known, _)| known.as_bytes() == name) else { continue };
         let Some(series) = sample.parse() else { continue };

@@ -17,7 +17,8 @@ const REASONING_MARKS: [&str; 2] = ["<think>", "</think>"];
 
 pub struct Sequel {
     pub body: Bytes,
-    /// The edits that keep the output to what is left. `body` has them, but they must be applied again after a rule's edits.
+    /// The edits that keep the output to what is left. `body` has them, but they must be applied again
+    /// after a rule's edits.
     pub limits: Vec<Edit<'static>>,
     /// The tokens that the client has.
     pub output: u64,

@@ -39,7 +39,8 @@ impl Abort {
     }
 }
 
-/// Every name by which an abort could name the request. vLLM puts a prefix before `request_id`, or before the header's `id`.
+/// Every name by which an abort could name the request. vLLM puts a prefix before `request_id`, or before the
+/// header's `id`.
 pub fn names_of(prompt: &Prompt, id: &str) -> Vec<String> {
     let own = names_at(prompt.document(), "request_id").chain([id.to_owned()]);
     let prefixed =

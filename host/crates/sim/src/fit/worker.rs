@@ -114,7 +114,8 @@ impl<'a> Sent<'a> {
         self.rows.iter().take(MAX_REQUESTS).map(|row| memory.pass(row)).collect()
     }
 
-    /// The model with its cache fitted, and whether the cache's size is known: the engine has `reported` it, or evictions show it.
+    /// The model with its cache fitted, and whether the cache's size is known: the engine has `reported` it,
+    /// or evictions show it.
     pub fn cache(&self, base: EngineModel, reported: Option<u64>) -> (EngineModel, bool) {
         let fitted = |cache_tokens: u64| {
             let hits = self.hits_in_blocks(cache_tokens);
