@@ -68,7 +68,6 @@ impl Gateway {
         let picker_addresses = [picker.as_ref().map(|it| it.address), picker.as_ref().and_then(|it| it.health_address)];
         let private = sockets.listen(&listen.admin_host, listen.admin_port).await.context(about("--admin-port"))?;
         let (address, admin_address) = (public.as_ref().map(|it| it.address), private.address);
-        warn_of_open_ports(&prepared, address, admin_address);
         let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
         let cluster = prepared.policies.driver.router().cluster().clone();
         let door = predecessor.as_mut().and_then(|predecessor| predecessor.door.take());
@@ -102,7 +101,7 @@ impl Gateway {
         prepared.pipeline.recorder = options.records.record_trace.as_deref().map(record).transpose()?;
         let access_log = options.records.access_log.as_deref().map(|path| AccessLog::start(path, &metrics, &tasks));
         prepared.pipeline.access_log = access_log.transpose()?;
-        prepared.pipeline.tracer = options.traces.tracer()?;
+        prepared.pipeline.tracer = options.traces.tracer(prepared.trace_endpoint.as_ref())?;
         let pipeline = Pipeline::new(policies.driver, prober.clone(), metrics, prepared.pipeline);
         let upstream = Upstream::new(prepared.upstream);
         tasks.spawn("idle connections", upstream.clone().sweep());
@@ -210,19 +209,6 @@ async fn find_predecessor(options: &Options) -> anyhow::Result<(Option<Predecess
         tracing::info!("no gateway is running at this address, so there is nothing to take over");
     }
     Ok(found.map(|(predecessor, sockets)| (Some(predecessor), sockets)).unwrap_or_default())
-}
-
-fn warn_of_open_ports(Prepared { keys, proxy, .. }: &Prepared, public: Option<SocketAddr>, admin: SocketAddr) {
-    let is_public_open = public.is_some_and(|address| !address.ip().is_loopback());
-    if !admin.ip().is_loopback() && keys.admins.is_empty() {
-        tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
-    }
-    if is_public_open && keys.workers.has_default() && !proxy.access.tenants.needs_key() {
-        tracing::warn!(
-            "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
-             give --client-api-key"
-        );
-    }
 }
 
 /// Starts all that watches the engines and the other replicas.

@@ -9,6 +9,7 @@ use pointsman_core::router::Router;
 use pointsman_core::routing::{RuleError, Rules};
 use pointsman_core::types::Clock;
 use pointsman_wasm::Runtime;
+use url::Url;
 
 use super::{discovery, picker, settings};
 use crate::config::about::about;
@@ -22,7 +23,7 @@ use crate::control::tenant_keys::TenantKeys;
 use crate::control::{self, Loaded, Loader, certificates};
 use crate::driver::Driver;
 use crate::metrics::Metrics;
-use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
+use crate::net::{EngineClient, ListenSettings, UpstreamSettings, resolve};
 use crate::proxy::Cors;
 use crate::recording::RecordSettings;
 use crate::sources::kv_events;
@@ -39,6 +40,7 @@ pub struct Prepared {
     pub(super) client: EngineClient,
     pub(super) cors: Cors,
     pub(super) records: RecordSettings,
+    pub(super) trace_endpoint: Option<Url>,
     pub(super) pipeline: pipeline::Settings,
     pub(super) proxy: proxy::Settings,
     pub(super) upstream: UpstreamSettings,
@@ -100,6 +102,7 @@ impl Prepared {
             );
         }
         cluster.fleet().change(|| workers.into_iter().try_for_each(|spec| cluster.add_worker(spec).map(drop)))?;
+        warn_of_open_ports(options, &keys, &proxy).await;
         Ok(Self {
             keys,
             policies,
@@ -110,6 +113,7 @@ impl Prepared {
             client,
             cors,
             records: settings::records(options)?,
+            trace_endpoint: options.traces.endpoint()?,
             pipeline,
             proxy,
             upstream,
@@ -117,6 +121,22 @@ impl Prepared {
             shared_state,
             kv_events,
         })
+    }
+}
+
+async fn warn_of_open_ports(options: &Options, keys: &Keyring, proxy: &proxy::Settings) {
+    // A name that is unknown where the config is checked is taken to be on a network.
+    let is_loopback = async |host: &str| resolve(host, 0).await.is_ok_and(|address| address.ip().is_loopback());
+    if keys.admins.is_empty() && !is_loopback(&options.listen.admin_host).await {
+        tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
+    }
+
+    let lends_worker_key = keys.workers.has_default() && !proxy.access.tenants.needs_key();
+    if lends_worker_key && !options.picker.picker_only && !is_loopback(&options.listen.host).await {
+        tracing::warn!(
+            "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
+             give --client-api-key"
+        );
     }
 }
 

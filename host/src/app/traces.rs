@@ -11,10 +11,16 @@ const GRPC_PORT: u16 = 4317;
 const HTTP_PORT: u16 = 4318;
 
 impl TraceOptions {
-    pub fn tracer(&self) -> anyhow::Result<Option<Tracer>> {
-        let endpoint =
-            self.otlp_traces_endpoint.as_deref().map(endpoint).transpose().context(about("--otlp-traces-endpoint"))?;
-        (self.enable_trace || endpoint.is_some()).then(|| Tracer::new(endpoint.as_ref().map(Url::as_str))).transpose()
+    /// None if the flag is not given.
+    pub fn endpoint(&self) -> anyhow::Result<Option<Url>> {
+        self.otlp_traces_endpoint.as_deref().map(endpoint).transpose().context(about("--otlp-traces-endpoint"))
+    }
+
+    pub fn tracer(&self, endpoint: Option<&Url>) -> anyhow::Result<Option<Tracer>> {
+        if !self.enable_trace && endpoint.is_none() {
+            return Ok(None);
+        }
+        Tracer::new(endpoint.map(Url::as_str)).map(Some)
     }
 }
 
