@@ -23,9 +23,9 @@ pub const REPLICAS_UNLISTED: &str = "the replicas cannot be listed";
 /// How far the policies and filters have got.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Rollout {
-    /// It goes up with each push, removal, rollback and trial.
+    /// Goes up with each change.
     pub revision: u64,
-    /// With `--share-policy`: all that have been heard lately, this one too. None while the server is down.
+    /// With --share-policy, each replica's revision. Empty while their server is down.
     pub replicas: Vec<Replica>,
     /// In the answer to a change that has replaced a filter, will not last, or does not reach the other replicas. In
     /// any answer while the replica is not in step with them.
@@ -150,7 +150,8 @@ pub struct PoolSizes {
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = Worker)]
 pub struct WorkerInfo {
-    /// A string, since many JSON readers round a 64-bit number.
+    /// The same on every replica and after a restart.
+    // A string, since many JSON readers round a 64-bit number.
     pub id: String,
     /// Ends in @RANK for a data-parallel rank.
     pub url: Arc<str>,
@@ -158,9 +159,11 @@ pub struct WorkerInfo {
     pub base_url: String,
     pub rank: Option<u32>,
     pub worker_type: Pool,
+    /// The worker's base model.
     pub model_id: Arc<str>,
-    /// Those that the operator gave it.
+    /// The models that the operator gave the worker.
     pub models: Vec<String>,
+    /// All the models that the worker serves.
     pub served_models: Vec<Arc<str>>,
     pub is_healthy: bool,
     /// It gets no new requests, since it has been drained or removed.
@@ -183,10 +186,13 @@ pub struct WorkerInfo {
     #[schema(value_type = f64)]
     pub cost: Number,
     pub connection_mode: String,
+    /// The engine's owned_by.
     pub runtime_type: Option<String>,
     /// Always null: changes are made at once.
     pub job_status: Option<String>,
+    /// vllm, sglang, llamacpp, trtllm, triton or dynamo by its gauges, or else runtime_type.
     pub engine: Option<String>,
+    /// Null without a fresh report.
     pub gauges: Option<EngineGauges>,
     pub cache: CacheInfo,
     pub estimates: Option<Estimates>,

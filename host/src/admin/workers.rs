@@ -97,6 +97,11 @@ impl Fields {
                 "kv_connector" if !starts_with("nixl") => Err(anyhow!("only NIXL's handoff is supported")),
                 "connection_mode" | "kv_connector" => Ok(()),
                 field if WorkerEntry::FIELDS.contains(&field) => entry.set(field, value),
+                // A caller must not have the gateway's files or variables sent to a worker of its choice.
+                source if WorkerEntry::KEY_SOURCES.contains(&source) => Err(anyhow!(
+                    "only the config file can name a file or a variable; send `{}` with the key itself",
+                    WorkerEntry::key_field(source)
+                )),
                 _ => {
                     ignored.push(name.clone());
                     Ok(())

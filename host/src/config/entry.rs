@@ -73,6 +73,14 @@ impl WorkerEntry {
         "kv_capacity",
     ];
 
+    /// Fields that name a file or a variable with a key in it. Only the config file may have them.
+    pub const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
+
+    /// The field for which one of the [`Self::KEY_SOURCES`] gives the value.
+    pub fn key_field(source: &str) -> &str {
+        source.trim_end_matches("_file").trim_end_matches("_env")
+    }
+
     pub fn set(&mut self, field: &str, value: &Value) -> anyhow::Result<()> {
         let string = || value.as_str().context("expected a string");
         match field {

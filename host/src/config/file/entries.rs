@@ -1,5 +1,7 @@
 //! Reads the config file's lists of tables, such as `[[workers]]`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, anyhow, bail, ensure};
 use pointsman_core::fleet::{Alias, MAX_WORKERS, Pool};
 use pointsman_core::policy::{Kind, ON_FAULT, Scope};
@@ -15,7 +17,6 @@ use crate::config::source::{PolicySource, TokenizerSource};
 use crate::config::tenants::TenantEntry;
 use crate::config::{filters, models, values};
 
-const KEY_SOURCES: [&str; 4] = ["api_key_file", "api_key_env", "engine_admin_key_file", "engine_admin_key_env"];
 const POLICY_FIELDS: [&str; 6] = ["policy", "settings", "pool", "model", "name", "filters"];
 const FILTER_FIELDS: [&str; 4] = ["filter", "settings", "name", ON_FAULT];
 const TOKENIZER_FIELDS: [&str; 3] = ["path", "chat_template", "model"];
@@ -45,36 +46,48 @@ impl Reader {
     fn worker(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
         let mut entry = WorkerEntry::default();
         for key in keys {
-            let field = key.name.trim_end_matches("_file").trim_end_matches("_env");
-            let taken = match key.name.as_str() {
-                name if KEY_SOURCES.contains(&name) && self.key_reading == KeyReading::Skipped => Ok(()),
-                name if KEY_SOURCES.contains(&name) && name.ends_with("_file") => {
-                    let path = self.beside(key.string()?);
-                    let value = match self.key_reading == KeyReading::Lenient && is_pipe(&path) {
-                        true => Err(anyhow!("a pipe is read only at start-up")),
-                        false => read_one_key(&path),
-                    };
-                    self.file.key_files.push(path);
-                    match value {
-                        Err(cause) if self.key_reading == KeyReading::Lenient => {
-                            let (worker, is_admin_key) = (self.file.workers.len(), field == "engine_admin_key");
-                            let cause = format!("{}: {cause:#}", key.place);
-                            self.file.unread_keys.push(UnreadKey { worker, is_admin_key, cause });
-                            Ok(())
-                        }
-                        value => value.and_then(|value| entry.set(field, &value.into())),
-                    }
-                }
-                name if KEY_SOURCES.contains(&name) => {
-                    variable(key.string()?).and_then(|value| entry.set(field, &value))
-                }
-                name if WorkerEntry::FIELDS.contains(&name) => entry.set(name, &key.json()?),
-                _ => return Err(key.unknown_in_table(WorkerEntry::FIELDS.into_iter().chain(KEY_SOURCES))),
+            let name = key.name.as_str();
+            let taken = if WorkerEntry::FIELDS.contains(&name) {
+                entry.set(name, &key.json()?)
+            } else if !WorkerEntry::KEY_SOURCES.contains(&name) {
+                return Err(key.unknown_in_table(WorkerEntry::FIELDS.into_iter().chain(WorkerEntry::KEY_SOURCES)));
+            } else if self.key_reading == KeyReading::Skipped {
+                Ok(())
+            } else if name.ends_with("_file") {
+                let path = self.beside(key.string()?);
+                self.worker_key_file(&mut entry, key, path)
+            } else {
+                variable(key.string()?).and_then(|value| entry.set(WorkerEntry::key_field(name), &value))
             };
             taken.with_context(|| key.place.clone())?;
         }
         self.file.workers.push((self.place(at), entry));
         Ok(())
+    }
+
+    /// Gives `entry` the key in a file. At a reload, a file that gives no key is only noted.
+    fn worker_key_file(&mut self, entry: &mut WorkerEntry, key: &Key<'_>, path: PathBuf) -> anyhow::Result<()> {
+        let field = WorkerEntry::key_field(&key.name);
+        let is_lenient = self.key_reading == KeyReading::Lenient;
+        let read = if is_lenient && is_pipe(&path) {
+            Err(anyhow!("a pipe is read only at start-up"))
+        } else {
+            read_one_key(&path)
+        };
+        self.file.key_files.push(path);
+
+        match read {
+            Ok(value) => entry.set(field, &value.into()),
+            Err(cause) if is_lenient => {
+                self.file.unread_keys.push(UnreadKey {
+                    worker: self.file.workers.len(),
+                    is_admin_key: field == "engine_admin_key",
+                    cause: format!("{}: {cause:#}", key.place),
+                });
+                Ok(())
+            }
+            Err(cause) => Err(cause),
+        }
     }
 
     fn model(&mut self, at: usize, keys: &[Key<'_>]) -> anyhow::Result<()> {
