@@ -16,11 +16,11 @@ pub enum FilterCommand {
     /// Replace the filter of the same name, or add one after the others
     #[command(mut_arg("policy_set", |setting| setting.long("filter-set")))]
     Push {
-        #[command(flatten)]
-        push: PushArgs,
         /// Run it before this filter of the same scope
         #[arg(long, value_name = "NAME", conflicts_with = "shadow")]
         before: Option<String>,
+        #[command(flatten)]
+        push: PushArgs,
     },
     /// Show what the shadow from `push --shadow` has found
     Shadow(ShadowArgs),

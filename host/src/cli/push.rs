@@ -48,8 +48,6 @@ pub struct Target {
 
 #[derive(Args)]
 pub struct PushArgs {
-    #[command(flatten)]
-    pub upload: Upload,
     /// Only ask it about live requests, and change nothing
     #[arg(long)]
     shadow: bool,
@@ -59,6 +57,9 @@ pub struct PushArgs {
     /// Push again whenever the project, the file or a setting's file is saved, until Ctrl-C
     #[arg(long)]
     watch: bool,
+    // Last, since a flag that follows would be listed under its last heading.
+    #[command(flatten)]
+    pub upload: Upload,
 }
 
 #[derive(Args)]
@@ -73,7 +74,7 @@ pub struct Upload {
     name: Option<String>,
     #[command(flatten)]
     pub target: Target,
-    #[command(flatten, next_help_heading = "Checking a project")]
+    #[command(flatten)]
     sandbox: SandboxOptions,
 }
 
@@ -123,11 +124,11 @@ impl PushArgs {
 /// For a removal or a rollback.
 #[derive(Args)]
 pub struct UndoArgs {
-    #[command(flatten)]
-    target: Target,
     /// Return only when every replica that shares the policy has followed, or name those that have not
     #[arg(long)]
     wait: bool,
+    #[command(flatten)]
+    target: Target,
 }
 
 impl UndoArgs {

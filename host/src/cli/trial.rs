@@ -21,8 +21,6 @@ const POLL: Duration = Duration::from_millis(250);
     after_help = "The exit status is 0 for better, 3 for inconclusive, 4 for worse and 5 for aborted. Ctrl-C aborts."
 )]
 pub struct TrialArgs {
-    #[command(flatten)]
-    upload: Upload,
     /// How long each arm is on at a time; several times as long as a request takes
     #[arg(long, default_value_t = Plan::DEFAULT_BLOCK_SECS, value_name = "SECS")]
     block_secs: f64,
@@ -35,6 +33,8 @@ pub struct TrialArgs {
     /// Put it live if it is better
     #[arg(long)]
     promote: bool,
+    #[command(flatten)]
+    upload: Upload,
 }
 
 pub async fn run(
