@@ -1,14 +1,17 @@
 //! Where settings come from: our flags, other routers' flags, the environment and the config file.
 
 mod file;
+mod help;
 mod limits;
-mod peers;
+mod other_routers;
 mod reload;
 mod settings_files;
 
 use std::process::Command;
 
-use crate::support::{Config, command};
+use serde_json::json;
+
+use crate::support::{Config, Gateway, MODEL, Stub, command};
 
 impl Config {
     fn check(&self) -> Ran {
@@ -123,34 +126,38 @@ fn a_bad_variable_is_named_and_an_empty_admin_key_is_refused() {
 }
 
 #[test]
-fn the_reference_has_every_flag_of_the_help_with_its_default() {
-    let help = run(command().args(["launch", "--help-all"])).out;
-    let flags = help.split("\n      --").skip(1).filter(|entry| !entry.starts_with("help-all")).map(|entry| {
-        let entry = entry.split("\n  -h").next().unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
-        let default = entry.split_once("[default: ").map(|(_, rest)| rest.split(']').next().unwrap().to_owned());
-        (entry.split(' ').next().unwrap().to_owned(), default.unwrap_or_default())
-    });
-    let pages = [
-        include_str!("../docs/configuration.md"),
-        include_str!("../docs/tokens.md"),
-        include_str!("../docs/gauges.md"),
-        include_str!("../docs/tenants.md"),
-        include_str!("../docs/models.md"),
-        include_str!("../docs/kv-events.md"),
-        include_str!("../docs/kubernetes.md"),
-        include_str!("../docs/replicas.md"),
-        include_str!("../docs/observability.md"),
-        include_str!("../docs/picker.md"),
-        include_str!("../docs/traces.md"),
-    ];
-    let rows = pages.iter().flat_map(|page| page.lines()).filter_map(|line| line.strip_prefix("| `--"));
-    let rows = rows.map(|row| {
-        let default = row.replace("\\|", "").split('|').nth(1).unwrap().replace('`', "");
-        (row.split([' ', '`']).next().unwrap().to_owned(), default.trim().to_owned())
-    });
-    let [mut flags, mut rows] = [flags.collect::<Vec<_>>(), rows.collect()];
-    flags.sort();
-    rows.sort();
-    assert!(flags.len() > 50);
-    assert_eq!(flags, rows);
+fn a_check_warns_of_open_ports_and_of_the_grpc_port_as_a_start_does() {
+    const PUBLIC: &str = "the public port is off loopback";
+    const ADMIN: &str = "the admin port is off loopback";
+    const TRACES: &str = "port 4317 is for OTLP over gRPC";
+    for (flags, expected) in [
+        ("--host 0.0.0.0 --api-key k", Some(PUBLIC)),
+        ("--host 0.0.0.0 --api-key k --client-api-key c", None),
+        ("--host 0.0.0.0 --api-key k --picker-port 9002 --picker-only", None),
+        ("--host localhost --api-key k", None),
+        ("--admin-host 0.0.0.0", Some(ADMIN)),
+        ("--admin-host 0.0.0.0 --admin-api-key a", None),
+        ("--otlp-traces-endpoint localhost:4317", Some(TRACES)),
+        ("--otlp-traces-endpoint localhost:4318", None),
+    ] {
+        let ran = run(check().args(flags.split(' ')));
+        assert!(ran.ok, "{ran:?}");
+        for warning in [PUBLIC, ADMIN, TRACES] {
+            assert_eq!(ran.err.matches(warning).count(), usize::from(expected == Some(warning)), "{flags}: {ran:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_the_config_file_can_name_a_file_or_a_variable_for_a_workers_key() {
+    let gateway = Gateway::start(&[]).await;
+    let stub = Stub::start(MODEL).await;
+    for key in ["api_key", "engine_admin_key"] {
+        for field in [format!("{key}_file"), format!("{key}_env")] {
+            let reply = gateway.manage_with("POST /workers", json!({"url": stub.url(), field: "somewhere"})).await;
+            let error = reply.json()["error"].to_string();
+            assert!(reply.status == 400 && error.contains(&format!("send `{key}`")), "{error}");
+        }
+    }
+    assert!(gateway.worker_urls().await.is_empty());
 }

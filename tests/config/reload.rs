@@ -52,7 +52,7 @@ async fn only_the_policies_that_changed_are_touched() {
     config.change(&gateway, &text, RELOADED).await;
     let live = live(&gateway).await;
     let live: Vec<_> =
-        live.as_array().unwrap().iter().map(|it| json!([it["scope"], it["name"], it["settings"]])).collect();
+        live.as_array().unwrap().iter().map(|rule| json!([rule["scope"], rule["name"], rule["settings"]])).collect();
     assert_eq!(live, [json!(["default", "least_load", {}]), json!(["model:a", "prefix_hash", {"load_factor": 2}])]);
     assert_eq!(gateway.logged("changed settings need a restart")[0]["keys"], "queue_size");
 }

@@ -1,4 +1,4 @@
-//! The gateway's flags. Their doc comments are the text of `--help`.
+//! The gateway's flags. Their doc comments are the text of `--help`, from which a test writes `docs/flags.md`.
 
 mod filters;
 mod picker;
@@ -27,7 +27,7 @@ use super::values::{model_policy, model_setting, pair, path, policy, seconds, se
 
 #[derive(Args, Clone)]
 pub struct Flags {
-    /// Settings, workers and policies, in TOML
+    /// A TOML file of settings, workers and policies
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     #[command(flatten)]
@@ -78,26 +78,26 @@ pub struct ListenOptions {
     /// Address of the public port
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// For inference
+    /// The public port, for inference
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
     /// Address of the admin port
     #[arg(long, hide_short_help = true, default_value = "127.0.0.1", value_name = "HOST")]
     pub admin_host: String,
-    /// For metrics and changes
+    /// The admin port, for metrics and changes
     #[arg(long, default_value_t = 29000, value_name = "PORT")]
     pub admin_port: u16,
     /// Headers to take a request's id from, in order
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "NAME",
         default_value = "x-request-id,x-correlation-id,x-trace-id,request-id")]
     pub request_id_headers: Vec<HeaderName>,
-    /// After SIGTERM, how long new requests are still served while readiness is withdrawn
+    /// How long new requests are still served after SIGTERM
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "0", value_name = "SECS")]
     pub shutdown_delay_secs: Duration,
-    /// After SIGTERM, how long requests in progress may take to finish
+    /// How long requests may take to finish after SIGTERM
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "180", value_name = "SECS")]
     pub shutdown_grace_period_secs: Duration,
-    /// Take over the ports and the state of the gateway that runs at this address, if there is one
+    /// Take over from the gateway at this address, if there is one
     #[arg(long, hide_short_help = true)]
     pub upgrade: bool,
 }
@@ -108,31 +108,31 @@ pub struct WorkerOptions {
     /// The engines, as http://HOST:PORT[@RANK]
     #[arg(long, num_args = 0.., value_name = "URL")]
     pub worker_urls: Vec<String>,
-    /// Another name for a model, in which * stands for any text; repeatable
+    /// Another name for a model; * matches any text; repeatable
     #[arg(long, hide_short_help = true, value_parser = pair, value_name = "ALIAS=MODEL")]
     pub model_alias: Vec<(String, String)>,
-    /// Data-parallel ranks of each engine; each rank is a worker
+    /// Data-parallel ranks of each engine; each is a worker
     #[arg(long, hide_short_help = true, default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)), value_name = "N")]
     pub intra_node_data_parallel_size: u32,
-    /// Separate prefill and decode workers, with SGLang's concurrent handoff
+    /// Separate prefill and decode workers, for SGLang
     #[arg(long, hide_short_help = true)]
     pub pd_disaggregation: bool,
-    /// Separate prefill and decode workers, with vLLM's sequential handoff
+    /// Separate prefill and decode workers, for vLLM
     #[arg(long, hide_short_help = true)]
     pub vllm_pd_disaggregation: bool,
-    /// A prefill engine, and after it SGLang's bootstrap port or `none`; repeatable
+    /// A prefill engine, then SGLang's bootstrap port or none; repeatable
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "URL [PORT]")]
     pub prefill: Vec<String>,
     /// A decode engine; repeatable
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "URL")]
     pub decode: Vec<String>,
-    /// Tokens that a worker is taken to cache, until its replies show otherwise
+    /// A worker's assumed cache size, until its replies show otherwise
     #[arg(long, hide_short_help = true, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(1..), value_name = "N")]
     pub worker_cache_tokens: u64,
-    /// How long an engine may take over a broadcast or a flush
+    /// Time for an engine to answer a broadcast or flush
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "1800", value_name = "SECS")]
     pub broadcast_timeout_secs: Duration,
-    /// Engines that one broadcast calls at a time
+    /// Engines that a broadcast calls at once
     #[arg(long, hide_short_help = true, default_value_t = 512, value_parser = value_parser!(u16).range(1..), value_name = "N")]
     pub broadcast_concurrency: u16,
 }
@@ -143,28 +143,28 @@ pub struct PolicyOptions {
     /// A built-in, a .wasm file or oci://...
     #[arg(long, default_value = builtins::DEFAULT, value_parser = policy, value_name = "NAME|FILE")]
     pub policy: PolicySource,
-    /// A setting for that policy; repeatable
+    /// A setting for --policy; repeatable
     #[arg(long, value_parser = setting, value_name = "KEY=VALUE")]
     pub policy_set: Vec<(String, Given)>,
     /// The policy of one model; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_policy, value_name = "MODEL=POLICY")]
     pub model_policy: Vec<(String, PolicySource)>,
-    /// A setting for such a policy; repeatable
+    /// A setting for a model's policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_setting, value_name = "MODEL:KEY=VALUE")]
     pub model_policy_set: Vec<(String, String, Given)>,
-    /// The policy of the prefill pool, if not --policy
+    /// The prefill pool's policy, if not --policy
     #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub prefill_policy: Option<PolicySource>,
-    /// A setting for that policy; repeatable
+    /// A setting for --prefill-policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
     pub prefill_policy_set: Vec<(String, Given)>,
-    /// The policy of the decode pool, if not --policy
+    /// The decode pool's policy, if not --policy
     #[arg(long, hide_short_help = true, value_parser = policy, value_name = "NAME|FILE")]
     pub decode_policy: Option<PolicySource>,
-    /// A setting for that policy; repeatable
+    /// A setting for --decode-policy; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
     pub decode_policy_set: Vec<(String, Given)>,
-    /// What becomes of a request when the policy fails
+    /// What a request gets when the policy fails
     #[arg(
         long,
         hide_short_help = true,
@@ -174,13 +174,13 @@ pub struct PolicyOptions {
         value_name = "ACTION"
     )]
     pub policy_on_fault: FaultAction,
-    /// For prefix_hash: the tokens that are hashed [default: 256]
+    /// For prefix_hash: tokens to hash [default: 256]
     #[arg(long, hide_short_help = true, value_name = "N")]
     pub prefix_token_count: Option<u32>,
     /// For prefix_hash: a worker is full above this times the average load [default: 1.25]
     #[arg(long, hide_short_help = true, value_name = "X")]
     pub prefix_hash_load_factor: Option<f64>,
-    /// For prefix_hash: and above the average load plus this [default: 10]
+    /// For prefix_hash: a full worker also exceeds the average by this [default: 10]
     #[arg(long, hide_short_help = true, value_name = "N")]
     pub prefix_hash_balance_abs_threshold: Option<f64>,
     /// For cache_aware: the share of a prompt that must be cached [default: 0.3]
@@ -189,19 +189,19 @@ pub struct PolicyOptions {
     /// For cache_aware: a worker is overloaded above the average load plus this [default: 64]
     #[arg(long, hide_short_help = true, value_name = "N")]
     pub balance_abs_threshold: Option<f64>,
-    /// For cache_aware: and above this times the average load [default: 1.5]
+    /// For cache_aware: an overloaded worker also exceeds this times the average [default: 1.5]
     #[arg(long, hide_short_help = true, value_name = "X")]
     pub balance_rel_threshold: Option<f64>,
-    /// For kv_cost: how much chance goes into the choice [default: 0]
+    /// For kv_cost: how random the choice is [default: 0]
     #[arg(long, hide_short_help = true, value_name = "X")]
     pub router_temperature: Option<f64>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum FaultAction {
-    /// Send it to the worker with the fewest requests in flight
+    /// The worker with the fewest requests in flight
     Fallback,
-    /// Answer 503, for a policy that is a gate
+    /// Status 503
     Reject,
 }
 
@@ -243,34 +243,34 @@ pub struct LimitOptions {
     /// Size of one request's body; past it, 413
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_payload_size: usize,
-    /// Memory for all request bodies together; past it, 429 [default: 2GiB, or --max-payload-size if that is more]
+    /// Memory for all request bodies; past it, 429 [default: 2GiB, or --max-payload-size if more]
     #[arg(long, hide_short_help = true, value_parser = size, value_name = "SIZE")]
     pub max_buffered_bytes: Option<usize>,
-    /// Requests in progress, each counted to its last byte; 0 or less for no limit
+    /// Requests in progress; 0 or less for no limit
     #[arg(long, hide_short_help = true, default_value_t = 32_768, allow_negative_numbers = true, value_name = "N")]
     pub max_concurrent_requests: i64,
-    /// Requests that may wait for that limit; past it, 429
+    /// Requests queued at --max-concurrent-requests; past it, 429
     #[arg(long, hide_short_help = true, default_value_t = 100, value_name = "N")]
     pub queue_size: usize,
-    /// How long they may wait; past it, 429
+    /// Time in that queue; past it, 429
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "60", value_name = "SECS")]
     pub queue_timeout_secs: Duration,
-    /// Requests that may be held, by a rule or for a tenant's cap; past it, 429. With 0, none waits
+    /// Requests held by a rule or a tenant's cap; past it, 429. With 0, none waits
     #[arg(long, hide_short_help = true, default_value_t = 4096, value_name = "N")]
     pub max_held_requests: usize,
-    /// Their bodies together; past it, 429
+    /// Memory for held requests' bodies; past it, 429
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_held_bytes: usize,
-    /// How long one may be held; past it, 503. A wait for a cache ends then too, but never fails a request
+    /// How long a request is held; past it, 503. A wait for a cache just ends
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "240", value_name = "SECS")]
     pub max_hold_secs: Duration,
     /// How long a request waits for its model to have a worker; past it, 503
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "25", value_name = "SECS")]
     pub worker_wait_secs: Duration,
-    /// Memory of the prefix index; past it, the least recently used prefixes go
+    /// Memory of the prefix index; past it, the least recently used go
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "128MiB", value_name = "SIZE")]
     pub prefix_index_size: usize,
-    /// Client sessions; past it, the tenants that have most lose their least recently used
+    /// Sessions kept; past it, the tenants with most lose their least recently used
     #[arg(long, hide_short_help = true, default_value_t = 500_000, value_name = "N")]
     pub max_sessions: usize,
     /// How long an unused session is kept
@@ -281,19 +281,19 @@ pub struct LimitOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Timeouts, probes and retries")]
 pub struct FaultOptions {
-    /// For connecting to a worker
+    /// Time to connect to a worker
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "3", value_name = "SECS")]
     pub connect_timeout_secs: Duration,
-    /// For the first byte of a reply's body, which for an unstreamed reply is the whole generation
+    /// Time to the first byte of a reply's body; if unstreamed, the whole generation
     #[arg(long, hide_short_help = true, visible_alias = "request-timeout-secs", value_parser = seconds, default_value = "1800", value_name = "SECS")]
     pub first_byte_timeout_secs: Duration,
-    /// For a pause within a reply, by the worker or by a client that stops reading
+    /// The longest pause within a reply, by worker or client
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "300", value_name = "SECS")]
     pub idle_timeout_secs: Duration,
-    /// A stream that has been silent for this long gets a keep-alive; 0 for never
+    /// Silence after which a stream gets a keep-alive; 0 for never
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "30", value_name = "SECS")]
     pub sse_keepalive_secs: Duration,
-    /// For a request's headers, and for a pause in its body
+    /// Time for a request's headers, or a pause in its body
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "30", value_name = "SECS")]
     pub client_timeout_secs: Duration,
     /// How long an idle connection to a worker is kept
@@ -302,19 +302,19 @@ pub struct FaultOptions {
     /// The path that is probed
     #[arg(long, hide_short_help = true, value_parser = path, default_value = "/health", value_name = "PATH")]
     pub health_check_endpoint: String,
-    /// Between probes of a healthy engine; each also refreshes its models
+    /// Time between probes of a healthy engine
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "5", value_name = "SECS")]
     pub health_check_interval_secs: Duration,
-    /// Between probes of an engine that is starting, is down or has just failed; cut to 1, or to a 60th of the interval above if that is more
+    /// Time between probes of a starting or failing engine; at most 1, or a 60th of --health-check-interval-secs if more
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "0.5", value_name = "SECS")]
     pub worker_startup_check_interval: Duration,
-    /// For one probe
+    /// Time for one probe
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "5", value_name = "SECS")]
     pub health_check_timeout_secs: Duration,
     /// Failed probes or connections in a row that mark an engine down
     #[arg(long, hide_short_help = true, default_value_t = 3, value_name = "N")]
     pub health_failure_threshold: u32,
-    /// Good probes in a row that mark it up again
+    /// Good probes in a row that mark an engine up
     #[arg(long, hide_short_help = true, default_value_t = 2, value_name = "N")]
     pub health_success_threshold: u32,
     /// Judge health by /v1/models alone
@@ -323,10 +323,10 @@ pub struct FaultOptions {
     /// Failed requests in a row that open a worker's breaker
     #[arg(long, hide_short_help = true, default_value_t = 5, value_name = "N")]
     pub cb_failure_threshold: u32,
-    /// Good requests in a row that close it again
+    /// Good requests in a row that close a breaker
     #[arg(long, hide_short_help = true, default_value_t = 3, value_name = "N")]
     pub cb_success_threshold: u32,
-    /// How long it stays open
+    /// How long a breaker stays open
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "10", value_name = "SECS")]
     pub cb_timeout_duration_secs: Duration,
     /// Never open a breaker
@@ -335,7 +335,7 @@ pub struct FaultOptions {
     /// Other workers that one request may try
     #[arg(long, hide_short_help = true, default_value_t = 5, value_name = "N")]
     pub retry_max_retries: usize,
-    /// Never try a second worker, or send again what may have run
+    /// Never try another worker, or resend what may have run
     #[arg(long, hide_short_help = true)]
     pub disable_retries: bool,
     /// Never continue a broken stream on another worker
@@ -349,34 +349,34 @@ pub struct SecurityOptions {
     /// The key sent to workers, on every call
     #[arg(long, hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
-    /// A file with that key
+    /// A file with --api-key
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
-    /// Whether that key is also asked of clients and on the admin routes, as it is under the name `smg`.
+    /// Whether `--api-key` is also asked of clients and on the admin routes, as it is under the name `smg`.
     #[arg(skip)]
     pub api_key_guards: bool,
-    /// The engines' own admin key, sent only with broadcasts and flushes
+    /// The engines' admin key, sent only with broadcasts and flushes
     #[arg(long, hide_short_help = true, hide_env_values = true, value_name = "KEY")]
     pub engine_admin_key: Option<String>,
-    /// A file with that key
+    /// A file with --engine-admin-key
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub engine_admin_key_file: Option<PathBuf>,
     /// A key that clients must send; repeatable
     #[arg(long, hide_env_values = true, value_name = "KEY")]
     pub client_api_key: Vec<String>,
-    /// A file of such keys, one on each line
+    /// A file of client keys, one a line
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub client_api_key_file: Option<PathBuf>,
     /// The key for the admin routes; needed off loopback
     #[arg(long, hide_env_values = true, value_name = "KEY")]
     pub admin_api_key: Option<String>,
-    /// A file of such keys, one on each line
+    /// A file of admin keys, one a line
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub admin_api_key_file: Option<PathBuf>,
     /// Send clients' control requests (weights, caches, sleep, profiling, adapters) to every engine
     #[arg(long, hide_short_help = true)]
     pub allow_engine_control: bool,
-    /// Forward these paths too, beside the engines' harmless routes; one that ends in * is a prefix
+    /// More paths to forward; a final * matches any ending
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "PATH")]
     pub allowed_routes: Vec<String>,
     /// Origins whose pages may call the public port, or * [default: as the engines say]
@@ -385,13 +385,13 @@ pub struct SecurityOptions {
     /// The public port's certificate chain, in PEM
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub tls_cert_path: Option<PathBuf>,
-    /// Its private key, in PEM
+    /// The certificate's private key, in PEM
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub tls_key_path: Option<PathBuf>,
-    /// Serve the admin port with that certificate too
+    /// Use the certificate on the admin port too
     #[arg(long, hide_short_help = true)]
     pub admin_tls: bool,
-    /// Authorities to trust for workers, registries and --share-state, beside the system's, in PEM
+    /// Authorities to trust, in PEM: beside the system's for workers and registries, instead of them for --share-state
     #[arg(long, hide_short_help = true, num_args = 0.., value_name = "FILE")]
     pub ca_cert_paths: Vec<PathBuf>,
 }

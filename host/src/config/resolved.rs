@@ -20,7 +20,7 @@ use super::sections::{self, Sections, policy_flag};
 use super::settings::Given;
 use super::source::PolicySource;
 use super::tenants::{self, TenantEntry};
-use super::{filters, models, peer_flags, peers};
+use super::{filters, models, other_routers};
 use pointsman_core::fleet::{Aliases, Census, Pool, WorkerSpec};
 use pointsman_core::policy::{Kind, Scope};
 use pointsman_protocol::text::printable;
@@ -59,7 +59,7 @@ impl Options {
                 place: None,
             }));
         }
-        peers::translate(matches, &mut command_line, &mut warnings)?;
+        other_routers::translate(matches, &mut command_line, &mut warnings)?;
         let above_file = [layer::of_environment(&mut warnings)?, command_line];
         let path = above_file.iter().flatten().rfind(|setting| setting.is("config")).and_then(|it| it.values.last());
         let file = path.map(|path| ConfigFile::read(Path::new(path))).transpose()?;
@@ -71,10 +71,12 @@ impl Options {
         let mut options = Self::layered(file.map(Arc::new), above_file, &sections)?;
         for scope in [Scope::Default, Scope::Pool(Pool::Prefill), Scope::Pool(Pool::Decode)] {
             let entry = sections::naming(&options.sections, &scope);
-            warnings.extend(entry.and_then(|entry| peers::remark(policy_flag(&scope), &entry.typed)));
+            warnings.extend(entry.and_then(|entry| other_routers::stand_in_warning(policy_flag(&scope), &entry.typed)));
         }
-        warnings
-            .extend(peers::unscraped(Path::new(&std::env::args_os().next().unwrap_or_default()), &options.in_force));
+        warnings.extend(other_routers::metrics_warning(
+            Path::new(&std::env::args_os().next().unwrap_or_default()),
+            &options.in_force,
+        ));
         options.warnings.extend(warnings);
         Ok(options)
     }
@@ -91,7 +93,7 @@ impl Options {
     fn layered(file: Option<Arc<ConfigFile>>, above_file: [Layer; 2], upper: &[Sections]) -> anyhow::Result<Self> {
         let layers = [file.as_ref().map_or(&[][..], |file| &file.layer), &above_file[0], &above_file[1]];
         let program = std::env::args_os().next().unwrap_or_default();
-        let mut in_force = peers::implied(Path::new(&program), &layers.concat());
+        let mut in_force = other_routers::implied(Path::new(&program), &layers.concat());
         for layer in layers {
             in_force.retain(|lower| layer.iter().all(|setting| subject(setting) != subject(lower)));
             in_force.extend_from_slice(layer);
@@ -100,7 +102,7 @@ impl Options {
         sections.extend_from_slice(upper);
 
         let mut flags = layer::parse(&in_force)?;
-        flags.security.api_key_guards = peers::is_smg(Path::new(&program));
+        flags.security.api_key_guards = other_routers::is_smg(Path::new(&program));
         flags.tokens = sections::tokens(&sections);
         if let Some(source) = sections::naming(&sections, &Scope::Default).and_then(|entry| entry.source.clone()) {
             flags.policy.policy = source;
@@ -222,7 +224,7 @@ impl DerefMut for Options {
 
 impl Args for Options {
     fn augment_args(command: Command) -> Command {
-        peer_flags::add_flags(peer_flags::add_aliases(Flags::augment_args(command)))
+        other_routers::add_flags(other_routers::add_aliases(Flags::augment_args(command)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -15,13 +15,13 @@ pub struct FilterOptions {
     /// A setting for the filter before it, or on_fault=skip; repeatable
     #[arg(long, hide_short_help = true, value_parser = setting, value_name = "KEY=VALUE")]
     pub filter_set: Vec<(String, Given)>,
-    /// A further filter for one model; repeatable
+    /// A filter for one model; repeatable
     #[arg(long, hide_short_help = true, value_parser = model_filter, value_name = "MODEL=FILTER")]
     pub model_filter: Vec<(String, PolicySource)>,
-    /// A further filter for the prefill pool; repeatable
+    /// A filter for the prefill pool; repeatable
     #[arg(long, hide_short_help = true, value_parser = filter, value_name = "NAME|FILE")]
     pub prefill_filter: Vec<PolicySource>,
-    /// A further filter for the decode pool; repeatable
+    /// A filter for the decode pool; repeatable
     #[arg(long, hide_short_help = true, value_parser = filter, value_name = "NAME|FILE")]
     pub decode_filter: Vec<PolicySource>,
 }

@@ -6,7 +6,7 @@ use http::HeaderName;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Sessions")]
 pub struct SessionOptions {
-    /// Headers that name a session, besides those of the known clients
+    /// Headers that name a session, besides the known clients'
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "NAME")]
     pub session_headers: Vec<HeaderName>,
     /// Whether sessions take turns while the KV caches cannot hold them all

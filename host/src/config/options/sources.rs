@@ -15,13 +15,13 @@ pub struct TokenOptions {
     /// The tokenizer's folder or Hugging Face id
     #[arg(long, value_name = "DIR|ID")]
     pub tokenizer_path: Option<TokenizerSource>,
-    /// A chat template to use in place of that one
+    /// A chat template to replace the tokenizer's
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// The tokenizer of one model and its adapters, if not --tokenizer-path; repeatable
+    /// The tokenizer of one model, its other names and its adapters; repeatable
     #[arg(long, hide_short_help = true, value_parser = for_model::<TokenizerSource>, value_name = "MODEL=DIR|ID")]
     pub model_tokenizer: Vec<(String, TokenizerSource)>,
-    /// A chat template to use in place of that tokenizer's; repeatable
+    /// The chat template of one model; repeatable
     #[arg(long, hide_short_help = true, value_parser = for_model::<PathBuf>, value_name = "MODEL=FILE")]
     pub model_chat_template: Vec<(String, PathBuf)>,
 }
@@ -35,16 +35,16 @@ fn for_model<T: From<String>>(text: &str) -> Result<(String, T), String> {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Engine gauges")]
 pub struct GaugeOptions {
-    /// Between polls of an engine's load
+    /// Time between polls of an engine's load
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "1", value_name = "SECS")]
     pub load_monitor_interval: Duration,
-    /// A name by which rules can read one of the engines' metrics as a gauge; repeatable
+    /// Let rules read an engine's metric as a gauge; repeatable
     #[arg(long, hide_short_help = true, value_parser = engine_metric, value_name = "NAME=METRIC")]
     pub engine_metric: Vec<(String, Selector)>,
     /// Never poll an engine's load
     #[arg(long, hide_short_help = true)]
     pub disable_load_monitoring: bool,
-    /// Ask each engine how many data-parallel ranks it has; each rank is a worker
+    /// Ask each engine for its data-parallel ranks; each is a worker
     #[arg(long, hide_short_help = true)]
     pub dp_aware: bool,
 }
@@ -52,13 +52,13 @@ pub struct GaugeOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "KV events")]
 pub struct KvEventOptions {
-    /// Where a worker that does not tell publishes its KV events; repeatable
+    /// Where a worker publishes KV events, if it does not say; repeatable
     #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
     pub kv_event_source: Vec<Pair>,
-    /// Where it replays the events that were missed; repeatable
+    /// Where a worker replays missed events; repeatable
     #[arg(long, hide_short_help = true, value_name = "URL=ENDPOINT")]
     pub kv_event_replay_source: Vec<Pair>,
-    /// Neither look for KV events nor subscribe to them
+    /// Never subscribe to KV events
     #[arg(long, hide_short_help = true)]
     pub disable_kv_events: bool,
 }
@@ -66,16 +66,16 @@ pub struct KvEventOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Discovery")]
 pub struct DiscoveryOptions {
-    /// Make workers of the ready Kubernetes pods that the selectors choose
+    /// Make workers of the ready Kubernetes pods that match the selectors
     #[arg(long, hide_short_help = true)]
     pub service_discovery: bool,
-    /// The labels that the engines' pods all have
+    /// Labels of the engines' pods, with spaces or commas between; repeatable
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
     pub selector: Vec<Pair>,
-    /// Those of prefill engines
+    /// Labels of the prefill pods
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
     pub prefill_selector: Vec<Pair>,
-    /// Those of decode engines
+    /// Labels of the decode pods
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "KEY=VALUE")]
     pub decode_selector: Vec<Pair>,
     /// The pods' namespace [default: all]
@@ -84,10 +84,10 @@ pub struct DiscoveryOptions {
     /// The engine's port in each pod
     #[arg(long, hide_short_help = true, default_value_t = 80, value_parser = value_parser!(u16).range(1..), value_name = "PORT")]
     pub service_discovery_port: u16,
-    /// Make workers of the ready pods of this InferencePool, as NAME or NAMESPACE/NAME
+    /// Make workers of the ready pods of this InferencePool (NAME or NAMESPACE/NAME), on up to 8 target ports
     #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub inference_pool: Option<String>,
-    /// Make a worker of each address of this URL's host; as prefill=URL or decode=URL for a pool; repeatable
+    /// Make a worker of each address of this host; prefill=URL or decode=URL for a pool; repeatable
     #[arg(long, hide_short_help = true, num_args = 1.., value_name = "URL")]
     pub discover_dns: Vec<String>,
 }
@@ -95,19 +95,19 @@ pub struct DiscoveryOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Replicas")]
 pub struct ReplicaOptions {
-    /// Share loads, cache knowledge and sessions through Valkey or Redis: redis://HOST:PORT, or rediss:// for TLS
+    /// Share loads, cache knowledge and sessions through this Valkey or Redis
     #[arg(long, hide_short_help = true, value_name = "URL")]
     pub share_state: Option<String>,
-    /// That server's password, if it is not in the URL
+    /// Replaces the password in --share-state; best given as a variable
     #[arg(long, hide_short_help = true, value_name = "PASSWORD")]
     pub share_state_password: Option<String>,
-    /// Share pushes, rollbacks and trials through that server too. Whoever can write to it can then load a policy
+    /// Share pushes, rollbacks and trials too; whoever can write to the server can then load a policy
     #[arg(long, hide_short_help = true)]
     pub share_policy: bool,
-    /// Keep pushed policies and filters in this folder [default: pointsman/PORT under XDG_STATE_HOME]
+    /// Where pushed rules and other state are kept [default: pointsman/PORT under XDG_STATE_HOME]
     #[arg(long, hide_short_help = true, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
-    /// Keep nothing on disk, so that a restart undoes every push
+    /// Keep nothing on disk, so a restart undoes every push and count
     #[arg(long, hide_short_help = true)]
     pub no_state: bool,
 }
@@ -115,10 +115,10 @@ pub struct ReplicaOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Policies from a registry")]
 pub struct RegistryOptions {
-    /// Between looks at what an oci:// policy's tag points to
+    /// Time between checks of an oci:// tag
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "60", value_name = "SECS")]
     pub oci_refresh_secs: Duration,
-    /// Registries that speak plain HTTP; one on loopback need not be named
+    /// Registries without TLS, besides those on loopback
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "HOST:PORT")]
     pub oci_plain_http: Vec<String>,
 }

@@ -8,15 +8,15 @@ use clap::{Arg, ArgAction, Command, value_parser};
 pub enum Verdict {
     /// Another name for this flag of ours.
     Alias(&'static str),
-    /// It stands for this flag of ours with this value.
+    /// Stands for this flag of ours with this value.
     Means(&'static str, &'static str),
     /// The longest of these is `--client-timeout-secs`, and 0 is no limit.
     ClientTimeout,
-    /// It asks for what happens anyway.
+    /// Asks for what happens anyway.
     Always,
-    /// It has no meaning here, for this reason.
+    /// Has no meaning here, for this reason.
     Ignored(&'static str),
-    /// Dropping it would change safety or routing. The text says what to do instead.
+    /// Ignoring the flag would change safety or routing. The text says what to do instead.
     Refused(&'static str),
 }
 
@@ -122,36 +122,60 @@ const TABLE: &[(&str, Verdict)] = &[
     ("enable-mesh", Refused("there is no mesh; give every replica --share-state")),
 ];
 
-/// Their policy, the built-in that stands in for it if one can, and what the operator should know.
-pub const POLICIES: &[(&str, Option<&str>, &str)] = &[
-    ("kv_aware", Some("kv_cost"), "to match KV events, it needs --tokenizer-path or requests with token ids"),
-    (
-        "manual",
-        Some("sticky_least_loaded"),
-        "a new routing key goes to the worker with the fewest, not to a random one",
-    ),
-    ("passthrough", None, "SMG's passthrough is not built in; with one worker, any policy does the same"),
-    ("bucket", None, "SMG's bucket is not built in; least_wait balances prefill by prompt size"),
+/// A policy that only another router has.
+pub struct TheirPolicy {
+    pub name: &'static str,
+    /// The built-in that runs instead, if one can.
+    pub stand_in: Option<&'static str>,
+    /// What the operator should know.
+    pub note: &'static str,
+}
+
+pub const POLICIES: &[TheirPolicy] = &[
+    TheirPolicy {
+        name: "kv_aware",
+        stand_in: Some("kv_cost"),
+        note: "to match KV events, it needs --tokenizer-path or requests with token ids",
+    },
+    TheirPolicy {
+        name: "manual",
+        stand_in: Some("sticky_least_loaded"),
+        note: "a new routing key goes to the worker with the fewest, not to a random one",
+    },
+    TheirPolicy {
+        name: "passthrough",
+        stand_in: None,
+        note: "SMG's passthrough is not built in; with one worker, any policy does the same",
+    },
+    TheirPolicy {
+        name: "bucket",
+        stand_in: None,
+        note: "SMG's bucket is not built in; least_wait balances prefill by prompt size",
+    },
 ];
 
 /// One flag of the table.
-pub struct Peer {
+pub struct TheirFlag {
     pub name: &'static str,
     /// What follows its `=`, if it takes values.
     values: Option<&'static str>,
     pub verdict: &'static Verdict,
 }
 
-pub fn peers() -> impl Iterator<Item = Peer> {
+pub fn all() -> impl Iterator<Item = TheirFlag> {
     TABLE.iter().flat_map(|(flags, verdict)| {
-        flags.split_whitespace().map(move |flag| {
-            let (name, values) = flag.split_once('=').map_or((flag, None), |(name, values)| (name, Some(values)));
-            Peer { name, values, verdict }
+        flags.split_whitespace().map(move |flag| match flag.split_once('=') {
+            Some((name, values)) => TheirFlag { name, values: Some(values), verdict },
+            None => TheirFlag { name: flag, values: None, verdict },
         })
     })
 }
 
-impl Peer {
+impl TheirFlag {
+    pub fn is_alias(&self) -> bool {
+        matches!(self.verdict, Verdict::Alias(_))
+    }
+
     fn arg(&self) -> Arg {
         let arg = Arg::new(self.name).long(self.name).hide(true);
         let Some(values) = self.values else { return arg.action(ArgAction::SetTrue) };
@@ -159,7 +183,7 @@ impl Peer {
         if values.starts_with('*') { arg.num_args(0..) } else { arg }
     }
 
-    /// Whether it asks for what happens anyway, as an empty list does.
+    /// Whether the given values ask for what happens anyway, as an empty list does.
     pub fn is_met_by(&self, given: &[OsString]) -> bool {
         let Some(fine) = self.values else { return false };
         let is_fine = |given: &OsString| {
@@ -171,19 +195,22 @@ impl Peer {
     }
 }
 
-pub fn add_aliases(command: Command) -> Command {
-    peers().fold(command, |command, peer| match peer.verdict {
-        Verdict::Alias(ours) => command.mut_arg(ours.replace('-', "_"), |arg| arg.alias(peer.name)),
-        _ => command,
-    })
+pub fn add_aliases(mut command: Command) -> Command {
+    for theirs in all() {
+        if let Verdict::Alias(ours) = theirs.verdict {
+            command = command.mut_arg(ours.replace('-', "_"), |arg| arg.alias(theirs.name));
+        }
+    }
+    command
 }
 
 pub fn add_flags(command: Command) -> Command {
-    command.args(peers().filter(|peer| !matches!(peer.verdict, Verdict::Alias(_))).map(|peer| peer.arg()))
+    command.args(all().filter(|theirs| !theirs.is_alias()).map(|theirs| theirs.arg()))
 }
 
-/// For a policy that only a peer has: the built-in that stands in for it, or why none can.
+/// For a policy that only another router has: the built-in that stands in for it, or why none can.
 pub fn policy(name: &str) -> Option<Result<&'static str, &'static str>> {
     let name = name.trim().to_lowercase().replace('-', "_");
-    POLICIES.iter().find(|(theirs, ..)| *theirs == name).map(|&(_, ours, note)| ours.ok_or(note))
+    let theirs = POLICIES.iter().find(|theirs| theirs.name == name)?;
+    Some(theirs.stand_in.ok_or(theirs.note))
 }

@@ -5,8 +5,17 @@ use std::process::Command;
 use super::{Ran, check, run};
 use crate::support::{CHAT, Gateway, MODEL, Reply, Stub, chat, command};
 
-/// Each flag in the help of vllm-router 0.1.17 and SMG 1.13.0, with as many values as it takes.
-const PEER_FLAGS: &str = include_str!("peer_flags.txt");
+/// Each flag in the help of vllm-router 0.1.17 and SMG 1.13.0, with as many values as it takes, under what becomes of it.
+const THEIR_FLAGS: &str = include_str!("other_routers.txt");
+
+fn flags_under(heading: &str) -> Vec<&'static str> {
+    let section = THEIR_FLAGS.split("# ").find_map(|section| section.strip_prefix(heading)).unwrap();
+    section.trim().lines().collect()
+}
+
+fn name(line: &str) -> &str {
+    line.split(' ').next().unwrap()
+}
 
 fn checked(line: &str) -> Ran {
     run(check().args(line.split_whitespace()))
@@ -75,33 +84,34 @@ async fn a_long_startup_interval_does_not_keep_a_ready_worker_waiting() {
 }
 
 #[test]
-fn every_flag_of_theirs_is_ours_or_in_the_migration_table_and_does_what_the_table_says() {
-    let (ours, guide) = (run(command().args(["launch", "--help-all"])).out, include_str!("../../docs/migrating.md"));
-    let section = |title: &str| guide.split("\n## ").find(|section| section.starts_with(title)).unwrap();
-    let name = |line: &'static str| line.split(' ').next().unwrap();
-    let listed_in = |title| -> Vec<_> {
-        let firsts: String = section(title).lines().filter_map(|row| row.split(" | ").next()).collect();
-        PEER_FLAGS.lines().filter(|line| firsts.contains(&format!("`{}`", name(line)))).collect()
-    };
-    let [honoured, ignored, refused] =
-        ["Flags that are honoured", "Flags with no effect", "Flags that stop"].map(listed_in);
-    for line in PEER_FLAGS.lines() {
-        let is_ours = ours.split([' ', '\n', ']']).any(|word| word == name(line));
-        let listings = [&honoured, &ignored, &refused].iter().filter(|list| list.contains(&line)).count();
-        assert!(listings == 1 || (listings == 0 && is_ours), "{line}");
+fn every_flag_of_theirs_is_honoured_or_warned_about_once_or_refused_with_a_reason() {
+    let [ours, honoured, ignored, refused] = ["ours", "honoured", "ignored", "refused"].map(flags_under);
+    let all = [&ours[..], &honoured, &ignored, &refused].concat();
+    assert_eq!(all.len(), THEIR_FLAGS.lines().filter(|line| line.starts_with("--")).count());
+
+    let help = run(command().args(["launch", "--help-all"])).out;
+    for line in &ours {
+        assert!(help.split([' ', '\n', ']']).any(|word| word == name(line)), "{line}");
     }
 
+    // How often the output says this of the flag, and goes on to give a reason.
+    let explained = |ran: &Ran, line: &str, verdict: &str| {
+        let opening = format!(" {} {verdict}: ", name(line));
+        ran.err.lines().filter_map(|said| said.split_once(&opening)).filter(|(_, reason)| !reason.is_empty()).count()
+    };
     let ran = checked(&format!("{} {1} {1}", honoured.join(" "), ignored.join(" ")));
     assert!(ran.ok, "{ran:?}");
-    for line in PEER_FLAGS.lines() {
-        let warnings = ran.err.matches(&format!(" {} has no effect: ", name(line))).count();
-        assert_eq!(warnings, usize::from(ignored.contains(&line)), "{line}");
+    for line in &all {
+        assert_eq!(explained(&ran, line, "has no effect"), usize::from(ignored.contains(line)), "{line}");
     }
+
     let with_other_value =
-        |line: &&'static str| if line.contains(' ') { format!("{}=7", name(line)) } else { line.to_string() };
-    let errors: Vec<_> = refused.iter().map(|line| format!("{} cannot be honoured: ", name(line))).collect();
-    run(check().args(refused.iter().map(with_other_value)))
-        .refuses(&errors.iter().map(String::as_str).collect::<Vec<_>>());
+        |line: &&str| if line.contains(' ') { format!("{}=7", name(line)) } else { line.to_string() };
+    let ran = run(check().args(refused.iter().map(with_other_value)));
+    assert!(!ran.ok, "{ran:?}");
+    for line in &refused {
+        assert_eq!(explained(&ran, line, "cannot be honoured"), 1, "{line}");
+    }
 }
 
 #[test]

@@ -2,25 +2,30 @@
 //!
 //! Each of their flags is one of ours, is what happens anyway, gets one warning, or stops the start.
 
+mod flags;
+
 use std::path::Path;
 
 use anyhow::ensure;
 use clap::ArgMatches;
 use pointsman_protocol::host::is_loopback;
 
-use super::layer::{Flag, Layer, Setting, uses};
-use super::peer_flags::{POLICIES, Verdict, peers};
+use self::flags::{POLICIES, Verdict};
+pub use self::flags::{add_aliases, add_flags, policy};
+use super::layer::{self, Flag, Layer, Setting, uses};
 use super::plan::TUNING;
 use super::values::seconds_or_zero;
 
-/// Adds to `ours` what the peers' flags mean. All that cannot be honoured are refused in one error.
+/// Adds to `ours` what the other routers' flags mean. All that cannot be honoured are refused in one error.
 pub fn translate(matches: &ArgMatches, ours: &mut Layer, warnings: &mut Vec<String>) -> anyhow::Result<()> {
-    let (mut refusals, mut client_timeout) = (Vec::new(), None);
-    for peer in peers().filter(|peer| !matches!(peer.verdict, Verdict::Alias(_))) {
-        let (name, Some(given)) = (peer.name, uses(matches, peer.name).pop()) else { continue };
-        match peer.verdict {
+    let mut refusals = Vec::new();
+    let mut client_timeout = None;
+    for theirs in flags::all().filter(|theirs| !theirs.is_alias()) {
+        let name = theirs.name;
+        let Some(given) = uses(matches, name).pop() else { continue };
+        match theirs.verdict {
             Verdict::Ignored(why) => warnings.push(format!("--{name} has no effect: {why}")),
-            Verdict::Refused(_) if peer.is_met_by(&given) => {}
+            Verdict::Refused(_) if theirs.is_met_by(&given) => {}
             Verdict::Refused(instead) => refusals.push(format!("--{name} cannot be honoured: {instead}")),
             Verdict::ClientTimeout => match seconds_or_zero(&given[0].to_string_lossy()) {
                 Ok(time) => {
@@ -29,14 +34,14 @@ pub fn translate(matches: &ArgMatches, ours: &mut Layer, warnings: &mut Vec<Stri
                 }
                 Err(cause) => refusals.push(format!("--{name}: {cause}")),
             },
-            Verdict::Means(flag, value) if !ours.iter().any(|it| it.is(flag)) => ours.extend(Setting::new(flag, value)),
-            Verdict::Alias(_) | Verdict::Always | Verdict::Means(..) => {}
+            Verdict::Means(flag, value) => set_unless_given(ours, flag, value),
+            Verdict::Alias(_) | Verdict::Always => {}
         }
     }
     ensure!(refusals.is_empty(), "{}", refusals.join("\nerror: "));
 
-    if let Some(seconds) = client_timeout.filter(|_| !ours.iter().any(|setting| setting.is("client-timeout-secs"))) {
-        ours.extend(Setting::new("client-timeout-secs", &seconds.to_string()));
+    if let Some(seconds) = client_timeout {
+        set_unless_given(ours, "client-timeout-secs", &seconds.to_string());
     }
     // SMG has one switch for both engines, and the backend says which handoff it means.
     if uses(matches, "backend").concat().iter().any(|backend| backend.eq_ignore_ascii_case("vllm")) {
@@ -47,20 +52,31 @@ pub fn translate(matches: &ArgMatches, ours: &mut Layer, warnings: &mut Vec<Stri
     Ok(())
 }
 
+fn set_unless_given(ours: &mut Layer, flag: &str, value: &str) {
+    if layer::find(ours, flag).is_none() {
+        ours.extend(Setting::new(flag, value));
+    }
+}
+
 pub fn is_smg(program: &Path) -> bool {
     program.file_stem().is_some_and(|name| name.eq_ignore_ascii_case("smg"))
 }
 
-/// The peers' defaults that a launch script relies on. Any source outranks them.
+/// The other routers' defaults that a launch script relies on. Any source outranks them.
 pub fn implied(program: &Path, given: &[Setting]) -> Layer {
+    let mut implied = Layer::new();
+    if is_smg(program) {
+        implied.extend(Setting::new("host", "0.0.0.0"));
+    }
     let mut tuning = TUNING.iter().filter(|(_, policy, _)| *policy == "cache_aware");
-    let tunes_their_default = tuning.any(|(flag, ..)| given.iter().any(|setting| setting.is(flag)));
-    let implied = [(is_smg(program), "host", "0.0.0.0"), (tunes_their_default, "policy", "cache_aware")];
-    implied.into_iter().filter(|(holds, ..)| *holds).filter_map(|(_, flag, value)| Setting::new(flag, value)).collect()
+    if tuning.any(|(flag, ..)| layer::find(given, flag).is_some()) {
+        implied.extend(Setting::new("policy", "cache_aware"));
+    }
+    implied
 }
 
 /// A warning for a gateway that stands in for SMG on a network. SMG's metrics are open there by default, and ours share the admin port.
-pub fn unscraped(program: &Path, in_force: &[Setting]) -> Option<String> {
+pub fn metrics_warning(program: &Path, in_force: &[Setting]) -> Option<String> {
     let given = |flag| in_force.iter().rfind(|setting| setting.is(flag));
     let is_on_network = given("host").is_some_and(|host| !is_loopback(host.text()));
     (is_smg(program) && is_on_network && given("admin-host").is_none()).then(|| {
@@ -70,9 +86,9 @@ pub fn unscraped(program: &Path, in_force: &[Setting]) -> Option<String> {
 }
 
 /// A warning for a policy that a built-in only stands in for.
-pub fn remark(name: &str, value: &str) -> Option<String> {
-    let (theirs, ours, note) = POLICIES.iter().find(|(theirs, ..)| *theirs == value)?;
-    Some(format!("--{name} {theirs} runs {}: {note}", (*ours)?))
+pub fn stand_in_warning(flag: &str, typed: &str) -> Option<String> {
+    let theirs = POLICIES.iter().find(|theirs| theirs.name == typed)?;
+    Some(format!("--{flag} {typed} runs {}: {}", theirs.stand_in?, theirs.note))
 }
 
 #[cfg(test)]
@@ -89,7 +105,7 @@ mod tests {
     fn smgs_stand_in_says_when_its_metrics_cannot_be_scraped() {
         let warns = |flags: &[(&str, &str)]| {
             let given: Layer = flags.iter().filter_map(|(flag, value)| Setting::new(flag, value)).collect();
-            unscraped(Path::new("smg"), &given).is_some()
+            metrics_warning(Path::new("smg"), &given).is_some()
         };
         assert!(warns(&[("host", "0.0.0.0")]));
         assert!(!warns(&[("host", "localhost")]) && !warns(&[("host", "0.0.0.0"), ("admin-host", "127.0.0.1")]));
