@@ -42,39 +42,56 @@ pub struct MockSettings {
 struct Mock {
     settings: MockSettings,
     cache: Mutex<LruCache<u64, ()>>,
-    /// It prefills one request at a time.
+    /// The worker prefills one request at a time.
     prefill_free_at: Mutex<Instant>,
-    /// The requests in progress: when each leaves the queue, and its prompt's tokens.
-    active: Mutex<HashMap<u64, (Instant, usize)>>,
+    /// The requests in progress, by the number of their arrival.
+    active: Mutex<HashMap<u64, Prefill>>,
     arrivals: AtomicU64,
 }
 
+/// When a request's prompt is computed.
+#[derive(Clone, Copy)]
+struct Prefill {
+    tokens: usize,
+    cached: usize,
+    starts_at: Instant,
+    ends_at: Instant,
+}
+
 /// Counts a request as in progress until it is dropped.
-struct Active(Arc<Mock>, u64);
+struct Active {
+    mock: Arc<Mock>,
+    number: u64,
+}
 
 impl Active {
-    fn new(mock: Arc<Mock>, starts_at: Instant, tokens: usize) -> Self {
+    fn new(mock: Arc<Mock>, prefill: Prefill) -> Self {
         let number = mock.arrivals.fetch_add(1, Ordering::Relaxed);
-        mock.active.lock().insert(number, (starts_at, tokens));
-        Self(mock, number)
+        mock.active.lock().insert(number, prefill);
+        Self { mock, number }
     }
 
     fn model(&self) -> &str {
-        &self.0.settings.model
+        &self.mock.settings.model
     }
 }
 
 impl Drop for Active {
     fn drop(&mut self) {
-        self.0.active.lock().remove(&self.1);
+        self.mock.active.lock().remove(&self.number);
     }
 }
 
 pub fn routes(settings: MockSettings) -> Router {
     let card = json!({"id": settings.model, "object": "model", "created": 0, "owned_by": "pointsman"});
     let info = Json(json!({"model_path": settings.model}));
-    let (cache, prefill_free_at) = (Mutex::new(LruCache::new(CACHE_BLOCKS)), Mutex::new(Instant::now()));
-    let mock = Mock { settings, cache, prefill_free_at, active: Mutex::default(), arrivals: 0.into() };
+    let mock = Mock {
+        settings,
+        cache: Mutex::new(LruCache::new(CACHE_BLOCKS)),
+        prefill_free_at: Mutex::new(Instant::now()),
+        active: Mutex::default(),
+        arrivals: 0.into(),
+    };
     Router::new()
         .route("/health", get(""))
         .route("/health_generate", get(""))
@@ -88,24 +105,29 @@ pub fn routes(settings: MockSettings) -> Router {
 }
 
 impl Mock {
-    /// Returns the prompt's tokens, how many were cached, and when the rest will be.
-    fn prefill(&self, prompt: &Prompt) -> (usize, usize, Instant) {
+    /// Caches the prompt, and queues the part that was not cached.
+    fn prefill(&self, prompt: &Prompt) -> Prefill {
         let blocks = prompt.blocks(&self.settings.model);
         let mut cache = self.cache.lock();
         let hits = blocks.hashes.iter().take_while(|hash| cache.contains(hash)).count();
         // Last to first, so that the end of a prompt is evicted before its start.
-        blocks.hashes.iter().rev().for_each(|&hash| _ = cache.put(hash, ()));
+        for &hash in blocks.hashes.iter().rev() {
+            cache.put(hash, ());
+        }
+
         let tokens = prompt.total_tokens().max(prompt.text_bytes().div_ceil(BYTES_PER_TOKEN));
         let cached = tokens * hits / blocks.hashes.len().max(1);
         let mut free_at = self.prefill_free_at.lock();
-        *free_at = Instant::now().max(*free_at) + self.settings.prefill_per_token * (tokens - cached) as u32;
-        (tokens, cached, *free_at)
+        let starts_at = Instant::now().max(*free_at);
+        *free_at = starts_at + self.settings.prefill_per_token * (tokens - cached) as u32;
+        Prefill { tokens, cached, starts_at, ends_at: *free_at }
     }
 }
 
 async fn metrics(State(mock): State<Arc<Mock>>) -> String {
-    let (now, active) = (Instant::now(), mock.active.lock());
-    let running = || active.values().filter(|(starts_at, _)| *starts_at <= now).map(|(_, tokens)| *tokens as f64);
+    let now = Instant::now();
+    let active = mock.active.lock();
+    let running = || active.values().filter(|prefill| prefill.starts_at <= now).map(|prefill| prefill.tokens as f64);
     let model = mock.settings.model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     let gauge = |(name, value)| {
         format!("# TYPE vllm:{name} gauge\nvllm:{name}{{engine=\"0\",model_name=\"{model}\"}} {value}\n")
@@ -125,9 +147,10 @@ async fn generate(State(mock): State<Arc<Mock>>, method: Method, uri: Uri, body:
         return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
     }
     let prompt = Prompt::parse(route, body).map_err(|cause| ApiError::bad_request("invalid_json", cause))?;
-    let (tokens, cached, first_token_at) = mock.prefill(&prompt);
-    let starts_at = first_token_at - mock.settings.prefill_per_token * (tokens - cached) as u32;
-    let active = Active::new(mock.clone(), starts_at, tokens);
+    let prefill = mock.prefill(&prompt);
+    let active = Active::new(mock.clone(), prefill);
+    let Prefill { tokens, cached, ends_at: first_token_at, .. } = prefill;
+
     let limits = ["/max_completion_tokens", "/max_tokens", "/sampling_params/max_new_tokens"];
     let asked = limits.iter().find_map(|pointer| prompt.field(pointer)?.parse().ok());
     let output = asked.unwrap_or(SENTENCE.split(' ').count()).clamp(1, MAX_OUTPUT_TOKENS);

@@ -37,11 +37,12 @@ pub async fn start(mut options: Options, workers: u16, log: &Log) -> anyhow::Res
     for _ in 0..workers {
         let listener = Sockets::default().listen("127.0.0.1", 0).await?;
         options.workers.worker_urls.push(listener.address.to_string());
-        let (prefill_per_token, decode_per_token) = (Duration::from_micros(125), Duration::from_millis(20));
-        tokio::spawn(serve_mock(
-            listener,
-            MockSettings { model: MODEL.to_owned(), prefill_per_token, decode_per_token },
-        ));
+        let settings = MockSettings {
+            model: MODEL.to_owned(),
+            prefill_per_token: Duration::from_micros(125),
+            decode_per_token: Duration::from_millis(20),
+        };
+        tokio::spawn(serve_mock(listener, settings));
     }
     let gateway = Gateway::start(&options, log).await?;
     let all_up = async {
@@ -56,7 +57,7 @@ pub async fn start(mut options: Options, workers: u16, log: &Log) -> anyhow::Res
 /// One request of a chat.
 pub struct Turn {
     pub id: String,
-    /// These two are as the worker reported them.
+    /// Both token counts are the worker's own.
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub decision: Option<DecisionDetail>,
@@ -78,7 +79,7 @@ impl Chats {
         Ok(try_join_all(TOPICS.map(|topic| self.chat(topic))).await?.into_iter().flatten().collect())
     }
 
-    /// So that the dashboard, and a policy that is pushed, have something to show.
+    /// Chats for ever, so that the dashboard, and a policy that is pushed, have something to show.
     pub async fn keep_going(self) {
         for round in 2u64.. {
             tokio::time::sleep(PAUSE).await;
@@ -94,6 +95,7 @@ impl Chats {
             let question = format!("Question {turn} is about {topic}. ").repeat(if turn == 1 { 200 } else { 30 });
             messages.push(json!({"role": "user", "content": question}));
             let id = format!("{topic}-{turn}");
+
             let request = self.client.post(format!("http://{}/v1/chat/completions", self.address));
             let body = json!({"model": MODEL, "stream": true, "messages": messages});
             let stream = request.header("x-request-id", &id).json(&body).send().await?.text().await?;
@@ -102,7 +104,8 @@ impl Chats {
             let words = events.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str());
             messages.push(json!({"role": "assistant", "content": words.collect::<String>()}));
 
-            let decision = self.pipeline.router().decisions().of_request(&id, 1).pop().map(|it| it.detail());
+            let decision =
+                self.pipeline.router().decisions().of_request(&id, 1).pop().map(|decision| decision.detail());
             let [prompt_tokens, cached_tokens] = ["/usage/prompt_tokens", "/usage/prompt_tokens_details/cached_tokens"]
                 .map(|pointer| events.last().and_then(|last| last.pointer(pointer)?.as_u64()).unwrap_or(0));
             turns.push(Turn { id, prompt_tokens, cached_tokens, decision });

@@ -21,7 +21,7 @@ impl DiscoveryOptions {
         self.service_discovery || self.inference_pool.is_some() || !self.discover_dns.is_empty()
     }
 
-    /// Those that are given, each with its flag.
+    /// The selectors that are given, each with its flag.
     fn selectors(&self) -> impl Iterator<Item = (&'static str, Pool, &[Pair])> {
         let all = [
             ("--selector", Pool::Regular, &self.selector[..]),
@@ -41,8 +41,10 @@ impl DiscoveryOptions {
             about("--service-discovery-namespace").because("expected one name, of small letters, digits and hyphens")
         );
         let mut watches: Vec<PodWatch> = Vec::new();
-        for (flag, pool, arguments) in self.selectors().filter(|(_, pool, _)| !disaggregated || *pool != Pool::Regular)
-        {
+        for (flag, pool, arguments) in self.selectors() {
+            if disaggregated && pool == Pool::Regular {
+                continue;
+            }
             check_pool(pool, disaggregated).context(about(flag))?;
             let labels: Vec<_> = arguments.iter().map(|Pair(text)| text.clone()).collect();
             let selector = Selector::parse(&labels).context(about(flag))?;
@@ -50,8 +52,8 @@ impl DiscoveryOptions {
                 watches.iter().all(|other| other.selector != selector),
                 about(flag).says("is the same as the other pool's")
             );
-            let (namespace, ports) = (namespace.map(str::to_owned), Ports::AnnotatedOr(self.service_discovery_port));
-            watches.push(PodWatch { selector, namespace, pool, ports });
+            let ports = Ports::AnnotatedOr(self.service_discovery_port);
+            watches.push(PodWatch { selector, namespace: namespace.map(str::to_owned), pool, ports });
         }
         let needed = if disaggregated { "--prefill-selector or --decode-selector" } else { "--selector" };
         ensure!(
@@ -67,8 +69,10 @@ impl DiscoveryOptions {
             !disaggregated,
             "its pods are not told apart into prefill and decode; give --service-discovery with selectors"
         );
-        let (namespace, name) =
-            given.split_once('/').map_or((self.service_discovery_namespace.as_deref(), given), |(a, b)| (Some(a), b));
+        let (namespace, name) = match given.split_once('/') {
+            Some((namespace, name)) => (Some(namespace), name),
+            None => (self.service_discovery_namespace.as_deref(), given),
+        };
         ensure!(
             name.split('.').chain(namespace).all(is_namespace),
             "expected NAME or NAMESPACE/NAME, of small letters, digits and hyphens"
@@ -100,24 +104,32 @@ impl DiscoveryOptions {
     }
 }
 
-fn sources(options: &Options) -> anyhow::Result<(Vec<PodWatch>, Option<InferencePool>, Vec<DnsName>)> {
-    let (flags, disaggregated) = (&options.discovery, options.workers.handoff()?.is_some());
-    Ok((
-        flags.watches(disaggregated)?,
-        flags.inference_pool(disaggregated).context(about("--inference-pool"))?,
-        flags.names(disaggregated).context(about("--discover-dns"))?,
-    ))
+/// Where the flags say to look for workers.
+struct Sources {
+    watches: Vec<PodWatch>,
+    pool: Option<InferencePool>,
+    names: Vec<DnsName>,
+}
+
+fn sources(options: &Options) -> anyhow::Result<Sources> {
+    let flags = &options.discovery;
+    let disaggregated = options.workers.handoff()?.is_some();
+    Ok(Sources {
+        watches: flags.watches(disaggregated)?,
+        pool: flags.inference_pool(disaggregated).context(about("--inference-pool"))?,
+        names: flags.names(disaggregated).context(about("--discover-dns"))?,
+    })
 }
 
 /// Whether the URL of a name gives its engines a password.
 pub fn has_passwords(options: &Options) -> anyhow::Result<bool> {
-    let (.., names) = sources(options)?;
+    let names = sources(options)?.names;
     Ok(names.iter().any(|name| name.address.authorization.is_some()))
 }
 
 /// Needs no cluster, so that a config can be checked anywhere.
 pub fn check(options: &Options) -> anyhow::Result<()> {
-    let (watches, _, names) = sources(options)?;
+    let Sources { watches, names, .. } = sources(options)?;
     let is_plain = |name: &DnsName| !name.address.base.tls && name.address.base.prefix.is_empty();
     ensure!(
         options.picker.picker_port.is_none() || names.iter().all(is_plain),
@@ -146,7 +158,7 @@ pub async fn start(
     if !options.discovery.is_on() {
         return Ok(());
     }
-    let (watches, pool, names) = sources(options)?;
+    let Sources { watches, pool, names } = sources(options)?;
     let findings = Findings::new(metrics)?;
     if let Some(pool) = pool {
         tasks.spawn("InferencePool", pool.follow(connect().await.context(about("--inference-pool"))?, &findings));

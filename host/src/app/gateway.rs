@@ -31,14 +31,14 @@ use crate::sources::probes::{self, Prober};
 use crate::sources::{gauges, kv_events, replicas, watch};
 use crate::tasks::Tasks;
 
-/// For the replicas' server to hear that this one has gone.
+/// The time for the replicas' server to hear that this one has gone.
 const LEAVE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Gateway {
-    /// The public port's, or without one the picker's.
+    /// The address of the public port, or without one that of the picker.
     pub address: SocketAddr,
-    /// The picker's, and its health port's.
-    picker_addresses: [Option<SocketAddr>; 2],
+    picker_address: Option<SocketAddr>,
+    picker_health_address: Option<SocketAddr>,
     pub admin_address: SocketAddr,
     pub pipeline: Arc<Pipeline>,
     tasks: Tasks,
@@ -55,28 +55,38 @@ impl Gateway {
 
     async fn open(options: &Options, mut prepared: Prepared, log: &Log) -> anyhow::Result<Self> {
         let listen = options.listen.clone();
-        let (mut predecessor, mut sockets) = match listen.upgrade {
-            true => find_predecessor(options)
-                .await
-                .context(about("--upgrade").says("cannot take over from the running gateway"))?,
-            false => (None, Sockets::default()),
+        let mut predecessor = None;
+        let mut sockets = Sockets::default();
+        if listen.upgrade {
+            let found = find_predecessor(options).await;
+            let found = found.context(about("--upgrade").says("cannot take over from the running gateway"))?;
+            if let Some((running, inherited)) = found {
+                predecessor = Some(running);
+                sockets = inherited;
+            }
+        }
+
+        let public = if options.picker.picker_only {
+            None
+        } else {
+            Some(sockets.listen(&listen.host, listen.port).await.context(about("--port"))?)
         };
-        let public =
-            OptionFuture::from((!options.picker.picker_only).then(|| sockets.listen(&listen.host, listen.port)));
-        let public = public.await.transpose().context(about("--port"))?;
         let picker = picker::Ports::bind(&options.picker, &prepared.public, &prepared.keys, &mut sockets).await?;
-        let picker_addresses = [picker.as_ref().map(|it| it.address), picker.as_ref().and_then(|it| it.health_address)];
+        let picker_address = picker.as_ref().map(picker::Ports::address);
+        let picker_health_address = picker.as_ref().and_then(picker::Ports::health_address);
         let private = sockets.listen(&listen.admin_host, listen.admin_port).await.context(about("--admin-port"))?;
-        let (address, admin_address) = (public.as_ref().map(|it| it.address), private.address);
-        let address = address.or(picker_addresses[0]).context("--picker-only needs --picker-port")?;
+        let admin_address = private.address;
+        let public_address = public.as_ref().map(|listener| listener.address);
+        let address = public_address.or(picker_address).context("--picker-only needs --picker-port")?;
+
         let cluster = prepared.policies.driver.router().cluster().clone();
         let door = predecessor.as_mut().and_then(|predecessor| predecessor.door.take());
         let door = Door::new(&state::name_of(address), door, sockets.into_in_use());
-        let folder = state::folder(&options.replicas, address)?.map(|path| match predecessor {
-            Some(_) => Ok(Folder::ceded(path)),
-            None => state::take(path, &options.replicas),
-        });
-        let folder = folder.transpose().context(about("--state-dir"))?;
+        let folder = match state::folder(&options.replicas, address)? {
+            Some(path) if predecessor.is_some() => Some(Folder::ceded(path)),
+            Some(path) => Some(state::take(path, &options.replicas).context(about("--state-dir"))?),
+            None => None,
+        };
         let store = state::open(&options.replicas, folder.clone(), &prepared, admin_address.port()).await;
         let store = store.context(about("--state-dir"))?;
         if let Some(predecessor) = &mut predecessor {
@@ -92,15 +102,20 @@ impl Gateway {
         tasks.spawn("upkeep", upkeep.clone().follow());
         discovery::start(options, &members, &metrics, &tasks).await?;
         let mut files = PolicyFiles::new(store.clone(), policies.loader, metrics.clone(), tasks.clone());
-        policies.loaded.into_iter().for_each(|loaded| files.watch(loaded));
+        for loaded in policies.loaded {
+            files.watch(loaded);
+        }
         let router = policies.driver.router().clone();
         tasks.spawn("config file", reload::follow(options, router, members.clone(), prepared.tenant_keys, files)?);
         tasks.spawn("trials", policies.driver.clone().time_trials());
 
-        let record = |path| Recorder::start(path, prepared.records, policies.driver.router().clone(), &metrics, &tasks);
-        prepared.pipeline.recorder = options.records.record_trace.as_deref().map(record).transpose()?;
-        let access_log = options.records.access_log.as_deref().map(|path| AccessLog::start(path, &metrics, &tasks));
-        prepared.pipeline.access_log = access_log.transpose()?;
+        if let Some(path) = &options.records.record_trace {
+            let router = policies.driver.router().clone();
+            prepared.pipeline.recorder = Some(Recorder::start(path, prepared.records, router, &metrics, &tasks)?);
+        }
+        if let Some(path) = &options.records.access_log {
+            prepared.pipeline.access_log = Some(AccessLog::start(path, &metrics, &tasks)?);
+        }
         prepared.pipeline.tracer = options.traces.tracer(prepared.trace_endpoint.as_ref())?;
         let pipeline = Pipeline::new(policies.driver, prober.clone(), metrics, prepared.pipeline);
         let upstream = Upstream::new(prepared.upstream);
@@ -112,8 +127,8 @@ impl Gateway {
             predecessor.catch_up(&parts, options.discovery.is_on()).await.context(about("--upgrade"))?;
         }
 
-        let (default_timeout, concurrency) =
-            (options.workers.broadcast_timeout_secs, options.workers.broadcast_concurrency.into());
+        let default_timeout = options.workers.broadcast_timeout_secs;
+        let concurrency = options.workers.broadcast_concurrency.into();
         let admin = Arc::new(Admin {
             pipeline: pipeline.clone(),
             runtime: policies.runtime,
@@ -129,40 +144,58 @@ impl Gateway {
         tasks.spawn("timeline", admin.timeline.clone().record(pipeline.clone()));
 
         let stop = CancellationToken::new();
-        let admin_tls = prepared.public.tls.clone().filter(|_| options.security.admin_tls);
+        let admin_tls = if options.security.admin_tls { prepared.public.tls.clone() } else { None };
         let retire = prepared.public.retire.clone();
         let admin_settings = ListenSettings { tls: admin_tls, retire: retire.clone(), ..ListenSettings::default() };
         let private = private.serve_routes(admin::routes(&admin), admin_settings, CancellationToken::new());
         let private = tasks.spawn_job("admin port", private);
+
         let proxy = Proxy::new(pipeline.clone(), upstream, admin.broadcaster.clone(), prepared.proxy);
         let service = proxy::service(proxy, prepared.cors, admin::public_routes(&admin));
-        let picking = OptionFuture::from(picker.map(|it| it.serve(service.clone(), &pipeline, &tasks, stop.clone())));
+        let picking =
+            OptionFuture::from(picker.map(|ports| ports.serve(service.clone(), &pipeline, &tasks, stop.clone())));
         let serving = OptionFuture::from(
-            public.map(|it| it.serve(move |request| service.call(request), prepared.public, stop.clone())),
+            public.map(|listener| listener.serve(move |request| service.call(request), prepared.public, stop.clone())),
         );
         let public = tasks.spawn_job("public ports", async { _ = tokio::join!(serving, picking) });
-        let earlier = predecessor.map(|predecessor| {
+
+        let mut earlier = None;
+        if let Some(predecessor) = predecessor {
             tracing::info!("this gateway has taken over");
-            tasks.spawn_job("upgrade", predecessor.see_out(parts.clone(), counters.clone()))
-        });
+            earlier = Some(tasks.spawn_job("upgrade", predecessor.see_out(parts.clone(), counters.clone())));
+        }
         let running = Running { listen, counters, stop, retire, public, private, earlier };
-        Ok(Self { address, picker_addresses, admin_address, pipeline, tasks, door, parts, running })
+        Ok(Self {
+            address,
+            picker_address,
+            picker_health_address,
+            admin_address,
+            pipeline,
+            tasks,
+            door,
+            parts,
+            running,
+        })
     }
 
     /// Serves until SIGTERM or SIGINT, until another gateway has taken over, or until a background task dies. A second
     /// signal cuts the shutdown short.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let mut signalled = async || {
             tokio::select! {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
             }
         };
-        let [picker_address, picker_health_address] = self.picker_addresses.map(|it| it.map(tracing::field::display));
+        let picker_address = self.picker_address.map(tracing::field::display);
+        let picker_health_address = self.picker_health_address.map(tracing::field::display);
         tracing::info!(address = %self.address, admin_address = %self.admin_address, picker_address, picker_health_address, "listening");
 
-        let (running, store, mut successor) = (self.running, self.parts.store.clone(), None);
+        let running = self.running;
+        let store = self.parts.store.clone();
+        let mut successor = None;
         let hand_over = async {
             let successor = successor.insert(self.door.successor(self.parts).await);
             running.retire(&self.pipeline);
@@ -181,9 +214,14 @@ impl Gateway {
             () = running.shut_down(&self.pipeline) => {}
             () = signalled() => bail!("stopped by a second signal, with requests in progress"),
         }
-        OptionFuture::from(successor.map(|successor| successor.farewell())).await;
+        if let Some(successor) = successor {
+            successor.farewell().await;
+        }
         _ = timeout(LEAVE_PATIENCE, spawn_blocking(move || store.leave())).await;
-        dead.map_or(Ok(()), |task| bail!("a background task has died: {task}"))
+        match dead {
+            Some(task) => bail!("a background task has died: {task}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -199,16 +237,16 @@ pub fn reload_at_hangup() -> std::io::Result<()> {
     Ok(())
 }
 
-async fn find_predecessor(options: &Options) -> anyhow::Result<(Option<Predecessor>, Sockets)> {
-    let (host, port) = match options.picker.picker_port.filter(|_| options.picker.picker_only) {
-        Some(port) => (&options.picker.picker_host, port),
-        None => (&options.listen.host, options.listen.port),
+async fn find_predecessor(options: &Options) -> anyhow::Result<Option<(Predecessor, Sockets)>> {
+    let (host, port) = match options.picker.picker_port {
+        Some(port) if options.picker.picker_only => (&options.picker.picker_host, port),
+        _ => (&options.listen.host, options.listen.port),
     };
     let found = Predecessor::find(&state::name_of(resolve(host, port).await?)).await?;
     if found.is_none() {
         tracing::info!("no gateway is running at this address, so there is nothing to take over");
     }
-    Ok(found.map(|(predecessor, sockets)| (Some(predecessor), sockets)).unwrap_or_default())
+    Ok(found)
 }
 
 /// Starts all that watches the engines and the other replicas.

@@ -25,7 +25,7 @@ use crate::config::options::{LogLevel, LogOptions};
 const MAX_WAITING_LINES: usize = 16_384;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Dropping it writes out the lines that wait.
+/// Dropping the log writes out the lines that wait.
 pub struct Log {
     pub dropped_lines: ErrorCounter,
     writer: Option<WorkerGuard>,
@@ -34,7 +34,8 @@ pub struct Log {
 impl Drop for Log {
     fn drop(&mut self) {
         // The library's own flush prints when it gives up, which would block on the same full pipe.
-        let (writer, (flushing, flushed)) = (self.writer.take(), mpsc::channel::<()>());
+        let writer = self.writer.take();
+        let (flushing, flushed) = mpsc::channel::<()>();
         _ = std::thread::Builder::new().spawn(move || drop((writer, flushing)));
         _ = flushed.recv_timeout(FLUSH_PATIENCE);
     }
@@ -120,15 +121,15 @@ fn word(text: &str) -> String {
 
 /// JSON needs no escape for most of the characters that steer a terminal or end a line, but it allows one.
 fn escaped_json(value: &Value) -> String {
-    let escape = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect::<String>();
-    value.to_string().chars().fold(String::new(), |mut line, c| {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
         if is_unprintable(c) {
-            line += &escape(c)
+            line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         } else {
-            line.push(c)
+            line.push(c);
         }
-        line
-    })
+    }
+    line
 }
 
 impl<S, N> FormatEvent<S, N> for Line
@@ -137,7 +138,8 @@ where
     N: for<'a> FormatFields<'a> + 'static,
 {
     fn format_event(&self, _: &FmtContext<'_, S, N>, mut out: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        let (mut timestamp, level) = (String::new(), event.metadata().level().as_str());
+        let level = event.metadata().level().as_str();
+        let mut timestamp = String::new();
         SystemTime.format_time(&mut Writer::new(&mut timestamp))?;
         let mut fields = Fields(Map::new());
         if self.json {

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use futures_util::future::OptionFuture;
 use pointsman_core::fleet::WorkerSpec;
 use pointsman_protocol::host::is_loopback;
 use tokio_util::sync::CancellationToken;
@@ -71,16 +70,16 @@ fn client_check(options: &PickerOptions) -> anyhow::Result<tls::ClientCheck> {
 }
 
 pub struct Ports {
-    pub address: SocketAddr,
-    pub health_address: Option<SocketAddr>,
-    listeners: (Listener, Option<Listener>),
+    own: Listener,
+    /// The port that serves only gRPC health, without TLS.
+    for_probes: Option<Listener>,
     settings: ListenSettings,
     fallbacks: usize,
     trust: Trust,
 }
 
 impl Ports {
-    /// None unless it is to be a picker. `public` has the public port's settings.
+    /// None unless the gateway is to be a picker. `public` has the public port's settings.
     pub async fn bind(
         options: &PickerOptions,
         public: &ListenSettings,
@@ -89,26 +88,37 @@ impl Ports {
     ) -> anyhow::Result<Option<Self>> {
         let Some(port) = options.picker_port else { return Ok(None) };
         let own = sockets.listen(&options.picker_host, port).await.context(about("--picker-port"))?;
-        let health =
-            OptionFuture::from(options.picker_health_port.map(|port| sockets.listen(&options.picker_host, port)));
-        let health = health.await.transpose().context(about("--picker-health-port"))?;
-        let tls = match options.picker_plaintext {
-            true => None,
-            false => Some(tls::http2_server(public.tls.as_deref(), client_check(options)?)?),
+        let for_probes = match options.picker_health_port {
+            Some(port) => {
+                Some(sockets.listen(&options.picker_host, port).await.context(about("--picker-health-port"))?)
+            }
+            None => None,
+        };
+        let tls = if options.picker_plaintext {
+            None
+        } else {
+            Some(tls::http2_server(public.tls.as_deref(), client_check(options)?)?)
         };
         let trust =
             Trust::new(keys.proxies.clone(), options.picker_client_ca.is_some(), own.address.ip().is_loopback());
         Ok(Some(Self {
-            address: own.address,
-            health_address: health.as_ref().map(|listener| listener.address),
-            listeners: (own, health),
+            own,
+            for_probes,
             settings: ListenSettings { tls, is_http2: true, ..public.clone() },
             fallbacks: options.picker_fallbacks.into(),
             trust,
         }))
     }
 
-    /// It returns once `stop` is cancelled and the calls in progress have ended.
+    pub fn address(&self) -> SocketAddr {
+        self.own.address
+    }
+
+    pub fn health_address(&self) -> Option<SocketAddr> {
+        self.for_probes.as_ref().map(|listener| listener.address)
+    }
+
+    /// The future ends once `stop` is cancelled and the calls in progress have ended.
     pub fn serve(
         self,
         service: proxy::Service,
@@ -116,7 +126,7 @@ impl Ports {
         tasks: &Tasks,
         stop: CancellationToken,
     ) -> impl Future<Output = ()> + use<> {
-        let Self { listeners: (own, for_probes), settings, fallbacks, trust, .. } = self;
+        let Self { own, for_probes, settings, fallbacks, trust } = self;
         let health = Health::default();
         tasks.spawn("gRPC health", health.clone().follow(pipeline.clone()));
         if let Some(listener) = for_probes {

@@ -59,35 +59,44 @@ pub struct Policies {
 
 impl Prepared {
     pub async fn new(options: &Options) -> anyhow::Result<Self> {
-        options.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &options.warnings {
+            tracing::warn!("{warning}");
+        }
         let recheck = options.faults.recheck_interval();
         if recheck < options.faults.worker_startup_check_interval {
             tracing::warn!(
                 "--worker-startup-check-interval is cut to {recheck:?}, so that a ready worker is soon used"
             );
         }
-        let (tasks, metrics, keys) = (Tasks::default(), Arc::new(Metrics::new()?), Keyring::new(options)?);
+
+        let tasks = Tasks::default();
+        let metrics = Arc::new(Metrics::new()?);
+        let keys = Keyring::new(options)?;
         tasks.spawn("key files", keys.clone().follow(Flags::clone(options)));
 
         picker::check(options)?;
         let worker_defaults = options.worker_defaults()?;
-        let (workers, specs) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
+        let workers = options.worker_specs(&worker_defaults)?;
+        let specs = options.policy_specs()?;
         options.policy.warn_of_unused_flags(&specs);
         let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
         picker::check_worker_keys(options, &keys, &workers)?;
+
         let tenants = settings::tenants(options, &keys)?;
         let tenant_keys = TenantKeys::new(tenants.clone());
         tenant_keys.configure(options.tenant_entries()?).await;
         tasks.spawn("tenants' key files", tenant_keys.clone().follow());
-        let (mut pipeline, proxy) =
-            (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
+
+        let mut pipeline = settings::pipeline(options, &tenants);
+        let proxy = settings::proxy(options, &keys, &tenants)?;
         let identity = settings::identity(options)?;
         if let Some(identity) = &identity {
             tasks.spawn("certificate", certificates::follow(identity.clone(), metrics.clone()));
         }
-        let (upstream, public) = (settings::upstream(options)?, settings::listen(options, identity)?);
+        let upstream = settings::upstream(options)?;
+        let public = settings::listen(options, identity)?;
         let client = EngineClient::new(&upstream, keys.workers.clone())?;
         let cors = Cors::new(&options.security.cors_allowed_origins, client.clone())
             .context(about("--cors-allowed-origins"))?;
@@ -173,7 +182,10 @@ impl Policies {
             let has_failed = |rule: &&Loaded| {
                 matches!(&error, RuleError::Start(failure) if Arc::ptr_eq(&failure.rule.deployment, &rule.deployment))
             };
-            loaded.iter().find(has_failed).map_or_else(|| anyhow!("{error}"), |rule| refusal(&rule.spec, error.to_string()))
+            match loaded.iter().find(has_failed) {
+                Some(rule) => refusal(&rule.spec, error.to_string()),
+                None => anyhow!("{error}"),
+            }
         })?;
         Ok(Self { driver: Driver::new(router, tasks.clone()), runtime, loader, loaded })
     }

@@ -22,10 +22,10 @@ pub struct Running {
     pub counters: Option<Arc<CounterJournal>>,
     pub stop: CancellationToken,
     pub retire: CancellationToken,
-    /// Each ends when its ports are closed and have no connections.
+    /// Each of these two tasks ends when its ports are closed and have no connections.
     pub public: AbortOnDropHandle<()>,
     pub private: AbortOnDropHandle<()>,
-    /// It ends with the gateway that this one has taken over from.
+    /// A task that ends with the gateway that this one has taken over from.
     pub earlier: Option<AbortOnDropHandle<()>>,
 }
 
@@ -50,7 +50,7 @@ impl Running {
         pipeline.router().admit_all_sessions();
     }
 
-    /// For a gateway that has retired. Nothing waits for it, so its requests take as long as they need. It also
+    /// Waits until a retired gateway can exit. Nothing waits for it, so its requests take as long as they need. It also
     /// outlasts an earlier gateway, whose news it passes on.
     pub async fn finished(&self, pipeline: &Pipeline) {
         let tasks = || [&self.public, &self.private].into_iter().chain(&self.earlier);

@@ -84,9 +84,9 @@ fn engine_metrics(options: &GaugeOptions) -> anyhow::Result<Vec<(String, Selecto
     Ok(named.clone())
 }
 
-pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> anyhow::Result<pipeline::Settings> {
+pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> pipeline::Settings {
     let Flags { limits, tenants: options, .. } = flags;
-    Ok(pipeline::Settings {
+    pipeline::Settings {
         max_connections: max_connections(flags),
         concurrency: ConcurrencySettings {
             max_concurrent: usize::try_from(limits.max_concurrent_requests).ok().filter(|&limit| limit > 0),
@@ -100,7 +100,7 @@ pub fn pipeline(flags: &Flags, tenants: &Arc<Tenants>) -> anyhow::Result<pipelin
         access_log: None,
         tracer: None,
         tokenizers: Default::default(),
-    })
+    }
 }
 
 pub fn proxy(
@@ -203,7 +203,8 @@ pub fn listen(flags: &Flags, identity: Option<Arc<tls::Identity>>) -> anyhow::Re
         tls.is_some() || !security.admin_tls,
         about("--admin-tls").says("needs --tls-cert-path and --tls-key-path")
     );
-    let (files, max_connections) = (net::raise_open_file_limit(), max_connections(flags));
+    let files = net::raise_open_file_limit();
+    let max_connections = max_connections(flags);
     if max_connections < 1024 {
         tracing::warn!(files, max_connections, "the limit on open files allows few clients at once; raise `ulimit -n`");
     }

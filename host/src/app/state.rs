@@ -19,10 +19,11 @@ use crate::tasks::Tasks;
 const TICK: Duration = Duration::from_millis(250);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// No two gateways on a machine listen at the same address, so none shares this. Moving from loopback to all addresses
-/// makes no other gateway of it.
+/// A gateway's name on its machine, where no two listen at the same address. The name stays the same when the gateway
+/// moves from loopback to all addresses.
 pub fn name_of(address: SocketAddr) -> String {
-    let (ip, port) = (address.ip(), address.port());
+    let ip = address.ip();
+    let port = address.port();
     let is_usual = ip.is_unspecified() || ip == std::net::Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST;
     if is_usual { port.to_string() } else { format!("{ip}-{port}") }
 }
@@ -37,12 +38,15 @@ pub fn folder(options: &ReplicaOptions, address: SocketAddr) -> anyhow::Result<O
     Ok(Some(base.join("pointsman").join(name_of(address))))
 }
 
-/// Only a folder that the operator has named stops the start by being unusable, and not even that by being full.
+/// Locks the folder. A failure stops the start only if the operator has named the folder, and the disk is not just full.
 pub fn take(path: PathBuf, options: &ReplicaOptions) -> anyhow::Result<Folder> {
     let is_named = options.state_dir.is_some();
     let is_needed = is_named || path.exists();
     let folder = Folder::new(path);
-    let Some(Err(cause)) = is_needed.then(|| folder.lock()) else { return Ok(folder) };
+    if !is_needed {
+        return Ok(folder);
+    }
+    let Err(cause) = folder.lock() else { return Ok(folder) };
     let kind = cause.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
     if is_named && !matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) {
         return Err(cause);
@@ -58,7 +62,10 @@ pub async fn open(
     prepared: &Prepared,
     admin_port: u16,
 ) -> anyhow::Result<Arc<Store>> {
-    let server = prepared.shared_state.clone().filter(|_| options.share_policy).map(Valkey::new).transpose()?;
+    let server = match &prepared.shared_state {
+        Some(client) if options.share_policy => Some(Valkey::new(client.clone())?),
+        _ => None,
+    };
     let storage = Storage {
         needs_disk: options.state_dir.is_some() || server.is_none(),
         disk: disk.map(|folder| Box::new(folder) as Box<dyn Disk>),
@@ -70,7 +77,9 @@ pub async fn open(
 
 impl Policies {
     async fn open_store(&self, storage: Storage, name: String) -> anyhow::Result<Store> {
-        let (driver, router, runtime) = (self.driver.clone(), self.driver.router().clone(), self.runtime.clone());
+        let driver = self.driver.clone();
+        let router = self.driver.router().clone();
+        let runtime = self.runtime.clone();
         spawn_blocking(move || {
             Store::open(router, runtime, move |job| driver.start(job), storage, name, fastrand::u64(..))
         })
@@ -96,7 +105,9 @@ pub fn run(store: &Arc<Store>, pipeline: &Arc<Pipeline>, tasks: &Tasks) -> std::
             }
         })?;
     }
-    let (store, pipeline) = (store.clone(), pipeline.clone());
+
+    let store = store.clone();
+    let pipeline = pipeline.clone();
     tasks.spawn_thread("rules", move || {
         loop {
             store.tick();

@@ -26,7 +26,7 @@ impl TokenOptions {
         if self.chat_template.is_some() && default_source.is_none() {
             tracing::warn!("--chat-template has no effect without --tokenizer-path");
         }
-        // Of a model that is named twice, the last counts.
+        // If a model is named twice, the last one counts.
         let sources: BTreeMap<_, _> = self.model_tokenizer.iter().cloned().collect();
         let templates: BTreeMap<_, _> = self.model_chat_template.iter().cloned().collect();
         if let Some(model) = templates.keys().find(|model| !sources.contains_key(*model)) {

@@ -37,7 +37,7 @@ pub struct Parts {
     pub pipeline: Arc<Pipeline>,
     pub store: Arc<Store>,
     pub folder: Option<Folder>,
-    /// The queue of news for the gateway that takes over from this one. It gets an even earlier one's news too.
+    /// The queue of news for the gateway that takes over from this one. An earlier gateway's news goes there too.
     pub onward: Arc<Mutex<Option<mpsc::Sender<Vec<u8>>>>>,
 }
 
@@ -54,7 +54,7 @@ impl Parts {
         sender.send(Frame::Record(self.with_store(Store::bundle).await?)).await
     }
 
-    /// Sends it now, and again whenever it has changed. It returns only with an error.
+    /// Sends the record now, and again whenever it has changed. Returns only with an error.
     async fn follow_record(&self, sender: &Sender) -> anyhow::Result<()> {
         let mut sent = None;
         loop {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-/// An error, or an error's context. It prints as the flag and what is said of it.
+/// An error, or an error's context. Prints as the flag, followed by `rest`.
 #[derive(Debug, thiserror::Error)]
 #[error("{flag}{rest}")]
 pub struct AboutFlag {
@@ -26,7 +26,7 @@ impl AboutFlag {
         Self { rest: format!(": {cause}"), ..self }
     }
 
-    /// Without the dashes.
+    /// The flag's name, without the dashes.
     pub fn name(&self) -> &str {
         self.flag.trim_start_matches('-')
     }

@@ -19,7 +19,7 @@ const WEIGHTS: RangeInclusive<f64> = 1e-9..=1e9;
 const MAX_KV_CAPACITY: f64 = 1e12;
 const MAX_LABELS: usize = 64;
 const MAX_MODELS: usize = 256;
-/// Of a label's name, a label's value and a model's name.
+/// The limit on a label's name, a label's value and a model's name.
 const MAX_TEXT_BYTES: usize = 512;
 
 /// What holds for every worker that does not say otherwise. It is fixed at start-up.
@@ -27,7 +27,7 @@ const MAX_TEXT_BYTES: usize = 512;
 pub struct WorkerDefaults {
     pub data_parallel_size: u32,
     pub disaggregated: bool,
-    /// Then a proxy in front dials the workers, and is told only an IP address and a port.
+    /// With a picker, a proxy in front dials the workers, and is told only an IP address and a port.
     pub is_picker: bool,
 }
 
@@ -55,7 +55,7 @@ pub struct WorkerEntry {
     labels: BTreeMap<String, Option<String>>,
     models: Option<Vec<String>>,
     bootstrap_port: Option<u16>,
-    /// It is 0 to go by the engine again.
+    /// 0 goes back to what the engine reports.
     kv_capacity: Option<u64>,
 }
 
@@ -104,7 +104,8 @@ impl WorkerEntry {
                 let models = items(value);
                 ensure!(models.len() <= MAX_MODELS, "a worker can be given at most {MAX_MODELS} models");
                 // SMG describes each model with an object.
-                let models: Vec<_> = models.iter().map(|m| text(m.get("id").unwrap_or(m))).collect::<Result<_, _>>()?;
+                let models: Vec<_> =
+                    models.iter().map(|model| text(model.get("id").unwrap_or(model))).collect::<Result<_, _>>()?;
                 ensure!(models.iter().all(|model| !model.is_empty()), "a model needs a name");
                 self.models = Some(models);
             }
@@ -115,10 +116,8 @@ impl WorkerEntry {
             "kv_capacity" => {
                 let tokens =
                     number(value).filter(|tokens| tokens.fract() == 0.0 && (0.0..=MAX_KV_CAPACITY).contains(tokens));
-                self.kv_capacity = Some(
-                    tokens.context("expected a whole number of tokens up to 1e12, or 0 for what the engine says")?
-                        as u64,
-                );
+                let expected = "expected a whole number of tokens up to 1e12, or 0 for what the engine says";
+                self.kv_capacity = Some(tokens.context(expected)? as u64);
             }
             _ => bail!("a worker has no such field"),
         }
@@ -187,10 +186,12 @@ pub fn pool_named(name: &str) -> anyhow::Result<Pool> {
     pool.context("expected regular, prefill or decode")
 }
 
-/// An empty one is what launch scripts give for an engine that needs none.
+/// An empty key is what launch scripts give for an engine that needs none.
 fn set_key(slot: &mut Option<HeaderValue>, key: &str) -> anyhow::Result<()> {
     ensure!(slot.is_none(), "the worker has a key already");
-    *slot = Some(key).filter(|key| !key.trim().is_empty()).map(bearer).transpose()?;
+    if !key.trim().is_empty() {
+        *slot = Some(bearer(key)?);
+    }
     Ok(())
 }
 

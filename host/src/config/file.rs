@@ -26,7 +26,7 @@ use super::tenants::TenantEntry;
 use super::values::{self, Pair};
 use crate::files::read_file;
 
-/// Of the format. A file without a `version` has this one.
+/// The format's version. A file without a `version` has this one.
 const VERSION: u64 = 1;
 const SECTIONS: [&str; 6] = ["version", "workers", "models", "policies", "tokenizers", "tenants"];
 
@@ -35,9 +35,9 @@ pub struct ConfigFile {
     pub path: PathBuf,
     pub text: String,
     pub layer: Layer,
-    /// Each with its place.
+    /// Each entry of these lists comes with its file and line.
     pub workers: Vec<(String, WorkerEntry)>,
-    /// Whether it has a key for workers at all, though the list may be empty.
+    /// Whether the file has a key for workers at all, though the list may be empty.
     pub lists_workers: bool,
     pub tenants: Vec<(String, TenantEntry)>,
     pub models: Vec<(String, Alias)>,
@@ -47,14 +47,14 @@ pub struct ConfigFile {
     pub(super) tokenizer_places: HashMap<&'static str, String>,
     /// The files that hold its workers' keys.
     pub key_files: Vec<PathBuf>,
-    /// Those of them that gave no key at a reload.
+    /// The key files that gave no key at a reload.
     pub unread_keys: Vec<UnreadKey>,
 }
 
 pub struct UnreadKey {
     /// The position in `workers`.
     pub worker: usize,
-    /// Whether it is the `engine_admin_key`, and not the `api_key`.
+    /// Whether the key is the `engine_admin_key`, and not the `api_key`.
     pub is_admin_key: bool,
     pub cause: String,
 }
@@ -95,7 +95,7 @@ impl ConfigFile {
         })?;
         ensure!(!table.get_ref().is_empty(), "{} has no settings", path.display());
         let mut keys = reader.keys(table.get_ref())?;
-        // First, since it explains any other key that this release does not know.
+        // The version is read first, since it explains any other key that this release does not know.
         keys.sort_by_key(|key| key.name != "version");
         for key in &keys {
             reader.top_level(key)?;
@@ -109,7 +109,7 @@ impl ConfigFile {
     }
 }
 
-/// They come with text that is pasted from a web page.
+/// The hint for characters that come with text pasted from a web page.
 const PASTED: &str = "; the line has curly quotes or no-break spaces, where TOML needs plain ones";
 
 struct Key<'a> {
@@ -165,7 +165,7 @@ impl Reader {
         format!("{}, line {}", self.file.path.display(), self.line(at))
     }
 
-    /// Not through symlinks, whose targets change with each version of a Kubernetes ConfigMap.
+    /// A path from the file's folder. Symlinks are not followed, since their targets change with each version of a Kubernetes ConfigMap.
     fn beside(&self, path: &str) -> PathBuf {
         self.file.path.parent().unwrap_or(Path::new("")).join(path)
     }
@@ -175,13 +175,15 @@ impl Reader {
         Ok(settings.into_iter().map(|(name, value)| (name, Given::in_config(value, &self.beside("")))).collect())
     }
 
-    /// In the order of the file.
+    /// A table's keys, in the order of the file.
     fn keys<'a>(&self, table: &'a DeTable<'a>) -> anyhow::Result<Vec<Key<'a>>> {
         let mut entries: Vec<_> = table.iter().collect();
         entries.sort_by_key(|(key, _)| key.span().start);
-        let (mut keys, mut seen) = (Vec::new(), HashMap::new());
+        let mut keys = Vec::new();
+        let mut seen = HashMap::new();
         for (key, value) in entries {
-            let (name, at) = (key.get_ref().trim().to_lowercase().replace('-', "_"), key.span().start);
+            let name = key.get_ref().trim().to_lowercase().replace('-', "_");
+            let at = key.span().start;
             let place = format!("{}: `{}`", self.place(at), clip(key.get_ref(), 64));
             if let Some(line) = seen.insert(name.clone(), self.line(at)) {
                 bail!("{place}: this is set on line {line} already");
@@ -227,6 +229,7 @@ impl Reader {
         }
     }
 
+    /// Refuses a second key that sets the same flag, or the same model's policy or tokenizer.
     fn claim(&mut self, flag: &'static str, model: Option<&str>, at: usize) -> anyhow::Result<()> {
         let Some(line) = self.first_lines.insert((flag, model.map(str::to_owned)), self.line(at)) else {
             return Ok(());

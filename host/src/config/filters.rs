@@ -25,14 +25,17 @@ pub fn of_flags(matches: &ArgMatches) -> anyhow::Result<Vec<PolicySpec>> {
         ("prefill_filter", Scope::Pool(Pool::Prefill), flags.prefill_filter),
         ("decode_filter", Scope::Pool(Pool::Decode), flags.decode_filter),
     ] {
-        specs.extend(positions(id).zip(sources.into_iter().map(|it| PolicySpec::new(Kind::Filter, scope.clone(), it))));
+        for (position, source) in positions(id).zip(sources) {
+            specs.insert(position, PolicySpec::new(Kind::Filter, scope.clone(), source));
+        }
     }
     for (position, (model, source)) in positions("model_filter").zip(flags.model_filter) {
         specs.insert(position, PolicySpec::new(Kind::Filter, Scope::Model(model.into()), source));
     }
     for (position, setting) in positions("filter_set").zip(flags.filter_set) {
         let before = specs.range_mut(..position).next_back();
-        before.context("--filter-set must come after the filter that it is for")?.1.set([setting]);
+        let (_, filter) = before.context("--filter-set must come after the filter that it is for")?;
+        filter.set([setting]);
     }
     Ok(specs.into_values().collect())
 }
@@ -43,16 +46,19 @@ pub fn check_count(filters: usize) -> anyhow::Result<()> {
 }
 
 /// A second filter of one name in a scope is called NAME_2, and so on.
-pub fn with_unique_names(specs: Vec<PolicySpec>) -> anyhow::Result<Vec<PolicySpec>> {
-    // First, since finding the names takes quadratic time.
+pub fn with_unique_names(mut specs: Vec<PolicySpec>) -> anyhow::Result<Vec<PolicySpec>> {
+    // The count is checked first, since finding the names takes quadratic time.
     check_count(specs.len())?;
     let mut taken = HashSet::new();
-    let rename = |spec: PolicySpec| {
-        let names = (1..).map(|count| if count == 1 { spec.name.clone() } else { format!("{}_{count}", spec.name) });
-        let name = names.into_iter().find(|name| taken.insert((spec.scope.to_string(), name.clone())));
-        PolicySpec { name: name.unwrap_or_default(), ..spec }
-    };
-    Ok(specs.into_iter().map(rename).collect())
+    for spec in &mut specs {
+        let given = spec.name.clone();
+        let mut count = 1;
+        while !taken.insert((spec.scope.to_string(), spec.name.clone())) {
+            count += 1;
+            spec.name = format!("{given}_{count}");
+        }
+    }
+    Ok(specs)
 }
 
 /// The filters of a command that is not a gateway, and so has no models or pools.
@@ -77,6 +83,7 @@ impl FromArgMatches for FilterFlags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|flags| *self = flags)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::net::bearer;
 /// Room for some 200,000 keys.
 const MAX_KEY_FILE_BYTES: u64 = 16 << 20;
 
-/// A key file has one key on each line. It is an error if the file has none. No error quotes a line.
+/// A key file has one key on each line. A file with no key is an error. No error quotes a line.
 pub fn read_key_file(path: &Path) -> anyhow::Result<Vec<String>> {
     let bytes = read_bounded(path, MAX_KEY_FILE_BYTES)?;
     // Only the keys need to be valid text: a name in a comment, saved in Latin-1, must not lock anyone out.
@@ -90,9 +90,11 @@ impl KeyValues {
             picker.picker_api_key_file.as_deref(),
         );
 
-        if let Some(worker) = worker.as_ref().filter(|_| security.api_key_guards) {
+        if security.api_key_guards
+            && let Some(worker) = &worker
+        {
             client.push(worker.key.clone());
-            // By the flags, since an emptied admin key file must not turn the workers' key into the admin key.
+            // This goes by the flags and not by `admin`, since an emptied admin key file must not turn the workers' key into the admin key.
             if security.admin_api_key.is_none() && security.admin_api_key_file.is_none() {
                 admin.push(worker.key.clone());
             }

@@ -43,12 +43,12 @@ impl Flag {
         [self.name()].into_iter().chain(self.0.get_all_aliases().unwrap_or_default())
     }
 
-    /// What `--help` calls its value, such as `FILE`.
+    /// What `--help` calls the flag's value, such as `FILE`.
     fn value_name(self) -> &'static str {
         self.0.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str())
     }
 
-    /// Whether each of its values is parsed into a `T`.
+    /// Whether each of the flag's values is parsed into a `T`.
     pub fn holds<T: 'static>(self) -> bool {
         self.0.get_value_parser().type_id() == TypeId::of::<T>()
     }
@@ -66,7 +66,7 @@ impl Flag {
         matches!(self.0.get_action(), ArgAction::SetTrue)
     }
 
-    /// One use gives the whole list, where other flags that take many are repeated.
+    /// Whether one use gives the whole list. Other flags that take many values are repeated.
     fn is_list(self) -> bool {
         self.takes_many() && self.0.get_num_args().is_some_and(|count| count.min_values() == 0)
     }
@@ -84,7 +84,7 @@ impl Flag {
         let values = values.into_iter().map(Into::into).collect();
         let setting = Setting { flag: self, values, place: Some(place.clone()) };
         let Err(error) = parse([&setting]) else { return Ok(setting) };
-        let choices: Vec<_> = self.0.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
+        let choices: Vec<_> = self.0.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
         let cause = match error.source() {
             Some(cause) => cause.to_string(),
             None if choices.is_empty() => format!("expected {}", self.value_name()),
@@ -144,21 +144,27 @@ pub fn matches<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> Result<Ar
 
 /// The values of each use of an argument on the command line.
 pub fn uses(matches: &ArgMatches, id: &str) -> Vec<Vec<OsString>> {
-    let uses = matches.get_raw_occurrences(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine));
-    uses.into_iter().flatten().map(|values| values.map(Into::into).collect()).collect()
+    if matches.value_source(id) != Some(ValueSource::CommandLine) {
+        return Vec::new();
+    }
+    matches.get_raw_occurrences(id).into_iter().flatten().map(|values| values.map(Into::into).collect()).collect()
 }
 
 /// An empty list counts as not given, since it is what an unset shell variable leaves.
 pub fn of_command_line(matches: &ArgMatches, warnings: &mut Vec<String>) -> Layer {
-    let setting = |flag: Flag| {
+    let mut layer = Layer::new();
+    for flag in Flag::all() {
         let mut uses = uses(matches, flag.0.get_id().as_str());
         if flag.is_list() && uses.len() > 1 {
             warnings.push(format!("--{} is given more than once, and only the last list counts", flag.name()));
             uses.drain(..uses.len() - 1);
         }
-        Some(Setting { flag, values: uses.concat(), place: None }).filter(|setting| !setting.values.is_empty())
-    };
-    Flag::all().filter_map(setting).collect()
+        let values = uses.concat();
+        if !values.is_empty() {
+            layer.push(Setting { flag, values, place: None });
+        }
+    }
+    layer
 }
 
 pub fn of_environment(warnings: &mut Vec<String>) -> anyhow::Result<Layer> {
@@ -176,16 +182,19 @@ pub fn of_environment(warnings: &mut Vec<String>) -> anyhow::Result<Layer> {
         };
         let value = value.to_str().with_context(|| format!("{variable} is not UTF-8"))?.trim();
         // Kubernetes sets NAME_PORT to such an address for every Service in the namespace.
-        let is_service_link = ["tcp://", "udp://", "sctp://"].iter().any(|scheme| value.starts_with(scheme));
+        let is_service_link = variable.ends_with("_PORT")
+            && ["tcp://", "udp://", "sctp://"].iter().any(|scheme| value.starts_with(scheme));
         // An empty key is kept, to be refused: it must not leave a port open.
-        if (is_service_link && variable.ends_with("_PORT")) || (value.is_empty() && !flag.name().contains("-api-key")) {
+        let is_unset = value.is_empty() && !flag.name().contains("-api-key");
+        if is_service_link || is_unset {
             continue;
         }
+
         let separates = |c: char| flag.takes_many() && (c == '\n' || (flag.is_list() && (c == ',' || c == ' ')));
         let values = value.split(separates).map(str::trim).filter(|item| !item.is_empty() || value.is_empty());
         layer.push(flag.set(values.map(str::to_owned).collect(), variable.to_owned())?);
     }
-    // Variables have no order, and this one is for the filter before it.
+    // Variables have no order, and --filter-set must follow the --filter that it is for.
     layer.sort_by_key(|setting| (setting.is("filter-set"), setting.is("filter")));
     Ok(layer)
 }

@@ -15,7 +15,7 @@ pub const FIELDS: [&str; 5] = ["name", "split", "fallback", "fallback_after_secs
 const MAX_NAME_BYTES: usize = 512;
 const MAX_WEIGHT: f64 = 1e9;
 
-/// It may be a pattern.
+/// A model's name, which may be a pattern.
 pub fn name(value: &Value) -> anyhow::Result<&str> {
     let name = value.as_str().map(str::trim).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()));
     name.with_context(|| format!("expected a model's name in quotes, of up to {MAX_NAME_BYTES} bytes"))
@@ -72,8 +72,9 @@ pub fn merged(in_file: &[(String, Alias)], flags: &[(String, String)]) -> anyhow
     let mut given = HashMap::new();
     for (alias, model) in flags {
         let flag = || about("--model-alias");
-        let (alias, model) = (alias.as_str().into(), model.as_str().into());
-        let (alias, model) = (name(&alias).with_context(flag)?, target(&model).with_context(flag)?);
+        let alias = Value::from(alias.as_str());
+        let alias = name(&alias).with_context(flag)?;
+        let model = target(&model.as_str().into()).with_context(flag)?;
         let first = given.entry(alias.to_owned()).or_insert(model.clone());
         ensure!(*first == model, flag().because(format!("{alias} stands for both {first} and {model}")));
         all.entry(alias.into()).or_insert_with(|| Alias::new(alias)).split = vec![(model, 1.0)];

@@ -91,7 +91,7 @@ pub struct ListenOptions {
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "NAME",
         default_value = "x-request-id,x-correlation-id,x-trace-id,request-id")]
     pub request_id_headers: Vec<HeaderName>,
-    /// How long new requests are still served after SIGTERM
+    /// How long new requests are still served after SIGTERM, while readiness is withdrawn
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "0", value_name = "SECS")]
     pub shutdown_delay_secs: Duration,
     /// How long requests may take to finish after SIGTERM
@@ -243,16 +243,16 @@ pub struct LimitOptions {
     /// Size of one request's body; past it, 413
     #[arg(long, hide_short_help = true, value_parser = size, default_value = "512MiB", value_name = "SIZE")]
     pub max_payload_size: usize,
-    /// Memory for all request bodies; past it, 429 [default: 2GiB, or --max-payload-size if more]
+    /// Memory for all request bodies and their tokens, hashes and edited copies; past it, 429 [default: 2GiB, or --max-payload-size if more]
     #[arg(long, hide_short_help = true, value_parser = size, value_name = "SIZE")]
     pub max_buffered_bytes: Option<usize>,
-    /// Requests in progress; 0 or less for no limit
+    /// Requests in progress, each counted to its last byte; 0 or less for no limit
     #[arg(long, hide_short_help = true, default_value_t = 32_768, allow_negative_numbers = true, value_name = "N")]
     pub max_concurrent_requests: i64,
     /// Requests queued at --max-concurrent-requests; past it, 429
     #[arg(long, hide_short_help = true, default_value_t = 100, value_name = "N")]
     pub queue_size: usize,
-    /// Time in that queue; past it, 429
+    /// Time that a request may be queued; past it, 429
     #[arg(long, hide_short_help = true, value_parser = seconds_or_zero, default_value = "60", value_name = "SECS")]
     pub queue_timeout_secs: Duration,
     /// Requests held by a rule or a tenant's cap; past it, 429. With 0, none waits
@@ -281,10 +281,10 @@ pub struct LimitOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Timeouts, probes and retries")]
 pub struct FaultOptions {
-    /// Time to connect to a worker
+    /// Time to connect to a worker, including TLS
     #[arg(long, hide_short_help = true, value_parser = seconds, default_value = "3", value_name = "SECS")]
     pub connect_timeout_secs: Duration,
-    /// Time to the first byte of a reply's body; if unstreamed, the whole generation
+    /// Each try's time to the first byte of the reply's body; if unstreamed, the whole generation
     #[arg(long, hide_short_help = true, visible_alias = "request-timeout-secs", value_parser = seconds, default_value = "1800", value_name = "SECS")]
     pub first_byte_timeout_secs: Duration,
     /// The longest pause within a reply, by worker or client
@@ -349,7 +349,7 @@ pub struct SecurityOptions {
     /// The key sent to workers, on every call
     #[arg(long, hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
-    /// A file with --api-key
+    /// A file with the value of --api-key
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
     /// Whether `--api-key` is also asked of clients and on the admin routes, as it is under the name `smg`.
@@ -358,7 +358,7 @@ pub struct SecurityOptions {
     /// The engines' admin key, sent only with broadcasts and flushes
     #[arg(long, hide_short_help = true, hide_env_values = true, value_name = "KEY")]
     pub engine_admin_key: Option<String>,
-    /// A file with --engine-admin-key
+    /// A file with the value of --engine-admin-key
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub engine_admin_key_file: Option<PathBuf>,
     /// A key that clients must send; repeatable
@@ -376,7 +376,7 @@ pub struct SecurityOptions {
     /// Send clients' control requests (weights, caches, sleep, profiling, adapters) to every engine
     #[arg(long, hide_short_help = true)]
     pub allow_engine_control: bool,
-    /// More paths to forward; a final * matches any ending
+    /// Paths to forward besides the engines' harmless routes; a final * matches any ending
     #[arg(long, hide_short_help = true, num_args = 0.., value_delimiter = ',', value_name = "PATH")]
     pub allowed_routes: Vec<String>,
     /// Origins whose pages may call the public port, or * [default: as the engines say]

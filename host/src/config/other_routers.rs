@@ -68,8 +68,8 @@ pub fn implied(program: &Path, given: &[Setting]) -> Layer {
     if is_smg(program) {
         implied.extend(Setting::new("host", "0.0.0.0"));
     }
-    let mut tuning = TUNING.iter().filter(|(_, policy, _)| *policy == "cache_aware");
-    if tuning.any(|(flag, ..)| layer::find(given, flag).is_some()) {
+    let mut tuning = TUNING.iter().filter(|tuning| tuning.policy == "cache_aware");
+    if tuning.any(|tuning| layer::find(given, tuning.flag).is_some()) {
         implied.extend(Setting::new("policy", "cache_aware"));
     }
     implied

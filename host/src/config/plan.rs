@@ -15,15 +15,57 @@ use super::options::{FaultOptions, PolicyOptions, WorkerOptions};
 use super::settings::{Given, GivenSettings};
 use super::source::PolicySource;
 
-/// The flags that stand for a built-in's setting: flag, policy and key.
-pub const TUNING: [(&str, &str, &str); 7] = [
-    ("prefix-token-count", "prefix_hash", "prefix_token_count"),
-    ("prefix-hash-load-factor", "prefix_hash", "load_factor"),
-    ("prefix-hash-balance-abs-threshold", "prefix_hash", "balance_abs_threshold"),
-    ("cache-threshold", "cache_aware", "cache_threshold"),
-    ("balance-abs-threshold", "cache_aware", "balance_abs_threshold"),
-    ("balance-rel-threshold", "cache_aware", "balance_rel_threshold"),
-    ("router-temperature", "kv_cost", "temperature"),
+/// A flag that stands for a setting of a built-in policy.
+pub struct TuningFlag {
+    pub flag: &'static str,
+    pub policy: &'static str,
+    key: &'static str,
+    value: fn(&PolicyOptions) -> Option<Value>,
+}
+
+pub const TUNING: &[TuningFlag] = &[
+    TuningFlag {
+        flag: "prefix-token-count",
+        policy: "prefix_hash",
+        key: "prefix_token_count",
+        value: |options| options.prefix_token_count.map(Value::from),
+    },
+    TuningFlag {
+        flag: "prefix-hash-load-factor",
+        policy: "prefix_hash",
+        key: "load_factor",
+        value: |options| options.prefix_hash_load_factor.map(Value::from),
+    },
+    TuningFlag {
+        flag: "prefix-hash-balance-abs-threshold",
+        policy: "prefix_hash",
+        key: "balance_abs_threshold",
+        value: |options| options.prefix_hash_balance_abs_threshold.map(Value::from),
+    },
+    TuningFlag {
+        flag: "cache-threshold",
+        policy: "cache_aware",
+        key: "cache_threshold",
+        value: |options| options.cache_threshold.map(Value::from),
+    },
+    TuningFlag {
+        flag: "balance-abs-threshold",
+        policy: "cache_aware",
+        key: "balance_abs_threshold",
+        value: |options| options.balance_abs_threshold.map(Value::from),
+    },
+    TuningFlag {
+        flag: "balance-rel-threshold",
+        policy: "cache_aware",
+        key: "balance_rel_threshold",
+        value: |options| options.balance_rel_threshold.map(Value::from),
+    },
+    TuningFlag {
+        flag: "router-temperature",
+        policy: "kv_cost",
+        key: "temperature",
+        value: |options| options.router_temperature.map(Value::from),
+    },
 ];
 
 /// The flag that lists a pool's workers.
@@ -37,7 +79,7 @@ pub fn is_reloaded(flag: &str) -> bool {
         || ["tenant-api-key", "model-alias", "rate-limit-tokens-per-second"].contains(&flag)
         || flag.starts_with("tenant-rate-limit-")
         || Pool::ALL.map(pool_flag).contains(&flag)
-        || TUNING.iter().any(|(tuning, ..)| *tuning == flag)
+        || TUNING.iter().any(|tuning| tuning.flag == flag)
 }
 
 /// The default policy does not count.
@@ -62,7 +104,7 @@ impl PolicySpec {
             .called(&source.name())
     }
 
-    /// Short enough that a number can be added, and the name stay its own.
+    /// The name is cut short enough that a number can be added to make it unique.
     pub fn called(self, name: &str) -> Self {
         Self { name: clip(&printable(name), 56).to_owned(), ..self }
     }
@@ -74,12 +116,7 @@ impl PolicySpec {
         self.settings.extend(settings.into_iter().map(|(key, value)| (spell(key), value)));
     }
 
-    /// A scope has one policy, and one filter of each name.
-    pub fn place(&self) -> (Scope, Option<String>) {
-        (self.scope.clone(), (self.kind == Kind::Filter).then(|| self.name.clone()))
-    }
-
-    /// For an error about it.
+    /// How an error refers to the rule.
     pub fn describe(&self) -> String {
         let kind = self.kind;
         match &self.source {
@@ -134,7 +171,9 @@ fn engines(pool: Pool, arguments: &[String], defaults: &WorkerDefaults) -> anyho
     for (position, item) in items(arguments).enumerate() {
         check_pool(pool, defaults.disaggregated)?;
         let is_port = item.bytes().all(|byte| byte.is_ascii_digit()) || item.eq_ignore_ascii_case("none");
-        match engines.last_mut().filter(|_| pool == Pool::Prefill) {
+        // Only a prefill engine can be followed by a bootstrap port.
+        let last_prefill = if pool == Pool::Prefill { engines.last_mut() } else { None };
+        match last_prefill {
             Some(_) if item.eq_ignore_ascii_case("none") => {}
             Some(last) if is_port => {
                 last.bootstrap_port = Some(item.parse().with_context(|| format!("{item} is not a port"))?);
@@ -151,7 +190,7 @@ fn engines(pool: Pool, arguments: &[String], defaults: &WorkerDefaults) -> anyho
 }
 
 impl FaultOptions {
-    /// Between probes of an engine that is not well. Other routers' scripts ask for 30 s, which would leave a
+    /// The time between probes of an unhealthy engine. Other routers' scripts ask for 30 s, which would leave a
     /// ready engine idle and a dead one in use. Only a long interval for all probes allows a long one here.
     pub fn recheck_interval(&self) -> Duration {
         let longest = (self.health_check_interval_secs / 60).max(Duration::from_secs(1));
@@ -170,17 +209,8 @@ pub struct Tuning {
 
 impl PolicyOptions {
     pub fn tuning(&self) -> Vec<Tuning> {
-        let numbers = [
-            self.prefix_hash_load_factor,
-            self.prefix_hash_balance_abs_threshold,
-            self.cache_threshold,
-            self.balance_abs_threshold,
-            self.balance_rel_threshold,
-            self.router_temperature,
-        ];
-        let values = [self.prefix_token_count.map(Value::from)].into_iter().chain(numbers.map(|n| n.map(Value::from)));
-        let rows = TUNING.into_iter().zip(values);
-        rows.filter_map(|((flag, policy, key), value)| Some(Tuning { flag, policy, key, value: value? })).collect()
+        let given = |&TuningFlag { flag, policy, key, value }| Some(Tuning { flag, policy, key, value: value(self)? });
+        TUNING.iter().filter_map(given).collect()
     }
 
     pub fn warn_of_unused_flags(&self, specs: &[PolicySpec]) {

@@ -50,7 +50,7 @@ impl SmgPolicy {
 
 #[derive(Default)]
 pub struct RateLimits {
-    /// With none, only tenants that have limits need the filter.
+    /// The filter's settings. Without any, only tenants that have limits need the filter.
     pub settings: Vec<(String, Value)>,
     pub by_tenant: BTreeMap<String, Limits>,
 }
@@ -66,7 +66,9 @@ impl RateLimits {
         }
         if options.rate_limit_tokens_per_second > 0 {
             limits.settings.push(("total_per_second".into(), options.rate_limit_tokens_per_second.into()));
-            limits.settings.extend(burst.filter(|burst| *burst > 0).map(|burst| ("total_burst".into(), burst.into())));
+            if let Some(burst @ 1..) = burst {
+                limits.settings.push(("total_burst".into(), burst.into()));
+            }
         }
         Ok(limits)
     }

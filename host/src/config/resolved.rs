@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -43,6 +43,11 @@ pub struct Options {
     sections: Vec<Sections>,
 }
 
+/// The name under which this executable was started.
+fn program() -> PathBuf {
+    std::env::args_os().next().unwrap_or_default().into()
+}
+
 /// Flags that are two ways to say one thing outrank each other.
 fn subject(setting: &Setting) -> &'static str {
     setting.flag.name().trim_end_matches("-file").trim_start_matches("vllm-")
@@ -53,15 +58,13 @@ impl Options {
         let mut warnings = Vec::new();
         let mut command_line = layer::of_command_line(matches, &mut warnings);
         if let Ok(Some(path)) = matches.try_get_one::<String>(BARE_CONFIG) {
-            command_line.extend(Flag::named("config").map(|flag| Setting {
-                flag,
-                values: vec![path.into()],
-                place: None,
-            }));
+            command_line.extend(Setting::new("config", path));
         }
         other_routers::translate(matches, &mut command_line, &mut warnings)?;
         let above_file = [layer::of_environment(&mut warnings)?, command_line];
-        let path = above_file.iter().flatten().rfind(|setting| setting.is("config")).and_then(|it| it.values.last());
+
+        let config = above_file.iter().flatten().rfind(|setting| setting.is("config"));
+        let path = config.and_then(|setting| setting.values.last());
         let file = path.map(|path| ConfigFile::read(Path::new(path))).transpose()?;
         let [environment, command_line] = &above_file;
         let sections = [
@@ -69,19 +72,17 @@ impl Options {
             Sections::of_flags(command_line, matches)?,
         ];
         let mut options = Self::layered(file.map(Arc::new), above_file, &sections)?;
+
         for scope in [Scope::Default, Scope::Pool(Pool::Prefill), Scope::Pool(Pool::Decode)] {
             let entry = sections::naming(&options.sections, &scope);
             warnings.extend(entry.and_then(|entry| other_routers::stand_in_warning(policy_flag(&scope), &entry.typed)));
         }
-        warnings.extend(other_routers::metrics_warning(
-            Path::new(&std::env::args_os().next().unwrap_or_default()),
-            &options.in_force,
-        ));
+        warnings.extend(other_routers::metrics_warning(&program(), &options.in_force));
         options.warnings.extend(warnings);
         Ok(options)
     }
 
-    /// As a gateway with that file and nothing else would have them, but for keys that are kept elsewhere.
+    /// The options of a gateway that has only this file. Keys in other files and in variables are not read.
     pub fn of_file(path: &Path) -> anyhow::Result<Self> {
         Self::layered(Some(Arc::new(ConfigFile::read_without_keys(path)?)), Default::default(), &[])
     }
@@ -92,8 +93,7 @@ impl Options {
 
     fn layered(file: Option<Arc<ConfigFile>>, above_file: [Layer; 2], upper: &[Sections]) -> anyhow::Result<Self> {
         let layers = [file.as_ref().map_or(&[][..], |file| &file.layer), &above_file[0], &above_file[1]];
-        let program = std::env::args_os().next().unwrap_or_default();
-        let mut in_force = other_routers::implied(Path::new(&program), &layers.concat());
+        let mut in_force = other_routers::implied(&program(), &layers.concat());
         for layer in layers {
             in_force.retain(|lower| layer.iter().all(|setting| subject(setting) != subject(lower)));
             in_force.extend_from_slice(layer);
@@ -102,14 +102,14 @@ impl Options {
         sections.extend_from_slice(upper);
 
         let mut flags = layer::parse(&in_force)?;
-        flags.security.api_key_guards = other_routers::is_smg(Path::new(&program));
+        flags.security.api_key_guards = other_routers::is_smg(&program());
         flags.tokens = sections::tokens(&sections);
         if let Some(source) = sections::naming(&sections, &Scope::Default).and_then(|entry| entry.source.clone()) {
             flags.policy.policy = source;
         }
         let mut options = Self { flags, file, in_force, warnings: Vec::new(), above_file, sections };
-        let entries = options.file.iter().flat_map(|file| &file.workers);
-        if let Some((place, entry)) = entries.into_iter().find(|(_, entry)| options.outranks_file(entry.pool)) {
+        let entries = options.file.as_ref().map_or(&[][..], |file| &file.workers);
+        if let Some((place, entry)) = entries.iter().find(|(_, entry)| options.outranks_file(entry.pool)) {
             let flag = pool_flag(entry.pool.unwrap_or_default());
             options.warnings = vec![format!("--{flag} replaces that pool's [[workers]], the first of them in {place}")];
         }
@@ -176,8 +176,8 @@ impl Options {
     }
 
     fn rate_limits(&self) -> anyhow::Result<RateLimits> {
-        let burst = layer::find(&self.in_force, "max-concurrent-requests").map(|_| self.limits.max_concurrent_requests);
-        RateLimits::new(&self.tenants, burst)
+        let is_given = layer::find(&self.in_force, "max-concurrent-requests").is_some();
+        RateLimits::new(&self.tenants, is_given.then_some(self.limits.max_concurrent_requests))
     }
 
     pub fn aliases(&self) -> anyhow::Result<Arc<Aliases>> {
@@ -186,7 +186,10 @@ impl Options {
 
     /// Adds to an error about a policy where that policy is named.
     pub fn locate_policy(&self, spec: &PolicySpec, error: anyhow::Error) -> anyhow::Error {
-        let entry = sections::naming(&self.sections, &spec.scope).filter(|_| spec.kind == Kind::Policy);
+        if spec.kind != Kind::Policy {
+            return error;
+        }
+        let entry = sections::naming(&self.sections, &spec.scope);
         at_place(entry.and_then(|entry| entry.place.clone()), error)
     }
 
@@ -241,6 +244,7 @@ impl FromArgMatches for Options {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|options| *self = options)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }

@@ -4,10 +4,11 @@ use clap::error::{ContextKind, ContextValue};
 
 /// The values that follow a flag for a secret, misspelled or not. A key with a space in it is several.
 fn secrets(arguments: impl Iterator<Item = String>) -> Vec<String> {
-    let (mut follows_secret, mut awaits_value) = (false, false);
+    let mut follows_secret = false;
+    let mut awaits_value = false;
     let mut secrets = Vec::new();
     for argument in arguments {
-        // The first may look like a flag itself.
+        // The first value may look like a flag itself.
         if std::mem::take(&mut awaits_value) || (follows_secret && !argument.starts_with("--")) {
             secrets.push(argument.clone());
         }
@@ -15,7 +16,9 @@ fn secrets(arguments: impl Iterator<Item = String>) -> Vec<String> {
             let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
             follows_secret = ["api", "key", "password"].iter().any(|word| name.contains(word));
             awaits_value = follows_secret && name == flag;
-            secrets.extend(follows_secret.then(|| value.to_owned()));
+            if follows_secret {
+                secrets.push(value.to_owned());
+            }
         }
     }
     secrets
@@ -27,10 +30,13 @@ pub fn hide(mut error: clap::Error) -> clap::Error {
         let Some(ContextValue::String(quoted)) = error.get(kind) else { continue };
         // A flag and its value come as one argument when they were quoted together.
         let has_value = quoted.starts_with("--") && quoted.contains(' ') && !quoted.contains(['<', '[']);
-        if quoted.contains('@') || has_value || (!quoted.is_empty() && secrets.iter().any(|it| it.starts_with(quoted)))
-        {
-            let flag = quoted.split_once(' ').filter(|_| has_value).map(|(flag, _)| format!("{flag} "));
-            error.insert(kind, ContextValue::String(format!("{}(hidden)", flag.unwrap_or_default())));
+        let is_secret = !quoted.is_empty() && secrets.iter().any(|secret| secret.starts_with(quoted));
+        if quoted.contains('@') || has_value || is_secret {
+            let shown = match quoted.split_once(' ') {
+                Some((flag, _)) if has_value => format!("{flag} (hidden)"),
+                _ => "(hidden)".to_owned(),
+            };
+            error.insert(kind, ContextValue::String(shown));
             error.remove(ContextKind::Suggested);
         }
     }

@@ -48,7 +48,7 @@ impl Given {
     }
 }
 
-/// As [`Given::parse`] reads it.
+/// Writes the form that [`Given::parse`] reads.
 impl fmt::Display for Given {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -25,7 +25,7 @@ pub enum PolicySource {
 }
 
 impl PolicySource {
-    pub fn file(&self) -> Option<&std::path::Path> {
+    pub fn file(&self) -> Option<&Path> {
         if let Self::File(path) = self { Some(path) } else { None }
     }
 
@@ -45,17 +45,22 @@ impl PolicySource {
         match self {
             Self::Builtin(name) => (*name).to_owned(),
             Self::File(path) => {
-                let (whole, stem) =
-                    (std::path::absolute(path).unwrap_or_default(), path.file_stem().unwrap_or_default());
-                let folder = whole.parent().and_then(Path::file_name).filter(|_| stem == "policy" || stem == "filter");
-                folder.unwrap_or(stem).to_string_lossy().into_owned()
+                let whole = std::path::absolute(path).unwrap_or_default();
+                let stem = path.file_stem().unwrap_or_default();
+                let name = match whole.parent().and_then(Path::file_name) {
+                    Some(folder) if stem == "policy" || stem == "filter" => folder,
+                    _ => stem,
+                };
+                name.to_string_lossy().into_owned()
             }
             Self::Oci(reference) => reference.repository().rsplit('/').next().unwrap_or_default().to_owned(),
         }
     }
 
     pub fn parse(kind: Kind, typed: &str) -> Result<Self, SourceError> {
-        if let Some((_, reference)) = typed.trim().split_once("://").filter(|(to, _)| to.eq_ignore_ascii_case("oci")) {
+        if let Some((scheme, reference)) = typed.trim().split_once("://")
+            && scheme.eq_ignore_ascii_case("oci")
+        {
             let reference =
                 reference.parse::<Reference>().map_err(|cause| SourceError::Reference(cause.to_string()))?;
             return match reference.digest() {
@@ -116,7 +121,7 @@ impl<'a> HubId<'a> {
         repository.splitn(2, '/').chain(revision.split('/')).all(is_name).then_some(Self { repository, revision })
     }
 
-    /// As one segment of a URL or of a path.
+    /// The revision as one segment of a URL or of a path.
     pub fn escaped_revision(&self) -> String {
         self.revision.replace('/', "%2F")
     }

@@ -19,11 +19,11 @@ const MAX_MODELS: usize = 1024;
 pub struct TenantEntry {
     pub name: String,
     pub keys: Vec<String>,
-    /// Holds more keys. It is not read with the config file, and need not exist yet.
+    /// A file with more keys, which is not read with the config file, and need not exist yet.
     pub key_file: Option<PathBuf>,
     pub terms: Terms,
     pub priority: Option<i8>,
-    /// Tenants with the same one share a prefix cache.
+    /// Tenants in the same group share a prefix cache.
     pub cache_group: Option<String>,
 }
 
@@ -41,7 +41,7 @@ impl TenantEntry {
         "models",
     ];
 
-    /// True even while its key file gives none.
+    /// True even while the tenant's key file gives no key.
     pub fn needs_key(&self) -> bool {
         !self.keys.is_empty() || self.key_file.is_some()
     }
@@ -91,6 +91,10 @@ impl TenantEntry {
     }
 }
 
+fn entry_of<'a>(all: &'a mut BTreeMap<String, TenantEntry>, name: &str) -> &'a mut TenantEntry {
+    all.entry(name.to_owned()).or_insert_with(|| TenantEntry { name: name.to_owned(), ..Default::default() })
+}
+
 /// The file's tenants, each with its place, and the keys and limits that flags give them or others.
 pub fn merged(
     in_file: &[(String, TenantEntry)],
@@ -110,16 +114,13 @@ pub fn merged(
             name.len() <= MAX_NAME_BYTES,
             about("--tenant-api-key").because(format!("a name can have at most {MAX_NAME_BYTES} bytes"))
         );
-        all.entry(name.clone())
-            .or_insert_with(|| TenantEntry { name: name.clone(), ..Default::default() })
-            .keys
-            .push(key.clone());
+        entry_of(&mut all, name).keys.push(key.clone());
     }
     for (name, given) in limits {
-        let own =
-            &mut all.entry(name.clone()).or_insert_with(|| TenantEntry { name, ..Default::default() }).terms.limits;
+        let own = &mut entry_of(&mut all, &name).terms.limits;
         *own = Limits { tokens_per_day: own.tokens_per_day, ..given };
     }
+
     ensure!(all.len() <= MAX_TENANTS, "there can be at most {MAX_TENANTS} tenants");
     let mut owners = HashMap::new();
     for (name, key) in all.values().flat_map(|entry| entry.keys.iter().map(|key| (&entry.name, key))) {

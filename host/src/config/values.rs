@@ -110,10 +110,13 @@ pub fn tenant_key(text: &str) -> Result<(String, String), String> {
 
 /// A number, or one of SMG's classes.
 pub fn priority(text: &str) -> Result<i8, String> {
-    let class =
-        (-1..).zip(["bulk", "default", "interactive", "system"]).find(|(_, it)| it.eq_ignore_ascii_case(text.trim()));
-    let number =
-        class.map(|(number, _)| number).or_else(|| text.trim().parse().ok().filter(|it| (-100..=100).contains(it)));
+    let text = text.trim();
+    for (class, number) in [("bulk", -1), ("default", 0), ("interactive", 1), ("system", 2)] {
+        if class.eq_ignore_ascii_case(text) {
+            return Ok(number);
+        }
+    }
+    let number = text.parse().ok().filter(|number| (-100..=100).contains(number));
     number.ok_or_else(|| "expected a whole number from -100 to 100, or bulk, default, interactive or system".to_owned())
 }
 

@@ -21,14 +21,14 @@ use tokio::sync::Mutex;
 
 use crate::control::Bundle;
 
-/// It is the one byte that goes with the sockets. A frame of an unknown kind is skipped, so adding one needs no new version.
+/// Sent as the one byte that goes with the sockets. A frame of an unknown kind is skipped, so adding one needs no new version.
 const VERSION: u8 = 1;
 /// The public, admin, picker and health ports, and the upgrade's own socket.
 const MAX_SOCKETS: usize = 8;
-/// Of a record with its components.
+/// Room for a record with its components.
 const MAX_FRAME_BYTES: u64 = 4 << 30;
 
-/// On Linux it is no file, so it needs no writable folder and belongs to the same network namespace as the ports do.
+/// On Linux the socket is no file, so it needs no writable folder and belongs to the same network namespace as the ports do.
 pub fn address(gateway: &str) -> io::Result<SocketAddr> {
     #[cfg(target_os = "linux")]
     return <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name(format!("pointsman/{gateway}"));
@@ -56,7 +56,8 @@ pub async fn send_sockets(stream: &UnixStream, sockets: &[OwnedFd]) -> io::Resul
 
 pub async fn receive_sockets(stream: &UnixStream) -> anyhow::Result<Vec<OwnedFd>> {
     let receive = || {
-        let (mut version, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))]);
+        let mut version = [0];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         recvmsg(stream, &mut [IoSliceMut::new(&mut version)], &mut control, RecvFlags::empty())?;
         let mut sockets = Vec::new();
@@ -74,7 +75,7 @@ pub async fn receive_sockets(stream: &UnixStream) -> anyhow::Result<Vec<OwnedFd>
     }
 }
 
-/// How the old gateway stands.
+/// The old gateway's state, which the new one must reach before it serves.
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
     pub is_ready: bool,
@@ -91,7 +92,7 @@ pub enum Frame {
     EndOfMemory,
     Serving,
     Ceded,
-    /// What it would tell another replica.
+    /// What the old gateway would tell another replica.
     News(Bytes),
 }
 
@@ -130,7 +131,8 @@ impl Frame {
         Ok(Some(match (kind, &parts[..]) {
             (1, [json]) => Self::Greeting(serde_json::from_slice(json)?),
             (2, [record, components @ ..]) => {
-                let components = components.as_chunks().0.iter().map(|[name, bytes]| Ok((text(name)?, bytes.clone())));
+                let (pairs, _) = components.as_chunks();
+                let components = pairs.iter().map(|[name, bytes]| Ok((text(name)?, bytes.clone())));
                 Self::Record(Bundle { record: text(record)?, components: components.collect::<anyhow::Result<_>>()? })
             }
             (3, _) => Self::Ready,
@@ -165,9 +167,11 @@ impl Receiver {
     pub async fn next(&mut self) -> anyhow::Result<Frame> {
         loop {
             let kind = self.0.read_u8().await.ok().context("the other gateway has gone")?;
-            let (length, mut rest) = (self.0.read_u64_le().await?, Vec::new());
+            let length = self.0.read_u64_le().await?;
             ensure!(length <= MAX_FRAME_BYTES, "a frame is over the limit of {MAX_FRAME_BYTES} bytes");
-            ensure!((&mut self.0).take(length).read_to_end(&mut rest).await? as u64 == length, "a frame is cut short");
+            let mut rest = Vec::new();
+            (&mut self.0).take(length).read_to_end(&mut rest).await?;
+            ensure!(rest.len() as u64 == length, "a frame is cut short");
             if let Some(frame) = Frame::decode(kind, rest.into())? {
                 return Ok(frame);
             }

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Parts;
 use super::channel::{self, Frame, Greeting, Receiver, Sender};
+use crate::control::Store;
 
 /// A new gateway may have to compile every pushed rule.
 const START_PATIENCE: Duration = Duration::from_secs(900);
@@ -24,10 +25,10 @@ const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where a new gateway asks to take over.
 pub struct Door {
-    /// None if it could not be opened.
+    /// None if the socket could not be opened.
     listener: Option<UnixListener>,
     sockets: Vec<OwnedFd>,
-    /// From the first upgrade that has got that far. A cluster cannot stop keeping its news.
+    /// The cluster's messages for a successor. They outlast a failed upgrade, since a cluster cannot stop making them.
     news: Option<mpsc::Receiver<Vec<u8>>>,
 }
 
@@ -50,13 +51,20 @@ fn open(gateway: &str) -> std::io::Result<std::os::unix::net::UnixListener> {
 impl Door {
     /// `inherited` is the earlier gateway's door, and `sockets` are this one's ports.
     pub fn new(gateway: &str, inherited: Option<OwnedFd>, mut sockets: Vec<OwnedFd>) -> Self {
-        let listener = inherited.map_or_else(|| open(gateway), |socket| Ok(socket.into())).and_then(|listener| {
+        let listen = || {
+            let listener = match inherited {
+                Some(socket) => socket.into(),
+                None => open(gateway)?,
+            };
             listener.set_nonblocking(true)?;
             sockets.push(listener.as_fd().try_clone_to_owned()?);
             UnixListener::from_std(listener)
-        });
-        let warn = |cause: &_| tracing::warn!(%cause, "no other process can take over from this one with --upgrade");
-        Self { listener: listener.inspect_err(warn).ok(), sockets, news: None }
+        };
+        let listener = listen();
+        if let Err(cause) = &listener {
+            tracing::warn!(%cause, "no other process can take over from this one with --upgrade");
+        }
+        Self { listener: listener.ok(), sockets, news: None }
     }
 
     /// Returns once another gateway serves on the ports.
@@ -84,7 +92,9 @@ impl Door {
         channel::check_peer(&stream)?;
         tracing::info!("another process asks to take over");
         channel::send_sockets(&stream, &self.sockets).await?;
-        let ((sender, mut receiver), cluster) = (channel::split(stream), parts.pipeline.router().cluster().clone());
+        let (sender, mut receiver) = channel::split(stream);
+
+        let cluster = parts.pipeline.router().cluster().clone();
         let fleet = cluster.fleet().snapshot();
         let workers = fleet.workers.iter().filter(|worker| worker.engine.is_up()).map(|worker| worker.name.clone());
         let greeting = Greeting { is_ready: parts.pipeline.unreadiness().is_none(), workers: workers.collect() };
@@ -92,7 +102,9 @@ impl Door {
         parts.send_record(&sender).await?;
         let Frame::Ready = receiver.next().await? else { bail!("it has not said that it is ready") };
 
-        while self.news.as_mut().is_some_and(|for_another| for_another.try_recv().is_ok()) {}
+        if let Some(left_from_failed_upgrade) = &mut self.news {
+            while left_from_failed_upgrade.try_recv().is_ok() {}
+        }
         // Replicas hear the news from their server.
         if !cluster.is_shared() {
             let (queue, news) = mpsc::channel(MAX_QUEUED_NEWS);
@@ -144,11 +156,19 @@ impl Successor {
     /// Gives up the state folder.
     pub async fn cede(&self) {
         let folder = self.parts.folder.clone();
-        _ = self.parts.with_store(move |store| Ok(store.change_disk(|| folder.inspect(|folder| folder.cede())))).await;
+        let cede = move |store: &Store| {
+            store.change_disk(|| {
+                if let Some(folder) = &folder {
+                    folder.cede();
+                }
+            });
+            Ok(())
+        };
+        _ = self.parts.with_store(cede).await;
         _ = self.sender.send(Frame::Ceded).await;
     }
 
-    /// Tells it what the last requests have done.
+    /// Tells the successor what the last requests have done.
     pub async fn farewell(self) {
         sleep(NEWS_EVERY * 4).await;
         _ = timeout(FAREWELL_PATIENCE, self.parts.send_record(&self.sender)).await;

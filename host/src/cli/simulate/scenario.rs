@@ -1,5 +1,6 @@
 //! What `simulate` and `tune` share: the traffic, the fleet, the policies, and what is asked of them.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -119,12 +120,20 @@ impl ScenarioArgs {
         let trace = self.trace.as_deref().map(|path| trace::read(path, hints)).transpose()?;
         let (mut rows, fleet, mut caveats) =
             trace.map(|Trace { rows, fleet, caveats }| (rows, fleet, caveats)).unwrap_or_default();
-        caveats.iter_mut().for_each(|caveat| caveat.insert_str(0, "in the trace, "));
-        let (recorded, seats) = fleet.as_ref().map(|fleet| (&fleet.workers[..], &fleet.seats[..])).unwrap_or_default();
-        let fit = self.fleet.fit.then(|| fit::fit(&rows, recorded, self.fleet.first_engine())).transpose()?;
-        caveats.extend(fit.iter().flat_map(|fit| fit.caveats.clone()));
-        let configured =
-            config.as_ref().map(|it| it.worker_specs(&it.worker_defaults()?)).transpose()?.unwrap_or_default();
+        for caveat in &mut caveats {
+            caveat.insert_str(0, "in the trace, ");
+        }
+
+        let recorded = fleet.as_ref().map_or(&[][..], |fleet| &fleet.workers);
+        let seats = fleet.as_ref().map_or(&[][..], |fleet| &fleet.seats);
+        let fit = if self.fleet.fit { Some(fit::fit(&rows, recorded, self.fleet.first_engine())?) } else { None };
+        if let Some(fit) = &fit {
+            caveats.extend(fit.caveats.clone());
+        }
+        let configured = match &config {
+            Some(config) => config.worker_specs(&config.worker_defaults()?)?,
+            None => Vec::new(),
+        };
         let mut setup = Setup {
             streamed: !self.no_stream,
             seed: self.seed,
@@ -150,7 +159,9 @@ impl ScenarioArgs {
             caveats.push("the engines' speeds are partly guesses; --fit derives them from the recording".to_owned());
         }
         let source = if let Some(path) = &self.trace {
-            rows.iter_mut().for_each(|row| row.at_ms /= self.load);
+            for row in &mut rows {
+                row.at_ms /= self.load;
+            }
             format!("trace {}", path.display())
         } else {
             let requests = hints.requests.unwrap_or(REQUESTS_PER_WORKER * setup.workers);
@@ -158,15 +169,15 @@ impl ScenarioArgs {
             format!("workload {}", self.workload.to_possible_value().unwrap_or_default().get_name())
         };
         let contenders = self.contenders(config.as_ref(), wants_all, &mut caveats)?;
-        let (duration_ms, recorded_with) = (rows.last().map_or(0.0, |row| row.at_ms), fleet.map(|fleet| fleet.policy));
+
         Ok(Scenario {
             traffic: Traffic {
                 source,
                 load: self.load,
                 made_for_workers: self.trace.is_none().then_some(setup.workers),
                 requests: rows.len(),
-                duration_ms,
-                recorded_with,
+                duration_ms: rows.last().map_or(0.0, |row| row.at_ms),
+                recorded_with: fleet.map(|fleet| fleet.policy),
                 caveats,
             },
             measured: measured.filter(|_| is_as_recorded),
@@ -184,9 +195,9 @@ impl ScenarioArgs {
         wants_all: bool,
         caveats: &mut Vec<String>,
     ) -> Result<Vec<(String, Routing)>> {
-        let (runtime, specs) =
-            (self.sandbox.runtime()?, config.map(Options::policy_specs).transpose()?.unwrap_or_default());
-        // Started once here, so that a bad setting is refused before any policy has run.
+        let runtime = self.sandbox.runtime()?;
+        let specs = config.map(Options::policy_specs).transpose()?.unwrap_or_default();
+        // Each rule is started once here, so that a bad setting is refused before any policy has run.
         let checked = |kind, source: &PolicySource, settings: &GivenSettings| -> Result<Arc<Deployment>> {
             let deployment = open(&runtime, kind, source, settings.read()?)?;
             deployment.start(&Clock::stopped(), self.seed).map_err(anyhow::Error::from_boxed)?;
@@ -197,22 +208,24 @@ impl ScenarioArgs {
             Ok((spec.scope.clone(), deployment.renamed(&spec.name)))
         };
         let others: Vec<(Scope, _)> = specs.iter().skip(1).chain(&self.filters.0).map(other).collect::<Result<_>>()?;
+
         let mut settings = config.map(|config| settings::routing(config)).transpose()?.unwrap_or_default();
         if !settings.engine_metrics.is_empty() {
             caveats.push("the modelled engines have none of the metrics that engine_metric names".to_owned());
         }
         let aliases = config.map(Options::aliases).transpose()?.unwrap_or_default();
         let limits = Some(limits(&runtime)?);
-        self.max_hold_secs.inspect(|limit| settings.max_hold = (*limit).into());
-        let when = self.session_admission.or(config.map(|it| it.sessions.session_admission));
+        if let Some(limit) = self.max_hold_secs {
+            settings.max_hold = limit.into();
+        }
+        let when = self.session_admission.or(config.map(|config| config.sessions.session_admission));
         let admission = admission(&runtime, when.unwrap_or(SessionAdmission::Auto))?;
-        let tenants = config.map(Options::tenant_entries).transpose()?.unwrap_or_default().into_iter();
-        let tenants = tenants.map(|it| {
-            let tenant = Tenant::with_separation(&it.name, false);
-            tenant.amend(it.terms);
-            (it.name, (tenant, it.priority))
-        });
-        let tenants: std::collections::HashMap<_, _> = tenants.collect();
+        let mut tenants = HashMap::new();
+        for entry in config.map(Options::tenant_entries).transpose()?.unwrap_or_default() {
+            let tenant = Tenant::with_separation(&entry.name, false);
+            tenant.amend(entry.terms);
+            tenants.insert(entry.name, (tenant, entry.priority));
+        }
 
         let entries = match (&self.lineup.0[..], specs.first()) {
             ([], Some(spec)) => vec![Entry { source: spec.source.clone(), settings: spec.settings.clone() }],
@@ -223,7 +236,7 @@ impl ScenarioArgs {
             ([], None) => vec![Entry::new(PolicySource::Builtin(builtins::DEFAULT))],
             (named, _) => named.to_vec(),
         };
-        for spec in specs.iter().skip(1).filter(|spec| spec.place().1.is_none()) {
+        for spec in specs.iter().skip(1).filter(|spec| spec.kind == Kind::Policy) {
             caveats.push(format!("{} keeps its own policy, {}, in every row", spec.scope, spec.name));
         }
         let contender = |entry: Entry| {

@@ -33,10 +33,13 @@ impl Reader {
             _ => return Ok(()),
         };
         let tables = self.tables(key)?;
-        // Before any of their key files is read.
+        // Checked before any worker's key file is read.
         let is_too_many = key.name == "workers" && tables.len() > MAX_WORKERS;
         ensure!(!is_too_many, "{}: there can be at most {MAX_WORKERS} workers", key.place);
-        tables.iter().try_for_each(|(at, keys)| read(self, *at, keys))
+        for (at, keys) in &tables {
+            read(self, *at, keys)?;
+        }
+        Ok(())
     }
 
     fn source(&self, key: &Key<'_>, parse: fn(&str) -> Result<PolicySource, String>) -> anyhow::Result<PolicySource> {
@@ -153,7 +156,7 @@ impl Reader {
         check_scope_count(self.file.sections.named("model-policy").len()).with_context(|| self.place(at))
     }
 
-    /// Each is a name or a path, or a table with that under `filter`.
+    /// Each filter is a name or a path, or a table with that under `filter`.
     fn filters(&mut self, scope: &Scope, list: &Key<'_>) -> anyhow::Result<()> {
         let items = list.value.get_ref().as_array().map_or(std::slice::from_ref(list.value), |items| &items[..]);
         filters::check_count(self.file.sections.filters.len() + items.len()).with_context(|| list.place.clone())?;
@@ -167,11 +170,13 @@ impl Reader {
             if let Some(key) = settings {
                 spec.set(self.settings(key)?);
             }
-            spec.set(on_fault.map(Key::json).transpose()?.map(|action| (ON_FAULT.to_owned(), Given::Value(action))));
-            self.file.sections.filters.push(match name {
-                Some(key) => spec.called(key.model()?),
-                None => spec,
-            });
+            if let Some(key) = on_fault {
+                spec.set([(ON_FAULT.to_owned(), Given::Value(key.json()?))]);
+            }
+            if let Some(key) = name {
+                spec = spec.called(key.model()?);
+            }
+            self.file.sections.filters.push(spec);
         }
         Ok(())
     }
@@ -181,8 +186,12 @@ impl Reader {
             fields(keys, TOKENIZER_FIELDS).map_err(|key| key.unknown_in_table(TOKENIZER_FIELDS))?;
         let path = path.with_context(|| format!("{}: this entry needs a `path`", self.place(at)))?;
         let model = model.map(Key::model).transpose()?;
-        let flags = model.map_or(["tokenizer-path", "chat-template"], |_| ["model-tokenizer", "model-chat-template"]);
-        for (flag, key) in flags.into_iter().zip([Some(path), template].into_iter().flatten()) {
+        let flags = match model {
+            Some(_) => ["model-tokenizer", "model-chat-template"],
+            None => ["tokenizer-path", "chat-template"],
+        };
+        for (flag, key) in flags.into_iter().zip([Some(path), template]) {
+            let Some(key) = key else { continue };
             self.claim(flag, model, at)?;
             // An empty default means that there is none.
             ensure!(flag == "tokenizer-path" || !key.string()?.is_empty(), "{}: expected a path", key.place);

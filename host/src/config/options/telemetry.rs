@@ -41,7 +41,7 @@ pub struct TraceOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Records")]
 pub struct RecordOptions {
-    /// Append a JSON line for each request, without its text
+    /// Append a JSON line for each request, refused ones too, without its text
     #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub access_log: Option<PathBuf>,
     /// Append a trace for `pointsman simulate`: sizes and salted hashes, no text
