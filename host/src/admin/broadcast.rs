@@ -20,13 +20,13 @@ use utoipa::{IntoParams, PartialSchema, ToSchema};
 use super::problem::{Problem, read_body};
 use super::state::{Admin, MAX_BROADCASTS};
 use crate::config::entry::pool_named;
+use crate::config::values::seconds;
 use crate::control::Notice;
 use crate::control::broadcast::{Audience, EngineOutcome};
 use crate::net::Command;
 
 pub const PREFIX: &str = "/admin/broadcast";
 const MAX_BODY_BYTES: usize = 64 << 20;
-const MAX_TIMEOUT_SECS: f64 = 1e9;
 
 /// Options are headers, because the query and the body belong to the engines.
 const MODEL: &str = "x-pointsman-model";
@@ -60,21 +60,20 @@ impl IntoParams for Round {
 
 impl Round {
     fn new(admin: Arc<Admin>, headers: &HeaderMap) -> Result<Self, Problem> {
-        let ours = headers.keys().map(|name| name.as_str()).filter(|name| name.starts_with("x-pointsman-"));
+        let mut ours = headers.keys().map(|name| name.as_str()).filter(|name| name.starts_with("x-pointsman-"));
         // A misspelled filter would otherwise widen the call to the whole fleet.
-        if let Some(name) = ours.into_iter().find(|name| ![MODEL, POOL, WORKERS, TIMEOUT].contains(name)) {
+        if let Some(name) = ours.find(|name| ![MODEL, POOL, WORKERS, TIMEOUT].contains(name)) {
             return Err(Problem::invalid(format!(
                 "{name} is unknown; the options are {MODEL}, {POOL}, {WORKERS} and {TIMEOUT}"
             )));
         }
         let option = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        let (model, pool) = (option(MODEL), option(POOL).map(|name| pool_named(&name)).transpose().context(POOL)?);
-        let timeout = option(TIMEOUT).map(|text| {
-            let seconds = text.parse().ok().filter(|seconds: &f64| *seconds > 0.0);
-            let timeout = seconds.map(|seconds| Duration::from_secs_f64(seconds.min(MAX_TIMEOUT_SECS)));
-            timeout.with_context(|| format!("{TIMEOUT}: expected seconds, above 0"))
-        });
-        let timeout = timeout.transpose()?.unwrap_or(admin.broadcaster.default_timeout);
+        let model = option(MODEL);
+        let pool = option(POOL).map(|name| pool_named(&name)).transpose().context(POOL)?;
+        let timeout = match option(TIMEOUT) {
+            Some(text) => seconds(&text).map_err(anyhow::Error::msg).context(TIMEOUT)?,
+            None => admin.broadcaster.default_timeout,
+        };
 
         let audience = Audience {
             model: model.as_deref().map(str::to_owned),
@@ -139,7 +138,7 @@ pub struct Broadcast {
     total: usize,
     failed: usize,
     workers: Vec<EngineOutcome>,
-    /// If a pause or a weight update could not be stored, or another replica does not know of it yet.
+    /// Present if a pause or a weight update could not be stored, or another replica does not know of it yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     notice: Notice,
 }
@@ -164,7 +163,7 @@ pub struct Flush {
 )]
 pub async fn send(State(admin): State<Arc<Admin>>, request: Request) -> Result<(StatusCode, Json<Broadcast>), Problem> {
     let (head, body) = request.into_parts();
-    // As it was sent, so that the engine does the only decoding.
+    // The target stays as it was sent, so that the engine does the only decoding.
     let target = head.uri.path_and_query().and_then(|target| target.as_str().strip_prefix(PREFIX)).unwrap_or_default();
     let target = target.to_owned();
     let round = Round::new(admin, &head.headers)?;
@@ -173,7 +172,8 @@ pub async fn send(State(admin): State<Arc<Admin>>, request: Request) -> Result<(
         return Err(Problem::no_worker("there are no workers"));
     }
     let (outcomes, notice) = round.run(move |_| vec![target.clone()], body.into()).await?;
-    let (total, failed) = (outcomes.len(), outcomes.iter().filter(|outcome| !outcome.ok).count());
+    let total = outcomes.len();
+    let failed = outcomes.iter().filter(|outcome| !outcome.ok).count();
     tracing::info!(path = clip(head.uri.path(), 200), total, failed, "a control request was broadcast");
     let status = if failed == 0 { StatusCode::OK } else { StatusCode::BAD_GATEWAY };
     Ok((status, Json(Broadcast { success: failed == 0, total, failed, workers: outcomes, notice })))

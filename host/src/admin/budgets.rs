@@ -13,14 +13,15 @@ use utoipa::ToSchema;
 
 use crate::pipeline::Pipeline;
 
-/// With their windows, as the `rate_limit` filter counts them.
+/// Each limit and its window. They must match the counters in `policies/rate-limit`, a component whose constants the
+/// host cannot import.
 const LIMITS: [(&str, Millis); 3] = [
     ("requests_per_minute", Millis(60_000.0)),
     ("tokens_per_minute", Millis(60_000.0)),
     ("tokens_per_day", Millis(86_400_000.0)),
 ];
 
-/// On all replicas together.
+/// One limit of a tenant, and its use on all replicas together.
 #[derive(Serialize, ToSchema)]
 pub struct Budget {
     /// Such as `tokens_per_day`.

@@ -27,7 +27,7 @@ const TRIAL_KEYS: [&str; 4] = ["block_secs", "blocks", "measure", "promote"];
 pub struct TrialParams {
     /// The length of a block; 60 by default
     block_secs: Option<f64>,
-    /// How many there are; 20 by default
+    /// The number of blocks; 20 by default
     blocks: Option<usize>,
     /// What the verdict is about
     #[param(inline)]
@@ -64,7 +64,7 @@ pub async fn start_shadow(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<ShadowReport>, ApiError> {
-    let Rule { scope, deployment } = receive(&admin, kind, query, &headers, body).await?.unplaced()?;
+    let Rule { scope, deployment } = receive(&admin, kind, query, &headers, body).await?.without_before()?;
     let its_scope = scope.clone();
     admin.with_store(move |store| store.set_shadow(&its_scope, kind, Some(deployment))).await?;
     report(&admin, &scope, kind)
@@ -99,18 +99,19 @@ pub async fn stop_shadow(
     Ok(last)
 }
 
-/// The trial's own part of a query, or the rest.
-fn part(query: &str, is_trials: bool) -> Uri {
-    let pairs = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| TRIAL_KEYS.contains(&&**key) == is_trials);
-    let pairs =
-        pairs.map(
-            |(key, value)| {
-                if key == "promote" && matches!(&*value, "" | "1") { (key, "true".into()) } else { (key, value) }
-            },
-        );
-    format!("/?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
-        .parse()
-        .unwrap_or_default()
+/// Splits a query into the trial's own parameters and those of the upload.
+fn split_query(query: &str) -> (Uri, Uri) {
+    let mut trial = form_urlencoded::Serializer::new(String::new());
+    let mut upload = form_urlencoded::Serializer::new(String::new());
+    for (key, value) in form_urlencoded::parse(query.as_bytes()) {
+        match (&*key, &*value) {
+            ("promote", "" | "1") => trial.append_pair("promote", "true"),
+            (key, value) if TRIAL_KEYS.contains(&key) => trial.append_pair(key, value),
+            (key, value) => upload.append_pair(key, value),
+        };
+    }
+    let uri = |query: String| format!("/?{query}").parse().unwrap_or_default();
+    (uri(trial.finish()), uri(upload.finish()))
 }
 
 /// Alternate between what is live and a candidate, and compare them
@@ -126,13 +127,16 @@ pub async fn start_trial(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<TrialStatus>, ApiError> {
-    let (query, invalid) = (query.unwrap_or_default(), |cause: String| ApiError::bad_request("invalid_query", cause));
+    let (trial_query, upload_query) = split_query(&query.unwrap_or_default());
+    let invalid = |cause: String| ApiError::bad_request("invalid_query", cause);
     let Query(TrialParams { block_secs, blocks, measure, promote }) =
-        Query::try_from_uri(&part(&query, true)).map_err(|cause| invalid(cause.body_text()))?;
-    let (block_secs, blocks) = (block_secs.unwrap_or(Plan::DEFAULT_BLOCK_SECS), blocks.unwrap_or(Plan::DEFAULT_BLOCKS));
+        Query::try_from_uri(&trial_query).map_err(|cause| invalid(cause.body_text()))?;
+    let block_secs = block_secs.unwrap_or(Plan::DEFAULT_BLOCK_SECS);
+    let blocks = blocks.unwrap_or(Plan::DEFAULT_BLOCKS);
     let plan = Plan::new(block_secs, blocks, measure.unwrap_or_default(), fastrand::u64(..))
         .map_err(|cause| invalid(cause.into()))?;
-    let rule = receive(&admin, kind, Query::try_from_uri(&part(&query, false)), &headers, body).await?.unplaced()?;
+
+    let rule = receive(&admin, kind, Query::try_from_uri(&upload_query), &headers, body).await?.without_before()?;
     admin.with_store(move |store| store.start_trial(&rule, kind, plan, promote == Some(true))).await?;
     trial(State(admin)).await
 }

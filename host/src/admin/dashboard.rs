@@ -29,7 +29,7 @@ pub use page::files;
 use tenants::TenantRow;
 use trouble::Finding;
 
-/// Of the decisions, and of the requests that were not served.
+/// How many decisions, and how many unserved requests, the page lists.
 const RECENT_REQUESTS: usize = 50;
 
 #[derive(Serialize, ToSchema)]
@@ -37,20 +37,20 @@ pub struct Overview {
     version: &'static str,
     /// What is wrong and why, the gravest first.
     findings: Vec<Finding>,
-    /// These two are of the last ten seconds.
+    /// Over the last ten seconds.
     requests_per_second: f64,
-    /// The share that failed, was refused or was given up. None if no request has ended.
+    /// The share of the last ten seconds' requests that failed, were refused or were given up. None if no request has ended.
     error_rate: Option<f64>,
     active_requests: usize,
     held_requests: usize,
     queued_requests: usize,
     /// Since the start.
     continued_streams: u64,
-    /// Why it is not ready, if it is not.
+    /// Why the gateway is not ready, if it is not.
     unreadiness: Option<String>,
-    /// Those that have waited longest come first.
+    /// The groups that have waited longest come first.
     waiting: Vec<WaitingGroup>,
-    /// By what they wait for.
+    /// The number of sessions that wait for each thing.
     waiting_sessions: BTreeMap<String, usize>,
     /// Why sessions do not take turns on some workers or on any.
     admission_gaps: Vec<String>,
@@ -58,7 +58,7 @@ pub struct Overview {
     models: Vec<ModelRow>,
     policies: Vec<PolicyRow>,
     filters: Vec<FilterStatus>,
-    /// Those that admit sessions and enforce tenants' limits.
+    /// The gateway's own filters, which admit sessions and enforce tenants' limits.
     own_filters: Vec<FilterStatus>,
     changes: Vec<Change>,
     tenants: Vec<TenantRow>,
@@ -66,8 +66,9 @@ pub struct Overview {
     shadows: Vec<ShadowReport>,
     trial: Option<TrialStatus>,
     timeline: Vec<Sample>,
-    /// These two have the newest first.
+    /// Newest first.
     decisions: Vec<DecisionSummary>,
+    /// Newest first.
     unserved: Vec<UnservedRequest>,
 }
 
@@ -90,9 +91,11 @@ pub async fn overview(State(admin): State<Arc<Admin>>) -> Result<Json<Overview>,
 }
 
 fn gather(admin: &Admin) -> Overview {
-    let (pipeline, table) = (&*admin.pipeline, admin.router().table());
+    let pipeline = &*admin.pipeline;
+    let table = admin.router().table();
     let report = admin.cluster().report_on(&admin.cluster().fleet().listed());
-    let (recent, waiters) = (admin.timeline.recent(), waiters::waiters(pipeline));
+    let recent = admin.timeline.recent();
+    let waiters = waiters::waiters(pipeline);
     let mut overview = Overview {
         version: env!("CARGO_PKG_VERSION"),
         findings: Vec::new(),
@@ -133,7 +136,8 @@ fn gather(admin: &Admin) -> Overview {
 
 fn policies(table: &Table) -> Vec<PolicyRow> {
     let statuses = table.statuses();
-    let default = statuses[0].1.clone();
+    let (_, default) = &statuses[0];
+    let default = default.clone();
     let rows = statuses.into_iter().enumerate().map(|(at, (status, deployment))| {
         // A scope that has given way to the default has no decisions of its own.
         let is_own = at == 0 || !Arc::ptr_eq(&deployment, &default);

@@ -15,7 +15,7 @@ use crate::net::ApiError;
 /// Clients choose request ids, and some use one for a whole session.
 const MAX_DECISIONS: usize = 256;
 
-/// The same, for an id that a path cannot hold, such as `..`
+/// Why a recent request went where it did, for an id that a path cannot hold, such as `..`
 #[utoipa::path(
     get, path = "/admin/decisions", operation_id = "findDecisions",
     params(("request_id" = String, Query)),
@@ -25,7 +25,7 @@ pub async fn by_query(admin: State<Arc<Admin>>, query: RawQuery) -> Result<Json<
     of_request(admin, Path(request_id(query)?)).await
 }
 
-/// All that is known of those decisions, for `pointsman policy replay`
+/// All that is known of a request's decisions, for `pointsman policy replay`
 #[utoipa::path(
     get, path = "/admin/cases", operation_id = "getCases",
     params(("request_id" = String, Query)),
@@ -65,10 +65,11 @@ pub async fn of_request(State(admin): State<Arc<Admin>>, Path(id): Path<String>)
     Ok(Json(Decisions { decisions, waiting, unserved }))
 }
 
+/// A request's decisions. Where a shadow disagreed, its decision follows the live one.
 fn find(admin: &Admin, id: &str) -> Vec<Arc<Decision>> {
     let mut decisions = admin.router().decisions().of_request(id, MAX_DECISIONS);
     for [live, shadow] in admin.router().table().shadows().flat_map(|shadow| shadow.disagreements_of(id)) {
-        match decisions.iter().position(|it| Arc::ptr_eq(it, &live)) {
+        match decisions.iter().position(|decision| Arc::ptr_eq(decision, &live)) {
             Some(at) => decisions.insert(at + 1, shadow),
             None => _ = decisions.splice(..0, [live, shadow]),
         }

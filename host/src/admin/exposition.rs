@@ -16,7 +16,7 @@ use crate::net::ApiError;
 use pointsman_core::cluster::{Cluster, Report, WorkerReport};
 use pointsman_core::counters::{MetricKind, Series};
 use pointsman_core::fleet::Reading;
-use pointsman_core::routing::{self, Filter};
+use pointsman_core::routing::{self, Filter, Table};
 use pointsman_protocol::engines::Condition;
 use pointsman_protocol::text::printable;
 
@@ -82,9 +82,23 @@ pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoRespons
 }
 
 fn render(admin: &Admin) -> prometheus::Result<String> {
-    let (now, report) = (Registry::new(), admin.cluster().report());
+    let now = Registry::new();
+    let report = admin.cluster().report();
     per_worker(&now, admin, &report)?;
     let waiters = waiters(&admin.pipeline);
+    of_gateway(&now, admin, &report, &waiters)?;
+    let table = admin.router().table();
+    per_policy(&now, &table)?;
+    per_tenant(&now, admin, &waiters)?;
+    per_model(&now, admin)?;
+    let filters: Vec<_> = table.filters().chain(table.own_filters()).cloned().collect();
+    per_filter(&now, &filters, &report)?;
+
+    let families = [admin.pipeline.metrics.registry.gather(), now.gather(), of_rules(admin.cluster())];
+    TextEncoder::new().encode_to_string(&families.concat())
+}
+
+fn of_gateway(now: &Registry, admin: &Admin, report: &Report, waiters: &[Waiter]) -> prometheus::Result<()> {
     let longest = Gauge::new("pointsman_longest_wait_seconds", "Of the requests that are held or queued now")?;
     longest.set(waiters.first().map_or(0.0, |waiter| waiter.waited_ms / 1e3));
     now.register(Box::new(longest))?;
@@ -114,25 +128,22 @@ fn render(admin: &Admin) -> prometheus::Result<String> {
     }
     let dropped = Counter::new("pointsman_log_lines_dropped_total", "Lines lost because the log was not read in time")?;
     dropped.inc_by(admin.dropped_log_lines.dropped_lines() as f64);
-    now.register(Box::new(dropped))?;
-    let opts = Opts::new("pointsman_policy_info", "The policy of each scope");
-    let policies = GaugeVec::new(opts, &["scope", "policy", "sha256", "digest", "state"])?;
-    let table = admin.router().table();
-    for (status, _) in table.statuses() {
-        let (policy, digest) = (&status.policy, digest(&status.origin));
-        let labels: [&str; 5] = [&status.scope, &policy.name, &policy.sha256, digest, status.state.name()];
-        policies.with_label_values(&labels).set(1.0);
-    }
-    now.register(Box::new(policies))?;
-    per_tenant(&now, admin, &waiters)?;
-    per_model(&now, admin)?;
-    let filters: Vec<_> = table.filters().chain(table.own_filters()).cloned().collect();
-    per_filter(&now, &filters, &report)?;
-    TextEncoder::new()
-        .encode_to_string(&[admin.pipeline.metrics.registry.gather(), now.gather(), of_rules(admin.cluster())].concat())
+    now.register(Box::new(dropped))
 }
 
-/// The rules' own. One name's series can differ in their labels, which the library's collectors do not allow.
+fn per_policy(now: &Registry, table: &Table) -> prometheus::Result<()> {
+    let opts = Opts::new("pointsman_policy_info", "The policy of each scope");
+    let policies = GaugeVec::new(opts, &["scope", "policy", "sha256", "digest", "state"])?;
+    for (status, _) in table.statuses() {
+        let policy = &status.policy;
+        let labels: [&str; 5] =
+            [&status.scope, &policy.name, &policy.sha256, digest(&status.origin), status.state.name()];
+        policies.with_label_values(&labels).set(1.0);
+    }
+    now.register(Box::new(policies))
+}
+
+/// The rules' own metrics. One name's series can differ in their labels, which the library's collectors do not allow.
 fn of_rules(cluster: &Cluster) -> Vec<MetricFamily> {
     let mut families: Vec<MetricFamily> = Vec::new();
     for (Series { name, kind, labels }, value) in cluster.rule_metrics.all() {
@@ -172,7 +183,7 @@ fn of_rules(cluster: &Cluster) -> Vec<MetricFamily> {
     families
 }
 
-/// Of a policy from a registry.
+/// The digest of a policy from a registry, and otherwise nothing.
 fn digest(origin: &str) -> &str {
     origin.strip_prefix("oci://").and_then(|reference| reference.rsplit_once('@')).map_or("", |(_, digest)| digest)
 }
@@ -183,10 +194,14 @@ fn per_worker(now: &Registry, admin: &Admin, report: &Report) -> prometheus::Res
     let workers = || report.workers.iter().map(|w| (w, [&*w.worker.name, w.worker.spec.pool.name()]));
     for (name, help, value) in WORKER_GAUGES {
         let gauges = GaugeVec::new(opts(name, help), LABELS)?;
-        workers().for_each(|(worker, labels)| gauges.with_label_values(&labels).set(value(worker)));
+        for (worker, labels) in workers() {
+            gauges.with_label_values(&labels).set(value(worker));
+        }
         now.register(Box::new(gauges))?;
     }
-    let (cluster, time) = (admin.cluster(), admin.cluster().now());
+
+    let cluster = admin.cluster();
+    let time = cluster.now();
     let silent = GaugeVec::new(
         opts("silent_seconds", "How long it has sent nothing for its requests, once that is too long"),
         LABELS,
@@ -196,23 +211,30 @@ fn per_worker(now: &Registry, admin: &Admin, report: &Report) -> prometheus::Res
         silent.with_label_values(&labels).set(silence.map_or(0.0, |silence| silence.time.as_secs().round()));
     }
     now.register(Box::new(silent))?;
+
     let fresh = workers().filter_map(|(w, labels)| Some((cluster.gauges().get(w.worker.slot(), time)?, labels)));
     let readings: Vec<_> = fresh.collect();
     for (name, help, value) in ENGINE_GAUGES {
         let gauges = GaugeVec::new(opts(name, help), LABELS)?;
-        let known = readings.iter().filter_map(|(reading, labels)| Some((value(reading)?, labels)));
-        known.for_each(|(value, labels)| gauges.with_label_values(labels).set(value));
+        for (reading, labels) in &readings {
+            if let Some(value) = value(reading) {
+                gauges.with_label_values(labels).set(value);
+            }
+        }
         now.register(Box::new(gauges))?;
     }
+
     for (name, help, value) in WORKER_COUNTERS {
         let counters = CounterVec::new(opts(name, help), LABELS)?;
-        workers().for_each(|(worker, labels)| counters.with_label_values(&labels).inc_by(value(worker)));
+        for (worker, labels) in workers() {
+            counters.with_label_values(&labels).inc_by(value(worker));
+        }
         now.register(Box::new(counters))?;
     }
     Ok(())
 }
 
-/// They count from when the filter last went live.
+/// The counters start from when the filter last went live.
 fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prometheus::Result<()> {
     let counters = |name: &str, help: &str, label| {
         let counters =
@@ -228,6 +250,7 @@ fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prome
     let backed_off = Opts::new("pointsman_filter_backed_off", "1 while a filter faults on every request");
     let backed_off = GaugeVec::new(backed_off, &["scope", "filter"])?;
     now.register(Box::new(backed_off.clone()))?;
+
     for filter in filters {
         let status = filter.status();
         let is_backed_off = status.state == routing::State::BackedOff;
@@ -238,10 +261,18 @@ fn per_filter(now: &Registry, filters: &[Arc<Filter>], report: &Report) -> prome
         let add = |counters: &CounterVec, label: &str, count: u64| {
             counters.with_label_values(&[&status.scope, &*status.name, label]).inc_by(count as f64)
         };
-        status.verdicts.iter().for_each(|(verdict, &count)| add(&verdicts, &verdict.to_string(), count));
-        filter.deployment().counts().faults.into_iter().for_each(|(kind, count)| add(&faults, kind, count));
-        let workers = report.workers.iter().map(|it| (&it.worker.name, filter.removals(&it.worker)));
-        workers.filter(|(_, count)| *count > 0).for_each(|(worker, count)| add(&removals, worker, count));
+        for (verdict, &count) in &status.verdicts {
+            add(&verdicts, &verdict.to_string(), count);
+        }
+        for (kind, count) in filter.deployment().counts().faults {
+            add(&faults, kind, count);
+        }
+        for WorkerReport { worker, .. } in &report.workers {
+            let count = filter.removals(worker);
+            if count > 0 {
+                add(&removals, &worker.name, count);
+            }
+        }
     }
     Ok(())
 }

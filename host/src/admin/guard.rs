@@ -59,7 +59,8 @@ pub async fn on_public_port(
 fn is_local(headers: &HeaderMap) -> bool {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(header::HOST);
-    let is_loopback = |authority: &str| authority.parse().is_ok_and(|it: Authority| host::is_loopback(it.host()));
+    let is_loopback =
+        |authority: &str| authority.parse().is_ok_and(|parsed: Authority| host::is_loopback(parsed.host()));
     let is_own = |origin: &str| origin.split_once("://").is_some_and(|(_, authority)| Some(authority) == host);
     host.is_none_or(is_loopback) && text(header::ORIGIN).is_none_or(is_own)
 }

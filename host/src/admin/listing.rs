@@ -24,9 +24,11 @@ pub fn named(target: Target) -> Result<String, Problem> {
     target.map(|Path(named)| named).map_err(|_| Problem::invalid("the path is not UTF-8"))
 }
 
-fn some(workers: Vec<Arc<Worker>>) -> Result<Vec<Arc<Worker>>, Problem> {
-    let found = Some(workers).filter(|workers| !workers.is_empty());
-    found.ok_or_else(|| Problem::no_worker("no worker has that id or URL; GET /workers lists them"))
+fn at_least_one(workers: Vec<Arc<Worker>>) -> Result<Vec<Arc<Worker>>, Problem> {
+    if workers.is_empty() {
+        return Err(Problem::no_worker("no worker has that id or URL; GET /workers lists them"));
+    }
+    Ok(workers)
 }
 
 impl Admin {
@@ -41,7 +43,7 @@ impl Admin {
         fleet.workers_at(&base).into_iter().filter(|worker| rank.is_none() || worker.rank() == rank).collect()
     }
 
-    /// The same among the workers that have been removed, and still have requests.
+    /// Like [`Self::find`], among the removed workers that still have requests.
     fn find_leaving(&self, named: &str) -> Vec<Arc<Worker>> {
         let address = named.parse::<Address>().ok();
         let is_at = |worker: &Worker, Address { base, rank, .. }: &Address| {
@@ -54,7 +56,7 @@ impl Admin {
 
     /// Never an empty list.
     pub(super) fn targets(&self, target: Target) -> Result<Vec<Arc<Worker>>, Problem> {
-        some(self.find(&named(target)?))
+        at_least_one(self.find(&named(target)?))
     }
 
     pub(super) fn describe(&self, workers: &[Arc<Worker>]) -> Vec<WorkerInfo> {
@@ -65,7 +67,9 @@ impl Admin {
 
 fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
     let WorkerReport { worker, load, accuracy, .. } = report;
-    let (spec, state, models) = (&worker.spec, worker.engine.state(), worker.models());
+    let spec = &worker.spec;
+    let state = worker.engine.state();
+    let models = worker.models();
     let owner = state.models.iter().chain(&*models).find_map(|model| model.card["owned_by"].as_str());
     let gauges = cluster.gauges().get(worker.slot(), cluster.now()).map(|reading| EngineGauges {
         route: state.gauge_route.map(str::to_owned),
@@ -115,11 +119,11 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
             predicted_tokens: accuracy.predicted_total as u64,
             reported_tokens: accuracy.reported_total as u64,
         },
-        estimates: Some(Estimates {
+        estimates: Estimates {
             prefill_tokens_per_second: report.prefill_rate,
             cache_capacity_tokens: report.cache_capacity,
             bytes_per_token: report.bytes_per_token,
-        }),
+        },
     }
 }
 
@@ -128,7 +132,7 @@ fn describe(cluster: &Cluster, report: &WorkerReport) -> WorkerInfo {
 pub async fn all(State(admin): State<Arc<Admin>>) -> Json<WorkerList> {
     let workers = admin.describe(&admin.cluster().fleet().listed());
     let [regular_count, prefill_count, decode_count] =
-        Pool::ALL.map(|pool| workers.iter().filter(|it| it.worker_type == pool).count());
+        Pool::ALL.map(|pool| workers.iter().filter(|worker| worker.worker_type == pool).count());
     let stats = PoolSizes { prefill_count, decode_count, regular_count };
     Json(WorkerList { total: workers.len(), workers, stats, admission_gaps: admin.router().admission_gaps() })
 }
@@ -148,7 +152,7 @@ pub struct WorkerWithRanks {
 )]
 pub async fn one(State(admin): State<Arc<Admin>>, target: Target) -> Result<Json<WorkerWithRanks>, Problem> {
     let named = named(target)?;
-    let workers = admin.describe(&some([admin.find(&named), admin.find_leaving(&named)].concat())?);
+    let workers = admin.describe(&at_least_one([admin.find(&named), admin.find_leaving(&named)].concat())?);
     Ok(Json(WorkerWithRanks { first: workers[0].clone(), workers }))
 }
 

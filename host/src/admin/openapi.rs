@@ -39,6 +39,8 @@ pub async fn description() -> Json<Value> {
         "bearer": {"type": "http", "scheme": "bearer"},
         "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     });
+
+    // Filters share these handlers with policies, and a handler can be annotated with only one path.
     for route in ["shadow", "trial"] {
         let mut twin = description["paths"][format!("/admin/policy/{route}")].clone();
         for operation in twin.as_object_mut().into_iter().flat_map(|methods| methods.values_mut()) {
@@ -47,6 +49,7 @@ pub async fn description() -> Json<Value> {
         }
         description["paths"][format!("/admin/filter/{route}")] = twin;
     }
+
     let refusals = ["Error", "Problem"].map(|name| json!({"$ref": format!("#/components/schemas/{name}")}));
     let refused = json!({"description": "Refused", "content": {"application/json": {"schema": {"oneOf": refusals}}}});
     let paths = description["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());

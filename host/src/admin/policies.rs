@@ -71,7 +71,7 @@ pub async fn withdraw(State(admin): State<Arc<Admin>>, query: MaybeParams) -> An
 pub async fn push(State(admin): State<Arc<Admin>>, query: MaybeParams, headers: HeaderMap, body: Body) -> Answer {
     // A task of its own, so that a caller who hangs up during a long compile still gets its policy.
     let deploy = async move {
-        let rule = receive(&admin, Kind::Policy, query, &headers, body).await?.unplaced()?;
+        let rule = receive(&admin, Kind::Policy, query, &headers, body).await?.without_before()?;
         answer(&admin, &rule.scope.clone(), Some(Change::Push { rule, kind: Kind::Policy, before: None })).await
     };
     tokio::spawn(deploy).await.map_err(refused)?

@@ -54,7 +54,7 @@ impl IntoResponse for Problem {
 
 pub async fn read_body(body: Body, limit: usize) -> Result<Vec<u8>, Problem> {
     let read = tokio::time::timeout(UPLOAD_TIMEOUT, read_up_to(body, limit)).await;
-    let read = read.ok().and_then(Result::ok).ok_or_else(|| Problem::invalid("the body was cut short or too slow"))?;
+    let Ok(Ok(read)) = read else { return Err(Problem::invalid("the body was cut short or too slow")) };
     read.ok_or_else(|| {
         Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "BODY_TOO_LARGE", format!("the body is over {limit} bytes"))
     })

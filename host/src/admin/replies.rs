@@ -55,7 +55,10 @@ pub struct Builtin {
 
 impl Builtin {
     fn all(kind: Kind) -> Vec<Self> {
-        builtins::of(kind).iter().map(|it| Self { name: it.name.into(), summary: it.summary.into() }).collect()
+        builtins::of(kind)
+            .iter()
+            .map(|builtin| Self { name: builtin.name.into(), summary: builtin.summary.into() })
+            .collect()
     }
 }
 
@@ -86,10 +89,8 @@ pub struct Decisions {
     /// Each list has the oldest first.
     pub decisions: Vec<DecisionDetail>,
     /// The requests of that id that wait in the gateway now.
-    #[serde(default)]
     pub waiting: Vec<Waiter>,
-    /// Those that failed, were refused or were given up, with or without a decision.
-    #[serde(default)]
+    /// The requests of that id that failed, were refused or were given up, with or without a decision.
     pub unserved: Vec<UnservedRequest>,
 }
 
@@ -146,7 +147,7 @@ pub struct PoolSizes {
     pub regular_count: usize,
 }
 
-/// It has the fields of both SMG and vllm-router, and never a key.
+/// A worker, with the fields of both SMG and vllm-router, and never a key.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = Worker)]
 pub struct WorkerInfo {
@@ -166,7 +167,7 @@ pub struct WorkerInfo {
     /// All the models that the worker serves.
     pub served_models: Vec<Arc<str>>,
     pub is_healthy: bool,
-    /// It gets no new requests, since it has been drained or removed.
+    /// The worker gets no new requests, since it has been drained or removed.
     pub draining: bool,
     /// What its engine reports, or what its last weight update was called.
     pub weight_version: Option<Arc<str>>,
@@ -195,7 +196,7 @@ pub struct WorkerInfo {
     /// Null without a fresh report.
     pub gauges: Option<EngineGauges>,
     pub cache: CacheInfo,
-    pub estimates: Option<Estimates>,
+    pub estimates: Estimates,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]

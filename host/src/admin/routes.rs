@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{MethodRouter, any, delete, get, post, put};
+use axum::routing::{any, delete, get, post, put};
 use http::StatusCode;
 use pointsman_core::policy::Kind;
 
@@ -60,12 +60,11 @@ fn management() -> Router<Arc<Admin>> {
         ("/flush_cache", post(broadcast::flush_cache)),
         (broadcast::PREFIX, any(async || Problem::invalid("name the engines' route, as in /admin/broadcast/pause"))),
     ];
-    let add = |routes: Router<_>, (path, methods): (&str, MethodRouter<_>)| {
-        routes.route(&format!("{path}/"), methods.clone()).route(path, methods)
-    };
-    paths
-        .into_iter()
-        .fold(Router::new(), add)
+    let mut routes = Router::new();
+    for (path, methods) in paths {
+        routes = routes.route(&format!("{path}/"), methods.clone()).route(path, methods);
+    }
+    routes
         .route("/workers/{*x}", get(listing::one).put(workers::replace).patch(workers::amend).delete(workers::delete))
         .route("/admin/broadcast/{*path}", post(broadcast::send))
         .method_not_allowed_fallback(async || {

@@ -51,7 +51,7 @@ impl Admin {
         self.pipeline.router()
     }
 
-    /// Runs it to its end, even if the caller stops waiting.
+    /// Runs `work` to its end, even if the caller stops waiting.
     pub(super) async fn with_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> Result<T, StoreError> + Send + 'static,
@@ -63,15 +63,20 @@ impl Admin {
     /// Makes the change, if there is one, and says how far the rules have got.
     pub(super) async fn rollout(&self, change: Option<Change>) -> Result<Rollout, ApiError> {
         self.with_store(move |store| {
-            let unchanged = || Ok(Applied { revision: store.revision(), notices: Vec::new() });
-            let Applied { revision, mut notices } = change.map_or_else(unchanged, |change| store.apply(&change))?;
+            let Applied { revision, mut notices } = match change {
+                Some(change) => store.apply(&change)?,
+                None => Applied { revision: store.revision(), notices: Vec::new() },
+            };
             if !store.is_ready() {
                 notices.push(AWAITS_POLICY.to_owned());
             }
-            let replicas = store.replicas().unwrap_or_else(|cause| {
-                notices.push(format!("{REPLICAS_UNLISTED}, since {cause}"));
-                Vec::new()
-            });
+            let replicas = match store.replicas() {
+                Ok(replicas) => replicas,
+                Err(cause) => {
+                    notices.push(format!("{REPLICAS_UNLISTED}, since {cause}"));
+                    Vec::new()
+                }
+            };
             let notice = (!notices.is_empty()).then(|| notices.join(". Also, "));
             Ok(Rollout { revision, replicas, notice })
         })

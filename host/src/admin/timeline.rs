@@ -29,14 +29,14 @@ const MAX_SAMPLES: usize = 450;
 const WINDOW: usize = 5;
 /// A trouble is over once so many steps in a row have been free of it, and something was served in them.
 const CLEAN_STEPS: usize = 2;
-/// With nothing served since, it is forgotten after so many.
+/// If nothing has been served since, a trouble is forgotten after so many steps.
 const MEMORY: usize = 30;
 
 /// Counts that only grow. A page divides their differences, over whatever span suits it.
 #[derive(Clone, Default, Serialize, utoipa::ToSchema)]
 pub struct Sample {
     unix_ms: u64,
-    /// Those that were routing, such as `round_robin for small`.
+    /// The policies that were routing, such as `round_robin for small`.
     policies: Vec<Arc<str>>,
     /// Requests that have ended, and those of them of each [`UnservedKind`].
     finished: u64,
@@ -68,7 +68,7 @@ struct State {
 pub struct Timeline(Mutex<State>);
 
 impl Timeline {
-    /// It never returns.
+    /// Takes a sample at every step, and never returns.
     pub async fn record(self: Arc<Self>, pipeline: Arc<Pipeline>) {
         let mut ticks = tokio::time::interval(STEP);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -79,8 +79,10 @@ impl Timeline {
     }
 
     fn sample(&self, pipeline: &Pipeline) {
-        let (cluster, metrics) = (pipeline.cluster(), &pipeline.metrics);
-        let (report, now) = (cluster.report(), cluster.now());
+        let cluster = pipeline.cluster();
+        let metrics = &pipeline.metrics;
+        let report = cluster.report();
+        let now = cluster.now();
         let state = &mut *self.0.lock();
         let mut sample = state.samples.back().cloned().unwrap_or_default();
 
@@ -105,7 +107,8 @@ impl Timeline {
             }
         }
         let finished = metrics.requests_so_far();
-        let (decisions, table) = (pipeline.router().decisions(), pipeline.router().table());
+        let decisions = pipeline.router().decisions();
+        let table = pipeline.router().table();
         state.moments.push(Moment {
             at: now,
             finished: finished - sample.finished,
@@ -117,7 +120,8 @@ impl Timeline {
             faults: state.faults.step(&table),
         });
 
-        let (totals, (first_tokens, seconds)) = (decisions.totals(), metrics.first_tokens_so_far());
+        let totals = decisions.totals();
+        let (first_tokens, seconds) = metrics.first_tokens_so_far();
         if state.samples.len() == MAX_SAMPLES {
             state.samples.pop_front();
         }

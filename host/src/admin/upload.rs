@@ -21,7 +21,7 @@ use crate::config::source::PolicySource;
 use crate::control::{ChangeError, StoreError, open};
 use crate::net::ApiError;
 
-/// As much as a file of settings can have, and as much again.
+/// Twice the limit on a file of settings.
 const MAX_JSON_BYTES: usize = 32 << 20;
 const MAX_MODEL_NAME_BYTES: usize = 512;
 
@@ -29,9 +29,9 @@ const MAX_MODEL_NAME_BYTES: usize = 512;
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Params {
-    /// That of this model
+    /// Act on this model's rules
     model: Option<String>,
-    /// That of this pool
+    /// Act on this pool's rules
     pool: Option<Pool>,
     /// What logs and metrics call a pushed component; which filter is meant
     pub name: Option<String>,
@@ -76,9 +76,12 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// For all but the push of a filter.
-    pub fn unplaced(self) -> Result<Rule, ApiError> {
-        self.before.map_or(Ok(self.rule), |_| Err(refused("only a filter that goes live can be placed before another")))
+    /// Refuses `before`, which only the push of a filter may have.
+    pub fn without_before(self) -> Result<Rule, ApiError> {
+        match self.before {
+            Some(_) => Err(refused("only a filter that goes live can be placed before another")),
+            None => Ok(self.rule),
+        }
     }
 }
 
@@ -135,6 +138,7 @@ pub async fn receive(
     let bytes =
         tokio::time::timeout(UPLOAD_TIMEOUT, reading).await.map_err(|_| refused("the upload took too long"))??;
     let bytes = Bytes::from(bytes.ok_or_else(|| refused(LoadError::TooLarge(limit)))?);
+
     let form = match multer::parse_boundary(content_type) {
         Ok(boundary) => Some(read_form(bytes.clone(), boundary).await.map_err(|cause| refused(format!("{cause:#}")))?),
         // curl labels a body as a form unless told otherwise, so the bytes have the last word.
@@ -143,6 +147,7 @@ pub async fn receive(
         }
         Err(_) => None,
     };
+
     let admin = admin.clone();
     let load = move || {
         let _turn = turn;
@@ -159,7 +164,8 @@ async fn read_form(body: Bytes, boundary: String) -> anyhow::Result<Form> {
     let constraints = multer::Constraints::new().allowed_fields(vec!["component", "settings"]).size_limit(limit);
     let body = futures_util::stream::iter([Ok::<_, Infallible>(body)]);
     let mut parts = multer::Multipart::with_constraints(body, boundary, constraints);
-    let (mut component, mut settings) = (None, None);
+    let mut component = None;
+    let mut settings = None;
     while let Some(part) = parts.next_field().await? {
         let field = if part.name() == Some("component") { &mut component } else { &mut settings };
         ensure!(field.replace(part.bytes().await?).is_none(), "the form has a field twice");
@@ -194,6 +200,7 @@ fn named(admin: &Admin, kind: Kind, params: Params, bytes: &[u8]) -> Result<Uplo
     }
     let text = encoding_rs::UTF_8.decode(bytes).0;
     let named: Named = serde_json::from_str(&text).map_err(|cause| refused(format!("{expected}: {cause}")))?;
+
     let before = named.before.or(params.before.clone());
     let scope = Params { model: named.model.or(params.model), pool: named.pool.or(params.pool), ..params }.scope()?;
     let settings = named.settings.unwrap_or_default();
@@ -202,7 +209,9 @@ fn named(admin: &Admin, kind: Kind, params: Params, bytes: &[u8]) -> Result<Uplo
         (Err(_), Some(live)) => live.with_settings(settings),
         (Err(unknown), None) => return Err(refused(unknown)),
     };
-    let deployment =
-        named.name.filter(|name| !name.is_empty()).map_or(deployment.clone(), |name| deployment.renamed(&name));
+    let deployment = match named.name {
+        Some(name) if !name.is_empty() => deployment.renamed(&name),
+        _ => deployment,
+    };
     Ok(Upload { rule: Rule { scope, deployment }, before })
 }

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use crate::pipeline::{Pipeline, base_name};
 
-/// Of the tenants that a group stands behind.
+/// How many tenants are named as being ahead of a group.
 const MAX_AHEAD: usize = 3;
 /// Further groups, which have waited less long, are left out.
 const MAX_GROUPS: usize = 50;
@@ -22,13 +22,13 @@ const MAX_GROUPS: usize = 50;
 pub struct Waiter {
     pub request_id: Arc<str>,
     pub tenant: Option<Arc<str>>,
-    /// None while it is queued at `--max-concurrent-requests`.
+    /// None while the request is queued at `--max-concurrent-requests`.
     pub model: Option<Arc<str>>,
     pub priority: i8,
     /// In words.
     pub waits_for: String,
     pub waited_ms: f64,
-    /// None while it is queued.
+    /// None while the request is queued.
     #[serde(skip)]
     pub awaited: Option<Awaited>,
 }
@@ -36,10 +36,10 @@ pub struct Waiter {
 /// The requests of one tenant, model and priority that wait for the same thing.
 #[derive(Serialize, ToSchema)]
 pub struct WaitingGroup {
-    /// The one that has waited longest.
+    /// The request that has waited longest.
     pub first: Waiter,
     pub count: usize,
-    /// Those who have what it waits for, or will get it sooner, in words.
+    /// Who has what the group waits for, or will get it sooner, in words.
     pub behind: Vec<String>,
 }
 
@@ -55,7 +55,7 @@ fn describe(awaited: Option<&Awaited>) -> String {
     }
 }
 
-/// Those that have waited longest come first.
+/// All requests that are held or queued, with the longest wait first.
 pub fn waiters(pipeline: &Pipeline) -> Vec<Waiter> {
     let waiter = |id: &Arc<str>, caller: &Caller, model, awaited: Option<Awaited>, waited: Millis| Waiter {
         request_id: id.clone(),
@@ -66,7 +66,8 @@ pub fn waiters(pipeline: &Pipeline) -> Vec<Waiter> {
         waited_ms: waited.0.round(),
         awaited,
     };
-    let (cluster, mut all) = (pipeline.cluster(), Vec::new());
+    let cluster = pipeline.cluster();
+    let mut all = Vec::new();
     for (request, wait) in cluster.wait_list.all() {
         let model = Some(base_name(cluster, &request.model));
         all.push(waiter(&request.id, &request.caller, model, Some(wait.awaited), cluster.now() - wait.since));
@@ -78,9 +79,10 @@ pub fn waiters(pipeline: &Pipeline) -> Vec<Waiter> {
     all
 }
 
-/// In the order of the `waiters`.
+/// Groups the `waiters`, and keeps their order.
 pub fn groups(pipeline: &Pipeline, waiters: &[Waiter]) -> Vec<WaitingGroup> {
-    let (mut groups, mut positions) = (Vec::<WaitingGroup>::new(), BTreeMap::new());
+    let mut groups: Vec<WaitingGroup> = Vec::new();
+    let mut positions = BTreeMap::new();
     for waiter in waiters {
         let key = (&waiter.tenant, &waiter.model, waiter.priority, &waiter.awaited);
         let position = *positions.entry(key).or_insert(groups.len());
@@ -114,10 +116,10 @@ pub fn groups(pipeline: &Pipeline, waiters: &[Waiter]) -> Vec<WaitingGroup> {
     groups
 }
 
-/// Other replicas tell their tenants' loads, but not for which model. So among several models, only this one's count.
+/// Other replicas report their tenants' loads, but not by model. So with several models, only this replica's requests count.
 fn busiest_tenants(pipeline: &Pipeline, model: Option<&Arc<str>>, waiters: &[Waiter]) -> Vec<String> {
     let demands = pipeline.demand.all(pipeline.cluster());
-    let demand = model.and_then(|model| demands.get(model)).filter(|_| demands.len() > 1);
+    let demand = if demands.len() > 1 { model.and_then(|model| demands.get(model)) } else { None };
     let mut held = BTreeMap::<_, usize>::new();
     for waiter in waiters.iter().filter(|waiter| waiter.model.as_ref() == model) {
         *held.entry(waiter.tenant.as_ref()).or_default() += 1;
@@ -129,13 +131,15 @@ fn busiest_tenants(pipeline: &Pipeline, model: Option<&Arc<str>>, waiters: &[Wai
             Some(demand) => demand.active.used_by(tenant.id).saturating_sub(*held.get(&Some(&name)).unwrap_or(&0)),
             None => pipeline.cluster().tenants.of(&tenant).in_flight as usize,
         };
-        loads.extend((in_flight > 0).then_some((Reverse(in_flight), name)));
+        if in_flight > 0 {
+            loads.push((Reverse(in_flight), name));
+        }
     }
     loads.sort();
     loads.iter().take(MAX_AHEAD).map(|(Reverse(count), name)| format!("{name}'s {count} in flight")).collect()
 }
 
-/// Each tenant's, in the order of the `waiters`.
+/// Each tenant's waiting requests, in the order of the `waiters`.
 pub fn by_tenant(waiters: &[Waiter]) -> BTreeMap<&str, Vec<&Waiter>> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
     for waiter in waiters {

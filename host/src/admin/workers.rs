@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{RawQuery, State};
@@ -28,7 +28,7 @@ const MAX_VERSION_BYTES: usize = 512;
 #[derive(Default)]
 struct Fields {
     entry: WorkerEntry,
-    /// Any of the entry's fields is given.
+    /// Whether any of the entry's fields is given.
     has_settings: bool,
     draining: Option<bool>,
     weight_version: Option<Arc<str>>,
@@ -39,13 +39,13 @@ struct Fields {
 impl utoipa::PartialSchema for Fields {
     fn schema() -> RefOr<Schema> {
         let field = |kind: Type| Object::with_type(kind);
-        let text = ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id", "weight_version"]
-            .map(|name| (name, Type::String));
-        let numbers = ["weight", "priority", "cost", "bootstrap_port", "kv_capacity"].map(|name| (name, Type::Number));
-        let object = text
-            .into_iter()
-            .chain(numbers)
-            .fold(Object::builder(), |object, (name, kind)| object.property(name, field(kind)));
+        let mut object = Object::builder();
+        for name in ["url", "pool", "worker_type", "api_key", "engine_admin_key", "model_id", "weight_version"] {
+            object = object.property(name, field(Type::String));
+        }
+        for name in ["weight", "priority", "cost", "bootstrap_port", "kv_capacity"] {
+            object = object.property(name, field(Type::Number));
+        }
         let ranks = Object::builder()
             .schema_type(SchemaType::AnyValue)
             .description(Some(r#"Such as "0-3", a list, or "none""#));
@@ -80,36 +80,40 @@ impl Fields {
     }
 
     fn of(fields: &Map<String, Value>) -> Result<Self, Problem> {
+        let has_models = fields.get("models").is_some_and(|list| !list.is_null());
         let mut read = Self::default();
-        let Self { entry, has_settings, draining, weight_version, ignored } = &mut read;
         for (name, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
-            *has_settings |= !matches!(name.as_str(), "draining" | "weight_version");
-            let starts_with = |word| value.as_str().is_some_and(|text| text.to_lowercase().starts_with(word));
-            let taken = match name.as_str() {
-                "draining" => flag(value).map(|flag| *draining = Some(flag)),
-                "weight_version" => version(value).map(|version| *weight_version = Some(version)),
-                "worker_type" => entry.set("pool", value),
-                "admin_key" | "admin_api_key" => entry.set("engine_admin_key", value),
-                "model_id" if value == "unknown" || fields.get("models").is_some_and(|list| !list.is_null()) => Ok(()),
-                "model_id" => entry.set("models", value),
-                "priority" | "cost" => entry.set("labels", &json!({name: value})),
-                "connection_mode" if !starts_with("http") => Err(anyhow!("workers are reached over HTTP only")),
-                "kv_connector" if !starts_with("nixl") => Err(anyhow!("only NIXL's handoff is supported")),
-                "connection_mode" | "kv_connector" => Ok(()),
-                field if WorkerEntry::FIELDS.contains(&field) => entry.set(field, value),
-                // A caller must not have the gateway's files or variables sent to a worker of its choice.
-                source if WorkerEntry::KEY_SOURCES.contains(&source) => Err(anyhow!(
-                    "only the config file can name a file or a variable; send `{}` with the key itself",
-                    WorkerEntry::key_field(source)
-                )),
-                _ => {
-                    ignored.push(name.clone());
-                    Ok(())
-                }
-            };
-            taken.with_context(|| format!("`{name}`"))?;
+            read.has_settings |= !matches!(name.as_str(), "draining" | "weight_version");
+            // The list of models outranks the one name.
+            if name == "model_id" && has_models {
+                continue;
+            }
+            read.set(name, value).with_context(|| format!("`{name}`"))?;
         }
         Ok(read)
+    }
+
+    fn set(&mut self, name: &str, value: &Value) -> anyhow::Result<()> {
+        let starts_with = |word| value.as_str().is_some_and(|text| text.to_lowercase().starts_with(word));
+        match name {
+            "draining" => self.draining = Some(flag(value)?),
+            "weight_version" => self.weight_version = Some(version(value)?),
+            "worker_type" => self.entry.set("pool", value)?,
+            "admin_key" | "admin_api_key" => self.entry.set("engine_admin_key", value)?,
+            "model_id" if value == "unknown" => {}
+            "model_id" => self.entry.set("models", value)?,
+            "priority" | "cost" => self.entry.set("labels", &json!({name: value}))?,
+            "connection_mode" => ensure!(starts_with("http"), "workers are reached over HTTP only"),
+            "kv_connector" => ensure!(starts_with("nixl"), "only NIXL's handoff is supported"),
+            _ if WorkerEntry::FIELDS.contains(&name) => self.entry.set(name, value)?,
+            // A caller must not have the gateway's files or variables sent to a worker of its choice.
+            _ if WorkerEntry::KEY_SOURCES.contains(&name) => bail!(
+                "only the config file can name a file or a variable; send `{}` with the key itself",
+                WorkerEntry::key_field(name)
+            ),
+            _ => self.ignored.push(name.to_owned()),
+        }
+        Ok(())
     }
 }
 
@@ -145,19 +149,18 @@ pub struct Changed {
     workers: Option<Vec<WorkerInfo>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ignored_fields: Option<Vec<String>>,
-    /// If the change could not be stored, or has not reached every replica.
+    /// Present if the change could not be stored, or has not reached every replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     notice: Notice,
 }
 
 impl Changed {
     fn new(workers: &[Arc<Worker>], message: String, notice: Notice) -> Self {
-        let (worker_id, url) = (workers.first().map(|worker| id(worker)).unwrap_or_default(), url(workers).to_owned());
         Self {
             status: "accepted",
             success: true,
-            worker_id,
-            url,
+            worker_id: workers.first().map(|worker| id(worker)).unwrap_or_default(),
+            url: url(workers).to_owned(),
             message,
             location: None,
             workers: None,
@@ -169,13 +172,18 @@ impl Changed {
 
 /// A worker that is already there keeps the settings that the entry does not give.
 async fn add(admin: &Admin, fields: Fields) -> Result<Changed, Problem> {
-    let (entry, defaults) = (&fields.entry, &admin.members.defaults);
+    let entry = &fields.entry;
+    let defaults = &admin.members.defaults;
     let specs = entry.specs(defaults)?;
-    // Before the worker is there to be given a request.
+
+    // The drain comes first, before the worker is there to be given a request.
     let mut notice = None;
-    if let Some((Address { base, rank, .. }, is_draining)) = entry.address.as_ref().zip(fields.draining) {
+    if let Some(is_draining) = fields.draining
+        && let Some(Address { base, rank, .. }) = &entry.address
+    {
         notice = admin.upkeep.drain(base, *rank, is_draining).await;
     }
+
     let turn = admin.members.turn().await;
     let present = specs.first().map(|spec| admin.find(spec.address.base.as_str())).unwrap_or_default();
     let merge = |spec: WorkerSpec| match present.iter().find(|worker| worker.spec.address.rank == spec.address.rank) {
@@ -186,14 +194,20 @@ async fn add(admin: &Admin, fields: Fields) -> Result<Changed, Problem> {
     let specs = specs.map(merge).collect::<Result<_, _>>()?;
     let (mut workers, of_change) = admin.upkeep.change_workers(turn, &[], specs).await?;
     notice = notice.or(of_change);
-    if let Some((worker, version)) = workers.first().zip(fields.weight_version) {
+    if let Some(version) = fields.weight_version
+        && let Some(worker) = workers.first()
+    {
         notice = admin.upkeep.declare_weights(worker, version).await.or(notice);
     }
     tracing::info!(worker = url(&workers), "the worker is added");
+
     let note = admin.members.probe(&workers).await.map(|cause| format!(" (it gets no requests yet: {cause})"));
     // The probe may have found ranks.
     if let Some(whole) = workers.first().filter(|worker| worker.spec.address.rank.is_none()) {
-        workers = Some(admin.find(&whole.name)).filter(|found| !found.is_empty()).unwrap_or(workers);
+        let found = admin.find(&whole.name);
+        if !found.is_empty() {
+            workers = found;
+        }
     }
     let message = format!("Successfully added worker: {}{}", url(&workers), note.unwrap_or_default());
     let answer = Changed::new(&workers, message, notice);
@@ -270,15 +284,19 @@ async fn update(
     } else {
         drop(turn);
     }
-    if let Some((worker, version)) = workers.first().zip(weight_version) {
+    if let Some(version) = weight_version
+        && let Some(worker) = workers.first()
+    {
         notice = admin.upkeep.declare_weights(worker, version).await.or(notice);
     }
-    if let Some((worker, is_draining)) = workers.first().zip(draining) {
-        // It may have been restarted since its last probe.
+    if let Some(is_draining) = draining
+        && let Some(worker) = workers.first()
+    {
+        // The engine may have been restarted since its last probe.
         if worker.is_draining() && !is_draining {
             admin.broadcaster.prober.verify(worker).await;
         }
-        let rank = worker.rank().filter(|_| workers.len() == 1);
+        let rank = if workers.len() == 1 { worker.rank() } else { None };
         notice = admin.upkeep.drain(&worker.engine.base, rank, is_draining).await.or(notice);
     }
     let answer = Changed::new(&workers, format!("Successfully updated worker: {}", url(&workers)), notice);

@@ -62,13 +62,15 @@ impl CheckArgs {
             return Ok(ConfigFile::read_without_keys(path)?.workers.iter().map(|(_, entry)| entry.labels()).collect());
         }
         let longest = self.label.iter().map(|(_, values)| values.split(',').count()).max().unwrap_or(0);
-        let label = |number, (name, values): &(String, String)| {
-            Some((
-                name.clone(),
-                values.split(',').cycle().nth(number).map(str::trim).filter(|it| !it.is_empty())?.to_owned(),
-            ))
-        };
-        Ok((0..longest).map(|number| self.label.iter().filter_map(|it| label(number, it)).collect()).collect())
+        let mut workers = vec![BTreeMap::new(); longest];
+        for (name, values) in &self.label {
+            for (labels, value) in workers.iter_mut().zip(values.split(',').map(str::trim).cycle()) {
+                if !value.is_empty() {
+                    labels.insert(name.clone(), value.to_owned());
+                }
+            }
+        }
+        Ok(workers)
     }
 }
 
@@ -78,14 +80,16 @@ pub fn run(args: &CheckArgs) -> anyhow::Result<()> {
     let runtime = args.sandbox.runtime()?;
     let given = open(&runtime, args.settings.kind(), &args.policy, args.settings.given().read()?)?;
     let filters = args.filters.0.iter().map(|spec| open_spec(&runtime, spec)).collect::<Result<_, _>>()?;
-    let (headers, labels) = (args.header.iter().cloned().collect(), args.labels()?);
+    let headers = args.header.iter().cloned().collect();
+    let labels = args.labels()?;
     let subject = Subject { headers, labels, ..subject(&runtime, given, filters)? };
     let report = check::run(&subject, args.max_secs, runtime.limits().memory_bytes)?;
-    if args.json { Page::json(&report)? } else { page(&report) }.print()?;
+    let page = if args.json { Page::json(&report)? } else { page(&report) };
+    page.print()?;
     judge(&report)
 }
 
-/// For a project that is about to be pushed. It prints only the faults.
+/// A short check of a project that is about to be pushed. Prints only the faults.
 pub fn briefly(sandbox: &SandboxOptions, kind: Kind, file: &Path, settings: PolicySettings) -> anyhow::Result<()> {
     let runtime = sandbox.runtime()?;
     let given = open(&runtime, kind, &PolicySource::File(file.to_owned()), settings)?;
@@ -152,7 +156,7 @@ fn page(report: &Report) -> Page {
 
 fn cells(row: &Row) -> Vec<String> {
     let Counts { requests, routed, held, rejected, skipped, faults, .. } = row.counts;
-    let counts = [requests, routed, held, rejected, skipped, faults, row.workers_used].map(|n| n.to_string());
+    let counts = [requests, routed, held, rejected, skipped, faults, row.workers_used].map(|count| count.to_string());
     let times = [row.median_us, row.p99_us, row.worst_us].map(|us| format!("{us:.1}"));
     [row.shape.to_string()].into_iter().chain(counts).chain(times).collect()
 }

@@ -42,7 +42,7 @@ pub struct AdminOptions {
     #[arg(long, value_name = "FILE")]
     admin_api_key_file: Option<PathBuf>,
     /// An authority to trust for https, beside the system's, in PEM; repeatable
-    #[arg(long, alias = "ca-cert-paths", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     ca_cert_path: Vec<PathBuf>,
     /// Print the gateway's JSON
     #[arg(long)]
@@ -77,17 +77,7 @@ impl AdminOptions {
     /// Errors leave the URL out, since it may hold a password.
     fn url(&self) -> anyhow::Result<Url> {
         let typed = self.admin_url.trim();
-        let url = match typed.contains("://") {
-            true => Url::parse(typed),
-            // Under a scheme with no port of its own, a typed `:80` is kept.
-            false => Url::parse(&format!("admin://{typed}")).and_then(|bare| {
-                let port = bare.port().unwrap_or(DEFAULT_PORT);
-                Url::parse(&format!("http://{typed}")).map(|mut url| {
-                    _ = url.set_port(Some(port));
-                    url
-                })
-            }),
-        };
+        let url = if typed.contains("://") { Url::parse(typed) } else { url_of_bare_address(typed) };
         let mut url = url.context("--admin-url must be like http://HOST:PORT")?;
         ensure!(matches!(url.scheme(), "http" | "https"), "--admin-url must start with http:// or https://");
         ensure!(
@@ -97,9 +87,9 @@ impl AdminOptions {
         ensure!(url.query().is_none() && url.fragment().is_none(), "--admin-url takes no query or fragment");
         if let Some(host) = &self.admin_host {
             let host = host.parse::<Ipv6Addr>().map_or_else(|_| host.clone(), |address| format!("[{address}]"));
-            url::Host::parse(&host)
-                .and_then(|_| url.set_host(Some(&host)))
-                .context("--admin-host must be a host alone")?;
+            let expected = "--admin-host must be a host alone";
+            url::Host::parse(&host).context(expected)?;
+            url.set_host(Some(&host)).context(expected)?;
         }
         if self.admin_port.is_some() {
             _ = url.set_port(self.admin_port);
@@ -113,6 +103,15 @@ impl AdminOptions {
         };
         Ok(read_key_file(path).context("--admin-api-key-file")?.into_iter().next())
     }
+}
+
+/// For `HOST` or `HOST:PORT`.
+fn url_of_bare_address(typed: &str) -> Result<Url, url::ParseError> {
+    // Under a scheme with no port of its own, a typed `:80` is kept.
+    let port = Url::parse(&format!("admin://{typed}"))?.port().unwrap_or(DEFAULT_PORT);
+    let mut url = Url::parse(&format!("http://{typed}"))?;
+    _ = url.set_port(Some(port));
+    Ok(url)
 }
 
 /// A gateway answered, and said no.
@@ -153,19 +152,22 @@ impl Client {
             ReadError::Broken(cause) => unreachable(cause),
         })?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+
+        // Any other 404 is about the route itself, or comes from the public port.
+        let is_missing_item = |code: &str| code.ends_with("_not_found") && code != "model_not_found";
         match ErrorReply::deserialize(&answer).map(|reply| reply.error) {
             Err(_) if status.is_success() && answer.is_object() => Ok(answer),
             // The routes that manage the fleet have errors of their own shape.
-            Err(_) if let Some(message) = answer["error"].as_str().filter(|_| answer["code"].is_string()) => {
+            Err(_)
+                if answer["code"].is_string()
+                    && let Some(message) = answer["error"].as_str() =>
+            {
                 bail!(Refused(message.to_owned()))
             }
             Ok(error) if error.code == "invalid_admin_key" => bail!(Refused(format!(
                 "{base} needs its admin key; give the right one with --admin-api-key or POINTSMAN_ADMIN_API_KEY"
             ))),
-            Ok(error)
-                if status != StatusCode::NOT_FOUND
-                    || error.code.ends_with("_not_found") && error.code != "model_not_found" =>
-            {
+            Ok(error) if status != StatusCode::NOT_FOUND || is_missing_item(&error.code) => {
                 bail!(Refused(error.message))
             }
             _ => bail!("{base} answered {status}, and not as a gateway's admin port does; check --admin-url"),

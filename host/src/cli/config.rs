@@ -2,15 +2,16 @@
 
 use anyhow::Context;
 use clap::{Arg, Subcommand};
+use pointsman_core::fleet::{Alias, WorkerSpec};
+use pointsman_core::request::tenants::Limits;
+use pointsman_protocol::text::printable;
+use serde_json::Value;
 
 use crate::app::{Prepared, logging};
 use crate::config::about::about;
 use crate::config::options::{LogLevel, LogOptions};
 use crate::config::resolved::{BARE_CONFIG, Options};
 use crate::config::tenants::TenantEntry;
-use pointsman_core::fleet::{Alias, WorkerSpec};
-use pointsman_core::request::tenants::Limits;
-use pointsman_protocol::text::printable;
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
@@ -24,31 +25,36 @@ pub async fn run(ConfigCommand::Check(options): ConfigCommand) -> anyhow::Result
     let prepared = Prepared::new(&options).await.map_err(|error| options.locate(error))?;
     prepared.policies.check_with(options.replicas.state_dir.clone()).await.context(about("--state-dir"))?;
     let router = prepared.policies.driver.router();
-    let (fleet, policies) = (router.cluster().fleet().snapshot(), router.table().statuses());
-    let workers = fleet.workers.iter().map(|it| describe(&it.spec, prepared.keys.workers.for_inference(it).is_some()));
-    let live = policies.iter().map(|(status, _)| {
-        format!("policy {}: {} {}", status.scope, status.policy.name, serde_json::Value::from(status.settings.clone()))
-    });
-    let filters = router.table().filters().map(|filter| filter.status()).collect::<Vec<_>>();
-    let filters = filters
-        .into_iter()
-        .map(|it| format!("filter {}: {} {}", it.scope, it.name, serde_json::Value::from(it.settings)));
-    let aliases = router.cluster().aliases();
-    workers
-        .chain(aliases.all().map(describe_model))
-        .chain(options.tenant_entries()?.iter().map(describe_tenant))
-        .chain(filters)
-        .chain(live)
-        .for_each(|line| println!("{}", printable(&line)));
+    let fleet = router.cluster().fleet().snapshot();
+    let policies = router.table().statuses();
+
+    let mut lines = Vec::new();
+    for worker in &fleet.workers {
+        lines.push(describe_worker(&worker.spec, prepared.keys.workers.for_inference(worker).is_some()));
+    }
+    lines.extend(router.cluster().aliases().all().map(describe_model));
+    lines.extend(options.tenant_entries()?.iter().map(describe_tenant));
+    for status in router.table().filters().map(|filter| filter.status()) {
+        lines.push(format!("filter {}: {} {}", status.scope, status.name, Value::from(status.settings)));
+    }
+    for (status, _) in &policies {
+        lines.push(format!("policy {}: {} {}", status.scope, status.policy.name, Value::from(status.settings.clone())));
+    }
+
+    for line in lines {
+        println!("{}", printable(&line));
+    }
     println!("ok: workers={} policies={}", fleet.workers.len(), policies.len());
     Ok(())
 }
 
-fn describe(spec: &WorkerSpec, has_key: bool) -> String {
+fn describe_worker(spec: &WorkerSpec, has_key: bool) -> String {
     let mut words = vec![format!("worker {}: pool={} weight={}", spec.name(), spec.pool.name(), spec.weight)];
     words.extend(spec.bootstrap_port.map(|port| format!("bootstrap_port={port}")));
     words.extend(spec.kv_capacity.map(|tokens| format!("kv_capacity={tokens}")));
-    words.extend(has_key.then(|| "key=set".to_owned()));
+    if has_key {
+        words.push("key=set".to_owned());
+    }
     words.extend(spec.models.iter().map(|model| format!("model={model}")));
     words.extend(spec.labels.iter().map(|(name, value)| format!("labels.{name}={value}")));
     words.join(" ")
@@ -58,7 +64,9 @@ fn describe_model(Alias { name, split, fallback, fallback_after, wait }: &Alias)
     let mut words = vec![format!("model {name}:")];
     words.extend(split.iter().map(|(side, weight)| format!("{side}={weight}")));
     words.extend(fallback.iter().map(|model| format!("fallback={model}")));
-    words.extend((!fallback.is_empty()).then(|| format!("fallback_after_secs={}", fallback_after.as_secs())));
+    if !fallback.is_empty() {
+        words.push(format!("fallback_after_secs={}", fallback_after.as_secs()));
+    }
     words.extend(wait.map(|wait| format!("wait_secs={}", wait.as_secs())));
     words.join(" ")
 }

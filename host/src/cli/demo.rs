@@ -62,7 +62,7 @@ pub async fn run(DemoArgs { mock_workers, options }: DemoArgs) -> anyhow::Result
     let turns = chats.first_round().await?;
     println!("{:<12} {:<23} {:>6} {:>6}  WHY", "REQUEST", "WORKER", "TOKENS", "CACHED");
     for Turn { id, prompt_tokens, cached_tokens, decision } in turns {
-        let worker = decision.as_ref().and_then(|it| it.summary.worker.as_deref()).unwrap_or("none");
+        let worker = decision.as_ref().and_then(|decision| decision.summary.worker.as_deref()).unwrap_or("none");
         let why = decision.as_ref().map(why).unwrap_or_default();
         println!("{}", printable(&format!("{id:<12} {worker:<23} {prompt_tokens:>6} {cached_tokens:>6}  {why}")));
     }
@@ -73,8 +73,11 @@ pub async fn run(DemoArgs { mock_workers, options }: DemoArgs) -> anyhow::Result
 
 fn why(DecisionDetail { summary, candidates, .. }: &DecisionDetail) -> String {
     match candidates.iter().find(|candidate| candidate.chosen) {
-        Some(it) => {
-            format!("{}: {} in flight, {} tokens expected in cache", summary.branch, it.in_flight, it.cached_tokens)
+        Some(chosen) => {
+            format!(
+                "{}: {} in flight, {} tokens expected in cache",
+                summary.branch, chosen.in_flight, chosen.cached_tokens
+            )
         }
         None => summary.branch.clone(),
     }

@@ -27,7 +27,7 @@ pub struct ExplainArgs {
     /// Show every candidate of a large fleet, not only the chosen one and the first 32
     #[arg(long)]
     all: bool,
-    /// Also save all that is known of them, for `pointsman policy replay`
+    /// Also save all that is known of the decisions, for `pointsman policy replay`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
     #[command(flatten)]
@@ -49,10 +49,16 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
             }
             summary(page, &decision.summary, &decision.filters);
             page.quote(decision.reason.as_deref().unwrap_or_default());
-            decision.model.iter().for_each(|row| model(page, row));
-            decision.session.iter().for_each(|row| session(page, row));
-            decision.filters.iter().for_each(|row| filter(page, row, args.all));
-            acts(page, decision);
+            if let Some(row) = &decision.model {
+                model(page, row);
+            }
+            if let Some(row) = &decision.session {
+                session(page, row);
+            }
+            for row in &decision.filters {
+                filter(page, row, args.all);
+            }
+            counters_and_effects(page, decision);
             candidates(page, &decision.candidates, args.all);
             circumstances(page, decision);
         }
@@ -71,7 +77,8 @@ pub async fn run(args: ExplainArgs) -> anyhow::Result<()> {
 
 fn summary(page: &mut Page, decision: &DecisionSummary, filters: &[FilterRow]) {
     let DecisionSummary { policy, branch, prompt_tokens, held_ms, .. } = decision;
-    let (worker, pool) = (decision.worker.as_deref().unwrap_or("no worker"), decision.worker_type.name());
+    let worker = decision.worker.as_deref().unwrap_or("no worker");
+    let pool = decision.worker_type.name();
     page.line(format!("{worker}: policy {policy}, branch {branch}, {pool} pool, {prompt_tokens} prompt tokens"));
     if *held_ms > 0.0 {
         page.line(format!("The request had been held for {held_ms:.0} ms."));
@@ -96,8 +103,12 @@ fn circumstances(page: &mut Page, DecisionDetail { summary, revision, settings, 
         page.line(format!("Outcome: {end} after it had been held for {total_ms:.0} ms"));
     }
     let describe = |ReadRow { kind, name, is_present, value }: &ReadRow| {
-        let value = value.as_ref().map(|value| format!(" = {value}")).or((!is_present).then(|| " (absent)".to_owned()));
-        format!("{}{}", format!("{kind} {name}").trim_end(), value.unwrap_or_default())
+        let value = match value {
+            Some(value) => format!(" = {value}"),
+            None if *is_present => String::new(),
+            None => " (absent)".to_owned(),
+        };
+        format!("{}{value}", format!("{kind} {name}").trim_end())
     };
     if !read.is_empty() {
         page.line(format!("Read: {}", read.iter().map(describe).collect::<Vec<_>>().join(", ")));
@@ -113,7 +124,7 @@ fn model(page: &mut Page, ModelRow { name, alias, fallback_for, filter }: &Model
     }
 }
 
-fn acts(page: &mut Page, DecisionDetail { counters, effects, .. }: &DecisionDetail) {
+fn counters_and_effects(page: &mut Page, DecisionDetail { counters, effects, .. }: &DecisionDetail) {
     for Recorded { name, window_ms, total, .. } in counters {
         let total = total.map_or("no room for another key".to_owned(), plain);
         page.line(format!("Counter {name}, over {} s: {total}", *window_ms as f64 / 1e3));

@@ -78,19 +78,22 @@ fn describe(page: &mut Page, FilterList { live, overrides, rollout, .. }: Filter
         "Live, in order within each kind. Requirements run first, then cache and then room filters:"
     });
     let heading = ["scope", "name", "kind", "state", "origin", "settings", "on fault", "faults"].map(String::from);
-    let rows = live.iter().map(|it| {
+    let rows = live.iter().map(|filter| {
         [
-            plain(&it.scope),
-            plain(&it.name),
-            plain(it.kind),
-            plain(it.state),
-            plain(&it.origin),
-            plain(&it.settings),
-            plain(&it.on_fault),
-            plain(it.faults),
+            plain(&filter.scope),
+            plain(&filter.name),
+            plain(filter.kind),
+            plain(filter.state),
+            plain(&filter.origin),
+            plain(&filter.settings),
+            plain(&filter.on_fault),
+            plain(filter.faults),
         ]
     });
-    page.table(7, [heading].into_iter().filter(|_| !live.is_empty()).chain(rows));
+    if !live.is_empty() {
+        page.table(7, [heading].into_iter().chain(rows));
+    }
+
     for (filter, fault) in live.iter().filter_map(|filter| Some((filter, filter.last_fault.as_ref()?))) {
         page.line(format!("The last fault of {}:", filter.name));
         page.quote(fault);
@@ -100,6 +103,8 @@ fn describe(page: &mut Page, FilterList { live, overrides, rollout, .. }: Filter
             page.line(format!("Warning: {} may never apply: {warning}.", filter.name));
         }
     }
-    overrides.iter().for_each(|note| page.line(format!("Note: {note}.")));
+    for note in &overrides {
+        page.line(format!("Note: {note}."));
+    }
     rollout::describe(page, &rollout);
 }

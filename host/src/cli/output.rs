@@ -17,7 +17,9 @@ impl Page {
 
     /// Indented, so that no line of a traceback can pass for one of ours.
     pub fn quote(&mut self, text: &str) {
-        text.lines().for_each(|line| self.line(format!("    {}", line.replace('\t', "    "))));
+        for line in text.lines() {
+            self.line(format!("    {}", line.replace('\t', "    ")));
+        }
     }
 
     /// The first `text_columns` are set to the left, and the rest, which hold numbers, to the right.
@@ -26,7 +28,9 @@ impl Page {
             rows.into_iter().map(|row| row.into_iter().map(|cell| printable(cell.as_ref()).into()).collect()).collect();
         let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
         for row in &rows {
-            widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+            for (width, cell) in widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
         }
         for row in &rows {
             let padded = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
@@ -50,9 +54,11 @@ impl Page {
     }
 }
 
-/// A policy's traceback keeps its lines; nothing else of a terminal is at its command.
+/// A policy's traceback keeps its line breaks. Every other control character is escaped.
 pub fn print_error(error: &anyhow::Error) {
-    format!("error: {error:#}").lines().for_each(|line| eprintln!("{}", printable(line)));
+    for line in format!("error: {error:#}").lines() {
+        eprintln!("{}", printable(line));
+    }
 }
 
 /// A value for people: a string bare, a number short, and nothing as a dash.

@@ -13,7 +13,7 @@ use crate::sources::watch::{POLL, Stamp, stamp};
 
 const SCRIPT: &str = "build.sh";
 const MAX_WATCHED_FILES: usize = 10_000;
-/// As a component can have by default. The changes of a larger file go unnoticed.
+/// The default limit on a component. Changes to a larger file go unnoticed.
 const MAX_WATCHED_BYTES: u64 = 64 << 20;
 
 pub fn is_project(path: &Path) -> bool {
@@ -24,19 +24,20 @@ pub fn is_project(path: &Path) -> bool {
 pub fn build(folder: &Path, kind: Kind) -> anyhow::Result<PathBuf> {
     ensure!(is_project(folder), "{} has no {SCRIPT}; `pointsman policy new` writes a project", folder.display());
     let folder = &folder.canonicalize()?;
-    let (script, other) = (folder.join(SCRIPT), if kind == Kind::Policy { Kind::Filter } else { Kind::Policy });
+    let script = folder.join(SCRIPT);
     let mut shell = Command::new("sh");
     shell.arg(SCRIPT).current_dir(folder).stdin(Stdio::null()).stdout(std::io::stderr());
     let status = shell.status().with_context(|| format!("cannot run {}", script.display()))?;
     ensure!(status.success(), "{} has failed ({status}), so nothing is pushed", script.display());
 
+    let other = if kind == Kind::Policy { Kind::Filter } else { Kind::Policy };
     let [built, of_other_kind] = [kind, other].map(|kind| folder.join(format!("{kind}.wasm")));
     ensure!(built.exists() || !of_other_kind.exists(), "this is a {other}; use `pointsman {other} push`");
     ensure!(built.exists(), "{} has written no {kind}.wasm", script.display());
     Ok(built)
 }
 
-/// Goes by content, since a build may write the same files again.
+/// The files that `--watch` follows. They are compared by content, since a build may write the same files again.
 pub struct Sources {
     /// Files, and projects' folders.
     roots: Vec<PathBuf>,
@@ -90,7 +91,7 @@ impl Sources {
     }
 }
 
-/// In a folder, without hidden files, editors' backups, components and what its `.gitignore` names.
+/// The files in a folder, except hidden ones, editors' backups, components and what its `.gitignore` names.
 fn files_under(root: &Path) -> impl Iterator<Item = PathBuf> {
     let mut walk = ignore::WalkBuilder::new(root);
     walk.require_git(false).parents(false).git_global(false).filter_entry(|entry| {

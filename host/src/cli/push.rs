@@ -30,10 +30,10 @@ const PUSH_TIMEOUT: Duration = Duration::from_secs(900);
 #[derive(Args)]
 #[group(multiple = false)]
 struct Scope {
-    /// That of this model, instead of the whole gateway's
+    /// Act on this model's rules, instead of the whole gateway's
     #[arg(long)]
     model: Option<String>,
-    /// That of this pool, instead of the whole gateway's
+    /// Act on this pool's rules, instead of the whole gateway's
     #[arg(long, value_parser = ["prefill", "decode"])]
     pool: Option<String>,
 }
@@ -48,7 +48,7 @@ pub struct Target {
 
 #[derive(Args)]
 pub struct PushArgs {
-    /// Only ask it about live requests, and change nothing
+    /// Run it as a shadow: ask it about live requests, and change nothing
     #[arg(long)]
     shadow: bool,
     /// Return only when every replica that shares the policy runs it, or name those that do not
@@ -157,7 +157,7 @@ async fn report<T: DeserializeOwned>(
 }
 
 impl Upload {
-    /// The file or the project that it names. A built-in's name comes first.
+    /// The file or the project that is named. None for a built-in, even if a file has its name.
     fn path(&self, kind: Kind) -> Option<PathBuf> {
         match PolicySource::parse(kind, &self.policy) {
             Ok(source) => source.file().map(Path::to_owned),
@@ -171,10 +171,11 @@ impl Upload {
         Sources::new(roots)
     }
 
-    /// Sends it to the route for its kind, or to one under that. Returns the gateway's answer.
+    /// Sends the rule to the route for its kind, or to one under that. Returns the gateway's answer.
     pub async fn send(&self, kind: Kind, under: Option<&str>, query: &[(&str, String)]) -> anyhow::Result<Value> {
         let Self { policy, name, target, .. } = self;
-        let (client, settings) = (target.admin.client()?, self.settings.given().read()?);
+        let client = target.admin.client()?;
+        let settings = self.settings.given().read()?;
         // A refusal in mid-upload would show only as a broken connection, and a build would have been for nothing.
         client.send(target.request(&client, Method::GET, &["policy"])).await?;
 
@@ -191,6 +192,7 @@ impl Upload {
                 answer
             };
         };
+
         if file.is_dir() {
             file = project::build(&file, kind)?;
             check::briefly(&self.sandbox, kind, &file, settings.clone())?;
@@ -213,7 +215,8 @@ pub struct ShadowArgs {
 
 impl ShadowArgs {
     pub async fn run(&self, kind: Kind) -> anyhow::Result<()> {
-        let (client, method) = (self.target.admin.client()?, if self.stop { Method::DELETE } else { Method::GET });
+        let client = self.target.admin.client()?;
+        let method = if self.stop { Method::DELETE } else { Method::GET };
         let answer = client.send(self.target.request(&client, method, &[&kind.to_string(), "shadow"])).await?;
         self.target.admin.print(answer, shadow::describe)
     }

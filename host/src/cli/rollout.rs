@@ -18,9 +18,13 @@ const PATIENCE: Duration = Duration::from_secs(900);
 pub fn describe(page: &mut Page, Rollout { revision, replicas, notice }: &Rollout) {
     if !replicas.is_empty() {
         page.line(format!("Revision {revision}. Replicas:"));
-        page.table(3, replicas.iter().map(|it| [it.name.clone(), format!("revision {}", it.revision), refusal(it)]));
+        let row =
+            |replica: &Replica| [replica.name.clone(), format!("revision {}", replica.revision), refusal(replica)];
+        page.table(3, replicas.iter().map(row));
     }
-    notice.iter().for_each(|notice| page.line(format!("Note: {notice}.")));
+    if let Some(notice) = notice {
+        page.line(format!("Note: {notice}."));
+    }
 }
 
 fn refusal(replica: &Replica) -> String {
@@ -28,17 +32,18 @@ fn refusal(replica: &Replica) -> String {
     refused.map(|(revision, reason)| format!("refused revision {revision}: {reason}")).unwrap_or_default()
 }
 
-/// Brings the list of replicas in the answer to a change up to date as it goes.
+/// Waits until every replica runs the revision in `answer`, and keeps that answer's list of replicas up to date.
 pub async fn wait(client: &Client, answer: &mut Value) -> anyhow::Result<()> {
-    let (Rollout { revision, mut replicas, notice }, began) = (Rollout::deserialize(&*answer)?, Instant::now());
+    let Rollout { revision, mut replicas, notice } = Rollout::deserialize(&*answer)?;
+    let began = Instant::now();
     let is_unlisted = notice.is_some_and(|notice| notice.contains(REPLICAS_UNLISTED));
     ensure!(!is_unlisted, "the change is made, but {REPLICAS_UNLISTED}");
     // A gateway that shares no policy has no others to wait for.
     while !replicas.is_empty() {
-        let behind: Vec<_> = replicas.iter().filter(|it| it.revision < revision).collect();
-        let is_settled = behind.iter().all(|it| it.refused >= Some(revision));
+        let behind: Vec<_> = replicas.iter().filter(|replica| replica.revision < revision).collect();
+        let is_settled = behind.iter().all(|replica| replica.refused >= Some(revision));
         if is_settled || began.elapsed() > PATIENCE {
-            let names: Vec<_> = behind.iter().map(|it| format!("{} {}", it.name, refusal(it))).collect();
+            let names: Vec<_> = behind.iter().map(|replica| format!("{} {}", replica.name, refusal(replica))).collect();
             ensure!(names.is_empty(), "not every replica runs revision {revision}:\n{}", names.join("\n"));
             return Ok(());
         }

@@ -21,7 +21,7 @@ use rayon::prelude::*;
 use crate::app::logging;
 use scenario::{Scenario, ScenarioArgs};
 
-/// Up to so many policies, each is run this often.
+/// When up to `FEW_POLICIES` are compared, each is run `RUNS` times by default.
 const FEW_POLICIES: usize = 4;
 pub const RUNS: u64 = 3;
 
@@ -36,10 +36,10 @@ pub struct SimulateArgs {
     /// Find the fewest workers that meet --slo
     #[arg(long, requires = "slo")]
     find_workers: bool,
-    /// The most that it tries
+    /// The most workers that --find-workers tries
     #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..=MAX_WORKERS as i64), value_name = "N")]
     max_workers: u32,
-    /// Write the results as JSON; with -, in place of the table
+    /// Write the results as JSON, with branch counts and requests by worker; with -, in place of the table
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Write a self-contained page with plots; with -, in place of the table
@@ -64,7 +64,8 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     let size = |contender| {
         find_workers(&setup, &rows, contender, (&questions.slo, args.max_workers as usize), &|| progress.inc(1))
     };
-    let sizing: Vec<_> = contenders.par_iter().filter(|_| args.find_workers).map(size).collect::<Result<_>>()?;
+    let sizing: Vec<_> =
+        if args.find_workers { contenders.par_iter().map(size).collect::<Result<_>>()? } else { Vec::new() };
     if let Some(best) = sizing.iter().min_by_key(|sizing| (sizing.workers.is_none(), sizing.nearest)) {
         setup = Setup { workers: best.nearest, ..setup.steady() };
         measured = None;
@@ -78,10 +79,13 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     let comparison = compare(&setup, &rows, &contenders, &questions, &|| progress.inc(1));
     progress.finish_and_clear();
     let comparison = comparison?;
+
     let played: Vec<_> = comparison.policies.iter().map(|result| &*result.outcomes).collect();
     let mut limit = Figures::of(rows.iter().zip(&figures::limit(setup.ideal_engine(), &rows, &played)));
     // A measured rate is over the replies that report cached tokens, which need not be all of them.
-    if let Some((limit, measured)) = limit.as_mut().zip(measured.as_ref().or(fit.as_ref().map(|fit| &fit.measured))) {
+    if let Some(limit) = &mut limit
+        && let Some(measured) = measured.as_ref().or(fit.as_ref().map(|fit| &fit.measured))
+    {
         limit.hit_rate = limit.hit_rate.max(measured.hit_rate);
     }
     let report = Report { traffic, setup, limit, measured, comparison, fit, sizing };
@@ -89,11 +93,14 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     if !wanted.iter().any(|path| outputs::is_stdout(path)) {
         outputs::write(Path::new("-"), |out| write!(out, "{report}"))?;
     }
-    args.json
-        .iter()
-        .try_for_each(|path| outputs::write(path, |out| writeln!(out, "{}", serde_json::to_string_pretty(&report)?)))?;
-    args.html
-        .iter()
-        .try_for_each(|path| outputs::write(path, |out| out.write_all(report::html(&report).as_bytes())))?;
-    args.csv.iter().try_for_each(|path| outputs::write(path, |out| report::write_requests(&report, &rows, out)))
+    if let Some(path) = &args.json {
+        outputs::write(path, |out| writeln!(out, "{}", serde_json::to_string_pretty(&report)?))?;
+    }
+    if let Some(path) = &args.html {
+        outputs::write(path, |out| out.write_all(report::html(&report).as_bytes()))?;
+    }
+    if let Some(path) = &args.csv {
+        outputs::write(path, |out| report::write_requests(&report, &rows, out))?;
+    }
+    Ok(())
 }

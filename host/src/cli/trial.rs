@@ -41,16 +41,16 @@ pub async fn run(
     TrialArgs { upload, block_secs, blocks, measure, promote }: TrialArgs,
     kind: Kind,
 ) -> anyhow::Result<()> {
-    let (admin, query) = (
-        &upload.target.admin,
-        [
-            ("block_secs", block_secs.to_string()),
-            ("blocks", blocks.to_string()),
-            ("measure", measure),
-            ("promote", promote.to_string()),
-        ],
-    );
-    let (client, mut answer) = (admin.client()?, upload.send(kind, Some("trial"), &query).await?);
+    let admin = &upload.target.admin;
+    let client = admin.client()?;
+    let query = [
+        ("block_secs", block_secs.to_string()),
+        ("blocks", blocks.to_string()),
+        ("measure", measure),
+        ("promote", promote.to_string()),
+    ];
+    let mut answer = upload.send(kind, Some("trial"), &query).await?;
+
     let progress =
         ProgressBar::new(0).with_style(ProgressStyle::with_template("block {pos} of {len} {wide_bar} {eta} left")?);
     for warning in TrialStatus::deserialize(&answer)?.warnings {
@@ -64,13 +64,14 @@ pub async fn run(
         }
         progress.set_length(blocks as u64);
         progress.set_position(blocks_done as u64);
-        if progress.is_hidden() && !admin.wants_json() && shown.replace(blocks_done) != Some(blocks_done) {
+        if progress.is_hidden() && !admin.wants_json() && shown != Some(blocks_done) {
+            shown = Some(blocks_done);
             eprintln!("{blocks_done} of {blocks} blocks are done");
         }
+
         let is_interrupted = tokio::time::timeout(POLL, tokio::signal::ctrl_c()).await.is_ok();
-        answer = client
-            .send(client.request(if is_interrupted { Method::DELETE } else { Method::GET }, &["policy", "trial"]))
-            .await?;
+        let method = if is_interrupted { Method::DELETE } else { Method::GET };
+        answer = client.send(client.request(method, &["policy", "trial"])).await?;
     };
     progress.finish_and_clear();
     admin.print(answer, describe)?;
@@ -86,15 +87,15 @@ fn describe(
     page: &mut Page,
     TrialStatus { name, blocks_done, block_secs, replicas, summary, report, .. }: TrialStatus,
 ) {
-    page.line(format!("{name}: {}{}", report.verdict, report.reason.map(|it| format!("; {it}")).unwrap_or_default()));
+    let reason = report.reason.map(|reason| format!("; {reason}")).unwrap_or_default();
+    page.line(format!("{name}: {}{reason}", report.verdict));
     page.line(format!("From {blocks_done} blocks of {block_secs} s, on {}.", counted(replicas, "replica")));
     let interval = format!("{}% interval", report.confidence * 100.0);
     let row = |(name, Arms { live, candidate, difference }): (&str, Arms)| {
-        let shown = |value: f64, it: Difference| {
-            if it.is_relative { format!("{:+.1}%", value * 100.0) } else { format!("{value:+.3}") }
-        };
-        let estimate = difference.map(|it| shown(it.estimate, it));
-        let interval = difference.map(|it| format!("{} to {}", shown(it.low, it), shown(it.high, it)));
+        let is_relative = difference.is_some_and(|difference| difference.is_relative);
+        let shown = |value: f64| if is_relative { format!("{:+.1}%", value * 100.0) } else { format!("{value:+.3}") };
+        let estimate = difference.map(|difference| shown(difference.estimate));
+        let interval = difference.map(|Difference { low, high, .. }| format!("{} to {}", shown(low), shown(high)));
         [name.to_owned(), plain(live), plain(candidate), plain(estimate), plain(interval)]
     };
     let rows = [

@@ -44,9 +44,10 @@ pub fn run(args: TuneArgs) -> Result<()> {
     let (label, routing) = &contenders[0];
     let knobs: Vec<_> = args.vary.iter().map(|vary| Knob::new(vary.clone(), routing)).collect::<Result<_>>()?;
     let trials = args.trials.map_or(TRIALS_PER_SETTING * (knobs.len() + 1), |trials| trials as usize);
+
     let style = ProgressStyle::with_template("tuning {wide_bar} {pos} of {len}, {eta} left")?;
-    let (progress, questions) =
-        (ProgressBar::new(trials as u64).with_style(style), Questions { runs: RUNS, ..questions });
+    let progress = ProgressBar::new(trials as u64).with_style(style);
+    let questions = Questions { runs: RUNS, ..questions };
     let tuning = tune(&setup, &rows, routing, &knobs, (&questions, trials), &|| progress.inc(1));
     progress.finish_and_clear();
     let tuning = tuning?;
@@ -54,7 +55,8 @@ pub fn run(args: TuneArgs) -> Result<()> {
     let Tuning { values, tuned, split: [first, rest], validation } = tuning;
 
     let settings: Map<_, _> = knobs.iter().map(|knob| knob.key().to_owned()).zip(values).collect();
-    let (flags, toml) = (is_better.then(|| flags(&tuned)), is_better.then(|| toml(&tuned)).transpose()?);
+    let flags = is_better.then(|| flags(&tuned));
+    let toml = is_better.then(|| toml(&tuned)).transpose()?;
     if !args.json.as_deref().is_some_and(outputs::is_stdout) {
         let answer = match flags.as_ref().zip(toml.as_ref()) {
             Some((flags, toml)) => {
@@ -75,20 +77,24 @@ pub fn run(args: TuneArgs) -> Result<()> {
         );
         outputs::write(Path::new("-"), |out| text.lines().try_for_each(|line| writeln!(out, "{}", printable(line))))?;
     }
+
     let validation = json!({"requests": rest, "baseline": validation.policies[0], "tuned": validation.policies[1], "ranking": validation.ranking});
     let report = json!({
         "policy": label, "settings": settings, "is_better": is_better, "flags": flags, "toml": toml, "trials": trials,
         "objective": questions.objective, "traffic": traffic, "setup": setup.steady(), "validation": validation,
     });
-    args.json.iter().try_for_each(|path| outputs::write(path, |out| writeln!(out, "{report:#}")))
+    if let Some(path) = &args.json {
+        outputs::write(path, |out| writeln!(out, "{report:#}"))?;
+    }
+    Ok(())
 }
 
 fn long_settings_advice(tuned: &Routing, settings: &Map<String, Value>) -> String {
     let mut rules = filters(tuned).map(|(_, filter)| filter).chain([&*tuned.policy]);
-    match rules.any(|rule| !rule.settings.long().is_empty()) {
-        true => format!("A name after @ stands for your own file. Put these values in it: {}\n\n", json!(settings)),
-        false => String::new(),
+    if rules.all(|rule| rule.settings.long().is_empty()) {
+        return String::new();
     }
+    format!("A name after @ stands for your own file. Put these values in it: {}\n\n", json!(settings))
 }
 
 fn source(deployment: &Deployment) -> String {
@@ -99,7 +105,8 @@ fn source(deployment: &Deployment) -> String {
 }
 
 fn filters(routing: &Routing) -> impl Iterator<Item = (&Scope, &Deployment)> {
-    routing.others.iter().map(|(scope, it)| (scope, &**it)).filter(|(_, it)| it.program.kind() == Kind::Filter)
+    let rules = routing.others.iter().map(|(scope, rule)| (scope, &**rule));
+    rules.filter(|(_, rule)| rule.program.kind() == Kind::Filter)
 }
 
 /// A long setting is left to a file of its name.
@@ -109,42 +116,49 @@ fn pasteable(deployment: &Deployment) -> Map<String, Value> {
     settings
 }
 
+/// A string goes without quotes, unless a flag would then read it as something else.
+fn flag_value(value: &Value) -> String {
+    match value.as_str() {
+        Some(text) if Given::parse(text) == Given::in_config(value.clone(), Path::new("")) => text.to_owned(),
+        _ => value.to_string(),
+    }
+}
+
 fn flags(routing: &Routing) -> String {
     let mut words = Vec::new();
-    for (scope, it) in [(&Scope::Default, &*routing.policy)].into_iter().chain(filters(routing)) {
-        let kind = it.program.kind();
+    for (scope, rule) in [(&Scope::Default, &*routing.policy)].into_iter().chain(filters(routing)) {
+        let kind = rule.program.kind();
         words.extend(match scope {
-            Scope::Model(model) => [format!("--model-{kind}"), format!("{model}={}", source(it))],
-            _ => [format!("--{kind}"), source(it)],
+            Scope::Model(model) => [format!("--model-{kind}"), format!("{model}={}", source(rule))],
+            _ => [format!("--{kind}"), source(rule)],
         });
-        let text = |value: &Value| {
-            value
-                .as_str()
-                .filter(|text| Given::parse(text) == Given::in_config(value.clone(), Path::new("")))
-                .map_or_else(|| value.to_string(), str::to_owned)
-        };
-        words.extend(
-            pasteable(it).iter().flat_map(|(key, value)| [format!("--{kind}-set"), format!("{key}={}", text(value))]),
-        );
+        for (key, value) in &pasteable(rule) {
+            words.extend([format!("--{kind}-set"), format!("{key}={}", flag_value(value))]);
+        }
     }
     words.into_iter().map(|word| shell_escape::unix::escape(word.into())).collect::<Vec<_>>().join(" ")
 }
 
 fn toml(routing: &Routing) -> Result<String> {
     let mut entries = vec![json!({"policy": source(&routing.policy), "settings": pasteable(&routing.policy)})];
-    for (scope, it) in filters(routing) {
+    for (scope, filter) in filters(routing) {
         let model = if let Scope::Model(model) = scope { json!(model) } else { Value::Null };
-        let at = entries.iter().position(|entry| entry["model"] == model).unwrap_or_else(|| {
+        let at = entries.iter().position(|entry| entry["model"] == model).unwrap_or(entries.len());
+        if at == entries.len() {
             entries.push(json!({"model": model}));
-            entries.len() - 1
-        });
+        }
         let mut all = entries[at]["filters"].as_array().cloned().unwrap_or_default();
-        all.push(json!({"filter": source(it), "name": it.name, "settings": pasteable(it)}));
+        all.push(json!({"filter": source(filter), "name": filter.name, "settings": pasteable(filter)}));
         entries[at]["filters"] = all.into();
     }
-    let line = |(key, value): (&String, &Value)| Ok(format!("{key} = {}\n", toml::Value::try_from(value)?));
-    let entry = |entry: &Value| {
-        Ok(format!("[[policies]]\n{}", entry.as_object().into_iter().flatten().map(line).collect::<Result<String>>()?))
-    };
-    Ok(entries.iter().map(entry).collect::<Result<Vec<_>>>()?.join("\n"))
+
+    let mut tables = Vec::new();
+    for entry in &entries {
+        let mut table = "[[policies]]\n".to_owned();
+        for (key, value) in entry.as_object().into_iter().flatten() {
+            table += &format!("{key} = {}\n", toml::Value::try_from(value)?);
+        }
+        tables.push(table);
+    }
+    Ok(tables.join("\n"))
 }

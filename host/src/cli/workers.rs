@@ -42,11 +42,15 @@ fn describe(page: &mut Page, WorkerList { workers, admission_gaps, .. }: &Worker
         return page.line("The gateway has no workers.");
     }
     if !admission_gaps.is_empty() {
-        admission_gaps.iter().for_each(|gap| page.line(gap));
+        for gap in admission_gaps {
+            page.line(gap);
+        }
         page.line("");
     }
     let mut ranks = HashMap::new();
-    workers.iter().for_each(|worker| *ranks.entry(engine_url(worker)).or_insert(0) += 1);
+    for worker in workers {
+        *ranks.entry(engine_url(worker)).or_insert(0) += 1;
+    }
     let heading = TEXT_COLUMNS.into_iter().chain(NUMBER_COLUMNS).map(String::from).collect();
     let rows = workers.iter().map(|worker| row(worker, ranks[engine_url(worker)]));
     page.table(TEXT_COLUMNS.len(), [heading].into_iter().chain(rows));
@@ -63,7 +67,10 @@ fn describe(page: &mut Page, WorkerList { workers, admission_gaps, .. }: &Worker
 }
 
 fn engine_url(worker: &WorkerInfo) -> &str {
-    worker.url.rsplit_once('@').filter(|_| worker.rank.is_some()).map_or(&worker.url, |(base, _)| base)
+    match worker.url.rsplit_once('@') {
+        Some((base, _)) if worker.rank.is_some() => base,
+        _ => &worker.url,
+    }
 }
 
 fn health(worker: &WorkerInfo) -> String {
@@ -77,8 +84,8 @@ fn health(worker: &WorkerInfo) -> String {
 }
 
 fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
-    let (gauges, cache, estimates) =
-        (worker.gauges.clone().unwrap_or_default(), &worker.cache, worker.estimates.as_ref());
+    let gauges = worker.gauges.clone().unwrap_or_default();
+    let cache = &worker.cache;
     let name = |name| clip(name, MAX_NAME_BYTES).to_owned();
     let percent = |share: Option<f64>| plain(share.map(|share| format!("{:.0}%", share * 100.0)));
     let cached = |tokens: u64| (cache.prompt_tokens > 0).then(|| tokens as f64 / cache.prompt_tokens as f64);
@@ -103,8 +110,8 @@ fn row(worker: &WorkerInfo, ranks: usize) -> Vec<String> {
         percent(gauges.kv_usage),
         percent(cached(cache.predicted_tokens)),
         percent(cached(cache.reported_tokens)),
-        plain(estimates.map(|it| marked(it.prefill_tokens_per_second))),
-        plain(estimates.map(|it| marked(it.cache_capacity_tokens))),
+        marked(worker.estimates.prefill_tokens_per_second),
+        marked(worker.estimates.cache_capacity_tokens),
         plain(worker.kv_capacity),
     ]
 }

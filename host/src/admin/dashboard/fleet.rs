@@ -22,25 +22,25 @@ pub enum WorkerState {
     Down,
     #[serde(rename = "breaker open")]
     BreakerOpen,
-    /// It passes its probes, and fails requests.
+    /// The worker passes its probes, and fails requests.
     Erring,
-    /// It passes its probes, and sends nothing for its requests.
+    /// The worker passes its probes, and sends nothing for its requests.
     Silent,
     Faulted,
     Stale,
     Asleep,
     Paused,
     Busy,
-    /// The operator has drained it, and it still has requests.
+    /// The operator has drained the worker, and it still has requests.
     Draining,
     Drained,
-    /// It is listed until its last request ends.
+    /// A removed worker is listed until its last request ends.
     Removed,
     Up,
 }
 
 impl WorkerState {
-    /// By the operator.
+    /// Whether the operator has taken the worker out of service. `isSetAside` in `page/fleet.js` must agree.
     pub fn is_set_aside(self) -> bool {
         matches!(self, Self::Draining | Self::Drained | Self::Removed)
     }
@@ -54,11 +54,11 @@ pub struct WorkerRow {
     rank: Option<u32>,
     is_healthy: bool,
     pub state: WorkerState,
-    /// Why it is in that state, in words.
+    /// Why the worker is in that state, in words.
     pub cause: Option<String>,
-    /// Of its tries in the last ten seconds.
+    /// The share of its tries that failed in the last ten seconds.
     error_rate: f64,
-    /// As its engine reports them, and those of them that others have sent.
+    /// Requests as the engine reports them. `external` counts those that others have sent.
     running: Option<f64>,
     pub waiting: Option<f64>,
     pub external: Option<f64>,
@@ -69,8 +69,9 @@ pub struct WorkerRow {
     resident_tokens: u64,
     /// 0 if its engine does not report it.
     kv_capacity_tokens: u64,
-    /// These two are since it was added. The rate is over the replies that report cached tokens.
+    /// Since the worker was added.
     requests: u64,
+    /// Since the worker was added, over the replies that report cached tokens.
     hit_rate: Option<f64>,
     cache_source: CacheSource,
     #[serde(skip)]
@@ -81,9 +82,9 @@ pub struct WorkerRow {
 #[schema(as = ModelDemand)]
 pub struct ModelRow {
     name: Arc<str>,
-    /// Those that take its new requests.
+    /// The workers that take the model's new requests.
     workers: usize,
-    /// This replica's requests for it, and those of them that wait in the gateway.
+    /// This replica's requests for the model. `waiting` counts those that wait in the gateway.
     active: usize,
     waiting: usize,
     /// Since the start.
@@ -135,7 +136,7 @@ fn describe(admin: &Admin, report: &WorkerReport, is_removed: bool) -> WorkerRow
     }
 }
 
-/// Whatever the operator has done to it.
+/// The worker's state and its cause, leaving aside a drain or a removal.
 fn diagnose(worker: &Worker, symptoms: Symptoms) -> (WorkerState, Option<String>) {
     let mishap = |words: &str| worker.last_mishap().map(|mishap| format!("{words} {mishap}"));
     match worker.condition() {
@@ -154,9 +155,10 @@ fn diagnose(worker: &Worker, symptoms: Symptoms) -> (WorkerState, Option<String>
         _ if symptoms.silence.is_some() => (WorkerState::Silent, None),
         _ if symptoms.is_erring => (WorkerState::Erring, mishap("it")),
         Condition::Busy => (WorkerState::Busy, Some("its health check is not answered in time".to_owned())),
-        // A probe has reached it since.
+        // A probe has reached the worker since.
         Condition::Serving if worker.last_mishap() == Some(Mishap::Unreachable) => (WorkerState::Up, None),
-        Condition::Serving => (WorkerState::Up, mishap("lately it").filter(|_| symptoms.is_untested)),
+        Condition::Serving if symptoms.is_untested => (WorkerState::Up, mishap("lately it")),
+        Condition::Serving => (WorkerState::Up, None),
     }
 }
 

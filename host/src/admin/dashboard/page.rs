@@ -17,8 +17,9 @@ macro_rules! scripts {
 }
 
 pub fn files() -> axum::Router<Arc<Admin>> {
-    let start = axum::Router::new().route("/", get(Redirect::temporary("dashboard")));
-    let start = start.route("/dashboard/", get(Redirect::temporary("../dashboard")));
+    let mut routes = axum::Router::new()
+        .route("/", get(Redirect::temporary("dashboard")))
+        .route("/dashboard/", get(Redirect::temporary("../dashboard")));
     let others = [
         ("/dashboard", "text/html; charset=utf-8", include_str!("page/index.html")),
         ("/dashboard/style.css", "text/css", include_str!("page/style.css")),
@@ -37,13 +38,14 @@ pub fn files() -> axum::Router<Arc<Admin>> {
         "tenants",
         "trouble"
     ];
-    others.into_iter().chain(scripts).fold(start, |routes, (path, kind, text)| {
+    for (path, kind, text) in others.into_iter().chain(scripts) {
         let headers = [
             (CONTENT_TYPE, kind),
             (CONTENT_SECURITY_POLICY, POLICY),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (CACHE_CONTROL, "no-cache"),
         ];
-        routes.route(path, get((headers, text)))
-    })
+        routes = routes.route(path, get((headers, text)));
+    }
+    routes
 }

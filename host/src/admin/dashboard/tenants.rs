@@ -21,17 +21,21 @@ pub struct TenantRow {
     waiting: usize,
     longest_wait_ms: Option<f64>,
     pub budgets: Vec<Budget>,
-    /// These three are since the start. The second counts all that were not served, whatever the cause.
+    /// Since the start.
     requests: u64,
+    /// The requests since the start that were not served, whatever the cause.
     refused: u64,
+    /// The mean since the start.
     first_token_ms: Option<f64>,
 }
 
 pub fn rows(pipeline: &Pipeline, waiters: &[Waiter]) -> Vec<TenantRow> {
-    let (waiters, metrics) = (by_tenant(waiters), HashMap::<_, _>::from_iter(pipeline.metrics.tenants.all()));
+    let waiters = by_tenant(waiters);
+    let metrics: HashMap<_, _> = pipeline.metrics.tenants.all().into_iter().collect();
     let mut rows = Vec::new();
     for tenant in known_tenants(pipeline) {
-        let (metrics, waiters) = (metrics.get(&tenant.name), waiters.get(&*tenant.name));
+        let metrics = metrics.get(&tenant.name);
+        let waiters = waiters.get(&*tenant.name);
         let first_tokens = metrics.map(|metrics| &metrics.first_token).filter(|times| times.get_sample_count() > 0);
         rows.push(TenantRow {
             name: tenant.name.clone(),

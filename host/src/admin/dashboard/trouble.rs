@@ -18,17 +18,19 @@ use crate::admin::timeline::{Outbreak, Recent};
 use crate::admin::waiters::WaitingGroup;
 use crate::recording::{MAX_NAMED, UnservedKind};
 
-/// Shares of all requests. The first is more than a stray failure, the second more than a stray client, and the third
-/// more than a rule or a limit at its usual work.
+/// The share of all requests that is more than a stray failure.
 const MANY_FAILED: f64 = 0.01;
+/// The share that is more than a stray client.
 const MANY_CLIENTS: f64 = 0.05;
+/// The share that is more than a rule or a limit at its usual work.
 const MANY_REFUSED: f64 = 0.25;
-/// A wait is shown from the first, and is grave from the second.
+/// A shorter wait is not shown.
 const NOTABLE_WAIT: Millis = Millis(1000.0);
+/// A wait this long is grave.
 const LONG_WAIT: Millis = Millis(10_000.0);
 /// The share of a tenant's budget from which it is shown.
 const NEARLY_SPENT: f64 = 0.9;
-/// Of the waiting groups, and of the tenants near their budgets. Their cards have the rest.
+/// How many waiting groups, and how many tenants near their budgets, are named. Their cards have the rest.
 const MAX_OF_A_KIND: usize = 3;
 /// Fewer streams may only be waiting for tool calls that the engine sends whole.
 const MANY_STALLED: usize = 3;
@@ -47,7 +49,7 @@ enum Level {
 pub struct Finding {
     level: Level,
     text: String,
-    /// A request that shows it.
+    /// A request that shows the trouble.
     request_id: Option<Arc<str>>,
 }
 
@@ -63,7 +65,10 @@ impl Level {
 
 /// `warnings` are those of the gateway's other parts.
 pub fn findings(overview: &Overview, recent: &Recent, warnings: Vec<String>) -> Vec<Finding> {
-    let mut all = Vec::from_iter(overview.unreadiness.iter().map(|why| Level::Grave.of(format!("Not ready: {why}."))));
+    let mut all = Vec::new();
+    if let Some(why) = &overview.unreadiness {
+        all.push(Level::Grave.of(format!("Not ready: {why}.")));
+    }
     let mut outbreaks = Vec::from_iter(&recent.outbreaks);
     outbreaks.sort_by_key(|outbreak| std::cmp::Reverse(outbreak.tally.count));
     all.extend(outbreaks.into_iter().filter_map(of_outbreak));
@@ -83,7 +88,7 @@ fn seconds(time: Millis) -> String {
     format!("{:.0} s", time.as_secs())
 }
 
-/// The first few, and what is known of the rest.
+/// The first few names, followed by what `rest` says of the number left out.
 fn listed<'a>(names: impl IntoIterator<Item = &'a Arc<str>>, rest: impl Fn(usize) -> String) -> String {
     let names: Vec<_> = names.into_iter().map(|name| &**name).collect();
     match names.split_at_checked(MAX_NAMED) {
@@ -103,7 +108,10 @@ fn of_outbreak(Outbreak { cause, tally, finished, span, is_untested }: &Outbreak
         (UnservedKind::Refused, None) => (format!("{was} refused"), MANY_CLIENTS, MANY_REFUSED),
         (UnservedKind::Abandoned | UnservedKind::Aborted, _) => (format!("{was} given up"), MANY_CLIENTS, MANY_REFUSED),
     };
-    let (count, all, percent) = (grouped(tally.count), counted(*finished, "request"), share * 100.0);
+
+    let count = grouped(tally.count);
+    let all = counted(*finished, "request");
+    let percent = share * 100.0;
     let percent = if percent < 1.0 { "under 1".to_owned() } else { format!("{percent:.0}") };
     let mut text =
         format!("{count} of {all} ({percent}%) {fate} in the last {}: {}.", seconds(*span), tally.last.cause);
@@ -139,7 +147,7 @@ fn of_workers(workers: &[WorkerRow]) -> Vec<Finding> {
     all
 }
 
-/// They have one state and one cause.
+/// One finding for workers that have the same state and cause.
 fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
     let requests = counted(workers.iter().map(|worker| u64::from(worker.in_flight)).sum::<u64>(), "request");
     let mut cause = workers[0].cause.clone();
@@ -178,7 +186,10 @@ fn of_alike_workers(workers: &[&WorkerRow]) -> Finding {
 }
 
 fn of_wait(WaitingGroup { first, count, behind }: &WaitingGroup) -> Option<Finding> {
-    let waited = Some(Millis(first.waited_ms)).filter(|waited| *waited >= NOTABLE_WAIT)?;
+    let waited = Millis(first.waited_ms);
+    if waited < NOTABLE_WAIT {
+        return None;
+    }
     let whose = first.tenant.as_ref().map(|tenant| format!(" of {tenant}")).unwrap_or_default();
     let what = match (&first.awaited, &first.model) {
         (Some(Awaited::Worker), Some(model)) => format!("the model {model} to have a worker"),
@@ -218,19 +229,26 @@ fn of_filter(FilterStatus { name, state, warnings, .. }: &FilterStatus) -> Vec<F
 }
 
 fn of_faults(overview: &Overview, RuleName { kind, name }: &RuleName, count: u64, span: Millis) -> Finding {
-    let policies = overview.policies.iter().map(|row| (Kind::Policy, &row.status.policy.name, &row.status.last_fault));
-    let filters = overview.filters.iter().chain(&overview.own_filters);
-    let mut rules = policies.chain(filters.map(|filter| (Kind::Filter, &filter.name, &filter.last_fault)));
-    let report =
-        rules.find_map(|(its_kind, its_name, last)| last.as_ref().filter(|_| (its_kind, its_name) == (*kind, name)));
+    let report = match kind {
+        Kind::Policy => {
+            let policies = overview.policies.iter().map(|row| &row.status);
+            policies.filter(|status| status.policy.name == *name).find_map(|status| status.last_fault.as_ref())
+        }
+        Kind::Filter => {
+            let filters = overview.filters.iter().chain(&overview.own_filters);
+            filters.filter(|filter| filter.name == *name).find_map(|filter| filter.last_fault.as_ref())
+        }
+    };
     let last = report.map(|report| format!(" The last: {}", first_line(report, MAX_FAULT_BYTES)));
-    let (faults, span) = (counted(count, "fault"), seconds(span));
+    let faults = counted(count, "fault");
+    let span = seconds(span);
     Level::Warning.of(format!("The {kind} {name} has had {faults} in the last {span}.{}", last.unwrap_or_default()))
 }
 
 /// What has gone wrong with requests that may have been served all the same.
 fn of_detours(recent: &Recent) -> Vec<Finding> {
-    let (span, mut all) = (seconds(recent.span), Vec::new());
+    let span = seconds(recent.span);
+    let mut all = Vec::new();
     if recent.continued_streams > 0 {
         let streams = counted(recent.continued_streams, "broken stream");
         all.push(Level::Warning.of(format!("{streams} went on at another worker in the last {span}.")));
@@ -248,7 +266,8 @@ fn of_budgets(overview: &Overview) -> impl Iterator<Item = Finding> {
     let all =
         overview.tenants.iter().flat_map(|tenant| tenant.budgets.iter().map(move |budget| (&tenant.name, budget)));
     all.filter(|(_, budget)| budget.used >= NEARLY_SPENT * budget.limit).map(|(tenant, budget)| {
-        let (used, limit) = (grouped(budget.used as u64), grouped(budget.limit as u64));
+        let used = grouped(budget.used as u64);
+        let limit = grouped(budget.limit as u64);
         let level = if budget.used < budget.limit { Level::Note } else { Level::Warning };
         level.of(format!("The tenant {tenant} has used {used} of its {} of {limit}.", budget.name))
     })

@@ -34,18 +34,19 @@ pub struct Outbreak {
     /// All requests of that time.
     pub finished: u64,
     pub span: Millis,
-    /// It has not come again, but nothing has been served since to show that it is over.
+    /// The cause has not come again, but nothing has been served since to show that it is over.
     pub is_untested: bool,
 }
 
-/// Of the last window.
+/// What has happened in the last window.
 #[derive(Default)]
 pub struct Recent {
     pub span: Millis,
     pub finished: u64,
     pub unserved: u64,
-    /// These two leave out what has stopped.
+    /// 0 once streams have stopped breaking.
     pub continued_streams: u64,
+    /// Only the fallbacks that are still being used.
     pub fallbacks: Vec<([String; 2], u64)>,
     pub faults: BTreeMap<RuleName, u64>,
     pub outbreaks: Vec<Outbreak>,
@@ -61,7 +62,7 @@ impl Moments {
         self.0.truncate(MEMORY + WINDOW);
     }
 
-    /// The time that the newest so many cover.
+    /// The time that the newest `steps` cover.
     fn span(&self, steps: usize) -> Millis {
         let before = self.0.get(steps).or(self.0.back());
         self.0.front().zip(before).map_or(Millis::ZERO, |(last, before)| last.at - before.at).max(STEP.into())
@@ -98,7 +99,7 @@ impl Moments {
         }
     }
 
-    /// Those from before a change of the rules are left out, unless the rule has faulted since.
+    /// Faults from before a change of the rules are left out, unless the rule has faulted since.
     fn faults(&self) -> BTreeMap<RuleName, u64> {
         let mut all = BTreeMap::new();
         for moment in self.0.iter().take(WINDOW) {
@@ -112,10 +113,11 @@ impl Moments {
         all
     }
 
-    /// `age` is the steps since its last request. None if it is over.
+    /// `age` is the number of steps since the cause's last request. None if the outbreak is over.
     fn outbreak(&self, cause: &Cause, age: usize) -> Option<Outbreak> {
         let has_served = self.0.iter().take(age).any(|moment| moment.finished > moment.unserved_count());
-        let (now, then) = (&self.0[0], &self.0[age]);
+        let now = &self.0[0];
+        let then = &self.0[age];
         let has_changed = now.fleet_version != then.fleet_version || now.rules_revision != then.rules_revision;
         if age >= CLEAN_STEPS && (has_served || has_changed) {
             return None;
@@ -123,13 +125,20 @@ impl Moments {
         let steps = age + WINDOW;
         let mut tallies = self.0.iter().take(steps).rev().filter_map(|moment| moment.unserved.get(cause));
         let mut tally = tallies.next()?.clone();
-        tallies.for_each(|later| tally.add(later));
-        let (finished, span) = (self.finished(steps), self.span(steps));
-        Some(Outbreak { cause: cause.clone(), tally, finished, span, is_untested: age >= WINDOW })
+        for later in tallies {
+            tally.add(later);
+        }
+        Some(Outbreak {
+            cause: cause.clone(),
+            tally,
+            finished: self.finished(steps),
+            span: self.span(steps),
+            is_untested: age >= WINDOW,
+        })
     }
 }
 
-/// Of the counts that have grown.
+/// The growth of each count that has grown.
 fn growth<K: Ord + Clone>(before: &BTreeMap<K, u64>, now: &BTreeMap<K, u64>) -> Vec<(K, u64)> {
     let grown = now.iter().map(|(key, count)| (key.clone(), count.saturating_sub(*before.get(key).unwrap_or(&0))));
     grown.filter(|(_, count)| *count > 0).collect()

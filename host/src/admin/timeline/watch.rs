@@ -44,7 +44,7 @@ impl Counts {
     }
 }
 
-/// Steps in a row in which it has had requests and sent nothing.
+/// Steps in a row in which the worker has had requests and sent nothing.
 struct Quiet {
     since: Time,
     progress: u64,
@@ -61,7 +61,7 @@ struct LastFailure {
 #[derive(Default)]
 pub struct Watch {
     totals: Counts,
-    /// Of each step of the window, newest first.
+    /// The growth in each step of the window, newest first.
     growths: VecDeque<Counts>,
     last_failure: Option<LastFailure>,
     quiet: Option<Quiet>,
@@ -71,7 +71,7 @@ pub struct Watch {
 
 #[derive(Clone, Copy, Default)]
 pub struct Symptoms {
-    /// Of its tries in the window.
+    /// The share of the worker's tries in the window that failed.
     pub error_rate: f64,
     pub is_erring: bool,
     /// Its last failure has left the window, and it has served nothing since.
@@ -82,17 +82,18 @@ pub struct Symptoms {
 #[derive(Clone, Copy)]
 pub struct Silence {
     pub time: Millis,
-    /// Otherwise it may only be writing long replies.
+    /// Without streams, the worker may only be writing long replies.
     pub has_streams: bool,
-    /// Not 0 if it still begins replies, and so many have stopped.
+    /// The streams that have stopped, on a worker that still begins replies. Otherwise 0.
     pub stalled_streams: usize,
 }
 
 impl Watch {
     /// Returns what the worker has added since the last step.
     pub fn step(&mut self, report: &WorkerReport, now: Time, slowest_reply: Millis) -> Counts {
-        let (worker, totals) = (&report.worker, Counts::of(report));
-        // One that was removed and added again starts from nothing.
+        let worker = &report.worker;
+        let totals = Counts::of(report);
+        // A worker that was removed and added again starts from nothing.
         let growth = if totals.includes(self.totals) { totals - self.totals } else { totals };
         self.totals = totals;
         if !worker.engine.is_up() {
@@ -110,9 +111,16 @@ impl Watch {
             failure.steps_ago += 1;
         }
 
-        self.stalling_since = stalled_streams(report).map(|_| self.stalling_since.unwrap_or(now - Worker::STALL));
+        if stalled_streams(report).is_none() {
+            self.stalling_since = None;
+        } else if self.stalling_since.is_none() {
+            self.stalling_since = Some(now - Worker::STALL);
+        }
+
         let owes_reply = report.own.count() > 0 && !worker.engine.state().is_excused();
-        self.quiet.take_if(|quiet| !owes_reply || quiet.progress != progress);
+        if !owes_reply || self.quiet.as_ref().is_some_and(|quiet| quiet.progress != progress) {
+            self.quiet = None;
+        }
         if owes_reply && self.quiet.is_none() {
             let tokens = report.own.longest_prefill.min(report.load.active_tokens);
             let prefill = Millis(tokens.as_f64() / report.load.prefill_rate);
@@ -148,7 +156,7 @@ impl Watch {
     }
 }
 
-/// None unless they are half of its streams. A few may only be waiting for a tool call that the engine sends whole.
+/// None unless at least half of the worker's streams are stalled. A few may only be waiting for a tool call that the engine sends whole.
 fn stalled_streams(WorkerReport { worker, own, .. }: &WorkerReport) -> Option<usize> {
     Some(worker.stalled_streams()).filter(|&stalled| stalled > 0 && 2 * stalled >= own.streamed as usize)
 }

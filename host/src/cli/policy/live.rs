@@ -45,8 +45,8 @@ pub async fn list(options: AdminOptions) -> anyhow::Result<()> {
             page.line("");
             page.line("Live:");
             let heading = ["scope", "name", "state", "origin", "settings", "faults"].map(String::from);
-            let row = |it: PolicyStatus| {
-                [it.scope, plain(it.policy.name), plain(it.state), it.origin, plain(it.settings), plain(it.faults)]
+            let row = |PolicyStatus { scope, policy, state, origin, settings, faults, .. }| {
+                [scope, plain(policy.name), plain(state), origin, plain(settings), plain(faults)]
             };
             page.table(5, [heading].into_iter().chain(live.into_iter().map(row)));
         }
@@ -70,16 +70,23 @@ fn describe(page: &mut Page, PolicyReply { status, rollout }: PolicyReply) {
         ("settings", Some(plain(status.settings))),
         ("faults", Some(plain(status.faults))),
         ("previous", status.previous.as_ref().map(named)),
-        ("displaced", displaced.as_ref().map(|it| named(&it.policy))),
+        ("displaced", displaced.as_ref().map(|displaced| named(&displaced.policy))),
     ];
     page.table(2, facts.into_iter().filter_map(|(name, fact)| Some([name.to_owned(), fact?])));
-    let others = displaced.iter().map(|it| (&it.policy, &it.last_fault));
-    for (policy, last_fault) in [(policy, &status.last_fault)].into_iter().chain(others) {
-        if let Some(fault) = last_fault {
-            page.line(format!("The last fault of {}:", policy.name));
-            page.quote(fault);
-        }
+
+    describe_last_fault(page, policy, status.last_fault.as_deref());
+    if let Some(displaced) = displaced {
+        describe_last_fault(page, &displaced.policy, displaced.last_fault.as_deref());
     }
-    status.warnings.iter().for_each(|warning| page.line(format!("Warning: {warning}.")));
+    for warning in &status.warnings {
+        page.line(format!("Warning: {warning}."));
+    }
     rollout::describe(page, &rollout);
+}
+
+fn describe_last_fault(page: &mut Page, policy: &Summary, fault: Option<&str>) {
+    if let Some(fault) = fault {
+        page.line(format!("The last fault of {}:", policy.name));
+        page.quote(fault);
+    }
 }

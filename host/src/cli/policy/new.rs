@@ -52,7 +52,7 @@ struct Template {
     source: &'static str,
     needs: &'static str,
     ignored: &'static str,
-    /// What both kinds have. They are written for a policy, and a filter's get its world and its files' names.
+    /// The files of both kinds. They are written for a policy, and for a filter the world and file names are replaced.
     shared: Sources,
     own: Sources,
 }
@@ -66,73 +66,70 @@ macro_rules! files {
 
 impl Language {
     fn template(self, kind: Kind) -> Template {
-        let of_kind = |policy: (&'static str, Sources), filter| if kind == Kind::Policy { policy } else { filter };
-        let (needs, ignored, shared, (source, own)): (_, _, Sources, _) = match self {
-            Self::Rust => (
-                "Rust, after `rustup target add wasm32-unknown-unknown`",
-                "/target/\n",
-                files!("rust": "build.sh", "Cargo.toml.in", "sdk/Cargo.toml.in", "sdk/src/lib.rs", "sdk/src/choose.rs",
+        let is_policy = kind == Kind::Policy;
+        match self {
+            Self::Rust => Template {
+                source: "src/lib.rs",
+                needs: "Rust, after `rustup target add wasm32-unknown-unknown`",
+                ignored: "/target/\n",
+                shared: files!("rust": "build.sh", "Cargo.toml.in", "sdk/Cargo.toml.in", "sdk/src/lib.rs", "sdk/src/choose.rs",
                     "sdk/src/filter.rs", "sdk/src/hashing.rs", "sdk/src/limit.rs", "sdk/src/settings.rs", "sdk/src/testing.rs",
                     "sdk/src/testing/request.rs", "sdk/src/testing/workers.rs", "sdk/src/wasm.rs"),
-                of_kind(
-                    ("src/lib.rs", files!("rust": "README.md", "src/lib.rs")),
-                    ("src/lib.rs", files!("rust/filter": "README.md", "src/lib.rs")),
-                ),
-            ),
-            Self::Python => (
-                "Python 3 with venv and pip",
-                "/.venv/\n/stubs/\n__pycache__/\n",
-                files!("python": "build.sh", "requirements.txt", "conftest.py", "testing.py"),
-                of_kind(
-                    (
-                        "policy.py",
-                        files!("python": "README.md", "policy.py", "pointsman.py", "exports.py", "test_policy.py"),
-                    ),
-                    (
-                        "rule.py",
-                        files!("python/filter": "README.md", "rule.py", "pointsman.py", "exports.py", "test_rule.py"),
-                    ),
-                ),
-            ),
-            Self::Js => (
-                "Node.js 20 or later, with npm",
-                "/node_modules/\n/types/\n",
-                files!("js": "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "exports.js", "test/kit.js", "test/register.js"),
-                of_kind(
-                    ("policy.js", files!("js": "README.md", "policy.js", "pointsman.js", "test/policy.test.js")),
-                    ("filter.js", files!("js/filter": "README.md", "filter.js", "pointsman.js", "test/filter.test.js")),
-                ),
-            ),
-            Self::C => (
-                "clang, lld and wasi-libc, or the WASI SDK",
-                "",
-                files!("c": "build.sh", "pointsman.h", "pointsman.c"),
-                of_kind(
-                    ("policy.c", files!("c": "README.md", "policy.c", "exports.h", "exports.c")),
-                    ("filter.c", files!("c/filter": "README.md", "filter.c", "exports.h", "exports.c")),
-                ),
-            ),
-            Self::Go => (
-                "Go 1.25 or later",
-                "",
-                files!("go": "build.sh", "go.mod", "pointsman/pointsman.go", "bindings/runtime/runtime.go",
+                own: if is_policy {
+                    files!("rust": "README.md", "src/lib.rs")
+                } else {
+                    files!("rust/filter": "README.md", "src/lib.rs")
+                },
+            },
+            Self::Python => Template {
+                source: if is_policy { "policy.py" } else { "rule.py" },
+                needs: "Python 3 with venv and pip",
+                ignored: "/.venv/\n/stubs/\n__pycache__/\n",
+                shared: files!("python": "build.sh", "requirements.txt", "conftest.py", "testing.py"),
+                own: if is_policy {
+                    files!("python": "README.md", "policy.py", "pointsman.py", "exports.py", "test_policy.py")
+                } else {
+                    files!("python/filter": "README.md", "rule.py", "pointsman.py", "exports.py", "test_rule.py")
+                },
+            },
+            Self::Js => Template {
+                source: if is_policy { "policy.js" } else { "filter.js" },
+                needs: "Node.js 20 or later, with npm",
+                ignored: "/node_modules/\n/types/\n",
+                shared: files!("js": "build.sh", "package.json", "jsconfig.json", "bundle.config.mjs", "exports.js", "test/kit.js", "test/register.js"),
+                own: if is_policy {
+                    files!("js": "README.md", "policy.js", "pointsman.js", "test/policy.test.js")
+                } else {
+                    files!("js/filter": "README.md", "filter.js", "pointsman.js", "test/filter.test.js")
+                },
+            },
+            Self::C => Template {
+                source: if is_policy { "policy.c" } else { "filter.c" },
+                needs: "clang, lld and wasi-libc, or the WASI SDK",
+                ignored: "",
+                shared: files!("c": "build.sh", "pointsman.h", "pointsman.c"),
+                own: if is_policy {
+                    files!("c": "README.md", "policy.c", "exports.h", "exports.c")
+                } else {
+                    files!("c/filter": "README.md", "filter.c", "exports.h", "exports.c")
+                },
+            },
+            Self::Go => Template {
+                source: if is_policy { "policy.go" } else { "filter.go" },
+                needs: "Go 1.25 or later",
+                ignored: "",
+                shared: files!("go": "build.sh", "go.mod", "pointsman/pointsman.go", "bindings/runtime/runtime.go",
                     "bindings/types/types.go", "bindings/export_pointsman_routing_observer/hooks.go"),
-                of_kind(
-                    (
-                        "policy.go",
-                        files!("go": "README.md", "policy.go", "pointsman/exports.go", "bindings/export_pointsman_routing_policy/hooks.go"),
-                    ),
-                    (
-                        "filter.go",
-                        files!("go/filter": "README.md", "filter.go", "pointsman/exports.go", "bindings/export_pointsman_routing_filter/hooks.go"),
-                    ),
-                ),
-            ),
-        };
-        Template { source, needs, ignored, shared, own }
+                own: if is_policy {
+                    files!("go": "README.md", "policy.go", "pointsman/exports.go", "bindings/export_pointsman_routing_policy/hooks.go")
+                } else {
+                    files!("go/filter": "README.md", "filter.go", "pointsman/exports.go", "bindings/export_pointsman_routing_filter/hooks.go")
+                },
+            },
+        }
     }
 
-    /// Python and JavaScript generate theirs as they build, and Rust's SDK does.
+    /// The paths and texts of the WIT's bindings. Rust, Python and JavaScript generate theirs as they build.
     fn bindings(self, kind: Kind) -> anyhow::Result<Vec<(String, String)>> {
         let mut generator: Box<dyn WorldGenerator> = match self {
             Self::Rust | Self::Python | Self::Js => return Ok(Vec::new()),
@@ -198,7 +195,9 @@ pub fn run(NewArgs { lang, kind, dir }: &NewArgs) -> anyhow::Result<()> {
 }
 
 fn create(path: &Path, text: &str) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     let mode = if text.starts_with("#!") { 0o777 } else { 0o666 };
     fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?.write_all(text.as_bytes())
 }

@@ -23,7 +23,7 @@ pub struct PublishArgs {
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT")]
     oci_plain_http: Vec<String>,
     /// An authority to trust, beside the system's, in PEM; repeatable
-    #[arg(long, alias = "ca-cert-paths", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     ca_cert_path: Vec<PathBuf>,
     #[command(flatten)]
     sandbox: SandboxOptions,
@@ -41,8 +41,14 @@ pub async fn run(args: PublishArgs) -> anyhow::Result<()> {
     // The file's own time, so that publishing it again gives the same digest, and no gateway swaps for nothing.
     let modified = args.file.metadata().and_then(|file| file.modified());
     let created = modified.with_context(|| args.file.display().to_string())?.try_into()?;
-    let (plain_http, ca_files) = (args.oci_plain_http, args.ca_cert_path);
-    let registry = Registry { refresh: Duration::ZERO, plain_http, ca_files, max_bytes, shelves: None };
+
+    let registry = Registry {
+        refresh: Duration::ZERO,
+        plain_http: args.oci_plain_http,
+        ca_files: args.ca_cert_path,
+        max_bytes,
+        shelves: None,
+    };
     let digest = registry.publish(reference, component, created).await.with_context(|| args.reference.to_string())?;
     println!("{}@{digest}", args.reference);
     Ok(())

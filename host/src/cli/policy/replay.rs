@@ -21,7 +21,7 @@ use crate::config::values::{header, policy_or_filter};
 use crate::control::open;
 use crate::files::read_bounded;
 
-/// Of the case, and of the request's body.
+/// The limit on the case's file, and on the request's body.
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
 #[derive(Args)]
@@ -59,7 +59,9 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
     let cases = read(&read_bounded(&args.case, MAX_FILE_BYTES)?).with_context(|| args.case.display().to_string())?;
     let body = args.body.as_ref().map(|path| read_bounded(path, MAX_FILE_BYTES)).transpose()?;
     let supplied = Supplied { headers: args.header.iter().cloned().collect(), body: body.map(Into::into) };
-    let (runtime, changes) = (args.sandbox.runtime()?, args.settings.given().read()?);
+    let runtime = args.sandbox.runtime()?;
+    let changes = args.settings.given().read()?;
+
     let as_policy = open(&runtime, Kind::Policy, &args.policy, PolicySettings::default())?;
     let was_policy = cases.decisions.iter().any(|case| case.record.sha256 == as_policy.program.sha256());
     let kind = if was_policy && args.name.is_none() { Kind::Policy } else { args.settings.kind() };
@@ -75,6 +77,7 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
         let is_clear = names.len() < 2 || names.contains(&*given.name);
         ensure!(is_clear, "say with --name which filter to replay: {}", Vec::from_iter(names).join(", "));
     }
+
     for case in &cases.decisions {
         let recorded = recorded_settings(case, &given).map(|shown| cases.whole(shown));
         let settings = recorded.unwrap_or_default().with(changes.whole());
@@ -86,18 +89,19 @@ pub fn run(args: &ReplayArgs) -> anyhow::Result<()> {
 }
 
 fn recorded_settings<'a>(case: &'a Case, given: &Deployment) -> Option<&'a Map<String, Value>> {
-    let is_it = |name: &str, sha256: &str| *name == *given.name || sha256 == given.program.sha256();
+    let is_given = |name: &str, sha256: &str| *name == *given.name || sha256 == given.program.sha256();
     if given.program.kind() == Kind::Filter {
-        let candidates = case.filters.iter().filter(|filter| is_it(&filter.name, &filter.sha256));
+        let candidates = case.filters.iter().filter(|filter| is_given(&filter.name, &filter.sha256));
         return candidates.min_by_key(|filter| filter.name != given.name).map(|filter| filter.settings.shown());
     }
     let is_other = matches!(given.program.source(), Source::Builtin(_))
-        && !is_it(&case.record.summary.policy, &case.record.sha256);
+        && !is_given(&case.record.summary.policy, &case.record.sha256);
     (!is_other).then_some(&case.record.settings)
 }
 
 fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers, lacks }: Replayed) -> Page {
-    let (mut page, live) = (Page::default(), &case.record.summary);
+    let mut page = Page::default();
+    let live = &case.record.summary;
     let worker = live.worker.as_deref().unwrap_or("no worker");
     page.line(format!("Recorded  {worker}: policy {}, branch {}", live.policy, live.branch));
     let name = &deployment.name;
@@ -116,8 +120,12 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
             format!("{name} chooses its model")
         }
         Ok(Verdict::Keep(keeps)) => {
-            let removed: Vec<_> =
-                workers.iter().zip(keeps.iter().flatten()).filter(|it| !it.1).map(|it| &**it.0).collect();
+            let removed: Vec<_> = workers
+                .iter()
+                .zip(keeps.iter().flatten())
+                .filter(|(_, is_kept)| !**is_kept)
+                .map(|(name, _)| &**name)
+                .collect();
             format!("{name} removes {}", if removed.is_empty() { "no worker".to_owned() } else { removed.join(", ") })
         }
         Err(fault) => format!("{name} faults ({}): {}", fault.kind.name(), fault.message),
@@ -126,24 +134,27 @@ fn describe(case: &Case, deployment: &Deployment, Replayed { evaluation, workers
     if let Some(reason) = &evaluation.reason {
         page.quote(reason);
     }
-    evaluation.verdict.as_ref().err().inspect(|fault| page.quote(&fault.output));
+    if let Err(fault) = &evaluation.verdict {
+        page.quote(&fault.output);
+    }
     for effect in &evaluation.effects {
         let mut words = String::new();
         effect.describe(true, &mut words);
         page.line(format!("Effect    {name} {words}"));
     }
     if !evaluation.annotations.is_empty() {
-        let head =
-            ["worker"].into_iter().chain(evaluation.annotations.iter().map(|it| &*it.name)).map(String::from).collect();
-        let row = |(at, worker): (usize, &std::sync::Arc<str>)| {
-            [worker.to_string()]
-                .into_iter()
-                .chain(evaluation.annotations.iter().map(|it| plain(it.values[at])))
-                .collect::<Vec<_>>()
-        };
-        page.table(1, [head].into_iter().chain(workers.iter().enumerate().map(row)));
+        let mut rows = vec![vec!["worker".to_owned()]];
+        rows[0].extend(evaluation.annotations.iter().map(|term| term.name.to_string()));
+        for (at, worker) in workers.iter().enumerate() {
+            let mut row = vec![worker.to_string()];
+            row.extend(evaluation.annotations.iter().map(|term| plain(term.values[at])));
+            rows.push(row);
+        }
+        page.table(1, rows);
     }
-    lacks.iter().for_each(|lack| page.line(format!("Lacks     {lack}")));
+    for lack in &lacks {
+        page.line(format!("Lacks     {lack}"));
+    }
     page.line("");
     page
 }

@@ -44,6 +44,7 @@ pub fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String
     }
 }
 
+/// The value for worker number `at`, when a flag's values are dealt out in turn.
 fn dealt<T: Copy>(values: &[T], at: usize) -> Option<T> {
     values.get(at % values.len().max(1)).copied()
 }
@@ -72,48 +73,17 @@ impl FleetOptions {
         fit: Option<&Fit>,
         caveats: &mut Vec<String>,
     ) -> anyhow::Result<Setup> {
-        let (recorded, seats) = history.map(|history| (&history.workers[..], &history.seats[..])).unwrap_or_default();
-        let mut pools = configured
-            .iter()
-            .map(|it| it.pool)
-            .chain(recorded.iter().filter(|_| configured.is_empty()).map(|it| it.pool));
-        ensure!(
-            pools.all(|it| it == Pool::Regular),
-            "the fleet has prefill and decode workers, which the simulator cannot model"
-        );
-        let described = |url: String, weight, labels, models: &[String]| {
-            let seen = recorded.iter().find(|it| it.url == url);
-            let default = EngineModel::default();
-            let learned = EngineModel {
-                prefill_rate: seen
-                    .and_then(|it| it.prefill_rate)
-                    .filter(|it| *it >= 1e-3)
-                    .unwrap_or(default.prefill_rate),
-                cache_tokens: seen.and_then(|it| it.kv_capacity.or(it.cache_tokens)).unwrap_or(default.cache_tokens),
-                ..default
-            };
-            let engine = fit.map_or(learned, |fit| fit.engines.get(&url).copied().unwrap_or(fit.typical));
-            let models = seen.filter(|_| models.is_empty()).map_or(models, |it| &it.models).to_vec();
-            let reports_capacity = seen.is_none_or(|it| it.kv_capacity.is_some());
-            Worker { url: Some(url), weight, labels, models, engine, reports_capacity, absences: Vec::new() }
+        let mut known = known_workers(configured, history, fit)?;
+        let workers = match self.workers {
+            Some(count) => count as usize,
+            None if known.is_empty() => DEFAULT_WORKERS,
+            None => known.len(),
         };
-        let mut known: Vec<_> =
-            configured.iter().map(|it| described(it.name(), it.weight, it.labels.clone(), &it.models)).collect();
         if known.is_empty() {
-            known.extend(
-                seats
-                    .iter()
-                    .map(|seat| &seat.worker)
-                    .map(|it| described(it.url.clone(), it.weight, it.labels.clone(), &it.models)),
-            );
+            known.push(Worker::plain(EngineModel::default()));
         }
-        if known.is_empty() {
-            let fitted = fit.into_iter().flat_map(|fit| fit.engines.keys());
-            known.extend(fitted.map(|url| described(url.clone(), 1.0, Default::default(), &[])));
-        }
-        let workers =
-            self.workers.map_or(if known.is_empty() { DEFAULT_WORKERS } else { known.len() }, |count| count as usize);
-        known.extend(known.is_empty().then(|| Worker::plain(EngineModel::default())));
+
+        // After so many workers, the known ones and every flag's list repeat together.
         let lists = [
             self.cache_tokens.len(),
             self.prefill_rate.len(),
@@ -126,13 +96,15 @@ impl FleetOptions {
         let worker = |at: usize| {
             let like = &known[at % known.len()];
             Worker {
-                url: like.url.clone().filter(|_| at < known.len()),
+                url: if at < known.len() { like.url.clone() } else { None },
                 engine: self.engine(at, like.engine),
                 ..like.clone()
             }
         };
         let fleet: Vec<_> = (0..kinds).map(worker).collect();
-        if fleet.iter().any(|it| it.weight != fleet[0].weight) && fleet.iter().all(|it| it.engine == fleet[0].engine) {
+
+        let weights_differ = fleet.iter().any(|worker| worker.weight != fleet[0].weight);
+        if weights_differ && fleet.iter().all(|worker| worker.engine == fleet[0].engine) {
             caveats.push(
                 "the workers differ in weight, but their engines are alike; give --fit, or a list to --prefill-rate"
                     .to_owned(),
@@ -140,4 +112,49 @@ impl FleetOptions {
         }
         Ok(Setup::new(workers, fleet))
     }
+}
+
+/// The workers of the config file, or else of the recording, or else of the fit.
+fn known_workers(
+    configured: &[WorkerSpec],
+    history: Option<&History>,
+    fit: Option<&Fit>,
+) -> anyhow::Result<Vec<Worker>> {
+    let recorded = history.map_or(&[][..], |history| &history.workers);
+    let seats = history.map_or(&[][..], |history| &history.seats);
+    let is_regular = if configured.is_empty() {
+        recorded.iter().all(|worker| worker.pool == Pool::Regular)
+    } else {
+        configured.iter().all(|spec| spec.pool == Pool::Regular)
+    };
+    ensure!(is_regular, "the fleet has prefill and decode workers, which the simulator cannot model");
+
+    let described = |url: String, weight, labels, models: &[String]| {
+        let seen = recorded.iter().find(|worker| worker.url == url);
+        let mut learned = EngineModel::default();
+        let mut models = models.to_vec();
+        if let Some(seen) = seen {
+            learned.prefill_rate = seen.prefill_rate.filter(|rate| *rate >= 1e-3).unwrap_or(learned.prefill_rate);
+            learned.cache_tokens = seen.kv_capacity.or(seen.cache_tokens).unwrap_or(learned.cache_tokens);
+            if models.is_empty() {
+                models.clone_from(&seen.models);
+            }
+        }
+        let engine = fit.map_or(learned, |fit| fit.engines.get(&url).copied().unwrap_or(fit.typical));
+        let reports_capacity = seen.is_none_or(|seen| seen.kv_capacity.is_some());
+        Worker { url: Some(url), weight, labels, models, engine, reports_capacity, absences: Vec::new() }
+    };
+
+    Ok(if !configured.is_empty() {
+        configured.iter().map(|spec| described(spec.name(), spec.weight, spec.labels.clone(), &spec.models)).collect()
+    } else if !seats.is_empty() {
+        let seated = seats.iter().map(|seat| &seat.worker);
+        seated
+            .map(|worker| described(worker.url.clone(), worker.weight, worker.labels.clone(), &worker.models))
+            .collect()
+    } else if let Some(fit) = fit {
+        fit.engines.keys().map(|url| described(url.clone(), 1.0, Default::default(), &[])).collect()
+    } else {
+        Vec::new()
+    })
 }

@@ -9,7 +9,7 @@ use crate::config::values::setting;
 
 #[derive(Args)]
 struct Flags {
-    /// A built-in or a .wasm file; repeatable [default: that of --config; or else every built-in, and for tuning and sizing least_wait]
+    /// A built-in or a .wasm file; repeatable, and they run in parallel [default: that of --config; or else every built-in, and for tuning and sizing least_wait]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Vec<PolicySource>,
     /// A setting for the --policy before it; repeatable
@@ -50,7 +50,8 @@ impl FromArgMatches for Lineup {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|lineup| *self = lineup)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 

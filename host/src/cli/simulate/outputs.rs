@@ -16,11 +16,14 @@ pub fn is_stdout(path: &Path) -> bool {
 /// Refuses now what would fail after the run, or would destroy one of its inputs.
 pub fn check(outputs: &[&PathBuf], args: &ScenarioArgs) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let sources = args.lineup.0.iter().map(|it| &it.source).chain(args.filters.0.iter().map(|it| &it.source));
-    let inputs = args.trace.iter().chain(&args.config).map(PathBuf::as_path).chain(sources.filter_map(|it| it.file()));
+    let policies = args.lineup.0.iter().filter_map(|entry| entry.source.file());
+    let filters = args.filters.0.iter().filter_map(|spec| spec.source.file());
+    let inputs = args.trace.iter().chain(&args.config).map(PathBuf::as_path).chain(policies).chain(filters);
     let inputs: Vec<_> = inputs.filter_map(identity).collect();
+
     for (at, path) in outputs.iter().enumerate() {
-        let (shown, folder) = (path.display(), path.parent().filter(|folder| !folder.as_os_str().is_empty()));
+        let shown = path.display();
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
         ensure!(!outputs[..at].contains(path), "two outputs name the same file, {shown}");
         ensure!(folder.is_none_or(Path::is_dir), "cannot write {shown}: its folder does not exist");
         let is_in_trace = identity(folder.unwrap_or(Path::new("."))).is_some_and(|folder| inputs.contains(&folder));

@@ -50,8 +50,12 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     let request = client.at(Method::PATCH, &["workers", change.worker.trim()]).json(&json!({"draining": draining}));
     let mut answer = client.send(request).await?;
     if change.wait {
-        // Another replica would go on sending it requests.
-        if let Some(notice) = answer["notice"].as_str().filter(|notice| draining && notice.contains("replica")) {
+        // A replica that lacks the drain would go on sending the worker requests. Every notice of that has the word
+        // "replica" in it, and the notice that the drain was not stored does not.
+        if draining
+            && let Some(notice) = answer["notice"].as_str()
+            && notice.contains("replica")
+        {
             bail!("the worker is draining here, but {notice}");
         }
         answer["workers"] = wait(&client, &change, draining).await?;
@@ -71,11 +75,13 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
                 (false, _) => format!("{} is resumed, and takes requests once it is ready.", worker.url),
             });
         }
-        notice.iter().for_each(|notice| page.line(format!("Note: {notice}.")));
+        if let Some(notice) = notice {
+            page.line(format!("Note: {notice}."));
+        }
     })
 }
 
-/// Returns the workers as they are then.
+/// Waits until the worker is drained, or ready again. Returns its ranks as they are then.
 async fn wait(client: &Client, change: &Change, draining: bool) -> anyhow::Result<Value> {
     let began = Instant::now();
     loop {

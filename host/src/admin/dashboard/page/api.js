@@ -96,7 +96,7 @@ export function setKey(key) {
 /** @param {string} path */
 export async function get(path) {
   const key = sessionStorage.getItem("key") ?? "";
-  if ([...key].some((it) => it < " " || it === "\x7f")) throw new NeedsKey("A key cannot have a control character.");
+  if ([...key].some((character) => character < " " || character === "\x7f")) throw new NeedsKey("A key cannot have a control character.");
   const headers = new Headers(key ? { authorization: `Bearer ${key}` } : {});
   const response = await fetch(path, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
   if (response.status === 401) throw new NeedsKey(key ? "That is not the admin key." : "");
@@ -106,4 +106,4 @@ export async function get(path) {
 }
 
 /** @param {unknown} error */
-export const said = (error) => (error instanceof Error && error.name === "Error" ? error.message : "The gateway does not answer.");
+export const errorText = (error) => (error instanceof Error && error.name === "Error" ? error.message : "The gateway does not answer.");

@@ -7,7 +7,11 @@ import { byId, clock, element, fill } from "./dom.js";
 /** @typedef {{id: string, lines: Line[], format: (value: number) => string, ceiling?: number, least: number, ifEmpty: string}} Chart */
 
 const HEIGHT = 160;
-const [LEFT, BAND, TOP, BOTTOM] = [52, 16, 26, 20];
+/** The margins around the plot, and the height of the band in the top one. */
+const LEFT = 52;
+const TOP = 26;
+const BOTTOM = 20;
+const BAND = 16;
 /** Each point covers this many samples, since one alone may hold only a request or two. */
 const WINDOW = 5;
 const LEAST_SPAN_MS = 60_000;
@@ -22,7 +26,7 @@ const CAUSES = { reload: "configuration reloaded", removal: "no longer live", pr
  */
 function shape(tag, attributes, text = "") {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, String(value)));
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, String(value));
   made.textContent = text;
   return made;
 }
@@ -32,10 +36,11 @@ function shape(tag, attributes, text = "") {
  * @param {{of: string, per: string}} line
  * @returns {(number | null)[]}
  */
-export function ratios(samples, { of, per }) {
+function ratios(samples, { of, per }) {
   return samples.map((now, at) => {
     const before = samples[Math.max(0, at - WINDOW)];
-    const [part, whole] = [now[of] - before[of], now[per] - before[per]];
+    const part = now[of] - before[of];
+    const whole = now[per] - before[per];
     return whole > 0 && part >= 0 ? part / whole : null;
   });
 }
@@ -91,7 +96,8 @@ function changeMarks(changes, x, right) {
  * @param {Change[]} changes
  */
 export function showChart({ id, lines, format, ceiling = Infinity, least, ifEmpty }, samples, changes) {
-  const [svg, right] = [shape("svg", { role: "img", "aria-label": id }), byId(id).clientWidth - 4];
+  const svg = shape("svg", { role: "img", "aria-label": id });
+  const right = byId(id).clientWidth - 4;
   const values = lines.map((line) => ratios(samples, line));
   const top = Math.min(ceiling, roundUp(Math.max(least, ...values.flat().map(Number))));
   const end = samples.at(-1)?.unix_ms ?? Date.now();
@@ -99,16 +105,19 @@ export function showChart({ id, lines, format, ceiling = Infinity, least, ifEmpt
   const x = (/** @type {number} */ ms) => LEFT + ((ms - start) / (end - start)) * (right - LEFT);
   const y = (/** @type {number} */ value) => HEIGHT - BOTTOM - Math.min(value / top, 1) * (HEIGHT - BOTTOM - TOP);
 
-  [0, 0.5, 1].forEach((share, at) => {
-    const [level, ms] = [y(top * share), start + (end - start) * share];
+  for (const [at, share] of [0, 0.5, 1].entries()) {
+    const level = y(top * share);
+    const ms = start + (end - start) * share;
     svg.append(
       shape("line", { class: "grid", x1: LEFT, x2: right, y1: level, y2: level }),
       shape("text", { x: LEFT - 6, y: level + 4, "text-anchor": "end" }, format(top * share)),
       shape("text", { x: x(ms), y: HEIGHT - 4, "text-anchor": ["start", "middle", "end"][at] }, clock(ms)),
     );
-  });
+  }
   svg.append(...policyBands(samples, x, right), ...changeMarks(changes, x, right));
-  const legend = lines.map(({ name, colour }, which) => {
+
+  const legend = [];
+  for (const [which, { name, colour }] of lines.entries()) {
     const points = values[which];
     const steps = points.map((value, at) =>
       value === null ? "" : `${points[at - 1] == null ? "M" : "L"}${x(samples[at].unix_ms)},${y(value)}h0`,
@@ -116,9 +125,11 @@ export function showChart({ id, lines, format, ceiling = Infinity, least, ifEmpt
     // The first line is on top where they meet.
     svg.insertBefore(shape("path", { class: colour, d: steps.join("") }), svg.querySelector("path"));
     const last = points.at(-1);
-    return element("span", colour, `${name}: ${last == null ? "none lately" : format(last)}`);
-  });
+    legend.push(element("span", colour, `${name}: ${last == null ? "none lately" : format(last)}`));
+  }
+
   const hasTraffic = samples.at(-1)?.finished !== samples[0]?.finished;
-  const why = values[0].some((it) => it !== null) ? "" : hasTraffic ? ifEmpty : "No request has ended in this period.";
+  const whyEmpty = hasTraffic ? ifEmpty : "No request has ended in this period.";
+  const why = values[0].some((value) => value !== null) ? "" : whyEmpty;
   fill(id, svg, element("div", "legend", ...legend), element("p", "faint", why));
 }

@@ -1,6 +1,6 @@
 // The dialog that shows one request: its decisions, what it waits for, and why it failed.
 
-import { get, said } from "./api.js";
+import { errorText, get } from "./api.js";
 import { byId, clock, duration, element } from "./dom.js";
 import { explanation, outcome } from "./explanation.js";
 
@@ -46,7 +46,7 @@ async function open(opener, id, number) {
   try {
     shown = describe(await get(`admin/decisions?${new URLSearchParams({ request_id: id })}`), number);
   } catch (error) {
-    shown = [element("p", "bad", said(error))];
+    shown = [element("p", "bad", errorText(error))];
   }
   byId("explanation").replaceChildren(element("h3", "", id), ...shown);
   if (!dialog.open) dialog.showModal();

@@ -39,7 +39,10 @@ function copyAttributes(old, fresh) {
  */
 function patch(parent, children) {
   const wanted = new Set(children.map(keyOf));
-  [...parent.childNodes].filter((old) => !wanted.has(keyOf(old))).forEach((old) => old.remove());
+  for (const child of [...parent.childNodes]) {
+    if (!wanted.has(keyOf(child))) child.remove();
+  }
+
   let old = parent.firstChild;
   for (const fresh of children) {
     if (!old || keyOf(old) !== keyOf(fresh)) {
@@ -64,10 +67,14 @@ function patch(parent, children) {
  * @param {Node[]} children
  */
 export function fill(id, ...children) {
-  const [into, focused] = [byId(id), document.activeElement];
+  const into = byId(id);
+  const focused = document.activeElement;
   const hadFocus = into.contains(focused);
   patch(into, children);
-  if (hadFocus && !focused?.isConnected) ((focused?.id && byId(focused.id)) || into).focus({ preventScroll: true });
+  if (hadFocus && !focused?.isConnected) {
+    const replacement = focused?.id ? byId(focused.id) : null;
+    (replacement ?? into).focus({ preventScroll: true });
+  }
 }
 
 /** @param {number[]} values */
@@ -89,13 +96,19 @@ export const count = (value) => (value === null ? "–" : numbers.format(value))
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 /** @param {number | null} share */
-export const percent = (share) => (share === null ? "–" : share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
+export function percent(share) {
+  if (share === null) return "–";
+  return share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`;
+}
 
 /**
- * Its unit never wraps to another line.
+ * A time whose unit never wraps to another line.
  * @param {number | null} ms
  */
-export const duration = (ms) => (ms === null ? "–" : ms < 1000 ? `${+ms.toPrecision(3)}\u00a0ms` : `${+(ms / 1000).toPrecision(3)}\u00a0s`);
+export function duration(ms) {
+  if (ms === null) return "–";
+  return ms < 1000 ? `${+ms.toPrecision(3)}\u00a0ms` : `${+(ms / 1000).toPrecision(3)}\u00a0s`;
+}
 
 /** @param {string | null} url */
 export const address = (url) => url?.replace(/^https?:\/\//, "") ?? "–";
@@ -154,7 +167,7 @@ export function table(columns, rows, ifEmpty) {
   const layout = (/** @type {number} */ at) => [...rows[0].children[at].classList].filter((name) => ["number", "extra"].includes(name));
   const head = element("tr", "", ...columns.map((name, at) => element("th", layout(at).join(" "), name)));
   const body = element("tbody", "");
-  rows.forEach((one) => body.append(one));
+  for (const one of rows) body.append(one);
   return element("table", "", element("thead", "", head), body);
 }
 

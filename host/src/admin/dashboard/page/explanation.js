@@ -85,9 +85,12 @@ function reason({ branch, policy }, [winner, next], terms) {
 export function explanation(decision) {
   const { worker, worker_type, fault, held_ms, prompt_tokens, candidates, outcome: end } = decision;
   const terms = Object.keys(candidates[0]).filter((name) => !["worker", "chosen", "labels"].includes(name));
-  const cost = (/** @type {Candidate} */ it) => it.cost ?? it.session_load ?? it.load ?? 0;
+  const cost = (/** @type {Candidate} */ candidate) => candidate.cost ?? candidate.session_load ?? candidate.load ?? 0;
   const ranked = candidates.toSorted((a, b) => +b.chosen - +a.chosen || cost(a) - cost(b));
-  const rows = ranked.map((it) => Object.assign(row([it.worker, ...terms.map((name) => it[name])]), { className: it.chosen ? "chosen" : "" }));
+  const rows = ranked.map((candidate) => {
+    const cells = [candidate.worker, ...terms.map((name) => candidate[name])];
+    return Object.assign(row(cells), { className: candidate.chosen ? "chosen" : "" });
+  });
   const facts = [
     counted(prompt_tokens, "prompt token"),
     counted(ranked.length, `${worker_type} candidate`),

@@ -14,7 +14,7 @@ const COLUMNS = ["State", "Worker", "In flight", "Engine: running + waiting", "E
 const load = ({ in_flight, external }) => in_flight + (external ?? 0);
 
 /**
- * Whether the operator has taken it out of service.
+ * Whether the operator has taken the worker out of service. `WorkerState::is_set_aside` must agree.
  * @param {Worker} worker
  */
 export const isSetAside = ({ state }) => ["draining", "drained", "removed"].includes(state);
@@ -22,7 +22,8 @@ export const isSetAside = ({ state }) => ["draining", "drained", "removed"].incl
 /** @param {Worker} worker */
 function style(worker) {
   if (worker.state === "up") return "good";
-  return isSetAside(worker) ? "note" : ["busy", "paused", "asleep"].includes(worker.state) ? "warning" : "bad";
+  if (isSetAside(worker)) return "note";
+  return ["busy", "paused", "asleep"].includes(worker.state) ? "warning" : "bad";
 }
 
 /**
@@ -51,7 +52,8 @@ function workerRow(worker, most, namesModel) {
 
 /** @param {Worker[]} all */
 export function showFleet(all) {
-  const [text, state] = [byId("filter").value.toLowerCase(), byId("state").value];
+  const text = byId("filter").value.toLowerCase();
+  const state = byId("state").value;
   const isSick = (/** @type {Worker} */ worker) => worker.state !== "up" && !isSetAside(worker);
   const isWanted = (/** @type {Worker} */ worker) =>
     `${worker.url} ${worker.model} ${worker.worker_type}`.toLowerCase().includes(text) && (state === "sick" ? isSick(worker) : !state || worker.state === state);

@@ -1,6 +1,6 @@
 // Asks the gateway for its overview every two seconds, and shows it.
 
-import { NeedsKey, get, said, setKey } from "./api.js";
+import { NeedsKey, errorText, get, setKey } from "./api.js";
 import { showChart } from "./chart.js";
 import "./detail.js";
 import { byId, duration, fill, percent } from "./dom.js";
@@ -73,11 +73,13 @@ function show(overview) {
 async function refresh() {
   let failure;
   try {
-    show((latest = await get("admin/overview")));
+    const overview = await get("admin/overview");
+    latest = overview;
+    show(overview);
   } catch (error) {
     failure = error;
   }
-  const trouble = failure ? said(failure) : "";
+  const trouble = failure ? errorText(failure) : "";
   const asksForKey = failure instanceof NeedsKey && byId("login").hidden;
   byId("login").hidden = !(failure instanceof NeedsKey);
   if (asksForKey) byId("key").focus();
@@ -92,9 +94,15 @@ byId("login").onsubmit = (event) => {
   byId("key").value = "";
   refresh();
 };
-byId("filter").oninput = byId("state").onchange = () => latest && showFleet(latest.workers);
-window.onresize = () => latest && showCharts(latest);
-document.onvisibilitychange = () => document.hidden || refresh();
+byId("filter").oninput = byId("state").onchange = () => {
+  if (latest) showFleet(latest.workers);
+};
+window.onresize = () => {
+  if (latest) showCharts(latest);
+};
+document.onvisibilitychange = () => {
+  if (!document.hidden) refresh();
+};
 
 for (;;) {
   if (!document.hidden) await refresh();
