@@ -9,6 +9,7 @@ use pointsman_core::router::Router;
 use pointsman_core::routing::{RuleError, Rules};
 use pointsman_core::types::Clock;
 use pointsman_wasm::Runtime;
+use url::Url;
 
 use super::{discovery, picker, settings};
 use crate::config::about::about;
@@ -22,7 +23,7 @@ use crate::control::tenant_keys::TenantKeys;
 use crate::control::{self, Loaded, Loader, certificates};
 use crate::driver::Driver;
 use crate::metrics::Metrics;
-use crate::net::{EngineClient, ListenSettings, UpstreamSettings};
+use crate::net::{EngineClient, ListenSettings, UpstreamSettings, resolve};
 use crate::proxy::Cors;
 use crate::recording::RecordSettings;
 use crate::sources::kv_events;
@@ -39,6 +40,7 @@ pub struct Prepared {
     pub(super) client: EngineClient,
     pub(super) cors: Cors,
     pub(super) records: RecordSettings,
+    pub(super) trace_endpoint: Option<Url>,
     pub(super) pipeline: pipeline::Settings,
     pub(super) proxy: proxy::Settings,
     pub(super) upstream: UpstreamSettings,
@@ -57,35 +59,44 @@ pub struct Policies {
 
 impl Prepared {
     pub async fn new(options: &Options) -> anyhow::Result<Self> {
-        options.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &options.warnings {
+            tracing::warn!("{warning}");
+        }
         let recheck = options.faults.recheck_interval();
         if recheck < options.faults.worker_startup_check_interval {
             tracing::warn!(
                 "--worker-startup-check-interval is cut to {recheck:?}, so that a ready worker is soon used"
             );
         }
-        let (tasks, metrics, keys) = (Tasks::default(), Arc::new(Metrics::new()?), Keyring::new(options)?);
+
+        let tasks = Tasks::default();
+        let metrics = Arc::new(Metrics::new()?);
+        let keys = Keyring::new(options)?;
         tasks.spawn("key files", keys.clone().follow(Flags::clone(options)));
 
         picker::check(options)?;
         let worker_defaults = options.worker_defaults()?;
-        let (workers, specs) = (options.worker_specs(&worker_defaults)?, options.policy_specs()?);
+        let workers = options.worker_specs(&worker_defaults)?;
+        let specs = options.policy_specs()?;
         options.policy.warn_of_unused_flags(&specs);
         let kv_events = options.kv_events.given(&workers)?;
         discovery::check(options)?;
         let shared_state = options.replicas.client(&options.security.ca_cert_paths)?;
         picker::check_worker_keys(options, &keys, &workers)?;
+
         let tenants = settings::tenants(options, &keys)?;
         let tenant_keys = TenantKeys::new(tenants.clone());
         tenant_keys.configure(options.tenant_entries()?).await;
         tasks.spawn("tenants' key files", tenant_keys.clone().follow());
-        let (mut pipeline, proxy) =
-            (settings::pipeline(options, &tenants)?, settings::proxy(options, &keys, &tenants)?);
+
+        let mut pipeline = settings::pipeline(options, &tenants);
+        let proxy = settings::proxy(options, &keys, &tenants)?;
         let identity = settings::identity(options)?;
         if let Some(identity) = &identity {
             tasks.spawn("certificate", certificates::follow(identity.clone(), metrics.clone()));
         }
-        let (upstream, public) = (settings::upstream(options)?, settings::listen(options, identity)?);
+        let upstream = settings::upstream(options)?;
+        let public = settings::listen(options, identity)?;
         let client = EngineClient::new(&upstream, keys.workers.clone())?;
         let cors = Cors::new(&options.security.cors_allowed_origins, client.clone())
             .context(about("--cors-allowed-origins"))?;
@@ -100,6 +111,7 @@ impl Prepared {
             );
         }
         cluster.fleet().change(|| workers.into_iter().try_for_each(|spec| cluster.add_worker(spec).map(drop)))?;
+        warn_of_open_ports(options, &keys, &proxy).await;
         Ok(Self {
             keys,
             policies,
@@ -110,6 +122,7 @@ impl Prepared {
             client,
             cors,
             records: settings::records(options)?,
+            trace_endpoint: options.traces.endpoint()?,
             pipeline,
             proxy,
             upstream,
@@ -117,6 +130,22 @@ impl Prepared {
             shared_state,
             kv_events,
         })
+    }
+}
+
+async fn warn_of_open_ports(options: &Options, keys: &Keyring, proxy: &proxy::Settings) {
+    // A name that is unknown where the config is checked is taken to be on a network.
+    let is_loopback = async |host: &str| resolve(host, 0).await.is_ok_and(|address| address.ip().is_loopback());
+    if keys.admins.is_empty() && !is_loopback(&options.listen.admin_host).await {
+        tracing::warn!("the admin port is off loopback and there is no --admin-api-key, so it serves only /metrics");
+    }
+
+    let lends_worker_key = keys.workers.has_default() && !proxy.access.tenants.needs_key();
+    if lends_worker_key && !options.picker.picker_only && !is_loopback(&options.listen.host).await {
+        tracing::warn!(
+            "the public port is off loopback, and --api-key is sent to workers but is not asked of clients; for that, \
+             give --client-api-key"
+        );
     }
 }
 
@@ -153,7 +182,10 @@ impl Policies {
             let has_failed = |rule: &&Loaded| {
                 matches!(&error, RuleError::Start(failure) if Arc::ptr_eq(&failure.rule.deployment, &rule.deployment))
             };
-            loaded.iter().find(has_failed).map_or_else(|| anyhow!("{error}"), |rule| refusal(&rule.spec, error.to_string()))
+            match loaded.iter().find(has_failed) {
+                Some(rule) => refusal(&rule.spec, error.to_string()),
+                None => anyhow!("{error}"),
+            }
         })?;
         Ok(Self { driver: Driver::new(router, tasks.clone()), runtime, loader, loaded })
     }

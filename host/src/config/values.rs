@@ -9,7 +9,7 @@ use pointsman_core::policy::Kind;
 use pointsman_protocol::gauges::Selector;
 use serde_json::Value;
 
-use super::peer_flags;
+use super::other_routers;
 use super::settings::Given;
 use super::source::PolicySource;
 
@@ -61,7 +61,7 @@ pub fn model_setting(text: &str) -> Result<(String, String, Given), String> {
 
 /// A built-in, under our name or another router's, or a file.
 pub fn policy(text: &str) -> Result<PolicySource, String> {
-    peer_flags::policy(text).transpose()?.unwrap_or(text).parse::<PolicySource>().map_err(|cause| cause.to_string())
+    other_routers::policy(text).transpose()?.unwrap_or(text).parse::<PolicySource>().map_err(|cause| cause.to_string())
 }
 
 pub fn model_policy(text: &str) -> Result<(String, PolicySource), String> {
@@ -110,10 +110,13 @@ pub fn tenant_key(text: &str) -> Result<(String, String), String> {
 
 /// A number, or one of SMG's classes.
 pub fn priority(text: &str) -> Result<i8, String> {
-    let class =
-        (-1..).zip(["bulk", "default", "interactive", "system"]).find(|(_, it)| it.eq_ignore_ascii_case(text.trim()));
-    let number =
-        class.map(|(number, _)| number).or_else(|| text.trim().parse().ok().filter(|it| (-100..=100).contains(it)));
+    let text = text.trim();
+    for (class, number) in [("bulk", -1), ("default", 0), ("interactive", 1), ("system", 2)] {
+        if class.eq_ignore_ascii_case(text) {
+            return Ok(number);
+        }
+    }
+    let number = text.parse().ok().filter(|number| (-100..=100).contains(number));
     number.ok_or_else(|| "expected a whole number from -100 to 100, or bulk, default, interactive or system".to_owned())
 }
 
