@@ -1,6 +1,10 @@
 //! The fields and headers that a rule may edit. Each refusal ends the sentence "it cannot be edited, since ...".
 
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
 use http::HeaderName;
+use smallvec::SmallVec;
 
 use crate::engines;
 use crate::prompt::is_prompt_key;
@@ -25,8 +29,11 @@ const CREDENTIAL_WORDS: &[&str] = &[
 ];
 
 pub fn carries_credentials(header: &str) -> bool {
-    let squeezed = header.to_ascii_lowercase().replace(['-', '_'], "");
-    CREDENTIAL_WORDS.iter().any(|word| squeezed.contains(word)) || squeezed.ends_with("token")
+    static WORDS: LazyLock<AhoCorasick> =
+        LazyLock::new(|| AhoCorasick::new(CREDENTIAL_WORDS).expect("a few short words always fit"));
+    let letters = header.bytes().filter(|byte| !matches!(byte, b'-' | b'_'));
+    let squeezed: SmallVec<[u8; 64]> = letters.map(|byte| byte.to_ascii_lowercase()).collect();
+    WORDS.is_match(&squeezed[..]) || squeezed.ends_with(b"token")
 }
 
 /// Whether the header concerns one connection only (RFC 9110, section 7.6.1).

@@ -7,6 +7,7 @@ mod blocks;
 mod encoding;
 mod ids;
 mod json;
+mod key_set;
 mod media;
 mod opening;
 mod output_limit;
@@ -23,11 +24,14 @@ mod validate;
 
 use std::borrow::Cow;
 
+use std::sync::OnceLock;
+
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::blocks::Blocks;
 pub use self::json::{Document, Value};
+use self::key_set::KeySet;
 pub use self::media::{Media, MediaKind};
 pub use self::opening::Opening;
 pub use self::output_limit::OUTPUT_LIMITS;
@@ -60,6 +64,8 @@ pub fn is_prompt_key(key: &str) -> bool {
 pub struct Prompt {
     route: Route,
     document: Document,
+    /// The keys of its top level, once a member has been asked for.
+    keys: OnceLock<KeySet>,
     model: Option<String>,
     lora_path: Option<String>,
     session: Option<String>,
@@ -89,6 +95,7 @@ impl Prompt {
             samples: body.n.or_else(nested_samples).and_then(Value::integer),
             content: Content::of(route, &body),
             document,
+            keys: OnceLock::new(),
             is_tokenized: false,
             cache_group: None,
         })
@@ -97,6 +104,13 @@ impl Prompt {
     /// The prompt of a request without a JSON body.
     pub fn empty() -> Prompt {
         Prompt::default()
+    }
+
+    /// The value at a path of keys.
+    pub(crate) fn member(&self, path: &[&str]) -> Option<Value<'_>> {
+        let root = self.document.root();
+        let keys = self.keys.get_or_init(|| KeySet::of(root));
+        if path.first().is_some_and(|key| !keys.may_have(key)) { None } else { root.at(path) }
     }
 
     pub fn route(&self) -> Route {
@@ -145,7 +159,7 @@ impl Prompt {
     pub fn salt_json(&self, field: &[&str]) -> Option<String> {
         let group = self.cache_group.as_ref()?;
         let salt = |own: Value<'_>| group.salt(&own.spelling());
-        let json = match self.document.root().at(field).filter(|own| !own.is_null()) {
+        let json = match self.member(field).filter(|own| !own.is_null()) {
             Some(list) if list.is_array() => serde_json::Value::from_iter(list.elements().take(MAX_SALTS).map(salt)),
             Some(own) => salt(own).into(),
             None => group.salt(b"").into(),
@@ -155,7 +169,7 @@ impl Prompt {
 
     /// The salt that an engine's KV events show for this prompt, empty if there is none. None if that cannot be told.
     pub fn cache_salt(&self) -> Option<String> {
-        let own = self.document.root().at(SALT_FIELD).filter(|salt| !salt.is_null());
+        let own = self.member(SALT_FIELD).filter(|salt| !salt.is_null());
         match (own, &self.cache_group) {
             (Some(own), _) if !own.is_string() => None,
             (own, Some(group)) => Some(group.salt(&own.map(Value::spelling).unwrap_or_default())),
@@ -190,7 +204,7 @@ impl Prompt {
 
     /// Whether the request asks the Responses API to go on without the client, who then needs the response's id at once.
     pub fn runs_in_background(&self) -> bool {
-        self.route == Route::Responses && self.document.root().get("background").is_some_and(Value::is_true)
+        self.route == Route::Responses && self.member(&["background"]).is_some_and(Value::is_true)
     }
 
     pub fn streamed(&self) -> bool {
@@ -280,7 +294,7 @@ impl Prompt {
 
     /// Whether the body has this top-level key, whatever its value.
     pub fn has_key(&self, key: &str) -> bool {
-        self.document.root().get(key).is_some()
+        self.member(&[key]).is_some()
     }
 
     /// The prompt's identity in a prefix cache of `model`, block by block.

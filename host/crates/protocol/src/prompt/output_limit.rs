@@ -26,7 +26,7 @@ impl Prompt {
     /// The limit that the request sets on its output, with an engine's `own` field first. A negative number means no limit.
     pub fn output_limit(&self, own: Option<Field>) -> Option<f64> {
         let number = |field| {
-            let text = str::from_utf8(self.document.root().at(field)?.raw()).ok()?;
+            let text = str::from_utf8(self.member(field)?.raw()).ok()?;
             text.parse::<f64>().ok().filter(|limit| limit.is_finite())
         };
         own.into_iter().chain(OUTPUT_LIMITS).find_map(number).filter(|limit| *limit >= 0.0)
@@ -44,7 +44,7 @@ impl Prompt {
 
     /// The edits that keep the output to `most` tokens, whichever field the client has used. They follow the `earlier` ones.
     pub fn output_cap(&self, most: u64, earlier: &[Edit<'_>]) -> Vec<Edit<'static>> {
-        let given = self.document.root().at(MAX_COMPLETION_TOKENS).is_some_and(|limit| !limit.is_null());
+        let given = self.member(MAX_COMPLETION_TOKENS).is_some_and(|limit| !limit.is_null());
         let needed = match self.route {
             // OpenAI refuses a chat that has both fields.
             Route::Chat if given && !earlier.contains(&Edit::Remove(MAX_COMPLETION_TOKENS)) => {

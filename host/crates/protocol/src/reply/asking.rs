@@ -41,7 +41,7 @@ impl UsageRequest {
         if !prompt.streamed() || !matches!(prompt.route(), Route::Chat | Route::Completions) {
             return Self::default();
         }
-        let lacks = |field| prompt.document().root().at(field).is_none_or(|value| !value.is_true());
+        let lacks = |field| prompt.member(field).is_none_or(|value| !value.is_true());
         let last_event = lacks(INCLUDE_USAGE);
         match engine {
             StreamUsage::AtEnd => Self { last_event, ..Self::default() },

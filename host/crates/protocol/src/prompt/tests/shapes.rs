@@ -132,3 +132,11 @@ fn whatever_splits_an_engines_cache_splits_the_hashes() {
     assert_eq!(all[4], hashes(Route::Generate, r#"{"text":"aaaa","lora_path":null,"image_data":[]}"#));
     assert!(hashes(Route::Chat, r#"{"messages":[{"role":"user","content":""}]}"#).is_empty());
 }
+
+#[test]
+fn a_member_is_found_however_its_key_is_spelled_and_the_last_one_wins() {
+    let prompt = parse(Route::Chat, r#"{"max_tokens": 1, "m\u0061x_tokens": 7, "é": {"a": 2}}"#);
+    assert_eq!(prompt.output_limit(None), Some(7.0));
+    assert!(prompt.member(&["é", "a"]).is_some() && !prompt.has_key("a"));
+    assert!(parse(Route::Chat, r#"{"pri\u006frity": 1}"#).has_key("priority"));
+}
