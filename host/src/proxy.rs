@@ -1,12 +1,12 @@
 //! The public port: takes a client's request, has the pipeline place it, sends it on and relays the reply.
 //!
-//! `inbound` checks and reads a request. `dispatch` tries workers until one answers, each `attempt` being a `leg`, or
-//! two in `disaggregated` serving. From its first byte on, the reply belongs to `relay`. Around those
-//! two, `stream` keeps a streamed reply alive and mends it. Behind Envoy, `delegated` takes the place of `dispatch` and `relay`.
+//! `inbound` checks and reads a request. `dispatch` tries workers until one answers. Each `attempt` is one `leg`, or
+//! two in `disaggregated` serving, and `serving` chooses which. From its first byte on, the reply belongs to `relay`.
+//! For a streamed reply, `stream` wraps `dispatch` and `relay`, to send keep-alives and to mend breaks. Behind Envoy,
+//! `delegated` takes the place of both.
 
 mod access;
 mod additions;
-mod alarm;
 mod attempt;
 mod body;
 mod commands;
@@ -15,22 +15,24 @@ mod delegated;
 mod disaggregated;
 mod dispatch;
 mod failures;
+mod first_token_timeout;
 mod headers;
 mod inbound;
 mod keepers;
+mod lazy_timer;
 mod leg;
 mod models;
 mod opening;
-mod patience;
 mod payload;
 mod redaction;
 mod refusal;
 mod relay;
 mod routes;
+mod serving;
 mod state;
 mod stream;
 mod stream_lookup;
-mod vigil;
+mod watchdog;
 pub mod websocket;
 
 pub use access::Access;

@@ -13,7 +13,7 @@ use hyper::rt::{Sleep, Timer};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::room::Room;
+use super::connection_limit::ConnectionLimit;
 
 /// Most proxies and clients keep an idle connection for 60 to 300 s, and Google Cloud's load balancers for 600 s.
 const KEEP_ALIVE: Duration = Duration::from_secs(620);
@@ -72,21 +72,21 @@ impl Activity {
     }
 
     /// A change of phase wakes nothing, so poll this each time that the connection has been polled.
-    pub async fn overdue(&self, header_timeout: Duration, room: &Room) -> Overdue {
+    pub async fn overdue(&self, header_timeout: Duration, connections: &ConnectionLimit) -> Overdue {
         loop {
             let phase = self.phase();
             let changed = poll_fn(|_| if self.phase() == phase { Poll::Pending } else { Poll::Ready(()) });
             tokio::select! {
                 biased;
                 () = changed => {}
-                overdue = limit_of(phase, header_timeout, room) => return overdue,
+                overdue = limit_of(phase, header_timeout, connections) => return overdue,
             }
             sleep(LOOK_AGAIN).await;
         }
     }
 }
 
-async fn limit_of(phase: Phase, header_timeout: Duration, room: &Room) -> Overdue {
+async fn limit_of(phase: Phase, header_timeout: Duration, connections: &ConnectionLimit) -> Overdue {
     match phase {
         Phase::Serving => pending().await,
         Phase::ReadingHeaders { since } => {
@@ -95,7 +95,7 @@ async fn limit_of(phase: Phase, header_timeout: Duration, room: &Room) -> Overdu
         }
         Phase::Idle { since } => {
             sleep_until(since + LEAST_IDLE).await;
-            _ = timeout_at(since + KEEP_ALIVE.max(header_timeout), room.place_wanted()).await;
+            _ = timeout_at(since + KEEP_ALIVE.max(header_timeout), connections.place_wanted()).await;
             Overdue::Idle
         }
     }

@@ -34,14 +34,16 @@ pub async fn read_limited<E>(
     limit: usize,
 ) -> Result<Vec<u8>, ReadError<E>> {
     let append = |mut whole: Vec<u8>, chunk: Bytes| {
-        let fits = whole.len() + chunk.len() <= limit;
-        whole.extend_from_slice(if fits { &chunk } else { &[] });
-        std::future::ready(if fits { Ok(whole) } else { Err(ReadError::TooLarge) })
+        if whole.len() + chunk.len() > limit {
+            return std::future::ready(Err(ReadError::TooLarge));
+        }
+        whole.extend_from_slice(&chunk);
+        std::future::ready(Ok(whole))
     };
     chunks.map_err(ReadError::Broken).try_fold(Vec::new(), append).await
 }
 
-/// Its error leaves the URL out, which may hold a password or a signature.
+/// The error leaves the URL out, which may hold a password or a signature.
 pub async fn read_answer(answer: reqwest::Response, limit: usize) -> Result<Vec<u8>, ReadError<reqwest::Error>> {
     read_limited(answer.bytes_stream().map_err(reqwest::Error::without_url), limit).await
 }

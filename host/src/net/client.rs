@@ -39,7 +39,7 @@ pub struct Command {
     pub headers: HeaderMap,
     pub body: Bytes,
     pub timeout: Duration,
-    /// It came with the gateway's admin key, and so may use the engine's.
+    /// The command came with the gateway's admin key, and so may use the engine's.
     pub is_operators: bool,
 }
 
@@ -67,11 +67,15 @@ impl EngineClient {
             headers.remove(header::HOST);
             headers.remove(header::ACCEPT_ENCODING);
             headers.insert(header::CONTENT_LENGTH, command.body.len().into());
-            headers.extend(key.map(|key| (header::AUTHORIZATION, key)));
+            if let Some(key) = key {
+                headers.insert(header::AUTHORIZATION, key);
+            }
             let request = self.fresh.request(command.method.clone(), format!("{}{target}", worker.engine.base));
             Self::send(request.headers(headers).body(command.body.clone()), None, command.timeout)
         };
-        if let Some(admin_key) = self.keys.for_control(worker).filter(|_| command.is_operators) {
+        if command.is_operators
+            && let Some(admin_key) = self.keys.for_control(worker)
+        {
             let answer = post(Some(admin_key)).await?;
             // An engine's admin key opens only its admin routes.
             if answer.status != StatusCode::UNAUTHORIZED {
@@ -111,13 +115,12 @@ impl EngineClient {
             request = request.header(header::AUTHORIZATION, key);
         }
         let response = request.timeout(timeout).send().await?;
+        let status = response.status();
         let content_type = response.headers().get(header::CONTENT_TYPE).cloned();
-        match (response.status(), read_answer(response, MAX_ANSWER_BYTES).await) {
-            (status, Ok(body)) => Ok(Answer { status, content_type, body }),
-            (_, Err(ReadError::TooLarge)) => {
-                Err(Failure::Broken(format!("its answer is over {MAX_ANSWER_BYTES} bytes")))
-            }
-            (_, Err(ReadError::Broken(cause))) => Err(cause.into()),
+        match read_answer(response, MAX_ANSWER_BYTES).await {
+            Ok(body) => Ok(Answer { status, content_type, body }),
+            Err(ReadError::TooLarge) => Err(Failure::Broken(format!("its answer is over {MAX_ANSWER_BYTES} bytes"))),
+            Err(ReadError::Broken(cause)) => Err(cause.into()),
         }
     }
 }

@@ -66,12 +66,12 @@ impl Failure {
 
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
-        match () {
-            () if error.is_timeout() => Self::TimedOut,
-            () if error.is_connect() => {
-                Self::connecting(error.url().and_then(|url| url.host_str()).unwrap_or_default(), &error)
-            }
-            () => Self::broken(&error),
+        if error.is_timeout() {
+            Self::TimedOut
+        } else if error.is_connect() {
+            Self::connecting(error.url().and_then(|url| url.host_str()).unwrap_or_default(), &error)
+        } else {
+            Self::broken(&error)
         }
     }
 }

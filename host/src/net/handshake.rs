@@ -14,16 +14,16 @@ use super::occasional::Occasional;
 
 pub struct Handshakes {
     acceptor: TlsAcceptor,
-    patience: Duration,
+    limit: Duration,
     plaintext_warnings: Occasional,
     other_warnings: Occasional,
 }
 
 impl Handshakes {
-    pub fn new(config: Arc<ServerConfig>, patience: Duration) -> Self {
+    pub fn new(config: Arc<ServerConfig>, limit: Duration) -> Self {
         Self {
             acceptor: config.into(),
-            patience,
+            limit,
             plaintext_warnings: Occasional::default(),
             other_warnings: Occasional::default(),
         }
@@ -31,7 +31,7 @@ impl Handshakes {
 
     pub async fn accept(&self, socket: TcpStream, client: SocketAddr) -> Option<Box<TlsStream<TcpStream>>> {
         let port = socket.local_addr().ok()?.port();
-        match timeout(self.patience, self.acceptor.accept(socket)).await.ok()? {
+        match timeout(self.limit, self.acceptor.accept(socket)).await.ok()? {
             Ok(stream) => Some(Box::new(stream.into())),
             Err(cause) => {
                 self.report(&cause, client, port);

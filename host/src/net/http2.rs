@@ -28,12 +28,12 @@ pub struct Peer {
     pub has_certificate: bool,
 }
 
-/// A peer that has been silent for `patience` is pinged, and dropped after as long again.
+/// A peer that has been silent for `ping_interval` is pinged, and dropped after as long again.
 pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     transport: impl AsyncRead + AsyncWrite + Unpin,
     peer: Peer,
     handler: impl Fn(Request) -> F,
-    patience: Duration,
+    ping_interval: Duration,
     leave: impl Future<Output = ()>,
 ) -> Option<()> {
     let service = service_fn(move |mut request: http::Request<_>| {
@@ -41,7 +41,10 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         handler(request.map(Body::new)).map(Ok::<_, Infallible>)
     });
     let mut http = Builder::new(TokioExecutor::new());
-    http.timer(TokioTimer::new()).keep_alive_interval(patience).keep_alive_timeout(patience).auto_date_header(false);
+    http.timer(TokioTimer::new())
+        .keep_alive_interval(ping_interval)
+        .keep_alive_timeout(ping_interval)
+        .auto_date_header(false);
     http.max_concurrent_streams(MAX_STREAMS).max_pending_accept_reset_streams(MAX_STREAMS as usize);
     http.initial_stream_window_size(STREAM_WINDOW_BYTES).initial_connection_window_size(CONNECTION_WINDOW_BYTES);
     let mut serving = pin!(http.serve_connection(TokioIo::new(transport), service));

@@ -9,6 +9,8 @@ use pointsman_core::fleet::Worker;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
+const API_KEY_HEADER: &str = "x-api-key";
+
 /// The keys that open a port. They are checked in constant time, and kept only as digests.
 #[derive(Default)]
 pub struct Keys(ArcSwapOption<Vec<[u8; 32]>>);
@@ -44,13 +46,19 @@ pub fn digest(key: impl AsRef<[u8]>) -> [u8; 32] {
     Sha256::digest(key).into()
 }
 
-/// Of the keys that a request has, as a bearer token and in `x-api-key`.
+/// The digests of the keys that a request has, as a bearer token and in `x-api-key`.
 pub fn offered_digests(headers: &HeaderMap) -> impl Iterator<Item = [u8; 32]> {
     let token = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(token.trim_ascii())
     });
-    [token, headers.get("x-api-key").map(HeaderValue::as_bytes)].into_iter().flatten().map(digest)
+    [token, headers.get(API_KEY_HEADER).map(HeaderValue::as_bytes)].into_iter().flatten().map(digest)
+}
+
+/// Removes the headers that [`offered_digests`] reads.
+pub fn remove_offered_keys(headers: &mut HeaderMap) {
+    headers.remove(header::AUTHORIZATION);
+    headers.remove(API_KEY_HEADER);
 }
 
 /// The `Authorization` values for workers that have none of their own.

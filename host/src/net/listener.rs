@@ -22,17 +22,19 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::activity::{Activity, Overdue};
+use super::connection_limit::ConnectionLimit;
 use super::error::ApiError;
 use super::handshake::Handshakes;
 use super::http2::{self, Peer};
-use super::room::Room;
 use super::stream::{Transport, WriteTimeout};
 
 /// The limit on a request's headers too. After a long prompt, a connection keeps twice this while its reply streams.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 1024;
+/// The most open files that the gateway counts on, even where there is no limit.
+const MAX_OPEN_FILES: u64 = 1 << 20;
 /// At shutdown, a connection that has just been made has this long to send its request.
-const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ListenSettings {
@@ -51,11 +53,10 @@ pub struct ListenSettings {
 
 impl Default for ListenSettings {
     fn default() -> Self {
-        let (read_timeout, write_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
         Self {
             tls: None,
-            read_timeout,
-            write_timeout,
+            read_timeout: Duration::from_secs(60),
+            write_timeout: Duration::from_secs(300),
             max_connections: 4096,
             is_http2: false,
             retire: CancellationToken::new(),
@@ -86,7 +87,7 @@ impl Listener {
         F: Future<Output = Response> + Send + 'static,
     {
         let port = Arc::new(Port {
-            room: Room::new(settings.max_connections, settings.retire.clone()),
+            connections: ConnectionLimit::new(settings.max_connections, settings.retire.clone()),
             handshakes: settings.tls.clone().map(|tls| Handshakes::new(tls, settings.read_timeout)),
             settings,
         });
@@ -97,9 +98,10 @@ impl Listener {
                 drop(place);
             });
         };
+
         let accept = async {
             loop {
-                let place = port.room.reserve().await;
+                let place = port.connections.reserve().await;
                 match self.socket.accept().await {
                     Ok(accepted) => start(accepted, place),
                     Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
@@ -111,24 +113,25 @@ impl Listener {
             }
         };
         stop.run_until_cancelled(port.settings.retire.run_until_cancelled(accept)).await;
-        // The kernel has accepted these already, and closing the port would reset them.
+
+        // The kernel has accepted the connections in the backlog already, and closing the port would reset them.
         let answer_backlog = async {
             while !port.settings.retire.is_cancelled() {
-                let place = port.room.reserve().await;
+                let place = port.connections.reserve().await;
                 let Some(Ok(accepted)) = tokio::task::unconstrained(self.socket.accept()).now_or_never() else { break };
                 start(accepted, place);
             }
         };
-        _ = timeout(FIRST_REQUEST_PATIENCE, answer_backlog).await;
+        _ = timeout(FIRST_REQUEST_TIMEOUT, answer_backlog).await;
         drop(self.socket);
-        port.room.emptied().await;
+        port.connections.emptied().await;
     }
 }
 
 /// What the connections of one port share.
 struct Port {
     settings: ListenSettings,
-    room: Room,
+    connections: ConnectionLimit,
     /// None without TLS.
     handshakes: Option<Handshakes>,
 }
@@ -159,7 +162,7 @@ async fn connection<F: Future<Output = Response> + Send + 'static>(
 async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
     transport: Transport,
     handler: impl Fn(Request) -> F,
-    Port { settings, room, .. }: &Port,
+    Port { settings, connections, .. }: &Port,
     stop: CancellationToken,
 ) -> Option<()> {
     let activity = Activity::start();
@@ -177,12 +180,13 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
             }
         };
         answer.map(|mut response| {
-            if room.wants_places() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            if connections.wants_places() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
         })
     });
+
     let mut http = http1::Builder::new();
     // The timeout only makes hyper call the timer. The limits are those of `Activity::overdue`.
     http.timer(activity.clone())
@@ -193,17 +197,19 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
     http.writev(false);
     let stream = WriteTimeout::new(transport, settings.write_timeout, Some(activity.clone()));
     let mut serving = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+
+    // None if the connection is to be shut down.
     let mut served = tokio::select! {
         biased;
         served = &mut serving => Some(served),
         () = stop.cancelled() => None,
-        overdue = activity.overdue(settings.read_timeout, room) => match overdue {
+        overdue = activity.overdue(settings.read_timeout, connections) => match overdue {
             Overdue::Headers => return None,
             Overdue::Idle => None,
         },
     };
     if served.is_none() && !has_request.load(Ordering::Relaxed) {
-        served = timeout(FIRST_REQUEST_PATIENCE, &mut serving).await.ok();
+        served = timeout(FIRST_REQUEST_TIMEOUT, &mut serving).await.ok();
     }
     let served = match served {
         Some(served) => served,
@@ -230,7 +236,10 @@ fn has_oversized_head<B>(request: &http::Request<B>) -> bool {
 pub fn raise_open_file_limit() -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     // macOS refuses more than 10,240 where the hard limit is infinite.
-    let mut wanted = [maximum.unwrap_or(1 << 20), 10_240].into_iter().filter(|&n| Some(n) > current);
-    let raised = wanted.find(|&n| setrlimit(Resource::Nofile, Rlimit { current: Some(n), maximum }).is_ok());
-    raised.or(current).map_or(1 << 20, |limit| limit.min(1 << 20) as usize)
+    for wanted in [maximum.unwrap_or(MAX_OPEN_FILES), 10_240] {
+        if Some(wanted) > current && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok() {
+            return wanted.min(MAX_OPEN_FILES) as usize;
+        }
+    }
+    current.unwrap_or(MAX_OPEN_FILES).min(MAX_OPEN_FILES) as usize
 }

@@ -28,28 +28,29 @@ pub struct Connection {
     pub sender: http1::SendRequest<Full<Bytes>>,
     /// None once it has closed.
     driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>>,
-    bell: Arc<Bell>,
+    wakeups: Arc<ConnectionWaker>,
+    /// `wakeups` as a `Waker`, made once.
     waker: Waker,
 }
 
 /// hyper's two halves wake each other at every step. Here both are polled in one loop, so this keeps
 /// those wake-ups from the scheduler, and passes on only the ones that come from the socket.
 #[derive(Default)]
-struct Bell {
+struct ConnectionWaker {
     state: AtomicU8,
     task: AtomicWaker,
 }
 
 const POLLING: u8 = 1;
-const RUNG: u8 = 2;
+const WOKEN: u8 = 2;
 
-impl Wake for Bell {
+impl Wake for ConnectionWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.fetch_or(RUNG, Ordering::AcqRel) & POLLING == 0 {
+        if self.state.fetch_or(WOKEN, Ordering::AcqRel) & POLLING == 0 {
             self.task.wake();
         }
     }
@@ -59,23 +60,24 @@ impl Connection {
     pub async fn over(transport: Transport) -> hyper::Result<Box<Self>> {
         let mut http = http1::Builder::new();
         let (sender, driver) = http.max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(transport)).await?;
-        let bell = Arc::new(Bell::default());
-        Ok(Box::new(Self { sender, driver: Some(Box::pin(driver.with_upgrades())), waker: bell.clone().into(), bell }))
+        let wakeups = Arc::new(ConnectionWaker::default());
+        let waker = wakeups.clone().into();
+        Ok(Box::new(Self { sender, driver: Some(Box::pin(driver.with_upgrades())), wakeups, waker }))
     }
 
     /// Runs the connection until `wanted`, which waits on a reply or a piece of one, is ready.
     pub fn drive<T>(&mut self, cx: &Context<'_>, mut wanted: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
         let mut inner = Context::from_waker(&self.waker);
-        self.bell.task.register(cx.waker());
+        self.wakeups.task.register(cx.waker());
         // Bounded, so that a connection that is always ready still lets other tasks run.
         for _ in 0..8 {
-            self.bell.state.store(POLLING, Ordering::Release);
+            self.wakeups.state.store(POLLING, Ordering::Release);
             if self.driver.as_mut().is_some_and(|driver| driver.as_mut().poll(&mut inner).is_ready()) {
                 // An error also reaches whoever waits for the reply.
                 self.driver = None;
             }
             let result = wanted(&mut inner);
-            if self.bell.state.swap(0, Ordering::AcqRel) & RUNG == 0 || result.is_ready() {
+            if self.wakeups.state.swap(0, Ordering::AcqRel) & WOKEN == 0 || result.is_ready() {
                 return result;
             }
         }
@@ -90,12 +92,14 @@ impl Connection {
     }
 }
 
-/// Each with the time when it was last used, oldest first.
-type Idle = VecDeque<(Instant, Box<Connection>)>;
+struct Idle {
+    since: Instant,
+    connection: Box<Connection>,
+}
 
 pub struct Pool {
-    /// By base URL.
-    idle: Mutex<HashMap<Box<str>, Idle>>,
+    /// By base URL, oldest first.
+    idle: Mutex<HashMap<Box<str>, VecDeque<Idle>>>,
     idle_timeout: Duration,
 }
 
@@ -106,7 +110,7 @@ impl Pool {
 
     pub fn take(&self, base: &str) -> Option<Box<Connection>> {
         loop {
-            let (since, mut connection) = self.idle.lock().get_mut(base)?.pop_back()?;
+            let Idle { since, mut connection } = self.idle.lock().get_mut(base)?.pop_back()?;
             if since.elapsed() < self.idle_timeout && connection.is_reusable() {
                 return Some(connection);
             }
@@ -120,17 +124,18 @@ impl Pool {
         let mut idle = self.idle.lock();
         match idle.get_mut(base) {
             Some(kept) if kept.len() >= MAX_IDLE_PER_ENGINE => {}
-            Some(kept) => kept.push_back((Instant::now(), connection)),
-            None => _ = idle.insert(base.into(), [(Instant::now(), connection)].into()),
+            Some(kept) => kept.push_back(Idle { since: Instant::now(), connection }),
+            None => _ = idle.insert(base.into(), [Idle { since: Instant::now(), connection }].into()),
         }
     }
 
     /// Closes the connections that have been idle for `at_least`, or for the pool's own timeout.
     pub fn close_idle(&self, at_least: Option<Duration>) {
         let limit = at_least.unwrap_or(self.idle_timeout);
+        // Dropping a connection closes it, which is left until the lock is free.
         let mut closing = Vec::new();
         self.idle.lock().retain(|_, kept| {
-            closing.extend(kept.drain(..kept.partition_point(|(since, _)| since.elapsed() >= limit)));
+            closing.extend(kept.drain(..kept.partition_point(|idle| idle.since.elapsed() >= limit)));
             !kept.is_empty()
         });
     }

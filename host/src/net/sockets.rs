@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 use super::listener::Listener;
 
-/// The kernel lowers it to its own limit.
+/// The kernel lowers the backlog to its own limit.
 const BACKLOG: u32 = 65_535;
 
 /// The listening sockets of a process: those that it has opened, and those that an earlier one has handed to it.
@@ -24,7 +24,7 @@ impl Sockets {
         Self { inherited: sockets.into_iter().map(Into::into).collect(), in_use: Vec::new() }
     }
 
-    /// Those that were inherited and are not used are closed.
+    /// Sockets that were inherited and are not used are closed.
     pub fn into_in_use(self) -> Vec<OwnedFd> {
         self.in_use
     }

@@ -113,7 +113,7 @@ impl Upstream {
     }
 }
 
-/// Read to its end, it returns its connection to the pool. Dropped before that, it closes the
+/// A body that is read to its end returns its connection to the pool. One that is dropped before that closes the
 /// connection, which is how an engine learns that a request is cancelled.
 pub struct ReplyBody {
     incoming: Incoming,
@@ -130,13 +130,20 @@ impl ReplyBody {
             let Some(connection) = &mut self.connection else { return Poll::Ready(None) };
             let frame = ready!(connection.drive(cx, |cx| Pin::new(&mut self.incoming).poll_frame(cx)));
             let ended = frame.is_none() || self.incoming.is_end_stream();
-            if let Some((connection, pool)) = self.connection.take_if(|_| ended).zip(self.pool.as_ref()) {
+            if ended
+                && let Some(connection) = self.connection.take()
+                && let Some(pool) = &self.pool
+            {
                 pool.put(self.engine.base.as_str(), connection);
             }
-            match frame.map(|frame| frame.map(http_body::Frame::into_data)) {
-                Some(Ok(Ok(chunk))) => return Poll::Ready(Some(Ok(chunk))),
+            match frame {
+                Some(Ok(frame)) => {
+                    if let Ok(chunk) = frame.into_data() {
+                        return Poll::Ready(Some(Ok(chunk)));
+                    }
+                }
                 Some(Err(error)) => return Poll::Ready(Some(Err(Failure::broken(&error)))),
-                Some(Ok(Err(_))) | None => {}
+                None => {}
             }
         }
     }

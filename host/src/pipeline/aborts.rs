@@ -9,11 +9,11 @@ use pointsman_core::request::waiting::Abort;
 use pointsman_protocol::engines::aborts::{RID, names_at};
 use pointsman_protocol::prompt::Prompt;
 
-/// By the hash of a request's name. It has entries only for requests in flight.
+/// The workers of the requests in flight, by the hash of each request's name.
 #[derive(Default)]
 pub struct Owners(Mutex<HashMap<u64, Vec<Arc<Worker>>>>);
 
-/// Dropping it forgets the request.
+/// One request's entries in [`Owners`]. Dropping this removes them.
 pub struct Ownership {
     owners: Arc<Owners>,
     worker: Arc<Worker>,
@@ -23,9 +23,13 @@ pub struct Ownership {
 impl Owners {
     pub fn note(self: &Arc<Self>, prompt: &Prompt, worker: &Arc<Worker>) -> Option<Box<Ownership>> {
         let names: Vec<_> = names_at(prompt.document(), RID).map(|name| Abort::hash(&name)).collect();
-        names.first()?;
+        if names.is_empty() {
+            return None;
+        }
         let mut all = self.0.lock();
-        names.iter().for_each(|name| all.entry(*name).or_default().push(worker.clone()));
+        for name in &names {
+            all.entry(*name).or_default().push(worker.clone());
+        }
         Some(Box::new(Ownership { owners: self.clone(), worker: worker.clone(), names }))
     }
 
@@ -43,7 +47,9 @@ impl Drop for Ownership {
         let mut all = self.owners.0.lock();
         for name in &self.names {
             let Some(workers) = all.get_mut(name) else { continue };
-            workers.iter().position(|worker| worker.id == self.worker.id).map(|at| workers.swap_remove(at));
+            if let Some(at) = workers.iter().position(|worker| worker.id == self.worker.id) {
+                workers.swap_remove(at);
+            }
             if workers.is_empty() {
                 all.remove(name);
             }

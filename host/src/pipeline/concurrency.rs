@@ -35,8 +35,13 @@ struct Queue {
     order: Order<u64>,
     shares: Shares,
     /// By the number of their arrival.
-    requests: HashMap<u64, (QueuedRequest, oneshot::Sender<Permit>)>,
+    requests: HashMap<u64, Waiter>,
     arrivals: u64,
+}
+
+struct Waiter {
+    request: QueuedRequest,
+    sender: oneshot::Sender<Permit>,
 }
 
 #[derive(Clone)]
@@ -103,17 +108,15 @@ impl Concurrency {
         let (sender, permit) = oneshot::channel();
         let mut queue = self.queue.lock();
         queue.arrivals += 1;
-        // One that comes back from being held has waited longer than any other.
+        // A request that comes back from being held has waited longer than any other.
         let number = if place.is_some() { 0.0 } else { -1.0 };
         let (flow, rank) = (Flow::of(caller, 0), Rank::new(number, queue.arrivals));
         queue.order.insert(flow, rank);
-        queue.requests.insert(
-            rank.age,
-            (QueuedRequest { id: id.clone(), caller: caller.clone(), since: Instant::now() }, sender),
-        );
+        let request = QueuedRequest { id: id.clone(), caller: caller.clone(), since: Instant::now() };
+        queue.requests.insert(rank.age, Waiter { request, sender });
         self.queued.store(queue.requests.len(), Ordering::SeqCst);
         drop(queue);
-        // A place may have come free since it was refused one.
+        // A place may have come free since the request was refused one.
         self.admit_queued();
         Queued { flow, rank, permit, concurrency: self.clone(), _place: place }
     }
@@ -125,13 +128,13 @@ impl Concurrency {
         while self.places.used() < self.limit
             && let Some((flow, rank)) = order.first(shares)
         {
-            let Some(permit) = self.take(&requests[&rank.age].0.caller) else {
+            let Some(permit) = self.take(&requests[&rank.age].request.caller) else {
                 order.set_aside(flow);
                 over_their_shares.push(flow);
                 continue;
             };
             order.remove(flow, rank);
-            if let Some((request, sender)) = requests.remove(&rank.age) {
+            if let Some(Waiter { request, sender }) = requests.remove(&rank.age) {
                 shares.charge(flow, 1.0 / request.caller.weight());
                 admitted.push((sender, permit));
             }
@@ -163,17 +166,16 @@ impl Concurrency {
 
     /// In no order.
     pub fn list_queue(&self) -> Vec<QueuedRequest> {
-        self.queue.lock().requests.values().map(|(request, _)| request.clone()).collect()
+        self.queue.lock().requests.values().map(|waiter| waiter.request.clone()).collect()
     }
 }
 
 impl Queued {
     pub async fn wait(mut self) -> Result<Permit, ApiError> {
-        let permit = tokio::time::timeout(self.concurrency.queue_timeout, &mut self.permit).await;
-        permit
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| self.concurrency.refusal("this one waited too long in its queue"))
+        match tokio::time::timeout(self.concurrency.queue_timeout, &mut self.permit).await {
+            Ok(Ok(permit)) => Ok(permit),
+            _ => Err(self.concurrency.refusal("this one waited too long in its queue")),
+        }
     }
 }
 

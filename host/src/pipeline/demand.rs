@@ -9,14 +9,14 @@ use pointsman_core::cluster::Cluster;
 use pointsman_core::fleet::ServedModel;
 use pointsman_core::types::{Budget, Share};
 
-/// Past it, further models are counted together as [`OTHER`].
+/// Past this limit, further models are counted together as [`OTHER`].
 const MAX_MODELS: usize = 4096;
 const OTHER: &str = "other";
 
 pub struct ModelDemand {
-    /// From their arrival to their last byte.
+    /// Counts requests from their arrival to their last byte.
     pub active: Arc<Budget>,
-    /// Those of them that wait for the model to have a worker.
+    /// Counts the active requests that wait for the model to have a worker.
     pub waiting: Arc<Budget>,
     pub total: AtomicU64,
 }
@@ -32,8 +32,12 @@ pub struct Demand(ArcSwap<HashMap<Arc<str>, Arc<ModelDemand>>>);
 
 /// An adapter needs the workers of its base model.
 pub fn base_name(cluster: &Cluster, model: &ServedModel) -> Arc<str> {
-    let base = model.adapter.as_ref().and_then(|_| cluster.fleet().snapshot().model(Some(model.base()), None).ok());
-    base.map_or_else(|| model.id.clone(), |base| base.id.clone())
+    if model.adapter.is_some()
+        && let Ok(base) = cluster.fleet().snapshot().model(Some(model.base()), None)
+    {
+        return base.id.clone();
+    }
+    model.id.clone()
 }
 
 impl Demand {
@@ -65,7 +69,7 @@ impl Demand {
         self.with(&base_name(cluster, model), |demand| demand.waiting.overdraw(1))
     }
 
-    /// With each model that is known, so that its series are there before its first request.
+    /// Includes each model that is known, so that its series are there before its first request.
     pub fn all(&self, cluster: &Cluster) -> HashMap<Arc<str>, Arc<ModelDemand>> {
         let (fleet, aliases) = (cluster.fleet().snapshot(), cluster.aliases());
         let served = fleet.served_models().filter(|model| model.adapter.is_none()).map(|model| model.id.clone());

@@ -10,8 +10,7 @@ use pointsman_core::request::Request;
 use pointsman_core::router::attempts::AttemptFailure;
 use pointsman_core::router::witnesses::RequestKind;
 use pointsman_core::routing::trial::{Fate, Observation};
-use pointsman_core::scheduler::Reservation;
-use pointsman_core::scheduler::{Placed, Refusal, RouteRequest, Waited};
+use pointsman_core::scheduler::{Placed, Refusal, Reservation, RouteRequest, Waited};
 use pointsman_core::types::Share;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::Usage;
@@ -21,13 +20,13 @@ use super::concurrency::{Entry, Permit, Queued};
 use super::job::Job;
 use super::spans::Span;
 use super::state::{AWAITS_POLICY, Pipeline, shutting_down};
-use super::stored::Effects;
+use super::stored::StoredChanges;
 use crate::metrics::TenantMetrics;
 use crate::net::ApiError;
 use crate::recording::{Fault, Recording, Summary};
 use crate::tenants::Identity;
 
-/// Dropping it counts the request and frees its place.
+/// Dropping an exchange counts its request and frees the request's place.
 pub struct Exchange {
     pub(super) pipeline: Arc<Pipeline>,
     pub(super) route: Route,
@@ -35,19 +34,19 @@ pub struct Exchange {
     pub(super) arrived: Instant,
     pub(super) identity: Identity,
     pub(super) kind: RequestKind,
-    pub(super) effects: Option<Box<Effects>>,
+    pub(super) stored_changes: Option<Box<StoredChanges>>,
     pub(super) tenant_metrics: Option<Arc<TenantMetrics>>,
     pub(super) recording: Option<Box<Recording>>,
-    /// While a trial is counting it.
+    /// Set while a trial is counting the request.
     pub(super) observation: Option<Box<Observation>>,
     /// Set once the client has its whole answer.
     pub(super) status: Option<StatusCode>,
     pub(super) summary: Summary,
     /// What the client has had of a stream that is being continued.
     pub(super) earlier: Spent,
-    /// Counts it for its model.
+    /// Counts the request in its model's demand.
     pub(super) demand: Option<Share>,
-    /// Those that the rules have set in the last try.
+    /// The reply headers that the rules have set in the last try.
     reply_headers: Vec<(HeaderName, HeaderValue)>,
     span: Option<Box<Span>>,
     permit: Option<Permit>,
@@ -73,7 +72,7 @@ impl Exchange {
             arrived: Instant::now(),
             identity: Identity::default(),
             kind: RequestKind::default(),
-            effects: None,
+            stored_changes: None,
             tenant_metrics: None,
             recording: None,
             observation: None,
@@ -95,9 +94,9 @@ impl Exchange {
         let settings = &self.pipeline.settings;
         self.identity = settings.tenants.identify(headers);
         self.tenant_metrics = self.identity.caller.tenant.as_ref().map(|tenant| {
-            let room =
+            let max_labels =
                 |name: &str| if settings.tenants.is_configured(name) { usize::MAX } else { settings.max_tenant_labels };
-            self.pipeline.metrics.tenants.of(&tenant.name, room)
+            self.pipeline.metrics.tenants.of(&tenant.name, max_labels)
         });
     }
 
@@ -106,10 +105,12 @@ impl Exchange {
     pub fn enter(&mut self, has_connection: bool) -> Result<(), ApiError> {
         if self.pipeline.is_closed.load(Ordering::Relaxed) {
             return Err(shutting_down());
-        } else if self.pipeline.awaits_policy.load(Ordering::Relaxed) {
+        }
+        if self.pipeline.awaits_policy.load(Ordering::Relaxed) {
             return Err(ApiError::unavailable("not_ready", AWAITS_POLICY));
         }
-        if let Some(account) = self.account().filter(|_| has_connection) {
+
+        if has_connection && let Some(account) = self.account() {
             let message = "this tenant has its share of the connections that the gateway's limit on open files allows";
             let connection = self.pipeline.connections.take_for(Some(account), 1);
             self._connection = Some(connection.ok_or_else(|| ApiError::too_many("too_many_connections", message))?);
@@ -121,7 +122,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// Whose part of the gateway's limits it takes.
+    /// Whose part of the gateway's limits the request takes.
     pub fn account(&self) -> Option<u64> {
         self.identity.caller.account()
     }
@@ -198,7 +199,7 @@ impl Exchange {
         self.status.is_some()
     }
 
-    /// Its worker has failed, but only when the client had all of the output.
+    /// The worker has failed, but only when the client had all of the output.
     pub fn ended_after_all(&mut self, status: StatusCode) {
         self.status = Some(status);
         self.summary.fault = None;
@@ -234,22 +235,31 @@ impl Drop for Exchange {
         summary.status = self.status.map_or(Summary::CLIENT_LEFT, |status| status.as_u16());
         summary.total = self.arrived.elapsed();
         let (status, seconds) = (summary.status, summary.total.as_secs_f64());
+
         let Pipeline { metrics, settings, unserved, .. } = &*self.pipeline;
         metrics.request_finished(self.route, status, seconds);
         let is_unserved = unserved.note(&self.id, self.route, &self.identity.caller, &summary);
         if let Some(tenant) = &self.tenant_metrics {
             tenant.request_finished(status, is_unserved);
         }
-        if let Some(model) = summary.model.as_ref().filter(|_| summary.spent.prompt + summary.spent.output > 0.0) {
+        if let Some(model) = &summary.model
+            && summary.spent.prompt + summary.spent.output > 0.0
+        {
             metrics.tokens_spent(self.tenant_metrics.as_deref(), &model.id, summary.spent);
         }
-        if let Some(model) = summary.model.as_ref().filter(|model| model.is_fallback() && summary.worker.is_some()) {
+        if let Some(model) = &summary.model
+            && model.is_fallback()
+            && summary.worker.is_some()
+        {
             metrics.fell_back(&ModelRow::of(model));
         }
+
         if let Some(span) = &mut self.span {
             span.request_finished(self.route, &summary);
         }
-        if let Some((recorder, recording)) = settings.recorder.as_ref().zip(self.recording.take()) {
+        if let Some(recording) = self.recording.take()
+            && let Some(recorder) = &settings.recorder
+        {
             recorder.finished(recording, &summary);
         }
         if let Some(log) = &settings.access_log {

@@ -29,13 +29,13 @@ fn ends_with_done(route: Route) -> bool {
 
 enum Gap {
     Short,
-    /// The worker counts it.
+    /// A long gap, which counts among the worker's stalled streams while the share is held.
     Stall {
         _share: Share,
     },
 }
 
-/// Dropped before the reply has ended, it counts the request as cancelled.
+/// A follower that is dropped before the reply has ended counts the request as cancelled.
 pub struct Follower {
     target: Target,
     status: StatusCode,
@@ -47,7 +47,7 @@ pub struct Follower {
     /// A compressed stream cannot be read, so its first chunk stands for its first token.
     awaits_opaque_token: bool,
     has_first_token: bool,
-    /// While a stream that has begun waits a second or more for its next chunk.
+    /// Set while a stream that has begun waits a second or more for its next chunk.
     gap: Option<Gap>,
     /// None once the reply has ended.
     exchange: Option<Exchange>,
@@ -57,13 +57,18 @@ impl Follower {
     pub fn new(mut exchange: Exchange, mut target: Target, status: StatusCode, headers: &HeaderMap) -> Self {
         let is_stream = is_event_stream(headers);
         let awaits_opaque_token = is_stream && headers.contains_key(header::CONTENT_ENCODING);
-        exchange.effects.take_if(|_| !status.is_success());
-        if let Some(effects) = &exchange.effects {
-            effects.accepted(exchange.pipeline.cluster(), &target.worker);
+        if !status.is_success() {
+            exchange.stored_changes = None;
+        }
+        if let Some(changes) = &exchange.stored_changes {
+            changes.accepted(exchange.pipeline.cluster(), &target.worker);
         }
         let meter = Meter::new(is_stream).reading_every_event(target.usage.is_some());
-        let remover = target.usage.filter(|_| is_stream && !awaits_opaque_token).and_then(UsageRequest::remover);
-        if let Some(reservation) = target.reservation.as_mut().filter(|_| status == StatusCode::SWITCHING_PROTOCOLS) {
+        let is_readable_stream = is_stream && !awaits_opaque_token;
+        let remover = if is_readable_stream { target.usage.and_then(UsageRequest::remover) } else { None };
+        if status == StatusCode::SWITCHING_PROTOCOLS
+            && let Some(reservation) = &mut target.reservation
+        {
             reservation.prefilled();
         }
         let exchange = Some(exchange);
@@ -144,8 +149,10 @@ impl Follower {
     /// Returns what the client is to get of the chunk.
     pub fn pass(&mut self, mut chunk: Bytes, is_last: bool) -> Bytes {
         self.gap = None;
-        let splicer = self.splicer.as_mut().filter(|_| self.has_first_token);
-        if let Some(event) = splicer.and_then(|splicer| splicer.take_routine(&chunk)) {
+        if self.has_first_token
+            && let Some(splicer) = &mut self.splicer
+            && let Some(event) = splicer.take_routine(&chunk)
+        {
             self.meter.take_routine(&event);
             self.observe(&chunk, false);
             let without_usage = self.remover.as_mut().and_then(|remover| remover.take_routine(&event));
@@ -170,23 +177,34 @@ impl Follower {
 
     fn observe(&mut self, chunk: &Bytes, is_first_token: bool) {
         let Some(exchange) = &mut self.exchange else { return };
-        if let Some(effects) = &mut exchange.effects {
-            effects.observe(exchange.pipeline.cluster(), &self.target.worker, chunk);
+        if let Some(changes) = &mut exchange.stored_changes {
+            changes.observe(exchange.pipeline.cluster(), &self.target.worker, chunk);
         }
         let Some(reservation) = &mut self.target.reservation else { return };
-        if is_first_token {
-            self.has_first_token = true;
-            reservation.first_token();
-            self.target.span.iter_mut().for_each(|span| span.first_token());
-            if exchange.summary.first_token.is_some() {
-                return;
+        if !is_first_token {
+            if self.has_first_token {
+                self.target.worker.note_progress();
             }
-            exchange.observation.iter_mut().for_each(|observation| observation.first_token());
-            let seconds = exchange.summary.first_token.insert(exchange.arrived.elapsed()).as_secs_f64();
-            exchange.pipeline.metrics.first_token(exchange.route, seconds);
-            exchange.tenant_metrics.iter().for_each(|tenant| tenant.first_token.observe(seconds));
-        } else if self.has_first_token {
-            self.target.worker.note_progress();
+            return;
+        }
+
+        self.has_first_token = true;
+        reservation.first_token();
+        if let Some(span) = &mut self.target.span {
+            span.first_token();
+        }
+        // The client of a continued stream has had its first token from an earlier worker.
+        if exchange.summary.first_token.is_some() {
+            return;
+        }
+
+        if let Some(observation) = &mut exchange.observation {
+            observation.first_token();
+        }
+        let seconds = exchange.summary.first_token.insert(exchange.arrived.elapsed()).as_secs_f64();
+        exchange.pipeline.metrics.first_token(exchange.route, seconds);
+        if let Some(tenant) = &exchange.tenant_metrics {
+            tenant.first_token.observe(seconds);
         }
     }
 
@@ -195,7 +213,7 @@ impl Follower {
         self.close(true);
     }
 
-    /// These three return the exchange, for a request that goes on elsewhere.
+    /// Returns the exchange, as [`Self::broke`] and [`Self::leave`] do, for a request that goes on elsewhere.
     pub fn completed_with_error(&mut self) -> Option<Exchange> {
         self.close(self.meter.error().is_some())
     }
@@ -206,7 +224,9 @@ impl Follower {
             pipeline.log_failure(id, &self.target.worker, failure);
         }
         self.target.worker.note_failure(Mishap::CutShort);
-        self.target.span.iter_mut().for_each(|span| span.failed("cut_short"));
+        if let Some(span) = &mut self.target.span {
+            span.failed("cut_short");
+        }
         self.close(false)
     }
 
@@ -215,12 +235,14 @@ impl Follower {
         if self.meter.done() && ends_with_done(exchange.route) {
             self.target.worker.note_last_event();
         }
-        let error = self.error_inside(exchange.route).filter(|_| is_whole);
+
+        let error = if is_whole { self.error_inside(exchange.route) } else { None };
         let status = if is_whole { error.unwrap_or(self.status) } else { StatusCode::BAD_GATEWAY };
         exchange.answered(status);
         let mishap =
             if is_whole { error.map(|error| Mishap::ErrorEvent(error.as_u16())) } else { Some(Mishap::CutShort) };
         exchange.summary.fault = mishap.map(|mishap| Box::new(Fault::Worker(mishap)));
+
         let usage = self.target.worker.engine.features().cache_report.interpret(exchange.route, self.meter.usage());
         let served = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
         let (usage, output) = self.target.expected.complete(usage, &self.meter);
@@ -262,7 +284,10 @@ impl Follower {
     /// An engine that has already sent status 200 fails a request with an event. On other routes, an error in a reply
     /// is only what the client asked about, such as a stored response that once failed.
     fn error_inside(&self, route: Route) -> Option<StatusCode> {
-        let error = self.meter.error().filter(|_| self.status.is_success() && route != Route::Other)?;
+        let error = self.meter.error()?;
+        if !self.status.is_success() || route == Route::Other {
+            return None;
+        }
         StatusCode::from_u16(error).ok()
     }
 

@@ -22,7 +22,7 @@ use super::job::{Job, submits};
 use super::naming::{Form, Wanted, in_query, model_error, read_form};
 use super::owner::Owner;
 use super::state::Pipeline;
-use super::stored::{self, Effects};
+use super::stored::{self, StoredChanges};
 use super::tenant_names;
 use crate::net::ApiError;
 
@@ -51,10 +51,11 @@ impl Exchange {
         if is_restricted {
             reserved::remove_headers(&mut head.headers);
         }
+
         let (mut prompt, outside_json) = parse(route, &head.headers, &body).await?;
         self.summary.is_streamed = prompt.streamed();
         let name_in_form = outside_json.as_ref().ok().and_then(|form| form.models.first().cloned());
-        let in_query = (outside_json.is_ok() && prompt.model().is_none()).then(|| in_query(&head.uri)).flatten();
+        let in_query = if outside_json.is_ok() && prompt.model().is_none() { in_query(&head.uri) } else { None };
         let named = prompt.model().or(name_in_form.as_deref()).or(in_query.as_deref());
         let wanted = Wanted {
             named,
@@ -71,6 +72,7 @@ impl Exchange {
         })?;
         let names_model = named.is_some();
         self.summary.model = Some(model.clone());
+
         if let Some(group) = self.identity.cache_group {
             prompt.set_cache_group(group);
         }
@@ -87,11 +89,9 @@ impl Exchange {
         let request = Arc::new(request);
         self.kind = RequestKind::of(&request);
         if route != Route::Other {
-            self.recording = pipeline
-                .settings
-                .recorder
-                .as_ref()
-                .map(|recorder| recorder.begin(&request, self.arrived.elapsed().into()));
+            if let Some(recorder) = &pipeline.settings.recorder {
+                self.recording = Some(recorder.begin(&request, self.arrived.elapsed().into()));
+            }
             self.observation = pipeline.router().observe_for_trial(&request).map(Box::new);
         }
         // A route that the operator has opened may take any format.
@@ -126,7 +126,7 @@ impl Exchange {
             owner: Owner::of(&self.identity),
             is_restricted,
             session_prefix: String::new(),
-            target: None,
+            rewritten_uri: None,
             reads_reply: false,
             subset: None,
             sees_reply: true,
@@ -136,14 +136,15 @@ impl Exchange {
             limits: Vec::new(),
             _derived: derived,
         };
+
         if delivery == Delivery::Routed {
             self.demand = Some(pipeline.demand.count(pipeline.cluster(), job.wanted_model(), self.account()));
         }
         if let Some(owner) = job.owner {
             tenant_names::translate(pipeline.cluster(), &mut job, owner).await;
         }
-        self.effects = Effects::of(&job);
-        job.reads_reply = job.inspects_reply || self.effects.as_ref().is_some_and(|effects| effects.awaits_id());
+        self.stored_changes = StoredChanges::of(&job);
+        job.reads_reply = job.inspects_reply || self.stored_changes.as_ref().is_some_and(|changes| changes.awaits_id());
         if job.models.is_some() && !job.needs.is_empty() {
             Box::pin(self.follow_keeper(&mut job)).await?;
         }
@@ -188,7 +189,7 @@ impl Exchange {
     pub fn start_over(&mut self, job: &Job) {
         self.status = None;
         self.summary.fault = None;
-        self.effects = Effects::of(job);
+        self.stored_changes = StoredChanges::of(job);
     }
 
     pub fn count_continuation(&mut self) {
@@ -241,12 +242,12 @@ impl Pipeline {
             Box::pin(self.settings.tokenizers.apply(route, model, prompt)).await;
             derived.overdraw(size_of_val(&prompt.tokens()[sent_tokens..]));
         }
-        let request = match parts.body_bytes > MAX_INLINE_BYTES {
-            false => self.cluster().prepare(parts),
-            true => {
-                let cluster = self.router().cluster().clone();
-                Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
-            }
+
+        let request = if parts.body_bytes > MAX_INLINE_BYTES {
+            let cluster = self.router().cluster().clone();
+            Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
+        } else {
+            self.cluster().prepare(parts)
         };
         let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
         derived.overdraw(blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum());

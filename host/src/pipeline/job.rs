@@ -22,14 +22,14 @@ use super::owner::Owner;
 use super::spans::Span;
 use super::state::Pipeline;
 
-/// It is dropped, body and all, once no other worker could take the request over.
+/// A job is dropped, body and all, once no other worker could take the request over.
 pub struct Job {
     pub request: Arc<Request>,
     /// Whether the request itself said which model it is for.
     pub names_model: bool,
-    /// The name that it gives in a form, which has no JSON to splice.
+    /// The model's name, if the body is a form, which has no JSON to splice.
     pub name_in_form: Option<String>,
-    /// None while it has no other model than the one that it names.
+    /// None while the request has no other model than the one that it names.
     pub models: Option<Box<ModelChoice>>,
     pub method: Method,
     pub route: Route,
@@ -37,18 +37,18 @@ pub struct Job {
     /// Sent as `x-request-id` when the client sent none.
     pub upstream_id: HeaderValue,
     pub delivery: Delivery,
-    /// It changes an engine as a whole, and so is for all of them.
+    /// The request changes an engine as a whole, and so is for all of them.
     pub is_command: bool,
-    /// What its engine must have kept from earlier requests.
+    /// What the engine must have kept from earlier requests.
     pub needs: Vec<Stored>,
     /// None while tenants are not kept apart.
     pub owner: Option<Owner>,
-    /// Its client may not set what belongs to the gateway.
+    /// The client may not set what belongs to the gateway.
     pub is_restricted: bool,
-    /// What goes before the names of its sessions. It is empty unless a tenant has chosen them.
+    /// What goes before the names of the request's sessions. Empty unless a tenant has chosen them.
     pub session_prefix: String,
     /// The path and query, if they are not the client's.
-    pub target: Option<Uri>,
+    pub rewritten_uri: Option<Uri>,
     /// The gateway edits the whole reply before the client gets any of it.
     pub inspects_reply: bool,
     /// The gateway needs something from the reply, so it must not be compressed.
@@ -58,9 +58,9 @@ pub struct Job {
     /// False behind a proxy that does not show the gateway the reply's body.
     pub sees_reply: bool,
     pub is_websocket: bool,
-    /// If its stream breaks.
+    /// Whether another worker may continue the stream if it breaks.
     pub may_be_continued: bool,
-    /// The ids of workers that it is not to go to.
+    /// The ids of workers that the request is not to go to.
     pub avoided: Vec<u64>,
     /// For the rest of a stream: the edits that keep its output to what is left, whatever the rules set.
     pub limits: Vec<Edit<'static>>,
@@ -89,7 +89,7 @@ pub struct Target {
     /// If the gateway needs the reply's token counts: what it asks this engine for.
     pub usage: Option<UsageRequest>,
     pub expected: Expected,
-    /// If its stream can be continued.
+    /// Set if this worker's stream can be continued.
     pub plan: Option<Plan>,
 }
 

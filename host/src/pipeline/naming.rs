@@ -25,7 +25,7 @@ const MAX_NAME_BYTES: usize = 4096;
 /// A body that is not JSON, such as an audio upload.
 #[derive(Default)]
 pub struct Form {
-    /// Up to two different ones while it is being read, and then at most one.
+    /// The models that the form names: up to two different ones while it is being read, and then at most one.
     pub models: Vec<String>,
     /// A field that is a router's to set.
     pub reserved: Option<String>,
@@ -45,7 +45,7 @@ impl Form {
     }
 }
 
-/// The error says why it cannot be read.
+/// The error says why the body cannot be read.
 pub async fn read_form(headers: &HeaderMap, body: &Bytes) -> Result<Form, String> {
     let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let mut form = Form::default();
@@ -121,7 +121,7 @@ pub(super) struct Wanted<'a> {
     pub prompt: &'a Prompt,
     pub headers: &'a HeaderMap,
     pub caller: &'a Caller,
-    /// If it names no model, it gets a healthy worker's, as a route such as /version may.
+    /// If the request names no model, it gets a healthy worker's, as a route such as /version may.
     pub any_will_do: bool,
     pub is_command: bool,
 }
@@ -140,23 +140,32 @@ impl Pipeline {
     ) -> Result<(Arc<ServedModel>, Option<Box<ModelChoice>>), ModelError> {
         let Wanted { named, prompt, headers, caller, is_command, .. } = wanted;
         let by_alias = |name: &str| {
-            let session =
-                || SessionName::of(headers, prompt, &self.cluster().settings.session_headers).map(|it| it.name);
             // A command is for the engines that it names, and never for a fallback.
-            let chosen = (!is_command).then(|| self.router().choose_model(name, caller, prompt, session))??;
+            if is_command {
+                return None;
+            }
+            let session_headers = &self.cluster().settings.session_headers;
+            let session = || SessionName::of(headers, prompt, session_headers).map(|session| session.name);
+            let chosen = self.router().choose_model(name, caller, prompt, session)?;
             Some(chosen.map(|(model, choice)| (model, Some(Box::new(choice)))))
         };
         if let Some(chosen) = named.and_then(by_alias) {
             return chosen;
         }
+
         let model = self.find_model(wanted).await?;
         if !caller.may_use(&model) {
             let is_granted = named.is_none() && model.added_adapter().is_none() && self.may_reach(caller, &model.name);
-            return is_granted.then_some((model, None)).ok_or(ModelError::Unknown);
+            return if is_granted { Ok((model, None)) } else { Err(ModelError::Unknown) };
         }
         // The fleet's only model may have a fallback too.
-        let unnamed = Some(&*model.name).filter(|_| named.is_none() && prompt.route() != Route::Other);
-        unnamed.and_then(by_alias).unwrap_or(Ok((model, None)))
+        if named.is_none()
+            && prompt.route() != Route::Other
+            && let Some(chosen) = by_alias(&model.name)
+        {
+            return chosen;
+        }
+        Ok((model, None))
     }
 
     /// Whether the tenant may ask for that model, or for an alias that leads to it.
@@ -164,7 +173,7 @@ impl Pipeline {
         let aliases = self.cluster().aliases();
         let mut granted = aliases.all().filter(|alias| !alias.split.is_empty() && caller.may_ask_for(&alias.name));
         caller.may_ask_for(model)
-            || granted.any(|alias| aliases.targets(alias, "", 0).iter().any(|it| *it.model == *model))
+            || granted.any(|alias| aliases.targets(alias, "", 0).iter().any(|target| *target.model == *model))
     }
 
     async fn find_model(&self, wanted: Wanted<'_>) -> Result<Arc<ServedModel>, ModelError> {

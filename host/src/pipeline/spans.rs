@@ -23,7 +23,7 @@ use crate::net::{Occasional, tls};
 use crate::recording::Summary;
 
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Tracer {
     provider: SdkTracerProvider,
@@ -51,7 +51,7 @@ impl Tracer {
     }
 
     pub fn flush(&self) {
-        _ = self.provider.shutdown_with_timeout(FLUSH_PATIENCE);
+        _ = self.provider.shutdown_with_timeout(FLUSH_TIMEOUT);
     }
 
     fn start(&self, span: SpanBuilder, headers: &HeaderMap) -> Span {
@@ -76,8 +76,10 @@ impl Tracer {
     pub fn leg(&self, headers: &HeaderMap, worker: &Worker, decision: Option<&Decision>) -> Box<Span> {
         let mut span = self.start(SpanBuilder::from_name(worker.spec.pool.name()).with_kind(SpanKind::Client), headers);
         if span.0.is_recording() {
-            let facts = decision
-                .map_or_else(|| [("worker".into(), (*worker.name).into())].into_iter().collect(), Decision::of_winner);
+            let facts = match decision {
+                Some(decision) => decision.of_winner(),
+                None => [("worker".into(), (*worker.name).into())].into_iter().collect(),
+            };
             for (name, value) in facts {
                 let name = format!("pointsman.{name}");
                 match value {

@@ -59,7 +59,7 @@ pub struct Pipeline {
     pub(super) is_closed: AtomicBool,
     is_aborted: AtomicBool,
     aborted: CancellationToken,
-    /// Until then, a request could pass by a filter that the other replicas have.
+    /// Set until the shared policy runs here, since a request could pass by a filter that the other replicas have.
     pub(super) awaits_policy: AtomicBool,
 }
 
@@ -143,7 +143,7 @@ impl Pipeline {
         self.prober.clone().is_exiting(worker)
     }
 
-    /// While it waits for the policy that the replicas share, it is not ready and takes no requests.
+    /// While the gateway waits for the policy that the replicas share, it is not ready and takes no requests.
     pub fn await_policy(&self, waits: bool) {
         self.awaits_policy.store(waits, Ordering::Relaxed);
     }
@@ -153,7 +153,7 @@ impl Pipeline {
         self.is_draining.store(true, Ordering::Relaxed);
     }
 
-    /// Those already in the queue are still admitted.
+    /// Requests already in the queue are still admitted.
     pub fn refuse_new_requests(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
         // No session will have another turn here, and one that waits for its turn could outlast the grace period.
@@ -191,9 +191,15 @@ impl Pipeline {
 
     /// Writes out what is left of the access log, the recorded trace and the spans.
     pub fn flush_records(&self) {
-        self.settings.access_log.iter().for_each(AccessLog::flush);
-        self.settings.recorder.iter().for_each(Recorder::flush);
-        self.settings.tracer.iter().for_each(Tracer::flush);
+        if let Some(log) = &self.settings.access_log {
+            log.flush();
+        }
+        if let Some(recorder) = &self.settings.recorder {
+            recorder.flush();
+        }
+        if let Some(tracer) = &self.settings.tracer {
+            tracer.flush();
+        }
     }
 
     /// Requests admitted whose last byte has not been sent.

@@ -18,17 +18,17 @@ use crate::driver::unix_ms;
 use crate::net::ApiError;
 
 /// Replicas answer in milliseconds, and only those that know the name do.
-const REPLICA_PATIENCE: Duration = Duration::from_millis(300);
+const REPLICA_TIMEOUT: Duration = Duration::from_millis(300);
 const REPLICA_POLL: Duration = Duration::from_millis(2);
 /// Different things that one request can refer to.
 pub const MAX_NEEDS: usize = 1024;
 
-/// It is a digest, since the id is all that it takes to read the thing from its engine.
+/// A thing's name is a digest, since the id is all that it takes to read the thing from its engine.
 pub(super) fn name_of(stored: &Stored) -> u128 {
     shortened(&format!("{} {}", stored.kind.name(), stored.id))
 }
 
-/// It overrides what is known of the name, even if that came from a replica whose clock is ahead.
+/// The new entry overrides what is known of the name, even if that came from a replica whose clock is ahead.
 pub fn new_entry(
     cluster: &Cluster,
     stored: &Stored,
@@ -67,7 +67,7 @@ pub async fn entries(cluster: &Cluster, things: &[Stored]) -> Vec<Option<StoredE
         for name in &unknown {
             cluster.ask_replicas_for(**name);
         }
-        let deadline = Instant::now() + REPLICA_PATIENCE;
+        let deadline = Instant::now() + REPLICA_TIMEOUT;
         while !unknown.is_empty() && Instant::now() < deadline {
             sleep(REPLICA_POLL).await;
             unknown.retain(|name| cluster.stored.get(**name).is_none());
@@ -77,9 +77,9 @@ pub async fn entries(cluster: &Cluster, things: &[Stored]) -> Vec<Option<StoredE
 }
 
 /// What a request does to the things that engines keep. Their ids are those that the engine sees.
-pub struct Effects {
+pub struct StoredChanges {
     owner: Option<Owner>,
-    /// Until the reply has named it.
+    /// The kind of thing that the request makes, until the reply has named it.
     makes: Option<Kind>,
     opens: Option<Stored>,
     closes: Option<Stored>,
@@ -89,7 +89,7 @@ pub struct Effects {
     reply_start: Vec<u8>,
 }
 
-impl Effects {
+impl StoredChanges {
     /// None for most requests.
     pub(super) fn of(job: &Job) -> Option<Box<Self>> {
         let &Job { owner, route, ref request, ref session_prefix, .. } = job;
@@ -98,7 +98,7 @@ impl Effects {
         let sessions =
             [Stored::opened_by(&path, prompt), Stored::closed_by(&path, prompt), Stored::tag_of(route, prompt)];
         let stream =
-            (route != Route::Other && prompt.streamed()).then(|| Stored::stream_in(&request.headers)).flatten();
+            if route != Route::Other && prompt.streamed() { Stored::stream_in(&request.headers) } else { None };
         if makes.is_none() && stream.is_none() && sessions.iter().all(Option::is_none) {
             return None;
         }
@@ -118,11 +118,18 @@ impl Effects {
         if let Some(closed) = &self.closes {
             self.note(cluster, closed, None);
         }
-        for begun in self.opens.iter().chain(self.stream.iter().filter(|_| dialect.routes.resumes_streams())) {
-            self.note(cluster, begun, Some(worker));
+        if let Some(opened) = &self.opens {
+            self.note(cluster, opened, Some(worker));
+        }
+        if let Some(stream) = &self.stream
+            && dialect.routes.resumes_streams()
+        {
+            self.note(cluster, stream, Some(worker));
         }
         // The session's latest worker has its whole prefix. One that was opened stays with the worker that opened it.
-        if let Some(tag) = self.tag.as_ref().filter(|_| features.has_radix_sessions) {
+        if let Some(tag) = &self.tag
+            && features.has_radix_sessions
+        {
             let is_settled =
                 |known: StoredEntry| known.worker.is_some_and(|id| id == worker.id || known.must_outlast_restart);
             if !cluster.stored.get(name_of(tag)).is_some_and(is_settled) {
@@ -137,7 +144,8 @@ impl Effects {
         self.reply_start.extend(chunk.iter().take(ID_WITHIN - self.reply_start.len()));
         let made = kind.read_reply(&self.reply_start);
         if made.is_some() || self.reply_start.len() == ID_WITHIN {
-            (self.makes, self.reply_start) = (None, Vec::new());
+            self.makes = None;
+            self.reply_start = Vec::new();
         }
         if let Some(made) = made {
             self.note(cluster, &made, Some(worker));

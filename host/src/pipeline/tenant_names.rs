@@ -34,9 +34,9 @@ pub async fn translate(cluster: &Cluster, job: &mut Job, owner: Owner) {
     job.inspects_reply |= opens;
 
     for stored in &mut job.needs {
-        if stored.kind == Kind::Stream {
-            let target = || with_stream_prefix(&path, request.uri.query(), &owner.prefix())?.parse().ok();
-            job.target = job.target.take().or_else(target);
+        if stored.kind == Kind::Stream && job.rewritten_uri.is_none() {
+            let prefixed = with_stream_prefix(&path, request.uri.query(), &owner.prefix());
+            job.rewritten_uri = prefixed.and_then(|uri| uri.parse().ok());
         }
         if stored.kind == Kind::Stream || (stored.kind == Kind::Session && has_chosen_name) {
             *stored = stored.with_prefix(&owner.prefix());

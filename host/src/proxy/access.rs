@@ -13,7 +13,7 @@ use crate::tenants::Tenants;
 pub struct Access {
     pub tenants: Arc<Tenants>,
     pub allow_engine_control: bool,
-    /// These are forwarded beside the harmless routes. One may end in `*`, which opens no control route.
+    /// Routes that are forwarded beside the harmless ones. A route may end in `*`, which opens no control route.
     pub allowed_routes: Vec<String>,
 }
 
@@ -35,7 +35,7 @@ impl Access {
     }
 
     pub(super) fn permit(&self, head: &Parts, route: Route) -> Result<PathKind, ApiError> {
-        // One would echo the workers' key, the other open a tunnel.
+        // TRACE would echo the workers' key, and CONNECT would open a tunnel.
         if matches!(head.method, Method::TRACE | Method::CONNECT) {
             return Err(wrong_method());
         }
@@ -43,10 +43,11 @@ impl Access {
             return Ok(PathKind::Harmless);
         }
         let (path, writes) = (head.uri.path(), !head.method.is_safe());
-        // Only what is submitted gets the checks that inference needs.
+        // An inference path with a method other than POST or PUT has skipped the checks that inference needs.
         if route != Route::of(path) {
             return Err(wrong_method());
         }
+
         let is_named =
             self.allowed_routes.iter().any(|allowed| allowed.trim_end_matches('/') == path.trim_end_matches('/'));
         let mut starts = self.allowed_routes.iter().filter_map(|allowed| allowed.strip_suffix('*'));

@@ -23,7 +23,7 @@ pub struct Additions {
     /// Empty when a handoff sets the ranks.
     pub rank_fields: &'static [Field],
     salt_field: Option<Field>,
-    /// It must not reach the engine, which would take it for the salt.
+    /// A client's header to remove, because the engine would take it for the salt.
     salt_header: Option<&'static str>,
     /// On the engine's own scale.
     priority: Option<i64>,
@@ -52,20 +52,24 @@ impl Additions {
         };
         let route = || dialect.routes.inference_at(&paths::canonical(request.uri.path()));
 
-        let salt_field = request.prompt.cache_group().and_then(|_| {
-            features.generate_salt_field.filter(|_| api == Route::Generate).or_else(|| route()?.salt_field)
-        });
+        let salt_field = match features.generate_salt_field {
+            _ if request.prompt.cache_group().is_none() => None,
+            Some(field) if api == Route::Generate => Some(field),
+            _ => route().and_then(|route| route.salt_field),
+        };
 
-        let ours = request.caller.priority;
-        let keeps_its_own = || !job.is_restricted && request.prompt.has_key(PRIORITY_FIELD[0]);
-        let scale = features.priorities.filter(|scale| ours != 0 || (scale.is_required && !keeps_its_own()));
+        let priority = request.caller.priority;
+        let keeps_clients_priority = || !job.is_restricted && request.prompt.has_key(PRIORITY_FIELD[0]);
+        let scale =
+            features.priorities.filter(|scale| priority != 0 || (scale.is_required && !keeps_clients_priority()));
+        let takes_priority_field = scale.is_some() && route().is_some_and(|route| route.takes_priority);
         Self {
             rank,
             rank_fields,
             salt_field,
             salt_header: salt_field.and(dialect.salt_header),
-            priority: scale.map(|scale| scale.number(ours)),
-            priority_field: scale.and_then(|_| route()).filter(|route| route.takes_priority).map(|_| PRIORITY_FIELD),
+            priority: scale.map(|scale| scale.number(priority)),
+            priority_field: takes_priority_field.then_some(PRIORITY_FIELD),
             priority_header: scale.and(dialect.priority_header),
             has_radix_sessions: features.has_radix_sessions && request.prompt.session().is_some(),
             resumes_stream: request.prompt.cache_group().is_some()
@@ -74,7 +78,7 @@ impl Additions {
         }
     }
 
-    /// With its JSON. A rule's edit overrides it, unlike the others.
+    /// The priority field and its JSON. A rule's edit overrides this field, but not those of [`Self::fields`].
     pub fn priority_field(&self) -> Option<(Field, String)> {
         self.priority_field.zip(self.priority).map(|(field, number)| (field, number.to_string()))
     }
@@ -87,8 +91,8 @@ impl Additions {
         }
         if prompt.cache_group().is_some() {
             // Even an engine that is not known to read a salt never gets one that a client chose.
-            let clients = Some(SALT_FIELD).filter(|field| Some(*field) != self.salt_field && prompt.has_key(field[0]));
-            let salted = self.salt_field.into_iter().chain(clients);
+            let has_clients_salt = self.salt_field != Some(SALT_FIELD) && prompt.has_key(SALT_FIELD[0]);
+            let salted = [self.salt_field, has_clients_salt.then_some(SALT_FIELD)].into_iter().flatten();
             fields.extend(salted.filter_map(|field| Some((field, prompt.salt_json(field)?))));
         }
         fields

@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use pointsman_core::fleet::{Pool, Worker};
 use pointsman_core::router::attempts::{Attempts, Delivery};
-use pointsman_core::scheduler::Refusal;
-use pointsman_core::scheduler::Reservation;
+use pointsman_core::scheduler::{Refusal, Reservation};
 use pointsman_protocol::continuation::Plan;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::reply::{Expected, UsageRequest};
 use tokio::sync::oneshot;
 
+use super::keepers;
 use super::leg::{self, LegError, Reply};
 use super::payload::Payload;
 use super::state::Proxy;
-use super::{disaggregated, keepers};
 use crate::net::ApiError;
 use crate::pipeline::{Exchange, Job, Target};
 
@@ -39,7 +38,7 @@ pub struct Attempt<'a> {
     pub job: &'a Job,
     pub exchange: &'a mut Exchange,
     pub tries: Attempts<'a>,
-    /// Why the last try failed, until the next has a worker. Only then is it a retry.
+    /// Why the last try failed, until the next has a worker. Only then is a retry counted.
     pub retry_cause: Option<&'static str>,
     /// Told when the request first has a worker.
     pub on_placed: Option<oneshot::Sender<()>>,
@@ -69,7 +68,11 @@ impl<'a> Attempt<'a> {
             if let Some(models) = &self.job.models {
                 models.amend(&mut request);
             }
-            let on_hold = || unsent.as_deref_mut().into_iter().for_each(Reservation::suspend);
+            let on_hold = || {
+                if let Some(prefill) = unsent.as_deref_mut() {
+                    prefill.suspend();
+                }
+            };
             let placed = self.exchange.place(request, on_hold).await.map_err(DispatchError::Refused)?;
             let reservation = self.tries.placed(placed);
             // Another replica may have taken the last place under the tenant's cap first.
@@ -92,8 +95,9 @@ impl<'a> Attempt<'a> {
         if let Some(on_placed) = self.on_placed.take() {
             _ = on_placed.send(());
         }
+
         let has_usage = is_inference && self.job.sees_reply && worker.spec.pool != Pool::Prefill;
-        let plan = has_usage.then(|| self.continuation_plan(worker)).flatten();
+        let plan = if has_usage { self.continuation_plan(worker) } else { None };
         let needs_usage = has_usage && (plan.is_some() || self.exchange.needs_usage() || reservation.needs_usage());
         let mut target = Target::reserved(reservation);
         target.plan = plan;
@@ -123,7 +127,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// For a pool that cannot be skipped.
+    /// Chooses a worker in a pool that cannot be skipped.
     pub async fn target(
         &mut self,
         pool: Pool,
@@ -144,16 +148,6 @@ impl<'a> Attempt<'a> {
 
     pub fn any_worker(&self, pool: Pool) -> Result<Arc<Worker>, DispatchError> {
         self.tries.any_worker(pool).ok_or(DispatchError::Refused(Refusal::NoWorker(pool)))
-    }
-
-    /// One try, with one worker or with a pair.
-    pub async fn once(&mut self) -> Result<Reply, DispatchError> {
-        let kept_in = self.tries.keeper.as_ref().map(|keeper| keeper.spec.pool);
-        // A prefill worker lacks the history that the keeper has, so that one does it all.
-        match self.proxy.settings.handoff.filter(|_| kept_in.is_none()) {
-            None => self.single(kept_in.unwrap_or(Pool::Regular)).await,
-            Some(handoff) => Box::pin(disaggregated::serve(self, handoff)).await,
-        }
     }
 
     /// Has one worker of the pool serve the whole request.

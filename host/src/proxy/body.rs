@@ -48,6 +48,7 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
     if !budget.has_room(account, declared) {
         return Err(no_room());
     }
+
     let mut share = budget.empty_share(account);
     let mut whole = Vec::new();
     let mut deadline = Instant::now() + proxy.settings.client_timeout;
@@ -60,7 +61,9 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
         if !share.grow(chunk.len()) {
             return Err(no_room());
         }
+
         if whole.is_empty() {
+            // A body that comes in one chunk is not copied.
             if body.is_end_stream() {
                 return Ok(counted(share, chunk));
             }

@@ -10,7 +10,7 @@ use crate::control::broadcast::{Audience, EngineOutcome};
 use crate::net::{Answer, ApiError, Command};
 use crate::pipeline::Job;
 
-/// The log has them all.
+/// How many failed engines the client's error names. The log has them all.
 const MAX_NAMED_FAILURES: usize = 5;
 
 pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
@@ -23,7 +23,8 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
         let message = "the fleet serves several models; name the one whose engines this is for, with ?model=NAME";
         return Err(ApiError::bad_request("model_required", message));
     }
-    let turn = proxy.commands.clone().try_acquire_owned().map_err(|_| {
+
+    let permit = proxy.commands.clone().try_acquire_owned().map_err(|_| {
         ApiError::too_many(
             "too_many_commands",
             format!("{CONCURRENT_COMMANDS} control requests are in progress already"),
@@ -45,7 +46,7 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
     let broadcaster = proxy.broadcaster.clone();
     let audience = Audience { model: job.names_model.then(|| request.model.id.to_string()), ..Audience::default() };
     let round = tokio::spawn(async move {
-        let _turn = turn;
+        let _permit = permit;
         broadcaster.send(calls, command, audience).await.0
     });
     let outcomes =
@@ -56,7 +57,7 @@ pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
     Ok((status, content_type.map(|kind| [(header::CONTENT_TYPE, kind)]), body).into_response())
 }
 
-/// The first engine's, if all of them have accepted the request, or all have refused it alike.
+/// The first engine's answer, if all of them have accepted the request, or all have refused it alike.
 fn common_answer(outcomes: Vec<EngineOutcome>) -> Result<Answer, ApiError> {
     let verdict = |outcome: &EngineOutcome| {
         outcome.answer.as_ref().map(|answer| (outcome.ok, (!outcome.ok).then_some(answer.status)))
@@ -67,10 +68,11 @@ fn common_answer(outcomes: Vec<EngineOutcome>) -> Result<Answer, ApiError> {
         .filter_map(|outcome| Some(format!("{}: {}", outcome.worker, outcome.error.as_ref()?)))
         .collect();
     let (failed, total) = (failures.len(), outcomes.len());
-    outcomes.into_iter().next().and_then(|first| first.answer).filter(|_| agree).ok_or_else(|| {
-        let causes = failures[..failed.min(MAX_NAMED_FAILURES)].join("; ");
-        let message =
-            format!("{failed} of {total} engines did not carry the request out, and any others did. {causes}");
-        ApiError::bad_gateway("engine_control_failed", message)
-    })
+    if agree && let Some(answer) = outcomes.into_iter().next().and_then(|first| first.answer) {
+        return Ok(answer);
+    }
+
+    let causes = failures[..failed.min(MAX_NAMED_FAILURES)].join("; ");
+    let message = format!("{failed} of {total} engines did not carry the request out, and any others did. {causes}");
+    Err(ApiError::bad_gateway("engine_control_failed", message))
 }

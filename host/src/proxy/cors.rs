@@ -27,7 +27,14 @@ const ASKED_ROUTE: &str = "/v1/models";
 
 pub enum Cors {
     Listed(Box<CorsLayer>),
-    AsEngines { client: EngineClient, by_origin: Mutex<LruCache<HeaderValue, (Instant, HeaderMap)>> },
+    AsEngines { client: EngineClient, by_origin: Mutex<LruCache<HeaderValue, Allowance>> },
+}
+
+/// The headers with which an engine has answered one origin's preflight.
+#[derive(Clone)]
+pub struct Allowance {
+    asked: Instant,
+    headers: HeaderMap,
 }
 
 fn is_cors(name: &HeaderName) -> bool {
@@ -43,12 +50,17 @@ impl Cors {
         let allowed = match origins {
             [] => return Ok(Self::AsEngines { client, by_origin: Mutex::new(LruCache::sparse(MAX_ORIGINS)) }),
             [any] if any == "*" => AllowOrigin::any(),
-            origins => AllowOrigin::list(origins.iter().map(|it| origin(it)).collect::<anyhow::Result<Vec<_>>>()?),
+            origins => {
+                AllowOrigin::list(origins.iter().map(|typed| origin(typed)).collect::<anyhow::Result<Vec<_>>>()?)
+            }
         };
-        let layer = CorsLayer::new().allow_origin(allowed).allow_methods(AllowMethods::mirror_request());
-        let layer =
-            layer.allow_headers(AllowHeaders::mirror_request()).expose_headers([REQUEST_ID, header::RETRY_AFTER]);
-        Ok(Self::Listed(Box::new(layer.max_age(Duration::from_secs(600)))))
+        let layer = CorsLayer::new()
+            .allow_origin(allowed)
+            .allow_methods(AllowMethods::mirror_request())
+            .allow_headers(AllowHeaders::mirror_request())
+            .expose_headers([REQUEST_ID, header::RETRY_AFTER])
+            .max_age(Duration::from_secs(600));
+        Ok(Self::Listed(Box::new(layer)))
     }
 
     /// For a request that has an `Origin`.
@@ -73,9 +85,10 @@ impl Cors {
                 return response;
             }
         };
+
         let mut question = only(request.headers(), |name| is_cors(name) || name == header::ORIGIN);
         if request.method() == Method::OPTIONS && question.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD) {
-            // A browser sends no key with this, so it cannot take the way of other requests.
+            // A browser sends no key with a preflight, so it cannot be served as other requests are.
             let (status, headers) =
                 ask(client, cluster, question).await.unwrap_or((StatusCode::SERVICE_UNAVAILABLE, HeaderMap::new()));
             let mut response = Response::default();
@@ -83,26 +96,30 @@ impl Cors {
             *response.headers_mut() = headers;
             return response;
         }
+
         let mut response = inner(request).await;
         let origin = question.get(header::ORIGIN).filter(|origin| origin.len() <= MAX_ORIGIN_BYTES);
         // A copy, since a header's bytes would keep the connection's whole buffer alive.
         let origin = origin.and_then(|origin| HeaderValue::from_bytes(origin.as_bytes()).ok());
-        let Some(origin) = origin.filter(|_| !response.headers().keys().any(is_cors)) else { return response };
+        let Some(origin) = origin else { return response };
+        if response.headers().keys().any(is_cors) {
+            return response;
+        }
 
         // The gateway may have made this answer itself, so it adds what an engine would have.
         let known = by_origin.lock().get(&origin).cloned();
         let allowance = match known {
-            Some((asked, allowance)) if asked.elapsed() < REMEMBERED_FOR => allowance,
+            Some(Allowance { asked, headers }) if asked.elapsed() < REMEMBERED_FOR => headers,
             stale => {
                 question.insert(header::ACCESS_CONTROL_REQUEST_METHOD, HeaderValue::from_static("GET"));
                 let Some((_, answer)) = ask(client, cluster, question).await else {
-                    response.headers_mut().extend(stale.map(|(_, allowance)| allowance).unwrap_or_default());
+                    response.headers_mut().extend(stale.map(|stale| stale.headers).unwrap_or_default());
                     return response;
                 };
                 let kept =
                     [header::ACCESS_CONTROL_ALLOW_ORIGIN, header::ACCESS_CONTROL_ALLOW_CREDENTIALS, header::VARY];
                 let allowance = only(&answer, |name| kept.contains(name));
-                by_origin.lock().put(origin, (Instant::now(), allowance.clone()));
+                by_origin.lock().put(origin, Allowance { asked: Instant::now(), headers: allowance.clone() });
                 allowance
             }
         };
@@ -118,7 +135,7 @@ async fn ask(client: &EngineClient, cluster: &Cluster, question: HeaderMap) -> O
     Some((status, only(&headers, |name| is_cors(name) || name == header::VARY)))
 }
 
-/// As a browser writes it, however it was typed.
+/// An origin as a browser writes it, however it was typed.
 fn origin(typed: &str) -> anyhow::Result<HeaderValue> {
     let expected = "expected origins such as https://chat.example, or `*` alone";
     let url = url::Url::parse(typed.trim()).context(expected)?;

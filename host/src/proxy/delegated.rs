@@ -1,4 +1,4 @@
-//! A request that another proxy sends and relays. All up to the choice of its worker is as for any other request.
+//! A request that another proxy sends and relays. Until its worker is chosen, it is treated as any other request.
 
 use std::sync::Arc;
 
@@ -13,14 +13,14 @@ use pointsman_protocol::reply::{Usage, UsageRequest};
 
 use super::additions::Additions;
 use super::attempt::Attempt;
-use super::dispatch::{Setback, Setbacks};
+use super::dispatch::{FailureHistory, ModelFailure};
 use super::payload::Payload;
 use super::state::Proxy;
 use super::{dispatch, failures, leg, refusal};
 use crate::net::ApiError;
 use crate::pipeline::{Exchange, Follower, Job, Target};
 
-/// Dropping it cancels the request.
+/// A request that has been placed for the proxy in front to send. Dropping this cancels the request.
 pub struct Delegated {
     proxy: Arc<Proxy>,
     job: Job,
@@ -28,15 +28,15 @@ pub struct Delegated {
     target: Target,
 }
 
-pub(super) async fn choose(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Target, Box<Setback>> {
-    let mut setbacks = Setbacks::default();
+pub(super) async fn choose(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Target, Box<ModelFailure>> {
+    let mut history = FailureHistory::default();
     loop {
-        let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(Setback::Final)?;
-        let setback = match attempt.target(Pool::Regular, None, None).await {
+        let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(ModelFailure::Final)?;
+        let failure = match attempt.target(Pool::Regular, None, None).await {
             Ok(target) => return Ok(target),
             Err(error) => error.into(),
         };
-        Box::pin(dispatch::recover(proxy, exchange, job, setback, &mut setbacks)).await?;
+        Box::pin(dispatch::recover(proxy, exchange, job, failure, &mut history)).await?;
     }
 }
 
@@ -73,12 +73,12 @@ impl Delegated {
     /// Other engines that the filters left, best first. Each must take the very same request, with its rank, salt, priority and key.
     /// There are none once the policy has edited it for the chosen one.
     pub fn fallbacks(&self, most: usize) -> Vec<Arc<Worker>> {
-        let decision = self
-            .target
-            .reservation
-            .as_ref()
-            .filter(|reservation| most > 0 && !reservation.effects().is_for_one_worker())
-            .and_then(|reservation| reservation.decision.upgrade());
+        let decision = match &self.target.reservation {
+            Some(reservation) if most > 0 && !reservation.effects().is_for_one_worker() => {
+                reservation.decision.upgrade()
+            }
+            _ => None,
+        };
         let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
         let usage =
             |worker: &Worker| UsageRequest::new(&self.job.request.prompt, worker.engine.likely_dialect().stream_usage);
@@ -99,6 +99,7 @@ impl Delegated {
         pipeline.metrics.retries.with_label_values(&["by_proxy"]).inc();
         chosen.note_failure(Mishap::Unreachable);
         pipeline.cluster().record_result(&chosen, false);
+
         let fleet = pipeline.cluster().fleet().snapshot();
         let is_there =
             |other: &&Arc<Worker>| other.rank() == chosen.rank() && other.engine.base.socket() == Some(engine);
@@ -107,7 +108,8 @@ impl Delegated {
             self.exchange.placed(&reservation, &self.job.request, true);
             let Target { usage, expected, .. } = self.target;
             self.target = Target::reserved(reservation);
-            (self.target.usage, self.target.expected) = (usage, expected);
+            self.target.usage = usage;
+            self.target.expected = expected;
             self.target.begin(pipeline, self.proxy.owners.as_ref(), &self.job);
         }
     }

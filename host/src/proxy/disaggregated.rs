@@ -3,9 +3,8 @@
 //! Returning early drops whichever leg is still running, which closes its connection and releases its
 //! reservation. A retry then starts from a fresh pair.
 
-use std::pin::pin;
-
 use std::future::pending;
+use std::pin::pin;
 
 use bytes::Bytes;
 use http::header;
@@ -19,6 +18,7 @@ use tokio::sync::Notify;
 use super::attempt::{Attempt, DispatchError};
 use super::failures;
 use super::leg::{self, LegError, Reply};
+use super::opening::non_empty;
 use super::payload::Payload;
 use super::state::Proxy;
 use crate::config::plan::Handoff;
@@ -51,6 +51,7 @@ pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply,
     {
         return attempt.single(Pool::Decode).await;
     }
+
     // No prefill is started that nobody could finish.
     attempt.any_worker(Pool::Decode)?;
     let Some(prefill) = attempt.place(Pool::Prefill, None, None).await? else {
@@ -71,7 +72,7 @@ async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply,
     let answer =
         run_prefill(proxy, job, prefill, &vllm::handoff::prefill_edits(job.route, &job.request.prompt)).await?;
     let transfer = vllm::handoff::transfer_params(answer);
-    // Chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
+    // The decode worker is chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
     let decode = attempt.target(Pool::Decode, transfer.is_some().then_some(prefill_worker), None).await?;
     let edit = transfer.as_deref().map(vllm::handoff::decode_edit);
     let payload = Payload::leg(proxy, job, &decode, edit.as_slice());
@@ -89,7 +90,13 @@ async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Re
     let mut payload = Payload::leg(proxy, job, &decode, &handoff.decode_edits());
     payload.is_read_here |= wants_logprobs;
     let (prefilled, edits) = (Notify::new(), handoff.prefill_edits());
-    let prefilling = async { run_prefill(proxy, job, prefill, &edits).await.inspect(|_| prefilled.notify_one()) };
+    let prefilling = async {
+        let answer = run_prefill(proxy, job, prefill, &edits).await;
+        if answer.is_ok() {
+            prefilled.notify_one();
+        }
+        answer
+    };
     // Decode's headers do not show that it is well, and prefill would wait minutes for a peer that has failed.
     let decoding = read_leg(proxy, job, decode, payload, prefilled.notified());
     let (answer, mut reply) = tokio::try_join!(prefilling, decoding)?;
@@ -111,6 +118,7 @@ async fn read_leg(
     if !reply.head.status.is_success() {
         return Err(Stop::Final(Box::new(reply)));
     }
+
     let mut whole = reply.first.take().map(Vec::from).unwrap_or_default();
     let read = async {
         while let Some(chunk) = reply.body.chunk().await.transpose()? {
@@ -124,19 +132,24 @@ async fn read_leg(
     let read = tokio::select! {
         biased;
         () = enough => Ok(()),
-        read = async { leg::watched(proxy, job, &reply.target.worker, &mut reply.vigil, pin!(read)).await } => read,
+        read = async { leg::watched(proxy, job, &reply.target.worker, &mut reply.watchdog, pin!(read)).await } => read,
     };
     if let Err(failure) = read {
         return Err(LegError::failure(reply.target, failure).into());
     }
-    let (whole, is_stream) = (Bytes::from(whole), reply.is_event_stream());
-    reply.first = Some(whole.clone()).filter(|whole| !whole.is_empty());
+
+    let whole = Bytes::from(whole);
+    let is_stream = reply.is_event_stream();
+    reply.first = non_empty(whole.clone());
     if !sglang::Handoff::has_failed(&whole, is_stream) {
         return Ok(reply);
     }
+
     let mut meter = Meter::new(is_stream);
     meter.feed(&whole);
-    if let Some((reservation, status)) = reply.target.reservation.as_mut().zip(meter.error()) {
+    if let Some(reservation) = &mut reply.target.reservation
+        && let Some(status) = meter.error()
+    {
         reservation.answered(status);
     }
     reply.target.finish(End::Failed, Usage::default());

@@ -17,7 +17,7 @@ use super::leg::{self, Cause, LegError, Reply};
 use super::payload::Payload;
 use super::refusal::ABORTED;
 use super::state::Proxy;
-use super::{failures, patience};
+use super::{failures, first_token_timeout, serving};
 use crate::net::{ApiError, Failure};
 use crate::pipeline::{Exchange, Job, Target};
 use crate::recording::Summary;
@@ -25,7 +25,7 @@ use crate::recording::Summary;
 const CONCURRENT_ABORTS: usize = 32;
 
 /// Why one model has not served a request.
-pub enum Setback {
+pub enum ModelFailure {
     Refused(Refusal),
     /// The most telling of its workers' failures.
     Failed(Cause),
@@ -34,7 +34,7 @@ pub enum Setback {
     Final(ApiError),
 }
 
-impl From<DispatchError> for Setback {
+impl From<DispatchError> for ModelFailure {
     fn from(error: DispatchError) -> Self {
         match error {
             DispatchError::Refused(refusal) => Self::Refused(refusal),
@@ -48,27 +48,27 @@ impl From<DispatchError> for Setback {
     }
 }
 
-/// What a request has been through, over all its models.
+/// A request's failures and waits so far, over all its models.
 #[derive(Default)]
-pub struct Setbacks {
+pub struct FailureHistory {
     first_failure: Option<Box<Cause>>,
     waits: WorkerWait,
 }
 
 pub async fn run(proxy: &Proxy, exchange: &mut Exchange, job: &mut Job) -> Result<Reply, ApiError> {
-    let mut setbacks = Setbacks::default();
+    let mut history = FailureHistory::default();
     loop {
-        let setback = match try_workers(proxy, exchange, job).await {
+        let failure = match try_workers(proxy, exchange, job).await {
             Ok(reply) => return Ok(reply),
-            Err(setback) => setback,
+            Err(failure) => failure,
         };
-        if let Err(last) = Box::pin(recover(proxy, exchange, job, setback, &mut setbacks)).await {
+        if let Err(last) = Box::pin(recover(proxy, exchange, job, failure, &mut history)).await {
             return answer(*last);
         }
     }
 }
 
-/// No other model could take up what this one has begun.
+/// Tries only the job's own model, since no other could continue what this one has begun.
 pub async fn continue_stream(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ApiError> {
     try_workers(proxy, exchange, job).await.or_else(answer)
 }
@@ -78,78 +78,79 @@ pub async fn recover(
     proxy: &Proxy,
     exchange: &mut Exchange,
     job: &mut Job,
-    setback: Setback,
-    setbacks: &mut Setbacks,
-) -> Result<(), Box<Setback>> {
-    let Err(last) = change_model(proxy, exchange, job, setback, &mut setbacks.first_failure).await else {
+    failure: ModelFailure,
+    history: &mut FailureHistory,
+) -> Result<(), Box<ModelFailure>> {
+    let Err(last) = change_model(proxy, exchange, job, failure, &mut history.first_failure).await else {
         return Ok(());
     };
+
     let router = proxy.pipeline.router();
     let unreached = Refusal::NoWorker(router.cluster().settings.pools()[0]);
     let refusal = match &*last {
         _ if job.delivery != Delivery::Routed => return Err(last),
-        Setback::Refused(refusal) => refusal,
+        ModelFailure::Refused(refusal) => refusal,
         // Such a worker has not run the request, and may be restarting.
-        Setback::Failed(Cause::Failure(Failure::Refused)) if proxy.settings.may_retry => &unreached,
+        ModelFailure::Failed(Cause::Failure(Failure::Refused)) if proxy.settings.may_retry => &unreached,
         _ => return Err(last),
     };
-    let Some(wait) = setbacks.waits.after(router, &job.request, refusal) else { return Err(last) };
+    let Some(wait) = history.waits.after(router, &job.request, refusal) else { return Err(last) };
     let waited = match exchange.await_worker(job, wait).await {
         Ok(waited) => waited,
         // A fallback may have come up meanwhile, so it is tried once more.
         Err(Refusal::NoWorker(_)) => Waited::default(),
-        Err(refusal) => return Err(Box::new(Setback::Refused(refusal))),
+        Err(refusal) => return Err(Box::new(ModelFailure::Refused(refusal))),
     };
-    exchange.choose_model_again(job, waited).await.map_err(|error| Box::new(Setback::Final(error)))
+    exchange.choose_model_again(job, waited).await.map_err(|error| Box::new(ModelFailure::Final(error)))
 }
 
 async fn change_model(
     proxy: &Proxy,
     exchange: &mut Exchange,
     job: &mut Job,
-    setback: Setback,
+    failure: ModelFailure,
     first_failure: &mut Option<Box<Cause>>,
-) -> Result<(), Box<Setback>> {
+) -> Result<(), Box<ModelFailure>> {
     let (router, models) = (proxy.pipeline.router(), job.models.get_or_insert_default());
     let may_send_again = proxy.settings.may_retry && job.delivery == Delivery::Routed;
     let is_refusal = |cause: &Cause| matches!(cause, Cause::Reply(failure, _) if failure.is_refusal());
-    let next = match setback {
-        Setback::Refused(refusal) => models.after(router, &job.request, refusal),
-        Setback::TooSlow => Ok(models.after_waiting(router.cluster(), &job.request)),
-        Setback::Failed(cause) if may_send_again && !is_refusal(&cause) => {
+    let next = match failure {
+        ModelFailure::Refused(refusal) => models.after(router, &job.request, refusal),
+        ModelFailure::TooSlow => Ok(models.after_waiting(router.cluster(), &job.request)),
+        ModelFailure::Failed(cause) if may_send_again && !is_refusal(&cause) => {
             first_failure.get_or_insert(Box::new(cause));
             models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
         }
         // A fallback's 401 or 404 says nothing about the client's key or model.
-        Setback::Failed(Cause::Reply(AttemptFailure::Denied(_), _)) if job.request.model.is_fallback() => {
+        ModelFailure::Failed(Cause::Reply(AttemptFailure::Denied(_), _)) if job.request.model.is_fallback() => {
             models.after(router, &job.request, Refusal::NoWorker(Pool::Regular))
         }
         last => return Err(Box::new(last)),
     };
     let model = next.map_err(|refusal| match (refusal, first_failure.take()) {
-        (Refusal::NoWorker(_) | Refusal::FilteredOut(_), Some(cause)) => Setback::Failed(*cause),
-        (refusal, _) => Setback::Refused(refusal),
+        (Refusal::NoWorker(_) | Refusal::FilteredOut(_), Some(cause)) => ModelFailure::Failed(*cause),
+        (refusal, _) => ModelFailure::Refused(refusal),
     })?;
-    exchange.change_model(job, model).await.map_err(|error| Box::new(Setback::Final(error)))
+    exchange.change_model(job, model).await.map_err(|error| Box::new(ModelFailure::Final(error)))
 }
 
-pub fn answer(setback: Setback) -> Result<Reply, ApiError> {
-    match setback {
-        Setback::Refused(refusal) => Err(refused(refusal)),
-        Setback::Failed(cause) => answer_with(cause),
-        Setback::TooSlow => answer_with(Cause::Failure(Failure::TimedOut)),
-        Setback::Final(error) => Err(error),
+pub fn answer(failure: ModelFailure) -> Result<Reply, ApiError> {
+    match failure {
+        ModelFailure::Refused(refusal) => Err(refused(refusal)),
+        ModelFailure::Failed(cause) => answer_with(cause),
+        ModelFailure::TooSlow => answer_with(Cause::Failure(Failure::TimedOut)),
+        ModelFailure::Final(error) => Err(error),
     }
 }
 
-async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, Setback> {
+async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ModelFailure> {
     let (pipeline, request) = (&*proxy.pipeline, &job.request);
-    let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(Setback::Final)?;
+    let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(ModelFailure::Final)?;
     let mut most_telling = None;
     loop {
-        let result = match patience::of(&attempt) {
-            None => attempt.once().await,
-            Some((models, patience)) => Box::pin(patience::run(&mut attempt, models, patience)).await,
+        let result = match first_token_timeout::of(&attempt) {
+            None => serving::try_once(&mut attempt).await,
+            Some((models, timeout)) => Box::pin(first_token_timeout::run(&mut attempt, models, timeout)).await,
         };
         let LegError { worker, cause } = match result {
             Ok(reply) if reply.head.status.is_success() => {
@@ -162,11 +163,12 @@ async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Resul
             }
             Err(DispatchError::Refused(Refusal::NoWorker(_))) if attempt.tries.keeper.is_some() => {
                 let message = "the worker that keeps this response or session is down, or does not serve this model";
-                return Err(Setback::Final(ApiError::unavailable("no_healthy_worker", message)));
+                return Err(ModelFailure::Final(ApiError::unavailable("no_healthy_worker", message)));
             }
             Err(DispatchError::Failed(error)) => error,
             Err(other) => return Err(other.into()),
         };
+
         let (failure, name, words) = match &cause {
             Cause::Reply(failure, reply) => {
                 if reply.head.status == StatusCode::NOT_FOUND && request.model.adapter.is_some() {
@@ -177,7 +179,7 @@ async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Resul
             Cause::Failure(failure) => {
                 pipeline.log_failure(&request.id, &worker, failure);
                 let kind = failures::of_connection(failure)
-                    .ok_or_else(|| Setback::Final(ApiError::unavailable("gateway_overloaded", failure)))?;
+                    .ok_or_else(|| ModelFailure::Final(ApiError::unavailable("gateway_overloaded", failure)))?;
                 (kind, failure.name(), failure.to_string())
             }
         };
@@ -191,10 +193,10 @@ async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Resul
         attempt.retry_cause = Some(name);
     }
     attempt.tries.gave_up();
-    Err(most_telling.map_or(Setback::Refused(Refusal::NoWorker(Pool::Regular)), Setback::Failed))
+    Err(most_telling.map_or(ModelFailure::Refused(Refusal::NoWorker(Pool::Regular)), ModelFailure::Failed))
 }
 
-/// Ends the named requests if they are held here. It goes to the engines that have them, or to all that might.
+/// Ends the named requests if they are held here. The abort then goes to the engines that have them, or to all that might.
 pub async fn abort(proxy: &Proxy, job: &Job, kind: aborts::Abort) -> Result<Reply, ApiError> {
     let request = &job.request;
     let (model, tenant) =
@@ -204,15 +206,19 @@ pub async fn abort(proxy: &Proxy, job: &Job, kind: aborts::Abort) -> Result<Repl
     if let Some(abort) = abort {
         proxy.pipeline.cluster().abort_held(abort);
     }
+
     let mut workers = owners.unwrap_or_else(|| {
         let mut all = proxy.pipeline.cluster().fleet().engines();
-        all.retain(|it| it.engine.is_up() && (!job.names_model || it.serves(&request.model.id)));
+        all.retain(|worker| worker.engine.is_up() && (!job.names_model || worker.serves(&request.model.id)));
         all
     });
+    // One worker stands for each engine that the proxy in front allows.
     let mut engines = HashSet::new();
-    workers.retain(|it| {
-        job.subset.as_ref().is_none_or(|subset| subset.has(&it.engine.base)) && engines.insert(it.engine.base.clone())
+    workers.retain(|worker| {
+        let base = &worker.engine.base;
+        job.subset.as_ref().is_none_or(|subset| subset.has(base)) && engines.insert(base.clone())
     });
+
     let send = |worker: Arc<Worker>| {
         proxy.pipeline.cluster().sending_abort(&worker.engine);
         let target = Target::unreserved(worker);

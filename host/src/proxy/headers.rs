@@ -32,12 +32,13 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// For a worker that may be another company's. A request loses the client's credentials, and a reply what it says of the
-/// operator's account.
+/// Removes what must not cross to or from a worker that may be another company's: the client's credentials from a
+/// request, and what a reply says of the operator's account.
 pub fn strip_private(headers: &mut HeaderMap) {
     const ACCOUNT: [&str; 3] = ["x-ratelimit-", "openai-organization", "openai-project"];
     let is_private = |name: &str| carries_credentials(name) || ACCOUNT.iter().any(|start| name.starts_with(start));
-    for name in Vec::from_iter(headers.keys().filter(|name| is_private(name.as_str())).cloned()) {
+    let private: Vec<HeaderName> = headers.keys().filter(|name| is_private(name.as_str())).cloned().collect();
+    for name in private {
         headers.remove(name);
     }
 }

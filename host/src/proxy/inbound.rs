@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
 use http::request::Parts;
-use http::{Method, StatusCode, header};
+use http::{Method, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use pointsman_core::fleet::Subset;
 use pointsman_protocol::paths::PathKind;
@@ -20,7 +20,7 @@ use super::headers::{REQUEST_ID, RequestId, strip_hop_by_hop};
 use super::leg::Reply;
 use super::state::Proxy;
 use super::{body, commands, dispatch, redaction, refusal, relay, stream, stream_lookup, websocket};
-use crate::net::{ApiError, discard};
+use crate::net::{ApiError, discard, remove_offered_keys};
 use crate::pipeline::{Exchange, Job, Target};
 
 /// Who sends a request to its worker.
@@ -34,7 +34,7 @@ pub enum Sender {
 #[derive(Default)]
 pub struct Outcome {
     pub body: Body,
-    /// Set if the proxy in front is to send the request on. It then adds those headers to the worker's reply.
+    /// Set if the proxy in front is to send the request on. That proxy then adds the response's headers to the worker's reply.
     pub delegated: Option<Box<Delegated>>,
 }
 
@@ -47,7 +47,7 @@ impl Outcome {
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Answer {
     Reply(Reply),
-    /// The gateway has made it, as from the answers of several engines.
+    /// A response that the gateway has made, as from the answers of several engines.
     Own(Response),
     Stream(Box<Job>),
     Placed(Box<Job>, Target),
@@ -58,6 +58,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let id = RequestId::of(&head.headers, &proxy.settings.request_id_headers);
     let mut exchange = Exchange::begin(proxy.pipeline.clone(), &head.method, route, id.text.clone(), &mut head.headers);
     let (uri, upgrade) = (head.uri.clone(), head.extensions.remove::<OnUpgrade>());
+
     let answer = async {
         let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;
         if let Sender::ProxyInFront { subset, shows_reply } = &sender {
@@ -79,7 +80,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
             Sender::Gateway => dispatch::run(&proxy, &mut exchange, &mut job).await,
             Sender::ProxyInFront { .. } => match Box::pin(delegated::choose(&proxy, &mut exchange, &mut job)).await {
                 Ok(target) => return Ok(Answer::Placed(Box::new(job), target)),
-                Err(setback) => dispatch::answer(*setback),
+                Err(failure) => dispatch::answer(*failure),
             },
         };
         match reply {
@@ -89,6 +90,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
         }
     };
     let answer = proxy.pipeline.unless_aborted(pin!(answer)).await;
+
     let mut response = match (answer, upgrade) {
         (Ok(Answer::Reply(reply)), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
             websocket::join(client, reply, exchange).map(Outcome::answered)
@@ -144,6 +146,7 @@ async fn take_in(
             return Err(refusal);
         }
     };
+
     let account = exchange.account();
     let body = match exchange.is_queued() {
         false => body::read(proxy, account, incoming).await?,
@@ -156,8 +159,7 @@ async fn take_in(
     strip_hop_by_hop(&mut head.headers);
     if access.tenants.needs_key() {
         // That key opens the gateway, and is no business of a worker's.
-        head.headers.remove(header::AUTHORIZATION);
-        head.headers.remove("x-api-key");
+        remove_offered_keys(&mut head.headers);
     }
     // Engines take this header as their own id, which must not repeat as a session's does.
     let upstream_id = if id.is_ours { id.value.clone() } else { RequestId::fresh().value };
@@ -166,8 +168,10 @@ async fn take_in(
 
 /// For a request that no one engine can answer.
 async fn ask_several(proxy: &Proxy, job: &Job) -> Result<Answer, ApiError> {
+    if !job.is_command {
+        return Ok(Answer::Own(stream_lookup::look_up(proxy, job).await?));
+    }
     Ok(match engines::control(job.request.uri.path()).aborts {
-        _ if !job.is_command => Answer::Own(stream_lookup::look_up(proxy, job).await?),
         Some(abort) => Answer::Reply(dispatch::abort(proxy, job, abort).await?),
         None => Answer::Own(commands::run(proxy, job).await?),
     })

@@ -20,13 +20,12 @@ use super::state::{CONCURRENT_QUESTIONS, Proxy};
 use crate::net::{ApiError, ReplyBody, read_limited};
 use crate::pipeline::{Job, Owner, Target, entries, new_entry};
 
-/// For one engine, and for the whole search.
-const PATIENCE: Duration = Duration::from_secs(3);
-const SEARCH_PATIENCE: Duration = Duration::from_secs(15);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(3);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// Far above a stored response with the longest output.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
-/// None if no engine has it. Then any of them can tell the client so.
+/// None if no engine has what the job needs. Then any of them can tell the client so.
 pub async fn find(proxy: &Proxy, job: &Job) -> Result<Option<Arc<Worker>>, ApiError> {
     let cluster = proxy.pipeline.cluster();
     let known = entries(cluster, &job.needs).await;
@@ -57,7 +56,11 @@ async fn search(
     let cluster = proxy.pipeline.cluster();
     // Only a response says whose it is.
     let tells_enough = job.owner.is_none() || known.is_some() || stored.kind == Kind::Response;
-    let Some(route) = stored.route().filter(|_| tells_enough) else { return Ok(None) };
+    if !tells_enough {
+        return Ok(None);
+    }
+    let Some(route) = stored.route() else { return Ok(None) };
+
     let mut engines = cluster.fleet().engines();
     engines.retain(|worker| worker.engine.is_up() && worker.spec.pool != Pool::Prefill);
     engines.retain(|worker| !job.names_model || worker.serves(&job.request.model.id));
@@ -66,6 +69,7 @@ async fn search(
     if job.owner.is_none() && engines.len() < 2 {
         return Ok(engines.first().map(|only| entry(only, Owner::default())));
     }
+
     let look_at = |worker: Arc<Worker>| {
         let (route, entry) = (&route, &entry);
         async move {
@@ -81,7 +85,7 @@ async fn search(
         }
     };
     let answers = stream::iter(engines).map(look_at).buffer_unordered(CONCURRENT_QUESTIONS);
-    let found = timeout(SEARCH_PATIENCE, Box::pin(answers.filter_map(std::future::ready)).next()).await;
+    let found = timeout(SEARCH_TIMEOUT, Box::pin(answers.filter_map(std::future::ready)).next()).await;
     let busy =
         |_| ApiError::unavailable("gateway_overloaded", "the engines could not all be asked for that id in time");
     let found = found.map_err(busy)?;
@@ -100,21 +104,22 @@ pub async fn ask(
     route: &str,
     json: Option<Bytes>,
 ) -> Option<ReplyBody> {
-    let _turn = proxy.questions.acquire().await;
+    let _permit = proxy.questions.acquire().await;
     let uri: http::Uri = format!("{}{route}", worker.engine.base.prefix).parse().ok()?;
     let method = if json.is_some() { Method::POST } else { Method::GET };
     let payload = Payload { edited: Some(json.unwrap_or_default()), is_read_here: true, ..Payload::default() };
     let question = || {
         let mut request = leg::request(proxy, job, &Target::unreserved(worker.clone()), &payload);
-        (*request.method_mut(), *request.uri_mut()) = (method.clone(), uri.clone());
+        *request.method_mut() = method.clone();
+        *request.uri_mut() = uri.clone();
         request.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request
     };
-    let answer = timeout(PATIENCE, proxy.upstream.send(&worker.engine, true, question)).await.ok()?.ok()?;
+    let answer = timeout(ENGINE_TIMEOUT, proxy.upstream.send(&worker.engine, true, question)).await.ok()?.ok()?;
     answer.status().is_success().then(|| answer.into_body())
 }
 
 pub async fn read(mut answer: ReplyBody) -> Option<Bytes> {
     let chunks = stream::poll_fn(|cx| answer.poll_chunk(cx));
-    Some(timeout(PATIENCE, read_limited(chunks, MAX_ANSWER_BYTES)).await.ok()?.ok()?.into())
+    Some(timeout(ENGINE_TIMEOUT, read_limited(chunks, MAX_ANSWER_BYTES)).await.ok()?.ok()?.into())
 }

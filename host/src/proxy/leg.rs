@@ -21,7 +21,7 @@ use super::headers::{REQUEST_ID, strip_private};
 use super::opening::Opening;
 use super::payload::Payload;
 use super::state::Proxy;
-use super::vigil::Vigil;
+use super::watchdog::Watchdog;
 use crate::net::{Failure, ReplyBody};
 use crate::pipeline::{Job, Target, is_event_stream};
 
@@ -32,7 +32,7 @@ pub struct Reply {
     pub first: Option<Bytes>,
     pub body: ReplyBody,
     pub target: Target,
-    pub vigil: Vigil,
+    pub watchdog: Watchdog,
     pub rewrite: Option<Box<LogprobMerge>>,
 }
 
@@ -71,8 +71,8 @@ impl LegError {
 
 pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload) -> Result<Reply, LegError> {
     target.begin(&proxy.pipeline, proxy.owners.as_ref(), job);
-    let mut vigil = Vigil::for_first_byte(proxy.settings.first_byte_timeout);
-    let opened = watched(proxy, job, &target.worker, &mut vigil, pin!(open(proxy, job, &target, &payload))).await;
+    let mut watchdog = Watchdog::for_first_byte(proxy.settings.first_byte_timeout);
+    let opened = watched(proxy, job, &target.worker, &mut watchdog, pin!(open(proxy, job, &target, &payload))).await;
     let (head, body, Opening { bytes: first, error }) = match opened {
         Ok(opened) => opened,
         Err(failure) => {
@@ -82,9 +82,10 @@ pub async fn send(proxy: &Proxy, job: &Job, mut target: Target, payload: Payload
             return Err(LegError::failure(target, failure));
         }
     };
+
     let status = error.unwrap_or(head.status.as_u16());
     target.answered(status);
-    let mut reply = Reply { head, first, body, target, vigil, rewrite: None };
+    let mut reply = Reply { head, first, body, target, watchdog, rewrite: None };
     let Some(failure) = failures::of_reply(job, status, reply.first.as_deref().unwrap_or_default()) else {
         return Ok(reply);
     };
@@ -116,9 +117,10 @@ async fn open(
     if is_stream && worker.engine.likely_dialect().closes_after_stream {
         body.close_at_end();
     }
+
     let is_readable = head.status.is_success() && !head.headers.contains_key(header::CONTENT_ENCODING);
     let opening = if !is_readable || !proxy.settings.may_retry || job.route == Route::Other {
-        Opening::glimpse(&mut body).await
+        Opening::first_chunk(&mut body).await
     } else if is_stream {
         Opening::of_stream(&mut body, || has_substitute(proxy, job, worker)).await
     } else {
@@ -155,19 +157,19 @@ pub fn has_substitute(proxy: &Proxy, job: &Job, worker: &Worker) -> bool {
     proxy.settings.may_retry && job.needs.is_empty() && others.is_some()
 }
 
-/// Waits for `work` for as long as the vigil allows.
+/// Waits for `work` for as long as the watchdog allows.
 pub async fn watched<T>(
     proxy: &Proxy,
     job: &Job,
     worker: &Worker,
-    vigil: &mut Vigil,
+    watchdog: &mut Watchdog,
     mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
 ) -> Result<T, Failure> {
     loop {
         tokio::select! {
             biased;
             result = &mut work => return result,
-            () = sleep_until(vigil.next_look()) => vigil.look(worker, || has_substitute(proxy, job, worker))?,
+            () = sleep_until(watchdog.next_check()) => watchdog.check(worker, || has_substitute(proxy, job, worker))?,
         }
     }
 }
@@ -194,20 +196,24 @@ pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> 
     if let Some(authorization) = proxy.settings.worker_keys.for_inference(worker) {
         headers.insert(header::AUTHORIZATION, authorization);
     }
-    if let Some(owner) = job.owner.filter(|_| payload.additions.resumes_stream) {
-        let name = headers.remove(STREAM_HEADER).map(|name| [owner.prefix().as_bytes(), name.as_bytes()].concat());
-        headers.extend(name.and_then(|name| Some((STREAM_HEADER, name.try_into().ok()?))));
+    if payload.additions.resumes_stream
+        && let Some(owner) = job.owner
+        && let Some(name) = headers.remove(STREAM_HEADER)
+        && let Ok(prefixed) = HeaderValue::try_from([owner.prefix().as_bytes(), name.as_bytes()].concat())
+    {
+        headers.insert(STREAM_HEADER, prefixed);
     }
     payload.additions.set_headers(target.effects(), &mut headers);
     if let Some(span) = &target.span {
         span.continue_in(&mut headers);
     }
-    let target =
-        job.target.as_ref().unwrap_or(&job.request.uri).path_and_query().cloned().map(Uri::from).unwrap_or_default();
+
+    let uri = job.rewritten_uri.as_ref().unwrap_or(&job.request.uri);
+    let path = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     let mut request = http::Request::new(Full::new(payload.edited.as_ref().unwrap_or(&job.body).clone()));
     *request.uri_mut() = match base.prefix.as_str() {
-        "" => target,
-        prefix => format!("{prefix}{target}").parse().unwrap_or(target),
+        "" => path,
+        prefix => format!("{prefix}{path}").parse().unwrap_or(path),
     };
     *request.method_mut() = job.method.clone();
     *request.headers_mut() = headers;

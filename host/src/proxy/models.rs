@@ -23,7 +23,7 @@ fn bare_card(name: &str) -> Value {
     json!({"id": name, "object": "model", "created": 0, "owned_by": "pointsman"})
 }
 
-/// It tells the shortest context of its sides, and nothing that names them.
+/// An alias's card has the shortest context of the models behind it, and does not name them.
 fn card_of(cluster: &Cluster, alias: &Alias, name: &str) -> Value {
     let mut targets = cluster.aliases().targets(alias, name, 0);
     targets.retain(|target| !target.is_fallback());
@@ -41,18 +41,25 @@ fn cards(cluster: &Cluster, caller: &Caller) -> Vec<Value> {
     let (fleet, aliases) = (cluster.fleet().snapshot(), cluster.aliases());
     let (mut seen, mut cards) = (HashSet::new(), Vec::new());
     for worker in &fleet.workers {
-        for model in worker.models().iter().filter(|model| seen.insert(model.id.clone())) {
+        for model in worker.models().iter() {
+            if !seen.insert(model.id.clone()) {
+                continue;
+            }
             let is_allowed = fleet.model(Some(&model.id), None).is_ok_and(|served| caller.may_use(&served));
             if is_allowed || caller.may_ask_for(&model.id) {
                 cards.push(model.card.clone());
             }
         }
     }
+
     let mut remembered: Vec<_> = fleet.remembered_models().filter(|model| model.name == model.id).collect();
     remembered.sort_by_key(|model| &model.name);
-    for model in remembered.into_iter().filter(|model| caller.may_use(model) && seen.insert(model.name.clone())) {
-        cards.push(bare_card(&model.name));
+    for model in remembered {
+        if caller.may_use(model) && seen.insert(model.name.clone()) {
+            cards.push(bare_card(&model.name));
+        }
     }
+
     let named = aliases.all().filter(|alias| !alias.is_pattern() && !seen.contains(&alias.name));
     cards.extend(
         named.filter(|alias| caller.may_ask_for(&alias.name)).map(|alias| card_of(cluster, alias, &alias.name)),
@@ -72,8 +79,11 @@ pub async fn one(
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|cause| ApiError::bad_request("invalid_path", cause))?;
     let (cluster, caller) = (proxy.pipeline.cluster(), proxy.settings.access.tenants.identify(&mut headers).caller);
-    let by_pattern =
-        || Some(card_of(cluster, cluster.aliases().find(&id, || false).filter(|_| caller.may_ask_for(&id))?, &id));
+    let by_pattern = || {
+        let aliases = cluster.aliases();
+        let alias = aliases.find(&id, || false)?;
+        caller.may_ask_for(&id).then(|| card_of(cluster, alias, &id))
+    };
     let card = cards(cluster, &caller).into_iter().find(|card| card["id"] == *id).or_else(by_pattern);
     card.map(Json).ok_or_else(|| model_error(&ModelError::Unknown, Some(&id)))
 }

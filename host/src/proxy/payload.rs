@@ -41,11 +41,13 @@ impl Payload {
         let priority = additions.priority_field();
         before_rules.extend(priority.iter().map(|(field, json)| Edit::Set(field, json)));
 
+        // These edits are applied after the rules' edits, and so override them.
         let mut edits: Vec<Edit<'_>> = target.usage.into_iter().flat_map(UsageRequest::edits).collect();
         edits.extend(target.plan.and_then(Plan::edit));
         if target.effects().is_some() {
             edits.extend(&job.limits);
         }
+
         let mut fields = additions.fields(prompt);
         let model = &job.request.model;
         let new_name = model.detour.as_ref().map(|detour| &*detour.target).filter(|name| prompt.model() != Some(name));
@@ -55,7 +57,9 @@ impl Payload {
                 edits.push(Edit::Remove(&["lora_path"]));
             }
         }
-        if let Some(owner) = job.owner.filter(|_| job.route == Route::Responses) {
+        if job.route == Route::Responses
+            && let Some(owner) = job.owner
+        {
             // With an id of its own choosing, a tenant could write over another's response.
             edits.push(Edit::Remove(ID_FIELD));
             if prompt.stores_response() {
@@ -63,6 +67,7 @@ impl Payload {
             }
         }
         edits.extend(fields.iter().map(|(field, json)| Edit::Set(field, json)));
+
         let names_media = || MEDIA_NAME_FIELDS.iter().any(|field| prompt.document().root().has_path(field));
         let salt = prompt.cache_group().filter(|_| names_media()).map(|group| group.salt(b""));
         edits.extend(salt.iter().flat_map(|salt| MEDIA_NAME_FIELDS.map(|field| Edit::Prefix(field, salt))));
@@ -75,7 +80,7 @@ impl Payload {
 
         let splice = |by_rules: &[Edit<'_>]| {
             let all = [&before_rules, by_rules, &edits];
-            all.iter().any(|edits| !edits.is_empty()).then(|| prompt.splice(&all.concat()))?
+            if all.iter().all(|edits| edits.is_empty()) { None } else { prompt.splice(&all.concat()) }
         };
         let edited = match (target.effects(), job.name_in_form.as_deref().zip(new_name)) {
             (_, Some((old, new))) => renamed_form(&job.request.headers, &job.body, old, new).map(Bytes::from),

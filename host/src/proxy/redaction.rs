@@ -1,11 +1,14 @@
 //! Reads a reply whole, to take out what is not for the client: an engine's secrets, or the prefix of a session's name.
 
+use std::task::Poll;
+
 use futures_util::stream;
 use http::header;
 use pointsman_protocol::secrets::redact;
 use tokio::time::timeout;
 
 use super::leg::Reply;
+use super::opening::non_empty;
 use super::state::Proxy;
 use crate::net::{ApiError, read_limited};
 use crate::pipeline::Job;
@@ -28,9 +31,13 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
         return Err(unchecked(&"it is compressed, though that was not asked for"));
     }
     let (mut first, body) = (reply.first.take().map(Ok), &mut reply.body);
-    let chunks = stream::poll_fn(|cx| first.take().map_or_else(|| body.poll_chunk(cx), |it| Some(it).into()));
+    let chunks = stream::poll_fn(|cx| match first.take() {
+        Some(chunk) => Poll::Ready(Some(chunk)),
+        None => body.poll_chunk(cx),
+    });
     let read = timeout(proxy.settings.first_byte_timeout, read_limited(chunks, MAX_BYTES)).await;
     let whole = read.map_err(|cause| unchecked(&cause))?.map_err(|cause| unchecked(&cause))?;
+
     let redacted = match job.session_prefix.as_str() {
         "" => redact(&whole, proxy.settings.worker_keys.secrets(&reply.target.worker)),
         prefix => Some(String::from_utf8_lossy(&whole).replacen(prefix, "", 1).into_bytes()),
@@ -40,6 +47,6 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
         reply.head.headers.remove(header::TRANSFER_ENCODING);
         reply.head.headers.remove(header::ETAG);
     }
-    reply.first = Some(redacted.unwrap_or(whole)).filter(|body| !body.is_empty()).map(Into::into);
+    reply.first = non_empty(redacted.unwrap_or(whole).into());
     Ok(reply)
 }

@@ -14,17 +14,21 @@ pub const ABORTED: &str = "aborted";
 
 pub fn respond(exchange: &mut Exchange, error: ApiError, request: Option<&Request>, path: &str) -> Response {
     exchange.refused(&error);
-    let Some((request, body)) = request.and_then(|request| Some((request, aborted(&error, request)?))) else {
-        return error.at(path).into_response();
-    };
-    let kind = if request.prompt.streamed() { "text/event-stream" } else { "application/json" };
-    ([(header::CONTENT_TYPE, kind)], body).into_response()
+    if let Some(request) = request
+        && let Some(body) = aborted(&error, request)
+    {
+        let kind = if request.prompt.streamed() { "text/event-stream" } else { "application/json" };
+        return ([(header::CONTENT_TYPE, kind)], body).into_response();
+    }
+    error.at(path).into_response()
 }
 
 /// A trainer takes an abort for an ordinary result, so it gets the body that an engine would have sent.
 pub fn aborted(error: &ApiError, request: &Request) -> Option<Bytes> {
-    let reply = (error.code == ABORTED).then(|| aborts::reply(&request.prompt, &request.id, unix_ms() / 1000))??;
-    Some(
-        if request.prompt.streamed() { format!("data: {reply}\n\ndata: [DONE]\n\n") } else { reply.to_string() }.into(),
-    )
+    if error.code != ABORTED {
+        return None;
+    }
+    let reply = aborts::reply(&request.prompt, &request.id, unix_ms() / 1000)?;
+    let body = if request.prompt.streamed() { format!("data: {reply}\n\ndata: [DONE]\n\n") } else { reply.to_string() };
+    Some(body.into())
 }

@@ -16,10 +16,10 @@ use pointsman_protocol::continuation::Halt;
 use pointsman_protocol::engines::LogprobMerge;
 use tokio::time::Instant;
 
-use super::alarm::Alarm;
 use super::headers::strip_hop_by_hop;
+use super::lazy_timer::LazyTimer;
 use super::leg::Reply;
-use super::vigil::Vigil;
+use super::watchdog::Watchdog;
 use crate::net::{Failure, ReplyBody};
 use crate::pipeline::{Exchange, Follower};
 
@@ -36,7 +36,7 @@ pub fn respond(reply: Reply, exchange: Exchange, idle_timeout: Duration) -> Resp
 pub enum Step {
     Chunk(Bytes),
     End,
-    /// The follower has not been told.
+    /// The reply has broken off. The caller must tell the follower.
     Broke(Failure),
     Halted(Halt),
 }
@@ -46,19 +46,19 @@ pub struct Relay {
     first: Option<Bytes>,
     body: ReplyBody,
     rewrite: Option<Box<LogprobMerge>>,
-    /// The stream ends when its connection closes, so only its last event tells that from a crash. Or its worker is
-    /// known to send one.
+    /// Whether the stream is broken unless it has a last event. That holds if it ends when its connection closes,
+    /// which a crash does too, or if its worker is known to send a last event.
     needs_last_event: bool,
     idle_timeout: Duration,
-    vigil: Vigil,
-    alarm: Alarm,
+    watchdog: Watchdog,
+    timer: LazyTimer,
 }
 
 impl Relay {
-    /// With the head that the client is to get.
+    /// Also returns the head that the client is to get.
     pub fn new(reply: Reply, mut exchange: Exchange, idle_timeout: Duration) -> (Parts, Self) {
         let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
-        let Reply { mut head, first, body, target, vigil, rewrite } = reply;
+        let Reply { mut head, first, body, target, watchdog, rewrite } = reply;
         let has_length = head.headers.contains_key(header::CONTENT_LENGTH);
         let is_chunked = head.headers.contains_key(header::TRANSFER_ENCODING);
         strip_hop_by_hop(&mut head.headers);
@@ -70,12 +70,24 @@ impl Relay {
         head.version = Version::HTTP_11;
         head.extensions.clear();
         let needs_last_event = is_stream && !is_opaque && !has_length && (!is_chunked || follower.expects_last_event());
-        (head, Self { follower, first, body, rewrite, needs_last_event, idle_timeout, vigil, alarm: Alarm::default() })
+        (
+            head,
+            Self {
+                follower,
+                first,
+                body,
+                rewrite,
+                needs_last_event,
+                idle_timeout,
+                watchdog,
+                timer: LazyTimer::default(),
+            },
+        )
     }
 
-    /// While it waits for a chunk, it wakes its task by then.
+    /// The latest time at which a relay that waits for a chunk wakes its task.
     pub fn next_wake(&self) -> Instant {
-        self.vigil.next_look()
+        self.watchdog.next_check()
     }
 
     fn poll_chunk(
@@ -90,10 +102,10 @@ impl Relay {
             return Poll::Ready(next.unwrap_or_else(|| Ok(Bytes::new())));
         }
         loop {
-            ready!(self.alarm.poll_until(self.vigil.next_look(), cx));
+            ready!(self.timer.poll_until(self.watchdog.next_check(), cx));
             let worker = self.follower.worker();
-            self.vigil.look(worker, || has_substitute(worker))?;
-            self.follower.note_silence(self.vigil.silence().into());
+            self.watchdog.check(worker, || has_substitute(worker))?;
+            self.follower.note_silence(self.watchdog.silence().into());
         }
     }
 
@@ -113,13 +125,15 @@ impl Relay {
                     "the stream stopped before its last event".to_owned(),
                 )));
             }
+
             let mut chunk = self.follower.pass(chunk, is_last);
             if let Some(rewrite) = &mut self.rewrite {
                 chunk = rewrite.feed(&chunk, is_last);
             }
-            match is_last && self.follower.halt().is_none() {
-                true => self.follower.completed(),
-                false => self.vigil = Vigil::for_next_chunk(self.idle_timeout),
+            if is_last && self.follower.halt().is_none() {
+                self.follower.completed();
+            } else {
+                self.watchdog = Watchdog::for_next_chunk(self.idle_timeout);
             }
             if !chunk.is_empty() {
                 return Poll::Ready(Step::Chunk(chunk));

@@ -72,9 +72,11 @@ impl Service {
     async fn route_other(self, request: Request, sender: Sender) -> Response<Outcome> {
         let mut question = Request::new(Body::empty());
         *question.uri_mut() = request.uri().clone();
-        match self.own_paths.oneshot(question).await.is_ok_and(|answer| answer.status().is_success()) {
-            true => self.own.oneshot(request).await.into_response().map(Outcome::answered),
-            false => inbound::handle(self.proxy, Route::Other, request, sender).await,
+        let is_own = self.own_paths.oneshot(question).await.is_ok_and(|answer| answer.status().is_success());
+        if is_own {
+            self.own.oneshot(request).await.into_response().map(Outcome::answered)
+        } else {
+            inbound::handle(self.proxy, Route::Other, request, sender).await
         }
     }
 }

@@ -12,10 +12,10 @@ use crate::control::broadcast::Broadcaster;
 use crate::net::{Upstream, WorkerKeys};
 use crate::pipeline::{Owners, Pipeline};
 
-/// Over all requests, since any client can name a response that does not exist.
+/// The limit on questions to engines holds over all requests, since any client can name a response that does not exist.
 pub const CONCURRENT_QUESTIONS: usize = 64;
 
-/// Each goes on when its client leaves.
+/// Commands need a limit of their own, since a command goes on when its client leaves.
 pub const CONCURRENT_COMMANDS: usize = 64;
 
 pub struct Settings {

@@ -39,7 +39,7 @@ const BUDGET_STEP_BYTES: usize = 4096;
 struct Unplaced {
     exchange: Exchange,
     job: Box<Job>,
-    /// Once the client has part of the output.
+    /// Set once the client has part of the output.
     splicer: Option<Box<Splicer>>,
 }
 
@@ -48,8 +48,8 @@ type Placing = BoxFuture<'static, (Unplaced, Result<Reply, ApiError>)>;
 enum Phase {
     Placing(Placing),
     Relaying(Box<Relay>),
-    /// Its engine has aborted it. The future tells whether that engine is exiting.
-    Doubting(Box<Relay>, BoxFuture<'static, bool>),
+    /// The engine has aborted the request. The future tells whether that engine is exiting.
+    CheckingExit(Box<Relay>, BoxFuture<'static, bool>),
     /// The connection is to be dropped without a last chunk, so that the reply cannot look whole.
     Cut {
         failure: Failure,
@@ -61,7 +61,7 @@ enum Phase {
 /// What it takes to send the request again.
 struct Spare {
     job: Box<Job>,
-    /// For the transcript.
+    /// The transcript's share of the memory budget.
     share: Share,
     paid_bytes: usize,
 }
@@ -70,7 +70,7 @@ struct Stream {
     proxy: Arc<Proxy>,
     phase: Phase,
     keepalive: KeepAlive,
-    /// None while it is being placed, and once it cannot be sent again.
+    /// None while the request is being placed, and once it cannot be sent again.
     spare: Option<Spare>,
     /// The client's own request, once it has been continued.
     asked: Option<Arc<Request>>,
@@ -100,7 +100,9 @@ pub async fn serve(proxy: Arc<Proxy>, exchange: Exchange, mut job: Box<Job>) -> 
         preamble: None,
         breaks: 0,
     };
+
     let mut response = match placed {
+        // A keep-alive is due, so the response must begin without a worker's head.
         None => {
             let mut response = Response::new(());
             response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
@@ -153,7 +155,7 @@ impl Stream {
         let (head, mut relay) = Relay::new(reply, exchange, self.proxy.settings.idle_timeout);
         relay.follower.splicer = splicer;
         self.preamble = (may_retry && !has_output).then(Vec::new);
-        self.spare = Some(Spare { job, share, paid_bytes: 0 }).filter(|_| may_retry);
+        self.spare = may_retry.then_some(Spare { job, share, paid_bytes: 0 });
         if !may_retry {
             relay.follower.give_up_continuing();
         }
@@ -182,7 +184,7 @@ impl Stream {
                 let (unplaced, reply) = ready!(placing.poll_unpin(cx));
                 self.placed(unplaced, reply)
             }
-            Phase::Doubting(_, is_exiting) => match ready!(is_exiting.poll_unpin(cx)) {
+            Phase::CheckingExit(_, is_exiting) => match ready!(is_exiting.poll_unpin(cx)) {
                 true => self.mend(Some(Failure::exiting())),
                 false => self.give_up(None),
             },
@@ -198,7 +200,7 @@ impl Stream {
         Poll::Ready(Some(Ok(bytes)))
     }
 
-    /// Then a chunk need not pay for a second timer.
+    /// Whether the relay's timer fires before a keep-alive is due. If so, a chunk need not pay for a second timer.
     fn wakes_before_keepalive(&self) -> bool {
         matches!(&self.phase, Phase::Relaying(relay) if Some(relay.next_wake()) < self.keepalive.due())
     }
@@ -208,16 +210,15 @@ impl Stream {
         let (Phase::Relaying(relay), Some(spare)) = (&mut self.phase, &mut self.spare) else { return chunk };
         let follower = &mut relay.follower;
         if let Some(preamble) = &mut self.preamble {
-            let goes_on = !follower.has_first_token() && preamble.len() < MAX_GATHERED_BYTES;
-            if goes_on || !preamble.is_empty() {
+            if !follower.has_first_token() && preamble.len() < MAX_GATHERED_BYTES {
                 preamble.extend_from_slice(&chunk);
-                chunk = if goes_on { Bytes::new() } else { std::mem::take(preamble).into() };
+                return if follower.has_failure_for_another_worker() { self.mend(None) } else { Bytes::new() };
             }
-            match goes_on {
-                true if follower.has_failure_for_another_worker() => return self.mend(None),
-                true => return chunk,
-                false => self.preamble = None,
+            if !preamble.is_empty() {
+                preamble.extend_from_slice(&chunk);
+                chunk = std::mem::take(preamble).into();
             }
+            self.preamble = None;
         }
 
         let kept_bytes = follower.splicer.as_ref().filter(|splicer| splicer.is_useful()).map(|splicer| splicer.bytes());
@@ -241,7 +242,7 @@ impl Stream {
             }
             Halt::Aborted => {
                 let is_exiting = self.proxy.pipeline.is_exiting(relay.follower.worker().clone());
-                self.phase = Phase::Doubting(relay, Box::pin(is_exiting));
+                self.phase = Phase::CheckingExit(relay, Box::pin(is_exiting));
             }
             Halt::Failed | Halt::Recounted => {
                 self.phase = Phase::Relaying(relay);
@@ -251,7 +252,7 @@ impl Stream {
         Bytes::new()
     }
 
-    /// For a response that has begun.
+    /// Takes the result of a placement that has ended after the response began.
     fn placed(&mut self, mut unplaced: Unplaced, reply: Result<Reply, ApiError>) -> Bytes {
         let error = match reply {
             Ok(reply) if is_readable_stream(&reply) => {
@@ -266,7 +267,7 @@ impl Stream {
             Err(error) => error,
         };
         let has_output = unplaced.splicer.is_some();
-        if let Some(event) = refusal::aborted(&error, &unplaced.job.request).filter(|_| !has_output) {
+        if !has_output && let Some(event) = refusal::aborted(&error, &unplaced.job.request) {
             unplaced.exchange.refused(&error);
             self.phase = Phase::Ended;
             return event;

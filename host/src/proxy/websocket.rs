@@ -16,9 +16,9 @@ use super::leg::Reply;
 use crate::net::ApiError;
 use crate::pipeline::{Exchange, Follower};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// After one side has closed, the time for the other's last frames.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn is_asked_for(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
@@ -56,20 +56,21 @@ pub fn join(client: OnUpgrade, mut reply: Reply, mut exchange: Exchange) -> Resp
 
 async fn copy(client: OnUpgrade, engine: OnUpgrade) -> hyper::Result<()> {
     let (client, engine) = tokio::try_join!(client, engine)?;
-    let (client, engine) = (tokio::io::split(TokioIo::new(client)), tokio::io::split(TokioIo::new(engine)));
+    let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
+    let (from_engine, to_engine) = tokio::io::split(TokioIo::new(engine));
     let one_way = async |mut from, mut to| {
         _ = tokio::io::copy(&mut from, &mut to).await;
         _ = AsyncWriteExt::shutdown(&mut to).await;
     };
-    let (up, down) = (pin!(one_way(client.0, engine.1)), pin!(one_way(engine.0, client.1)));
+    let (up, down) = (pin!(one_way(from_client, to_engine)), pin!(one_way(from_engine, to_client)));
     let ((), other) = futures_util::future::select(up, down).await.factor_first();
-    _ = tokio::time::timeout(CLOSE_PATIENCE, other).await;
+    _ = tokio::time::timeout(CLOSE_TIMEOUT, other).await;
     Ok(())
 }
 
 /// A worker whose machine is gone closes no connection.
 async fn lost(worker: Arc<Worker>) {
     while worker.engine.pulse() != Pulse::Silent {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }

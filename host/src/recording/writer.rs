@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 256 << 10;
 /// After a write, so that steady traffic wakes the thread seldom.
 const PAUSE: Duration = Duration::from_millis(5);
 /// How long a shutdown waits for a stuck disk.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Writer<T> {
     queue: mpsc::Sender<Message<T>>,
@@ -73,7 +73,7 @@ impl<T: Send + 'static> Writer<T> {
     pub fn flush(&self) {
         let (done, written) = mpsc::channel();
         _ = self.queue.send(Message::Flush(done));
-        _ = written.recv_timeout(FLUSH_PATIENCE);
+        _ = written.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 

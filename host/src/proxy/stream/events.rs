@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::net::ApiError;
-use crate::proxy::alarm::Alarm;
+use crate::proxy::lazy_timer::LazyTimer;
 use crate::proxy::leg::Reply;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -21,18 +21,21 @@ pub struct KeepAlive {
     route: Route,
     interval: Option<Duration>,
     last_sent: Instant,
-    /// The line ends that its last event lacks. Nothing may be put in the middle of one.
+    /// The line ends that the client's last event lacks. Nothing may be put in the middle of an event.
     missing_line_ends: usize,
-    alarm: Alarm,
+    timer: LazyTimer,
 }
 
 impl KeepAlive {
     pub fn new(route: Route, interval: Option<Duration>, arrived: Instant) -> Self {
-        Self { route, interval, last_sent: arrived, missing_line_ends: 0, alarm: Alarm::default() }
+        Self { route, interval, last_sent: arrived, missing_line_ends: 0, timer: LazyTimer::default() }
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.interval.filter(|_| self.missing_line_ends == 0).map(|interval| self.last_sent + interval)
+        if self.missing_line_ends > 0 {
+            return None;
+        }
+        Some(self.last_sent + self.interval?)
     }
 
     pub fn sent(&mut self, bytes: &[u8], now: Instant) {
@@ -44,7 +47,7 @@ impl KeepAlive {
 
     pub fn poll_due(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
         let Some(due) = self.due() else { return Poll::Pending };
-        ready!(self.alarm.poll_until(due, cx));
+        ready!(self.timer.poll_until(due, cx));
         Poll::Ready(Bytes::from_static(match self.route {
             Route::Messages => b"event: ping\ndata: {\"type\": \"ping\"}\n\n",
             // Clients of SGLang's own API take every line that is not blank for data.

@@ -25,7 +25,7 @@ enum Remedy {
 impl Stream {
     fn take_relay(&mut self) -> Option<Box<Relay>> {
         match std::mem::replace(&mut self.phase, Phase::Ended) {
-            Phase::Relaying(relay) | Phase::Doubting(relay, _) => Some(relay),
+            Phase::Relaying(relay) | Phase::CheckingExit(relay, _) => Some(relay),
             _ => None,
         }
     }
@@ -34,10 +34,8 @@ impl Stream {
     pub(super) fn mend(&mut self, failure: Option<Failure>) -> Bytes {
         let is_recount =
             matches!(&self.phase, Phase::Relaying(relay) if relay.follower.halt() == Some(Halt::Recounted));
-        let remedy = self.remedy(is_recount);
-        let Some((remedy, Spare { mut job, .. })) = remedy.and_then(|remedy| Some((remedy, self.spare.take()?))) else {
-            return self.give_up(failure);
-        };
+        let Some(remedy) = self.remedy(is_recount) else { return self.give_up(failure) };
+        let Some(Spare { mut job, .. }) = self.spare.take() else { return self.give_up(failure) };
         let Some(mut relay) = self.take_relay() else { return Bytes::new() };
         let follower = &mut relay.follower;
         let worker = follower.worker().clone();
@@ -80,7 +78,7 @@ impl Stream {
     }
 
     fn remedy(&mut self, is_recount: bool) -> Option<Remedy> {
-        let (Phase::Relaying(relay) | Phase::Doubting(relay, _)) = &mut self.phase else { return None };
+        let (Phase::Relaying(relay) | Phase::CheckingExit(relay, _)) = &mut self.phase else { return None };
         let (job, follower) = (&self.spare.as_ref()?.job, &mut relay.follower);
         let has_worker = is_recount
             || (self.breaks < self.proxy.pipeline.cluster().settings.max_retries
@@ -134,7 +132,7 @@ impl Stream {
     }
 }
 
-/// The inner value is None if they have edited nothing.
+/// The prompt with the rules' edits. `Some(None)` if the rules have edited nothing, and None if the edits fail.
 fn edited_by_rules(asked: &Prompt, follower: &Follower) -> Option<Option<Prompt>> {
     let Some(effects) = follower.effects().filter(|effects| effects.edits_body()) else { return Some(None) };
     Prompt::parse(asked.route(), effects.with_body_edits(asked, |edits| asked.splice(edits))?).ok().map(Some)

@@ -12,21 +12,22 @@ use tokio::time::sleep;
 
 use super::attempt::{Attempt, DispatchError};
 use super::leg::{self, LegError, Reply};
-use super::opening::MAX_GATHERED_BYTES;
+use super::opening::{MAX_GATHERED_BYTES, has_stopped, non_empty};
+use super::serving;
 use super::state::Proxy;
 use crate::pipeline::Job;
 
 /// None unless the request could be given up for a fallback. Of a whole reply, nothing shows whether it has begun.
 pub fn of<'a>(attempt: &Attempt<'a>) -> Option<(&'a ModelChoice, Duration)> {
     let models = attempt.job.models.as_deref()?;
-    let patience =
-        models.patience().filter(|_| attempt.proxy.settings.may_retry && attempt.job.request.prompt.streamed())?;
-    // With none at all, it only leaves a model that holds it.
-    (patience.0 > 0.0).then(|| (models, patience.to_duration()))
+    let timeout = models.patience()?;
+    let may_give_up = attempt.proxy.settings.may_retry && attempt.job.request.prompt.streamed();
+    // With a timeout of zero, a request leaves only a model that holds it.
+    (may_give_up && timeout.0 > 0.0).then(|| (models, timeout.to_duration()))
 }
 
 /// One try, whose reply the client gets only with its first token.
-pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Duration) -> Result<Reply, DispatchError> {
+pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, timeout: Duration) -> Result<Reply, DispatchError> {
     let (proxy, job) = (attempt.proxy, attempt.job);
     let pipeline = &*proxy.pipeline;
     let (on_placed, placed) = oneshot::channel();
@@ -36,7 +37,7 @@ pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Dura
             return pending().await;
         }
         loop {
-            sleep(patience).await;
+            sleep(timeout).await;
             for fallback in models.healthy_fallbacks(pipeline.cluster()) {
                 if pipeline.would_take(job, fallback).await {
                     return;
@@ -46,7 +47,7 @@ pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, patience: Dura
     };
     tokio::select! {
         biased;
-        reply = async { with_first_token(proxy, job, attempt.once().await?).await } => reply,
+        reply = async { with_first_token(proxy, job, serving::try_once(attempt).await?).await } => reply,
         () = runs_out => Err(DispatchError::TooSlow),
     }
 }
@@ -59,17 +60,17 @@ async fn with_first_token(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<
     let mut chunk = reply.first.take().unwrap_or_default();
     loop {
         gathered.extend_from_slice(&chunk);
-        if meter.feed(&chunk) || meter.done() || meter.error().is_some() || gathered.len() > MAX_GATHERED_BYTES {
+        if meter.feed(&chunk) || has_stopped(&meter) || gathered.len() > MAX_GATHERED_BYTES {
             break;
         }
         let next = async { reply.body.chunk().await.transpose() };
-        let next = leg::watched(proxy, job, &reply.target.worker, &mut reply.vigil, pin!(next)).await;
+        let next = leg::watched(proxy, job, &reply.target.worker, &mut reply.watchdog, pin!(next)).await;
         chunk = match next {
             Ok(Some(chunk)) => chunk,
             Ok(None) => break,
             Err(failure) => return Err(LegError::failure(reply.target, failure).into()),
         };
     }
-    reply.first = Some(gathered.freeze()).filter(|bytes| !bytes.is_empty());
+    reply.first = non_empty(gathered.freeze());
     Ok(reply)
 }

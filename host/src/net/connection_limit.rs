@@ -11,17 +11,17 @@ use tokio_util::sync::CancellationToken;
 /// The connection that was asked to leave may have got a request just then, so another is asked after this long.
 const ASK_AGAIN: Duration = Duration::from_millis(100);
 
-pub struct Room {
+pub struct ConnectionLimit {
     size: usize,
     places: Arc<Semaphore>,
     /// Idle connections wait here, in the order in which they became idle.
     place_wanted: Notify,
     is_full: AtomicBool,
-    /// Then every place is wanted.
+    /// Once the port is retired, every place is wanted.
     retire: CancellationToken,
 }
 
-impl Room {
+impl ConnectionLimit {
     pub fn new(size: usize, retire: CancellationToken) -> Self {
         let places = Arc::new(Semaphore::new(size));
         Self { size, places, place_wanted: Notify::new(), is_full: AtomicBool::new(false), retire }
@@ -40,7 +40,7 @@ impl Room {
             }
         };
         self.is_full.store(false, Ordering::Relaxed);
-        // Takes back a call that no connection has heard.
+        // Takes back a notification that no connection has received.
         self.place_wanted.notified().now_or_never();
         place
     }
