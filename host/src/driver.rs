@@ -4,6 +4,7 @@
 //! that relay streams never wait for a slow one. A user's stateless rules also get helper threads, one for each other core.
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, SendError};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::SystemTime;
@@ -12,8 +13,7 @@ use pointsman_core::request::Request;
 use pointsman_core::request::waiting::Abort;
 use pointsman_core::router::{Job, Router};
 use pointsman_core::routing::{Evaluator, Rebuild, Shadow};
-use pointsman_core::scheduler::{Notify, Scheduler, Submitted};
-use pointsman_core::scheduler::{Placement, Refusal, RouteRequest, Update};
+use pointsman_core::scheduler::{Notify, Placement, Refusal, RouteRequest, Scheduler, Submitted, Update};
 use pointsman_core::types::{Budget, Millis};
 use pointsman_protocol::engines::aborts;
 use tokio::sync::oneshot;
@@ -86,10 +86,16 @@ impl Driver {
     }
 
     fn rebuild(&self, rebuild: Rebuild) {
-        let (hand_over, handed) = std::sync::mpsc::channel::<Rebuild>();
-        _ = self.tasks.spawn_thread("policy-rebuild", move || handed.into_iter().for_each(Rebuild::run));
-        // Without a thread for it, the scheduler's requests must wait.
-        hand_over.send(rebuild).unwrap_or_else(|refused| refused.0.run());
+        let (hand_over, handed) = mpsc::channel::<Rebuild>();
+        _ = self.tasks.spawn_thread("policy-rebuild", move || {
+            if let Ok(rebuild) = handed.recv() {
+                rebuild.run();
+            }
+        });
+        // If no thread could be started, the rebuild runs here, and the scheduler's requests must wait.
+        if let Err(SendError(rebuild)) = hand_over.send(rebuild) {
+            rebuild.run();
+        }
     }
 
     /// Switches a trial's arms on time, for ever.
@@ -108,13 +114,13 @@ impl Driver {
     pub async fn place(&self, request: RouteRequest, on_hold: impl FnOnce()) -> Placement {
         let (mut receivers, client_request) = (None, request.request().clone());
         let submitted = self.router.submit(request, || {
-            let (notify, held, decided) = channels();
-            receivers = Some((held, decided));
+            let (notify, updates) = channels();
+            receivers = Some(updates);
             notify
         });
         match (submitted, receivers) {
             (Submitted::Decided(placement), _) => placement,
-            (Submitted::Pending(mut pending), Some((held, decided))) => {
+            (Submitted::Pending(mut pending), Some(Updates { held, decided })) => {
                 if let Some(scheduler) = pending.wants_help.take() {
                     self.help(scheduler);
                 }
@@ -167,18 +173,32 @@ fn evaluate(shadow: Arc<Shadow>) {
     }
 }
 
-/// The first receiver fails if the request is decided without being held.
-fn channels() -> (Notify, oneshot::Receiver<()>, oneshot::Receiver<Placement>) {
-    let ((held, on_held), (decided, on_decided)) = (oneshot::channel(), oneshot::channel());
-    let (mut held, mut decided) = (Some(held), Some(decided));
+/// What a request that was not decided at once hears from its scheduler.
+struct Updates {
+    /// Fails if the request is decided without being held.
+    held: oneshot::Receiver<()>,
+    decided: oneshot::Receiver<Placement>,
+}
+
+fn channels() -> (Notify, Updates) {
+    let (held_sender, held) = oneshot::channel();
+    let (decided_sender, decided) = oneshot::channel();
+    let mut held_sender = Some(held_sender);
+    let mut decided_sender = Some(decided_sender);
     let notify = move |update| match update {
-        Update::Held => _ = held.take().map(|held| held.send(())),
+        Update::Held => {
+            if let Some(sender) = held_sender.take() {
+                _ = sender.send(());
+            }
+        }
         Update::Decided(placement) => {
-            _ = decided.take().map(|decided| decided.send(placement));
-            held = None;
+            if let Some(sender) = decided_sender.take() {
+                _ = sender.send(placement);
+            }
+            held_sender = None;
         }
     };
-    (Box::new(notify), on_held, on_decided)
+    (Box::new(notify), Updates { held, decided })
 }
 
 pub fn unix_ms() -> u64 {

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use pointsman_core::counters::Spent;
 use pointsman_core::policy::decisions::ModelRow;
-use pointsman_core::policy::{FaultKind, MAX_BRANCHES, Telemetry};
+use pointsman_core::policy::{FaultKind, Kind, MAX_BRANCHES, Scope, Telemetry};
 use pointsman_core::types::Millis;
 use pointsman_protocol::prompt::Route;
 use pointsman_protocol::text::printable;
@@ -23,11 +23,10 @@ use prometheus::{
 };
 
 pub use changes::Change;
-use pointsman_core::policy::{Kind, Scope};
 pub use tenants::TenantMetrics;
 pub use warnings::{RefusalNotice, Warnings};
 
-/// Past these, a policy name or a branch is counted as [`OTHER`].
+/// Further policy names are counted as [`OTHER`], and so are a policy's branches past [`MAX_BRANCHES`].
 const MAX_POLICY_NAMES: usize = 128;
 const OTHER: &str = "other";
 
@@ -151,7 +150,7 @@ impl Metrics {
         })
     }
 
-    /// For a part of the gateway that keeps its own.
+    /// For a part of the gateway that keeps its own metrics.
     pub fn register<C: Collector + Clone + 'static>(&self, metric: C) -> prometheus::Result<C> {
         registered(&self.registry, metric)
     }
@@ -212,10 +211,12 @@ impl Metrics {
         self.fallbacks.collect().iter().flat_map(|family| family.get_metric()).filter_map(count).collect()
     }
 
-    /// How many there have been, and their seconds together.
+    /// How many first tokens there have been, and their seconds together.
     pub fn first_tokens_so_far(&self) -> (u64, f64) {
         let histograms = self.routes.iter().filter_map(OnceLock::get).map(|route| &route.first_token);
-        histograms.fold((0, 0.0), |(count, sum), it| (count + it.get_sample_count(), sum + it.get_sample_sum()))
+        histograms.fold((0, 0.0), |(count, sum), histogram| {
+            (count + histogram.get_sample_count(), sum + histogram.get_sample_sum())
+        })
     }
 }
 
@@ -228,16 +229,17 @@ impl Telemetry for Metrics {
         if let Some(counter) = seen.get(policy).and_then(|branches| branches.get(branch)) {
             return counter.inc();
         }
-        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+
+        let policy = capped_label(policy, &seen, MAX_POLICY_NAMES);
         let branches = seen.entry(policy.to_owned()).or_default();
-        let branch = admitted(branch, branches.contains_key(branch), branches.len() < MAX_BRANCHES);
+        let branch = capped_label(branch, branches, MAX_BRANCHES);
         let counter = || self.branches.with_label_values(&[policy, &printable(branch)]);
         branches.entry(branch.to_owned()).or_insert_with(counter).inc();
     }
 
     fn faulted(&self, policy: &str, kind: FaultKind) {
         let mut seen = self.branches_seen.lock();
-        let policy = admitted(policy, seen.contains_key(policy), seen.len() < MAX_POLICY_NAMES);
+        let policy = capped_label(policy, &seen, MAX_POLICY_NAMES);
         seen.entry(policy.to_owned()).or_default();
         self.faults.with_label_values(&[policy, kind.name()]).inc();
     }
@@ -250,6 +252,7 @@ impl Telemetry for Metrics {
     }
 }
 
-fn admitted(value: &str, known: bool, room: bool) -> &str {
-    if known || room { value } else { OTHER }
+/// The value itself if it has been seen or there is room for it, and otherwise [`OTHER`].
+fn capped_label<'a, T>(value: &'a str, seen: &HashMap<String, T>, limit: usize) -> &'a str {
+    if seen.contains_key(value) || seen.len() < limit { value } else { OTHER }
 }

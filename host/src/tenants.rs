@@ -29,7 +29,7 @@ pub struct Identity {
     pub cache_group: Option<CacheGroup>,
 }
 
-/// Those who share a prefix cache.
+/// The tenants that share a prefix cache.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Sharers<'a> {
     Group(&'a str),
@@ -55,9 +55,9 @@ struct Directory {
     by_name: HashMap<String, Known>,
     /// By digest, so that the time of a lookup says nothing about a key.
     by_key: HashMap<Digest, Known>,
-    /// It stays so when a reload takes the last key away, which must not open the port.
+    /// Stays true when a reload takes the last key away, which must not open the port.
     has_had_keys: bool,
-    /// It stays so too, or what the tenants have stored would be anyone's.
+    /// Stays true when a reload takes the last tenant away, or what the tenants have stored would be anyone's.
     keeps_apart: bool,
 }
 
@@ -90,6 +90,7 @@ impl Tenants {
             keeps_apart: before.keeps_apart || !entries.is_empty(),
             ..Directory::default()
         };
+
         let mut keys: HashMap<Sharers, BTreeSet<Digest>> = HashMap::new();
         for entry in &entries {
             keys.entry(Sharers::of(entry)).or_default().extend(entry.keys.iter().map(digest));
@@ -104,10 +105,14 @@ impl Tenants {
             directory.by_key.extend(entry.keys.iter().map(|key| (digest(key), known.clone())));
             directory.by_name.insert(entry.name.clone(), known);
         }
+
         // A header can still name a tenant that has been removed, which then has no limits.
         if !self.needs_key() || self.options.trust_tenant_header {
-            let removed = before.by_name.iter().filter(|(name, _)| !directory.by_name.contains_key(*name));
-            removed.for_each(|(_, known)| known.tenant.amend(Terms::default()));
+            for (name, known) in &before.by_name {
+                if !directory.by_name.contains_key(name) {
+                    known.tenant.amend(Terms::default());
+                }
+            }
         }
         self.directory.store(Arc::new(directory));
     }
@@ -150,11 +155,17 @@ impl Tenants {
         self.client_keys.admit(headers) || self.directory.load().keyed(headers).is_some()
     }
 
-    /// Those that [`Tenants::identify`] takes out of requests, whatever their tenant.
+    /// The headers that [`Tenants::identify`] takes out of requests, whatever their tenant.
     pub fn removed_headers(&self) -> Vec<HeaderName> {
-        let of_tenant = self.options.tenant_header_name.iter().chain(&TENANT_HEADERS);
-        let of_tenant = of_tenant.filter(|_| self.needs_key() && !self.options.trust_tenant_header);
-        of_tenant.chain(PRIORITY_HEADERS.iter().filter(|_| self.max_priority() < i8::MAX)).cloned().collect()
+        let mut removed = Vec::new();
+        if self.needs_key() && !self.options.trust_tenant_header {
+            removed.extend(self.options.tenant_header_name.clone());
+            removed.extend_from_slice(&TENANT_HEADERS);
+        }
+        if self.max_priority() < i8::MAX {
+            removed.extend_from_slice(&PRIORITY_HEADERS);
+        }
+        removed
     }
 
     /// For a client whose tenant has no priority of its own.
@@ -188,6 +199,7 @@ impl Tenants {
         if highest < i8::MAX {
             remove(headers, &PRIORITY_HEADERS);
         }
+
         let has_met_any = self.has_met_any.load(Ordering::Relaxed);
         if tenant.is_some() && !has_met_any {
             self.has_met_any.store(true, Ordering::Relaxed);
@@ -210,6 +222,9 @@ fn remove<'a>(headers: &mut HeaderMap, names: impl IntoIterator<Item = &'a Heade
 
 impl Directory {
     fn keyed(&self, headers: &HeaderMap) -> Option<&Known> {
-        (!self.by_key.is_empty()).then(|| offered_digests(headers).find_map(|digest| self.by_key.get(&digest)))?
+        if self.by_key.is_empty() {
+            return None;
+        }
+        offered_digests(headers).find_map(|digest| self.by_key.get(&digest))
     }
 }

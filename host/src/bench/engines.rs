@@ -44,8 +44,13 @@ impl FastClock {
 
 struct Served {
     engine: Engine<'static>,
-    /// By row: where its reply goes, and its cached tokens.
-    replies: HashMap<usize, (mpsc::UnboundedSender<String>, u32)>,
+    /// By row.
+    replies: HashMap<usize, Reply>,
+}
+
+struct Reply {
+    events: mpsc::UnboundedSender<String>,
+    cached_tokens: u32,
 }
 
 struct Shared {
@@ -85,19 +90,21 @@ impl Shared {
             for event in engine.advance(due_ms) {
                 match event {
                     Event::FirstToken { request, cached_tokens } => {
-                        let Some((reply, cached)) = replies.get_mut(&request) else { continue };
-                        *cached = cached_tokens;
-                        _ = reply.send(EVENT.to_owned());
+                        let Some(reply) = replies.get_mut(&request) else { continue };
+                        reply.cached_tokens = cached_tokens;
+                        _ = reply.events.send(EVENT.to_owned());
                     }
                     Event::Finished { request } => {
-                        let (Some((reply, cached)), row) = (replies.remove(&request), &self.rows[request]) else {
-                            continue;
-                        };
+                        let Some(Reply { events, cached_tokens }) = replies.remove(&request) else { continue };
+                        let row = &self.rows[request];
                         let usage = json!({
-                            "prompt_tokens": row.input_tokens, "completion_tokens": row.output_tokens,
-                            "total_tokens": row.input_tokens + row.output_tokens, "prompt_tokens_details": {"cached_tokens": cached},
+                            "prompt_tokens": row.input_tokens,
+                            "completion_tokens": row.output_tokens,
+                            "total_tokens": row.input_tokens + row.output_tokens,
+                            "prompt_tokens_details": {"cached_tokens": cached_tokens},
                         });
-                        _ = reply.send(format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [], "usage": usage})));
+                        _ = events
+                            .send(format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [], "usage": usage})));
                     }
                 }
             }
@@ -113,7 +120,7 @@ async fn answer(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     let (served, now_ms, (reply, mut events)) =
         (&mut *shared.served.lock(), shared.clock.now_ms(), mpsc::unbounded_channel());
     shared.catch_up(served, now_ms);
-    served.replies.insert(row, (reply, 0));
+    served.replies.insert(row, Reply { events: reply, cached_tokens: 0 });
     served.engine.accept(row, now_ms);
     shared.wake.notify_one();
     let events = stream::poll_fn(move |cx| events.poll_recv(cx).map(|event| event.map(std::io::Result::Ok)));

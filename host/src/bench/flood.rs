@@ -80,10 +80,11 @@ fn measure(
 
     let is_measured = |row: &Row| row.details().tenant.as_deref() == Some(LIGHT) && MEASURED_MS.contains(&row.at_ms);
     let measured = rows.iter().zip(&outcomes).filter(|(row, _)| is_measured(row));
-    let mut waits: Vec<_> =
-        measured.map(|(_, it)| it.served.and_then(|it| it.ttft_ms).unwrap_or(f64::INFINITY)).collect();
+    let mut waits: Vec<_> = measured
+        .map(|(_, outcome)| outcome.served.and_then(|served| served.ttft_ms).unwrap_or(f64::INFINITY))
+        .collect();
     waits.sort_by(f64::total_cmp);
-    let ends = outcomes.iter().filter_map(|it| Some(it.arrived_ms + it.served?.total_ms));
+    let ends = outcomes.iter().filter_map(|outcome| Some(outcome.arrived_ms + outcome.served?.total_ms));
     let ended = ends.filter(|end_ms| MEASURED_MS.contains(end_ms)).count();
     Ok(Figures {
         light_p95_ms: waits.get(waits.len() * 95 / 100).copied().unwrap_or(f64::NAN),

@@ -20,9 +20,9 @@ use crate::control::open;
 
 pub fn run() -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
-    let [policy, filter] = [builtins::DEFAULT_POLICY, "fair_share"]
-        .map(|name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
-    let (policy, filter) = (policy?, filter?);
+    let builtin = |name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
+    let policy = builtin(builtins::DEFAULT_POLICY)?;
+    let filter = builtin("fair_share")?;
     table("µs to place a request and release it, beside tenants at their caps", &["Tenants", "Held", "p50", "p99"]);
     for (tenants, held) in [(1, 0), (1, 3000), (3000, 3000)] {
         beside(&runtime, &filter, tenants, held)?;
@@ -38,7 +38,7 @@ pub fn run() -> anyhow::Result<()> {
     table("A light tenant's time to first token beside a flood, in simulation", &columns);
     for shape in flood::SHAPES {
         let Comparison { alone, unfiltered, filtered } = flood::compare(shape, &policy, &filter)?;
-        let waits = [&alone, &unfiltered, &filtered].map(|it| format!("{:.0}", it.light_p95_ms)).join(" | ");
+        let waits = [&alone, &unfiltered, &filtered].map(|figures| format!("{:.0}", figures.light_p95_ms)).join(" | ");
         println!(
             "| {} | {waits} | {:.1} | {:.1} |",
             shape.name, unfiltered.requests_per_second, filtered.requests_per_second

@@ -32,7 +32,8 @@ pub fn run() -> anyhow::Result<()> {
                 let started = Instant::now();
                 let update = feed.apply(&Batch::parse(&payload).events);
                 if first >= CACHE_BLOCKS {
-                    (spent, stored) = (spent + started.elapsed(), stored + per_batch);
+                    spent += started.elapsed();
+                    stored += per_batch;
                 }
                 anyhow::ensure!(update.orphans + update.refused == 0, "blocks were left out");
             }
@@ -74,8 +75,9 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
             let (before, began) = (rig.decisions_us(), Instant::now());
             let mut reservation = rig.place(request.clone())?;
             whole.push(began.elapsed().as_secs_f64() * 1e6);
-            deciding.push(rig.decisions_us()[0] - before[0]);
-            locked.push(rig.decisions_us()[1] - before[1]);
+            let after = rig.decisions_us();
+            deciding.push(after.deciding - before.deciding);
+            locked.push(after.locked - before.locked);
             reservation.first_token();
         }
         let cached = rig.router.decisions().newest(1)[0].summary().cached_tokens;
@@ -102,9 +104,14 @@ fn batch(first: u64, tokens: &[u64], block_size: u64) -> anyhow::Result<Vec<u8>>
     write_array_len(&mut out, evicted.clone().count() as u32 + 1)?;
     let start = |out: &mut Vec<u8>, kind, fields, blocks: std::ops::Range<u64>| {
         write_map_len(out, fields)?;
-        ["type", kind, "medium", "GPU", "block_hashes"].iter().try_for_each(|word| write_str(out, word))?;
+        for word in ["type", kind, "medium", "GPU", "block_hashes"] {
+            write_str(out, word)?;
+        }
         write_array_len(out, blocks.clone().count() as u32)?;
-        blocks.map(hash).try_for_each(|hash| write_uint(out, hash).map(drop))
+        for block in blocks {
+            write_uint(out, hash(block))?;
+        }
+        anyhow::Ok(())
     };
     for block in evicted {
         start(&mut out, "BlockRemoved", 3, block..block + 1)?;
@@ -119,6 +126,8 @@ fn batch(first: u64, tokens: &[u64], block_size: u64) -> anyhow::Result<Vec<u8>>
     write_uint(&mut out, block_size)?;
     write_str(&mut out, "token_ids")?;
     write_array_len(&mut out, (count * block_size) as u32)?;
-    tokens.iter().try_for_each(|&token| write_uint(&mut out, token).map(drop))?;
+    for &token in tokens {
+        write_uint(&mut out, token)?;
+    }
     Ok(out)
 }

@@ -15,8 +15,10 @@ pub async fn run(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
     let (engines, newcomer) = (Workers::start(10).await?, Workers::start(1).await?.addresses[0]);
     for ranks in [0, 1000] {
         let router = subject.start(workers, &["--disable-load-monitoring", "--disable-kv-events"]).await?;
-        for engine in engines.addresses.iter().filter(|_| ranks > 0) {
-            router.admin.post("/workers", &json!({"url": engine, "ranks": format!("0-{}", ranks - 1)})).await?;
+        if ranks > 0 {
+            for engine in &engines.addresses {
+                router.admin.post("/workers", &json!({"url": engine, "ranks": format!("0-{}", ranks - 1)})).await?;
+            }
         }
         let mut times = Vec::new();
         for _ in 0..SAMPLES {

@@ -66,9 +66,10 @@ impl Mix {
 
     /// Without admission and with it.
     fn compare(&self, runtime: &Runtime, one_offs: usize, seed: u64) -> anyhow::Result<[Figures; 2]> {
-        let [policy, filter] = [builtins::DEFAULT_POLICY, builtins::ADMISSION]
-            .map(|name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
-        let (policy, filter, rows) = (policy?, filter?, self.rows(one_offs, seed));
+        let builtin = |name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
+        let policy = builtin(builtins::DEFAULT_POLICY)?;
+        let filter = builtin(builtins::ADMISSION)?;
+        let rows = self.rows(one_offs, seed);
         let measure = |admission| {
             let played = run(&self.setup, &rows, &Routing { admission, ..Routing::of(policy.clone()) }, 0, &|| {})?;
             anyhow::ensure!(played.last_refusal.is_none(), "a request was refused");

@@ -116,7 +116,7 @@ fn print(name: &str, rows: &[Row], outcomes: &[Outcome], duration_ms: Option<f64
     };
     let times =
         [ttft_ms.mean, ttft_ms.p99, ttft_ms.max, total_ms.mean].map(|ms| format!("{:.2}", ms / 1e3)).join(" | ");
-    let served = outcomes.iter().filter(|it| it.served.is_some()).count();
+    let served = outcomes.iter().filter(|outcome| outcome.served.is_some()).count();
     let rate = duration_ms.map(|ms| format!("{:.1}", served as f64 * 60e3 / ms)).unwrap_or_default();
     println!("| {name} | {hit_rate:.3} | {times} | {rate} | {} |", rows.len() - served);
 }
@@ -128,7 +128,9 @@ async fn play(routers: &[Running], rows: &[Row], mut arrivals: Arrivals, clock: 
         tokio::select! {
             () = sleep_until(clock.instant(arrivals.next_ms())) => {
                 let router = &routers[rng.usize(..routers.len())].client;
-                running.extend(arrivals.pop().map(|at| async move { (at, send(router, at, &rows[at], clock).await) }));
+                if let Some(at) = arrivals.pop() {
+                    running.push(async move { (at, send(router, at, &rows[at], clock).await) });
+                }
             }
             Some((at, outcome)) = running.next() => {
                 outcomes[at] = outcome;

@@ -12,9 +12,7 @@ use pointsman_core::request::tenants::Caller;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::Router;
 use pointsman_core::routing::Rules;
-use pointsman_core::scheduler::Reservation;
-use pointsman_core::scheduler::Submitted;
-use pointsman_core::scheduler::Update;
+use pointsman_core::scheduler::{Reservation, Submitted, Update};
 use pointsman_core::types::Clock;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_wasm::Runtime;
@@ -29,6 +27,13 @@ pub struct Rig {
     pub router: Router,
     pub workers: Vec<Arc<Worker>>,
     metrics: Arc<Metrics>,
+}
+
+/// The µs of all decisions so far.
+pub struct DecisionTimes {
+    pub deciding: f64,
+    /// The part of `deciding` that was under a lock.
+    pub locked: f64,
 }
 
 impl Rig {
@@ -83,8 +88,10 @@ impl Rig {
         Ok(reservation)
     }
 
-    /// The time of all decisions so far, and the part of it under a lock.
-    pub fn decisions_us(&self) -> [f64; 2] {
-        [self.metrics.decision_seconds.get_sample_sum(), self.metrics.locked_seconds.get()].map(|seconds| seconds * 1e6)
+    pub fn decisions_us(&self) -> DecisionTimes {
+        DecisionTimes {
+            deciding: self.metrics.decision_seconds.get_sample_sum() * 1e6,
+            locked: self.metrics.locked_seconds.get() * 1e6,
+        }
     }
 }

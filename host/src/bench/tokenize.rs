@@ -20,6 +20,12 @@ const CORPUS: [&str; 4] = [
     include_str!("../proxy/dispatch.rs"),
 ];
 
+struct Sample {
+    ms: f64,
+    tokens: f64,
+    uncached_tokens: f64,
+}
+
 pub async fn run(source: &str) -> anyhow::Result<()> {
     let tokenizer = Tokenizer::load(&Hub::from_environment(None), source, None).await?;
     let columns = ["Request", "Prompt tokens", "Not in the cache", "p50", "p99"];
@@ -28,21 +34,20 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
     let mut rng = fastrand::Rng::with_seed(7);
     let mut message = || (0..MESSAGE_WORDS).map(|_| words[rng.usize(..words.len())]).collect::<Vec<_>>().join(" ");
     for (name, route) in [("Chat", Route::Chat), ("Completions", Route::Completions)] {
-        // The time, the tokens and the new tokens of each sample.
         let measure = |texts: &[String], cache: &Cache| {
             let prompt = Prompt::parse(route, body(route, texts).to_string().into())?;
             let started = Instant::now();
             let tokens = tokenizer.tokens(route, prompt.document().root(), Conversion::PLAIN, 0, cache)?;
-            anyhow::Ok([
-                started.elapsed().as_secs_f64() * 1e3,
-                tokens.total as f64,
-                (tokens.total - tokens.reused) as f64,
-            ])
+            anyhow::Ok(Sample {
+                ms: started.elapsed().as_secs_f64() * 1e3,
+                tokens: tokens.total as f64,
+                uncached_tokens: (tokens.total - tokens.reused) as f64,
+            })
         };
         let (cache, mut turns) = (Cache::default(), [Vec::new(), Vec::new()]);
         for _ in 0..SAMPLES {
             let (mut texts, scratch) = (vec![message()], Cache::default());
-            while measure(&texts, &scratch)?[1] < TOKENS as f64 {
+            while measure(&texts, &scratch)?.tokens < TOKENS as f64 {
                 texts.extend([message(), message()]);
             }
             turns[0].push(measure(&texts, &cache)?);
@@ -51,8 +56,11 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
         }
         for (turn, samples) in ["first turn", "follow-up turn"].into_iter().zip(turns) {
             let of =
-                |column: usize, share| quantile(&mut samples.iter().map(|it| it[column]).collect::<Vec<_>>(), share);
-            println!("| {name}, {turn} | {} | {} | {:.2} | {:.2} |", of(1, 0.5), of(2, 0.5), of(0, 0.5), of(0, 0.99));
+                |figure: fn(&Sample) -> f64, share| quantile(&mut Vec::from_iter(samples.iter().map(figure)), share);
+            let tokens = of(|sample| sample.tokens, 0.5);
+            let uncached = of(|sample| sample.uncached_tokens, 0.5);
+            let [p50, p99] = [0.5, 0.99].map(|share| of(|sample| sample.ms, share));
+            println!("| {name}, {turn} | {tokens} | {uncached} | {p50:.2} | {p99:.2} |");
         }
     }
     Ok(())

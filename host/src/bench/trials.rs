@@ -19,12 +19,11 @@ pub fn run(seeds: u64) -> anyhow::Result<()> {
     let live = builtin(builtins::DEFAULT_POLICY)?;
     let columns = ["Candidate", "Blocks", "Better", "Inconclusive", "Worse", "Aborted"];
     table(&format!("Verdicts of {seeds} trials against `least_wait`, in simulation"), &columns);
-    let default = (Plan::DEFAULT_BLOCKS, Plan::DEFAULT_BLOCK_SECS);
-    for (name, (blocks, block_secs)) in [
-        (builtins::DEFAULT_POLICY, default),
-        ("round_robin", default),
-        ("round_robin", (10, default.1)),
-        ("round_robin", (default.0, 15.0)),
+    for (name, blocks, block_secs) in [
+        (builtins::DEFAULT_POLICY, Plan::DEFAULT_BLOCKS, Plan::DEFAULT_BLOCK_SECS),
+        ("round_robin", Plan::DEFAULT_BLOCKS, Plan::DEFAULT_BLOCK_SECS),
+        ("round_robin", 10, Plan::DEFAULT_BLOCK_SECS),
+        ("round_robin", Plan::DEFAULT_BLOCKS, 15.0),
     ] {
         let candidate = builtin(name)?;
         let verdict = |seed| {
@@ -32,7 +31,7 @@ pub fn run(seeds: u64) -> anyhow::Result<()> {
             Ok(switchback::trial(WORKERS, [&live, &candidate], plan)?.verdict)
         };
         let found: Vec<_> = (0..seeds).into_par_iter().map(verdict).collect::<anyhow::Result<_>>()?;
-        let counts = VERDICTS.map(|verdict| found.iter().filter(|it| **it == verdict).count().to_string());
+        let counts = VERDICTS.map(|verdict| found.iter().filter(|found| **found == verdict).count().to_string());
         println!("| `{name}` | {blocks} × {block_secs} s | {} |", counts.join(" | "));
     }
     Ok(())

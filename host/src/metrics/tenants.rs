@@ -23,7 +23,7 @@ pub struct TenantMetrics {
     served: OnceLock<IntCounter>,
     pub first_token: Histogram,
     pub finished: AtomicU64,
-    /// Those of them that failed, were refused or were given up.
+    /// The finished requests that failed, were refused or were given up.
     pub unserved: AtomicU64,
 }
 
@@ -32,20 +32,22 @@ impl ByTenant {
         Self { requests, first_token, labelled: RwLock::default() }
     }
 
-    /// A new name gets series of its own while fewer than `room(name)` tenants have some. Otherwise it counts as "other".
-    pub fn of(&self, name: &Arc<str>, room: impl FnOnce(&str) -> usize) -> Arc<TenantMetrics> {
+    /// A new name gets series of its own while fewer than `limit(name)` tenants have some. Otherwise it counts as "other".
+    pub fn of(&self, name: &Arc<str>, limit: impl FnOnce(&str) -> usize) -> Arc<TenantMetrics> {
         let labelled = self.labelled.read();
         if let Some(known) = labelled.get(name) {
             return known.clone();
         }
-        let room = room(name);
-        if let Some(other) = labelled.get(OTHER).filter(|_| labelled.len() >= room) {
+        let limit = limit(name);
+        if labelled.len() >= limit
+            && let Some(other) = labelled.get(OTHER)
+        {
             return other.clone();
         }
         drop(labelled);
 
         let mut labelled = self.labelled.write();
-        let name = if labelled.len() < room { name.clone() } else { OTHER.into() };
+        let name = if labelled.len() < limit { name.clone() } else { OTHER.into() };
         let fresh = |name: &Arc<str>| {
             let label = printable(name).into_owned();
             Arc::new(TenantMetrics {

@@ -14,7 +14,7 @@ pub struct Warnings {
     refusals: Mutex<Vec<Weak<str>>>,
 }
 
-/// It is shown until it is dropped.
+/// The dashboard shows a refusal until its notice is dropped.
 pub struct RefusalNotice {
     _text: Arc<str>,
 }

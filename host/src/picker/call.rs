@@ -34,7 +34,7 @@ pub struct Picker {
     pub pipeline: Arc<Pipeline>,
     /// Further endpoints to name after the chosen one.
     pub fallbacks: usize,
-    /// For the first message.
+    /// The longest wait for a call's first message.
     pub client_timeout: Duration,
     pub trust: Trust,
     pub stray_warnings: Occasional,
@@ -145,12 +145,14 @@ impl Call {
                 return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "invalid_ext_proc", message));
             }
         }
-        let Head { headers: before, method, path, .. } = translate::head(headers.headers)?;
+
+        let Head { headers: mut before, method, path, .. } = translate::head(headers.headers)?;
         // What follows a handshake is frames, and only once the worker has answered.
         let is_handshake = method == "GET" && websocket::is_asked_for(&before);
         let has_body = !headers.end_of_stream && !is_handshake;
         let shaped = |error: ApiError| error.at(String::from_utf8_lossy(&path).split('?').next().unwrap_or_default());
         let standing = picker.trust.admit(&self.caller, &before).map_err(shaped)?;
+
         let (chunks, mut received) = mpsc::channel::<Result<Bytes, std::io::Error>>(1);
         let body =
             if has_body { Body::from_stream(stream::poll_fn(move |cx| received.poll_recv(cx))) } else { Body::empty() };
@@ -171,32 +173,32 @@ impl Call {
         let Some(delegated) = response.body_mut().delegated.take() else {
             return Ok(translate::immediate(response.map(|outcome| outcome.body)).await.into());
         };
+
         let workers: Vec<_> =
             [delegated.worker().clone()].into_iter().chain(delegated.fallbacks(picker.fallbacks)).collect();
         let named: Vec<_> = workers.iter().filter_map(|worker| worker.engine.base.socket()).collect();
         let list = named.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(",");
         let (mut head, body) = delegated.request().into_parts();
         picker.trust.permit(&self.caller, standing, &head.headers).map_err(shaped)?;
-        let mut body = body.collect().now_or_never().and_then(Result::ok).unwrap_or_default().to_bytes();
-        head.headers.extend(HeaderValue::try_from(&list).map(|list| (DESTINATION, list)));
+        let body = body.collect().now_or_never().and_then(Result::ok).unwrap_or_default().to_bytes();
+        if let Ok(list) = HeaderValue::try_from(&list) {
+            head.headers.insert(DESTINATION, list);
+        }
         // Envoy would send its next request on the closing connection, and answer that one with 503.
         if workers.iter().any(|worker| worker.engine.dialect().closes_after_stream) {
             head.headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
-        let mut before = before;
+
         // The proxy drops the length of a body that it streams. Some let the picker set it again, and the others send chunks.
         before.remove(header::CONTENT_LENGTH);
-        head.headers.extend(has_body.then(|| (header::CONTENT_LENGTH, body.len().into())));
         if has_body {
-            for left in (0..body.len().div_ceil(PIECE_BYTES).max(1)).rev() {
-                let piece = HttpBody {
-                    body: body.split_to(body.len().min(PIECE_BYTES)),
-                    end_of_stream: left == 0 && !has_trailers,
-                };
-                self.outbound.push_back(Response::Body(translate::body_part(piece)).into());
-            }
+            head.headers.insert(header::CONTENT_LENGTH, body.len().into());
+            queue_body(&mut self.outbound, body, has_trailers);
         }
-        self.outbound.extend(has_trailers.then(|| Response::Trailers(()).into()));
+        if has_trailers {
+            self.outbound.push_back(Response::Trailers(()).into());
+        }
+
         self.stage = Stage::Sent(Sent { delegated, named, added: response.into_parts().0.headers });
         let response =
             Some(Response::Headers(translate::headers_part(translate::mutation(&before, &head.headers), true)));
@@ -222,9 +224,12 @@ impl Call {
                     response.headers_mut().extend(sent.added);
                     return Ok(Box::pin(translate::immediate(response)).await);
                 }
+
                 let follower = Box::new(sent.delegated.answered(status, &reply));
                 let mut mutation = translate::mutation(&HeaderMap::new(), &sent.added);
-                mutation.remove_headers.extend(follower.edits_reply().then(|| header::CONTENT_LENGTH.to_string()));
+                if follower.edits_reply() {
+                    mutation.remove_headers.push(header::CONTENT_LENGTH.to_string());
+                }
                 let response = Response::ReplyHeaders(translate::headers_part(mutation, false));
                 let sees_no_more = !self.gets_reply_body && !follower.is_websocket();
                 (follower, headers.end_of_stream || sees_no_more, response)
@@ -243,11 +248,24 @@ impl Call {
             (Stage::Reply(follower), Some(Request::ReplyTrailers(()))) => (follower, true, Response::ReplyTrailers(())),
             _ => return Err(Status::invalid_argument("a message is out of order")),
         };
-        match has_ended {
-            true => follower.completed(),
-            false => self.stage = Stage::Reply(follower),
+        if has_ended {
+            follower.completed();
+        } else {
+            self.stage = Stage::Reply(follower);
         }
         Ok(response)
+    }
+}
+
+/// Queues a request's body in pieces. Even an empty body has one.
+fn queue_body(outbound: &mut VecDeque<ProcessingResponse>, mut body: Bytes, has_trailers: bool) {
+    loop {
+        let piece = body.split_to(body.len().min(PIECE_BYTES));
+        let piece = HttpBody { body: piece, end_of_stream: body.is_empty() && !has_trailers };
+        outbound.push_back(Response::Body(translate::body_part(piece)).into());
+        if body.is_empty() {
+            return;
+        }
     }
 }
 
@@ -270,9 +288,14 @@ async fn feed(
         match (message, &chunks) {
             (Some(Request::Body(HttpBody { body, end_of_stream })), Some(sender)) => {
                 _ = sender.send(Ok(body)).await;
-                chunks.take_if(|_| end_of_stream);
+                if end_of_stream {
+                    chunks = None;
+                }
             }
-            (Some(Request::Trailers(())), Some(_)) => (chunks, *has_trailers) = (None, true),
+            (Some(Request::Trailers(())), Some(_)) => {
+                chunks = None;
+                *has_trailers = true;
+            }
             _ => return malformed("a message out of order"),
         }
     }

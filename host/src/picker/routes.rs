@@ -33,7 +33,7 @@ const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Health(HealthReporter);
 
 impl Health {
-    /// It never returns.
+    /// Keeps the health status in step with the gateway's readiness, for ever.
     pub async fn follow(self, pipeline: Arc<Pipeline>) {
         self.0.set_service_status("liveness", ServingStatus::Serving).await;
         let mut was_ready = None;
@@ -56,8 +56,8 @@ pub fn serve(
     health: &Health,
 ) -> impl Fn(Request) -> BoxFuture<'static, Response> + Clone + Send + Sync + use<> {
     let health = HealthServer::new(HealthService::from_health_reporter(health.0.clone()));
-    move |request| match picker.clone().filter(|_| request.uri().path() == PROCESS) {
-        Some(picker) => Box::pin(async move {
+    move |request| match picker.clone() {
+        Some(picker) if request.uri().path() == PROCESS => Box::pin(async move {
             let process = service_fn(move |call: tonic::Request<Streaming<ProcessingRequest>>| {
                 let (metadata, extensions, messages) = call.into_parts();
                 let Some(&peer) = extensions.get::<Peer>() else {
@@ -70,7 +70,7 @@ pub fn serve(
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
             grpc.streaming(process, request).await.map(Body::new)
         }),
-        None => {
+        _ => {
             let answer = health.clone().oneshot(request);
             Box::pin(async { answer.await.unwrap_or_else(|never: Infallible| match never {}).map(Body::new) })
         }

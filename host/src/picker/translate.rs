@@ -15,7 +15,7 @@ use crate::net::ApiError;
 pub const DESTINATION: HeaderName = HeaderName::from_static("x-gateway-destination-endpoint");
 const BALANCER: &str = "envoy.lb";
 const MAX_HEADERS: usize = 1024;
-/// Of what the gateway answers itself.
+/// The limit on a body that the gateway answers with itself.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 pub fn malformed(what: impl std::fmt::Display) -> ApiError {
@@ -95,27 +95,21 @@ pub fn destination(list: String) -> Struct {
 pub fn mutation(before: &HeaderMap, after: &HeaderMap) -> HeaderMutation {
     let is_ours = |name: &&HeaderName| ![header::HOST, header::TRANSFER_ENCODING].contains(name);
     let changed = after.keys().filter(is_ours).filter(|name| before.get_all(*name) != after.get_all(*name));
-    let set = |(at, (name, value)): (usize, (&HeaderName, &HeaderValue))| {
-        let [key, raw_value] = [name.as_ref(), value.as_bytes()].map(Bytes::copy_from_slice);
-        let header = Some(messages::HeaderValue { key, raw_value, value: Bytes::new() });
-        HeaderValueOption {
-            header,
-            append: (at > 0).then_some(true),
-            append_action: if at > 0 { APPEND } else { OVERWRITE },
+    let mut set_headers = Vec::new();
+    for name in changed {
+        // A header's first value replaces the old ones, and the others are appended.
+        for (at, value) in after.get_all(name).iter().enumerate() {
+            let key = Bytes::copy_from_slice(name.as_ref());
+            let raw_value = Bytes::copy_from_slice(value.as_bytes());
+            set_headers.push(HeaderValueOption {
+                header: Some(messages::HeaderValue { key, raw_value, value: Bytes::new() }),
+                append: (at > 0).then_some(true),
+                append_action: if at > 0 { APPEND } else { OVERWRITE },
+            });
         }
-    };
-    HeaderMutation {
-        set_headers: changed
-            .flat_map(|name| after.get_all(name).iter().map(move |value| (name, value)).enumerate())
-            .map(set)
-            .collect(),
-        remove_headers: before
-            .keys()
-            .filter(is_ours)
-            .filter(|name| !after.contains_key(*name))
-            .map(ToString::to_string)
-            .collect(),
     }
+    let removed = before.keys().filter(is_ours).filter(|name| !after.contains_key(*name));
+    HeaderMutation { set_headers, remove_headers: removed.map(ToString::to_string).collect() }
 }
 
 pub fn headers_part(mutation: HeaderMutation, clear_route_cache: bool) -> PartResponse {
@@ -131,8 +125,10 @@ pub fn body_part(body: HttpBody) -> PartResponse {
 
 pub async fn immediate(response: http::Response<Body>) -> Response {
     let (mut head, body) = response.into_parts();
-    let body =
-        axum::body::to_bytes(body, MAX_ANSWER_BYTES).await.inspect_err(|_| head.status = StatusCode::BAD_GATEWAY);
+    let body = axum::body::to_bytes(body, MAX_ANSWER_BYTES).await;
+    if body.is_err() {
+        head.status = StatusCode::BAD_GATEWAY;
+    }
     head.headers.remove(header::CONTENT_LENGTH);
     Response::Immediate(ImmediateResponse {
         status: Some(HttpStatus { code: head.status.as_u16().into() }),

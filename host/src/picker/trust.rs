@@ -34,7 +34,7 @@ pub struct Caller {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {
     Trusted,
-    /// It may have requests placed on workers that need no key.
+    /// The caller may have requests placed on workers that need no key.
     Anonymous,
 }
 

@@ -31,12 +31,12 @@ const ASSUMED_OUTPUT_TOKENS: f64 = 256.0;
 const MAX_HEADER_BYTES: usize = 1024;
 /// The fleet is written with lines 1, 2, 4, 8 and so on of each file, and at least this often.
 const FLEET_INTERVAL: Millis = Millis(60_000.0);
-/// It is also written when other workers are in service, which is looked at this often.
+/// The fleet is also written when the workers in service have changed, which is checked this often.
 const FLEET_LOOK_INTERVAL: Millis = Millis(1000.0);
 
 pub struct RecordSettings {
     pub headers: Vec<HeaderName>,
-    /// Without it, nobody can test a guessed prompt against the ids.
+    /// Without the secret, nobody can test a guessed prompt against the ids.
     pub secret: [u8; 32],
 }
 
@@ -74,11 +74,13 @@ impl Recorder {
         tasks: &Tasks,
     ) -> anyhow::Result<Self> {
         let lost = metrics.counter("pointsman_trace_dropped_total", "Requests that the recorded trace lacks")?;
-        let (its_router, mut lines, mut last_fleet) = (router.clone(), 0_u64, LastFleet::default());
+        let writers_router = router.clone();
+        let mut lines = 0_u64;
+        let mut last_fleet = LastFleet::default();
         let write = move |mut recording: Box<Recording>, begins_file: bool, out: &mut Vec<u8>| {
             recording.hash(&secret);
             lines = if begins_file { 1 } else { lines + 1 };
-            recording.line.fleet = last_fleet.renew(&its_router, lines.is_power_of_two());
+            recording.line.fleet = last_fleet.renew(&writers_router, lines.is_power_of_two());
             serde_json::to_writer(out, &recording.line)
         };
         let writer = Writer::start(path, FORMAT, lost, tasks, write);
@@ -127,9 +129,11 @@ impl Recorder {
         line.held_ms = ms(summary.waited()) as f32;
         line.ttft_ms = summary.first_token.map(|time| ms(time) as f32);
         line.total_ms = ms(summary.total) as f32;
-        // The times of one that left with nothing say nothing about its worker.
-        let worker = summary.worker.as_ref().filter(|_| !line.client_left || line.ttft_ms.is_some());
-        line.worker = worker.map(|worker| worker.name.clone());
+        // The times of a request whose client left with nothing say nothing about its worker.
+        if !line.client_left || line.ttft_ms.is_some() {
+            line.worker = summary.worker.as_ref().map(|worker| worker.name.clone());
+        }
+
         let headers: usize = line.headers.values().map(String::len).sum();
         let bytes = size_of::<Recording>() + headers + size_of_val(&*recording.blocks.hashes);
         self.writer.send(recording, bytes);
@@ -182,7 +186,8 @@ impl LastFleet {
         if !is_due && in_service == self.in_service {
             return None;
         }
-        (self.written, self.in_service) = (now, in_service);
+        self.written = now;
+        self.in_service = in_service;
         Some(fleet(router))
     }
 }

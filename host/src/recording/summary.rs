@@ -12,24 +12,25 @@ use crate::net::ApiError;
 
 const MAX_MESSAGE_BYTES: usize = 300;
 
-/// Times count from its arrival.
+/// Times count from the request's arrival.
 #[derive(Default)]
 pub struct Summary {
-    /// That of its last try, or else the last that it was for. None until its body has been read, and if it names none that it can have.
+    /// The model of the last try, or else the last model that the request was for. None until the body has been read,
+    /// and if the request names no model that it can have.
     pub model: Option<Arc<ServedModel>>,
     pub is_streamed: bool,
-    /// That of its last try.
+    /// The worker of the last try.
     pub worker: Option<Arc<Worker>>,
-    /// Until that worker was chosen.
+    /// The time until `worker` was chosen.
     pub wait: Option<Duration>,
     pub first_token: Option<Duration>,
     pub total: Duration,
-    /// It is 499 if the client left.
+    /// [`Self::CLIENT_LEFT`] if the client left.
     pub status: u16,
     /// What the status alone does not say.
     pub fault: Option<Box<Fault>>,
     pub spent: Spent,
-    /// How often its stream was continued.
+    /// How often the stream was continued.
     pub continuations: u32,
 }
 
@@ -48,7 +49,7 @@ impl Fault {
 }
 
 impl Summary {
-    /// nginx's status for that.
+    /// nginx's status for a client that has left.
     pub const CLIENT_LEFT: u16 = 499;
 
     /// The code of an error that the gateway has made.
@@ -65,7 +66,7 @@ impl Summary {
     }
 }
 
-/// To a hundredth.
+/// Milliseconds, rounded to a hundredth.
 pub(super) fn ms(time: Duration) -> f64 {
     (time.as_secs_f64() * 1e5).round() / 100.0
 }

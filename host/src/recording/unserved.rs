@@ -16,9 +16,9 @@ use utoipa::ToSchema;
 use super::summary::{Fault, Summary, ms};
 use crate::driver::unix_ms;
 
-/// As many as there are decisions. Past it, the oldest goes.
+/// As many requests are kept as decisions are. Past this limit, the oldest goes.
 const MAX_KEPT: usize = 10_000;
-/// Between two calls to [`Unserved::take_tallies`]. Further causes are told apart only by their kind and status.
+/// The most causes between two calls to [`Unserved::take_tallies`]. Further causes are told apart only by their kind and status.
 const MAX_CAUSES: usize = 256;
 /// The workers and the tenants that are named for one cause. One more shows that there are others.
 pub const MAX_NAMED: usize = 3;
@@ -65,7 +65,7 @@ pub struct UnservedRequest {
 pub struct Cause {
     pub kind: UnservedKind,
     status: u16,
-    /// Its label in metrics.
+    /// The cause's label in metrics.
     name: &'static str,
     pub rule: Option<RuleName>,
 }
@@ -107,7 +107,7 @@ pub struct Unserved {
     counter: IntCounterVec,
 }
 
-/// With the cause in words. None for a request that was served, or whose client left while its reply was coming.
+/// Returns the cause, and the same in words. None for a request that was served, or whose client left while its reply was coming.
 fn diagnose(route: Route, summary: &Summary) -> Option<(Cause, String)> {
     let status = summary.status;
     let by_status = match status {
@@ -191,7 +191,7 @@ impl Unserved {
         true
     }
 
-    /// Of the requests since the last call.
+    /// The tallies of the requests since the last call.
     pub fn take_tallies(&self) -> BTreeMap<Cause, Tally> {
         std::mem::take(&mut self.recent.lock().tallies)
     }

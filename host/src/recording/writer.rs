@@ -11,7 +11,7 @@ use super::file::{Format, LineFile};
 use crate::net::Occasional;
 use crate::tasks::Tasks;
 
-/// Of the lines that wait to be written. Past it they are left out, with a warning.
+/// The limit on lines that wait to be written. Past it, lines are left out, with a warning.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// After a write, so that steady traffic wakes the thread seldom.
@@ -21,7 +21,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Writer<T> {
     queue: mpsc::Sender<Message<T>>,
-    room: Arc<Budget>,
+    budget: Arc<Budget>,
     losses: Arc<Losses>,
 }
 
@@ -56,15 +56,16 @@ impl<T: Send + 'static> Writer<T> {
     ) -> anyhow::Result<Self> {
         let file = LineFile::open(path, format)?;
         let losses = Arc::new(Losses { format, count: lost, warnings: Occasional::default() });
-        let ((queue, messages), its_losses) = (mpsc::channel(), losses.clone());
-        tasks.spawn_thread("records", move || run(file, &messages, &its_losses, write))?;
-        Ok(Self { queue, room: Budget::new(MAX_QUEUED_BYTES), losses })
+        let (queue, messages) = mpsc::channel();
+        let threads_losses = losses.clone();
+        tasks.spawn_thread("records", move || run(file, &messages, &threads_losses, write))?;
+        Ok(Self { queue, budget: Budget::new(MAX_QUEUED_BYTES), losses })
     }
 
     /// The item takes that many bytes until it is written.
     pub fn send(&self, item: T, bytes: usize) {
-        match self.room.take(bytes) {
-            Some(room) => _ = self.queue.send(Message::Item(item, room)),
+        match self.budget.take(bytes) {
+            Some(share) => _ = self.queue.send(Message::Item(item, share)),
             None => self.losses.note(1, &"the disk is too slow"),
         }
     }
@@ -102,6 +103,7 @@ fn run<T>(
                 break;
             }
         }
+
         if let Err(cause) = file.append(&lines) {
             losses.note(count, &cause);
         }
