@@ -1,4 +1,4 @@
-//! `pointsman bench`: measures this binary, beside any peer that is installed. Needs Linux and two cores.
+//! `pointsman bench`: measures this binary, beside any other router that is installed. Needs Linux and two cores.
 //!
 //! The router under test has one core. The load and the stub workers, both in this process, have another.
 
@@ -14,6 +14,7 @@ mod latency;
 mod load;
 mod membership;
 mod mixed;
+mod process;
 mod replay;
 mod replicas;
 mod rig;
@@ -79,6 +80,7 @@ struct Args {
 pub fn main() -> ExitCode {
     let result = match std::env::args().nth(2).as_deref() {
         Some(bare_proxy::COMMAND) => bare_proxy::run(),
+        Some(process::COMMAND) => process::exec_tied(),
         _ => run(&Args::parse_from(std::env::args().skip(1))),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
@@ -95,6 +97,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     if wanted(Section::Admission) {
         mixed::print()?;
     }
+
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     let (router_core, load_core) = cores.next().zip(cores.next()).context("the benchmarks need two cores")?;
@@ -128,7 +131,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
             cel::run(&subjects[0], &workers).await?;
         }
         let with_envoy = subjects[0].with_envoy();
-        if let Some(both) = with_envoy.as_ref().filter(|_| wanted(Section::Picker)) {
+        if wanted(Section::Picker)
+            && let Some(both) = &with_envoy
+        {
             cost::behind_envoy(both, &workers).await?;
         }
         if wanted(Section::Membership) {
@@ -146,7 +151,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
         if wanted(Section::Replicas) {
             replicas::run(&subjects[0], &args.replay).await?;
         }
-        for section in [Section::Replay, Section::Agents].into_iter().filter(|it| wanted(*it)) {
+        for section in [Section::Replay, Section::Agents].into_iter().filter(|section| wanted(*section)) {
             let all: Vec<_> = subjects.iter().chain(with_envoy.iter().map(|both| &both[0])).cloned().collect();
             replay::run(&all, &args.replay, section == Section::Agents).await?;
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::load::{Prompts, read_stream};
-use super::subject::{Process, Running, Subject};
+use super::process::Process;
+use super::subject::{Running, Subject};
 use super::table;
 use super::workers::{Stream, Workers};
 
@@ -20,35 +21,46 @@ const STREAMS: usize = 200;
 const STREAM_RUNS: u32 = 6;
 const STREAM: Stream = Stream { chunks: 300, gap_ms: 25 };
 
+/// A router and its row of the table.
+struct Measured {
+    name: &'static str,
+    router: Running,
+    idle_mib: f64,
+    by_size: [Spent; SIZES.len()],
+    chunk_us: f64,
+}
+
 pub async fn run(subjects: &[Subject], workers: &Workers) -> anyhow::Result<()> {
     let columns = ["Router", "1 KiB", "48 KiB", "480 KiB", "4,800 KiB", "Chunk", "Idle MiB"];
     table("CPU µs for a request, by prompt size, and for a streamed chunk", &columns);
     let ours = &subjects[0];
     let variants = [ours.with_filters(), ours.with_tenant_log_and_cel(workers.addresses[0]), ours.bare_hyper()];
-    let compared = || subjects.iter().chain(&variants);
-    let mut routers = Vec::new();
-    for subject in compared() {
+    let mut rows = Vec::new();
+    for subject in subjects.iter().chain(&variants) {
         let router = subject.start(workers, &[]).await?;
-        routers.push((router.resident_kib()? / 1024.0, router, [Spent::default(); SIZES.len()]));
+        let idle_mib = router.resident_kib()? / 1024.0;
+        rows.push(Measured { name: subject.name, router, idle_mib, by_size: Default::default(), chunk_us: 0.0 });
     }
+
     for (column, size) in SIZES.into_iter().enumerate() {
         let prompts = Prompts::new(size, None);
         // In turn, so that a slow spell of the machine falls on all of them. With the longest prompts a run takes seconds.
-        for _ in 0..if size > 1 << 20 { RUNS / 8 } else { RUNS } {
-            for (_, router, totals) in &mut routers {
-                totals[column] += saturate(router, &prompts, RUN).await?;
+        let runs = if size > 1 << 20 { RUNS / 8 } else { RUNS };
+        for _ in 0..runs {
+            for row in &mut rows {
+                row.by_size[column] += saturate(&row.router, &prompts, RUN).await?;
             }
         }
     }
-    let mut chunk_us = vec![0.0; routers.len()];
     for _ in 0..STREAM_RUNS {
-        for ((_, router, _), mean) in routers.iter().zip(&mut chunk_us) {
-            *mean += cpu_us_per_chunk(router).await? / f64::from(STREAM_RUNS);
+        for row in &mut rows {
+            row.chunk_us += cpu_us_per_chunk(&row.router).await? / f64::from(STREAM_RUNS);
         }
     }
-    for ((subject, (idle_mib, _, totals)), chunk_us) in compared().zip(routers).zip(chunk_us) {
-        let cells = totals.map(|spent| format!("{:.1}", spent.per_request())).join(" | ");
-        println!("| {} | {cells} | {chunk_us:.1} | {idle_mib:.0} |", subject.name);
+
+    for Measured { name, idle_mib, by_size, chunk_us, .. } in rows {
+        let cells = by_size.map(|spent| format!("{:.1}", spent.per_request())).join(" | ");
+        println!("| {name} | {cells} | {chunk_us:.1} | {idle_mib:.0} |");
     }
     Ok(())
 }

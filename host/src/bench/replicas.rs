@@ -1,11 +1,12 @@
 //! Plays a trace through one gateway and through three, which share their state or do not.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::Context;
 
+use super::process::{self, Process};
 use super::replay::{ReplayArgs, Scene};
-use super::subject::{Process, Subject, free_port, is_installed};
+use super::subject::{Subject, free_port, is_installed};
 
 pub async fn run(subject: &Subject, args: &ReplayArgs) -> anyhow::Result<()> {
     let scene = Scene::new(args, false)?;
@@ -14,7 +15,7 @@ pub async fn run(subject: &Subject, args: &ReplayArgs) -> anyhow::Result<()> {
     match ["valkey-server", "redis-server"].into_iter().find(|program| is_installed(program)) {
         Some(program) => {
             let port = free_port()?.to_string();
-            let mut server = Command::new(program);
+            let mut server = process::tied(program)?;
             server.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]).stdout(Stdio::null());
             let _server = Process(server.spawn()?);
             let url = format!("redis://127.0.0.1:{port}");

@@ -1,16 +1,18 @@
 //! The routers under test: how each is started, and what its process has used.
 
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use pointsman_sim::engine::{EngineModel, STEP_SHARE_PER_TOKEN};
 use serde_json::json;
 
 use super::bare_proxy;
 use super::load::{Client, Prompts};
+use super::process::{self, Process};
 use super::workers::Workers;
 
 #[derive(Clone)]
@@ -29,6 +31,12 @@ pub struct Subject {
 }
 
 const TENANT_KEY: &str = "a-key-for-the-benchmark";
+/// A router has this many tries, [`START_POLL`] apart, to serve its first request.
+const START_TRIES: usize = 600;
+const START_POLL: Duration = Duration::from_millis(100);
+/// The file in a router's folder that has what the router prints.
+const OUTPUT_FILE: &str = "output.log";
+const MAX_SHOWN_LINES: usize = 40;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Envoy {
@@ -47,21 +55,27 @@ enum Program {
     BareHyper,
 }
 
-/// Each with its name, its command and its policy.
-const PEERS: [(Program, &str, &str, &str); 3] = [
-    (
-        Program::VllmRouter,
-        "vllm-router round_robin",
-        "vllm-router --log-level warning --worker-startup-check-interval 1",
-        "--policy round_robin",
-    ),
-    (
-        Program::Smg,
-        "SMG cache_aware",
-        "smg launch --log-level warn --disable-tokenizer-autoload",
-        "--policy cache_aware",
-    ),
-    (Program::Nginx, "nginx", "nginx", ""),
+struct OtherRouter {
+    program: Program,
+    name: &'static str,
+    command: &'static str,
+    policy: &'static str,
+}
+
+const OTHER_ROUTERS: [OtherRouter; 3] = [
+    OtherRouter {
+        program: Program::VllmRouter,
+        name: "vllm-router round_robin",
+        command: "vllm-router --log-level warning --worker-startup-check-interval 1",
+        policy: "--policy round_robin",
+    },
+    OtherRouter {
+        program: Program::Smg,
+        name: "SMG cache_aware",
+        command: "smg launch --log-level warn --disable-tokenizer-autoload",
+        policy: "--policy cache_aware",
+    },
+    OtherRouter { program: Program::Nginx, name: "nginx", command: "nginx", policy: "" },
 ];
 
 fn words(text: &str) -> Vec<String> {
@@ -77,7 +91,7 @@ pub fn free_port() -> std::io::Result<u16> {
 }
 
 impl Subject {
-    /// This binary first, then the peers that are on the PATH.
+    /// This binary first, then the baseline, and then the other routers that are on the PATH.
     pub fn installed(core: usize, other_core: usize, baseline: Option<&Path>) -> anyhow::Result<Vec<Self>> {
         let subject = |program, name, command, policy| Self {
             name,
@@ -92,15 +106,21 @@ impl Subject {
         let own = |name, path: &Path| {
             subject(Program::Pointsman, name, vec![path.display().to_string(), "--log-level=error".into()], "")
         };
-        let baseline = baseline.map(std::path::absolute).transpose()?;
-        let ours = [own("pointsman", &std::env::current_exe()?)]
-            .into_iter()
-            .chain(baseline.map(|path| own("baseline", &path)));
-        let peers = PEERS.map(|(program, name, command, policy)| subject(program, name, words(command), policy));
-        Ok(ours.chain(peers.into_iter().filter(|peer| is_installed(&peer.command[0]))).collect())
+
+        let mut subjects = vec![own("pointsman", &std::env::current_exe()?)];
+        if let Some(path) = baseline {
+            subjects.push(own("baseline", &std::path::absolute(path)?));
+        }
+        for other in OTHER_ROUTERS {
+            let command = words(other.command);
+            if is_installed(&command[0]) {
+                subjects.push(subject(other.program, other.name, command, other.policy));
+            }
+        }
+        Ok(subjects)
     }
 
-    /// Both let the benchmark's requests through.
+    /// Both filters let the benchmark's requests through.
     pub fn with_filters(&self) -> Self {
         let flags = "--filter match_label --filter-set header=x-region --filter-set label=region --filter fair_share";
         Self { name: "pointsman, two filters", policy: words(flags), ..self.clone() }
@@ -156,14 +176,16 @@ impl Subject {
     /// Returns once it has served a request.
     pub async fn start(&self, workers: &Workers, flags: &[&str]) -> anyhow::Result<Running> {
         let (port, admin_port, folder) = (free_port()?, free_port()?, tempfile::tempdir()?);
-        let mut command = std::process::Command::new("taskset");
-        command.args(["-c", &self.cores]).args(&self.command).args(&self.policy).args(flags);
-        command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::null());
+        let output = File::create(folder.path().join(OUTPUT_FILE))?;
+        let mut command = self.on_its_cores()?;
+        command.args(&self.command).args(&self.policy).args(flags);
+        command.current_dir(&folder).stdout(output.try_clone()?).stderr(output);
         if self.has_tenant {
             let tenant = format!("[[tenants]]\nname = 'bench'\napi_key = '{TENANT_KEY}'\ntokens_per_minute = 1e15");
             std::fs::write(folder.path().join("tenant.toml"), format!("version = 1\n{tenant}"))?;
             command.args(["--config", "tenant.toml"]);
         }
+
         let worker_urls = workers.addresses.iter().map(|address| format!("http://{address}"));
         let mut envoy = None;
         if self.program == Program::Nginx {
@@ -177,47 +199,38 @@ impl Subject {
             if self.envoy != Envoy::None {
                 let (picker_port, config) = (free_port()?, folder.path().join("envoy.yaml"));
                 command.args(["--picker-plaintext", "--picker-port", &picker_port.to_string()]);
-                std::fs::write(
-                    &config,
-                    envoy_config([port, picker_port], Some(workers).filter(|_| self.envoy == Envoy::Alone))?,
-                )?;
-                let mut start = std::process::Command::new("taskset");
-                start.args([
-                    "-c",
-                    &self.cores,
-                    "envoy",
-                    "--concurrency",
-                    "1",
-                    "--disable-hot-restart",
-                    "-l",
-                    "error",
-                    "-c",
-                ]);
-                envoy = Some(Process(start.arg(config).spawn()?));
+                let alone = (self.envoy == Envoy::Alone).then_some(workers);
+                std::fs::write(&config, envoy_config([port, picker_port], alone)?)?;
+                let mut start = self.on_its_cores()?;
+                start.args(words("envoy --concurrency 1 --disable-hot-restart -l error -c")).arg(config);
+                envoy = Some(Process(start.spawn()?));
             }
             command.args(["--host", "127.0.0.1", "--port", &own_port.to_string(), "--prometheus-host", "127.0.0.1"]);
             command.args(["--prometheus-port", &admin_port.to_string(), "--worker-urls"]);
             command.args(worker_urls);
         }
+
         let mut running = Running {
-            process: Process(command.spawn().context("cannot run taskset")?),
+            process: Process(command.spawn().with_context(|| format!("cannot run {}", self.name))?),
             envoy,
             client: Client::new(&format!("127.0.0.1:{port}"))?,
             admin: Client::new(&format!("127.0.0.1:{admin_port}"))?,
-            _folder: folder,
+            folder,
         };
         running.client.key = self.has_tenant.then_some(TENANT_KEY);
-        let prompts = Prompts::new(64, None);
-        for tries in 0.. {
-            ensure!(tries < 600, "{} did not start", self.name);
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            if running.client.chat(&prompts).await.is_ok() {
-                break;
-            }
+        if let Err(cause) = running.wait_until_serving().await {
+            bail!("{} did not start: {cause}. {}", self.name, running.last_output());
         }
         // Some routers are ready before they have registered their last worker.
         tokio::time::sleep(Duration::from_secs(2)).await;
         Ok(running)
+    }
+
+    /// Runs the program that is given as the next argument on this subject's cores.
+    fn on_its_cores(&self) -> anyhow::Result<Command> {
+        let mut command = process::tied("taskset")?;
+        command.args(["-c", &self.cores]);
+        Ok(command)
     }
 }
 
@@ -271,22 +284,10 @@ fn envoy_config([port, picker_port]: [u16; 2], alone: Option<&Workers>) -> anyho
     let Some(workers) = alone else { return Ok(text) };
     let [from, to] = ["ext_proc\n", "router\n"].map(|name| text.find(&format!("- name: envoy.filters.http.{name}")));
     text.replace_range(from.context("no ext_proc filter")?..to.context("no router")?, "");
-    let endpoint = |it: &std::net::SocketAddr| json!({"endpoint": {"address": {"socket_address": {"address": it.ip(), "port_value": it.port()}}}});
+    let endpoint = |worker: &SocketAddr| json!({"endpoint": {"address": {"socket_address": {"address": worker.ip(), "port_value": worker.port()}}}});
     let endpoints = json!([{"lb_endpoints": workers.addresses.iter().map(endpoint).collect::<Vec<_>>()}]);
     Ok(text.replace("cluster: workers", "cluster: all")
         + &format!("    - {{ name: all, load_assignment: {{ cluster_name: all, endpoints: {endpoints} }} }}\n"))
-}
-
-pub struct Process(pub std::process::Child);
-
-impl Process {
-    /// User and system time of all its threads.
-    pub fn cpu_us(&self) -> anyhow::Result<f64> {
-        const TICK_US: f64 = 10_000.0;
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
-        let fields = stat.rsplit_once(") ").context("unreadable process status")?.1.split(' ');
-        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? * TICK_US)
-    }
 }
 
 pub struct Running {
@@ -294,10 +295,35 @@ pub struct Running {
     pub envoy: Option<Process>,
     pub client: Client,
     pub admin: Client,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Running {
+    async fn wait_until_serving(&mut self) -> anyhow::Result<()> {
+        let prompts = Prompts::new(64, None);
+        for _ in 0..START_TRIES {
+            tokio::time::sleep(START_POLL).await;
+            if self.client.chat(&prompts).await.is_ok() {
+                return Ok(());
+            }
+            if let Some(status) = self.process.0.try_wait()? {
+                bail!("it ended with {status}");
+            }
+        }
+        bail!("it served no request in {START_TRIES} tries")
+    }
+
+    /// The end of what the router has printed, for an error message.
+    fn last_output(&self) -> String {
+        let output = std::fs::read(self.folder.path().join(OUTPUT_FILE)).unwrap_or_default();
+        let output = String::from_utf8_lossy(&output);
+        let lines: Vec<_> = output.lines().collect();
+        if lines.is_empty() {
+            return "It printed nothing".to_owned();
+        }
+        format!("Its output ends with:\n{}", lines[lines.len().saturating_sub(MAX_SHOWN_LINES)..].join("\n"))
+    }
+
     pub fn resident_kib(&self) -> anyhow::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("unreadable process status")?;
@@ -309,12 +335,5 @@ impl Running {
         let text = self.admin.get("/metrics").await?;
         let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         Ok(value.with_context(|| format!("there is no metric {name}"))?.parse()?)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
     }
 }
