@@ -103,7 +103,8 @@ impl Driver {
         loop {
             self.router.advance_trial();
             let wait = self.router.table().trial().map_or(TRIAL_POLL, |trial| {
-                let (elapsed, block) = (self.router.cluster().now() - trial.start, trial.plan.block());
+                let elapsed = self.router.cluster().now() - trial.start;
+                let block = trial.plan.block();
                 Millis(block.0 - elapsed.0.rem_euclid(block.0)).min(TRIAL_WATCH)
             });
             tokio::time::sleep(wait.to_duration()).await;
@@ -112,7 +113,8 @@ impl Driver {
 
     /// `on_hold` runs if a policy holds the request. Dropping the future withdraws it.
     pub async fn place(&self, request: RouteRequest, on_hold: impl FnOnce()) -> Placement {
-        let (mut receivers, client_request) = (None, request.request().clone());
+        let mut receivers = None;
+        let client_request = request.request().clone();
         let submitted = self.router.submit(request, || {
             let (notify, updates) = channels();
             receivers = Some(updates);

@@ -181,7 +181,8 @@ impl Metrics {
     }
 
     pub fn tokens_spent(&self, tenant: Option<&TenantMetrics>, model: &str, spent: Spent) {
-        let (tenant, model) = (tenant.map_or("", |tenant| &tenant.label), printable(model));
+        let tenant = tenant.map_or("", |tenant| &tenant.label);
+        let model = printable(model);
         for (kind, tokens) in
             [("prompt", spent.prompt), ("cached", spent.cached.unwrap_or(0.0)), ("output", spent.output)]
         {

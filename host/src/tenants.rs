@@ -176,7 +176,9 @@ impl Tenants {
 
     /// Takes the claims that it does not believe out of `headers`, so that no policy or worker believes them either.
     pub fn identify(&self, headers: &mut HeaderMap) -> Identity {
-        let (directory, options, needs_key) = (self.directory.load(), &self.options, self.needs_key());
+        let directory = self.directory.load();
+        let options = &self.options;
+        let needs_key = self.needs_key();
         let tenant_headers = options.tenant_header_name.as_ref().map_or(&TENANT_HEADERS[..], std::slice::from_ref);
         let keyed = directory.keyed(headers);
         if keyed.is_some() || (needs_key && !options.trust_tenant_header) {

@@ -94,13 +94,17 @@ pub async fn behind_envoy(subjects: &[Subject; 2], workers: &Workers) -> anyhow:
     let columns = ["Set-up", "Picker, 1 KiB", "Envoy, 1 KiB", "Picker, chunk", "Envoy, chunk"];
     table("CPU µs for a request and for a streamed chunk, as an endpoint picker", &columns);
     for subject in subjects {
-        let (router, prompts) = (subject.start(workers, &[]).await?, Prompts::new(SIZES[0], None));
+        let router = subject.start(workers, &[]).await?;
+        let prompts = Prompts::new(SIZES[0], None);
         let envoy_us = || router.envoy.as_ref().map_or(Ok(0.0), Process::cpu_us);
         let before = envoy_us()?;
         let Spent { cpu_us, served } = saturate(&router, &prompts, LONG_RUN).await?;
-        let (picker_us, between) = (cpu_us / served, envoy_us()?);
-        let (chunk_us, chunks) = (cpu_us_per_chunk(&router).await?, (STREAMS * STREAM.chunks) as f64);
-        let (of_request, of_chunk) = ((between - before) / served, (envoy_us()? - between) / chunks);
+        let picker_us = cpu_us / served;
+        let between = envoy_us()?;
+        let chunk_us = cpu_us_per_chunk(&router).await?;
+        let chunks = (STREAMS * STREAM.chunks) as f64;
+        let of_request = (between - before) / served;
+        let of_chunk = (envoy_us()? - between) / chunks;
         println!("| {} | {picker_us:.0} | {of_request:.0} | {chunk_us:.1} | {of_chunk:.1} |", subject.name);
     }
     Ok(())
@@ -125,7 +129,8 @@ pub async fn saturate(router: &Running, prompts: &Prompts, time: Duration) -> an
 }
 
 async fn cpu_us_per_chunk(router: &Running) -> anyhow::Result<f64> {
-    let (prompts, before) = (Prompts::new(64, Some(STREAM)), router.process.cpu_us()?);
+    let prompts = Prompts::new(64, Some(STREAM));
+    let before = router.process.cpu_us()?;
     try_join_all((0..STREAMS).map(async |_| read_stream(router.client.open(&prompts).await?, STREAM).await)).await?;
     Ok((router.process.cpu_us()? - before) / (STREAMS * STREAM.chunks) as f64)
 }

@@ -58,14 +58,16 @@ fn measure(runtime: &Runtime, policy: &str, workers: usize, tokens: usize, fill:
             one()?;
         }
     }
-    let (mut deciding, mut preparing) = (Vec::new(), Vec::new());
+    let mut deciding = Vec::new();
+    let mut preparing = Vec::new();
     for _ in 0..SAMPLES {
         let [decide, prepare] = one()?;
         deciding.push(decide);
         preparing.push(prepare);
     }
     let [p50, p99] = [0.5, 0.99].map(|share| quantile(&mut deciding, share));
-    let (index_mib, before) = (rig.router.cluster().report().index_bytes >> 20, quantile(&mut preparing, 0.5));
+    let index_mib = rig.router.cluster().report().index_bytes >> 20;
+    let before = quantile(&mut preparing, 0.5);
     println!("| `{policy}` | {workers} | {tokens} | {index_mib} | {p50:.1} | {p99:.1} | {before:.1} |");
     Ok(())
 }

@@ -117,8 +117,9 @@ async fn answer(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     let Some(row) = shared.row_of(body) else {
         return ([(CONTENT_TYPE, "application/json")], COMPLETION).into_response();
     };
-    let (served, now_ms, (reply, mut events)) =
-        (&mut *shared.served.lock(), shared.clock.now_ms(), mpsc::unbounded_channel());
+    let served = &mut *shared.served.lock();
+    let now_ms = shared.clock.now_ms();
+    let (reply, mut events) = mpsc::unbounded_channel();
     shared.catch_up(served, now_ms);
     served.replies.insert(row, Reply { events: reply, cached_tokens: 0 });
     served.engine.accept(row, now_ms);
@@ -132,7 +133,8 @@ async fn render(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     let Some(row) = shared.row_of(body).map(|row| &shared.rows[row]) else {
         return StatusCode::BAD_REQUEST.into_response();
     };
-    let (mut ids, mut left) = (String::new(), row.input_tokens as usize);
+    let mut ids = String::new();
+    let mut left = row.input_tokens as usize;
     for block in &row.blocks {
         let count = left.min(row.block.tokens.ceil() as usize);
         ids += &format!("{},", block % VOCABULARY).repeat(count);
@@ -145,7 +147,9 @@ async fn render(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
 /// Under vLLM's names.
 async fn gauges(State(shared): State<Arc<Shared>>) -> String {
     let engine = &shared.served.lock().engine;
-    let ((running, waiting), usage, blocks) = (engine.requests(), engine.kv_usage(), shared.model.cache_tokens / 16);
+    let (running, waiting) = engine.requests();
+    let usage = engine.kv_usage();
+    let blocks = shared.model.cache_tokens / 16;
     let labels = format!(r#"engine="0",model_name="{MODEL}""#);
     format!(
         "vllm:num_requests_running{{{labels}}} {running}\nvllm:num_requests_waiting{{{labels}}} {waiting}\n\

@@ -45,7 +45,8 @@ pub struct Comparison {
 pub fn compare(shape: Shape, policy: &Arc<Deployment>, filter: &Arc<Deployment>) -> anyhow::Result<Comparison> {
     let most = shape.workers as f64 * 8000.0 / f64::from(shape.prompt);
     let capacity = measure(shape, [0.0, most], policy, None)?.requests_per_second;
-    let (light, flood) = (capacity * LIGHT_SHARE, capacity * 3.0);
+    let light = capacity * LIGHT_SHARE;
+    let flood = capacity * 3.0;
     Ok(Comparison {
         alone: measure(shape, [light, 0.0], policy, None)?,
         unfiltered: measure(shape, [light, flood], policy, None)?,
@@ -62,7 +63,8 @@ fn measure(
 ) -> anyhow::Result<Figures> {
     let mut rows = Vec::new();
     for ((seed, rate), tenant) in (0..).zip(rates).zip([LIGHT, "flood"]) {
-        let (mut rng, mut at_ms) = (fastrand::Rng::with_seed(seed), 0.0);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut at_ms = 0.0;
         while at_ms < MEASURED_MS.end && rate > 0.0 {
             let [input_tokens, output_tokens] =
                 [shape.prompt, shape.output].map(|mean| rng.u32(mean / 2..mean * 3 / 2));

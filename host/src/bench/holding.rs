@@ -48,7 +48,8 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usize) -> anyhow::Result<()> {
-    let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?, Prompts::new(64, None));
+    let rig = Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?;
+    let prompts = Prompts::new(64, None);
     rig.router.change_rules(|rules| rules.add(Scope::Default, filter.clone()))?;
     let capped = |number: usize| -> anyhow::Result<Arc<Request>> {
         let tenant = Tenant::new(&(number % tenants).to_string(), 1.0, Some(1));
@@ -68,7 +69,8 @@ fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usi
     anyhow::ensure!(rig.router.cluster().report().held_requests == held, "the requests were not held");
     let mut times = Vec::new();
     for _ in 0..5000 {
-        let (request, began) = (rig.prepare(Route::Chat, prompts.next(), Caller::default())?, Instant::now());
+        let request = rig.prepare(Route::Chat, prompts.next(), Caller::default())?;
+        let began = Instant::now();
         drop(rig.place(request)?);
         rig.router.tick();
         times.push(began.elapsed().as_secs_f64() * 1e6);

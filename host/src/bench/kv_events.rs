@@ -25,7 +25,8 @@ pub fn run() -> anyhow::Result<()> {
     for (block_size, per_batch) in [(16, 1), (16, 64), (64, 64)] {
         let rig = Rig::new(&runtime, builtins::DEFAULT_POLICY, Settings::default(), WORKERS as usize)?;
         let mut feeds = feeds(&rig);
-        let (mut spent, mut stored) = (Duration::ZERO, 0);
+        let mut spent = Duration::ZERO;
+        let mut stored = 0;
         for first in (0..BLOCKS / WORKERS).step_by(per_batch as usize) {
             for feed in &mut feeds {
                 let payload = batch(first, &random_tokens(per_batch * block_size), block_size)?;
@@ -38,7 +39,8 @@ pub fn run() -> anyhow::Result<()> {
                 anyhow::ensure!(update.orphans + update.refused == 0, "blocks were left out");
             }
         }
-        let (index_mib, rate) = (rig.router.cluster().report().index_bytes >> 20, stored as f64 / spent.as_secs_f64());
+        let index_mib = rig.router.cluster().report().index_bytes >> 20;
+        let rate = stored as f64 / spent.as_secs_f64();
         println!("| {block_size} | {per_batch} | {index_mib} | {rate:.0} |");
     }
     cached_prompt(&runtime)
@@ -68,11 +70,13 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
             feed.begin();
             feed.apply(&Batch::parse(&batch(0, &tokens, 16)?).events);
         }
-        let (request, mut locked, mut whole) =
-            (rig.prepare(Route::Completions, body.clone().into(), Default::default())?, Vec::new(), Vec::new());
+        let request = rig.prepare(Route::Completions, body.clone().into(), Default::default())?;
+        let mut locked = Vec::new();
+        let mut whole = Vec::new();
         let mut deciding = Vec::new();
         for _ in 0..2000 {
-            let (before, began) = (rig.decisions_us(), Instant::now());
+            let before = rig.decisions_us();
+            let began = Instant::now();
             let mut reservation = rig.place(request.clone())?;
             whole.push(began.elapsed().as_secs_f64() * 1e6);
             let after = rig.decisions_us();

@@ -90,7 +90,8 @@ impl Client {
 
     /// Keeps `connections` busy for a time, and returns how many requests were served.
     pub async fn saturate(&self, prompts: &Prompts, connections: usize, time: Duration) -> anyhow::Result<f64> {
-        let (began, served) = (Instant::now(), Cell::new(0.0));
+        let began = Instant::now();
+        let served = Cell::new(0.0);
         let connection = async |_| {
             while began.elapsed() < time {
                 self.chat(prompts).await?;
@@ -105,7 +106,9 @@ impl Client {
 
 /// Reads a stream to its end, fails unless it is whole, and returns its longest pause in milliseconds.
 pub async fn read_stream(mut response: reqwest::Response, stream: Stream) -> anyhow::Result<f64> {
-    let (mut bytes, mut last, mut longest) = (0, Instant::now(), Duration::ZERO);
+    let mut bytes = 0;
+    let mut last = Instant::now();
+    let mut longest = Duration::ZERO;
     while let Some(chunk) = response.chunk().await? {
         bytes += chunk.len();
         longest = longest.max(std::mem::replace(&mut last, Instant::now()).elapsed());

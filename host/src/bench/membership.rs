@@ -12,7 +12,8 @@ const SAMPLES: usize = 200;
 
 pub async fn run(subject: &Subject, workers: &Workers) -> anyhow::Result<()> {
     table("µs to add a worker, probe included", &["Workers in the fleet", "p50", "p99"]);
-    let (engines, newcomer) = (Workers::start(10).await?, Workers::start(1).await?.addresses[0]);
+    let engines = Workers::start(10).await?;
+    let newcomer = Workers::start(1).await?.addresses[0];
     for ranks in [0, 1000] {
         let router = subject.start(workers, &["--disable-load-monitoring", "--disable-kv-events"]).await?;
         if ranks > 0 {

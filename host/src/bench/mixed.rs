@@ -54,7 +54,8 @@ impl Mix {
     fn rows(&self, one_offs: usize, seed: u64) -> Vec<Row> {
         let lone = Workload::NoSharing.rows(self.turns, 1, 1.0, seed).into_iter();
         let mut lone = lone.filter(|row| row.input_tokens >= LEAST_ONE_OFF_TOKENS);
-        let (mut rows, mut sessions) = (Vec::new(), HashSet::new());
+        let mut rows = Vec::new();
+        let mut sessions = HashSet::new();
         for row in self.workload.rows(self.turns, self.setup.workers, 1.0, seed) {
             if sessions.insert(row.session) {
                 rows.extend(lone.by_ref().take(one_offs).map(|lone| Row { at_ms: row.at_ms, ..lone }));

@@ -122,7 +122,8 @@ fn print(name: &str, rows: &[Row], outcomes: &[Outcome], duration_ms: Option<f64
 }
 
 async fn play(routers: &[Running], rows: &[Row], mut arrivals: Arrivals, clock: FastClock) -> Vec<Outcome> {
-    let (mut outcomes, mut running) = (vec![Outcome::default(); rows.len()], FuturesUnordered::new());
+    let mut outcomes = vec![Outcome::default(); rows.len()];
+    let mut running = FuturesUnordered::new();
     let mut rng = fastrand::Rng::with_seed(1);
     while arrivals.next_ms().is_some() || !running.is_empty() {
         tokio::select! {
@@ -146,7 +147,8 @@ async fn send(router: &Client, number: usize, row: &Row, clock: FastClock) -> Ou
     let served = async {
         let mut response =
             router.send(client::body(number, row, MODEL, true).into(), client::headers(row)).await.ok()?;
-        let (mut meter, mut ttft_ms) = (Meter::new(true), None);
+        let mut meter = Meter::new(true);
+        let mut ttft_ms = None;
         while let Some(chunk) = response.chunk().await.ok()? {
             if meter.feed(&chunk) {
                 ttft_ms = Some(clock.now_ms() - arrived_ms);

@@ -38,7 +38,8 @@ pub struct DecisionTimes {
 
 impl Rig {
     pub fn new(runtime: &Runtime, policy: &str, settings: Settings, size: usize) -> anyhow::Result<Self> {
-        let (cluster, metrics) = (Cluster::new(settings, Clock::real()), Arc::new(Metrics::new()?));
+        let cluster = Cluster::new(settings, Clock::real());
+        let metrics = Arc::new(Metrics::new()?);
         let add = |number| {
             let worker =
                 cluster.add_worker(WorkerSpec::new(format!("worker-{number}:8000").parse()?, Pool::Regular))?;
@@ -54,7 +55,9 @@ impl Rig {
     pub fn prepare(&self, route: Route, body: bytes::Bytes, caller: Caller) -> anyhow::Result<Arc<Request>> {
         let cluster = self.router.cluster();
         let model = cluster.fleet().snapshot().model(Some(MODEL), None).ok().context("no worker serves the model")?;
-        let (body_bytes, uri, headers) = (body.len(), Uri::from_static("/"), HeaderMap::new());
+        let body_bytes = body.len();
+        let uri = Uri::from_static("/");
+        let headers = HeaderMap::new();
         let parts = RequestParts {
             caller,
             id: "id".into(),

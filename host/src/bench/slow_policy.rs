@@ -20,7 +20,8 @@ pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow:
     for burn_ms in [0, 80] {
         let flags = ["--policy", &policy.to_string_lossy(), "--policy-set", &format!("select=burn {burn_ms}")];
         let router = subject.start(workers, &flags).await?;
-        let (streamed, plain) = (Prompts::new(64, Some(STREAM)), Prompts::new(64, None));
+        let streamed = Prompts::new(64, Some(STREAM));
+        let plain = Prompts::new(64, None);
         let open = try_join_all((0..STREAMS).map(|_| router.client.open(&streamed))).await?;
         let (mut pauses, served, health, admin) = tokio::try_join!(
             try_join_all(open.into_iter().map(|response| read_stream(response, STREAM))),
@@ -28,14 +29,16 @@ pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow:
             p99_ms(&router.client, "/health"),
             p99_ms(&router.admin, "/admin/policy"),
         )?;
-        let (rate, pause) = (served / BUSY_FOR.as_secs_f64(), quantile(&mut pauses, 1.0));
+        let rate = served / BUSY_FOR.as_secs_f64();
+        let pause = quantile(&mut pauses, 1.0);
         println!("| {burn_ms} | {rate:.0} | {pause:.0} | {health:.1} | {admin:.1} |");
     }
     Ok(())
 }
 
 async fn p99_ms(client: &Client, path: &str) -> anyhow::Result<f64> {
-    let (began, mut times) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut times = Vec::new();
     while began.elapsed() < BUSY_FOR {
         let sent = Instant::now();
         client.get(path).await?;

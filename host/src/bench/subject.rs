@@ -175,7 +175,9 @@ impl Subject {
 
     /// Returns once it has served a request.
     pub async fn start(&self, workers: &Workers, flags: &[&str]) -> anyhow::Result<Running> {
-        let (port, admin_port, folder) = (free_port()?, free_port()?, tempfile::tempdir()?);
+        let port = free_port()?;
+        let admin_port = free_port()?;
+        let folder = tempfile::tempdir()?;
         let output = File::create(folder.path().join(OUTPUT_FILE))?;
         let mut command = self.on_its_cores()?;
         command.args(&self.command).args(&self.policy).args(flags);
@@ -197,7 +199,8 @@ impl Subject {
         } else {
             let own_port = if self.envoy == Envoy::None { port } else { free_port()? };
             if self.envoy != Envoy::None {
-                let (picker_port, config) = (free_port()?, folder.path().join("envoy.yaml"));
+                let picker_port = free_port()?;
+                let config = folder.path().join("envoy.yaml");
                 command.args(["--picker-plaintext", "--picker-port", &picker_port.to_string()]);
                 let alone = (self.envoy == Envoy::Alone).then_some(workers);
                 std::fs::write(&config, envoy_config([port, picker_port], alone)?)?;

@@ -24,7 +24,8 @@ const MOST_REQUESTS_PER_SECOND: f64 = 3.0;
 
 /// The plan's seed also gives the traffic and its drift.
 pub fn trial(workers: usize, [live, candidate]: [&Arc<Deployment>; 2], plan: Plan) -> anyhow::Result<TrialReport> {
-    let (routing, candidate) = (Routing::of(live.clone()), candidate.fresh());
+    let routing = Routing::of(live.clone());
+    let candidate = candidate.fresh();
     let mut driver = routing.start(plan.seed)?;
     let trial = Trial::new(Scope::Default, candidate, plan, Time::from_ms(WARM_UP_MS));
     driver.router.change_rules(|rules| rules.trial = Some(trial.clone()))?;
@@ -37,11 +38,13 @@ pub fn trial(workers: usize, [live, candidate]: [&Arc<Deployment>; 2], plan: Pla
 fn drifting(workers: usize, duration_ms: f64, seed: u64) -> Vec<Row> {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let period_ms = PERIOD_MS.start * (PERIOD_MS.end / PERIOD_MS.start).powf(rng.f64());
-    let (phase, slope) = (rng.f64() * TAU, rng.f64() * 2.0 - 1.0);
+    let phase = rng.f64() * TAU;
+    let slope = rng.f64() * 2.0 - 1.0;
     let pace =
         |at_ms: f64| 1.0 + DRIFT * ((at_ms / period_ms * TAU + phase).sin() + slope * (at_ms / duration_ms - 0.5));
     let requests = (duration_ms / 1e3 * MOST_REQUESTS_PER_SECOND) as usize * workers;
-    let (mut steady_ms, mut at_ms) = (0.0, 0.0);
+    let mut steady_ms = 0.0;
+    let mut at_ms = 0.0;
     let paced = Workload::Chat.rows(requests, workers, LOAD, seed).into_iter().map(|row| {
         at_ms += (row.at_ms - std::mem::replace(&mut steady_ms, row.at_ms)) / pace(at_ms);
         Row { at_ms, ..row }

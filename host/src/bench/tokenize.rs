@@ -44,9 +44,11 @@ pub async fn run(source: &str) -> anyhow::Result<()> {
                 uncached_tokens: (tokens.total - tokens.reused) as f64,
             })
         };
-        let (cache, mut turns) = (Cache::default(), [Vec::new(), Vec::new()]);
+        let cache = Cache::default();
+        let mut turns = [Vec::new(), Vec::new()];
         for _ in 0..SAMPLES {
-            let (mut texts, scratch) = (vec![message()], Cache::default());
+            let mut texts = vec![message()];
+            let scratch = Cache::default();
             while measure(&texts, &scratch)?.tokens < TOKENS as f64 {
                 texts.extend([message(), message()]);
             }

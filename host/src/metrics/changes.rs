@@ -24,7 +24,8 @@ pub struct Changes(Mutex<VecDeque<Change>>);
 
 impl Changes {
     pub(super) fn push(&self, scope: &Scope, kind: Kind, name: &str, cause: &'static str) {
-        let (mut all, unix_ms) = (self.0.lock(), jiff::Timestamp::now().as_millisecond());
+        let mut all = self.0.lock();
+        let unix_ms = jiff::Timestamp::now().as_millisecond();
         if all.len() == MAX_CHANGES {
             all.pop_front();
         }

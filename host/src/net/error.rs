@@ -100,7 +100,9 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        let (kind, code, message) = (self.kind(), self.code, self.message.clone());
+        let kind = self.kind();
+        let code = self.code;
+        let message = self.message.clone();
         if self.is_anthropic {
             json!({"type": "error", "error": {"type": kind, "message": message, "code": code}})
         } else {

@@ -166,7 +166,8 @@ async fn serve_http1<F: Future<Output = Response> + Send + 'static>(
     stop: CancellationToken,
 ) -> Option<()> {
     let activity = Activity::start();
-    let (lacks_chunks, has_request) = (AtomicBool::new(false), AtomicBool::new(false));
+    let lacks_chunks = AtomicBool::new(false);
+    let has_request = AtomicBool::new(false);
     let service = service_fn(|request: http::Request<_>| {
         activity.request_arrived();
         has_request.store(true, Ordering::Relaxed);

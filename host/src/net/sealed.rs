@@ -19,7 +19,8 @@ fn ciphers(admins: &Keys) -> impl Iterator<Item = LessSafeKey> {
 
 impl Sealed {
     pub fn new(key: &HeaderValue, admins: &Keys) -> Option<Self> {
-        let (mut nonce, mut text) = ([0; NONCE_LEN], key.as_bytes().to_vec());
+        let mut nonce = [0; NONCE_LEN];
+        let mut text = key.as_bytes().to_vec();
         getrandom::fill(&mut nonce).ok()?;
         let cipher = ciphers(admins).next()?;
         cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut text).ok()?;

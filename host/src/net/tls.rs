@@ -78,7 +78,8 @@ pub fn http2_server(given: Option<&ServerConfig>, clients: ClientCheck) -> anyho
             // By default Envoy takes no other curve.
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new(["pointsman".to_owned()])?.self_signed(&key)?;
-            let (chain, key) = (vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()));
+            let chain = vec![certificate.der().clone()];
+            let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
             Arc::new(SingleCertAndKey::from(CertifiedKey::from_der(chain, key, &provider())?))
         }
     };

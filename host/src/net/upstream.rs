@@ -72,12 +72,15 @@ impl Upstream {
             let mut reply = pin!(connection.sender.try_send_request(request()));
             let mut error = match poll_fn(|cx| connection.drive(cx, |cx| reply.as_mut().poll(cx))).await {
                 Ok(reply) => {
-                    let (connection, pool, engine) = (Some(connection), Some(self.pool.clone()), engine.clone());
+                    let connection = Some(connection);
+                    let pool = Some(self.pool.clone());
+                    let engine = engine.clone();
                     return Ok(reply.map(|incoming| ReplyBody { incoming, connection, pool, engine }));
                 }
                 Err(error) => error,
             };
-            let (is_unsent, error) = (error.take_message().is_some(), error.into_error());
+            let is_unsent = error.take_message().is_some();
+            let error = error.into_error();
             if !reused || error.is_parse() || !(may_repeat || is_unsent) {
                 return Err(Failure::broken(&error));
             }

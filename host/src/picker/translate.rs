@@ -31,7 +31,8 @@ pub struct Head {
 }
 
 pub fn head(headers: Option<messages::HeaderMap>) -> Result<Head, ApiError> {
-    let (all, mut head) = (headers.unwrap_or_default().headers, Head::default());
+    let all = headers.unwrap_or_default().headers;
+    let mut head = Head::default();
     if all.len() > MAX_HEADERS {
         return Err(malformed(format!("more than {MAX_HEADERS} headers")));
     }

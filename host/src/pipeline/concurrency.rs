@@ -110,7 +110,8 @@ impl Concurrency {
         queue.arrivals += 1;
         // A request that comes back from being held has waited longer than any other.
         let number = if place.is_some() { 0.0 } else { -1.0 };
-        let (flow, rank) = (Flow::of(caller, 0), Rank::new(number, queue.arrivals));
+        let flow = Flow::of(caller, 0);
+        let rank = Rank::new(number, queue.arrivals);
         queue.order.insert(flow, rank);
         let request = QueuedRequest { id: id.clone(), caller: caller.clone(), since: Instant::now() };
         queue.requests.insert(rank.age, Waiter { request, sender });
@@ -122,7 +123,8 @@ impl Concurrency {
     }
 
     fn admit_queued(self: &Arc<Self>) {
-        let (mut admitted, mut over_their_shares) = (Vec::new(), Vec::new());
+        let mut admitted = Vec::new();
+        let mut over_their_shares = Vec::new();
         let mut guard = self.queue.lock();
         let Queue { order, shares, requests, .. } = &mut *guard;
         while self.places.used() < self.limit

@@ -71,7 +71,8 @@ impl Demand {
 
     /// Includes each model that is known, so that its series are there before its first request.
     pub fn all(&self, cluster: &Cluster) -> HashMap<Arc<str>, Arc<ModelDemand>> {
-        let (fleet, aliases) = (cluster.fleet().snapshot(), cluster.aliases());
+        let fleet = cluster.fleet().snapshot();
+        let aliases = cluster.aliases();
         let served = fleet.served_models().filter(|model| model.adapter.is_none()).map(|model| model.id.clone());
         let named = aliases.all().flat_map(|alias| aliases.targets(alias, &alias.name, 0)).map(|target| target.model);
         let unserved = named.filter(|name| !name.contains('*') && fleet.model(Some(name), None).is_err());

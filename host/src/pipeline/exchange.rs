@@ -234,7 +234,8 @@ impl Drop for Exchange {
         let mut summary = std::mem::take(&mut self.summary);
         summary.status = self.status.map_or(Summary::CLIENT_LEFT, |status| status.as_u16());
         summary.total = self.arrived.elapsed();
-        let (status, seconds) = (summary.status, summary.total.as_secs_f64());
+        let status = summary.status;
+        let seconds = summary.total.as_secs_f64();
 
         let Pipeline { metrics, settings, unserved, .. } = &*self.pipeline;
         metrics.request_finished(self.route, status, seconds);

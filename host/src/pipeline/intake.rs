@@ -45,7 +45,8 @@ impl Exchange {
         kind: PathKind,
         upstream_id: HeaderValue,
     ) -> Result<Job, ApiError> {
-        let (pipeline, route) = (&*self.pipeline, self.route);
+        let pipeline = &*self.pipeline;
+        let route = self.route;
         let is_websocket = kind == PathKind::WebSocket;
         let is_restricted = pipeline.settings.tenants.restricts_clients();
         if is_restricted {

@@ -177,7 +177,9 @@ impl Pipeline {
     }
 
     async fn find_model(&self, wanted: Wanted<'_>) -> Result<Arc<ServedModel>, ModelError> {
-        let (fleet, named, lora_path) = (self.cluster().fleet(), wanted.named, wanted.prompt.lora_path());
+        let fleet = self.cluster().fleet();
+        let named = wanted.named;
+        let lora_path = wanted.prompt.lora_path();
         match fleet.snapshot().model(named, lora_path) {
             Err(ModelError::Ambiguous) if wanted.any_will_do => {
                 let fleet = fleet.snapshot();

@@ -122,7 +122,8 @@ impl Pipeline {
 
     /// Whether the pool has no worker on purpose. The gateway must then get requests, since they are what brings one.
     fn expects_workers(&self, fleet: &FleetSnapshot, pool: Pool) -> bool {
-        let (cluster, has_been_ready) = (self.cluster(), self.has_been_ready.load(Ordering::Relaxed));
+        let cluster = self.cluster();
+        let has_been_ready = self.has_been_ready.load(Ordering::Relaxed);
         let aliases = cluster.aliases();
         let is_starting = |worker: &Worker| has_been_ready && worker.engine.state().health == Health::Starting;
         let mut workers = fleet.workers.iter().filter(|worker| worker.spec.pool == pool);

@@ -43,7 +43,8 @@ pub fn new_entry(
 
 /// What the request refers to, each once.
 pub(super) fn needs(route: Route, request: &Request) -> Result<Vec<Stored>, ApiError> {
-    let (mut needs, path) = (Vec::new(), paths::canonical(request.uri.path()));
+    let mut needs = Vec::new();
+    let path = paths::canonical(request.uri.path());
     let mut seen = HashSet::new();
     for stored in Stored::needed_by(route, &path, request.uri.query(), &request.prompt) {
         if seen.insert(stored.clone()) {
@@ -93,7 +94,8 @@ impl StoredChanges {
     /// None for most requests.
     pub(super) fn of(job: &Job) -> Option<Box<Self>> {
         let &Job { owner, route, ref request, ref session_prefix, .. } = job;
-        let (path, prompt) = (paths::canonical(request.uri.path()), &request.prompt);
+        let path = paths::canonical(request.uri.path());
+        let prompt = &request.prompt;
         let makes = Kind::made_by(route, &path, prompt);
         let sessions =
             [Stored::opened_by(&path, prompt), Stored::closed_by(&path, prompt), Stored::tag_of(route, prompt)];

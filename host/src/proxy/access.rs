@@ -42,7 +42,8 @@ impl Access {
         if !matches!(route, Route::Other | Route::OtherPrompt) {
             return Ok(PathKind::Harmless);
         }
-        let (path, writes) = (head.uri.path(), !head.method.is_safe());
+        let path = head.uri.path();
+        let writes = !head.method.is_safe();
         // An inference path with a method other than POST or PUT has skipped the checks that inference needs.
         if route != Route::of(path) {
             return Err(wrong_method());

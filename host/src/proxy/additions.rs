@@ -37,7 +37,8 @@ pub struct Additions {
 impl Additions {
     /// A restricted client's own priority does not reach the engine.
     pub fn new(job: &Job, worker: &Worker) -> Self {
-        let (request, api) = (&job.request, job.route);
+        let request = &job.request;
+        let api = job.route;
         let rank = worker.rank();
         if api == Route::Other {
             return Self { rank, ..Self::default() };

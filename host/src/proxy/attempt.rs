@@ -85,7 +85,8 @@ impl<'a> Attempt<'a> {
     }
 
     fn take(&mut self, reservation: Reservation, is_second_leg: bool) -> Result<Target, DispatchError> {
-        let (request, worker) = (&self.job.request, &reservation.worker);
+        let request = &self.job.request;
+        let worker = &reservation.worker;
         let is_inference = self.job.route != Route::Other;
         if is_inference && reservation.effects().edits_body() && !request.prompt.document().root().is_object() {
             return Err(DispatchError::Uneditable);
@@ -111,7 +112,8 @@ impl<'a> Attempt<'a> {
 
     /// None unless another worker could continue that worker's stream.
     fn continuation_plan(&self, worker: &Worker) -> Option<Plan> {
-        let (request, fleet) = (&self.job.request, self.proxy.pipeline.cluster().fleet());
+        let request = &self.job.request;
+        let fleet = self.proxy.pipeline.cluster().fleet();
         let has_others = || request.earlier.is_some() || fleet.snapshot().has_several(&request.model, worker.spec.pool);
         if !self.job.may_be_continued || !has_others() {
             return None;

@@ -28,7 +28,8 @@ pub async fn read(proxy: &Proxy, account: Option<u64>, mut body: Body) -> Result
 }
 
 async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result<Bytes, ApiError> {
-    let (limit, budget) = (proxy.settings.max_payload_bytes, &proxy.pipeline.buffered);
+    let limit = proxy.settings.max_payload_bytes;
+    let budget = &proxy.pipeline.buffered;
     let too_large = || {
         let message = format!(
             "the request body is over the limit of {limit} bytes set by --max-payload-size, or by a lower --max-buffered-bytes"

@@ -14,7 +14,8 @@ use crate::pipeline::Job;
 const MAX_NAMED_FAILURES: usize = 5;
 
 pub async fn run(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
-    let (request, fleet) = (&job.request, proxy.pipeline.cluster().fleet());
+    let request = &job.request;
+    let fleet = proxy.pipeline.cluster().fleet();
     let mut engines = fleet.engines();
     if job.names_model {
         // An engine that has not yet said what it serves may be one of them.
@@ -67,7 +68,8 @@ fn common_answer(outcomes: Vec<EngineOutcome>) -> Result<Answer, ApiError> {
         .iter()
         .filter_map(|outcome| Some(format!("{}: {}", outcome.worker, outcome.error.as_ref()?)))
         .collect();
-    let (failed, total) = (failures.len(), outcomes.len());
+    let failed = failures.len();
+    let total = outcomes.len();
     if agree && let Some(answer) = outcomes.into_iter().next().and_then(|first| first.answer) {
         return Ok(answer);
     }

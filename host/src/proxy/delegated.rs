@@ -79,7 +79,8 @@ impl Delegated {
             }
             _ => None,
         };
-        let (chosen, keys) = (self.worker(), &self.proxy.settings.worker_keys);
+        let chosen = self.worker();
+        let keys = &self.proxy.settings.worker_keys;
         let usage =
             |worker: &Worker| UsageRequest::new(&self.job.request.prompt, worker.engine.likely_dialect().stream_usage);
         let needs = |worker: &Worker| {
@@ -91,7 +92,8 @@ impl Delegated {
 
     /// The reply comes from another engine, so the load and the cached prompt move there.
     pub fn served_by(&mut self, engine: std::net::SocketAddr) {
-        let (pipeline, chosen) = (&self.proxy.pipeline, self.worker().clone());
+        let pipeline = &self.proxy.pipeline;
+        let chosen = self.worker().clone();
         if chosen.engine.base.socket() == Some(engine) || self.target.reservation.is_none() {
             return;
         }

@@ -42,7 +42,8 @@ impl<T: Into<DispatchError>> From<T> for Stop {
 }
 
 pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply, DispatchError> {
-    let (route, request) = (attempt.job.route, &attempt.job.request);
+    let route = attempt.job.route;
+    let request = &attempt.job.request;
     // No field can be added to a compressed body.
     let is_opaque = request.headers.contains_key(header::CONTENT_ENCODING);
     if !route.generates()
@@ -68,7 +69,9 @@ pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply,
 }
 
 async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply, Stop> {
-    let (proxy, job, prefill_worker) = (attempt.proxy, attempt.job, prefill.worker.clone());
+    let proxy = attempt.proxy;
+    let job = attempt.job;
+    let prefill_worker = prefill.worker.clone();
     let answer =
         run_prefill(proxy, job, prefill, &vllm::handoff::prefill_edits(job.route, &job.request.prompt)).await?;
     let transfer = vllm::handoff::transfer_params(answer);
@@ -80,16 +83,20 @@ async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply,
 }
 
 async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Reply, Stop> {
-    let (proxy, job, worker) = (attempt.proxy, attempt.job, prefill.worker.clone());
+    let proxy = attempt.proxy;
+    let job = attempt.job;
+    let worker = prefill.worker.clone();
     let decode = attempt.target(Pool::Decode, Some(worker.clone()), prefill.reservation.as_mut()).await?;
-    let (prompt, ranks) = (&job.request.prompt, [worker.rank(), decode.worker.rank()]);
+    let prompt = &job.request.prompt;
+    let ranks = [worker.rank(), decode.worker.rank()];
     let handoff =
         sglang::Handoff::new(prompt, &worker.engine.base.host, worker.spec.bootstrap_port, ranks, || fastrand::u64(..));
 
     let wants_logprobs = sglang::Handoff::wants_logprobs(prompt);
     let mut payload = Payload::leg(proxy, job, &decode, &handoff.decode_edits());
     payload.is_read_here |= wants_logprobs;
-    let (prefilled, edits) = (Notify::new(), handoff.prefill_edits());
+    let prefilled = Notify::new();
+    let edits = handoff.prefill_edits();
     let prefilling = async {
         let answer = run_prefill(proxy, job, prefill, &edits).await;
         if answer.is_ok() {
@@ -164,7 +171,8 @@ async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_
     let payload = Payload { is_read_here: true, ..Payload::leg(proxy, job, &prefill, edits) };
     let reply = read_leg(proxy, job, prefill, payload, pending()).await?;
     let mut meter = Meter::new(reply.is_event_stream());
-    let (answer, mut target) = (reply.first.unwrap_or_default(), reply.target);
+    let answer = reply.first.unwrap_or_default();
+    let mut target = reply.target;
     meter.feed(&answer);
     if let Some(reservation) = &mut target.reservation {
         reservation.prefilled();

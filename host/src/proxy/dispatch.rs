@@ -111,7 +111,8 @@ async fn change_model(
     failure: ModelFailure,
     first_failure: &mut Option<Box<Cause>>,
 ) -> Result<(), Box<ModelFailure>> {
-    let (router, models) = (proxy.pipeline.router(), job.models.get_or_insert_default());
+    let router = proxy.pipeline.router();
+    let models = job.models.get_or_insert_default();
     let may_send_again = proxy.settings.may_retry && job.delivery == Delivery::Routed;
     let is_refusal = |cause: &Cause| matches!(cause, Cause::Reply(failure, _) if failure.is_refusal());
     let next = match failure {
@@ -144,7 +145,8 @@ pub fn answer(failure: ModelFailure) -> Result<Reply, ApiError> {
 }
 
 async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Result<Reply, ModelFailure> {
-    let (pipeline, request) = (&*proxy.pipeline, &job.request);
+    let pipeline = &*proxy.pipeline;
+    let request = &job.request;
     let mut attempt = Attempt::new(proxy, job, exchange).await.map_err(ModelFailure::Final)?;
     let mut most_telling = None;
     loop {
@@ -199,8 +201,8 @@ async fn try_workers(proxy: &Proxy, exchange: &mut Exchange, job: &Job) -> Resul
 /// Ends the named requests if they are held here. The abort then goes to the engines that have them, or to all that might.
 pub async fn abort(proxy: &Proxy, job: &Job, kind: aborts::Abort) -> Result<Reply, ApiError> {
     let request = &job.request;
-    let (model, tenant) =
-        (job.names_model.then_some(&*request.model.id), job.owner.map(|_| request.caller.tenant_id()));
+    let model = job.names_model.then_some(&*request.model.id);
+    let tenant = job.owner.map(|_| request.caller.tenant_id());
     let abort = kind.names_in(&job.body).map(|names| Abort::new(&names, model, tenant));
     let owners = proxy.owners.as_ref().zip(abort.as_ref()).and_then(|(owners, abort)| owners.of(abort));
     if let Some(abort) = abort {

@@ -28,7 +28,8 @@ pub fn of<'a>(attempt: &Attempt<'a>) -> Option<(&'a ModelChoice, Duration)> {
 
 /// One try, whose reply the client gets only with its first token.
 pub async fn run(attempt: &mut Attempt<'_>, models: &ModelChoice, timeout: Duration) -> Result<Reply, DispatchError> {
-    let (proxy, job) = (attempt.proxy, attempt.job);
+    let proxy = attempt.proxy;
+    let job = attempt.job;
     let pipeline = &*proxy.pipeline;
     let (on_placed, placed) = oneshot::channel();
     attempt.on_placed = Some(on_placed);
@@ -56,7 +57,8 @@ async fn with_first_token(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<
     if !reply.head.status.is_success() || !reply.is_event_stream() || reply.is_compressed() {
         return Ok(reply);
     }
-    let (mut meter, mut gathered) = (Meter::new(true), BytesMut::new());
+    let mut meter = Meter::new(true);
+    let mut gathered = BytesMut::new();
     let mut chunk = reply.first.take().unwrap_or_default();
     loop {
         gathered.extend_from_slice(&chunk);

@@ -57,7 +57,8 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let (mut head, incoming) = request.into_parts();
     let id = RequestId::of(&head.headers, &proxy.settings.request_id_headers);
     let mut exchange = Exchange::begin(proxy.pipeline.clone(), &head.method, route, id.text.clone(), &mut head.headers);
-    let (uri, upgrade) = (head.uri.clone(), head.extensions.remove::<OnUpgrade>());
+    let uri = head.uri.clone();
+    let upgrade = head.extensions.remove::<OnUpgrade>();
 
     let answer = async {
         let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;

@@ -71,7 +71,8 @@ async fn search(
     }
 
     let look_at = |worker: Arc<Worker>| {
-        let (route, entry) = (&route, &entry);
+        let route = &route;
+        let entry = &entry;
         async move {
             let answer = ask(proxy, job, &worker, route, None).await?;
             let owner = match known {

@@ -175,7 +175,8 @@ pub async fn watched<T>(
 }
 
 pub fn request(proxy: &Proxy, job: &Job, target: &Target, payload: &Payload) -> http::Request<Full<Bytes>> {
-    let (worker, base) = (&target.worker, &target.worker.engine.base);
+    let worker = &target.worker;
+    let base = &target.worker.engine.base;
     let mut headers = job.request.headers.clone();
     if may_be_outside(job, worker) {
         strip_private(&mut headers);

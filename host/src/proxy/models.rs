@@ -38,8 +38,10 @@ fn card_of(cluster: &Cluster, alias: &Alias, name: &str) -> Value {
 
 /// Each model once, as the first engine that serves it describes it. Patterns are not listed.
 fn cards(cluster: &Cluster, caller: &Caller) -> Vec<Value> {
-    let (fleet, aliases) = (cluster.fleet().snapshot(), cluster.aliases());
-    let (mut seen, mut cards) = (HashSet::new(), Vec::new());
+    let fleet = cluster.fleet().snapshot();
+    let aliases = cluster.aliases();
+    let mut seen = HashSet::new();
+    let mut cards = Vec::new();
     for worker in &fleet.workers {
         for model in worker.models().iter() {
             if !seen.insert(model.id.clone()) {
@@ -78,7 +80,8 @@ pub async fn one(
     mut headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|cause| ApiError::bad_request("invalid_path", cause))?;
-    let (cluster, caller) = (proxy.pipeline.cluster(), proxy.settings.access.tenants.identify(&mut headers).caller);
+    let cluster = proxy.pipeline.cluster();
+    let caller = proxy.settings.access.tenants.identify(&mut headers).caller;
     let by_pattern = || {
         let aliases = cluster.aliases();
         let alias = aliases.find(&id, || false)?;

@@ -73,7 +73,8 @@ impl Opening {
             Err(_) => None,
         };
 
-        let (mut meter, mut gathered) = (Meter::new(true), BytesMut::new());
+        let mut meter = Meter::new(true);
+        let mut gathered = BytesMut::new();
         let deadline = Instant::now() + FIRST_CHUNK_TIMEOUT;
         let mut has_token = false;
         while let Some(chunk) = next.take().transpose()? {

@@ -30,7 +30,8 @@ pub async fn apply(proxy: &Proxy, job: &Job, mut reply: Reply) -> Result<Reply, 
     if reply.is_compressed() {
         return Err(unchecked(&"it is compressed, though that was not asked for"));
     }
-    let (mut first, body) = (reply.first.take().map(Ok), &mut reply.body);
+    let mut first = reply.first.take().map(Ok);
+    let body = &mut reply.body;
     let chunks = stream::poll_fn(|cx| match first.take() {
         Some(chunk) => Poll::Ready(Some(chunk)),
         None => body.poll_chunk(cx),

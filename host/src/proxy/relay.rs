@@ -57,7 +57,8 @@ pub struct Relay {
 impl Relay {
     /// Also returns the head that the client is to get.
     pub fn new(reply: Reply, mut exchange: Exchange, idle_timeout: Duration) -> (Parts, Self) {
-        let (is_stream, is_opaque) = (reply.is_event_stream(), reply.is_compressed());
+        let is_stream = reply.is_event_stream();
+        let is_opaque = reply.is_compressed();
         let Reply { mut head, first, body, target, watchdog, rewrite } = reply;
         let has_length = head.headers.contains_key(header::CONTENT_LENGTH);
         let is_chunked = head.headers.contains_key(header::TRANSFER_ENCODING);

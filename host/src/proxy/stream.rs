@@ -137,7 +137,8 @@ fn place(proxy: Arc<Proxy>, mut unplaced: Unplaced) -> Placing {
 impl Stream {
     /// Returns the reply's head.
     fn relay(&mut self, Unplaced { exchange, job, splicer }: Unplaced, mut reply: Reply) -> http::response::Parts {
-        let (pipeline, target) = (&self.proxy.pipeline, &reply.target);
+        let pipeline = &self.proxy.pipeline;
+        let target = &reply.target;
         let has_output = splicer.is_some();
         // A reply that has failed already is the last that there was to try for.
         let may_retry = target.reservation.is_some()
@@ -167,7 +168,8 @@ impl Stream {
     fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Failure>>> {
         let bytes = match &mut self.phase {
             Phase::Relaying(relay) => {
-                let (proxy, spare) = (&self.proxy, &self.spare);
+                let proxy = &self.proxy;
+                let spare = &self.spare;
                 let has_substitute =
                     |worker: &_| spare.as_ref().is_some_and(|spare| leg::has_substitute(proxy, &spare.job, worker));
                 match ready!(relay.poll_step(cx, has_substitute)) {

@@ -17,7 +17,8 @@ use crate::pipeline::{Job, MAX_NEEDS, Owner, entries};
 const IDS: &str = "conversation_ids";
 
 pub async fn look_up(proxy: &Proxy, job: &Job) -> Result<Response, ApiError> {
-    let (cluster, list) = (proxy.pipeline.cluster(), job.request.prompt.document().root().get(IDS));
+    let cluster = proxy.pipeline.cluster();
+    let list = job.request.prompt.document().root().get(IDS);
     let prefix = job.owner.map(Owner::prefix).unwrap_or_default();
     let ids = list.into_iter().flat_map(|list| list.elements()).filter_map(|id| id.string());
     let ids: Vec<_> = ids.take(MAX_NEEDS + 1).map(|id| format!("{prefix}{id}")).collect();

@@ -56,7 +56,8 @@ impl Watchdog {
 
     /// The error says why the wait is over.
     pub fn check(&mut self, worker: &Worker, has_substitute: impl Fn() -> bool) -> Result<(), Failure> {
-        let (now, pulse) = (Instant::now(), worker.engine.pulse());
+        let now = Instant::now();
+        let pulse = worker.engine.pulse();
         let since_last_check = now - std::mem::replace(&mut self.last_check, now);
         if pulse == Pulse::Paused {
             self.since = now;

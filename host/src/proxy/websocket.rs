@@ -62,7 +62,8 @@ async fn copy(client: OnUpgrade, engine: OnUpgrade) -> hyper::Result<()> {
         _ = tokio::io::copy(&mut from, &mut to).await;
         _ = AsyncWriteExt::shutdown(&mut to).await;
     };
-    let (up, down) = (pin!(one_way(from_client, to_engine)), pin!(one_way(from_engine, to_client)));
+    let up = pin!(one_way(from_client, to_engine));
+    let down = pin!(one_way(from_engine, to_client));
     let ((), other) = futures_util::future::select(up, down).await.factor_first();
     _ = tokio::time::timeout(CLOSE_TIMEOUT, other).await;
     Ok(())

@@ -113,7 +113,8 @@ impl Recorder {
 
     /// A request that was refused or has failed is left out.
     pub fn finished(&self, mut recording: Box<Recording>, summary: &Summary) {
-        let (line, spent) = (&mut recording.line, summary.spent);
+        let line = &mut recording.line;
+        let spent = summary.spent;
         line.client_left = summary.status == Summary::CLIENT_LEFT;
         if !line.client_left && !(200..300).contains(&summary.status) {
             return;

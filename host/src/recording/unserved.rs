@@ -80,7 +80,8 @@ pub struct Tally {
 
 impl Tally {
     fn of(request: &Arc<UnservedRequest>) -> Self {
-        let (workers, tenants) = (request.worker.iter().cloned().collect(), request.tenant.iter().cloned().collect());
+        let workers = request.worker.iter().cloned().collect();
+        let tenants = request.tenant.iter().cloned().collect();
         Self { count: 1, last: request.clone(), workers, tenants }
     }
 

@@ -87,7 +87,9 @@ fn run<T>(
     while let Ok(first) = messages.recv() {
         // If the path cannot be opened, the old file is better than none.
         let is_new = file.follow_path().unwrap_or(false);
-        let (mut lines, mut count, mut flushes) = (Vec::new(), 0, Vec::new());
+        let mut lines = Vec::new();
+        let mut count = 0;
+        let mut flushes = Vec::new();
         for message in [first].into_iter().chain(messages.try_iter()) {
             match message {
                 Message::Flush(done) => flushes.push(done),

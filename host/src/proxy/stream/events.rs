@@ -83,7 +83,8 @@ impl KeepAlive {
 
 /// For a worker's reply that cannot go into a stream.
 pub fn error_of(reply: Reply) -> ApiError {
-    let (status, start) = (reply.head.status, reply.first.unwrap_or_default());
+    let status = reply.head.status;
+    let start = reply.first.unwrap_or_default();
     if status.is_success() {
         return ApiError::bad_gateway("worker_failed", "the worker has not answered with a plain stream");
     }

@@ -79,7 +79,8 @@ impl Stream {
 
     fn remedy(&mut self, is_recount: bool) -> Option<Remedy> {
         let (Phase::Relaying(relay) | Phase::CheckingExit(relay, _)) = &mut self.phase else { return None };
-        let (job, follower) = (&self.spare.as_ref()?.job, &mut relay.follower);
+        let job = &self.spare.as_ref()?.job;
+        let follower = &mut relay.follower;
         let has_worker = is_recount
             || (self.breaks < self.proxy.pipeline.cluster().settings.max_retries
                 && leg::has_substitute(&self.proxy, job, follower.worker()));
