@@ -45,7 +45,8 @@ pub struct Comparison {
 pub fn compare(shape: Shape, policy: &Arc<Deployment>, filter: &Arc<Deployment>) -> anyhow::Result<Comparison> {
     let most = shape.workers as f64 * 8000.0 / f64::from(shape.prompt);
     let capacity = measure(shape, [0.0, most], policy, None)?.requests_per_second;
-    let (light, flood) = (capacity * LIGHT_SHARE, capacity * 3.0);
+    let light = capacity * LIGHT_SHARE;
+    let flood = capacity * 3.0;
     Ok(Comparison {
         alone: measure(shape, [light, 0.0], policy, None)?,
         unfiltered: measure(shape, [light, flood], policy, None)?,
@@ -62,7 +63,8 @@ fn measure(
 ) -> anyhow::Result<Figures> {
     let mut rows = Vec::new();
     for ((seed, rate), tenant) in (0..).zip(rates).zip([LIGHT, "flood"]) {
-        let (mut rng, mut at_ms) = (fastrand::Rng::with_seed(seed), 0.0);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut at_ms = 0.0;
         while at_ms < MEASURED_MS.end && rate > 0.0 {
             let [input_tokens, output_tokens] =
                 [shape.prompt, shape.output].map(|mean| rng.u32(mean / 2..mean * 3 / 2));
@@ -80,10 +82,11 @@ fn measure(
 
     let is_measured = |row: &Row| row.details().tenant.as_deref() == Some(LIGHT) && MEASURED_MS.contains(&row.at_ms);
     let measured = rows.iter().zip(&outcomes).filter(|(row, _)| is_measured(row));
-    let mut waits: Vec<_> =
-        measured.map(|(_, it)| it.served.and_then(|it| it.ttft_ms).unwrap_or(f64::INFINITY)).collect();
+    let mut waits: Vec<_> = measured
+        .map(|(_, outcome)| outcome.served.and_then(|served| served.ttft_ms).unwrap_or(f64::INFINITY))
+        .collect();
     waits.sort_by(f64::total_cmp);
-    let ends = outcomes.iter().filter_map(|it| Some(it.arrived_ms + it.served?.total_ms));
+    let ends = outcomes.iter().filter_map(|outcome| Some(outcome.arrived_ms + outcome.served?.total_ms));
     let ended = ends.filter(|end_ms| MEASURED_MS.contains(end_ms)).count();
     Ok(Figures {
         light_p95_ms: waits.get(waits.len() * 95 / 100).copied().unwrap_or(f64::NAN),

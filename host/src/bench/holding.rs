@@ -20,9 +20,9 @@ use crate::control::open;
 
 pub fn run() -> anyhow::Result<()> {
     let runtime = Runtime::new(Limits::default(), None)?;
-    let [policy, filter] = [builtins::DEFAULT_POLICY, "fair_share"]
-        .map(|name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
-    let (policy, filter) = (policy?, filter?);
+    let builtin = |name| open(&runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
+    let policy = builtin(builtins::DEFAULT_POLICY)?;
+    let filter = builtin("fair_share")?;
     table("µs to place a request and release it, beside tenants at their caps", &["Tenants", "Held", "p50", "p99"]);
     for (tenants, held) in [(1, 0), (1, 3000), (3000, 3000)] {
         beside(&runtime, &filter, tenants, held)?;
@@ -38,7 +38,7 @@ pub fn run() -> anyhow::Result<()> {
     table("A light tenant's time to first token beside a flood, in simulation", &columns);
     for shape in flood::SHAPES {
         let Comparison { alone, unfiltered, filtered } = flood::compare(shape, &policy, &filter)?;
-        let waits = [&alone, &unfiltered, &filtered].map(|it| format!("{:.0}", it.light_p95_ms)).join(" | ");
+        let waits = [&alone, &unfiltered, &filtered].map(|figures| format!("{:.0}", figures.light_p95_ms)).join(" | ");
         println!(
             "| {} | {waits} | {:.1} | {:.1} |",
             shape.name, unfiltered.requests_per_second, filtered.requests_per_second
@@ -48,7 +48,8 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usize) -> anyhow::Result<()> {
-    let (rig, prompts) = (Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?, Prompts::new(64, None));
+    let rig = Rig::new(runtime, builtins::DEFAULT_POLICY, Settings::default(), 8)?;
+    let prompts = Prompts::new(64, None);
     rig.router.change_rules(|rules| rules.add(Scope::Default, filter.clone()))?;
     let capped = |number: usize| -> anyhow::Result<Arc<Request>> {
         let tenant = Tenant::new(&(number % tenants).to_string(), 1.0, Some(1));
@@ -68,7 +69,8 @@ fn beside(runtime: &Runtime, filter: &Arc<Deployment>, tenants: usize, held: usi
     anyhow::ensure!(rig.router.cluster().report().held_requests == held, "the requests were not held");
     let mut times = Vec::new();
     for _ in 0..5000 {
-        let (request, began) = (rig.prepare(Route::Chat, prompts.next(), Caller::default())?, Instant::now());
+        let request = rig.prepare(Route::Chat, prompts.next(), Caller::default())?;
+        let began = Instant::now();
         drop(rig.place(request)?);
         rig.router.tick();
         times.push(began.elapsed().as_secs_f64() * 1e6);

@@ -25,19 +25,22 @@ pub fn run() -> anyhow::Result<()> {
     for (block_size, per_batch) in [(16, 1), (16, 64), (64, 64)] {
         let rig = Rig::new(&runtime, builtins::DEFAULT_POLICY, Settings::default(), WORKERS as usize)?;
         let mut feeds = feeds(&rig);
-        let (mut spent, mut stored) = (Duration::ZERO, 0);
+        let mut spent = Duration::ZERO;
+        let mut stored = 0;
         for first in (0..BLOCKS / WORKERS).step_by(per_batch as usize) {
             for feed in &mut feeds {
                 let payload = batch(first, &random_tokens(per_batch * block_size), block_size)?;
                 let started = Instant::now();
                 let update = feed.apply(&Batch::parse(&payload).events);
                 if first >= CACHE_BLOCKS {
-                    (spent, stored) = (spent + started.elapsed(), stored + per_batch);
+                    spent += started.elapsed();
+                    stored += per_batch;
                 }
                 anyhow::ensure!(update.orphans + update.refused == 0, "blocks were left out");
             }
         }
-        let (index_mib, rate) = (rig.router.cluster().report().index_bytes >> 20, stored as f64 / spent.as_secs_f64());
+        let index_mib = rig.router.cluster().report().index_bytes >> 20;
+        let rate = stored as f64 / spent.as_secs_f64();
         println!("| {block_size} | {per_batch} | {index_mib} | {rate:.0} |");
     }
     cached_prompt(&runtime)
@@ -67,15 +70,18 @@ fn cached_prompt(runtime: &Runtime) -> anyhow::Result<()> {
             feed.begin();
             feed.apply(&Batch::parse(&batch(0, &tokens, 16)?).events);
         }
-        let (request, mut locked, mut whole) =
-            (rig.prepare(Route::Completions, body.clone().into(), Default::default())?, Vec::new(), Vec::new());
+        let request = rig.prepare(Route::Completions, body.clone().into(), Default::default())?;
+        let mut locked = Vec::new();
+        let mut whole = Vec::new();
         let mut deciding = Vec::new();
         for _ in 0..2000 {
-            let (before, began) = (rig.decisions_us(), Instant::now());
+            let before = rig.decisions_us();
+            let began = Instant::now();
             let mut reservation = rig.place(request.clone())?;
             whole.push(began.elapsed().as_secs_f64() * 1e6);
-            deciding.push(rig.decisions_us()[0] - before[0]);
-            locked.push(rig.decisions_us()[1] - before[1]);
+            let after = rig.decisions_us();
+            deciding.push(after.deciding - before.deciding);
+            locked.push(after.locked - before.locked);
             reservation.first_token();
         }
         let cached = rig.router.decisions().newest(1)[0].summary().cached_tokens;
@@ -102,9 +108,14 @@ fn batch(first: u64, tokens: &[u64], block_size: u64) -> anyhow::Result<Vec<u8>>
     write_array_len(&mut out, evicted.clone().count() as u32 + 1)?;
     let start = |out: &mut Vec<u8>, kind, fields, blocks: std::ops::Range<u64>| {
         write_map_len(out, fields)?;
-        ["type", kind, "medium", "GPU", "block_hashes"].iter().try_for_each(|word| write_str(out, word))?;
+        for word in ["type", kind, "medium", "GPU", "block_hashes"] {
+            write_str(out, word)?;
+        }
         write_array_len(out, blocks.clone().count() as u32)?;
-        blocks.map(hash).try_for_each(|hash| write_uint(out, hash).map(drop))
+        for block in blocks {
+            write_uint(out, hash(block))?;
+        }
+        anyhow::Ok(())
     };
     for block in evicted {
         start(&mut out, "BlockRemoved", 3, block..block + 1)?;
@@ -119,6 +130,8 @@ fn batch(first: u64, tokens: &[u64], block_size: u64) -> anyhow::Result<Vec<u8>>
     write_uint(&mut out, block_size)?;
     write_str(&mut out, "token_ids")?;
     write_array_len(&mut out, (count * block_size) as u32)?;
-    tokens.iter().try_for_each(|&token| write_uint(&mut out, token).map(drop))?;
+    for &token in tokens {
+        write_uint(&mut out, token)?;
+    }
     Ok(out)
 }

@@ -54,7 +54,8 @@ impl Mix {
     fn rows(&self, one_offs: usize, seed: u64) -> Vec<Row> {
         let lone = Workload::NoSharing.rows(self.turns, 1, 1.0, seed).into_iter();
         let mut lone = lone.filter(|row| row.input_tokens >= LEAST_ONE_OFF_TOKENS);
-        let (mut rows, mut sessions) = (Vec::new(), HashSet::new());
+        let mut rows = Vec::new();
+        let mut sessions = HashSet::new();
         for row in self.workload.rows(self.turns, self.setup.workers, 1.0, seed) {
             if sessions.insert(row.session) {
                 rows.extend(lone.by_ref().take(one_offs).map(|lone| Row { at_ms: row.at_ms, ..lone }));
@@ -66,9 +67,10 @@ impl Mix {
 
     /// Without admission and with it.
     fn compare(&self, runtime: &Runtime, one_offs: usize, seed: u64) -> anyhow::Result<[Figures; 2]> {
-        let [policy, filter] = [builtins::DEFAULT_POLICY, builtins::ADMISSION]
-            .map(|name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default()));
-        let (policy, filter, rows) = (policy?, filter?, self.rows(one_offs, seed));
+        let builtin = |name| open(runtime, Kind::Policy, &PolicySource::Builtin(name), Default::default());
+        let policy = builtin(builtins::DEFAULT_POLICY)?;
+        let filter = builtin(builtins::ADMISSION)?;
+        let rows = self.rows(one_offs, seed);
         let measure = |admission| {
             let played = run(&self.setup, &rows, &Routing { admission, ..Routing::of(policy.clone()) }, 0, &|| {})?;
             anyhow::ensure!(played.last_refusal.is_none(), "a request was refused");

@@ -116,19 +116,22 @@ fn print(name: &str, rows: &[Row], outcomes: &[Outcome], duration_ms: Option<f64
     };
     let times =
         [ttft_ms.mean, ttft_ms.p99, ttft_ms.max, total_ms.mean].map(|ms| format!("{:.2}", ms / 1e3)).join(" | ");
-    let served = outcomes.iter().filter(|it| it.served.is_some()).count();
+    let served = outcomes.iter().filter(|outcome| outcome.served.is_some()).count();
     let rate = duration_ms.map(|ms| format!("{:.1}", served as f64 * 60e3 / ms)).unwrap_or_default();
     println!("| {name} | {hit_rate:.3} | {times} | {rate} | {} |", rows.len() - served);
 }
 
 async fn play(routers: &[Running], rows: &[Row], mut arrivals: Arrivals, clock: FastClock) -> Vec<Outcome> {
-    let (mut outcomes, mut running) = (vec![Outcome::default(); rows.len()], FuturesUnordered::new());
+    let mut outcomes = vec![Outcome::default(); rows.len()];
+    let mut running = FuturesUnordered::new();
     let mut rng = fastrand::Rng::with_seed(1);
     while arrivals.next_ms().is_some() || !running.is_empty() {
         tokio::select! {
             () = sleep_until(clock.instant(arrivals.next_ms())) => {
                 let router = &routers[rng.usize(..routers.len())].client;
-                running.extend(arrivals.pop().map(|at| async move { (at, send(router, at, &rows[at], clock).await) }));
+                if let Some(at) = arrivals.pop() {
+                    running.push(async move { (at, send(router, at, &rows[at], clock).await) });
+                }
             }
             Some((at, outcome)) = running.next() => {
                 outcomes[at] = outcome;
@@ -144,7 +147,8 @@ async fn send(router: &Client, number: usize, row: &Row, clock: FastClock) -> Ou
     let served = async {
         let mut response =
             router.send(client::body(number, row, MODEL, true).into(), client::headers(row)).await.ok()?;
-        let (mut meter, mut ttft_ms) = (Meter::new(true), None);
+        let mut meter = Meter::new(true);
+        let mut ttft_ms = None;
         while let Some(chunk) = response.chunk().await.ok()? {
             if meter.feed(&chunk) {
                 ttft_ms = Some(clock.now_ms() - arrived_ms);

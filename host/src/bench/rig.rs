@@ -12,9 +12,7 @@ use pointsman_core::request::tenants::Caller;
 use pointsman_core::request::{Request, RequestParts};
 use pointsman_core::router::Router;
 use pointsman_core::routing::Rules;
-use pointsman_core::scheduler::Reservation;
-use pointsman_core::scheduler::Submitted;
-use pointsman_core::scheduler::Update;
+use pointsman_core::scheduler::{Reservation, Submitted, Update};
 use pointsman_core::types::Clock;
 use pointsman_protocol::prompt::{Prompt, Route};
 use pointsman_wasm::Runtime;
@@ -31,9 +29,17 @@ pub struct Rig {
     metrics: Arc<Metrics>,
 }
 
+/// The µs of all decisions so far.
+pub struct DecisionTimes {
+    pub deciding: f64,
+    /// The part of `deciding` that was under a lock.
+    pub locked: f64,
+}
+
 impl Rig {
     pub fn new(runtime: &Runtime, policy: &str, settings: Settings, size: usize) -> anyhow::Result<Self> {
-        let (cluster, metrics) = (Cluster::new(settings, Clock::real()), Arc::new(Metrics::new()?));
+        let cluster = Cluster::new(settings, Clock::real());
+        let metrics = Arc::new(Metrics::new()?);
         let add = |number| {
             let worker =
                 cluster.add_worker(WorkerSpec::new(format!("worker-{number}:8000").parse()?, Pool::Regular))?;
@@ -49,7 +55,9 @@ impl Rig {
     pub fn prepare(&self, route: Route, body: bytes::Bytes, caller: Caller) -> anyhow::Result<Arc<Request>> {
         let cluster = self.router.cluster();
         let model = cluster.fleet().snapshot().model(Some(MODEL), None).ok().context("no worker serves the model")?;
-        let (body_bytes, uri, headers) = (body.len(), Uri::from_static("/"), HeaderMap::new());
+        let body_bytes = body.len();
+        let uri = Uri::from_static("/");
+        let headers = HeaderMap::new();
         let parts = RequestParts {
             caller,
             id: "id".into(),
@@ -83,8 +91,10 @@ impl Rig {
         Ok(reservation)
     }
 
-    /// The time of all decisions so far, and the part of it under a lock.
-    pub fn decisions_us(&self) -> [f64; 2] {
-        [self.metrics.decision_seconds.get_sample_sum(), self.metrics.locked_seconds.get()].map(|seconds| seconds * 1e6)
+    pub fn decisions_us(&self) -> DecisionTimes {
+        DecisionTimes {
+            deciding: self.metrics.decision_seconds.get_sample_sum() * 1e6,
+            locked: self.metrics.locked_seconds.get() * 1e6,
+        }
     }
 }

@@ -28,7 +28,8 @@ pub async fn read(proxy: &Proxy, account: Option<u64>, mut body: Body) -> Result
 }
 
 async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result<Bytes, ApiError> {
-    let (limit, budget) = (proxy.settings.max_payload_bytes, &proxy.pipeline.buffered);
+    let limit = proxy.settings.max_payload_bytes;
+    let budget = &proxy.pipeline.buffered;
     let too_large = || {
         let message = format!(
             "the request body is over the limit of {limit} bytes set by --max-payload-size, or by a lower --max-buffered-bytes"
@@ -48,6 +49,7 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
     if !budget.has_room(account, declared) {
         return Err(no_room());
     }
+
     let mut share = budget.empty_share(account);
     let mut whole = Vec::new();
     let mut deadline = Instant::now() + proxy.settings.client_timeout;
@@ -60,7 +62,9 @@ async fn collect(proxy: &Proxy, account: Option<u64>, body: &mut Body) -> Result
         if !share.grow(chunk.len()) {
             return Err(no_room());
         }
+
         if whole.is_empty() {
+            // A body that comes in one chunk is not copied.
             if body.is_end_stream() {
                 return Ok(counted(share, chunk));
             }

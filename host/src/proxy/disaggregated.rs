@@ -3,9 +3,8 @@
 //! Returning early drops whichever leg is still running, which closes its connection and releases its
 //! reservation. A retry then starts from a fresh pair.
 
-use std::pin::pin;
-
 use std::future::pending;
+use std::pin::pin;
 
 use bytes::Bytes;
 use http::header;
@@ -19,6 +18,7 @@ use tokio::sync::Notify;
 use super::attempt::{Attempt, DispatchError};
 use super::failures;
 use super::leg::{self, LegError, Reply};
+use super::opening::non_empty;
 use super::payload::Payload;
 use super::state::Proxy;
 use crate::config::plan::Handoff;
@@ -42,7 +42,8 @@ impl<T: Into<DispatchError>> From<T> for Stop {
 }
 
 pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply, DispatchError> {
-    let (route, request) = (attempt.job.route, &attempt.job.request);
+    let route = attempt.job.route;
+    let request = &attempt.job.request;
     // No field can be added to a compressed body.
     let is_opaque = request.headers.contains_key(header::CONTENT_ENCODING);
     if !route.generates()
@@ -51,6 +52,7 @@ pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply,
     {
         return attempt.single(Pool::Decode).await;
     }
+
     // No prefill is started that nobody could finish.
     attempt.any_worker(Pool::Decode)?;
     let Some(prefill) = attempt.place(Pool::Prefill, None, None).await? else {
@@ -67,11 +69,13 @@ pub async fn serve(attempt: &mut Attempt<'_>, handoff: Handoff) -> Result<Reply,
 }
 
 async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply, Stop> {
-    let (proxy, job, prefill_worker) = (attempt.proxy, attempt.job, prefill.worker.clone());
+    let proxy = attempt.proxy;
+    let job = attempt.job;
+    let prefill_worker = prefill.worker.clone();
     let answer =
         run_prefill(proxy, job, prefill, &vllm::handoff::prefill_edits(job.route, &job.request.prompt)).await?;
     let transfer = vllm::handoff::transfer_params(answer);
-    // Chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
+    // The decode worker is chosen only now, on the loads of this moment. With nothing to fetch, it computes the prompt itself.
     let decode = attempt.target(Pool::Decode, transfer.is_some().then_some(prefill_worker), None).await?;
     let edit = transfer.as_deref().map(vllm::handoff::decode_edit);
     let payload = Payload::leg(proxy, job, &decode, edit.as_slice());
@@ -79,17 +83,27 @@ async fn sequential(attempt: &mut Attempt<'_>, prefill: Target) -> Result<Reply,
 }
 
 async fn concurrent(attempt: &mut Attempt<'_>, mut prefill: Target) -> Result<Reply, Stop> {
-    let (proxy, job, worker) = (attempt.proxy, attempt.job, prefill.worker.clone());
+    let proxy = attempt.proxy;
+    let job = attempt.job;
+    let worker = prefill.worker.clone();
     let decode = attempt.target(Pool::Decode, Some(worker.clone()), prefill.reservation.as_mut()).await?;
-    let (prompt, ranks) = (&job.request.prompt, [worker.rank(), decode.worker.rank()]);
+    let prompt = &job.request.prompt;
+    let ranks = [worker.rank(), decode.worker.rank()];
     let handoff =
         sglang::Handoff::new(prompt, &worker.engine.base.host, worker.spec.bootstrap_port, ranks, || fastrand::u64(..));
 
     let wants_logprobs = sglang::Handoff::wants_logprobs(prompt);
     let mut payload = Payload::leg(proxy, job, &decode, &handoff.decode_edits());
     payload.is_read_here |= wants_logprobs;
-    let (prefilled, edits) = (Notify::new(), handoff.prefill_edits());
-    let prefilling = async { run_prefill(proxy, job, prefill, &edits).await.inspect(|_| prefilled.notify_one()) };
+    let prefilled = Notify::new();
+    let edits = handoff.prefill_edits();
+    let prefilling = async {
+        let answer = run_prefill(proxy, job, prefill, &edits).await;
+        if answer.is_ok() {
+            prefilled.notify_one();
+        }
+        answer
+    };
     // Decode's headers do not show that it is well, and prefill would wait minutes for a peer that has failed.
     let decoding = read_leg(proxy, job, decode, payload, prefilled.notified());
     let (answer, mut reply) = tokio::try_join!(prefilling, decoding)?;
@@ -111,6 +125,7 @@ async fn read_leg(
     if !reply.head.status.is_success() {
         return Err(Stop::Final(Box::new(reply)));
     }
+
     let mut whole = reply.first.take().map(Vec::from).unwrap_or_default();
     let read = async {
         while let Some(chunk) = reply.body.chunk().await.transpose()? {
@@ -124,19 +139,24 @@ async fn read_leg(
     let read = tokio::select! {
         biased;
         () = enough => Ok(()),
-        read = async { leg::watched(proxy, job, &reply.target.worker, &mut reply.vigil, pin!(read)).await } => read,
+        read = async { leg::watched(proxy, job, &reply.target.worker, &mut reply.watchdog, pin!(read)).await } => read,
     };
     if let Err(failure) = read {
         return Err(LegError::failure(reply.target, failure).into());
     }
-    let (whole, is_stream) = (Bytes::from(whole), reply.is_event_stream());
-    reply.first = Some(whole.clone()).filter(|whole| !whole.is_empty());
+
+    let whole = Bytes::from(whole);
+    let is_stream = reply.is_event_stream();
+    reply.first = non_empty(whole.clone());
     if !sglang::Handoff::has_failed(&whole, is_stream) {
         return Ok(reply);
     }
+
     let mut meter = Meter::new(is_stream);
     meter.feed(&whole);
-    if let Some((reservation, status)) = reply.target.reservation.as_mut().zip(meter.error()) {
+    if let Some(reservation) = &mut reply.target.reservation
+        && let Some(status) = meter.error()
+    {
         reservation.answered(status);
     }
     reply.target.finish(End::Failed, Usage::default());
@@ -151,7 +171,8 @@ async fn run_prefill(proxy: &Proxy, job: &Job, prefill: Target, edits: &[Edit<'_
     let payload = Payload { is_read_here: true, ..Payload::leg(proxy, job, &prefill, edits) };
     let reply = read_leg(proxy, job, prefill, payload, pending()).await?;
     let mut meter = Meter::new(reply.is_event_stream());
-    let (answer, mut target) = (reply.first.unwrap_or_default(), reply.target);
+    let answer = reply.first.unwrap_or_default();
+    let mut target = reply.target;
     meter.feed(&answer);
     if let Some(reservation) = &mut target.reservation {
         reservation.prefilled();

@@ -11,17 +11,17 @@ use super::file::{Format, LineFile};
 use crate::net::Occasional;
 use crate::tasks::Tasks;
 
-/// Of the lines that wait to be written. Past it they are left out, with a warning.
+/// The limit on lines that wait to be written. Past it, lines are left out, with a warning.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// After a write, so that steady traffic wakes the thread seldom.
 const PAUSE: Duration = Duration::from_millis(5);
 /// How long a shutdown waits for a stuck disk.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Writer<T> {
     queue: mpsc::Sender<Message<T>>,
-    room: Arc<Budget>,
+    budget: Arc<Budget>,
     losses: Arc<Losses>,
 }
 
@@ -56,15 +56,16 @@ impl<T: Send + 'static> Writer<T> {
     ) -> anyhow::Result<Self> {
         let file = LineFile::open(path, format)?;
         let losses = Arc::new(Losses { format, count: lost, warnings: Occasional::default() });
-        let ((queue, messages), its_losses) = (mpsc::channel(), losses.clone());
-        tasks.spawn_thread("records", move || run(file, &messages, &its_losses, write))?;
-        Ok(Self { queue, room: Budget::new(MAX_QUEUED_BYTES), losses })
+        let (queue, messages) = mpsc::channel();
+        let threads_losses = losses.clone();
+        tasks.spawn_thread("records", move || run(file, &messages, &threads_losses, write))?;
+        Ok(Self { queue, budget: Budget::new(MAX_QUEUED_BYTES), losses })
     }
 
     /// The item takes that many bytes until it is written.
     pub fn send(&self, item: T, bytes: usize) {
-        match self.room.take(bytes) {
-            Some(room) => _ = self.queue.send(Message::Item(item, room)),
+        match self.budget.take(bytes) {
+            Some(share) => _ = self.queue.send(Message::Item(item, share)),
             None => self.losses.note(1, &"the disk is too slow"),
         }
     }
@@ -73,7 +74,7 @@ impl<T: Send + 'static> Writer<T> {
     pub fn flush(&self) {
         let (done, written) = mpsc::channel();
         _ = self.queue.send(Message::Flush(done));
-        _ = written.recv_timeout(FLUSH_PATIENCE);
+        _ = written.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
@@ -86,7 +87,9 @@ fn run<T>(
     while let Ok(first) = messages.recv() {
         // If the path cannot be opened, the old file is better than none.
         let is_new = file.follow_path().unwrap_or(false);
-        let (mut lines, mut count, mut flushes) = (Vec::new(), 0, Vec::new());
+        let mut lines = Vec::new();
+        let mut count = 0;
+        let mut flushes = Vec::new();
         for message in [first].into_iter().chain(messages.try_iter()) {
             match message {
                 Message::Flush(done) => flushes.push(done),
@@ -102,6 +105,7 @@ fn run<T>(
                 break;
             }
         }
+
         if let Err(cause) = file.append(&lines) {
             losses.note(count, &cause);
         }
