@@ -112,10 +112,11 @@ impl Driver {
     }
 
     /// `on_hold` runs if a policy holds the request. Dropping the future withdraws it.
-    pub async fn place(&self, request: RouteRequest, on_hold: impl FnOnce()) -> Placement {
+    /// The request is boxed, since each future that passes it on would otherwise have a copy of it.
+    pub async fn place(&self, request: Box<RouteRequest>, on_hold: impl FnOnce()) -> Placement {
         let mut receivers = None;
         let client_request = request.request().clone();
-        let submitted = self.router.submit(request, || {
+        let submitted = self.router.submit(*request, || {
             let (notify, updates) = channels();
             receivers = Some(updates);
             notify

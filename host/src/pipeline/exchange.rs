@@ -145,7 +145,7 @@ impl Exchange {
 
     /// A request that a policy holds gives up its place among the concurrent ones until it is placed, since held
     /// requests have limits of their own. `on_hold` runs at that moment.
-    pub async fn place(&mut self, request: RouteRequest, on_hold: impl FnOnce()) -> Result<Placed, Refusal> {
+    pub async fn place(&mut self, request: Box<RouteRequest>, on_hold: impl FnOnce()) -> Result<Placed, Refusal> {
         self.summary.spent = self.earlier;
         let release = || {
             self.permit = None;
@@ -164,7 +164,7 @@ impl Exchange {
     /// Returns once the job's model has a worker. `wait` is the placement that waits for that.
     pub async fn await_worker(&mut self, job: &Job, wait: RouteRequest) -> Result<Waited, Refusal> {
         let _waiting = self.pipeline.demand.count_waiting(self.pipeline.cluster(), &job.request.model);
-        self.place(wait, || {}).await.map(|placed| placed.waited)
+        self.place(Box::new(wait), || {}).await.map(|placed| placed.waited)
     }
 
     /// The request is about to go to that worker. `is_second_leg` if a prefill worker has it too.

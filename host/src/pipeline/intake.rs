@@ -86,7 +86,7 @@ impl Exchange {
             prompt,
             body_bytes: body.len(),
         };
-        let (request, derived) = pipeline.request_of(route, parts).await?;
+        let (request, derived) = pipeline.request_of(route, Box::new(parts)).await?;
         let request = Arc::new(request);
         self.kind = RequestKind::of(&request);
         if route != Route::Other {
@@ -228,8 +228,8 @@ impl Exchange {
 
 impl Pipeline {
     /// Gives the prompt its model's tokens, and hashes it. The share is of the budget for what that has made.
-    async fn request_of(&self, route: Route, mut parts: RequestParts) -> Result<(Request, Share), ApiError> {
-        let RequestParts { prompt, model, body_bytes, caller, .. } = &mut parts;
+    async fn request_of(&self, route: Route, mut parts: Box<RequestParts>) -> Result<(Request, Share), ApiError> {
+        let RequestParts { prompt, model, body_bytes, caller, .. } = &mut *parts;
         let mut derived = self.buffered.empty_share(caller.account());
         derived.overdraw(prompt.derived_bytes(*body_bytes));
         if prompt.has_billing_line()
@@ -246,9 +246,9 @@ impl Pipeline {
 
         let request = if parts.body_bytes > MAX_INLINE_BYTES {
             let cluster = self.router().cluster().clone();
-            Box::pin(off_thread_if(true, move || cluster.prepare(parts))).await?
+            Box::pin(off_thread(move || cluster.prepare(*parts))).await?
         } else {
-            self.cluster().prepare(parts)
+            self.cluster().prepare(*parts)
         };
         let blocks = request.blocks_as_text.iter().chain([&request.blocks]);
         derived.overdraw(blocks.map(|blocks| size_of_val(&*blocks.hashes)).sum());
@@ -260,7 +260,7 @@ impl Pipeline {
         let Ok((request, _derived)) = self.request_for(job, model).await else { return false };
         let mut route = self.router().route_request(Arc::new(request), self.cluster().settings.pools()[0]);
         route.is_dry_run = true;
-        self.driver.place(route, || {}).await.is_ok()
+        self.driver.place(Box::new(route), || {}).await.is_ok()
     }
 
     /// The job's request for another model, which has its own tokens and caches.
@@ -279,7 +279,7 @@ impl Pipeline {
             prompt,
             body_bytes: job.body.len(),
         };
-        let (mut request, derived) = self.request_of(job.route, parts).await?;
+        let (mut request, derived) = self.request_of(job.route, Box::new(parts)).await?;
         request.follow(earlier);
         Ok((request, derived))
     }
@@ -292,7 +292,11 @@ async fn parse(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<(Promp
     }
     let is_encoded = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
     let scanned = body.clone();
-    Ok(match off_thread_if(body.len() > MAX_INLINE_BYTES, move || Prompt::parse(route, scanned)).await? {
+    let parsed = match body.len() {
+        ..=MAX_INLINE_BYTES => Prompt::parse(route, scanned),
+        _ => Box::pin(off_thread(move || Prompt::parse(route, scanned))).await?,
+    };
+    Ok(match parsed {
         Ok(prompt) => (prompt, Ok(Form::default())),
         Err(_) if is_encoded => (Prompt::empty(), Err("it has a Content-Encoding; send it uncompressed".to_owned())),
         Err(cause) if route != Route::Other => return Err(ApiError::bad_request("invalid_json", cause)),
@@ -312,10 +316,7 @@ fn check_editable(outside_json: Result<Form, String>) -> Result<(), ApiError> {
     Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message))
 }
 
-async fn off_thread_if<T: Send + 'static>(off: bool, work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    if !off {
-        return Ok(work());
-    }
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
     let lost = |cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause);
     tokio::task::spawn_blocking(work).await.map_err(lost)
 }

@@ -63,7 +63,7 @@ impl<'a> Attempt<'a> {
         mut unsent: Option<&mut Reservation>,
     ) -> Result<Option<Target>, DispatchError> {
         let reservation = loop {
-            let mut request = self.tries.route_request(pool);
+            let mut request = Box::new(self.tries.route_request(pool));
             request.prefill_worker.clone_from(&prefill_worker);
             if let Some(models) = &self.job.models {
                 models.amend(&mut request);

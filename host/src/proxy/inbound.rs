@@ -61,7 +61,7 @@ pub async fn handle(proxy: Arc<Proxy>, route: Route, request: Request, sender: S
     let upgrade = head.extensions.remove::<OnUpgrade>();
 
     let answer = async {
-        let mut job = take_in(&proxy, &mut exchange, &id, route, head, incoming, &sender).await?;
+        let mut job = take_in(&proxy, &mut exchange, &id, route, &mut head, incoming, &sender).await?;
         if let Sender::ProxyInFront { subset, shows_reply } = &sender {
             job.subset.clone_from(subset);
             job.sees_reply = *shows_reply;
@@ -123,7 +123,7 @@ async fn take_in(
     exchange: &mut Exchange,
     id: &RequestId,
     route: Route,
-    mut head: Parts,
+    head: &mut Parts,
     incoming: Body,
     sender: &Sender,
 ) -> Result<Job, ApiError> {
@@ -136,7 +136,7 @@ async fn take_in(
         let kind = match is_websocket {
             true if paths::canonical(head.uri.path()) == paths::REALTIME => PathKind::WebSocket,
             true => return Err(websocket::not_taken()),
-            false => access.permit(&head, route)?,
+            false => access.permit(head, route)?,
         };
         exchange.enter(has_connection).map(|()| kind)
     };
@@ -164,7 +164,7 @@ async fn take_in(
     }
     // Engines take this header as their own id, which must not repeat as a session's does.
     let upstream_id = if id.is_ours { id.value.clone() } else { RequestId::fresh().value };
-    exchange.prepare(&mut head, body, kind, upstream_id).await
+    exchange.prepare(head, body, kind, upstream_id).await
 }
 
 /// For a request that no one engine can answer.
