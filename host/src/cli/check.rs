@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pointsman_core::policy::{Deployment, Kind, PolicySettings};
-use pointsman_sim::check::{self, Counts, Findings, Memory, Report, Row, SeenFault, Subject};
+use pointsman_sim::check::{self, Counts, Findings, FleetResult, Memory, Report, SeenFault, Subject};
 use pointsman_wasm::{Runtime, builtins};
 
 use crate::app::logging;
@@ -146,7 +146,7 @@ fn page(report: &Report) -> Page {
             "Warning   No request was ever routed. If the rule needs them, give --header, and --label or --config.",
         );
     }
-    if let Some(Row { shape, busiest, .. }) = report.fleets.last().filter(|row| row.counts.routed > 0) {
+    if let Some(FleetResult { shape, busiest, .. }) = report.fleets.last().filter(|row| row.counts.routed > 0) {
         page.line(format!("Spread    the busiest of {} equal workers got {busiest:.2} x its share", shape.workers));
     }
     describe_memory(&report.memory, &mut page);
@@ -154,7 +154,7 @@ fn page(report: &Report) -> Page {
     page
 }
 
-fn cells(row: &Row) -> Vec<String> {
+fn cells(row: &FleetResult) -> Vec<String> {
     let Counts { requests, routed, held, rejected, skipped, faults, .. } = row.counts;
     let counts = [requests, routed, held, rejected, skipped, faults, row.workers_used].map(|count| count.to_string());
     let times = [row.median_us, row.p99_us, row.worst_us].map(|us| format!("{us:.1}"));

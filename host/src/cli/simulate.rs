@@ -62,7 +62,7 @@ pub fn run(args: SimulateArgs) -> Result<()> {
     let progress =
         ProgressBar::new(0).with_style(ProgressStyle::with_template("{spinner} sizing, {human_pos} requests so far")?);
     let size = |contender| {
-        find_workers(&setup, &rows, contender, (&questions.slo, args.max_workers as usize), &|| progress.inc(1))
+        find_workers(&setup, &rows, contender, &questions.slo, args.max_workers as usize, &|| progress.inc(1))
     };
     let sizing: Vec<_> =
         if args.find_workers { contenders.par_iter().map(size).collect::<Result<_>>()? } else { Vec::new() };

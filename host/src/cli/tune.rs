@@ -8,8 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pointsman_core::policy::{Deployment, Kind, Origin, Scope};
 use pointsman_protocol::text::{counted, printable};
 use pointsman_sim::Routing;
+use pointsman_sim::compare::Contender;
 use pointsman_sim::compare::Questions;
-use pointsman_sim::tune::{Knob, Tuning, Vary, tune};
+use pointsman_sim::tune::{TunedSetting, Tuning, Vary, tune};
 use serde_json::{Map, Value, json};
 
 use super::simulate::scenario::{Scenario, ScenarioArgs};
@@ -41,20 +42,21 @@ pub fn run(args: TuneArgs) -> Result<()> {
     ensure!(args.scenario.lineup.0.len() <= 1, "give one --policy to tune");
     ensure!(args.vary.len() <= MAX_SETTINGS, "at most {MAX_SETTINGS} settings can be searched at once");
     let Scenario { rows, traffic, setup, contenders, questions, .. } = args.scenario.load(false)?;
-    let (label, routing) = &contenders[0];
-    let knobs: Vec<_> = args.vary.iter().map(|vary| Knob::new(vary.clone(), routing)).collect::<Result<_>>()?;
-    let trials = args.trials.map_or(TRIALS_PER_SETTING * (knobs.len() + 1), |trials| trials as usize);
+    let Contender { label, routing } = &contenders[0];
+    let varied: Vec<_> =
+        args.vary.iter().map(|vary| TunedSetting::new(vary.clone(), routing)).collect::<Result<_>>()?;
+    let trials = args.trials.map_or(TRIALS_PER_SETTING * (varied.len() + 1), |trials| trials as usize);
 
     let style = ProgressStyle::with_template("tuning {wide_bar} {pos} of {len}, {eta} left")?;
     let progress = ProgressBar::new(trials as u64).with_style(style);
     let questions = Questions { runs: RUNS, ..questions };
-    let tuning = tune(&setup, &rows, routing, &knobs, (&questions, trials), &|| progress.inc(1));
+    let tuning = tune(&setup, &rows, routing, &varied, &questions, trials, &|| progress.inc(1));
     progress.finish_and_clear();
     let tuning = tuning?;
     let is_better = tuning.is_better();
     let Tuning { values, tuned, split: [first, rest], validation } = tuning;
 
-    let settings: Map<_, _> = knobs.iter().map(|knob| knob.key().to_owned()).zip(values).collect();
+    let settings: Map<_, _> = varied.iter().map(|setting| setting.key().to_owned()).zip(values).collect();
     let flags = is_better.then(|| flags(&tuned));
     let toml = is_better.then(|| toml(&tuned)).transpose()?;
     if !args.json.as_deref().is_some_and(outputs::is_stdout) {

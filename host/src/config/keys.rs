@@ -63,14 +63,14 @@ pub struct KeyValues {
     pub admin: Vec<String>,
     pub picker: Vec<String>,
     /// Why a flag gives no key. The other flags' keys are here all the same.
-    pub flaws: Vec<anyhow::Error>,
+    pub errors: Vec<anyhow::Error>,
 }
 
 impl KeyValues {
     /// `read_file` gives the keys in a key file.
     pub fn read(flags: &Flags, read_file: impl Fn(&Path) -> anyhow::Result<Vec<String>>) -> Self {
         let Flags { security, picker, .. } = flags;
-        let mut reader = Reader { read_file, flaws: Vec::new() };
+        let mut reader = Reader { read_file, errors: Vec::new() };
         let worker = reader.sent("--api-key", security.api_key.as_deref(), security.api_key_file.as_deref());
         let engine_admin = reader.sent(
             "--engine-admin-key",
@@ -105,7 +105,7 @@ impl KeyValues {
             client,
             admin,
             picker,
-            flaws: reader.flaws,
+            errors: reader.errors,
         }
     }
 }
@@ -118,20 +118,20 @@ struct SentKey {
 
 struct Reader<F> {
     read_file: F,
-    flaws: Vec<anyhow::Error>,
+    errors: Vec<anyhow::Error>,
 }
 
 impl<F: Fn(&Path) -> anyhow::Result<Vec<String>>> Reader<F> {
-    /// The keys that open a port. An empty one is a flaw, since a variable that was never set would leave it open.
+    /// The keys that open a port. An empty one is an error, since a variable that was never set would leave it open.
     fn accepted(&mut self, flag: &str, given: &[String], file: Option<&Path>) -> Vec<String> {
         let mut keys: Vec<_> = given.iter().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()).collect();
         if keys.len() < given.len() {
-            self.flaws.push(about(flag).says("is empty").into());
+            self.errors.push(about(flag).says("is empty").into());
         }
         if let Some(path) = file {
             match (self.read_file)(path) {
                 Ok(in_file) => keys.extend(in_file),
-                Err(cause) => self.flaws.push(cause.context(about(&format!("{flag}-file")))),
+                Err(cause) => self.errors.push(cause.context(about(&format!("{flag}-file")))),
             }
         }
         keys
@@ -141,7 +141,7 @@ impl<F: Fn(&Path) -> anyhow::Result<Vec<String>>> Reader<F> {
         match self.try_sent(flag, given, file) {
             Ok(sent) => sent,
             Err(cause) => {
-                self.flaws.push(cause);
+                self.errors.push(cause);
                 None
             }
         }

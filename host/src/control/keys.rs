@@ -26,14 +26,14 @@ impl Keyring {
     pub fn new(flags: &Flags) -> anyhow::Result<Self> {
         let keyring = Self::default();
         match keyring.update(flags).into_iter().next() {
-            Some(flaw) => Err(flaw),
+            Some(error) => Err(error),
             None => Ok(keyring),
         }
     }
 
     /// Never returns.
     pub async fn follow(self, flags: Flags) {
-        let mut log = FlawLog::default();
+        let mut log = ErrorLog::default();
         loop {
             self.files.changed().await;
             log.report(self.update(&flags));
@@ -48,18 +48,18 @@ impl Keyring {
         self.clients.set(&values.client);
         self.admins.set(&values.admin);
         self.proxies.set(&values.picker);
-        values.flaws
+        values.errors
     }
 }
 
-/// Warns of each flaw in the keys once, for as long as the flaw lasts.
+/// Warns of each error in the keys once, for as long as the error lasts.
 #[derive(Default)]
-pub(super) struct FlawLog(BTreeSet<String>);
+pub(super) struct ErrorLog(BTreeSet<String>);
 
-impl FlawLog {
-    /// Takes all the flaws that there are now.
-    pub fn report(&mut self, flaws: Vec<anyhow::Error>) {
-        let causes: BTreeSet<_> = flaws.iter().map(|flaw| format!("{flaw:#}")).collect();
+impl ErrorLog {
+    /// Takes all the errors that there are now.
+    pub fn report(&mut self, errors: Vec<anyhow::Error>) {
+        let causes: BTreeSet<_> = errors.iter().map(|error| format!("{error:#}")).collect();
         for cause in causes.difference(&self.0) {
             tracing::warn!(cause, "a key cannot be used; the other keys are in force");
         }

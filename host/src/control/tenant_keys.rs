@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::keys::FlawLog;
+use super::keys::ErrorLog;
 use crate::config::tenants::TenantEntry;
 use crate::sources::key_files::KeyFiles;
 use crate::tenants::Tenants;
@@ -29,7 +29,7 @@ struct Roster {
     /// The tenants as they are configured, without the keys from files.
     configured: Vec<TenantEntry>,
     owners: Owners,
-    log: FlawLog,
+    log: ErrorLog,
 }
 
 impl TenantKeys {
@@ -69,26 +69,26 @@ impl Roster {
     fn with_keys(&mut self, files: &KeyFiles) -> Vec<TenantEntry> {
         files.retain(&self.configured.iter().filter_map(|entry| entry.key_file.as_deref()).collect());
         let mut entries = self.configured.clone();
-        let mut flaws = Vec::new();
+        let mut errors = Vec::new();
         for entry in &mut entries {
             let Some(path) = &entry.key_file else { continue };
             match files.keys(path) {
                 Ok(keys) => entry.keys.extend(keys),
-                Err(cause) => flaws.push(cause.context(format!("the tenant {}", entry.name))),
+                Err(cause) => errors.push(cause.context(format!("the tenant {}", entry.name))),
             }
         }
 
-        self.owners = owners(&entries, &self.owners, &mut flaws);
+        self.owners = owners(&entries, &self.owners, &mut errors);
         for entry in &mut entries {
             entry.keys.retain(|key| self.owners.get(key) == Some(&entry.name));
         }
-        self.log.report(flaws);
+        self.log.report(errors);
         entries
     }
 }
 
 /// A key that several tenants list stays with the one that had it `before`. If none had, it stands for nobody.
-fn owners(entries: &[TenantEntry], before: &Owners, flaws: &mut Vec<anyhow::Error>) -> Owners {
+fn owners(entries: &[TenantEntry], before: &Owners, errors: &mut Vec<anyhow::Error>) -> Owners {
     let mut claims: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
     for entry in entries {
         for key in &entry.keys {
@@ -103,7 +103,7 @@ fn owners(entries: &[TenantEntry], before: &Owners, flaws: &mut Vec<anyhow::Erro
             owner = before.get(key).map(String::as_str).filter(|name| names.contains(name));
             let names = Vec::from_iter(names).join(" and ");
             let owner = owner.unwrap_or("nobody");
-            flaws.push(anyhow!("the tenants {names} have the same key, which stands for {owner}"));
+            errors.push(anyhow!("the tenants {names} have the same key, which stands for {owner}"));
         }
         if let Some(owner) = owner {
             owners.insert(key.to_owned(), owner.to_owned());

@@ -21,7 +21,7 @@ pub use census::{Census, Conflict, FleetFull, MAX_WORKERS};
 pub use engine::{Engine, EngineState, Pulse};
 pub use gauges::{Gauge, Gauges, Reading};
 pub use health::{Breaker, BreakerSettings, Health, Mishap, Thresholds};
-pub use marks::{MarkId, Marks, Pause, WeightMark};
+pub use marks::{Confirmation, MarkId, Marks, Pause, WeightMark};
 pub use members::{Fleet, MAX_KNOWN_MODELS};
 pub use model::Model;
 pub use names::{Detour, ServedModel};

@@ -24,9 +24,7 @@ use crate::router::retry_budget::RetryBudget;
 use crate::router::witnesses::Witnesses;
 use crate::routing::trial::Observation;
 use crate::routing::{GuestHost, Prepared, RuleError, Rules, Shadow, Table};
-use crate::scheduler::Reservation;
-use crate::scheduler::RouteRequest;
-use crate::scheduler::{Cell, Context, Notify, Scheduler, Submitted, Tick, Waiting};
+use crate::scheduler::{Cell, Context, Notify, Reservation, RouteRequest, Scheduler, Submitted, Tick, Waiting};
 use crate::types::Time;
 
 /// Work that the driver must keep doing until it ends by itself.

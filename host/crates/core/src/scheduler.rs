@@ -16,7 +16,6 @@ mod rounds;
 
 pub(crate) use context::Context;
 pub(crate) use inbox::{Cell, Waiting};
-pub(crate) use placement::Age;
 pub use placement::{Move, Placed, Placement, Refusal, RouteRequest, Update, Waited};
 pub use reservation::Reservation;
 pub use rounds::{Notify, PendingRequest, Scheduler, Submitted, Tick};

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use pointsman_core::fleet::Pool;
 
 use fleets::Shape;
-pub use report::{Counts, Findings, Memory, Report, Row, SeenFault};
+pub use report::{Counts, Findings, FleetResult, Memory, Report, SeenFault};
 pub use trial::Subject;
 use trial::Trial;
 

@@ -34,6 +34,13 @@ pub struct Questions {
     pub runs: u64,
 }
 
+/// One of the routings that are compared.
+pub struct Contender {
+    /// As the user named it, with its settings.
+    pub label: String,
+    pub routing: Routing,
+}
+
 #[derive(Serialize)]
 pub struct Comparison {
     #[serde(flatten)]
@@ -132,7 +139,7 @@ impl Part {
 
 impl PolicyResult {
     fn new(
-        (label, routing): &(String, Routing),
+        Contender { label, routing }: &Contender,
         run: Run,
         setup: &Setup,
         rows: &[Row],
@@ -179,23 +186,20 @@ impl PolicyResult {
     }
 }
 
-/// Each contender has its label. `progress` is called for each request of each run.
+/// `progress` is called for each request of each run.
 pub fn compare(
     setup: &Setup,
     rows: &[Row],
-    contenders: &[(String, Routing)],
+    contenders: &[Contender],
     questions: &Questions,
     progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Comparison> {
     let groups = match questions.group_by {
-        Some(by) => {
-            let (_, routing) = &contenders[0];
-            groups(rows, routing, by)
-        }
+        Some(by) => groups(rows, &contenders[0].routing, by),
         None => Groups::new(),
     };
-    let play = |contender: &(String, Routing)| {
-        let (_, routing) = contender;
+    let play = |contender: &Contender| {
+        let routing = &contender.routing;
         let runs = (0..questions.runs.max(1)).into_par_iter().map(|number| run(setup, rows, routing, number, progress));
         let mut runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
         Ok((PolicyResult::new(contender, runs.remove(0), setup, rows, &questions.slo, &groups), runs))

@@ -11,6 +11,7 @@ use pointsman_protocol::text::{counted, grouped};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::compare::Contender;
 use crate::figures::{Outcome, Spread, limit};
 use crate::report::seconds;
 use crate::run::run;
@@ -236,8 +237,9 @@ fn least_workers(setup: &Setup, rows: &[Row], ideal: &[Outcome], slo: &[Limit]) 
 pub fn find_workers(
     setup: &Setup,
     rows: &[Row],
-    (label, routing): &(String, Routing),
-    (slo, most): (&[Limit], usize),
+    Contender { label, routing }: &Contender,
+    slo: &[Limit],
+    most: usize,
     progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Sizing> {
     let mut search = Search { setup: setup.steady(), rows, routing, slo, progress, tried: BTreeMap::new() };

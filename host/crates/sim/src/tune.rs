@@ -10,7 +10,7 @@ use pointsman_core::policy::{Deployment, Kind};
 use pointsman_core::types::Clock;
 use serde_json::Value;
 
-use crate::compare::{Comparison, Questions, compare};
+use crate::compare::{Comparison, Contender, Questions, compare};
 use crate::ranking::{Judge, Ranking};
 use crate::run::run;
 use crate::search::{Budget, between, minimize};
@@ -41,15 +41,16 @@ enum Values {
 }
 
 /// A setting, and whose it is.
-pub struct Knob {
+pub struct TunedSetting {
     vary: Vary,
     /// A filter's position among the routing's others. None for the policy.
     pub owner: Option<usize>,
-    pub setting: String,
+    /// The setting's key, without a filter's name in front.
+    pub name: String,
 }
 
 pub struct Tuning {
-    /// One for each knob.
+    /// One for each tuned setting.
     pub values: Vec<Value>,
     pub tuned: Routing,
     /// How many requests were tuned on, and how many were kept for validation.
@@ -109,7 +110,7 @@ impl Values {
     }
 }
 
-impl Knob {
+impl TunedSetting {
     /// `FILTER.KEY` is that filter's. A bare key is the policy's, or else that of the first filter that takes it.
     pub fn new(mut vary: Vary, routing: &Routing) -> anyhow::Result<Self> {
         let mut all = vec![(None, &routing.policy)];
@@ -137,7 +138,7 @@ impl Knob {
             if let Values::Range { low, high, is_whole } = &mut vary.values {
                 *is_whole &= *high - *low >= NARROW || takes(deployment, (*low + 0.5).into()).is_err();
             }
-            return Ok(Self { vary, owner, setting });
+            return Ok(Self { vary, owner, name: setting });
         }
         bail!("--vary {}: {}", vary.key, refusal.unwrap_or_default())
     }
@@ -162,12 +163,12 @@ fn with_setting(deployment: &Deployment, key: &str, value: Value) -> anyhow::Res
     Ok(deployment.with_settings(settings.into()))
 }
 
-/// The routing with each knob set to its value.
-fn with_values(routing: &Routing, knobs: &[Knob], values: &[Value]) -> anyhow::Result<Routing> {
+/// The routing with each setting at its value.
+fn with_values(routing: &Routing, varied: &[TunedSetting], values: &[Value]) -> anyhow::Result<Routing> {
     let mut routing = routing.clone();
-    for (knob, value) in knobs.iter().zip(values) {
-        let owner = knob.owner.map_or(&mut routing.policy, |at| &mut routing.others[at].1);
-        *owner = with_setting(owner, &knob.setting, value.clone())?;
+    for (setting, value) in varied.iter().zip(values) {
+        let owner = setting.owner.map_or(&mut routing.policy, |at| &mut routing.others[at].1);
+        *owner = with_setting(owner, &setting.name, value.clone())?;
     }
     Ok(routing)
 }
@@ -177,8 +178,9 @@ pub fn tune(
     setup: &Setup,
     rows: &[Row],
     routing: &Routing,
-    knobs: &[Knob],
-    (questions, trials): (&Questions, usize),
+    varied: &[TunedSetting],
+    questions: &Questions,
+    trials: usize,
     progress: &(dyn Fn() + Sync),
 ) -> anyhow::Result<Tuning> {
     ensure!(rows.len() >= LEAST_REQUESTS, "tuning needs at least {LEAST_REQUESTS} requests");
@@ -189,10 +191,11 @@ pub fn tune(
     let all = Vec::from_iter(0..first.len());
     let judge = Judge::new(questions.objective, &questions.slo, baseline.outcomes.iter());
 
-    let values_at =
-        |point: &[f64]| knobs.iter().zip(point).map(|(knob, share)| knob.vary.values.at(*share)).collect::<Vec<_>>();
+    let values_at = |point: &[f64]| {
+        varied.iter().zip(point).map(|(setting, share)| setting.vary.values.at(*share)).collect::<Vec<_>>()
+    };
     // Settings that the policy refuses together, or with which it faults, are no candidates.
-    let cost_of = |values: &[Value]| match with_values(routing, knobs, values)
+    let cost_of = |values: &[Value]| match with_values(routing, varied, values)
         .and_then(|routing| run(setup, first, &routing, 0, &|| {}))
     {
         Ok(run) if run.status.faults == 0 => judge.cost(&run.outcomes, &all),
@@ -208,14 +211,17 @@ pub fn tune(
         cost
     };
     let batch = rayon::current_num_threads().min(trials.div_ceil(6));
-    let best = minimize(knobs.len(), Budget { trials, batch }, setup.seed, cost)?;
+    let best = minimize(varied.len(), Budget { trials, batch }, setup.seed, cost)?;
     ensure!(best.cost < f64::MAX, "the policy faults with every setting that was tried");
     let values = values_at(&best.point);
-    let tuned = with_values(routing, knobs, &values)?;
+    let tuned = with_values(routing, varied, &values)?;
 
     let mut rest = rest.to_vec();
     order(&mut rest);
-    let contenders = [("baseline".to_owned(), routing.clone()), ("tuned".to_owned(), tuned.clone())];
+    let contenders = [
+        Contender { label: "baseline".to_owned(), routing: routing.clone() },
+        Contender { label: "tuned".to_owned(), routing: tuned.clone() },
+    ];
     let validation = compare(setup, &rest, &contenders, questions, &|| {})?;
     Ok(Tuning { values, tuned, split: [first.len(), rest.len()], validation })
 }

@@ -97,7 +97,7 @@ impl Predecessor {
         loop {
             match timeout(PATIENCE, self.receiver.next()).await.context("the running gateway does not answer")?? {
                 Frame::Record(record) => parts.with_store(|store| store.inherit(record)).await?,
-                Frame::Memory(age, message) => cluster.remember(age, &message)?,
+                Frame::Memory(age, message) => cluster.import_state(age, &message)?,
                 Frame::EndOfMemory => return Ok(()),
                 _ => {}
             }

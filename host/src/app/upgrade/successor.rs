@@ -113,7 +113,7 @@ impl Door {
             self.news = Some(news);
         }
         parts.send_record(&sender).await?;
-        for (age, message) in tokio::task::spawn_blocking(move || cluster.memory()).await? {
+        for (age, message) in tokio::task::spawn_blocking(move || cluster.export_state()).await? {
             sender.send(Frame::Memory(age, message.into())).await?;
         }
         sender.send(Frame::EndOfMemory).await?;

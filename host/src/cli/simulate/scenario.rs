@@ -10,7 +10,7 @@ use clap::{Args, ValueEnum, value_parser};
 use pointsman_core::policy::{Deployment, Kind, Scope};
 use pointsman_core::request::tenants::Tenant;
 use pointsman_core::types::Clock;
-use pointsman_sim::compare::Questions;
+use pointsman_sim::compare::{Contender, Questions};
 use pointsman_sim::figures::{self, Figures};
 use pointsman_sim::fit::{self, Fit};
 use pointsman_sim::report::Traffic;
@@ -102,7 +102,7 @@ pub struct Scenario {
     pub fit: Option<Fit>,
     pub measured: Option<Figures>,
     /// Each with its label. There is at least one.
-    pub contenders: Vec<(String, Routing)>,
+    pub contenders: Vec<Contender>,
     pub questions: Questions,
 }
 
@@ -194,7 +194,7 @@ impl ScenarioArgs {
         config: Option<&Options>,
         wants_all: bool,
         caveats: &mut Vec<String>,
-    ) -> Result<Vec<(String, Routing)>> {
+    ) -> Result<Vec<Contender>> {
         let runtime = self.sandbox.runtime()?;
         let specs = config.map(Options::policy_specs).transpose()?.unwrap_or_default();
         // Each rule is started once here, so that a bad setting is refused before any policy has run.
@@ -252,7 +252,7 @@ impl ScenarioArgs {
                 aliases: Arc::clone(&aliases),
                 tenants: tenants.clone(),
             };
-            Ok((label, routing))
+            Ok(Contender { label, routing })
         };
         entries.into_iter().map(contender).collect()
     }

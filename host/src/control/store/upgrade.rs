@@ -10,11 +10,17 @@ pub struct Bundle {
     pub components: Components,
 }
 
+/// One of the two changes whenever the record does.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Revisions {
+    pushes: u64,
+    orders: u64,
+}
+
 impl Store {
-    /// The revisions of the pushes and of the orders. One of them changes whenever the record does.
-    pub fn revisions(&self) -> (u64, u64) {
+    pub fn revisions(&self) -> Revisions {
         let status = self.status.lock();
-        (status.known_revision, status.fleet_revision)
+        Revisions { pushes: status.known_revision, orders: status.fleet_revision }
     }
 
     pub fn bundle(&self) -> anyhow::Result<Bundle> {

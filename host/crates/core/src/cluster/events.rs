@@ -6,12 +6,13 @@ use std::collections::HashMap;
 use super::replicas::Replicas;
 use super::state::Cluster;
 use crate::cluster::replicas::{Malformed, Message, ReplicaEvent};
+use crate::sessions::residency::Owner;
 use crate::types::{Millis, Time, Tokens};
 
 const EVENTS_PER_MESSAGE: usize = 1024;
 
 impl Cluster {
-    pub(super) fn enter(&self, replica: u64, event: &ReplicaEvent<'_>, sent: Time, now: Time) {
+    pub(super) fn apply_event(&self, replica: u64, event: &ReplicaEvent<'_>, sent: Time, now: Time) {
         let slot_of = |id: &u64| self.fleet().by_id(*id).map(|worker| worker.slot());
         match event {
             ReplicaEvent::Placed { worker, uncached, session, hashes } => {
@@ -34,10 +35,10 @@ impl Cluster {
             ReplicaEvent::SessionFinished(session) => self.accounting.lock().finish_session(*session),
             ReplicaEvent::TurnBegan { ticket, worker, turn } => {
                 let Some(slot) = slot_of(worker) else { return };
-                self.accounting.lock().begin_turn((Some(replica), *ticket), turn, slot, sent);
+                self.accounting.lock().begin_turn(Owner { replica: Some(replica), ticket: *ticket }, turn, slot, sent);
             }
             ReplicaEvent::TurnEnded { ticket, ending } => {
-                self.accounting.lock().end_turn((Some(replica), *ticket), *ending, sent);
+                self.accounting.lock().end_turn(Owner { replica: Some(replica), ticket: *ticket }, *ending, sent);
             }
             ReplicaEvent::Counted(slice) => self.counters.merge(*slice),
             ReplicaEvent::Stored(entry) => self.stored.put(*entry),
@@ -63,7 +64,7 @@ impl Cluster {
     }
 
     /// The counters, the stored things and the sessions' workers, as messages. Each comes with its age.
-    pub fn memory(&self) -> Vec<(Millis, Vec<u8>)> {
+    pub fn export_state(&self) -> Vec<(Millis, Vec<u8>)> {
         let now = self.now();
         let ids: HashMap<_, _> =
             self.fleet().snapshot().workers.iter().map(|worker| (worker.slot().0, worker.id)).collect();
@@ -88,12 +89,12 @@ impl Cluster {
         events.chunks(EVENTS_PER_MESSAGE).map(message).collect()
     }
 
-    /// Applies one of the messages of another gateway's [`Cluster::memory`].
-    pub fn remember(&self, age: Millis, message: &[u8]) -> Result<(), Malformed> {
+    /// Applies one of the messages of another gateway's [`Cluster::export_state`].
+    pub fn import_state(&self, age: Millis, message: &[u8]) -> Result<(), Malformed> {
         let message = Message::decode(message)?;
         let now = self.now();
         for event in &message.events {
-            self.enter(message.replica, event, now - age, now);
+            self.apply_event(message.replica, event, now - age, now);
         }
         Ok(())
     }

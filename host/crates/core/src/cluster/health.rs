@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::stalls::Wait;
 use super::state::Cluster;
-use crate::fleet::{Breaker, BreakerSettings, Engine, FleetFull, Health, MarkId, Mishap, Model, Worker};
+use crate::fleet::{Breaker, BreakerSettings, Confirmation, Engine, FleetFull, Health, MarkId, Mishap, Model, Worker};
 
 /// How an engine failed to show that it is well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,10 +95,12 @@ impl Cluster {
             let is_stopped = matches!(conditions.get(&None), Some(Condition::Paused | Condition::Asleep));
             state.conditions = conditions;
             let Some(pause) = state.pause.as_mut().filter(|pause| Some(pause.id) == during) else { return };
-            pause.was_asked = true;
+            if pause.confirmation == Confirmation::NotAsked {
+                pause.confirmation = Confirmation::Unconfirmed;
+            }
             if can_show && is_stopped {
-                pause.is_confirmed = true;
-            } else if can_show && (pause.is_confirmed || pause.is_inherited) {
+                pause.confirmation = Confirmation::Confirmed;
+            } else if can_show && (pause.confirmation == Confirmation::Confirmed || pause.is_inherited) {
                 state.end_pause();
             }
         });

@@ -35,11 +35,12 @@ pub struct Replicas {
     /// None if it only listens.
     counted: Option<Feed>,
     /// Locked before the accounting.
-    peers: Mutex<Heard>,
+    exchange: Mutex<Exchange>,
 }
 
+/// What this replica has heard from the others, and what it has told them.
 #[derive(Default)]
-struct Heard {
+struct Exchange {
     others: Others,
     contention: Contention,
     /// This replica's own loads as the others last heard them.
@@ -58,12 +59,12 @@ impl Replicas {
         cluster.tenants.share(id, outbox.signal.clone(), cluster.now());
         cluster.counters.set_run(id);
         let counted = cluster.counters.feed(outbox.signal.clone(), false);
-        Self { id, outbox, counted: Some(counted), cluster, peers: Mutex::default() }
+        Self { id, outbox, counted: Some(counted), cluster, exchange: Mutex::default() }
     }
 
     /// For a gateway that hears another one's last requests, and tells it nothing.
     pub fn listening(cluster: Arc<Cluster>) -> Self {
-        Self { id: 0, outbox: Arc::default(), counted: None, cluster, peers: Mutex::default() }
+        Self { id: 0, outbox: Arc::default(), counted: None, cluster, exchange: Mutex::default() }
     }
 
     /// Woken when there may be something to tell.
@@ -79,23 +80,25 @@ impl Replicas {
     /// The next message, if there is anything to tell, and when to ask again though the signal is not woken.
     pub fn compose(&self) -> (Option<Vec<u8>>, Time) {
         let (now, version) = (self.cluster.now(), self.cluster.fleet().version());
-        let (peers, fleet) = (&mut *self.peers.lock(), self.cluster.fleet().snapshot());
+        let (exchange, fleet) = (&mut *self.exchange.lock(), self.cluster.fleet().snapshot());
         // After a change of the fleet, slots may have changed hands.
-        let is_whole = std::mem::replace(&mut peers.fleet_version, version) != version || now >= peers.next_heartbeat;
+        let is_whole =
+            std::mem::replace(&mut exchange.fleet_version, version) != version || now >= exchange.next_heartbeat;
         let leaving = self.cluster.fleet().leaving();
         let mut accounting = self.cluster.accounting.lock();
         accounting.settle(now);
         if is_whole {
-            peers.told.clear();
-            peers.next_heartbeat = now + HEARTBEAT;
-            peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
+            exchange.told.clear();
+            exchange.next_heartbeat = now + HEARTBEAT;
+            let (place, count) = exchange.others.place_of(self.id);
+            exchange.contention.deal(&fleet.workers, place, count, &mut accounting.loads);
         }
-        peers.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
+        exchange.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
         let mut loads = Vec::new();
         for worker in fleet.workers.iter().chain(&leaving) {
             let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
-            let own = peers.others.own_part(slot, load);
-            if std::mem::replace(&mut peers.told[slot], own) != own {
+            let own = exchange.others.own_part(slot, load);
+            if std::mem::replace(&mut exchange.told[slot], own) != own {
                 loads.push(WorkerLoad {
                     worker: worker.id,
                     load: own,
@@ -103,7 +106,7 @@ impl Replicas {
                 });
             }
         }
-        let again = accounting.next_due().unwrap_or(Time::NEVER).min(peers.next_heartbeat);
+        let again = accounting.next_due().unwrap_or(Time::NEVER).min(exchange.next_heartbeat);
         drop(accounting);
 
         let mut message = Message::start(self.id, is_whole, &loads);
@@ -120,7 +123,7 @@ impl Replicas {
 
     /// The last message may not have arrived, so the next must not build on it.
     pub fn start_over(&self) {
-        self.peers.lock().next_heartbeat = Time::START;
+        self.exchange.lock().next_heartbeat = Time::START;
     }
 
     /// Enters a message that was sent `age` ago.
@@ -134,13 +137,13 @@ impl Replicas {
             }
             return Ok(());
         }
-        let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
+        let (now, fleet, exchange) = (self.cluster.now(), self.cluster.fleet(), &mut *self.exchange.lock());
         let quiet = now - self.outbox.last_placement();
         for event in &message.events {
             if let ReplicaEvent::Placed { uncached: uncached @ 1.., .. } = event {
-                peers.contention.heard(f64::from(*uncached), age, quiet);
+                exchange.contention.heard(f64::from(*uncached), age, quiet);
             }
-            self.cluster.enter(message.replica, event, now - age, now);
+            self.cluster.apply_event(message.replica, event, now - age, now);
         }
         if age < Self::SILENCE {
             let worker = |id| fleet.by_id(id).or_else(|| fleet.leaving().into_iter().find(|worker| worker.id == id));
@@ -151,9 +154,9 @@ impl Replicas {
             });
             let tenants_fell = self.cluster.tenants.hear(message.replica, message.is_whole, tenants, now - age);
             let mut accounting = self.cluster.accounting.lock();
-            let fell = peers.others.hear(&message, loads, &mut accounting.loads, now - age);
+            let fell = exchange.others.hear(&message, loads, &mut accounting.loads, now - age);
             accounting.releases += u64::from(fell || tenants_fell);
-            self.cluster.counters.set_other_replicas(peers.others.count());
+            self.cluster.counters.set_other_replicas(exchange.others.count());
         }
         self.cluster.wake_holders();
         Ok(())
@@ -162,16 +165,16 @@ impl Replicas {
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
     pub fn expire(&self) -> usize {
         self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE, self.cluster.now());
-        let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
-        let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
+        let (mut exchange, mut accounting) = (self.exchange.lock(), self.cluster.accounting.lock());
+        let fell = exchange.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);
-        let abandoned = accounting.residency().abandoned(|replica| peers.others.hears(replica), self.cluster.now());
+        let abandoned = accounting.residency().abandoned(|replica| exchange.others.hears(replica), self.cluster.now());
         abandoned.iter().for_each(|owner| accounting.end_turn(*owner, Ending::default(), self.cluster.now()));
         drop(accounting);
         if fell || !abandoned.is_empty() {
             self.cluster.wake_holders();
         }
-        self.cluster.counters.set_other_replicas(peers.others.count());
-        peers.others.count()
+        self.cluster.counters.set_other_replicas(exchange.others.count());
+        exchange.others.count()
     }
 }

@@ -8,7 +8,7 @@ use pointsman_protocol::engines::{self, Condition, Conditions, Conversion, Descr
 
 use super::address::BaseUrl;
 use super::health::Health;
-use super::marks::{MarkId, Pause, WeightMark};
+use super::marks::{Confirmation, MarkId, Pause, WeightMark};
 use super::model::Model;
 use crate::types::Time;
 
@@ -154,7 +154,7 @@ impl Engine {
 
     /// Whether a gateway has paused the engine, and will see the pause end. That is assumed until the engine is asked.
     pub(crate) fn is_seen_paused(&self) -> bool {
-        self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.is_confirmed || !pause.was_asked)
+        self.is_paused() && self.state.lock().pause.is_some_and(|pause| pause.confirmation != Confirmation::Unconfirmed)
     }
 
     pub fn pulse(&self) -> Pulse {

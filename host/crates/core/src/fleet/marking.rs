@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::engine::EngineState;
 use super::health::Health;
-use super::marks::{Marks, Pause, WeightMark};
+use super::marks::{Confirmation, Marks, Pause, WeightMark};
 use super::worker::Worker;
 use crate::types::Time;
 
@@ -15,7 +15,7 @@ impl EngineState {
         let id = marks.paused.get(url).copied().filter(|id| Some(*id) != self.ended_pause);
         if id != self.pause.map(|pause| pause.id) {
             let is_inherited = self.health == Health::Starting;
-            self.pause = id.map(|id| Pause { id, since: now, was_asked: false, is_confirmed: false, is_inherited });
+            self.pause = id.map(|id| Pause { id, since: now, confirmation: Confirmation::NotAsked, is_inherited });
         }
 
         let update = marks.weights.get(url).filter(|mark| Some(mark.id) != self.lost_update);

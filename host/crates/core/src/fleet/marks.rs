@@ -42,10 +42,17 @@ pub struct WeightMark {
 pub struct Pause {
     pub id: MarkId,
     pub since: Time,
-    /// The engine has been asked about the pause, whatever it answered.
-    pub was_asked: bool,
-    /// The engine has reported the pause, and so will show its end.
-    pub is_confirmed: bool,
+    pub confirmation: Confirmation,
     /// The pause is from before this gateway knew the engine, and may have ended unseen.
     pub is_inherited: bool,
+}
+
+/// What an engine has said about its pause.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Confirmation {
+    NotAsked,
+    /// The engine has been asked, and no answer has shown the pause.
+    Unconfirmed,
+    /// The engine has reported the pause, and so will show its end.
+    Confirmed,
 }

@@ -11,8 +11,8 @@ mod seen;
 
 pub use case::{Case, CaseWorker};
 pub use decision::Decision;
-pub(crate) use filtering::FilterStep;
 pub use filtering::{FilterRow, FilterVerdict};
+pub(crate) use filtering::{FilterStep, Kept};
 pub use log::{DecisionLog, Totals};
 pub use rows::{
     CandidateRow, DecisionDetail, DecisionSummary, HoldEnd, HoldRow, ModelRow, OutcomeRow, ReadRow, SessionRow,

@@ -12,12 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::console::Console;
 use super::fault::FaultKind;
-use super::kind::{Kind, RuleName};
 use super::program::{Environment, Policy, Program, StartError};
 use super::settings::PolicySettings;
 use super::verdict::{Evaluation, Verdict};
 use crate::fleet::Pool;
-use crate::types::Clock;
+use crate::types::{Clock, Kind, RuleName};
 
 /// Past this, a further branch is counted as "other".
 pub const MAX_BRANCHES: usize = 64;

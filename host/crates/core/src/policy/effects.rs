@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use utoipa::ToSchema;
 
-use super::kind::Kind;
 use crate::counters::{Amount, Charge, Sample};
+use crate::types::Kind;
 
 /// Of a value that a record shows. A longer one may be a part of a prompt.
 pub const MAX_VALUE_BYTES: usize = 256;

@@ -6,12 +6,11 @@ use bytes::Bytes;
 
 use super::console::Console;
 use super::fault::Fault;
-use super::kind::Kind;
 use super::outcome::Outcome;
 use super::snapshot::Snapshot;
 use super::verdict::Evaluation;
 use crate::counters::Sample;
-use crate::types::Clock;
+use crate::types::{Clock, Kind};
 
 pub type StartError = Box<dyn std::error::Error + Send + Sync>;
 

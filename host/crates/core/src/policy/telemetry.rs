@@ -2,8 +2,7 @@
 
 use super::deployment::Scope;
 use super::fault::FaultKind;
-use super::kind::Kind;
-use crate::types::Millis;
+use crate::types::{Kind, Millis};
 
 /// `()` counts nothing.
 pub trait Telemetry: Send + Sync {

@@ -8,10 +8,9 @@ use http::{HeaderName, HeaderValue};
 
 use super::effects::Effect;
 use super::fault::Fault;
-use super::kind::RuleName;
 use super::reads::Reads;
 use crate::fleet::{Candidates, ServedModel};
-use crate::types::{Millis, Position};
+use crate::types::{Millis, Position, RuleName};
 
 /// A policy's decision, checked: the position is a candidate's, and no number is NaN.
 #[derive(Clone, Debug)]

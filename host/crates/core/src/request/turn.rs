@@ -39,6 +39,24 @@ impl Holder {
     }
 }
 
+/// The hashes by which the next turn finds the session. One that is missing is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Anchors {
+    /// The end of the prompt.
+    pub end: u64,
+    /// The point where the prompt left the last turn's.
+    pub fork: u64,
+    /// The client's name for the session.
+    pub name: u64,
+}
+
+impl Anchors {
+    /// In the order in which replicas send them.
+    pub fn all(self) -> [u64; 3] {
+        [self.end, self.fork, self.name]
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
     pub session: u64,
@@ -52,9 +70,7 @@ pub struct Turn {
     pub tokens: u32,
     /// The prompt's length as it was hashed, in tokens or in bytes.
     pub length: u32,
-    /// By which the next turn finds the session, or 0: the hash of the prompt's end, that of the point where it left the
-    /// last turn's, and that of the client's name for it.
-    pub anchors: [u64; 3],
+    pub anchors: Anchors,
     pub marks: Box<[Mark]>,
     /// From the end of the last reply to this turn's arrival.
     pub pause: Option<Millis>,
@@ -92,7 +108,7 @@ impl Turn {
             model,
             tokens: tokens.0 as u32,
             length: blocks.len as u32,
-            anchors: [end, 0, name.map_or(0, |name| name_anchor(name, model))],
+            anchors: Anchors { end, fork: 0, name: name.map_or(0, |name| name_anchor(name, model)) },
             marks: positions.take_while(|at| at * blocks.block <= blocks.len).map(mark).collect(),
             ..Self::default()
         })
@@ -101,7 +117,7 @@ impl Turn {
     /// Agents of one make open their prompts alike. A prompt that shares no opening with an earlier one is known by its size.
     pub fn kind(&self, shared_blocks: usize) -> u64 {
         let opening = self.marks.first().filter(|_| shared_blocks >= FIRST_MARK).map(|mark| mark.hash);
-        let is_named = self.anchors[2] != 0;
+        let is_named = self.anchors.name != 0;
         let parts = [self.model, self.holder.tenant, is_named.into(), opening.unwrap_or(self.tokens.ilog2().into())];
         xxh3_64(parts.map(u64::to_le_bytes).as_flattened())
     }

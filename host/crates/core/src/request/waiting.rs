@@ -2,6 +2,7 @@
 //! waiting, and the places that are kept for clients that come again.
 
 mod aborts;
+mod age;
 mod limits;
 mod list;
 mod order;
@@ -9,6 +10,7 @@ mod places;
 mod shares;
 
 pub use aborts::Abort;
+pub(crate) use age::Age;
 pub(crate) use limits::{HoldLimits, HoldPermit};
 pub use list::{Awaited, Wait, WaitList};
 pub use order::{Order, Rank};

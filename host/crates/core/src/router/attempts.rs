@@ -10,8 +10,7 @@ use crate::request::Request;
 use crate::router::Router;
 use crate::router::retry_budget::RetryClass;
 use crate::router::witnesses::RequestKind;
-use crate::scheduler::Reservation;
-use crate::scheduler::{Placed, RouteRequest, Waited};
+use crate::scheduler::{Placed, Reservation, RouteRequest, Waited};
 
 /// A connection that was never made costs a worker nothing, so these tries have their own, higher limit.
 const MAX_UNREACHABLE: usize = 64;

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::filter::{Counted, Filter};
 use super::guest::Answer;
-use crate::policy::decisions::{FilterStep, FilterVerdict};
+use crate::policy::decisions::{FilterStep, FilterVerdict, Kept};
 use crate::policy::{
     Annotation, Effects, Evaluation, Fault, FaultKind, Input, Kind, Line, Observer, Observers, Reads, Rejection,
     Snapshot, Stage, Verdict,
@@ -277,7 +277,7 @@ impl Filtered {
             Ok(Verdict::Keep(Some(keeps))) if keeps.contains(&false) => {
                 let stay: Vec<_> =
                     (0..).map(Position).zip(&keeps).filter_map(|(at, stays)| stays.then_some(at)).collect();
-                kept = Some((self.snapshot.candidates.clone(), keeps));
+                kept = Some(Kept { shown: self.snapshot.candidates.clone(), keeps });
                 if stay.is_empty() {
                     (FilterVerdict::Emptied, Some(Stop::NoneLeft(name.clone())))
                 } else {

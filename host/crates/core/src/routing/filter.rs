@@ -13,7 +13,7 @@ use super::guest::Guest;
 use super::status::State;
 use super::warnings::warnings;
 use crate::fleet::Worker;
-use crate::policy::decisions::{FilterStep, FilterVerdict};
+use crate::policy::decisions::{FilterStep, FilterVerdict, Kept};
 use crate::policy::{Deployment, Scope, Stage};
 use crate::types::{Budget, BySlot, Share};
 
@@ -113,8 +113,8 @@ impl Filter {
         if *count == 1 && !matches!(step.verdict, FilterVerdict::Failed | FilterVerdict::Skipped) {
             self.deployment().count_branch(&step.verdict.to_string());
         }
-        let Some((shown, kept)) = &step.kept else { return };
-        for ((&slot, &id), _) in shown.slots.iter().zip(&shown.ids).zip(kept).filter(|(_, is_kept)| !**is_kept) {
+        let Some(Kept { shown, keeps }) = &step.kept else { return };
+        for ((&slot, &id), _) in shown.slots.iter().zip(&shown.ids).zip(keeps).filter(|(_, is_kept)| !**is_kept) {
             let counted = tally.removals.grow_to(slot, Default::default);
             *counted = (id, if counted.0 == id { counted.1 + 1 } else { 1 });
         }

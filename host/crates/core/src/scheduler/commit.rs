@@ -16,6 +16,7 @@ use crate::policy::{Effects, Evaluation, Kind, Rejection, Snapshot, Verdict};
 use crate::request::Request;
 use crate::request::waiting::Awaited;
 use crate::routing::{Filtered, Role, Stop};
+use crate::sessions::residency::Owner;
 use crate::types::{Millis, Position, Tokens};
 
 struct Choice {
@@ -72,7 +73,7 @@ impl Decider<'_, '_> {
             return None;
         }
         let mut decision =
-            Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, (annotations, reads));
+            Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, annotations, reads);
         decision.reason = evaluated.reason;
         decision.filters = steps;
         decision.effects = effects.describe(snapshot.keeps_client_values);
@@ -141,7 +142,7 @@ impl Decider<'_, '_> {
         }
         let (mut booking, stamps) = accounting.book(demand, request, &route.events, uncached, now);
         if let Some(turn) = route.turn() {
-            accounting.begin_turn((None, route.ticket), turn, slot, now);
+            accounting.begin_turn(Owner { replica: None, ticket: route.ticket }, turn, slot, now);
         }
         let after = accounting.loads.all()[slot];
         drop(accounting);
@@ -208,7 +209,7 @@ impl Decider<'_, '_> {
             Step::Done(_) => counting::record_metrics(&self.context.cluster, &request.request, &effects),
         }
         let policy = self.resolved.policy.deployment.identity.clone();
-        let mut decision = Decision::new(&snapshot, policy, branch, None, fault, (annotations, reads));
+        let mut decision = Decision::new(&snapshot, policy, branch, None, fault, annotations, reads);
         decision.filters = steps;
         decision.effects = effects.describe(snapshot.keeps_client_values);
         (step, Some(decision))

@@ -10,8 +10,7 @@ use crate::policy::decisions::{Decision, DecisionLog};
 use crate::policy::{Deployment, Telemetry};
 use crate::request::tenants::Limits;
 use crate::routing::{Resolved, Shown, Table};
-use crate::scheduler::Reservation;
-use crate::scheduler::RouteRequest;
+use crate::scheduler::{Reservation, RouteRequest};
 use crate::types::Millis;
 
 pub struct Context {

@@ -121,7 +121,7 @@ impl Decider<'_, '_> {
             }
             if route.events.is_usable() {
                 let stamps = &self.depths.stamps;
-                accounting.events.correct((request, &route.events), &candidates, stamps, &mut cached_tokens, now);
+                accounting.events.correct(request, &route.events, &candidates, stamps, &mut cached_tokens, now);
             }
             self.home = route.session.and_then(|key| accounting.sessions().home(key, now));
             if let Some(turn) = route.turn() {

@@ -9,8 +9,8 @@ use crate::cluster::Cluster;
 use crate::policy::End;
 use crate::policy::decisions::{HoldEnd, HoldRow};
 use crate::request::tenant_loads::KeptPlace;
-use crate::request::waiting::HoldPermit;
-use crate::scheduler::{Age, Placement, Refusal, RouteRequest, Update};
+use crate::request::waiting::{Age, HoldPermit};
+use crate::scheduler::{Placement, Refusal, RouteRequest, Update};
 use crate::types::{Millis, Share, Signal, Time};
 
 /// A request whose answer will come later.

@@ -12,18 +12,11 @@ use crate::policy::{Effects, Observers, Rejection};
 use crate::request::Request;
 use crate::request::tenant_loads::Seniority;
 use crate::request::turn::Turn;
-use crate::request::waiting::Flow;
+use crate::request::waiting::{Age, Flow};
 use crate::routing::{Counted, Redirect};
 use crate::scheduler::Reservation;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Share, Time};
-
-/// Orders a request among its equals: when it began to wait, and its first ticket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Age {
-    pub since: Time,
-    pub ticket: u64,
-}
 
 /// What a request keeps from one placement to the next, so that a retry does not start its wait again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -126,8 +119,8 @@ impl RouteRequest {
     }
 
     pub(crate) fn seniority(&self) -> Seniority {
-        let Age { since, ticket } = self.waited.age.unwrap_or(Age { since: Time::NEVER, ticket: self.ticket });
-        (Reverse(self.request.caller.priority), since, ticket)
+        let age = self.waited.age.unwrap_or(Age { since: Time::NEVER, ticket: self.ticket });
+        Seniority { priority: Reverse(self.request.caller.priority), age }
     }
 
     /// An earlier request of its client's had waited since then.

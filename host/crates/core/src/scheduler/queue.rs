@@ -11,8 +11,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::policy::Waiter;
 use crate::request::tenant_loads::CapWait;
-use crate::request::waiting::{Flow, Order, Rank, Shares};
-use crate::scheduler::Age;
+use crate::request::waiting::{Age, Flow, Order, Rank, Shares};
 use crate::types::Time;
 
 /// Each priority has lines of its own, so that none stands behind a lower one.

@@ -16,6 +16,7 @@ use crate::request::Request;
 use crate::request::tenant_loads::{Claim, TenantShare};
 use crate::request::turn::Ending;
 use crate::request::waiting::Flow;
+use crate::sessions::residency::Owner;
 use crate::types::{Millis, Time, Tokens};
 
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
@@ -297,7 +298,7 @@ impl Reservation {
         }
         let divergence = accounting.release(booking, &reply, now);
         if let Some(ending) = ending {
-            accounting.end_turn((None, ticket), ending, now);
+            accounting.end_turn(Owner { replica: None, ticket }, ending, now);
         }
         drop(accounting);
 

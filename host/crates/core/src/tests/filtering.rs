@@ -134,7 +134,7 @@ fn a_candidate_is_counted_for_the_requests_that_it_decides_whatever_the_models_a
                 rig.router.advance_trial();
                 let client = Rig::submit(&rig.router, rig.router.route_request(request, Pool::Regular));
                 rig.pass(0.0);
-                assert_eq!(client.sent().unwrap().worker.slot().0 == 1, is_asked && plan.is_candidates(block));
+                assert_eq!(client.sent().unwrap().worker.slot().0 == 1, is_asked && plan.is_candidate_block(block));
             }
             assert_eq!(trial.figures().candidate_decisions, if is_asked { 2.0 } else { 0.0 });
         }

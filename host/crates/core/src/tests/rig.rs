@@ -19,9 +19,7 @@ use crate::request::tenants::{Caller, Tenant};
 use crate::request::{Request, RequestParts};
 use crate::router::Router;
 use crate::routing::Rules;
-use crate::scheduler::Reservation;
-use crate::scheduler::{PendingRequest, Submitted};
-use crate::scheduler::{Placement, RouteRequest, Update};
+use crate::scheduler::{PendingRequest, Placement, Reservation, RouteRequest, Submitted, Update};
 use crate::types::{Clock, Millis, Position};
 
 type Select = dyn Fn(&Snapshot) -> Result<Verdict, Fault> + Send + Sync;

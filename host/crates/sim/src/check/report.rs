@@ -19,7 +19,7 @@ pub struct Report {
     pub policy: Arc<str>,
     pub filters: Vec<Arc<str>>,
     /// The last is the long run.
-    pub fleets: Vec<Row>,
+    pub fleets: Vec<FleetResult>,
     pub memory: Memory,
     #[serde(flatten)]
     pub findings: Findings,
@@ -41,7 +41,7 @@ pub struct Counts {
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct FleetResult {
     #[serde(flatten)]
     pub shape: Shape,
     #[serde(flatten)]
@@ -55,7 +55,7 @@ pub struct Row {
     pub out_of_time: bool,
 }
 
-impl Row {
+impl FleetResult {
     pub fn new(
         shape: Shape,
         counts: Counts,

@@ -17,7 +17,7 @@ use pointsman_protocol::reply::Usage;
 
 use super::fleets::Shape;
 use super::probe::{Call, Notes, Probe};
-use super::report::{Counts, Findings, Row};
+use super::report::{Counts, Findings, FleetResult};
 use super::requests::{Kind, Requests};
 use crate::driver::Driver;
 
@@ -109,7 +109,7 @@ impl Trial {
         kinds: &'static [Kind],
         deadline: Instant,
         mut wants_more: impl FnMut(usize, usize) -> bool,
-    ) -> anyhow::Result<Row> {
+    ) -> anyhow::Result<FleetResult> {
         let mut scene = Scene {
             shape,
             workers: shape.build(&self.driver, &self.subject.labels, &mut self.rng)?,
@@ -144,7 +144,7 @@ impl Trial {
         for worker in scene.workers.iter().chain(&prefill_workers) {
             self.driver.cluster().fleet().remove(worker);
         }
-        Ok(Row::new(shape, scene.counts, &scene.placed, &weights, scene.times, out_of_time))
+        Ok(FleetResult::new(shape, scene.counts, &scene.placed, &weights, scene.times, out_of_time))
     }
 
     fn send_next(&mut self, scene: &mut Scene, prefill_worker: Option<&Arc<Worker>>) -> anyhow::Result<()> {

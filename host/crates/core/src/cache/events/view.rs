@@ -161,7 +161,8 @@ impl EventView {
     /// stamp on the end of what it found.
     pub fn correct(
         &mut self,
-        (request, found): (&Request, &EventMatch),
+        request: &Request,
+        found: &EventMatch,
         candidates: &Candidates,
         stamps: &BySlot<Stamp>,
         cached: &mut [f64],

@@ -35,7 +35,7 @@ impl Contention {
     }
 
     /// This replica is number `place` of `count`, in an order on which they all agree.
-    pub fn deal(&mut self, workers: &[Arc<Worker>], (place, count): (usize, usize), loads: &mut LoadTable) {
+    pub fn deal(&mut self, workers: &[Arc<Worker>], place: usize, count: usize, loads: &mut LoadTable) {
         self.tokens *= FADE;
         let mut dealt: Vec<_> = workers.iter().map(|worker| (worker.spec.pool, worker.id, worker.slot())).collect();
         dealt.sort_unstable();

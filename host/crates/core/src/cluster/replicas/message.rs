@@ -12,7 +12,7 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use crate::counters::Slice;
 use crate::request::tenant_loads::{TenantLoad, TenantState};
-use crate::request::turn::{Ending, Holder, Mark, Turn};
+use crate::request::turn::{Anchors, Ending, Holder, Mark, Turn};
 use crate::request::waiting::Abort;
 use crate::sessions::SessionKey;
 use crate::types::{Millis, Tokens};
@@ -221,7 +221,7 @@ fn encode_turn(ticket: u64, worker: u64, turn: &Turn) -> Vec<u8> {
     out.put_u64_le(worker);
     out.put_u64_le(turn.session);
     out.put_u64_le(turn.model);
-    for anchor in turn.anchors {
+    for anchor in turn.anchors.all() {
         out.put_u64_le(anchor);
     }
     out.put_u32_le(turn.tokens);
@@ -399,7 +399,7 @@ fn decode_turn(mut bytes: &[u8]) -> Result<Turn, Malformed> {
     let turn = Turn {
         session: bytes.try_get_u64_le()?,
         model: bytes.try_get_u64_le()?,
-        anchors: [bytes.try_get_u64_le()?, bytes.try_get_u64_le()?, bytes.try_get_u64_le()?],
+        anchors: Anchors { end: bytes.try_get_u64_le()?, fork: bytes.try_get_u64_le()?, name: bytes.try_get_u64_le()? },
         tokens: bytes.try_get_u32_le()?,
         length: bytes.try_get_u32_le()?,
         kept: bytes.try_get_u32_le()?,
@@ -474,7 +474,8 @@ mod tests {
             let session = has_session.then_some(SessionKey { session: ids[1], scope: ids[2], tenant: 0 });
             let holder = Holder { tenant: ids[0], priority: -3, weight: 0.5 };
             let marks = hashes.iter().map(|&hash| Mark { hash, tokens: 5 }).collect();
-            let turn = Turn { holder, kind: ids[1], anchors: ids, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
+            let anchors = Anchors { end: ids[0], fork: ids[1], name: ids[2] };
+            let turn = Turn { holder, kind: ids[1], anchors, marks, pause: has_session.then_some(Millis(2.0)), kept: 3, ..Turn::default() };
             let events = vec![
                 ReplicaEvent::Placed { worker: ids[0], uncached: 9, session: session.map(|key| SessionKey { tenant: ids[0], ..key }), hashes: hashes.clone().into() },
                 ReplicaEvent::Retracted { worker: ids[0], kept: 2, session, hashes: hashes.into() },

@@ -65,9 +65,7 @@ impl Case {
         let removed = decision.filters.iter().flat_map(|step| step.removed());
         let mut workers: Vec<_> = candidates.iter().chain(removed).map(|worker| CaseWorker::of(worker, seen)).collect();
 
-        // In flight, prefill tokens, active tokens and cached tokens come first, and are in the record already.
-        let columns = decision.loads.chunks(candidates.len()).skip(4);
-        for (figure, column) in seen.figures.iter().zip(columns) {
+        for (figure, column) in seen.figures.iter().zip(decision.figure_columns()) {
             for (worker, &value) in workers.iter_mut().zip(column) {
                 if value.is_finite() {
                     worker.figures.insert(figure, value);

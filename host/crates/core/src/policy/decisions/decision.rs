@@ -33,6 +33,9 @@ const RESERVED: &[&str] = &[
     "fault",
 ];
 
+/// Every record's `loads` begin with in flight, prefill tokens, active tokens and cached tokens.
+const FIXED_COLUMNS: usize = 4;
+
 /// Up to this many candidates, the annotations are copied into one list.
 const MAX_JOINED: usize = 256;
 
@@ -54,7 +57,7 @@ pub struct Decision {
     pub(super) candidates: Arc<Candidates>,
     /// The columns in flight, prefill tokens, active tokens and cached tokens, as the policy saw them, and then
     /// those that `seen` names. Exact up to 16 million, at half the size.
-    pub(super) loads: Vec<f32>,
+    loads: Vec<f32>,
     /// The annotations' columns, one or more in each list.
     terms: SmallVec<[Vec<f64>; 1]>,
     pub(crate) filters: Vec<FilterStep>,
@@ -86,7 +89,8 @@ impl Decision {
         branch: &str,
         chosen: Option<Position>,
         fault: Option<&'static str>,
-        (annotations, reads): (Vec<Annotation>, Reads),
+        annotations: Vec<Annotation>,
+        reads: Reads,
     ) -> Self {
         let mut text = String::with_capacity(128);
         let names = [&*snapshot.request.id, branch].into_iter().chain(annotations.iter().map(|it| &*it.name));
@@ -97,7 +101,7 @@ impl Decision {
         let ends = ends.collect();
         let count = snapshot.candidates.len();
         let seen = Seen::new(snapshot, reads);
-        let mut loads = Vec::with_capacity((4 + seen.figures.iter().count()) * count);
+        let mut loads = Vec::with_capacity((FIXED_COLUMNS + seen.figures.iter().count()) * count);
         let [in_flight, prefill, active] =
             [Column::InFlight, Column::PrefillTokens, Column::ActiveTokens].map(|it| snapshot.column(it));
         for column in [&in_flight, &prefill, &active, &snapshot.cached_tokens[..]] {
@@ -198,6 +202,11 @@ impl Decision {
             cached_tokens,
             terms: self.terms.iter().flat_map(|list| list.chunks(count)).zip(2..).map(term).collect(),
         }
+    }
+
+    /// A column for each of the figures that `seen` names, in their order.
+    pub(super) fn figure_columns(&self) -> impl Iterator<Item = &[f32]> {
+        self.loads.chunks(self.candidates.len()).skip(FIXED_COLUMNS)
     }
 
     pub(super) fn cached_tokens(&self) -> Option<u64> {

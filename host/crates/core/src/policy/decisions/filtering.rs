@@ -41,8 +41,15 @@ pub struct FilterStep {
     pub verdict: FilterVerdict,
     pub reason: Option<String>,
     pub line: Option<String>,
-    /// The workers that the filter was shown and which of them it kept, if it did not keep them all.
-    pub kept: Option<(Arc<Candidates>, Vec<bool>)>,
+    /// None if the filter kept every worker.
+    pub kept: Option<Kept>,
+}
+
+/// The workers that a filter was shown, and which of them it kept.
+pub struct Kept {
+    pub shown: Arc<Candidates>,
+    /// One for each worker in `shown`.
+    pub keeps: Vec<bool>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -60,15 +67,15 @@ impl FilterStep {
     pub(super) fn bytes(&self) -> usize {
         let kept_bytes = match &self.kept {
             // This step is all that keeps its list of candidates alive.
-            Some((shown, kept)) if Arc::strong_count(shown) == 1 => kept.len() * 33,
-            Some((_, kept)) => kept.len(),
+            Some(Kept { shown, keeps }) if Arc::strong_count(shown) == 1 => keeps.len() * 33,
+            Some(Kept { keeps, .. }) => keeps.len(),
             None => 0,
         };
         64 + self.reason.as_ref().map_or(0, String::len) + kept_bytes
     }
 
     pub(super) fn removed(&self) -> impl Iterator<Item = &Arc<Worker>> {
-        let workers = self.kept.iter().flat_map(|(shown, kept)| shown.workers.iter().zip(kept));
+        let workers = self.kept.iter().flat_map(|kept| kept.shown.workers.iter().zip(&kept.keeps));
         workers.filter(|(_, is_kept)| !**is_kept).map(|(worker, _)| worker)
     }
 

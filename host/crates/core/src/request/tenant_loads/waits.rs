@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use super::{Own, TenantLoads};
 use crate::request::tenants::Tenant;
-use crate::types::{Signal, Time};
+use crate::request::waiting::Age;
+use crate::types::Signal;
 
 /// Tells one scheduler which tenants may have got below their caps.
 pub(crate) struct CapWatcher {
@@ -32,8 +33,12 @@ pub struct CapWait {
     pub(crate) cap: u32,
 }
 
-/// Orders a tenant's requests by priority, by when they began to wait, and by ticket.
-pub(crate) type Seniority = (Reverse<i8>, Time, u64);
+/// Orders a tenant's requests by priority, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Seniority {
+    pub priority: Reverse<i8>,
+    pub age: Age,
+}
 
 /// Until it is dropped, other replicas and the tenant's later requests leave one place free. A request that waits for a
 /// worker needs that, or the two might never be free at once.

@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::aborts::Abort;
-use crate::policy::RuleName;
 use crate::request::Request;
-use crate::types::Time;
+use crate::types::{RuleName, Time};
 
 /// What a held request waits for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

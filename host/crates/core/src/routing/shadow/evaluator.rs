@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::intake::{MAX_QUEUED, Queued, Shadow};
 use super::report::{Disagreement, KeptDisagreement, MAX_DISAGREEMENTS};
-use crate::fleet::Candidates;
-use crate::policy::decisions::{Decision, FilterStep, FilterVerdict};
+use crate::policy::decisions::{Decision, FilterStep, FilterVerdict, Kept};
 use crate::policy::{EffectRow, Effects, Evaluation, Identity, Kind, Observer, Outcome, Snapshot, Stage, Verdict};
 use crate::routing::guest::Answer;
 use crate::types::Position;
@@ -94,7 +93,7 @@ impl Evaluator {
         };
 
         let policy = Identity { name: format!("{} (shadow)", identity.name).into(), ..Identity::clone(identity) };
-        let mut decision = Decision::new(snapshot, policy.into(), &branch, chosen, fault, (annotations, reads));
+        let mut decision = Decision::new(snapshot, policy.into(), &branch, chosen, fault, annotations, reads);
         let mut effects = Effects::default();
         effects.add(&identity.name, self.shadow.kind(), asked);
         decision.effects = effects.describe(snapshot.keeps_client_values);
@@ -119,7 +118,7 @@ struct Choice {
     chosen: Option<Position>,
     as_filter: FilterVerdict,
     /// See [`FilterStep::kept`].
-    kept: Option<(Arc<Candidates>, Vec<bool>)>,
+    kept: Option<Kept>,
 }
 
 impl Choice {
@@ -137,7 +136,8 @@ impl Choice {
             }
             Verdict::Keep(Some(keeps)) if keeps.contains(&false) => {
                 let verdict = if keeps.contains(&true) { FilterVerdict::Narrowed } else { FilterVerdict::Emptied };
-                Self { kept: Some((snapshot.candidates.clone(), keeps)), ..Self::new(verdict.to_string(), verdict) }
+                let kept = Kept { shown: snapshot.candidates.clone(), keeps };
+                Self { kept: Some(kept), ..Self::new(verdict.to_string(), verdict) }
             }
             Verdict::Keep(_) => Self::new("passed", FilterVerdict::Passed),
             Verdict::Skip => Self::new("skip", FilterVerdict::Passed),

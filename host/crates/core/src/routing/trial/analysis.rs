@@ -115,7 +115,7 @@ impl Samples {
         let mut sum = Pair::default();
         let (chunks, _) = blocks.as_chunks::<2>();
         for (number, [first, second]) in chunks.iter().enumerate() {
-            let (live, candidate) = if plan.is_candidates(number * 2) { (second, first) } else { (first, second) };
+            let (live, candidate) = if plan.is_candidate_block(number * 2) { (second, first) } else { (first, second) };
             sum.live.merge(live);
             sum.candidate.merge(candidate);
             pairs.push(Pair { live: live.clone(), candidate: candidate.clone() });

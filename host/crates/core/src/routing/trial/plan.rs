@@ -62,7 +62,7 @@ impl Plan {
     }
 
     /// Whether the candidate is on in that block.
-    pub fn is_candidates(&self, block: usize) -> bool {
+    pub fn is_candidate_block(&self, block: usize) -> bool {
         let pair = (block / 2) as u64;
         xxhash_rust::xxh3::xxh3_64_with_seed(&pair.to_le_bytes(), self.seed) % 2 == block as u64 % 2
     }

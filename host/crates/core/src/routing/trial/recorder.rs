@@ -151,7 +151,7 @@ impl Trial {
         state.arrived += 1;
         state.open.insert(number, now);
         state.watched[block].arrived += 1.0;
-        let is_candidates = self.plan.is_candidates(block);
+        let is_candidates = self.plan.is_candidate_block(block);
         Some(Observation {
             is_candidates,
             trial: self.clone(),
@@ -193,7 +193,7 @@ impl Trial {
 
     /// The time past which a request is grossly slow, by the live arm's last earlier block that has enough to go on.
     fn gross_time(&self, state: &State, block: usize) -> Option<Millis> {
-        let mut earlier = (0..block).rev().filter(|at| !self.plan.is_candidates(*at)).map(|at| state.watched[at]);
+        let mut earlier = (0..block).rev().filter(|at| !self.plan.is_candidate_block(*at)).map(|at| state.watched[at]);
         let live = earlier.find(|live| live.served >= LEAST_EVIDENCE && live.served >= live.arrived / 2.0)?;
         Some(Millis(live.served_ms / live.served * GROSS_FACTOR) + GROSS_MARGIN)
     }
@@ -228,7 +228,7 @@ impl Trial {
     /// The block that is on, if it is one of the candidate's.
     fn candidates_block_at(&self, now: Time) -> Option<usize> {
         let (block, _) = self.plan.block_at(now - self.start)?;
-        self.plan.is_candidates(block).then_some(block)
+        self.plan.is_candidate_block(block).then_some(block)
     }
 
     /// Why the trial must stop, if it must.
@@ -244,7 +244,10 @@ impl Trial {
     fn excess_losses(&self, state: &State) -> Option<String> {
         let sum = |is_candidates: bool, count: fn(&Watched) -> f64| -> f64 {
             let blocks = state.watched.iter().enumerate();
-            blocks.filter(|(at, _)| self.plan.is_candidates(*at) == is_candidates).map(|(_, block)| count(block)).sum()
+            blocks
+                .filter(|(at, _)| self.plan.is_candidate_block(*at) == is_candidates)
+                .map(|(_, block)| count(block))
+                .sum()
         };
         let live = sum(false, |block| block.arrived);
         let live_lost = sum(false, |block| block.lost);

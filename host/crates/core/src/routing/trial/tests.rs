@@ -45,7 +45,7 @@ fn there_is_no_verdict_on_a_candidate_that_has_decided_nothing() {
     let plan = Plan::new(100.0, 20, Measure::Total, 1).unwrap();
     let mut figures = Figures { blocks: vec![Block::default(); 20], is_complete: true, ..Figures::default() };
     for (at, block) in figures.blocks.iter_mut().enumerate() {
-        let ms = if plan.is_candidates(at) { 50.0 } else { 100.0 } + at as f64;
+        let ms = if plan.is_candidate_block(at) { 50.0 } else { 100.0 } + at as f64;
         block.add(Fate::Served, None, Millis(ms), Usage::default());
     }
     assert_eq!(analyse(&plan, &figures, 20).verdict, TrialVerdict::Inconclusive);

@@ -1,7 +1,7 @@
 //! What is kept of one session, and what a decision is shown of it.
 
 use super::footprint::Part;
-use crate::request::turn::{Holder, Mark};
+use crate::request::turn::{Anchors, Holder, Mark};
 use crate::types::{Millis, Position, Slot, Time};
 
 #[derive(Clone, Copy, Default)]
@@ -31,7 +31,7 @@ pub struct Session {
     /// Includes the last reply, once that has ended.
     pub tokens: u32,
     pub length: u32,
-    pub anchors: [u64; 3],
+    pub anchors: Anchors,
     pub turns: u32,
     pub in_flight: u32,
     /// When the last reply ended, until the next turn arrives.

@@ -35,13 +35,14 @@ const OVERFLOW: f64 = 1.03;
 /// No room is kept for a kind of session that comes back less often.
 const LEAST_RETURN_SHARE: f64 = 0.2;
 
-// Positions in `Turn::anchors`.
-const END_ANCHOR: usize = 0;
-const FORK_ANCHOR: usize = 1;
-const NAME_ANCHOR: usize = 2;
-
-/// The replica that has sent a turn (None for this one), and the turn's ticket there.
-pub type Owner = (Option<u64>, u64);
+/// Identifies a turn in flight.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Owner {
+    /// The replica that has sent the turn. None for this one.
+    pub replica: Option<u64>,
+    /// The turn's ticket on that replica.
+    pub ticket: u64,
+}
 
 /// What one worker has resident.
 pub struct Resident {
@@ -147,7 +148,7 @@ impl Residency {
             turn.length > session.length
                 && shared >= length - (MAX_REWRITTEN_TOKENS / tokens_per_unit).min(length / 4.0)
         });
-        let named = || idle(turn.anchors[NAME_ANCHOR]).filter(|(_, session)| shared >= f64::from(session.length) / 2.0);
+        let named = || idle(turn.anchors.name).filter(|(_, session)| shared >= f64::from(session.length) / 2.0);
 
         match extended.or_else(named) {
             Some((id, session)) => {
@@ -155,7 +156,7 @@ impl Residency {
                 turn.kind = session.kind;
                 turn.pause = session.paused.map(|paused| now - paused);
                 turn.kept = (shared.min(session.length.into()) * tokens_per_unit) as u32;
-                turn.anchors[FORK_ANCHOR] = match fork {
+                turn.anchors.fork = match fork {
                     Some(fork) if extended.is_some() => blocks.hashes[fork.depth - 1],
                     _ => 0,
                 };
@@ -164,7 +165,7 @@ impl Residency {
             None => {
                 self.begun += 1;
                 let mix = [self.begun, now.as_ms().to_bits()].map(u64::to_le_bytes);
-                turn.session = xxh3_64_with_seed(mix.as_flattened(), turn.anchors[END_ANCHOR]);
+                turn.session = xxh3_64_with_seed(mix.as_flattened(), turn.anchors.end);
             }
         }
         turn.is_among_quick = self.window(turn.model, now) > Millis::ZERO;
@@ -231,7 +232,7 @@ impl Residency {
     }
 
     /// A turn was sent to the worker, which can keep `capacity` tokens, or an unknown number if that is zero.
-    pub fn begin(&mut self, owner: Owner, turn: &Turn, (slot, capacity): (Slot, Tokens), sent: Time) {
+    pub fn begin(&mut self, owner: Owner, turn: &Turn, slot: Slot, capacity: Tokens, sent: Time) {
         // Another replica's arrival is heard of only now.
         self.came_back(turn, sent);
 
@@ -264,7 +265,8 @@ impl Residency {
         self.changed.push(slot);
 
         self.drop_anchors(turn.session, &session);
-        self.by_anchor.extend(turn.anchors.iter().filter(|anchor| **anchor != 0).map(|anchor| (*anchor, turn.session)));
+        let anchors = turn.anchors.all().into_iter().filter(|anchor| *anchor != 0);
+        self.by_anchor.extend(anchors.map(|anchor| (anchor, turn.session)));
         let session = Session {
             model: turn.model,
             kind: turn.kind,
@@ -371,7 +373,7 @@ impl Residency {
     /// The turns of other replicas that will not be heard to end.
     pub fn abandoned(&self, is_heard: impl Fn(u64) -> bool, now: Time) -> Vec<Owner> {
         let is_lost = |replica, turn: &InFlight| !is_heard(replica) || now - turn.sent > LONGEST_FOREIGN_TURN;
-        let lost = self.in_flight.iter().filter(|((replica, _), turn)| replica.is_some_and(|id| is_lost(id, turn)));
+        let lost = self.in_flight.iter().filter(|(owner, turn)| owner.replica.is_some_and(|id| is_lost(id, turn)));
         lost.map(|(owner, _)| *owner).collect()
     }
 
@@ -394,7 +396,7 @@ impl Residency {
 
     /// An anchor that another session has taken over stays.
     fn drop_anchors(&mut self, id: u64, session: &Session) {
-        for anchor in session.anchors {
+        for anchor in session.anchors.all() {
             if self.by_anchor.get(&anchor) == Some(&id) {
                 self.by_anchor.remove(&anchor);
             }

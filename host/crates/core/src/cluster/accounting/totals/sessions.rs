@@ -68,7 +68,7 @@ impl Accounting {
 
     pub fn begin_turn(&mut self, owner: Owner, turn: &Turn, slot: Slot, sent: Time) {
         let Load { kv_capacity, leaving_tokens, .. } = self.loads.all()[slot];
-        self.change_residency(|residency| residency.begin(owner, turn, (slot, kv_capacity), sent));
+        self.change_residency(|residency| residency.begin(owner, turn, slot, kv_capacity, sent));
         self.releases += u64::from(self.loads.all()[slot].leaving_tokens < leaving_tokens);
     }
 
