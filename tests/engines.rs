@@ -98,7 +98,7 @@ async fn a_model_that_is_fitted_to_a_recording_predicts_its_hits_and_first_token
             first_tokens.push(f64::NAN);
             while let Some(chunk) = reply.chunk().await.unwrap() {
                 text += &String::from_utf8_lossy(&chunk);
-                let first = first_tokens.last_mut().filter(|it| it.is_nan() && text.contains(r#""content":""#));
+                let first = first_tokens.last_mut().filter(|time| time.is_nan() && text.contains(r#""content":""#));
                 first.into_iter().for_each(|first| *first = began.elapsed().as_secs_f64() * 1e3);
             }
             let events =
@@ -110,7 +110,8 @@ async fn a_model_that_is_fitted_to_a_recording_predicts_its_hits_and_first_token
     };
     let (first_tokens, usages): (Vec<_>, Vec<_>) =
         futures_util::future::join_all((0..3).map(client)).await.into_iter().unzip();
-    let sum = |pointer| usages.iter().flatten().map(|it| it.pointer(pointer).unwrap().as_f64().unwrap()).sum::<f64>();
+    let sum =
+        |pointer| usages.iter().flatten().map(|usage| usage.pointer(pointer).unwrap().as_f64().unwrap()).sum::<f64>();
     let (hit_rate, ttft_ms) = (
         sum("/prompt_tokens_details/cached_tokens") / sum("/prompt_tokens"),
         first_tokens.concat().iter().sum::<f64>() / 48.0,

@@ -22,7 +22,7 @@ fn config(stubs: &[Stub], more: &str) -> String {
     let workers = stubs
         .iter()
         .zip(labels)
-        .map(|(it, labels)| format!("[[workers]]\nurl = '{}'\nlabels = {{ {labels} }}\n", it.url()));
+        .map(|(stub, labels)| format!("[[workers]]\nurl = '{}'\nlabels = {{ {labels} }}\n", stub.url()));
     workers.collect::<String>() + more
 }
 
@@ -65,7 +65,7 @@ impl Regions {
             .as_array()
             .unwrap()
             .iter()
-            .map(|it| it["name"].clone())
+            .map(|filter| filter["name"].clone())
             .collect()
     }
 }

@@ -86,7 +86,12 @@ async fn over(engines: &[&Engine], flags: &[&str]) -> Gateway {
 /// The value at `pointer` in each worker's description.
 async fn listed(gateway: &Gateway, pointer: &str) -> Value {
     let list = gateway.manage("GET /workers").await.json();
-    list["workers"].as_array().unwrap().iter().map(|it| it.pointer(pointer).cloned().unwrap_or_default()).collect()
+    list["workers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|worker| worker.pointer(pointer).cloned().unwrap_or_default())
+        .collect()
 }
 
 async fn becomes(gateway: &Gateway, pointer: &str, expected: Value) {

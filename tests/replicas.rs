@@ -148,7 +148,8 @@ async fn killing_the_server_or_a_replica_under_load_fails_no_request() {
             Reply::of(survivors[client % 2].chat(&chat(&prompt(client)))).await.served_by();
         }
     }));
-    let all_reach = async |name, value| join_all(survivors.iter().map(|it| it.metric_reaches(name, value))).await;
+    let all_reach =
+        async |name, value| join_all(survivors.iter().map(|replica| replica.metric_reaches(name, value))).await;
     let faults = async {
         let _stream = victim.chat(&streamed_chat("short")).send().await.unwrap();
         all_reach("pointsman_share_replicas", 2.0).await;

@@ -48,7 +48,8 @@ async fn a_sub_agent_and_a_header_that_the_operator_names_are_sessions() {
     let mut homes = Vec::new();
     for _ in 0..2 {
         for headers in [&[claude][..], &[claude, ("x-claude-code-agent-id", "a")], &[("x-episode", "e")]] {
-            let request = headers.iter().fold(gateway.chat(&chat("a")), |it, (name, value)| it.header(*name, *value));
+            let request =
+                headers.iter().fold(gateway.chat(&chat("a")), |request, (name, value)| request.header(*name, *value));
             homes.push(Reply::of(request).await.served_by());
         }
     }

@@ -47,8 +47,9 @@ fn spawn(name: &str, arguments: &str, folder: &Path) -> Server {
 impl ControlPlane {
     pub async fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let [port, etcd_port, peer_port] =
-            [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|it| it.local_addr().unwrap().port());
+        let [port, etcd_port, peer_port] = [(); 3]
+            .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
+            .map(|listener| listener.local_addr().unwrap().port());
         let tls = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
         let token = format!("{:032x}", fastrand::u128(..));
         for (name, text) in [

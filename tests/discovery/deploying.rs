@@ -25,7 +25,8 @@ fn root() -> PathBuf {
 #[test]
 fn the_image_is_built_by_our_rust_from_files_whose_links_all_resolve() {
     assert!(DOCKERFILE.contains(concat!("FROM rust:", env!("CARGO_PKG_RUST_VERSION"), "-")));
-    let copies = DOCKERFILE.lines().filter_map(|line| line.strip_prefix("COPY ")).filter(|it| !it.starts_with("--"));
+    let copies =
+        DOCKERFILE.lines().filter_map(|line| line.strip_prefix("COPY ")).filter(|copy| !copy.starts_with("--"));
     let names: Vec<_> = copies.flat_map(|line| line.rsplit(' ').skip(1)).collect();
     for name in &names {
         assert!(include_str!("../../.dockerignore").contains(&format!("\n!{name}\n")), "{name}");
@@ -162,8 +163,8 @@ async fn the_manifests_apply_and_their_gateway_serves_through_a_rollout_and_a_ki
     let origins_become = async |wanted: &[&str]| {
         let holds = async || {
             let listed = Reply::of(gateway.admin(Method::GET, "/workers").bearer_auth(ADMIN_KEY)).await.json();
-            let workers = listed["workers"].as_array().unwrap().iter().filter(|it| it["is_healthy"] == true);
-            listed["total"] == wanted.len() && workers.map(|it| &it["labels"]["discovered_from"]).eq(wanted)
+            let workers = listed["workers"].as_array().unwrap().iter().filter(|worker| worker["is_healthy"] == true);
+            listed["total"] == wanted.len() && workers.map(|worker| &worker["labels"]["discovered_from"]).eq(wanted)
         };
         eventually(&format!("the workers are of {wanted:?}"), holds).await;
     };

@@ -50,9 +50,11 @@ async fn the_workers_follow_the_pools_selector_and_ports_with_only_the_rights_of
 
     let token = plane.kubectl("create token pointsman-picker", &Null).await;
     let spec = plane.get("deployment/pointsman-picker").await["spec"]["template"]["spec"].take();
-    let arguments = spec["containers"][0]["args"].as_array().unwrap().iter().map(|it| it.as_str().unwrap());
+    let arguments = spec["containers"][0]["args"].as_array().unwrap().iter().map(|argument| argument.as_str().unwrap());
     let mut command = command_with(&plane.kubeconfig("picker", token.trim()));
-    command.args(arguments.filter(|it| !it.starts_with("--cache-dir"))).arg("--service-discovery-namespace=llm");
+    command
+        .args(arguments.filter(|argument| !argument.starts_with("--cache-dir")))
+        .arg("--service-discovery-namespace=llm");
     command.args(["--picker-host=127.0.0.1", "--admin-host=127.0.0.1", "--picker-port=0", "--picker-health-port=0"]);
     let gateway = Gateway::from_command(&mut command).await;
     fleet_becomes(&gateway, &[&first]).await;

@@ -134,7 +134,8 @@ async fn odd_pods_keep_neither_themselves_nor_others_out() {
     gateway.metric_reaches("pointsman_worker_healthy", 3.0).await;
     cluster.put(pod("good", good.port));
     gateway.metric_reaches("pointsman_worker_healthy", 4.0).await;
-    let counts: Vec<_> = workers(&gateway).await.iter().map(|it| it["labels"].as_object().unwrap().len()).collect();
+    let counts: Vec<_> =
+        workers(&gateway).await.iter().map(|worker| worker["labels"].as_object().unwrap().len()).collect();
     assert_eq!(counts, [2, 2, 64, 2, 2]);
     let rows = logs(&gateway, "a part of the pod's metadata is passed over", 3).await;
     let told: Vec<_> = rows.iter().map(|row| row["from"].as_str().unwrap()).collect();
@@ -193,7 +194,7 @@ async fn each_pool_has_its_selector_and_a_pod_can_move_between_them() {
     assert_eq!(decode.posts()[0].json()["bootstrap_port"], 8998);
 
     cluster.put(role("p", &prefill, "d"));
-    let decoders = async || workers(&gateway).await.iter().filter(|it| it["worker_type"] == "decode").count();
+    let decoders = async || workers(&gateway).await.iter().filter(|worker| worker["worker_type"] == "decode").count();
     eventually("both decode", async || decoders().await == 2).await;
 }
 
@@ -211,7 +212,7 @@ async fn a_thousand_pods_come_in_pages_and_their_changes_merge() {
     let gateway = cluster.gateway(&format!("{SELECTOR} {rare_probes}")).await;
     logs(&gateway, "the worker is discovered", 1000).await;
     (0..5000).for_each(|change| cluster.put(numbered(change / 5, change % 5 + 1)));
-    let updated = async || workers(&gateway).await.iter().filter(|it| it["labels"]["round"] == "5").count();
+    let updated = async || workers(&gateway).await.iter().filter(|worker| worker["labels"]["round"] == "5").count();
     eventually("every change has come", async || updated().await == 1000).await;
     (0..1000).for_each(|n| cluster.delete(&format!("p{n}")));
     fleet_becomes(&gateway, &[]).await;

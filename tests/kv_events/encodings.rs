@@ -38,7 +38,7 @@ async fn every_encoding_and_kind_of_hash_stores_and_removes() {
     let mut publisher = Publisher::start(Replay::None).await;
     let (gateway, _stub) = subscribed(&mut publisher).await;
     let hashes = [json!([1, u64::MAX]), json!([-5, i64::MIN]), json!([{"binary": "one"}, {"binary": "two"}])];
-    for (kind, (hashes, layout)) in (1..).zip(hashes.iter().flat_map(|it| (0..4).map(move |layout| (it, layout)))) {
+    for (kind, (hashes, layout)) in (1..).zip(hashes.iter().flat_map(|pair| (0..4).map(move |layout| (pair, layout)))) {
         let tokens = &prompt(kind, 2)[..2 * BLOCK];
         let pairs: Vec<_> = tokens.iter().map(|&token| [token, token + 1]).collect();
         let store = match layout {

@@ -71,7 +71,7 @@ async fn replay(mut socket: RouterSocket, history: Arc<Mutex<Vec<Option<Bytes>>>
         let Ok(asked) = socket.recv().await.map(ZmqMessage::into_vec) else { continue };
         let from = u64::from_be_bytes(asked[2][..].try_into().unwrap()) as usize;
         let kept = history.lock().unwrap().clone().into_iter().enumerate().skip(from);
-        for (at, payload) in kept.filter_map(|(at, it)| Some((at, it?))).chain([(usize::MAX, Bytes::new())]) {
+        for (at, payload) in kept.filter_map(|(at, payload)| Some((at, payload?))).chain([(usize::MAX, Bytes::new())]) {
             let topic = (kind == Replay::WithTopic).then(Bytes::new);
             let frames: Vec<_> = asked[..2].iter().cloned().chain(topic).chain([number(at), payload]).collect();
             _ = socket.send(frames.try_into().unwrap()).await;

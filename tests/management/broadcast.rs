@@ -53,7 +53,7 @@ async fn each_failure_is_reported_and_fails_the_call() {
     let report = reply.json();
     assert_eq!((reply.status, &report["failed"]), (502, &json!(3)));
     let outcomes: Vec<_> = stubs.iter().map(|stub| outcome(&report["workers"], stub)).collect();
-    let summary: Vec<_> = outcomes.iter().map(|it| json!([it["ok"], it["status"]])).collect();
+    let summary: Vec<_> = outcomes.iter().map(|outcome| json!([outcome["ok"], outcome["status"]])).collect();
     assert_eq!(json!(summary), json!([[true, 200], [false, 409], [false, 200], [false, null]]));
     assert_eq!(outcomes[1]["body"]["detail"], "busy");
 

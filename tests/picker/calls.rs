@@ -30,7 +30,7 @@ fn last_chunk(number: u8, body: &str) -> Vec<u8> {
 }
 
 fn subset(endpoints: &[String]) -> Vec<u8> {
-    let list = field(6, endpoints.iter().flat_map(|it| field(1, field(3, it))).collect::<Vec<_>>());
+    let list = field(6, endpoints.iter().flat_map(|endpoint| field(1, field(3, endpoint))).collect::<Vec<_>>());
     let hint = field(1, [field(1, "x-gateway-destination-endpoint-subset"), field(2, list)].concat());
     field(8, field(1, [field(1, "envoy.lb.subset_hint"), field(2, hint)].concat()))
 }
@@ -52,10 +52,13 @@ impl Call {
             hyper::client::conn::http2::handshake(TokioExecutor::new(), socket).await.unwrap();
         tokio::spawn(connection);
         let (sender, mut messages) = mpsc::unbounded_channel::<Vec<u8>>();
-        let framed = |it: Vec<u8>| {
-            std::io::Result::Ok(Frame::data(Bytes::from([&[0], &(it.len() as u32).to_be_bytes()[..], &it].concat())))
+        let framed = |message: Vec<u8>| {
+            std::io::Result::Ok(Frame::data(Bytes::from(
+                [&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat(),
+            )))
         };
-        let body = StreamBody::new(stream::poll_fn(move |cx| messages.poll_recv(cx).map(|it| it.map(framed))));
+        let body =
+            StreamBody::new(stream::poll_fn(move |cx| messages.poll_recv(cx).map(|message| message.map(framed))));
         sender.send(first).unwrap();
         // A call with one message ends with it.
         let sender = Some(sender).filter(|_| !method.ends_with("Check")).unwrap_or_else(|| mpsc::unbounded_channel().0);
@@ -159,7 +162,7 @@ async fn health_has_the_usual_names_and_a_shutdown_withdraws_it_and_drains() {
     assert!(is_serving("liveness").await);
     [headers(3, &[(":status", "200")]), last_chunk(5, "the end")]
         .into_iter()
-        .for_each(|it| call.sender.send(it).unwrap());
+        .for_each(|message| call.sender.send(message).unwrap());
     eventually("the reply is echoed", async || call.next().await.contains("the end")).await;
     drop(call);
     eventually("it exits", async || gateway.process.try_wait().unwrap().is_some_and(|status| status.success())).await;

@@ -23,7 +23,7 @@ async fn envoy(gateway: &mut Gateway, config: &str, workers: &[Stub]) -> Server 
     let picker = picker.rsplit(':').next().unwrap().parse().unwrap();
     let ports = [(10000, port), (9002, picker), (47102, port), (47100, picker)]
         .into_iter()
-        .chain((47111..).zip(workers.iter().map(|it| it.port)));
+        .chain((47111..).zip(workers.iter().map(|worker| worker.port)));
     let config = ports.fold(config.to_owned(), |config, (written, meant)| {
         config.replace(&format!(": {written}"), &format!(":  {meant}"))
     });
@@ -287,7 +287,7 @@ async fn when_a_fallback_serves_the_load_and_the_cache_move_there_and_no_filter_
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it["cached_tokens"].as_u64() > Some(0))
+        .map(|candidate| candidate["cached_tokens"].as_u64() > Some(0))
         .collect();
     assert_eq!((has_it, &decisions[1]["branch"]), (vec![false, true], &json!("served_instead")));
 }

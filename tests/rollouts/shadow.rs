@@ -33,7 +33,7 @@ async fn a_shadow_counts_what_it_would_have_done_and_explain_opens_a_disagreemen
     let report = report_with(&rig, "policy/shadow", "faults", 1).await;
     assert_eq!(["decisions", "agreed", "faults", "skipped"].map(|count| report[count].as_u64().unwrap()), [4, 1, 1, 0]);
     assert!(report["decision_ms"]["p99"].as_f64().unwrap() > 0.0);
-    assert!(report["disagreements"].as_array().unwrap().iter().any(|it| it["request_id"] == "other"), "{report}");
+    assert!(report["disagreements"].as_array().unwrap().iter().any(|row| row["request_id"] == "other"), "{report}");
     assert!(rig.typed(&["explain", "other"]).await.ok().contains("candidate"));
     assert_eq!(rig.status().await["faults"], 0);
     rig.idle().await;

@@ -17,7 +17,7 @@ fn answer(kept: &mut HashSet<String>, call: &Call) -> (u16, Value) {
     let named = [&body["previous_response_id"], &body["session_params"]["id"], &body["session_id"]];
     let id = format!("resp_{}_{}", call.port, kept.len());
     match path {
-        _ if named.into_iter().find_map(Value::as_str).or(in_path).is_some_and(|it| !kept.contains(it)) => {
+        _ if named.into_iter().find_map(Value::as_str).or(in_path).is_some_and(|name| !kept.contains(name)) => {
             (404, json!({}))
         }
         "/v1/models" => (200, json!({"data": [{"id": MODEL, "owned_by": "vllm"}]})),

@@ -70,7 +70,7 @@ fn sizing_gives_the_fewest_workers_or_says_that_none_would_do() {
     let fewest = report["sizing"][0]["workers"].as_u64().unwrap();
     let meets = |workers: u64| {
         let curve = report["sizing"][0]["curve"].as_array().unwrap();
-        curve.iter().find(|it| it["workers"] == workers).unwrap()["meets_slo"] == true
+        curve.iter().find(|point| point["workers"] == workers).unwrap()["meets_slo"] == true
     };
     assert!(meets(fewest) && !meets(fewest - 1) && number(&report, "/policies/0/ttft_ms/p95") <= 4000.0, "{report}");
     let page = simulate(here(), &format!("{flags} --find-workers --slo ttft_p95=100ms --html -")).unwrap();

@@ -28,7 +28,12 @@ impl Gateway {
     /// On each candidate, for a completions request.
     pub async fn cached(&self, body: &Value) -> Vec<u64> {
         let decision = self.probe(COMPLETIONS, body).await;
-        decision["candidates"].as_array().unwrap().iter().map(|it| it["cached_tokens"].as_u64().unwrap()).collect()
+        decision["candidates"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|candidate| candidate["cached_tokens"].as_u64().unwrap())
+            .collect()
     }
 
     pub async fn cached_becomes(&self, body: &Value, expected: &[u64]) {

@@ -32,7 +32,9 @@ fn grafana_queries() -> Vec<String> {
     let dashboard: Value = serde_json::from_str(include_str!("../../deploy/grafana.json")).unwrap();
     let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries = targets.chain(dashboard["annotations"]["list"].as_array().unwrap());
-    queries.map(|it| it["expr"].as_str().unwrap().replace("$__rate_interval", "1m").replace("$job", ".*")).collect()
+    queries
+        .map(|query| query["expr"].as_str().unwrap().replace("$__rate_interval", "1m").replace("$job", ".*"))
+        .collect()
 }
 
 #[tokio::test]

@@ -53,7 +53,7 @@ fn fits(description: &Value, schema: &Value, value: &Value) -> bool {
     };
     schema.as_object().is_none_or(|keys| keys.keys().all(|key| key == "description"))
         || list("type").iter().any(is_of)
-        || list("oneOf").iter().any(|it| fits(description, it, value))
+        || list("oneOf").iter().any(|choice| fits(description, choice, value))
 }
 
 #[tokio::test]

@@ -160,7 +160,7 @@ fn a_filter_hears_once_how_a_request_that_it_held_ended_and_its_removal_frees_th
     rig.pass(500.0);
     drop(leaves);
     rig.pass(0.0);
-    assert_eq!(filter.outcomes.lock().iter().map(|it| it.end).collect::<Vec<_>>(), [End::Cancelled]);
+    assert_eq!(filter.outcomes.lock().iter().map(|outcome| outcome.end).collect::<Vec<_>>(), [End::Cancelled]);
     rig.router.change_rules(|rules| rules.filters.clear()).unwrap();
     rig.pass(0.0);
     assert!(stays.sent().is_some());
@@ -168,8 +168,8 @@ fn a_filter_hears_once_how_a_request_that_it_held_ended_and_its_removal_frees_th
 
 #[test]
 fn a_policy_or_filter_that_skips_outcomes_still_hears_of_what_it_held() {
-    let policy = Script::new("skipping", |it| one_at_a_time(it, None));
-    let filter = Script::new("skipping filter", |it| match one_at_a_time(it, None)? {
+    let policy = Script::new("skipping", |snapshot| one_at_a_time(snapshot, None));
+    let filter = Script::new("skipping filter", |snapshot| match one_at_a_time(snapshot, None)? {
         Verdict::Route { .. } => Ok(Verdict::Keep(None)),
         hold => Ok(hold),
     });

@@ -104,7 +104,7 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
             collect(&mut waiting, &mut answered, &mut running);
             let report = rig.cluster.report();
             assert_eq!(
-                report.workers.iter().map(|it| it.load.in_flight as usize).sum::<usize>(),
+                report.workers.iter().map(|worker| worker.load.in_flight as usize).sum::<usize>(),
                 running.len(),
                 "seed {seed}"
             );
@@ -122,7 +122,7 @@ fn under_any_order_of_events_each_request_is_answered_once_and_all_loads_return_
         drop(running);
         let report = rig.cluster.report();
         assert_eq!((report.held_requests, report.held_bytes), (0, 0), "seed {seed}");
-        for load in report.workers.iter().map(|it| it.load) {
+        for load in report.workers.iter().map(|worker| worker.load) {
             assert_eq!(
                 (load.in_flight, load.prefill_tokens, load.active_tokens),
                 (0, Tokens::ZERO, Tokens::ZERO),

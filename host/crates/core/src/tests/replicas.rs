@@ -36,7 +36,14 @@ fn of_tenant(rig: &Rig) -> usize {
 fn loads(rig: &Rig) -> Vec<(Arc<str>, u32, u64, u64)> {
     let workers = rig.cluster.report().workers.into_iter();
     let mut loads: Vec<_> = workers
-        .map(|it| (it.worker.name.clone(), it.load.in_flight, it.load.prefill_tokens.0, it.load.active_tokens.0))
+        .map(|report| {
+            (
+                report.worker.name.clone(),
+                report.load.in_flight,
+                report.load.prefill_tokens.0,
+                report.load.active_tokens.0,
+            )
+        })
         .collect();
     loads.sort();
     loads
@@ -111,8 +118,8 @@ fn replicas_whose_placements_cross_each_prefer_a_worker_of_their_own() {
             .report()
             .workers
             .into_iter()
-            .filter(|it| it.load.unheard_tokens == 0)
-            .map(|it| it.worker.id)
+            .filter(|report| report.load.unheard_tokens == 0)
+            .map(|report| report.worker.id)
             .collect()
     };
     (0..10).for_each(|_| round(50.0));

@@ -40,7 +40,7 @@ fn serve(rig: &Rig, body: &Value) -> Option<String> {
 
 fn resident(rig: &Rig) -> (u32, u64) {
     let workers = rig.cluster.report().workers.into_iter();
-    workers.fold((0, 0), |sum, it| (sum.0 + it.load.resident_sessions, sum.1 + it.load.resident_tokens.0))
+    workers.fold((0, 0), |sum, worker| (sum.0 + worker.load.resident_sessions, sum.1 + worker.load.resident_tokens.0))
 }
 
 /// Adds a cache filter that lets every request pass, and notes what `read` finds in the last.

@@ -20,7 +20,7 @@ const LINE: Option<Line> = Some(Line { id: 1, at_most: Millis(1e9) });
 #[test]
 fn held_requests_go_in_their_order_and_before_a_new_one() {
     for (name, line) in [("quick", None), ("slow", None), ("quick", LINE), ("slow", LINE)] {
-        let rig = Rig::new(1, &Script::new(name, move |it| one_at_a_time(it, line)));
+        let rig = Rig::new(1, &Script::new(name, move |snapshot| one_at_a_time(snapshot, line)));
         let mut running = rig.send("m").sent();
         let mut waiting = vec![rig.send("m"), rig.send("m")];
         for _ in 0..4 {
@@ -34,7 +34,7 @@ fn held_requests_go_in_their_order_and_before_a_new_one() {
 
 #[test]
 fn a_polled_request_is_offered_every_100_ms_and_a_long_line_costs_a_few_decisions_for_each_event() {
-    let polling = Script::new("slow", |it| one_at_a_time(it, None));
+    let polling = Script::new("slow", |snapshot| one_at_a_time(snapshot, None));
     let rig = Rig::new(1, &polling);
     let _clients = (rig.send("m").sent(), rig.send("m"));
     polling.take_calls();
@@ -42,7 +42,10 @@ fn a_polled_request_is_offered_every_100_ms_and_a_long_line_costs_a_few_decision
     assert!((10..15).contains(&polling.take_calls()));
 
     let lining =
-        Script::new("slow", |it| if &*it.request.model.id == "n" { route(1) } else { one_at_a_time(it, LINE) });
+        Script::new(
+            "slow",
+            |snapshot| if &*snapshot.request.model.id == "n" { route(1) } else { one_at_a_time(snapshot, LINE) },
+        );
     let rig = Rig::new(2, &lining);
     let _busy = [rig.send("m").sent(), rig.send("m").sent()];
     let _held: Vec<_> = (0..4000).map(|_| rig.send("m")).collect();
@@ -81,7 +84,7 @@ fn a_policy_that_goes_live_during_a_round_is_offered_the_oldest_first() {
 fn a_request_that_arrives_with_a_swap_goes_behind_those_that_are_held() {
     let rig = Rig::new(1, &Script::new("quick", |_| Ok(Verdict::Hold { priority: 0.0, line: LINE })));
     let held = rig.send("m");
-    let next = Script::new("next", |it| one_at_a_time(it, LINE));
+    let next = Script::new("next", |snapshot| one_at_a_time(snapshot, LINE));
     rig.add(Scope::Default, &next);
     let arrival = rig.send("m");
     assert!(arrival.answer().is_none() && held.sent().is_some());
@@ -91,7 +94,7 @@ fn a_request_that_arrives_with_a_swap_goes_behind_those_that_are_held() {
 
 #[test]
 fn two_scopes_cannot_both_take_the_last_room() {
-    let rig = Rig::new(1, &Script::new("default", |it| one_at_a_time(it, None)));
+    let rig = Rig::new(1, &Script::new("default", |snapshot| one_at_a_time(snapshot, None)));
     let (router, rival) = (Arc::new(OnceLock::<Arc<Router>>::new()), Arc::new(Mutex::new(None)));
     let (request, interferes, slot) =
         (rig.request(&json!({"model": "n", "prompt": "a"})), router.clone(), rival.clone());
@@ -133,9 +136,9 @@ fn a_retry_keeps_its_place_in_the_queue_and_the_time_that_it_has_been_held() {
     let noted = longest.clone();
     let rig = Rig::new(
         2,
-        &Script::new("slow", move |it| {
-            *noted.lock() = it.held;
-            one_at_a_time(it, None)
+        &Script::new("slow", move |snapshot| {
+            *noted.lock() = snapshot.held;
+            one_at_a_time(snapshot, None)
         }),
     );
     let [first, second] = [(); 2].map(|()| rig.send("m").sent());
@@ -170,7 +173,7 @@ fn a_stateless_policy_decides_two_requests_at_once_and_they_do_not_share_the_las
     router.get_or_init(|| (rig.router.clone(), rig.request(&json!({"model": "m", "prompt": "a"}))));
     let ours = rig.send("m").sent().unwrap();
     assert_ne!(ours.worker.id, rival.get().unwrap().as_ref().unwrap().worker.id);
-    assert!(rig.cluster.report().workers.iter().all(|it| it.load.in_flight == 1));
+    assert!(rig.cluster.report().workers.iter().all(|worker| worker.load.in_flight == 1));
 }
 
 #[test]
@@ -190,5 +193,5 @@ fn two_scopes_cannot_both_take_a_tenants_last_room() {
     });
     rig.install(Scope::Model("m".into()), &overtaken);
     assert!(rig.send_body(&json!({"model": "m", "tenant": "t"})).answer().is_none());
-    assert_eq!(rig.cluster.report().workers.iter().map(|it| it.load.in_flight).collect::<Vec<_>>(), [1, 0]);
+    assert_eq!(rig.cluster.report().workers.iter().map(|worker| worker.load.in_flight).collect::<Vec<_>>(), [1, 0]);
 }

@@ -42,7 +42,7 @@ fn a_faulting_gate_refuses_is_never_replaced_and_is_tried_again_later() {
     let rig = Rig::with(settings, Clock::stopped(), 0..1, &Script::new("open", |_| route(0)));
     rig.install(
         Scope::Default,
-        &Script::new("gate", |it| if &*it.request.model.id == "m" { trap() } else { route(0) }),
+        &Script::new("gate", |snapshot| if &*snapshot.request.model.id == "m" { trap() } else { route(0) }),
     );
     (0..5).for_each(|_| assert!(matches!(rig.send("m").answer(), Some(Err(Refusal::PolicyFailed)))));
     assert!(
@@ -55,7 +55,11 @@ fn a_faulting_gate_refuses_is_never_replaced_and_is_tried_again_later() {
 
 #[test]
 fn held_requests_outlast_a_fault_and_go_to_the_policy_that_follows_a_swap_or_a_removal() {
-    let holding = Script::new("slow", |it| if it.request.prompt.streamed() { one_at_a_time(it, None) } else { trap() });
+    let holding =
+        Script::new(
+            "slow",
+            |snapshot| if snapshot.request.prompt.streamed() { one_at_a_time(snapshot, None) } else { trap() },
+        );
     let rig = Rig::new(1, &Script::new("default", |_| route(0)));
     let scope = Scope::Model("m".into());
     rig.install(scope.clone(), &holding);
