@@ -15,7 +15,7 @@ use futures_util::future::Either;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::keys::FlawLog;
+use super::keys::ErrorLog;
 use super::members::{FleetChange, Members, Source};
 use super::policy_files::PolicyFiles;
 use super::tenant_keys::TenantKeys;
@@ -45,7 +45,7 @@ struct Reloader {
     file: Arc<ConfigFile>,
     workers: Workers,
     policies: Vec<PolicySpec>,
-    key_log: FlawLog,
+    key_log: ErrorLog,
     refusal: Option<RefusalNotice>,
 }
 
@@ -77,7 +77,7 @@ pub fn follow(
         file,
         workers,
         policies,
-        key_log: FlawLog::default(),
+        key_log: ErrorLog::default(),
         refusal: None,
     };
     Ok(Either::Right(reloader.run()))
