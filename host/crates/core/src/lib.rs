@@ -1,6 +1,6 @@
 //! Decides where requests go.
 //!
-//! The caller drives it: it submits a request to the [`Router`](router::Router), reports on the
+//! The caller drives the core: it submits a request to the [`Router`](router::Router), reports on the
 //! [`Reservation`](scheduler::Reservation) that it gets, and calls `tick` when that is due. Nothing here starts a
 //! thread or does I/O, and time and chance are given from outside. So the gateway, the simulator and `policy check`
 //! all run this same code.

@@ -51,7 +51,7 @@ pub struct Request {
     /// Over all the prompts of a batch; estimated when there is only text.
     pub prompt_tokens: Tokens,
     pub caller: Caller,
-    /// How many items of each [`MediaKind`] it has.
+    /// How many items of each [`MediaKind`] the prompt has.
     pub media: [u32; MediaKind::COUNT],
     /// For each item of media: where it ends in the blocks, and its tokens with those of the items before.
     pub(crate) media_tokens: Vec<(u32, f64)>,
@@ -61,13 +61,13 @@ pub struct Request {
     pub earlier: Option<Spent>,
     /// None for a prompt that is too short to be followed.
     pub(crate) turn: Option<Box<Turn>>,
-    /// While any of its legs is in flight.
+    /// Counts the request for its tenant while any of its legs is in flight.
     pub(crate) tenant_share: Mutex<Weak<TenantShare>>,
-    /// Why it was last held.
+    /// Why the request was last held.
     pub(crate) wait: Mutex<Option<Box<Wait>>>,
-    /// Once a rule has had it counted.
+    /// Made when a rule first has the request counted.
     pub(crate) ledger: OnceLock<Arc<Ledger>>,
-    /// If a trial counts it: whether it arrived in one of the candidate's blocks.
+    /// If a trial counts the request: whether it arrived in one of the candidate's blocks.
     pub(crate) is_candidates: OnceLock<bool>,
 }
 
@@ -103,13 +103,14 @@ impl Request {
         }
     }
 
-    /// Makes it the same request as `earlier`, which was for another model or has broken off.
+    /// Makes this the same request as `earlier`, which was for another model or has broken off.
     pub fn follow(&mut self, earlier: &Self) {
         self.ledger.clone_from(&earlier.ledger);
         self.is_candidates.clone_from(&earlier.is_candidates);
     }
 
-    /// What it is taken to use until its engine says. None on a route such as `/tokenize`, where no model reads a prompt.
+    /// What the request is taken to use until its engine reports that. None on a route such as `/tokenize`, where no
+    /// model reads a prompt.
     pub fn estimate(&self) -> Option<Spent> {
         self.earlier.or((self.prompt.route() != Route::Other).then(|| Spent::estimated(self.prompt_tokens.as_f64())))
     }
@@ -119,7 +120,7 @@ impl Request {
         self.session.as_ref().map(|session| &*session.name)
     }
 
-    /// The same for all of a tenant's requests that have one name for their session.
+    /// Equal for all of a tenant's requests that give the same name for their session.
     pub fn session_hash(&self) -> Option<u64> {
         self.session_hash
     }
@@ -129,7 +130,7 @@ impl Request {
         self.session.as_ref().is_some_and(|session| session.is_last)
     }
 
-    /// The same when a client sends this request again.
+    /// A hash that stays the same when a client sends this request again.
     pub(crate) fn fingerprint(&self) -> u64 {
         let blocks = self.history();
         let parts = [self.caller.tenant_id(), self.session_hash.unwrap_or(0), blocks.len as u64];
@@ -142,7 +143,7 @@ impl Request {
         self.blocks_as_text.as_ref().unwrap_or(&self.blocks)
     }
 
-    /// The context that its longest sequence needs on that kind of engine.
+    /// The context that the request's longest sequence needs on that kind of engine.
     pub(crate) fn context_needed(&self, dialect: &Dialect) -> u64 {
         let each = self.prompt_tokens.as_f64() / self.prompt.batch().unwrap_or(1).max(1) as f64;
         let is_exact = !self.prompt.tokens().is_empty() && self.prompt.media().is_empty();
@@ -150,7 +151,7 @@ impl Request {
         (prompt + self.prompt.output_limit(dialect.output_limit).unwrap_or(1.0)).ceil() as u64
     }
 
-    /// The same for all the requests that extend each other's prompts.
+    /// An id that is shared by all the requests that extend each other's prompts.
     pub fn inferred_session(&self) -> Option<String> {
         self.turn.as_ref().map(|turn| format!("{:016x}", turn.session))
     }
@@ -160,11 +161,14 @@ impl Request {
         self.turn.as_ref()?.pause
     }
 
-    /// Repeated headers are joined with commas. Those that carry credentials read as absent.
+    /// Repeated headers are joined with commas. Headers that carry credentials read as absent.
     pub fn header(&self, name: &str) -> Option<String> {
-        let mut values = self.headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).peekable();
-        values.peek()?;
-        (!carries_credentials(name)).then(|| values.collect::<Vec<_>>().join(", "))
+        let values = self.headers.get_all(name).iter();
+        let mut texts = values.map(|value| String::from_utf8_lossy(value.as_bytes())).peekable();
+        if texts.peek().is_none() || carries_credentials(name) {
+            return None;
+        }
+        Some(texts.collect::<Vec<_>>().join(", "))
     }
 
     /// The tokens in this many leading blocks of the prompt.

@@ -85,7 +85,7 @@ impl Router {
         self.context.table.load_full()
     }
 
-    /// Those of the rules that it was made with. [`Router::publish`] returns the later ones.
+    /// The jobs of the rules that the router was made with. [`Router::publish`] returns the later ones.
     pub fn first_jobs(&self) -> Vec<Job> {
         let schedulers: Vec<_> = self.schedulers.load().values().cloned().map(Job::Scheduler).collect();
         schedulers.into_iter().chain(self.table().shadows().cloned().map(Job::Shadow)).collect()
@@ -103,11 +103,15 @@ impl Router {
 
         let mut schedulers = BTreeMap::clone(&self.schedulers.load());
         let is_gone = |scope: &Scope, _: &mut Arc<Scheduler>| table.schedulers().all(|(kept, _)| kept != scope);
-        schedulers.extract_if(.., is_gone).for_each(|(_, gone)| self.retire(&gone));
+        for (_, gone) in schedulers.extract_if(.., is_gone) {
+            self.retire(&gone);
+        }
         self.set_schedulers(schedulers);
 
         let lacks = |table: &Table, shadow: &Arc<Shadow>| table.shadows().all(|own| !Arc::ptr_eq(own, shadow));
-        before.shadows().filter(|shadow| lacks(&table, shadow)).for_each(|shadow| shadow.stop());
+        for shadow in before.shadows().filter(|shadow| lacks(&table, shadow)) {
+            shadow.stop();
+        }
         jobs.extend(table.shadows().filter(|shadow| lacks(&before, shadow)).cloned().map(Job::Shadow));
         jobs
     }
@@ -126,10 +130,11 @@ impl Router {
         change(&mut rules);
         rules.check_limits(table.rules())?;
         let mut prepared = table.prepare(rules);
-        match prepared.failures.pop() {
-            Some(failure) => Err(RuleError::Start(failure)),
-            None => Ok(_ = self.publish(prepared)),
+        if let Some(failure) = prepared.failures.pop() {
+            return Err(RuleError::Start(failure));
         }
+        _ = self.publish(prepared);
+        Ok(())
     }
 
     fn add_schedulers(&self, table: &Table) -> Vec<Job> {
@@ -154,8 +159,8 @@ impl Router {
         self.review_held();
     }
 
-    /// Its requests go on to the scopes that now cover them: at once, unless it is in a call, after which its driver
-    /// passes them on.
+    /// The scheduler's requests go on to the scopes that now cover them. That happens at once, unless the scheduler is
+    /// in a call, after which its driver passes them on.
     fn retire(&self, scheduler: &Scheduler) {
         scheduler.close();
         if !scheduler.is_busy() {
@@ -165,7 +170,9 @@ impl Router {
 
     /// Has every held request decided afresh.
     pub fn review_held(&self) {
-        self.schedulers.load().values().for_each(|scheduler| scheduler.review_held());
+        for scheduler in self.schedulers.load().values() {
+            scheduler.review_held();
+        }
     }
 
     /// No session waits for its turn from now on.
@@ -177,7 +184,8 @@ impl Router {
     /// The requests that session admission holds, by what they wait for. The operator may also have that filter among
     /// their own.
     pub fn waiting_sessions(&self) -> BTreeMap<String, usize> {
-        let (table, mut waiting) = (self.table(), BTreeMap::new());
+        let table = self.table();
+        let mut waiting = BTreeMap::new();
         let Some(admission) = table.admission() else { return waiting };
         for filter in table.filters().chain([admission]).filter(|filter| filter.runs_same_program_as(admission)) {
             for (line, count) in filter.status().held {
@@ -187,16 +195,19 @@ impl Router {
         waiting
     }
 
-    /// Why sessions do not take turns, in a sentence for each cause. It is empty where they do whenever they have to.
+    /// Why sessions do not take turns, in a sentence for each cause. Empty if they take turns whenever they have to.
     pub fn admission_gaps(&self) -> Vec<String> {
         self.table().admission_gap().map_or_else(|| self.cluster().admission_gaps(), |gap| vec![gap])
     }
 
     /// Looks the prompt up among the KV events, which takes time in proportion to it and so is done before any lock.
     pub fn route_request(&self, request: Arc<Request>, pool: Pool) -> RouteRequest {
-        let (mut route, cluster) = (RouteRequest::new(self.context.next_ticket(), request, pool), self.cluster());
+        let cluster = self.cluster();
+        let mut route = RouteRequest::new(self.context.next_ticket(), request, pool);
         cluster.events.refresh(&mut route.events, &route.request, || cluster.now());
-        let (fleet, request) = (cluster.fleet().snapshot(), &route.request);
+
+        let fleet = cluster.fleet().snapshot();
+        let request = &route.request;
         route.least_context = fleet.least_context(&request.model, || {
             request.context_needed(dialect_of(fleet.typical_worker(&request.model).as_ref()))
         });
@@ -212,6 +223,7 @@ impl Router {
         {
             request.take_place(since, cluster.now());
         }
+
         let table = self.context.table.load();
         let resolved = self.context.resolve(&table, &request);
         let schedulers = self.schedulers.load();
@@ -222,6 +234,7 @@ impl Router {
                 Err(returned) => request = *returned,
             }
         }
+
         let (mut pending, mut waiting) = Scheduler::pending(request, notify());
         let helped = scheduler.filter(|scheduler| scheduler.is_for_helper(&waiting.request, &resolved));
         waiting.is_for_helper = helped.is_some();
@@ -253,7 +266,8 @@ impl Router {
     /// Tries again if another table has taken the scheduler away meanwhile.
     fn post(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>) {
         loop {
-            let (table, schedulers) = (self.context.table.load(), self.schedulers.load());
+            let table = self.context.table.load();
+            let schedulers = self.schedulers.load();
             let Some(scheduler) = schedulers.get(self.context.resolve(&table, &waiting.request).scope) else {
                 continue;
             };
@@ -277,13 +291,14 @@ impl Router {
     /// For a driver without threads: does all that is due now, and returns when more will be.
     pub fn tick(&self) -> Option<Time> {
         loop {
-            let (schedulers, mut next_due) = (self.schedulers.load_full(), None::<Time>);
+            let schedulers = self.schedulers.load_full();
+            let mut next_due: Option<Time> = None;
             for scheduler in schedulers.values() {
                 let tick = self.tick_scheduler(scheduler);
                 if let Some(rebuild) = tick.rebuild {
                     rebuild.run();
                 }
-                next_due = next_due.into_iter().chain(tick.next_due).min();
+                next_due = [next_due, tick.next_due].into_iter().flatten().min();
             }
             let is_woken = schedulers.values().any(|scheduler| scheduler.signal().is_set());
             if !is_woken && next_due.is_none_or(|due| due > self.cluster().now()) {
@@ -292,7 +307,7 @@ impl Router {
         }
     }
 
-    /// Puts on the arm whose block it is. The driver calls it often, and at the start of each block.
+    /// Switches a trial to the arm of the current block. The driver calls this often, and at the start of each block.
     pub fn advance_trial(&self) {
         if self.context.table.load().trial().is_some_and(|trial| trial.advance(self.cluster().now())) {
             self.review_held();
@@ -301,7 +316,8 @@ impl Router {
 
     /// For a request that has just arrived, if a trial is running whose candidate could have a say in it.
     pub fn observe_for_trial(&self, request: &Request) -> Option<Observation> {
-        let (table, cluster) = (self.context.table.load(), self.cluster());
+        let table = self.context.table.load();
+        let cluster = self.cluster();
         table.trial()?;
         let trial =
             cluster.settings.pools().iter().find_map(|pool| table.resolve(&request.model, *pool, true).trial)?;

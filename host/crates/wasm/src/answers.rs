@@ -8,7 +8,8 @@ use pointsman_protocol::text::clip;
 use crate::host::{Decision, FilterAnswer, MAX_MESSAGE_BYTES, MAX_NAME_BYTES};
 
 pub fn of_policy(decision: Decision, snapshot: &Snapshot) -> Result<Verdict, Fault> {
-    let (workers, pool) = (snapshot.candidates.len(), snapshot.pool);
+    let workers = snapshot.candidates.len();
+    let pool = snapshot.pool;
     match decision {
         Decision::Route(choice) if choice.index as usize >= workers => {
             Err(Fault::bad_output(format!("it chose index {} of {workers} workers", choice.index)))

@@ -17,7 +17,7 @@ pub struct Compiled {
     pub source: Source,
     pub ticker: Arc<Ticker>,
     pub pre: InstancePre<Sandbox>,
-    /// Kept, so that another version of the rule finds them.
+    /// The libraries are kept alive, so that another version of the rule finds them.
     pub _libraries: Vec<(String, Arc<Module>)>,
     pub limits: Limits,
     pub uses_wasi: bool,

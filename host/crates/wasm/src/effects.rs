@@ -10,14 +10,14 @@ use pointsman_protocol::editable;
 use pointsman_protocol::prompt::Document;
 use pointsman_protocol::text::clip;
 
-/// Of one call.
+/// The most effects that one call can ask for.
 const MAX_EFFECTS: usize = 64;
 const MAX_JSON_BYTES: usize = 64 << 10;
 const MAX_HEADER_BYTES: usize = 8 << 10;
-/// Of a pointer or a header's name, in a refusal.
+/// How much of a pointer or a header's name a refusal quotes.
 const MAX_QUOTED_BYTES: usize = 64;
 const MAX_MODEL_BYTES: usize = 512;
-/// Sums of them stay finite.
+/// Sums of amounts in this range stay finite.
 const AMOUNTS: std::ops::RangeInclusive<f64> = 0.0..=1e15;
 
 /// Ends the sentence "`FUNCTION` was refused: ...".
@@ -50,12 +50,12 @@ impl Asked {
     }
 }
 
-fn closed(name: &str, cause: &str) -> Refused {
+fn not_editable(name: &str, cause: &str) -> Refused {
     format!("{:?} cannot be edited, since {cause}", clip(name, MAX_QUOTED_BYTES))
 }
 
 pub fn field(pointer: &str, json: Option<String>) -> Result<Effect, Refused> {
-    let path = editable::field(pointer).map_err(|cause| closed(pointer, cause))?;
+    let path = editable::field(pointer).map_err(|cause| not_editable(pointer, cause))?;
     let checked = |json: String| {
         if json.len() > MAX_JSON_BYTES {
             return Err(format!("a value can have at most {MAX_JSON_BYTES} bytes"));
@@ -68,22 +68,27 @@ pub fn field(pointer: &str, json: Option<String>) -> Result<Effect, Refused> {
 
 pub fn output_cap(tokens: f64) -> Result<Effect, Refused> {
     let is_valid = tokens >= 1.0 && AMOUNTS.contains(&tokens);
-    is_valid.then_some(Effect::OutputCap(tokens as u64)).ok_or_else(|| "a cap is from 1 to 1e15 tokens".into())
+    if !is_valid {
+        return Err("a cap is from 1 to 1e15 tokens".into());
+    }
+    Ok(Effect::OutputCap(tokens as u64))
 }
 
 fn header_value(value: String) -> Result<HeaderValue, Refused> {
     let fits = value.len() <= MAX_HEADER_BYTES;
-    let cause = || format!("a header's value has at most {MAX_HEADER_BYTES} bytes, and no control characters");
-    HeaderValue::try_from(value).ok().filter(|_| fits).ok_or_else(cause)
+    match HeaderValue::try_from(value) {
+        Ok(value) if fits => Ok(value),
+        _ => Err(format!("a header's value has at most {MAX_HEADER_BYTES} bytes, and no control characters")),
+    }
 }
 
 pub fn header(name: &str, value: Option<String>) -> Result<Effect, Refused> {
-    let name: HeaderName = editable::header(name).map_err(|cause| closed(name, cause))?;
+    let name: HeaderName = editable::header(name).map_err(|cause| not_editable(name, cause))?;
     Ok(Effect::Header { name, value: value.map(header_value).transpose()? })
 }
 
 pub fn reply_header(name: &str, value: String) -> Result<Effect, Refused> {
-    let name = editable::reply_header(name).map_err(|cause| closed(name, cause))?;
+    let name = editable::reply_header(name).map_err(|cause| not_editable(name, cause))?;
     Ok(Effect::ReplyHeader { name, value: header_value(value)? })
 }
 
@@ -91,8 +96,10 @@ pub fn model(name: &str, is_filter: bool) -> Result<Effect, Refused> {
     if !is_filter {
         return Err("only a filter can choose the model".into());
     }
-    let fits = (1..=MAX_MODEL_BYTES).contains(&name.len());
-    fits.then(|| Effect::Model(name.into())).ok_or_else(|| format!("a model's name has 1 to {MAX_MODEL_BYTES} bytes"))
+    if !(1..=MAX_MODEL_BYTES).contains(&name.len()) {
+        return Err(format!("a model's name has 1 to {MAX_MODEL_BYTES} bytes"));
+    }
+    Ok(Effect::Model(name.into()))
 }
 
 pub fn charge(name: String, key: &str, window_ms: f64, amount: Amount) -> Result<Effect, Refused> {

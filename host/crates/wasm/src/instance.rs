@@ -87,7 +87,8 @@ impl Instance {
             Kind::Policy => Select::Policy(guest.export(instance, interface, "select")?),
             Kind::Filter => Select::Filter(guest.export(instance, interface, "apply")?),
         };
-        let finished = program.observes.then(|| guest.export(instance, OBSERVER, "finished")).transpose()?;
+        let finished = if program.observes { Some(guest.export(instance, OBSERVER, "finished")?) } else { None };
+
         let (configured,) = guest.call(configure, (&environment.settings,), budget).map_err(LoadError::Start)?;
         configured.map_err(|reason| LoadError::Settings(clip(&reason, MAX_MESSAGE_BYTES).to_owned()))?;
         let sandbox = guest.store.data_mut();
@@ -96,7 +97,7 @@ impl Instance {
             return Err(LoadError::Start(Fault::bad_output("it used a metric in `configure`, before it was live")));
         }
         // An outcome is owed to the instance that saw the request, which may be any of a stateless rule's.
-        let finished = finished.filter(|_| !sandbox.is_stateless);
+        let finished = if sandbox.is_stateless { None } else { finished };
         Ok(Self { guest, select, finished })
     }
 }
@@ -112,11 +113,13 @@ impl Policy for Instance {
 
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation {
         let sandbox = self.guest.store.data_mut();
-        (sandbox.snapshot, sandbox.reads.seed) = (Some(snapshot.clone()), sandbox.rng.get_seed());
+        sandbox.snapshot = Some(snapshot.clone());
+        sandbox.reads.seed = sandbox.rng.get_seed();
         let mut verdict = match self.select {
-            Select::Policy(select) => self.guest.ask(select).and_then(|it| answers::of_policy(it, snapshot)),
-            Select::Filter(apply) => self.guest.ask(apply).and_then(|it| answers::of_filter(it, snapshot)),
+            Select::Policy(select) => self.guest.ask(select).and_then(|answer| answers::of_policy(answer, snapshot)),
+            Select::Filter(apply) => self.guest.ask(apply).and_then(|answer| answers::of_filter(answer, snapshot)),
         };
+
         let sandbox = self.guest.store.data_mut();
         sandbox.snapshot = None;
         let effects = match sandbox.asked.take() {
@@ -127,25 +130,25 @@ impl Policy for Instance {
                 Vec::new()
             }
         };
-        let (annotations, has_read_loads) = (take(&mut sandbox.annotations), take(&mut sandbox.has_read_loads));
+
+        // The line is taken whatever the verdict, so that the next call starts without one.
+        let asked_line = sandbox.line.take();
         let mut line_name = None;
-        if let (asked_for, Ok(Verdict::Hold { line, .. })) = (sandbox.line.take(), &mut verdict) {
-            (*line, line_name) = asked_for.unzip();
+        if let Ok(Verdict::Hold { line, .. }) = &mut verdict {
+            (*line, line_name) = asked_line.unzip();
         }
-        let (penalty_ms, reads) = (sandbox.penalty_ms.take(), take(&mut sandbox.reads));
-        let skips_outcome = take(&mut sandbox.skips_outcome);
-        let tenant_cap = sandbox.tenant_cap.take();
+
         Evaluation {
             verdict,
-            annotations,
+            annotations: take(&mut sandbox.annotations),
             reason: sandbox.reason.take(),
             effects,
-            penalty_ms,
-            tenant_cap,
+            penalty_ms: sandbox.penalty_ms.take(),
+            tenant_cap: sandbox.tenant_cap.take(),
             line_name,
-            has_read_loads,
-            skips_outcome,
-            reads,
+            has_read_loads: take(&mut sandbox.has_read_loads),
+            skips_outcome: take(&mut sandbox.skips_outcome),
+            reads: take(&mut sandbox.reads),
         }
     }
 

@@ -51,7 +51,7 @@ pub(super) struct Sandbox {
     pub kind: Kind,
     pub stage: Stage,
     pub is_stateless: bool,
-    /// It can declare nothing more.
+    /// `configure` has returned, so the rule can declare nothing more.
     pub is_configured: bool,
     pub clock: Clock,
     pub rng: fastrand::Rng,
@@ -69,8 +69,12 @@ pub(super) struct Sandbox {
 
 impl Sandbox {
     pub fn store(engine: &Engine, limits: Limits, kind: Kind, environment: &Environment) -> Store<Self> {
-        let (console, clock, seed) = (environment.console.clone(), environment.clock.clone(), environment.seed);
-        let (mut rng, printed) = (fastrand::Rng::with_seed(seed), Printed::default());
+        let console = environment.console.clone();
+        let clock = environment.clock.clone();
+        let seed = environment.seed;
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let printed = Printed::default();
+
         let mut wasi = WasiCtx::builder();
         wasi.stdout(printed.clone()).stderr(printed.clone()).max_random_size(MAX_RANDOM_BYTES);
         wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
@@ -84,6 +88,7 @@ impl Sandbox {
             wasi.secure_random(noise()).insecure_random(noise()).insecure_random_seed(seed.into());
             wasi.wall_clock(VirtualWallClock(clock.clone()));
         }
+
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let sandbox = Self {
@@ -114,6 +119,7 @@ impl Sandbox {
             wasi: wasi.build(),
             table,
         };
+
         let mut store = Store::new(engine, sandbox);
         store.limiter(|sandbox| &mut sandbox.memory);
         store.set_hostcall_fuel(MAX_TRANSFER_BYTES);
@@ -156,7 +162,13 @@ pub(super) struct Memory {
 }
 
 fn grow(used: &mut usize, by: usize, limit: usize) -> bool {
-    used.checked_add(by).filter(|&total| total <= limit).map(|total| *used = total).is_some()
+    match used.checked_add(by) {
+        Some(total) if total <= limit => {
+            *used = total;
+            true
+        }
+        _ => false,
+    }
 }
 
 impl ResourceLimiter for Memory {

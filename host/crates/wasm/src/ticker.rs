@@ -26,10 +26,15 @@ struct State {
 
 impl Ticker {
     pub fn start(engine: &Engine, tick: Duration) -> std::io::Result<Self> {
-        let (engine, state) = (engine.weak(), Arc::<State>::default());
+        let weak_engine = engine.weak();
+        let state = Arc::<State>::default();
         let shared = state.clone();
         let thread = thread::Builder::new().name("policy-clock".into()).spawn(move || {
-            while engine.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+            while let Some(engine) = weak_engine.upgrade() {
+                engine.increment_epoch();
+                // This thread must not keep the engine alive while it sleeps.
+                drop(engine);
+
                 shared.is_asleep.store(!shared.was_called.swap(false, SeqCst), SeqCst);
                 if shared.is_asleep.load(SeqCst) && shared.calls.load(SeqCst) == 0 {
                     thread::park_timeout(LONGEST_SLEEP);

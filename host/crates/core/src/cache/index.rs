@@ -108,7 +108,7 @@ pub struct Fork {
     pub branch_end: u64,
 }
 
-/// The answer to a lookup. It is used again for the next, so that a large fleet costs no allocation.
+/// The answer to a lookup. The next lookup reuses it, so that a large fleet costs no allocation.
 #[derive(Default)]
 pub struct Depths {
     /// The leading blocks that each worker is believed to have.

@@ -95,7 +95,8 @@ impl TokenRatio {
 
     /// What the text does not explain is the media's, and each kind takes its share of the correction.
     fn learn_media(&mut self, size: &PromptSize, tokens: f64) {
-        let (text, by_kind) = (self.of_text(size), self.of_media(size));
+        let text = self.of_text(size);
+        let by_kind = self.of_media(size);
         let expected: f64 = by_kind.iter().sum();
         let surprise = ((tokens - text) / expected).clamp(1.0 / MAX_SURPRISE, MAX_SURPRISE);
         let noise = if size.ids == 0 { text * TEXT_ERROR } else { 0.0 };

@@ -40,7 +40,8 @@ impl Cluster {
 
     /// The engine's gauges have counted the worker's cache hits.
     pub fn worker_counted_hits(&self, worker: &Worker, hits: CacheHits) {
-        let (slot, mut accounting) = (worker.slot(), self.accounting.lock());
+        let slot = worker.slot();
+        let mut accounting = self.accounting.lock();
         if accounting.residency().shows_restart(slot, hits) {
             accounting.reset_cache(slot);
         }
@@ -76,7 +77,8 @@ impl Cluster {
     /// The turn waits for its tenant's cap. If its session is resident, the tenant's other sessions do not get its room
     /// meanwhile, or all would evict each other in turn.
     pub(crate) fn lend_room(&self, turn: &Turn) {
-        let (session, time) = (turn.session, self.settings.max_hold);
+        let session = turn.session;
+        let time = self.settings.max_hold;
         if self.accounting.lock().change_residency(|residency| residency.lend_until(session, self.now() + time)) {
             self.tell_replicas(|| ReplicaEvent::Lends { session, time });
         }
@@ -100,7 +102,9 @@ impl Cluster {
         let fleet = self.fleet().snapshot();
         let admitting = fleet.workers.iter().filter(|worker| worker.engine.is_up() && worker.spec.pool != Pool::Decode);
         let workers: Vec<_> = admitting.map(|worker| (worker.slot(), worker.base_model())).collect();
-        let (mut causes, mut models) = (BTreeMap::<&str, usize>::new(), BTreeSet::new());
+
+        let mut causes = BTreeMap::<&str, usize>::new();
+        let mut models = BTreeSet::new();
         let accounting = self.accounting.lock();
         for (slot, model) in &workers {
             if accounting.loads.all()[*slot].kv_capacity > Tokens::ZERO {

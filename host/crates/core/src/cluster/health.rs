@@ -26,10 +26,13 @@ impl Cluster {
         let (before, after) = self.fleet().update(engine, |state| {
             state.health = state.health.after(true, self.settings.health);
             state.is_silent = false;
-            state.probe_failure.take_if(|_| state.health.is_up());
+            if state.health.is_up() {
+                state.probe_failure = None;
+            }
         });
         if after.health.is_up() && !before.health.is_up() {
-            tracing::info!(worker = %engine.base, model = after.models.first().map(|m| &*m.id), "the worker is up");
+            let model = after.models.first().map(|model| &*model.id);
+            tracing::info!(worker = %engine.base, model, "the worker is up");
             self.reported();
         }
     }
@@ -67,14 +70,14 @@ impl Cluster {
         let version = self.fleet().version();
         self.fleet().update(engine, |state| {
             if dialect.renames_model {
-                let launched_as = state.description.as_ref().and_then(|it| it.launch_name.as_deref()).map(Arc::from);
+                let launch_name = state.description.as_ref().and_then(|description| description.launch_name.as_deref());
                 let known = state.models.iter().filter(|model| model.base.is_none() && !state.may_have_restarted);
-                Model::keep_names(
-                    &mut models,
-                    launched_as.into_iter().chain(known.flat_map(Model::names).cloned()).collect(),
-                );
+                let names = launch_name.map(Arc::from).into_iter().chain(known.flat_map(Model::names).cloned());
+                Model::keep_names(&mut models, names.collect());
             }
-            (state.models, state.dialect, state.may_have_restarted) = (models.into(), dialect, false);
+            state.models = models.into();
+            state.dialect = dialect;
+            state.may_have_restarted = false;
         });
         if self.fleet().version() != version {
             self.wake_holders();
@@ -117,12 +120,12 @@ impl Cluster {
         self.reported();
     }
 
-    /// So the aborts in its replies do not mean that it is exiting.
+    /// Notes that the engine is being sent an abort, so that aborts in its replies are not taken for its exit.
     pub fn sending_abort(&self, engine: &Engine) {
         self.fleet().update(engine, |state| state.aborted_at = Some(self.now()));
     }
 
-    /// None while it has not been given one.
+    /// `version` is None while the engine has not been given one.
     pub fn engine_has_version(&self, engine: &Engine, version: Option<Arc<str>>) {
         let (before, after) = self.fleet().update(engine, |state| {
             if state.reported_version.is_some() && version.is_none() {
@@ -142,17 +145,32 @@ impl Cluster {
         fleet.change(|| {
             let mut old = fleet.workers_at(&engine.base);
             old.retain(|worker| worker.spec.follows_engine() && std::ptr::eq(&*worker.engine, engine));
-            let Some(first) = old.first().filter(|_| engine.state().ranks != Some(size)) else { return Ok(()) };
-            let (mut wanted, mut added) = (HashSet::new(), Vec::<Arc<Worker>>::new());
+            let Some(first) = old.first() else { return Ok(()) };
+            if engine.state().ranks == Some(size) {
+                return Ok(());
+            }
+
+            let mut wanted = HashSet::new();
+            let mut added = Vec::<Arc<Worker>>::new();
             for spec in first.spec.clone().with_found_ranks(size) {
                 let name = spec.name();
                 if fleet.named(&name).is_none() {
-                    let worker = self.add_worker(spec).inspect_err(|_| added.iter().for_each(|it| fleet.remove(it)));
-                    added.push(worker?);
+                    match self.add_worker(spec) {
+                        Ok(worker) => added.push(worker),
+                        Err(full) => {
+                            for worker in &added {
+                                fleet.remove(worker);
+                            }
+                            return Err(full);
+                        }
+                    }
                 }
                 wanted.insert(name);
             }
-            old.iter().filter(|worker| !wanted.contains(&*worker.name)).for_each(|worker| self.remove_worker(worker));
+
+            for worker in old.iter().filter(|worker| !wanted.contains(&*worker.name)) {
+                self.remove_worker(worker);
+            }
             fleet.update(engine, |state| state.ranks = Some(size));
             tracing::info!(worker = %engine.base, ranks = size, "the engine has told its data-parallel ranks");
             Ok(())
@@ -180,7 +198,9 @@ impl Cluster {
     pub(crate) fn client_gave_up(&self, wait: &Wait<'_>) {
         if self.settings.breaker.is_some() {
             let prefill_rate = self.accounting.lock().loads.all()[wait.worker.slot()].prefill_rate;
-            self.stalls.abandoned(self.fleet(), wait, prefill_rate).iter().for_each(|worker| self.stalled(worker));
+            if let Some(at_fault) = self.stalls.abandoned(self.fleet(), wait, prefill_rate) {
+                self.stalled(&at_fault);
+            }
         }
     }
 
@@ -193,7 +213,9 @@ impl Cluster {
                 }
             });
         }
-        self.stalls.served(self.fleet(), wait).iter().for_each(|worker| self.stalled(worker));
+        for at_fault in &self.stalls.served(self.fleet(), wait) {
+            self.stalled(at_fault);
+        }
     }
 
     fn stalled(&self, worker: &Arc<Worker>) {

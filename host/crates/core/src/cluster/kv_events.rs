@@ -14,10 +14,10 @@ use crate::fleet::Worker;
 /// they are all driven by one thread.
 pub struct CacheFeed {
     cluster: Arc<Cluster>,
-    /// Held, so that its slot goes to no other worker while blocks are listed under it.
+    /// Kept alive, so that the worker's slot goes to no other worker while blocks are listed under it.
     worker: Arc<Worker>,
     mirror: Mirror,
-    /// Until it is first live, its events are history, and older than the estimate.
+    /// Until the feed is first live, its events are history, and older than the estimate.
     has_been_live: bool,
 }
 
@@ -36,7 +36,7 @@ impl CacheFeed {
     pub fn apply(&mut self, events: &[Event<'_>]) -> Update {
         let room = self.cluster.accounting.lock().events.room();
         let update = self.mirror.apply(events, self.mirror.bytes + room);
-        self.enter(&update, update.cleared && self.has_been_live);
+        self.publish(&update, update.cleared && self.has_been_live);
         let slot = self.worker.slot();
         self.cluster.accounting.lock().events.heard(slot, |mark| self.cluster.events.holds(slot, mark));
         update
@@ -67,19 +67,21 @@ impl CacheFeed {
 
     fn empty(&mut self, estimate_too: bool) {
         let update = std::mem::take(&mut self.mirror).apply(&[Event::Cleared], 0);
-        self.enter(&update, estimate_too);
+        self.publish(&update, estimate_too);
     }
 
-    fn enter(&self, update: &Update, forget_estimate: bool) {
+    fn publish(&self, update: &Update, forget_estimate: bool) {
         let slot = self.worker.slot();
         let index = &self.cluster.events;
         index.apply(slot, &update.changes);
         let accounting = &mut *self.cluster.accounting.lock();
-        // When the gateway saw it coming, the estimate has only what was sent since.
+        // If the gateway saw the loss of the cache coming, the estimate has only what was sent since.
         if forget_estimate && !accounting.events.is_doubted(slot) {
             accounting.index.forget(slot);
         }
-        accounting.events.update(slot, &self.mirror).into_iter().for_each(|steps| index.set_steps(steps));
+        if let Some(steps) = accounting.events.update(slot, &self.mirror) {
+            index.set_steps(steps);
+        }
         accounting.index.leave_room(accounting.events.bytes());
     }
 }

@@ -25,14 +25,14 @@ use crate::types::{BySlot, Millis, Signal, Time};
 
 /// Every load is told again this often, which also shows that the replica lives.
 const HEARTBEAT: Millis = Millis(1000.0);
-/// Of counters, in one message.
+/// The most slices of counters in one message.
 const MAX_SLICES: usize = 4096;
 
 pub struct Replicas {
     id: u64,
     cluster: Arc<Cluster>,
     outbox: Arc<Outbox>,
-    /// None if it only listens.
+    /// The changes of this replica's counters. None if the replica only listens.
     counted: Option<Feed>,
     /// Locked before the accounting.
     exchange: Mutex<Exchange>,
@@ -79,8 +79,11 @@ impl Replicas {
 
     /// The next message, if there is anything to tell, and when to ask again though the signal is not woken.
     pub fn compose(&self) -> (Option<Vec<u8>>, Time) {
-        let (now, version) = (self.cluster.now(), self.cluster.fleet().version());
-        let (exchange, fleet) = (&mut *self.exchange.lock(), self.cluster.fleet().snapshot());
+        let now = self.cluster.now();
+        let version = self.cluster.fleet().version();
+        let exchange = &mut *self.exchange.lock();
+        let fleet = self.cluster.fleet().snapshot();
+
         // After a change of the fleet, slots may have changed hands.
         let is_whole =
             std::mem::replace(&mut exchange.fleet_version, version) != version || now >= exchange.next_heartbeat;
@@ -93,10 +96,12 @@ impl Replicas {
             let (place, count) = exchange.others.place_of(self.id);
             exchange.contention.deal(&fleet.workers, place, count, &mut accounting.loads);
         }
+
         exchange.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
         let mut loads = Vec::new();
         for worker in fleet.workers.iter().chain(&leaving) {
-            let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
+            let slot = worker.slot();
+            let load = &accounting.loads.all()[slot];
             let own = exchange.others.own_part(slot, load);
             if std::mem::replace(&mut exchange.told[slot], own) != own {
                 loads.push(WorkerLoad {
@@ -113,9 +118,13 @@ impl Replicas {
         let start = message.len();
         let (tenants, claims) = self.cluster.tenants.news(is_whole);
         message.extend(tenants.into_iter().flat_map(|(id, state)| ReplicaEvent::Tenant(id, state).encode()));
-        message.extend(claims.into_iter().flat_map(|last| ReplicaEvent::Claims(last).encode()));
-        let slices = self.counted.iter().flat_map(|counted| counted.take(MAX_SLICES));
-        message.extend(slices.flat_map(|slice| ReplicaEvent::Counted(slice).encode()));
+        if let Some(last) = claims {
+            message.extend(ReplicaEvent::Claims(last).encode());
+        }
+        if let Some(counted) = &self.counted {
+            let slices = counted.take(MAX_SLICES);
+            message.extend(slices.into_iter().flat_map(|slice| ReplicaEvent::Counted(slice).encode()));
+        }
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -137,7 +146,10 @@ impl Replicas {
             }
             return Ok(());
         }
-        let (now, fleet, exchange) = (self.cluster.now(), self.cluster.fleet(), &mut *self.exchange.lock());
+
+        let now = self.cluster.now();
+        let fleet = self.cluster.fleet();
+        let exchange = &mut *self.exchange.lock();
         let quiet = now - self.outbox.last_placement();
         for event in &message.events {
             if let ReplicaEvent::Placed { uncached: uncached @ 1.., .. } = event {
@@ -165,11 +177,15 @@ impl Replicas {
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
     pub fn expire(&self) -> usize {
         self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE, self.cluster.now());
-        let (mut exchange, mut accounting) = (self.exchange.lock(), self.cluster.accounting.lock());
+
+        let mut exchange = self.exchange.lock();
+        let mut accounting = self.cluster.accounting.lock();
         let fell = exchange.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);
         let abandoned = accounting.residency().abandoned(|replica| exchange.others.hears(replica), self.cluster.now());
-        abandoned.iter().for_each(|owner| accounting.end_turn(*owner, Ending::default(), self.cluster.now()));
+        for owner in &abandoned {
+            accounting.end_turn(*owner, Ending::default(), self.cluster.now());
+        }
         drop(accounting);
         if fell || !abandoned.is_empty() {
             self.cluster.wake_holders();

@@ -29,7 +29,7 @@ pub struct Report {
     pub sessions: usize,
     pub held_requests: usize,
     pub held_bytes: usize,
-    /// Of about the last 50 that were not streamed.
+    /// The slowest of about the last 50 replies that were not streamed.
     pub slowest_reply: Millis,
 }
 
@@ -42,9 +42,11 @@ impl Cluster {
         let models: Vec<_> = workers.iter().map(|worker| worker.base_model().unwrap_or_default()).collect();
         let mut accounting = self.accounting.lock();
         accounting.settle(self.now());
-        let of = |(worker, model): (&Arc<Worker>, &Arc<str>)| {
-            let (slot, index) = (worker.slot(), &accounting.index);
-            let (load, totals) = (accounting.loads.all()[slot], accounting.totals[slot]);
+        let report_of = |(worker, model): (&Arc<Worker>, &Arc<str>)| {
+            let slot = worker.slot();
+            let index = &accounting.index;
+            let load = accounting.loads.all()[slot];
+            let totals = accounting.totals[slot];
             WorkerReport {
                 worker: worker.clone(),
                 load,
@@ -61,7 +63,7 @@ impl Cluster {
             }
         };
         Report {
-            workers: workers.iter().zip(&models).map(of).collect(),
+            workers: workers.iter().zip(&models).map(report_of).collect(),
             index_bytes: accounting.index.bytes() + accounting.events.bytes(),
             sessions: accounting.sessions().total(),
             held_requests: self.held.requests.used(),

@@ -24,7 +24,7 @@ pub struct Settings {
     pub is_disaggregated: bool,
     pub max_held_requests: usize,
     pub max_held_bytes: usize,
-    /// The part of those that may wait for a cache. It must leave room in all that such requests take from the others.
+    /// How many held requests may wait for a cache. They must leave others room in every limit that they share.
     pub max_cache_waiters: usize,
     pub max_cache_waiter_bytes: usize,
     pub max_hold: Millis,
@@ -35,19 +35,19 @@ pub struct Settings {
     pub worker_cache_tokens: Tokens,
     pub max_sessions: usize,
     pub session_idle: Millis,
-    /// Those that name a session, besides the known clients'.
+    /// Headers that name a session, besides the known clients'.
     pub session_headers: Vec<HeaderName>,
-    /// Those that the gateway takes out of requests before any rule sees them.
+    /// Headers that the gateway takes out of requests before any rule sees them.
     pub removed_headers: Vec<HeaderName>,
     /// Other workers that one request may try.
     pub max_retries: usize,
     pub keeps_client_values: bool,
-    /// Those that rules can read as gauges, by these names.
+    /// The engines' metrics that rules can read as gauges, by these names.
     pub engine_metrics: Vec<(String, Selector)>,
 }
 
 impl Settings {
-    /// Those that requests are placed in.
+    /// The pools that requests are placed in.
     pub fn pools(&self) -> &'static [Pool] {
         if self.is_disaggregated { &[Pool::Prefill, Pool::Decode] } else { &[Pool::Regular] }
     }

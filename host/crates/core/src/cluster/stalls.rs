@@ -18,12 +18,12 @@ use crate::types::{Millis, Time};
 const ABANDONED_TO_SUSPECT: u32 = 3;
 /// A shorter wait shows nothing.
 const LEAST_WAIT: Millis = Millis(250.0);
-/// Nor does one below this many times what was expected.
+/// A wait below this many times what was expected shows nothing either.
 const MARGIN: f64 = 2.0;
 /// Clients that gave up longer ago are forgotten, and a suspicion that no other request has tested lapses.
 const MEMORY: Millis = Millis(600_000.0);
 const SUSPECTED_FOR: Millis = Millis(60_000.0);
-/// With each unstreamed reply, so that the slowest of about the last 50 counts.
+/// Each unstreamed reply fades the slowest so far by this much, so the slowest of about the last 50 counts.
 const FADE: f64 = 0.98;
 
 /// One request's wait for its first token, or unstreamed for its reply.
@@ -51,11 +51,12 @@ struct Abandoned {
 impl Abandoned {
     /// Whether this wait on another worker shows how the abandoned requests would have done there.
     fn is_tested_by(&self, wait: &Wait<'_>) -> bool {
-        let (theirs, ours) = (wait.worker, &self.worker);
+        let suspect = &self.worker;
+        let other = wait.worker;
         self.suspected_since.is_some_and(|since| wait.sent >= since)
-            && theirs.id != ours.id
-            && theirs.spec.pool == ours.spec.pool
-            && theirs.base_model().is_some_and(|model| ours.serves(&model))
+            && other.id != suspect.id
+            && other.spec.pool == suspect.spec.pool
+            && other.base_model().is_some_and(|model| suspect.serves(&model))
     }
 }
 
@@ -75,13 +76,15 @@ impl Stalls {
 
     /// A client has given up. `prefill_rate` is the worker's. Returns the worker if it is now found at fault.
     pub fn abandoned(&self, fleet: &Fleet, wait: &Wait<'_>, prefill_rate: f64) -> Option<Arc<Worker>> {
-        let (worker, waited) = (wait.worker, wait.now - wait.sent);
+        let worker = wait.worker;
+        let waited = wait.now - wait.sent;
         if waited < LEAST_WAIT {
             return None;
         }
         let mut all = self.abandoned.lock();
-        // It did no better than those on the suspects.
-        self.clear(fleet, &mut all, |it| it.is_tested_by(wait));
+        // This request did no better than those on the suspects, which clears them.
+        self.clear(fleet, &mut all, |record| record.is_tested_by(wait));
+
         let generation = if wait.is_streamed { 0.0 } else { self.slowest_reply().0 };
         let is_unexplained = waited.0 > MARGIN * (wait.tokens / prefill_rate).max(generation)
             && (wait.is_streamed || generation > 0.0)
@@ -93,7 +96,8 @@ impl Stalls {
         if matches!(worker.breaker(), Breaker::HalfOpen { successes: 0 }) {
             return Some(worker.clone());
         }
-        self.clear(fleet, &mut all, |it| it.worker.id == worker.id && it.progress != wait.progress);
+
+        self.clear(fleet, &mut all, |record| record.worker.id == worker.id && record.progress != wait.progress);
         let known = all.entry(worker.id).or_insert_with(|| Abandoned {
             worker: worker.clone(),
             progress: wait.progress,
@@ -103,7 +107,8 @@ impl Stalls {
             last: wait.now,
             suspected_since: None,
         });
-        (known.count, known.last) = (known.count + 1, wait.now);
+        known.count += 1;
+        known.last = wait.now;
         known.longest_wait = known.longest_wait.max(waited);
         known.fewest_tokens = known.fewest_tokens.min(wait.tokens);
         if known.count >= ABANDONED_TO_SUSPECT && known.suspected_since.is_none() {
@@ -125,30 +130,30 @@ impl Stalls {
             return Vec::new();
         }
         let mut at_fault = Vec::new();
-        self.clear(fleet, &mut self.abandoned.lock(), |it| {
-            let has_recovered = it.worker.progress() != it.progress;
+        self.clear(fleet, &mut self.abandoned.lock(), |record| {
+            let has_recovered = record.worker.progress() != record.progress;
             // A shorter prompt than theirs would be quicker anywhere.
-            let as_if_theirs = waited * (it.fewest_tokens / wait.tokens.max(1.0)).max(1.0);
-            if !has_recovered && it.is_tested_by(wait) && as_if_theirs < it.longest_wait {
-                at_fault.push(it.worker.clone());
+            let as_if_theirs = waited * (record.fewest_tokens / wait.tokens.max(1.0)).max(1.0);
+            if !has_recovered && record.is_tested_by(wait) && as_if_theirs < record.longest_wait {
+                at_fault.push(record.worker.clone());
             }
-            has_recovered || it.is_tested_by(wait)
+            has_recovered || record.is_tested_by(wait)
         });
         at_fault
     }
 
     pub fn expire(&self, fleet: &Fleet, now: Time) {
-        self.clear(fleet, &mut self.abandoned.lock(), |it| {
-            it.worker.progress() != it.progress
-                || now - it.last > MEMORY
-                || it.suspected_since.is_some_and(|since| now - since > SUSPECTED_FOR)
+        self.clear(fleet, &mut self.abandoned.lock(), |record| {
+            record.worker.progress() != record.progress
+                || now - record.last > MEMORY
+                || record.suspected_since.is_some_and(|since| now - since > SUSPECTED_FOR)
         });
     }
 
     fn clear(&self, fleet: &Fleet, all: &mut HashMap<u64, Abandoned>, mut is_over: impl FnMut(&Abandoned) -> bool) {
-        for (_, over) in all.extract_if(|_, it| is_over(it)) {
+        for (_, over) in all.extract_if(|_, record| is_over(record)) {
             fleet.set_may_be_stalled(&over.worker, false);
         }
-        self.has_suspects.store(all.values().any(|it| it.suspected_since.is_some()), Relaxed);
+        self.has_suspects.store(all.values().any(|record| record.suspected_since.is_some()), Relaxed);
     }
 }

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::stalls::Stalls;
 use crate::cache::events::EventIndex;
-use crate::cache::{PrefixIndex, PromptSize};
+use crate::cache::{PrefixIndex, PromptSize, TokenRatio};
 use crate::cluster::accounting::{Accounting, Load, TokenRatios};
 use crate::cluster::replicas::{Outbox, ReplicaEvent};
 use crate::cluster::settings::Settings;
@@ -47,7 +47,7 @@ pub struct Cluster {
     /// Counts the engines' reports and the changes of the fleet.
     reports: AtomicU64,
     pub(crate) held: HoldLimits,
-    /// Those of them that wait for a cache.
+    /// The limits on those held requests that wait for a cache.
     pub(crate) held_for_cache: HoldLimits,
     pub(crate) shares: Mutex<Shares>,
     pub(crate) places: Places,
@@ -130,7 +130,7 @@ impl Cluster {
         Ok(worker)
     }
 
-    /// Its requests run on to their end, and until then it is among [`Fleet::leaving`].
+    /// The worker's requests run on to their end, and until then it is among [`Fleet::leaving`].
     pub fn remove_worker(&self, worker: &Arc<Worker>) {
         self.fleet.remove(worker);
         if self.has_requests(worker) {
@@ -142,7 +142,7 @@ impl Cluster {
         self.accounting.lock().loads.all()[worker.slot()].in_flight > 0
     }
 
-    /// Says whether they are new.
+    /// Says whether the marks have changed.
     pub fn set_marks(&self, marks: Marks) -> bool {
         let are_new = self.fleet.set_marks(marks);
         if are_new {
@@ -151,7 +151,7 @@ impl Cluster {
         are_new
     }
 
-    /// Ends the held requests that it is for, on every replica.
+    /// Ends the held requests that the abort is for, on every replica.
     pub fn abort_held(&self, abort: Abort) {
         self.wait_list.abort(&abort);
         self.tell_replicas(|| ReplicaEvent::Aborted(abort));
@@ -165,7 +165,7 @@ impl Cluster {
     /// Hashes and measures a prompt. That costs in proportion to its length, so no lock is held for it.
     pub fn prepare(&self, parts: RequestParts) -> Request {
         let size = PromptSize::of(&parts.prompt);
-        let ratio = size.map(|_| self.token_ratios.lock().of(&parts.model.id)).unwrap_or_default();
+        let ratio = if size.is_some() { self.token_ratios.lock().of(&parts.model.id) } else { TokenRatio::default() };
         let prompt_tokens = size.map_or(parts.prompt.total_tokens().into(), |size| ratio.tokens(&size));
         let session = SessionName::of(&parts.headers, &parts.prompt, &self.settings.session_headers);
         let mut request = Request::new(parts, prompt_tokens, session);
@@ -234,7 +234,7 @@ impl Cluster {
         self.wake_holders();
     }
 
-    /// Changes with each such thing.
+    /// A number that changes with each [`Self::reported`], and with each change of the fleet.
     pub(crate) fn reports(&self) -> u64 {
         self.reports.load(Ordering::Acquire) + self.fleet.version()
     }

@@ -7,10 +7,10 @@ use super::{Counters, Slice, SliceKey};
 use crate::types::Signal;
 
 pub(super) struct Pending {
-    /// Those that were merged count too, and not only this gateway's own.
-    pub has_merged: bool,
+    /// The feed also brings the slices that were merged in, and not only this gateway's own.
+    pub includes_merged: bool,
     pub signal: Arc<Signal>,
-    /// It never has more than the table has slices.
+    /// Never has more keys than the table has slices.
     pub changed: BTreeSet<SliceKey>,
 }
 

@@ -15,12 +15,12 @@ pub struct Spent {
     /// None if the engine does not tell.
     pub cached: Option<f64>,
     pub output: f64,
-    /// The engine has not reported all of it.
+    /// The engine has not reported all of these figures.
     pub is_estimated: bool,
 }
 
 impl Spent {
-    /// Of a request that has had no reply yet.
+    /// The estimate for a request that has had no reply yet.
     pub fn estimated(prompt: f64) -> Self {
         Self { prompt, is_estimated: true, ..Self::default() }
     }
@@ -37,10 +37,11 @@ impl Spent {
         }
     }
 
-    /// As for an unbroken stream. The prompt of the `rest` has this output in it, which is not paid for twice.
+    /// Adds the `rest` of a broken stream, as if it had not broken. The prompt of the `rest` includes this part's
+    /// output, which is not paid for twice.
     pub(crate) fn continued_by(self, rest: Self) -> Self {
-        let is_told_now = self.is_estimated && !rest.is_estimated;
-        let prompt = if is_told_now { (rest.prompt - self.output).max(0.0) } else { self.prompt };
+        let is_reported_now = self.is_estimated && !rest.is_estimated;
+        let prompt = if is_reported_now { (rest.prompt - self.output).max(0.0) } else { self.prompt };
         let cached = self.cached.or(rest.cached).map(|cached| cached.min(prompt));
         Self { prompt, cached, output: self.output + rest.output, is_estimated: rest.is_estimated }
     }
@@ -49,7 +50,7 @@ impl Spent {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Amount {
     Fixed(f64),
-    /// For each token. `prompt` is for those that were not cached.
+    /// A price for each token. `prompt` is for the prompt's tokens that were not cached.
     ByUsage {
         prompt: f64,
         cached: f64,
@@ -79,12 +80,12 @@ struct Entry {
     charge: Charge,
     /// The counter's total when the request first added to it.
     before: f64,
-    /// The tokens of its prompt then.
+    /// The tokens of the request's prompt at that time.
     prompt: f64,
     /// What the counter has of this request now, and in which slice.
     charged: f64,
     slice: SliceKey,
-    /// A worker has been reserved with it. Until then the decision may still change.
+    /// A worker has been reserved with this charge. Until then the decision may still change.
     is_confirmed: bool,
 }
 
@@ -97,7 +98,7 @@ pub struct Ledger {
 #[derive(Default)]
 struct State {
     entries: Vec<Entry>,
-    /// The hashes of the metrics' series that it has been counted in.
+    /// The hashes of the metrics' series that the request has been counted in.
     series: Vec<u64>,
     was_sent: bool,
 }
@@ -107,8 +108,9 @@ impl Ledger {
         Arc::new(Self { counters, account, state: Mutex::default() })
     }
 
-    /// The total that the request found, if it has added to that counter. So a limit that let it in does so at each retry.
-    /// To that end it is less by what the `prompt` has grown since, as that of a continued stream does by its output.
+    /// The counter's total before the request added to it, if the request has. So a limit that let the request in does
+    /// so at each retry. To that end the total is lowered by what the `prompt` has grown since, as a continued
+    /// stream's prompt grows by its output.
     pub(crate) fn before(&self, counter: &Counter, prompt: f64) -> Option<f64> {
         let state = self.state.lock();
         let entry = state.entries.iter().find(|entry| entry.charge.counter.is(counter))?;
@@ -123,7 +125,8 @@ impl Ledger {
     pub(crate) fn claim(&self, charges: &[&Charge], estimate: Spent) {
         let entries = &mut self.state.lock().entries;
         let is_wanted = |own: &Charge| {
-            charges.iter().rfind(|it| it.counter.is(&own.counter)).is_some_and(|it| it.amount == own.amount)
+            let latest = charges.iter().rfind(|charge| charge.counter.is(&own.counter));
+            latest.is_some_and(|charge| charge.amount == own.amount)
         };
         self.take_back(entries, |entry| !entry.is_confirmed && !is_wanted(&entry.charge));
         for &charge in charges.iter().rev() {
@@ -174,7 +177,7 @@ impl Ledger {
         self.state.lock().entries.iter().any(|entry| matches!(entry.charge.amount, Amount::ByUsage { .. }))
     }
 
-    /// Whether the request has not been counted in that series yet. It has from now on.
+    /// Notes that the request is counted in the series, and says whether that is the first time.
     pub(crate) fn is_first_in(&self, series: u64) -> bool {
         let counted = &mut self.state.lock().series;
         let is_first = !counted.contains(&series);
@@ -190,7 +193,7 @@ impl Ledger {
         }
     }
 
-    /// What it owes beyond the estimate counts from now, and what it has paid too much goes back where it was added.
+    /// What the request owes beyond the estimate counts from now. What it has overpaid goes back where it was added.
     fn correct(&self, entry: &mut Entry, spent: Spent) {
         let owed = entry.charge.amount.of(spent);
         if owed < entry.charged {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pointsman_protocol::text::{clip, printable};
 
-/// Of one rule. A further name is not kept.
+/// The metric names of one rule. A further name is not kept.
 const MAX_NAMES: usize = 64;
-/// Likewise. Further values of labels are counted as "other".
+/// The series of one rule. Further values of labels are counted as "other".
 const MAX_SERIES: usize = 1024;
 const MAX_LABELS: usize = 8;
-/// Of a metric's name, a label's name, and what is kept of a label's value.
+/// The length of a metric's name, a label's name, and what is kept of a label's value.
 const MAX_TEXT_BYTES: usize = 64;
-/// The gateway's own.
+/// The label that the gateway adds to every series.
 const RULE_LABEL: &str = "rule";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,10 +62,10 @@ impl Sample {
 }
 
 #[derive(Default)]
-pub struct RuleMetrics(Mutex<HashMap<Arc<str>, OfRule>>);
+pub struct RuleMetrics(Mutex<HashMap<Arc<str>, RuleSeries>>);
 
 #[derive(Default)]
-struct OfRule {
+struct RuleSeries {
     names: Vec<String>,
     values: BTreeMap<Series, f64>,
 }
@@ -73,13 +73,14 @@ struct OfRule {
 impl RuleMetrics {
     pub(crate) fn record(&self, rule: &Arc<str>, Sample { series, value }: &Sample) {
         let mut all = self.0.lock();
-        let OfRule { names, values } = all.entry(rule.clone()).or_default();
+        let RuleSeries { names, values } = all.entry(rule.clone()).or_default();
         let update = |known: &mut f64| match series.kind {
             MetricKind::Counter => *known = (*known + value).min(f64::MAX),
             MetricKind::Gauge => *known = *value,
         };
         if let Some(known) = values.get_mut(series) {
-            return update(known);
+            update(known);
+            return;
         }
         if !names.contains(&series.name) {
             if names.len() >= MAX_NAMES {
@@ -104,10 +105,10 @@ impl RuleMetrics {
         self.0.lock().retain(|rule, _| is_live(rule));
     }
 
-    /// Each with its rule's name among its labels, in order.
+    /// Every series in order, each with its rule's name among its labels.
     pub fn all(&self) -> BTreeMap<Series, f64> {
         let mut all = BTreeMap::new();
-        for (rule, OfRule { values, .. }) in self.0.lock().iter() {
+        for (rule, RuleSeries { values, .. }) in self.0.lock().iter() {
             for (series, value) in values {
                 let mut series = series.clone();
                 series.labels.insert(0, (RULE_LABEL.to_owned(), rule.to_string()));

@@ -14,7 +14,7 @@ pub struct SliceKey {
 pub struct Slice {
     pub key: SliceKey,
     pub added: f64,
-    /// The part of that which has been given back.
+    /// The part of `added` that has been given back.
     pub returned: f64,
 }
 
@@ -50,8 +50,9 @@ impl Slice {
             return None;
         }
         let key = SliceKey { counter: bytes.get_u128_le(), run: bytes.get_u64_le(), expires_ms: bytes.get_u64_le() };
-        let (added, returned) = (bytes.get_f64_le(), bytes.get_f64_le());
-        // Sums of them must stay finite.
+        let added = bytes.get_f64_le();
+        let returned = bytes.get_f64_le();
+        // Sums of these figures must stay finite.
         [added, returned].iter().all(|figure| (0.0..1e100).contains(figure)).then_some(Self { key, added, returned })
     }
 }

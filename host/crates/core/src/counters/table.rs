@@ -14,7 +14,7 @@ use super::feed::{Feed, Pending};
 use super::{Counter, LONGEST_WINDOW, Slice, SliceKey};
 use crate::types::{Budget, Clock, Millis, Share, Signal};
 
-/// Past it, a new counter reads as infinite. No tenant can take all of them.
+/// Past this many, a new counter reads as infinite. No tenant can take all of them.
 pub const MAX_COUNTERS: usize = 250_000;
 /// Replicas can fill their tables at the same time, and then hear of each other's.
 const MAX_MERGED_COUNTERS: usize = 4 * MAX_COUNTERS;
@@ -119,11 +119,14 @@ impl Table {
                 new.insert(Entry { slices: VecDeque::with_capacity(1), recent: Recent::default(), _room: room()? })
             }
         };
-        let at = entry.position(key).unwrap_or_else(|at| {
-            entry.slices.insert(at, Slice { key, added: 0.0, returned: 0.0 });
-            self.keys.insert(key);
-            at
-        });
+        let at = match entry.position(key) {
+            Ok(at) => at,
+            Err(at) => {
+                entry.slices.insert(at, Slice { key, added: 0.0, returned: 0.0 });
+                self.keys.insert(key);
+                at
+            }
+        };
         entry.slices.get_mut(at)
     }
 
@@ -133,7 +136,7 @@ impl Table {
     }
 
     fn note_change(&mut self, key: SliceKey, is_merged: bool) {
-        for feed in self.feeds.iter_mut().filter(|feed| feed.has_merged || !is_merged) {
+        for feed in self.feeds.iter_mut().filter(|feed| feed.includes_merged || !is_merged) {
             feed.changed.insert(key);
             feed.signal.wake();
         }
@@ -145,7 +148,7 @@ impl Counters {
         Self::recorded(clock, Vec::new())
     }
 
-    /// A counter of one of those names reads as it did then.
+    /// For a replay: a counter that is among the `recorded` reads as it did in that decision.
     pub(crate) fn recorded(clock: Clock, recorded: Vec<Recorded>) -> Arc<Self> {
         Arc::new(Self {
             clock,
@@ -156,7 +159,7 @@ impl Counters {
         })
     }
 
-    /// Before anything is added. No other gateway, and no other run of this one, may have the same number.
+    /// Call before anything is added. No other gateway, and no other run of this one, may have the same number.
     pub fn set_run(&self, run: u64) {
         self.table.lock().run = run;
     }
@@ -169,7 +172,7 @@ impl Counters {
         self.room.used()
     }
 
-    /// With the Unix time.
+    /// Locks the table, and then reads the Unix time.
     fn lock(&self) -> (MutexGuard<'_, Table>, u64) {
         (self.table.lock(), self.clock.unix_ms(self.clock.now()))
     }
@@ -178,7 +181,8 @@ impl Counters {
         self.recorded.iter().find(|row| row.name == counter.name && row.window_ms == counter.window_ms)
     }
 
-    /// Infinite if it is new and the tenant's `account` has no room for it, so that a limit is never passed uncounted.
+    /// A new counter reads as infinite if the tenant's `account` has no room for it, so that a limit is never passed
+    /// uncounted.
     pub fn total(&self, counter: &Counter, account: Option<u64>) -> f64 {
         if let Some(recorded) = self.as_recorded(counter) {
             return recorded.total.unwrap_or(f64::INFINITY);
@@ -191,7 +195,7 @@ impl Counters {
         if self.room.has_room(account, 1) { 0.0 } else { f64::INFINITY }
     }
 
-    /// Takes each other replica to be adding as fast as this one.
+    /// Estimates what other replicas have added and not yet told, taking each to be adding as fast as this one.
     pub fn unheard(&self, counter: &Counter) -> f64 {
         let others = self.other_replicas.load(Relaxed);
         if others == 0 {
@@ -202,7 +206,7 @@ impl Counters {
         others as f64 * (recent.amount + recent.before)
     }
 
-    /// The time until the total is at most that, if no more is added. It is the whole window if that can never be.
+    /// The time until the total falls to `at_most` if no more is added, or the whole window if it never can.
     pub fn wait(&self, counter: &Counter, at_most: f64) -> Millis {
         if let Some(wait_ms) = self.as_recorded(counter).and_then(|recorded| recorded.wait_ms) {
             return Millis(wait_ms);
@@ -211,8 +215,9 @@ impl Counters {
             return Millis(counter.window_ms as f64);
         }
         let (table, now_ms) = self.lock();
+        let Some(entry) = table.by_id.get(&counter.id) else { return Millis::ZERO };
         let mut staying = 0.0;
-        for slice in table.by_id.get(&counter.id).into_iter().flat_map(|entry| entry.slices.iter().rev()) {
+        for slice in entry.slices.iter().rev() {
             staying += slice.amount();
             if staying > at_most {
                 return Millis(slice.key.expires_ms.saturating_sub(now_ms).min(counter.window_ms) as f64);
@@ -235,7 +240,7 @@ impl Counters {
         Some((before, key))
     }
 
-    /// It does nothing once the slice has been swept.
+    /// Does nothing once the slice has been swept.
     pub(super) fn give_back(&self, key: SliceKey, amount: f64) {
         let mut table = self.table.lock();
         if table.keys.contains(&key)
@@ -264,7 +269,7 @@ impl Counters {
         }
     }
 
-    /// All that have not expired. They are copied a few at a time, so that no request waits for all of them.
+    /// The slices that have not expired. They are copied a few at a time, so that no request waits for all.
     pub fn slices(&self) -> impl Iterator<Item = Slice> {
         let now_ms = self.clock.unix_ms(self.clock.now());
         let mut last = SliceKey { expires_ms: now_ms, counter: u128::MAX, run: u64::MAX };
@@ -287,9 +292,9 @@ impl Counters {
     }
 
     /// The changes from now on. `signal` is woken when there are any.
-    pub fn feed(self: &Arc<Self>, signal: Arc<Signal>, has_merged: bool) -> Feed {
+    pub fn feed(self: &Arc<Self>, signal: Arc<Signal>, includes_merged: bool) -> Feed {
         let mut table = self.table.lock();
-        table.feeds.push(Pending { has_merged, signal, changed: BTreeSet::new() });
+        table.feeds.push(Pending { includes_merged, signal, changed: BTreeSet::new() });
         Feed { counters: self.clone(), number: table.feeds.len() - 1 }
     }
 

@@ -43,7 +43,7 @@ impl Console {
         self.hidden_header.get_or_init(|| clip(name, MAX_NAME_BYTES).to_owned());
     }
 
-    /// Likewise, for a label that none of its candidates has.
+    /// The guest has asked for a label that none of its candidates has. The first is kept.
     pub fn note_missing_label(&self, name: &str) {
         self.missing_label.get_or_init(|| clip(name, MAX_NAME_BYTES).to_owned());
     }
@@ -61,8 +61,9 @@ impl Console {
             return;
         }
         let Some(dropped) = self.lines.lock().admit(now) else { return };
-        let (policy, text, lines_dropped) =
-            (&*self.policy, clip(text, MAX_LINE_BYTES), (dropped > 0).then_some(dropped));
+        let policy = &*self.policy;
+        let text = clip(text, MAX_LINE_BYTES);
+        let lines_dropped = (dropped > 0).then_some(dropped);
         match level {
             Level::ERROR => tracing::error!(policy, request_id, text, lines_dropped, "policy output"),
             Level::WARN => tracing::warn!(policy, request_id, text, lines_dropped, "policy output"),

@@ -71,7 +71,7 @@ impl fmt::Display for Origin {
 pub struct Counts {
     pub branches: BTreeMap<String, u64>,
     pub faults: BTreeMap<&'static str, u64>,
-    /// It has faulted so often that it was backed off or replaced.
+    /// The rule has faulted so often that it was backed off or replaced.
     pub has_kept_faulting: bool,
 }
 
@@ -92,7 +92,7 @@ pub struct Deployment {
     pub(crate) identity: Arc<Identity>,
     pub(crate) console: Arc<Console>,
     counts: Mutex<Counts>,
-    /// It was working when it last stopped being live here, or has never been live here.
+    /// The rule was working when it last stopped being live here, or has never been live here.
     is_sound: AtomicBool,
 }
 
@@ -125,7 +125,7 @@ impl Deployment {
         RuleName { kind: self.program.kind(), name: self.name.clone() }
     }
 
-    /// If its evaluation is a rejection, notes whose.
+    /// If the evaluation is a rejection, marks it as this rule's.
     pub(crate) fn sign_rejection(&self, evaluation: &mut Evaluation) {
         if let Ok(Verdict::Reject(rejection)) = &mut evaluation.verdict {
             rejection.rule = Some(self.rule_name());
@@ -138,7 +138,7 @@ impl Deployment {
         Self::new(&self.name, self.origin.clone(), self.program.clone(), settings)
     }
 
-    /// The same, with a clean record.
+    /// A copy with no counts and no faults.
     pub fn fresh(&self) -> Arc<Self> {
         self.renamed(&self.name)
     }
@@ -155,7 +155,9 @@ impl Deployment {
     pub(crate) fn start_for(&self, scope: &Scope, clock: &Clock, seed: u64) -> Result<Box<dyn Policy>, StartError> {
         let mut settings = self.settings.clone();
         if self.program.kind() == Kind::Filter {
-            self.skips_faults().ok_or_else(|| format!("`{ON_FAULT}` must be reject or skip"))?;
+            if self.skips_faults().is_none() {
+                return Err(format!("`{ON_FAULT}` must be reject or skip").into());
+            }
             settings = settings.without(ON_FAULT);
         }
         self.program.clone().start(Environment {
@@ -196,7 +198,8 @@ impl Deployment {
     pub(crate) fn count_branch(&self, branch: &str) {
         let branches = &mut self.counts.lock().branches;
         if let Some(count) = branches.get_mut(branch) {
-            return *count += 1;
+            *count += 1;
+            return;
         }
         let name = if branches.len() < MAX_BRANCHES { branch } else { "other" };
         *branches.entry(name.to_owned()).or_default() += 1;

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 use crate::counters::{Amount, Charge, Sample};
 use crate::types::Kind;
 
-/// Of a value that a record shows. A longer one may be a part of a prompt.
+/// The longest value that a record shows. A longer one may be a part of a prompt.
 pub const MAX_VALUE_BYTES: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub enum Effect {
     },
     Charge(Charge),
     Metric(Sample),
-    /// A filter's.
+    /// Sends the request to another model. Only a filter can ask for this.
     Model(Arc<str>),
 }
 
@@ -43,7 +43,7 @@ impl Effect {
         matches!(self, Self::Field { .. } | Self::OutputCap(_) | Self::Header { .. })
     }
 
-    /// What it sets a field or a header to, which may be the client's.
+    /// What the effect sets a field or a header to, which may be the client's.
     fn value(&self) -> Option<&str> {
         match self {
             Self::Field { json, .. } => json.as_deref(),
@@ -85,7 +85,7 @@ struct Asked {
     effect: Effect,
 }
 
-/// Those of all the rules of one decision, in the order in which they were asked for. A later one overrides an earlier.
+/// The effects of all the rules of one decision, in the order in which they were asked for. A later one overrides.
 #[derive(Clone, Debug, Default)]
 pub struct Effects(Vec<Asked>);
 
@@ -119,7 +119,7 @@ impl Effects {
         self.all().filter_map(|effect| if let Effect::Charge(charge) = effect { Some(charge) } else { None }).collect()
     }
 
-    /// Each with its rule's name.
+    /// The samples of metrics, each with its rule's name.
     pub(crate) fn samples(&self) -> impl Iterator<Item = (&Arc<str>, &Sample)> {
         self.0.iter().filter_map(|asked| match &asked.effect {
             Effect::Metric(sample) => Some((&asked.rule, sample)),
@@ -162,14 +162,18 @@ impl Effects {
     pub fn output_limit(&self) -> Option<u64> {
         let limits = self.fields().filter(|(path, _)| OUTPUT_LIMITS.contains(&&path[..]));
         let set = limits.last().and_then(|(_, json)| json?.parse::<f64>().ok()).filter(|limit| *limit >= 0.0);
-        set.map(|limit| limit as u64).into_iter().chain(self.output_cap()).min()
+        [set.map(|limit| limit as u64), self.output_cap()].into_iter().flatten().min()
     }
 
     pub fn edit_headers(&self, headers: &mut HeaderMap) {
         for effect in self.all() {
             match effect {
-                Effect::Header { name, value: Some(value) } => _ = headers.insert(name, value.clone()),
-                Effect::Header { name, value: None } => _ = headers.remove(name),
+                Effect::Header { name, value: Some(value) } => {
+                    headers.insert(name, value.clone());
+                }
+                Effect::Header { name, value: None } => {
+                    headers.remove(name);
+                }
                 _ => {}
             }
         }
@@ -187,7 +191,7 @@ impl Effects {
         heard.map(|(_, name, value)| (name.clone(), value.clone()))
     }
 
-    /// Each with its rule's name.
+    /// All the reply headers that were asked for, each with its rule's name.
     fn asked_reply_headers(&self) -> impl Iterator<Item = (&Arc<str>, &HeaderName, &HeaderValue)> {
         self.0.iter().filter_map(|asked| match &asked.effect {
             Effect::ReplyHeader { name, value } => Some((&asked.rule, name, value)),
@@ -224,7 +228,7 @@ impl Effects {
 }
 
 impl EffectRow {
-    /// Of what [`Effects::describe`] has written.
+    /// Parses what [`Effects::describe`] has written.
     pub(crate) fn all_in(text: &str) -> Vec<Self> {
         let lines = text.lines().filter_map(|line| line.split_once('\t'));
         lines.map(|(rule, effect)| Self { rule: rule.to_owned(), effect: effect.to_owned() }).collect()

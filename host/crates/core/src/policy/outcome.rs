@@ -49,7 +49,7 @@ impl Outcomes {
     }
 }
 
-/// Owes an instance the outcome of a ticket. It pays when dropped, and so exactly once on every path.
+/// Sends an instance the outcome of a ticket when dropped, and so exactly once on every path.
 pub struct Observer {
     /// Gone with the instance.
     outcomes: std::sync::Weak<Outcomes>,
@@ -94,8 +94,13 @@ impl Observers {
         self.policy.is_none() && self.filters.is_empty()
     }
 
-    /// Pays them now, with what `fill` makes of their outcome.
+    /// Sends each observer's outcome now, once `fill` has completed it.
     pub fn tell(&mut self, fill: impl Fn(&mut Outcome)) {
-        self.policy.take().into_iter().chain(self.filters.drain(..)).for_each(|mut it| fill(&mut it.outcome));
+        if let Some(mut observer) = self.policy.take() {
+            fill(&mut observer.outcome);
+        }
+        for mut observer in self.filters.drain(..) {
+            fill(&mut observer.outcome);
+        }
     }
 }

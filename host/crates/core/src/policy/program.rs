@@ -18,7 +18,7 @@ pub type StartError = Box<dyn std::error::Error + Send + Sync>;
 pub struct Environment {
     /// A JSON object.
     pub settings: String,
-    /// Its scope and name.
+    /// The rule's scope and name.
     pub rule_id: String,
     pub console: Arc<Console>,
     pub clock: Clock,
@@ -72,7 +72,7 @@ pub trait Program: Send + Sync {
     /// A built-in is known to decide in microseconds, so any thread may wait for it.
     fn is_builtin(&self) -> bool;
 
-    /// Whether sessions are admitted in front of it, unless the operator says otherwise.
+    /// Whether sessions are admitted in front of this policy, unless the operator says otherwise.
     fn wants_admission(&self) -> bool {
         false
     }
@@ -86,10 +86,10 @@ pub trait Policy: Send {
     /// Changes nothing but the policy's own state.
     fn select(&mut self, snapshot: &Arc<Snapshot>) -> Evaluation;
 
-    /// Whether it wants to be told how placements end.
+    /// Whether the rule wants to be told how placements end.
     fn observes(&self) -> bool;
 
-    /// Returns what it has put in its metrics.
+    /// Returns what the rule has put in its metrics.
     fn finished(&mut self, outcome: Outcome) -> Result<Vec<Sample>, Fault>;
 
     fn memory_bytes(&self) -> usize;
@@ -103,6 +103,6 @@ pub trait Policy: Send {
         false
     }
 
-    /// Makes its next random numbers those of an earlier call.
+    /// Makes the rule's next random numbers those of an earlier call.
     fn reseed(&mut self, _seed: u64) {}
 }

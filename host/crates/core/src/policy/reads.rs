@@ -8,7 +8,7 @@ use crate::fleet::Gauge;
 
 /// Further names are not noted.
 const MAX_NAME_BYTES: usize = 1024;
-/// Nor are further counters and gauges of one call.
+/// Further counters and gauges of one call are not noted.
 const MAX_OF_A_KIND: usize = 64;
 
 /// What a record does not keep unless it was read, or cannot keep at all.
@@ -113,9 +113,9 @@ pub enum Named {
 #[derive(Clone, Debug, Default)]
 pub struct Reads {
     pub asked: Inputs,
-    /// Those of them that had any value.
+    /// The inputs that were asked for and had any value.
     pub found: Inputs,
-    /// The state of its random numbers at the start of the call.
+    /// The state of the rule's random numbers at the start of the call.
     pub seed: u64,
     pub output_limit: Option<f32>,
     pub counters: Vec<(Counter, Recorded)>,
@@ -128,7 +128,9 @@ pub struct Reads {
 impl Reads {
     pub fn note(&mut self, input: Input, is_found: bool) {
         self.asked.add(input);
-        is_found.then(|| self.found.add(input));
+        if is_found {
+            self.found.add(input);
+        }
     }
 
     pub fn note_name(&mut self, kind: Named, name: &str, is_found: bool) {
@@ -155,7 +157,7 @@ impl Reads {
         }
     }
 
-    /// Each with whether the request had it.
+    /// The names that were asked for, each with whether the request had it.
     pub fn names(&self) -> impl Iterator<Item = (Named, &str, bool)> {
         const KINDS: [Named; 6] =
             [Named::Header, Named::Field, Named::Label, Named::Session, Named::Tenant, Named::Model];
@@ -165,7 +167,7 @@ impl Reads {
         })
     }
 
-    /// Whether any of it is the prompt, or another value that a client has chosen.
+    /// Whether the rule has read the prompt, or another value that a client has chosen.
     pub fn has_client_values(&self) -> bool {
         let is_clients = |kind| matches!(kind, Named::Header | Named::Field | Named::Session);
         self.asked.has(Input::Text) || self.asked.has(Input::Tokens) || self.names().any(|(kind, ..)| is_clients(kind))
@@ -173,7 +175,9 @@ impl Reads {
 
     /// Adds what the next in a chain has read.
     pub fn merge(&mut self, mut next: Self) {
-        (self.asked, self.found, self.seed) = (self.asked | next.asked, self.found | next.found, next.seed);
+        self.asked = self.asked | next.asked;
+        self.found = self.found | next.found;
+        self.seed = next.seed;
         self.output_limit = self.output_limit.or(next.output_limit);
         self.counters.append(&mut next.counters);
         for (name, values) in next.gauges.drain(..) {
@@ -182,7 +186,9 @@ impl Reads {
         if self.names.is_empty() {
             self.names = next.names;
         } else {
-            next.names().for_each(|(kind, name, is_found)| self.note_name(kind, name, is_found));
+            for (kind, name, is_found) in next.names() {
+                self.note_name(kind, name, is_found);
+            }
         }
     }
 

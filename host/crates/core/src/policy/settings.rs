@@ -66,9 +66,10 @@ impl PolicySettings {
         &self.long
     }
 
-    /// With these in place of any of the same keys.
+    /// Adds the values, in place of any that have the same keys.
     pub fn with(mut self, values: impl IntoIterator<Item = (String, Value)>) -> Self {
-        let (shown, long) = (Arc::make_mut(&mut self.shown), Arc::make_mut(&mut self.long));
+        let shown = Arc::make_mut(&mut self.shown);
+        let long = Arc::make_mut(&mut self.long);
         for (key, mut value) in values {
             let json = value.to_string();
             long.remove(&key);
@@ -88,7 +89,7 @@ impl PolicySettings {
         self
     }
 
-    /// With the long values in full.
+    /// The settings as JSON text, with the long values in full.
     pub fn json(&self) -> String {
         let member = |(key, shown): (&String, &Value)| match self.long.get(key) {
             Some(long) => format!("{}:{}", Value::from(key.as_str()), String::from_utf8_lossy(&long.json)),
@@ -97,7 +98,7 @@ impl PolicySettings {
         format!("{{{}}}", self.shown.iter().map(member).collect::<Vec<_>>().join(","))
     }
 
-    /// Likewise.
+    /// The settings as a map, with the long values in full.
     pub fn whole(&self) -> Map<String, Value> {
         let mut values = Map::clone(&self.shown);
         values.extend(self.long.iter().map(|(key, long)| (key.clone(), long.value())));

@@ -23,10 +23,10 @@ pub struct HoldLeft {
 pub struct Waiter {
     pub since: Time,
     pub priority: i8,
-    /// What it would add to the cache that has most of it.
+    /// What the request would add to the cache that has most of its prompt.
     pub tokens: f64,
     pub candidates: Arc<Candidates>,
-    /// The same for all that have those candidates.
+    /// A digest of the candidates, equal for all waiters that have the same ones.
     pub choices: u64,
 }
 
@@ -42,13 +42,13 @@ pub struct Snapshot {
     pub others_held: u32,
     /// The others that wait for a cache, oldest first.
     pub waiters: Option<Arc<[Waiter]>>,
-    /// Its tenant's other held requests.
+    /// The other held requests of this request's tenant.
     pub tenant_held: u32,
-    /// Without this request.
+    /// The tenant's load without this request.
     pub tenant_load: TenantLoad,
     pub pool: Pool,
     pub candidates: Arc<Candidates>,
-    /// The whole fleet's.
+    /// The loads of the whole fleet.
     pub loads: Arc<LoadColumns>,
     pub gauges: Arc<Gauges>,
     pub counters: Arc<Counters>,
@@ -68,7 +68,8 @@ pub struct Snapshot {
 impl Snapshot {
     /// One value for each candidate.
     pub fn column(&self, column: Column) -> Cow<'_, [f64]> {
-        let (all, candidates) = (self.loads.of(column), &self.candidates);
+        let all = self.loads.of(column);
+        let candidates = &self.candidates;
         match candidates.slot_range() {
             Some(range) => all[range].into(),
             None => candidates.slots.iter().map(|slot| all[slot.index()]).collect(),
@@ -80,20 +81,19 @@ impl Snapshot {
         self.request.model.answers_to(name) || self.request.caller.may_ask_for(name)
     }
 
+    /// The counter's total before this request added to it, if it has.
+    fn total_before(&self, counter: &Counter) -> Option<f64> {
+        self.request.ledger.get()?.before(counter, self.request.prompt_tokens.as_f64())
+    }
+
     /// The counter's total without this request.
     pub fn counted(&self, counter: &Counter) -> f64 {
-        let before =
-            self.request.ledger.get().and_then(|ledger| ledger.before(counter, self.request.prompt_tokens.as_f64()));
-        before.unwrap_or_else(|| self.counters.total(counter, self.request.caller.account()))
+        self.total_before(counter).unwrap_or_else(|| self.counters.total(counter, self.request.caller.account()))
     }
 
     /// Once the request has added to the counter, nothing that comes later matters to it.
     pub fn unheard(&self, counter: &Counter) -> f64 {
-        let has_added = self
-            .request
-            .ledger
-            .get()
-            .is_some_and(|ledger| ledger.before(counter, self.request.prompt_tokens.as_f64()).is_some());
+        let has_added = self.total_before(counter).is_some();
         if has_added { 0.0 } else { self.counters.unheard(counter) }
     }
 
@@ -119,11 +119,13 @@ impl Snapshot {
         // What another worker has beyond the shared part is the session's own history, from an earlier stay.
         let at_home = f64::from(self.session.own_tokens_there);
         let mut own: Vec<_> = self.cached_tokens.iter().map(|cached| (prompt - cached).max(at_home)).collect();
-        self.session.last_worker.inspect(|at| own[at.index()] = at_home);
+        if let Some(home) = self.session.last_worker {
+            own[home.index()] = at_home;
+        }
         own
     }
 
-    /// The same, with only the candidates at these positions, which are in order.
+    /// A copy with only the candidates at these positions, which are in order.
     pub(crate) fn narrowed(&self, kept: &[Position]) -> Self {
         let moved = |from: Option<Position>| Some(Position(kept.binary_search(&from?).ok()? as u32));
         Self {

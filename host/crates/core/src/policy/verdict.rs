@@ -50,7 +50,7 @@ pub struct Rejection {
     pub status: u16,
     pub message: String,
     pub retry_after: Option<Millis>,
-    /// Those that the rules have set on the reply.
+    /// The headers that the rules have set on the reply.
     pub headers: Vec<(HeaderName, HeaderValue)>,
     /// None until the scheduler has the verdict.
     pub rule: Option<RuleName>,
@@ -74,9 +74,9 @@ pub struct Annotation {
 pub struct Evaluation {
     pub verdict: Result<Verdict, Fault>,
     pub annotations: Vec<Annotation>,
-    /// Why it has decided so, in its own words.
+    /// Why the rule has decided so, in its own words.
     pub reason: Option<String>,
-    /// There are none with a fault.
+    /// Empty if the verdict is a fault.
     pub effects: Vec<Effect>,
     /// A filter's preference, for each candidate.
     pub penalty_ms: Option<Vec<f64>>,
@@ -84,7 +84,7 @@ pub struct Evaluation {
     pub tenant_cap: Option<u32>,
     /// For a hold: the name of its line, which says what the request waits for.
     pub line_name: Option<String>,
-    /// If it did not, its choice stands whatever others have reserved meanwhile.
+    /// If the rule has read no loads, its choice stands whatever others have reserved meanwhile.
     pub has_read_loads: bool,
     /// This call has no use for the ticket's outcome.
     pub skips_outcome: bool,
@@ -98,7 +98,7 @@ impl Evaluation {
             && matches!(self.verdict, Ok(Verdict::Route { .. } | Verdict::Keep(_) | Verdict::Hold { .. }))
     }
 
-    /// The model that a filter sends the request to, unless it rejects the request or that is there already.
+    /// The model that a filter sends the request to, unless it rejects the request or names the model that it has.
     pub fn other_model(&self, model: &ServedModel) -> Option<&Arc<str>> {
         let name = self.effects.iter().rev().find_map(|effect| match effect {
             Effect::Model(name) => Some(name),
@@ -107,7 +107,7 @@ impl Evaluation {
         (!matches!(self.verdict, Ok(Verdict::Reject(_))) && !model.answers_to(name)).then_some(name)
     }
 
-    /// With nothing besides.
+    /// An evaluation that has only a verdict.
     pub fn of(verdict: Result<Verdict, Fault>) -> Self {
         Self {
             verdict,

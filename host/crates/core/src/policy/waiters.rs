@@ -12,15 +12,16 @@ use crate::types::{Millis, Position};
 pub struct WaiterView {
     pub tokens: f64,
     pub waited: Millis,
-    /// Where there is most room for it, once the older ones have theirs.
+    /// Where there is most room for the waiter, once the older ones have theirs.
     pub worker: Position,
 }
 
 impl Snapshot {
-    /// Those that could go to any of the candidates, and whose priority is not lower than this request's.
+    /// The waiters that could go to any of the candidates, and whose priority is not lower than this request's.
     pub fn waiters(&self) -> Vec<WaiterView> {
         let Some(waiters) = &self.waiters else { return Vec::new() };
-        let (capacity, resident) = (self.column(Column::KvCapacity), self.column(Column::ResidentTokens));
+        let capacity = self.column(Column::KvCapacity);
+        let resident = self.column(Column::ResidentTokens);
         let mut room: Vec<_> = capacity.iter().zip(&*resident).map(|(all, used)| (all - used) as i64).collect();
         let positions: HashMap<_, _> = self.candidates.ids.iter().zip(0..).collect();
         // For each set of candidates, those that it shares with this request, by their room when they were last looked at.

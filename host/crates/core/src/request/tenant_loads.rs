@@ -35,7 +35,7 @@ pub struct TenantLoad {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TenantState {
     pub load: TenantLoad,
-    /// While it has requests that wait for the cap: its turn among the replicas, from 1.
+    /// While the replica has requests that wait for the cap: its turn among the replicas, from 1.
     pub number: u64,
 }
 
@@ -44,18 +44,25 @@ pub struct TenantLoads(Mutex<Counts>);
 
 #[derive(Default)]
 struct Counts {
-    /// Of the tenants that have something in flight or waiting.
+    /// This replica's counts, for the tenants that have something in flight or waiting.
     own: HashMap<u64, Own>,
-    /// By replica, with when it was last heard.
-    others: HashMap<u64, (Time, HashMap<u64, TenantState>)>,
+    /// By replica id.
+    others: HashMap<u64, OtherReplica>,
     /// None for a gateway that runs alone.
     link: Option<Link>,
 }
 
 #[derive(Default)]
+struct OtherReplica {
+    last_heard: Time,
+    /// By tenant id.
+    states: HashMap<u64, TenantState>,
+}
+
+#[derive(Default)]
 struct Own {
     state: TenantState,
-    /// Those of its requests in flight whose claims have not been granted.
+    /// The tenant's requests in flight whose claims have not been granted.
     ungranted: u64,
     waits: u32,
     kept_for: BTreeSet<Seniority>,
@@ -66,12 +73,12 @@ struct Link {
     replica: u64,
     /// The replica does not hear its own messages, and so none of the others'.
     is_down: bool,
-    /// When it last did, and how many replicas there were then.
+    /// When the replica last heard its own message, and how many replicas there were then.
     heard: Time,
     replicas: u64,
     /// The tenants of which the others have yet to be told.
     changed: HashSet<u64>,
-    /// Those that have no answer yet, oldest first.
+    /// The claims that have no answer yet, oldest first.
     claims: VecDeque<Arc<Claim>>,
     claims_made: u64,
     claims_told: u64,
@@ -89,7 +96,7 @@ pub(crate) struct TenantShare {
 
 impl Counts {
     fn of_others(&self, id: u64) -> impl Iterator<Item = (u64, &TenantState)> {
-        self.others.iter().filter_map(move |(replica, (_, states))| Some((*replica, states.get(&id)?)))
+        self.others.iter().filter_map(move |(replica, other)| Some((*replica, other.states.get(&id)?)))
     }
 
     fn of_own(&self, id: u64) -> TenantState {
@@ -108,10 +115,17 @@ impl Counts {
 
     fn has_place(&self, id: u64, cap: u32) -> bool {
         let own = self.of_own(id);
-        let ahead = self.link.as_ref().filter(|link| !link.is_down).map_or(0, |link| {
-            let turn = (if own.number == 0 { u64::MAX } else { own.number }, link.replica);
-            self.of_others(id).filter(|(replica, state)| state.number > 0 && (state.number, *replica) < turn).count()
-        });
+        // One place is left for each waiting replica whose turn comes first.
+        let ahead = match &self.link {
+            Some(link) if !link.is_down => {
+                let own_number = if own.number == 0 { u64::MAX } else { own.number };
+                let own_turn = (own_number, link.replica);
+                self.of_others(id)
+                    .filter(|(replica, state)| state.number > 0 && (state.number, *replica) < own_turn)
+                    .count()
+            }
+            _ => 0,
+        };
         self.total(id).in_flight + (ahead as u64) < u64::from(cap) && own.load.in_flight < self.part_of(cap)
     }
 
@@ -123,7 +137,9 @@ impl Counts {
         let own = self.own.entry(id).or_default();
         let before = own.state;
         change(own);
-        if let Some(link) = self.link.as_mut().filter(|_| own.state != before) {
+        if own.state != before
+            && let Some(link) = &mut self.link
+        {
             link.changed.insert(id);
             link.news.wake();
         }
@@ -139,7 +155,9 @@ impl Counts {
     }
 
     fn wake_all(&mut self) {
-        self.own.iter_mut().for_each(|(id, own)| own.wake(*id));
+        for (id, own) in &mut self.own {
+            own.wake(*id);
+        }
     }
 }
 
@@ -156,7 +174,8 @@ impl TenantLoads {
         cap: Option<u32>,
         now: Time,
     ) -> Option<(Arc<TenantShare>, TenantLoad)> {
-        let (id, mut counts) = (tenant.id, self.0.lock());
+        let id = tenant.id;
+        let mut counts = self.0.lock();
         if cap.is_some_and(|cap| !counts.has_place(id, cap)) {
             return None;
         }
@@ -213,8 +232,10 @@ impl TenantLoads {
         if counts.others.len() >= MAX_REPLICAS && !counts.others.contains_key(&replica) {
             return false;
         }
-        let (heard, theirs) = counts.others.entry(replica).or_default();
-        *heard = sent;
+        let other = counts.others.entry(replica).or_default();
+        other.last_heard = sent;
+        let theirs = &mut other.states;
+
         let mut unnamed = if is_whole { std::mem::take(theirs) } else { HashMap::default() };
         let mut freed = Vec::new();
         for (id, state) in news {
@@ -235,7 +256,8 @@ impl TenantLoads {
     pub(crate) fn expire(&self, silent_since: Time, now: Time) {
         let counts = &mut *self.0.lock();
         counts.check_link(silent_since, now);
-        if counts.others.extract_if(|_, (heard, _)| *heard < silent_since).count() > 0 {
+        let forgotten = counts.others.extract_if(|_, other| other.last_heard < silent_since).count();
+        if forgotten > 0 {
             counts.wake_all();
         }
     }

@@ -1,4 +1,4 @@
-//! Whose a request is.
+//! Tenants, their limits, and the caller of a request.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// By its name in the config file and in the WIT.
+    /// Finds a limit by its name in the config file and in the WIT.
     pub fn named(&mut self, name: &str) -> Option<&mut Option<f64>> {
         match name {
             "requests_per_minute" => Some(&mut self.requests_per_minute),
@@ -36,7 +36,7 @@ pub struct Terms {
     pub weight: Option<f64>,
     pub max_in_flight: Option<u32>,
     pub limits: Limits,
-    /// The names and patterns of the models that it may ask for, unless it may ask for all.
+    /// The names and patterns of the models that the tenant may ask for. None if it may ask for all.
     pub models: Option<Vec<String>>,
 }
 
@@ -45,7 +45,7 @@ pub struct Tenant {
     pub name: Arc<str>,
     /// None for the defaults.
     terms: ArcSwapOption<Terms>,
-    /// Its sessions are its own, whatever names other tenants give theirs.
+    /// The tenant's sessions are its own, whatever names other tenants give theirs.
     is_kept_apart: bool,
     /// The same on every replica.
     pub id: u64,
@@ -58,12 +58,12 @@ impl Tenant {
         tenant
     }
 
-    /// Of weight 1, and with no limits.
+    /// A tenant of weight 1, with no limits.
     pub fn with_separation(name: &str, is_kept_apart: bool) -> Arc<Self> {
         Arc::new(Self { name: name.into(), terms: ArcSwapOption::empty(), is_kept_apart, id: xxh3_64(name.as_bytes()) })
     }
 
-    /// It applies to the requests that wait too. Under an old, lower cap, newer ones would pass them for ever.
+    /// The new terms apply to waiting requests too. Under an old, lower cap, newer ones would pass them for ever.
     pub fn amend(&self, terms: Terms) {
         self.terms.store(Some(Arc::new(terms)));
     }
@@ -100,7 +100,7 @@ impl Caller {
         Self { is_among_tenants: tenant.is_some(), tenant, priority }
     }
 
-    /// It is 0 without a tenant.
+    /// 0 if the caller has no tenant.
     pub fn tenant_id(&self) -> u64 {
         self.tenant.as_ref().map_or(0, |tenant| tenant.id)
     }
@@ -127,12 +127,12 @@ impl Caller {
         self.tenant.as_ref().and_then(|tenant| tenant.term(is_listed)).unwrap_or(true)
     }
 
-    /// Whether its tenant's `models` have that name, or it has no such list.
+    /// Whether the tenant's `models` allow that name. Without such a list, every name is allowed.
     pub fn may_ask_for(&self, name: &str) -> bool {
         self.has_listed(|pattern| matches_pattern(pattern, name))
     }
 
-    /// The same under any of the model's names.
+    /// Whether the tenant's `models` allow any of the model's names.
     pub fn may_use(&self, model: &ServedModel) -> bool {
         self.has_listed(|pattern| {
             // A client can make up the name of an adapter, and its engine may then run the base model.

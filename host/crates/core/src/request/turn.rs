@@ -15,11 +15,11 @@ const FIRST_MARK: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mark {
     pub hash: u64,
-    /// Since the mark before.
+    /// The tokens since the mark before.
     pub tokens: u32,
 }
 
-/// Whose a session is.
+/// The tenant that a session belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Holder {
     pub tenant: u64,
@@ -65,7 +65,7 @@ pub struct Turn {
     pub kind: u64,
     /// The client has said that no turn follows.
     pub is_last: bool,
-    /// The hash of its model.
+    /// The hash of the turn's model.
     pub model: u64,
     pub tokens: u32,
     /// The prompt's length as it was hashed, in tokens or in bytes.
@@ -74,9 +74,9 @@ pub struct Turn {
     pub marks: Box<[Mark]>,
     /// From the end of the last reply to this turn's arrival.
     pub pause: Option<Millis>,
-    /// The tokens that it has in common with the last turn.
+    /// The tokens that the prompt has in common with the last turn.
     pub kept: u32,
-    /// Its model's sessions come back soon enough to be worth their room.
+    /// The model's sessions come back soon enough to be worth their room.
     pub is_among_quick: bool,
 }
 
@@ -87,16 +87,20 @@ pub struct Ending {
     pub was_refused: bool,
     /// The client has said that no turn follows.
     pub is_last: bool,
-    /// Of prompt and output, if the reply tells.
+    /// The tokens of prompt and output, if the reply tells.
     pub tokens: Option<u32>,
-    /// The share of the prompt that the engine had cached, likewise.
+    /// The share of the prompt that the engine had cached, if the reply tells.
     pub cached_share: Option<f32>,
 }
 
 impl Turn {
-    /// It is of no session yet. `name` is the hash of the client's name for it.
+    /// A turn that belongs to no session yet. `name` is the hash of the client's name for the session.
     pub fn new(blocks: &Blocks, tokens: Tokens, model: u64, name: Option<u64>) -> Option<Self> {
-        let end = *blocks.hashes.last().filter(|_| tokens >= LEAST_TOKENS)?;
+        if tokens < LEAST_TOKENS {
+            return None;
+        }
+        let end = *blocks.hashes.last()?;
+
         let per_block = tokens.as_f64() * blocks.block as f64 / blocks.len as f64;
         let positions = std::iter::successors(Some(FIRST_MARK), |at| Some(at + (1 << (at.ilog2() - 2))));
         let mut before = 0;
@@ -116,7 +120,7 @@ impl Turn {
 
     /// Agents of one make open their prompts alike. A prompt that shares no opening with an earlier one is known by its size.
     pub fn kind(&self, shared_blocks: usize) -> u64 {
-        let opening = self.marks.first().filter(|_| shared_blocks >= FIRST_MARK).map(|mark| mark.hash);
+        let opening = if shared_blocks >= FIRST_MARK { self.marks.first().map(|mark| mark.hash) } else { None };
         let is_named = self.anchors.name != 0;
         let parts = [self.model, self.holder.tenant, is_named.into(), opening.unwrap_or(self.tokens.ilog2().into())];
         xxh3_64(parts.map(u64::to_le_bytes).as_flattened())

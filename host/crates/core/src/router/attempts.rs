@@ -22,7 +22,7 @@ pub enum AttemptFailure {
     Unreachable(Symptom),
     /// The connection broke, or no first byte came.
     Transport,
-    /// One for which [`AttemptFailure::of_status`] holds.
+    /// A status for which [`AttemptFailure::of_status`] holds.
     Status(u16),
     /// A 401, 403, 404 or 405. It is the request's fault, unless the worker has a wrong key or has lost its model.
     Denied(u16),
@@ -45,7 +45,7 @@ impl AttemptFailure {
         matches!(self, Self::Denied(_) | Self::TooLong)
     }
 
-    /// Its label in metrics.
+    /// The failure's label in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Unreachable(_) => "unreachable",
@@ -85,11 +85,11 @@ impl AttemptFailure {
 /// How a request may be sent.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
-    /// A policy places it.
+    /// A policy places the request.
     Routed,
-    /// Any worker can answer it.
+    /// Any worker can answer the request.
     Read,
-    /// It changes an engine, so having reached one it must not quietly reach a second.
+    /// The request changes an engine, so having reached one it must not quietly reach a second.
     Control,
 }
 
@@ -123,16 +123,15 @@ pub struct Attempts<'a> {
 
 impl<'a> Attempts<'a> {
     pub fn new(router: &'a Router, request: &'a Arc<Request>, delivery: Delivery) -> Self {
-        let (tried, waited, suspects) = Default::default();
         Self {
             router,
             request,
             delivery,
             keeper: None,
             subset: None,
-            tried,
-            waited,
-            suspects,
+            tried: Vec::new(),
+            waited: Waited::default(),
+            suspects: Vec::new(),
             has_failed: false,
             last: None,
             reached: 0,
@@ -140,14 +139,16 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    /// They are not to be tried at all.
+    /// Keeps the request from these workers.
     pub fn avoid(&mut self, worker_ids: &[u64]) {
         self.tried.extend(worker_ids);
     }
 
     pub fn route_request(&self, pool: Pool) -> RouteRequest {
         let mut route = self.router.route_request(self.request.clone(), pool);
-        (route.tried, route.waited, route.keeper) = (self.tried.clone(), self.waited, self.keeper.clone());
+        route.tried.clone_from(&self.tried);
+        route.waited = self.waited;
+        route.keeper.clone_from(&self.keeper);
         route.subset.clone_from(&self.subset);
         route
     }
@@ -162,14 +163,13 @@ impl<'a> Attempts<'a> {
         let is_allowed =
             |worker: &Arc<Worker>| self.subset.as_ref().is_none_or(|subset| subset.has(&worker.engine.base));
         if let Some(keeper) = &self.keeper {
-            return (keeper.engine.is_up() && !self.tried.contains(&keeper.id))
-                .then(|| keeper.clone())
-                .filter(is_allowed);
+            let is_usable = keeper.engine.is_up() && !self.tried.contains(&keeper.id) && is_allowed(keeper);
+            return is_usable.then(|| keeper.clone());
         }
         let fleet = self.router.cluster().fleet().snapshot();
         fleet
             .tiers(&self.request.model, pool, &self.tried)
-            .find_map(|tier| tier.workers.iter().find(|it| is_allowed(it)).cloned())
+            .find_map(|tier| tier.workers.iter().find(|worker| is_allowed(worker)).cloned())
     }
 
     pub fn failed(&mut self, worker: &Arc<Worker>, failure: AttemptFailure, cause: &dyn std::fmt::Display) -> Next {
@@ -189,13 +189,15 @@ impl<'a> Attempts<'a> {
             cluster.engine_failed(&worker.engine, symptom, cause);
             self.tried.extend(cluster.fleet().workers_at(&worker.engine.base).iter().map(|rank| rank.id));
         }
+
         let may_retry = match failure.class() {
             None => {
                 self.unreachable += 1;
                 max_retries > 0 && self.unreachable < MAX_UNREACHABLE
             }
             Some(class) => {
-                (self.reached, self.last) = (self.reached + 1, Some(failure));
+                self.reached += 1;
+                self.last = Some(failure);
                 if self.delivery == Delivery::Routed && self.casts_doubt(worker, failure) {
                     self.suspects.push((worker.clone(), failure));
                 }

@@ -29,7 +29,7 @@ pub struct Run<'a> {
     pub is_overloaded: bool,
     /// A shadow wants to know what each filter was shown.
     pub keeps_inputs: bool,
-    /// Of the scheduler that will hold the request if a filter says so.
+    /// Wakes the scheduler that will hold the request if a filter says so.
     pub signal: &'a Arc<Signal>,
     /// None if the request's tenant has a place under that cap.
     pub wait_for_cap: &'a dyn Fn(u32) -> Option<CapWait>,
@@ -45,7 +45,7 @@ pub struct Filtered {
     /// A cache filter has removed workers, so any wait may be that filter's doing.
     pub is_narrowed_for_cache: bool,
     pub steps: Vec<FilterStep>,
-    /// Each with its filter's name in front.
+    /// The name of each annotation has its filter's name in front.
     pub annotations: Vec<Annotation>,
     pub effects: Effects,
     pub has_read_loads: bool,
@@ -63,7 +63,7 @@ pub struct Filtered {
 pub struct Redirect {
     pub filter: Arc<str>,
     pub model: Arc<str>,
-    /// What else it has asked for in that call.
+    /// What else the filter has asked for in that call.
     pub(crate) effects: Effects,
 }
 
@@ -78,8 +78,9 @@ pub enum Stop {
     AtCap(CapWait),
     Reject(Rejection),
     Redirect(Redirect),
-    /// These two name the filter.
+    /// The filter of that name has faulted.
     Fault(Arc<str>, FaultKind),
+    /// The filter of that name has removed every worker.
     NoneLeft(Arc<str>),
 }
 
@@ -96,18 +97,18 @@ impl<'t> Chain<'t> {
         self.0.extend(candidate);
     }
 
-    /// For a fallback: those of the model that it stands in for.
+    /// For a fallback: adds the requirements of the model that it stands in for.
     pub(super) fn add_requirements(&mut self, filters: &'t [Arc<Filter>]) {
         self.0.extend(filters.iter().filter(|filter| filter.stage() == Stage::Requirement));
     }
 
-    /// Whether several requests may be on their way through it at once. A user's filter that keeps state is promised one
+    /// Whether several requests may be in the chain at once. A user's filter that keeps state is promised one
     /// decision at a time. A built-in needs only its calls to be so.
     pub fn allows_overlap(&self) -> bool {
         self.0.iter().all(|filter| filter.guest.is_stateless() || filter.is_builtin())
     }
 
-    /// If so, any thread may wait for it.
+    /// Whether every filter is a built-in. If so, any thread may wait for the chain.
     pub fn is_builtin(&self) -> bool {
         self.0.iter().all(|filter| filter.is_builtin())
     }
@@ -128,9 +129,9 @@ impl<'t> Chain<'t> {
         if plan.len() < 2 {
             return follow(&mut plan, snapshot, run, observers, counted);
         }
-        let planned = plan.clone();
+        let planned_requirements = count_requirements(&plan);
         let filtered = follow(&mut plan, snapshot.clone(), run, observers, counted);
-        let has_demoted = plan.iter().filter(is_requirement).count() < planned.iter().filter(is_requirement).count();
+        let has_demoted = count_requirements(&plan) < planned_requirements;
         match filtered.stop {
             Some(Stop::NoneLeft(_)) if has_demoted => follow(&mut plan, snapshot, run, observers, counted),
             _ => filtered,
@@ -138,8 +139,8 @@ impl<'t> Chain<'t> {
     }
 }
 
-fn is_requirement((stage, _): &&(Stage, &Arc<Filter>)) -> bool {
-    *stage == Stage::Requirement
+fn count_requirements(plan: &Plan<'_>) -> usize {
+    plan.iter().filter(|(stage, _)| *stage == Stage::Requirement).count()
 }
 
 /// A requirement that turns out to have removed workers for their loads is moved to the room stage of the plan. If
@@ -153,32 +154,32 @@ fn follow(
 ) -> Filtered {
     let last = if snapshot.cache_hold.can_hold { Stage::Room } else { Stage::Cache };
     plan.sort_by_key(|(stage, _)| (*stage != Stage::Requirement, *stage == last));
-    let mut so_far = Filtered::new(snapshot);
+    let mut filtered = Filtered::new(snapshot);
     let mut checked_cap = None;
     for (stage, filter) in plan {
-        if *stage != Stage::Requirement && so_far.stops_at_cap(&mut checked_cap, run) {
-            return so_far;
+        if *stage != Stage::Requirement && filtered.stops_at_cap(&mut checked_cap, run) {
+            return filtered;
         }
         if run.keeps_inputs {
-            so_far.inputs.push(((*filter).clone(), so_far.snapshot.clone()));
+            filtered.inputs.push(((*filter).clone(), filtered.snapshot.clone()));
         }
-        let evaluation = so_far.ask(filter, run, observers);
+        let evaluation = filtered.ask(filter, run, observers);
         let has_read_loads =
             evaluation.has_read_loads || Input::GAUGES.iter().any(|gauge| evaluation.reads.asked.has(*gauge));
-        let step = so_far.take(filter, evaluation);
+        let step = filtered.apply_answer(filter, evaluation);
         if *stage == Stage::Requirement && step.verdict == FilterVerdict::Narrowed && has_read_loads {
             *stage = Stage::Room;
         }
-        so_far.held_by = filter.count(&step, counted);
-        so_far.steps.push(step);
-        if so_far.stop.is_some() {
+        filtered.held_by = filter.count(&step, counted);
+        filtered.steps.push(step);
+        if filtered.stop.is_some() {
             break;
         }
     }
-    if matches!(so_far.stop, None | Some(Stop::Hold { .. })) {
-        so_far.stops_at_cap(&mut checked_cap, run);
+    if matches!(filtered.stop, None | Some(Stop::Hold { .. })) {
+        filtered.stops_at_cap(&mut checked_cap, run);
     }
-    so_far
+    filtered
 }
 
 impl Filtered {
@@ -202,7 +203,10 @@ impl Filtered {
     /// A filter may lower the cap, so it is checked whenever it is not the one that was `checked`.
     fn stops_at_cap(&mut self, checked: &mut Option<u32>, run: Run<'_>) -> bool {
         let is_new = std::mem::replace(checked, self.tenant_cap) != self.tenant_cap;
-        let Some(wait) = self.tenant_cap.filter(|_| is_new).and_then(run.wait_for_cap) else { return false };
+        if !is_new {
+            return false;
+        }
+        let Some(wait) = self.tenant_cap.and_then(run.wait_for_cap) else { return false };
         self.stop = Some(Stop::AtCap(wait));
         self.held_by = None;
         true
@@ -232,12 +236,14 @@ impl Filtered {
         evaluation
     }
 
-    fn take(&mut self, filter: &Filter, mut evaluation: Evaluation) -> FilterStep {
+    fn apply_answer(&mut self, filter: &Filter, mut evaluation: Evaluation) -> FilterStep {
         filter.deployment().sign_rejection(&mut evaluation);
-        let (name, stage) = (&filter.deployment().name, filter.stage());
+        let name = &filter.deployment().name;
+        let stage = filter.stage();
         let other_model = evaluation.other_model(&self.snapshot.request.model).cloned();
         self.has_read_loads |= evaluation.has_read_loads;
         self.reads.merge(evaluation.reads);
+
         if let Some(model) = other_model {
             let mut effects = Effects::default();
             effects.add(name, Kind::Filter, evaluation.effects);
@@ -253,6 +259,7 @@ impl Filtered {
                 kept: None,
             };
         }
+
         self.effects.add(name, Kind::Filter, evaluation.effects);
         if evaluation.verdict.is_ok() {
             let named = |note: Annotation| Annotation { name: [name, ".", &note.name].concat(), ..note };
@@ -260,10 +267,12 @@ impl Filtered {
             if let Some(penalty_ms) = evaluation.penalty_ms {
                 self.penalize(penalty_ms);
             }
-            self.tenant_cap = self.tenant_cap.into_iter().chain(evaluation.tenant_cap).min();
+            self.tenant_cap = [self.tenant_cap, evaluation.tenant_cap].into_iter().flatten().min();
         }
 
-        let (mut answer, mut line_name) = (evaluation.verdict, evaluation.line_name);
+        // A cache filter or a room filter that keeps no worker holds the request.
+        let mut answer = evaluation.verdict;
+        let mut line_name = evaluation.line_name;
         if stage != Stage::Requirement && matches!(&answer, Ok(Verdict::Keep(Some(keeps))) if !keeps.contains(&true)) {
             let reason = if stage == Stage::Cache { "room in a cache" } else { "room on a worker" };
             let line = Line::new(reason, name, &self.snapshot.candidates, Millis(f64::INFINITY));
@@ -302,14 +311,18 @@ impl Filtered {
             }
         };
         self.stop = stop;
-        let line = line_name.filter(|_| verdict == FilterVerdict::Held);
+        let line = if verdict == FilterVerdict::Held { line_name } else { None };
         FilterStep { filter: filter.deployment().identity.clone(), verdict, reason: evaluation.reason, line, kept }
     }
 
     fn penalize(&mut self, mut penalty_ms: Vec<f64>) {
-        let earlier = &mut Arc::make_mut(&mut self.snapshot).penalty_ms;
-        penalty_ms.iter_mut().zip(earlier.iter().flatten()).for_each(|(sum, earlier)| *sum += earlier);
-        *earlier = Some(penalty_ms);
+        let snapshot = Arc::make_mut(&mut self.snapshot);
+        if let Some(earlier) = &snapshot.penalty_ms {
+            for (sum, earlier) in penalty_ms.iter_mut().zip(earlier) {
+                *sum += earlier;
+            }
+        }
+        snapshot.penalty_ms = Some(penalty_ms);
     }
 
     /// The positions are in order, and there is at least one.

@@ -17,7 +17,7 @@ use crate::policy::decisions::{FilterStep, FilterVerdict, Kept};
 use crate::policy::{Deployment, Scope, Stage};
 use crate::types::{Budget, BySlot, Share};
 
-/// Of one filter. Further lines are counted as "other".
+/// The lines of one filter. Further lines are counted as "other".
 const MAX_LINES: usize = 32;
 
 pub struct Filter {
@@ -35,10 +35,16 @@ pub(crate) struct Counted(SmallVec<[(usize, FilterVerdict); 3]>);
 #[derive(Default)]
 struct Tally {
     verdicts: BTreeMap<FilterVerdict, u64>,
-    /// The id of the worker in each slot, and how often it was removed.
-    removals: BySlot<(u64, u64)>,
-    /// Counts the requests that it holds, by the names of their lines.
+    removals: BySlot<Removals>,
+    /// Counts the requests that the filter holds, by the names of their lines.
     held: BTreeMap<String, Arc<Budget>>,
+}
+
+/// How often the filter has removed the worker in one slot.
+#[derive(Default)]
+struct Removals {
+    worker_id: u64,
+    count: u64,
 }
 
 impl Tally {
@@ -95,7 +101,7 @@ impl Filter {
         self.deployment().program.is_builtin()
     }
 
-    /// A request that it holds is counted until the share is dropped.
+    /// Counts the step's verdict. A request that the filter holds is counted until the share is dropped.
     pub(super) fn count(&self, step: &FilterStep, counted: &mut Counted) -> Option<Share> {
         let mut tally = self.tally.lock();
         let verdict = (std::ptr::from_ref(self).addr(), step.verdict);
@@ -103,20 +109,26 @@ impl Filter {
             counted.0.push(verdict);
             self.count_verdict(&mut tally, step);
         }
-        (step.verdict == FilterVerdict::Held).then(|| tally.line(step.line.as_deref().unwrap_or_default()).overdraw(1))
+        if step.verdict != FilterVerdict::Held {
+            return None;
+        }
+        Some(tally.line(step.line.as_deref().unwrap_or_default()).overdraw(1))
     }
 
     fn count_verdict(&self, tally: &mut Tally, step: &FilterStep) {
         let count = tally.verdicts.entry(step.verdict).or_default();
         *count += 1;
-        // The first shows whoever keeps the last good revision that this one does more than fault.
+        // The first such verdict shows whoever keeps the last good revision that this one does more than fault.
         if *count == 1 && !matches!(step.verdict, FilterVerdict::Failed | FilterVerdict::Skipped) {
             self.deployment().count_branch(&step.verdict.to_string());
         }
         let Some(Kept { shown, keeps }) = &step.kept else { return };
         for ((&slot, &id), _) in shown.slots.iter().zip(&shown.ids).zip(keeps).filter(|(_, is_kept)| !**is_kept) {
-            let counted = tally.removals.grow_to(slot, Default::default);
-            *counted = (id, if counted.0 == id { counted.1 + 1 } else { 1 });
+            let removals = tally.removals.grow_to(slot, Removals::default);
+            if removals.worker_id != id {
+                *removals = Removals { worker_id: id, count: 0 };
+            }
+            removals.count += 1;
         }
     }
 
@@ -124,13 +136,17 @@ impl Filter {
         self.deployment().program.sha256() == other.deployment().program.sha256()
     }
 
-    /// How often it has removed that worker.
+    /// How often the filter has removed that worker.
     pub fn removals(&self, worker: &Worker) -> u64 {
-        self.tally.lock().removals.get(worker.slot()).filter(|(id, _)| *id == worker.id).map_or(0, |(_, count)| *count)
+        match self.tally.lock().removals.get(worker.slot()) {
+            Some(removals) if removals.worker_id == worker.id => removals.count,
+            _ => 0,
+        }
     }
 
     pub fn status(&self) -> FilterStatus {
-        let (deployment, tally) = (self.deployment(), self.tally.lock());
+        let deployment = self.deployment();
+        let tally = self.tally.lock();
         FilterStatus {
             name: deployment.name.clone(),
             scope: self.scope.to_string(),

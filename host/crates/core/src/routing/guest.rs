@@ -19,7 +19,7 @@ const MAX_POLICY_BACKOFF: Millis = Millis(30_000.0);
 const MAX_BACKOFF: Millis = Millis(1_000.0);
 /// After a lone fault, other requests wait this long for the rebuild rather than bypass the policy.
 const REBUILD_GRACE: Millis = Millis(50.0);
-/// To bypass a gate is to be refused, so they wait longer for one, and after every fault.
+/// To bypass a gate is to be refused, so requests wait longer for a gate's rebuild, and after every fault.
 const GATE_GRACE: Millis = Millis(5_000.0);
 /// A filter that has answered within this time is faulting on some requests only, and goes on serving the others.
 const RECENTLY: Millis = Millis(2_000.0);
@@ -44,7 +44,7 @@ impl GuestHost {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// Requests go on without it while it is rebuilt on another thread.
+    /// A policy. Requests go on without it while it is rebuilt on another thread.
     Policy,
     /// A policy without which requests are refused. No other would keep its rule, so none takes over from it.
     Gate,
@@ -56,18 +56,18 @@ pub struct Guest {
     pub deployment: Arc<Deployment>,
     scope: Scope,
     pub role: Role,
-    /// Wakes the scheduler that rebuilds it and tells it of outcomes.
+    /// Wakes the scheduler that rebuilds the guest and tells it of outcomes.
     pub signal: Arc<Signal>,
-    /// Another policy can take over from it, so it need not back off.
+    /// Another policy can take over from this one, so it need not back off.
     pub has_successor: AtomicBool,
-    /// Its metrics are not kept.
+    /// A shadow's metrics are not kept.
     pub is_shadow: AtomicBool,
     host: Arc<GuestHost>,
     /// Held during a call, and locked before `health`.
     running: Mutex<Running>,
     /// Apart from `running`, so that nobody waits for a slow call to learn how the guest is.
     health: Mutex<Health>,
-    /// It has an instance, and its last call was good. Then a call need not look at `health`.
+    /// The guest has an instance, and its last call was good. Then a call need not look at `health`.
     is_well: AtomicBool,
     generation: AtomicU64,
     /// The position in [`Stage::ALL`] of what its last instance declared.
@@ -91,7 +91,7 @@ struct Health {
     recent: RecentFaults,
     has_instance: bool,
     is_backed_off: bool,
-    /// When it is to be tried again.
+    /// When the guest is to be tried again.
     retry_at: Option<Time>,
     /// When the last instance was lost, unless the guest was then backed off.
     lost_at: Option<Time>,
@@ -101,14 +101,14 @@ struct Health {
 
 pub struct Answer {
     pub evaluation: Evaluation,
-    /// Those of the instance that answered, if it observes any.
+    /// The outcomes that wait for the instance that answered, if it observes any.
     pub outcomes: Option<Arc<Outcomes>>,
     /// The call's time, if no other request could have been given to the guest meanwhile.
     pub exclusive: Millis,
 }
 
 impl Guest {
-    /// It has no instance until it is started.
+    /// The guest has no instance until it is started.
     pub fn new(
         scope: Scope,
         deployment: Arc<Deployment>,
@@ -144,16 +144,20 @@ impl Guest {
         self.deployment.start_for(&self.scope, self.host.cluster.clock(), seed)
     }
 
-    /// Gives it a fresh instance, and blocks while that configures itself. A failure counts as a fault.
+    /// Gives the guest a fresh instance, and blocks while that configures itself. A failure counts as a fault.
     pub fn start(&self) -> Result<(), StartError> {
         let instance = self.instantiate();
         self.install(&mut self.running.lock(), instance)
     }
 
     fn install(&self, running: &mut Running, instance: Result<Box<dyn Policy>, StartError>) -> Result<(), StartError> {
-        let instance = instance.inspect_err(|cause| {
-            self.faulted(running, None, &Fault::new(FaultKind::Trap, cause.to_string()));
-        })?;
+        let instance = match instance {
+            Ok(instance) => instance,
+            Err(cause) => {
+                self.faulted(running, None, &Fault::new(FaultKind::Trap, cause.to_string()));
+                return Err(cause);
+            }
+        };
         self.stage.store(instance.stage() as u8, Ordering::Relaxed);
         self.is_stateless.store(instance.is_stateless(), Ordering::Relaxed);
         running.instance = Some(instance);
@@ -188,7 +192,7 @@ impl Guest {
         self.running.lock().instance.as_ref().is_some_and(|instance| instance.observes())
     }
 
-    /// None while it has no instance or is backed off.
+    /// None while the guest has no instance or is backed off.
     pub fn call(&self, snapshot: &Arc<Snapshot>) -> Option<Answer> {
         if !self.is_stateless() || !self.spares.are_allowed() {
             let began = self.host.cluster.now();
@@ -212,7 +216,7 @@ impl Guest {
         match &evaluation.verdict {
             Err(fault) if fault.kind.is_fatal() => {
                 drop(spare);
-                // It counts as the first instance's fault, unless that one is being replaced already.
+                // This counts as the first instance's fault, unless that one is being replaced already.
                 let running = &mut *self.running.lock();
                 match running.instance {
                     Some(_) => self.faulted(running, request_id, fault),
@@ -346,7 +350,8 @@ impl Guest {
         health.lost_at = None;
         health.retry_at = Some(now + wait);
         if !std::mem::replace(&mut health.is_backed_off, true) && self.has_started() {
-            let (policy, kind) = (&*self.deployment.name, self.deployment.program.kind());
+            let policy = &*self.deployment.name;
+            let kind = self.deployment.program.kind();
             tracing::error!(policy, wait_ms = wait.0, "the {kind} keeps faulting and is backed off");
         }
     }
@@ -359,7 +364,7 @@ impl Guest {
         }
     }
 
-    /// Whether a request should wait for an instance that is on its way. Those that were held before
+    /// Whether a request should wait for an instance that is on its way. Requests that were held before
     /// the fault always do, or one bad request would let the whole queue loose on the workers.
     pub fn is_worth_waiting_for(&self, held_since: Option<Time>, now: Time) -> bool {
         if self.is_well.load(Ordering::Acquire) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::policy::{Deployment, Policy};
 use crate::types::{Budget, Share};
 
-/// Each has a memory of its own. Past this, a request waits for the first instance.
+/// Each spare has a memory of its own. Past this, a request waits for the first instance.
 const MAX_SPARES: usize = 15;
 /// A built-in's spare is started by a thread that also relays streams, and longer settings take milliseconds to read.
 const MAX_BUILTIN_SETTINGS_BYTES: usize = 64 << 10;
@@ -34,7 +34,7 @@ impl Spares {
         self.places.is_some()
     }
 
-    /// An idle one, or else a new one from `start`. None at the limit.
+    /// An idle spare, or else a new one from `start`. None at the limit.
     pub fn take(&self, start: impl FnOnce() -> Option<Box<dyn Policy>>) -> Option<Spare> {
         if let Some(spare) = self.idle.lock().pop() {
             return Some(spare);

@@ -21,7 +21,7 @@ static DEFAULT: Scope = Scope::Default;
 
 pub struct Table {
     live: Prepared,
-    /// The default route's, which every table has.
+    /// The default route's policy, which every table has.
     default: LivePolicy,
 }
 
@@ -37,7 +37,7 @@ pub struct Resolved<'t> {
 }
 
 impl Resolved<'_> {
-    /// If so, any thread may wait for its decision.
+    /// Whether only built-ins are asked. If so, any thread may wait for the decision.
     pub fn is_builtin(&self) -> bool {
         self.policy.deployment.program.is_builtin() && self.filters.is_builtin()
     }
@@ -71,7 +71,8 @@ impl Table {
     pub(crate) fn next(&self, mut live: Prepared) -> Self {
         let default = live.routes.entry(Scope::Default).or_default();
         default.signal = self.default.wanted.signal.clone();
-        let table = Self { default: default.policy.get_or_insert_with(|| self.default.clone()).clone(), live };
+        let default = default.policy.get_or_insert_with(|| self.default.clone()).clone();
+        let table = Self { live, default };
         table.announce(Some(self));
         table
     }
@@ -80,12 +81,15 @@ impl Table {
         self.default.wanted.host()
     }
 
-    /// Logs and counts how it differs from the table before, and retires what it no longer has.
+    /// Logs and counts how this table differs from the one before, and retires what it no longer has.
     fn announce(&self, before: Option<&Self>) {
         let tell = |scope: &Scope, deployment: &Deployment, cause: &'static str| {
-            let (name, kind, sha256) = (&*deployment.name, deployment.program.kind(), deployment.program.sha256());
+            let name = &*deployment.name;
+            let kind = deployment.program.kind();
+            let sha256 = deployment.program.sha256();
             self.host().telemetry.changed(scope, kind, name, cause);
-            let (policy, filter) = ((kind == Kind::Policy).then_some(name), (kind == Kind::Filter).then_some(name));
+            let policy = (kind == Kind::Policy).then_some(name);
+            let filter = (kind == Kind::Filter).then_some(name);
             let state = if cause == "removal" { "no longer live" } else { "live" };
             tracing::info!(policy, filter, sha256, %scope, cause, "the {kind} is {state}");
         };
@@ -120,7 +124,14 @@ impl Table {
                 }
             }
         }
-        self.live.routes.values().flat_map(Route::policies).for_each(LivePolicy::note_successor);
+
+        for policy in self.live.routes.values().flat_map(Route::policies) {
+            policy.note_successor();
+        }
+        self.drop_metrics_of_removed_rules();
+    }
+
+    fn drop_metrics_of_removed_rules(&self) {
         let rules = &self.live.rules;
         let candidate = rules.trial.iter().map(|trial| &trial.candidate);
         let live = rules.live().map(|(_, deployment)| deployment).chain(candidate).chain(&rules.limits);
@@ -153,7 +164,7 @@ impl Table {
             if policy.is_some() {
                 continue;
             }
-            let candidate = route.candidate_policy.as_ref().filter(|_| is_candidates_turn);
+            let candidate = if is_candidates_turn { route.candidate_policy.as_ref() } else { None };
             has_candidate = candidate.is_some();
             policy = candidate.or(route.policy.as_ref()).and_then(LivePolicy::active);
             if scope.is_none() && (policy.is_some() || route.may_be_slow()) {
@@ -163,13 +174,15 @@ impl Table {
 
         let mut filters = Chain::default();
         for (_, route) in routes.iter().rev() {
-            let candidate = route.candidate_filter.as_ref().filter(|_| is_candidates_turn);
+            let candidate = if is_candidates_turn { route.candidate_filter.as_ref() } else { None };
             has_candidate |= candidate.is_some();
             filters.add_scope(&route.filters, candidate);
         }
         for name in model.detour.iter().flat_map(|detour| detour.stands_in_for.iter()) {
             let scope = Scope::Model(name.clone());
-            if let Some(route) = self.live.routes.get(&scope).filter(|_| routes.iter().all(|(own, _)| **own != scope)) {
+            if let Some(route) = self.live.routes.get(&scope)
+                && routes.iter().all(|(own, _)| **own != scope)
+            {
                 filters.add_requirements(&route.filters);
             }
         }
@@ -179,7 +192,7 @@ impl Table {
             policy,
             filters,
             shadows,
-            trial: self.trial().filter(|_| has_candidate),
+            trial: if has_candidate { self.trial() } else { None },
         }
     }
 
@@ -231,9 +244,11 @@ impl Table {
     pub(crate) fn generation_of(&self, scope: &Scope) -> u64 {
         let is_on = self.trial().is_some_and(|trial| trial.is_on());
         let generation = |route: &Route| {
-            let policy = route.candidate_policy.as_ref().filter(|_| is_on).or(route.policy.as_ref())?;
+            let candidate = if is_on { route.candidate_policy.as_ref() } else { None };
+            let policy = candidate.or(route.policy.as_ref())?;
             Some(policy.active()?.generation())
         };
+        // A scope without a policy of its own may use any other's. The top bit tells the sum from a single generation.
         let borrowed = || self.live.routes.values().filter_map(generation).sum::<u64>() | 1 << 63;
         self.live.routes.get(scope).and_then(generation).unwrap_or_else(borrowed)
     }
@@ -258,7 +273,7 @@ impl Table {
         &self.live.rules
     }
 
-    /// Of the rules that could not be started.
+    /// The failures of the rules that could not be started.
     pub fn failures(&self) -> &[StartFailure] {
         &self.live.failures
     }
@@ -272,7 +287,7 @@ impl Table {
         self.live.routes.values().flat_map(|route| &route.filters)
     }
 
-    /// Those that the gateway adds to the operator's: for tenants' limits, and to admit sessions.
+    /// The filters that the gateway adds to the operator's: for tenants' limits, and to admit sessions.
     pub fn own_filters(&self) -> impl Iterator<Item = &Arc<Filter>> {
         self.live.limits.iter().chain(self.admission())
     }
@@ -309,8 +324,12 @@ impl Table {
     /// The policies that route the served models now, or the default one while there are none. One that has only some
     /// models says which, as in "round_robin for small", and comes first.
     pub fn policies_in_use(&self) -> Vec<Arc<str>> {
-        let (cluster, is_on) = (&self.host().cluster, self.trial().is_some_and(|trial| trial.is_on()));
-        let (fleet, default) = (cluster.fleet().snapshot(), self.status(&DEFAULT).1.name.clone());
+        let cluster = &self.host().cluster;
+        let is_on = self.trial().is_some_and(|trial| trial.is_on());
+        let fleet = cluster.fleet().snapshot();
+        let (_, default) = self.status(&DEFAULT);
+        let default = default.name.clone();
+
         let mut models_by_policy = BTreeMap::<_, BTreeSet<_>>::new();
         for model in fleet.served_models() {
             for pool in cluster.settings.pools() {

@@ -55,9 +55,10 @@ impl Decider<'_, '_> {
         } else {
             annotations.extend(evaluated.annotations);
         }
+
         let (chosen, branch) = match evaluated.verdict.ok() {
             Some(Verdict::Route { position, branch }) => (Ok(position), Cow::from(branch)),
-            Some(Verdict::Hold { priority, line }) if is_held_on(request, &snapshot) => {
+            Some(Verdict::Hold { priority, line }) if continues_hold(request, &snapshot) => {
                 return Some((hold(priority, line), None));
             }
             Some(Verdict::Hold { priority, line }) => (Err(hold(priority, line)), hold_branch(request, "hold").into()),
@@ -72,11 +73,13 @@ impl Decider<'_, '_> {
         if position.is_some() && !counting::claim(&self.context.cluster, &request.request, &effects, &reads) {
             return None;
         }
+
         let mut decision =
             Decision::new(&snapshot, deployment.identity.clone(), &branch, position, fault, annotations, reads);
         decision.reason = evaluated.reason;
         decision.filters = steps;
         decision.effects = effects.describe(snapshot.keeps_client_values);
+
         let step = match chosen {
             Ok(position) => {
                 let reservation =
@@ -109,6 +112,7 @@ impl Decider<'_, '_> {
         if has_tenant_grown && is_checked {
             return None;
         }
+
         let slot = worker.slot();
         let demand = Demand {
             ticket: route.ticket,
@@ -122,7 +126,7 @@ impl Decider<'_, '_> {
         let uncached = request.prompt_tokens - cached;
         let mut seen = self.loads.get(slot);
         // Only a stateless policy's decisions can overlap, and so miss each other's sessions.
-        let session = route.session.filter(|_| self.resolved.policy.is_stateless());
+        let session = if self.resolved.policy.is_stateless() { route.session } else { None };
 
         let now = cluster.now();
         let mut accounting = cluster.accounting.lock();
@@ -158,6 +162,7 @@ impl Decider<'_, '_> {
         if let Some(ledger) = request.ledger.get() {
             ledger.confirm(request.estimate().unwrap_or_default());
         }
+
         let observers = std::mem::take(&mut route.observers);
         let mut reservation = Reservation::new(cluster.clone(), worker, booking, observers, effects, request, now);
         reservation.is_turn = route.turn().is_some();
@@ -204,7 +209,7 @@ impl Decider<'_, '_> {
             Stop::NoneLeft(filter) => (refused(Refusal::FilteredOut(filter)), "filtered_out"),
         };
         match step {
-            Step::Hold(_) if is_held_on(request, &snapshot) => return (step, None),
+            Step::Hold(_) if continues_hold(request, &snapshot) => return (step, None),
             Step::Hold(_) => {}
             Step::Done(_) => counting::record_metrics(&self.context.cluster, &request.request, &effects),
         }
@@ -224,7 +229,10 @@ impl Decider<'_, '_> {
         if self.tenant_share.is_some() {
             return Some(false);
         }
-        let (cluster, cap) = (&self.context.cluster, cap.filter(|_| self.cap_watcher.is_some()));
+
+        let cluster = &self.context.cluster;
+        // No cap applies to a request that has been sent already.
+        let cap = if self.cap_watcher.is_some() { cap } else { None };
         let (share, before) = cluster.tenants.enter(tenant, request.prompt_tokens, cap, cluster.now())?;
         *counted = Arc::downgrade(&share);
         self.tenant_share = Some(share);
@@ -249,8 +257,8 @@ fn tell_replicas(cluster: &Cluster, route: &RouteRequest, worker: &Worker, uncac
     }
 }
 
-/// Whether one more hold only goes on with its wait. Only the first is recorded, and one that comes too late.
-fn is_held_on(request: &RouteRequest, snapshot: &Snapshot) -> bool {
+/// Whether a hold only continues the request's wait. Only the first hold is recorded, and one that comes too late.
+fn continues_hold(request: &RouteRequest, snapshot: &Snapshot) -> bool {
     request.held_since.is_some() && snapshot.hold.time > Millis::ZERO
 }
 

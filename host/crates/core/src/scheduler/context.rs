@@ -54,7 +54,7 @@ impl Context {
         reservation: Option<&mut Reservation>,
     ) -> Option<Arc<Decision>> {
         let Record { deployment, decision, reached_policy, took, locked, shown } = record?;
-        let branch = decision.as_ref().filter(|_| reached_policy).map(Decision::branch);
+        let branch = if reached_policy { decision.as_ref().map(Decision::branch) } else { None };
         if let Some(branch) = branch {
             deployment.count_branch(branch);
         }
@@ -63,7 +63,9 @@ impl Context {
         if let Some(reservation) = reservation {
             reservation.decision = Arc::downgrade(&written);
         }
-        shown.into_iter().for_each(|shown| shown.send(&written));
+        for shown in shown {
+            shown.send(&written);
+        }
         Some(written)
     }
 }

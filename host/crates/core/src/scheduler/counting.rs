@@ -25,10 +25,10 @@ pub fn claim(cluster: &Cluster, request: &Request, effects: &Effects, reads: &Re
     let ledger = ledger(cluster, request);
     ledger.claim(&charges, request.estimate().unwrap_or_default());
     let before = |counter| ledger.before(counter, request.prompt_tokens.as_f64());
-    reads
-        .counters
-        .iter()
-        .all(|(counter, read)| before(counter).zip(read.total).is_none_or(|(before, total)| before <= total))
+    reads.counters.iter().all(|(counter, read)| match (before(counter), read.total) {
+        (Some(before), Some(total)) => before <= total,
+        _ => true,
+    })
 }
 
 /// The request is placed or refused. A retry adds nothing to a series that has it already.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::context::{Context, Record};
-use super::holding::Hold;
+use super::holding::{Hold, digest};
 use super::{Placed, Placement, Refusal, Reservation, RouteRequest};
 use crate::cache::Depths;
 use crate::cluster::accounting::{Demand, LoadCopy};
@@ -43,19 +43,19 @@ impl Step {
 #[derive(Default)]
 pub struct Offer {
     pub now: Time,
-    /// Whether it is counted among the held requests already, and among those that wait for a cache.
+    /// Whether the request is counted among the held requests already, and among those that wait for a cache.
     pub has_hold_permit: bool,
     pub has_cache_permit: bool,
     pub others_held: u32,
     pub cache_waiters: Option<Arc<[Waiter]>>,
-    /// Others of its tenant's wait for this cap, so any place under it is theirs.
+    /// Other requests of the same tenant wait for this cap, so any place under it is theirs.
     pub reached_cap: Option<u32>,
     pub behind_arrivals: Millis,
     /// The policy generation that last sorted the held requests.
     pub generation: u64,
 }
 
-/// What a decision works in. It is kept for the next, so that the size of the fleet matters little.
+/// What a decision works in. The next decision reuses it, so that the size of the fleet matters little.
 #[derive(Default)]
 pub struct Workspace {
     pub loads: LoadCopy,
@@ -96,7 +96,8 @@ impl Decider<'_, '_> {
         let held_since = request.held_since;
         let awaits_policy = || can_hold && policy.is_worth_waiting_for(held_since, now);
         // Another instance has come since this request's turn was settled.
-        let (table, scope) = (self.table, self.resolved.scope);
+        let table = self.table;
+        let scope = self.resolved.scope;
         let is_out_of_turn = || can_hold && offer.others_held > 0 && offer.generation != table.generation_of(scope);
 
         let mut claims = Claims::new();
@@ -108,15 +109,16 @@ impl Decider<'_, '_> {
                 break (Step::Done(Err(Refusal::NoWorker(request.pool))), None);
             };
             if request.is_dry_run {
-                // Its tenant's cap has a place for it, which is the one that it would give up.
+                // A dry run has a place under its tenant's cap, which is the one that it would give up.
                 let passes = matches!(filtered.stop, None | Some(Stop::AtCap(_) | Stop::Redirect(_)));
-                let answer = passes.then(|| request.placed(None, now)).ok_or(Refusal::NoWorker(request.pool));
+                let answer = if passes { Ok(request.placed(None, now)) } else { Err(Refusal::NoWorker(request.pool)) };
                 break (Step::Done(answer), None);
             }
             request.held_by = filtered.held_by.take();
             if let Some(hold) = hold_for_pause(&filtered) {
                 break (Step::Hold(hold), None);
             }
+
             let is_paused = filtered.snapshot.candidates.workers.iter().all(|worker| worker.engine.is_paused());
             let shown = self.show(request, &filtered);
             let reached_policy = filtered.stop.is_none();
@@ -128,6 +130,7 @@ impl Decider<'_, '_> {
                     None => self.commit(request, filtered, Evaluation::of(Err(Fault::not_running())), &mut claims),
                 },
             };
+
             if let Some((mut step, decision)) = committed {
                 if let Step::Hold(hold) = &mut step {
                     hold.stops_clock = is_paused;
@@ -139,6 +142,7 @@ impl Decider<'_, '_> {
                 let deployment = policy.deployment.clone();
                 break (step, Some(Record { deployment, decision, reached_policy, took, locked, shown }));
             }
+
             // To the policy, that placement ended unsent, and this is another.
             request.age(now);
             request.observers = Observers::default();
@@ -149,7 +153,8 @@ impl Decider<'_, '_> {
     }
 
     fn await_worker(&self, request: &mut RouteRequest, until: Time, now: Time) -> Step {
-        let (model, pool) = (&request.request.model, request.pool);
+        let model = &request.request.model;
+        let pool = request.pool;
         if self.context.cluster.fleet().snapshot().candidates(model, pool, &request.tried).is_some() {
             Step::Done(Ok(request.placed(None, now)))
         } else if now < until {
@@ -160,7 +165,7 @@ impl Decider<'_, '_> {
         }
     }
 
-    /// The same steps for a request that a proxy in front has already sent to its keeper.
+    /// Takes the steps of a decision for a request that a proxy in front has already sent to its keeper.
     pub fn accept(&mut self, request: &mut RouteRequest) -> Option<(Placed, Record)> {
         let cluster = &self.context.cluster;
         let offer = Offer { now: cluster.now(), ..Offer::default() };
@@ -217,7 +222,8 @@ impl Decider<'_, '_> {
 
     /// None while the policy has no instance.
     fn evaluate(&mut self, request: &mut RouteRequest, snapshot: &Arc<Snapshot>, offer: &Offer) -> Option<Evaluation> {
-        let (policy, request_id) = (&self.resolved.policy, &snapshot.request.id);
+        let policy = &self.resolved.policy;
+        let request_id = &snapshot.request.id;
         if offer.behind_arrivals > MAX_QUEUED {
             let fault = Fault::new(FaultKind::Overloaded, "requests arrive faster than the policy decides");
             policy.note_fault(Some(request_id), &fault);
@@ -232,8 +238,15 @@ impl Decider<'_, '_> {
         }
         // Another instance that held the request is told, by this drop, that it has lost it.
         let observer = &mut request.observers.policy;
-        observer.take_if(|earlier| outcomes.as_ref().is_none_or(|outcomes| !earlier.is_for(outcomes)));
-        if let Some(outcomes) = outcomes.filter(|_| evaluation.wants_outcome() && observer.is_none()) {
+        let is_same_instance =
+            observer.as_ref().zip(outcomes.as_ref()).is_some_and(|(earlier, outcomes)| earlier.is_for(outcomes));
+        if !is_same_instance {
+            *observer = None;
+        }
+        if let Some(outcomes) = outcomes
+            && evaluation.wants_outcome()
+            && observer.is_none()
+        {
             *observer = Some(Observer::new(&outcomes, policy.signal.clone(), request_id.clone(), request.ticket));
         }
         Some(evaluation)
@@ -246,8 +259,4 @@ fn hold_for_pause(filtered: &Filtered) -> Option<Hold> {
     let Snapshot { candidates, hold, .. } = &*filtered.snapshot;
     let waits = filtered.stop.is_none() && candidates.workers.iter().all(|worker| worker.engine.is_seen_paused());
     (waits && hold.can_hold).then(|| Hold::for_workers(digest(&candidates.ids), Millis(f64::INFINITY), Awaited::Resume))
-}
-
-fn digest(worker_ids: &[u64]) -> u64 {
-    worker_ids.iter().fold(0, |digest, id| digest ^ id)
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::decide::{Claims, Decider, MAX_QUEUED, Offer};
 use crate::cache::Depths;
-use crate::fleet::{Candidates, Subset};
+use crate::fleet::Candidates;
 use crate::policy::{HoldLeft, Snapshot};
 use crate::request::Request;
 use crate::request::tenant_loads::{CapWait, Seniority};
@@ -23,7 +23,8 @@ impl Decider<'_, '_> {
         let fleet = self.context.cluster.fleet().snapshot();
         let mut last: Option<Filtered> = None;
         for tier in 0.. {
-            let (model, pool) = (&route.request.model, route.pool);
+            let model = &route.request.model;
+            let pool = route.pool;
             let candidates = match &route.keeper {
                 None => fleet.tiers_by_context(model, pool, &route.tried, route.least_context).nth(tier),
                 Some(keeper) if tier > 0 || route.tried.contains(&keeper.id) => None,
@@ -32,13 +33,17 @@ impl Decider<'_, '_> {
                 }
             };
             let Some(candidates) = candidates else { break };
-            let within = |subset: &Arc<Subset>| {
-                candidates.workers.iter().filter(|worker| subset.has(&worker.engine.base)).cloned().collect()
+            let candidates = match &route.subset {
+                Some(subset) => {
+                    let within = candidates.workers.iter().filter(|worker| subset.has(&worker.engine.base));
+                    Arc::new(within.cloned().collect())
+                }
+                None => candidates,
             };
-            let candidates = route.subset.as_ref().map(within).map_or(candidates, Arc::new);
             if candidates.is_empty() {
                 continue;
             }
+
             let snapshot = self.snapshot(route, candidates, offer);
             let seniority = route.seniority();
             let run = Run {
@@ -52,10 +57,13 @@ impl Decider<'_, '_> {
             if let Some(earlier) = last.take() {
                 filtered.steps.splice(..0, earlier.steps);
             }
-            if !matches!(last.insert(filtered).stop, Some(Stop::NoneLeft(_))) {
+            let is_emptied = matches!(filtered.stop, Some(Stop::NoneLeft(_)));
+            last = Some(filtered);
+            if !is_emptied {
                 break;
             }
         }
+
         let mut filtered = last?;
         if !route.effects.is_empty() {
             let later = std::mem::replace(&mut filtered.effects, route.effects.clone());
@@ -90,7 +98,7 @@ impl Decider<'_, '_> {
         }
     }
 
-    /// All that it has waited counts here, so that its turn comes within the limit whatever else has held it.
+    /// All that the request has waited counts here, so that its turn comes within the limit whatever else has held it.
     fn cache_hold_left(&self, route: &RouteRequest, offer: &Offer) -> HoldLeft {
         let cluster = &self.context.cluster;
         let time = (cluster.settings.max_hold - route.held(offer.now)).max(Millis::ZERO);
@@ -102,7 +110,8 @@ impl Decider<'_, '_> {
     }
 
     fn snapshot(&mut self, route: &mut RouteRequest, candidates: Arc<Candidates>, offer: &Offer) -> Snapshot {
-        let (cluster, now) = (&self.context.cluster, offer.now);
+        let cluster = &self.context.cluster;
+        let now = offer.now;
         cluster.events.refresh(&mut route.events, &route.request, || now);
         let request = &route.request;
         let has_cache_filter = self.resolved.filters.has_cache_filter();

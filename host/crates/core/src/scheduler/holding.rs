@@ -13,19 +13,19 @@ use crate::types::{Millis, Time};
 
 /// A request in a line is not offered on its timer more often than this.
 const LEAST_TIMER: Millis = Millis(1.0);
-/// All tenants at their caps share it.
+/// The line that all tenants at their caps share.
 const CAP_LINE: Line = Line { id: 0, at_most: Millis(f64::INFINITY) };
 
 pub struct Hold {
     pub number: f64,
-    /// Without one, the request is polled.
+    /// Without a line, the request is polled.
     pub line: Option<Line>,
     pub cause: Cause,
     pub awaited: Awaited,
     pub tenant_cap: Option<u32>,
-    /// A cache filter holds it, or has kept it from workers that might have taken it.
+    /// A cache filter holds the request, or has kept it from workers that might have taken it.
     pub is_excused: bool,
-    /// Its workers are paused, or it has none yet. That time does not count towards the limit on a hold.
+    /// The request's workers are paused, or it has none yet. That time does not count towards the limit on a hold.
     pub stops_clock: bool,
 }
 
@@ -55,7 +55,7 @@ impl Hold {
         }
     }
 
-    /// Until the fleet changes. The requests of one `line` wait for the same workers.
+    /// A hold until the fleet changes. The requests of one `line` wait for the same workers.
     pub fn for_workers(line: u64, at_most: Millis, awaited: Awaited) -> Self {
         Self { line: Some(Line { id: line, at_most }), stops_clock: true, ..Self::polled(0.0, awaited) }
     }
@@ -74,18 +74,27 @@ impl Hold {
         matches!(self.cause, Cause::Cache { .. })
     }
 
-    /// What other requests' rules are shown of it, if it waits for a cache.
+    /// What other requests' rules are shown of this request, if it waits for a cache.
     pub fn waiter(&self, place: &Place, waited: Millis, now: Time) -> Option<Waiter> {
         let Cause::Cache { tokens, candidates } = &self.cause else { return None };
-        let choices = candidates.ids.iter().fold(0, |digest, id| digest ^ id);
-        let (since, priority) = (now - waited, place.flow.priority);
-        Some(Waiter { since, priority, tokens: *tokens, candidates: candidates.clone(), choices })
+        Some(Waiter {
+            since: now - waited,
+            priority: place.flow.priority,
+            tokens: *tokens,
+            candidates: candidates.clone(),
+            choices: digest(&candidates.ids),
+        })
     }
 }
 
+/// Equal for the same workers in any order.
+pub fn digest(worker_ids: &[u64]) -> u64 {
+    worker_ids.iter().fold(0, |digest, id| digest ^ id)
+}
+
 impl Waiting {
-    /// Counts it among the held requests, unless the limits have no room. A wait for a cache was found to have room
-    /// when it was decided, and is never refused.
+    /// Counts the request among the held ones, unless the limits have no room. A wait for a cache was found to have
+    /// room when it was decided, and is never refused.
     pub fn take_permit(&mut self, cluster: &Arc<Cluster>, hold: &Hold) -> bool {
         let request = &self.request.request;
         if self.stay.is_none() {
@@ -103,7 +112,7 @@ impl Waiting {
         self.stay.is_some()
     }
 
-    /// Begins or goes on with a wait for which it has a permit, and says where it is to stand.
+    /// Begins or goes on with a wait for which the request has a permit, and says where it is to stand.
     pub fn wait(&mut self, cluster: &Cluster, hold: &Hold, now: Time) -> Place {
         self.settle_room(cluster, hold);
         let request = &mut self.request;
@@ -115,7 +124,9 @@ impl Waiting {
 
         let held = if hold.is_excused { request.held(now) } else { request.held_strictly(now) };
         let mut left = cluster.settings.max_hold - held;
-        if let Some(patience) = request.patience.filter(|_| hold.is_for_model()) {
+        if hold.is_for_model()
+            && let Some(patience) = request.patience
+        {
             left = left.min(patience - request.held(now));
         }
         let flow = Flow { cap: hold.tenant_cap, ..request.flow() };
@@ -123,10 +134,13 @@ impl Waiting {
             Cause::Cache { tokens, .. } => tokens.log2() as u32,
             _ => 0,
         };
-        let waits = hold.line.map_or(Waits::Polled, |Line { id, at_most }| Waits::InLine {
-            line: LineKey { id, priority: flow.priority, size },
-            until: now + at_most.min(left).max(LEAST_TIMER),
-        });
+        let waits = match hold.line {
+            None => Waits::Polled,
+            Some(Line { id, at_most }) => Waits::InLine {
+                line: LineKey { id, priority: flow.priority, size },
+                until: now + at_most.min(left).max(LEAST_TIMER),
+            },
+        };
         Place { flow, number: hold.number, age: request.age(now), waits }
     }
 
@@ -156,9 +170,10 @@ impl Waiting {
             Cause::Cap(_) => Room::Lent,
             Cause::Cache { .. } => Room::GivenUp,
         };
-        if stay.room.replace(room) == Some(room) {
+        if stay.room == Some(room) {
             return;
         }
+        stay.room = Some(room);
         match room {
             Room::Kept => cluster.keep_room(turn),
             Room::Lent => cluster.lend_room(turn),

@@ -17,13 +17,13 @@ use crate::types::{Millis, Share, Signal, Time};
 pub struct Waiting {
     pub request: RouteRequest,
     pub notify: Box<dyn FnMut(Update) + Send>,
-    /// When it was posted, less the time that its scheduler had spent on held requests by then.
+    /// When the request was posted, less the time that its scheduler had spent on held requests by then.
     pub posted: Time,
-    /// Any thread may decide it, beside other requests.
+    /// Any thread may decide the request, beside other requests.
     pub is_for_helper: bool,
-    /// Once it has been held.
+    /// Set once the request has been held.
     pub stay: Option<Stay>,
-    /// While it is in a hold queue.
+    /// Set while the request is in a hold queue.
     pub queued: Option<Queued>,
 }
 
@@ -31,9 +31,9 @@ pub struct Waiting {
 pub struct Stay {
     pub cluster: Arc<Cluster>,
     pub _permit: HoldPermit,
-    /// While it waits for a cache.
+    /// Set while the request waits for a cache.
     pub cache_permit: Option<HoldPermit>,
-    /// What it has done with its session's room in a cache.
+    /// What the request has done with its session's room in a cache.
     pub room: Option<Room>,
     pub under_cap: Option<KeptPlace>,
 }
@@ -48,7 +48,7 @@ pub enum Room {
 pub struct Queued {
     pub inbox: Arc<Inbox>,
     pub age: Age,
-    /// Counts it among the requests that its scheduler's rules hold.
+    /// Counts the request among those that its scheduler's rules hold.
     pub _count: Option<Share>,
 }
 
@@ -61,12 +61,13 @@ impl Waiting {
             Ok(_) | Err(Refusal::Moved(_)) => HoldEnd::Released,
             Err(_) => HoldEnd::Refused,
         });
-        (self.stay, self.queued) = (None, None);
+        self.stay = None;
+        self.queued = None;
         conclude(&mut self.request, &placement);
         (self.notify)(Update::Decided(placement));
     }
 
-    /// Writes the end of its wait into the records of its holds.
+    /// Writes the end of the request's wait into the records of its holds.
     fn end_hold(&self, end: HoldEnd) {
         let held = self.stay.as_ref().map_or(self.request.waited.held, |stay| self.request.held(stay.cluster.now()));
         for decision in self.request.holds.iter().filter_map(Weak::upgrade) {
@@ -82,7 +83,7 @@ impl Waiting {
         }
     }
 
-    /// Its client has left.
+    /// The request's client has left.
     fn withdraw(self) {
         self.end_hold(HoldEnd::Abandoned);
         self.give_up_room();
@@ -116,7 +117,7 @@ impl Cell {
         self.0.lock().waiting.take()
     }
 
-    /// False if the caller has withdrawn it meanwhile.
+    /// False if the caller has withdrawn the request meanwhile.
     pub fn put(&self, mut waiting: Box<Waiting>) -> bool {
         let mut state = self.0.lock();
         if state.is_withdrawn {

@@ -23,9 +23,9 @@ use crate::types::{Millis, Share, Time};
 pub struct Waited {
     pub(crate) age: Option<Age>,
     pub(crate) held: Millis,
-    /// The part of that which can never fail it: what it waited for a cache, and before its client sent it again.
+    /// The part of `held` that can never fail the request: its waits for a cache, and before its client sent it again.
     pub(crate) excused: Millis,
-    /// The pool for which it was last held, and with what number.
+    /// The pool for which the request was last held, and with what number.
     pub(crate) last_hold: Option<(Pool, f64)>,
 }
 
@@ -40,29 +40,30 @@ pub struct RouteRequest {
     /// The worker that keeps something which the request refers to. No other can serve it.
     pub keeper: Option<Arc<Worker>>,
     pub subset: Option<Arc<Subset>>,
-    /// Workers with a shorter context come last. It is 0 when that sets none apart.
+    /// Workers with a shorter context come last. 0 when context sets no worker apart.
     pub(crate) least_context: u64,
     /// For a decode leg: the worker that computes the prompt.
     pub prefill_worker: Option<Arc<Worker>>,
     pub waited: Waited,
-    /// It only asks whether the filters would let the request go on now. If so, it is placed with no reservation.
+    /// A dry run only asks whether the filters would let the request go on. If so, it is placed with no reservation.
     pub is_dry_run: bool,
-    /// It only waits, until then, for its model to have a worker that it has not tried. It is placed with no reservation.
+    /// The request only waits, until this time, for its model to have a worker that it has not tried. It is placed with
+    /// no reservation.
     pub(crate) awaits_worker: Option<Time>,
-    /// Once it has been held for this long in all, it moves on to a fallback.
+    /// Once the request has been held for this long in all, it moves on to a fallback.
     pub(crate) patience: Option<Millis>,
-    /// Those of the filters that have sent it to this model.
+    /// The effects of the filters that have sent the request to this model.
     pub(crate) effects: Effects,
     pub(crate) held_since: Option<Time>,
-    /// While its wait is a cache filter's doing.
+    /// Set while the request's wait is a cache filter's doing.
     pub(crate) excused_since: Option<Time>,
-    /// It has taken over the place of an earlier request of its client's.
+    /// The request has taken over the place of an earlier request of its client's.
     pub(crate) has_kept_place: bool,
-    /// Counts it for the filter that holds it.
+    /// Counts the request for the filter that holds it.
     pub(crate) held_by: Option<Share>,
     pub(crate) observers: Observers,
     pub(crate) counted: Counted,
-    /// The records of its first hold, and of one that came too late.
+    /// The records of the request's first hold, and of one that came too late.
     pub(crate) holds: Vec<Weak<Decision>>,
 }
 
@@ -106,14 +107,16 @@ impl RouteRequest {
 
     /// Sessions are resident where their prompts are computed.
     pub(crate) fn turn(&self) -> Option<&Turn> {
-        self.request.turn.as_deref().filter(|_| self.pool != Pool::Decode)
+        if self.pool == Pool::Decode { None } else { self.request.turn.as_deref() }
     }
 
     pub(crate) fn note_hold(&mut self, record: Option<Arc<Decision>>) {
-        self.holds.extend(record.as_ref().map(Arc::downgrade));
+        if let Some(record) = record {
+            self.holds.push(Arc::downgrade(&record));
+        }
     }
 
-    /// It is fixed at the first call.
+    /// The first call fixes the request's age.
     pub(crate) fn age(&mut self, now: Time) -> Age {
         *self.waited.age.get_or_insert(Age { since: now, ticket: self.ticket })
     }
@@ -123,7 +126,7 @@ impl RouteRequest {
         Seniority { priority: Reverse(self.request.caller.priority), age }
     }
 
-    /// An earlier request of its client's had waited since then.
+    /// Takes over the place of the client's earlier request, which had waited from `since`.
     pub(crate) fn take_place(&mut self, since: Time, now: Time) {
         self.waited.age = Some(Age { since, ticket: self.ticket });
         self.waited.held = now - since;
@@ -131,12 +134,12 @@ impl RouteRequest {
         self.has_kept_place = true;
     }
 
-    /// Without the tenant's cap.
+    /// The request's flow, without the tenant's cap.
     pub(crate) fn flow(&self) -> Flow {
         Flow::of(&self.request.caller, xxh3_64_with_seed(self.request.model.base().as_bytes(), self.pool as u64))
     }
 
-    /// Over all its placements.
+    /// The time for which the request has been held, over all its placements.
     pub(crate) fn held(&self, now: Time) -> Millis {
         self.waited.held + self.held_since.map_or(Millis::ZERO, |since| now - since)
     }
@@ -145,7 +148,7 @@ impl RouteRequest {
         self.waited.excused + self.excused_since.map_or(Millis::ZERO, |since| now - since)
     }
 
-    /// The part of its wait that counts towards a refusal.
+    /// The part of the request's wait that counts towards a refusal.
     pub(crate) fn held_strictly(&self, now: Time) -> Millis {
         self.held(now) - self.excused(now)
     }
@@ -164,7 +167,7 @@ impl RouteRequest {
         Placed { reservation, waited: self.waited_until(now) }
     }
 
-    /// Without a redirect, its model has kept it waiting for too long.
+    /// Without a redirect, the request moves because its model has kept it waiting for too long.
     pub(crate) fn moved(&mut self, redirect: Option<Redirect>, now: Time) -> Refusal {
         Refusal::Moved(Box::new(Move { redirect, waited: Waited { last_hold: None, ..self.waited_until(now) } }))
     }
@@ -186,7 +189,7 @@ pub type Placement = Result<Placed, Refusal>;
 
 /// What the caller hears of a request that could not be decided at once.
 pub enum Update {
-    /// A policy has begun to hold it. This comes at most once.
+    /// A policy has begun to hold the request. This comes at most once.
     Held,
     /// This comes exactly once, and last, unless the caller withdraws the request.
     Decided(Placement),
@@ -212,7 +215,7 @@ pub enum Refusal {
     HeldTooLong,
     #[error("an abort has ended this request before it reached a worker")]
     Aborted,
-    /// It is for [`ModelChoice`](crate::router::models::ModelChoice) to follow.
+    /// [`ModelChoice`](crate::router::models::ModelChoice) follows the move.
     #[error("the request is to go to another model")]
     Moved(Box<Move>),
     #[error("the filter {0} sends this request back to a model that has passed it on")]

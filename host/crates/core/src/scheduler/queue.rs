@@ -26,7 +26,7 @@ pub struct LineKey {
 #[derive(Clone, Copy, Debug)]
 pub enum Waits {
     Polled,
-    /// It is also offered at `until`, wherever it stands.
+    /// The request is also offered at `until`, wherever it stands.
     InLine {
         line: LineKey,
         until: Time,
@@ -37,7 +37,7 @@ pub enum Waits {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub flow: Flow,
-    /// What its rule gave to `hold`.
+    /// What the request's rule gave to `hold`.
     pub number: f64,
     pub age: Age,
     pub waits: Waits,
@@ -59,7 +59,7 @@ pub struct Due {
 struct Entry<T> {
     item: T,
     place: Place,
-    /// The last round in which it was put in.
+    /// The last round in which the request was inserted.
     round: u64,
 }
 
@@ -75,13 +75,13 @@ pub struct HoldQueue<T> {
     lines: HashMap<LineKey, Order<Age>>,
     timers: BTreeSet<(Time, Age)>,
     capped: HashMap<u64, Capped>,
-    /// Of tenants that may have got below their caps. They keep this replica's turn until they have been offered.
+    /// The waits of tenants that may be below their caps now. Each keeps this replica's turn until it is offered.
     uncapped: HashMap<u64, CapWait>,
     for_cache: BTreeMap<Age, (Flow, Waiter)>,
-    /// What rules are shown of those, until they change.
+    /// What rules are shown of `for_cache`, kept until that changes.
     shown: Option<Arc<[Waiter]>>,
     round: u64,
-    /// Those still to be offered in this round.
+    /// The requests still to be offered in this round.
     agenda: Order<Age>,
     /// The line that the last request came from. Whoever is first in it now may be due.
     vacated: Option<LineKey>,
@@ -123,10 +123,12 @@ impl<T> HoldQueue<T> {
         self.timers.first().map(|(time, _)| *time)
     }
 
-    /// It is not offered again in the round that is going on. `waiter` is given if it waits for a cache.
+    /// The request is not offered again in the current round. `waiter` is given if it waits for a cache.
     pub fn insert(&mut self, place: Place, waiter: Option<Waiter>, item: T) {
         match place.waits {
-            Waits::Polled => _ = self.polled.insert(place.age),
+            Waits::Polled => {
+                self.polled.insert(place.age);
+            }
             Waits::InLine { line, until } => {
                 self.lines.entry(line).or_default().insert(place.flow, place.rank());
                 self.timers.insert((until, place.age));
@@ -143,7 +145,9 @@ impl<T> HoldQueue<T> {
     pub fn remove(&mut self, age: Age) -> Option<(T, Place)> {
         let Entry { item, place, .. } = self.entries.remove(&age)?;
         match place.waits {
-            Waits::Polled => _ = self.polled.remove(&age),
+            Waits::Polled => {
+                self.polled.remove(&age);
+            }
             Waits::InLine { line, until } => {
                 self.timers.remove(&(until, age));
                 let order = self.lines.entry(line).or_default();
@@ -159,7 +163,7 @@ impl<T> HoldQueue<T> {
         Some((item, place))
     }
 
-    /// Takes all of them out, oldest first.
+    /// Takes all the requests out, oldest first.
     pub fn drain(&mut self) -> impl Iterator<Item = (Place, T)> + use<T> {
         std::mem::take(self).entries.into_values().map(|entry| (entry.place, entry.item))
     }
@@ -178,7 +182,9 @@ impl<T> HoldQueue<T> {
         match self.capped.get_mut(&wait.tenant) {
             Some(capped) if capped.wait.cap >= wait.cap => return,
             Some(capped) => capped.wait = wait,
-            None => _ = self.capped.insert(wait.tenant, Capped { wait, set_aside: HashSet::default() }),
+            None => {
+                self.capped.insert(wait.tenant, Capped { wait, set_aside: HashSet::default() });
+            }
         }
         self.shown = None;
     }
@@ -215,7 +221,7 @@ impl<T> HoldQueue<T> {
         is_capped
     }
 
-    /// Those that wait for a cache and could go if they had room, oldest first.
+    /// The requests that wait for a cache and could go if they had room, oldest first.
     pub fn cache_waiters(&mut self) -> Option<Arc<[Waiter]>> {
         if self.shown.is_none() && !self.for_cache.is_empty() {
             let free = self.for_cache.values().filter(|(flow, _)| !self.is_capped(*flow));

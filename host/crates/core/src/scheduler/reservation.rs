@@ -22,18 +22,18 @@ use crate::types::{Millis, Time, Tokens};
 /// A request that is sent later than this after its placement is timed from then, or the wait would pass for prefill.
 const LATE: Millis = Millis(50.0);
 
-/// Of a request that sets no limit on its output, or a higher one. The reply puts it right.
+/// The output expected of a request that sets no limit, or a higher one. The reply corrects the charge.
 const EXPECTED_OUTPUT: f64 = 256.0;
 
 /// Dropping it releases the load. Unless [`Reservation::finish`] said otherwise, the request was cancelled.
 pub struct Reservation {
     pub worker: Arc<Worker>,
-    /// The record of why it went there, while the log has it.
+    /// The record of why the request went there, while the log has it.
     pub decision: Weak<Decision>,
     pub(crate) tenant_share: Option<Arc<TenantShare>>,
-    /// Whether it counts as a turn of a session.
+    /// Whether the request counts as a turn of a session.
     pub(crate) is_turn: bool,
-    /// The hash of the name of a session that ends with it.
+    /// The hash of the name of a session that ends with this request.
     pub(crate) ends_session: Option<u64>,
     state: Box<State>,
 }
@@ -41,7 +41,7 @@ pub struct Reservation {
 struct State {
     cluster: Arc<Cluster>,
     booking: Booking,
-    /// Until it is sent, when it was placed.
+    /// When the request was sent. Until then, when it was placed.
     sent: Time,
     progress: u64,
     is_prefilled: bool,
@@ -120,7 +120,7 @@ impl Reservation {
         self.state.charge = Some(Charge { flow, tokens, weight });
     }
 
-    /// If there is one, the request may be sent only once it is granted. If it is refused, the request must be placed again.
+    /// With a claim, the request may be sent only once that is granted, and must be placed again if it is refused.
     pub fn claim(&self) -> Option<Arc<Claim>> {
         self.tenant_share.as_ref()?.claim.clone()
     }
@@ -144,7 +144,8 @@ impl Reservation {
 
     /// The request is about to leave for the worker.
     pub fn sending(&mut self) {
-        let (now, state) = (self.state.cluster.now(), &mut *self.state);
+        let now = self.state.cluster.now();
+        let state = &mut *self.state;
         if !state.booking.is_loaded() || now - state.sent > LATE {
             let mut accounting = state.cluster.accounting.lock();
             accounting.unload(&mut state.booking);
@@ -153,7 +154,9 @@ impl Reservation {
         if let Some(ledger) = &state.ledger {
             ledger.sending();
         }
-        (state.sent, state.progress, state.outcome.worker_id) = (now, self.worker.progress(), Some(self.worker.id));
+        state.sent = now;
+        state.progress = self.worker.progress();
+        state.outcome.worker_id = Some(self.worker.id);
     }
 
     pub fn sent(&self) -> Time {
@@ -196,7 +199,8 @@ impl Reservation {
 
     /// `usage` is what the engine has reported.
     pub fn finish(mut self, end: End, usage: Usage) -> Spent {
-        (self.state.outcome.end, self.state.outcome.usage) = (end, usage);
+        self.state.outcome.end = end;
+        self.state.outcome.usage = usage;
         self.spent()
     }
 
@@ -215,8 +219,14 @@ impl Reservation {
 
     fn wait(&self, now: Time) -> Wait<'_> {
         let State { booking, sent, progress, .. } = &*self.state;
-        let (is_streamed, tokens) = (booking.demand.shows_prefill_end, booking.tokens_to_first());
-        Wait { worker: &self.worker, sent: *sent, now, is_streamed, tokens, progress: *progress }
+        Wait {
+            worker: &self.worker,
+            sent: *sent,
+            now,
+            is_streamed: booking.demand.shows_prefill_end,
+            tokens: booking.tokens_to_first(),
+            progress: *progress,
+        }
     }
 
     fn warn_of(&self, gap: &Divergence) {
@@ -277,7 +287,7 @@ impl Reservation {
         let was_refused = !booking.is_confirmed() && (outcome.end == End::Failed || status >= 400 || !was_sent);
         // An engine that fails in mid-reply may well have lost its cache.
         let is_retracted = was_refused || status >= 500;
-        let ended_session = self.ends_session.filter(|_| was_served);
+        let ended_session = if was_served { self.ends_session } else { None };
         let ending = self.is_turn.then(|| Ending {
             was_refused,
             is_last: ended_session.is_some(),
@@ -309,7 +319,7 @@ impl Reservation {
             cluster.end_session(name);
         }
         let worker = self.worker.id;
-        let mut session = booking.demand.session.filter(|_| was_refused);
+        let mut session = if was_refused { booking.demand.session } else { None };
         for Retracted { hashes, kept } in retracted {
             let session = session.take();
             cluster.tell_replicas(|| ReplicaEvent::Retracted { worker, kept, session, hashes: hashes.into() });

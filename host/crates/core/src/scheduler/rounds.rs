@@ -78,7 +78,7 @@ pub struct Scheduler {
     scope: Scope,
     context: Arc<Context>,
     inbox: Arc<Inbox>,
-    /// Counts the requests that its rules hold.
+    /// Counts the requests that this scheduler's rules hold.
     held: Arc<Budget>,
     holder_signal: Arc<HolderSignal>,
     cap_watcher: Arc<CapWatcher>,
@@ -88,7 +88,7 @@ pub struct Scheduler {
     must_review: AtomicBool,
     /// Held while a request is decided in its turn.
     state: Mutex<State>,
-    /// For the requests that are decided beside that one.
+    /// For the requests that are decided in parallel, without the lock on `state`.
     workspaces: Mutex<Vec<Workspace>>,
 }
 
@@ -179,12 +179,14 @@ impl Scheduler {
         let Some(mut state) = state.or_else(|| self.state.try_lock_for(INLINE_PATIENCE)) else {
             return Err(Box::new(request));
         };
+
         let now = self.context.cluster.now();
         self.refresh(&mut state, now);
         let locked = self.context.cluster.now() - now;
         if !is_free() || state.has_round(now) {
             return Err(Box::new(request));
         }
+
         let offer = self.offer_for(&mut state, &request, resolved, now);
         let mut decider = self.decider(table, resolved, &mut state.workspace);
         decider.locked = locked;
@@ -262,10 +264,12 @@ impl Scheduler {
         }
         self.signal().take();
         let now = self.context.cluster.now();
+
         let rebuild = self.context.table.load().policies_of(&self.scope).find_map(|policy| policy.due_rebuild(now));
         if rebuild.is_some() {
             return (Tick { next_due: Some(now), rebuild, is_last: false }, Vec::new());
         }
+
         self.refresh(state, now);
         self.note_changes(state);
         let mut is_unfinished = false;
@@ -277,12 +281,13 @@ impl Scheduler {
             state.queue.end_round();
             self.offer_arrivals(state);
         }
+
         self.is_backlogged.store(is_unfinished || state.queue.has_polled(), Ordering::Relaxed);
         self.holder_signal.has_held.store(!state.queue.is_empty(), Ordering::SeqCst);
         // The signal that this tick took may have been that of a close.
         let has_more = is_unfinished || self.inbox.arrivals() > 0 || self.inbox.is_closed();
         let next_due = if has_more { Some(now) } else { self.next_due(state, now) };
-        // They are passed on together, so that the oldest goes first.
+        // Requests that leave are passed on together, so that the oldest goes first.
         let leaving = if is_unfinished { Vec::new() } else { std::mem::take(&mut state.leaving) };
         (Tick { next_due, rebuild: None, is_last: false }, leaving)
     }
@@ -313,11 +318,11 @@ impl Scheduler {
         let mut retry = None;
         for guest in self.context.table.load().policies_of(&self.scope).filter_map(|policy| policy.active()) {
             state.next_poll = state.next_poll.min(guest.grace_ends(now).unwrap_or(Time::NEVER));
-            retry = retry.into_iter().chain(guest.retry_at()).min();
+            retry = [retry, guest.retry_at()].into_iter().flatten().min();
         }
         let poll = state.queue.has_polled().then_some(state.next_poll);
         let needs_release = state.queue.has_polled() || state.queue.has_open_line();
-        let release = needs_release.then(|| self.context.cluster.accounting.lock().next_due()).flatten();
+        let release = if needs_release { self.context.cluster.accounting.lock().next_due() } else { None };
         [poll, release, state.queue.next_timer(), retry].into_iter().flatten().min()
     }
 
@@ -334,7 +339,9 @@ impl Scheduler {
         let is_overdue = state.queue.has_polled() && began >= state.next_poll;
         let due = Due { polled: state.due.polled || is_overdue, ..std::mem::take(&mut state.due) };
         state.queue.begin_round(due, began, &cluster.shares.lock());
-        let (mut holds, mut last) = (0, began);
+
+        let mut holds = 0;
+        let mut last = began;
         loop {
             let Some(cell) = state.queue.next_in_round(&cluster.shares.lock()) else { break };
             holds = if self.offer(state, &cell) { holds + 1 } else { 0 };
@@ -372,12 +379,12 @@ impl Scheduler {
         }
     }
 
-    /// As for a request that has just arrived.
+    /// The offer that a request gets when it has just arrived.
     fn offer_for(&self, state: &mut State, request: &RouteRequest, resolved: &Resolved<'_>, now: Time) -> Offer {
         Offer {
             now,
             others_held: self.held.used() as u32,
-            cache_waiters: resolved.filters.has_cache_filter().then(|| state.queue.cache_waiters()).flatten(),
+            cache_waiters: if resolved.filters.has_cache_filter() { state.queue.cache_waiters() } else { None },
             reached_cap: state.queue.reached_cap(request.request.caller.tenant_id()),
             generation: state.generation,
             ..Offer::default()
@@ -394,10 +401,12 @@ impl Scheduler {
             state.leaving.push((cell.clone(), waiting));
             return false;
         }
-        let (cluster, now) = (&self.context.cluster, self.context.cluster.now());
+
+        let cluster = &self.context.cluster;
+        let now = cluster.now();
         let request = &waiting.request;
         let has_time = request.held_strictly(now) < cluster.settings.max_hold;
-        // It is offered once more, as one that can no longer be held.
+        // An overdue request is offered once more, as one that can no longer be held.
         let is_overdue = request.held_since.is_some() && !has_time;
         let offer = Offer {
             has_hold_permit: waiting.stay.is_some(),
@@ -405,8 +414,10 @@ impl Scheduler {
             behind_arrivals: if was_queued { Millis::ZERO } else { self.inbox.time_behind_arrivals(&waiting, now) },
             ..self.offer_for(state, request, &resolved, now)
         };
+
         // A retry goes back to where it stood, rather than behind all who are held now.
-        if let Some((pool, number)) = request.waited.last_hold.filter(|_| request.held_since.is_none())
+        if let Some((pool, number)) = request.waited.last_hold
+            && request.held_since.is_none()
             && pool == request.pool
             && offer.others_held > 0
             && has_time
@@ -416,6 +427,7 @@ impl Scheduler {
             state.due.polled = true;
             return self.hold(state, cell, waiting, hold, now);
         }
+
         let (mut step, record) =
             self.decider(&table, &resolved, &mut state.workspace).decide(&mut waiting.request, &offer);
         let decision = self.context.record(record, step.reservation());
@@ -423,6 +435,7 @@ impl Scheduler {
         if matches!(step, Step::Hold(_)) {
             request.note_hold(decision);
         }
+
         let has_lost_patience = request.patience.is_some_and(|patience| is_overdue || request.held(now) >= patience);
         match step {
             Step::Hold(hold) if has_lost_patience && hold.is_for_model() => {
@@ -465,7 +478,7 @@ impl Scheduler {
         }
 
         let waiter = hold.waiter(&place, waiting.request.held(now), now);
-        let count = (!matches!(hold.cause, Cause::Cap(_))).then(|| self.held.overdraw(1));
+        let count = if matches!(hold.cause, Cause::Cap(_)) { None } else { Some(self.held.overdraw(1)) };
         waiting.queued = Some(Queued { inbox: self.inbox.clone(), age: place.age, _count: count });
         if !cell.put(waiting) {
             return false;

@@ -14,7 +14,7 @@ const RESERVE_DIVISOR: usize = 8;
 pub struct Budget {
     used: AtomicUsize,
     limit: usize,
-    /// Of the tenants that have any.
+    /// The amount in use by each tenant that has any.
     by_tenant: Mutex<HashMap<u64, usize>>,
 }
 
@@ -34,7 +34,7 @@ impl Budget {
         self.used.load(Ordering::SeqCst)
     }
 
-    /// What can be done without must leave the other half to what cannot.
+    /// Optional uses stop here, and leave the other half to those that are needed.
     pub fn is_half_full(&self) -> bool {
         self.used() > self.limit / 2
     }
@@ -81,14 +81,16 @@ impl Share {
     pub fn grow(&mut self, amount: usize) -> bool {
         let budget = &*self.budget;
         let mut tenants = self.tenant.map(|tenant| (tenant, budget.by_tenant.lock()));
-        let had = tenants.as_ref().and_then(|(tenant, all)| all.get(tenant).copied());
-        let others = had.map_or(0, |had| had - self.amount);
+        let tenant_total = tenants.as_ref().and_then(|(tenant, all)| all.get(tenant).copied());
+        let others = tenant_total.map_or(0, |total| total - self.amount);
         let grown = self.amount.saturating_add(amount);
         let within = |used: usize| used.checked_add(amount).filter(|&total| budget.allows(total, others, grown));
         if budget.used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, within).is_err() {
             return false;
         }
-        if let Some((tenant, all)) = tenants.as_mut().filter(|_| amount > 0) {
+        if amount > 0
+            && let Some((tenant, all)) = &mut tenants
+        {
             all.insert(*tenant, others + grown);
         }
         self.amount = grown;
@@ -110,7 +112,9 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        if let Some(tenant) = self.tenant.filter(|_| self.amount > 0) {
+        if self.amount > 0
+            && let Some(tenant) = self.tenant
+        {
             let mut all = self.budget.by_tenant.lock();
             let left = all.remove(&tenant).map_or(0, |had| had - self.amount);
             if left > 0 {

@@ -23,13 +23,15 @@ impl Histogram {
         }
     }
 
-    /// In milliseconds. None if it is empty.
+    /// In milliseconds. None if the histogram is empty.
     pub fn quantile(&self, share: f64) -> Option<f64> {
         let mut left = self.0.values().map(|count| *count as f64).sum::<f64>() * share;
-        let (step, _) = self.0.iter().find(|(_, count)| {
-            left -= **count as f64;
-            left <= 0.0
-        })?;
-        Some((f64::from(*step) / STEPS_PER_DOUBLING).exp2())
+        for (step, count) in &self.0 {
+            left -= *count as f64;
+            if left <= 0.0 {
+                return Some((f64::from(*step) / STEPS_PER_DOUBLING).exp2());
+            }
+        }
+        None
     }
 }

@@ -31,8 +31,8 @@ impl Occupancy {
         }
     }
 
-    /// The key of the least recently used entry whose tenant has at least half as many as is typical. Those that are
-    /// passed over count as just used, so that the next search does not meet them again.
+    /// The key of the least recently used entry whose tenant has at least half as many as is typical. Entries that
+    /// are passed over count as just used, so that the next search does not meet them again.
     pub fn victim<K: Copy + Hash + Eq, V>(&self, table: &mut LruCache<K, V>, tenant: impl Fn(&V) -> u64) -> Option<K> {
         for _ in 0..table.len() {
             let (&key, entry) = table.peek_lru()?;

@@ -14,12 +14,13 @@ pub struct Signal {
 
 impl Signal {
     pub fn wake(&self) {
-        if !self.is_set.swap(true, Ordering::SeqCst) {
-            self.waker.lock().iter().for_each(Waker::wake_by_ref);
+        let was_set = self.is_set.swap(true, Ordering::SeqCst);
+        if !was_set && let Some(waker) = &*self.waker.lock() {
+            waker.wake_by_ref();
         }
     }
 
-    /// A driver that sleeps gives one, and must then look once more before it does.
+    /// A driver sets a waker before it sleeps. It must then check the signal once more, or it could miss a wake.
     pub fn set_waker(&self, waker: &Waker) {
         *self.waker.lock() = Some(waker.clone());
     }
@@ -28,7 +29,7 @@ impl Signal {
         self.is_set.load(Ordering::SeqCst)
     }
 
-    /// Whether it was woken since the last call.
+    /// Whether the signal was woken since the last call.
     pub fn take(&self) -> bool {
         self.is_set.swap(false, Ordering::SeqCst)
     }

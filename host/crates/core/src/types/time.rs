@@ -24,7 +24,7 @@ impl Millis {
         self.0 / 1e3
     }
 
-    /// Zero if it is negative.
+    /// A negative span gives zero.
     pub fn to_duration(self) -> Duration {
         Duration::try_from_secs_f64(self.as_secs().max(0.0)).unwrap_or(Duration::MAX)
     }
@@ -139,7 +139,7 @@ impl Clock {
         }
     }
 
-    /// That moment in Unix time. A virtual clock starts at 0.
+    /// Converts `time` to Unix time. A virtual clock starts at 0.
     pub fn unix_ms(&self, time: Time) -> u64 {
         let start = if let Self::Real { unix_ms, .. } = self { *unix_ms } else { 0 };
         start + time.as_ms() as u64

@@ -21,7 +21,13 @@ const REMOVED_HEADERS: [&str; 4] = ["authorization", "x-api-key", "x-tenant-id",
 impl Sandbox {
     /// None if there can be no such counter, which makes the call end in an error.
     fn checked_counter(&mut self, function: &str, name: String, key: &str, window_ms: f64) -> Option<Counter> {
-        Counter::new(name, key, Millis(window_ms)).inspect_err(|cause| self.asked.refuse(function, cause)).ok()
+        match Counter::new(name, key, Millis(window_ms)) {
+            Ok(counter) => Some(counter),
+            Err(cause) => {
+                self.asked.refuse(function, cause);
+                None
+            }
+        }
     }
 }
 
@@ -156,7 +162,8 @@ impl host::HostRequest for Sandbox {
                 Fault::bad_output(format!("it gave `cap-tenant` {max_in_flight}, which is not 1 or more")).into()
             );
         }
-        self.tenant_cap = self.tenant_cap.into_iter().chain([max_in_flight.ceil() as u32]).min();
+        let cap = max_in_flight.ceil() as u32;
+        self.tenant_cap = Some(self.tenant_cap.map_or(cap, |earlier| earlier.min(cap)));
         Ok(())
     }
 
@@ -261,7 +268,8 @@ impl host::HostRequest for Sandbox {
     ) -> Result<f64> {
         let Some(counter) = self.checked_counter("counter-wait-ms", name, &key, window_ms) else { return Ok(0.0) };
         let snapshot = self.snapshot()?;
-        let (total, Millis(wait_ms)) = (snapshot.counted(&counter), snapshot.counters.wait(&counter, at_most));
+        let total = snapshot.counted(&counter);
+        let Millis(wait_ms) = snapshot.counters.wait(&counter, at_most);
         if let Some(read) = self.reads.note_counter(counter) {
             read.total = read.total.or(total.is_finite().then_some(total));
             read.wait_ms = Some(wait_ms);

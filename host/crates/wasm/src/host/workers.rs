@@ -24,7 +24,7 @@ impl Sandbox {
         Ok(workers.iter().map(|worker| read(worker)).collect())
     }
 
-    /// By the operator's name for it.
+    /// Each candidate's value of the engine metric that the operator has given this name.
     fn engine_metric(&mut self, name: &str) -> Result<Vec<Option<f64>>> {
         let snapshot = self.snapshot()?;
         let candidates = snapshot.candidates.clone();
@@ -100,7 +100,9 @@ impl host::HostWorkers for Sandbox {
     fn highest_gauge(&mut self, _: Resource<Workers>, name: String) -> Result<f64> {
         let snapshot = self.snapshot()?;
         let (input, highest) = match Gauge::named(&name) {
-            Some(it) => (Input::of_gauge(it), snapshot.gauges.highest(it, &snapshot.candidates.slots, snapshot.now)),
+            Some(gauge) => {
+                (Input::of_gauge(gauge), snapshot.gauges.highest(gauge, &snapshot.candidates.slots, snapshot.now))
+            }
             None if name == "unheard-tokens" => {
                 let tokens = snapshot.column(Column::UnheardTokens);
                 // Mostly all are 0, which their bits show several times faster than comparing them does.
@@ -116,12 +118,8 @@ impl host::HostWorkers for Sandbox {
     fn adapter_loaded(&mut self, _: Resource<Workers>) -> Result<Vec<bool>> {
         let snapshot = self.noting(Input::Adapters).snapshot()?;
         let adapter = snapshot.request.model.adapter.as_ref().unwrap_or(&snapshot.request.model.id);
-        Ok(snapshot
-            .candidates
-            .workers
-            .iter()
-            .map(|worker| snapshot.gauges.has_adapter(worker, adapter, snapshot.now))
-            .collect())
+        let workers = &snapshot.candidates.workers;
+        Ok(workers.iter().map(|worker| snapshot.gauges.has_adapter(worker, adapter, snapshot.now)).collect())
     }
 
     fn context_length(&mut self, _: Resource<Workers>) -> Result<Vec<f64>> {
@@ -224,8 +222,10 @@ impl host::HostWorkers for Sandbox {
             ))
             .into());
         }
-        let earlier = self.penalty_ms.get_or_insert_with(|| vec![0.0; workers]);
-        earlier.iter_mut().zip(ms).for_each(|(sum, ms)| *sum += ms);
+        let sums = self.penalty_ms.get_or_insert_with(|| vec![0.0; workers]);
+        for (sum, ms) in sums.iter_mut().zip(ms) {
+            *sum += ms;
+        }
         Ok(())
     }
 

@@ -73,9 +73,9 @@ pub struct Step<'t> {
 #[derive(Clone, Copy)]
 pub struct Stretch {
     pub key: u64,
-    /// Where it ends in the prompt, in blocks.
+    /// Where the run ends in the prompt, in blocks.
     pub end: u32,
-    /// The stamp that the worker had on it before.
+    /// The stamp that the worker had on the run before.
     pub earlier: Option<Stamp>,
 }
 
@@ -170,7 +170,9 @@ impl Tree {
         };
         match earlier {
             Some(earlier) => run.holders[at].stamp = earlier,
-            None => _ = run.holders.remove(at),
+            None => {
+                run.holders.remove(at);
+            }
         }
     }
 
@@ -178,7 +180,7 @@ impl Tree {
         self.runs.peek_lru().map(|(_, run)| run)
     }
 
-    /// The number of the insertion that last used its oldest run, or the highest number if it is empty.
+    /// The number of the insertion that last used the oldest run, or the highest number if the tree is empty.
     pub fn oldest_use(&self) -> u64 {
         self.oldest().map_or(u64::MAX, |run| run.used)
     }

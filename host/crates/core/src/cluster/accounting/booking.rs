@@ -17,7 +17,7 @@ pub struct Demand {
     pub prompt: Tokens,
     /// None for a decode leg, whose prompt is computed elsewhere.
     pub cached: Option<Tokens>,
-    /// Otherwise the end of its prefill is estimated.
+    /// Whether the reply shows when the prefill ends. If not, that time is estimated.
     pub shows_prefill_end: bool,
     pub session: Option<SessionKey>,
 }
@@ -31,13 +31,13 @@ impl Demand {
 pub struct Booking {
     pub demand: Demand,
     pub(super) stamp: Stamp,
-    /// Whether it is in the worker's load.
+    /// Whether the booking is in the worker's load.
     pub(super) is_loaded: bool,
     /// Whether the worker has begun to serve the prompt, or can no longer.
     pub(super) is_confirmed: bool,
     /// Zero once released.
     pub(super) prefill_tokens: Tokens,
-    /// When its prefill is taken to end, if no first token will be seen.
+    /// When the prefill is taken to end, if no first token will be seen.
     pub(super) due: Option<Time>,
     /// Estimated tokens that the worker had to prefill first.
     pub(super) tokens_ahead: f64,
@@ -67,7 +67,7 @@ pub(super) struct Indexed {
 /// What was taken out of the index, for the other replicas to do likewise.
 pub struct Retracted {
     pub hashes: Vec<u64>,
-    /// The worker had so many of them before.
+    /// How many of these blocks the worker had before.
     pub kept: u32,
 }
 

@@ -16,14 +16,19 @@ const MAX_MODELS: usize = 4096;
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
 pub struct Estimate {
     pub value: f64,
-    /// No reply has moved it yet.
+    /// No reply has changed the value yet.
     pub is_default: bool,
 }
 
 #[derive(Default)]
+struct WorkerPace {
+    pace: Pace,
+    weight: f64,
+}
+
+#[derive(Default)]
 pub struct PrefillRates {
-    /// With each worker's weight.
-    paces: BySlot<(Pace, f64)>,
+    paces: BySlot<WorkerPace>,
     /// The pace of a worker of weight 1, from everyone's replies.
     fleet: Pace,
     replies_since_sweep: usize,
@@ -31,11 +36,11 @@ pub struct PrefillRates {
 
 impl PrefillRates {
     pub fn reset(&mut self, slot: Slot) {
-        self.paces.grow_to(slot, Default::default).0 = Pace::default();
+        self.paces.grow_to(slot, WorkerPace::default).pace = Pace::default();
     }
 
     pub fn set_weight(&mut self, slot: Slot, weight: f64, loads: &mut LoadTable) {
-        self.paces[slot].1 = weight;
+        self.paces[slot].weight = weight;
         self.publish(slot, self.fleet.rate(None), loads);
     }
 
@@ -48,7 +53,7 @@ impl PrefillRates {
     }
 
     pub fn learn(&mut self, slot: Slot, time: Millis, loads: &mut LoadTable, learn: impl Fn(&mut Pace, Millis)) {
-        let (pace, weight) = &mut self.paces[slot];
+        let WorkerPace { pace, weight } = &mut self.paces[slot];
         learn(pace, time);
         learn(&mut self.fleet, time * *weight);
         let fleet_rate = self.fleet.rate(None);
@@ -59,14 +64,14 @@ impl PrefillRates {
         if self.replies_since_sweep * 8 >= self.paces.len() {
             let replies_each = std::mem::take(&mut self.replies_since_sweep) as f64 / self.paces.len() as f64;
             for slot in self.paces.slots() {
-                self.paces[slot].0.age(replies_each);
+                self.paces[slot].pace.age(replies_each);
                 self.publish(slot, fleet_rate, loads);
             }
         }
     }
 
     fn publish(&self, slot: Slot, fleet_rate: f64, loads: &mut LoadTable) {
-        let (pace, weight) = &self.paces[slot];
+        let WorkerPace { pace, weight } = &self.paces[slot];
         loads.change(slot).prefill_rate = pace.rate(Some(fleet_rate * weight));
     }
 }

@@ -13,11 +13,11 @@ pub struct Load {
     /// The sessions that are resident in its cache, and their tokens.
     pub resident_sessions: u32,
     pub resident_tokens: Tokens,
-    /// Of sessions that have left, and that its engine would evict only after a resident one.
+    /// The tokens of sessions that have left, and that the engine would evict only after a resident one.
     pub leaving_tokens: Tokens,
-    /// What its cache holds, or zero if that is unknown.
+    /// What the worker's cache holds, or zero if that is unknown.
     pub kv_capacity: Tokens,
-    /// What other replicas may be sending it at this moment. It is a guess, and no part of the counts.
+    /// What other replicas may be sending the worker at this moment. This is a guess, and no part of the counts.
     pub unheard_tokens: u32,
     /// Counts this gateway's reservations, and wraps. A commit compares it with the snapshot's.
     pub reservations: u32,
@@ -31,7 +31,8 @@ pub struct Load {
 #[inline]
 pub(crate) fn prefill_left(whole: f64, elapsed: f64) -> f64 {
     const LEAST_REMAINING: f64 = 0.02;
-    let (left, least) = (whole - elapsed, whole * LEAST_REMAINING);
+    let left = whole - elapsed;
+    let least = whole * LEAST_REMAINING;
     if left > least { left } else { least }
 }
 
@@ -95,10 +96,14 @@ impl LoadTable {
         let behind = self.changes - copy.changes;
         if behind > LOGGED_CHANGES.min(self.loads.len()) || copy.len() != self.loads.len() {
             copy.resize(self.loads.len());
-            self.loads.slots().for_each(|slot| copy.set(slot, self.loads[slot]));
+            for slot in self.loads.slots() {
+                copy.set(slot, self.loads[slot]);
+            }
         } else {
-            let changed = (copy.changes..self.changes).map(|change| self.log[change % LOGGED_CHANGES]);
-            changed.for_each(|slot| copy.set(slot, self.loads[slot]));
+            for change in copy.changes..self.changes {
+                let slot = self.log[change % LOGGED_CHANGES];
+                copy.set(slot, self.loads[slot]);
+            }
         }
         copy.changes = self.changes;
     }
@@ -133,7 +138,9 @@ impl LoadColumns {
     pub(crate) fn new(loads: &[Load]) -> Arc<Self> {
         let mut copy = LoadCopy::default();
         copy.resize(loads.len());
-        (0..).zip(loads).for_each(|(slot, load)| copy.set(Slot(slot), *load));
+        for (slot, load) in (0..).zip(loads) {
+            copy.set(Slot(slot), *load);
+        }
         copy.columns
     }
 
@@ -148,7 +155,7 @@ impl LoadColumns {
 #[derive(Default)]
 pub struct LoadCopy {
     rows: BySlot<Load>,
-    /// Snapshots share them.
+    /// Snapshots share these columns.
     pub columns: Arc<LoadColumns>,
     changes: usize,
 }
@@ -185,6 +192,8 @@ impl LoadCopy {
         ];
         self.rows[slot] = load;
         let cells = Arc::make_mut(&mut self.columns).0[slot.index()..].iter_mut().step_by(self.rows.len());
-        cells.zip(values).for_each(|(cell, value)| *cell = value);
+        for (cell, value) in cells.zip(values) {
+            *cell = value;
+        }
     }
 }

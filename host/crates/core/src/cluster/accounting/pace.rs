@@ -6,13 +6,13 @@ use crate::types::{Millis, Tokens};
 const DEFAULT_TOKENS_PER_MS: f64 = 8.0;
 /// Each reply fades the earlier ones by this much, so about the last 50 count.
 const FADE: f64 = 0.98;
-/// An estimate is half its own and half its prior once it has seen this many tokens,
+/// An estimate is half its own and half its prior once it has seen this many tokens.
 const PRIOR_TOKENS: f64 = 4_000.0;
-/// or, on a slow engine, has watched it prefill for this long.
+/// On a slow engine, an estimate gets there sooner: once it has watched this much time of prefill.
 const PRIOR_MS: f64 = PRIOR_TOKENS / DEFAULT_TOKENS_PER_MS;
-/// A shorter prefill is mostly the engine's fixed costs, and says little of its rate,
+/// A shorter prefill is mostly the engine's fixed costs, and says little of its rate.
 pub const LEAST_TIMED: Tokens = Tokens(256);
-/// unless it takes longer than those could.
+/// A short prefill that takes this long does count, since fixed costs cannot explain it.
 const LEAST_SHORT_PREFILL: Millis = Millis(100.0);
 /// Keeps a rate finite.
 const LEAST_MS: f64 = 0.01;
@@ -22,7 +22,7 @@ pub struct Pace {
     /// Streams show when a prefill ends: tokens done, and the time spent on them.
     timed_tokens: f64,
     timed_ms: f64,
-    /// Whole replies do not, so these are the sums of a least-squares fit of
+    /// Unstreamed replies do not, so these are the sums of a least-squares fit of
     /// `time = a × prompt tokens + b × output tokens`, with both counts divided by the time.
     pp: f64,
     po: f64,
@@ -91,7 +91,8 @@ impl Pace {
 
     /// Tokens a millisecond, drawn toward `prior` while there is little to go on.
     pub fn rate(&self, prior: Option<f64>) -> f64 {
-        let (mut tokens, mut ms) = (self.timed_tokens, self.timed_ms);
+        let mut tokens = self.timed_tokens;
+        let mut ms = self.timed_ms;
         if let Some(per_token) = self.fitted() {
             tokens += self.fitted_tokens;
             ms += self.fitted_tokens * per_token;

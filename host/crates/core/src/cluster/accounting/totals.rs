@@ -38,7 +38,7 @@ pub struct Reply {
 pub struct OwnRequests {
     pub streamed: u32,
     pub unstreamed: u32,
-    /// Of any one request since there were none, wherever it is computed.
+    /// The longest prefill of any one request since none were in flight, wherever it is computed.
     pub longest_prefill: Tokens,
 }
 
@@ -71,7 +71,7 @@ pub struct WorkerTotals {
 pub struct Accounting {
     pub loads: LoadTable,
     pub totals: BySlot<WorkerTotals>,
-    /// It has locks of its own, and is here for the changes that must keep in step with the rest.
+    /// The index has locks of its own. It is here for the changes that must keep in step with the rest.
     pub index: Arc<PrefixIndex>,
     pub events: EventView,
     pub rates: PrefillRates,
@@ -126,7 +126,8 @@ impl Accounting {
     }
 
     pub fn next_due(&self) -> Option<Time> {
-        self.due.first_key_value().map(|((end, _), _)| *end).into_iter().chain(self.residency.next_due()).min()
+        let first_prefill_end = self.due.first_key_value().map(|((end, _), _)| *end);
+        [first_prefill_end, self.residency.next_due()].into_iter().flatten().min()
     }
 
     /// Brings a copy of the loads up to date, and returns the count of releases.
@@ -151,7 +152,7 @@ impl Accounting {
         if let Some(key) = demand.session {
             self.change_sessions(|sessions| sessions.place(key, slot, now, now));
         }
-        let as_text = request.blocks_as_text.as_ref().map(|_| self.index.stamp(slot, Tokens::ZERO));
+        let as_text = if request.blocks_as_text.is_some() { Some(self.index.stamp(slot, Tokens::ZERO)) } else { None };
         let prompt = self.stamp(slot, uncached, now);
         if request.turn.is_none() {
             self.residency.expect_short(slot, demand.prompt, uncached);
@@ -187,7 +188,8 @@ impl Accounting {
 
     /// Puts the booking in its worker's load, as of now.
     pub fn load(&mut self, booking: &mut Booking, now: Time) {
-        let (demand, prefill) = (booking.demand, booking.demand.prefill());
+        let demand = booking.demand;
+        let prefill = demand.prefill();
         let load = self.loads.change(demand.slot);
         booking.tokens_ahead = load.prefill_wait(now).0 * load.prefill_rate;
         if prefill > Tokens::ZERO && !demand.shows_prefill_end {
@@ -197,7 +199,8 @@ impl Accounting {
         }
         load.reserve(demand.prompt, prefill, now);
         self.totals[demand.slot].own.add(&demand);
-        (booking.is_loaded, booking.prefill_tokens) = (true, prefill);
+        booking.is_loaded = true;
+        booking.prefill_tokens = prefill;
     }
 
     /// Takes the booking out of its worker's load, if it is in.
@@ -230,7 +233,8 @@ impl Accounting {
     /// The worker has shown that it is done with the prompt.
     pub fn prefilled(&mut self, booking: &mut Booking, now: Time) {
         self.confirm(booking);
-        let (slot, tokens) = (booking.demand.slot, self.release_prefill(booking));
+        let slot = booking.demand.slot;
+        let tokens = self.release_prefill(booking);
         if tokens == Tokens::ZERO {
             return;
         }
@@ -243,7 +247,11 @@ impl Accounting {
     }
 
     fn release_prefill(&mut self, booking: &mut Booking) -> Tokens {
-        let is_settled = booking.due.take().is_some_and(|due| self.due.remove(&(due, booking.demand.ticket)).is_none());
+        // If its estimated end has passed, `settle` has released the prefill already.
+        let is_settled = match booking.due.take() {
+            Some(due) => self.due.remove(&(due, booking.demand.ticket)).is_none(),
+            None => false,
+        };
         let tokens = std::mem::take(&mut booking.prefill_tokens);
         let tokens = if is_settled { Tokens::ZERO } else { tokens };
         self.loads.change(booking.demand.slot).prefill_tokens -= tokens;
@@ -252,7 +260,9 @@ impl Accounting {
     }
 
     fn confirm(&mut self, booking: &mut Booking) {
-        if let Some(key) = booking.demand.session.filter(|_| !booking.is_confirmed) {
+        if !booking.is_confirmed
+            && let Some(key) = booking.demand.session
+        {
             self.sessions.confirm(key, booking.demand.slot);
         }
         booking.confirm();
@@ -274,25 +284,32 @@ impl Accounting {
 
     /// Takes back all that the booking still holds, and learns from the reply.
     pub fn release(&mut self, booking: &mut Booking, reply: &Reply, now: Time) -> Option<Divergence> {
-        let (demand, slot, was_estimated) = (booking.demand, booking.demand.slot, booking.due.is_some());
+        let demand = booking.demand;
+        let slot = demand.slot;
+        let was_estimated = booking.due.is_some();
         self.confirm(booking);
         self.unload(booking);
         if let Some(evidence) = self.events.evidence(slot) {
             evidence.ended(booking.stamp, reply.was_served, now);
         }
+
         let reported_prompt = reply.usage.prompt.filter(|&tokens| tokens > 0.0 && demand.prompt > Tokens::ZERO);
         let prompt = reported_prompt.unwrap_or(demand.prompt.as_f64());
         // As a share, so that an error in the token estimate does not pass for one about the cache.
         let predicted = (demand.cached?.as_f64() / demand.prompt.as_f64().max(1.0) * prompt).round();
         let reported = reported_prompt.and(reply.usage.cached).map(|cached| cached.min(prompt));
         let computed = Tokens::from_f64(prompt - reported.unwrap_or(predicted));
+
+        // A long prefill whose end was seen has been learned from already.
         let is_learned = demand.shows_prefill_end && demand.prefill() >= LEAST_TIMED;
-        if let Some(time) = reply.prefill.filter(|_| !is_learned).or(booking.short_prefill) {
+        let reported_time = if is_learned { None } else { reply.prefill };
+        if let Some(time) = reported_time.or(booking.short_prefill) {
             if Pace::is_telling(computed, time) || self.rates.are_belied_by(computed, time) {
                 self.rates.learn(slot, time, &mut self.loads, |pace, time| pace.prefilled(computed, time));
             }
         } else if was_estimated && reported_prompt.is_some() {
-            let (prefilled, output) = (booking.tokens_ahead + computed.as_f64(), reply.usage.completion);
+            let prefilled = booking.tokens_ahead + computed.as_f64();
+            let output = reply.usage.completion;
             // With one token of output, the whole time is the prefill's.
             let is_all_prefill = output.is_none_or(|tokens| tokens <= 1.0) && booking.tokens_ahead == 0.0;
             if prefilled >= LEAST_TIMED.as_f64() {
@@ -302,10 +319,12 @@ impl Accounting {
                 self.rates.learn(slot, reply.total, &mut self.loads, |pace, time| pace.prefilled(computed, time));
             }
         }
-        let found = Found { prompt, predicted, cached: reported?, beside: booking.tokens_beside.as_f64() };
+
+        let cached = reported?;
+        let found = Found { prompt, predicted, cached, beside: booking.tokens_beside.as_f64() };
         if let Some(indexed) = &booking.indexed {
             self.index.confirm(&indexed.insertion, found);
         }
-        self.totals[slot].accuracy.add(prompt, predicted, reported?, now)
+        self.totals[slot].accuracy.add(prompt, predicted, cached, now)
     }
 }

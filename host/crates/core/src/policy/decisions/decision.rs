@@ -39,7 +39,8 @@ const FIXED_COLUMNS: usize = 4;
 /// Up to this many candidates, the annotations are copied into one list.
 const MAX_JOINED: usize = 256;
 
-/// It is kept in few allocations. Many small ones that live this long would spread every request's own over cold memory.
+/// A decision is kept in few allocations. Many small ones that live this long would spread every request's own
+/// allocations over cold memory.
 pub struct Decision {
     pub(super) prompt_tokens: Tokens,
     /// The request's id, the branch and the annotations' names, and where each of them ends.
@@ -93,26 +94,30 @@ impl Decision {
         reads: Reads,
     ) -> Self {
         let mut text = String::with_capacity(128);
-        let names = [&*snapshot.request.id, branch].into_iter().chain(annotations.iter().map(|it| &*it.name));
-        let ends = names.map(|name| {
+        let mut ends = SmallVec::with_capacity(2 + annotations.len());
+        let annotation_names = annotations.iter().map(|annotation| &*annotation.name);
+        for name in [&*snapshot.request.id, branch].into_iter().chain(annotation_names) {
             text += name;
-            text.len() as u32
-        });
-        let ends = ends.collect();
+            ends.push(text.len() as u32);
+        }
+
         let count = snapshot.candidates.len();
         let seen = Seen::new(snapshot, reads);
         let mut loads = Vec::with_capacity((FIXED_COLUMNS + seen.figures.iter().count()) * count);
         let [in_flight, prefill, active] =
-            [Column::InFlight, Column::PrefillTokens, Column::ActiveTokens].map(|it| snapshot.column(it));
+            [Column::InFlight, Column::PrefillTokens, Column::ActiveTokens].map(|column| snapshot.column(column));
         for column in [&in_flight, &prefill, &active, &snapshot.cached_tokens[..]] {
             loads.extend(column.iter().map(|&value| value as f32));
         }
         seen.copy_figures(snapshot, &mut loads);
+
         let terms = if count > MAX_JOINED {
-            annotations.into_iter().map(|it| it.values).collect()
+            annotations.into_iter().map(|annotation| annotation.values).collect()
         } else {
             let mut joined = Vec::with_capacity(annotations.len() * count);
-            annotations.iter().for_each(|it| joined.extend_from_slice(&it.values));
+            for annotation in &annotations {
+                joined.extend_from_slice(&annotation.values);
+            }
             [joined].into()
         };
         Self {
@@ -141,7 +146,7 @@ impl Decision {
         }
     }
 
-    /// For a shadow's, which the log does not have.
+    /// Gives a shadow's decision, which the log does not have, the stamp of the live one.
     pub(crate) fn beside(self, live: &Self) -> Self {
         Self { stamp: live.stamp, ..self }
     }
@@ -181,16 +186,22 @@ impl Decision {
             + self.candidates.len() * (own_list + 8 * (self.ends.len() - 2))
     }
 
+    /// Each annotation's name and column. Their names come after the request's id and the branch.
+    fn annotations(&self) -> impl Iterator<Item = (&str, &[f64])> {
+        let columns = self.terms.iter().flat_map(|list| list.chunks(self.candidates.len()));
+        columns.zip(2..).map(|(values, index)| (self.name(index), values))
+    }
+
     fn candidate(&self, index: usize) -> CandidateRow {
         let count = self.candidates.len();
         let [in_flight, prefill_tokens, active_tokens, cached_tokens] =
             [0, 1, 2, 3].map(|column| self.loads[column * count + index] as u64);
-        let term = |(values, name): (&[f64], usize)| {
-            let name = self.name(name);
-            (if RESERVED.contains(&name) { format!("policy_{name}") } else { name.to_owned() }, values[index].into())
+        let term = |(name, values): (&str, &[f64])| {
+            let name = if RESERVED.contains(&name) { format!("policy_{name}") } else { name.to_owned() };
+            (name, values[index].into())
         };
-        let (worker, labels) =
-            (&self.candidates.workers[index], self.seen.reads.names().filter(|it| it.0 == Named::Label));
+        let worker = &self.candidates.workers[index];
+        let labels = self.seen.reads.names().filter(|(kind, ..)| *kind == Named::Label);
         CandidateRow {
             worker: worker.name.clone(),
             labels: labels.map(|(_, name, _)| (name.to_owned(), worker.label(name))).collect(),
@@ -200,7 +211,7 @@ impl Decision {
             prefill_tokens,
             active_tokens,
             cached_tokens,
-            terms: self.terms.iter().flat_map(|list| list.chunks(count)).zip(2..).map(term).collect(),
+            terms: self.annotations().map(term).collect(),
         }
     }
 
@@ -216,15 +227,14 @@ impl Decision {
     /// The candidates that the filters left, cheapest first: by the policy's `cost`, or else by the requests in flight.
     pub fn ranked(&self) -> Vec<&Arc<Worker>> {
         let count = self.candidates.len();
-        let costs =
-            self.terms.iter().flat_map(|list| list.chunks(count)).zip(2..).find(|(_, name)| self.name(*name) == "cost");
-        let cost = |at: usize| costs.map_or(self.loads[at].into(), |(costs, _)| costs[at]);
+        let costs = self.annotations().find(|(name, _)| *name == "cost");
+        let cost = |at: usize| costs.map_or(self.loads[at].into(), |(_, costs)| costs[at]);
         let mut order = Vec::from_iter(0..count);
         order.sort_by(|a, b| cost(*a).total_cmp(&cost(*b)));
         order.into_iter().map(|at| &self.candidates.workers[at]).collect()
     }
 
-    /// Those of the policy and of each filter.
+    /// The settings of the policy and of each filter.
     pub fn settings(&self) -> impl Iterator<Item = &PolicySettings> {
         self.filters.iter().map(|step| &step.filter.settings).chain([&self.policy.settings])
     }
@@ -250,12 +260,12 @@ impl Decision {
             held_ms: self.held.0,
             hold,
             stopped_by: last_filter.map(|step| step.filter.name.clone()),
-            outcome: outcome.map(|it| OutcomeRow {
-                end: it.end.name().to_owned(),
-                status: it.status,
-                first_token_ms: it.first_token.map(|time| time.0),
-                total_ms: it.total.0,
-                cached_tokens: it.usage.cached,
+            outcome: outcome.map(|outcome| OutcomeRow {
+                end: outcome.end.name().to_owned(),
+                status: outcome.status,
+                first_token_ms: outcome.first_token.map(|time| time.0),
+                total_ms: outcome.total.0,
+                cached_tokens: outcome.usage.cached,
             }),
         }
     }
@@ -273,7 +283,7 @@ impl Decision {
             effects: EffectRow::all_in(&self.effects),
             session: self.session,
             filters: self.filters.iter().map(FilterStep::row).collect(),
-            candidates: (0..self.candidates.len()).map(|it| self.candidate(it)).collect(),
+            candidates: (0..self.candidates.len()).map(|index| self.candidate(index)).collect(),
         }
     }
 

@@ -40,7 +40,7 @@ pub struct Totals {
 pub struct DecisionLog {
     recent: Mutex<Recent>,
     written: AtomicU64,
-    /// The driver sets it.
+    /// The revision of the rules that are live. The driver sets it.
     pub revision: AtomicU64,
 }
 
@@ -54,8 +54,11 @@ impl DecisionLog {
         if tracing::enabled!(tracing::Level::DEBUG) {
             decision.log();
         }
-        let (id_hash, bytes) = (xxh3_64(decision.request_id().as_bytes()), decision.bytes());
+
+        let id_hash = xxh3_64(decision.request_id().as_bytes());
+        let bytes = decision.bytes();
         let decision = Arc::new(decision);
+
         let mut recent = self.recent.lock();
         if let Some(cached) = decision.cached_tokens() {
             recent.totals.placements += 1;
@@ -83,10 +86,10 @@ impl DecisionLog {
     /// The newest `limit` decisions for a request id, oldest first.
     pub fn of_request(&self, request_id: &str, limit: usize) -> Vec<Arc<Decision>> {
         let id_hash = xxh3_64(request_id.as_bytes());
-        let is_its = |entry: &&Entry| entry.id_hash == id_hash && entry.decision.request_id() == request_id;
+        let is_match = |entry: &&Entry| entry.id_hash == id_hash && entry.decision.request_id() == request_id;
         let recent = self.recent.lock();
         let mut found: Vec<_> =
-            recent.entries.iter().rev().filter(is_its).take(limit).map(|p| p.decision.clone()).collect();
+            recent.entries.iter().rev().filter(is_match).take(limit).map(|entry| entry.decision.clone()).collect();
         found.reverse();
         found
     }

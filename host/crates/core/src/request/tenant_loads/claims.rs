@@ -20,14 +20,14 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Gives the answer that stands, which is the first.
+    /// Answers the claim, and returns the answer that stands, which is the first.
     pub(super) fn answer(&self, is_granted: bool) -> bool {
         let stands = *self.is_granted.get_or_init(|| is_granted);
         self.signal.wake();
         stands
     }
 
-    /// None until that is known.
+    /// None until the claim has been answered.
     pub fn is_granted(&self) -> Option<bool> {
         self.is_granted.get().copied()
     }
@@ -43,15 +43,23 @@ impl Counts {
     pub(super) fn claim(&mut self, tenant: u64, cap: u32, now: Time) -> Option<Arc<Claim>> {
         let link = self.link.as_mut().filter(|link| !link.is_down)?;
         link.claims_made += 1;
-        let (number, is_granted, signal) = (link.claims_made, OnceLock::new(), Signal::default());
-        let claim = Arc::new(Claim { number, tenant, cap, made: now, is_granted, signal });
+        let claim = Arc::new(Claim {
+            number: link.claims_made,
+            tenant,
+            cap,
+            made: now,
+            is_granted: OnceLock::new(),
+            signal: Signal::default(),
+        });
         link.claims.push_back(claim.clone());
         Some(claim)
     }
 
     /// Answers the claims up to that number, by what is known now.
     fn answer_claims(&mut self, last: u64) {
-        while let Some(claim) = self.link.as_mut().and_then(|link| link.claims.pop_front_if(|it| it.number <= last)) {
+        while let Some(link) = &mut self.link
+            && let Some(claim) = link.claims.pop_front_if(|claim| claim.number <= last)
+        {
             let elsewhere: u64 = self.of_others(claim.tenant).map(|(_, state)| state.load.in_flight).sum();
             let part = self.part_of(claim.cap);
             let Some(own) = self.own.get_mut(&claim.tenant) else { continue };
@@ -80,11 +88,14 @@ impl TenantLoads {
         let counts = &mut *self.0.lock();
         counts.answer_claims(last_claim);
         let replicas = counts.others.len() as u64 + 1;
-        let Some(link) = counts.link.as_mut().filter(|_| age < PATIENCE) else { return };
-        link.heard = now;
-        link.replicas = replicas;
-        if std::mem::take(&mut link.is_down) {
-            counts.wake_all();
+        if age < PATIENCE
+            && let Some(link) = &mut counts.link
+        {
+            link.heard = now;
+            link.replicas = replicas;
+            if std::mem::take(&mut link.is_down) {
+                counts.wake_all();
+            }
         }
     }
 }

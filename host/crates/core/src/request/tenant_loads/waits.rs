@@ -42,7 +42,10 @@ pub(crate) struct Seniority {
 
 /// Until it is dropped, other replicas and the tenant's later requests leave one place free. A request that waits for a
 /// worker needs that, or the two might never be free at once.
-pub struct KeptPlace(CapWait, Seniority);
+pub struct KeptPlace {
+    wait: CapWait,
+    request: Seniority,
+}
 
 impl CapWait {
     /// None if a place is being kept for an earlier request.
@@ -51,7 +54,7 @@ impl CapWait {
         let own = counts.own.get_mut(&self.tenant)?;
         let is_kept = !own.keeps_before(request) && own.kept_for.insert(request);
         drop(counts);
-        is_kept.then(|| KeptPlace(self, request))
+        is_kept.then(|| KeptPlace { wait: self, request })
     }
 }
 
@@ -80,7 +83,8 @@ impl TenantLoads {
         watcher: &Arc<CapWatcher>,
     ) -> Option<CapWait> {
         let mut counts = self.0.lock();
-        let cap = cap.saturating_sub(counts.own.get(&tenant.id).is_some_and(|own| own.keeps_before(request)).into());
+        let is_one_kept = counts.own.get(&tenant.id).is_some_and(|own| own.keeps_before(request));
+        let cap = cap.saturating_sub(is_one_kept.into());
         if reached < Some(cap) && counts.has_place(tenant.id, cap) {
             return None;
         }
@@ -100,7 +104,7 @@ impl TenantLoads {
 
 impl Drop for KeptPlace {
     fn drop(&mut self) {
-        let Self(CapWait { loads, tenant, .. }, request) = self;
+        let Self { wait: CapWait { loads, tenant, .. }, request } = self;
         if let Some(own) = loads.0.lock().own.get_mut(tenant) {
             own.kept_for.remove(request);
             own.wake(*tenant);
