@@ -29,10 +29,9 @@ fn compare(workload: Workload, agents: Option<usize>, engine: EngineModel, max_h
     [Some(pointsman_core::routing::Admission::new(&filter, false)), None].map(|admission| {
         let settings = Settings { max_hold, ..Settings::default() };
         let routing = Routing { settings, admission, ..Routing::of(policy.clone()) };
-        let result = compare::compare(&setup, &rows, &[(String::new(), routing)], &Questions::default(), &|| {})
-            .unwrap()
-            .policies
-            .remove(0);
+        let contenders = [compare::Contender { label: String::new(), routing }];
+        let result =
+            compare::compare(&setup, &rows, &contenders, &Questions::default(), &|| {}).unwrap().policies.remove(0);
         assert_eq!(result.requests_by_worker, [400]);
         result
     })
