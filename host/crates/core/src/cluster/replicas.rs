@@ -25,21 +25,22 @@ use crate::types::{BySlot, Millis, Signal, Time};
 
 /// Every load is told again this often, which also shows that the replica lives.
 const HEARTBEAT: Millis = Millis(1000.0);
-/// Of counters, in one message.
+/// The most slices of counters in one message.
 const MAX_SLICES: usize = 4096;
 
 pub struct Replicas {
     id: u64,
     cluster: Arc<Cluster>,
     outbox: Arc<Outbox>,
-    /// None if it only listens.
+    /// The changes of this replica's counters. None if the replica only listens.
     counted: Option<Feed>,
     /// Locked before the accounting.
-    peers: Mutex<Heard>,
+    exchange: Mutex<Exchange>,
 }
 
+/// What this replica has heard from the others, and what it has told them.
 #[derive(Default)]
-struct Heard {
+struct Exchange {
     others: Others,
     contention: Contention,
     /// This replica's own loads as the others last heard them.
@@ -58,12 +59,12 @@ impl Replicas {
         cluster.tenants.share(id, outbox.signal.clone(), cluster.now());
         cluster.counters.set_run(id);
         let counted = cluster.counters.feed(outbox.signal.clone(), false);
-        Self { id, outbox, counted: Some(counted), cluster, peers: Mutex::default() }
+        Self { id, outbox, counted: Some(counted), cluster, exchange: Mutex::default() }
     }
 
     /// For a gateway that hears another one's last requests, and tells it nothing.
     pub fn listening(cluster: Arc<Cluster>) -> Self {
-        Self { id: 0, outbox: Arc::default(), counted: None, cluster, peers: Mutex::default() }
+        Self { id: 0, outbox: Arc::default(), counted: None, cluster, exchange: Mutex::default() }
     }
 
     /// Woken when there may be something to tell.
@@ -78,24 +79,31 @@ impl Replicas {
 
     /// The next message, if there is anything to tell, and when to ask again though the signal is not woken.
     pub fn compose(&self) -> (Option<Vec<u8>>, Time) {
-        let (now, version) = (self.cluster.now(), self.cluster.fleet().version());
-        let (peers, fleet) = (&mut *self.peers.lock(), self.cluster.fleet().snapshot());
+        let now = self.cluster.now();
+        let version = self.cluster.fleet().version();
+        let exchange = &mut *self.exchange.lock();
+        let fleet = self.cluster.fleet().snapshot();
+
         // After a change of the fleet, slots may have changed hands.
-        let is_whole = std::mem::replace(&mut peers.fleet_version, version) != version || now >= peers.next_heartbeat;
+        let is_whole =
+            std::mem::replace(&mut exchange.fleet_version, version) != version || now >= exchange.next_heartbeat;
         let leaving = self.cluster.fleet().leaving();
         let mut accounting = self.cluster.accounting.lock();
         accounting.settle(now);
         if is_whole {
-            peers.told.clear();
-            peers.next_heartbeat = now + HEARTBEAT;
-            peers.contention.deal(&fleet.workers, peers.others.place_of(self.id), &mut accounting.loads);
+            exchange.told.clear();
+            exchange.next_heartbeat = now + HEARTBEAT;
+            let (place, count) = exchange.others.place_of(self.id);
+            exchange.contention.deal(&fleet.workers, place, count, &mut accounting.loads);
         }
-        peers.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
+
+        exchange.told.resize(accounting.loads.all().len(), ReplicaLoad::default());
         let mut loads = Vec::new();
         for worker in fleet.workers.iter().chain(&leaving) {
-            let (slot, load) = (worker.slot(), &accounting.loads.all()[worker.slot()]);
-            let own = peers.others.own_part(slot, load);
-            if std::mem::replace(&mut peers.told[slot], own) != own {
+            let slot = worker.slot();
+            let load = &accounting.loads.all()[slot];
+            let own = exchange.others.own_part(slot, load);
+            if std::mem::replace(&mut exchange.told[slot], own) != own {
                 loads.push(WorkerLoad {
                     worker: worker.id,
                     load: own,
@@ -103,16 +111,20 @@ impl Replicas {
                 });
             }
         }
-        let again = accounting.next_due().unwrap_or(Time::NEVER).min(peers.next_heartbeat);
+        let again = accounting.next_due().unwrap_or(Time::NEVER).min(exchange.next_heartbeat);
         drop(accounting);
 
         let mut message = Message::start(self.id, is_whole, &loads);
         let start = message.len();
         let (tenants, claims) = self.cluster.tenants.news(is_whole);
         message.extend(tenants.into_iter().flat_map(|(id, state)| ReplicaEvent::Tenant(id, state).encode()));
-        message.extend(claims.into_iter().flat_map(|last| ReplicaEvent::Claims(last).encode()));
-        let slices = self.counted.iter().flat_map(|counted| counted.take(MAX_SLICES));
-        message.extend(slices.flat_map(|slice| ReplicaEvent::Counted(slice).encode()));
+        if let Some(last) = claims {
+            message.extend(ReplicaEvent::Claims(last).encode());
+        }
+        if let Some(counted) = &self.counted {
+            let slices = counted.take(MAX_SLICES);
+            message.extend(slices.into_iter().flat_map(|slice| ReplicaEvent::Counted(slice).encode()));
+        }
         let has_more = self.outbox.fill(&mut message);
         let says_something = is_whole || !loads.is_empty() || message.len() > start;
         (says_something.then_some(message), if has_more { now } else { again })
@@ -120,7 +132,7 @@ impl Replicas {
 
     /// The last message may not have arrived, so the next must not build on it.
     pub fn start_over(&self) {
-        self.peers.lock().next_heartbeat = Time::START;
+        self.exchange.lock().next_heartbeat = Time::START;
     }
 
     /// Enters a message that was sent `age` ago.
@@ -134,13 +146,16 @@ impl Replicas {
             }
             return Ok(());
         }
-        let (now, fleet, peers) = (self.cluster.now(), self.cluster.fleet(), &mut *self.peers.lock());
+
+        let now = self.cluster.now();
+        let fleet = self.cluster.fleet();
+        let exchange = &mut *self.exchange.lock();
         let quiet = now - self.outbox.last_placement();
         for event in &message.events {
             if let ReplicaEvent::Placed { uncached: uncached @ 1.., .. } = event {
-                peers.contention.heard(f64::from(*uncached), age, quiet);
+                exchange.contention.heard(f64::from(*uncached), age, quiet);
             }
-            self.cluster.enter(message.replica, event, now - age, now);
+            self.cluster.apply_event(message.replica, event, now - age, now);
         }
         if age < Self::SILENCE {
             let worker = |id| fleet.by_id(id).or_else(|| fleet.leaving().into_iter().find(|worker| worker.id == id));
@@ -151,9 +166,9 @@ impl Replicas {
             });
             let tenants_fell = self.cluster.tenants.hear(message.replica, message.is_whole, tenants, now - age);
             let mut accounting = self.cluster.accounting.lock();
-            let fell = peers.others.hear(&message, loads, &mut accounting.loads, now - age);
+            let fell = exchange.others.hear(&message, loads, &mut accounting.loads, now - age);
             accounting.releases += u64::from(fell || tenants_fell);
-            self.cluster.counters.set_other_replicas(peers.others.count());
+            self.cluster.counters.set_other_replicas(exchange.others.count());
         }
         self.cluster.wake_holders();
         Ok(())
@@ -162,16 +177,20 @@ impl Replicas {
     /// Takes back the loads of the replicas that have fallen silent, and returns how many others are left.
     pub fn expire(&self) -> usize {
         self.cluster.tenants.expire(self.cluster.now() - Self::SILENCE, self.cluster.now());
-        let (mut peers, mut accounting) = (self.peers.lock(), self.cluster.accounting.lock());
-        let fell = peers.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
+
+        let mut exchange = self.exchange.lock();
+        let mut accounting = self.cluster.accounting.lock();
+        let fell = exchange.others.expire(&mut accounting.loads, self.cluster.now() - Self::SILENCE);
         accounting.releases += u64::from(fell);
-        let abandoned = accounting.residency().abandoned(|replica| peers.others.hears(replica), self.cluster.now());
-        abandoned.iter().for_each(|owner| accounting.end_turn(*owner, Ending::default(), self.cluster.now()));
+        let abandoned = accounting.residency().abandoned(|replica| exchange.others.hears(replica), self.cluster.now());
+        for owner in &abandoned {
+            accounting.end_turn(*owner, Ending::default(), self.cluster.now());
+        }
         drop(accounting);
         if fell || !abandoned.is_empty() {
             self.cluster.wake_holders();
         }
-        self.cluster.counters.set_other_replicas(peers.others.count());
-        peers.others.count()
+        self.cluster.counters.set_other_replicas(exchange.others.count());
+        exchange.others.count()
     }
 }

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use super::{Own, TenantLoads};
 use crate::request::tenants::Tenant;
-use crate::types::{Signal, Time};
+use crate::request::waiting::Age;
+use crate::types::Signal;
 
 /// Tells one scheduler which tenants may have got below their caps.
 pub(crate) struct CapWatcher {
@@ -32,12 +33,19 @@ pub struct CapWait {
     pub(crate) cap: u32,
 }
 
-/// Orders a tenant's requests by priority, by when they began to wait, and by ticket.
-pub(crate) type Seniority = (Reverse<i8>, Time, u64);
+/// Orders a tenant's requests by priority, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Seniority {
+    pub priority: Reverse<i8>,
+    pub age: Age,
+}
 
 /// Until it is dropped, other replicas and the tenant's later requests leave one place free. A request that waits for a
 /// worker needs that, or the two might never be free at once.
-pub struct KeptPlace(CapWait, Seniority);
+pub struct KeptPlace {
+    wait: CapWait,
+    request: Seniority,
+}
 
 impl CapWait {
     /// None if a place is being kept for an earlier request.
@@ -46,7 +54,7 @@ impl CapWait {
         let own = counts.own.get_mut(&self.tenant)?;
         let is_kept = !own.keeps_before(request) && own.kept_for.insert(request);
         drop(counts);
-        is_kept.then(|| KeptPlace(self, request))
+        is_kept.then(|| KeptPlace { wait: self, request })
     }
 }
 
@@ -75,7 +83,8 @@ impl TenantLoads {
         watcher: &Arc<CapWatcher>,
     ) -> Option<CapWait> {
         let mut counts = self.0.lock();
-        let cap = cap.saturating_sub(counts.own.get(&tenant.id).is_some_and(|own| own.keeps_before(request)).into());
+        let is_one_kept = counts.own.get(&tenant.id).is_some_and(|own| own.keeps_before(request));
+        let cap = cap.saturating_sub(is_one_kept.into());
         if reached < Some(cap) && counts.has_place(tenant.id, cap) {
             return None;
         }
@@ -95,7 +104,7 @@ impl TenantLoads {
 
 impl Drop for KeptPlace {
     fn drop(&mut self) {
-        let Self(CapWait { loads, tenant, .. }, request) = self;
+        let Self { wait: CapWait { loads, tenant, .. }, request } = self;
         if let Some(own) = loads.0.lock().own.get_mut(tenant) {
             own.kept_for.remove(request);
             own.wake(*tenant);
