@@ -248,8 +248,8 @@ impl Router {
     pub fn help(&self, scheduler: &Scheduler) {
         while let Some(cell) = scheduler.next_for_helper() {
             let Some(waiting) = cell.take() else { continue };
-            if let Some(undecided) = scheduler.help_with(waiting) {
-                self.post(&cell, undecided);
+            if let Some(homeless) = scheduler.help_with(&cell, waiting) {
+                self.post(&cell, homeless);
             }
         }
     }

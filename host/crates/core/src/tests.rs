@@ -3,6 +3,7 @@
 mod caps;
 mod evidence;
 mod filtering;
+mod parallel;
 mod properties;
 mod replicas;
 mod residency;

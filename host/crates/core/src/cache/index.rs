@@ -48,7 +48,8 @@ impl Guess {
         let mut guess = Self::default();
         let mut start = 0;
         for stretch in stretches {
-            if let Some(stamp) = stretch.earlier.filter(|&stamp| before.remembers(stamp)) {
+            // A later prompt may have been entered first, and says nothing of what this one found.
+            if let Some(stamp) = stretch.earlier.filter(|&stamp| stamp <= before.now && before.remembers(stamp)) {
                 let age = before.age(stamp);
                 let from = if age == guess.age { guess.from } else { share(start) };
                 guess = Self { from, to: share(stretch.end), age };

@@ -210,7 +210,17 @@ impl Guest {
         if !self.is_well.load(Ordering::Acquire) && self.state() != State::Live {
             return None;
         }
-        let mut spare = self.spares.take(|| self.instantiate().ok())?;
+        let start = || match self.instantiate() {
+            Ok(instance) => Some(instance),
+            Err(cause) => {
+                self.note_fault(
+                    None,
+                    &Fault::new(FaultKind::Trap, format!("a further instance did not start: {cause}")),
+                );
+                None
+            }
+        };
+        let mut spare = self.spares.take(start)?;
         let evaluation = spare.instance.select(snapshot);
         let request_id = Some(&*snapshot.request.id);
         match &evaluation.verdict {

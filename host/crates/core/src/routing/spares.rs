@@ -16,6 +16,7 @@ pub struct Spares {
     idle: Mutex<Vec<Spare>>,
     /// None if the guest may have no spares.
     places: Option<Arc<Budget>>,
+    lost_places: Mutex<Vec<Share>>,
 }
 
 pub struct Spare {
@@ -27,20 +28,28 @@ impl Spares {
     pub fn new(deployment: &Deployment) -> Self {
         let starts_slowly =
             deployment.program.is_builtin() && deployment.settings.json().len() > MAX_BUILTIN_SETTINGS_BYTES;
-        Self { idle: Mutex::default(), places: (!starts_slowly).then(|| Budget::new(MAX_SPARES)) }
+        Self {
+            idle: Mutex::default(),
+            places: (!starts_slowly).then(|| Budget::new(MAX_SPARES)),
+            lost_places: Mutex::default(),
+        }
     }
 
     pub fn are_allowed(&self) -> bool {
         self.places.is_some()
     }
 
-    /// An idle spare, or else a new one from `start`. None at the limit.
+    /// An idle spare, or else a new one from `start`. None at the limit. A start that fails uses up a place for good.
     pub fn take(&self, start: impl FnOnce() -> Option<Box<dyn Policy>>) -> Option<Spare> {
         if let Some(spare) = self.idle.lock().pop() {
             return Some(spare);
         }
         let place = self.places.as_ref()?.take(1)?;
-        Some(Spare { instance: start()?, _place: place })
+        let Some(instance) = start() else {
+            self.lost_places.lock().push(place);
+            return None;
+        };
+        Some(Spare { instance, _place: place })
     }
 
     pub fn put(&self, spare: Spare) {

@@ -181,6 +181,20 @@ impl Inbox {
         None
     }
 
+    /// Returns a request that a helper could not decide to the front. Gives it back if the scope has been removed.
+    pub fn put_back(&self, cell: &Arc<Cell>, waiting: Box<Waiting>) -> Option<Box<Waiting>> {
+        let mut mail = self.mail.lock();
+        if mail.is_closed {
+            return Some(waiting);
+        }
+        if cell.put(waiting) {
+            mail.arrivals.push_front(Arrival { cell: cell.clone(), is_for_helper: false });
+        }
+        drop(mail);
+        self.signal.wake();
+        None
+    }
+
     pub fn arrivals(&self) -> usize {
         self.mail.lock().arrivals.len()
     }

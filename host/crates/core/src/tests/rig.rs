@@ -19,7 +19,7 @@ use crate::request::tenants::{Caller, Tenant};
 use crate::request::{Request, RequestParts};
 use crate::router::Router;
 use crate::routing::Rules;
-use crate::scheduler::{PendingRequest, Placement, Reservation, RouteRequest, Submitted, Update};
+use crate::scheduler::{PendingRequest, Placement, Reservation, RouteRequest, Scheduler, Submitted, Update};
 use crate::types::{Clock, Millis, Position};
 
 type Select = dyn Fn(&Snapshot) -> Result<Verdict, Fault> + Send + Sync;
@@ -89,7 +89,7 @@ impl Policy for Arc<Script> {
     }
 
     fn is_stateless(&self) -> bool {
-        self.name == "stateless"
+        self.name.contains("stateless")
     }
 
     fn observes(&self) -> bool {
@@ -139,7 +139,7 @@ pub fn one_at_a_time(snapshot: &Snapshot, line: Option<Line>) -> Result<Verdict,
 /// A request that has been submitted.
 pub struct Client {
     answers: Arc<Mutex<Vec<Placement>>>,
-    _pending: Option<PendingRequest>,
+    pending: Option<PendingRequest>,
 }
 
 impl Client {
@@ -147,6 +147,10 @@ impl Client {
         let mut answers = self.answers.lock();
         assert!(answers.len() <= 1, "the request was answered twice");
         answers.pop()
+    }
+
+    pub fn wants_help(&self) -> Option<&Arc<Scheduler>> {
+        self.pending.as_ref()?.wants_help.as_ref()
     }
 
     pub fn sent(&self) -> Option<Reservation> {
@@ -226,14 +230,14 @@ impl Rig {
                 }
             }) as _
         };
-        let _pending = match router.submit(request, notify) {
+        let pending = match router.submit(request, notify) {
             Submitted::Pending(pending) => Some(pending),
             Submitted::Decided(placement) => {
                 answers.lock().push(placement);
                 None
             }
         };
-        Client { answers, _pending }
+        Client { answers, pending }
     }
 
     pub fn send_body(&self, body: &Value) -> Client {

@@ -152,3 +152,14 @@ fn another_replica_can_take_back_a_last_run_by_its_key_alone() {
     index.retract_tail(&[21], Slot(0), 0);
     assert_eq!(depths(&index, &[0, 10, 21, 31]), [2]);
 }
+
+#[test]
+fn a_prompt_that_is_entered_after_a_later_one_teaches_nothing_about_the_capacity() {
+    let index = index(usize::MAX, 1e6, 1);
+    let hashes = chain(0..100);
+    let (first, second) = (index.stamp(Slot(0), Tokens(1600)), index.stamp(Slot(0), Tokens(1600)));
+    index.insert(&hashes, second);
+    let insertion = index.insert(&hashes, first);
+    index.confirm(&insertion, Found { prompt: 1600.0, predicted: 0.0, cached: 0.0, beside: 5e4 });
+    assert_eq!((index.capacity(Slot(0)), depths(&index, &hashes)), (1e6, vec![100]));
+}

@@ -64,20 +64,19 @@ impl Scheduler {
         self.inbox.next_for_helper()
     }
 
-    /// Answers the request, or gives it back to be posted again.
-    pub(crate) fn help_with(&self, mut waiting: Box<Waiting>) -> Option<Box<Waiting>> {
+    /// Answers the request, or leaves it to the scheduler's own thread. Gives it back if the scope has been removed.
+    pub(crate) fn help_with(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>) -> Option<Box<Waiting>> {
         waiting.is_for_helper = false;
         let table = self.context.table.load_full();
         let resolved = self.context.resolve(&table, &waiting.request);
-        if *resolved.scope != self.scope {
-            return Some(waiting);
-        }
         let behind_arrivals = self.inbox.time_behind_arrivals(&waiting, self.context.cluster.now());
-        match self.decide_beside_others(&mut waiting.request, &table, &resolved, behind_arrivals) {
-            Some(placement) => waiting.answer(placement),
-            None => return Some(waiting),
+        if *resolved.scope == self.scope
+            && let Some(placement) = self.decide_beside_others(&mut waiting.request, &table, &resolved, behind_arrivals)
+        {
+            waiting.answer(placement);
+            return None;
         }
-        None
+        self.inbox.put_back(cell, waiting)
     }
 
     /// Books a request on its keeper, with no filter and no policy.
