@@ -12,5 +12,6 @@ mod recovery;
 mod registry;
 pub mod rig;
 mod scopes;
+mod stateless;
 mod swap;
 mod wasi;

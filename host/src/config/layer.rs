@@ -11,13 +11,13 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::options::Flags;
-use super::other_routers;
+use super::other_routers::flags as their_flags;
 
 const ENV_PREFIX: &str = "POINTSMAN_";
 
 static DEFINITIONS: LazyLock<Command> = LazyLock::new(|| {
     let command = Command::new("pointsman").no_binary_name(true).disable_help_flag(true).args_override_self(true);
-    let mut command = other_routers::add_aliases(Flags::augment_args(command));
+    let mut command = their_flags::add_aliases(Flags::augment_args(command));
     command.build();
     command
 });

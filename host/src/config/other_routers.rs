@@ -2,7 +2,7 @@
 //!
 //! Each of their flags is one of ours, is what happens anyway, gets one warning, or stops the start.
 
-mod flags;
+pub mod flags;
 
 use std::path::Path;
 
@@ -11,7 +11,6 @@ use clap::ArgMatches;
 use pointsman_protocol::host::is_loopback;
 
 use self::flags::{POLICIES, Verdict};
-pub use self::flags::{add_aliases, add_flags, policy};
 use super::layer::{self, Flag, Layer, Setting, uses};
 use super::plan::TUNING;
 use super::values::seconds_or_zero;

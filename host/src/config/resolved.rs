@@ -14,6 +14,7 @@ use super::entry::WorkerDefaults;
 use super::file::ConfigFile;
 use super::layer::{self, Flag, Layer, Setting};
 use super::options::Flags;
+use super::other_routers::flags as their_flags;
 use super::plan::{PolicySpec, is_reloaded, pool_flag};
 use super::rate_limits::RateLimits;
 use super::sections::{self, Sections, policy_flag};
@@ -227,7 +228,7 @@ impl DerefMut for Options {
 
 impl Args for Options {
     fn augment_args(command: Command) -> Command {
-        other_routers::add_flags(other_routers::add_aliases(Flags::augment_args(command)))
+        their_flags::add_flags(their_flags::add_aliases(Flags::augment_args(command)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -9,7 +9,7 @@ use pointsman_core::policy::Kind;
 use pointsman_protocol::gauges::Selector;
 use serde_json::Value;
 
-use super::other_routers;
+use super::other_routers::flags as their_flags;
 use super::settings::Given;
 use super::source::PolicySource;
 
@@ -61,7 +61,7 @@ pub fn model_setting(text: &str) -> Result<(String, String, Given), String> {
 
 /// A built-in, under our name or another router's, or a file.
 pub fn policy(text: &str) -> Result<PolicySource, String> {
-    other_routers::policy(text).transpose()?.unwrap_or(text).parse::<PolicySource>().map_err(|cause| cause.to_string())
+    their_flags::policy(text).transpose()?.unwrap_or(text).parse::<PolicySource>().map_err(|cause| cause.to_string())
 }
 
 pub fn model_policy(text: &str) -> Result<(String, PolicySource), String> {

@@ -87,6 +87,11 @@ impl Filter for AdmitSessions {
         Kind::Cache
     }
 
+    /// `mean_resident_ms` matters only while others wait, and then one instance decides all requests in their order.
+    fn is_stateless(&self) -> bool {
+        true
+    }
+
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
         if workers.residency_ms() == 0.0 || workers.eviction_share().is_some_and(|share| share < LEAST_EVICTION_SHARE) {
             return Verdict::KeepAll;

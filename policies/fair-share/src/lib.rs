@@ -31,6 +31,11 @@ impl Filter for FairShare {
         Kind::Room
     }
 
+    /// With a fixed limit, it learns no capacities.
+    fn is_stateless(&self) -> bool {
+        self.max_in_flight.is_some()
+    }
+
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
         if let Some(cap) = self.tenant_max_in_flight
             && request.tenant_max_in_flight().is_none()

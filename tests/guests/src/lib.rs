@@ -74,6 +74,7 @@ fn act(step: &Step, text: &mut String) {
             std::mem::forget(black_box(Vec::<u8>::with_capacity(8 << 20)));
         },
         "recurse" => _ = recurse(0),
+        "declare" => host::declare(step.0[1]),
         "gauge" => host::set_metric(step.0[1], &[], step.number(2)),
         "repeat" => *text = text.repeat(step.number(1)),
         "prefix" => text.insert_str(0, step.0[1]),

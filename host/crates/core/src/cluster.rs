@@ -4,6 +4,7 @@
 pub mod accounting;
 mod caches;
 mod events;
+mod exchange;
 mod gauges;
 mod health;
 mod kv_events;
@@ -15,9 +16,9 @@ mod state;
 mod stored;
 pub mod stored_table;
 
+pub use exchange::Replicas;
 pub use health::Symptom;
 pub use kv_events::CacheFeed;
-pub use replicas::Replicas;
 pub use report::{Report, WorkerReport};
 pub(crate) use stalls::Wait;
 pub use state::Cluster;

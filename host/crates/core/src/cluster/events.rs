@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::replicas::Replicas;
+use super::exchange::Replicas;
 use super::state::Cluster;
 use crate::cluster::replicas::{Malformed, Message, ReplicaEvent};
 use crate::sessions::residency::Owner;

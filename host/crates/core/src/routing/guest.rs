@@ -195,8 +195,9 @@ impl Guest {
     /// None while the guest has no instance or is backed off.
     pub fn call(&self, snapshot: &Arc<Snapshot>) -> Option<Answer> {
         if !self.is_stateless() || !self.spares.are_allowed() {
+            let mut running = self.running.lock();
             let began = self.host.cluster.now();
-            let answer = self.call_first(&mut self.running.lock(), snapshot)?;
+            let answer = self.call_first(&mut running, snapshot)?;
             return Some(Answer { exclusive: self.host.cluster.now() - began, ..answer });
         }
         if let Some(mut running) = self.running.try_lock() {

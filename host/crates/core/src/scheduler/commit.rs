@@ -128,8 +128,8 @@ impl Decider<'_, '_> {
         // Only a stateless policy's decisions can overlap, and so miss each other's sessions.
         let session = if self.resolved.policy.is_stateless() { route.session } else { None };
 
-        let now = cluster.now();
         let mut accounting = cluster.accounting.lock();
+        let now = cluster.now();
         let before = accounting.loads.all()[slot];
         let has_session_moved = session.is_some_and(|key| accounting.sessions().home(key, now) != self.home);
         let is_stale = (is_checked && before.has_outgrown(&seen)) || has_session_moved;

@@ -13,6 +13,7 @@ use super::context::{Context, Record};
 use super::holding::{Hold, digest};
 use super::{Placed, Placement, Refusal, Reservation, RouteRequest};
 use crate::cache::Depths;
+use crate::cluster::Cluster;
 use crate::cluster::accounting::{Demand, LoadCopy};
 use crate::policy::decisions::Decision;
 use crate::policy::{Evaluation, Fault, FaultKind, Kind, Observer, Observers, Snapshot, Verdict, Waiter};
@@ -60,6 +61,25 @@ pub struct Offer {
 pub struct Workspace {
     pub loads: LoadCopy,
     pub depths: Depths,
+}
+
+pub struct Refreshed {
+    pub now: Time,
+    /// The cluster's count of releases.
+    pub releases: u64,
+    /// How long the shared lock was held.
+    pub locked: Millis,
+}
+
+impl Workspace {
+    /// Brings the loads up to date.
+    pub fn refresh(&mut self, cluster: &Cluster) -> Refreshed {
+        let mut accounting = cluster.accounting.lock();
+        let now = cluster.now();
+        let releases = accounting.refresh(&mut self.loads, now);
+        drop(accounting);
+        Refreshed { now, releases, locked: cluster.now() - now }
+    }
 }
 
 pub struct Decider<'a, 't> {

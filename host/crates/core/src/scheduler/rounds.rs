@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::decide::{Decider, Offer, Step, Workspace};
+use super::decide::{Decider, Offer, Refreshed, Step, Workspace};
 use super::holding::{Cause, Hold};
 use super::inbox::{Cell, Inbox, Queued, Waiting, conclude};
 use crate::cluster::HolderSignal;
@@ -180,9 +180,7 @@ impl Scheduler {
             return Err(Box::new(request));
         };
 
-        let now = self.context.cluster.now();
-        self.refresh(&mut state, now);
-        let locked = self.context.cluster.now() - now;
+        let Refreshed { now, locked, .. } = self.refresh(&mut state);
         if !is_free() || state.has_round(now) {
             return Err(Box::new(request));
         }
@@ -236,10 +234,10 @@ impl Scheduler {
     }
 
     /// Reads the loads afresh, and notes who is due because of what has changed.
-    fn refresh(&self, state: &mut State, now: Time) {
+    fn refresh(&self, state: &mut State) -> Refreshed {
         let cluster = &self.context.cluster;
-        let releases = cluster.accounting.lock().refresh(&mut state.workspace.loads, now);
-        if std::mem::replace(&mut state.releases, releases) != releases {
+        let refreshed = state.workspace.refresh(cluster);
+        if std::mem::replace(&mut state.releases, refreshed.releases) != refreshed.releases {
             state.due = Due { polled: true, first_in_line: true };
         }
         let reports = cluster.reports();
@@ -250,6 +248,7 @@ impl Scheduler {
         if state.queue.is_empty() {
             state.due = Due::default();
         }
+        refreshed
     }
 
     /// Does all that is due.
@@ -270,7 +269,7 @@ impl Scheduler {
             return (Tick { next_due: Some(now), rebuild, is_last: false }, Vec::new());
         }
 
-        self.refresh(state, now);
+        let now = self.refresh(state).now;
         self.note_changes(state);
         let mut is_unfinished = false;
         if state.has_round(now) {
@@ -370,7 +369,7 @@ impl Scheduler {
                 return;
             }
             if turn > 0 && state.queue.is_empty() {
-                self.refresh(state, self.context.cluster.now());
+                self.refresh(state);
             }
             state.due.polled = false;
             if let Some(cell) = self.inbox.next_arrival() {

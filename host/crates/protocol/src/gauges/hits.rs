@@ -1,7 +1,5 @@
 //! How much of its prompts an engine finds in its prefix cache.
 
-use super::report::merge;
-
 /// Past this, a counter no longer counts single tokens.
 const MAX_TOTAL: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
@@ -89,5 +87,12 @@ impl HitCounters {
             }
         }
         Self { recent_share: (shares > 0.0).then(|| share_sum / shares), ..whole }
+    }
+}
+
+/// Takes `value` into a figure that may be unknown so far. `both` combines two known values.
+pub(super) fn merge(into: &mut Option<f64>, value: Option<f64>, both: fn(f64, f64) -> f64) {
+    if let Some(value) = value {
+        *into = Some(into.map_or(value, |known| both(known, value)));
     }
 }

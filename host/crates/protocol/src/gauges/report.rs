@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::cache::CacheSize;
-use super::hits::{CacheHits, HitCounters, PromptTokens};
+use super::hits::{CacheHits, HitCounters, PromptTokens, merge};
 
 /// As many as a fleet allows one engine. Further ranks are left out.
 pub const MAX_RANKS: usize = 1024;
@@ -71,13 +71,6 @@ pub fn share(value: f64) -> Option<f64> {
 
 fn sum(a: f64, b: f64) -> f64 {
     (a + b).min(MAX_COUNT)
-}
-
-/// Takes `value` into a figure that may be unknown so far. `both` combines two known values.
-pub(super) fn merge(into: &mut Option<f64>, value: Option<f64>, both: fn(f64, f64) -> f64) {
-    if let Some(value) = value {
-        *into = Some(into.map_or(value, |known| both(known, value)));
-    }
 }
 
 impl LoadReport {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 
 use super::Scheduler;
 use crate::routing::{Chain, Resolved, Table};
-use crate::scheduler::decide::{Offer, Step, Workspace};
+use crate::scheduler::decide::{Offer, Refreshed, Step, Workspace};
 use crate::scheduler::inbox::{Cell, Waiting};
 use crate::scheduler::{Placement, Reservation, RouteRequest};
 use crate::types::Millis;
@@ -35,12 +35,10 @@ impl Scheduler {
         if !self.may_decide_beside_others(request, resolved) {
             return None;
         }
-        let cluster = &self.context.cluster;
         let mut workspace = self.workspaces.lock().pop().unwrap_or_default();
-        let now = cluster.now();
-        cluster.accounting.lock().refresh(&mut workspace.loads, now);
+        let Refreshed { now, locked, .. } = workspace.refresh(&self.context.cluster);
         let mut decider = self.decider(table, resolved, &mut workspace);
-        decider.locked = cluster.now() - now;
+        decider.locked = locked;
         let (mut step, record) = decider.decide(request, &Offer { now, behind_arrivals, ..Offer::default() });
         self.workspaces.lock().push(workspace);
 
