@@ -93,11 +93,17 @@ impl Filter for AdmitSessions {
     }
 
     fn apply(&mut self, request: &Request, workers: &Workers) -> Verdict {
-        if workers.residency_ms() == 0.0 || workers.eviction_share().is_some_and(|share| share < LEAST_EVICTION_SHARE) {
+        if workers.residency_ms() == 0.0 {
+            request.explain("sessions come back too seldom or too late to be worth a wait");
+            return Verdict::KeepAll;
+        }
+        if workers.eviction_share().is_some_and(|share| share < LEAST_EVICTION_SHARE) {
+            request.explain("the engines keep sessions' histories even when they seem full");
             return Verdict::KeepAll;
         }
         let caches = Caches::of(request, workers);
         if caches.is_request_small() {
+            request.explain("the prompt is too small to push a session out");
             return Verdict::KeepAll;
         }
         let Caches { room, needs, capacity } = &caches;

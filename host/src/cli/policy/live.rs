@@ -68,15 +68,16 @@ fn describe(page: &mut Page, PolicyReply { status, rollout }: PolicyReply) {
         ("origin", Some(status.origin)),
         ("sha256", Some(policy.sha256.clone())),
         ("settings", Some(plain(status.settings))),
+        ("stateless", Some(plain(status.stateless))),
         ("faults", Some(plain(status.faults))),
         ("previous", status.previous.as_ref().map(named)),
         ("displaced", displaced.as_ref().map(|displaced| named(&displaced.policy))),
     ];
     page.table(2, facts.into_iter().filter_map(|(name, fact)| Some([name.to_owned(), fact?])));
 
-    describe_last_fault(page, policy, status.last_fault.as_deref());
+    describe_last_fault(page, &policy.name, status.last_fault.as_deref());
     if let Some(displaced) = displaced {
-        describe_last_fault(page, &displaced.policy, displaced.last_fault.as_deref());
+        describe_last_fault(page, &format!("the displaced {}", displaced.policy.name), displaced.last_fault.as_deref());
     }
     for warning in &status.warnings {
         page.line(format!("Warning: {warning}."));
@@ -84,9 +85,9 @@ fn describe(page: &mut Page, PolicyReply { status, rollout }: PolicyReply) {
     rollout::describe(page, &rollout);
 }
 
-fn describe_last_fault(page: &mut Page, policy: &Summary, fault: Option<&str>) {
+fn describe_last_fault(page: &mut Page, policy: &str, fault: Option<&str>) {
     if let Some(fault) = fault {
-        page.line(format!("The last fault of {}:", policy.name));
+        page.line(format!("The last fault of {policy}:"));
         page.quote(fault);
     }
 }

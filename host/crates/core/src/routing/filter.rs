@@ -64,6 +64,8 @@ pub struct FilterStatus {
     pub scope: String,
     /// Requirements run first, then cache filters, and then room filters.
     pub kind: Stage,
+    /// Whether it has declared that several instances of it may decide at once.
+    pub stateless: bool,
     pub sha256: String,
     pub origin: String,
     #[schema(value_type = Object)]
@@ -151,6 +153,7 @@ impl Filter {
             name: deployment.name.clone(),
             scope: self.scope.to_string(),
             kind: self.stage(),
+            stateless: self.guest.is_stateless(),
             sha256: deployment.program.sha256().to_owned(),
             origin: deployment.origin.to_string(),
             settings: deployment.settings.shown().clone(),

@@ -168,6 +168,7 @@ impl LivePolicy {
             policy: Summary::of(live),
             settings: live.settings.shown().clone(),
             state,
+            stateless: active.as_ref().is_some_and(|guest| guest.is_stateless()),
             scope: self.scope.to_string(),
             origin: live.origin.to_string(),
             faults: active.as_ref().map_or(0, |guest| guest.faults()),

@@ -59,6 +59,8 @@ pub struct PolicyStatus {
     #[schema(value_type = Object)]
     pub settings: Map<String, Value>,
     pub state: State,
+    /// Whether it has declared that several instances of it may decide at once.
+    pub stateless: bool,
     /// `default`, `pool:NAME` or `model:NAME`.
     pub scope: String,
     /// `built-in`, `pushed`, a file's path, or an oci:// reference with its digest.

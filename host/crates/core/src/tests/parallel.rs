@@ -10,7 +10,7 @@ use super::rig::{Client, Rig, Script, below, one_at_a_time, route, trap};
 use crate::cluster::settings::Settings;
 use crate::fleet::Pool;
 use crate::policy::{Scope, Verdict};
-use crate::types::Clock;
+use crate::types::{Clock, Millis};
 
 fn submit(rig: &Rig) -> Client {
     let request = rig.request(&json!({"model": "m", "prompt": "hello", "stream": true}));
@@ -96,6 +96,32 @@ fn a_request_that_a_helper_cannot_place_keeps_its_turn() {
         rig.router.tick();
         running = next.sent().unwrap();
     }
+}
+
+#[test]
+fn a_request_stays_ahead_of_a_later_one_that_was_held_while_a_helper_had_it() {
+    let shared_rig = Arc::new(OnceLock::<Weak<Rig>>::new());
+    let (its_rig, calls) = (shared_rig.clone(), AtomicUsize::new(0));
+    let policy = Script::new("slow stateless", move |snapshot| {
+        if calls.fetch_add(1, Ordering::Relaxed) == 1 {
+            let rig = its_rig.get().unwrap().upgrade().unwrap();
+            rig.cluster.clock().advance_by(Millis(10.0));
+            rig.router.tick();
+        }
+        one_at_a_time(snapshot, None)
+    });
+    let rig = Arc::new(Rig::new(1, &policy));
+    shared_rig.get_or_init(|| Arc::downgrade(&rig));
+    let running = rig.send("m").sent().unwrap();
+
+    // The scheduler's own thread gets to the second request 10 ms into the helper's call for the first.
+    let (first, second) = (submit(&rig), submit(&rig));
+    rig.router.help(second.wants_help().unwrap());
+    rig.router.tick();
+    drop(running);
+    rig.router.tick();
+    let _sent = first.sent().unwrap();
+    assert!(second.answer().is_none());
 }
 
 #[test]

@@ -42,10 +42,13 @@ impl Scheduler {
         let (mut step, record) = decider.decide(request, &Offer { now, behind_arrivals, ..Offer::default() });
         self.workspaces.lock().push(workspace);
 
-        if !matches!(step, Step::Hold(_)) {
-            self.context.record(record, step.reservation());
+        if let Step::Hold(_) = step {
+            // A later request may be held before this one has its turn, and must not count as older.
+            request.age(now);
+            request.held_by = None;
+            return None;
         }
-        request.held_by = None;
+        self.context.record(record, step.reservation());
         let Step::Done(placement) = step else { return None };
         Some(placement)
     }
