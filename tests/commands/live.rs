@@ -96,7 +96,7 @@ async fn text_from_a_gateway_cannot_drive_the_terminal() {
     let stub = Stub::start(MODEL).await;
     let told = json!({
         "name": "a\u{1b}[2J", "origin": "b\nc", "last_fault": "one\ntwo\u{7}",
-        "sha256": "", "settings": {}, "state": "live", "scope": "default", "faults": 1,
+        "sha256": "", "settings": {}, "state": "live", "stateless": false, "scope": "default", "faults": 1,
         "warnings": ["d\u{1b}[2J"], "revision": 0, "replicas": [],
     });
     stub.page("/admin/policy", 200, told);
