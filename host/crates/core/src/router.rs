@@ -235,10 +235,9 @@ impl Router {
             }
         }
 
-        let (mut pending, mut waiting) = Scheduler::pending(request, notify());
+        let (mut pending, waiting) = Scheduler::pending(request, notify());
         let helped = scheduler.filter(|scheduler| scheduler.is_for_helper(&waiting.request, &resolved));
-        waiting.is_for_helper = helped.is_some();
-        self.post(pending.cell(), waiting);
+        self.post(pending.cell(), waiting, helped.is_some());
         pending.wants_help = helped.filter(|scheduler| scheduler.has_more_than_one_to_decide()).cloned();
         Submitted::Pending(pending)
     }
@@ -249,7 +248,7 @@ impl Router {
         while let Some(cell) = scheduler.next_for_helper() {
             let Some(waiting) = cell.take() else { continue };
             if let Some(homeless) = scheduler.help_with(&cell, waiting) {
-                self.post(&cell, homeless);
+                self.post(&cell, homeless, false);
             }
         }
     }
@@ -264,14 +263,14 @@ impl Router {
     }
 
     /// Tries again if another table has taken the scheduler away meanwhile.
-    fn post(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>) {
+    fn post(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>, is_for_helper: bool) {
         loop {
             let table = self.context.table.load();
             let schedulers = self.schedulers.load();
             let Some(scheduler) = schedulers.get(self.context.resolve(&table, &waiting.request).scope) else {
                 continue;
             };
-            match scheduler.post(cell, waiting) {
+            match scheduler.post(cell, waiting, is_for_helper) {
                 Some(returned) => waiting = returned,
                 None => return,
             }
@@ -283,7 +282,7 @@ impl Router {
         leaving.sort_by_key(|(_, waiting)| (waiting.request.waited.age.is_none(), waiting.request.waited.age));
         for (cell, mut waiting) in leaving {
             waiting.queued = None;
-            self.post(&cell, waiting);
+            self.post(&cell, waiting, false);
         }
         tick
     }

@@ -186,10 +186,9 @@ impl Decider<'_, '_> {
     }
 
     /// Takes the steps of a decision for a request that a proxy in front has already sent to its keeper.
-    pub fn accept(&mut self, request: &mut RouteRequest) -> Option<(Placed, Record)> {
+    pub fn accept(&mut self, request: &mut RouteRequest, now: Time) -> Option<(Placed, Record)> {
         let cluster = &self.context.cluster;
-        let offer = Offer { now: cluster.now(), ..Offer::default() };
-        cluster.accounting.lock().refresh(self.loads, offer.now);
+        let offer = Offer { now, ..Offer::default() };
         let mut claims = Claims::new();
         while let Some(filtered) = self.filter(request, &offer, &claims) {
             let verdict = Verdict::Route { position: Position(0), branch: "served_instead".to_owned() };

@@ -19,8 +19,6 @@ pub struct Waiting {
     pub notify: Box<dyn FnMut(Update) + Send>,
     /// When the request was posted, less the time that its scheduler had spent on held requests by then.
     pub posted: Time,
-    /// Any thread may decide the request, beside other requests.
-    pub is_for_helper: bool,
     /// Set once the request has been held.
     pub stay: Option<Stay>,
     /// Set while the request is in a hold queue.
@@ -148,6 +146,7 @@ pub struct Inbox {
 
 struct Arrival {
     cell: Arc<Cell>,
+    /// Any thread may decide the request, beside other requests.
     is_for_helper: bool,
 }
 
@@ -166,13 +165,18 @@ impl Inbox {
     }
 
     /// Gives the request back if the scope has been removed.
-    pub fn post(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>, now: Time) -> Option<Box<Waiting>> {
+    pub fn post(
+        &self,
+        cell: &Arc<Cell>,
+        mut waiting: Box<Waiting>,
+        is_for_helper: bool,
+        now: Time,
+    ) -> Option<Box<Waiting>> {
         let mut mail = self.mail.lock();
         if mail.is_closed {
             return Some(waiting);
         }
         waiting.posted = now - mail.time_on_held;
-        let is_for_helper = waiting.is_for_helper;
         if cell.put(waiting) {
             mail.arrivals.push_back(Arrival { cell: cell.clone(), is_for_helper });
         }

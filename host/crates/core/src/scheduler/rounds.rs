@@ -203,13 +203,13 @@ impl Scheduler {
     }
 
     pub(crate) fn pending(request: RouteRequest, notify: Notify) -> (PendingRequest, Box<Waiting>) {
-        let waiting = Waiting { request, notify, posted: Time::START, is_for_helper: false, stay: None, queued: None };
+        let waiting = Waiting { request, notify, posted: Time::START, stay: None, queued: None };
         (PendingRequest::default(), Box::new(waiting))
     }
 
     /// Gives the request back if the scope has been removed.
-    pub(crate) fn post(&self, cell: &Arc<Cell>, waiting: Box<Waiting>) -> Option<Box<Waiting>> {
-        self.inbox.post(cell, waiting, self.context.cluster.now())
+    pub(crate) fn post(&self, cell: &Arc<Cell>, waiting: Box<Waiting>, is_for_helper: bool) -> Option<Box<Waiting>> {
+        self.inbox.post(cell, waiting, is_for_helper, self.context.cluster.now())
     }
 
     fn decider<'a, 't>(

@@ -67,7 +67,6 @@ impl Scheduler {
 
     /// Answers the request, or leaves it to the scheduler's own thread. Gives it back if the scope has been removed.
     pub(crate) fn help_with(&self, cell: &Arc<Cell>, mut waiting: Box<Waiting>) -> Option<Box<Waiting>> {
-        waiting.is_for_helper = false;
         let table = self.context.table.load_full();
         let resolved = self.context.resolve(&table, &waiting.request);
         let behind_arrivals = self.inbox.time_behind_arrivals(&waiting, self.context.cluster.now());
@@ -89,9 +88,11 @@ impl Scheduler {
     ) -> Option<Reservation> {
         let bare = Resolved { filters: Chain::default(), shadows: Default::default(), trial: None, ..resolved };
         let mut workspace = Workspace::default();
+        let Refreshed { now, locked, .. } = workspace.refresh(&self.context.cluster);
         let mut decider = self.decider(table, &bare, &mut workspace);
+        decider.locked = locked;
         decider.cap_watcher = None;
-        let (mut placed, record) = decider.accept(&mut request)?;
+        let (mut placed, record) = decider.accept(&mut request, now)?;
         self.context.record(Some(record), placed.reservation.as_mut());
         placed.reservation
     }
