@@ -120,13 +120,13 @@ async fn the_client_is_told_of_the_tightest_limit() {
 #[tokio::test]
 async fn a_label_that_no_worker_has_and_a_header_that_is_removed_get_warnings() {
     let (gateway, _stubs) = fleet(1, &["--client-api-key", "key"]).await;
+    push(&gateway, "peer", &["when=request.headers['x-smg-tenant-id'] == 'a'", "reject=no"]).await;
     push(&gateway, "typo", &["when=request.headers['x-tenant-id'] != 'a'", "keep=worker.labels.zoen == 'a'"]).await;
     assert_eq!(Reply::of(gateway.chat(&chat("hi")).bearer_auth("key")).await.status, 503);
     let listed = gateway.typed(&["filter", "list"]).await;
-    assert!(
-        listed.ok().contains("no worker has the label zoen") && listed.ok().contains("x-tenant-id is removed"),
-        "{listed:?}"
-    );
+    for warning in ["no worker has the label zoen", "x-tenant-id is removed", "x-smg-tenant-id is removed"] {
+        assert!(listed.ok().contains(warning), "{listed:?}");
+    }
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arc_swap::ArcSwap;
 use http::{HeaderMap, HeaderName};
 use pointsman_core::request::tenants::{Caller, Tenant, Terms};
+use pointsman_protocol::caller::{PRIORITY_HEADERS, TENANT_HEADERS};
 use pointsman_protocol::salt::CacheGroup;
 use pointsman_protocol::text::clip;
 
@@ -14,11 +15,6 @@ use crate::config::options::TenantOptions;
 use crate::config::tenants::{MAX_NAME_BYTES, TenantEntry};
 use crate::config::values::priority;
 use crate::net::{Keys, digest, offered_digests};
-
-static TENANT_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-tenant-id"), HeaderName::from_static("x-smg-tenant-id")];
-static PRIORITY_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-priority"), HeaderName::from_static("x-smg-priority")];
 
 type Digest = [u8; 32];
 

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use http::{HeaderMap, HeaderValue, header};
 use pointsman_core::fleet::Worker;
+use pointsman_protocol::caller::API_KEY_HEADER;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
-
-const API_KEY_HEADER: &str = "x-api-key";
 
 /// The keys that open a port. They are checked in constant time, and kept only as digests.
 #[derive(Default)]

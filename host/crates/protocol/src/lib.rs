@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or keeps state between requests. This crate is internal to Pointsman and has no stable API.
 
+pub mod caller;
 pub mod continuation;
 pub mod editable;
 pub mod engines;

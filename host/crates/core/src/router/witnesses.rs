@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use http::header::{AUTHORIZATION, HeaderName};
+use pointsman_protocol::caller::KEY_HEADERS;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::fleet::Worker;
@@ -10,7 +10,6 @@ use crate::request::Request;
 
 /// Kinds that share a bucket overwrite each other, which only delays a judgement.
 const BUCKETS: usize = 1024;
-static KEY_HEADERS: [HeaderName; 2] = [AUTHORIZATION, HeaderName::from_static("x-api-key")];
 /// The value of [`Bucket::failed_at`] once more than one worker has failed the kind.
 const SEVERAL_WORKERS: u64 = u64::MAX;
 

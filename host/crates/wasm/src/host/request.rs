@@ -3,6 +3,7 @@
 use pointsman_core::counters::{Amount, Counter};
 use pointsman_core::policy::{Fault, Input, Kind, Line, Named};
 use pointsman_core::types::Millis;
+use pointsman_protocol::caller;
 use pointsman_protocol::prompt::MediaKind;
 use pointsman_protocol::text::{clip, printable};
 use wasmtime::Result;
@@ -15,8 +16,6 @@ use crate::sandbox::Sandbox;
 /// Epochs cannot interrupt a host call, so one call copies at most this many bytes, characters or tokens.
 const MAX_PROMPT_ITEMS: u32 = 16 << 20;
 const MAX_REASON_BYTES: usize = 1024;
-/// A gateway that has keys takes these out of the request.
-const REMOVED_HEADERS: [&str; 4] = ["authorization", "x-api-key", "x-tenant-id", "x-priority"];
 
 impl Sandbox {
     /// None if there can be no such counter, which makes the call end in an error.
@@ -54,8 +53,7 @@ impl host::HostRequest for Sandbox {
 
     fn header(&mut self, _: Resource<Request>, name: String) -> Result<Option<String>> {
         let value = self.request()?.header(&name);
-        let may_be_removed = || REMOVED_HEADERS.iter().any(|removed| removed.eq_ignore_ascii_case(&name));
-        if value.is_none() && (may_be_removed() || self.request()?.headers.contains_key(&*name)) {
+        if value.is_none() && (caller::is_header(&name) || self.request()?.headers.contains_key(&*name)) {
             self.console.note_hidden_header(&name);
         }
         self.noted(Named::Header, &name, value)
