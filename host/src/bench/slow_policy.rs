@@ -1,4 +1,4 @@
-//! What a slow policy does to running streams, the health route and the admin port, all on one core.
+//! What a slow policy does to running streams, the health route and the admin port, and what a second core gives it.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,6 +15,11 @@ const STREAMS: usize = 20;
 const BUSY_FOR: Duration = Duration::from_secs(5);
 
 pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow::Result<()> {
+    beside_streams(subject, workers, policy).await?;
+    on_two_cores(&subject.on_both_cores(), workers, policy).await
+}
+
+async fn beside_streams(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow::Result<()> {
     let columns = ["CPU for a decision", "Decisions a second", "Longest pause in a stream", "/health p99", "Admin p99"];
     table("A policy kept busy beside streams of a chunk every 20 ms; times in ms", &columns);
     for burn_ms in [0, 80] {
@@ -32,6 +37,19 @@ pub async fn run(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow:
         let rate = served / BUSY_FOR.as_secs_f64();
         let pause = quantile(&mut pauses, 1.0);
         println!("| {burn_ms} | {rate:.0} | {pause:.0} | {health:.1} | {admin:.1} |");
+    }
+    Ok(())
+}
+
+async fn on_two_cores(subject: &Subject, workers: &Workers, policy: &Path) -> anyhow::Result<()> {
+    table("A policy that takes 2 ms of CPU, with the gateway on two cores", &["Policy", "Decisions a second"]);
+    let policy = policy.to_string_lossy();
+    let slow = ["--policy", &policy, "--policy-set", "select=burn 2"];
+    let stateless = [&slow[..], &["--policy-set", "configure=declare stateless"]].concat();
+    for (name, flags) in [("Keeps state", &slow[..]), ("Stateless", &stateless)] {
+        let router = subject.start(workers, flags).await?;
+        let served = router.client.saturate(&Prompts::new(64, None), 8, BUSY_FOR).await?;
+        println!("| {name} | {:.0} |", served / BUSY_FOR.as_secs_f64());
     }
     Ok(())
 }
